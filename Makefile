@@ -1,0 +1,80 @@
+# Every target builds the environment that it needs. Override these to use existing ones.
+PYTHON ?= python3
+# numba-dpex has no wheels past Python 3.11.
+SYCL_PYTHON ?= python3.11
+VENV ?= .venv/default
+SYCL_VENV ?= .venv/sycl
+ONEDNN ?= .venv/onednn
+
+RUN = $(VENV)/bin/python
+PYTEST_FLAGS ?= -n 2
+# conda-forge's oneDNN needs a newer libstdc++ than the one NumPy would load from the system.
+WITH_ONEDNN = ONEDNN_LIBRARY=$(abspath $(ONEDNN))/lib/libdnnl.so LD_PRELOAD=$(abspath $(ONEDNN))/lib/libstdc++.so.6
+
+.PHONY: demo test lint test-sycl test-cuda-compile test-cuda test-onednn examples wheel-check bench asv-quick
+
+demo: $(VENV)/.has-numgemm
+	$(RUN) -m numgemm
+
+test: $(VENV)/.has-dev
+	$(RUN) -m pytest $(PYTEST_FLAGS) --ignore=tests/gpu
+
+lint: $(VENV)/.has-dev
+	$(RUN) -m ruff check .
+	$(RUN) -m ruff format --check .
+	$(RUN) -m mypy
+
+# The first line fails where the device is missing, so that the tests cannot pass by being skipped.
+test-sycl: $(SYCL_VENV)/.has-pinned-stack
+	$(SYCL_VENV)/bin/python -c "import numgemm as ng; ng.matmul([[1.0]], [[1.0]], device='sycl')"
+	$(SYCL_VENV)/bin/python -m pytest $(PYTEST_FLAGS) --ignore=tests/gpu
+	$(SYCL_VENV)/bin/python -m pytest $(PYTEST_FLAGS) --backend sycl -m shared --ignore=tests/gpu
+	$(SYCL_VENV)/bin/python -m pytest $(PYTEST_FLAGS) --backend sycl tests/gpu/test_sycl*.py
+
+test-cuda-compile: $(VENV)/.has-test $(VENV)/.has-cuda
+	$(RUN) -m pytest $(PYTEST_FLAGS) tests/gpu/test_cuda_compile*.py
+
+test-cuda: $(VENV)/.has-dev $(VENV)/.has-cuda
+	$(RUN) -m pip install --quiet cupy-cuda13x
+	$(RUN) -m pytest $(PYTEST_FLAGS) --backend cuda -m shared --ignore=tests/gpu
+	$(RUN) -m pytest $(PYTEST_FLAGS) --backend cuda tests/gpu --ignore-glob='*/test_sycl*'
+
+test-onednn: $(VENV)/.has-test $(ONEDNN)/lib/libdnnl.so
+	$(WITH_ONEDNN) $(RUN) -m pytest $(PYTEST_FLAGS) tests/onednn
+
+examples: $(VENV)/.has-examples
+	$(RUN) examples/embed.py
+	$(RUN) examples/gram.py
+
+# Runs the demo as a user would get it: from a wheel, in a new environment, outside the checkout.
+wheel-check: $(VENV)/.has-dev
+	set -e; scratch=$$(mktemp -d); trap 'rm -rf "$$scratch"' EXIT; \
+	$(RUN) -m build --outdir "$$scratch" > /dev/null; \
+	$(PYTHON) -m venv "$$scratch/venv"; cd "$$scratch"; \
+	venv/bin/python -m pip install --quiet numgemm-*-py3-none-any.whl; \
+	venv/bin/python -m numgemm
+
+# For example: make bench BENCH_FLAGS="models --threads 1 --plot models.png"
+bench: $(VENV)/.has-bench $(ONEDNN)/lib/libdnnl.so
+	$(WITH_ONEDNN) $(RUN) -m benchmarks $(BENCH_FLAGS)
+
+asv-quick: $(VENV)/.has-bench
+	$(RUN) -m asv machine --yes > /dev/null
+	$(RUN) -m asv run --python=same --quick --show-stderr --dry-run
+
+$(VENV)/.has-numgemm: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(RUN) -m pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.has-%: $(VENV)/.has-numgemm
+	$(RUN) -m pip install --quiet --editable ".[$*]"
+	touch $@
+
+$(SYCL_VENV)/.has-pinned-stack: pyproject.toml
+	$(SYCL_PYTHON) -m venv $(SYCL_VENV)
+	$(SYCL_VENV)/bin/python -m pip install --quiet --editable ".[sycl,test]"
+	touch $@
+
+$(ONEDNN)/lib/libdnnl.so:
+	micromamba create --yes --quiet --prefix $(abspath $(ONEDNN)) --channel conda-forge "onednn=3.*=omp*"
