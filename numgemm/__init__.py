@@ -1,0 +1,1 @@
+"""Fast, exact, fused matrix products and elementwise operations on CPUs and GPUs."""

@@ -1,0 +1,84 @@
+"""Compiled kernels, in memory and on disk, for every back end.
+
+Numba's own cache ignores flags and other files, takes no lock and raises when nothing is writable.
+Here a file is named by a digest of all that went into it, appears atomically and carries a checksum.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import os
+import tempfile
+from collections.abc import Callable, Hashable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import llvmlite
+import numba
+from numba.core.compiler_lock import global_compiler_lock
+
+Kernel = TypeVar("Kernel")
+
+# Kernels that this process has compiled or read from disk.
+builds = 0
+
+_kernels: dict[Hashable, Any] = {}
+
+# A child must not inherit the lock from a thread that was compiling, and which it does not have.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=global_compiler_lock._lock.acquire,
+        after_in_parent=global_compiler_lock._lock.release,
+        after_in_child=global_compiler_lock._lock.release,
+    )
+
+
+def once(key: Hashable, build: Callable[[], Kernel]) -> Kernel:
+    """The result of `build`, which runs once for each key, under Numba's compiler lock."""
+    global builds
+    if key not in _kernels:
+        with global_compiler_lock:
+            if key not in _kernels:
+                _kernels[key] = build()
+                builds += 1
+    return _kernels[key]
+
+
+def digest(key: Hashable) -> str:
+    """A name for a key, the package's sources and the compiler. The key's `repr` must be stable."""
+    described = repr((key, _sources(), numba.__version__, llvmlite.__version__))
+    return hashlib.sha256(described.encode()).hexdigest()[:32]
+
+
+def stored(name: str, compile_: Callable[[], bytes]) -> bytes:
+    """The bytes kept on disk under `name`, compiled anew if they are missing or damaged."""
+    path = _folder() / name
+    with contextlib.suppress(OSError):
+        content = path.read_bytes()
+        if content[:32] == _checksum(name, content[32:]):
+            return content[32:]
+    code = compile_()
+    with contextlib.suppress(OSError):  # with nowhere to write, the next process compiles again
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as staging:
+            Path(staging, name).write_bytes(_checksum(name, code) + code)
+            Path(staging, name).replace(path)
+    return code
+
+
+def _checksum(name: str, code: bytes) -> bytes:
+    return hashlib.sha256(name.encode() + code).digest()
+
+
+def _folder() -> Path:
+    root = numba.config.CACHE_DIR or os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    # With no home, `~` stays as it is and would name a folder in the working directory.
+    return Path(os.devnull if root.startswith("~") else root, "numgemm")
+
+
+@functools.cache
+def _sources() -> str:
+    files = sorted(Path(__file__).parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

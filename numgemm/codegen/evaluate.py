@@ -1,0 +1,82 @@
+"""Turns a formula into code, for one GPU element or one CPU vector."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from numgemm.codegen import maths
+from numgemm.codegen.activations import ACTIVATIONS
+from numgemm.codegen.convert import cast, saturate
+from numgemm.codegen.target import builder, current
+from numgemm.codegen.values import Value, constant, each_lane, maximum, minimum, multiply_add, select, unify
+from numgemm.dtypes import BY_NAME, DType
+from numgemm.formula import Formula
+
+# Gives the array element, or the number, in a slot.
+Reader = Callable[[int, DType], Value]
+
+
+def _keeping_nan(pick: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
+    return lambda x, y: select(y == y, pick(x, y), y) if x.is_float else pick(x, y)
+
+
+def _remainder(x: Value, y: Value) -> Value:
+    """Python's `%`, which takes the sign of `y`."""
+    x, y = unify(x, y)
+    rest = x.like(builder().frem(x.ir, y.ir))
+    return select((rest != 0.0) & ((rest < 0.0) ^ (y < 0.0)), rest + y, rest)
+
+
+OPERATIONS: dict[str, Callable[..., Value]] = {
+    **ACTIVATIONS,
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg")},
+    **{name: getattr(operator, name) for name in ("ge", "gt", "le", "lt", "eq", "ne")},
+    "div": operator.truediv,
+    "min": _keeping_nan(minimum),
+    "max": _keeping_nan(maximum),
+    "multiply_add": multiply_add,
+    "select": select,
+    "mod": _remainder,
+    "power": maths.power,
+    "erf": maths.erf,
+    "copysign": lambda x, y: maths.copysign(*unify(x, y)),
+    "floor": lambda x: current().intrinsic("floor", x),
+    "ceil": lambda x: current().intrinsic("ceil", x),
+}
+
+
+def evaluate(formula: Formula, load: Reader, number: Reader, input_: Value | None = None) -> Value:
+    """The formula's result. It is a scalar if all that it reads is."""
+    values: list[Value] = []
+    for step in formula:
+        dtype, arguments = BY_NAME[step.dtype], [values[term] for term in step.arguments]
+        detail: Any = step.detail
+        match step.op:
+            case "input":
+                assert input_ is not None
+                value = cast(input_, dtype)
+            case "load":
+                value = load(detail, dtype)
+            case "number":
+                value = number(detail, dtype)
+            case "constant":
+                value = constant(float.fromhex(detail), dtype)
+            case "cast":
+                value = cast(arguments[0], dtype)
+            case "store":
+                value = saturate(arguments[0], dtype)
+            case "call":
+                value = evaluate(detail, load, number, arguments[0])
+            case "library":
+                value = _library_call(detail, arguments)
+            case _:
+                value = OPERATIONS[step.op](*arguments)
+        values.append(value)
+    return values[-1]
+
+
+def _library_call(name: str, arguments: list[Value]) -> Value:
+    return each_lane(lambda *scalars: current().library(getattr(math, name), *scalars), *arguments)

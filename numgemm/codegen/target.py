@@ -1,0 +1,65 @@
+"""Where IR is being emitted, and the few operations that each machine spells in its own way."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
+
+from llvmlite import ir
+from numba.core import cgutils
+from numba.np.numpy_support import from_dtype
+
+if TYPE_CHECKING:
+    from numgemm.codegen.values import Value
+
+_current: ContextVar[Target] = ContextVar("target")
+
+
+def current() -> Target:
+    return _current.get()
+
+
+def builder() -> ir.IRBuilder:
+    return _current.get().builder
+
+
+class Target:
+    """Emits through LLVM's portable intrinsics. A back end overrides what its compiler lacks."""
+
+    # Whether LLVM's casts between half and float are instructions here, and not library calls.
+    converts_float16 = False
+
+    def __init__(self, builder: ir.IRBuilder, context: Any) -> None:
+        self.builder = builder
+        self.context = context  # Numba's target context
+
+    @contextlib.contextmanager
+    def emitting(self) -> Iterator[None]:
+        token = _current.set(self)
+        try:
+            yield
+        finally:
+            _current.reset(token)
+
+    def call(self, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
+        signature = ir.FunctionType(result, [argument.type for argument in arguments])
+        function = cgutils.get_or_insert_function(self.builder.module, signature, name)
+        return self.builder.call(function, arguments)
+
+    def intrinsic(self, name: str, x: Value, *others: Value) -> Value:
+        """`fma`, `fmuladd`, `sqrt`, `fabs`, `rint`, `floor` or `ceil` on floats of one type."""
+        suffix = (f"v{x.lanes}" if x.lanes else "") + f"f{8 * x.dtype.itemsize}"
+        return x.like(self.call(f"llvm.{name}.{suffix}", x.ir.type, x.ir, *(o.ir for o in others)))
+
+    def library(self, function: Callable[..., float], x: Value, *others: Value) -> Value:
+        """Numba's own version of a function from `math`, on scalars of one type."""
+        scalar = from_dtype(x.dtype)
+        self.context.refresh()
+        lowered = self.context.get_function(function, scalar(*[scalar] * (1 + len(others))))
+        return x.like(lowered(self.builder, [x.ir, *(o.ir for o in others)]))
+
+    def fast(self, name: str, x: Value) -> Value | None:
+        """`exp2` or `reciprocal` to within about 2 units in the last place, if there is an instruction."""
+        return None

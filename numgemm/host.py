@@ -1,0 +1,105 @@
+"""The sites in host memory: NumPy's arrays and PyTorch's CPU tensors. Both run the CPU back end."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import sys
+from collections.abc import Hashable
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from numgemm.arrays import HostArray
+from numgemm.dtypes import BFLOAT16, NIBBLES, SUPPORTED, DType, parse
+from numgemm.problems import Launch, Problem
+from numgemm.site import Site
+from numgemm.strides import Shape
+
+
+@functools.cache
+def _backend() -> ModuleType:
+    """Imported on first use, which keeps `import numgemm` quick."""
+    return importlib.import_module("numgemm.cpu.backend")
+
+
+class NumpySite(Site):
+    device = "cpu"
+
+    def view(self, name: str, value: Any) -> HostArray:
+        masked = sys.modules.get("numpy.ma")
+        if masked is not None and isinstance(value, masked.MaskedArray):
+            raise TypeError(f"{name} is a masked array, whose mask would be lost: pass its .filled()")
+        try:
+            array = np.asarray(value)
+        except ValueError as error:
+            raise ValueError(f"{name} is not a rectangular array: {error}") from None
+        if array.dtype in SUPPORTED:
+            return array
+        return array.astype(parse(f"the dtype of {name}", array.dtype))  # from the other byte order
+
+    def export(self, array: Any) -> Any:
+        return array if array.ndim else array[()]
+
+    def empty(self, shape: Shape, dtype: DType) -> HostArray:
+        try:
+            return np.empty(shape, dtype)
+        except ValueError:
+            raise MemoryError(f"a result of shape {shape} and type {dtype} is too large") from None
+
+    def upload(self, array: HostArray) -> HostArray:
+        return np.asarray(array, order="C")
+
+    def download(self, array: Any) -> HostArray:
+        return array
+
+    def prepare(self, problem: Problem) -> Launch:
+        return _backend().prepare(problem)
+
+    def prepare_all(self, problem: Problem) -> None:
+        _backend().prepare_all(problem)
+
+    def pack(self, b: Any) -> tuple[HostArray, Hashable]:
+        return _backend().pack(b)
+
+    def unpack(self, data: Any, layout: Hashable, shape: Shape, dtype: DType) -> HostArray:
+        return _backend().unpack(data, layout, shape, dtype)
+
+
+def check_tensor(name: str, tensor: Any) -> None:
+    """Refuse a PyTorch tensor, on any device, whose memory does not say all that it means."""
+    torch = sys.modules["torch"]
+    if tensor.requires_grad and torch.is_grad_enabled():
+        raise ValueError(
+            f"{name} requires grad, and numgemm records no gradients: "
+            f"pass {name}.detach(), or call under torch.no_grad()"
+        )
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_neg():
+        raise TypeError(f"{name} must be a plain dense tensor, not a sparse, nested or lazily negated one")
+
+
+class TorchSite(NumpySite):
+    def view(self, name: str, value: Any) -> HostArray:
+        check_tensor(name, value)
+        torch = sys.modules["torch"]
+        if value.dtype is torch.bfloat16:  # which `Tensor.numpy` does not know
+            return value.detach().view(torch.int16).numpy().view(BFLOAT16)
+        _check_tensor_type(name, value.dtype)
+        return value.detach().numpy()
+
+    def export(self, array: Any) -> Any:
+        torch = sys.modules["torch"]
+        if array.dtype in NIBBLES:  # PyTorch has no such type, and NumPy's array is on the same device
+            return array
+        if array.dtype == BFLOAT16:
+            return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+        return torch.from_numpy(array)
+
+
+@functools.cache
+def _check_tensor_type(name: str, dtype: Any) -> None:
+    parse(f"the dtype of {name}", dtype)
+
+
+NUMPY, TORCH = NumpySite(), TorchSite()
