@@ -13,13 +13,19 @@ import os
 import tempfile
 from collections.abc import Callable, Hashable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import llvmlite
 import numba
 from numba.core.compiler_lock import global_compiler_lock
 
 Kernel = TypeVar("Kernel")
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+MEMO_SIZE = 512
+
+# Calling them all makes the next calls choose their kernels again.
+forgetters: list[Callable[[], None]] = []
 
 # Kernels that this process has compiled or read from disk.
 builds = 0
@@ -44,6 +50,13 @@ def once(key: Hashable, build: Callable[[], Kernel]) -> Kernel:
                 _kernels[key] = build()
                 builds += 1
     return _kernels[key]
+
+
+def memoized(function: Function) -> Function:
+    """For results that depend on sizes, of which a process may see any number."""
+    remembering = functools.lru_cache(maxsize=MEMO_SIZE)(function)
+    forgetters.append(remembering.cache_clear)
+    return cast(Function, remembering)
 
 
 def digest(key: Hashable) -> str:

@@ -26,6 +26,7 @@ INTEGERS = SIGNED | {BOOL, UINT4, UINT8, UINT16, UINT32, UINT64}
 SUPPORTED = FLOATS | INTEGERS
 
 BY_NAME = {dtype.name: dtype for dtype in SUPPORTED}
+_SPELLINGS = {spelling: t for t in SUPPORTED for spelling in (t, t.name, t.type)}
 
 
 def bits(dtype: DType) -> int:
@@ -47,6 +48,8 @@ def value_range(dtype: DType) -> tuple[int, int]:
 
 def parse(name: str, dtype: Any) -> DType:
     """The supported type that the argument `name` spells, in NumPy's way or PyTorch's."""
+    if isinstance(dtype, str | type | np.dtype) and dtype in _SPELLINGS:
+        return _SPELLINGS[dtype]
     spelling = str(dtype).removeprefix("torch.") if type(dtype).__module__ == "torch" else dtype
     try:
         parsed = None if spelling is None else np.dtype(spelling).newbyteorder("=")

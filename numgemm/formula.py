@@ -18,8 +18,9 @@ class Step(NamedTuple):
 
     The leaves are `input` (the value that the kernel hands in), `load` and `number` (`detail` is
     the array's or the number's slot in the call) and `constant` (`detail` is its hexadecimal form).
-    `cast` converts as C does; `store` rounds, saturates and maps NaN to 0; `call` applies the
-    formula in `detail`. Any other `op` names a function in `codegen.evaluate.OPERATIONS`.
+    `cast` converts as C does; `store` rounds, saturates and maps NaN to 0; `library` calls the
+    function of `math` in `detail`; `traced` changes nothing, and marks the end of a user's function.
+    Any other `op` names a function in `codegen.evaluate.OPERATIONS`.
     """
 
     op: str
@@ -44,7 +45,7 @@ def number_slots(formula: Formula) -> dict[int, DType]:
 
 def is_private(formula: Formula) -> bool:
     """Whether it holds a user's function. Such kernels are never cached on disk."""
-    return any(step.op == "call" for step in formula)
+    return any(step.op == "traced" for step in formula)
 
 
 class FormulaBuilder:

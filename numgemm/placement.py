@@ -8,6 +8,8 @@ import sys
 from types import ModuleType
 from typing import Any
 
+import numpy as np
+
 from numgemm.errors import DeviceError
 from numgemm.host import NUMPY, TORCH
 from numgemm.site import Site
@@ -27,6 +29,8 @@ def _runtime(name: str) -> ModuleType:
 
 def site_of(value: Any) -> Site:
     """Where an array lives. Whatever no other library claims is NumPy's."""
+    if type(value) is np.ndarray:
+        return NUMPY
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(value, torch.Tensor):
         if value.is_cuda:

@@ -23,13 +23,6 @@ def _keeping_nan(pick: Callable[[Value, Value], Value]) -> Callable[[Value, Valu
     return lambda x, y: select(y == y, pick(x, y), y) if x.is_float else pick(x, y)
 
 
-def _remainder(x: Value, y: Value) -> Value:
-    """Python's `%`, which takes the sign of `y`."""
-    x, y = unify(x, y)
-    rest = x.like(builder().frem(x.ir, y.ir))
-    return select((rest != 0.0) & ((rest < 0.0) ^ (y < 0.0)), rest + y, rest)
-
-
 OPERATIONS: dict[str, Callable[..., Value]] = {
     **ACTIVATIONS,
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg")},
@@ -39,7 +32,7 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "max": _keeping_nan(maximum),
     "multiply_add": multiply_add,
     "select": select,
-    "mod": _remainder,
+    "fmod": lambda x, y: Value(builder().frem(*(value.ir for value in unify(x, y))), x.dtype),
     "power": maths.power,
     "erf": maths.erf,
     "copysign": lambda x, y: maths.copysign(*unify(x, y)),
@@ -68,8 +61,8 @@ def evaluate(formula: Formula, load: Reader, number: Reader, input_: Value | Non
                 value = cast(arguments[0], dtype)
             case "store":
                 value = saturate(arguments[0], dtype)
-            case "call":
-                value = evaluate(detail, load, number, arguments[0])
+            case "traced":
+                value = arguments[0]
             case "library":
                 value = _library_call(detail, arguments)
             case _:

@@ -1,0 +1,115 @@
+"""`matmul`, `binary` and `sum`: the doors to the shared path."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from numgemm import cache, chain, elementwise, gathering
+from numgemm.gathering import Terms
+from numgemm.shortcuts import Shortcuts
+
+_shortcuts = Shortcuts(lambda a, b, bias, out: gathering.gather(a, b, Terms(bias), (), out, None))
+cache.forgetters.append(_shortcuts.known.clear)
+
+
+def _lazy(*operands: Any) -> Any:
+    """The module for Dask operands, if there is one among these."""
+    dask_array = getattr(sys.modules.get("dask.array"), "Array", None)
+    if dask_array is not None and any(isinstance(x, dask_array) for x in operands):
+        return importlib.import_module("numgemm.lazy")
+    return None
+
+
+def matmul(
+    a: Any,
+    b: Any,
+    /,
+    *,
+    bias: Any = None,
+    a_scale: Any = None,
+    b_scale: Any = None,
+    out_scale: Any = None,
+    a_zero_point: Any = None,
+    b_zero_point: Any = None,
+    out_zero_point: Any = None,
+    post_ops: Sequence[Any] = (),
+    out_dtype: Any = None,
+    out: Any = None,
+    device: Any = None,
+) -> Any:
+    """The matrix product, with `np.matmul`'s shapes, for every real dtype.
+
+    1. `acc = sum over k of (a - a_zero_point) * (b - b_zero_point)`
+    2. `x = acc * a_scale * b_scale + bias`
+    3. each of `post_ops`, in order
+    4. `x = x / out_scale + out_zero_point`
+    5. store; to an integer type, round half to even, saturate, and store NaN as 0
+
+    Either operand may be a `Quantized`, and `b` a `PackedMatrix`. Products of 8-bit integers are
+    exact. The result is in `a`'s library and on its device, wherever `device` has the work run.
+    """
+    if (
+        a_scale is b_scale is out_scale is a_zero_point is b_zero_point is out_zero_point is None
+        and out_dtype is device is None
+        and type(post_ops) is tuple
+        and not post_ops
+    ):
+        result = _shortcuts.run(a, b, bias, out)
+        if result is not None:
+            return result
+    terms = Terms(bias, a_scale, b_scale, out_scale, a_zero_point, b_zero_point, out_zero_point)
+    if lazy := _lazy(a, b, *terms):
+        return lazy.matmul(
+            a, b, **terms._asdict(), post_ops=post_ops, out_dtype=out_dtype, out=out, device=device
+        )
+    return gathering.multiply(a, b, terms, chain.normalise(post_ops), out_dtype, out, device)
+
+
+def binary(
+    op: str,
+    x: Any,
+    y: Any,
+    /,
+    *,
+    x_scale: Any = None,
+    y_scale: Any = None,
+    post_ops: Sequence[Any] = (),
+    out_dtype: Any = None,
+    out: Any = None,
+    device: Any = None,
+) -> Any:
+    """`post_ops(op(x_scale * x, y_scale * y))`, broadcast as in NumPy and stored as in `matmul`.
+
+    `op` is one of add, sub, mul, div, min, max, ge, gt, le, lt, eq and ne.
+    """
+    if lazy := _lazy(x, y):
+        return lazy.binary(
+            op,
+            x,
+            y,
+            x_scale=x_scale,
+            y_scale=y_scale,
+            post_ops=post_ops,
+            out_dtype=out_dtype,
+            out=out,
+            device=device,
+        )
+    return elementwise.binary(op, x, y, x_scale, y_scale, post_ops, out_dtype, out, device)
+
+
+def sum(
+    arrays: Sequence[Any],
+    /,
+    scales: Any = None,
+    *,
+    out_dtype: Any = None,
+    out: Any = None,
+    device: Any = None,
+) -> Any:
+    """`scales[0] * arrays[0] + scales[1] * arrays[1] + ...`, added in order and converted once."""
+    if isinstance(arrays, list | tuple) and (lazy := _lazy(*arrays)):
+        return lazy.sum(arrays, scales, out_dtype=out_dtype, out=out, device=device)
+    return elementwise.sum_arrays(arrays, scales, out_dtype, out, device)

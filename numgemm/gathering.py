@@ -1,0 +1,165 @@
+"""Gathers matmul's arguments into a call and its description."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+from numgemm import chain, engine, product, product_types
+from numgemm.arrays import Array, address
+from numgemm.call import Call, Held
+from numgemm.dtypes import BYTES, INT8, INT64, INTEGERS, UINT8, DType
+from numgemm.operands import Argument, Operand
+from numgemm.packed import PackedMatrix
+from numgemm.placement import site_of
+from numgemm.problems import A, B
+from numgemm.product import Factor, Request
+from numgemm.quantized import Quantized, check_zero_point
+
+# Below this size, mirroring half of x.T @ x saves nothing.
+_LEAST_SYMMETRIC = 128
+
+
+class Terms(NamedTuple):
+    """matmul's optional arrays and numbers."""
+
+    bias: Any = None
+    a_scale: Any = None
+    b_scale: Any = None
+    out_scale: Any = None
+    a_zero_point: Any = None
+    b_zero_point: Any = None
+    out_zero_point: Any = None
+
+
+class Parts(NamedTuple):
+    values: Any
+    scale: Any
+    zero_point: Any
+    group_size: int | None
+
+
+def take_apart(name: str, factor: Any, scale: Any, zero_point: Any) -> Parts:
+    if isinstance(factor, Quantized):
+        own = Parts(factor.values, factor.scale, factor.zero_point, factor.group_size)
+    elif isinstance(factor, PackedMatrix):
+        own = Parts(factor, factor._scale, factor._zero_point, factor._group_size)
+    else:
+        return Parts(factor, scale, zero_point, None)
+    for label, first, second in (("scale", own.scale, scale), ("zero_point", own.zero_point, zero_point)):
+        if first is not None and second is not None:
+            raise ValueError(f"{name} is quantized and has its own {label}: leave out {name}_{label}")
+    return own._replace(
+        scale=scale if own.scale is None else own.scale,
+        zero_point=zero_point if own.zero_point is None else own.zero_point,
+    )
+
+
+class ProductCall(Call):
+    __slots__ = ()
+
+    def gather(self, a: Parts, b: Parts, terms: Terms, post_ops: Sequence[chain.PostOp], out: Any) -> Request:
+        """`a` and `b` bring their own scales and zero points, so those in `terms` are not used."""
+        a_values = self.array("a", a.values)
+        b_values, layout = self._b(b.values)
+        k = product.depth(a_values.shape, b_values.shape)
+        if a.group_size is not None or (b.group_size is not None and a_values.dtype in INTEGERS):
+            raise ValueError(
+                f"group_size={a.group_size or b.group_size} is only for b, beside a float a; "
+                f"here a is {a_values.dtype} and b is {b_values.dtype}"
+            )
+        shifted = a.zero_point is not None, b.zero_point is not None
+        accumulator = product_types.accumulator(a_values.dtype, b_values.dtype, k, *shifted)
+        check_zero_point("a_zero_point", a.zero_point, a_values.dtype)
+        check_zero_point("b_zero_point", b.zero_point, b_values.dtype)
+        check_zero_point("out_zero_point", terms.out_zero_point, None)
+
+        b_factor = Factor(b_values, self._term("b_zero_point", b.zero_point), self._term("b_scale", b.scale))
+        a_factor = Factor(a_values, self._term("a_zero_point", a.zero_point), self._term("a_scale", a.scale))
+        self.exclusive.update(range(A, len(self.arrays) + 1))
+        depth = None
+        if accumulator in INTEGERS and any(shifted):
+            narrow = a_values.dtype in BYTES and b_values.dtype in BYTES
+            if shifted[0]:
+                known = b.values._column_sums if layout else {}
+                if accumulator not in known:
+                    known[accumulator] = self.sum_along_k(b_values, k, accumulator, narrow, layout)
+                b_factor = b_factor._replace(sums=self.add(known[accumulator]))
+            if shifted[1]:
+                a_factor = a_factor._replace(
+                    sums=self.add(self.sum_along_k(a_values, k, accumulator, narrow))
+                )
+            depth = self.number(k, INT64) if all(shifted) else None
+        stages = chain.gather(self, post_ops, out, self.argument) if post_ops else ()
+        out_scale = self._term("out_scale", terms.out_scale)
+        out_zero_point = self._term("out_zero_point", terms.out_zero_point)
+        bias = None if terms.bias is None else self.argument("bias", terms.bias)
+        symmetric = may_be_symmetric(a_values, b_values) and address(self.arrays[0]) == address(
+            self.arrays[1]
+        )
+        return Request(
+            a_factor, b_factor, accumulator, bias, stages, out_scale, out_zero_point,
+            depth, b.group_size, layout, symmetric and bias is None,
+        )  # fmt: skip
+
+    def _term(self, name: str, value: Any) -> Argument | None:
+        return None if value is None else self.argument(name, value, from_host=True)
+
+    def _b(self, b: Any) -> tuple[Operand, Hashable]:
+        if not isinstance(b, PackedMatrix):
+            return self.array("b", b), None
+        if b.device != self.site.device:
+            self.require_reachable("b", b._site)
+            return self.array("b", Held(b._site, b._values())), None
+        shape, dtype, layout = b._signature
+        self.arrays.append(b._data)
+        return Operand(B, dtype, shape, (0, 0)), layout
+
+    def sum_along_k(
+        self, factor: Operand, k: int, accumulator: DType, narrow: bool, layout: Hashable = None
+    ) -> Array:
+        """The row sums of `a` or the column sums of `b`, as a product with ones."""
+        dtype = (UINT8 if factor.dtype == INT8 else INT8) if narrow else accumulator
+        ones = self.ones((k, 1) if factor.slot == A else (1, k), dtype)
+        call = type(self)(self.site)
+        call.arrays = [self.arrays[0], ones] if factor.slot == A else [ones, self.arrays[1]]
+        factors = (factor if slot == factor.slot else engine.describe(slot, ones) for slot in (A, B))
+        request = Request(Factor(next(factors)), Factor(next(factors)), accumulator, b_layout=layout)
+        return call.multiply(request, accumulator)
+
+    def ones(self, shape: tuple[int, int], dtype: DType) -> Array:
+        return engine.full(self.site, shape, 1, dtype)
+
+    def multiply(self, request: Request, dtype: DType) -> Array:
+        return self.compute(product.prepare(self.site, request, None, dtype))
+
+
+def may_be_symmetric(a: Any, b: Any) -> bool:
+    return (
+        len(a.shape) == 2
+        and a.shape[0] >= _LEAST_SYMMETRIC
+        and (a.shape, a.strides, a.dtype) == (b.shape[::-1], b.strides[::-1], b.dtype)
+    )
+
+
+def gather(
+    a: Any, b: Any, terms: Terms, post_ops: Sequence[chain.PostOp], out: Any, device: Any
+) -> tuple[ProductCall, Request]:
+    if isinstance(a, PackedMatrix):
+        raise TypeError(f"a is a {a!r}, which can only be b: pass its unpack()")
+    a_parts = take_apart("a", a, terms.a_scale, terms.a_zero_point)
+    b_parts = take_apart("b", b, terms.b_scale, terms.b_zero_point)
+    first = a_parts.values
+    call = ProductCall(first.site if type(first) is Held else site_of(first), device)
+    return call, call.gather(a_parts, b_parts, terms, post_ops, out)
+
+
+def multiply(
+    a: Any, b: Any, terms: Terms, post_ops: Sequence[chain.PostOp], out_dtype: Any, out: Any, device: Any
+) -> Any:
+    """The path behind `matmul`, `MatmulPlan` and `gemm`."""
+    call, request = gather(a, b, terms, post_ops, out, device)
+    if out is None:
+        return call.run(product.prepare, request, out_dtype)
+    call.run_into(product.prepare, request, out_dtype, out)
+    return out

@@ -1,0 +1,200 @@
+"""`MatmulPlan`: a product that is validated and compiled once, before its arrays exist."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from numgemm import chain, gathering, product, stored
+from numgemm.arrays import restride
+from numgemm.call import Held, view
+from numgemm.chain import PostOp, Traced
+from numgemm.descriptors import RUNTIME, TensorDesc, check_array, check_plan
+from numgemm.dtypes import FLOATS, DType
+from numgemm.formula import Step
+from numgemm.gathering import ProductCall, Terms
+from numgemm.host import NUMPY
+from numgemm.packed import PackedMatrix
+from numgemm.placement import site_named
+from numgemm.product import Request
+from numgemm.quantized import check_zero_point
+from numgemm.rehearsal import rehearse
+from numgemm.shortcuts import Shortcuts
+
+
+class MatmulPlan:
+    """A `matmul` whose calls take any `RUNTIME` sizes and any strides, and never compile.
+
+    A scale, zero point or post-op operand is either a value, which the plan copies, or a
+    `TensorDesc`. Each call then passes it under the same keyword, or in `operands`.
+    """
+
+    def __init__(
+        self,
+        a: TensorDesc,
+        b: TensorDesc,
+        out: TensorDesc,
+        bias: TensorDesc | None = None,
+        *,
+        device: Any = None,
+        a_scale: Any = None,
+        b_scale: Any = None,
+        out_scale: Any = None,
+        a_zero_point: Any = None,
+        b_zero_point: Any = None,
+        out_zero_point: Any = None,
+        post_ops: Sequence[Any] = (),
+    ) -> None:
+        terms = Terms(bias, a_scale, b_scale, out_scale, a_zero_point, b_zero_point, out_zero_point)
+        self._build(a, b, out, terms, chain.normalise(post_ops), device)
+
+    def _build(
+        self, a: TensorDesc, b: TensorDesc, out: TensorDesc, terms: Terms, post_ops: list[PostOp], device: Any
+    ) -> None:
+        check_plan(a, b, out, terms.bias)
+        site = NUMPY if device is None else site_named(device, NUMPY)
+        for name, operand in (("a_zero_point", a), ("b_zero_point", b)):
+            if not isinstance(getattr(terms, name), TensorDesc):
+                check_zero_point(name, getattr(terms, name), operand.dtype)
+
+        def keep(name: str, value: Any) -> Any:
+            return value if isinstance(value, TensorDesc) else stored.hold(name, value, site)
+
+        self._a, self._b, self._out, self._device = a, b, out, device
+        self._site = site
+        self._terms = Terms(*map(keep, Terms._fields, terms))
+        self._post_ops = [chain.map_operand(op, lambda x: keep("a post-op's operand", x)) for op in post_ops]
+        self._accumulator, self._implementation = rehearse(site, a, b, out, self._terms, self._post_ops)
+        self._shortcuts = Shortcuts(
+            lambda a, b, bias, out: self._gather(a, b, Terms(bias), (), out), out.dtype
+        )
+
+    @property
+    def accumulator_dtype(self) -> DType:
+        """With a `RUNTIME` K, the one for a small K."""
+        return self._accumulator
+
+    @property
+    def implementation(self) -> str:
+        """The device, instruction set and kernel, for C-ordered arrays and `RUNTIME` sizes near 1000."""
+        return self._implementation
+
+    def __call__(
+        self,
+        a: Any,
+        b: Any,
+        /,
+        bias: Any = None,
+        *,
+        out: Any = None,
+        operands: Sequence[Any] = (),
+        **terms: Any,
+    ) -> Any:
+        """Multiply arrays that fit the descriptors. `terms` are the described scales and zero points."""
+        if not terms and type(operands) is tuple and not operands:
+            result = self._shortcuts.run(a, b, bias, out)
+            if result is not None:
+                return result
+        for name in terms.keys() - set(Terms._fields):
+            raise TypeError(f"a plan's call has no argument {name!r}")
+        call, request = self._gather(a, b, Terms(bias, **terms), operands, out)
+        if out is None:
+            return call.run(product.prepare, request, self._out.dtype)
+        call.run_into(product.prepare, request, self._out.dtype, out)
+        return out
+
+    def _gather(self, a: Any, b: Any, given: Terms, operands: Any, out: Any) -> tuple[ProductCall, Request]:
+        left = gathering.take_apart("a", a, given.a_scale, given.a_zero_point)
+        right = gathering.take_apart("b", b, given.b_scale, given.b_zero_point)
+        if left.group_size or right.group_size:
+            raise ValueError(
+                f"a plan cannot describe group_size={left.group_size or right.group_size}: use matmul"
+            )
+        given = given._replace(
+            a_scale=left.scale,
+            a_zero_point=left.zero_point,
+            b_scale=right.scale,
+            b_zero_point=right.zero_point,
+        )
+        for name, descriptor, value in (
+            ("a", self._a, left.values),
+            ("b", self._b, right.values),
+            ("out", self._out, out),
+        ):
+            if name != "out" or out is not None:
+                array = value if isinstance(value, PackedMatrix) else view(name, value)[1]
+                check_array(name, descriptor, array.shape, array.dtype.newbyteorder("="))
+        check_zero_point("a_zero_point", given.a_zero_point, self._a.dtype)
+        check_zero_point("b_zero_point", given.b_zero_point, self._b.dtype)
+        terms = Terms(*map(_fill, Terms._fields, self._terms, given))
+        wanted = sum(isinstance(chain.operand_of(op), TensorDesc) for op in self._post_ops)
+        if not isinstance(operands, list | tuple) or len(operands) != wanted:
+            passed = len(operands) if isinstance(operands, list | tuple) else f"a {type(operands).__name__}"
+            raise ValueError(
+                f"operands must list the {wanted} post-op operands that the plan describes, not {passed}"
+            )
+        remaining = enumerate(operands)
+
+        def fill_operand(planned: Any) -> Any:
+            if not isinstance(planned, TensorDesc):
+                return planned
+            place, value = next(remaining)
+            return _fill(f"operands[{place}]", planned, value)
+
+        post_ops = [chain.map_operand(op, fill_operand) for op in self._post_ops]
+        return gathering.gather(left.values, right.values, terms, post_ops, out, self._device)
+
+    def __repr__(self) -> str:
+        return f"MatmulPlan({self._a}, {self._b}, {self._out})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        def encode(value: Any) -> Any:
+            return value if isinstance(value, TensorDesc) else stored.encode(value)
+
+        return {
+            "version": stored.FORMAT_VERSION,
+            "device": None if self._device is None else self._site.device,
+            "descriptors": (self._a, self._b, self._out),
+            "terms": {name: encode(value) for name, value in self._terms._asdict().items()},
+            # A user's function is stored as its traced steps, so it need not be importable.
+            "post_ops": [
+                list(map(tuple, op.formula)) if isinstance(op, Traced) else chain.map_operand(op, encode)
+                for op in self._post_ops
+            ],
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        stored.check_version("MatmulPlan", state["version"])
+        terms = Terms(**{name: stored.decode(value) for name, value in state["terms"].items()})
+        post_ops = [
+            Traced(tuple(Step(*step) for step in op))
+            if isinstance(op, list)
+            else chain.map_operand(op, stored.decode)
+            for op in state["post_ops"]
+        ]
+        a, b, out = state["descriptors"]
+        self._build(a, b, out, terms, post_ops, state["device"])
+
+
+def _fill(name: str, planned: Any, given: Any) -> Any:
+    """The value of a term in one call: the plan's own, or the caller's if the plan describes it."""
+    if not isinstance(planned, TensorDesc):
+        if given is not None:
+            raise ValueError(f"the call has a {name}, but the plan does not describe one with a TensorDesc")
+        return planned
+    if given is None:
+        raise ValueError(
+            f"the plan describes {name} as {planned.shape} {planned.dtype}, but the call has none"
+        )
+    if type(given) in (bool, int, float):
+        if planned.dtype not in FLOATS:
+            check_zero_point(name, given, planned.dtype)
+        given = np.array(given, planned.dtype)
+    site, array = view(name, given)
+    if not array.shape and set(planned.shape) == {1}:
+        array = restride(array, planned.shape, (0,) * len(planned.shape))
+    check_array(name, planned, array.shape, array.dtype)
+    # Held, a scalar stays an array, as it was when the kernels were compiled.
+    return Held(site, array)
