@@ -1,0 +1,1 @@
+"""numgemm beside NumPy, PyTorch and oneDNN. Run ``python -m benchmarks --help``, or asv."""

@@ -1,0 +1,83 @@
+"""numgemm beside its peers. A ratio is the fastest peer's time over numgemm's: above 1 is a win."""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+
+# Each library reads its variable once, as it loads.
+HELD_TO = {
+    "avx2": {
+        "NUMBA_CPU_NAME": "haswell",
+        "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c,+bmi,+bmi2",
+        "OPENBLAS_CORETYPE": "Haswell",
+        "ONEDNN_MAX_CPU_ISA": "AVX2",
+        "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+        "ATEN_CPU_CAPABILITY": "avx2",
+    },
+}
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("groups", nargs="*", help="the groups to run (default: all)")
+    add("-k", "--filter", default="", metavar="REGEX", help="only the cases whose name matches")
+    add("--list", action="store_true", help="name the cases and stop")
+    add(
+        "--threads", type=lambda text: [*map(int, text.split(","))], help="such as 1,4 (default: one and all)"
+    )
+    add(
+        "--peers",
+        type=lambda text: text.split(","),
+        default="numpy,onednn,torch",
+        help="default: %(default)s",
+    )
+    add("--isa", help="hold numgemm to this instruction set; with avx2, the peers too")
+    add("--quick", action="store_true", help="two short rounds, and no peaks")
+    add("--thorough", action="store_true", help="more and longer rounds")
+    add("--json", type=Path, metavar="FILE", help="save the results")
+    add("--load", type=Path, metavar="FILE", help="show saved results and run nothing")
+    add("--plot", type=Path, metavar="FILE.png", help="draw the ratios")
+    return parser.parse_args()
+
+
+def set_environment(isa: str | None) -> None:
+    # Some machines set these for old OpenBLAS builds, and they slow a current one.
+    for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
+        os.environ.pop(name, None)
+    # Its idle workers spin for 2^24 cycles and not 2^28, which shortens the pause after each of its turns.
+    os.environ["OPENBLAS_THREAD_TIMEOUT"] = "24"
+    os.environ.update(HELD_TO.get(isa, {}))
+
+
+def main() -> None:
+    options = parse_options()
+    set_environment(options.isa)
+    from . import plot, report, runner
+    from .case import all_cases
+
+    failures = []
+    if options.load:
+        setting, results = report.load(options.load)
+        results = runner.select(results, options.groups, options.filter)
+        print(*setting, sep="\n")
+        for section in report.grouped(results, report.title).values():
+            print(report.header(section[0]), *map(report.row, section), sep="\n")
+    else:
+        cases = runner.select(all_cases(), options.groups, options.filter)
+        if options.list:
+            print(*(f"{case.group}: {case.name}" for case in cases), sep="\n")
+            return
+        setting, results, failures = runner.run(cases, options)
+    print("", *report.summary(results), sep="\n")
+    if options.json:
+        report.save(options.json, setting, results)
+    if options.plot:
+        plot.draw(options.plot, setting, results)
+    if failures:
+        sys.exit(f"Failed: {'; '.join(failures)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,102 @@
+"""Plain products on the CPU: large squares, every type, the shapes of real models and tiny stacks."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+import numgemm as ng
+
+from .case import Case, Contender
+from .data import product_check, random
+from .products import Product, numpy_peer, ours
+
+SERIES = {"float32": "float32", "bfloat16": "bfloat16", "uint8": "8-bit", "float64": "float64"}
+
+# From the model lists of oneDNN's benchdnn.
+MODEL_SHAPES = {
+    "BERT-large feed-forward": Product(384, 1024, 4096),
+    "BERT-large attention scores": Product(384, 64, 384, batch=(16,), transposed=True),
+    "Transformer attention": Product(40, 64, 40, batch=(2048,)),
+    "GPT-J prefill": Product(128, 4096, 16384, transposed=True),
+    "GPT-J decode, 4 beams": Product(4, 4096, 4096),
+    "GPT-J decode, one token": Product(1, 4096, 4096, transposed=True),
+    "GPT-J decode attention": Product(1, 256, 2017, batch=(64,), transposed=True),
+    "Llama 3 8B MLP down": Product(30, 14336, 4096),
+    "DLRM first layer": Product(2048, 13, 512),
+    "DLRM output": Product(2048, 256, 1),
+    "ResNet-50 conv1": Product(12544, 147, 64),
+    "ResNet-50 res5": Product(49, 4608, 512),
+}
+# Further layers of the same models, which show whether a rule fits more than the shapes above.
+OTHER_MODEL_SHAPES = {
+    "BERT-large projection": Product(384, 1024, 1024, transposed=True),
+    "BERT-large attention values": Product(384, 384, 64, batch=(16,)),
+    "Transformer decoder step": Product(128, 1024, 1024),
+    "GPT-J decode MLP, 4 beams": Product(4, 4096, 16384, transposed=True),
+    "GPT-J decode attention values": Product(1, 2017, 256, batch=(64,)),
+    "Llama 3 8B keys": Product(30, 4096, 1024, transposed=True),
+    "Llama 3 8B keys, one token": Product(1, 4096, 1024),
+    "DLRM top layer": Product(2048, 479, 1024),
+    "DLRM interaction": Product(27, 128, 27, batch=(2048,), transposed=True),
+    "ResNet-50 res2": Product(3136, 64, 256),
+    "ResNet-50 res4": Product(196, 2304, 256),
+    "ResNet-50 classifier": Product(16, 2048, 1000, transposed=True),
+}
+
+
+def square(n: int, dtype: str) -> Product:
+    return Product(n, n, n, dtype)
+
+
+def square_cases() -> Iterator[Case]:
+    for dtype, target in [("float32", 0.95), ("float64", 0.95), ("uint8", 0.9)]:
+        for n in (1000, 1024, 1537, 2048):
+            yield square(n, dtype).case("square", f"{n} {SERIES[dtype]}", series=SERIES[dtype], target=target)
+
+
+def against_our_float32(product: Product, peers: frozenset[str]) -> Iterator[Contender]:
+    yield ours(product)
+    yield ours(replace(product, dtype="float32"), "numgemm float32")
+
+
+def type_cases() -> Iterator[Case]:
+    for dtype, target in [("bfloat16", 0.9), ("int32", 3.0), ("int64", 1.5)]:
+        yield square(1024, dtype).case("types", f"1024 {dtype}", target=target)
+    for dtype in ("bfloat16", "float16"):
+        name = f"1024 {dtype} against our float32"
+        yield square(1024, dtype).case("types", name, against_our_float32, target=0.85)
+
+
+def model_cases(group: str, shapes: dict[str, Product]) -> Iterator[Case]:
+    for layer, shape in shapes.items():
+        for dtype in ("float32", "bfloat16", "uint8"):
+            for packed in [False] if shape.batch else [False, True]:
+                name = f"{layer} {SERIES[dtype]} {'packed' if packed else 'plain'}"
+                product = replace(shape, dtype=dtype, packed=packed)
+                yield product.case(group, name, series=SERIES[dtype], target=0.8)
+
+
+def symmetric(product: Product, peers: frozenset[str]) -> Iterator[Contender]:
+    x = random((product.k, product.n), "int8" if product.dtype == "uint8" else product.dtype)
+    out = product.new_out()
+    yield Contender("numgemm", partial(ng.matmul, x.T, x, out=out), product_check(x.T, x, out))
+    if "numpy" in peers:
+        floats = x.astype("float32")
+        yield numpy_peer(floats.T, floats, "NumPy float32")
+
+
+def symmetric_cases() -> Iterator[Case]:
+    for label, dtype, target in [("float32", "float32", 0.95), ("int8", "uint8", 1.5)]:
+        product, name = Product(1500, 4000, 1500, dtype), f"x.T @ x 4000 x 1500 {label}"
+        yield product.case("symmetric", name, symmetric, target=target, operations=1500 * 1501 * 4000)
+
+
+CASES = [
+    *square_cases(),
+    *type_cases(),
+    *model_cases("models", MODEL_SHAPES),
+    *model_cases("other-models", OTHER_MODEL_SHAPES),
+    Product(4, 4, 4, batch=(100_000,)).case("stacks", "100,000 of 4 x 4", target=3.0),
+    Product(16, 16, 16, batch=(10_000,)).case("stacks", "10,000 of 16 x 16", target=1.5),
+    *symmetric_cases(),
+]

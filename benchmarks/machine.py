@@ -1,0 +1,58 @@
+"""The processor and the peers: what is here, and equal conditions for all."""
+
+import functools
+import importlib
+import importlib.util
+import os
+import platform
+from pathlib import Path
+
+import llvmlite.binding as llvm
+import numba
+import numpy as np
+import threadpoolctl
+
+from . import onednn
+
+
+@functools.cache
+def features() -> frozenset[str]:
+    """The LLVM features that the contenders may use. Holding them to AVX2 sets NUMBA_CPU_FEATURES."""
+    listed = os.environ.get("NUMBA_CPU_FEATURES", llvm.get_host_cpu_features().flatten())
+    return frozenset(feature[1:] for feature in listed.split(",") if feature.startswith("+"))
+
+
+def has_vnni() -> bool:
+    return bool(features() & {"avx512vnni", "avxvnni", "dotprod"})
+
+
+def processor() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    model = next((line.split(":")[1].strip() for line in lines if "model name" in line), platform.machine())
+    return f"{model} ({llvm.get_host_cpu_name()})"
+
+
+def load_peers(wanted: list[str]) -> dict[str, str]:
+    """Loads those of the wanted peers that are installed, and describes each."""
+    peers = {}
+    if "numpy" in wanted:
+        libraries = [library for library in threadpoolctl.threadpool_info() if library["user_api"] == "blas"]
+        kernels = [
+            f"{blas['internal_api']} {blas['version']} {blas.get('architecture')}" for blas in libraries
+        ]
+        peers["numpy"] = f"NumPy {np.__version__} ({', '.join(kernels)})"
+    if "onednn" in wanted and onednn.LIBRARY_VARIABLE in os.environ:
+        peers["onednn"] = f"oneDNN {onednn.version()}"
+    if "torch" in wanted and importlib.util.find_spec("torch"):
+        torch = importlib.import_module("torch")
+        peers["torch"] = f"PyTorch {torch.__version__} ({torch.backends.cpu.get_cpu_capability()})"
+    return peers
+
+
+def use_threads(count: int, peers: frozenset[str]) -> None:
+    # Numba goes first: starting its pool resets OpenMP's count, which oneDNN and PyTorch follow.
+    numba.set_num_threads(count)
+    if "torch" in peers:
+        importlib.import_module("torch").set_num_threads(count)
+    threadpoolctl.threadpool_limits(count)

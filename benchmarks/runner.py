@@ -1,0 +1,76 @@
+"""Runs the chosen cases at each thread count, printing rows as they come."""
+
+import contextlib
+import re
+import traceback
+from argparse import Namespace
+
+import numba
+from tqdm import tqdm
+
+import numgemm as ng
+from numgemm.cpu import isa
+
+from . import machine, peak, report, timing
+from .case import Case, Probe, is_present
+from .timing import Result
+
+
+def select(cases: list, groups: list[str], pattern: str) -> list:
+    """The cases, or their results, that are in these groups and whose names match."""
+    known = dict.fromkeys(case.group for case in cases)
+    if unknown := set(groups) - set(known):
+        raise SystemExit(f"no group named {', '.join(sorted(unknown))}; the groups are {', '.join(known)}")
+    return [case for case in cases if case.group in (groups or known) and re.search(pattern, case.name, re.I)]
+
+
+def _schedule(cases: list[Case | Probe], thread_counts: list[int]) -> list[tuple[Case | Probe, int | None]]:
+    threaded = [case for case in cases if isinstance(case, Case) and case.device == "cpu"]
+    others = [(case, None) for case in cases if case not in threaded and is_present(case.device)]
+    return [(case, threads) for threads in thread_counts for case in threaded] + others
+
+
+def _measure(case: Case | Probe, threads: int | None, peers: frozenset[str], options: Namespace) -> Result:
+    if isinstance(case, Probe):
+        return Result(case.group, case.name, None, case.measure(), case.unit, limit=case.limit)
+    if threads is not None:
+        machine.use_threads(threads, peers)
+    effort = timing.QUICK if options.quick else timing.THOROUGH if options.thorough else timing.NORMAL
+    result = timing.run(case, peers, threads, effort)
+    if not options.quick:
+        timing.wait_for_idle_threads()
+        if bound := peak.least_seconds(case, threads):
+            result.peak_fraction, result.peak_name = bound[0] / result.value, bound[1]
+    return result
+
+
+def run(cases: list[Case | Probe], options: Namespace) -> tuple[list[str], list[Result], list[str]]:
+    """Gives a description of the setting, the results, and the names of the cases that failed."""
+    peers = machine.load_peers(options.peers)
+    held = f", all held to {options.isa}" if options.isa else ""
+    setting = [f"{machine.processor()}{held}; Numba {numba.__version__}", ", ".join(peers.values())]
+    if any(case.device != "cpu" for case in cases):
+        setting.append(f"Devices: {', '.join(ng.devices())}")
+    print(*setting, sep="\n")
+    if missing := [name for name in options.peers if name not in peers]:
+        print(f"Not found, so left out: {', '.join(missing)}")
+
+    results, failures, section = [], [], None
+    schedule = _schedule(cases, options.threads or sorted({1, numba.config.NUMBA_NUM_THREADS}))
+    # tqdm's monitor thread would wake up in the middle of a measurement.
+    tqdm.monitor_interval = 0
+    with isa.forced(options.isa) if options.isa else contextlib.nullcontext():
+        for case, threads in tqdm(schedule, unit="case", leave=False, disable=None):
+            try:
+                result = _measure(case, threads, frozenset(peers), options)
+            except Exception:
+                # One broken case must not cost the figures of a long run.
+                failures.append(case.name)
+                tqdm.write(f"{case.name} FAILED\n{traceback.format_exc(limit=-3)}")
+                continue
+            if section != report.title(result):
+                section = report.title(result)
+                tqdm.write(report.header(result))
+            tqdm.write(report.row(result))
+            results.append(result)
+    return setting, results, failures
