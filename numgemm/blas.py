@@ -9,8 +9,9 @@ import numpy as np
 
 from numgemm import chain, gathering, product
 from numgemm.arrays import restride
-from numgemm.call import Held, view
+from numgemm.call import Held, view, view_to_write
 from numgemm.gathering import Terms
+from numgemm.host import NUMPY
 from numgemm.post_ops import Accumulate, as_real
 from numgemm.quantized import check_zero_point
 from numgemm.strides import Shape, Strides, as_index, extent, get_strides
@@ -49,8 +50,9 @@ def gemm(
     post_ops: Sequence[Any] = (),
     device: Any = None,
 ) -> Any:
-    """`c = post_ops(alpha * (op(a) - a_zero_point) @ (op(b) - b_zero_point) + bias + beta * c) + c_zero_point`.
+    """`c = post_ops(alpha * op(a) @ op(b) + bias + beta * c) + c_zero_point`, as in BLAS.
 
+    `op` transposes if asked, and takes off the operand's zero point.
     The buffers are 1-D, and offsets and strides count elements. Masks index the logical `(m, n)`,
     or `(batch, m, n)`, as in `get_strides`. It works in place and returns `c`.
     """
@@ -96,7 +98,7 @@ def _matrices(
     offset: int,
     stack: Shape,
     stride: int | None,
-) -> Held:
+) -> Any:
     lines, length = shape if by_rows else shape[::-1]
     leading = as_index(f"ld{name}", leading, least=max(length, 1))
     if stride is not None and not stack:
@@ -117,12 +119,8 @@ def _masked(name: str, buffer: Any, mask: int, offset: int, shape: Shape) -> Any
     return _window(name, buffer, shape, get_strides(mask, shape), offset)
 
 
-def _window(name: str, buffer: Any, shape: Shape, strides: Strides, offset: int) -> Held:
-    site, flat = view(name, buffer)
-    if name == "c" and site.device == "cpu" and not hasattr(buffer, "data_ptr"):
-        if not isinstance(buffer, np.ndarray) or not buffer.flags.writeable:
-            raise TypeError(f"c must be an array that can be written to, not this {type(buffer).__name__}")
-        flat = np.asarray(buffer)  # `view` copies an array of the other byte order
+def _window(name: str, buffer: Any, shape: Shape, strides: Strides, offset: int) -> Any:
+    site, flat = view_to_write(name, buffer) if name == "c" else view(name, buffer)
     if len(flat.shape) != 1:
         raise ValueError(f"{name} must be a flat 1-D buffer, not an array of shape {flat.shape}")
     low, high = extent(shape, strides, 1)
@@ -133,4 +131,5 @@ def _window(name: str, buffer: Any, shape: Shape, strides: Strides, offset: int)
         )
     step = flat.strides[0] if high > low else 0
     moving = tuple(stride * step * (size > 1) for size, stride in zip(shape, strides, strict=True))
-    return Held(site, restride(flat, shape, moving, offset * step))
+    window = restride(flat, shape, moving, offset * step)
+    return window if site is NUMPY else Held(site, window)

@@ -40,6 +40,18 @@ def view(name: str, value: Any) -> tuple[Site, Array]:
     return site, site.view(name, value)
 
 
+def view_to_write(name: str, value: Any) -> tuple[Site, Array]:
+    """Never a copy, so a NumPy array may come back in the other byte order."""
+    site, array = view(name, value)
+    if site is NUMPY and type(value) is not Held:
+        if not isinstance(value, np.ndarray):
+            raise TypeError(f"{name} must be an array that can be written to, not a {type(value).__name__}")
+        array = np.asarray(value)
+        if not array.flags.writeable:
+            raise ValueError(f"{name}, of shape {array.shape}, is read-only")
+    return site, array
+
+
 def move(array: Array, source: Site, target: Site) -> Array:
     return array if source.device == target.device else target.upload(source.download(array))
 
@@ -123,7 +135,8 @@ class Call:
         blocking: tuple[Layout, Shape] | None = None,
     ) -> None:
         """Run into the caller's `out`, by way of a new array if the kernel cannot write there."""
-        site, target = self._writable(out)
+        site, target = view_to_write("out", out)
+        self.require_reachable("out", site)
         dtype = None if out_dtype is None else parse_result("out_dtype", out_dtype)
         layout, shape = blocking or (None, target.shape)
         if target.dtype in SUPPORTED and site.device == self.site.device and not self._overlaps(target):
@@ -139,18 +152,6 @@ class Call:
             engine.copy(site, result, target)
         else:
             target[...] = result
-
-    def _writable(self, out: Any) -> tuple[Site, Array]:
-        site, target = view("out", out)
-        if site is NUMPY and type(out) is not Held:
-            if not isinstance(out, np.ndarray):
-                raise TypeError(f"out must be an array that can be written to, not a {type(out).__name__}")
-            target = np.asarray(out)  # `view` copies an array of the other byte order
-            if not target.flags.writeable:
-                raise ValueError(f"out, of shape {target.shape}, is read-only")
-        if site is not self.site:
-            self.require_reachable("out", site)
-        return site, target
 
     def _overlaps(self, target: Array) -> bool:
         for slot, array in enumerate(self.arrays, 1):

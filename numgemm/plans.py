@@ -11,7 +11,7 @@ from numgemm import chain, gathering, product, stored
 from numgemm.arrays import restride
 from numgemm.call import Held, view
 from numgemm.chain import PostOp, Traced
-from numgemm.descriptors import RUNTIME, TensorDesc, check_array, check_plan
+from numgemm.descriptors import TensorDesc, check_array, check_plan
 from numgemm.dtypes import FLOATS, DType
 from numgemm.formula import Step
 from numgemm.gathering import ProductCall, Terms

@@ -32,7 +32,7 @@ class Quantized(PickledByArguments):
     group_size: int | None = None
 
     def __post_init__(self) -> None:
-        site, values = view("values", self.values)
+        values = view("values", self.values)[1]
         if isinstance(self.values, list | tuple):
             object.__setattr__(self, "values", values)
         if values.dtype not in INTEGERS:
