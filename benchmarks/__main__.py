@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -27,16 +28,12 @@ def parse_options() -> argparse.Namespace:
     add(
         "--threads", type=lambda text: [*map(int, text.split(","))], help="such as 1,4 (default: one and all)"
     )
-    add(
-        "--peers",
-        type=lambda text: text.split(","),
-        default="numpy,onednn,torch",
-        help="default: %(default)s",
-    )
-    add("--isa", help="hold numgemm to this instruction set; with avx2, the peers too")
-    add("--quick", action="store_true", help="two short rounds, and no peaks")
+    add("--peers", type=re.compile(r"\w+").findall, default="numpy,onednn,torch", help="default: %(default)s")
+    add("--isa", help=f"hold numgemm to this instruction set; the peers too with {' or '.join(HELD_TO)}")
+    add("--quick", action="store_true", help="two short rounds")
     add("--thorough", action="store_true", help="more and longer rounds")
-    add("--json", type=Path, metavar="FILE", help="save the results")
+    add("--jobs", type=int, metavar="N", help="first compile the kernels in this many processes")
+    add("--json", type=Path, metavar="FILE", help="save the results, as they come")
     add("--load", type=Path, metavar="FILE", help="show saved results and run nothing")
     add("--plot", type=Path, metavar="FILE.png", help="draw the ratios")
     return parser.parse_args()
@@ -71,8 +68,6 @@ def main() -> None:
             return
         setting, results, failures = runner.run(cases, options)
     print("", *report.summary(results), sep="\n")
-    if options.json:
-        report.save(options.json, setting, results)
     if options.plot:
         plot.draw(options.plot, setting, results)
     if failures:

@@ -1,7 +1,7 @@
 """What a benchmark is, and where the table of them comes from.
 
-Every module here named ``cpu_*`` or ``gpu_*`` lists its benchmarks in ``CASES``. Importing one must be
-cheap and need no optional package: data and peers are made inside `Case.contenders`.
+Every module here named ``cpu_*``, ``gpu_*`` or ``hopper_*`` lists its benchmarks in ``CASES``. Importing one
+must be cheap and need no optional package: data and peers are made inside `Case.contenders`.
 """
 
 import functools
@@ -66,10 +66,8 @@ class Probe:
 
 def all_cases() -> list[Case | Probe]:
     names = [module.name for module in pkgutil.iter_modules([str(Path(__file__).parent)])]
-    tables = [
-        importlib.import_module(f".{name}", __package__) for name in names if name[:4] in ("cpu_", "gpu_")
-    ]
-    return [case for table in tables for case in table.CASES]
+    tables = [name for name in names if name.startswith(("cpu_", "gpu_", "hopper_"))]
+    return [case for name in tables for case in importlib.import_module(f".{name}", __package__).CASES]
 
 
 @functools.cache

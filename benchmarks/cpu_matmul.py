@@ -8,7 +8,7 @@ import numgemm as ng
 
 from .case import Case, Contender
 from .data import product_check, random
-from .products import Product, numpy_peer, ours
+from .products import Product, against_peers, numpy_peer, ours
 
 SERIES = {"float32": "float32", "bfloat16": "bfloat16", "uint8": "8-bit", "float64": "float64"}
 
@@ -59,8 +59,13 @@ def against_our_float32(product: Product, peers: frozenset[str]) -> Iterator[Con
     yield ours(replace(product, dtype="float32"), "numgemm float32")
 
 
+def against_onednn(product: Product, peers: frozenset[str]) -> Iterator[Contender]:
+    return against_peers(product, peers & {"onednn"})
+
+
 def type_cases() -> Iterator[Case]:
-    for dtype, target in [("bfloat16", 0.9), ("int32", 3.0), ("int64", 1.5)]:
+    yield square(1024, "bfloat16").case("types", "1024 bfloat16", against_onednn, target=0.9)
+    for dtype, target in [("int32", 3.0), ("int64", 1.5)]:
         yield square(1024, dtype).case("types", f"1024 {dtype}", target=target)
     for dtype in ("bfloat16", "float16"):
         name = f"1024 {dtype} against our float32"

@@ -30,7 +30,7 @@ def processor() -> str:
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
     model = next((line.split(":")[1].strip() for line in lines if "model name" in line), platform.machine())
-    return f"{model} ({llvm.get_host_cpu_name()})"
+    return f"{model} ({llvm.get_host_cpu_name()}, {numba.config.NUMBA_NUM_THREADS} threads)"
 
 
 def load_peers(wanted: list[str]) -> dict[str, str]:
@@ -43,7 +43,7 @@ def load_peers(wanted: list[str]) -> dict[str, str]:
         ]
         peers["numpy"] = f"NumPy {np.__version__} ({', '.join(kernels)})"
     if "onednn" in wanted and onednn.LIBRARY_VARIABLE in os.environ:
-        peers["onednn"] = f"oneDNN {onednn.version()}"
+        peers["onednn"] = f"oneDNN {onednn.version()} ({os.environ.get('ONEDNN_MAX_CPU_ISA', 'any ISA')})"
     if "torch" in wanted and importlib.util.find_spec("torch"):
         torch = importlib.import_module("torch")
         peers["torch"] = f"PyTorch {torch.__version__} ({torch.backends.cpu.get_cpu_capability()})"

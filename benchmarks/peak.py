@@ -137,7 +137,7 @@ def bytes_per_second(footprint: int, threads: int) -> float:
 
 def least_seconds(case: Case, threads: int) -> tuple[float, str] | None:
     """The time that the case would take at the peak which bounds it, and that peak's name."""
-    if case.device != "cpu" or "avx2" not in machine.features():
+    if "avx2" not in machine.features():
         return None
     bounds = []
     if case.peak_dtype in LOOPS:
