@@ -7,12 +7,12 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from numgemm import cache, chain, elementwise, gathering
+from numgemm import cache, chain, gathering, pairwise, summing
 from numgemm.gathering import Terms
-from numgemm.shortcuts import Shortcuts
+from numgemm.shortcuts import Shortcuts, listed
 
-_shortcuts = Shortcuts(lambda a, b, bias, out: gathering.gather(a, b, Terms(bias), (), out, None))
-cache.forgetters.append(_shortcuts.known.clear)
+_products, _binaries, _sums = Shortcuts(), Shortcuts(), Shortcuts()
+cache.forgetters += [_products.forget, _binaries.forget, _sums.forget]
 
 
 def _lazy(*operands: Any) -> Any:
@@ -51,21 +51,21 @@ def matmul(
     Either operand may be a `Quantized`, and `b` a `PackedMatrix`. Products of 8-bit integers are
     exact. The result is in `a`'s library and on its device, wherever `device` has the work run.
     """
-    if (
-        a_scale is b_scale is out_scale is a_zero_point is b_zero_point is out_zero_point is None
-        and out_dtype is device is None
-        and type(post_ops) is tuple
-        and not post_ops
-    ):
-        result = _shortcuts.run(a, b, bias, out)
-        if result is not None:
-            return result
+    arguments = (
+        out, a, b, bias, a_scale, b_scale, out_scale, a_zero_point, b_zero_point, out_zero_point,
+        out_dtype, device, *listed(post_ops),
+    )  # fmt: skip
+    if (result := _products.repeat(arguments)) is not None:
+        return result
     terms = Terms(bias, a_scale, b_scale, out_scale, a_zero_point, b_zero_point, out_zero_point)
     if lazy := _lazy(a, b, *terms):
         return lazy.matmul(
             a, b, **terms._asdict(), post_ops=post_ops, out_dtype=out_dtype, out=out, device=device
         )
-    return gathering.multiply(a, b, terms, chain.normalise(post_ops), out_dtype, out, device)
+    call, request = gathering.gather(a, b, terms, chain.normalise(post_ops), out, device)
+    result = call.finish(request, out_dtype, out)
+    _products.learn(arguments, call)
+    return result
 
 
 def binary(
@@ -85,6 +85,9 @@ def binary(
 
     `op` is one of add, sub, mul, div, min, max, ge, gt, le, lt, eq and ne.
     """
+    arguments = (out, op, x, y, x_scale, y_scale, out_dtype, device, *listed(post_ops))
+    if (result := _binaries.repeat(arguments)) is not None:
+        return result
     if lazy := _lazy(x, y):
         return lazy.binary(
             op,
@@ -97,7 +100,9 @@ def binary(
             out=out,
             device=device,
         )
-    return elementwise.binary(op, x, y, x_scale, y_scale, post_ops, out_dtype, out, device)
+    call, result = pairwise.run(op, x, y, x_scale, y_scale, post_ops, out_dtype, out, device)
+    _binaries.learn(arguments, call)
+    return result
 
 
 def sum(
@@ -110,6 +115,12 @@ def sum(
     device: Any = None,
 ) -> Any:
     """`scales[0] * arrays[0] + scales[1] * arrays[1] + ...`, added in order and converted once."""
+    terms, factors = listed(arrays), () if scales is None else listed(scales)
+    arguments = (out, out_dtype, device, scales is None, len(terms), *terms, *factors)
+    if (result := _sums.repeat(arguments)) is not None:
+        return result
     if isinstance(arrays, list | tuple) and (lazy := _lazy(*arrays)):
         return lazy.sum(arrays, scales, out_dtype=out_dtype, out=out, device=device)
-    return elementwise.sum_arrays(arrays, scales, out_dtype, out, device)
+    call, result = summing.run(arrays, scales, out_dtype, out, device)
+    _sums.learn(arguments, call)
+    return result

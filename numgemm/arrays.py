@@ -42,9 +42,14 @@ def may_overlap(x: Array, y: Array) -> bool:
     """Whether the ranges of bytes that two arrays on one device span meet."""
     if not isinstance(x, DeviceArray) or not isinstance(y, DeviceArray):
         return np.may_share_memory(x, y)
+    return x.address - y.address in overlapping_distances(x, y)
+
+
+def overlapping_distances(x: Array, y: Array) -> range:
+    """The values of `address(x) - address(y)` at which the bytes that they span would meet."""
     x_low, x_high = extent(x.shape, x.strides, x.dtype.itemsize)
     y_low, y_high = extent(y.shape, y.strides, y.dtype.itemsize)
-    return x.address + x_low < y.address + y_high and y.address + y_low < x.address + x_high
+    return range(y_low - x_high + 1, y_high - x_low)
 
 
 def same_elements(x: Array, out: Array) -> bool:

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from numgemm import chain, gathering, product
+from numgemm import chain
+from numgemm.api import matmul
 from numgemm.arrays import restride
 from numgemm.call import Held, view, view_to_write
-from numgemm.gathering import Terms
 from numgemm.host import NUMPY
-from numgemm.post_ops import Accumulate, as_real
+from numgemm.post_ops import Beta, as_real
 from numgemm.quantized import check_zero_point
 from numgemm.strides import Shape, Strides, as_index, extent, get_strides
 
@@ -68,16 +68,19 @@ def gemm(
     out = _matrices("c", c, (m, n), by_rows, ldc, offset_c, stack, stride_c)
     alpha, beta = as_real("alpha", alpha), as_real("beta", beta)
     check_zero_point("c_zero_point", c_zero_point, None)
-    terms = Terms(
+    fused = [Beta(beta)] * (beta != 0) + chain.normalise(post_ops)
+    matmul(
+        left,
+        right,
         bias=_masked("bias", bias, bias_mask, offset_bias, (*stack, m, n)),
         a_scale=None if alpha == 1 else alpha,
         a_zero_point=a_zero_point,
         b_zero_point=b_zero_point,
         out_zero_point=_masked("c_zero_point", c_zero_point, c_zero_point_mask, 0, (*stack, m, n)),
+        post_ops=fused,
+        out=out,
+        device=device,
     )
-    fused = [Accumulate(beta)] * (beta != 0) + chain.normalise(post_ops)
-    call, request = gathering.gather(left, right, terms, fused, out, device)
-    call.run_into(product.prepare, request, None, out)
     return c
 
 

@@ -87,6 +87,6 @@ def reorder(x: Any, layout: str) -> Any:
 
 
 @memoized
-def _prepare(site: Site, request: tuple[Operand, Layout | None], out: None, dtype: None) -> Prepared:
+def _prepare(site: Site, request: tuple[Operand, Layout | None], *unused: Any) -> Prepared:
     source, layout = request
     return engine.prepare_copy(site, source, describe_result(source.shape, source.dtype, None, None, layout))

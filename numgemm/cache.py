@@ -86,7 +86,9 @@ def _checksum(name: str, code: bytes) -> bytes:
 
 
 def _folder() -> Path:
-    root = numba.config.CACHE_DIR or os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    root = (
+        vars(numba.config)["CACHE_DIR"] or os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    )
     # With no home, `~` stays as it is and would name a folder in the working directory.
     return Path(os.devnull if root.startswith("~") else root, "numgemm")
 

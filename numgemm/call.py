@@ -59,7 +59,9 @@ def move(array: Array, source: Site, target: Site) -> Array:
 class Call:
     """Collects the arrays and numbers of a call into slots, and describes each."""
 
-    __slots__ = ("arrays", "exclusive", "home", "may_move", "numbers", "site")
+    __slots__ = (
+        "arrays", "compared", "exclusive", "home", "launched", "may_move", "numbers", "repeatable", "site",
+    )  # fmt: skip
 
     def __init__(self, home: Site, device: Any = None) -> None:
         self.home = home  # where the result goes
@@ -69,6 +71,10 @@ class Call:
         self.numbers: list[Any] = []
         # Slots whose elements are not read just before the same element of the result is stored.
         self.exclusive: set[int] = set()
+        # For shortcuts: the launch that wrote straight to the caller's result, whether the call was
+        # described without reading an array, and whether its first two arrays' addresses mattered.
+        self.launched: Prepared | None = None
+        self.repeatable, self.compared = self.site is home, False
 
     def add(self, array: Array) -> Operand:
         self.arrays.append(array)
@@ -124,7 +130,8 @@ class Call:
 
     def run(self, prepare: Preparer, request: Hashable, out_dtype: Any) -> Any:
         dtype = None if out_dtype is None else parse_result("out_dtype", out_dtype)
-        return self.export(self.compute(prepare(self.site, request, None, dtype)))
+        self.launched = prepare(self.site, request, None, dtype)
+        return self.export(self.compute(self.launched))
 
     def run_into(
         self,
@@ -141,7 +148,7 @@ class Call:
         layout, shape = blocking or (None, target.shape)
         if target.dtype in SUPPORTED and site.device == self.site.device and not self._overlaps(target):
             described = Operand(OUT, target.dtype, shape, target.strides, layout)
-            prepared = prepare(self.site, request, described, dtype)
+            self.launched = prepared = prepare(self.site, request, described, dtype)
             prepared.launch((target, *self.arrays), prepared.pack_numbers(self.numbers))
             return
         native = parse_result("the dtype of out", target.dtype)

@@ -11,7 +11,7 @@ from numgemm.call import Call
 from numgemm.dtypes import BOOL, INT64
 from numgemm.formula import Formula
 from numgemm.operands import Argument, Recipe, require_broadcast
-from numgemm.post_ops import COMPARISONS, Accumulate, Binary, Eltwise, Prelu
+from numgemm.post_ops import COMPARISONS, Accumulate, Beta, Binary, Eltwise, Prelu
 from numgemm.strides import Shape
 from numgemm.tracing import trace
 
@@ -38,7 +38,7 @@ PostOp = Eltwise | Binary | Accumulate | Prelu | Traced
 def normalise(post_ops: Any) -> list[PostOp]:
     if not isinstance(post_ops, list | tuple):
         raise TypeError(f"post_ops must be a list of post-ops, such as ['relu'], not {post_ops!r}")
-    if len(post_ops) > MAX_POST_OPS:
+    if len(post_ops) > MAX_POST_OPS and len(post_ops) > MAX_POST_OPS + (type(post_ops[0]) is Beta):
         raise ValueError(f"post_ops holds {len(post_ops)} post-ops: at most {MAX_POST_OPS} are allowed")
     return [op if isinstance(op, PostOp) else _from_shorthand(op) for op in post_ops]
 

@@ -16,7 +16,7 @@ class _Runtime(enum.Enum):
     def __repr__(self) -> str:
         return "RUNTIME"
 
-    def __reduce_ex__(self, protocol: Any) -> str:
+    def __reduce_ex__(self, protocol: Any) -> Any:
         return "RUNTIME"
 
 

@@ -23,6 +23,7 @@ def prepare(site: Site, out: Operand, recipe: Recipe, result: int, maximum: bool
     formula = recipe.finish(recipe.store(result, out.dtype))
     operands = [out, *(recipe.operands[slot] for slot in sorted(recipe.operands))]
     layout = next((operand.layout for operand in operands if operand.layout), None)
+    run: Runner
     if 0 in out.shape:
         run = do_nothing
     elif layout:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -70,8 +71,8 @@ class ProductCall(Call):
             )
         shifted = a.zero_point is not None, b.zero_point is not None
         accumulator = product_types.accumulator(a_values.dtype, b_values.dtype, k, *shifted)
-        check_zero_point("a_zero_point", a.zero_point, a_values.dtype)
-        check_zero_point("b_zero_point", b.zero_point, b_values.dtype)
+        self.repeatable &= not check_zero_point("a_zero_point", a.zero_point, a_values.dtype)
+        self.repeatable &= not check_zero_point("b_zero_point", b.zero_point, b_values.dtype)
         check_zero_point("out_zero_point", terms.out_zero_point, None)
 
         b_factor = Factor(b_values, self._term("b_zero_point", b.zero_point), self._term("b_scale", b.scale))
@@ -81,10 +82,9 @@ class ProductCall(Call):
         if accumulator in INTEGERS and any(shifted):
             narrow = a_values.dtype in BYTES and b_values.dtype in BYTES
             if shifted[0]:
-                known = b.values._column_sums if layout else {}
-                if accumulator not in known:
-                    known[accumulator] = self.sum_along_k(b_values, k, accumulator, narrow, layout)
-                b_factor = b_factor._replace(sums=self.add(known[accumulator]))
+                add_up = functools.partial(self.sum_along_k, b_values, k, accumulator, narrow, layout)
+                sums = b.values._column_sums(accumulator, add_up) if layout else add_up()
+                b_factor = b_factor._replace(sums=self.add(sums))
             if shifted[1]:
                 a_factor = a_factor._replace(
                     sums=self.add(self.sum_along_k(a_values, k, accumulator, narrow))
@@ -94,13 +94,18 @@ class ProductCall(Call):
         out_scale = self._term("out_scale", terms.out_scale)
         out_zero_point = self._term("out_zero_point", terms.out_zero_point)
         bias = None if terms.bias is None else self.argument("bias", terms.bias)
-        symmetric = may_be_symmetric(a_values, b_values) and address(self.arrays[0]) == address(
-            self.arrays[1]
-        )
+        self.compared = _may_be_symmetric(a_values, b_values) and bias is None
+        symmetric = self.compared and address(self.arrays[0]) == address(self.arrays[1])
         return Request(
             a_factor, b_factor, accumulator, bias, stages, out_scale, out_zero_point,
-            depth, b.group_size, layout, symmetric and bias is None,
+            depth, b.group_size, layout, symmetric,
         )  # fmt: skip
+
+    def finish(self, request: Request, out_dtype: Any, out: Any) -> Any:
+        if out is None:
+            return self.run(product.prepare, request, out_dtype)
+        self.run_into(product.prepare, request, out_dtype, out)
+        return out
 
     def _term(self, name: str, value: Any) -> Argument | None:
         return None if value is None else self.argument(name, value, from_host=True)
@@ -134,7 +139,7 @@ class ProductCall(Call):
         return self.compute(product.prepare(self.site, request, None, dtype))
 
 
-def may_be_symmetric(a: Any, b: Any) -> bool:
+def _may_be_symmetric(a: Operand, b: Operand) -> bool:
     return (
         len(a.shape) == 2
         and a.shape[0] >= _LEAST_SYMMETRIC
@@ -152,14 +157,3 @@ def gather(
     first = a_parts.values
     call = ProductCall(first.site if type(first) is Held else site_of(first), device)
     return call, call.gather(a_parts, b_parts, terms, post_ops, out)
-
-
-def multiply(
-    a: Any, b: Any, terms: Terms, post_ops: Sequence[chain.PostOp], out_dtype: Any, out: Any, device: Any
-) -> Any:
-    """The path behind `matmul`, `MatmulPlan` and `gemm`."""
-    call, request = gather(a, b, terms, post_ops, out, device)
-    if out is None:
-        return call.run(product.prepare, request, out_dtype)
-    call.run_into(product.prepare, request, out_dtype, out)
-    return out

@@ -83,10 +83,11 @@ class TorchSite(NumpySite):
     def view(self, name: str, value: Any) -> HostArray:
         check_tensor(name, value)
         torch = sys.modules["torch"]
+        value = value.detach() if value.requires_grad else value
         if value.dtype is torch.bfloat16:  # which `Tensor.numpy` does not know
-            return value.detach().view(torch.int16).numpy().view(BFLOAT16)
+            return value.view(torch.int16).numpy().view(BFLOAT16)
         _check_tensor_type(name, value.dtype)
-        return value.detach().numpy()
+        return value.numpy()
 
     def export(self, array: Any) -> Any:
         torch = sys.modules["torch"]

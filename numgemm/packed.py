@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from numgemm import stored
@@ -19,10 +20,11 @@ from numgemm.strides import Shape
 class PackedMatrix:
     """An immutable 2-D `b`, in its device's own layout. `pack` makes one."""
 
-    __slots__ = ("_column_sums", "_data", "_group_size", "_scale", "_signature", "_site", "_zero_point")
+    __slots__ = ("_data", "_group_size", "_parts", "_scale", "_signature", "_site", "_zero_point")
 
     def __init__(self, b: Any, *, device: Any = None) -> None:
         b = b.unpack() if isinstance(b, PackedMatrix) else b
+        self._group_size: int | None
         values, scale, zero_point, self._group_size = (
             (b.values, b.scale, b.zero_point, b.group_size) if isinstance(b, Quantized) else (b, *[None] * 3)
         )
@@ -35,8 +37,8 @@ class PackedMatrix:
         self._signature = (described.shape, described.dtype, layout)
         self._scale = stored.hold("scale", scale, call.site)
         self._zero_point = stored.hold("zero_point", zero_point, call.site)
-        # By accumulator type, computed when a zero point of `a` first needs them.
-        self._column_sums: dict[DType, Array] = {}
+        # All that a product may read. Column sums join them when a zero point of `a` first needs those.
+        self._parts: tuple[Any, ...] = (Held(call.site, self._data), self._scale, self._zero_point)
 
     @property
     def shape(self) -> Shape:
@@ -67,6 +69,13 @@ class PackedMatrix:
     def _values(self) -> Array:
         shape, dtype, layout = self._signature
         return self._site.unpack(self._data, layout, shape, dtype)
+
+    def _column_sums(self, dtype: DType, compute: Callable[[], Array]) -> Array:
+        sums = next((held.array for held in self._parts[3:] if held.array.dtype == dtype), None)
+        if sums is None:
+            sums = compute()
+            self._parts += (Held(self._site, sums),)
+        return sums
 
     def __repr__(self) -> str:
         return f"PackedMatrix(shape={self.shape}, dtype={self.dtype}, device={self.device!r})"

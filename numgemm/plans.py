@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from numgemm import chain, gathering, product, stored
+from numgemm import chain, gathering, stored
 from numgemm.arrays import restride
 from numgemm.call import Held, view
 from numgemm.chain import PostOp, Traced
@@ -21,7 +21,7 @@ from numgemm.placement import site_named
 from numgemm.product import Request
 from numgemm.quantized import check_zero_point
 from numgemm.rehearsal import rehearse
-from numgemm.shortcuts import Shortcuts
+from numgemm.shortcuts import Shortcuts, listed
 
 
 class MatmulPlan:
@@ -67,9 +67,8 @@ class MatmulPlan:
         self._terms = Terms(*map(keep, Terms._fields, terms))
         self._post_ops = [chain.map_operand(op, lambda x: keep("a post-op's operand", x)) for op in post_ops]
         self._accumulator, self._implementation = rehearse(site, a, b, out, self._terms, self._post_ops)
-        self._shortcuts = Shortcuts(
-            lambda a, b, bias, out: self._gather(a, b, Terms(bias), (), out), out.dtype
-        )
+        held = (*self._terms, *map(chain.operand_of, self._post_ops))
+        self._shortcuts = Shortcuts(x.array for x in held if isinstance(x, Held))
 
     @property
     def accumulator_dtype(self) -> DType:
@@ -93,17 +92,17 @@ class MatmulPlan:
         **terms: Any,
     ) -> Any:
         """Multiply arrays that fit the descriptors. `terms` are the described scales and zero points."""
-        if not terms and type(operands) is tuple and not operands:
-            result = self._shortcuts.run(a, b, bias, out)
-            if result is not None:
-                return result
+        arguments: tuple[Any, ...] = (out, a, b, bias)
+        if terms or type(operands) is not tuple or operands:
+            arguments += (len(terms), *terms, *terms.values(), *listed(operands))
+        if (result := self._shortcuts.repeat(arguments)) is not None:
+            return result
         for name in terms.keys() - set(Terms._fields):
             raise TypeError(f"a plan's call has no argument {name!r}")
         call, request = self._gather(a, b, Terms(bias, **terms), operands, out)
-        if out is None:
-            return call.run(product.prepare, request, self._out.dtype)
-        call.run_into(product.prepare, request, self._out.dtype, out)
-        return out
+        result = call.finish(request, self._out.dtype, out)
+        self._shortcuts.learn(arguments, call)
+        return result
 
     def _gather(self, a: Any, b: Any, given: Terms, operands: Any, out: Any) -> tuple[ProductCall, Request]:
         left = gathering.take_apart("a", a, given.a_scale, given.a_zero_point)
@@ -112,6 +111,7 @@ class MatmulPlan:
             raise ValueError(
                 f"a plan cannot describe group_size={left.group_size or right.group_size}: use matmul"
             )
+        passed = given
         given = given._replace(
             a_scale=left.scale,
             a_zero_point=left.zero_point,
@@ -126,14 +126,15 @@ class MatmulPlan:
             if name != "out" or out is not None:
                 array = value if isinstance(value, PackedMatrix) else view(name, value)[1]
                 check_array(name, descriptor, array.shape, array.dtype.newbyteorder("="))
-        check_zero_point("a_zero_point", given.a_zero_point, self._a.dtype)
-        check_zero_point("b_zero_point", given.b_zero_point, self._b.dtype)
-        terms = Terms(*map(_fill, Terms._fields, self._terms, given))
+        read = check_zero_point("a_zero_point", given.a_zero_point, self._a.dtype)
+        read |= check_zero_point("b_zero_point", given.b_zero_point, self._b.dtype)
+        own = (value is not argument for value, argument in zip(given, passed, strict=True))
+        terms = Terms(*map(_fill, Terms._fields, self._terms, given, own))
         wanted = sum(isinstance(chain.operand_of(op), TensorDesc) for op in self._post_ops)
         if not isinstance(operands, list | tuple) or len(operands) != wanted:
-            passed = len(operands) if isinstance(operands, list | tuple) else f"a {type(operands).__name__}"
+            found = len(operands) if isinstance(operands, list | tuple) else f"a {type(operands).__name__}"
             raise ValueError(
-                f"operands must list the {wanted} post-op operands that the plan describes, not {passed}"
+                f"operands must list the {wanted} post-op operands that the plan describes, not {found}"
             )
         remaining = enumerate(operands)
 
@@ -144,7 +145,9 @@ class MatmulPlan:
             return _fill(f"operands[{place}]", planned, value)
 
         post_ops = [chain.map_operand(op, fill_operand) for op in self._post_ops]
-        return gathering.gather(left.values, right.values, terms, post_ops, out, self._device)
+        call, request = gathering.gather(left.values, right.values, terms, post_ops, out, self._device)
+        call.repeatable &= not read
+        return call, request
 
     def __repr__(self) -> str:
         return f"MatmulPlan({self._a}, {self._b}, {self._out})"
@@ -178,11 +181,17 @@ class MatmulPlan:
         self._build(a, b, out, terms, post_ops, state["device"])
 
 
-def _fill(name: str, planned: Any, given: Any) -> Any:
-    """The value of a term in one call: the plan's own, or the caller's if the plan describes it."""
+def _fill(name: str, planned: Any, given: Any, own: bool = False) -> Any:
+    """The value of a term in one call: the plan's, or the caller's if the plan describes it.
+
+    A quantised operand's `own` term may have any shape that `matmul` takes.
+    """
     if not isinstance(planned, TensorDesc):
         if given is not None:
-            raise ValueError(f"the call has a {name}, but the plan does not describe one with a TensorDesc")
+            source = "a quantized operand brings" if own else "the call has"
+            raise ValueError(
+                f"{source} a {name}, which the plan has no kernel for: make it with {name}=TensorDesc(...)"
+            )
         return planned
     if given is None:
         raise ValueError(
@@ -195,6 +204,6 @@ def _fill(name: str, planned: Any, given: Any) -> Any:
     site, array = view(name, given)
     if not array.shape and set(planned.shape) == {1}:
         array = restride(array, planned.shape, (0,) * len(planned.shape))
-    check_array(name, planned, array.shape, array.dtype)
+    check_array(name, planned, planned.shape if own else array.shape, array.dtype)
     # Held, a scalar stays an array, as it was when the kernels were compiled.
     return Held(site, array)

@@ -112,6 +112,10 @@ class Accumulate(PickledByArguments):
         as_index("Accumulate's zero_point", self.zero_point, least=None)
 
 
+class Beta(Accumulate):
+    """`gemm`'s beta, which does not count as one of its post-ops."""
+
+
 @dataclass(frozen=True, eq=False)
 class Prelu(PickledByArguments):
     """`x if x >= 0 else slope * x`, where the slope broadcasts to the result."""

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from numgemm import engine
 from numgemm.arrays import Array, restride
 from numgemm.cache import memoized
@@ -67,16 +69,17 @@ class Quantized(PickledByArguments):
         result = call.site.empty(values.shape, FLOAT32)
         for arrays in split_groups(self.group_size, [result, call.arrays[0]], call.arrays[1:]):
             described = [engine.describe(slot, array) for slot, array in enumerate(arrays)]
-            placed = (described[x.slot] if isinstance(x, Operand) else x for x in (values, scale, shift))
-            prepared = _prepare_dequantize(call.site, described[OUT], *placed)
+            terms = (described[x.slot] if isinstance(x, Operand) else x for x in (scale, shift))
+            prepared = _prepare_dequantize(call.site, described[OUT], described[values.slot], *terms)
             prepared.launch(tuple(arrays), prepared.pack_numbers(call.numbers))
         return call.export(result)
 
 
 @memoized
 def _prepare_dequantize(
-    site: Site, out: Operand, values: Operand, scale: Argument, zero_point: Argument | None
+    site: Site, out: Operand, values: Operand, scale: Argument | None, zero_point: Argument | None
 ) -> Prepared:
+    assert scale is not None
     recipe = Recipe()
     x = recipe.read(values, FLOAT32)
     if zero_point is not None:
@@ -108,10 +111,10 @@ def _group_view(array: Array, first_row: int, count: int, height: int, columns: 
     return restride(array, (count, height, columns), (down * height, down, across), first_row * down)
 
 
-def check_zero_point(name: str, zero_point: Any, operand: DType | None) -> None:
-    """Its values must lie in the range of `operand`, which is checked when they are on the host."""
+def check_zero_point(name: str, zero_point: Any, operand: DType | None) -> bool:
+    """On the host, its values must lie in the range of `operand`. True if an array was read for that."""
     if zero_point is None:
-        return
+        return False
     if operand is not None and operand not in INTEGERS:
         raise TypeError(f"{name} belongs to integer operands only, and this one is {operand}")
     if isinstance(zero_point, int):
@@ -122,10 +125,11 @@ def check_zero_point(name: str, zero_point: Any, operand: DType | None) -> None:
             shown = array.dtype if array.shape else f"{zero_point!r}, a {array.dtype}"
             raise TypeError(f"{name} must be an integer or an array of integers, not {shown}")
         if site is None or site.device != "cpu" or operand in (None, array.dtype) or 0 in array.shape:
-            return
+            return False
         host = site.download(array)
         least, most = int(host.min()), int(host.max())
     low, high = (least, most) if operand is None else value_range(operand)
     if least < low or most > high:
         outside = least if least < low else most
         raise ValueError(f"{name} holds {outside}, outside {operand}'s range of {low} to {high}")
+    return not isinstance(zero_point, int | np.generic)

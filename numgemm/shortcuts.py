@@ -1,75 +1,174 @@
-"""Repeats products of NumPy arrays without describing them again, which takes longer than a small one."""
+"""Repeats a call without validating it again, which takes longer than a small kernel does.
+
+The full path stays the only place that knows the rules. When it has served a call with one launch
+on the caller's own arrays, that launch is kept under a key of all that the path looked at: shapes,
+strides, types, names and numbers. Only addresses differ on a repeat, so only they are checked.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from operator import itemgetter
+from typing import Any, NamedTuple
 
-from numpy import empty, may_share_memory, ndarray
+from numpy import dtype, generic, may_share_memory, ndarray
 
-from numgemm import engine, product
+from numgemm.arrays import Array, address, overlapping_distances
 from numgemm.cache import MEMO_SIZE
-from numgemm.dtypes import SUPPORTED, DType
-from numgemm.gathering import ProductCall, may_be_symmetric
+from numgemm.call import Call, Held
+from numgemm.dtypes import DType
 from numgemm.host import NUMPY
 from numgemm.packed import PackedMatrix
-from numgemm.problems import OUT
-from numgemm.product import Request
+from numgemm.placement import site_of
+from numgemm.post_ops import Accumulate, Beta, Binary, Eltwise, Prelu
+from numgemm.quantized import Quantized
+from numgemm.site import Site
+from numgemm.strides import Shape
 
-# Gathers (a, b, bias, out). All else that the call reads must be the same each time, and private.
-Gatherer = Callable[[Any, Any, Any, Any], tuple[ProductCall, Request]]
+
+class _Shortcut(NamedTuple):
+    """Its indices are into the arrays of a call: the result, then the arguments, then the constants."""
+
+    launch: Callable[[tuple[Array, ...], bytes], None]
+    pick: Callable[[list[Any]], tuple[Array, ...]]
+    numbers: bytes
+    site: Site
+    shape: Shape
+    dtype: DType
+    # Pairs of arrays, and whether they must start at one address or must not.
+    pairs: tuple[tuple[int, int, bool], ...]
+    # Arrays that must not meet `out`, and the distances from it at which they would.
+    apart: tuple[tuple[int, range], ...]
 
 
 class Shortcuts:
-    def __init__(self, gather: Gatherer, out_dtype: DType | None = None) -> None:
-        self._gather, self._out_dtype = gather, out_dtype
-        self.known: dict[Hashable, Any] = {}
+    """`constants` are the arrays that calls read beside their arguments."""
 
-    def run(self, a: Any, b: Any, bias: Any, out: Any) -> Any:
-        """The result, or None if the call must take the full path."""
-        if type(a) is not ndarray:
+    def __init__(self, constants: Iterable[Array] = ()) -> None:
+        self._constants = list(constants)
+        self._known: dict[tuple[Any, ...], _Shortcut] = {}
+        self.forget = self._known.clear
+
+    def repeat(self, arguments: Sequence[Any]) -> Any:
+        """The result, or None if the call must take the full path. The first argument is `out`."""
+        out = arguments[0]
+        key: list[Any] = []
+        arrays: list[Any] = [None] if out is None else []
+        if not _describe(arguments, key, arrays) or not (shortcut := self._known.get(tuple(key))):
             return None
-        key: tuple[Any, ...]
-        if type(b) is ndarray:
-            data, key = b, (a.shape, a.strides, a.dtype, b.shape, b.strides, b.dtype)
-        elif type(b) is PackedMatrix and b._scale is None and b._site.device == "cpu":
-            data, key = b._data, (a.shape, a.strides, a.dtype, b._signature)
-        else:
-            return None
-        if out is not None:
-            if type(out) is not ndarray or not out.flags.writeable:
+        launch, pick, numbers, site, shape, result_type, pairs, apart = shortcut
+        arrays += self._constants
+        for i, j, together in pairs:
+            if (arrays[i] is arrays[j] or address(arrays[i]) == address(arrays[j])) != together:
                 return None
-            if may_share_memory(out, a) or may_share_memory(out, data):
-                return None
-            key = (key, out.shape, out.strides, out.dtype)
-        if bias is not None:
-            if type(bias) is not ndarray or (out is not None and may_share_memory(out, bias)):
-                return None
-            key = (key, bias.shape, bias.strides, bias.dtype, None)
-        found = self.known.get(key)
-        if found is None:
-            if len(self.known) >= MEMO_SIZE:
-                self.known.clear()
-            found = self.known[key] = self._learn(a, b, bias, out)
-        if not found:
-            return None
-        launch, fixed, numbers, shape, dtype = found
         if out is None:
-            out = empty(shape, dtype)
-        launch((out, a, data, *fixed) if bias is None else (out, a, data, *fixed, bias), numbers)
+            arrays[0] = result = site.empty(shape, result_type)
+            launch(pick(arrays), numbers)
+            return site.export(result)
+        result = arrays[0]
+        if type(result) is ndarray:  # whose address takes a microsecond to read
+            if not result.flags.writeable:
+                return None
+            for i, _ in apart:
+                if may_share_memory(arrays[i], result):
+                    return None
+        else:
+            for i, distances in apart:
+                if arrays[i].address - result.address in distances:
+                    return None
+        launch(pick(arrays), numbers)
         return out
 
-    def _learn(self, a: Any, b: Any, bias: Any, out: Any) -> tuple[Any, ...]:
-        arrays = [x for x in (a, b, bias, out) if type(x) is ndarray]
-        if any(x.dtype not in SUPPORTED or not x.shape for x in arrays):
-            return ()
-        call, request = self._gather(a, b, bias, out)
-        reads_values = (
-            request.a.sums or request.b.sums or may_be_symmetric(request.a.values, request.b.values)
-        )
-        if call.site is not NUMPY or reads_values or any(s.kind == "accumulate" for s in request.stages):
-            return ()
-        described = None if out is None else engine.describe(OUT, out)
-        result, launch, pack_numbers = product.prepare(NUMPY, request, described, self._out_dtype)
-        fixed = tuple(call.arrays[2 : None if bias is None else -1])
-        return (launch, fixed, pack_numbers(call.numbers), result.shape, result.dtype) if result.shape else ()
+    def learn(self, arguments: Sequence[Any], call: Call) -> None:
+        """Keep what the full path just did with these arguments, if doing it again would be right."""
+        out = arguments[0]
+        key: list[Any] = []
+        arrays: list[Any] = [None] if out is None else []
+        if call.launched is None or not call.repeatable or not _describe(arguments, key, arrays):
+            return
+        result, launch, pack_numbers = call.launched
+        arrays += self._constants
+        if not result.shape or not call.arrays:
+            return
+        # Arguments that are the same view cannot be told apart, so a repeat must have them so too.
+        first: dict[tuple[Any, ...], int] = {}
+        twins = {i: first.setdefault(_identity(x), i) for i, x in enumerate(arrays) if x is not None}
+        slots = [first.get(_identity(x), -1) for x in call.arrays]
+        if -1 in slots:  # a copy, or the result of an earlier launch
+            return
+        pairs = [(i, twin, True) for i, twin in twins.items() if i != twin]
+        if call.compared:
+            pairs.append((slots[0], slots[1], address(call.arrays[0]) == address(call.arrays[1])))
+        others = () if out is None else set(slots) - {0}
+        apart = tuple((i, overlapping_distances(arrays[i], arrays[0])) for i in others)
+        if len(self._known) >= MEMO_SIZE:
+            self.forget()
+        self._known[tuple(key)] = _Shortcut(
+            launch, itemgetter(0, *slots), pack_numbers(call.numbers),
+            call.site, result.shape, result.dtype, tuple(pairs), apart,
+        )  # fmt: skip
+
+
+def listed(items: Any) -> Any:
+    """In place of anything but a list, an argument that no shortcut knows."""
+    return items if type(items) is tuple or type(items) is list else (...,)
+
+
+def _identity(array: Array) -> tuple[Any, ...]:
+    return type(array), address(array), array.shape, array.strides, array.dtype
+
+
+def _describe(values: Iterable[Any], key: list[Any], arrays: list[Any]) -> bool:
+    """Add to the key and collect the arrays. False for an argument that only the full path knows."""
+    for x in values:
+        if x is None:
+            key.append(None)
+        elif (kind := type(x)) is ndarray and (shape := x.shape):
+            key.append((shape, x.strides, x.dtype))
+            arrays.append(x)
+        elif kind is str:
+            key.append(x)
+        elif kind is float or kind is int or kind is bool:
+            key.append((kind, x or str(x)))  # -0.0 equals 0.0
+        elif kind in _PARTS:
+            label, parts = _PARTS[kind](x)
+            key.append((kind, label))
+            if not _describe(parts, key, arrays):
+                return False
+        elif not _describe_other(x, key, arrays):
+            return False
+    return True
+
+
+# What each of these brings: a label for the key, and further arguments.
+_PARTS: dict[type, Callable[[Any], tuple[Any, Iterable[Any]]]] = {
+    **dict.fromkeys((Accumulate, Beta), lambda op: (None, (op.scale, op.zero_point))),
+    Binary: lambda op: (op.op, (op.operand,)),
+    Eltwise: lambda op: (op._function, op._numbers),
+    PackedMatrix: lambda b: ((b._signature, b._group_size, b._site, len(b._parts)), b._parts),
+    Prelu: lambda op: (None, (op.slope,)),
+    Quantized: lambda x: (x.group_size, (x.values, x.scale, x.zero_point)),
+}
+
+
+def _describe_other(x: Any, key: list[Any], arrays: list[Any]) -> bool:
+    if type(x) is Held:
+        site, array = x.site, x.array
+    elif (site := site_of(x)) is not NUMPY:
+        try:
+            array = site.view("", x)
+        except (TypeError, ValueError):  # which the full path raises under the argument's name
+            return False
+        if type(array) is ndarray and not array.shape:  # a scalar on the host is passed by value
+            return False
+    elif isinstance(x, generic) or type(x) is ndarray:
+        key.append((x.dtype, x.tobytes()))
+        return True
+    elif isinstance(x, type | dtype) or type(x).__module__ == "torch":  # it spells a type or a device
+        key.append((type(x), x))
+        return True
+    else:
+        return False
+    key.append((site, array.shape, array.strides, array.dtype))
+    arrays.append(array)
+    return True

@@ -1,0 +1,63 @@
+"""The full path of `binary`."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from numgemm import chain, engine
+from numgemm.cache import memoized
+from numgemm.call import Call, describe_result
+from numgemm.chain import Stage
+from numgemm.dtypes import (
+    DType,
+)
+from numgemm.elementwise import ElementwiseCall, binary_types, check_python_integers, read_scaled
+from numgemm.layout import Layout
+from numgemm.operands import Argument, Operand, Prepared, Recipe
+from numgemm.post_ops import check_binary_op
+from numgemm.site import Site
+from numgemm.strides import broadcast
+
+
+class _Binary(NamedTuple):
+    op: str
+    operands: tuple[Argument, Argument]
+    scales: tuple[Argument | None, Argument | None]
+    stages: tuple[Stage, ...]
+    layout: Layout | None
+
+
+def run(
+    op: str, x: Any, y: Any, x_scale: Any, y_scale: Any, post_ops: Any, out_dtype: Any, out: Any, device: Any
+) -> tuple[Call, Any]:
+    check_binary_op(op)
+    call = ElementwiseCall((x, y), out, device)
+    operands = call.operand("x", x), call.operand("y", y)
+    check_python_integers(call, {"x": operands[0], "y": operands[1]})
+    scales = call.scale("x_scale", x_scale), call.scale("y_scale", y_scale)
+    stages = chain.gather(call, chain.normalise(post_ops), out, call.operand)
+    if call.leader is not None:
+        call.shape = _binary_shape(operands)
+        if len(call.shape) != len(call.leader.shape):
+            raise ValueError(f"a result of shape {call.shape} cannot have the layout {call.leader.layout}")
+    return call, call.finish(_prepare_binary, _Binary(op, operands, scales, stages, call.layout), out_dtype)
+
+
+def _binary_shape(operands: tuple[Argument, Argument]) -> tuple[int, ...]:
+    x, y = (operand.shape for operand in operands)
+    shape = broadcast(x, y)
+    if shape is None:
+        raise ValueError(f"x of shape {x} and y of shape {y} do not broadcast together")
+    return shape
+
+
+@memoized
+def _prepare_binary(site: Site, request: _Binary, out: Operand | None, dtype: DType | None) -> Prepared:
+    op, operands, scales, stages, layout = request
+    working, default = binary_types(op, operands, scales != (None, None), bool(stages))
+    result = describe_result(_binary_shape(operands), default, out, dtype, layout)
+    recipe = Recipe()
+    x, y = (read_scaled(recipe, *pair, working) for pair in zip(operands, scales, strict=True))
+    z = chain.combine(recipe, op, x, y)
+    z = chain.apply(recipe, recipe.cast(z, working), stages, result.shape) if stages else z
+    return engine.prepare(site, result, recipe, z)
