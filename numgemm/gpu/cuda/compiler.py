@@ -1,0 +1,109 @@
+"""Compiles a kernel to a cubin. This needs no GPU and no driver."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from typing import Any, NamedTuple
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+
+from numgemm.errors import DeviceError
+from numgemm.gpu.cuda.target import CudaTarget
+from numgemm.gpu.kernel import WORD, Kernel, Needs
+
+Capability = tuple[int, int]
+
+INSTALL = "NVIDIA GPUs need numgemm's `cuda` extra (pip install '.[cuda]') and NVIDIA's driver"
+
+
+class Compiled(NamedTuple):
+    cubin: bytes
+    report: str  # the assembler's, on registers, stack and spills
+
+
+@functools.cache
+def numba_cuda() -> Any:
+    """The module `numba.cuda`."""
+    # numba-cuda 0.30 overloads `np.row_stack`, which NumPy 2.5 removed, when it loads its registries.
+    lent = not hasattr(np, "row_stack")
+    if lent:
+        vars(np)["row_stack"] = lambda arrays: np.vstack(arrays)
+    try:
+        importlib.import_module("numba_cuda")
+        importlib.import_module("numba.cuda.descriptor").cuda_target.target_context.refresh()
+        return importlib.import_module("numba.cuda")
+    except ImportError as error:
+        raise DeviceError(f"{INSTALL}: {error}") from error
+    finally:
+        if lent:
+            del vars(np)["row_stack"]
+
+
+def compile_kernel(kernel: Kernel, capability: Capability) -> Compiled:
+    cuda, needs = numba_cuda(), kernel.needs
+    suffix = ("a",) if needs.exact_architecture else ()
+
+    @importlib.import_module("numba.cuda.extending").intrinsic
+    def body(typing_context: Any, block: Any) -> Any:
+        def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> Any:
+            _annotate(builder.function, needs)
+            target = CudaTarget(builder, context, arguments[0])
+            with target.emitting():
+                kernel.emit(target)
+            return context.get_dummy_value()
+
+        return types.void(block), generate
+
+    def entry(block: Any) -> None:
+        body(block)
+
+    entry.__qualname__ = f"numgemm_{type(kernel).__name__}"  # what profilers show
+    block_type = types.CPointer(types.UniTuple(types.uint64, -(-needs.parameter_bytes // WORD)))
+    # Through LTO-IR, since PTX is linked as relocatable code, for which `setmaxnreg` is ignored.
+    code, _ = cuda.compile(
+        entry,
+        types.void(block_type),
+        device=False,
+        abi="numba",
+        output="ltoir",
+        cc=capability + suffix,
+        launch_bounds=(needs.threads, needs.resident),
+    )
+    return _link(code, "sm_" + "".join(map(str, capability + suffix)))
+
+
+def _annotate(entry: ir.Function, needs: Needs) -> None:
+    """Pass the block by value, as CUDA C++'s `const __grid_constant__` does. Numba cannot spell that."""
+    module, integer = entry.module, ir.IntType(32)
+    # Argument 0 is Numba's return slot, which it drops later. llvmlite's own `byval` is too new for NVVM.
+    entry.args[1].attributes._to_list = lambda _: ["byval", "align 64"]
+    annotations = {"grid_constant": module.add_metadata([integer(1)])}
+    if needs.cluster > 1:
+        annotations |= {f"cluster_dim_{axis}": integer(needs.cluster if axis == "x" else 1) for axis in "xyz"}
+    for name, value in annotations.items():
+        module.add_named_metadata("nvvm.annotations", [entry, name, value])
+
+
+def _link(code: bytes, architecture: str) -> Compiled:
+    nvjitlink = importlib.import_module("cuda.bindings.nvjitlink")
+    # Only what a formula fuses is fused, so that an element's bits do not depend on the path that made it.
+    options = [f"-arch={architecture}", "-lto", "-fma=0", "-Xptxas=-v", "-verbose", "-no-cache"]
+    linker = nvjitlink.create(len(options), options)
+
+    def fetch(what: str) -> bytes:
+        content = bytearray(getattr(nvjitlink, f"get_{what}_size")(linker))
+        getattr(nvjitlink, f"get_{what}")(linker, content)
+        return bytes(content)
+
+    try:
+        nvjitlink.add_data(linker, nvjitlink.InputType.LTOIR, code, len(code), "numgemm")
+        nvjitlink.complete(linker)
+        return Compiled(fetch("linked_cubin"), fetch("info_log").decode().rstrip("\0"))
+    except nvjitlink.nvJitLinkError as error:
+        log = fetch("error_log").decode().rstrip("\0")
+        raise DeviceError(f"a kernel could not be built for {architecture}: {log}") from error
+    finally:
+        nvjitlink.destroy(linker)

@@ -1,0 +1,247 @@
+"""The sites on NVIDIA GPUs. Each array library brings its own allocator and its current stream."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import math
+import sys
+from abc import abstractmethod
+from collections.abc import Hashable
+from typing import Any
+
+from numgemm.arrays import DeviceArray, HostArray
+from numgemm.dtypes import BFLOAT16, BY_NAME, NIBBLES, SUPPORTED, DType, integer, parse
+from numgemm.errors import DeviceError
+from numgemm.gpu.cuda import driver
+from numgemm.gpu.cuda.compiler import numba_cuda
+from numgemm.gpu.kernel import Kernel, Start
+from numgemm.gpu.site import ForeignArray, GpuSite, require_aligned
+from numgemm.host import check_tensor
+from numgemm.problems import Launch, Problem, Product
+from numgemm.site import Site
+from numgemm.strides import Shape, dense
+
+_HOPPER = (9, 0)
+
+
+class CudaArray(ForeignArray):
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        return self.raw.__cuda_array_interface__
+
+
+class CudaSite(GpuSite):
+    # The library holds these as unsigned integers of their size.
+    foreign: frozenset[DType] = NIBBLES
+
+    def __init__(self, index: int) -> None:
+        self.gpu = driver.device(index)
+        self.device, self.limits = f"cuda:{index}", self.gpu.limits
+
+    @abstractmethod
+    def stream(self) -> int:
+        """The `CUstream` that the library would use now."""
+
+    def held_as(self, dtype: DType) -> DType:
+        return integer(8 * dtype.itemsize, signed=False) if dtype in self.foreign else dtype
+
+    def export(self, array: Any) -> Any:
+        return CudaArray(self, array) if array.dtype in self.foreign else array.owner
+
+    def starter(self, kernel: Kernel) -> Start:
+        return self.gpu.starter(kernel, self.stream)
+
+    def write(self, target: DeviceArray, source: HostArray) -> None:
+        self.gpu.write(target.address, source.ctypes.data, source.nbytes, self.stream())
+
+    def read(self, target: HostArray, source: DeviceArray) -> None:
+        self.gpu.read(target.ctypes.data, source.address, target.nbytes, self.stream())
+
+    def prepare(self, problem: Problem) -> Launch:
+        if isinstance(problem, Product) and self.gpu.capability == _HOPPER:
+            launch = _hopper().prepare(self, problem)
+            if launch is not None:
+                return launch
+        return super().prepare(problem)
+
+    def prepare_all(self, problem: Problem) -> None:
+        if isinstance(problem, Product) and self.gpu.capability == _HOPPER:
+            _hopper().prepare_all(self, problem)
+        super().prepare_all(problem)
+
+
+def _hopper() -> Any:
+    return importlib.import_module("numgemm.gpu.hopper.backend")
+
+
+class TorchSite(CudaSite):
+    def __init__(self, index: int) -> None:
+        super().__init__(index)
+        self._torch = torch = sys.modules["torch"]
+        self._place = torch.device("cuda", index)
+        self._theirs = {t: getattr(torch, name) for name, t in BY_NAME.items() if t not in NIBBLES}
+        self._ours = {theirs: ours for ours, theirs in self._theirs.items()}
+        self._theirs |= dict.fromkeys(NIBBLES, torch.uint8)
+
+    def stream(self) -> int:
+        # What Triton calls too: `torch.cuda.current_stream` builds an object, which takes microseconds.
+        return self._torch._C._cuda_getCurrentRawStream(self.gpu.index)
+
+    def view(self, name: str, value: Any) -> DeviceArray:
+        if type(value) is CudaArray:
+            return value.array
+        check_tensor(name, value)
+        dtype = self._ours.get(value.dtype)
+        if dtype is None:
+            raise TypeError(f"the dtype of {name} must be a bool, integer or float type, not {value.dtype}")
+        size = dtype.itemsize
+        strides = tuple([size * stride for stride in value.stride()])
+        array = DeviceArray(value.data_ptr(), tuple(value.shape), strides, dtype, value)
+        return require_aligned(name, array) if array.address % size else array
+
+    def allocate(self, shape: Shape, dtype: DType) -> tuple[int, Any]:
+        try:
+            tensor = self._torch.empty(shape, dtype=self._theirs[dtype], device=self._place)
+        except self._torch.cuda.OutOfMemoryError as error:
+            raise self.exhausted(shape, dtype) from error
+        return tensor.data_ptr(), tensor
+
+
+class CupySite(CudaSite):
+    def __init__(self, index: int) -> None:
+        super().__init__(index)
+        self._cupy = sys.modules["cupy"]
+        if int(self._cupy.__version__.partition(".")[0]) < 14:
+            self.foreign = NIBBLES | {BFLOAT16}
+
+    def stream(self) -> int:
+        return self._cupy.cuda.get_current_stream(self.gpu.index).ptr
+
+    def view(self, name: str, value: Any) -> DeviceArray:
+        if type(value) is CudaArray:
+            return value.array
+        dtype = _element_type(name, value.dtype)
+        return require_aligned(name, DeviceArray(value.data.ptr, value.shape, value.strides, dtype, value))
+
+    def allocate(self, shape: Shape, dtype: DType) -> tuple[int, Any]:
+        try:
+            with self._cupy.cuda.Device(self.gpu.index):
+                array = self._cupy.ndarray(shape, self.held_as(dtype))
+        except MemoryError as error:
+            raise self.exhausted(shape, dtype) from error
+        return array.data.ptr, array
+
+
+class NumbaSite(CudaSite):
+    """Numba's device arrays, and any other with `__cuda_array_interface__`. Each names its own stream."""
+
+    foreign = NIBBLES | {BFLOAT16}
+
+    def __init__(self, index: int, handle: int, owner: Any) -> None:
+        super().__init__(index)
+        self._handle, self._owner = handle, owner  # a packed matrix may outlive the stream's arrays
+
+    def stream(self) -> int:
+        return self._handle
+
+    def view(self, name: str, value: Any) -> DeviceArray:
+        if type(value) is CudaArray:
+            return value.array
+        interface = value.__cuda_array_interface__
+        if interface.get("mask") is not None:
+            raise TypeError(f"{name} is a masked array, whose mask would be lost")
+        (address, read_only), shape = interface["data"], tuple(map(int, interface["shape"]))
+        if read_only and name == "out":
+            raise ValueError(f"out, of shape {shape}, is read-only")
+        dtype = _element_type(name, interface["typestr"])
+        strides = tuple(map(int, interface.get("strides") or dense(shape, dtype.itemsize)))
+        return require_aligned(name, DeviceArray(address or 0, shape, strides, dtype, value))
+
+    def allocate(self, shape: Shape, dtype: DType) -> tuple[int, Any]:
+        cuda = numba_cuda()
+        try:
+            with cuda.gpus[self.gpu.index]:
+                stream = self._owner or (self._handle and cuda.external_stream(self._handle))
+                array = cuda.device_array(shape, self.held_as(dtype), stream=stream)
+        except Exception as error:  # whose class depends on Numba's memory manager
+            if "OUT_OF_MEMORY" in str(error):
+                raise self.exhausted(shape, dtype) from error
+            raise
+        return array.__cuda_array_interface__["data"][0] or 0, array
+
+
+class DriverSite(CudaSite):
+    """Where `device=` copies operands from elsewhere. With no library to speak for, it exports NumPy's arrays."""
+
+    def stream(self) -> int:
+        return 0
+
+    def view(self, name: str, value: Any) -> DeviceArray:
+        raise TypeError(f"{name} is not an array on {self.device}")
+
+    def export(self, array: Any) -> Any:
+        return self.download(array)
+
+    def allocate(self, shape: Shape, dtype: DType) -> tuple[int, Any]:
+        try:
+            memory = driver.Memory(self.gpu, math.prod(shape) * dtype.itemsize)
+        except MemoryError as error:
+            raise self.exhausted(shape, dtype) from error
+        return memory.address, memory
+
+    # Packed weights and their scales may next be used on any library's stream, so these two wait.
+
+    def write(self, target: DeviceArray, source: HostArray) -> None:
+        super().write(target, source)
+        self.gpu.wait(self.stream())
+
+    def pack(self, b: Any) -> tuple[DeviceArray, Hashable]:
+        packed = super().pack(b)
+        self.gpu.wait(self.stream())
+        return packed
+
+
+def _element_type(name: str, spelling: Any) -> DType:
+    if spelling in SUPPORTED:
+        return spelling
+    dtype = parse(f"the dtype of {name}", spelling)
+    if dtype != spelling:
+        raise TypeError(f"{name} is on a GPU, where it must have the native byte order, not {spelling}")
+    return dtype
+
+
+_torch_site, _cupy_site, _driver_site = map(functools.cache, (TorchSite, CupySite, DriverSite))
+_numba_site = functools.lru_cache(maxsize=64)(NumbaSite)
+
+
+def site_of(value: Any) -> Site:
+    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+    if torch is not None and isinstance(value, torch.Tensor):
+        return _torch_site(value.get_device())
+    if cupy is not None and isinstance(value, cupy.ndarray):
+        return _cupy_site(value.data.device_id)
+    if type(value) is CudaArray:
+        return value.site
+    interface = value.__cuda_array_interface__
+    address = interface["data"][0]
+    index = driver.index_holding(address) if address else driver.current_index()
+    return _numba_site(index, interface.get("stream") or 0, getattr(value, "stream", None))
+
+
+def site_named(device: str, home: Site) -> Site:
+    _, colon, number = device.partition(":")
+    if colon and not (number.isascii() and number.isdigit()):
+        raise ValueError(f"device must be 'cuda' or 'cuda:<index>', not {device!r}")
+    if isinstance(home, CudaSite) and (not colon or int(number) == home.gpu.index):
+        return home
+    return _driver_site(int(number) if colon else driver.current_index())
+
+
+def device_names(gpus_only: bool) -> list[str]:
+    try:
+        count = driver.device_count()
+        numba_cuda()
+    except DeviceError:
+        return []
+    return [f"cuda:{index}" for index in range(count)]

@@ -1,0 +1,106 @@
+"""The elementwise kernel: each thread computes one run of a row, or the maximum of several."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from numgemm.codegen.control import Variable, branch, loop, when
+from numgemm.codegen.convert import cast
+from numgemm.codegen.values import Value, constant, maximum
+from numgemm.dtypes import INT64, UINT32, DType
+from numgemm.formula import Formula, loaded_slots
+from numgemm.gpu.arguments import COLUMNS, ROWS, USUAL_AXES, Arguments, Block, KernelLaunch, ceil_div, divide
+from numgemm.gpu.kernel import GpuTarget, Kernel, Limits, Needs
+from numgemm.gpu.runs import Run, assign, load_element
+from numgemm.problems import OUT, Elementwise
+
+if TYPE_CHECKING:
+    from numgemm.gpu.site import GpuSite
+
+THREADS = 256
+
+# The runs that a thread reduces before it touches the shared maximum.
+_RUNS_PER_MAXIMUM = 16
+_WARP = 32
+
+# Past this many steps a formula is bound by arithmetic, and more lanes only take longer to compile.
+_LONG_FORMULA = 100
+
+
+@dataclass(frozen=True)
+class ElementwiseKernel(Kernel):
+    """Its fields count the threads along a row and along a column."""
+
+    block: Block
+    formula: Formula
+    is_maximum: bool
+    lanes: int
+    threads: int
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(self.threads, self.block.size([self.formula]), (self.formula,))
+
+    def emit(self, gpu: GpuTarget) -> None:
+        arguments = Arguments(gpu, self.block)
+        across, down = arguments.fields()
+        rest, run = divide(gpu.group() * self.threads + cast(gpu.thread(), INT64), across)
+        rest, row = divide(rest, down)
+        matrices, excess = arguments.locate(rest, [OUT, *loaded_slots(self.formula)])
+        with when(excess == 0):
+            first = Run(arguments, matrices, row, run * self.lanes, self.lanes)
+            if not self.is_maximum:
+                first.store(OUT, first.evaluate(self.formula))
+                return
+            peaks = [Variable(constant(0, UINT32)) for _ in range(self.lanes)]
+            for i in loop(row, arguments.size(ROWS), down):
+                for j in loop(run * self.lanes, arguments.size(COLUMNS), across * self.lanes):
+                    sizes = Run(arguments, matrices, i, j, self.lanes).evaluate(self.formula)
+                    assign(
+                        peaks, [maximum(p.value, x.view(UINT32)) for p, x in zip(peaks, sizes, strict=True)]
+                    )
+            found = [peak.value for peak in peaks]
+            branch(
+                arguments.stride(OUT, COLUMNS) == 0,
+                lambda: _raise(gpu, first.address(OUT, 0), functools.reduce(maximum, found)),
+                lambda: [_raise(gpu, first.address(OUT, lane), peak) for lane, peak in enumerate(found)],
+            )
+
+
+def _raise(gpu: GpuTarget, address: Value, peak: Value) -> None:
+    # The maximum only grows, so a stale read is safe, and it spares most threads the contended atomic.
+    with when(peak > load_element(address, UINT32)):
+        gpu.atomic_maximum(address, peak)
+
+
+def _lanes(dtypes: tuple[DType, ...], formula: Formula, limits: Limits) -> int:
+    if not limits.is_gpu:
+        return 1  # a processor's compiler makes vectors of neighbouring threads
+    widest = max(dtype.itemsize for dtype in dtypes)
+    return 2 if widest == 8 or len(formula) > _LONG_FORMULA else 4 if widest == 4 else 8
+
+
+def kernel_for(problem: Elementwise, limits: Limits) -> ElementwiseKernel:
+    block = Block(len(problem.dtypes), 2, max(USUAL_AXES, len(problem.shape)))
+    lanes = _lanes(problem.dtypes, problem.formula, limits)
+    return ElementwiseKernel(block, problem.formula, problem.maximum, lanes, min(THREADS, limits.threads))
+
+
+def prepare(site: GpuSite, problem: Elementwise) -> KernelLaunch:
+    kernel = kernel_for(problem, site.limits)
+    *outer, last = zip(problem.shape, *problem.strides, strict=True)
+    outer = outer or [(1,) + (0,) * len(problem.strides)]
+    if problem.maximum:  # the longest axis that is reduced becomes the rows
+        outer.sort(key=lambda axis: 0 if axis[1 + OUT] else axis[0])
+    shape, *strides = zip(*outer, last, strict=True)
+    down, across = shape[-2], ceil_div(shape[-1], kernel.lanes)
+    if problem.maximum and not strides[OUT][-1] and across > _WARP:
+        across = _WARP * ceil_div(across, _WARP * _RUNS_PER_MAXIMUM)
+    elif problem.maximum and not strides[OUT][-2]:
+        down = ceil_div(down, _RUNS_PER_MAXIMUM)
+    groups = ceil_div(math.prod(shape[:-2]) * down * across, kernel.threads)
+    fixed = kernel.block.encode((across, down), shape, strides)
+    return KernelLaunch(f"{site.device} elementwise", site.starter(kernel), groups, kernel.block, fixed)

@@ -1,0 +1,81 @@
+"""Packed weights on a GPU: each column of `b` is a line, padded with zeros, that TMA can address.
+
+4-bit values lie two to a byte, the earlier in the low half.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from numgemm import engine
+from numgemm.arrays import DeviceArray
+from numgemm.dtypes import FLOAT32, NIBBLES, UINT4, UINT8, DType, bits
+from numgemm.operands import Operand, Recipe
+from numgemm.problems import OUT
+from numgemm.strides import Shape
+
+if TYPE_CHECKING:
+    from numgemm.gpu.site import GpuSite
+
+K_MAJOR = "k-major"
+
+_LINE_ALIGNMENT = 16
+
+
+def pitch(k: int, dtype: DType) -> int:
+    """The bytes from one line to the next."""
+    return -(-k * bits(dtype) // (8 * _LINE_ALIGNMENT)) * _LINE_ALIGNMENT
+
+
+def pack(site: GpuSite, b: DeviceArray) -> DeviceArray:
+    k, n = b.shape
+    data = site.empty((n, pitch(k, b.dtype)), UINT8)
+    engine.prepare_fill(site, engine.describe(OUT, data), 0).launch((data,), b"")
+    if b.dtype not in NIBBLES:
+        engine.copy(site, b, _matrix(data, k, b.dtype))
+    elif k:
+        _run(site, _low_half, _matrix(data, -(-k // 2), UINT8), _every_other_row(b, 0, UINT4))
+        pairs = _matrix(data, k // 2, UINT8)
+        _run(site, _add_high_half, pairs, pairs, _every_other_row(b, 1, UINT4))
+    return data
+
+
+def unpack(site: GpuSite, data: DeviceArray, shape: Shape, dtype: DType) -> DeviceArray:
+    k, b = shape[0], site.empty(shape, dtype)
+    if dtype not in NIBBLES:
+        engine.copy(site, _matrix(data, k, dtype), b)
+    else:
+        _run(site, _low_half, _every_other_row(b, 0, UINT8), _matrix(data, -(-k // 2), UINT4))
+        _run(site, _high_half, _every_other_row(b, 1, UINT8), _matrix(data, k // 2, UINT8))
+    return b
+
+
+def _matrix(data: DeviceArray, rows: int, dtype: DType) -> DeviceArray:
+    return data._replace(shape=(rows, data.shape[0]), strides=(dtype.itemsize, data.shape[1]), dtype=dtype)
+
+
+def _every_other_row(b: DeviceArray, first: int, dtype: DType) -> DeviceArray:
+    (k, n), (down, across) = b.shape, b.strides
+    return DeviceArray(
+        b.address + first * down, ((k - first + 1) // 2, n), (2 * down, across), dtype, b.owner
+    )
+
+
+def _run(site: GpuSite, build: Callable[..., int], *arrays: DeviceArray) -> None:
+    recipe, (out, *inputs) = Recipe(), (engine.describe(slot, array) for slot, array in enumerate(arrays))
+    engine.prepare(site, out, recipe, build(recipe, *inputs)).launch(arrays, b"")
+
+
+def _low_half(recipe: Recipe, nibbles: Operand) -> int:
+    return recipe.read(nibbles, UINT8)
+
+
+def _add_high_half(recipe: Recipe, pairs: Operand, nibbles: Operand) -> int:
+    shifted = recipe.read(nibbles, UINT8), recipe.constant(16, UINT8)
+    return recipe.apply("multiply_add", *shifted, recipe.read(pairs, UINT8))
+
+
+def _high_half(recipe: Recipe, pairs: Operand) -> int:
+    sixteenths = recipe.apply("mul", recipe.read(pairs, FLOAT32), recipe.constant(1 / 16, FLOAT32))
+    return recipe.cast(sixteenths, UINT8)

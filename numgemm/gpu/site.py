@@ -1,0 +1,109 @@
+"""What the sites of both GPU runtimes share: copies, packed weights and the portable kernels."""
+
+from __future__ import annotations
+
+import math
+from abc import abstractmethod
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from numgemm import engine
+from numgemm.arrays import DeviceArray, HostArray
+from numgemm.dtypes import DType
+from numgemm.gpu import elementwise, packing, routes
+from numgemm.gpu.kernel import Kernel, Limits, Start
+from numgemm.problems import Elementwise, Launch, Problem
+from numgemm.site import Site
+from numgemm.strides import Shape, dense, stretch
+
+
+class GpuSite(Site):
+    limits: Limits
+
+    @abstractmethod
+    def starter(self, kernel: Kernel) -> Start:
+        """Compile and load a kernel. It will run in order with the library's own work."""
+
+    @abstractmethod
+    def allocate(self, shape: Shape, dtype: DType) -> tuple[int, Any]:
+        """The address and owner of a new C-ordered array, or `MemoryError`."""
+
+    @abstractmethod
+    def write(self, target: DeviceArray, source: HostArray) -> None:
+        """Copy between C-ordered arrays that are not empty. `source` is free again on return."""
+
+    @abstractmethod
+    def read(self, target: HostArray, source: DeviceArray) -> None:
+        """The same the other way, once the work on `source` is done."""
+
+    def empty(self, shape: Shape, dtype: DType) -> DeviceArray:
+        address, owner = self.allocate(shape, dtype)
+        return DeviceArray(address, shape, dense(shape, dtype.itemsize), dtype, owner)
+
+    def exhausted(self, shape: Shape, dtype: DType) -> MemoryError:
+        size = math.prod(shape) * dtype.itemsize
+        return MemoryError(f"{self.device} has no room for {size:,} bytes: shape {shape}, type {dtype}")
+
+    def upload(self, array: HostArray) -> DeviceArray:
+        target = self.empty(array.shape, array.dtype)
+        if array.size:
+            self.write(target, np.asarray(array, order="C"))
+        return target
+
+    def download(self, array: Any) -> HostArray:
+        target, rank = np.empty(array.shape, array.dtype), len(array.shape)
+        if target.size:
+            if stretch(array.shape, array.strides, rank) != stretch(array.shape, target.strides, rank):
+                array = engine.copy(self, array, self.empty(array.shape, array.dtype))
+            self.read(target, array)
+        return target
+
+    def prepare(self, problem: Problem) -> Launch:
+        if isinstance(problem, Elementwise):
+            return elementwise.prepare(self, problem)
+        return routes.prepare(self, problem)
+
+    def prepare_all(self, problem: Problem) -> None:
+        if isinstance(problem, Elementwise):
+            elementwise.prepare(self, problem)  # one kernel serves every shape and alignment
+        else:
+            routes.prepare_all(self, problem)
+
+    def pack(self, b: Any) -> tuple[DeviceArray, Hashable]:
+        return packing.pack(self, b), packing.K_MAJOR
+
+    def unpack(self, data: Any, layout: Hashable, shape: Shape, dtype: DType) -> DeviceArray:
+        return packing.unpack(self, data, shape, dtype)
+
+
+class ForeignArray:
+    """A device array of a type that its library lacks, such as int4. numgemm takes it as an operand.
+
+    `np.asarray` copies it to the host. `raw` is the library's array of its bits.
+    """
+
+    def __init__(self, site: GpuSite, array: DeviceArray) -> None:
+        self.site, self.array, self.raw = site, array, array.owner
+        self.shape, self.dtype, self.ndim = array.shape, array.dtype, len(array.shape)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
+        if copy is False:
+            raise ValueError(f"an array on {self.site.device} cannot reach the host without a copy")
+        return np.asarray(self.site.download(self.array), dtype)
+
+    def __repr__(self) -> str:
+        return f"<array of shape {self.shape} and type {self.dtype} on {self.site.device}>"
+
+
+def require_aligned(name: str, array: DeviceArray) -> DeviceArray:
+    """A GPU cannot read a misaligned element, and on CUDA an attempt ruins the context for good."""
+    size = array.dtype.itemsize
+    if math.gcd(array.address, *array.strides) % size and 0 not in array.shape:
+        if math.gcd(array.address, *stretch(array.shape, array.strides, len(array.shape))) % size:
+            raise ValueError(
+                f"{name} is not aligned for {array.dtype}, which a GPU needs: "
+                f"its address is {array.address:#x} and its strides are {array.strides}"
+            )
+    return array

@@ -1,0 +1,43 @@
+"""Compiles a kernel to SPIR-V with numba-dpex."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from numgemm.errors import DeviceError
+from numgemm.gpu.kernel import Kernel
+from numgemm.gpu.sycl import runtime
+from numgemm.gpu.sycl.target import SyclTarget
+
+
+def compile_kernel(kernel: Kernel, queue: Any) -> tuple[str, bytes]:
+    """The entry's name and the module. It takes the block as an array of bytes, and the first group's index."""
+    runtime.dpctl()
+    try:
+        dpex = importlib.import_module("numba_dpex")
+    except ImportError as error:
+        raise DeviceError(f"{runtime.INSTALL}: {error}") from error
+
+    @intrinsic(target="spirv")
+    def body(typing_context: Any, block: Any, first_group: Any) -> Any:
+        def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> Any:
+            data = context.make_array(block)(context, builder, arguments[0]).data
+            target = SyclTarget(builder, context, data, arguments[1], kernel.needs.local_bytes)
+            with target.emitting():
+                kernel.emit(target)
+            return context.get_dummy_value()
+
+        return types.void(block, first_group), generate
+
+    def entry(block: Any, first_group: Any) -> None:
+        body(block, first_group)
+
+    block_type = dpex.USMNdArray(1, "C", types.uint8, queue=dpex.DpctlSyclQueue(queue))
+    dispatcher = dpex.kernel(types.void(block_type, types.int64), error_model="numpy")(entry)
+    (compiled,) = dispatcher.overloads.values()
+    return tuple(compiled.kernel_device_ir_module)

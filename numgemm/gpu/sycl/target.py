@@ -1,0 +1,70 @@
+"""How SPIR-V spells the operations of a GPU kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+
+from numgemm.codegen.control import pointer
+from numgemm.codegen.convert import cast
+from numgemm.codegen.values import Value
+from numgemm.dtypes import FLOAT32, INT32, INT64
+from numgemm.gpu.kernel import GLOBAL, LOCAL, GpuTarget, c_name
+
+_BYTE, _INT, _LONG = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+_LOCAL_FENCE = 1
+
+
+class SyclTarget(GpuTarget):
+    """Calls OpenCL C's built-in functions by their mangled names, which the SPIR-V translator knows."""
+
+    def __init__(
+        self, builder: ir.IRBuilder, context: Any, block: ir.Value, first_group: ir.Value, local_bytes: int
+    ) -> None:
+        super().__init__(builder, context)
+        self.parameters = builder.bitcast(block, _BYTE.as_pointer(GLOBAL))
+        self._first_group = Value(first_group, INT64)
+        if local_bytes:
+            words = ir.ArrayType(_LONG, -(-local_bytes // 8))
+            shared = ir.GlobalVariable(builder.module, words, "local_memory", LOCAL)
+            shared.linkage, shared.align, shared.initializer = (
+                "internal",
+                16,
+                ir.Constant(words, ir.Undefined),
+            )
+            self.local_memory = builder.bitcast(shared, _BYTE.as_pointer(LOCAL))
+
+    def _built_in(
+        self, name: str, codes: str, result: ir.Type, *arguments: ir.Value, effect: str = ""
+    ) -> Any:
+        call = self.call(f"_Z{len(name)}{name}{codes}", result, *arguments)
+        call.cconv = call.callee.calling_convention = "spir_func"
+        for attribute in ("nounwind", effect or "readnone"):
+            call.callee.attributes.add(attribute)
+        return call
+
+    def thread(self) -> Value:
+        return cast(Value(self._built_in("get_local_id", "j", _LONG, _INT(0)), INT64), INT32)
+
+    def group(self) -> Value:
+        return self._first_group + Value(self._built_in("get_group_id", "j", _LONG, _INT(0)), INT64)
+
+    def barrier(self) -> None:
+        self._built_in("barrier", "j", ir.VoidType(), _INT(_LOCAL_FENCE), effect="noduplicate")
+
+    def atomic_maximum(self, address: Value, value: Value) -> None:
+        self._built_in(
+            "atomic_max", "PU3AS1Vjj", _INT, pointer(address, _INT, GLOBAL), value.ir, effect="nounwind"
+        )
+
+    def intrinsic(self, name: str, x: Value, *others: Value) -> Value:
+        return self._maths("fma" if name == "fmuladd" else name, x, *others)
+
+    def library(self, function: Callable[..., float], x: Value, *others: Value) -> Value:
+        return self._maths(c_name(function), x, *others)
+
+    def _maths(self, name: str, x: Value, *others: Value) -> Value:
+        codes = ("f" if x.dtype == FLOAT32 else "d") * (1 + len(others))
+        return x.like(self._built_in(name, codes, x.ir.type, x.ir, *(other.ir for other in others)))

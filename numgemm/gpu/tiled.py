@@ -1,0 +1,220 @@
+"""The tiled product: a group stages lines of both factors in local memory, and each thread sums a block.
+
+While one step of K is multiplied, the next is on its way from global memory to the other buffer.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from numgemm.codegen.control import Variable, branch, loop, when
+from numgemm.codegen.convert import cast
+from numgemm.codegen.values import Operand, Value, constant, minimum, select
+from numgemm.dtypes import INT32, INT64, DType
+from numgemm.gpu.arguments import ceil_div, divide
+from numgemm.gpu.factors import Arithmetic, Factor, Sums, Work
+from numgemm.gpu.kernel import GpuTarget, Kernel, Needs
+from numgemm.gpu.runs import VECTOR_BYTES, Run, assign, scalars, vector
+from numgemm.problems import OUT
+
+
+class Tile(NamedTuple):
+    """Sizes are powers of two. A thread's runs lie a whole row of threads apart, so neighbours touch."""
+
+    threads_down: int
+    threads_across: int
+    runs_down: int
+    runs_across: int
+    lanes: int
+    depth: int  # the elements of K in one step
+    unroll: int
+    resident: int = 1
+
+    @property
+    def threads(self) -> int:
+        return self.threads_down * self.threads_across
+
+    @property
+    def rows(self) -> int:
+        return self.threads_down * self.runs_down * self.lanes
+
+    @property
+    def columns(self) -> int:
+        return self.threads_across * self.runs_across * self.lanes
+
+    def pitch(self, lines: int, dtype: DType) -> int:
+        """The bytes of one k in local memory. The padding spreads a transposing store over the banks."""
+        return (lines + self.lanes) * dtype.itemsize
+
+    def buffer_bytes(self, dtype: DType) -> int:
+        return self.depth * (self.pitch(self.rows, dtype) + self.pitch(self.columns, dtype))
+
+
+@dataclass(frozen=True)
+class TiledKernel(Kernel):
+    arithmetic: Arithmetic
+    tile: Tile
+
+    @property
+    def needs(self) -> Needs:
+        formulas, local = self.arithmetic.formulas, 2 * self.tile.buffer_bytes(self.arithmetic.accumulator)
+        size = self.arithmetic.block.size(formulas)
+        return Needs(self.tile.threads, size, formulas, local, self.tile.resident)
+
+    def emit(self, gpu: GpuTarget) -> None:
+        tile, work, dtype = self.tile, Work(gpu, self.arithmetic), self.arithmetic.accumulator
+        rest, across = divide(gpu.group(), ceil_div(work.n, tile.columns))
+        outer, down = divide(rest, ceil_div(work.m, tile.rows))
+        top, left = down * tile.rows, across * tile.columns
+        a, b, start, stop = work.inputs(outer)
+        b_offset = tile.depth * tile.pitch(tile.rows, dtype)
+        panels = (
+            _Panel(gpu, tile, dtype, a, top, tile.rows, 0),
+            _Panel(gpu, tile, dtype, b, left, tile.columns, b_offset),
+        )
+        y, x = _place(gpu.thread(), tile)
+        sums = Sums(tile.runs_down * tile.lanes, tile.runs_across * tile.lanes, dtype)
+
+        def multiply(buffer: Value, unroll: int) -> None:
+            for k in loop(constant(0, INT32), tile.depth, unroll) if unroll < tile.depth else [0]:
+                sums.add_outer_products(
+                    (
+                        panels[0].read(buffer, k + i, y, tile.runs_down),
+                        panels[1].read(buffer, k + i, x, tile.runs_across),
+                    )
+                    for i in range(unroll)
+                )
+
+        def sweep(first: Value, last: Value, lanes: int, unroll: int) -> None:
+            """Step `k` is staged while the one before it is multiplied."""
+            stagers = [_Stager(panel, lanes, last) for panel in panels]
+            buffer, size = Variable(constant(0, INT32)), tile.buffer_bytes(dtype)
+            for k in loop(first, select(first < last, last + tile.depth, last), tile.depth):
+                with when(k < last):
+                    for stager in stagers:
+                        stager.fetch(k)
+                with when(k > first):
+                    multiply(size - buffer.value, unroll)
+                with when(k < last):
+                    for stager in stagers:
+                        stager.stage(k, buffer.value)
+                buffer.value = size - buffer.value
+                gpu.barrier()
+
+        if tile.lanes > 1:
+            middle = select(work.has_vectors(a, b, tile.lanes), stop - (stop - start) % tile.depth, start)
+            sweep(start, middle, tile.lanes, tile.unroll)
+            start = middle
+        sweep(start, stop, 1, min(tile.unroll, _RAGGED_UNROLL))
+
+        matrices = work.outputs(outer)
+        for run in loop(constant(0, INT32), len(sums.cells) // tile.lanes):
+            i, j = divide(run, tile.runs_across)
+            row = top + cast((i // tile.lanes * tile.threads_down + y) * tile.lanes + i % tile.lanes, INT64)
+            column = left + cast((j * tile.threads_across + x) * tile.lanes, INT64)
+            with when((row < work.m) & (column < work.n)):
+                place = Run(work.arguments, matrices, row, column, tile.lanes)
+                place.store(OUT, place.evaluate(self.arithmetic.epilogue, sums.run(run, tile.lanes)))
+
+
+# The sweep that reads single elements takes misaligned factors and the end of K.
+_RAGGED_UNROLL = 4
+
+
+def _place(thread: Value, tile: Tile) -> tuple[Value, Value]:
+    """A thread's row and column. 32 neighbours cover 4 x 8, which reads the least local memory."""
+    wide, tall = min(tile.threads_across, 8), min(tile.threads_down, 4)
+    patch, inside = divide(thread, wide * tall)
+    down, across = divide(patch, tile.threads_across // wide)
+    return down * tall + inside // wide, across * wide + inside % wide
+
+
+class _Panel(NamedTuple):
+    """One factor's part of a buffer in local memory, with the lines side by side for each k."""
+
+    gpu: GpuTarget
+    tile: Tile
+    dtype: DType
+    factor: Factor
+    first_line: Value
+    lines: int
+    start: int
+
+    def offset(self, buffer: Value, k: Operand, line: Value) -> Value:
+        return (
+            buffer + line * self.dtype.itemsize + (k * self.tile.pitch(self.lines, self.dtype) + self.start)
+        )
+
+    def _pieces(self, lanes: int) -> Iterator[tuple[int, int]]:
+        each = min(lanes, VECTOR_BYTES // self.dtype.itemsize)
+        return ((lane, each) for lane in range(0, lanes, each))
+
+    def read(self, buffer: Value, k: Operand, thread: Value, runs: int) -> list[Value]:
+        first, values = self.offset(buffer, k, thread * self.tile.lanes), []
+        for line in range(0, self.lines, self.lines // runs):
+            for lane, count in self._pieces(self.tile.lanes):
+                offset = first + (line + lane) * self.dtype.itemsize
+                values += scalars(self.gpu.load_local(offset, self.dtype, count if count > 1 else 0))
+        return values
+
+    def write_across(self, offset: Value, values: list[Value]) -> None:
+        for lane, count in self._pieces(len(values)):
+            self.gpu.store_local(offset + lane * self.dtype.itemsize, vector(values[lane : lane + count]))
+
+    def write_along_k(self, offset: Value, values: list[Value]) -> None:
+        for lane, value in enumerate(values):
+            self.gpu.store_local(offset + lane * self.tile.pitch(self.lines, self.dtype), value)
+
+
+class _Stager:
+    """Carries a thread's share of each step to a panel, in runs that follow the factor's memory.
+
+    Lines past the last repeat it, since their sums are never stored. Whole runs need whole steps;
+    single elements may pass `stop`, and are then staged as zeros.
+    """
+
+    def __init__(self, panel: _Panel, lanes: int, stop: Value) -> None:
+        self._panel, self._lanes, self._stop = panel, lanes, stop
+        self._words: list[list[Variable]] = []
+        tile, factor = panel.tile, panel.factor
+        self._places = []
+        for first in range(0, panel.lines * tile.depth, tile.threads * lanes):
+            index = panel.gpu.thread() * lanes + first
+            line = select(factor.along_k, index // tile.depth, index % panel.lines)
+            k = select(factor.along_k, index % tile.depth, index // panel.lines)
+            last = factor.lines - select(factor.along_k, 1, lanes)
+            self._places.append((line, k, minimum(panel.first_line + cast(line, INT64), last)))
+            self._words.append(factor.word_cells(lanes))
+
+    def fetch(self, step: Value) -> None:
+        factor = self._panel.factor
+        for (_, k, line), words in zip(self._places, self._words, strict=True):
+            if self._lanes > 1:
+                address = factor.address(line, cast(k, INT64)) + factor.distance(step)
+            else:
+                address = factor.address(line, minimum(step + cast(k, INT64), self._stop - 1))
+            assign(words, factor.fetch(address, self._lanes))
+
+    def stage(self, step: Value, buffer: Value) -> None:
+        panel, factor, runs = self._panel, self._panel.factor, []
+        for (local_line, local_k, line), words in zip(self._places, self._words, strict=True):
+            k, across = step + cast(local_k, INT64), cast(~factor.along_k, INT64)
+            values = factor.unpack([word.value for word in words], self._lanes, k)
+            if self._lanes > 1:  # a run lies within one group of scales
+                values = [factor.decode(x, line + across * lane, k) for lane, x in enumerate(values)]
+            else:
+                values = [
+                    select(k < self._stop, factor.decode(values[0], line, minimum(k, self._stop - 1)), 0)
+                ]
+            runs.append((panel.offset(buffer, local_k, local_line), values))
+        if self._lanes == 1:
+            for run in runs:
+                panel.write_across(*run)
+        else:
+            branch(
+                factor.along_k,
+                lambda: [panel.write_along_k(*run) for run in runs],
+                lambda: [panel.write_across(*run) for run in runs],
+            )
