@@ -1,0 +1,125 @@
+"""A BERT encoder twice over: in plain NumPy, and in numgemm with every step fused that can be."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+from scipy.special import erf
+
+import numgemm as ng
+
+HEADS = 12
+EPSILON = 1e-12
+
+
+class Affine(NamedTuple):
+    """`x @ weight + bias` in a dense layer, and `x * weight + bias` after a normalisation."""
+
+    weight: Any
+    bias: np.ndarray
+
+
+class Layer(NamedTuple):
+    query_key_value: Affine
+    attention_out: Affine
+    up: Affine
+    down: Affine
+    attention_norm: Affine
+    out_norm: Affine
+
+
+def split_heads(x: np.ndarray, sentences: int, parts: int) -> np.ndarray:
+    """A view of (sentence * token, part * head * feature) as (part, sentence, head, token, feature)."""
+    return x.reshape(sentences, len(x) // sentences, parts, HEADS, -1).transpose(2, 0, 3, 1, 4)
+
+
+def padding_penalty(mask: np.ndarray) -> np.ndarray:
+    """What to add to attention scores so that no token attends to padding."""
+    return np.where(mask, np.float32(0), np.float32(-np.inf))[:, None, None, :]
+
+
+def normalise(x: np.ndarray, norm: Affine) -> np.ndarray:
+    centred = x - x.mean(-1, keepdims=True)
+    return centred / np.sqrt((centred * centred).mean(-1, keepdims=True) + EPSILON) * norm.weight + norm.bias
+
+
+def numpy_encoder(layers: list[Layer], x: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    """`x` has a row for each token of each sentence, and `mask` says which of them are not padding."""
+
+    def dense(x: np.ndarray, affine: Affine) -> np.ndarray:
+        return x @ affine.weight + affine.bias
+
+    for layer in layers:
+        query, key, value = split_heads(dense(x, layer.query_key_value), len(mask), 3)
+        scores = query @ key.swapaxes(-1, -2) / math.sqrt(key.shape[-1]) + padding_penalty(mask)
+        weights = np.exp(scores - scores.max(-1, keepdims=True))
+        context = (weights / weights.sum(-1, keepdims=True) @ value).swapaxes(1, 2).reshape(x.shape)
+        x = normalise(dense(context, layer.attention_out) + x, layer.attention_norm)
+        hidden = dense(x, layer.up)
+        hidden = 0.5 * hidden * (1 + erf(hidden / math.sqrt(2)))
+        x = normalise(dense(hidden, layer.down) + x, layer.out_norm)
+    return x
+
+
+class Mode(NamedTuple):
+    """How a dense layer's weights are converted, once, and its input, at each call."""
+
+    weights: Callable[[np.ndarray], Any] = np.asarray
+    activations: Callable[[np.ndarray], Any] = np.asarray
+
+
+int8_columns = partial(ng.quantize, dtype="int8", per="column")
+MODES = {
+    "float32": Mode(),
+    "bfloat16": Mode(lambda w: w.astype(ml_dtypes.bfloat16), lambda x: ng.sum([x], out_dtype="bfloat16")),
+    "int8-weights": Mode(int8_columns),
+    "int8": Mode(int8_columns, partial(ng.quantize, dtype="uint8", per="row")),
+}
+
+
+class FusedEncoder:
+    """The weights stay on `device`. Activations are NumPy arrays, so a GPU gets a copy at each call."""
+
+    def __init__(self, layers: list[Layer], mode: Mode, device: str = "cpu") -> None:
+        def pack(dense: Affine) -> Affine:
+            return Affine(ng.pack(mode.weights(dense.weight), device=device), dense.bias)
+
+        self.layers = [Layer(*map(pack, layer[:4]), *layer[4:]) for layer in layers]
+        self.convert = mode.activations
+        self.matmul, self.binary = partial(ng.matmul, device=device), partial(ng.binary, device=device)
+
+    def __call__(self, x: np.ndarray, mask: np.ndarray) -> np.ndarray:
+        for layer in self.layers:
+            context = self.attend(self.dense(x, layer.query_key_value), mask)
+            x = self.dense(context, layer.attention_out, ng.Binary("add", x))
+            x = self.normalise(x, layer.attention_norm)
+            x = self.dense(self.dense(x, layer.up, "gelu"), layer.down, ng.Binary("add", x))
+            x = self.normalise(x, layer.out_norm)
+        return x
+
+    def dense(self, x: np.ndarray, affine: Affine, *post_ops: Any) -> np.ndarray:
+        weight, bias = affine
+        return self.matmul(self.convert(x), weight, bias=bias, post_ops=post_ops, out_dtype="float32")
+
+    def attend(self, projections: np.ndarray, mask: np.ndarray) -> np.ndarray:
+        query, key, value = split_heads(projections, len(mask), 3)
+        scale = 1 / math.sqrt(key.shape[-1])
+        scores = self.matmul(query, key.swapaxes(-1, -2), a_scale=scale, bias=padding_penalty(mask))
+        weights = self.binary("sub", scores, scores.max(-1, keepdims=True), post_ops=["exp"], out=scores)
+        totals = self.matmul(weights, np.ones((mask.shape[1], 1), np.float32))
+        # Storing through a view joins the heads again at no cost.
+        context = np.empty((len(projections), HEADS * value.shape[-1]), np.float32)
+        heads = split_heads(context, len(mask), 1)[0]
+        self.matmul(weights, value, post_ops=[ng.Binary("div", totals)], out=heads)
+        return context
+
+    def normalise(self, x: np.ndarray, norm: Affine) -> np.ndarray:
+        average = np.full((x.shape[1], 1), 1 / x.shape[1], np.float32)
+        mean = self.matmul(x, average)
+        squares = self.binary("sub", x, mean, post_ops=["square"])
+        deviation = self.matmul(squares, average, bias=EPSILON, post_ops=["sqrt"])
+        steps = [ng.Binary("div", deviation), ng.Binary("mul", norm.weight), ng.Binary("add", norm.bias)]
+        return self.binary("sub", x, mean, post_ops=steps, out=x)
