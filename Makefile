@@ -8,6 +8,8 @@ ONEDNN ?= .venv/onednn
 
 RUN = $(VENV)/bin/python
 PYTEST_FLAGS ?= -n 2
+# Most of PyTorch and the GPU stacks is never imported, so it is not worth compiling.
+INSTALL = pip install --quiet --no-compile
 # conda-forge's oneDNN needs a newer libstdc++ than the one NumPy would load from the system.
 WITH_ONEDNN = ONEDNN_LIBRARY=$(abspath $(ONEDNN))/lib/libdnnl.so LD_PRELOAD=$(abspath $(ONEDNN))/lib/libstdc++.so.6
 
@@ -16,7 +18,7 @@ WITH_ONEDNN = ONEDNN_LIBRARY=$(abspath $(ONEDNN))/lib/libdnnl.so LD_PRELOAD=$(ab
 demo: $(VENV)/.has-numgemm
 	$(RUN) -m numgemm
 
-test: $(VENV)/.has-dev
+test: $(VENV)/.has-test $(VENV)/.has-dev
 	$(RUN) -m pytest $(PYTEST_FLAGS) --ignore=tests/gpu
 
 lint: $(VENV)/.has-dev
@@ -32,10 +34,10 @@ test-sycl: $(SYCL_VENV)/.has-pinned-stack
 	$(SYCL_VENV)/bin/python -m pytest $(PYTEST_FLAGS) --backend sycl tests/gpu/test_sycl*.py
 
 test-cuda-compile: $(VENV)/.has-test $(VENV)/.has-cuda
-	$(RUN) -m pytest $(PYTEST_FLAGS) tests/gpu/test_cuda_compile*.py
+	$(RUN) -m pytest $(PYTEST_FLAGS) tests/gpu --ignore-glob='*/test_sycl*'
 
-test-cuda: $(VENV)/.has-dev $(VENV)/.has-cuda
-	$(RUN) -m pip install --quiet cupy-cuda13x
+test-cuda: $(VENV)/.has-test $(VENV)/.has-dev $(VENV)/.has-cuda
+	$(RUN) -m $(INSTALL) cupy-cuda13x
 	$(RUN) -m pytest $(PYTEST_FLAGS) --backend cuda -m shared --ignore=tests/gpu
 	$(RUN) -m pytest $(PYTEST_FLAGS) --backend cuda tests/gpu --ignore-glob='*/test_sycl*'
 
@@ -51,7 +53,7 @@ wheel-check: $(VENV)/.has-dev
 	set -e; scratch=$$(mktemp -d); trap 'rm -rf "$$scratch"' EXIT; \
 	$(RUN) -m build --outdir "$$scratch" > /dev/null; \
 	$(PYTHON) -m venv "$$scratch/venv"; cd "$$scratch"; \
-	venv/bin/python -m pip install --quiet numgemm-*-py3-none-any.whl; \
+	venv/bin/python -m $(INSTALL) numgemm-*-py3-none-any.whl; \
 	venv/bin/python -m numgemm
 
 # For example: make bench BENCH_FLAGS="models --threads 1 --plot models.png"
@@ -64,16 +66,16 @@ asv-quick: $(VENV)/.has-bench
 
 $(VENV)/.has-numgemm: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(RUN) -m pip install --quiet --editable .
+	$(RUN) -m $(INSTALL) --editable .
 	touch $@
 
 $(VENV)/.has-%: $(VENV)/.has-numgemm
-	$(RUN) -m pip install --quiet --editable ".[$*]"
+	$(RUN) -m $(INSTALL) --editable ".[$*]"
 	touch $@
 
 $(SYCL_VENV)/.has-pinned-stack: pyproject.toml
 	$(SYCL_PYTHON) -m venv $(SYCL_VENV)
-	$(SYCL_VENV)/bin/python -m pip install --quiet --editable ".[sycl,test]"
+	$(SYCL_VENV)/bin/python -m $(INSTALL) --editable ".[sycl,test]"
 	touch $@
 
 $(ONEDNN)/lib/libdnnl.so:
