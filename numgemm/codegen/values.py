@@ -156,9 +156,14 @@ def constant(number: float, dtype: DType = INT64, lanes: int = 0) -> Value:
             literal = element(float(dtype.type(number)))
     if not lanes:
         return Value(literal, dtype)
-    # One string for the whole vector: llvmlite would otherwise make an object of each lane.
-    text = "<" + ", ".join([str(literal)] * lanes) + ">"
-    return Value(ir.FormattedConstant(ir.VectorType(element, lanes), text), dtype)
+    return Value(_vector_literal(element, [str(literal)] * lanes), dtype)
+
+
+def _vector_literal(element: ir.Type, lanes: list[str]) -> ir.Constant:
+    """As one string: llvmlite would make an object of each lane, which is slow for wide vectors."""
+    literal = ir.FormattedConstant(element, "<" + ", ".join(lanes) + ">")
+    literal.type = ir.VectorType(element, len(lanes))
+    return literal
 
 
 def unify(*operands: Operand) -> list[Value]:
@@ -200,14 +205,19 @@ def multiply_add(x: Operand, y: Operand, z: Operand) -> Value:
 
 def shuffle(x: Value, indices: Sequence[int], second: Value | None = None) -> Value:
     """The chosen lanes of `x`, followed by those of `second`."""
-    text = "<" + ", ".join(f"i32 {index}" for index in indices) + ">"
-    mask = ir.FormattedConstant(ir.VectorType(_LANE_INDEX, len(indices)), text)
+    mask = _vector_literal(_LANE_INDEX, [f"i32 {index}" for index in indices])
     other = x.ir.type(ir.Undefined) if second is None else second.ir
-    # llvmlite's own instruction checks every index in Python, which is slow for wide vectors.
-    result = ir.VectorType(x.ir.type.element, len(indices))
-    instruction = ir.Instruction(builder().block, result, "shufflevector", [x.ir, other, mask])
-    builder()._insert(instruction)
-    return x.like(instruction)
+    shuffled = _Shuffle(builder().block, x.ir, other, mask)
+    builder()._insert(shuffled)
+    return x.like(shuffled)
+
+
+class _Shuffle(ir.ShuffleVector):
+    """llvmlite's own constructor wants an object for each index."""
+
+    def __init__(self, block: ir.Block, x: ir.Value, y: ir.Value, mask: ir.Constant) -> None:
+        result = ir.VectorType(x.type.element, mask.type.count)
+        ir.Instruction.__init__(self, block, result, "shufflevector", [x, y, mask])
 
 
 def each_lane(function: Callable[..., Value], *arguments: Value) -> Value:

@@ -1,0 +1,109 @@
+"""The microkernel for Intel's AMX: up to 2 x 2 tile registers of sums, each 16 x 16.
+
+The instructions are inline assembly, so LLVM never allocates a tile register itself.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from numgemm.codegen.control import Variable, branch, load, loop, repeat_while, store
+from numgemm.codegen.values import Operand, Value, as_value, constant, minimum
+from numgemm.cpu.dots import TILE_ROWS
+from numgemm.cpu.native import Piece, stack, target
+from numgemm.cpu.strips import Lookahead, Operands, Strip
+from numgemm.cpu.vectors import LINE, prefetch
+from numgemm.dtypes import UINT8, UINT16
+
+_A, _B = 4, 6  # the first registers of each operand's pair; the sums take 0 to 3
+
+
+def _load_tile(register: int, address: Value, pitch: Operand, is_reused: bool) -> None:
+    instruction = "tileloadd" if is_reused else "tileloaddt1"
+    target().assembly(f"{instruction} ($0,$1), %tmm{register}", address, as_value(pitch))
+
+
+def _store_tile(register: int, address: Value, pitch: Operand) -> None:
+    target().assembly(f"tilestored %tmm{register}, ($0,$1)", address, as_value(pitch))
+
+
+@dataclass(frozen=True)
+class TileState(Piece):
+    """Shapes all eight registers as 16 rows of 64 bytes, or frees them so that context switches stay cheap."""
+
+    is_release: bool
+
+    @property
+    def extensions(self) -> tuple[str, ...]:
+        return ("amx-tile",)
+
+    def emit(self) -> None:
+        if self.is_release:
+            target().assembly("tilerelease")
+            return
+        configuration = stack(64)
+        store(configuration, constant(0, UINT8, 64))
+        store(configuration, constant(1, UINT8))  # the palette
+        store(configuration + 16, constant(LINE, UINT16, 8))
+        store(configuration + 48, constant(TILE_ROWS, UINT8, 8))
+        target().assembly("ldtilecfg ($0)", configuration)
+
+
+@dataclass(frozen=True)
+class TileStrip(Strip):
+    """`rows` is 16 or 32, and `a` holds that many even when fewer are wanted."""
+
+    def multiply(self, x: Operands) -> None:
+        lookahead, done = Lookahead(x.frame, self.dot), Variable(0)
+        buffer = stack(self.rows * 2 * LINE)
+        for width in (2, 1):
+            with repeat_while(lambda: x.columns - done.value > (width - 1) * TILE_ROWS):  # noqa: B023
+                tiles = [(i, v) for v in range(width) for i in range(self.rows // TILE_ROWS)]
+                self._compute(x, done.value, tiles, lookahead)
+                self._store(x, done.value, tiles, buffer)
+                done.value += width * TILE_ROWS
+        lookahead.save()
+
+    def _compute(self, x: Operands, j: Value, tiles: list[tuple[int, int]], lookahead: Lookahead) -> None:
+        dot = self.dot
+        for i, v in tiles:
+            target().assembly(f"tilezero %tmm{2 * i + v}")
+        row = Variable(0)
+        for k in loop(0, x.depth, dot.depth_unit):
+            for i, v in tiles:
+                if i == 0:
+                    b = x.b + j * x.b_column_stride + k * (dot.nr * dot.b.itemsize) + v * LINE
+                    _load_tile(_B + v, b, 2 * LINE, is_reused=False)
+                if v == 0:
+                    _load_tile(
+                        _A + i, x.a + x.a_pitch * (i * TILE_ROWS) + k * dot.a.itemsize, x.a_pitch, True
+                    )
+                target().assembly(f"{dot.name} %tmm{_B + v}, %tmm{_A + i}, %tmm{2 * i + v}")
+            lookahead.move()
+            for i in range(2):  # where this tile's sums will go
+                for offset in (0, LINE):
+                    prefetch(self.sum_at(x, minimum(row.value + i, x.rows - 1), j) + offset, level=1)
+            row.value += 2
+
+    def _store(self, x: Operands, j: Value, tiles: list[tuple[int, int]], buffer: Value) -> None:
+        dot, width = self.dot, tiles[-1][1] + 1
+        count = minimum(x.columns - j, dot.nr)
+
+        def to(corner: Value, pitch: Operand) -> None:
+            for i, v in tiles:
+                _store_tile(2 * i + v, corner + pitch * (i * TILE_ROWS) + v * LINE, pitch)
+
+        def whole_rows() -> None:
+            for i in loop(0, x.rows):
+                sums = [load(buffer + (i * 2 + v) * LINE, dot.lane, dot.lanes) for v in range(width)]
+                self.store_whole(x, [(self.sum_at(x, i, j + v * dot.lanes), s) for v, s in enumerate(sums)])
+
+        def by_way_of_buffer() -> None:
+            to(buffer, 2 * LINE)
+            branch(count == width * TILE_ROWS, whole_rows, lambda: self.store_buffered(x, buffer, j, count))
+
+        if self.total != dot.lane:
+            by_way_of_buffer()
+            return
+        is_direct = ~x.accumulates & (x.rows == self.rows) & (count == width * TILE_ROWS)
+        branch(is_direct, lambda: to(self.sum_at(x, 0, j), x.sums_pitch), by_way_of_buffer)

@@ -1,0 +1,47 @@
+"""Plans an elementwise problem."""
+
+from __future__ import annotations
+
+import math
+
+from numgemm.cpu import native
+from numgemm.cpu.isa import PORTABLE, InstructionSet
+from numgemm.cpu.job import BATCH, Header, write_axes
+from numgemm.cpu.rows import ElementwiseTask, RowKernel
+from numgemm.cpu.threads import CpuLaunch, round_up, worker
+from numgemm.problems import OUT, Elementwise
+
+# An operand that runs down the columns is read in strips whose lines stay in the first-level cache.
+_STRIP_COLUMNS = 128
+_TASKS_PER_THREAD = 4
+
+
+def prepare(isa: InstructionSet, problem: Elementwise) -> CpuLaunch:
+    *outer, items, rows, columns = (1, 1, *problem.shape)
+    header = Header(
+        worker=worker(),
+        task=native.address(ElementwiseTask(PORTABLE)),
+        epilogue=native.address(RowKernel(isa.unit, problem.formula, problem.maximum)),
+        slots=len(problem.dtypes),
+        axes=max(len(problem.shape), BATCH + 1),
+    )
+    is_crosswise = rows > 1 and any(0 < abs(s[-2]) < abs(s[-1]) for s in problem.strides)
+    # Threads may share the greatest of a row, which is raised atomically, but not that of a column.
+    out = problem.strides[OUT]
+    is_shared = problem.maximum and out[-1] != 0 and 0 in out
+
+    def divide(threads: int) -> Header:
+        wanted = 1 if threads == 1 else threads * _TASKS_PER_THREAD
+        extents = []
+        for size in (math.prod(outer), items, rows, columns):
+            pieces = 1 if is_shared and len(extents) < 3 else min(size, wanted)
+            extents.append(-(-size // pieces))
+            wanted = -(-wanted // (size if not extents[1:] else pieces))
+        width = min(round_up(extents[3], 256), _STRIP_COLUMNS if is_crosswise else columns)
+        return header._replace(task_items=extents[1], task_rows=extents[2], task_columns=width)
+
+    size = math.prod(problem.shape)
+    cycles = size * sum(t.itemsize for t in problem.dtypes) // 32 + size * len(problem.formula) // 32
+    is_serial = is_shared and 0 in out[:-3]
+    axes = write_axes(problem.shape, problem.strides)
+    return CpuLaunch(f"cpu {isa.name} elementwise", divide, axes, 0 if is_serial else cycles)

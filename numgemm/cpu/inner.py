@@ -1,0 +1,64 @@
+"""The microkernel for few rows and a `b` that is dense along K: inner products, with no staging of `b`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from numgemm.codegen.control import Variable, load, loop
+from numgemm.codegen.values import Value, constant, minimum, select
+from numgemm.cpu.isa import VectorUnit
+from numgemm.cpu.sources import Source
+from numgemm.cpu.strips import Operands, Strip
+from numgemm.cpu.vectors import from_raw, prefetch, raw_type, read, totals
+
+INNER_COLUMNS = 4
+
+
+def inner_rows(unit: VectorUnit) -> int:
+    return unit.registers * 3 // 4 // INNER_COLUMNS
+
+
+@dataclass(frozen=True)
+class InnerStrip(Strip):
+    """A sum's products are added in the same order for any `rows`, column and strides of `b`."""
+
+    source: Source
+
+    def multiply(self, x: Operands) -> None:
+        dot, dtype = self.dot, self.source.dtype
+        span, starts = dot.lanes * dot.group, self.corrections(x)
+        whole = select(x.b_k_stride == dtype.itemsize, x.depth // span * span, 0)
+        ahead = x.b_column_stride * INNER_COLUMNS
+        for j in loop(0, x.columns, INNER_COLUMNS):
+            # Past the edge, the last column stands in.
+            columns = [x.b + minimum(j + c, x.columns - 1) * x.b_column_stride for c in range(INNER_COLUMNS)]
+            sums = [[Variable(constant(0, dot.lane, dot.lanes)) for _ in columns] for _ in starts]
+            for k in loop(0, whole, span):
+                places = [column + k * dtype.itemsize for column in columns]
+                for place in places:
+                    prefetch(place + ahead, level=2)
+                self._add(x, k, sums, places, lambda place: load(place, raw_type(dtype), span))
+            for k in loop(whole, x.depth, span):
+                places, count = [column + k * x.b_k_stride for column in columns], x.depth - k
+                self._add(
+                    x, k, sums, places, lambda place, n=count: read(place, x.b_k_stride, dtype, span, n)
+                )  # type: ignore[misc]
+            for i, (row, start) in enumerate(zip(sums, starts, strict=True)):
+                results = totals([total.value for total in row]) + start
+                self.store_ragged(x, self.sum_at(x, i, j), results, x.columns - j)
+
+    def _add(
+        self,
+        x: Operands,
+        k: Value,
+        sums: list[list[Variable]],
+        places: list[Value],
+        fetch: Callable[[Value], Value],
+    ) -> None:
+        dot = self.dot
+        a = [load(x.a + x.a_pitch * i + k * dot.a.itemsize, dot.lane, dot.lanes) for i in range(self.rows)]
+        for column, place in enumerate(places):
+            b = dot.b_words(from_raw(fetch(place), self.source.dtype), self.source.flips)
+            for row, words in zip(sums, a, strict=True):
+                row[column].value = dot.add_products(row[column].value, words, b)

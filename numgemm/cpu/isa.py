@@ -1,0 +1,119 @@
+"""The instruction sets that kernels are generated for, and which of them this process may run.
+
+They are read from the features of Numba's target, so `NUMBA_CPU_NAME` and `NUMBA_CPU_FEATURES`
+select a lesser one.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import os
+import sys
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from numba.core.registry import cpu_target
+
+from numgemm import cache
+
+
+class VectorUnit(NamedTuple):
+    """A register file. Kernels that use no dot instruction depend on this alone."""
+
+    name: str
+    bytes: int
+    registers: int
+    features: tuple[str, ...] = ()
+    # Switched off, so that a lesser unit gets the same code on a better processor.
+    without: tuple[str, ...] = ()
+    mask_bytes: int = 0  # the finest grain of its masked loads and stores, if it has any
+
+
+class InstructionSet(NamedTuple):
+    name: str
+    unit: VectorUnit
+    extensions: tuple[str, ...] = ()  # LLVM's names for its dot instructions
+
+
+_AVX2 = VectorUnit("avx2", 32, 16, ("avx2", "fma", "f16c"), ("avx512f", "avxvnni"), mask_bytes=4)
+_AVX512_FEATURES = (*_AVX2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+_AVX512 = VectorUnit("avx512", 64, 32, _AVX512_FEATURES, ("avx512vnni", "avx512bf16"), mask_bytes=1)
+_NEON = VectorUnit("neon", 16, 32, ("neon",))
+PORTABLE = VectorUnit("portable", 16, 16, without=("avx",))
+
+# Best first.
+INSTRUCTION_SETS = (
+    InstructionSet("amx", _AVX512, ("avx512vnni", "amx-tile", "amx-int8", "amx-bf16")),
+    InstructionSet("avx512_bf16", _AVX512, ("avx512vnni", "avx512bf16")),
+    InstructionSet("avx512_vnni", _AVX512, ("avx512vnni",)),
+    InstructionSet("avx512", _AVX512),
+    InstructionSet("avx_vnni", _AVX2, ("avxvnni",)),
+    InstructionSet("avx2", _AVX2),
+    InstructionSet("neon_dot", _NEON, ("dotprod",)),
+    InstructionSet("neon", _NEON),
+    InstructionSet("portable", PORTABLE),
+)
+
+_forced: InstructionSet | None = None
+
+
+@functools.cache
+def processor() -> tuple[str, str, str]:
+    """The triple, name and features that Numba compiles for."""
+    return cpu_target.target_context.codegen().magic_tuple()
+
+
+@functools.cache
+def _features() -> frozenset[str]:
+    triple, _, features = processor()
+    baseline = {"neon"} if triple.startswith(("aarch64", "arm64")) else set()
+    return frozenset(baseline | {name[1:] for name in features.split(",") if name.startswith("+")})
+
+
+def _tiles_granted() -> bool:
+    """Linux hands out AMX's state on request: arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)."""
+    return sys.platform == "linux" and ctypes.CDLL(None).syscall(158, 0x1023, 18) == 0
+
+
+@functools.cache
+def runnable() -> tuple[InstructionSet, ...]:
+    present = [isa for isa in INSTRUCTION_SETS if _features() >= {*isa.unit.features, *isa.extensions}]
+    return tuple(isa for isa in present if "amx-tile" not in isa.extensions or _tiles_granted())
+
+
+@functools.cache
+def _best() -> InstructionSet:
+    # Only AMD's bfloat16 dot beats two fused multiply-adds, and only AMD has SSE4a.
+    return next(isa for isa in runnable() if "avx512bf16" not in isa.extensions or "sse4a" in _features())
+
+
+def current() -> InstructionSet:
+    return _forced or _best()
+
+
+@contextlib.contextmanager
+def forced(isa: InstructionSet) -> Iterator[None]:
+    """Run on another instruction set, in every thread. For tests and benchmarks."""
+    previous = _switch(isa)
+    try:
+        yield
+    finally:
+        _switch(previous)
+
+
+def _switch(isa: InstructionSet | None) -> InstructionSet | None:
+    global _forced
+    previous, _forced = _forced, isa
+    for forget in cache.forgetters:
+        forget()
+    return previous
+
+
+@functools.cache
+def level2_bytes() -> int:
+    """The size of a core's second-level cache. Only glibc tells; 512 KiB suits any recent core."""
+    with contextlib.suppress(AttributeError, OSError, ValueError):
+        return min(max(os.sysconf(191), 2**18), 2**21)  # _SC_LEVEL2_CACHE_SIZE
+    return 2**19

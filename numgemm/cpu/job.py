@@ -1,0 +1,151 @@
+"""How a problem is written down for native code, and the frame through which pieces read it.
+
+A job is an array of int64: a `Header`, then one record for each axis, which holds its size and each
+slot's stride. Axis 0 is the columns, axis 1 the rows, and the batch follows, innermost first.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from numgemm.codegen.control import load, loop, store
+from numgemm.codegen.values import Operand, Value, as_value
+from numgemm.dtypes import INT64, DType
+from numgemm.problems import NUMBER_BYTES, A, B
+from numgemm.strides import Shape, Strides
+
+WORD = 8
+COLUMNS, ROWS, BATCH = 0, 1, 2
+
+
+class Header(NamedTuple):
+    """Addresses of pieces, and the sizes that steer them. Depths count elements along K."""
+
+    worker: int = 0
+    task: int = 0
+    epilogue: int = 0  # 0 if sums go straight to the result
+    enter: int = 0  # run by each thread before its tasks
+    leave: int = 0
+    slots: int = 0
+    axes: int = 0
+    # The extent of one task.
+    task_items: int = 1
+    task_rows: int = 1 << 40
+    task_columns: int = 1 << 40
+    scratch_bytes: int = 0  # for each thread
+    # The rest is for products.
+    k: int = 0
+    a_slot: int = A
+    b_slot: int = B
+    group_size: int = 1 << 62
+    symmetric: int = 0
+    sum_bytes: int = 0
+    kc: int = 0  # the most that a block of b has
+    nc: int = 0
+    mr: int = 0
+    nr: int = 0
+    row_unit: int = 1  # the tables of strips have an entry for each multiple of this
+    depth_unit: int = 1  # staged operands are padded to a multiple of this
+    prefetch_depth: int = 1  # what a strip covers between two moves of the lookahead
+    lookahead_rows: int = 0  # the last rows of a task, during which the next block of b is fetched
+    lookahead_bytes: int = 0  # the most that one move covers
+    a_in_place: int = 0
+    a_rows: int = 0  # staged at once
+    a_pitch: int = 0
+    stage_a: int = 0
+    decode_a: int = 0
+    b_is_packed: int = 0
+    b_depth_unit: int = 1  # blocks of b that are read in place are multiples of these
+    b_column_unit: int = 1
+    staged_column_bytes: int = 0
+    stage_b: int = 0
+    decode_b: int = 0
+    a_offset: int = 0  # in the scratch, which starts with b
+    sums_offset: int = 0
+    sums_pitch: int = 0
+    staged_strips: int = 0  # the address of a table of pieces
+    direct_strips: int = 0  # the same for a b that is read in place, or 0
+
+
+_HEADER = struct.Struct(f"={len(Header._fields)}q")
+HEADER_BYTES = _HEADER.size
+
+
+def write_axes(shape: Shape, strides: Sequence[Strides]) -> bytes:
+    """The records of at least three axes."""
+    records = list(zip(shape, *strides, strict=True))[::-1]
+    records += [(1,) + (0,) * len(strides)] * (BATCH + 1 - len(shape))
+    words = [word for record in records for word in record]
+    return struct.pack(f"={len(words)}q", *words)
+
+
+def write_job(header: Header, axes: bytes) -> bytes:
+    return _HEADER.pack(*header) + axes
+
+
+class Words:
+    """An array of int64 at a run-time address."""
+
+    def __init__(self, address: Value) -> None:
+        self.address = address
+
+    def __getitem__(self, index: Operand) -> Value:
+        return load(self.address + index * WORD, INT64)
+
+    def __setitem__(self, index: Operand, value: Operand) -> None:
+        store(self.address + index * WORD, as_value(value))
+
+
+class Job:
+    """A job, from inside a piece. Reading an attribute loads that field of the header."""
+
+    def __init__(self, address: Value) -> None:
+        self.words = Words(address)
+
+    def __getattr__(self, field: str) -> Value:
+        return self.words[Header._fields.index(field)]
+
+    def _record(self, axis: Operand) -> Words:
+        return Words(self.words.address + HEADER_BYTES + (self.slots + 1) * WORD * axis)
+
+    def size(self, axis: Operand) -> Value:
+        return self._record(axis)[0]
+
+    def stride(self, slot: Operand, axis: Operand) -> Value:
+        return self._record(axis)[slot + 1]
+
+
+class Frame:
+    """One thread's state, which every piece takes first."""
+
+    JOB, NUMBERS, SCRATCH, LOOKAHEAD, ADDRESSES = 0, 1, 2, 3, 8
+
+    def __init__(self, address: Value) -> None:
+        self.address = address
+        self.words = Words(address)
+        self.job = Job(self.words[self.JOB])
+        # Of each slot's first element in the current item of the batch.
+        self.addresses = Words(address + self.ADDRESSES * WORD)
+
+    @property
+    def scratch(self) -> Value:
+        return self.words[self.SCRATCH]
+
+    def number(self, slot: int, dtype: DType) -> Value:
+        return load(self.words[self.NUMBERS] + slot * NUMBER_BYTES, dtype)
+
+    def element(self, slot: Operand, row: Operand, column: Operand) -> Value:
+        job = self.job
+        return self.addresses[slot] + job.stride(slot, ROWS) * row + job.stride(slot, COLUMNS) * column
+
+    def advance(self, axis: Operand, by: Operand) -> None:
+        for slot in loop(0, self.job.slots):
+            self.addresses[slot] = self.addresses[slot] + self.job.stride(slot, axis) * by
+
+    def items(self, count: Value) -> Iterator[Value]:
+        """A run-time loop that moves the addresses along the innermost batch axis."""
+        for item in loop(0, count):
+            yield item
+            self.advance(BATCH, 1)

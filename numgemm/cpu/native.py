@@ -1,0 +1,122 @@
+"""Compiles pieces of kernel with Numba's code generator, and keeps them in memory and on disk.
+
+A piece is one machine function of 64-bit integers. Pieces call each other by address, so each is
+compiled once however many types, shapes and post-ops it is combined with.
+"""
+
+from __future__ import annotations
+
+import inspect
+import pickle
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, cast
+
+from llvmlite import binding, ir
+from numba.core.registry import cpu_target
+
+from numgemm import cache
+from numgemm.codegen.control import pointer
+from numgemm.codegen.target import Target, builder, current
+from numgemm.codegen.values import Operand, Value, as_value
+from numgemm.cpu.isa import VectorUnit, processor
+from numgemm.dtypes import INT64
+from numgemm.formula import Formula, is_private
+
+_WORD = ir.IntType(64)
+
+
+@dataclass(frozen=True)
+class Piece(ABC):
+    """Its fields are all that its code depends on: types, formulas and tile shapes, never sizes."""
+
+    unit: VectorUnit
+
+    @property
+    def formula(self) -> Formula:
+        return ()
+
+    @property
+    def extensions(self) -> tuple[str, ...]:
+        return ()
+
+    @property
+    @abstractmethod
+    def emit(self) -> Callable[..., None]:
+        """A method that writes the body, given a `Value` for each argument."""
+
+
+class CpuTarget(Target):
+    def __init__(self, builder: ir.IRBuilder, context: Any, unit: VectorUnit) -> None:
+        super().__init__(builder, context)
+        self.unit = unit
+        self.converts_float16 = "f16c" in unit.features or "neon" in unit.features
+
+    def assembly(self, text: str, *arguments: Value) -> None:
+        """Inline assembly that reads integer registers, as $0 and so on, and may touch any memory."""
+        binding.initialize_native_asmparser()  # without it, LLVM aborts the process
+        signature = ir.FunctionType(ir.VoidType(), [_WORD] * len(arguments))
+        self.builder.asm(
+            signature, text, "r," * len(arguments) + "~{memory}", [x.ir for x in arguments], True
+        )
+
+
+def target() -> CpuTarget:
+    return cast(CpuTarget, current())
+
+
+def call(address: Value, *arguments: Operand) -> None:
+    """Call the piece at a run-time address."""
+    signature = ir.FunctionType(ir.VoidType(), [_WORD] * len(arguments))
+    builder().call(pointer(address, signature), [as_value(argument).ir for argument in arguments])
+
+
+def stack(size: int) -> Value:
+    """The address of `size` bytes in this function's frame, at the start of a cache line."""
+    with builder().goto_entry_block():
+        memory = builder().alloca(ir.ArrayType(ir.IntType(8), size))
+        memory.align = 64
+    return Value(builder().ptrtoint(memory, _WORD), INT64)
+
+
+def write_function(piece: Piece, module: ir.Module, name: str, processor_features: str) -> None:
+    arity = len(inspect.signature(piece.emit).parameters)
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [_WORD] * arity), name)
+    unit = piece.unit
+    off = [f"-{feature}" for feature in unit.without if f"+{feature}" in processor_features]
+    on = [f"+{feature}" for feature in (*unit.features, *piece.extensions)]
+    if features := ",".join(filter(None, [processor_features, *off, *on])):
+        set.add(function.attributes, f'"target-features"="{features}"')  # llvmlite's `add` knows no such name
+    function.attributes.add("nounwind")
+    entry, body = function.append_basic_block("entry"), function.append_basic_block("body")
+    ir.IRBuilder(entry).branch(body)
+    with CpuTarget(ir.IRBuilder(body), cpu_target.target_context, unit).emitting():
+        piece.emit(*(Value(argument, INT64) for argument in function.args))
+        builder().ret_void()
+
+
+def address(piece: Piece) -> int:
+    return cache.once(piece, lambda: _load(piece))[0]
+
+
+def _load(piece: Piece) -> tuple[int, Any]:
+    """The piece's address, and the library that keeps its code alive."""
+    context = cpu_target.target_context
+    name = f"numgemm_{type(piece).__name__}_{cache.digest((piece, processor()))}"
+    libraries = []
+
+    def compile_() -> bytes:
+        library = context.codegen().create_library(name)
+        library.enable_object_caching()
+        module = library.create_ir_module(name)
+        with context.push_code_library(library):  # Numba's `math` functions link themselves into it
+            write_function(piece, module, name, processor()[2])
+        library.add_ir_module(module)
+        library.finalize()
+        libraries.append(library)
+        return b"" if is_private(piece.formula) else pickle.dumps(library.serialize_using_object_code())
+
+    code = compile_() if is_private(piece.formula) else cache.stored(name, compile_)
+    library = libraries[0] if libraries else context.codegen().unserialize_library(pickle.loads(code))
+    return library.get_pointer_to_function(name), library

@@ -1,0 +1,133 @@
+"""The main microkernel: a tile of sums in registers, to which each word of K adds an outer product."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from numgemm.codegen.control import Variable, branch, load, loop, repeat_while, store, when
+from numgemm.codegen.values import Operand, Value, minimum
+from numgemm.cpu.native import stack
+from numgemm.cpu.sources import Source, decoder
+from numgemm.cpu.staging import each_group
+from numgemm.cpu.strips import Lookahead, Operands, Strip
+from numgemm.cpu.vectors import LINE, prefetch
+from numgemm.dtypes import bits
+from numgemm.formula import Formula
+
+UNROLL = 4  # words of K in one trip of the loop
+
+# Two multiply-adds start in a cycle and each takes four, so a tile needs this many independent sums.
+_BUSY_SUMS = 8
+
+_PANEL_AHEAD = 1024  # bytes
+
+Decoder = Callable[[Value], Value]
+
+
+@dataclass(frozen=True)
+class OuterStrip(Strip):
+    """A sum's products are added in the same order for any `rows`, `source` and place in the strip."""
+
+    source: Source
+    decode: Formula = ()
+
+    @property
+    def _is_staged(self) -> bool:
+        return self.source == Source.staged(self.dot) and not self.decode
+
+    def multiply(self, x: Operands) -> None:
+        dot, vectors = self.dot, self.dot.nr // self.dot.lanes
+        starts, lookahead = self.corrections(x), Lookahead(x.frame, dot)
+        buffer, done, edge = stack(self.rows * vectors * dot.unit.bytes), Variable(0), Variable(x.columns)
+
+        def tile(vectors: int, may_be_ragged: bool) -> None:
+            j = done.value
+            sums = self._tile(x, j, vectors, starts, lookahead)
+            places = [(i, v, total) for i, row in enumerate(sums) for v, total in enumerate(row)]
+
+            def whole() -> None:
+                self.store_whole(x, [(self.sum_at(x, i, j + v * dot.lanes), s) for i, v, s in places])
+
+            def ragged() -> None:
+                edge.value = j
+                for i, v, total in places:
+                    store(buffer + (i * dot.nr + v * dot.lanes) * dot.lane.itemsize, total)
+
+            done.value = j + vectors * dot.lanes
+            branch(done.value <= x.columns, whole, ragged) if may_be_ragged else whole()
+
+        def while_left(columns: int, vectors: int, may_be_ragged: bool) -> None:
+            with repeat_while(lambda: x.columns - done.value >= columns):
+                tile(vectors, may_be_ragged)
+
+        panels = -(-(_BUSY_SUMS // 2 if self.decode else _BUSY_SUMS) // (self.rows * vectors))
+        if panels > 1:
+            while_left(panels * dot.nr, panels * vectors, may_be_ragged=False)
+        if not self.source.panel:  # the driver stages the ragged edge of a plain array
+            while_left(dot.nr, vectors, may_be_ragged=False)
+            return
+        for width in range(vectors, 0, -1) if self._is_staged else [vectors]:
+            while_left((width - 1) * dot.lanes + 1 if self._is_staged else 1, width, may_be_ragged=True)
+        with when(edge.value < x.columns):
+            self.store_buffered(x, buffer, edge.value, x.columns - edge.value)
+        lookahead.save()
+
+    def _tile(
+        self, x: Operands, j: Value, vectors: int, starts: Sequence[Value], lookahead: Lookahead
+    ) -> list[list[Value]]:
+        dot, source = self.dot, self.source
+        sums = [[Variable(start.splat(dot.lanes)) for _ in range(vectors)] for start in starts]
+        corner, k_stride, step = x.b + j * x.b_column_stride, source.k_stride(x.b_k_stride), source.step(dot)
+        width = vectors * dot.lanes
+
+        def add(k: Value, decoders: Sequence[Decoder] = ()) -> None:
+            words = source.words(dot, corner + k * k_stride, k_stride, x.b_column_stride)
+            for word in range(step // dot.group):
+                a_place = x.a + (k + word * dot.group) * dot.a.itemsize
+                a = functools.cache(lambda i, at=a_place: load(at + x.a_pitch * i, dot.lane).splat(dot.lanes))
+                b = functools.cache(lambda v, w=word: decoders[v](words(w, v)) if decoders else words(w, v))
+                pairs = [(i, v) for i in range(self.rows) for v in range(vectors)]
+                # Hold the shorter side in registers, and let the longer one pass through.
+                for i, v in pairs if self.rows >= vectors else sorted(pairs, key=lambda pair: pair[1]):
+                    sums[i][v].value = dot.add_products(sums[i][v].value, a(i), b(v))
+
+        def fetch_ahead(k: Value, depth: int) -> None:
+            """For the lines that `depth` elements of K from `k` cover, a little further on."""
+            if not source.panel:  # the same columns in the next block
+                for row in range(depth):
+                    for offset in range(0, width * source.dtype.itemsize, LINE):
+                        prefetch(corner + (k + x.depth + row) * k_stride + offset, level=2)
+                return
+            for column in range(0, width, source.panel):
+                place = corner + source.offset(column, x.b_column_stride) + k * k_stride + _PANEL_AHEAD
+                for offset in range(0, depth * source.panel * bits(source.dtype) // 8, LINE):
+                    prefetch(place + offset, level=1)
+
+        def run(first: Operand, last: Value, decoders: Sequence[Decoder] = ()) -> None:
+            for k in loop(first, last, step):
+                if not self._is_staged:
+                    fetch_ahead(k, step)
+                add(k, decoders)
+
+        def run_group(group: Value, first: Value, last: Value) -> None:
+            spans = [(x.column + j + c, dot.lanes, x.columns - j - c) for c in range(0, width, dot.lanes)]
+            run(first, last, [decoder(x.frame, self.decode, group, *span) for span in spans])
+
+        if self.decode:
+            each_group(x.frame, x.start, x.depth, run_group)
+        elif self._is_staged and width >= dot.nr:
+            for i in range(self.rows):  # the next tile's sums
+                for offset in range(0, width * self.total.itemsize, LINE):
+                    prefetch(self.sum_at(x, i, minimum(j + width, x.columns - 1)) + offset, level=1)
+            unrolled = x.depth // (UNROLL * step) * (UNROLL * step)
+            for k in loop(0, unrolled, UNROLL * step):
+                lookahead.move()
+                for word in range(UNROLL):
+                    fetch_ahead(k + word * step, step)
+                    add(k + word * step)
+            run(unrolled, x.depth)
+        else:
+            run(0, x.depth)
+        return [[total.value for total in row] for row in sums]

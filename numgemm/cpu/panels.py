@@ -1,0 +1,79 @@
+"""The layout of a `PackedMatrix`: `[slab of K][panel][K / group][column][group]`, in `b`'s own type.
+
+A slab is as deep as a block of K, so each block is one run of memory, and the order of
+summation depends only on `b`.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from numgemm.arrays import HostArray
+from numgemm.cpu.dots import choose_dot
+from numgemm.cpu.isa import InstructionSet
+from numgemm.cpu.routes import NARROW, even_blocks, greatest_depth
+from numgemm.cpu.sources import Source
+from numgemm.cpu.threads import round_up
+from numgemm.cpu.vectors import LINE, raw_type
+from numgemm.dtypes import BFLOAT16, BYTES, FLOAT32, NIBBLES, UINT8, DType, bits
+from numgemm.product_types import accumulator
+from numgemm.strides import Shape, Strides
+
+
+class Panels(NamedTuple):
+    """Without a `source`, `b` is too narrow for panels and is stored transposed."""
+
+    isa: InstructionSet
+    source: Source | None
+    slab: int
+    strides: Strides  # that find the corner of a block, as those of a plain array would
+
+
+def choose_layout(isa: InstructionSet, shape: Shape, dtype: DType) -> tuple[Panels, Shape]:
+    """The layout, and the padded shape."""
+    (k, n), floats = shape, choose_dot(isa, FLOAT32, FLOAT32, FLOAT32)
+    if n <= NARROW and dtype not in NIBBLES:
+        return Panels(isa, None, 0, (dtype.itemsize, k * dtype.itemsize)), shape
+    a = UINT8 if dtype in BYTES else FLOAT32 if dtype in NIBBLES else dtype
+    dot = choose_dot(isa, a, dtype, accumulator(a, dtype, 1))
+    group = 8 if dtype in NIBBLES else 2 if dtype == BFLOAT16 else dot.group
+    # Slabs end where groups of scales of the usual sizes do.
+    slab = even_blocks(k, greatest_depth(dot), 128) if k > greatest_depth(dot) else k
+    slab, width = round_up(max(slab, 1), max(group, dot.depth_unit)), round_up(n, max(dot.nr, floats.nr))
+    strides = (width * bits(dtype) // 8, slab * bits(dtype) // 8)
+    return Panels(isa, Source(dtype, group, dot.nr), slab, strides), (round_up(k, slab), width)
+
+
+def _by_row_and_column(data: HostArray, source: Source, slab: int, shape: Shape) -> HostArray:
+    """A view of packed words as `[slab][K / group][group][panel][column]`, or bytes for a pair of nibbles."""
+    group = source.group // 2 if source.dtype in NIBBLES else source.group
+    stored = (shape[0] // slab, shape[1] // source.panel, slab // source.group, source.panel, group)
+    return data.view(raw_type(source.dtype)).reshape(stored).transpose(0, 2, 4, 1, 3)
+
+
+def pack(isa: InstructionSet, b: HostArray) -> tuple[HostArray, Panels]:
+    layout, shape = choose_layout(isa, b.shape, b.dtype)
+    if layout.source is None:
+        return b.T.copy(), layout
+    size = shape[0] * shape[1] * bits(b.dtype) // 8
+    memory = np.empty(size + LINE, np.uint8)
+    data = memory[-memory.ctypes.data % LINE :][:size]
+    for index, target in enumerate(_by_row_and_column(data, layout.source, layout.slab, shape)):
+        rows = b[index * layout.slab :][: layout.slab].view(raw_type(b.dtype))
+        padded = np.pad(rows, [(0, layout.slab - len(rows)), (0, shape[1] - b.shape[1])])
+        target[...] = (padded[::2] & 15 | padded[1::2] << 4 if b.dtype in NIBBLES else padded).reshape(
+            target.shape
+        )
+    return data, layout
+
+
+def unpack(data: HostArray, layout: Panels, shape: Shape, dtype: DType) -> HostArray:
+    if layout.source is None:
+        return data.T.copy()
+    padded = choose_layout(layout.isa, shape, dtype)[1]
+    rows = _by_row_and_column(data, layout.source, layout.slab, padded).reshape(-1, padded[1])
+    if dtype in NIBBLES:
+        rows = np.stack([rows & 15, rows >> 4], axis=1).reshape(padded)
+    return rows[: shape[0], : shape[1]].copy().view(dtype)

@@ -1,0 +1,113 @@
+"""Reads `b`, however it is stored, as the vectors of words that a dot instruction takes.
+
+The same code feeds the kernel directly, when few rows make `b` worth reading only once, and
+fills the staging buffer when many rows reuse it.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+from numgemm.codegen.control import load
+from numgemm.codegen.convert import cast
+from numgemm.codegen.evaluate import evaluate
+from numgemm.codegen.values import Value
+from numgemm.cpu.dots import Dot
+from numgemm.cpu.job import COLUMNS, Frame
+from numgemm.cpu.vectors import from_raw, interleave, part, raw_type, read
+from numgemm.dtypes import BFLOAT16, BOOL, FLOAT32, INT32, SIGNED, UINT32, DType, bits, integer
+from numgemm.formula import Formula, loaded_slots, number_slots
+
+# Gives vector v of word w in one step along K.
+Words = Callable[[int, int], Value]
+
+
+class Source(NamedTuple):
+    """A plain array whose rows are dense or, with `panel`, columns in panels of `[K / group][panel][group]`."""
+
+    dtype: DType
+    group: int = 1
+    panel: int = 0
+    flips: bool = False
+
+    @staticmethod
+    def staged(dot: Dot) -> Source:
+        return Source(dot.b, dot.group, dot.nr)
+
+    def step(self, dot: Dot) -> int:
+        """The elements along K that are read together."""
+        return max(self.group, dot.group)
+
+    def k_stride(self, given: Value) -> Value | int:
+        return self.panel * bits(self.dtype) // 8 if self.panel else given
+
+    def offset(self, column: int, column_stride: Value) -> Value | int:
+        if not self.panel:
+            return column * self.dtype.itemsize
+        within = column % self.panel
+        return column_stride * (column - within) + within * self.group * bits(self.dtype) // 8
+
+    def words(self, dot: Dot, corner: Value, k_stride: Value | int, column_stride: Value) -> Words:
+        """One step, from the element at `corner`. Nothing is loaded until it is asked for."""
+        lanes = dot.lanes
+
+        @functools.cache
+        def fetch(k: int, column: int, dtype: DType, count: int) -> Value:
+            return load(corner + k_stride * k + self.offset(column, column_stride), dtype, count)
+
+        if self.group == 1:
+            return interleaving(
+                dot, self, lambda k, column, count: fetch(k, column, raw_type(self.dtype), count)
+            )
+
+        def vector(word: int, v: int) -> Value:
+            if self.group == dot.group:
+                return dot.b_words(fetch(0, v * lanes, self.dtype, lanes * self.group), self.flips)
+            stored = fetch(0, v * lanes, integer(self.group * bits(self.dtype), self.dtype in SIGNED), lanes)
+            rows = [cast(_extract(stored, self.dtype, word * dot.group + k), dot.b) for k in range(dot.group)]
+            return interleave(rows).view(dot.lane)
+
+        return vector
+
+
+def interleaving(dot: Dot, source: Source, row: Callable[[int, int, int], Value]) -> Words:
+    """Words from plain rows. `row(k, column, count)` gives raw elements, in whole panels if it pays."""
+    span = dot.lanes if dot.group == 1 else dot.nr
+
+    @functools.cache
+    def zipped(index: int) -> Value:
+        return interleave([row(k, index * span, span) for k in range(dot.group)])
+
+    def vector(word: int, v: int) -> Value:
+        index, within = divmod(v, span // dot.lanes)
+        elements = part(zipped(index), within, dot.lanes * dot.group)
+        return dot.b_words(from_raw(elements, source.dtype), source.flips)
+
+    return vector
+
+
+def _extract(stored: Value, dtype: DType, index: int) -> Value:
+    """One element of each stored word, widened to 32 bits."""
+    width, word = bits(dtype), cast(stored, INT32)
+    if dtype == BFLOAT16:
+        return (word & 0xFFFF0000 if index else word << 16).view(FLOAT32)
+    if dtype in SIGNED:
+        return (word << (32 - width * (index + 1))) >> (32 - width)
+    element = ((word.view(UINT32) >> (width * index)) & ((1 << width) - 1)).view(INT32)
+    return element != 0 if dtype == BOOL else element
+
+
+def decoder(
+    frame: Frame, formula: Formula, row: Value, column: Value, lanes: int, count: Value
+) -> Callable[[Value], Value]:
+    """Applies a decode formula to vectors. Its zero points and scales are read here, once."""
+    numbers = {slot: frame.number(slot, dtype) for slot, dtype in number_slots(formula).items()}
+    operands = {}
+    for slot, dtype in loaded_slots(formula).items():
+        place, stride = frame.element(slot, row, column), frame.job.stride(slot, COLUMNS)
+        operands[slot] = (
+            from_raw(read(place, stride, dtype, lanes, count), dtype) if lanes else load(place, dtype)
+        )
+    return lambda x: evaluate(formula, lambda slot, _: operands[slot], lambda slot, _: numbers[slot], x)

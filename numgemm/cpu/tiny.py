@@ -1,0 +1,85 @@
+"""The task for a small `b`, where staging would cost more than the product.
+
+Columns are covered by ever narrower vectors, so no lane is masked or wasted, and the loop over
+the batch is innermost, so the shape is looked at once for many matrices.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from numgemm.codegen.control import Variable, load, loop, repeat_while, store, when
+from numgemm.codegen.convert import cast
+from numgemm.codegen.values import Value, constant, multiply_add, select
+from numgemm.cpu.job import BATCH, COLUMNS, ROWS, Frame
+from numgemm.cpu.native import Piece, call
+from numgemm.dtypes import DType
+from numgemm.problems import OUT, A, B
+
+_TILE_ROWS = 4
+
+
+class _Matrices:
+    def __init__(self, corner: Value, item: Value, row: Value, column: Value) -> None:
+        self._corner, self._item, self._row, self.column = corner, item, row, column
+
+    def at(self, item: Value, row: Value, column: Value) -> Value:
+        return self._corner + item * self._item + row * self._row + column * self.column
+
+
+@dataclass(frozen=True)
+class TinyTask(Piece):
+    a: DType
+    b: DType
+    total: DType
+
+    def emit(self, at: Value, items: Value, row: Value, rows: Value, column: Value, columns: Value) -> None:
+        frame, size = Frame(at), self.total.itemsize
+        job, depth = frame.job, frame.job.k
+        corners = {
+            A: frame.element(A, row, 0),
+            B: frame.element(B, 0, column),
+            OUT: frame.element(OUT, row, column),
+        }
+        a, b, out = ([corners[s], *(job.stride(s, axis) for axis in (BATCH, ROWS, COLUMNS))] for s in corners)
+        pitch = columns * size
+        scratch = [frame.scratch, rows * pitch, pitch, constant(size)]
+        sums = [select(job.epilogue == 0, *pair) for pair in zip(out, scratch, strict=True)]
+        operands = _Matrices(*a), _Matrices(*b), _Matrices(*sums)
+
+        lanes, is_dense, j = self.unit.bytes // size, operands[1].column == self.b.itemsize, Variable(0)
+        for width in [2 * lanes >> shift for shift in range(lanes.bit_length() + 1)]:
+            fits = lambda: (columns - j.value >= width) & (is_dense | (width == 1))  # noqa: B023, E731
+            with repeat_while(fits):
+                whole = rows // _TILE_ROWS * _TILE_ROWS
+                for first, last, height in ((0, whole, _TILE_ROWS), (whole, rows, 1)):
+                    with when(last > first):
+                        for item in loop(0, items):
+                            for i in loop(first, last, height):
+                                self._tile(*operands, item, i, j.value, depth, height, width)
+                j.value += width
+        with when(job.epilogue != 0):
+            for item in frame.items(items):
+                call(job.epilogue, at, row, rows, column, columns, frame.scratch + item * rows * pitch, pitch)
+
+    def _tile(
+        self,
+        a: _Matrices,
+        b: _Matrices,
+        out: _Matrices,
+        item: Value,
+        row: Value,
+        column: Value,
+        depth: Value,
+        height: int,
+        width: int,
+    ) -> None:
+        lanes = width if width > 1 else 0
+        sums = [Variable(constant(0, self.total, lanes)) for _ in range(height)]
+        for k in loop(0, depth):
+            right = cast(load(b.at(item, k, column), self.b, lanes), self.total)
+            for i, total in enumerate(sums):
+                left = cast(load(a.at(item, row + i, k), self.a), self.total)
+                total.value = multiply_add(left, right, total.value)
+        for i, total in enumerate(sums):
+            store(out.at(item, row + i, column), total.value)
