@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,6 +33,9 @@ def restride(array: Array, shape: Shape, strides: Strides, offset: int = 0) -> A
     """Another view of the same memory, `offset` bytes further on. The caller checks the bounds."""
     if isinstance(array, DeviceArray):
         return DeviceArray(array.address + offset, shape, strides, array.dtype, array.owner)
+    if array.ndim == 1 and array.flags.c_contiguous and array.size:
+        with contextlib.suppress(ValueError):  # the quick way, for a view that stays inside `array`
+            return np.ndarray(shape, array.dtype, array, offset, strides)
     # NumPy's strided views go through an interface that cannot spell ml_dtypes' types.
     raw = array.view(f"u{array.itemsize}")
     start = np.lib.stride_tricks.as_strided(raw, (2,), (offset,))[1:] if offset else raw

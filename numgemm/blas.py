@@ -14,7 +14,7 @@ from numgemm.call import Held, view, view_to_write
 from numgemm.host import NUMPY
 from numgemm.post_ops import Beta, as_real
 from numgemm.quantized import check_zero_point
-from numgemm.strides import Shape, Strides, as_index, extent, get_strides
+from numgemm.strides import Shape, Strides, as_index, extent, get_strides, may_overlap_itself
 
 
 def gemm(
@@ -108,6 +108,8 @@ def _matrices(
         raise ValueError(f"stride_{name} is {stride}, but batch is not given")
     stride = lines * leading if stride is None else as_index(f"stride_{name}", stride, least=None)
     strides = (stride,) * len(stack) + ((leading, 1) if by_rows else (1, leading))
+    if name == "c" and may_overlap_itself(stack + shape, strides, 1):
+        raise ValueError(f"the matrices of c overlap each other: stride_c is {stride} and ldc is {leading}")
     return _window(name, buffer, stack + shape, strides, as_index(f"offset_{name}", offset))
 
 

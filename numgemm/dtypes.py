@@ -56,7 +56,7 @@ def parse(name: str, dtype: Any) -> DType:
     except (TypeError, ValueError):
         parsed = None
     if parsed is None or parsed not in SUPPORTED:
-        raise TypeError(f"{name} must be a bool, integer or float type of at most 64 bits, not {dtype!r}")
+        raise TypeError(f"{name} must be a bool, integer or float type of at most 64 bits, not {dtype}")
     return BY_NAME[parsed.name]
 
 

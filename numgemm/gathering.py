@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from numgemm import chain, engine, product, product_types
 from numgemm.arrays import Array, address
 from numgemm.call import Call, Held
-from numgemm.dtypes import BYTES, INT8, INT64, INTEGERS, UINT8, DType
+from numgemm.dtypes import BYTES, INT8, INT64, INTEGERS, UINT8, UINT64, DType, value_range
 from numgemm.operands import Argument, Operand
 from numgemm.packed import PackedMatrix
 from numgemm.placement import site_of
@@ -44,6 +44,8 @@ def take_apart(name: str, factor: Any, scale: Any, zero_point: Any) -> Parts:
     if isinstance(factor, Quantized):
         own = Parts(factor.values, factor.scale, factor.zero_point, factor.group_size)
     elif isinstance(factor, PackedMatrix):
+        if name == "a":
+            raise TypeError(f"a is a {factor!r}, which can only be b: pass its unpack()")
         own = Parts(factor, factor._scale, factor._zero_point, factor._group_size)
     else:
         return Parts(factor, scale, zero_point, None)
@@ -74,6 +76,9 @@ class ProductCall(Call):
         self.repeatable &= not check_zero_point("a_zero_point", a.zero_point, a_values.dtype)
         self.repeatable &= not check_zero_point("b_zero_point", b.zero_point, b_values.dtype)
         check_zero_point("out_zero_point", terms.out_zero_point, None)
+        if accumulator in INTEGERS:
+            _check_fits("bias", terms.bias, accumulator)
+            _check_fits("out_zero_point", terms.out_zero_point, accumulator)
 
         b_factor = Factor(b_values, self._term("b_zero_point", b.zero_point), self._term("b_scale", b.scale))
         a_factor = Factor(a_values, self._term("a_zero_point", a.zero_point), self._term("a_scale", a.scale))
@@ -139,6 +144,13 @@ class ProductCall(Call):
         return self.compute(product.prepare(self.site, request, None, dtype))
 
 
+def _check_fits(name: str, term: Any, accumulator: DType) -> None:
+    """A Python integer is added to an exact product in 64 bits."""
+    wide = UINT64 if accumulator == UINT64 else INT64
+    if type(term) is int and not -(2**63) <= term <= value_range(wide)[1]:
+        raise ValueError(f"{name} is {term}, which does not fit {wide}: pass it as a float")
+
+
 def _may_be_symmetric(a: Operand, b: Operand) -> bool:
     return (
         len(a.shape) == 2
@@ -150,10 +162,13 @@ def _may_be_symmetric(a: Operand, b: Operand) -> bool:
 def gather(
     a: Any, b: Any, terms: Terms, post_ops: Sequence[chain.PostOp], out: Any, device: Any
 ) -> tuple[ProductCall, Request]:
-    if isinstance(a, PackedMatrix):
-        raise TypeError(f"a is a {a!r}, which can only be b: pass its unpack()")
     a_parts = take_apart("a", a, terms.a_scale, terms.a_zero_point)
     b_parts = take_apart("b", b, terms.b_scale, terms.b_zero_point)
-    first = a_parts.values
-    call = ProductCall(first.site if type(first) is Held else site_of(first), device)
-    return call, call.gather(a_parts, b_parts, terms, post_ops, out)
+    return gather_parts(a_parts, b_parts, terms, post_ops, out, device)
+
+
+def gather_parts(
+    a: Parts, b: Parts, terms: Terms, post_ops: Sequence[chain.PostOp], out: Any, device: Any
+) -> tuple[ProductCall, Request]:
+    call = ProductCall(a.values.site if type(a.values) is Held else site_of(a.values), device)
+    return call, call.gather(a, b, terms, post_ops, out)

@@ -37,6 +37,8 @@ class NumpySite(Site):
             raise ValueError(f"{name} is not a rectangular array: {error}") from None
         if array.dtype in SUPPORTED:
             return array
+        if array.dtype == object and not array.shape:
+            raise TypeError(f"{name} must be an array or a number, not this {type(value).__name__} object")
         return array.astype(parse(f"the dtype of {name}", array.dtype))  # from the other byte order
 
     def export(self, array: Any) -> Any:

@@ -1,0 +1,97 @@
+"""Chooses the back ends of the shared suite: every test that takes the `backend` fixture.
+
+    pytest                                  every instruction set that this processor can run
+    pytest --backend cpu:avx2               one of them
+    pytest --backend sycl -m shared         dpnp arrays on Intel's OpenCL CPU device
+    pytest --backend cuda -m shared         PyTorch or CuPy arrays on an NVIDIA GPU
+
+Compiling takes most of the time. So tests marked `one_isa` run on the best instruction set only, and
+those marked `exhaustive` not at all, unless --exhaustive is given.
+
+A back end that is named and missing is an error, so that no run passes by skipping.
+"""
+
+import collections
+
+import hypothesis
+import pytest
+
+from tests import backends, operands
+
+hypothesis.settings.register_profile(
+    "numgemm",
+    derandomize=True,
+    database=None,
+    deadline=None,  # any example may compile a kernel
+    max_examples=60,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("numgemm")
+
+BACKENDS = pytest.StashKey[list[str]]()
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--backend",
+        action="append",
+        metavar="NAME",
+        help="cpu (the default), cpu:<instruction set>, sycl or cuda; may be repeated",
+    )
+    parser.addoption(
+        "--exhaustive",
+        action="store_true",
+        help="also run the cases that cost too much compiling for every day",
+    )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "shared: runs on every back end; set on users of the backend fixture")
+    config.addinivalue_line("markers", "one_isa: runs on the lesser instruction sets only with --exhaustive")
+    config.addinivalue_line("markers", "exhaustive: runs only with --exhaustive")
+    try:
+        config.stash[BACKENDS] = backends.expand(config.getoption("backend") or ["cpu"])
+    except ValueError as error:
+        raise pytest.UsageError(str(error)) from None
+
+
+def pytest_report_header(config):
+    return f"numgemm back ends: {', '.join(config.stash[BACKENDS])}"
+
+
+def pytest_generate_tests(metafunc):
+    if "backend" in metafunc.fixturenames:
+        cases = [pytest.param(name, marks=pytest.mark.shared) for name in metafunc.config.stash[BACKENDS]]
+        metafunc.parametrize("backend", cases, indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    lesser = [name for name in config.stash[BACKENDS] if name.startswith("cpu:")][1:]
+
+    def costly(item):
+        on_lesser = hasattr(item, "callspec") and item.callspec.params.get("backend") in lesser
+        return item.get_closest_marker("exhaustive") or (on_lesser and item.get_closest_marker("one_isa"))
+
+    if not config.getoption("exhaustive"):
+        config.hook.pytest_deselected(items=[item for item in items if costly(item)])
+        items[:] = [item for item in items if not costly(item)]
+
+
+def pytest_terminal_summary(terminalreporter):
+    reports = terminalreporter.stats.get("passed", [])
+    passed = collections.Counter(name for r in reports for key, name in r.user_properties if key == "backend")
+    if passed:
+        counts = ", ".join(f"{name} ({count})" for name, count in sorted(passed.items()))
+        terminalreporter.write_line(f"shared tests passed on: {counts}")
+
+
+@pytest.fixture
+def backend(request):
+    request.node.user_properties.append(("backend", request.param))
+    with backends.opened(request.param) as opened:
+        yield opened
+
+
+@pytest.fixture(autouse=True)
+def _seeded_operands(request):
+    operands.reseed(request.node.originalname)

@@ -1,0 +1,51 @@
+"""Which results keep their bits. tests/process has more thread counts than this machine may."""
+
+import numba
+import pytest
+
+import numgemm as ng
+from tests import backends
+from tests.harness import assert_same_bits, tiers
+from tests.operands import factors, place, random, scales
+from tests.specs import Packed, Quantized
+
+
+@pytest.fixture(params=backends.instruction_sets())
+def cpu(request):
+    """These promises are about one CPU."""
+    with backends.opened(f"cpu:{request.param}") as backend:
+        yield backend
+    numba.set_num_threads(numba.config.NUMBA_NUM_THREADS)
+
+
+def test_the_same_bits_at_every_thread_count(cpu):
+    for m, n, k in [
+        (1, 1, 300_000),
+        (1, 2051, 1030),
+        (5, 1030, 1030),
+        (2051, 2, 1030),
+        (20, 20, 9001),
+        (397, 283, 421),
+    ]:
+        a, b = factors(m, n, k)
+        for right in (b, place(b, "F"), ng.pack(b)):
+            numba.set_num_threads(1)
+            serial = ng.matmul(a, right)
+            for count in range(2, min(numba.config.NUMBA_NUM_THREADS, 8) + 1):
+                numba.set_num_threads(count)
+                assert_same_bits(ng.matmul(a, right), serial)
+
+
+@pytest.mark.parametrize("kind", tiers(["float32", "uint4"], exhaustive=["float64", "bfloat16", "float16"]))
+def test_with_a_packed_b_a_row_does_not_depend_on_the_others(cpu, kind):
+    for n, k in [(3, 5), (2, 1100), (131, 67), (83, 2311)]:
+        a, b = random((150, k), "float32" if kind == "uint4" else kind), random((k, n), kind)
+        groups = (-(-k // 32), n)
+        packed = backends.realize(
+            Packed(Quantized(b, scales(groups), random(groups, "uint8", 15), 32) if kind == "uint4" else b)
+        )
+        whole = ng.matmul(a, packed)
+        for rows in (7, slice(1), slice(3, 5), slice(1, 8), slice(20, 53), slice(None, None, -2)):
+            assert_same_bits(ng.matmul(a[rows], packed), whole[rows])
+        assert_same_bits(ng.matmul(place(a, "F"), packed), whole)
+        assert_same_bits(ng.matmul(place(a.reshape(50, 3, k), "padded"), packed).reshape(150, n), whole)

@@ -1,0 +1,157 @@
+"""Scales, zero points, and weights that are decoded on the fly."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import numgemm as ng
+from tests.harness import check_matmul, tiers
+from tests.operands import array, beside_unmapped_page, factors, place, random, scales
+from tests.oracle import dtypes
+from tests.specs import Accumulate, Binary, Eltwise, OnHost, Packed, Quantized
+
+SHAPES = [(1, 70, 131), (5, 35, 64), (70, 3, 37), (67, 83, 300)]
+BYTE_PAIRS = list(itertools.product(("int8", "uint8"), repeat=2))
+WEIGHT_ONLY = list(itertools.product(("float32", "float16", "bfloat16"), ("int8", "uint8", *dtypes.NIBBLES)))
+
+
+@pytest.mark.one_isa
+def test_the_five_steps_in_order(backend):
+    out = array([[5]], "int8")
+    backend.call(
+        ng.matmul, array([[10, 20]], "uint8"), array([[3], [-1]], "int8"),
+        a_zero_point=2, a_scale=0.5, b_zero_point=1, b_scale=0.25, bias=20,
+        post_ops=[Accumulate(2, 1), Eltwise("linear", 3, 1)], out_scale=5, out_zero_point=7, out=out,
+    )  # fmt: skip
+    assert out.item() == 22
+
+
+@pytest.mark.parametrize(("a_type", "b_type"), tiers([("uint8", "int8")], [("int8", "uint8")], BYTE_PAIRS))
+def test_zero_points_are_exact(backend, a_type, b_type):
+    for m, n, k in [*SHAPES, (3, 4, 0)]:
+        a, b = factors(m, n, k, a_type, b_type)
+        rows, columns = random((m, 1), a_type), random(n, b_type)
+        for right in (b, Packed(b)):
+            check_matmul(backend, a, right, a_zero_point=rows, b_zero_point=columns)
+
+
+@pytest.mark.one_isa
+@pytest.mark.parametrize("zero_points", [{"a_zero_point": 255}, {"b_zero_point": -128}], ids=str)
+def test_one_scalar_zero_point(backend, zero_points):
+    for a_shape, b_shape in [
+        ((9, 33), (33, 20)),
+        (33, (33, 20)),
+        ((9, 33), 33),
+        ((2, 1, 9, 33), (3, 33, 20)),
+    ]:
+        check_matmul(backend, random(a_shape, "uint8"), random(b_shape, "int8"), **zero_points)
+
+
+@pytest.mark.parametrize(
+    ("a_type", "b_type"), tiers([], [("int16", "int32")], [("int64", "int8"), ("bool", "bool")])
+)
+def test_zero_points_of_other_integers(backend, a_type, b_type):
+    check_matmul(
+        backend, *factors(9, 20, 33, a_type, b_type), a_zero_point=1, b_zero_point=random(20, b_type)
+    )
+
+
+def test_a_whole_int8_layer(backend):
+    for m, n, k in SHAPES:
+        a, b = factors(m, n, k, "uint8", "int8")
+        check_matmul(
+            backend, a, Packed(b), a_scale=0.02, a_zero_point=128, b_scale=scales(n, 0.002), bias=random(n),
+            post_ops=["gelu", Binary("add", random((m, n)))], out_scale=0.05, out_dtype="int8",
+        )  # fmt: skip
+
+
+@pytest.mark.one_isa
+def test_scales_of_every_shape(backend):
+    a, b = random((3, 9, 33), "uint8"), random((3, 33, 20), "int8")
+    for a_shape, b_shape, out_shape in [
+        ((9, 1), 20, 20),
+        ((3, 9, 1), (3, 1, 20), (9, 1)),
+        ((3, 1, 1), (1, 1), (3, 9, 20)),
+        (1, (1, 20), (3, 1, 1)),
+    ]:
+        for right in (b, b[:1]):
+            check_matmul(
+                backend, a, right, a_scale=place(scales(a_shape, 0.01), "stepped"),
+                b_scale=OnHost(scales(b_shape, 0.01)), out_scale=scales(out_shape, 0.1),
+                out_zero_point=random(out_shape, "int32", 200), out_dtype="uint8",
+            )  # fmt: skip
+
+
+@pytest.mark.one_isa
+def test_scales_beside_a_vector(backend):
+    a, b = factors(9, 20, 33, "uint8", "int8")
+    check_matmul(backend, a[0], b[:, 0], bias=np.int32(7))
+    check_matmul(backend, a[0], b, a_scale=scales((1, 1)), b_scale=scales(20))
+    check_matmul(backend, a, b[:, 0], a_scale=scales((9, 1)), b_scale=scales(1))
+
+
+@pytest.mark.one_isa
+@pytest.mark.parametrize("scale", [0.0, -2.0, np.inf, np.nan, 1e300])
+def test_scales_follow_ieee(backend, scale):
+    a, b = array([[1], [-1], [0]], "int8"), array([[2]], "int8")
+    with np.errstate(all="ignore"):
+        expected = np.float32([[2], [-2], [0]]) * np.float32(scale)
+    np.testing.assert_array_equal(backend.call(ng.matmul, a, b, a_scale=scale), expected)
+
+
+@pytest.mark.one_isa
+def test_quantized_operands_bring_their_scales(backend):
+    for m, n, k in SHAPES[:2]:
+        a, b = factors(m, n, k, "uint8", "int8")
+        left, right = Quantized(a, scales((m, 1)), random((m, 1), "uint8")), Quantized(b, scales((1, n)))
+        check_matmul(backend, left, right)
+        check_matmul(backend, left, Packed(right))
+
+
+@pytest.mark.one_isa
+def test_a_quantized_a_beside_a_float_b(backend):
+    a, b = factors(9, 20, 33, "uint8", "float32")
+    check_matmul(backend, Quantized(a, scales((9, 1)), random((9, 1), "uint8")), b)
+
+
+@pytest.mark.one_isa
+def test_floats_are_not_cast_to_the_type_of_the_weights(backend):
+    assert backend.call(ng.matmul, array([0.5, 2], "float32"), array([10, -4], "int8"), b_scale=0.25) == -0.75
+
+
+@pytest.mark.parametrize(
+    ("a_type", "b_type"), tiers([("float32", "int8")], [("bfloat16", "uint8")], WEIGHT_ONLY)
+)
+def test_weights_with_a_scale_for_each_column(backend, a_type, b_type):
+    for m, n, k in SHAPES:
+        a, b = factors(m, n, k, a_type, b_type)
+        zero_point = None if dtypes.is_signed(b_type) else random(n, "uint8", dtypes.limits(b_type)[1])
+        for right in (b, place(b, "F"), Packed(b)):
+            check_matmul(backend, a, right, b_scale=scales(n, 0.01), b_zero_point=zero_point)
+
+
+@pytest.mark.parametrize(
+    ("a_type", "b_type"), tiers([("float32", "uint4")], [("float32", "int4")], WEIGHT_ONLY)
+)
+@pytest.mark.parametrize("group_size", [1, 7, 32, 128, 1000])
+def test_weights_in_groups(backend, a_type, b_type, group_size):
+    for m, n, k in [*SHAPES, (2, 33, 1100), (20, 33, 1100)]:
+        a, b = factors(m, n, k, a_type, b_type)
+        groups = (-(-k // group_size), n)
+        zero_point = None if dtypes.is_signed(b_type) else random(groups, "uint8", dtypes.limits(b_type)[1])
+        scale = beside_unmapped_page(scales(groups, 0.01), "end")
+        weights = Quantized(b, scale, zero_point, group_size)
+        for right in (
+            weights,
+            Quantized(place(b, "F"), place(scale, "F"), zero_point, group_size),
+            Packed(weights),
+        ):
+            check_matmul(backend, a, right)
+    check_matmul(backend, place(random((2, 3, k), a_type), "padded"), Packed(weights))
+
+
+@pytest.mark.one_isa
+def test_groups_with_one_zero_point(backend):
+    a, b = factors(3, 40, 100, "float32", "uint4")
+    check_matmul(backend, a, Packed(Quantized(b, scales((4, 40)), 8, 32)), bias=random(40))

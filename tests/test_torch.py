@@ -1,0 +1,78 @@
+"""PyTorch's CPU tensors, in and out."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import numgemm as ng
+from tests.backends import Backend, Torch
+from tests.harness import check_binary, check_matmul, check_sum, refused
+from tests.operands import factors, place, poisoned, random, scales
+from tests.specs import OnHost, Packed
+
+torch = pytest.importorskip("torch")
+
+
+@pytest.fixture
+def tensors():
+    return Backend("cpu", (Torch("cpu"),))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "int8"])
+def test_products(tensors, dtype):
+    a, b = factors(37, 45, 67, dtype)
+    result = check_matmul(tensors, place(a, "padded"), place(b, "F"))
+    check_matmul(tensors, a, Packed(b), out=poisoned(result.shape, result.dtype.name, "padded"))
+
+
+def test_elementwise_beside_numpy_arrays(tensors):
+    x, y = random((9, 50)), random(50)
+    check_binary(tensors, "sub", x, OnHost(y))
+    check_sum(tensors, [x, x, x], scales=scales(3).tolist())
+
+
+def test_the_result_is_of_the_first_operands_library():
+    tensor, array = torch.ones(2, 2), np.ones((2, 2), np.float32)
+    for _ in range(2):
+        assert type(ng.matmul(tensor, array)) is type(ng.binary("sub", 1.0, tensor)) is torch.Tensor
+        assert type(ng.matmul(array, tensor)) is np.ndarray
+    assert ng.matmul(tensor[0], tensor[0]).shape == ()
+    assert ng.matmul(tensor, tensor, out_dtype=torch.bfloat16, device=tensor.device).dtype is torch.bfloat16
+    assert type(ng.quantize(tensor, per="row").values) is type(ng.pack(tensor).unpack()) is torch.Tensor
+
+
+def test_gemm_writes_into_a_tensor():
+    c = torch.zeros(5)
+    assert ng.gemm("N", "N", 2, 2, 1, torch.ones(2), 1, torch.tensor([2.0, 3]), 2, c, 2, offset_c=1) is c
+    assert c.tolist() == [0, 2, 3, 2, 3]
+
+
+def test_nothing_is_copied():
+    x, out = torch.ones(2**20), torch.empty(2**20)
+    ng.binary("add", x, x, out=out)
+    tracemalloc.start()
+    ng.binary("add", x[1:], x[1:], out=out[1:])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2**20 and (out == 2).all()
+
+
+def test_a_tensor_that_requires_grad_is_refused_while_grad_is_on():
+    x, weight = torch.ones(2, 2), torch.nn.Parameter(torch.ones(2, 2))
+    with torch.no_grad():
+        assert (ng.matmul(x, weight) == 2).all()
+    with refused(ValueError, "b", "detach", "no_grad"):
+        ng.matmul(x, weight)
+
+
+def test_tensors_that_are_not_plain_memory():
+    x = torch.ones(2, 2)
+    with refused(TypeError, "a", "sparse"):
+        ng.matmul(x.to_sparse(), x)
+    with refused(TypeError, "b", "torch.complex64"):
+        ng.matmul(x, x.to(torch.complex64))
+    with refused(ng.DeviceError, "meta"):
+        ng.matmul(x.to("meta"), x)
+    with refused(ValueError, "out", "overlap"):
+        ng.matmul(x, x, out=torch.ones(2).expand(2, 2))

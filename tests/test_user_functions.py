@@ -1,0 +1,99 @@
+"""Python functions as post-ops."""
+
+import functools
+import math
+from math import tanh
+
+import numba
+import numpy as np
+import pytest
+
+import numgemm as ng
+from numgemm import cache
+from tests.harness import check_binary, check_matmul, refused, tiers
+from tests.operands import factors, random
+
+
+def branches(x):
+    if x < -1:
+        return -1
+    elif -0.5 < x <= 0.5 or x > 2:
+        return 0.1 * x * x
+    return math.sqrt(abs(x))
+
+
+def series(x):
+    total = 0.0
+    for power in range(1, 5):
+        total += (x / 8) ** power / power
+    return total
+
+
+@numba.njit
+def jitted(x):
+    return x / (1 + math.exp(-x))
+
+
+def shifted(x, by):
+    return tanh(x) + by
+
+
+FUNCTIONS = {
+    "branches": branches,
+    "loop": series,
+    "library": lambda x: math.sin(x) + math.atan2(x, 2) + math.log1p(x * x),
+    "nested": lambda x: jitted(x) + functools.partial(shifted, by=2)(x),
+    "rounding": lambda x: math.floor(x) + round(x) + int(x) + x // 0.5 + x % 0.5,
+    "builtins": lambda x: max(min(x, 1), -0.5) * (x > 0) + float(x),
+    "numpy": lambda x: np.tanh(x) + np.maximum(x, 0) + np.float32(0.5) * x,
+    "constant": lambda x: 3,
+    "math": lambda x: math.erf(x) + math.log(x * x + 1, 3) + math.copysign(2**x, x) / 20,
+}
+
+
+@pytest.mark.parametrize("name", tiers(["branches", "library"], FUNCTIONS))
+def test_functions(backend, name):
+    check_binary(backend, "min", random(300) * 1.5, 4.0, post_ops=[FUNCTIONS[name]])
+
+
+@pytest.mark.parametrize("dtype", tiers([], ["float32"], ["float64", "bfloat16", "int8"]))
+def test_a_function_among_other_post_ops_of_a_product(backend, dtype):
+    check_matmul(backend, *factors(37, 45, 9, dtype), post_ops=["tanh", series, "relu"])
+
+
+@pytest.mark.one_isa
+def test_float64_keeps_its_precision(backend):
+    check_binary(backend, "min", random(300, "float64"), 4.0, post_ops=[branches])
+
+
+@pytest.mark.one_isa
+def test_a_closure_is_read_at_each_call_and_compiles_once(backend):
+    x, builds = random(50), set()
+    for factor in (2.5, 3.5, -7.0):
+        check_binary(backend, "min", x, 4.0, post_ops=[lambda v: v * factor])  # noqa: B023
+        builds.add(cache.builds)
+    assert len(builds) == 1
+
+
+def halve_until_small(x):
+    while x > 1:
+        x = x / 2
+    return x
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        halve_until_small,
+        lambda x, y: x,
+        lambda x: None,
+        lambda x: (x, x),
+        lambda x: x * 1j,
+        lambda x: [1, 2][x],
+        str.upper,
+    ],
+)
+def test_a_function_that_cannot_be_fused_is_named(function):
+    out = np.zeros(3)
+    with refused(TypeError, "post_ops", function.__name__, out=out):
+        ng.binary("add", np.ones(3), 1.0, post_ops=[function], out=out)
