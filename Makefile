@@ -9,7 +9,7 @@ ONEDNN ?= .venv/onednn
 RUN = $(VENV)/bin/python
 PYTEST_FLAGS ?= -n 2
 # Most of PyTorch and the GPU stacks is never imported, so it is not worth compiling.
-INSTALL = pip install --quiet --no-compile
+INSTALL = pip install -qq --no-compile
 # conda-forge's oneDNN needs a newer libstdc++ than the one NumPy would load from the system.
 WITH_ONEDNN = ONEDNN_LIBRARY=$(abspath $(ONEDNN))/lib/libdnnl.so LD_PRELOAD=$(abspath $(ONEDNN))/lib/libstdc++.so.6
 

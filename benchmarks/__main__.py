@@ -6,16 +6,14 @@ import re
 import sys
 from pathlib import Path
 
-# Each library reads its variable once, as it loads.
+# What holds the peers to one of numgemm's instruction sets. Each reads its variable once, as it loads.
+VARIABLES = ("ONEDNN_MAX_CPU_ISA", "OPENBLAS_CORETYPE", "MKL_ENABLE_INSTRUCTIONS", "ATEN_CPU_CAPABILITY")
 HELD_TO = {
-    "avx2": {
-        "NUMBA_CPU_NAME": "haswell",
-        "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c,+bmi,+bmi2",
-        "OPENBLAS_CORETYPE": "Haswell",
-        "ONEDNN_MAX_CPU_ISA": "AVX2",
-        "MKL_ENABLE_INSTRUCTIONS": "AVX2",
-        "ATEN_CPU_CAPABILITY": "avx2",
-    },
+    "avx2": ("AVX2", "Haswell", "AVX2", "avx2"),
+    "avx_vnni": ("AVX2_VNNI", "Haswell", "AVX2_E1", "avx2"),
+    "avx512": ("AVX512_CORE", "SkylakeX", "AVX512", "avx512"),
+    "avx512_vnni": ("AVX512_CORE_VNNI", "SkylakeX", "AVX512_E1", "avx512"),
+    "avx512_bf16": ("AVX512_CORE_BF16", "SkylakeX", "AVX512_E3", "avx512"),
 }
 
 
@@ -29,7 +27,7 @@ def parse_options() -> argparse.Namespace:
         "--threads", type=lambda text: [*map(int, text.split(","))], help="such as 1,4 (default: one and all)"
     )
     add("--peers", type=re.compile(r"\w+").findall, default="numpy,onednn,torch", help="default: %(default)s")
-    add("--isa", help=f"hold numgemm to this instruction set; the peers too with {' or '.join(HELD_TO)}")
+    add("--isa", help=f"hold numgemm to this instruction set; the peers too with {', '.join(HELD_TO)}")
     add("--quick", action="store_true", help="two short rounds")
     add("--thorough", action="store_true", help="more and longer rounds")
     add("--jobs", type=int, metavar="N", help="first compile the kernels in this many processes")
@@ -45,7 +43,8 @@ def set_environment(isa: str | None) -> None:
         os.environ.pop(name, None)
     # Its idle workers spin for 2^24 cycles and not 2^28, which shortens the pause after each of its turns.
     os.environ["OPENBLAS_THREAD_TIMEOUT"] = "24"
-    os.environ.update(HELD_TO.get(isa, {}))
+    if isa in HELD_TO:
+        os.environ.update(zip(VARIABLES, HELD_TO[isa], strict=True))
 
 
 def main() -> None:

@@ -41,8 +41,9 @@ def encoders(mode: str, peers: frozenset[str]) -> Iterator[Contender]:
 
     yield Contender("numgemm", fused, is_right)
     if "numpy" in peers:
-        yield Contender("NumPy float32", plain, lambda: True)
+        allowance = 1.8 / 2.5 if mode == "int8" and not machine.has_vnni() else 1.0
+        yield Contender("NumPy float32", plain, lambda: True, allowance)
 
 
-TARGETS = {"float32": 1.3, "bfloat16": None, "int8-weights": None, "int8": 2.5 if machine.has_vnni() else 1.8}
+TARGETS = {"float32": 1.3, "bfloat16": None, "int8-weights": None, "int8": 2.5}
 CASES = [Case("encoder", f"MiniLM {m}", partial(encoders, m), target=target) for m, target in TARGETS.items()]

@@ -1,6 +1,5 @@
 """The processor and the peers: what is here, and equal conditions for all."""
 
-import functools
 import importlib
 import importlib.util
 import os
@@ -12,14 +11,14 @@ import numba
 import numpy as np
 import threadpoolctl
 
+from numgemm.cpu import isa
+
 from . import onednn
 
 
-@functools.cache
-def features() -> frozenset[str]:
-    """The LLVM features that the contenders may use. Holding them to AVX2 sets NUMBA_CPU_FEATURES."""
-    listed = os.environ.get("NUMBA_CPU_FEATURES", llvm.get_host_cpu_features().flatten())
-    return frozenset(feature[1:] for feature in listed.split(",") if feature.startswith("+"))
+def features() -> set[str]:
+    """LLVM's names for the features of the instruction set in use."""
+    return {*isa.current().unit.features, *isa.current().extensions}
 
 
 def has_vnni() -> bool:

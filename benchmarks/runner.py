@@ -77,7 +77,7 @@ def run(cases: list[Case | Probe], options: Namespace) -> tuple[list[str], list[
     if options.jobs:
         _compile_in_parallel(cases, options)
     peers = machine.load_peers(options.peers)
-    ours = f"numgemm ({options.isa or isa.runnable()[0].name}) on Numba {numba.__version__}"
+    ours = f"numgemm ({options.isa or isa.current().name}) on Numba {numba.__version__}"
     setting = [f"{machine.processor()}; {ours}", ", ".join(peers.values())]
     if any(case.device != "cpu" and is_present(case.device) for case in cases):
         setting.append(f"Devices: {', '.join(ng.devices())}")
