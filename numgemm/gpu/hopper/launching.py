@@ -1,0 +1,101 @@
+"""The driver calls that only these kernels need: tensor maps, clusters and early starts."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from ctypes import byref, c_char_p, c_int, c_uint, c_uint64, c_void_p
+from typing import TYPE_CHECKING, Any
+
+from numgemm.gpu.cuda import driver
+from numgemm.gpu.hopper.matrices import Tensor
+from numgemm.gpu.hopper.parameters import MAP_BYTES
+from numgemm.gpu.kernel import Kernel
+
+if TYPE_CHECKING:
+    from numgemm.gpu.cuda.sites import CudaSite
+
+_CLUSTER_DIMENSION, _PROGRAMMATIC_STREAM_SERIALIZATION = 4, 6  # CUlaunchAttributeID
+_UNSIGNED = {1: 0, 2: 1}  # CUtensorMapDataType, by size
+_NO_INTERLEAVE, _SWIZZLE_128, _FETCH_256, _FILL_WITH_ZEROS = 0, 3, 3, 0
+_MAP_ALIGNMENT = 128
+_STREAMS_KEPT = 8
+
+
+class _Attribute(ctypes.Structure):
+    _fields_ = (("id", c_int), ("padding", c_int), ("value", c_uint * 16))
+
+
+class _Configuration(ctypes.Structure):
+    _fields_ = (
+        ("grid", c_uint * 3),
+        ("block", c_uint * 3),
+        ("shared_bytes", c_uint),
+        ("stream", c_void_p),
+        ("attributes", ctypes.POINTER(_Attribute)),
+        ("count", c_uint),
+    )
+
+
+class Encoder:
+    """Makes the tensor map of `tensor` at any aligned address."""
+
+    def __init__(self, gpu: driver.Device, tensor: Tensor) -> None:
+        self._gpu, self._type = gpu, _UNSIGNED[tensor.itemsize]
+        sizes, strides = (c_uint64 * 3)(*tensor.sizes), (c_uint64 * 2)(*tensor.strides)
+        options = _NO_INTERLEAVE, _SWIZZLE_128, _FETCH_256, _FILL_WITH_ZEROS
+        self._layout = sizes, strides, (c_uint * 3)(*tensor.box), (c_uint * 3)(1, 1, 1), *options
+
+    def __call__(self, address: int) -> bytes:
+        room = (ctypes.c_char * (MAP_BYTES + _MAP_ALIGNMENT))()
+        start = -ctypes.addressof(room) % _MAP_ALIGNMENT
+        with self._gpu:
+            driver.call(
+                "cuTensorMapEncodeTiled", byref(room, start), self._type, 3, c_void_p(address), *self._layout
+            )
+        return room.raw[start : start + MAP_BYTES]
+
+
+class Starter:
+    """Launches a kernel that calls `ptx.wait_for_previous_kernel`, and so may set up while that one ends."""
+
+    def __init__(
+        self, site: CudaSite, kernel: Kernel, blocks: int, cluster: int = 1, shared_bytes: int = 0
+    ) -> None:
+        self._function, self._stream, self._context = site.gpu.function(kernel), site.stream, site.gpu.context
+        self._driver = driver.library()
+        wanted = {_PROGRAMMATIC_STREAM_SERIALIZATION: (1,)}
+        clusters = {_CLUSTER_DIMENSION: (cluster, 1, 1)} if cluster > 1 else {}
+        listed = [_Attribute(name, 0, value) for name, value in (wanted | clusters).items()]
+        attributes, threads = (_Attribute * len(listed))(*listed), kernel.needs.threads
+
+        @functools.lru_cache(_STREAMS_KEPT)
+        def configuration(stream: int) -> Any:
+            return byref(
+                _Configuration((blocks, 1, 1), (threads, 1, 1), shared_bytes, stream, attributes, len(listed))
+            )
+
+        self._configuration = configuration
+
+    def __call__(self, block: bytes) -> None:
+        library, configuration = self._driver, self._configuration(self._stream())
+        status = library.cuCtxPushCurrent_v2(self._context)
+        if not status:
+            try:
+                status = library.cuLaunchKernelEx(configuration, self._function, byref(c_char_p(block)), None)
+            finally:
+                library.cuCtxPopCurrent_v2(None)
+        if status:
+            driver.check(status, "a launch")
+
+
+@functools.cache
+def resident_pairs(gpu: driver.Device, kernel: Kernel) -> int:
+    """Fewer than half the multiprocessors where their groups have odd sizes."""
+    count, needs = c_int(), kernel.needs
+    pair = ctypes.pointer(_Attribute(_CLUSTER_DIMENSION, 0, (2, 1, 1)))
+    configuration = _Configuration((2, 1, 1), (needs.threads, 1, 1), needs.local_bytes, 0, pair, 1)
+    function = gpu.function(kernel)
+    with gpu:
+        driver.call("cuOccupancyMaxActiveClusters", byref(count), function, byref(configuration))
+    return count.value
