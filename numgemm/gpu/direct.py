@@ -104,6 +104,6 @@ class _Patch:
 
         def element(line: int, i: int) -> Value:
             x = select(factor.along_k, runs[line][i], runs[i][line]) if self._square else runs[line][i]
-            return factor.decode(x, self._lines[line], k)  # a run lies within one group of scales
+            return factor.decode(x, self._lines[line], k)
 
         return [[element(line, i) for line in range(len(runs))] for i in range(self._depth)]

@@ -69,6 +69,7 @@ class Factor:
         arithmetic, arguments, is_a = work.arithmetic, work.arguments, slot == A
         self._work, self._slot, self._matrices = work, slot, matrices
         self._decode = arithmetic.a_decode if is_a else arithmetic.b_decode
+        self.is_encoded = bool(self._decode)
         self.paired = arithmetic.paired and not is_a
         self._dtype = BY_NAME[arithmetic.type_names[slot]]
         self._line_stride = arguments.stride(slot, ROWS if is_a else COLUMNS)
@@ -80,10 +81,10 @@ class Factor:
         return (self._matrices[self._slot] & (vector_bytes(self._dtype, lanes) - 1)) == 0
 
     def address(self, line: Value, k: Value) -> Value:
-        return self._matrices[self._slot] + line * self._line_stride + self.distance(k)
+        return self._matrices[self._slot] + self.distance(line, k)
 
-    def distance(self, k: Value) -> Value:
-        return k >> 1 if self.paired else k * self._k_stride
+    def distance(self, lines: Value, k: Value) -> Value:
+        return lines * self._line_stride + (k >> 1 if self.paired else k * self._k_stride)
 
     def fetch(self, address: Value, lanes: int) -> list[Value]:
         """A whole run, as words."""
@@ -106,7 +107,8 @@ class Factor:
         return [cast(element, self._work.arithmetic.accumulator) for element in elements]
 
     def decode(self, element: Value, line: Value, k: Value) -> Value:
-        if not self._decode:
+        """A run lies within one group of scales, so `k` may be its first element's."""
+        if not self.is_encoded:
             return element
         arguments = self._work.arguments
         place = (line, k) if self._slot == A else (k // self._work.fields.group_size, line)

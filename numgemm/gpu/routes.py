@@ -24,6 +24,7 @@ ProductKernel = TiledKernel | DirectKernel
 
 LARGE = Tile(16, 16, 2, 2, lanes=4, depth=8, unroll=8, resident=2)
 SMALL = Tile(16, 16, 1, 1, lanes=4, depth=16, unroll=16, resident=2)
+WIDE = Tile(16, 16, 2, 2, lanes=2, depth=8, unroll=8, resident=2)  # for 64-bit sums
 # For a processor, whose compiler makes vectors of neighbouring threads, and for a device with small groups.
 NARROW = Tile(8, 8, 4, 4, lanes=1, depth=8, unroll=1)
 
@@ -42,7 +43,7 @@ class Route(NamedTuple):
 
 def tiles_for(accumulator: DType, limits: Limits) -> list[Tile]:
     """Those that the device can run, largest first."""
-    wanted = ([LARGE] if accumulator.itemsize == 4 else []) + [SMALL] if limits.is_gpu else []
+    wanted = [] if not limits.is_gpu else [LARGE, SMALL] if accumulator.itemsize == 4 else [WIDE]
 
     def fits(tile: Tile) -> bool:
         return tile.threads <= limits.threads and 2 * tile.buffer_bytes(accumulator) <= limits.local_bytes

@@ -69,6 +69,15 @@ def load_words(address: Value, dtype: DType, lanes: int) -> list[Value]:
     return [x for at in offsets for x in scalars(load(address + at, word, count, align=size, space=GLOBAL))]
 
 
+def store_words(address: Value, words: Sequence[Value]) -> None:
+    size = vector_bytes(words[0].dtype, len(words))
+    each = size // words[0].dtype.itemsize
+    for piece in range(len(words) // each):
+        store(
+            address + piece * size, vector(words[piece * each : (piece + 1) * each]), align=size, space=GLOBAL
+        )
+
+
 def from_words(words: Sequence[Value], dtype: DType) -> list[Value]:
     shifts = range(0, 8 * words[0].dtype.itemsize, 8 * dtype.itemsize)
     parts = [
@@ -79,7 +88,7 @@ def from_words(words: Sequence[Value], dtype: DType) -> list[Value]:
     return [part != 0 if dtype == BOOL else part.view(dtype) for part in parts]
 
 
-def _to_words(elements: Sequence[Value]) -> list[Value]:
+def to_words(elements: Sequence[Value]) -> list[Value]:
     size, word = elements[0].dtype.itemsize, _word_type(elements[0].dtype, len(elements))
     each = word.itemsize // size
     parts = [
@@ -118,7 +127,7 @@ class Run:
 
         def gather() -> list[Value]:
             raw = _unsigned(dtype.itemsize)
-            return _to_words([load_element(self.address(slot, lane), raw) for lane in range(lanes)])
+            return to_words([load_element(self.address(slot, lane), raw) for lane in range(lanes)])
 
         branch(
             self._is_vector(slot, dtype),
@@ -142,11 +151,7 @@ class Run:
         start, dtype = self._starts[slot], elements[0].dtype
 
         def whole() -> None:
-            words, size = _to_words(elements), vector_bytes(dtype, self._lanes)
-            each = size // words[0].dtype.itemsize
-            for piece in range(len(words) // each):
-                part = vector(words[piece * each : (piece + 1) * each])
-                store(start + piece * size, part, align=size, space=GLOBAL)
+            store_words(start, to_words(elements))
 
         def scatter() -> None:
             for lane, element in enumerate(elements):

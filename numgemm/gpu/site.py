@@ -20,7 +20,12 @@ from numgemm.strides import Shape, dense, stretch
 
 
 class GpuSite(Site):
-    limits: Limits
+    # Read-only arrays have a site of their own, so that no shortcut for a writable `out` serves them.
+    writable = True
+
+    @property
+    @abstractmethod
+    def limits(self) -> Limits: ...
 
     @abstractmethod
     def starter(self, kernel: Kernel) -> Start:

@@ -89,7 +89,7 @@ class TiledKernel(Kernel):
 
         def sweep(first: Value, last: Value, lanes: int, unroll: int) -> None:
             """Step `k` is staged while the one before it is multiplied."""
-            stagers = [_Stager(panel, lanes, last) for panel in panels]
+            stagers = [_Stager(panel, lanes, first, last) for panel in panels]
             buffer, size = Variable(constant(0, INT32)), tile.buffer_bytes(dtype)
             for k in loop(first, select(first < last, last + tile.depth, last), tile.depth):
                 with when(k < last):
@@ -171,50 +171,64 @@ class _Panel(NamedTuple):
 class _Stager:
     """Carries a thread's share of each step to a panel, in runs that follow the factor's memory.
 
-    Lines past the last repeat it, since their sums are never stored. Whole runs need whole steps;
-    single elements may pass `stop`, and are then staged as zeros.
+    What lies outside the factor is staged as zeros. Runs of several lanes need whole steps of K.
     """
 
-    def __init__(self, panel: _Panel, lanes: int, stop: Value) -> None:
+    def __init__(self, panel: _Panel, lanes: int, first: Value, stop: Value) -> None:
         self._panel, self._lanes, self._stop = panel, lanes, stop
-        self._words: list[list[Variable]] = []
         tile, factor = panel.tile, panel.factor
-        self._places = []
-        for first in range(0, panel.lines * tile.depth, tile.threads * lanes):
-            index = panel.gpu.thread() * lanes + first
+        count = panel.lines * tile.depth // (tile.threads * lanes)
+        self._words = [factor.word_cells(lanes) for _ in range(count)]
+
+        def place(index: Value) -> tuple[Value, Value]:
             line = select(factor.along_k, index // tile.depth, index % panel.lines)
-            k = select(factor.along_k, index % tile.depth, index // panel.lines)
-            last = factor.lines - select(factor.along_k, 1, lanes)
-            self._places.append((line, k, minimum(panel.first_line + cast(line, INT64), last)))
-            self._words.append(factor.word_cells(lanes))
+            return line, select(factor.along_k, index % tile.depth, index // panel.lines)
+
+        # One address and a stride that all threads share, since an address for each run would spill.
+        line, k = place(panel.gpu.thread() * lanes)
+        line_gap, k_gap = place(constant(tile.threads * lanes, INT32))
+        self._places = [(line + line_gap * run, k + k_gap * run) for run in range(count)]
+        start = factor.address(panel.first_line + cast(line, INT64), first + cast(k, INT64))
+        self._address, self._gap = Variable(start), factor.distance(cast(line_gap, INT64), cast(k_gap, INT64))
+        self._lines = cast(minimum(factor.lines - panel.first_line, panel.lines), INT32)
+
+    def _is_inside(self, step: Value, line: Value, k: Value) -> Value:
+        if self._lanes > 1:
+            return line < self._lines
+        return (line < self._lines) & (k < cast(minimum(self._stop - step, self._panel.tile.depth), INT32))
 
     def fetch(self, step: Value) -> None:
-        factor = self._panel.factor
-        for (_, k, line), words in zip(self._places, self._words, strict=True):
-            if self._lanes > 1:
-                address = factor.address(line, cast(k, INT64)) + factor.distance(step)
-            else:
-                address = factor.address(line, minimum(step + cast(k, INT64), self._stop - 1))
-            assign(words, factor.fetch(address, self._lanes))
+        factor, address = self._panel.factor, self._address.value
+        for place, words in zip(self._places, self._words, strict=True):
+            assign(words, [constant(0, word.value.dtype) for word in words])
+            with when(self._is_inside(step, *place)):
+                assign(words, factor.fetch(address, self._lanes))
+            address += self._gap
+        self._address.value += factor.distance(constant(0), constant(self._panel.tile.depth))
+
+    def _values(self, step: Value, line: Value, k: Value, words: list[Variable]) -> list[Value]:
+        factor, whole_k = self._panel.factor, step + cast(k, INT64)
+        values = factor.unpack([word.value for word in words], self._lanes, whole_k)
+        if not factor.is_encoded:
+            return values
+        cells = [Variable(value) for value in values]
+        with when(self._is_inside(step, line, k)):
+            first, across = self._panel.first_line + cast(line, INT64), cast(~factor.along_k, INT64)
+            assign(cells, [factor.decode(x, first + across * lane, whole_k) for lane, x in enumerate(values)])
+        return [cell.value for cell in cells]
 
     def stage(self, step: Value, buffer: Value) -> None:
-        panel, factor, runs = self._panel, self._panel.factor, []
-        for (local_line, local_k, line), words in zip(self._places, self._words, strict=True):
-            k, across = step + cast(local_k, INT64), cast(~factor.along_k, INT64)
-            values = factor.unpack([word.value for word in words], self._lanes, k)
-            if self._lanes > 1:  # a run lies within one group of scales
-                values = [factor.decode(x, line + across * lane, k) for lane, x in enumerate(values)]
-            else:
-                values = [
-                    select(k < self._stop, factor.decode(values[0], line, minimum(k, self._stop - 1)), 0)
-                ]
-            runs.append((panel.offset(buffer, local_k, local_line), values))
+        panel = self._panel
+        runs = [
+            (panel.offset(buffer, k, line), self._values(step, line, k, words))
+            for (line, k), words in zip(self._places, self._words, strict=True)
+        ]
         if self._lanes == 1:
             for run in runs:
                 panel.write_across(*run)
         else:
             branch(
-                factor.along_k,
+                panel.factor.along_k,
                 lambda: [panel.write_along_k(*run) for run in runs],
                 lambda: [panel.write_across(*run) for run in runs],
             )

@@ -97,10 +97,10 @@ class Device:
         self.capability = attribute(_MAJOR), attribute(_MINOR)
         self.limits = Limits(attribute(_MULTIPROCESSORS), attribute(_THREADS), attribute(_SHARED_BYTES))
         self.architecture = "sm_{}{}".format(*self.capability)
-        self._context = _query("cuDevicePrimaryCtxRetain", handle, kind=c_void_p)
+        self.context = _query("cuDevicePrimaryCtxRetain", handle, kind=c_void_p)
 
     def __enter__(self) -> None:
-        call("cuCtxPushCurrent_v2", self._context)
+        call("cuCtxPushCurrent_v2", self.context)
 
     def __exit__(self, *exception: object) -> None:
         call("cuCtxPopCurrent_v2", None)
@@ -120,7 +120,7 @@ class Device:
 
     def starter(self, kernel: Kernel, stream: Callable[[], int]) -> Start:
         """Launches the kernel on whichever stream `stream` names at the time."""
-        function, context, driver = self.function(kernel), self._context, library()
+        function, context, driver = self.function(kernel), self.context, library()
         push, pop, launch = driver.cuCtxPushCurrent_v2, driver.cuCtxPopCurrent_v2, driver.cuLaunchKernel
         threads, shared = kernel.needs.threads, kernel.needs.local_bytes
 

@@ -15,14 +15,14 @@ from numgemm.dtypes import BFLOAT16, BY_NAME, NIBBLES, SUPPORTED, DType, integer
 from numgemm.errors import DeviceError
 from numgemm.gpu.cuda import driver
 from numgemm.gpu.cuda.compiler import numba_cuda
-from numgemm.gpu.kernel import Kernel, Start
+from numgemm.gpu.kernel import Kernel, Limits, Start
 from numgemm.gpu.site import ForeignArray, GpuSite, require_aligned
 from numgemm.host import check_tensor
 from numgemm.problems import Launch, Problem, Product
 from numgemm.site import Site
 from numgemm.strides import Shape, dense
 
-_HOPPER = (9, 0)
+HOPPER = (9, 0)
 
 
 class CudaArray(ForeignArray):
@@ -37,7 +37,11 @@ class CudaSite(GpuSite):
 
     def __init__(self, index: int) -> None:
         self.gpu = driver.device(index)
-        self.device, self.limits = f"cuda:{index}", self.gpu.limits
+        self.device = f"cuda:{index}"
+
+    @property
+    def limits(self) -> Limits:
+        return self.gpu.limits
 
     @abstractmethod
     def stream(self) -> int:
@@ -59,14 +63,14 @@ class CudaSite(GpuSite):
         self.gpu.read(target.ctypes.data, source.address, target.nbytes, self.stream())
 
     def prepare(self, problem: Problem) -> Launch:
-        if isinstance(problem, Product) and self.gpu.capability == _HOPPER:
+        if isinstance(problem, Product) and self.gpu.capability == HOPPER:
             launch = _hopper().prepare(self, problem)
             if launch is not None:
                 return launch
         return super().prepare(problem)
 
     def prepare_all(self, problem: Problem) -> None:
-        if isinstance(problem, Product) and self.gpu.capability == _HOPPER:
+        if isinstance(problem, Product) and self.gpu.capability == HOPPER:
             _hopper().prepare_all(self, problem)
         super().prepare_all(problem)
 
@@ -138,8 +142,9 @@ class NumbaSite(CudaSite):
 
     foreign = NIBBLES | {BFLOAT16}
 
-    def __init__(self, index: int, handle: int, owner: Any) -> None:
+    def __init__(self, index: int, handle: int, owner: Any, read_only: bool) -> None:
         super().__init__(index)
+        self.writable = not read_only
         self._handle, self._owner = handle, owner  # a packed matrix may outlive the stream's arrays
 
     def stream(self) -> int:
@@ -151,8 +156,8 @@ class NumbaSite(CudaSite):
         interface = value.__cuda_array_interface__
         if interface.get("mask") is not None:
             raise TypeError(f"{name} is a masked array, whose mask would be lost")
-        (address, read_only), shape = interface["data"], tuple(map(int, interface["shape"]))
-        if read_only and name == "out":
+        address, shape = interface["data"][0], tuple(map(int, interface["shape"]))
+        if name == "out" and not self.writable:
             raise ValueError(f"out, of shape {shape}, is read-only")
         dtype = _element_type(name, interface["typestr"])
         strides = tuple(map(int, interface.get("strides") or dense(shape, dtype.itemsize)))
@@ -172,7 +177,7 @@ class NumbaSite(CudaSite):
 
 
 class DriverSite(CudaSite):
-    """Where `device=` copies operands from elsewhere. With no library to speak for, it exports NumPy's arrays."""
+    """Where `device=` copies operands to. With no library to speak for, it exports NumPy's arrays."""
 
     def stream(self) -> int:
         return 0
@@ -224,9 +229,9 @@ def site_of(value: Any) -> Site:
     if type(value) is CudaArray:
         return value.site
     interface = value.__cuda_array_interface__
-    address = interface["data"][0]
+    address, read_only = interface["data"]
     index = driver.index_holding(address) if address else driver.current_index()
-    return _numba_site(index, interface.get("stream") or 0, getattr(value, "stream", None))
+    return _numba_site(index, interface.get("stream") or 0, getattr(value, "stream", None), read_only)
 
 
 def site_named(device: str, home: Site) -> Site:

@@ -1,1 +1,1 @@
-"""Intel GPUs, and Intel's OpenCL CPU device: numba-dpex compiles kernels to SPIR-V, and dpctl launches them."""
+"""Intel's GPUs and CPU device: numba-dpex compiles kernels to SPIR-V, and dpctl launches them."""

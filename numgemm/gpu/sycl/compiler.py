@@ -16,7 +16,7 @@ from numgemm.gpu.sycl.target import SyclTarget
 
 
 def compile_kernel(kernel: Kernel, queue: Any) -> tuple[str, bytes]:
-    """The entry's name and the module. It takes the block as an array of bytes, and the first group's index."""
+    """The entry's name and the module. It takes the block, as an array, and the first group's index."""
     runtime.dpctl()
     try:
         dpex = importlib.import_module("numba_dpex")

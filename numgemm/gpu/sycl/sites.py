@@ -25,7 +25,7 @@ from numgemm.strides import Shape
 # Without it, an Intel GPU may be 2.5 units in the last place off, and quantised values would differ.
 _BUILD_OPTIONS = "-cl-fp32-correctly-rounded-divide-sqrt"
 # The runtime counts threads in 32 bits.
-_MOST_THREADS = 2**31 - 1
+MOST_THREADS = 2**31 - 1
 
 
 class SyclArray(ForeignArray):
@@ -40,20 +40,30 @@ class SyclSite(GpuSite):
     A launch waits for its kernel, as each operation of these versions of dpnp and dpctl does.
     """
 
-    def __init__(self, queue: Any, library: str) -> None:
+    def __init__(self, queue: Any, library: str, writable: bool = True) -> None:
+        self.writable = writable
         self.queue, self._library, self._dpctl = queue, library, runtime.dpctl()
         device = queue.sycl_device
         self.device = _name(queue)
-        threads = min(device.max_work_group_size, device.max_work_item_sizes1d[0])
-        self.limits = Limits(device.max_compute_units, threads, device.local_mem_size, device.is_gpu)
-        self.has_float64 = device.has_aspect_fp64
         self._foreign = NIBBLES | {BFLOAT16} | (set() if device.has_aspect_fp16 else {FLOAT16})
+
+    @property
+    def limits(self) -> Limits:
+        device = self.queue.sycl_device
+        threads = min(device.max_work_group_size, device.max_work_item_sizes1d[0])
+        # An Intel GPU counts each of a core's 8 or 16 vector engines, and a group occupies a core.
+        units = max(device.max_compute_units // 8, 1) if device.is_gpu else device.max_compute_units
+        return Limits(units, threads, device.local_mem_size, device.is_gpu)
+
+    @property
+    def has_float64(self) -> bool:
+        return self.queue.sycl_device.has_aspect_fp64
 
     def view(self, name: str, value: Any) -> DeviceArray:
         if type(value) is SyclArray:
             return value.array
         array = _usm_array(value)
-        if name == "out" and not array.flags.writable:
+        if name == "out" and not self.writable:
             raise ValueError(f"out, of shape {array.shape}, is read-only")
         dtype = parse(f"the dtype of {name}", array.dtype)
         strides = tuple(dtype.itemsize * stride for stride in array.strides)
@@ -108,7 +118,7 @@ class SyclSite(GpuSite):
         queue, needs = self.queue, kernel.needs
         entry = cache.once((queue.sycl_context, queue.sycl_device, kernel), lambda: self._load(kernel))
         size, word = ctypes.c_longlong(needs.parameter_bytes), ctypes.c_longlong(1)
-        most = _MOST_THREADS // needs.threads
+        most = MOST_THREADS // needs.threads
 
         def start(groups: int, block: bytes) -> None:
             memory = self._dpctl.memory.MemoryUSMDevice(needs.parameter_bytes, queue=queue)
@@ -116,7 +126,12 @@ class SyclSite(GpuSite):
             # numba-dpex passes an array as its size, item size, data, shape and strides.
             for first in range(0, groups, most):
                 arguments = [size, word, memory, size, word, ctypes.c_longlong(first)]
-                queue.submit(entry, arguments, [min(groups - first, most) * needs.threads], [needs.threads])
+                try:
+                    queue.submit(
+                        entry, arguments, [min(groups - first, most) * needs.threads], [needs.threads]
+                    )
+                except self._dpctl.SyclKernelSubmitError as error:
+                    raise DeviceError(f"the driver of {self.device} refused to run a kernel") from error
 
         return start
 
@@ -190,8 +205,8 @@ _site = functools.lru_cache(maxsize=64)(SyclSite)
 def site_of(value: Any) -> Site:
     if type(value) is SyclArray:
         return value.site
-    library = "dpnp" if type(value).__module__.startswith("dpnp") else "dpctl"
-    return _site(_usm_array(value).sycl_queue, library)
+    array, library = _usm_array(value), "dpnp" if type(value).__module__.startswith("dpnp") else "dpctl"
+    return _site(array.sycl_queue, library, array.flags.writable)
 
 
 def site_named(device: Any, home: Site) -> Site:

@@ -1,0 +1,52 @@
+"""Calls that between them reach each family of portable kernels, in types of at most 32 bits."""
+
+import math
+
+import numgemm as ng
+from tests.gpu.recording import RecordingSite
+
+SHAPES = {
+    "large": (4096, 4096, 4096),
+    "small": (300, 64, 300),
+    "direct": (1, 512, 4096),
+    "split": (64, 8192, 64),
+}
+
+
+def _own(x):
+    return math.sin(x) * 0.1 if x > 0 else math.floor(x) % 3.0
+
+
+def _product(shape, a_type="float32", b_type="float32", **options):
+    m, k, n = SHAPES[shape]
+    return lambda site: ng.matmul(site.array((m, k), a_type), site.array((k, n), b_type), **options)
+
+
+def _layer(site):
+    a, b, scale = site.array((4096, 512), "uint8"), site.array((512, 4096), "int8"), site.array((4096,))
+    ng.matmul(a, b, a_zero_point=3, b_scale=scale, bias=scale, post_ops=["gelu"], out_dtype="int8")
+
+
+def _grouped(site):
+    b = ng.pack(ng.quantize(site.array((512, 4096)), "uint4", per="column", group_size=32))
+    ng.matmul(site.array((1, 512), "bfloat16"), b)
+
+
+FAMILIES = {
+    **{shape: _product(shape) for shape in SHAPES},
+    "halves": _product("small", "float16", "float16", post_ops=["swish", _own]),
+    "layer": _layer,
+    "grouped": _grouped,
+    "binary": lambda site: ng.binary(
+        "div", site.array((9,), "int8"), 3, x_scale=0.1, post_ops=["mish", "pow", _own]
+    ),
+    "sum": lambda site: ng.sum([site.array((9,), t) for t in ("float32", "bfloat16", "uint8")], [0.1, 2, 3]),
+    "reorder": lambda site: ng.reorder(site.array((2, 5, 3, 3)), "nChw8c"),
+}
+
+
+def kernels_of(call, limits):
+    site = RecordingSite(limits)
+    call(site)
+    assert site.kernels
+    return list(dict.fromkeys(site.kernels))

@@ -1,0 +1,131 @@
+"""Checks of each portable kernel at the sizes where its code paths meet.
+
+The shared suite takes whichever route its shapes choose. These force each one. A module runs them by
+importing them all and defining the fixture `gpu`.
+"""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import numgemm as ng
+from numgemm.gpu.routes import LARGE, NARROW, SMALL, WIDE, Route
+from tests import oracle
+from tests.gpu.devices import on_route
+from tests.harness import assert_same_bits, check_binary, check_matmul
+from tests.operands import factors, place, poisoned, random, scales
+from tests.specs import Accumulate, Binary, Packed, Quantized
+
+ROUTES = {
+    "large": Route(LARGE),
+    "small": Route(SMALL),
+    "wide": Route(WIDE),
+    "narrow": Route(NARROW),
+    "direct": Route(None),
+    "small-split": Route(SMALL, 3),
+    "direct-split": Route(None, 3),
+}
+# Whole vectors and steps; whole vectors and a ragged K; nothing whole; less than one step; no K at all.
+SHAPES = [(128, 256, 64), (132, 68, 44), (131, 67, 53), (1, 4, 3), (5, 3, 0), (4, 8, 1000)]
+
+
+def routes(*names):
+    return pytest.mark.parametrize("route", [pytest.param(ROUTES[name], id=name) for name in names or ROUTES])
+
+
+@routes()
+def test_every_order_and_alignment(gpu, route):
+    layouts = [*itertools.product(("C", "F"), repeat=2), ("padded", "C"), ("stepped", "reversed")]
+    with on_route(route):
+        for (m, n, k), (a_layout, b_layout) in itertools.product(SHAPES, layouts):
+            a, b = factors(m, n, k)
+            check_matmul(
+                gpu, place(a, a_layout), place(b, b_layout), out=poisoned((m, n), "float32", a_layout)
+            )
+
+
+@routes()
+def test_batches_that_broadcast(gpu, route):
+    with on_route(route):
+        # In the second, only every fourth matrix of `b` is aligned.
+        for b in (random((3, 1, 36, 40)), random((3, 1, 1441))[..., :1440].reshape(3, 1, 36, 40)):
+            check_matmul(gpu, random((2, 1, 5, 12, 36)), b)
+
+
+@routes("large", "direct-split")
+def test_the_epilogue_reads_operands_of_any_strides(gpu, route):
+    with on_route(route):
+        for m, n, k in SHAPES[:3]:
+            a, b = random((2, m, k), "uint8"), random((2, k, n), "int8")
+            for layout in ("C", "transposed"):
+                post_ops = [Binary("add", place(random((2, m, n), "float16"), layout)), Accumulate(0.5)]
+                terms = {"a_scale": scales((m, 1), 1e-3), "b_scale": scales(n), "bias": random(n)}
+                check_matmul(
+                    gpu, a, b, **terms, post_ops=post_ops, out=place(random((2, m, n), "int8"), layout)
+                )
+
+
+@routes("wide", "direct")
+@pytest.mark.parametrize("types", [("float64", "float16"), ("int64", "bool")], ids="-".join)
+def test_wide_and_narrow_types(gpu, route, types):
+    with on_route(route):
+        for (m, n, k), layout in itertools.product(SHAPES[:3], ("C", "F")):
+            check_matmul(gpu, *(place(x, layout) for x in factors(m, n, k, *types)))
+
+
+@routes("large", "direct-split")
+@pytest.mark.parametrize("packed", [False, True], ids=["plain", "packed"])
+def test_grouped_4_bit_weights(gpu, route, packed):
+    with on_route(route):
+        for (m, n, k), size in itertools.product([(8, 68, 136), (5, 67, 53)], (32, 6, 1)):
+            groups = (-(-k // size), n)
+            b = Quantized(random((k, n), "uint4"), scales(groups), random(groups, "uint8", limit=15), size)
+            check_matmul(gpu, random((m, k), "bfloat16"), Packed(b) if packed else b)
+
+
+@routes()
+def test_what_pads_a_step_cannot_reach_the_sums(gpu, route):
+    a, b = np.ones((9, 21), np.float32), np.ones((21, 9), np.float32)
+    a[0, -1], b[-1, 1] = np.inf, np.inf  # times a zero of the padding, these would give NaN
+    with on_route(route):
+        np.testing.assert_array_equal(gpu.call(ng.matmul, a, b), (a[:, :, None] * b).sum(axis=1))
+
+
+@routes("direct", "small-split")
+def test_sums_have_the_same_bits_each_time(gpu, route):
+    a, b = factors(7, 40, 5000)
+    with on_route(route):
+        first = gpu.call(ng.matmul, a, b)
+        for _ in range(5):
+            assert_same_bits(gpu.call(ng.matmul, a, b), first)
+
+
+@pytest.mark.parametrize(
+    "types", [("float32", "float32"), ("uint8", "float16"), ("float64", "bool")], ids="-".join
+)
+def test_runs_of_every_length_and_alignment(gpu, types):
+    for columns, layout in itertools.product((1, 3, 8, 13, 64), ("C", "F", "padded", "stepped", "reversed")):
+        x = place(random((3, 5, columns), types[0]), layout)
+        for y_shape in ((3, 5, columns), (5, 1), (columns,)):
+            check_binary(gpu, "add", x, random(y_shape, types[1]))
+
+
+@pytest.mark.parametrize("per", ["tensor", "row", "column"])
+def test_a_maximum_is_found_wherever_it_lies(gpu, per):
+    for shape, layout in itertools.product([(3, 5), (70, 33), (2, 4099), (2, 300, 8)], ("C", "F")):
+        for corner in (0, -1):
+            x = place(random(shape), layout)
+            x.flat[corner] = -50
+            scale = gpu.to_host(gpu.call(ng.quantize, x, per=per).scale)
+            axis = {"tensor": None, "row": -1, "column": -2}[per]
+            np.testing.assert_array_equal(scale, np.abs(x).max(axis, keepdims=bool(axis)) / np.float32(127))
+
+
+@pytest.mark.parametrize("dtype", ["int4", "uint4", "int8"])
+def test_packing_keeps_every_value(gpu, dtype):
+    for shape in [(1, 1), (2, 3), (33, 5), (64, 17), (0, 4), (4, 0)]:
+        b = random(shape, dtype)
+        packed = ng.pack(b, device=gpu.device)
+        assert_same_bits(gpu.to_host(packed.unpack()), b)
+        assert packed.nbytes <= shape[1] * (shape[0] * oracle.dtypes.bits(dtype) / 8 + 16)

@@ -1,0 +1,43 @@
+"""A site with no device, which notes the kernels that calls would launch."""
+
+import itertools
+
+import numpy as np
+
+from numgemm.gpu.cuda.sites import CudaArray
+from numgemm.gpu.site import GpuSite
+from tests.oracle import dtypes
+
+
+class RecordingSite(GpuSite):
+    device, limits = "recorder", None
+
+    def __init__(self, limits):
+        self.limits, self.kernels = limits, []
+        self._addresses = itertools.count(1 << 44, 1 << 44)
+
+    def array(self, shape, dtype="float32"):
+        return CudaArray(self, self.empty(shape, np.dtype(dtypes.dtype(dtype))))
+
+    def starter(self, kernel):
+        self.kernels.append(kernel)
+
+        def start(groups, block):
+            assert groups > 0 and len(block) >= kernel.needs.parameter_bytes
+
+        return start
+
+    def allocate(self, shape, dtype):
+        return next(self._addresses), None
+
+    def export(self, array):
+        return CudaArray(self, array)
+
+    def view(self, name, value):
+        return value.array
+
+    def read(self, target, source):
+        target.fill(0)
+
+    def write(self, target, source):
+        pass

@@ -1,0 +1,56 @@
+"""The choice of a portable kernel, which needs no device."""
+
+import hypothesis
+import pytest
+from hypothesis import strategies as st
+
+import numgemm as ng
+from numgemm import gathering, product
+from numgemm.gpu.kernel import Limits
+from tests.gpu.devices import H100, INTEL_GPU
+from tests.gpu.recording import RecordingSite
+
+SIZES = st.sampled_from([1, 2, 7, 9, 24, 25, 64, 100, 1000, 4096, 70001])
+LIMITS = st.sampled_from(
+    [H100, INTEL_GPU, Limits(4, 64, 16384), Limits(1, 48, 1024), Limits(2, 8192, 32768, is_gpu=False)]
+)
+TYPES = st.sampled_from(["float32", "float64", "int8"])
+
+
+def _problem(site, batch, m, k, n, dtype="float32"):
+    a, b = site.array((batch, m, k), dtype), site.array((batch, k, n), dtype)
+    return product.reduce(gathering.gather(a, b, gathering.Terms(), (), None, None)[1], None, None)[1]
+
+
+@pytest.mark.parametrize(
+    ("shape", "expected"),
+    [
+        ((1, 4096, 4096, 4096), "tiled 128x128"),
+        ((2048, 40, 64, 40), "tiled 64x64"),
+        ((1, 49, 4608, 512), "parts"),
+        ((1, 1, 4096, 4096), "direct"),
+        ((1, 2048, 256, 1), "direct"),
+        ((100_000, 4, 4, 4), "direct"),
+        ((1, 1, 10**8, 1), "parts"),
+    ],
+)
+def test_routes_of_typical_shapes(shape, expected):
+    site = RecordingSite(H100)
+    assert expected in site.prepare(_problem(site, *shape)).implementation
+
+
+@hypothesis.given(LIMITS, TYPES, SIZES, SIZES, SIZES, SIZES)
+def test_kernels_fit_the_device(limits, dtype, batch, m, k, n):
+    site = RecordingSite(limits)
+    ng.binary("add", ng.matmul(site.array((batch, m, k), dtype), site.array((k, n), dtype)), 1)
+    for kernel in site.kernels:
+        assert kernel.needs.threads <= limits.threads and kernel.needs.local_bytes <= limits.local_bytes
+
+
+@hypothesis.given(LIMITS, TYPES, SIZES, SIZES, SIZES, SIZES)
+def test_prepare_all_covers_every_shape(limits, dtype, batch, m, k, n):
+    site = RecordingSite(limits)
+    site.prepare_all(_problem(site, 1, 8, 8, 8, dtype))
+    compiled = set(site.kernels)
+    site.prepare(_problem(site, batch, m, k, n, dtype))
+    assert set(site.kernels) == compiled

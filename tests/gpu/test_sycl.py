@@ -1,0 +1,148 @@
+"""dpnp's and dpctl's arrays, queues, SPIR-V and failures."""
+
+import concurrent.futures
+import importlib
+import math
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import numgemm as ng
+from numgemm.gpu.sycl import runtime, sites
+from numgemm.gpu.sycl.compiler import compile_kernel
+from tests.gpu import devices
+from tests.gpu.families import FAMILIES, kernels_of
+from tests.harness import refused
+from tests.operands import factors, random
+
+ONES = np.ones((3, 3), np.float32)
+
+
+@pytest.fixture
+def dpnp(request):
+    devices.opened(request, "sycl")
+    return importlib.import_module("dpnp")
+
+
+@pytest.fixture
+def dpctl(dpnp):
+    return runtime.dpctl()
+
+
+def _declares_float64(module):
+    words, capability, float64 = np.frombuffer(module, "<u4")[5:], 2 << 16 | 17, 10
+    count = np.argmax(words[::2] != capability)  # the capabilities follow the header
+    assert count
+    return float64 in words[1 : 2 * count : 2]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_narrow_types_need_no_float64(dpctl, family):
+    for kernel in kernels_of(FAMILIES[family], devices.INTEL_GPU):
+        assert not _declares_float64(compile_kernel(kernel, dpctl.SyclQueue())[1])
+
+
+def test_float64_shows_in_spir_v(dpctl):
+    (kernel,) = kernels_of(lambda site: ng.binary("add", site.array((2,), "float64"), 1), devices.INTEL_GPU)
+    assert _declares_float64(compile_kernel(kernel, dpctl.SyclQueue())[1])
+
+
+def test_results_stay_in_their_library_and_on_their_queue(dpnp, dpctl):
+    queue, (a, b) = dpctl.SyclQueue(property="in_order"), factors(5, 6, 7)
+    for library, kind in ((dpnp, dpnp.ndarray), (dpctl.tensor, dpctl.tensor.usm_ndarray)):
+        result = ng.matmul(library.asarray(a, sycl_queue=queue), library.asarray(b, sycl_queue=queue))
+        assert type(result) is kind and result.sycl_queue == queue
+        np.testing.assert_allclose(library.asnumpy(result), a @ b, atol=1e-5)
+
+
+@pytest.mark.parametrize("usm_type", ["device", "shared", "host"])
+def test_views_are_read_and_written_in_place(dpnp, usm_type):
+    x = random((8, 10))
+    there = dpnp.asarray(x, usm_type=usm_type)
+    ng.binary("mul", there[5:1:-1, 1::2], 2, out=there[2:6, ::2])
+    x[2:6, ::2] = 2 * x[5:1:-1, 1::2]
+    np.testing.assert_array_equal(there.asnumpy(), x)
+    np.testing.assert_array_equal(ng.binary("add", there[3, 2:], 0, device="cpu").asnumpy(), x[3, 2:])
+
+
+def test_every_way_to_name_the_device(dpctl):
+    device = dpctl.select_default_device()
+    listed = [name for name in ng.devices() if name.startswith("sycl")]
+    assert f"sycl:{device.filter_string}" in listed
+    for name in ("sycl", "sycl:cpu", *listed, device, dpctl.SyclQueue(device)):
+        result = ng.matmul(ONES, ONES, device=name)
+        assert type(result) is np.ndarray and (result == 3).all()
+
+
+def test_types_that_dpnp_lacks_stay_on_the_device(dpnp):
+    x, w = factors(4, 9, 64)
+    quantized = ng.quantize(dpnp.asarray(w), "int4", per="column", group_size=16)
+    half = ng.binary("mul", dpnp.asarray(x), 1, out_dtype="bfloat16")
+    expected = np.asarray(half, np.float32) @ quantized.dequantize().asnumpy()
+    np.testing.assert_allclose(ng.matmul(half, quantized, out_dtype="float32").asnumpy(), expected, atol=1e-4)
+
+
+def test_a_queue_in_another_context_is_another_device(dpnp, dpctl):
+    device = dpctl.select_default_device()
+    private = dpnp.asarray(ONES, sycl_queue=dpctl.SyclQueue(dpctl.SyclContext([device]), device))
+    with refused(ValueError, "b", "context"):
+        ng.matmul(dpnp.asarray(ONES), private)
+    assert (ng.matmul(private, private).asnumpy() == 3).all()
+
+
+def test_more_threads_than_one_submission_holds(dpnp):
+    x = random(5000)
+    with devices.choosing_again() as patch:
+        patch.setattr(sites, "MOST_THREADS", 1000)
+        np.testing.assert_array_equal(ng.binary("add", dpnp.asarray(x), 1).asnumpy(), x + 1)
+
+
+def test_threads_may_share_a_queue(dpnp):
+    x = dpnp.asarray(ONES)
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        results = pool.map(lambda i: ng.matmul(x, x, bias=float(i)).asnumpy()[0, 0], range(100))
+        assert list(results) == list(range(3, 103))
+
+
+def test_each_failure_is_clear_and_the_next_call_works(dpnp):
+    x = dpnp.asarray(ONES)
+    with refused(ng.DeviceError, "sycl:level_zero:gpu:99"):
+        ng.matmul(ONES, ONES, device="sycl:level_zero:gpu:99")
+    with refused(ValueError, "b", "cpu"):
+        ng.matmul(x, ONES)
+    with refused(MemoryError, "bytes"):
+        ng.binary("add", dpnp.broadcast_to(x[0, 0], (2**25, 2**25)), 1)
+    out = dpnp.zeros_like(x)
+    ng.matmul(x, x, out=out)
+    out.get_array().flags.writable = False
+    with refused(ValueError, "out", "read-only"):
+        ng.matmul(x, x, out=out)
+    assert (ng.matmul(x, x).asnumpy() == 3).all()
+
+
+def test_a_device_without_float64_says_so(dpnp):
+    x, wide = dpnp.asarray(ONES), dpnp.asarray(ONES, dtype="int32")
+    with devices.choosing_again() as patch:
+        patch.setattr(sites.SyclSite, "has_float64", False)
+        for call in (
+            lambda: ng.matmul(ONES.astype("float64"), ONES, device="sycl"),
+            lambda: ng.matmul(wide, wide, a_scale=0.5, out_dtype="float32"),
+            lambda: ng.binary("div", wide, 2, out_dtype="float32"),
+        ):
+            with refused(ng.DeviceError, "float64"):
+                call()
+        result = ng.matmul(x, x, a_scale=0.1, post_ops=[lambda x: 0.1 * math.exp(x)])
+        np.testing.assert_allclose(result.asnumpy(), 0.1 * math.exp(0.3), rtol=1e-5)
+
+
+def test_a_new_process_needs_no_variables_and_reuses_spir_v(dpnp, tmp_path):
+    script = (
+        "import sys, numpy, numgemm; x = numpy.ones(3, 'f4');"
+        "print(numgemm.matmul(x, x, device='sycl'), 'numba_dpex' in sys.modules)"
+    )
+    environment = {"NUMBA_CACHE_DIR": str(tmp_path), "PYTHONPATH": os.pathsep.join(sys.path)}
+    runs = [subprocess.check_output([sys.executable, "-c", script], env=environment, text=True) for _ in "12"]
+    assert [run.split() for run in runs] == [["3.0", "True"], ["3.0", "False"]]
