@@ -77,7 +77,7 @@ def stack(size: int) -> Value:
     with builder().goto_entry_block():
         memory = builder().alloca(ir.ArrayType(ir.IntType(8), size))
         memory.align = 64
-    return Value(builder().ptrtoint(memory, _WORD), INT64)
+        return Value(builder().ptrtoint(memory, _WORD), INT64)
 
 
 def write_function(piece: Piece, module: ir.Module, name: str, processor_features: str) -> None:

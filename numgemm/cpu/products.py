@@ -24,13 +24,10 @@ from numgemm.cpu.sources import Source
 from numgemm.cpu.staging import Decode, Stage
 from numgemm.cpu.strips import Strip, lookahead_lines
 from numgemm.cpu.threads import CpuLaunch, round_up, worker
-from numgemm.cpu.tiny import TinyTask
+from numgemm.cpu.tiny import TINY_SCRATCH, TinyTask
 from numgemm.cpu.vectors import LINE, raw_type
 from numgemm.dtypes import FLOATS, NIBBLES, DType, bits, integer
 from numgemm.problems import OUT, A, B, Launch, Product
-
-# A task's small matrices should stay in the first-level cache from one width of vector to the next.
-_TINY_TASK_BYTES = 2**13
 
 
 class Plan(NamedTuple):
@@ -81,7 +78,8 @@ def choose(isa: InstructionSet, problem: Product) -> tuple[Route, bool]:
         return (Route.BLOCKED, False) if is_decoded else (Route.INNER, True)
     if not layout and not is_decoded:
         sizes = problem.m, problem.n, problem.k
-        return routes.choose_route(*sizes, is_dense(problem, A), is_dense(problem, B), limits(isa, problem))
+        rules = routes.rules(*sizes, is_dense(problem, A), is_dense(problem, B), limits(isa, problem))
+        return next((route, is_swapped) for holds, route, is_swapped in rules if holds)
     dot, source = _dot(isa, problem), layout.source if layout else None
     # The kernel reads a group's scales once, so a group must end where a step along K does.
     can_stream = (
@@ -132,12 +130,14 @@ def _in_memory(accumulator: DType) -> DType:
 
 
 def _divide_tiny(header: Header, problem: Product) -> Callable[[int], Header]:
-    row_bytes = (problem.k + problem.n) * header.sum_bytes
-    rows = min(problem.m, round_up(_TINY_TASK_BYTES // row_bytes, 4))
-    items = max(_TINY_TASK_BYTES // (rows * row_bytes), 1)
-    scratch = round_up(items * rows * problem.n * header.sum_bytes, LINE) + 8 * LINE if header.epilogue else 0
-    header = header._replace(task_items=items, task_rows=rows, scratch_bytes=scratch)
-    return lambda threads: header
+    def divide(threads: int) -> Header:
+        sizes = Tasks(math.prod(problem.batch), problem.m, problem.n)
+        items, rows, _ = routes.divide(sizes, Tasks(1, 4, problem.n), problem.n, 0, threads)
+        return header._replace(
+            task_items=items, task_rows=rows, scratch_bytes=TINY_SCRATCH * (header.epilogue != 0)
+        )
+
+    return divide
 
 
 @functools.cache

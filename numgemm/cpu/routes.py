@@ -6,9 +6,7 @@ The route and the depth of a block fix the order of summation, so neither depend
 from __future__ import annotations
 
 from enum import IntEnum
-from typing import NamedTuple
-
-from numba.extending import register_jitable
+from typing import Any, NamedTuple
 
 from numgemm.cpu.dots import Dot
 from numgemm.cpu.threads import round_up
@@ -38,24 +36,25 @@ def limits(dot: Dot) -> Limits:
     return Limits(2**14 if dot.group == 1 else 2**9, dot.unit.registers * 3 // 8, 6)
 
 
-@register_jitable
-def choose_route(
-    m: int, n: int, k: int, a_is_dense: tuple[bool, bool], b_is_dense: tuple[bool, bool], limits: Limits
-) -> tuple[Route, bool]:
-    """The route for plain operands, and whether it solves the transposed problem.
+def rules(
+    m: Any, n: Any, k: Any, a_is_dense: Any, b_is_dense: Any, limits: Any
+) -> list[tuple[Any, Route, bool]]:
+    """For plain operands: (condition, route, whether it solves the transposed problem). The first that holds wins.
 
-    `a_is_dense` is for the axes (M, K), and `b_is_dense` for (K, N).
+    `a_is_dense` is for the axes (M, K), and `b_is_dense` for (K, N). The arguments are Python's
+    numbers, or the run-time values of a call from `@njit`.
     """
-    products = limits.tiny_products if b_is_dense[1] else limits.tiny_products // 32
-    if k <= 32 and n <= 32 and (m * n * k <= products or n * k <= 32):
-        return Route.TINY, False
-    is_swapped = n < m
-    rows, along_k, along_n = (n, a_is_dense[1], a_is_dense[0]) if is_swapped else (m, *b_is_dense)
-    if rows <= limits.inner_rows and along_k and k >= 8 * rows:
-        return Route.INNER, is_swapped
-    if rows <= limits.stream_rows and along_n:
-        return Route.STREAM, is_swapped
-    return Route.BLOCKED, False
+    products = m * n * k
+    is_little = (n * k <= 32) | (32 * products <= limits.tiny_products)
+    is_little |= b_is_dense[1] & (products <= limits.tiny_products)
+    return [
+        ((k <= 32) & (n <= 32) & is_little, Route.TINY, False),
+        ((m <= n) & (m <= limits.inner_rows) & b_is_dense[0] & (k >= 8 * m), Route.INNER, False),
+        ((n < m) & (n <= limits.inner_rows) & a_is_dense[1] & (k >= 8 * n), Route.INNER, True),
+        ((m <= n) & (m <= limits.stream_rows) & b_is_dense[1], Route.STREAM, False),
+        ((n < m) & (n <= limits.stream_rows) & a_is_dense[0], Route.STREAM, True),
+        (k >= 0, Route.BLOCKED, False),
+    ]
 
 
 def even_blocks(size: int, most: int, unit: int) -> int:

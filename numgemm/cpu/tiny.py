@@ -10,13 +10,18 @@ from dataclasses import dataclass
 
 from numgemm.codegen.control import Variable, load, loop, repeat_while, store, when
 from numgemm.codegen.convert import cast
-from numgemm.codegen.values import Value, constant, multiply_add, select
+from numgemm.codegen.values import Value, constant, maximum, multiply_add, select
 from numgemm.cpu.job import BATCH, COLUMNS, ROWS, Frame
 from numgemm.cpu.native import Piece, call
+from numgemm.cpu.vectors import blocks
 from numgemm.dtypes import DType
 from numgemm.problems import OUT, A, B
 
 _TILE_ROWS = 4
+
+# A chunk of `a` and its sums stay in the first-level cache from one width of vector to the next.
+_CHUNK_BYTES = 2**13
+TINY_SCRATCH = _CHUNK_BYTES + 512  # an epilogue reads whole vectors
 
 
 class _Matrices:
@@ -34,8 +39,22 @@ class TinyTask(Piece):
     total: DType
 
     def emit(self, at: Value, items: Value, row: Value, rows: Value, column: Value, columns: Value) -> None:
-        frame, size = Frame(at), self.total.itemsize
-        job, depth = frame.job, frame.job.k
+        frame = Frame(at)
+        rows_at_once = (
+            constant(_CHUNK_BYTES)
+            // ((frame.job.k + columns) * self.total.itemsize)
+            // _TILE_ROWS
+            * _TILE_ROWS
+        )
+        for _, count in blocks(0, items, maximum(rows_at_once // rows, 1)):
+            for first, height in blocks(row, row + rows, rows_at_once):
+                self._chunk(frame, count, first, height, column, columns)
+            frame.advance(BATCH, count)
+
+    def _chunk(
+        self, frame: Frame, items: Value, row: Value, rows: Value, column: Value, columns: Value
+    ) -> None:
+        job, depth, size = frame.job, frame.job.k, self.total.itemsize
         corners = {
             A: frame.element(A, row, 0),
             B: frame.element(B, 0, column),
@@ -60,7 +79,17 @@ class TinyTask(Piece):
                 j.value += width
         with when(job.epilogue != 0):
             for item in frame.items(items):
-                call(job.epilogue, at, row, rows, column, columns, frame.scratch + item * rows * pitch, pitch)
+                call(
+                    job.epilogue,
+                    frame.address,
+                    row,
+                    rows,
+                    column,
+                    columns,
+                    frame.scratch + item * rows * pitch,
+                    pitch,
+                )
+            frame.advance(BATCH, -items)
 
     def _tile(
         self,

@@ -1,0 +1,176 @@
+"""Serves `matmul` to compiled callers, with no Python on the way once a kind of call has been seen.
+
+A caller asks `state_for` once, and then calls the address in the state's first word with the
+state, four `jitted.Stack`s (out, a, b, bias) and the place of a status. Callers are cached on
+disk across releases, so that much must never change.
+
+Calls that take one route through one layout share a header, which fits any sizes. Python makes it
+when it is first needed.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import struct
+from dataclasses import dataclass
+
+import numpy as np
+from llvmlite import ir
+
+from numgemm import jitted, product, product_types
+from numgemm.codegen.control import Variable, load, store, when
+from numgemm.codegen.convert import cast
+from numgemm.codegen.values import Value, constant, select
+from numgemm.cpu import isa, native, products, routes
+from numgemm.cpu.job import HEADER_BYTES, WORD, Header, Job, Words, write_job
+from numgemm.cpu.native import Piece, call, stack, target
+from numgemm.cpu.routes import Limits, Route
+from numgemm.cpu.scheduler import Entry
+from numgemm.cpu.vectors import LINE, ceiling
+from numgemm.dtypes import BY_NAME, INT64, UINT8, DType
+from numgemm.operands import Operand, dense_operand
+from numgemm.problems import OUT, A, B, Product
+
+_BIAS, _SLOTS, _STACK_WORDS = 3, 4, 8
+
+# The words of a state. The headers follow, at the index of their kind.
+_DISPATCH, _ENTRY, _LEARN, _CODE, _GREATEST_K, _REFUSES_DEEPER, _LIMITS = range(7)
+_HEADERS = _LIMITS + len(Limits._fields)
+
+# The bits of a kind: which axes of out, a and b are dense, whether K is past the greatest, and the rule.
+_DEEP, _RULE, _KINDS = 6, 7, 1 << 10
+
+_LARGE = 2**20
+
+Types = tuple[DType, DType, DType | None, DType | None]
+
+
+def _reduce(types: Types, k: int) -> tuple[Operand, Product]:
+    a, b, bias, out = types
+    factors = (product.Factor(dense_operand(*x)) for x in ((A, a, (2, k)), (B, b, (k, 2))))
+    bias_operand = None if bias is None else dense_operand(_BIAS, bias, (2, 2))
+    request = product.Request(next(factors), next(factors), product_types.accumulator(a, b, k), bias_operand)
+    return product.reduce(request, None, out)
+
+
+def describe_types(*types: DType | None) -> tuple[int, DType]:
+    """The number that stands for the types of a, b, bias and out, and the type of the result."""
+    letters = "".join("--" if dtype is None else dtype.str[1:] for dtype in types)
+    return int.from_bytes(letters.encode()), _reduce(types, 2)[0].dtype  # type: ignore[arg-type]
+
+
+def _types(code: int) -> Types:
+    letters = code.to_bytes(8).decode()
+    pairs = [letters[i : i + 2] for i in range(0, 8, 2)]
+    return tuple(None if pair == "--" else BY_NAME[np.dtype(pair).name] for pair in pairs)  # type: ignore[return-value]
+
+
+_kept: list[object] = []  # what native code holds the addresses of
+
+
+def _keep(content: bytes) -> int:
+    _kept.append(buffer := ctypes.create_string_buffer(content))
+    return ctypes.addressof(buffer)
+
+
+@functools.cache
+def state_for(code: int) -> int:
+    types = _types(code)
+    (result, problem), deep_result = _reduce(types, 2), _reduce(types, 2**33)[0]
+    greatest = 0
+    for bit in reversed(range(62)):
+        if product_types.accumulator(*types[:2], greatest | 1 << bit) == problem.accumulator:
+            greatest |= 1 << bit
+    pieces = Dispatch(isa.PORTABLE), Entry(isa.PORTABLE, from_tuple=False)
+    learn = ctypes.cast(_learn, ctypes.c_void_p).value
+    words = *map(native.address, pieces), learn, code, greatest, deep_result.dtype != result.dtype
+    return _keep(
+        struct.pack(f"={_HEADERS}q{_KINDS * WORD}x", *words, *products.limits(isa.current(), problem))
+    )
+
+
+@ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.POINTER(ctypes.c_int64))
+def _learn(code: int, kind: int, place: ctypes._Pointer[ctypes.c_int64]) -> None:
+    problem = _reduce(_types(code), 2**33 if kind >> _DEEP & 1 else 2)[1]
+    limits = products.limits(isa.current(), problem)
+    _, route, is_swapped = routes.rules(0, 0, 0, (False, False), (False, False), limits)[kind >> _RULE]
+    few = {Route.INNER: limits.inner_rows, Route.STREAM: limits.stream_rows}.get(route, _LARGE)
+    m, n = (_LARGE, few) if is_swapped else (few, _LARGE)
+    strides = tuple(
+        tuple(dtype.itemsize if kind >> (2 * slot + axis) & 1 else _LARGE for axis in (0, 1))
+        for slot, dtype in enumerate(problem.dtypes)
+    )
+    example = problem._replace(m=m, n=n, k=_LARGE, strides=strides)
+    header = products.plan(isa.current(), example, route, is_swapped, any_size=True).divide(1)
+    place[0] = _keep(write_job(header._replace(slots=_SLOTS, task_items=2**40), b""))
+
+
+@dataclass(frozen=True)
+class Dispatch(Piece):
+    def emit(self, state_address: Value, stacks: Value, status: Value) -> None:
+        state, x = (
+            Words(state_address),
+            [Words(stacks + slot * _STACK_WORDS * WORD) for slot in range(_SLOTS)],
+        )
+        items, m, n, k = x[OUT][1], x[OUT][2], x[OUT][3], x[A][3]
+        strides = [[operand[4 + axis] for axis in range(3)] for operand in x]
+        # A batch that shares one b is more rows of one product.
+        folds = strides[B][0] == 0
+        for slot in (OUT, A, _BIAS):
+            folds &= (m == 1) | (strides[slot][0] == m * strides[slot][1])
+        for slot in (OUT, A, _BIAS):
+            strides[slot][1] = select(folds & (m == 1), *strides[slot][:2])
+        items, m = select(folds, 1, items), select(folds, items * m, m)
+
+        dense = [
+            [(strides[slot][1 + axis] == x[slot][7]) | (size == 1) for axis, size in enumerate(sizes)]
+            for slot, sizes in enumerate([(m, n), (m, k), (k, n)])
+        ]
+        limits = Limits(*(state[i] for i in range(_LIMITS, _HEADERS)))  # type: ignore[arg-type]
+        rule, is_deep = constant(0), k > state[_GREATEST_K]
+        for index, (holds, _, _) in reversed(
+            list(enumerate(routes.rules(m, n, k, dense[A], dense[B], limits)))
+        ):
+            rule = select(holds, index, rule)
+        kind = rule << _RULE
+        for bit, flag in enumerate([*dense[OUT], *dense[A], *dense[B], is_deep]):
+            kind |= cast(flag, INT64) << bit
+
+        result = Variable(select(is_deep & (state[_REFUSES_DEEPER] != 0), jitted.TOO_DEEP, jitted.DONE))
+        with when((result.value == jitted.DONE) & (items * m * n > 0)):
+            with when(state[_HEADERS + kind] == 0, likely=False):
+                call(state[_LEARN], state[_CODE], kind, state_address + (_HEADERS + kind) * WORD)
+            result.value = constant(jitted.FAILED)
+            with when(state[_HEADERS + kind] != 0):
+                job = _fill_job(state[_HEADERS + kind], (items, m, n), k, strides)
+                _run(state[_ENTRY], job, [operand[0] for operand in x], result)
+        store(status, result.value)
+
+
+def _fill_job(header: Value, sizes: tuple[Value, Value, Value], k: Value, strides: list[list[Value]]) -> Job:
+    job = Job(stack(HEADER_BYTES + 3 * (_SLOTS + 1) * WORD))
+    store(job.words.address, load(header, UINT8, HEADER_BYTES))
+    job.words[Header._fields.index("k")] = k
+    batch, rows, columns = ([size, *(s[axis] for s in strides)] for axis, size in enumerate(sizes))
+    is_swapped, records = job.a_slot == B, Words(job.words.address + HEADER_BYTES)
+    for index in range(_SLOTS + 1):
+        records[index] = select(is_swapped, rows[index], columns[index])
+        records[index + _SLOTS + 1] = select(is_swapped, columns[index], rows[index])
+        records[index + 2 * (_SLOTS + 1)] = batch[index]
+    return job
+
+
+def _run(entry: Value, job: Job, addresses: list[Value], result: Variable) -> None:
+    table, size, memory = Words(stack(_SLOTS * WORD)), job.scratch_bytes, Variable(0)
+    for slot, address in enumerate(addresses):
+        table[slot] = address
+    emitter, bytes_ = target(), ir.IntType(8).as_pointer()
+    with when(size != 0):
+        memory.value = size.like(
+            emitter.builder.ptrtoint(emitter.call("malloc", bytes_, (size + LINE).ir), size.ir.type)
+        )
+    with when((size == 0) | (memory.value != 0)):
+        call(entry, job.words.address, table.address, 0, ceiling(memory.value, LINE) * LINE, 1, 0)
+        emitter.call("free", ir.VoidType(), emitter.builder.inttoptr(memory.value.ir, bytes_))
+        result.value = constant(jitted.DONE)
