@@ -1,6 +1,7 @@
 """numgemm beside its peers. A ratio is the fastest peer's time over numgemm's: above 1 is a win."""
 
 import argparse
+import faulthandler
 import os
 import re
 import sys
@@ -48,6 +49,7 @@ def set_environment(isa: str | None) -> None:
 
 
 def main() -> None:
+    faulthandler.enable()
     options = parse_options()
     set_environment(options.isa)
     from . import plot, report, runner
