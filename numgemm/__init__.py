@@ -1,5 +1,6 @@
 """Fast, exact, fused matrix products and elementwise operations on CPUs and GPUs."""
 
+from numgemm import cpu, jitted  # noqa: F401 (they register the fork hook and the @njit overload)
 from numgemm.api import binary, matmul, sum
 from numgemm.blas import gemm
 from numgemm.blocked import BlockedArray, reorder

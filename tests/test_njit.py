@@ -1,0 +1,95 @@
+"""`matmul` inside `@numba.njit`. tests/process covers `cache=True`."""
+
+import numba
+import numpy as np
+import pytest
+
+import numgemm as ng
+from tests import oracle
+from tests.harness import tiers, untouched
+from tests.operands import factors, full, place, poisoned, random
+
+
+@numba.njit
+def product(a, b):
+    return ng.matmul(a, b)
+
+
+@numba.njit
+def layer(a, b, bias, out):
+    return ng.matmul(a, b, bias=bias, out=out)
+
+
+def test_integers_and_batches():
+    p = np.array([[1, 2], [3, 4]])
+    assert product(p, p).tolist() == [[7, 10], [15, 22]]
+    np.testing.assert_array_equal(product(np.ones((2, 1, 3)), np.ones((3, 2))), np.full((2, 1, 2), 3.0))
+
+
+@pytest.mark.parametrize(
+    ("a_type", "b_type"),
+    tiers(
+        [("float32", "float32"), ("uint8", "int8")],
+        exhaustive=[("bool", "bool"), ("int16", "float32"), ("int32", "int32")],
+    ),
+)
+def test_types_and_sizes(a_type, b_type):
+    for m, n, k in [(4, 4, 4), (3, 5, 7), (1, 131, 70), (131, 2, 70), (150, 131, 700), (0, 3, 3), (3, 3, 0)]:
+        a, b = factors(m, n, k, a_type, b_type)
+        oracle.matmul(a, b).check(product(a, b))
+
+
+def test_a_long_sum_of_bytes_is_exact_or_refused():
+    a, b = full((1, 140_000), 255, "uint8"), full((140_000, 1), -128, "int8")
+    assert layer(a, b, None, np.zeros((1, 1), np.int64)).item() == -255 * 128 * 140_000
+    try:
+        assert product(a, b).item() == -255 * 128 * 140_000
+    except ValueError as error:  # a compiled caller's result type cannot depend on K
+        assert "out" in str(error)
+
+
+@pytest.mark.parametrize(
+    ("a_shape", "b_shape"),
+    tiers(
+        [((9,), (9,)), ((9,), (3, 9, 5)), ((1, 4, 9), (3, 9, 5))],
+        exhaustive=[((9,), (9, 5)), ((4, 9), (9,)), ((3, 4, 9), (9,)), ((4, 9), (3, 9, 5))],
+    ),
+    ids=str,
+)
+def test_ranks(a_shape, b_shape):
+    a, b = random(a_shape), random(b_shape)
+    oracle.matmul(a, b).check(product(a, b))
+
+
+def test_bias_out_strides_and_overlap():
+    for n in (4, 90):
+        a, b, bias = (place(random(shape), "stepped") for shape in [(n, n), (n, n), n])
+        for out in (poisoned((n, n), "float32", "reversed"), a, b.T):
+            expected = oracle.matmul(a, b, bias=bias)
+            with untouched([a, b, bias, out], but=out):
+                layer(a, b, bias, out)
+            expected.check(out)
+
+
+def test_bad_shapes_are_refused():
+    a, b, bias, out = (place(random(shape), "stepped") for shape in [(3, 4), (4, 5), 5, (3, 5)])
+    overlapping = np.lib.stride_tricks.as_strided(out, (3, 5), (4, 4))
+    for arguments in [
+        (a, b[:3], bias, out),
+        (a, b, bias[:4], out),
+        (a, b, bias, out[:2]),
+        (a, b, bias, overlapping),
+    ]:
+        with untouched([out]), pytest.raises(ValueError):
+            layer(*arguments)
+
+
+def test_inside_prange():
+    @numba.njit(parallel=True)
+    def products(a, b, out):
+        for i in numba.prange(len(a)):
+            ng.matmul(a[i], b[i], out=out[i])
+
+    a, b, out = random((12, 150, 140)), random((12, 140, 130)), poisoned((12, 150, 130), "float32")
+    products(a, b, out)
+    oracle.matmul(a, b).check(out)
