@@ -1,12 +1,13 @@
 """The direct product, for skinny and for small matrices, whose elements are used too seldom to stage.
 
-A team of threads sums one small block of the result straight from global memory. Its members take
+A team of threads sums one small patch of the result straight from global memory. Its members take
 turns along K and then add up their sums; for a stack of small matrices, a team is one thread.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from numgemm.codegen.control import Variable, loop, repeat_while, when
 from numgemm.codegen.convert import cast
@@ -19,53 +20,62 @@ from numgemm.gpu.runs import Run, assign
 from numgemm.problems import OUT
 
 
+class Patch(NamedTuple):
+    """A step reads `depth` elements of each line. Only a cube can read a factor across its lines too."""
+
+    rows: int
+    columns: int
+    depth: int
+
+    @property
+    def lanes(self) -> int:
+        return self.depth
+
+
 @dataclass(frozen=True)
 class DirectKernel(Kernel):
-    """A block has `rows` rows, which is 1 or `lanes`, and `lanes` columns. `threads` is a power of two."""
-
     arithmetic: Arithmetic
-    rows: int
-    lanes: int
-    threads: int
+    patch: Patch
+    threads: int  # a power of two
 
     @property
     def needs(self) -> Needs:
-        formulas, sums = self.arithmetic.formulas, self.threads * self.rows * self.lanes
+        formulas, sums = self.arithmetic.formulas, self.threads * self.patch.rows * self.patch.columns
         size = self.arithmetic.block.size(formulas)
-        return Needs(self.threads, size, formulas, sums * self.arithmetic.accumulator.itemsize)
+        return Needs(self.threads, size, formulas, sums * self.arithmetic.accumulator.itemsize, resident=2)
 
     def emit(self, gpu: GpuTarget) -> None:
-        work, lanes, thread = Work(gpu, self.arithmetic), self.lanes, gpu.thread()
+        work, (rows, columns, depth), thread = Work(gpu, self.arithmetic), self.patch, gpu.thread()
         shift = cast(work.fields.team_shift, INT32)
         members, teams = constant(1, INT32) << shift, constant(self.threads, INT32) >> shift
-        # Neighbouring threads follow the larger factor's memory: along K, or from block to block.
-        interleaved = work.fields.teams_interleave != 0
+        # Neighbouring threads follow the larger factor's memory: along K, or from patch to patch.
+        interleaved = work.fields.interleaved != 0
         member = select(interleaved, thread // teams, thread & (members - 1))
         team = select(interleaved, thread & (teams - 1), thread >> shift)
-        block = gpu.group() * cast(teams, INT64) + cast(team, INT64)
-        rest, across = divide(minimum(block, work.fields.blocks - 1), ceil_div(work.n, lanes))
-        outer, down = divide(rest, ceil_div(work.m, self.rows))
-        top, left = down * self.rows, across * lanes
+        patch = gpu.group() * cast(teams, INT64) + cast(team, INT64)
+        rest, across = divide(minimum(patch, work.fields.patches - 1), ceil_div(work.n, columns))
+        outer, down = divide(rest, ceil_div(work.m, rows))
+        top, left = down * rows, across * columns
         a, b, start, stop = work.inputs(outer)
-        sums = Sums(self.rows, lanes, self.arithmetic.accumulator)
+        sums = Sums(rows, columns, self.arithmetic.accumulator)
 
         def sweep(first: Value, last: Value, depth: int) -> None:
             for k in loop(first + cast(member, INT64) * depth, last, cast(members, INT64) * depth):
-                patches = _Patch(a, top, self.rows, k, depth), _Patch(b, left, lanes, k, depth)
-                sums.add_outer_products(zip(*(patch.by_k() for patch in patches), strict=True))
+                slabs = _Slab(a, top, rows, k, depth), _Slab(b, left, columns, k, depth)
+                sums.add_outer_products(zip(*(slab.by_k() for slab in slabs), strict=True))
 
-        if lanes > 1:
-            middle = select(work.has_vectors(a, b, lanes), stop - (stop - start) % lanes, start)
-            sweep(start, middle, lanes)
+        if depth > 1:
+            middle = select(work.has_vectors(a, b, depth), stop - (stop - start) % depth, start)
+            sweep(start, middle, depth)
             start = middle
         sweep(start, stop, 1)
         self._add_up(gpu, sums, member, members, select(interleaved, teams, 1))
 
-        with when((member == 0) & (block < work.fields.blocks)):
+        with when((member == 0) & (patch < work.fields.patches)):
             matrices = work.outputs(outer)
-            for row in loop(constant(0, INT32), cast(minimum(work.m - top, self.rows), INT32)):
-                place = Run(work.arguments, matrices, top + cast(row, INT64), left, lanes)
-                place.store(OUT, place.evaluate(self.arithmetic.epilogue, sums.run(row, lanes)))
+            for row in loop(constant(0, INT32), cast(minimum(work.m - top, rows), INT32)):
+                place = Run(work.arguments, matrices, top + cast(row, INT64), left, columns)
+                place.store(OUT, place.evaluate(self.arithmetic.epilogue, sums.run(row, columns)))
 
     def _add_up(self, gpu: GpuTarget, sums: Sums, member: Value, members: Value, spacing: Value) -> None:
         """Leave the team's total with its first member. Each of the others writes once, to its own place."""
@@ -85,7 +95,7 @@ class DirectKernel(Kernel):
             half.value >>= 1
 
 
-class _Patch:
+class _Slab:
     """`depth` elements of each of a few lines. Making it starts the loads; `by_k` waits for them."""
 
     def __init__(self, factor: Factor, first: Value, count: int, k: Value, depth: int) -> None:

@@ -7,20 +7,20 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from numgemm.codegen.control import Variable, branch, loop, when
+from numgemm.codegen.control import Variable, branch, choose, loop, when
 from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value, constant, maximum
 from numgemm.dtypes import INT64, UINT32, DType
 from numgemm.formula import Formula, loaded_slots
-from numgemm.gpu.arguments import COLUMNS, ROWS, USUAL_AXES, Arguments, Block, KernelLaunch, ceil_div, divide
+from numgemm.gpu.arguments import COLUMNS, ROWS, USUAL_AXES, Arguments, Block, KernelLaunch, ceil_div
 from numgemm.gpu.kernel import GpuTarget, Kernel, Limits, Needs
-from numgemm.gpu.runs import Run, assign, load_element
+from numgemm.gpu.runs import VECTOR_BYTES, Run, assign, load_element
 from numgemm.problems import OUT, Elementwise
 
 if TYPE_CHECKING:
     from numgemm.gpu.site import GpuSite
 
-THREADS = 256
+THREADS = 128
 
 # The runs that a thread reduces before it touches the shared maximum.
 _RUNS_PER_MAXIMUM = 16
@@ -47,8 +47,8 @@ class ElementwiseKernel(Kernel):
     def emit(self, gpu: GpuTarget) -> None:
         arguments = Arguments(gpu, self.block)
         across, down = arguments.fields()
-        rest, run = divide(gpu.group() * self.threads + cast(gpu.thread(), INT64), across)
-        rest, row = divide(rest, down)
+        rest, run = _split(gpu.group() * self.threads + cast(gpu.thread(), INT64), across)
+        rest, row = _split(rest, down)
         matrices, excess = arguments.locate(rest, [OUT, *loaded_slots(self.formula)])
         with when(excess == 0):
             first = Run(arguments, matrices, row, run * self.lanes, self.lanes)
@@ -65,22 +65,30 @@ class ElementwiseKernel(Kernel):
             found = [peak.value for peak in peaks]
             branch(
                 arguments.stride(OUT, COLUMNS) == 0,
-                lambda: _raise(gpu, first.address(OUT, 0), functools.reduce(maximum, found)),
-                lambda: [_raise(gpu, first.address(OUT, lane), peak) for lane, peak in enumerate(found)],
+                lambda: _raise(gpu, first, [functools.reduce(maximum, found)]),
+                lambda: _raise(gpu, first, found),
             )
 
 
-def _raise(gpu: GpuTarget, address: Value, peak: Value) -> None:
-    # The maximum only grows, so a stale read is safe, and it spares most threads the contended atomic.
-    with when(peak > load_element(address, UINT32)):
-        gpu.atomic_maximum(address, peak)
+def _split(index: Value, size: Value) -> tuple[Value, Value]:
+    """A dense array is one row, and its threads are spared the division."""
+    quotient = choose(index < size, lambda: constant(0), lambda: index // size)
+    return quotient, index - quotient * size
+
+
+def _raise(gpu: GpuTarget, run: Run, peaks: list[Value]) -> None:
+    for lane, peak in enumerate(peaks):
+        address = run.address(OUT, lane)
+        # A maximum only grows, so a stale read is safe, and it spares most threads the contended atomic.
+        with when(peak > load_element(address, UINT32)):
+            gpu.atomic_maximum(address, peak)
 
 
 def _lanes(dtypes: tuple[DType, ...], formula: Formula, limits: Limits) -> int:
     if not limits.is_gpu:
         return 1  # a processor's compiler makes vectors of neighbouring threads
     widest = max(dtype.itemsize for dtype in dtypes)
-    return 2 if widest == 8 or len(formula) > _LONG_FORMULA else 4 if widest == 4 else 8
+    return 2 if len(formula) > _LONG_FORMULA else VECTOR_BYTES // widest
 
 
 def kernel_for(problem: Elementwise, limits: Limits) -> ElementwiseKernel:

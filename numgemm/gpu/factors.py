@@ -34,10 +34,10 @@ class Fields(NamedTuple):
     vectors: Any  # whether the strides and sizes let both factors be read in whole runs
     share: Any  # the part of K that a group sums; the shares are an axis outside all others
     share_stride: Any  # in the result
-    # For the direct kernel: each block of the result has a team of 2**team_shift threads.
-    blocks: Any = 0
+    # For the direct kernel: each patch of the result has a team of 2**team_shift threads.
+    patches: Any = 0
     team_shift: Any = 0
-    teams_interleave: Any = 0
+    interleaved: Any = 0  # whether neighbouring threads belong to different teams
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,7 @@ class Limits(NamedTuple):
     units: int  # multiprocessors, or compute units
     threads: int  # in a group
     local_bytes: int  # for a group
+    registers: int = 255  # 32-bit words for a thread
     is_gpu: bool = True
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from numgemm import engine
 from numgemm.arrays import DeviceArray, HostArray
 from numgemm.dtypes import DType
-from numgemm.gpu import elementwise, packing, routes
+from numgemm.gpu import elementwise, packing, products
 from numgemm.gpu.kernel import Kernel, Limits, Start
 from numgemm.problems import Elementwise, Launch, Problem
 from numgemm.site import Site
@@ -68,13 +68,13 @@ class GpuSite(Site):
     def prepare(self, problem: Problem) -> Launch:
         if isinstance(problem, Elementwise):
             return elementwise.prepare(self, problem)
-        return routes.prepare(self, problem)
+        return products.prepare(self, problem)
 
     def prepare_all(self, problem: Problem) -> None:
         if isinstance(problem, Elementwise):
             elementwise.prepare(self, problem)  # one kernel serves every shape and alignment
         else:
-            routes.prepare_all(self, problem)
+            products.prepare_all(self, problem)
 
     def pack(self, b: Any) -> tuple[DeviceArray, Hashable]:
         return packing.pack(self, b), packing.K_MAJOR

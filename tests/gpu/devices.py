@@ -10,7 +10,7 @@ from numgemm.gpu.kernel import Limits
 from tests import backends
 
 H100 = Limits(units=132, threads=1024, local_bytes=227 * 1024)
-INTEL_GPU = Limits(units=12, threads=256, local_bytes=64 * 1024)
+INTEL_GPU = Limits(units=12, threads=256, local_bytes=64 * 1024, registers=128)
 
 
 def opened(request, name):

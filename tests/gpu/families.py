@@ -8,6 +8,7 @@ from tests.gpu.recording import RecordingSite
 SHAPES = {
     "large": (4096, 4096, 4096),
     "small": (300, 64, 300),
+    "thin": (30, 100, 4096),
     "direct": (1, 512, 4096),
     "split": (64, 8192, 64),
 }

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import numgemm as ng
-from numgemm.gpu.routes import LARGE, NARROW, SMALL, WIDE, Route
+from numgemm.gpu.routes import LARGE, NARROW, SMALL, SQUARE, THIN, TOKEN, WIDE, Route
 from tests import oracle
 from tests.gpu.devices import on_route
 from tests.harness import assert_same_bits, check_binary, check_matmul
@@ -20,11 +20,12 @@ from tests.specs import Accumulate, Binary, Packed, Quantized
 ROUTES = {
     "large": Route(LARGE),
     "small": Route(SMALL),
+    "thin": Route(THIN),
     "wide": Route(WIDE),
     "narrow": Route(NARROW),
-    "direct": Route(None),
+    "direct": Route(SQUARE),
     "small-split": Route(SMALL, 3),
-    "direct-split": Route(None, 3),
+    "direct-split": Route(SQUARE, 3),
 }
 # Whole vectors and steps; whole vectors and a ragged K; nothing whole; less than one step; no K at all.
 SHAPES = [(128, 256, 64), (132, 68, 44), (131, 67, 53), (1, 4, 3), (5, 3, 0), (4, 8, 1000)]
@@ -82,6 +83,16 @@ def test_grouped_4_bit_weights(gpu, route, packed):
             groups = (-(-k // size), n)
             b = Quantized(random((k, n), "uint4"), scales(groups), random(groups, "uint8", limit=15), size)
             check_matmul(gpu, random((m, k), "bfloat16"), Packed(b) if packed else b)
+
+
+@pytest.mark.parametrize(("a_type", "b_type"), [("bfloat16", "int4"), ("float32", "int8"), ("uint8", "int8")])
+def test_one_token_times_packed_weights(gpu, a_type, b_type):
+    with on_route(Route(TOKEN)):
+        for (n, k), layout in itertools.product([(64, 1024), (7, 1003)], ("C", "padded")):
+            a, b = factors(1, n, k, a_type, b_type)
+            if a_type != "uint8":
+                b = Quantized(b, scales((-(-k // 32), n)), group_size=32)
+            check_matmul(gpu, place(a, layout), Packed(b))
 
 
 @routes()

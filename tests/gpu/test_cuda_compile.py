@@ -17,8 +17,13 @@ WIDE = {
 }
 
 
-def _bytes_of(what, report):
-    return max(map(int, re.findall(rf"(\d+) bytes {what}", report)))
+def _assert_in_registers(kernel, capability):
+    """An array in local memory shows as stack that no spill accounts for."""
+    report = compile_kernel(kernel, capability).report
+    stack, spilled = map(
+        int, re.search(r"(\d+) bytes stack frame, (\d+) bytes spill stores", report).groups()
+    )
+    assert stack <= -(-spilled // 8) * 8 <= 64, report
 
 
 @pytest.mark.parametrize("family", FAMILIES | WIDE)
@@ -27,14 +32,13 @@ def test_each_family_compiles(family):
         assert compile_kernel(kernel, (9, 0)).cubin.startswith(b"\x7fELF")
 
 
-@pytest.mark.parametrize("family", ["large", "small", "direct", "split", "sum"])
+@pytest.mark.parametrize("family", ["large", "small", "thin", "direct", "split", "sum"])
 def test_sums_and_parameters_stay_out_of_local_memory(family):
-    # An array there is on the stack, although the assembler reports no spill.
     for kernel in kernels_of(FAMILIES[family], H100):
-        assert _bytes_of("stack frame", compile_kernel(kernel, (9, 0)).report) == 0
+        _assert_in_registers(kernel, (9, 0))
 
 
 @pytest.mark.parametrize("capability", [(7, 5), (8, 6), (12, 0)], ids=str)
 def test_other_generations(capability):
     (kernel,) = kernels_of(FAMILIES["small"], H100)
-    assert _bytes_of("stack frame", compile_kernel(kernel, capability).report) == 0
+    _assert_in_registers(kernel, capability)

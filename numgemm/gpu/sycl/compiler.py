@@ -35,7 +35,7 @@ def compile_kernel(kernel: Kernel, queue: Any) -> tuple[str, bytes]:
         return types.void(block, first_group), generate
 
     def entry(block: Any, first_group: Any) -> None:
-        body(block, first_group)
+        body(block, first_group)  # type: ignore[call-arg]
 
     block_type = dpex.USMNdArray(1, "C", types.uint8, queue=dpex.DpctlSyclQueue(queue))
     dispatcher = dpex.kernel(types.void(block_type, types.int64), error_model="numpy")(entry)

@@ -24,6 +24,7 @@ from numgemm.strides import Shape
 
 # Without it, an Intel GPU may be 2.5 units in the last place off, and quantised values would differ.
 _BUILD_OPTIONS = "-cl-fp32-correctly-rounded-divide-sqrt"
+_REGISTERS = 128  # of an Intel GPU, when it runs eight threads abreast
 # The runtime counts threads in 32 bits.
 MOST_THREADS = 2**31 - 1
 
@@ -53,7 +54,7 @@ class SyclSite(GpuSite):
         threads = min(device.max_work_group_size, device.max_work_item_sizes1d[0])
         # An Intel GPU counts each of a core's 8 or 16 vector engines, and a group occupies a core.
         units = max(device.max_compute_units // 8, 1) if device.is_gpu else device.max_compute_units
-        return Limits(units, threads, device.local_mem_size, device.is_gpu)
+        return Limits(units, threads, device.local_mem_size, _REGISTERS, device.is_gpu)
 
     @property
     def has_float64(self) -> bool:
