@@ -69,7 +69,7 @@ ACTIVATIONS: dict[str, Callable[..., Value]] = {
     "elu": elu,
     "linear": multiply_add,
     "clip": maths.clamp,
-    "pow": lambda x, alpha, beta: alpha * maths.power(x, beta),
+    "pow": lambda x, alpha, beta: maths.power(x, beta, alpha),
     "soft_relu": soft_relu,
     "logistic": logistic,
     "swish": swish,

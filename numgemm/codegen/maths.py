@@ -185,18 +185,23 @@ def _log_in_two_parts(x: Value) -> tuple[Value, Value]:
     return _log_limits(x, high), (head - high) + rest
 
 
-def power(x: Value, y: Value) -> Value:
-    """As C's `pow`, except that a NaN in `x` passes even when `y` is 0."""
+def power(x: Value, y: Value, factor: Operand = 1) -> Value:
+    """`factor` times C's `pow`, except that a NaN in `x` passes even when `y` is 0."""
     x, y = unify(x, y)
     # The exponent can reach 88, or 709, so a rounded logarithm would lose that many ulps.
     high, low = _log_in_two_parts(abs(x))
     exponent = y * high
     error = multiply_add(y, low, current().intrinsic("fma", y, high, -exponent))
-    size = exp(exponent) * (select(abs(exponent) < 1000.0, error, 0.0) + 1.0)
-    size = select(((y == 0.0) & (x == x)) | (abs(x) == 1.0), 1.0, size)
+    root = select(((y == 0.0) & (x == x)) | (abs(x) == 1.0), 1.0, exp(exponent * 0.5))
+    # In two steps, so that a small factor can bring back a power that would overflow.
+    size = root * factor * (select(abs(exponent) < 1500.0, error, 0.0) + 1.0) * root
     whole = current().intrinsic("rint", y) == y
     odd = whole & (current().intrinsic("rint", y * 0.5) != y * 0.5)
-    return select((x < 0.0) & (x > -math.inf) & ~whole, math.nan, select(odd, copysign(size, x), size))
+    return select(
+        (x < 0.0) & (x > -math.inf) & ~whole,
+        math.nan,
+        select(odd, size * copysign(unify(x, 1.0)[1], x), size),
+    )
 
 
 def normal_tail(t: Value) -> tuple[Value, Value]:

@@ -64,8 +64,19 @@ class Dot(NamedTuple):
         return (x ^ 0x80 if flips else x).view(self.lane)
 
     def add_products(self, sums: Value, a: Value, b: Value) -> Value:
+        result = self._add_products(sums, a, b)
+        # Or LLVM regroups the additions of an unrolled loop, and runs out of registers.
+        return target().pin(result) if self.name in ("multiply", "pmaddwd") else result
+
+    def _add_products(self, sums: Value, a: Value, b: Value) -> Value:
         if self.group == 1:
             return multiply_add(a, b, sums)
+        if self.name == "fma_pairs":
+            for half in (lambda x: x << 16, lambda x: x & 0xFFFF0000):
+                sums = multiply_add(
+                    half(a.view(INT32)).view(FLOAT32), half(b.view(INT32)).view(FLOAT32), sums
+                )
+            return sums
         bits, words = 8 * self.unit.bytes, (a.view(INT32).ir, b.view(INT32).ir)
         if self.name == "pmaddwd":
             name = "llvm.x86.avx2.pmadd.wd" if bits == 256 else "llvm.x86.avx512.pmaddw.d.512"
@@ -80,7 +91,9 @@ class Dot(NamedTuple):
         return sums.like(target().call(name, sums.ir.type, sums.ir, *words))
 
 
-def choose_dot(isa: InstructionSet, a: DType, b: DType, accumulator: DType, tiles: bool = True) -> Dot:
+def choose_dot(
+    isa: InstructionSet, a: DType, b: DType, accumulator: DType, tiles: bool = True, along_k: bool = False
+) -> Dot:
     """Sums of 8-bit products stay in 32 bits over one block of K, even when the accumulator has 64."""
     unit, has = isa.unit, isa.extensions
     tiles = tiles and "amx-tile" in has
@@ -90,6 +103,8 @@ def choose_dot(isa: InstructionSet, a: DType, b: DType, accumulator: DType, tile
             return Dot("tdpbf16ps", unit, a, b, FLOAT32, ("amx-tile", "amx-bf16"))
         if a == b == BFLOAT16 and "avx512bf16" in has:
             return Dot("vdpbf16ps", unit, a, b, FLOAT32, ("avx512bf16",))
+        if a == b == BFLOAT16 and along_k:  # a shift and a mask widen both halves of a word
+            return Dot("fma_pairs", unit, a, b, FLOAT32)
         return Dot("fma", unit, accumulator, accumulator, accumulator)
     if a in BYTES and b in BYTES:
         # A bool takes whichever sign spares the correction.

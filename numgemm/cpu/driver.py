@@ -27,7 +27,8 @@ class ProductTask(Piece):
         job, end = frame.job, column + columns
         for _ in frame.items(items):
             for j, width in blocks(column, end, job.nc):
-                bottom = select(job.symmetric != 0, minimum(row + rows, j + width), row + rows)
+                to_diagonal = ceiling(maximum(j + width - row, 0), job.mr) * job.mr  # in whole strips
+                bottom = row + select(job.symmetric != 0, minimum(rows, to_diagonal), rows)
                 for k in loop(0, maximum(job.k, 1), job.kc):  # an empty K still has sums to write
                     with when(row < bottom):
                         _Block(frame, (row, bottom), (column, end), j, width, k).multiply()

@@ -29,6 +29,7 @@ class VectorUnit(NamedTuple):
     # Switched off, so that a lesser unit gets the same code on a better processor.
     without: tuple[str, ...] = ()
     mask_bytes: int = 0  # the finest grain of its masked loads and stores, if it has any
+    constraint: str = ""  # how inline assembly asks for one of its registers
 
 
 class InstructionSet(NamedTuple):
@@ -37,10 +38,10 @@ class InstructionSet(NamedTuple):
     extensions: tuple[str, ...] = ()  # LLVM's names for its dot instructions
 
 
-_AVX2 = VectorUnit("avx2", 32, 16, ("avx2", "fma", "f16c"), ("avx512f", "avxvnni"), mask_bytes=4)
+_AVX2 = VectorUnit("avx2", 32, 16, ("avx2", "fma", "f16c"), ("avx512f", "avxvnni"), 4, "x")
 _AVX512_FEATURES = (*_AVX2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl")
-_AVX512 = VectorUnit("avx512", 64, 32, _AVX512_FEATURES, ("avx512vnni", "avx512bf16"), mask_bytes=1)
-_NEON = VectorUnit("neon", 16, 32, ("neon",))
+_AVX512 = VectorUnit("avx512", 64, 32, _AVX512_FEATURES, ("avx512vnni", "avx512bf16"), 1, "v")
+_NEON = VectorUnit("neon", 16, 32, ("neon",), constraint="w")
 PORTABLE = VectorUnit("portable", 16, 16, without=("avx",))
 
 # Best first.

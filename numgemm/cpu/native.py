@@ -61,6 +61,14 @@ class CpuTarget(Target):
             signature, text, "r," * len(arguments) + "~{memory}", [x.ir for x in arguments], True
         )
 
+    def pin(self, x: Value) -> Value:
+        """`x` in a vector register, behind which LLVM cannot see."""
+        if not self.unit.constraint:
+            return x
+        binding.initialize_native_asmparser()
+        signature = ir.FunctionType(x.ir.type, [x.ir.type])
+        return x.like(self.builder.asm(signature, "", f"={self.unit.constraint},0", [x.ir], True))
+
 
 def target() -> CpuTarget:
     return cast(CpuTarget, current())

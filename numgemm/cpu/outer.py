@@ -21,7 +21,7 @@ UNROLL = 4  # words of K in one trip of the loop
 # Two multiply-adds start in a cycle and each takes four, so a tile needs this many independent sums.
 _BUSY_SUMS = 8
 
-_PANEL_AHEAD = 1024  # bytes
+_PANEL_AHEAD = 512  # bytes
 
 Decoder = Callable[[Value], Value]
 
@@ -62,7 +62,10 @@ class OuterStrip(Strip):
             with repeat_while(lambda: x.columns - done.value >= columns):
                 tile(vectors, may_be_ragged)
 
-        panels = -(-(_BUSY_SUMS // 2 if self.decode else _BUSY_SUMS) // (self.rows * vectors))
+        panels = -(
+            -(_BUSY_SUMS if self._is_staged or not self.source.panel else _BUSY_SUMS // 2)
+            // (self.rows * vectors)
+        )
         if panels > 1:
             while_left(panels * dot.nr, panels * vectors, may_be_ragged=False)
         if not self.source.panel:  # the driver stages the ragged edge of a plain array
@@ -95,15 +98,17 @@ class OuterStrip(Strip):
 
         def fetch_ahead(k: Value, depth: int) -> None:
             """For the lines that `depth` elements of K from `k` cover, a little further on."""
-            if not source.panel:  # the same columns in the next block
-                for row in range(depth):
-                    for offset in range(0, width * source.dtype.itemsize, LINE):
-                        prefetch(corner + (k + x.depth + row) * k_stride + offset, level=2)
+            if not source.panel:  # the processor follows a few plain rows best by itself
                 return
-            for column in range(0, width, source.panel):
-                place = corner + source.offset(column, x.b_column_stride) + k * k_stride + _PANEL_AHEAD
-                for offset in range(0, depth * source.panel * bits(source.dtype) // 8, LINE):
-                    prefetch(place + offset, level=1)
+            span = width * bits(source.dtype) // 8
+            if self._is_staged and width == dot.nr:
+                ahead, level = corner + _PANEL_AHEAD, 1
+            elif self.rows > 2 or source.dtype.itemsize == 1:  # the next tile's panels, as one run
+                ahead, level = corner + width * x.b_column_stride, 2
+            else:  # with so little to compute, the panels are several streams that the processor follows
+                return
+            for offset in range(0, depth * span, LINE):
+                prefetch(ahead + k * span + offset, level)
 
         def run(first: Operand, last: Value, decoders: Sequence[Decoder] = ()) -> None:
             for k in loop(first, last, step):

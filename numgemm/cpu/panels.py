@@ -73,7 +73,7 @@ def unpack(data: HostArray, layout: Panels, shape: Shape, dtype: DType) -> HostA
     if layout.source is None:
         return data.T.copy()
     padded = choose_layout(layout.isa, shape, dtype)[1]
-    rows = _by_row_and_column(data, layout.source, layout.slab, padded).reshape(-1, padded[1])
+    rows = _by_row_and_column(data, layout.source, layout.slab, padded)
     if dtype in NIBBLES:
-        rows = np.stack([rows & 15, rows >> 4], axis=1).reshape(padded)
-    return rows[: shape[0], : shape[1]].copy().view(dtype)
+        rows = np.stack([rows & 15, rows >> 4], axis=3)
+    return rows.reshape(padded)[: shape[0], : shape[1]].copy().view(dtype)

@@ -81,12 +81,11 @@ def choose(isa: InstructionSet, problem: Product) -> tuple[Route, bool]:
         rules = routes.rules(*sizes, is_dense(problem, A), is_dense(problem, B), limits(isa, problem))
         return next((route, is_swapped) for holds, route, is_swapped in rules if holds)
     dot, source = _dot(isa, problem), layout.source if layout else None
-    # The kernel reads a group's scales once, so a group must end where a step along K does.
-    can_stream = (
-        not dot.uses_tiles and problem.group_size % source.step(dot) == 0
-        if source
-        else is_dense(problem, B)[1]
-    )
+    can_stream = is_dense(problem, B)[1]
+    if source:
+        # The kernel reads a group's scales once, so a group must end where a step along K does.
+        fits = problem.group_size % source.step(dot) == 0 and source.panel <= dot.nr
+        can_stream = fits and not dot.uses_tiles
     is_few = problem.m <= min(dot.mr, limits(isa, problem).stream_rows)
     return Route.STREAM if can_stream and is_few else Route.BLOCKED, False
 
@@ -104,7 +103,7 @@ def plan(
     a_slot, b_slot = (B, A) if is_swapped else (A, B)
     problem = _transposed(problem) if is_swapped else problem
     a, b, total = problem.dtypes[a_slot], problem.dtypes[b_slot], _in_memory(problem.accumulator)
-    dot = choose_dot(isa, a, b, problem.accumulator, tiles=route is Route.BLOCKED)
+    dot = choose_dot(isa, a, b, problem.accumulator, route is Route.BLOCKED, route is Route.INNER)
     is_bare = len(problem.epilogue) == 1 and is_dense(problem, OUT)[1]
     header = Header(
         worker=worker(),
@@ -184,7 +183,7 @@ class _Blocking:
             row_unit=TILE_ROWS if dot.uses_tiles else 1,
             prefetch_depth=dot.depth_unit if dot.uses_tiles else UNROLL * dot.group,
             lookahead_rows=16 * self.mr,
-            lookahead_bytes=lookahead_lines(dot) * LINE,
+            lookahead_bytes=lookahead_lines(dot) * LINE * (problem.m > self.mr or self.any_size),
             b_is_packed=bool(packed),
         )
         self._add_b()

@@ -16,6 +16,14 @@ NARROW = 4  # columns of a packed b that is kept transposed
 # The most that a thread keeps of sums that wait for the next block of K.
 _WAITING_SUMS_BYTES = 2**21
 
+# More rows of b than this, a power of two apart, evict each other from the first-level cache.
+# Zen 3, 4 x 4096 x 4096 in float32: 39 GOP/s with 8, and 24 with 16.
+_STREAMED_ROWS = 8
+
+# Up to here, fetching b counts, and it comes fastest in long runs of few rows.
+# Zen 3, 30 x 14336 x 2048 in float32: 68 GOP/s in blocks 64 deep, and 52 in blocks 512 deep.
+_FEW_STRIPS = 12
+
 
 class Route(IntEnum):
     TINY = 0  # a small b, read in place by narrow vectors
@@ -33,7 +41,7 @@ class Limits(NamedTuple):
 
 
 def limits(dot: Dot) -> Limits:
-    return Limits(2**14 if dot.group == 1 else 2**9, dot.unit.registers * 3 // 8, 6)
+    return Limits(2**14 if dot.group == 1 else 2**9, 12 if dot.group == 1 else dot.mr, 6)
 
 
 def rules(
@@ -72,15 +80,17 @@ def block_depth(route: Route, dot: Dot, m: int, k: int, b_along_k: bool) -> int:
     if route is Route.INNER:
         return even_blocks(k, 2**14 // dot.a.itemsize, dot.lanes * dot.group)
     if route is Route.STREAM:
-        return 8 * dot.group
-    return even_blocks(k, greatest_depth(dot), dot.lanes * dot.group)
+        return _STREAMED_ROWS
+    is_shallow = m <= _FEW_STRIPS * dot.mr and not b_along_k
+    return even_blocks(k, 64 * dot.group if is_shallow else greatest_depth(dot), dot.lanes * dot.group)
 
 
 def block_width(route: Route, dot: Dot, m: int, kc: int, level2_bytes: int) -> int:
     """The most that nc may be."""
     if route is Route.STREAM or (route is Route.INNER and m <= 3):
         return 4096
-    return min(level2_bytes // 2 // (kc * dot.b.itemsize), 4096)
+    share = 4 if m <= _FEW_STRIPS * dot.mr else 2  # the next block is then on its way for most of the time
+    return min(level2_bytes // share // (kc * dot.b.itemsize), 4096)
 
 
 def waiting_rows(nc: int, sum_bytes: int) -> int:

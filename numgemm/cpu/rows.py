@@ -21,6 +21,7 @@ from numgemm.problems import OUT
 
 # Past this many steps, a formula has enough to do in one register's worth of lanes.
 _LONG_FORMULA = 40
+_LONG_ROW = 64  # vectors
 
 
 class _Cursor:
@@ -102,7 +103,10 @@ class RowKernel(Piece):
             done, greatest = Variable(0), Variable(constant(0, UINT32, lanes))
             with repeat_while(lambda: done.value < columns):  # noqa: B023
                 j = done.value
-                count = columns - j
+                # A short first run lets a long row be stored without crossing cache lines.
+                lead = (-out.row % self.unit.bytes) // out.dtype.itemsize
+                aligns = (j == 0) & (lead != 0) & (lead < lanes) & (columns >= _LONG_ROW * lanes)
+                count = select(aligns, lead, columns - j)
                 for cursor in inputs.values():
                     cursor.start_run(j, count)
                 out.start_run(j, count, is_read=self.maximum)
@@ -116,7 +120,7 @@ class RowKernel(Piece):
                     ~(out.is_direct | out.is_broadcast) if self.maximum else ~out.is_direct, likely=False
                 ):
                     write(out.place, out.stride, load(out.buffer, raw_type(out.dtype), lanes), count)
-                done.value = j + trips * lanes
+                done.value = j + minimum(trips * lanes, count)
             if self.maximum:
                 with when(out.is_broadcast):
                     _raise_atomically(out.row, greatest.value)

@@ -16,7 +16,7 @@ from numgemm.cpu.job import Frame
 from numgemm.cpu.native import Piece, stack
 from numgemm.cpu.sources import Source, Words, decoder, interleaving
 from numgemm.cpu.vectors import blocks, from_raw, interleave, raw_type, read, transpose
-from numgemm.dtypes import DType
+from numgemm.dtypes import DType, bits
 from numgemm.formula import Formula
 
 # Words of K that are copied across all panels before the next: enough for whole lines on both sides.
@@ -96,7 +96,8 @@ class Stage(Piece):
                         store(place + v * dot.unit.bytes, words(word, v))
 
         def whole(column: Value, start: Value, depth: Value) -> None:
-            corner = block.at(column, 0)
+            within = column % (source.panel or 1)  # a stored panel may be wider than the kernel's
+            corner = block.at(column - within, 0) + within * (source.group * bits(source.dtype) // 8)
             copy(
                 column,
                 start,

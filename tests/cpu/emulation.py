@@ -78,7 +78,7 @@ def emulated(name):
         set.clear(module.get_global(function_name).attributes)
 
     # Its own name keeps the unit's kernels apart from the real ones in the caches.
-    unit = real.unit._replace(name=f"emulated {real.unit.name}")
+    unit = real.unit._replace(name=f"emulated {real.unit.name}", mask_bytes=4, constraint="")
     with (
         mock.patch.object(native, "CpuTarget", Emulator),
         mock.patch.object(native, "write_function", for_this_processor),
