@@ -8,8 +8,9 @@ ONEDNN ?= .venv/onednn
 
 RUN = $(VENV)/bin/python
 PYTEST_FLAGS ?= -n 2
-# Most of PyTorch and the GPU stacks is never imported, so it is not worth compiling.
+# Most of PyTorch and the GPU stacks is never imported, so modules are compiled as they are first used.
 INSTALL = pip install -qq --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 # conda-forge's oneDNN needs a newer libstdc++ than the one NumPy would load from the system.
 WITH_ONEDNN = ONEDNN_LIBRARY=$(abspath $(ONEDNN))/lib/libdnnl.so LD_PRELOAD=$(abspath $(ONEDNN))/lib/libstdc++.so.6
 
@@ -60,9 +61,10 @@ wheel-check: $(VENV)/.has-dev
 bench: $(VENV)/.has-bench $(ONEDNN)/lib/libdnnl.so
 	$(WITH_ONEDNN) $(RUN) -m benchmarks $(BENCH_FLAGS)
 
+# Runs each benchmark once, to show that it works. The model shapes all share their code, so one stands for all.
 asv-quick: $(VENV)/.has-bench
 	$(RUN) -m asv machine --yes > /dev/null
-	$(RUN) -m asv run --python=same --quick --show-stderr --dry-run
+	$(RUN) -m asv run --python=same --quick --show-stderr --dry-run --bench '^(?!.*Models)' --bench 'Models.*res5'
 
 $(VENV)/.has-numgemm: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

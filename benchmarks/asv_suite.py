@@ -3,7 +3,9 @@
 from .case import Case, Probe, all_cases, is_present
 
 _TABLE = {f"{case.group}: {case.name}": case for case in all_cases()}
-_TIMED = [name for name, case in _TABLE.items() if isinstance(case, Case)]
+_TIMED = {name: case for name, case in _TABLE.items() if isinstance(case, Case)}
+# The other models' shapes only check that tuning generalises, so they are not tracked.
+_ON_CPU = [name for name, case in _TIMED.items() if case.device == "cpu" and case.group != "other-models"]
 
 
 def _names_of_probes(unit: str) -> list[str]:
@@ -30,15 +32,25 @@ class _Suite:
         self.case.synchronize()
 
 
-class Speed(_Suite):
-    params = _TIMED
-
+class _Timed(_Suite):
     def time_call(self, name: str) -> None:
         self.call()
 
 
+class Speed(_Timed):
+    params = [name for name in _ON_CPU if not name.startswith("models")]
+
+
+class Models(_Timed):
+    params = [name for name in _ON_CPU if name.startswith("models")]
+
+
+class Devices(_Timed):
+    params = [name for name, case in _TIMED.items() if case.device != "cpu" and "other" not in case.group]
+
+
 class Memory(_Suite):
-    params = [name for name in _TIMED if name.startswith(("square: 2048", "types", "symmetric"))]
+    params = [name for name in _ON_CPU if name.startswith(("square: 2048", "symmetric"))]
 
     def peakmem_call(self, name: str) -> None:
         self.call()

@@ -36,7 +36,8 @@ assert out.min() == out.max() == 8192
 def in_new_processes(script: str, runs: int = 1) -> float:
     """The least number that the script prints, in runs that share a cache which starts empty."""
     with tempfile.TemporaryDirectory() as cache:
-        environment = os.environ | {"NUMBA_CACHE_DIR": cache}
+        # An installed package has its bytecode.
+        environment = os.environ | {"NUMBA_CACHE_DIR": cache, "PYTHONDONTWRITEBYTECODE": ""}
         command = [sys.executable, "-c", script]
         return min(float(subprocess.check_output(command, env=environment)) for _ in range(runs))
 
