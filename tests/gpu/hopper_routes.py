@@ -19,12 +19,15 @@ from numgemm.problems import A
 ROUTES = {
     "large": Route(tiles.LARGE),
     "large_pairs": Route(tiles.LARGE, pair=2),
+    "wide": Route(tiles.WIDE),
     "medium": Route(tiles.MEDIUM),
     "medium_pairs": Route(tiles.MEDIUM, pair=2),
     "medium_transposed": Route(tiles.MEDIUM, transposes=True),
     "small": Route(tiles.SMALL, residents=2),
     "tiny": Route(tiles.TINY),
     "tiny_crowded": Route(tiles.TINY, residents=3),
+    "gathering": Route(tiles.TINY, residents=3, gathers=True),
+    "gathering_split_transposed": Route(tiles.TINY, splits=2, gathers=True, transposes=True),
     "split_3": Route(tiles.TINY, splits=3),
     "split_8": Route(tiles.TINY, splits=8, residents=3),
 }

@@ -18,7 +18,7 @@ if "cuda:0" not in ng.devices() or driver.device(0).capability != (9, 0):
 
 torch = pytest.importorskip("torch")
 
-ONE_FOR_EACH_KERNEL = ["large_pairs", "medium_transposed", "small", "split_3"]
+MAIN_ROUTES = ["large_pairs", "wide", "medium_transposed", "small", "split_3", "gathering"]
 FLOAT32_ROUTES = ["medium", "medium_pairs", "medium_transposed"]
 TYPES = [("bfloat16",) * 2, ("float16",) * 2, ("uint8", "int8")]
 
@@ -51,7 +51,7 @@ def test_orders_and_edges(cuda, route, types):
         check_matmul(cuda, a, specs.Packed(b))
 
 
-@on_routes(ONE_FOR_EACH_KERNEL)
+@on_routes(MAIN_ROUTES)
 @pytest.mark.parametrize(
     "types", [("int8", "int8"), ("uint8", "uint8"), ("int8", "uint8"), ("bool", "int8")], ids="-".join
 )
@@ -61,7 +61,7 @@ def test_signs(cuda, route, types):
     check_matmul(cuda, a, specs.Packed(b))
 
 
-@on_routes(["tiny"])
+@on_routes(["tiny", "gathering"])
 def test_any_nonzero_byte_is_true(cuda, route):
     a, b = (place(random((80, 80), "uint8", limit=3)).view(bool) for _ in range(2))
     counts = (a.view(np.uint8) != 0).astype(int) @ (b.T.view(np.uint8) != 0).astype(int)
@@ -69,7 +69,7 @@ def test_any_nonzero_byte_is_true(cuda, route):
         np.testing.assert_array_equal(cuda.call(ng.matmul, a, weights, out_dtype="int32"), counts)
 
 
-@on_routes(ONE_FOR_EACH_KERNEL)
+@on_routes(MAIN_ROUTES)
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 def test_strides_and_batches(cuda, route, dtype):
     a, b = factors(72, 136, 200, dtype)
@@ -86,7 +86,7 @@ def test_strides_and_batches(cuda, route, dtype):
     check_matmul(cuda, heads, heads.swapaxes(-1, -2))
 
 
-@on_routes(ONE_FOR_EACH_KERNEL)
+@on_routes(MAIN_ROUTES)
 def test_fused_operands_of_every_shape(cuda, route):
     for m, n in [(272, 520), (77, 131)]:
         a, b = random((2, m, 1200), "bfloat16"), random((2, 1200, n), "bfloat16")
@@ -96,7 +96,7 @@ def test_fused_operands_of_every_shape(cuda, route):
                 check_matmul(cuda, a, b, bias=random(bias), post_ops=post_ops)
 
 
-@on_routes(ONE_FOR_EACH_KERNEL)
+@on_routes(MAIN_ROUTES)
 def test_quantised_layer(cuda, route):
     for m, n in [(140, 272), (33, 75)]:
         a, b = factors(m, n, 400, "uint8", "int8")
@@ -155,7 +155,7 @@ DISTRIBUTIONS = {
 
 @pytest.mark.parametrize("kind", DISTRIBUTIONS)
 @pytest.mark.parametrize(
-    "shape", [(768, 768, 256), (1024, 1024, 1024), (2048, 2048, 4096), (768, 768, 32768)]
+    "shape", [(4096, 4096, 128), (2048, 2048, 256), (2048, 2048, 4096), (1024, 1024, 32768)]
 )
 def test_float32_is_as_accurate_as_cublas(kind, shape):
     (m, n, k), _ = shape, torch.manual_seed(0)
@@ -179,6 +179,9 @@ def test_float32_extremes(cuda, route):
         -largest,
         2.0**111,
         1e30,
+        1e31 / 3,
+        1e23 / 3,
+        1e-35 / 3,
         1e-30,
         1e-38,
         3 * least,
@@ -259,5 +262,6 @@ def implementation(m, n, k, dtype):
 
 def test_plans_name_the_route():
     assert implementation(4096, 4096, 4096, "bfloat16").endswith("wgmma 128x256, in pairs")
-    assert implementation(2048, 512, 13, "bfloat16").endswith("a repacked")
+    assert implementation(2048, 512, 13, "bfloat16").endswith("gathering")
+    assert implementation(2048, 2048, 2047, "bfloat16").endswith("a repacked")
     assert "portable" in implementation(4, 4, 4, "bfloat16")

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 import struct
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from numgemm.dtypes import FLOAT32
 from numgemm.formula import loaded_slots
 from numgemm.gpu.hopper import parameters, repack, routes
-from numgemm.gpu.hopper.kernel import TensorCoreProduct, Variant
-from numgemm.gpu.hopper.launching import Encoder, Starter, resident_pairs
-from numgemm.gpu.hopper.matrices import Matrix, Tensor, factors, transposed
+from numgemm.gpu.hopper.consumer import Variant, variants
+from numgemm.gpu.hopper.kernel import TensorCoreProduct
+from numgemm.gpu.hopper.launching import CALLS_KEPT, Starter, as_parameter, encoder, resident_pairs
+from numgemm.gpu.hopper.matrices import Matrix, Tensor, factors, transposed, transposed_slots
 from numgemm.gpu.hopper.routes import Route
 from numgemm.gpu.hopper.tiles import BOX, VECTOR_BYTES, Tile, part_type, parts, tiles_for
 from numgemm.gpu.routes import plain_strides
@@ -21,7 +24,7 @@ from numgemm.problems import OUT, A, B, Launch, Product
 if TYPE_CHECKING:
     from numgemm.gpu.cuda.sites import CudaSite
 
-_MAPS_KEPT = 64  # for each factor: a model's layers share a launch, and differ in their weights
+_address = operator.attrgetter("address")
 
 
 def prepare(site: CudaSite, problem: Product) -> Launch | None:
@@ -44,77 +47,86 @@ def kernel_for(problem: Product, tile: Tile) -> TensorCoreProduct:
     return TensorCoreProduct(tile, (a, b), problem.dtypes[OUT], problem.epilogue, len(problem.dtypes))
 
 
-class _Factor:
-    """What TMA reads for `a` or `b`: the array itself, or a copy that each call makes."""
+class _Copier:
+    """Makes the copy of a factor that TMA reads in its place."""
 
-    def __init__(self, site: CudaSite, matrix: Matrix, is_aligned: bool) -> None:
-        in_place = matrix.in_place() if is_aligned else None
-        tensor = in_place or matrix.copied().tensor()
-        assert tensor is not None
-        self.tensor, self.is_copied = tensor, in_place is None
-        self.tensor_map = functools.lru_cache(_MAPS_KEPT)(Encoder(site.gpu, tensor))
-        if self.is_copied:
-            blocks, self._described = repack.describe(matrix)
-            self._start = Starter(site, repack.Repack(matrix.dtype), blocks)
-            self._allocate = functools.partial(site.allocate, matrix.copy_shape, part_type(matrix.dtype))
+    def __init__(self, site: CudaSite, matrix: Matrix) -> None:
+        blocks, self._described = repack.describe(matrix)
+        self._start = Starter(site, repack.Repack(matrix.dtype), blocks)
+        self._allocate = functools.partial(site.allocate, matrix.copy_shape, part_type(matrix.dtype))
 
-    def copy(self, source: int) -> tuple[int, Any]:
+    def __call__(self, source: int) -> tuple[int, Any]:
         """The copy's address and owner."""
         address, owner = self._allocate()
-        self._start(struct.pack("=2Q", address, source) + self._described)
+        self._start(as_parameter(struct.pack("=2Q", address, source) + self._described))
         return address, owner
 
 
-class TensorCoreLaunch:
-    def __init__(
-        self, site: CudaSite, problem: Product, route: Route, aligned: tuple[bool, ...] = (True, True)
-    ) -> None:
-        self._realigned = functools.cache(functools.partial(TensorCoreLaunch, site, problem, route))
-        self._transposes, self._slots = route.transposes, len(problem.dtypes)
+class _Arrangement:
+    """A route, for one answer to which of the factors' addresses are aligned."""
+
+    def __init__(self, site: CudaSite, problem: Product, route: Route, *aligned: bool) -> None:
+        self._order = transposed_slots(problem) if route.transposes else list(range(len(problem.dtypes)))
         problem = transposed(problem) if route.transposes else problem
-        self._a, self._b = (_Factor(site, *pair) for pair in zip(factors(problem), aligned, strict=True))
-        self._expects_aligned = aligned
-        self._pack = struct.Struct(f"={self._slots}Q").pack
+        self.copiers: dict[int, _Copier] = {}  # by the caller's slot
+        tensors: dict[int, Tensor] = {}  # by the kernel's
+        for slot, matrix in zip((A, B), factors(problem), strict=True):
+            if slot == A and route.gathers:
+                continue
+            tensor = matrix.in_place() if aligned[self._order[slot] - A] else None
+            if tensor is None:
+                self.copiers[self._order[slot]] = _Copier(site, matrix)
+            tensors[slot] = tensor or matrix.of_copy()
+        self._encoders = {slot: encoder(site.gpu, tensor) for slot, tensor in tensors.items()}
 
-        kernel, tensors = kernel_for(problem, route.tile), (self._a.tensor, self._b.tensor)
+        kernel, cluster = kernel_for(problem, route.tile), route.pair * route.splits
         room = resident_pairs(site.gpu, kernel) if route.pair > 1 else site.limits.units * route.residents
-        sizes = _sizes(problem, route, kernel, *tensors, room)
-        self._fixed = parameters.fixed_part(
-            sizes, problem.batch, problem.strides, [x.batch_steps for x in tensors]
-        )
-        cluster, shared_bytes = (
-            route.pair * route.splits,
-            route.tile.shared_bytes(problem.dtypes[A], sizes.stages),
-        )
-        self._start = Starter(site, kernel, sizes.clusters * cluster, cluster, shared_bytes)
+        sizes = _sizes(problem, route, kernel, tensors, room)
+        steps = [tensors.get(slot, tensors[B]).batch_steps for slot in (A, B)]
+        self._fixed = parameters.fixed_part(sizes, problem.batch, problem.strides, steps)
+        shared_bytes = route.tile.shared_bytes(problem.dtypes[A], sizes.stages)
+        self.start = Starter(site, kernel, sizes.clusters * cluster, cluster, shared_bytes)
 
-        names = "ba" if route.transposes else "ab"
-        copied = sorted(name for name, x in zip(names, (self._a, self._b), strict=True) if x.is_copied)
-        note = f", {' and '.join(copied)} repacked" if copied else ""
-        note = ", three bfloat16 parts" if problem.dtypes[A] == FLOAT32 else note
-        self.implementation = f"{site.device} sm_90a wgmma {route}{note}"
+    def block(self, addresses: Sequence[int], copies: dict[int, int], numbers: bytes) -> Any:
+        ordered = [addresses[slot] for slot in self._order]
+        maps = [encode(copies.get(self._order[s], ordered[s])) for s, encode in self._encoders.items()]
+        packed = struct.pack(f"={len(ordered)}Q", *ordered)
+        return as_parameter(b"".join((maps[0], maps[-1], self._fixed, packed, numbers)))
+
+    def copy_and_start(self, addresses: Sequence[int], numbers: bytes) -> None:
+        # The owners live until the product is in the stream.
+        made = {slot: copier(addresses[slot]) for slot, copier in self.copiers.items()}
+        self.start(self.block(addresses, {slot: address for slot, (address, _) in made.items()}, numbers))
+
+
+class TensorCoreLaunch:
+    def __init__(self, site: CudaSite, problem: Product, route: Route) -> None:
+        arrange = functools.cache(functools.partial(_Arrangement, site, problem, route))
+
+        @functools.lru_cache(CALLS_KEPT)
+        def bind(numbers: bytes, *addresses: int) -> Callable[[], None]:
+            arranged = arrange(addresses[A] % VECTOR_BYTES == 0, addresses[B] % VECTOR_BYTES == 0)
+            if arranged.copiers:
+                return functools.partial(arranged.copy_and_start, addresses, numbers)
+            return functools.partial(arranged.start, arranged.block(addresses, {}, numbers))
+
+        self._bind = bind
+        copied = " and ".join("a" if slot == A else "b" for slot in sorted(arrange(True, True).copiers))
+        how = "split in three" if problem.dtypes[A] == FLOAT32 else "repacked"
+        self.implementation = f"{site.device} sm_90a wgmma {route}" + (f", {copied} {how}" if copied else "")
 
     def __call__(self, arrays: tuple[Any, ...], numbers: bytes) -> None:
-        addresses = [array.address for array in arrays[: self._slots]]
-        if self._transposes:
-            addresses[A], addresses[B] = addresses[B], addresses[A]
-        a, b = addresses[A], addresses[B]
-        aligned = not a % VECTOR_BYTES, not b % VECTOR_BYTES
-        if aligned != self._expects_aligned:
-            return self._realigned(aligned)(arrays, numbers)
-        # The copies' owners must live until the product is in the stream.
-        a, _a_owner = self._a.copy(a) if self._a.is_copied else (a, None)
-        b, _b_owner = self._b.copy(b) if self._b.is_copied else (b, None)
-        maps = self._a.tensor_map(a), self._b.tensor_map(b)
-        self._start(b"".join((*maps, self._fixed, self._pack(*addresses), numbers)))
+        self._bind(numbers, *map(_address, arrays))()
 
 
 def _sizes(
-    problem: Product, route: Route, kernel: TensorCoreProduct, a: Tensor, b: Tensor, room: int
+    problem: Product, route: Route, kernel: TensorCoreProduct, tensors: dict[int, Tensor], room: int
 ) -> parameters.Sizes[int]:
     """`room` is the number of clusters that can be resident."""
     tile, dtype, tiles = route.tile, problem.dtypes[A], route.tiles(problem)
-    boxes = (tile.rows * math.prod(a.box) + tile.columns * math.prod(b.box)) // BOX
+    boxes = {A: tile.rows // BOX, B: tile.columns // BOX}
+    orders = route.gathers or tensors[A].k_major, tensors[B].k_major
+    variant = Variant(dtype, problem.dtypes[B], *orders, route.gathers)
     whole = [slot for slot in loaded_slots(problem.epilogue) if all(problem.strides[slot][-2:])]
     return parameters.Sizes(
         problem.m, problem.n, problem.k, len(problem.batch), tiles, *route.grid(problem),
@@ -122,9 +134,10 @@ def _sizes(
         pair=route.pair,
         splits=route.splits,
         stages=tile.stages(dtype, route.residents),
-        stage_bytes=parts(dtype) * boxes * a.itemsize,
-        a_k_major=a.k_major,
-        b_k_major=b.k_major,
-        variant=kernel.variants.index(Variant(dtype, problem.dtypes[B], a.k_major, b.k_major)),
+        stage_bytes=parts(dtype) * sum(boxes[s] * math.prod(x.box) * x.itemsize for s, x in tensors.items()),
+        a_k_major=orders[0],
+        b_k_major=orders[1],
+        gathers=route.gathers,
+        variant=variants(tile, *kernel.factors).index(variant),
         prefetched_slot=whole[0] if whole else 0,
     )  # fmt: skip

@@ -7,11 +7,12 @@ at a time, so that a thread gets runs of neighbouring columns and the formula is
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 
 from numgemm.codegen.control import Variable, branch, choose, load, loop, store, when
 from numgemm.codegen.evaluate import evaluate
-from numgemm.codegen.values import Operand, Value, constant, minimum, multiply_add
+from numgemm.codegen.values import Operand, Value, constant, minimum, multiply_add, select
 from numgemm.dtypes import FLOAT32, HALVES, INT32, DType
 from numgemm.formula import Formula, loaded_slots
 from numgemm.gpu.hopper import ptx, splitting
@@ -169,64 +170,67 @@ class Epilogue:
 def _elements_at_once(formula: Formula) -> int:
     """More hide the latency of loads, but take registers and compile time."""
     loaded_bytes = sum(dtype.itemsize for dtype in loaded_slots(formula).values())
-    return (
-        32
-        if loaded_bytes <= 4 and len(formula) <= 8
-        else 16
-        if loaded_bytes <= 12 and len(formula) <= 32
-        else 8
-    )
+    if loaded_bytes <= 4 and len(formula) <= 16:
+        return 32
+    return 16 if loaded_bytes <= 12 and len(formula) <= 32 else 8
 
 
 class _Runs:
     """A thread's elements: `width` columns of some rows. They may lie past the edges."""
 
     def __init__(self, rows: Sequence[Value], column: Value, width: int, m: Value, n: Value) -> None:
-        self._rows, self._column, self._width, self._m, self._n = rows, column, width, m, n
+        self._inside, self._count, self._width = [row < m for row in rows], n - column, width
+        self._rows, self._column = [minimum(row, m - 1) for row in rows], minimum(column, n - 1)
 
     def _are_vectors(self, matrix: Strided, dtype: DType) -> Value:
         aligned = (matrix.address | matrix.row_stride) & (vector_bytes(dtype, self._width) - 1) == 0
-        return aligned & (matrix.column_stride == dtype.itemsize) & (self._column + self._width <= self._n)
+        return aligned & (matrix.column_stride == dtype.itemsize) & (self._count >= self._width)
 
-    def _starts(self, matrix: Strided, dtype: DType, rows: Sequence[Value]) -> list[Value]:
-        return [matrix._replace(column_stride=constant(dtype.itemsize)).at(row, self._column) for row in rows]
+    def _offsets(self, matrix: Strided) -> list[Value]:
+        """From the start of a run to each element, or to the last one inside the matrix."""
+        stride, offsets = ptx.opaque(matrix.column_stride), [constant(0)]
+        for index in range(1, self._width):
+            offsets.append(offsets[-1] + select(self._count > index, stride, 0))
+        return offsets
 
     def load(self, matrix: Strided, dtype: DType) -> list[Value]:
         """Their words. Those past the edges repeat others."""
-        rows = [minimum(row, self._m - 1) for row in self._rows]
+        starts = [matrix.at(row, self._column) for row in self._rows]
 
         def as_vectors() -> Value:
-            starts = self._starts(matrix, dtype, rows)
             return vector([word for start in starts for word in load_words(start, dtype, self._width)])
 
-        def one_by_one(columns: Sequence[Value]) -> Value:
-            elements = [load_element(matrix.at(row, column), dtype) for row in rows for column in columns]
-            return vector(to_words([x for x in elements for _ in range(self._width // len(columns))]))
+        def repeated() -> Value:
+            return vector(
+                to_words([x for start in starts for x in [load_element(start, dtype)] * self._width])
+            )
+
+        def one_by_one() -> Value:
+            pairs = itertools.product(starts, self._offsets(matrix))
+            return vector(to_words([load_element(start + offset, dtype) for start, offset in pairs]))
 
         def otherwise() -> Value:
-            return choose(
-                matrix.column_stride == 0,
-                lambda: one_by_one([constant(0, INT32)]),
-                lambda: one_by_one([minimum(self._column + i, self._n - 1) for i in range(self._width)]),
-            )
+            return choose(matrix.column_stride == 0, repeated, one_by_one)
 
         return scalars(choose(self._are_vectors(matrix, dtype), as_vectors, otherwise))
 
-    def store(self, matrix: Strided, results: Sequence[Value], dtype: DType) -> None:
-        count = len(results) // len(self._rows)
-        runs = [results[first : first + count] for first in range(0, len(results), count)]
+    def store(self, matrix: Strided, words: Sequence[Value], dtype: DType) -> None:
+        each = len(words) // len(self._rows)
+        runs = [
+            (inside, matrix.at(row, self._column), words[index * each : (index + 1) * each])
+            for index, (inside, row) in enumerate(zip(self._inside, self._rows, strict=True))
+        ]
 
         def as_vectors() -> None:
-            for row, start, run in zip(
-                self._rows, self._starts(matrix, dtype, self._rows), runs, strict=True
-            ):
-                with when(row < self._m):
+            for inside, start, run in runs:
+                with when(inside):
                     store_words(start, run)
 
         def one_by_one() -> None:
-            for row, run in zip(self._rows, runs, strict=True):
+            offsets = self._offsets(matrix)
+            for inside, start, run in runs:
                 for index, x in enumerate(from_words(run, dtype)):
-                    with when((row < self._m) & (self._column + index < self._n)):
-                        store(matrix.at(row, self._column + index), x, align=dtype.itemsize, space=GLOBAL)
+                    with when(inside & (self._count > index)):
+                        store(start + offsets[index], x, align=dtype.itemsize, space=GLOBAL)
 
         branch(self._are_vectors(matrix, dtype), as_vectors, one_by_one)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+from collections.abc import Callable
 from ctypes import byref, c_char_p, c_int, c_uint, c_uint64, c_void_p
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +22,8 @@ _NO_INTERLEAVE, _SWIZZLE_128, _FETCH_256, _FILL_WITH_ZEROS = 0, 3, 3, 0
 _MAP_ALIGNMENT = 128
 _STREAMS_KEPT = 8
 
+CALLS_KEPT = 64  # for each launch: a model's layers share one, and differ in their addresses
+
 
 class _Attribute(ctypes.Structure):
     _fields_ = (("id", c_int), ("padding", c_int), ("value", c_uint * 16))
@@ -37,23 +40,27 @@ class _Configuration(ctypes.Structure):
     )
 
 
-class Encoder:
-    """Makes the tensor map of `tensor` at any aligned address."""
+def encoder(gpu: driver.Device, tensor: Tensor) -> Callable[[int], bytes]:
+    """Gives the tensor map of `tensor` at an aligned address."""
+    sizes, strides = (c_uint64 * 3)(*tensor.sizes), (c_uint64 * 2)(*tensor.strides)
+    options = _NO_INTERLEAVE, _SWIZZLE_128, _FETCH_256, _FILL_WITH_ZEROS
+    layout = sizes, strides, (c_uint * 3)(*tensor.box), (c_uint * 3)(1, 1, 1), *options
 
-    def __init__(self, gpu: driver.Device, tensor: Tensor) -> None:
-        self._gpu, self._type = gpu, _UNSIGNED[tensor.itemsize]
-        sizes, strides = (c_uint64 * 3)(*tensor.sizes), (c_uint64 * 2)(*tensor.strides)
-        options = _NO_INTERLEAVE, _SWIZZLE_128, _FETCH_256, _FILL_WITH_ZEROS
-        self._layout = sizes, strides, (c_uint * 3)(*tensor.box), (c_uint * 3)(1, 1, 1), *options
-
-    def __call__(self, address: int) -> bytes:
+    @functools.lru_cache(CALLS_KEPT)
+    def encode(address: int) -> bytes:
         room = (ctypes.c_char * (MAP_BYTES + _MAP_ALIGNMENT))()
         start = -ctypes.addressof(room) % _MAP_ALIGNMENT
-        with self._gpu:
-            driver.call(
-                "cuTensorMapEncodeTiled", byref(room, start), self._type, 3, c_void_p(address), *self._layout
-            )
+        arguments = byref(room, start), _UNSIGNED[tensor.itemsize], 3, c_void_p(address), *layout
+        with gpu:
+            driver.call("cuTensorMapEncodeTiled", *arguments)
         return room.raw[start : start + MAP_BYTES]
+
+    return encode
+
+
+def as_parameter(block: bytes) -> Any:
+    """The list of a kernel's parameters, which has one entry."""
+    return byref(c_char_p(block))
 
 
 class Starter:
@@ -77,12 +84,12 @@ class Starter:
 
         self._configuration = configuration
 
-    def __call__(self, block: bytes) -> None:
+    def __call__(self, parameter: Any) -> None:
         library, configuration = self._driver, self._configuration(self._stream())
         status = library.cuCtxPushCurrent_v2(self._context)
         if not status:
             try:
-                status = library.cuLaunchKernelEx(configuration, self._function, byref(c_char_p(block)), None)
+                status = library.cuLaunchKernelEx(configuration, self._function, parameter, None)
             finally:
                 library.cuCtxPopCurrent_v2(None)
         if status:

@@ -14,7 +14,7 @@ from numgemm.strides import Shape, Strides, dense, stretch
 MAX_SIZE = 2**31 - 1024  # coordinates are int32, and tiles reach past the edge
 _MAX_STRIDE = 2**40 - 1
 
-RUN = 16  # the elements of K that one thread copies
+COPY_UNIT = 32  # elements of K that neighbouring threads copy, and so whole sectors of memory
 
 
 class Tensor(NamedTuple):
@@ -56,21 +56,21 @@ class Matrix(NamedTuple):
     @property
     def copy_shape(self) -> Shape:
         """Lines are padded with zeros. With parts, each step of K holds all of them, one after the other."""
-        unit = RUN if parts(self.dtype) == 1 else depth(self.dtype)
+        unit = COPY_UNIT if parts(self.dtype) == 1 else depth(self.dtype)
         return (*self.stored_batch, self.lines, parts(self.dtype) * ceil_div(self.k, unit) * unit)
 
-    def copied(self) -> Matrix:
+    def of_copy(self) -> Tensor:
         dtype, shape = part_type(self.dtype), self.copy_shape
         *batch_strides, line, k = stretch(shape, dense(shape, dtype.itemsize), len(shape))
-        return Matrix(dtype, self.batch, self.lines, shape[-1], tuple(batch_strides), line, k)
+        tensor = Matrix(dtype, self.batch, self.lines, shape[-1], tuple(batch_strides), line, k)._tensor(True)
+        assert tensor is not None
+        return tensor
 
     def in_place(self) -> Tensor | None:
         """None if it needs a copy even when its address is aligned."""
         # A caller's bool may be any byte.
-        needs_converting = parts(self.dtype) > 1 or (self.dtype == BOOL and not self.is_packed)
-        return None if needs_converting else self.tensor()
-
-    def tensor(self) -> Tensor | None:
+        if parts(self.dtype) > 1 or (self.dtype == BOOL and not self.is_packed):
+            return None
         # wgmma transposes 16-bit operands only.
         return self._tensor(True) or (self._tensor(False) if self.dtype in HALVES else None)
 
@@ -100,9 +100,13 @@ def factors(problem: Product) -> tuple[Matrix, Matrix]:
     )
 
 
+def transposed_slots(problem: Product) -> list[int]:
+    return [{A: B, B: A}.get(slot, slot) for slot in range(len(problem.dtypes))]
+
+
 def transposed(problem: Product) -> Product:
-    """The product `b.T @ a.T`, into `out.T`. Its launch takes the arrays `A` and `B` in each other's slot."""
-    order = [B if slot == A else A if slot == B else slot for slot in range(len(problem.dtypes))]
+    """The product `b.T @ a.T`, into `out.T`, whose arrays are in `transposed_slots`."""
+    order = transposed_slots(problem)
     strides = [problem.strides[slot] for slot in order]
     return problem._replace(
         m=problem.n,

@@ -42,12 +42,13 @@ class Sizes(NamedTuple, Generic[Integer]):
     stage_bytes: Integer  # that arrive in each
     a_k_major: Integer
     b_k_major: Integer
+    gathers: Integer
     variant: Integer  # of the wgmma instruction
     prefetched_slot: Integer  # 0 for none
 
 
 _SIZES = 2 * MAP_BYTES
-_BATCH = _SIZES + 4 * len(Sizes._fields)
+_BATCH = _SIZES + WORD * len(Sizes._fields)
 _STRIDES = _BATCH + WORD * BATCH_AXES
 _ROW = WORD * MAX_DIMENSIONS
 
@@ -70,8 +71,8 @@ def fixed_part(
 ) -> bytes:
     """What lies between the tensor maps and the addresses."""
     rows = [*strides, *((*batch_steps, 0, 0) for batch_steps in steps)]
-    words = [*padded(batch), *(word for row in rows for word in (*row[-2:], *padded(row[:-2])))]
-    return struct.pack(f"={len(sizes)}i{len(words)}q", *sizes, *words)
+    words = [*sizes, *padded(batch), *(word for row in rows for word in (*row[-2:], *padded(row[:-2])))]
+    return struct.pack(f"={len(words)}q", *words)
 
 
 def batch_offsets(
@@ -101,7 +102,7 @@ class Strided(NamedTuple):
 class Parameters:
     def __init__(self, gpu: GpuTarget, slots: int) -> None:
         self.gpu, self._slots = gpu, slots
-        self.sizes = Sizes(*(gpu.parameter(_SIZES + 4 * i, INT32) for i in range(len(Sizes._fields))))
+        self.sizes = Sizes(*(gpu.parameter(_SIZES + WORD * i, INT32) for i in range(len(Sizes._fields))))
 
     def tensor_map(self, slot: int) -> Value:
         start = self.gpu.builder.ptrtoint(self.gpu.parameters, constant(0).ir.type)

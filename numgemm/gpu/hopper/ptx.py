@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 from llvmlite import ir
@@ -48,6 +49,11 @@ def _emit(
 def uniform(value: Value) -> Value:
     """A value that is the same across the warp, in a way that the assembler can see."""
     return _emit("shfl.sync.idx.b32 $0, {0}, 0, 31, -1;", value, results=[INT32])[0]
+
+
+def opaque(value: Value) -> Value:
+    """The same int64, but what is computed from it is not lifted out of loops, where it would spill."""
+    return _emit("mov.b64 $0, {0};", value, results=[INT64])[0]
 
 
 def is_elected() -> Value:
@@ -138,20 +144,27 @@ def copy_box(to: Value, tensor_map: Value, at: Sequence[Value], barrier: Value, 
 
 
 def start_products(
-    sums: Sequence[Value], types: str, options: str, factors: Sequence[tuple[Value, Value]], keep: Operand
+    sums: Sequence[Value], types: str, options: str, factors: Sequence[Sequence[Value]], keep: Operand
 ) -> list[Value]:
-    """Start `sums = (sums if keep else 0) + a @ b + ...` for pairs of matrix descriptors."""
+    """Start `sums = (sums if keep else 0) + a @ b + ...`.
+
+    Each of `factors` is the descriptor of `a`, or four words of `a` itself, and then the descriptor of `b`.
+    """
     registers = ", ".join(f"${index}" for index in range(len(sums)))
-    products = [
-        f"wgmma.mma_async.sync.aligned.m64n{2 * len(sums)}{types} {{{registers}}}, "
-        f"{{{2 * index + 1}}}, {{{2 * index + 2}}}, {'1' if index else 'keep'}{options};"
-        for index in range(len(factors))
-    ]
+    names = (f"{{{number}}}" for number in itertools.count(1))
+    products = []
+    for index, operands in enumerate(factors):
+        *words, b = itertools.islice(names, len(operands))
+        a = words[0] if len(words) == 1 else f"{{{', '.join(words)}}}"
+        products.append(
+            f"wgmma.mma_async.sync.aligned.m64n{2 * len(sums)}{types} "
+            f"{{{registers}}}, {a}, {b}, {'1' if index else 'keep'}{options};"
+        )
     text = (
         "{ .reg .pred keep; setp.ne.u32 keep, {0}, 0; wgmma.fence.sync.aligned; "
         f"{' '.join(products)} wgmma.commit_group.sync.aligned; }}"
     )
-    return _emit(text, keep, *(descriptor for pair in factors for descriptor in pair), updated=sums)
+    return _emit(text, keep, *itertools.chain(*factors), updated=sums)
 
 
 def wait_for_older_products() -> None:

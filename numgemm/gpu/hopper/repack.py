@@ -10,11 +10,11 @@ from numgemm.codegen.control import when
 from numgemm.codegen.convert import cast
 from numgemm.codegen.values import minimum, select
 from numgemm.dtypes import FLOAT32, INT32, INT64, DType
-from numgemm.gpu.arguments import ceil_div
+from numgemm.gpu.arguments import ceil_div, divide
 from numgemm.gpu.hopper import ptx, splitting
-from numgemm.gpu.hopper.matrices import RUN, Matrix
+from numgemm.gpu.hopper.matrices import COPY_UNIT, Matrix
 from numgemm.gpu.hopper.parameters import BATCH_AXES, batch_offsets, padded
-from numgemm.gpu.hopper.tiles import LINE_BYTES, depth, part_type, parts
+from numgemm.gpu.hopper.tiles import LINE_BYTES, VECTOR_BYTES, depth, part_type, parts
 from numgemm.gpu.kernel import WORD, GpuTarget, Kernel, Needs
 from numgemm.gpu.runs import load_element, store_words, to_words
 
@@ -26,14 +26,21 @@ _BATCH_STRIDES = _BATCH + BATCH_AXES * WORD
 
 def describe(matrix: Matrix) -> tuple[int, bytes]:
     """The number of blocks, and the parameters that follow the addresses of the copy and the source."""
-    # Neighbouring threads follow the source through memory: along K, or across 2**shift lines.
+    # Units follow the source through memory: along K, or across bands of 2**shift lines.
     across = matrix.k == 1 or 0 < abs(matrix.line_stride) < abs(matrix.k_stride)
-    shift = min((matrix.lines - 1).bit_length(), 5) if across else 0
-    runs, bands = matrix.copy_shape[-1] // parts(matrix.dtype) // RUN, ceil_div(matrix.lines, 1 << shift)
-    threads = math.prod(matrix.stored_batch) * bands * runs << shift
-    fields = (threads, shift, runs, bands, matrix.lines, matrix.k, matrix.line_stride, matrix.k_stride)
+    shift = min((matrix.lines - 1).bit_length(), 6) if across else 0
+    units = matrix.copy_shape[-1] // parts(matrix.dtype) // COPY_UNIT
+    bands = ceil_div(matrix.lines, 1 << shift)
+    count = math.prod(matrix.stored_batch) * bands * units << shift
+    fields = (count, shift, units, bands, matrix.lines, matrix.k, matrix.line_stride, matrix.k_stride)
     values = (*fields, len(matrix.batch), *padded(matrix.stored_batch), *padded(matrix.batch_strides))
+    threads = count * COPY_UNIT // _run_length(matrix.dtype)
     return ceil_div(threads, _THREADS), struct.pack(f"={len(values)}q", *values)
+
+
+def _run_length(dtype: DType) -> int:
+    """The elements that one thread copies."""
+    return VECTOR_BYTES // part_type(dtype).itemsize
 
 
 @dataclass(frozen=True)
@@ -42,30 +49,28 @@ class Repack(Kernel):
 
     @property
     def needs(self) -> Needs:
-        return Needs(_THREADS, _BATCH_STRIDES + BATCH_AXES * WORD, resident=4)
+        return Needs(_THREADS, _BATCH_STRIDES + BATCH_AXES * WORD, resident=6)
 
     def emit(self, gpu: GpuTarget) -> None:
-        copy, source, threads, shift, runs, bands, lines, k, line_stride, k_stride, axes = (
+        copy, source, count, shift, units, bands, lines, k, line_stride, k_stride, axes = (
             gpu.parameter(WORD * index) for index in range(_FIELDS)
         )
-        index = gpu.group() * _THREADS + cast(gpu.thread(), INT64)
-        group = index >> shift
-        band, first = group // runs, group % runs * RUN
-        matrix, line = band // bands, ((band % bands) << shift) + (index - (group << shift))
+        length, step = _run_length(self.dtype), depth(self.dtype)
+        unit, inside_unit = divide((gpu.group() * _THREADS + cast(gpu.thread(), INT64)) * length, COPY_UNIT)
+        band, along = divide(unit >> shift, units)
+        matrix, band = divide(band, bands)
+        line, first = (band << shift) + (unit - (unit >> shift << shift)), along * COPY_UNIT + inside_unit
         ptx.let_next_kernel_start()
         ptx.wait_for_previous_kernel()
-        with when((index < threads) & (line < lines)):
+        with when((unit < count) & (line < lines)):
             (offset,) = batch_offsets(gpu, cast(matrix, INT32), cast(axes, INT32), _BATCH, [_BATCH_STRIDES])
             start = source + offset + line * line_stride + minimum(first, k - 1) * k_stride
-            count, elements = cast(k - first, INT32), []
-            for place in range(RUN):
-                inside = count > place
-                x = load_element(select(inside, start + k_stride * place, start), self.dtype)
-                elements.append(select(inside, x, 0))
+            left, elements = cast(k - first, INT32), []
+            for place in range(length):
+                x = load_element(select(left > place, start + k_stride * place, start), self.dtype)
+                elements.append(select(left > place, x, 0))
             pieces = splitting.split(elements) if self.dtype == FLOAT32 else [to_words(elements)]
-            size, step = part_type(self.dtype).itemsize, depth(self.dtype)
-            before = ((matrix * lines + line) * runs * RUN + first - first % step) * len(
-                pieces
-            ) + first % step
+            whole_steps = (matrix * lines + line) * units * COPY_UNIT + first - first % step
+            target = copy + (whole_steps * len(pieces) + first % step) * part_type(self.dtype).itemsize
             for part, piece in enumerate(pieces):
-                store_words(copy + before * size + part * LINE_BYTES, piece)
+                store_words(target + part * LINE_BYTES, piece)

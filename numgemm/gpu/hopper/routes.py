@@ -8,11 +8,21 @@ from typing import NamedTuple
 
 from numgemm.dtypes import BYTES, FLOAT32, FLOATS, HALVES, INT32
 from numgemm.gpu.arguments import ceil_div
-from numgemm.gpu.hopper.matrices import MAX_SIZE, factors, transposed
-from numgemm.gpu.hopper.tiles import BOX, LINE_BYTES, Tile, depth, tiles_for
+from numgemm.gpu.hopper.matrices import MAX_SIZE, Matrix, factors, transposed
+from numgemm.gpu.hopper.splitting import TERMS
+from numgemm.gpu.hopper.tiles import BOX, Tile, depth, part_type, parts, tiles_for
 from numgemm.problems import OUT, A, B, Product
 
 _MAX_SPLITS = 8  # the largest cluster that every Hopper GPU schedules
+
+# Fitted to every route's time on 76 shapes on an H100. Rates are per microsecond.
+_PRODUCT_RATE = 58_000  # sums that a multiprocessor takes through one step of K
+_STORE_RATE = 12_500  # sums that it takes through a plain epilogue
+_LINE_RATE = 720  # lines that it gets from L2 while all the others do too
+_LEAST_STEP, _GATHERED_STEP = 0.09, 0.6
+_COPY_RATE = 2e6  # bytes read or written
+_COPY_CALL = 12.0  # on the host, for its scratch and its launch
+_PORTABLE_RATE = 18e6  # multiplications
 
 
 class Route(NamedTuple):
@@ -20,6 +30,7 @@ class Route(NamedTuple):
     pair: int = 1
     splits: int = 1
     residents: int = 1  # blocks on a multiprocessor, which share its memory
+    gathers: bool = False
     transposes: bool = False
 
     def grid(self, problem: Product) -> tuple[int, int]:
@@ -33,6 +44,7 @@ class Route(NamedTuple):
         notes = {
             ", in pairs": self.pair > 1,
             f", K in {self.splits} parts": self.splits > 1,
+            ", gathering": self.gathers,
             ", transposed": self.transposes,
         }
         return f"{self.tile.rows}x{self.tile.columns}" + "".join(
@@ -50,13 +62,26 @@ def has_kernel(problem: Product) -> bool:
 
 def choose(problem: Product, units: int) -> Route | None:
     """The route on a GPU with `units` multiprocessors, or None for the portable kernels."""
-    if not is_possible(problem) or not _is_worthwhile(problem):
+    if not is_possible(problem) or _suits_portable(problem):
         return None
     # The epilogue stores runs along the rows.
     down, across = problem.strides[OUT][-2:]
     transposes = 0 < abs(down) < abs(across) and problem.b_layout is None
     problem = transposed(problem) if transposes else problem
-    best = min(candidates(problem, units), key=lambda route: _cycles(problem, route, units))
+    a, b = map(_copy_time, factors(problem))
+
+    def copies(route: Route) -> float:
+        return b if route.gathers else a + b
+
+    def time(route: Route) -> float:
+        return copies(route) + _kernel_time(problem, route, units)
+
+    best = min(candidates(problem, units), key=time)
+    portable = (
+        math.prod(problem.batch) * max(problem.m, BOX) * max(problem.n, BOX) * problem.k / _PORTABLE_RATE
+    )
+    if copies(best) and portable < time(best) and not keeps_order(problem):
+        return None
     return best._replace(transposes=transposes)
 
 
@@ -64,13 +89,16 @@ def candidates(problem: Product, units: int) -> Iterator[Route]:
     steps = ceil_div(problem.k, depth(problem.dtypes[A]))
     for tile in tiles_for(problem.dtypes[A]):
         tiles = Route(tile).tiles(problem)
-        splits = range(1, min(_MAX_SPLITS, steps) + 1) if tile.can_split and not keeps_order(problem) else [1]
-        for count in splits:
-            residents = ceil_div(tiles * count, units)
-            if count == 1 or residents <= tile.max_residents:
-                yield Route(tile, splits=count, residents=min(residents, tile.max_residents))
+        routes = [Route(tile, residents=min(ceil_div(tiles, units), tile.max_residents))]
         if tile.can_pair and problem.m > tile.rows:
-            yield Route(tile, pair=2)
+            routes.append(Route(tile, pair=2))
+        if tile.can_split and not keeps_order(problem):
+            # A cluster lies within one group of multiprocessors, so large ones cannot use them all.
+            counts = range(2, min(_MAX_SPLITS, steps) + 1)
+            routes += [Route(tile, splits=n) for n in counts if tiles * n <= units * (1 if n == 2 else 0.75)]
+        yield from routes
+        if tile.can_gather and factors(problem)[0].in_place() is None:
+            yield from (route._replace(gathers=True) for route in routes)
 
 
 def keeps_order(problem: Product) -> bool:
@@ -88,27 +116,36 @@ def is_possible(problem: Product) -> bool:
     )
 
 
-def _is_worthwhile(problem: Product) -> bool:
-    m, n, k, dtype = problem.m, problem.n, problem.k, problem.dtypes[A]
+def _suits_portable(problem: Product) -> bool:
     if keeps_order(problem):
-        return dtype != FLOAT32  # whose parts would be made again for each call, even for one row
+        # One route must serve any number of rows, and float32 would split all of `b` even for one.
+        return problem.dtypes[B] == FLOAT32
     a, b = factors(problem)
-    if a.is_broadcast or b.is_broadcast:
-        return False
-    if dtype == FLOAT32:
-        return min(m, n) >= 256 and k >= 256 and math.prod(problem.batch) * m * n >= 768**2
     # A copy triples the traffic of a factor, which is all the cost when few lines meet it.
-    if any(x.in_place() is None and other.lines <= 8 and x.lines > 8 for x, other in ((a, b), (b, a))):
-        return False
-    return m * n * k >= 16**3
+    wasteful = any(x.in_place() is None and y.lines <= 8 < x.lines for x, y in ((a, b), (b, a)))
+    # A stack of 20 x 20 matrices ran three times as fast there, and one of 32 x 32 at a quarter of the speed.
+    tiny = max(problem.m, problem.n) <= 24 and problem.k <= 64
+    return wasteful or tiny or a.is_broadcast or b.is_broadcast
 
 
-def _cycles(problem: Product, route: Route, units: int) -> float:
-    """An estimate for the busiest multiprocessor."""
+def _copy_time(matrix: Matrix) -> float:
+    if matrix.in_place():
+        return 0.0
+    read = math.prod(matrix.stored_batch) * matrix.lines * matrix.k * matrix.dtype.itemsize
+    return _COPY_CALL + (read + math.prod(matrix.copy_shape) * part_type(matrix.dtype).itemsize) / _COPY_RATE
+
+
+def _kernel_time(problem: Product, route: Route, units: int) -> float:
+    """An estimate in microseconds, without what all routes share."""
     tile, dtype = route.tile, problem.dtypes[A]
-    blocks = route.tiles(problem) * route.pair * route.splits
-    steps = ceil_div(ceil_div(problem.k, depth(dtype)), route.splits)
-    lines = min(tile.rows, problem.m) + min(tile.columns, problem.n) / route.pair
-    step = max(tile.rows * tile.columns / 32, lines * LINE_BYTES / 36, 200)
-    finish = tile.rows * tile.columns / 10 + 1500 * (route.splits > 1)
-    return ceil_div(blocks, units) * (steps * step + finish)
+    blocks, sums = route.tiles(problem) * route.pair * route.splits, tile.rows * tile.columns
+    waves, steps = ceil_div(blocks, units), ceil_div(ceil_div(problem.k, depth(dtype)), route.splits)
+    terms = len(TERMS) if dtype == FLOAT32 else 1
+    step = _GATHERED_STEP if route.gathers else max(terms * sums / _PRODUCT_RATE, _LEAST_STEP)
+    lines = parts(dtype) * (min(tile.rows, problem.m) + min(tile.columns, problem.n) / route.pair)
+    multiplying, fetching = waves * steps * step, blocks / units * steps * lines / _LINE_RATE
+    cluster = 0.3 * (route.pair > 1) + (0.7 + 0.25 * route.splits) * (route.splits > 1)
+    # The two overlap, but not wholly.
+    return (
+        max(multiplying, fetching) + 0.1 * min(multiplying, fetching) + waves * sums / _STORE_RATE + cluster
+    )

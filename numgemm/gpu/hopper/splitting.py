@@ -17,8 +17,9 @@ from numgemm.gpu.hopper import ptx
 from numgemm.gpu.hopper.parameters import Strided
 from numgemm.gpu.runs import load_element
 
-# Lifts float32's last bit, 2**-149, to bfloat16's.
-_LIFT = 2.0**16
+# Lifts float32's last bit, 2**-149, to the least normal bfloat16. With a subnormal part, an H100 kept
+# only 19 bits of a product.
+_LIFT = 2.0**23
 
 # (part of a, part of b), where part 0 is the largest.
 TERMS = ((2, 0), (0, 2), (1, 1), (1, 0), (0, 1), (0, 0))

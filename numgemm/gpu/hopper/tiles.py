@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from numgemm.dtypes import BFLOAT16, FLOAT32, DType
+from numgemm.problems import B
 
 # Operands arrive in boxes of 64 lines. A line is one span of the 128-byte swizzle.
 BOX = 64
@@ -58,7 +59,12 @@ class Tile(NamedTuple):
     @property
     def can_pair(self) -> bool:
         """Whether two blocks, one below the other, can each fetch half of `b` for both."""
-        return self.rows > BOX
+        return self.rows > BOX and self.columns % (2 * BOX) == 0
+
+    @property
+    def can_gather(self) -> bool:
+        """Whether the consumers can read `a` themselves, element by element, where TMA cannot."""
+        return self.columns == BOX
 
     @property
     def can_split(self) -> bool:
@@ -68,6 +74,10 @@ class Tile(NamedTuple):
     @property
     def threads(self) -> int:
         return 32 * (self.consumer_warps + (4 if self.trades_registers else 1))
+
+    def offset(self, slot: int, part: int) -> int:
+        """Where in a stage the boxes of `a` or `b` start."""
+        return (part * (self.rows + self.columns) + (slot == B) * self.rows) * LINE_BYTES
 
     def stage_bytes(self, dtype: DType) -> int:
         return parts(dtype) * (self.rows + self.columns) * LINE_BYTES
@@ -80,9 +90,10 @@ class Tile(NamedTuple):
         return min(room // self.stage_bytes(dtype), MAX_STAGES)
 
 
-LARGE, MEDIUM, SMALL, TINY = Tile(128, 256, 1), Tile(128, 128, 1), Tile(64, 128, 2), Tile(64, 64, 3)
+LARGE, WIDE, MEDIUM = Tile(128, 256, 1), Tile(128, 192, 1), Tile(128, 128, 1)
+SMALL, TINY = Tile(64, 128, 2), Tile(64, 64, 3)
 
 
 def tiles_for(dtype: DType) -> tuple[Tile, ...]:
     # A float32 product keeps two sets of sums in registers and three parts in each stage.
-    return (MEDIUM,) if dtype == FLOAT32 else (LARGE, MEDIUM, SMALL, TINY)
+    return (MEDIUM,) if dtype == FLOAT32 else (LARGE, WIDE, MEDIUM, SMALL, TINY)
