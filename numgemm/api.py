@@ -51,6 +51,14 @@ def matmul(
     Either operand may be a `Quantized`, and `b` a `PackedMatrix`. Products of 8-bit integers are
     exact. The result is in `a`'s library and on its device, wherever `device` has the work run.
     """
+    if (
+        bias is a_scale is b_scale is out_scale is a_zero_point is b_zero_point is out_zero_point is None
+        and out_dtype is device is None
+        and type(post_ops) is tuple
+        and not post_ops
+        and (result := _products.repeat_plain(out, a, b)) is not None
+    ):
+        return result
     arguments = (
         out, a, b, bias, a_scale, b_scale, out_scale, a_zero_point, b_zero_point, out_zero_point,
         out_dtype, device, *listed(post_ops),

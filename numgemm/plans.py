@@ -95,6 +95,8 @@ class MatmulPlan:
         arguments: tuple[Any, ...] = (out, a, b, bias)
         if terms or type(operands) is not tuple or operands:
             arguments += (len(terms), *terms, *terms.values(), *listed(operands))
+        elif bias is None and (result := self._shortcuts.repeat_plain(out, a, b)) is not None:
+            return result
         if (result := self._shortcuts.repeat(arguments)) is not None:
             return result
         for name in terms.keys() - set(Terms._fields):

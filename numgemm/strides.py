@@ -54,7 +54,12 @@ def broadcast(x: Shape, y: Shape) -> Shape | None:
 
 
 def broadcasts_to(shape: Shape, target: Shape) -> bool:
-    return broadcast(shape, target) == target
+    if len(shape) > len(target):
+        return False
+    for size, full in zip(reversed(shape), reversed(target), strict=False):
+        if size != full and size != 1:
+            return False
+    return True
 
 
 def stretch(shape: Shape, strides: Strides, rank: int) -> Strides:

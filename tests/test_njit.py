@@ -58,7 +58,8 @@ def test_a_long_sum_of_bytes_is_exact_or_refused():
 )
 def test_ranks(a_shape, b_shape):
     a, b = random(a_shape), random(b_shape)
-    oracle.matmul(a, b).check(product(a, b))
+    result = product(a, b)
+    oracle.matmul(a, b).check(np.float32(result) if type(result) is float else result)  # as Numba boxes it
 
 
 def test_bias_out_strides_and_overlap():
