@@ -21,14 +21,16 @@ start = time.perf_counter()
 print(time.perf_counter() - start)
 """
 # The operands raise the resident set above any earlier peak, so what the peak gains is the scratch.
+# getrusage would not do: its peak starts from the parent's.
 SCRATCH = f"""
-import resource
+def peak():
+    return 1024 * int(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])
 {OPERANDS}
 {PRODUCT}
 a, b, out = (np.ones((8192, 8192), np.float32) for _ in range(3))
-before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+before = peak()
 ng.matmul(a, b, out=out)
-print(1024 * (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before))
+print(peak() - before)
 assert out.min() == out.max() == 8192
 """
 
