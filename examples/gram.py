@@ -15,7 +15,7 @@ import numpy as np
 import numgemm as ng
 
 # NumPy's integer product is timed on this many rows, since the whole table would take minutes.
-SAMPLE_ROWS = 2000
+SAMPLE_ROWS = 1000
 
 
 def make_table(rows: int, columns: int, dtype: str) -> np.ndarray:
@@ -57,7 +57,7 @@ def main() -> None:
     expected = exact_counts(table)
     print(f"x.T @ x for {options.rows:,} x {options.columns:,} of {options.dtype}\n")
 
-    sample = table[:SAMPLE_ROWS].astype(np.int64)
+    sample = table[:SAMPLE_ROWS].astype(np.int64, order="F")  # the order that suits its loop best
     seconds = timed(lambda: sample.T @ sample)[1] * len(table) / len(sample)
     print(f"{'NumPy, int64':<22} {seconds:7.2f} s   estimated from {len(sample):,} rows")
 
