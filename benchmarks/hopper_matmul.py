@@ -1,6 +1,5 @@
 """Tensor-core products beside cuBLAS, which PyTorch calls. The targets are for an H100 or an H200."""
 
-import importlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -11,11 +10,8 @@ import numgemm as ng
 from .case import Case, Contender
 from .cpu_matmul import MODEL_SHAPES, OTHER_MODEL_SHAPES, square
 from .data import TOLERANCES
+from .gpu_portable import torch
 from .products import Product
-
-
-def torch() -> Any:
-    return importlib.import_module("torch")
 
 
 def random(shape: tuple[int, ...], dtype: str) -> Any:

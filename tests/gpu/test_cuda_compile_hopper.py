@@ -78,6 +78,7 @@ def test_routes(described, route):
         pytest.param(problem(2048, 2**17, 2048, "int8"), id="64-bit sums"),
         pytest.param(problem(2048, 0, 2048), id="no K"),
         pytest.param(problem(2**31, 64, 64), id="past TMA's coordinates"),
+        pytest.param(problem(2**20, 2**20 + 1, 64, batch=(2,)), id="past TMA's strides"),
         pytest.param(problem(8, 8, 8, batch=(10**5,)), id="tiny matrices"),
         pytest.param(problem(4, 4096, 4096, "int8"), id="a copy for few rows"),
         pytest.param(problem(256, 256, 256, "float32"), id="small float32"),

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -243,6 +244,29 @@ def test_each_product_waits_for_the_one_before():
         for _ in range(50):
             x = ng.matmul(x, shuffle)
         assert torch.equal(x, expected)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_streams_threads_and_graphs(dtype):
+    """The ragged K needs scratch, which must belong to each call's own stream."""
+    a, b = (
+        torch.randint(-3, 4, s, device="cuda").to(getattr(torch, dtype)) for s in [(2048, 1023), (1023, 2048)]
+    )
+    expected = (a.double() @ b.double()).to(a.dtype)
+    torch.cuda.synchronize()
+
+    def is_right_on_a_new_stream(factor):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(5_000_000)
+            return all(torch.equal(ng.matmul(a * factor, b), expected * factor) for _ in range(5))
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(is_right_on_a_new_stream, [1, 2, 4, 8]))
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = ng.matmul(a, b)
+    a *= 2
+    graph.replay()
+    assert torch.equal(result, expected * 2)
 
 
 def test_offsets_past_32_bits():

@@ -12,7 +12,7 @@ from numgemm.problems import A, B, Product
 from numgemm.strides import Shape, Strides, dense, stretch
 
 MAX_SIZE = 2**31 - 1024  # coordinates are int32, and tiles reach past the edge
-_MAX_STRIDE = 2**40 - 1
+MAX_STRIDE = 2**40 - 1
 
 COPY_UNIT = 32  # elements of K that neighbouring threads copy, and so whole sectors of memory
 
@@ -85,7 +85,7 @@ class Matrix(NamedTuple):
         unit = math.gcd(*self.batch_strides) or pitch
         steps = tuple(stride // unit for stride in self.batch_strides)
         sizes = width, height, 1 + sum((n - 1) * step for n, step in zip(self.batch, steps, strict=True))
-        if (pitch | unit) % VECTOR_BYTES or max(pitch, unit) > _MAX_STRIDE or max(sizes) > MAX_SIZE:
+        if (pitch | unit) % VECTOR_BYTES or max(pitch, unit) > MAX_STRIDE or max(sizes) > MAX_SIZE:
             return None
         return Tensor(size, k_major, sizes, (pitch, unit), steps)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -25,6 +26,17 @@ class Producer:
     dtype: DType
 
     def run(self, prefetches: bool) -> None:
+        # Choices are made outside the loops: on small tiles, one more branch in a step cost a third.
+        gathers = self.parameters.sizes.gathers != 0
+        plain = functools.partial(self._walk, prefetches)
+        if self.tile.can_pair:
+            branch(self.schedule.pair > 1, lambda: plain(in_pairs=True), plain)
+        elif self.tile.can_gather:
+            branch(gathers, lambda: plain(slots=(B,)), plain)
+        else:
+            plain()
+
+    def _walk(self, prefetches: bool, in_pairs: bool = False, slots: Sequence[int] = (A, B)) -> None:
         parameters, schedule = self.parameters, self.schedule
         for index in schedule.tiles():
             place = schedule.place(index)
@@ -35,33 +47,24 @@ class Producer:
             for step in loop(schedule.first_step, schedule.end_step):
                 self.ring.wait_until_emptied()
                 with when(ptx.is_elected()):
-                    self._fetch(place, batches, step)
+                    ptx.expect_bytes(self.ring.filled, parameters.sizes.stage_bytes)
+                    for slot in slots:
+                        self._fetch(slot, place, batches[slot - A], step, to_pair=in_pairs and slot == B)
                 for operand in wanted:
                     self._prefetch(operand, place, schedule.end_step - 1 - step)
                 self.ring.advance()
 
-    def _fetch(self, place: Place, batches: Sequence[Value], step: Value) -> None:
+    def _fetch(self, slot: int, place: Place, batch: Value, step: Value, to_pair: bool) -> None:
         ring, tile, sizes, count = self.ring, self.tile, self.parameters.sizes, parts(self.dtype)
-        sides = {A: (place.row, sizes.a_k_major, batches[0]), B: (place.column, sizes.b_k_major, batches[1])}
-
-        def copy(slot: int, boxes: Sequence[Operand], to_pair: bool = False) -> None:
-            first, k_major, batch = sides[slot]
-            for part, box in itertools.product(range(count), boxes):
-                k, line = (step * count + part) * depth(self.dtype), first + box * BOX
-                if self.dtype in HALVES:
-                    k, line = select(k_major != 0, k, line), select(k_major != 0, line, k)
-                to = ring.data + tile.offset(slot, part) + box * BOX_BYTES
-                ptx.copy_box(to, self.parameters.tensor_map(slot), (k, line, batch), ring.filled, to_pair)
-
-        ptx.expect_bytes(ring.filled, sizes.stage_bytes)
-        with when(sizes.gathers == 0):
-            copy(A, range(tile.rows // BOX))
-        boxes = range(tile.columns // BOX)
-        branch(
-            self.schedule.pair > 1,
-            lambda: copy(B, [self.schedule.rank + box for box in boxes[::2]], to_pair=True),
-            lambda: copy(B, boxes),
-        )
+        sides = {A: (place.row, tile.rows, sizes.a_k_major), B: (place.column, tile.columns, sizes.b_k_major)}
+        first, lines, k_major = sides[slot]
+        for part, index in itertools.product(range(count), range(0, lines // BOX, 1 + to_pair)):
+            box: Operand = self.schedule.rank + index if to_pair else index
+            k, line = (step * count + part) * depth(self.dtype), first + box * BOX
+            if self.dtype in HALVES:
+                k, line = select(k_major != 0, k, line), select(k_major != 0, line, k)
+            to = ring.data + tile.offset(slot, part) + box * BOX_BYTES
+            ptx.copy_box(to, self.parameters.tensor_map(slot), (k, line, batch), ring.filled, to_pair)
 
     def _prefetch(self, operand: Strided, place: Place, steps_left: Value) -> None:
         """Bring a residual into L2 during the last steps, or all blocks would wait for memory together."""

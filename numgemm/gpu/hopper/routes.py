@@ -8,21 +8,21 @@ from typing import NamedTuple
 
 from numgemm.dtypes import BYTES, FLOAT32, FLOATS, HALVES, INT32
 from numgemm.gpu.arguments import ceil_div
-from numgemm.gpu.hopper.matrices import MAX_SIZE, Matrix, factors, transposed
+from numgemm.gpu.hopper.matrices import MAX_SIZE, MAX_STRIDE, Matrix, factors, transposed
 from numgemm.gpu.hopper.splitting import TERMS
 from numgemm.gpu.hopper.tiles import BOX, Tile, depth, part_type, parts, tiles_for
 from numgemm.problems import OUT, A, B, Product
 
 _MAX_SPLITS = 8  # the largest cluster that every Hopper GPU schedules
 
-# Fitted to every route's time on 76 shapes on an H100. Rates are per microsecond.
+# Fitted to every route's time on 80 shapes, on an H100 and an H200. Rates are per microsecond.
 _PRODUCT_RATE = 58_000  # sums that a multiprocessor takes through one step of K
 _STORE_RATE = 12_500  # sums that it takes through a plain epilogue
 _LINE_RATE = 720  # lines that it gets from L2 while all the others do too
-_LEAST_STEP, _GATHERED_STEP = 0.09, 0.6
+_LEAST_STEP, _GATHERED_STEP = 0.1, 0.7
 _COPY_RATE = 2e6  # bytes read or written
 _COPY_CALL = 12.0  # on the host, for its scratch and its launch
-_PORTABLE_RATE = 18e6  # multiplications
+_PORTABLE_RATE = 17e6  # multiplications
 
 
 class Route(NamedTuple):
@@ -107,13 +107,12 @@ def keeps_order(problem: Product) -> bool:
 
 
 def is_possible(problem: Product) -> bool:
+    """Whether the types have a kernel, and the sizes fit its integers and TMA's."""
     tiles = math.prod(problem.batch) * ceil_div(problem.m, BOX) * ceil_div(problem.n, BOX)
-    # A copy of a float32 line is three times as long, and splits multiply the number of steps.
-    return (
-        has_kernel(problem)
-        and problem.k > 0
-        and max(problem.m, problem.n, 3 * problem.k, 2 * tiles) <= MAX_SIZE
-    )
+    # Sizes are int32, with room to step past the end. A copy of a float32 line is three times as long.
+    fits = max(problem.m, problem.n, 3 * problem.k, 2 * tiles) <= MAX_SIZE
+    copy_bytes = 6 * max(problem.m, problem.n) * (problem.k + BOX)
+    return has_kernel(problem) and problem.k > 0 and fits and copy_bytes <= MAX_STRIDE
 
 
 def _suits_portable(problem: Product) -> bool:

@@ -31,7 +31,7 @@ def split(elements: Sequence[Value]) -> list[list[Value]]:
     """The words of each part."""
     rest, parts = [x * _LIFT for x in elements], []
     for _ in range(3):
-        words = [ptx.pack_halves(*rest[i : i + 2], BFLOAT16) for i in range(0, len(rest), 2)]
+        words = [ptx.pack_halves(rest[i], rest[i + 1], BFLOAT16) for i in range(0, len(rest), 2)]
         taken = [half.view(FLOAT32) for word in words for half in (word << 16, word & 0xFFFF0000)]
         rest = [x - part for x, part in zip(rest, taken, strict=True)]
         parts.append(words)
