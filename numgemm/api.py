@@ -7,9 +7,12 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from numpy import ndarray
+
 from numgemm import cache, chain, gathering, pairwise, summing
 from numgemm.gathering import Terms
-from numgemm.shortcuts import Shortcuts, listed
+from numgemm.shortcuts import Shortcuts
+from numgemm.signature import listed
 
 _products, _binaries, _sums = Shortcuts(), Shortcuts(), Shortcuts()
 cache.forgetters += [_products.forget, _binaries.forget, _sums.forget]
@@ -52,7 +55,8 @@ def matmul(
     exact. The result is in `a`'s library and on its device, wherever `device` has the work run.
     """
     if (
-        bias is a_scale is b_scale is out_scale is a_zero_point is b_zero_point is out_zero_point is None
+        type(a) is ndarray
+        and bias is a_scale is b_scale is out_scale is a_zero_point is b_zero_point is out_zero_point is None
         and out_dtype is device is None
         and type(post_ops) is tuple
         and not post_ops

@@ -59,6 +59,8 @@ def gemm(
     if not isinstance(order, str) or order not in ("C", "F"):
         raise ValueError(f"order must be 'C' or 'F', not {order!r}")
     m, n, k = as_index("m", m), as_index("n", n), as_index("k", k)
+    if max(m, n, k) >= 2**63:
+        raise ValueError(f"m, n and k must fit in 64 bits, but are {m}, {n} and {k}")
     stack = () if batch is None else (as_index("batch", batch),)
     by_rows = order == "C"
     left = _matrices("a", a, (m, k), by_rows != _transposed("transa", transa), lda, offset_a, stack, stride_a)

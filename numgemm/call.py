@@ -11,7 +11,19 @@ import numpy as np
 from numgemm import engine
 from numgemm import layout as layouts
 from numgemm.arrays import Array, DeviceArray, may_overlap, same_elements
-from numgemm.dtypes import BOOL, FLOAT64, INT16, INT64, NIBBLES, SUPPORTED, DType, parse_result
+from numgemm.dtypes import (
+    BOOL,
+    FLOAT64,
+    INT16,
+    INT32,
+    INT64,
+    NIBBLES,
+    SUPPORTED,
+    UINT32,
+    DType,
+    narrowest,
+    parse_result,
+)
 from numgemm.host import NUMPY
 from numgemm.layout import Layout
 from numgemm.operands import Argument, Number, Operand, Prepared
@@ -102,9 +114,10 @@ class Call:
     def argument(self, name: str, value: Any, from_host: bool = False) -> Argument:
         """An array or a scalar, of any type but the 4-bit ones."""
         kind = type(value)
-        if kind is float or kind is int or kind is bool:
-            small = INT16 if kind is int and -(2**15) <= value < 2**15 else INT64
-            return self.number(value, FLOAT64 if kind is float else BOOL if kind is bool else small, kind)
+        if kind is int:
+            return self.number(value, narrowest((INT16, INT32, UINT32), value, value, INT64), int)
+        if kind is float or kind is bool:
+            return self.number(value, FLOAT64 if kind is float else BOOL, kind)
         site, array = view(name, value)
         if array.dtype in NIBBLES and "zero_point" not in name:
             raise TypeError(f"{name} cannot be {array.dtype}: 4-bit types are for weights only")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import ml_dtypes
@@ -38,12 +39,22 @@ def integer(width: int, signed: bool) -> DType:
     return BY_NAME[f"{'' if signed else 'u'}int{width}"]
 
 
+@functools.cache
 def value_range(dtype: DType) -> tuple[int, int]:
     """The least and greatest value of an integer type."""
     if dtype == BOOL:
         return 0, 1
     span = 1 << bits(dtype)
     return (-span // 2, span // 2 - 1) if dtype in SIGNED else (0, span - 1)
+
+
+def narrowest(candidates: tuple[DType, ...], least: int, greatest: int, otherwise: DType) -> DType:
+    """The first of these integer types that holds both values."""
+    for dtype in candidates:
+        low, high = value_range(dtype)
+        if low <= least and greatest <= high:
+            return dtype
+    return otherwise
 
 
 def parse(name: str, dtype: Any) -> DType:

@@ -21,6 +21,7 @@ from numgemm.dtypes import (
     INTEGERS,
     UINT64,
     DType,
+    narrowest,
     promote,
     promote_weak,
     value_range,
@@ -77,54 +78,63 @@ def _promoted(operands: Sequence[Argument]) -> DType:
     return functools.reduce(promote_weak, weak, functools.reduce(promote, strong, BOOL))
 
 
-def _float_type(operands: Sequence[Argument], promoted: DType) -> DType:
-    types = [promoted, *(x.dtype for x in operands if not (isinstance(x, Number) and x.weak))]
-    return FLOAT64 if any(t == FLOAT64 or (t in INTEGERS and t.itemsize >= 4) for t in types) else FLOAT32
+def _float_type(operands: Sequence[Argument], result: DType) -> DType:
+    """A Python float alone asks for float64 only where the result keeps it, since some GPUs have none."""
+    types = [x.dtype for x in operands if not (isinstance(x, Number) and x.weak)]
+    wide = any(t == FLOAT64 or (t in INTEGERS and t.itemsize >= 4) for t in types)
+    return FLOAT64 if wide or not types or result == _promoted(operands) == FLOAT64 else FLOAT32
 
 
 def _exact_type(operands: Sequence[Argument], promoted: DType, op: Callable[[int, int], int]) -> DType:
     """The narrowest type that holds the operands and every result. With none, 64 bits wrap."""
     if promoted.itemsize == 8 and any(x.dtype.itemsize == 8 for x in operands):
         return promoted
-    ranges = [value_range(x.dtype) for x in operands]
+    return narrowest(
+        (INT16, INT32, INT64, UINT64), *_span([value_range(x.dtype) for x in operands], op), INT64
+    )
+
+
+def _span(ranges: Sequence[tuple[int, int]], op: Callable[[int, int], int]) -> tuple[int, int]:
+    """The least and the greatest of operands in these ranges, and of `op` applied to them in turn."""
     ends = list(ranges[0])
     for limits in ranges[1:]:
         results = [op(x, y) for x in (min(ends), max(ends)) for y in limits]
         ends += [*limits, min(results), max(results)]
-    fitting = (t for t in (INT16, INT32, INT64, UINT64) if _holds(t, min(ends)) and _holds(t, max(ends)))
-    return next(fitting, INT64)
+    return min(ends), max(ends)
 
 
-def _holds(dtype: DType, value: int) -> bool:
-    low, high = value_range(dtype)
-    return low <= value <= high
+def _exact_op(op: str) -> Callable[[int, int], int]:
+    return getattr(operator, op) if op in ("add", "sub", "mul") else max
 
 
-def check_python_integers(call: Call, named: dict[str, Argument]) -> None:
-    """Beside integer arrays, a Python integer must fit the 64 bits that they compute in."""
-    for name, x in named.items():
-        if isinstance(x, Number) and x.weak is int and not 0 <= call.numbers[x.slot] < 2**63:
-            promoted = _promoted(list(named.values()))
-            if promoted in INTEGERS and not _holds(
-                UINT64 if promoted == UINT64 else INT64, call.numbers[x.slot]
-            ):
-                raise ValueError(
-                    f"{name} is {call.numbers[x.slot]}, which cannot be combined with {promoted}"
-                )
+def check_python_integers(call: Call, named: dict[str, Argument], op: str) -> None:
+    """Beside integers, a huge one must fit the 64 bits that they compute in, and not wrap narrower ones."""
+    values = {
+        name: call.numbers[x.slot] for name, x in named.items() if isinstance(x, Number) and x.weak is int
+    }
+    if not values or (promoted := _promoted(list(named.values()))) not in INTEGERS:
+        return
+    ranges = [(values[name],) * 2 if name in values else value_range(x.dtype) for name, x in named.items()]
+    low, high = value_range(UINT64 if promoted == UINT64 else INT64)
+    for name, value in values.items():
+        may_wrap = promoted.itemsize < 8 and named[name].dtype == INT64
+        least, greatest = _span(ranges, _exact_op(op)) if may_wrap else (value, value)
+        if least < low or greatest > high:
+            raise ValueError(
+                f"{name} is {value}, which cannot be combined with {promoted}: pass it as a float"
+            )
 
 
-def binary_types(op: str, operands: Sequence[Argument], scaled: bool, fused: bool) -> tuple[DType, DType]:
-    """The type that `binary` computes in, and that of its default result."""
+def binary_types(
+    op: str, operands: Sequence[Argument], scaled: bool, fused: bool, wanted: DType | None
+) -> tuple[DType, DType]:
+    """The type that `binary` computes in, and that of its default result. `wanted` replaces that."""
     promoted = _promoted(operands)
+    default = BOOL if op in COMPARISONS and not fused else promoted
     if promoted in INTEGERS and not (scaled or fused or op == "div"):
-        working = _exact_type(
-            operands, promoted, getattr(operator, op) if op in ("add", "sub", "mul") else max
-        )
-        default = promoted
-    else:
-        working = _float_type(operands, promoted)
-        default = working if promoted in INTEGERS else promoted
-    return working, BOOL if op in COMPARISONS and not fused else default
+        return _exact_type(operands, promoted, _exact_op(op)), default
+    working = _float_type(operands, default if wanted is None else wanted)
+    return working, working if promoted in INTEGERS and (fused or op not in COMPARISONS) else default
 
 
 @memoized

@@ -33,7 +33,7 @@ def run(
     check_binary_op(op)
     call = ElementwiseCall((x, y), out, device)
     operands = call.operand("x", x), call.operand("y", y)
-    check_python_integers(call, {"x": operands[0], "y": operands[1]})
+    check_python_integers(call, {"x": operands[0], "y": operands[1]}, op)
     scales = call.scale("x_scale", x_scale), call.scale("y_scale", y_scale)
     stages = chain.gather(call, chain.normalise(post_ops), out, call.operand)
     if call.leader is not None:
@@ -54,7 +54,8 @@ def _binary_shape(operands: tuple[Argument, Argument]) -> tuple[int, ...]:
 @memoized
 def _prepare_binary(site: Site, request: _Binary, out: Operand | None, dtype: DType | None) -> Prepared:
     op, operands, scales, stages, layout = request
-    working, default = binary_types(op, operands, scales != (None, None), bool(stages))
+    wanted = dtype if out is None else out.dtype
+    working, default = binary_types(op, operands, scales != (None, None), bool(stages), wanted)
     result = describe_result(_binary_shape(operands), default, out, dtype, layout)
     recipe = Recipe()
     x, y = (read_scaled(recipe, *pair, working) for pair in zip(operands, scales, strict=True))

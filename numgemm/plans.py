@@ -21,7 +21,8 @@ from numgemm.placement import site_named
 from numgemm.product import Request
 from numgemm.quantized import check_zero_point
 from numgemm.rehearsal import rehearse
-from numgemm.shortcuts import Shortcuts, listed
+from numgemm.shortcuts import Shortcuts
+from numgemm.signature import listed
 
 
 class MatmulPlan:
@@ -204,7 +205,8 @@ def _fill(name: str, planned: Any, given: Any, own: bool = False) -> Any:
     if type(given) in (bool, int, float):
         if planned.dtype not in FLOATS:
             check_zero_point(name, given, planned.dtype)
-        given = np.array(given, planned.dtype)
+        with np.errstate(over="ignore"):
+            given = np.array(given, planned.dtype)
     site, array = view(name, given)
     if not array.shape and set(planned.shape) == {1}:
         array = restride(array, planned.shape, (0,) * len(planned.shape))

@@ -109,7 +109,8 @@ class Accumulate(PickledByArguments):
 
     def __post_init__(self) -> None:
         as_real("Accumulate's scale", self.scale)
-        as_index("Accumulate's zero_point", self.zero_point, least=None)
+        if not -(2**63) <= as_index("Accumulate's zero_point", self.zero_point, least=None) < 2**64:
+            raise ValueError(f"Accumulate's zero_point must fit in 64 bits, but is {self.zero_point}")
 
 
 class Beta(Accumulate):

@@ -11,17 +11,14 @@ from collections.abc import Callable, Iterable, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-from numpy import dtype, empty, generic, may_share_memory, ndarray
+from numpy import empty, may_share_memory, ndarray
 
 from numgemm.arrays import Array, address, overlapping_distances
 from numgemm.cache import MEMO_SIZE
-from numgemm.call import Call, Held
+from numgemm.call import Call
 from numgemm.dtypes import DType
-from numgemm.host import NUMPY
 from numgemm.packed import PackedMatrix
-from numgemm.placement import site_of
-from numgemm.post_ops import Accumulate, Beta, Binary, Eltwise, Prelu
-from numgemm.quantized import Quantized
+from numgemm.signature import describe
 from numgemm.site import Site
 from numgemm.strides import Shape
 
@@ -75,7 +72,7 @@ class Shortcuts:
         out = arguments[0]
         key: list[Any] = []
         arrays: list[Any] = [None] if out is None else []
-        if not _describe(arguments, key, arrays) or not (shortcut := self._known.get(tuple(key))):
+        if not describe(arguments, key, arrays) or not (shortcut := self._known.get(tuple(key))):
             return None
         launch, pick, numbers, site, shape, result_type, pairs, apart = shortcut
         arrays += self._constants
@@ -105,7 +102,7 @@ class Shortcuts:
         out = arguments[0]
         key: list[Any] = []
         arrays: list[Any] = [None] if out is None else []
-        if call.launched is None or not call.repeatable or not _describe(arguments, key, arrays):
+        if call.launched is None or not call.repeatable or not describe(arguments, key, arrays, in_full=True):
             return
         result, launch, pack_numbers = call.launched
         arrays += self._constants
@@ -149,66 +146,5 @@ def _plain_key(out: Any, a: Any, b: Any) -> tuple[Any, ...] | None:
     return (key, out.shape, out.strides, out.dtype) if type(out) is ndarray else None
 
 
-def listed(items: Any) -> Any:
-    """In place of anything but a list, an argument that no shortcut knows."""
-    return items if type(items) is tuple or type(items) is list else (...,)
-
-
 def _identity(array: Array) -> tuple[Any, ...]:
     return type(array), address(array), array.shape, array.strides, array.dtype
-
-
-def _describe(values: Iterable[Any], key: list[Any], arrays: list[Any]) -> bool:
-    """Add to the key and collect the arrays. False for an argument that only the full path knows."""
-    for x in values:
-        if x is None:
-            key.append(None)
-        elif (kind := type(x)) is ndarray and (shape := x.shape):
-            key.append((shape, x.strides, x.dtype))
-            arrays.append(x)
-        elif kind is str:
-            key.append(x)
-        elif kind is float or kind is int or kind is bool:
-            key.append((kind, x or str(x)))  # -0.0 equals 0.0
-        elif kind in _PARTS:
-            label, parts = _PARTS[kind](x)
-            key.append((kind, label))
-            if not _describe(parts, key, arrays):
-                return False
-        elif not _describe_other(x, key, arrays):
-            return False
-    return True
-
-
-# What each of these brings: a label for the key, and further arguments.
-_PARTS: dict[type, Callable[[Any], tuple[Any, Iterable[Any]]]] = {
-    **dict.fromkeys((Accumulate, Beta), lambda op: (None, (op.scale, op.zero_point))),
-    Binary: lambda op: (op.op, (op.operand,)),
-    Eltwise: lambda op: (op._function, op._numbers),
-    PackedMatrix: lambda b: ((b._signature, b._group_size, b._site, len(b._parts)), b._parts),
-    Prelu: lambda op: (None, (op.slope,)),
-    Quantized: lambda x: (x.group_size, (x.values, x.scale, x.zero_point)),
-}
-
-
-def _describe_other(x: Any, key: list[Any], arrays: list[Any]) -> bool:
-    if type(x) is Held:
-        site, array = x.site, x.array
-    elif (site := site_of(x)) is not NUMPY:
-        try:
-            array = site.view("", x)
-        except (TypeError, ValueError):  # which the full path raises under the argument's name
-            return False
-        if type(array) is ndarray and not array.shape:  # a scalar on the host is passed by value
-            return False
-    elif isinstance(x, generic) or type(x) is ndarray:
-        key.append((x.dtype, x.tobytes()))
-        return True
-    elif isinstance(x, type | dtype) or type(x).__module__ == "torch":  # it spells a type or a device
-        key.append((type(x), x))
-        return True
-    else:
-        return False
-    key.append((site, array.shape, array.strides, array.dtype))
-    arrays.append(array)
-    return True

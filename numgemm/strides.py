@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 Shape = tuple[int, ...]
@@ -28,6 +29,8 @@ def get_strides(mask: int, shape: Sequence[int]) -> Strides:
 
     Bit 0 is the first axis. The other axes, and those of size 1, get the stride 0.
     """
+    if not isinstance(shape, Iterable):
+        raise TypeError(f"shape must be a tuple of sizes, not {shape!r}")
     mask, sizes = as_index("mask", mask), [as_index("each size in shape", size) for size in shape]
     if mask >> len(sizes):
         raise ValueError(f"mask {mask:#b} names an axis that the shape {tuple(sizes)} does not have")
@@ -35,6 +38,7 @@ def get_strides(mask: int, shape: Sequence[int]) -> Strides:
     return stretch(stored, dense(stored, 1), len(stored))
 
 
+@functools.lru_cache(maxsize=256)
 def dense(shape: Shape, itemsize: int) -> Strides:
     """The strides of a C-ordered array."""
     strides = []

@@ -46,7 +46,7 @@ def run(arrays: Any, scales: Any, out_dtype: Any, out: Any, device: Any) -> tupl
     for name, operand in named.items():
         if operand.shape != call.shape:
             raise ValueError(f"{name} has the shape {operand.shape}, but arrays[0] has {call.shape}")
-    check_python_integers(call, named)
+    check_python_integers(call, named, "add")
     described = tuple(call.scale(f"scales[{i}]", factor) for i, factor in enumerate(factors))
     request = _Sum(operands, described, *sum_types(operands, scales is not None), call.layout)
     while len(request.operands) > _SUM_WIDTH:

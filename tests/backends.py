@@ -57,7 +57,7 @@ class Dpnp:
         self.array_type = self.dpnp.ndarray
 
     def upload(self, memory):
-        return self.tensor.asarray(memory, device="cpu", copy=True)
+        return self.tensor.asarray(memory, copy=True)
 
     def view(self, memory, like, offset):
         strides = [stride // like.itemsize for stride in like.strides] or None
@@ -162,6 +162,7 @@ class Backend:
 
     device: str
     libraries: tuple = ()
+    label: str = ""  # for the summary
 
     def call(self, function, *args, **kwargs):
         """`function(*args, **kwargs)` on this back end, with NumPy arrays in and out.
@@ -209,11 +210,12 @@ def expand(options):
 
 
 def _open_device(name):
-    device = "sycl:cpu" if name == "sycl" else "cuda"
     # This raises if the device is missing. It also loads Intel's runtime, which must precede dpnp.
-    ng.matmul(np.ones((1, 1), np.float32), np.ones((1, 1), np.float32), device=device)
+    ng.matmul(np.ones((1, 1), np.float32), np.ones((1, 1), np.float32), device=name)
     if name == "sycl":
-        return Backend(device, (Dpnp(),))
+        return Backend(
+            name, (Dpnp(),), f"sycl on {importlib.import_module('dpctl').SyclDevice().name.strip()}"
+        )
     libraries = []
     if importlib.util.find_spec("torch") and importlib.import_module("torch").cuda.is_available():
         libraries.append(Torch())
@@ -221,7 +223,7 @@ def _open_device(name):
         libraries.append(Cupy())
     if not libraries:
         raise RuntimeError("--backend cuda needs CuPy or a CUDA build of PyTorch to hold its arrays")
-    return Backend(device, tuple(libraries))
+    return Backend(name, tuple(libraries))
 
 
 _devices = {}

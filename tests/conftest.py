@@ -2,7 +2,7 @@
 
     pytest                                  every instruction set that this processor can run
     pytest --backend cpu:avx2               one of them
-    pytest --backend sycl -m shared         dpnp arrays on Intel's OpenCL CPU device
+    pytest --backend sycl -m shared         dpnp arrays on the default SYCL device: a GPU, or else the CPU
     pytest --backend cuda -m shared         PyTorch or CuPy arrays on an NVIDIA GPU
 
 Compiling takes most of the time. So tests marked `one_isa` run on the best instruction set only, and
@@ -87,8 +87,8 @@ def pytest_terminal_summary(terminalreporter):
 
 @pytest.fixture
 def backend(request):
-    request.node.user_properties.append(("backend", request.param))
     with backends.opened(request.param) as opened:
+        request.node.user_properties.append(("backend", opened.label or request.param))
         yield opened
 
 

@@ -60,6 +60,8 @@ def test_mixed_types(backend, x_type, y_type):
 def test_integers_saturate_and_stay_exact(backend):
     assert backend.call(ng.binary, "add", array([200], "uint8"), array([100], "uint8")) == 255
     assert backend.call(ng.binary, "add", array([2**62 + 1], "int64"), 2) == 2**62 + 3
+    check_binary(backend, "mul", awkward("uint32"), 2**32 - 1)
+    check_binary(backend, "mul", awkward("int8"), -(2**40))
     check_binary(backend, "mul", *every_pairing("int32", "int32"), out_dtype="int64")
 
 
@@ -71,6 +73,14 @@ def test_integers_saturate_and_stay_exact(backend):
 )  # fmt: skip
 def test_python_scalars_are_weak(backend, dtype, scalar):
     check_binary(backend, "sub", scalar, random(50, dtype))
+
+
+@pytest.mark.one_isa
+def test_narrow_integers_and_a_python_float_need_no_float64_for_a_narrow_result(backend):
+    x = random(50, "uint8")
+    result = check_binary(backend, "mul", x, 0.1, out_dtype="float32")
+    np.testing.assert_array_equal(result, x * np.float32(0.1))
+    assert check_binary(backend, "div", random(50, "int16"), random(50, "uint16")).dtype == np.float32
 
 
 def test_two_scalars():

@@ -131,6 +131,7 @@ def test_packed_operands():
         (TypeError, ["y", "int4"], {"y": NIBBLES}),
         (TypeError, ["y", "complex128"], {"y": 1j}),
         (ValueError, ["y", 2**63], {"x": X.astype(np.int64), "y": 2**63}),
+        (ValueError, ["y", 2**62, "uint8"], {"op": "mul", "x": X.astype(np.uint8), "y": 2**62}),
         (ValueError, ["y", -1, "uint64"], {"x": X.astype(np.uint64), "y": -1}),
         (ValueError, ["x_scale", (5,)], {"x_scale": np.ones(5)}),
     ]

@@ -66,6 +66,16 @@ def test_a_tensor_that_requires_grad_is_refused_while_grad_is_on():
         ng.matmul(x, weight)
 
 
+def test_a_repeated_call_notices_what_changed_in_a_tensor():
+    x = torch.arange(4.0).reshape(2, 2)
+    for y in (x, x.T, x.flip(0), x.int(), x[:1].expand(2, 2)) * 2:
+        assert torch.equal(ng.matmul(x, y).float(), x @ y.float())
+    for value in (2.0, 3.0):
+        assert torch.equal(ng.binary("mul", x, torch.tensor(value)), x * value)
+    with refused(TypeError, "b", "negated"):
+        ng.matmul(x, torch._neg_view(x.clone()))
+
+
 def test_tensors_that_are_not_plain_memory():
     x = torch.ones(2, 2)
     with refused(TypeError, "a", "sparse"):

@@ -146,14 +146,14 @@ def _adds_integers(op, out):
     return isinstance(op, specs.Accumulate) and op.scale == 1 and _is_integer(out)
 
 
-def _elementwise_types(operands):
+def _elementwise_types(operands, result):
     """The promoted type, and the float type that the work is done in."""
     names = [x.dtype.name for x in operands if hasattr(x, "dtype")]
     scalars = [x for x in operands if not hasattr(x, "dtype")]
     promoted = functools.reduce(dtypes.promote_weak, scalars, functools.reduce(dtypes.promote, names))
-    wide = any(name == "float64" or (name not in FLOATS and bits(name) >= 32) for name in [*names, promoted])
-    # Two 16-bit integers of different signs promote to int32, but neither operand is that wide.
-    wide = wide and not (promoted == "int32" and max(map(bits, names)) == 16)
+    wide = any(name == "float64" or (name not in FLOATS and bits(name) >= 32) for name in names)
+    # A Python float beside narrow integers promotes to float64, and such a result has its precision.
+    wide = wide or promoted == (result or promoted) == "float64"
     return promoted, "float64" if wide else "float32"
 
 
@@ -172,7 +172,9 @@ def _scaled(x, scale, real):
 @quietly
 def binary(op, x, y, *, x_scale=None, y_scale=None, post_ops=(), out_dtype=None, out=None):
     x, y, requested = _plain(x), _plain(y), _requested(out, out_dtype)
-    promoted, real = _elementwise_types([x, y])
+    promoted, real = _elementwise_types(
+        [x, y], requested or ("bool" if op in COMPARISONS and not post_ops else None)
+    )
     exact = promoted not in FLOATS and x_scale is None and y_scale is None and not post_ops and op != "div"
     if op in COMPARISONS and not post_ops:
         default = "bool"
@@ -188,7 +190,7 @@ def binary(op, x, y, *, x_scale=None, y_scale=None, post_ops=(), out_dtype=None,
 @quietly
 def sum(arrays, scales=None, *, out_dtype=None, out=None):
     arrays, requested = [_plain(x) for x in arrays], _requested(out, out_dtype)
-    promoted, real = _elementwise_types(arrays)
+    promoted, real = _elementwise_types(arrays, None)
     if promoted not in FLOATS and scales is None:
         total = functools.reduce(lambda p, q: p + q, map(_python_ints, arrays))
         return _store_integers(np.asarray(total, object), promoted, requested or promoted)
