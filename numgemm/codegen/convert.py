@@ -17,6 +17,7 @@ from numgemm.dtypes import (
     INT4,
     INT8,
     INT32,
+    INT64,
     NIBBLES,
     SIGNED,
     UINT8,
@@ -65,9 +66,11 @@ def saturate(x: Value, dtype: DType) -> Value:
         x = maximum(x, low) if low > least else x
         return cast(minimum(x, high) if high < most else x, dtype)
     x = _widen_half(x) if x.dtype in HALVES else x
-    x = current().intrinsic("rint", maximum(select(x == x, x, 0.0), float(low)))
-    if dtype.itemsize < 4:
-        return cast(minimum(x, float(high)), dtype)
+    x = maximum(select(x == x, x, 0.0), float(low)) if low else select(x > 0.0, x, 0.0)
+    if dtype.itemsize < 4:  # adding this much rounds, and leaves the integer in the last bits
+        magic, raw = (1.5 * 2**23, INT32) if x.dtype == FLOAT32 else (1.5 * 2**52, INT64)
+        return cast((minimum(x, float(high)) + magic).view(raw), dtype)
+    x = current().intrinsic("rint", x)
     # `high` itself may not be a float, but the power of two above it is.
     overflows = x >= float(high + 1)
     return select(overflows, high, cast(select(overflows, 0.0, x), dtype))

@@ -29,7 +29,7 @@ def _store_tile(register: int, address: Value, pitch: Operand) -> None:
 
 @dataclass(frozen=True)
 class TileState(Piece):
-    """Shapes all eight registers as 16 rows of 64 bytes, or frees them so that context switches stay cheap."""
+    """Shapes all eight registers as 16 rows of 64 bytes, or frees them, for cheap context switches."""
 
     is_release: bool
 
@@ -53,8 +53,10 @@ class TileState(Piece):
 class TileStrip(Strip):
     """`rows` is 16 or 32, and `a` holds that many even when fewer are wanted."""
 
+    lookahead_lines: int
+
     def multiply(self, x: Operands) -> None:
-        lookahead, done = Lookahead(x.frame, self.dot), Variable(0)
+        lookahead, done = Lookahead(x.frame, self.lookahead_lines), Variable(0)
         buffer = stack(self.rows * 2 * LINE)
         for width in (2, 1):
             with repeat_while(lambda: x.columns - done.value > (width - 1) * TILE_ROWS):  # noqa: B023

@@ -16,7 +16,6 @@ import struct
 from dataclasses import dataclass
 
 import numpy as np
-from llvmlite import ir
 
 from numgemm import jitted, product, product_types
 from numgemm.codegen.control import Variable, load, store, when
@@ -24,10 +23,9 @@ from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value, constant, select
 from numgemm.cpu import isa, native, products, routes
 from numgemm.cpu.job import HEADER_BYTES, WORD, Header, Job, Words, write_job
-from numgemm.cpu.native import Piece, call, stack, target
+from numgemm.cpu.native import Piece, call, stack
 from numgemm.cpu.routes import Limits, Route
-from numgemm.cpu.scheduler import Entry
-from numgemm.cpu.vectors import LINE, ceiling
+from numgemm.cpu.scheduler import run_job
 from numgemm.dtypes import BY_NAME, INT64, UINT8, DType
 from numgemm.operands import Operand, dense_operand
 from numgemm.problems import OUT, A, B, Product
@@ -35,7 +33,7 @@ from numgemm.problems import OUT, A, B, Product
 _BIAS, _SLOTS, _STACK_WORDS = 3, 4, 8
 
 # The words of a state. The headers follow, at the index of their kind.
-_DISPATCH, _ENTRY, _LEARN, _CODE, _GREATEST_K, _REFUSES_DEEPER, _LIMITS = range(7)
+_DISPATCH, _LEARN, _CODE, _GREATEST_K, _REFUSES_DEEPER, _LIMITS = range(6)
 _HEADERS = _LIMITS + len(Limits._fields)
 
 # The bits of a kind: which axes of out, a and b are dense, whether K is past the greatest, and the rule.
@@ -82,9 +80,8 @@ def state_for(code: int) -> int:
     for bit in reversed(range(62)):
         if product_types.accumulator(*types[:2], greatest | 1 << bit) == problem.accumulator:
             greatest |= 1 << bit
-    pieces = Dispatch(isa.PORTABLE), Entry(isa.PORTABLE, from_tuple=False)
     learn = ctypes.cast(_learn, ctypes.c_void_p).value
-    words = *map(native.address, pieces), learn, code, greatest, deep_result.dtype != result.dtype
+    words = native.address(Dispatch(isa.PORTABLE)), learn, code, greatest, deep_result.dtype != result.dtype
     return _keep(
         struct.pack(f"={_HEADERS}q{_KINDS * WORD}x", *words, *products.limits(isa.current(), problem))
     )
@@ -144,7 +141,10 @@ class Dispatch(Piece):
             result.value = constant(jitted.FAILED)
             with when(state[_HEADERS + kind] != 0):
                 job = _fill_job(state[_HEADERS + kind], (items, m, n), k, strides)
-                _run(state[_ENTRY], job, [operand[0] for operand in x], result)
+                addresses = Words(stack(_SLOTS * WORD))
+                for slot, operand in enumerate(x):
+                    addresses[slot] = operand[0]
+                result.value = select(run_job(job, addresses, 0, constant(0)), jitted.DONE, jitted.FAILED)
         store(status, result.value)
 
 
@@ -159,18 +159,3 @@ def _fill_job(header: Value, sizes: tuple[Value, Value, Value], k: Value, stride
         records[index + _SLOTS + 1] = select(is_swapped, columns[index], rows[index])
         records[index + 2 * (_SLOTS + 1)] = batch[index]
     return job
-
-
-def _run(entry: Value, job: Job, addresses: list[Value], result: Variable) -> None:
-    table, size, memory = Words(stack(_SLOTS * WORD)), job.scratch_bytes, Variable(0)
-    for slot, address in enumerate(addresses):
-        table[slot] = address
-    emitter, bytes_ = target(), ir.IntType(8).as_pointer()
-    with when(size != 0):
-        memory.value = size.like(
-            emitter.builder.ptrtoint(emitter.call("malloc", bytes_, (size + LINE).ir), size.ir.type)
-        )
-    with when((size == 0) | (memory.value != 0)):
-        call(entry, job.words.address, table.address, 0, ceiling(memory.value, LINE) * LINE, 1, 0)
-        emitter.call("free", ir.VoidType(), emitter.builder.inttoptr(memory.value.ir, bytes_))
-        result.value = constant(jitted.DONE)

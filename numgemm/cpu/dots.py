@@ -91,6 +91,11 @@ class Dot(NamedTuple):
         return sums.like(target().call(name, sums.ir.type, sums.ir, *words))
 
 
+def sum_type(accumulator: DType) -> DType:
+    """Of sums in memory. Integers wrap alike whatever their sign."""
+    return accumulator if accumulator in FLOATS else INT64 if accumulator.itemsize == 8 else INT32
+
+
 def choose_dot(
     isa: InstructionSet, a: DType, b: DType, accumulator: DType, tiles: bool = True, along_k: bool = False
 ) -> Dot:

@@ -8,15 +8,16 @@ from numgemm.cpu import native
 from numgemm.cpu.isa import PORTABLE, InstructionSet
 from numgemm.cpu.job import BATCH, Header, write_axes
 from numgemm.cpu.rows import ElementwiseTask, RowKernel
-from numgemm.cpu.threads import CpuLaunch, round_up, worker
-from numgemm.problems import OUT, Elementwise
+from numgemm.cpu.sizes import round_up
+from numgemm.cpu.threads import launch, worker
+from numgemm.problems import OUT, Elementwise, Launch
 
 # An operand that runs down the columns is read in strips whose lines stay in the first-level cache.
 _STRIP_COLUMNS = 128
 _TASKS_PER_THREAD = 4
 
 
-def prepare(isa: InstructionSet, problem: Elementwise) -> CpuLaunch:
+def prepare(isa: InstructionSet, problem: Elementwise) -> Launch:
     *outer, items, rows, columns = (1, 1, *problem.shape)
     header = Header(
         worker=worker(),
@@ -41,7 +42,7 @@ def prepare(isa: InstructionSet, problem: Elementwise) -> CpuLaunch:
         return header._replace(task_items=extents[1], task_rows=extents[2], task_columns=width)
 
     size = math.prod(problem.shape)
-    cycles = size * sum(t.itemsize for t in problem.dtypes) // 32 + size * len(problem.formula) // 32
+    cycles = size * sum(t.itemsize for t in problem.dtypes) // 24 + size * len(problem.formula) // 32
     is_serial = is_shared and 0 in out[:-3]
     axes = write_axes(problem.shape, problem.strides)
-    return CpuLaunch(f"cpu {isa.name} elementwise", divide, axes, 0 if is_serial else cycles)
+    return launch(f"cpu {isa.name} elementwise", divide, axes, 0 if is_serial else cycles)

@@ -86,8 +86,8 @@ def runnable() -> tuple[InstructionSet, ...]:
 
 @functools.cache
 def _best() -> InstructionSet:
-    # Only AMD's bfloat16 dot beats two fused multiply-adds, and only AMD has SSE4a.
-    return next(isa for isa in runnable() if "avx512bf16" not in isa.extensions or "sse4a" in _features())
+    # Only AMD's bfloat16 dot beats two fused multiply-adds.
+    return next(isa for isa in runnable() if "avx512bf16" not in isa.extensions or core().is_amd)
 
 
 def current() -> InstructionSet:
@@ -112,9 +112,15 @@ def _switch(isa: InstructionSet | None) -> InstructionSet | None:
     return previous
 
 
+class Core(NamedTuple):
+    level2_bytes: int
+    is_amd: bool
+
+
 @functools.cache
-def level2_bytes() -> int:
-    """The size of a core's second-level cache. Only glibc tells; 512 KiB suits any recent core."""
+def core() -> Core:
+    """Only glibc tells the cache's size, and 512 KiB suits any recent core. Only AMD has SSE4a."""
+    level2 = 2**19
     with contextlib.suppress(AttributeError, OSError, ValueError):
-        return min(max(os.sysconf(191), 2**18), 2**21)  # _SC_LEVEL2_CACHE_SIZE
-    return 2**19
+        level2 = min(max(os.sysconf(191), 2**18), 2**21)  # _SC_LEVEL2_CACHE_SIZE
+    return Core(level2, "sse4a" in _features())

@@ -23,6 +23,8 @@ COLUMNS, ROWS, BATCH = 0, 1, 2
 class Header(NamedTuple):
     """Addresses of pieces, and the sizes that steer them. Depths count elements along K."""
 
+    threads: int = 1
+    parallel_for: int = 0
     worker: int = 0
     task: int = 0
     epilogue: int = 0  # 0 if sums go straight to the result
@@ -51,6 +53,7 @@ class Header(NamedTuple):
     prefetch_depth: int = 1  # what a strip covers between two moves of the lookahead
     lookahead_rows: int = 0  # the last rows of a task, during which the next block of b is fetched
     lookahead_bytes: int = 0  # the most that one move covers
+    rows_ahead: int = 0  # how far down a plain b that is read in place is fetched
     a_in_place: int = 0
     a_rows: int = 0  # staged at once
     a_pitch: int = 0

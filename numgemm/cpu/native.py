@@ -43,8 +43,8 @@ class Piece(ABC):
 
     @property
     @abstractmethod
-    def emit(self) -> Callable[..., None]:
-        """A method that writes the body, given a `Value` for each argument."""
+    def emit(self) -> Callable[..., Value | None]:
+        """A method that writes the body, given a `Value` for each argument. It may return a word."""
 
 
 class CpuTarget(Target):
@@ -90,7 +90,7 @@ def stack(size: int) -> Value:
 
 def write_function(piece: Piece, module: ir.Module, name: str, processor_features: str) -> None:
     arity = len(inspect.signature(piece.emit).parameters)
-    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [_WORD] * arity), name)
+    function = ir.Function(module, ir.FunctionType(_WORD, [_WORD] * arity), name)
     unit = piece.unit
     off = [f"-{feature}" for feature in unit.without if f"+{feature}" in processor_features]
     on = [f"+{feature}" for feature in (*unit.features, *piece.extensions)]
@@ -100,8 +100,8 @@ def write_function(piece: Piece, module: ir.Module, name: str, processor_feature
     entry, body = function.append_basic_block("entry"), function.append_basic_block("body")
     ir.IRBuilder(entry).branch(body)
     with CpuTarget(ir.IRBuilder(body), cpu_target.target_context, unit).emitting():
-        piece.emit(*(Value(argument, INT64) for argument in function.args))
-        builder().ret_void()
+        result = piece.emit(*(Value(argument, INT64) for argument in function.args))
+        builder().ret(_WORD(0) if result is None else result.ir)
 
 
 def address(piece: Piece) -> int:

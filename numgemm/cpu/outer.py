@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from numgemm.codegen.control import Variable, branch, load, loop, repeat_while, store, when
-from numgemm.codegen.values import Operand, Value, minimum
+from numgemm.codegen.values import Operand, Value, select
 from numgemm.cpu.native import stack
 from numgemm.cpu.sources import Source, decoder
 from numgemm.cpu.staging import each_group
@@ -30,6 +30,7 @@ Decoder = Callable[[Value], Value]
 class OuterStrip(Strip):
     """A sum's products are added in the same order for any `rows`, `source` and place in the strip."""
 
+    lookahead_lines: int
     source: Source
     decode: Formula = ()
 
@@ -39,7 +40,7 @@ class OuterStrip(Strip):
 
     def multiply(self, x: Operands) -> None:
         dot, vectors = self.dot, self.dot.nr // self.dot.lanes
-        starts, lookahead = self.corrections(x), Lookahead(x.frame, dot)
+        starts, lookahead = self.corrections(x), Lookahead(x.frame, self.lookahead_lines)
         buffer, done, edge = stack(self.rows * vectors * dot.unit.bytes), Variable(0), Variable(x.columns)
 
         def tile(vectors: int, may_be_ragged: bool) -> None:
@@ -83,7 +84,7 @@ class OuterStrip(Strip):
         dot, source = self.dot, self.source
         sums = [[Variable(start.splat(dot.lanes)) for _ in range(vectors)] for start in starts]
         corner, k_stride, step = x.b + j * x.b_column_stride, source.k_stride(x.b_k_stride), source.step(dot)
-        width = vectors * dot.lanes
+        width, rows_ahead = vectors * dot.lanes, x.frame.job.rows_ahead
 
         def add(k: Value, decoders: Sequence[Decoder] = ()) -> None:
             words = source.words(dot, corner + k * k_stride, k_stride, x.b_column_stride)
@@ -98,7 +99,10 @@ class OuterStrip(Strip):
 
         def fetch_ahead(k: Value, depth: int) -> None:
             """For the lines that `depth` elements of K from `k` cover, a little further on."""
-            if not source.panel:  # the processor follows a few plain rows best by itself
+            if not source.panel:
+                for row in range(depth):
+                    for offset in range(0, width * source.dtype.itemsize, LINE):
+                        prefetch(corner + (k + row + rows_ahead) * k_stride + offset, level=2)
                 return
             span = width * bits(source.dtype) // 8
             if self._is_staged and width == dot.nr:
@@ -123,9 +127,11 @@ class OuterStrip(Strip):
         if self.decode:
             each_group(x.frame, x.start, x.depth, run_group)
         elif self._is_staged and width >= dot.nr:
+            is_last = j + width >= x.columns
+            following = select(is_last, self.sum_at(x, self.rows, j * 0), self.sum_at(x, 0, j + width))
             for i in range(self.rows):  # the next tile's sums
                 for offset in range(0, width * self.total.itemsize, LINE):
-                    prefetch(self.sum_at(x, i, minimum(j + width, x.columns - 1)) + offset, level=1)
+                    prefetch(following + x.sums_pitch * i + offset, level=1)
             unrolled = x.depth // (UNROLL * step) * (UNROLL * step)
             for k in loop(0, unrolled, UNROLL * step):
                 lookahead.move()

@@ -13,9 +13,9 @@ import numpy as np
 from numgemm.arrays import HostArray
 from numgemm.cpu.dots import choose_dot
 from numgemm.cpu.isa import InstructionSet
-from numgemm.cpu.routes import NARROW, even_blocks, greatest_depth
+from numgemm.cpu.routes import NARROW
+from numgemm.cpu.sizes import even_blocks, greatest_depth, round_up
 from numgemm.cpu.sources import Source
-from numgemm.cpu.threads import round_up
 from numgemm.cpu.vectors import LINE, raw_type
 from numgemm.dtypes import BFLOAT16, BYTES, FLOAT32, NIBBLES, UINT8, DType, bits
 from numgemm.product_types import accumulator
@@ -35,7 +35,7 @@ def choose_layout(isa: InstructionSet, shape: Shape, dtype: DType) -> tuple[Pane
     """The layout, and the padded shape."""
     (k, n), floats = shape, choose_dot(isa, FLOAT32, FLOAT32, FLOAT32)
     if n <= NARROW and dtype not in NIBBLES:
-        return Panels(isa, None, 0, (dtype.itemsize, k * dtype.itemsize)), shape
+        return Panels(isa, None, greatest_depth(floats), (dtype.itemsize, k * dtype.itemsize)), shape
     a = UINT8 if dtype in BYTES else FLOAT32 if dtype in NIBBLES else dtype
     dot = choose_dot(isa, a, dtype, accumulator(a, dtype, 1))
     group = 8 if dtype in NIBBLES else 2 if dtype == BFLOAT16 else dot.group

@@ -2,94 +2,153 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from numgemm.codegen.control import Variable, branch, load, loop, pointer, repeat_while, when
+from numgemm.codegen.control import Variable, branch, choose, load, loop, pointer, repeat_while, when
 from numgemm.codegen.target import builder
-from numgemm.codegen.values import Value, constant, llvm_type, minimum, select
+from numgemm.codegen.values import Operand, Value, as_value, constant, llvm_type, minimum, select
 from numgemm.cpu.job import BATCH, COLUMNS, ROWS, WORD, Frame, Job, Words
-from numgemm.cpu.native import Piece, call, stack
-from numgemm.cpu.vectors import ceiling
+from numgemm.cpu.native import Piece, call, stack, target
+from numgemm.cpu.vectors import LINE, ceiling
 from numgemm.dtypes import INT64
 
-# What the threads of a launch share. The counter has a cache line to itself.
-_JOB, _NUMBERS, _ADDRESSES, _SCRATCH, _THREADS, _NEXT_TASK = 0, 1, 2, 3, 4, 8
+# What the threads of a launch share.
+_JOB, _NUMBERS, _ADDRESSES, _SCRATCH, _COUNTERS = range(5)
 
 
 def _words(count: Value) -> Words:
-    return Words(Value(builder().ptrtoint(builder().alloca(count.ir.type, count.ir), count.ir.type), INT64))
+    return Words(count.like(builder().ptrtoint(builder().alloca(count.ir.type, count.ir), count.ir.type)))
 
 
-@dataclass(frozen=True)
-class Entry(Piece):
-    """Runs a job on the arrays in a Python tuple, or on a table of their addresses."""
+def _external(name: str, *arguments: Operand) -> Value:
+    """Call a function of C or of Python's C API whose arguments and result fit in words."""
+    return Value(target().call(name, llvm_type(INT64), *(as_value(x).ir for x in arguments)), INT64)
 
-    from_tuple: bool
 
-    def emit(
-        self, job: Value, arrays: Value, numbers: Value, scratch: Value, threads: Value, parallel_for: Value
-    ) -> None:
-        header = Job(job)
-        if self.from_tuple:  # `array.ctypes.data` would cost a microsecond for each
-            items, addresses = Words(arrays + tuple.__basicsize__), _words(header.slots)
-            for slot in loop(0, header.slots):
-                addresses[slot] = load(items[slot] + object.__basicsize__, INT64)
-            arrays = addresses.address
-        shared = Words(stack(16 * WORD))
-        for index, value in enumerate((job, numbers, arrays, scratch, threads)):
+def run_job(job: Job, addresses: Words, numbers: Operand, scratch: Value) -> Value:
+    """Emits a launch, and gives whether it ran. With no `scratch`, it allocates what it needs."""
+    threads, size = job.threads, select(scratch == 0, job.scratch_bytes * job.threads, 0)
+    memory = choose(size != 0, lambda: _external("malloc", size + LINE), lambda: constant(0))
+    has_room = (size == 0) | (memory != 0)
+    with when(has_room, likely=True):
+        shared, counters = Words(stack(LINE)), _words(threads * (LINE // WORD))
+        for thread in loop(0, threads):
+            counters[thread * (LINE // WORD)] = 0
+        scratch = scratch | ceiling(memory, LINE) * LINE
+        for index, value in enumerate(
+            (job.words.address, numbers, addresses.address, scratch, counters.address)
+        ):
             shared[index] = value
-        shared[_NEXT_TASK] = threads
-        # Numba's pools run a ufunc loop. This one has an element for each thread, at the address of its index.
+        # Numba's pools run a ufunc loop. This one has an element for each thread, whose address is its index.
         start, count, step = (Words(stack(WORD)) for _ in range(3))
         start[0], count[0], step[0] = 0, threads, 1
         ufunc = (start.address, count.address, step.address, shared.address)
         branch(
             threads > 1,
-            lambda: call(parallel_for, header.worker, *ufunc, 0, 1, threads),
-            lambda: call(header.worker, *ufunc),
+            lambda: call(job.parallel_for, job.worker, *ufunc, 0, 1, threads),
+            lambda: call(job.worker, *ufunc),
         )
+        with when(memory != 0):
+            _external("free", memory)
+    return has_room
+
+
+@dataclass(frozen=True)
+class PythonEntry(Piece):
+    """A built-in function of `(job, scratch, arrays, numbers)`: bytes, an array or None, a tuple and bytes.
+
+    It reads the objects' fields itself, where ctypes would take a microsecond for each address.
+    """
+
+    def emit(self, none: Value, arguments: Value, count: Value) -> Value:
+        job_bytes, scratch, arrays, numbers = (Words(arguments)[index] for index in range(4))
+        content = bytes.__basicsize__ - 1
+        job, items = Job(job_bytes + content), Words(arrays + tuple.__basicsize__)
+
+        def data(array: Value) -> Value:
+            return load(array + object.__basicsize__, INT64)
+
+        addresses = _words(job.slots)
+        for slot in loop(0, job.slots):
+            addresses[slot] = data(items[slot])
+        memory = choose(scratch == none, lambda: constant(0), lambda: data(scratch))
+        state = _external("PyEval_SaveThread")
+        ran = run_job(job, addresses, numbers + content, memory)
+        _external("PyEval_RestoreThread", state)
+
+        def succeed() -> Value:
+            _external("Py_IncRef", none)
+            return none
+
+        return choose(ran, succeed, lambda: _external("PyErr_NoMemory"))
 
 
 @dataclass(frozen=True)
 class Worker(Piece):
-    """A thread starts with the task of its own index, whose data it may still hold from the last call."""
+    """A thread takes its own run of tasks, whose data it may still hold from the last call. Then it helps."""
 
     def emit(self, start: Value, count: Value, step: Value, shared_address: Value) -> None:
-        shared, first = Words(shared_address), Words(start)[0]
-        job, last = Job(shared[_JOB]), first + Words(count)[0] - 1
+        shared, thread = Words(shared_address), Words(start)[0]
+        job = Job(shared[_JOB])
         words = _words(job.slots + Frame.ADDRESSES)
         words[Frame.JOB], words[Frame.NUMBERS] = shared[_JOB], shared[_NUMBERS]
-        words[Frame.SCRATCH] = shared[_SCRATCH] + first * job.scratch_bytes
+        words[Frame.SCRATCH] = shared[_SCRATCH] + thread * job.scratch_bytes
         frame = Frame(words.address)
 
-        extents = {COLUMNS: job.task_columns, ROWS: job.task_rows, BATCH: job.task_items}
-        counts = {axis: ceiling(job.size(axis), extent) for axis, extent in extents.items()}
+        extents = {ROWS: job.task_rows, COLUMNS: job.task_columns, BATCH: job.task_items}
+        counts = {axis: _count(job.size(axis), extent) for axis, extent in extents.items()}
         total = Variable(counts[COLUMNS] * counts[ROWS] * counts[BATCH])
         for axis in loop(BATCH + 1, job.axes):
             total.value *= job.size(axis)
 
-        with when(job.enter != 0):
-            call(job.enter)
-        task, taken = Variable(first), Variable(first)
-        with repeat_while(lambda: task.value < total.value):
-            # The tasks of a symmetric product grow toward the right, and the largest should go first.
-            rest = Variable(select(job.symmetric != 0, total.value - 1 - task.value, task.value))
-            spans = {}
-            for axis, extent in extents.items():
-                corner = rest.value % counts[axis] * extent
-                spans[axis] = corner, minimum(job.size(axis) - corner, extent)
+        def run(task: Value) -> None:
+            rest, spans = Variable(task), {}
+            for axis in (COLUMNS, ROWS, BATCH):
+                corner = rest.value % counts[axis] * extents[axis]
+                spans[axis] = corner, minimum(job.size(axis) - corner, extents[axis])
                 rest.value //= counts[axis]
             for slot in loop(0, job.slots):
-                offset = job.stride(slot, BATCH) * spans[BATCH][0]
-                frame.addresses[slot] = Words(shared[_ADDRESSES])[slot] + offset
+                frame.addresses[slot] = (
+                    Words(shared[_ADDRESSES])[slot] + job.stride(slot, BATCH) * spans[BATCH][0]
+                )
             for axis in loop(BATCH + 1, job.axes):
                 frame.advance(axis, rest.value % job.size(axis))
                 rest.value //= job.size(axis)
             call(job.task, frame.address, spans[BATCH][1], *spans[ROWS], *spans[COLUMNS])
-            taken.value += 1
-            task.value = taken.value
-            with when((taken.value > last) & (shared[_THREADS] > 1)):
-                counter = pointer(shared_address + _NEXT_TASK * WORD, llvm_type(INT64))
-                task.value = Value(builder().atomic_rmw("add", counter, constant(1).ir, "monotonic"), INT64)
+
+        with when(job.enter != 0):
+            call(job.enter)
+        # A pool may hand one thread several elements of the loop. With a task each, nobody needs help.
+        owners = select(total.value > job.threads, job.threads, Words(count)[0])
+        for turn in loop(thread, thread + owners):
+            _each_task(shared[_COUNTERS], turn % job.threads, job.threads, total.value, run)
         with when(job.leave != 0):
             call(job.leave)
+
+
+def _count(size: Value, extent: Value) -> Value:
+    return choose(size <= extent, lambda: constant(1), lambda: ceiling(size, extent))
+
+
+def _each_task(
+    counters: Value, owner: Value, threads: Value, total: Value, run: Callable[[Value], None]
+) -> None:
+    """Run those of an owner's tasks that no other thread has taken."""
+    first, last = total * owner // threads, total * (owner + 1) // threads
+    counter, task = pointer(counters + owner * LINE, llvm_type(INT64)), Variable(first)
+
+    def take() -> Value:
+        taken = Value(builder().load_atomic(counter, "monotonic", WORD), INT64)
+        return choose(
+            first + taken < last,
+            lambda: taken.like(builder().atomic_rmw("add", counter, constant(1).ir, "monotonic")),
+            lambda: taken,
+        )
+
+    def has_next() -> Value:
+        task.value = first + take()
+        return task.value < last
+
+    with repeat_while(has_next):
+        run(task.value)

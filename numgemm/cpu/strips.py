@@ -111,11 +111,6 @@ class Strip(Piece):
                 self.store_ragged(x, self.sum_at(x, i, column + j), sums, count - j)
 
 
-def lookahead_lines(dot: Dot) -> int:
-    """The lines that one move of the lookahead asks for: enough to fetch a block of `b` in four strips."""
-    return 8 if dot.uses_tiles else max(2, dot.nr * dot.lane.itemsize // LINE)
-
-
 class Lookahead:
     """Walks the memory that the driver needs next, a few lines at a time, while the kernel computes.
 
@@ -124,8 +119,8 @@ class Lookahead:
 
     BASE, OFFSET, PACE, RUN, STRIDE = range(Frame.LOOKAHEAD, Frame.LOOKAHEAD + 5)
 
-    def __init__(self, frame: Frame, dot: Dot) -> None:
-        self._words, self._lines = frame.words, lookahead_lines(dot)
+    def __init__(self, frame: Frame, lines: int) -> None:
+        self._words, self._lines = frame.words, lines
         self._base, self._offset = Variable(frame.words[self.BASE]), Variable(frame.words[self.OFFSET])
         self._pace, self._run, self._stride = (frame.words[i] for i in (self.PACE, self.RUN, self.STRIDE))
 

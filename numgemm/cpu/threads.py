@@ -6,21 +6,23 @@ import ctypes
 import functools
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import numba
 import numpy as np
 from llvmlite import binding
 
 from numgemm import cpu
+from numgemm.arrays import HostArray
 from numgemm.cpu import native
 from numgemm.cpu.isa import PORTABLE
 from numgemm.cpu.job import Header, write_job
-from numgemm.cpu.scheduler import Entry, Worker
+from numgemm.cpu.scheduler import PythonEntry, Worker
+from numgemm.problems import Launch
 
-# The cycles of work that repay one more thread. A launch takes 2 to 5 us on OpenMP and TBB, and
+# The cycles of work that repay a parallel launch, which takes 2 to 5 us on OpenMP and TBB, and
 # 100 us on Numba's own workqueue.
-_GRAIN, _WORKQUEUE_GRAIN = 20_000, 500_000
+_PARALLEL_CYCLES, _WORKQUEUE_CYCLES = 30_000, 1_000_000
 
 _HUGE_PAGE = 2**21
 
@@ -31,47 +33,60 @@ _workqueue = threading.Lock()
 class _Scratch(threading.local):
     """A calling thread's working memory, which it shares out among the threads of its launches."""
 
-    size = address = 0
+    memory = np.empty(0, np.uint8)
 
-    def reserve(self, size: int) -> int:
-        if size > self.size:
+    def reserve(self, size: int) -> HostArray:
+        if size > len(self.memory):
             # On huge pages, which NumPy asks for from 4 MiB, a block of b spreads evenly over the cache.
-            self.memory = np.empty(max(size, _HUGE_PAGE) + _HUGE_PAGE, np.uint8)
-            self.address = round_up(self.memory.ctypes.data, _HUGE_PAGE)
-            self.size = self.memory.size - _HUGE_PAGE
-        return self.address
+            memory = np.empty(max(size, _HUGE_PAGE) + _HUGE_PAGE, np.uint8)
+            self.memory = memory[-memory.ctypes.data % _HUGE_PAGE :]
+        return self.memory
 
 
 _scratch = _Scratch()
 
-
-def round_up(size: int, unit: int) -> int:
-    return -(-size // unit) * unit
+# A PyMethodDef: the name, the function, its flags (METH_FASTCALL) and its docstring.
+_NAME = ctypes.create_string_buffer(b"run")
+_method = (ctypes.c_size_t * 4)(ctypes.addressof(_NAME), 0, 0x80, 0)
 
 
 @functools.cache
-def _entry() -> Any:
-    pointer, integer = ctypes.c_void_p, ctypes.c_int64
-    signature = ctypes.CFUNCTYPE(
-        None, ctypes.c_char_p, ctypes.py_object, ctypes.c_char_p, pointer, integer, pointer
-    )
-    return signature(native.address(Entry(PORTABLE, from_tuple=True)))
+def _entry() -> Callable[[bytes, HostArray | None, tuple[Any, ...], bytes], None]:
+    _method[1] = native.address(PythonEntry(PORTABLE))
+    signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+    return signature(("PyCFunction_NewEx", ctypes.pythonapi))(_method, None, None)
 
 
 @functools.cache
 def worker() -> int:
-    _entry()  # plans compile everything up front
     return native.address(Worker(PORTABLE))
 
 
+class _Pool(NamedTuple):
+    layer: str
+    parallel_for: int
+    thread_count: Callable[[], int]
+
+
 @functools.cache
-def _pool() -> tuple[str, int]:
-    """The threading layer's name and its parallel loop. The pool must have been started."""
-    return numba.threading_layer(), binding.address_of_symbol("numba_parallel_for")
+def _pool() -> _Pool:
+    numba.get_num_threads()  # which starts it, and takes two locks each time that it is asked
+    thread_count = ctypes.PYFUNCTYPE(ctypes.c_int)(binding.address_of_symbol("get_num_threads"))
+    return _Pool(numba.threading_layer(), binding.address_of_symbol("numba_parallel_for"), thread_count)
 
 
-class CpuLaunch:
+def launch(implementation: str, divide: Callable[[int], Header], axes: bytes, cycles: int) -> Launch:
     """`divide(threads)` gives the header with tasks for that many threads. `cycles` is a rough total."""
+    if cycles >= _PARALLEL_CYCLES:
+        return _ParallelLaunch(implementation, divide, axes, cycles)
+    # Small work never asks for the thread count, which would start the pool.
+    serial = functools.partial(_entry(), write_job(divide(1), axes), None)
+    serial.implementation = implementation  # type: ignore[attr-defined]
+    return cast(Launch, serial)
+
+
+class _ParallelLaunch:
+    """It uses all the threads or one, since GNU OpenMP ends those that a launch leaves out."""
 
     __slots__ = ("_axes", "_cycles", "_divide", "_jobs", "_run", "implementation")
 
@@ -83,29 +98,20 @@ class CpuLaunch:
         self._jobs: dict[int, tuple[bytes, int]] = {}
 
     def __call__(self, arrays: tuple[Any, ...], numbers: bytes) -> None:
-        if self._cycles < 2 * _GRAIN:  # even asking for the thread count would start the pool
-            job, scratch = self._jobs.get(1) or self._job(1)
-            self._run(job, arrays, numbers, _scratch.reserve(scratch) if scratch else None, 1, None)
-            return
-        threads = min(numba.get_num_threads(), self._cycles // _GRAIN)
-        layer, parallel_for = _pool()
+        layer, _, thread_count = _pool()
         if layer != "workqueue":
-            self._start(
-                arrays, numbers, 1 if layer == "omp" and cpu.openmp_is_stale else threads, parallel_for
-            )
-        elif self._cycles >= 2 * _WORKQUEUE_GRAIN and _workqueue.acquire(blocking=False):
+            self._start(1 if cpu.openmp_is_stale and layer == "omp" else thread_count(), arrays, numbers)
+        elif self._cycles >= _WORKQUEUE_CYCLES and _workqueue.acquire(blocking=False):
             try:
-                self._start(arrays, numbers, threads, parallel_for)
+                self._start(thread_count(), arrays, numbers)
             finally:
                 _workqueue.release()
         else:
-            self._start(arrays, numbers, 1, parallel_for)
+            self._start(1, arrays, numbers)
 
-    def _start(self, arrays: tuple[Any, ...], numbers: bytes, threads: int, parallel_for: int) -> None:
-        job, scratch = self._jobs.get(threads) or self._job(threads)
-        self._run(job, arrays, numbers, _scratch.reserve(scratch), threads, parallel_for)
-
-    def _job(self, threads: int) -> tuple[bytes, int]:
-        header = self._divide(threads)
-        self._jobs[threads] = write_job(header, self._axes), header.scratch_bytes * threads
-        return self._jobs[threads]
+    def _start(self, threads: int, arrays: tuple[Any, ...], numbers: bytes) -> None:
+        if threads not in self._jobs:
+            header = self._divide(threads)._replace(threads=threads, parallel_for=_pool().parallel_for)
+            self._jobs[threads] = write_job(header, self._axes), header.scratch_bytes * threads
+        job, scratch = self._jobs[threads]
+        self._run(job, _scratch.reserve(scratch), arrays, numbers)

@@ -1,0 +1,181 @@
+"""Gathers the pieces and sizes that the driver needs for a product into a job's header."""
+
+from __future__ import annotations
+
+import ctypes
+import dataclasses
+import functools
+import math
+from typing import Any, cast
+
+from numgemm.cpu import native, sizes
+from numgemm.cpu.amx import TileState, TileStrip
+from numgemm.cpu.dots import TILE_ROWS, Dot, sum_type
+from numgemm.cpu.driver import ProductTask
+from numgemm.cpu.inner import INNER_COLUMNS, InnerStrip
+from numgemm.cpu.isa import PORTABLE, core
+from numgemm.cpu.job import Header
+from numgemm.cpu.outer import UNROLL, OuterStrip
+from numgemm.cpu.panels import Panels
+from numgemm.cpu.routes import Route
+from numgemm.cpu.rows import RowKernel
+from numgemm.cpu.sizes import Matrices, round_up
+from numgemm.cpu.sources import Source
+from numgemm.cpu.staging import Decode, Stage
+from numgemm.cpu.strips import Strip
+from numgemm.cpu.vectors import LINE
+from numgemm.dtypes import FLOATS
+from numgemm.formula import Formula
+from numgemm.problems import OUT, Product
+
+# Of a transposed a, so that each of its lines is fetched once.
+_TRANSPOSED_ROWS = 96
+
+
+@functools.cache
+def _table(tallest: Strip) -> Any:
+    """A kernel's address for each height of strip, filled in as they are compiled."""
+    return (ctypes.c_int64 * tallest.rows)()
+
+
+def describe(problem: Product, route: Route, a_slot: int, b_slot: int) -> Matrices:
+    layout = cast(Panels | None, problem.b_layout)
+    a, b = ([abs(stride) or math.inf for stride in problem.strides[slot][-2:]] for slot in (a_slot, b_slot))
+    is_in_panels = bool(layout and layout.source)
+    return Matrices(
+        math.prod(problem.batch), problem.m, problem.n, problem.k,
+        (problem.dtypes[OUT].itemsize, problem.dtypes[a_slot].itemsize, problem.dtypes[b_slot].itemsize),
+        a_along_k=a[1] <= a[0] or problem.m <= 4,
+        b_along_k=route is Route.INNER or (route is Route.BLOCKED and b[0] < b[1] and not is_in_panels),
+        fixed_depth=layout.slab if layout else 0,
+        epilogue_steps=len(problem.epilogue),
+    )  # fmt: skip
+
+
+class Blocking:
+    """With `any_size`, its pieces also serve any smaller matrices of the same layout."""
+
+    def __init__(self, header: Header, problem: Product, route: Route, dot: Dot, any_size: bool) -> None:
+        self.problem, self.route, self.dot, self.any_size = problem, route, dot, any_size
+        self.matrices = describe(problem, route, header.a_slot, header.b_slot)
+        self.blocks = sizes.choose_blocks(route, dot, self.matrices, core())
+        packed = cast(Panels, problem.b_layout).source if problem.b_layout else None
+        self.source = (packed or Source(problem.dtypes[header.b_slot]))._replace(flips=dot.flips)
+        self.column_unit = INNER_COLUMNS if route is Route.INNER else max(dot.nr, self.source.panel)
+        mr = self.blocks.mr
+        self.lookahead_lines = sizes.lookahead_lines(dot, problem.m)
+        self.header = header._replace(
+            task=native.address(ProductTask(PORTABLE)),
+            symmetric=problem.symmetric and route is Route.BLOCKED,
+            kc=self.blocks.kc,
+            mr=mr,
+            nr=dot.nr,
+            row_unit=TILE_ROWS if dot.uses_tiles else 1,
+            prefetch_depth=dot.depth_unit if dot.uses_tiles else UNROLL * dot.group,
+            lookahead_rows=16 * mr,
+            lookahead_bytes=self.lookahead_lines * LINE if problem.m > mr or dot.uses_tiles else 0,
+            b_is_packed=bool(packed),
+        )
+        self._add_b()
+        self._add_a()
+        if self.blocks.keeps_sums_near:
+            self._set(epilogue=native.address(RowKernel(dot.unit, problem.epilogue)))
+        if dot.uses_tiles:
+            enter, leave = (native.address(TileState(dot.unit, is_release)) for is_release in (False, True))
+            self._set(enter=enter, leave=leave)
+
+    def _set(self, **fields: int) -> None:
+        self.header = self.header._replace(**fields)
+
+    def _strips(self, kind: type[Strip], *details: Any) -> int:
+        """The address of a table in which the heights that this product needs are compiled."""
+        m, mr, unit = self.problem.m, self.blocks.mr, self.header.row_unit
+        tallest = kind(
+            self.dot.unit, self.dot, sum_type(self.problem.accumulator), max(mr, self.dot.mr), *details
+        )
+        table = _table(tallest)
+        for height in range(1, mr + 1) if self.any_size else (min(m, mr), (m - 1) % mr + 1):
+            if not table[index := (height - 1) // unit]:
+                table[index] = native.address(dataclasses.replace(tallest, rows=(index + 1) * unit))
+        return ctypes.addressof(table)
+
+    def _decoder(self, formula: Formula, is_b: bool) -> int:
+        return native.address(Decode(self.dot.unit, self.dot, formula, is_b)) if formula else 0
+
+    def _add_b(self) -> None:
+        problem, dot, source, lines = self.problem, self.dot, self.source, self.lookahead_lines
+        if self.route is Route.INNER:
+            self._set(direct_strips=self._strips(InnerStrip, source), depth_unit=dot.lanes * dot.group)
+            return
+        staged: tuple[Any, ...] = (
+            (TileStrip, lines) if dot.uses_tiles else (OuterStrip, lines, Source.staged(dot))
+        )
+        self._set(depth_unit=dot.depth_unit)
+        if source == Source.staged(dot) and not problem.b_decode:
+            self._set(direct_strips=self._strips(*staged))
+            return
+        if self.route is Route.STREAM:
+            self._set(direct_strips=self._strips(OuterStrip, 0, source, problem.b_decode))
+            if source.panel:
+                self._set(depth_unit=source.step(dot))
+                return
+            self._set(b_depth_unit=dot.group, b_column_unit=dot.nr)
+            if not (self.any_size or problem.k % dot.group or problem.n % dot.nr):
+                return
+        depth = round_up(self.blocks.kc, max(dot.lanes * dot.group, source.group))
+        self._set(
+            staged_strips=self._strips(*staged),
+            stage_b=native.address(Stage(dot.unit, dot, source, True, self.matrices.b_along_k)),
+            decode_b=self._decoder(problem.b_decode, is_b=True),
+            staged_column_bytes=depth * dot.b.itemsize,
+        )
+
+    def _add_a(self) -> None:
+        problem, dot, along_k = self.problem, self.dot, self.matrices.a_along_k
+        dtype, stride = problem.dtypes[self.header.a_slot], problem.strides[self.header.a_slot][-1]
+        # Wide integers wrap alike whatever their sign.
+        is_ready = dtype == dot.a or (dtype.itemsize == dot.a.itemsize >= 4 and not {dtype, dot.a} & FLOATS)
+        # AMX reads whole tiles of rows, and fastest from the start of a line.
+        in_place = is_ready and stride == dtype.itemsize and not problem.a_decode and not dot.uses_tiles
+        depth = round_up(self.blocks.kc, max(dot.lanes * dot.group, self.header.depth_unit))
+        self._set(
+            a_in_place=in_place,
+            a_rows=self.blocks.mr if along_k else _TRANSPOSED_ROWS,
+            a_pitch=_odd_lines(depth * dot.a.itemsize),
+        )
+        if self.any_size or not in_place or problem.k % self.header.depth_unit:
+            self._set(
+                stage_a=native.address(Stage(dot.unit, dot, Source(dtype), False, along_k)),
+                decode_a=self._decoder(problem.a_decode, is_b=False),
+            )
+
+    def divide(self, threads: int) -> Header:
+        header, (mr, kc, widest, _), unit = self.header, self.blocks, self.column_unit
+        # Half the tasks of a symmetric product are empty, and the rest are uneven.
+        shares = threads * (4 if header.symmetric and threads > 1 else 1)
+        task = sizes.divide(self.matrices, self.dot, (mr, max(unit, 16)), max(widest, unit), shares)
+        nc = sizes.even_blocks(task.columns, widest // unit * unit, unit)
+        rows, sum_rows = task.rows, mr if header.epilogue else 0
+        if header.epilogue and header.k > kc:
+            rows = sum_rows = sizes.even_blocks(rows, sizes.waiting_rows(nc, header.sum_bytes), mr)
+        a_offset = round_up(nc * header.staged_column_bytes, LINE)
+        sums_offset = a_offset + (header.a_rows * header.a_pitch if header.stage_a else 0)
+        sums_pitch = _odd_lines(nc * header.sum_bytes)
+        # A processor's own prefetcher follows rows of b that are at least a page long.
+        is_followed = core().is_amd and nc * self.source.dtype.itemsize >= 2048
+        return header._replace(
+            task_items=task.items,
+            task_rows=rows,
+            task_columns=task.columns,
+            nc=nc,
+            rows_ahead=0 if is_followed else kc if nc * self.source.dtype.itemsize >= 1024 else 2 * kc,
+            a_offset=a_offset,
+            sums_offset=sums_offset,
+            sums_pitch=sums_pitch,
+            scratch_bytes=round_up(sums_offset + sum_rows * sums_pitch + 8 * LINE, 4096),
+        )
+
+
+def _odd_lines(size: int) -> int:
+    """A pitch at which rows do not compete for the same sets of a cache."""
+    return round_up(size, LINE) | LINE

@@ -1,0 +1,135 @@
+"""The sizes of blocks and tasks, as pure functions of shapes, caches and threads.
+
+The depth of a block fixes the order of summation, so it never depends on the threads.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from numgemm.cpu.dots import TILE_ROWS, Dot
+from numgemm.cpu.inner import inner_rows
+from numgemm.cpu.isa import Core
+from numgemm.cpu.routes import Route
+from numgemm.cpu.vectors import LINE
+
+# More rows of b than this, a power of two apart, evict each other from the first-level cache.
+# Zen 3, 4 x 4096 x 4096 in float32: 39 GOP/s with 8, and 24 with 16.
+_STREAMED_ROWS = 8
+
+# Up to this many rows, fetching b counts, and it comes fastest in long runs of few of its rows.
+# Zen 3, 30 x 14336 x 2048 in float32: 68 GOP/s in blocks 64 deep, and 52 in blocks 512 deep.
+_FEW_ROWS = 72
+
+_PAGE = 4096
+
+# The most that a thread keeps of sums that wait for the next block of K.
+_WAITING_SUMS_BYTES = 2**21
+
+_BYTES_PER_CYCLE = 10  # from beyond a core's own caches
+
+
+def round_up(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
+
+
+def even_blocks(size: int, most: int, unit: int) -> int:
+    """The length, a multiple of `unit`, that cuts `size` into the fewest equal blocks of about `most`."""
+    count = max(-(-size // max(most, unit)), 1)
+    return round_up(max(-(-size // count), 1), unit)
+
+
+def greatest_depth(dot: Dot) -> int:
+    return 256 if dot.lane.itemsize == 8 else max(512, 256 * dot.group)
+
+
+class Matrices(NamedTuple):
+    """A product's sizes, and how its operands lie."""
+
+    items: int
+    m: int
+    n: int
+    k: int
+    itemsizes: tuple[int, int, int]  # of out, a and b
+    a_along_k: bool = True
+    b_along_k: bool = False
+    fixed_depth: int = 0  # what a packed b asks of its blocks
+    epilogue_steps: int = 1
+
+
+class Blocks(NamedTuple):
+    mr: int
+    kc: int
+    nc: int  # the most that it may be
+    keeps_sums_near: bool = False  # in scratch, even if they could go straight to the result
+
+
+def choose_blocks(route: Route, dot: Dot, x: Matrices, core: Core) -> Blocks:
+    span = dot.lanes * dot.group
+    if route is Route.INNER:
+        mr, kc = inner_rows(dot.unit), even_blocks(x.k, 2**14 // dot.a.itemsize, span)
+        return Blocks(mr, kc, 4096 if x.m <= mr else core.level2_bytes // 4 // (kc * x.itemsizes[2]))
+    if route is Route.STREAM:
+        return Blocks(dot.mr, x.fixed_depth or _STREAMED_ROWS * (1 if core.is_amd else dot.group), 4096)
+    depth, is_few = greatest_depth(dot), x.m <= _FEW_ROWS
+    if is_few and not x.b_along_k and x.n * x.itemsizes[2] >= _PAGE:
+        depth = dot.group * (128 if dot.uses_tiles else 64)
+    elif not x.a_along_k:  # wider blocks transpose a less often. Zen 3, x.T @ x: 166 GOP/s against 153
+        depth = min(depth, core.level2_bytes // 2 // 384 // dot.b.itemsize)
+    kc = x.fixed_depth or even_blocks(x.k, depth, span)
+    # With few rows, the next block is on its way for most of the time.
+    nc = min(core.level2_bytes // (4 if is_few else 2) // (kc * dot.b.itemsize), 4096)
+    # Tile stores crawl unless they hit the first-level cache.
+    if dot.uses_tiles and x.k <= 2 * dot.depth_unit:
+        return Blocks(TILE_ROWS, kc, 512, keeps_sums_near=True)
+    return Blocks(dot.mr, kc, nc)
+
+
+def lookahead_lines(dot: Dot, m: int) -> int:
+    """The lines that one move of the lookahead asks for: enough for a block of b in four strips, or one."""
+    if dot.uses_tiles:
+        return 32 if m <= _FEW_ROWS else 8
+    return max(2, dot.nr * dot.lane.itemsize // LINE)
+
+
+def waiting_rows(nc: int, sum_bytes: int) -> int:
+    return _WAITING_SUMS_BYTES // (nc * sum_bytes)
+
+
+def cycles(x: Matrices, dot: Dot, rows: int, columns: int, nc: int) -> int:
+    """Roughly what one core needs for a part of one matrix."""
+    out, a, b = x.itemsizes
+    # A cut between columns splits a line of the result, and one of each row of a plain b.
+    cut = (columns < x.n) * LINE * (4 * rows + x.k * (not x.b_along_k and not x.fixed_depth))
+    traffic = rows * columns * out + rows * x.k * a * -(-columns // nc) + columns * x.k * b + cut
+    arithmetic = (
+        rows * columns * (x.k + x.epilogue_steps * dot.products_per_cycle // 32) // dot.products_per_cycle
+    )
+    return arithmetic + traffic // _BYTES_PER_CYCLE + 20
+
+
+class Task(NamedTuple):
+    items: int
+    rows: int
+    columns: int
+
+
+def divide(x: Matrices, dot: Dot, units: tuple[int, int], nc: int, threads: int) -> Task:
+    """The extent of a task, in whole `units` of rows and columns."""
+    if threads == 1:
+        return Task(x.items, x.m, x.n)
+    if x.items >= 4 * threads or x.items % threads == 0:
+        return Task(max(x.items // (8 * threads), 1), x.m, x.n)
+
+    def extent(down: int, across: int) -> Task:
+        return Task(1, round_up(-(-x.m // down), units[0]), round_up(-(-x.n // across), units[1]))
+
+    def duration(task: Task) -> int:
+        count = x.items * -(-x.m // task.rows) * -(-x.n // task.columns)
+        return -(-count // threads) * cycles(x, dot, min(task.rows, x.m), min(task.columns, x.n), nc)
+
+    best = min((extent(threads // across, across) for across in range(1, threads + 1)), key=duration)
+    # Smaller tasks let a quick thread relieve a slow one. Take them where they cost next to nothing.
+    down, across = -(-x.m // best.rows), -(-x.n // best.columns)
+    finer = (extent(down * i, across * j) for i, j in ((1, 4), (4, 1), (1, 2), (2, 1)))
+    return next((task for task in finer if duration(task) < 1.015 * duration(best)), best)
