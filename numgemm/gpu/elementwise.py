@@ -77,8 +77,7 @@ def _split(index: Value, size: Value) -> tuple[Value, Value]:
 
 
 def _raise(gpu: GpuTarget, run: Run, peaks: list[Value]) -> None:
-    for lane, peak in enumerate(peaks):
-        address = run.address(OUT, lane)
+    for peak, address in zip(peaks, run.addresses(OUT), strict=False):
         # A maximum only grows, so a stale read is safe, and it spares most threads the contended atomic.
         with when(peak > load_element(address, UINT32)):
             gpu.atomic_maximum(address, peak)

@@ -21,8 +21,11 @@ from numgemm.problems import A, B, Product
 LARGE = Tile(8, 16, 4, 2, lanes=4, depth=8, unroll=8, resident=2)
 SMALL = Tile(8, 16, 2, 1, lanes=4, depth=16, unroll=16, resident=4)
 _LARGE_SPEEDUP = 0.86 / 0.75
-THIN = Tile(4, 32, 2, 1, lanes=4, depth=16, unroll=16, resident=3)
-WIDE = Tile(16, 16, 2, 2, lanes=2, depth=8, unroll=8, resident=2)  # for 64-bit sums
+THIN = Tile(4, 32, 2, 1, lanes=4, depth=16, unroll=16, resident=4)  # 30 x 14336 x 4096: 0.98; SMALL 0.52
+# For 64-bit sums.
+LARGE_WIDE = Tile(8, 16, 4, 4, lanes=2, depth=8, unroll=8, resident=2)
+WIDE = Tile(16, 16, 2, 2, lanes=2, depth=8, unroll=8, resident=2)
+_LARGEST = (LARGE, LARGE_WIDE)
 SQUARE = Patch(4, 4, depth=4)
 TOKEN = Patch(1, 4, depth=16)  # for one row times narrow weights
 
@@ -83,7 +86,9 @@ def _tiles(accumulator: DType, limits: Limits) -> list[Tile]:
             tile.threads <= limits.threads and local_bytes <= limits.local_bytes and words < limits.registers
         )
 
-    wanted = [] if not limits.is_gpu else [LARGE, SMALL, THIN] if accumulator.itemsize == 4 else [WIDE]
+    wanted = (
+        [] if not limits.is_gpu else [LARGE, SMALL, THIN] if accumulator.itemsize == 4 else [LARGE_WIDE, WIDE]
+    )
     return [*filter(fits, wanted)] or [*filter(fits, [NARROW])]
 
 
@@ -94,7 +99,9 @@ def _has_token_kernel(problem: Product, limits: Limits) -> bool:
 def reachable(problem: Product, limits: Limits) -> list[Route]:
     """A route of each kind that `choose` could give for these types."""
     shapes: list[Tile | Patch] = [*_tiles(problem.accumulator, limits), plain_patch(limits)]
-    routes = [Route(shape) for shape in shapes] + [Route(shape, 2) for shape in shapes if shape != LARGE]
+    routes = [Route(shape) for shape in shapes] + [
+        Route(shape, 2) for shape in shapes if shape not in _LARGEST
+    ]
     return routes + [Route(TOKEN)] * _has_token_kernel(problem, limits)
 
 
@@ -105,7 +112,7 @@ def count(problem: Product, shape: Tile | Patch) -> int:
 
 def choose(problem: Product, limits: Limits) -> Route:
     m, n, k = problem.m, problem.n, problem.k
-    tiles = [t for t in _tiles(problem.accumulator, limits) if t != LARGE or k >= _LEAST_LARGE_K]
+    tiles = [t for t in _tiles(problem.accumulator, limits) if t not in _LARGEST or k >= _LEAST_LARGE_K]
     if not tiles or min(m, n) <= _SKINNY or max(m, n) <= _TINY:
         patch = plain_patch(limits)
         shares = _shares(count(problem, patch), k * 16 // _TEAM_THREADS, limits)
@@ -116,10 +123,10 @@ def choose(problem: Product, limits: Limits) -> Route:
 
     def cost(tile: Tile) -> tuple[float, int]:
         busiest = ceil_div(count(problem, tile), limits.units) * tile.rows * tile.columns
-        return busiest / (_LARGE_SPEEDUP if tile == LARGE else 1), count(problem, tile)
+        return busiest / (_LARGE_SPEEDUP if tile in _LARGEST else 1), count(problem, tile)
 
     tile = min(tiles, key=cost)
-    return Route(tile, 1 if tile == LARGE else _shares(count(problem, tile), k, limits))
+    return Route(tile, 1 if tile in _LARGEST else _shares(count(problem, tile), k, limits))
 
 
 def _shares(groups: int, k: int, limits: Limits) -> int:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from llvmlite import ir
 
@@ -16,8 +16,8 @@ from numgemm.codegen.control import Variable, branch, in_memory, load, store, wh
 from numgemm.codegen.convert import cast
 from numgemm.codegen.evaluate import evaluate
 from numgemm.codegen.target import builder
-from numgemm.codegen.values import Value, constant, llvm_type, minimum
-from numgemm.dtypes import BOOL, INT32, INT64, DType, integer
+from numgemm.codegen.values import Value, constant, llvm_type, minimum, select
+from numgemm.dtypes import BOOL, INT32, DType, integer
 from numgemm.formula import Formula, loaded_slots
 from numgemm.gpu.arguments import COLUMNS, Arguments
 from numgemm.gpu.kernel import GLOBAL
@@ -108,11 +108,12 @@ class Run:
         self._starts = {slot: arguments.element(slot, at, row, column) for slot, at in matrices.items()}
         self._count = cast(minimum(arguments.size(COLUMNS) - column, lanes), INT32)
 
-    def address(self, slot: int, lane: int) -> Value:
-        if lane == 0:
-            return self._starts[slot]
-        steps = cast(minimum(self._count - 1, lane), INT64)
-        return self._starts[slot] + steps * self._arguments.stride(slot, COLUMNS)
+    def addresses(self, slot: int) -> Iterator[Value]:
+        address = self._starts[slot]
+        yield address
+        for lane in range(1, self._lanes):
+            address += select(self._count > lane, self._arguments.stride(slot, COLUMNS), 0)
+            yield address
 
     def _is_vector(self, slot: int, dtype: DType) -> Value:
         aligned = (self._starts[slot] & (vector_bytes(dtype, self._lanes) - 1)) == 0
@@ -127,7 +128,7 @@ class Run:
 
         def gather() -> list[Value]:
             raw = _unsigned(dtype.itemsize)
-            return to_words([load_element(self.address(slot, lane), raw) for lane in range(lanes)])
+            return to_words([load_element(address, raw) for address in self.addresses(slot)])
 
         branch(
             self._is_vector(slot, dtype),

@@ -102,13 +102,16 @@ class ForeignArray:
         return f"<array of shape {self.shape} and type {self.dtype} on {self.site.device}>"
 
 
-def require_aligned(name: str, array: DeviceArray) -> DeviceArray:
-    """A GPU cannot read a misaligned element, and on CUDA an attempt ruins the context for good."""
-    size = array.dtype.itemsize
-    if math.gcd(array.address, *array.strides) % size and 0 not in array.shape:
-        if math.gcd(array.address, *stretch(array.shape, array.strides, len(array.shape))) % size:
-            raise ValueError(
-                f"{name} is not aligned for {array.dtype}, which a GPU needs: "
-                f"its address is {array.address:#x} and its strides are {array.strides}"
-            )
+def require_readable(name: str, array: DeviceArray) -> DeviceArray:
+    """On CUDA, an attempt to read a missing or misaligned element ruins the context for good."""
+    address, shape, strides, dtype, _ = array
+    if (address and not math.gcd(address, *strides) % dtype.itemsize) or 0 in shape:
+        return array
+    if not address:
+        raise ValueError(f"{name}, of shape {shape}, has no memory")
+    if math.gcd(address, *stretch(shape, strides, len(shape))) % dtype.itemsize:
+        raise ValueError(
+            f"{name} is not aligned for {dtype}, which a GPU needs: "
+            f"its address is {address:#x} and its strides are {strides}"
+        )
     return array

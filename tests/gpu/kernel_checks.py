@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import numgemm as ng
-from numgemm.gpu.routes import LARGE, NARROW, SMALL, SQUARE, THIN, TOKEN, WIDE, Route
+from numgemm.gpu.routes import LARGE, LARGE_WIDE, NARROW, SMALL, SQUARE, THIN, TOKEN, WIDE, Route
 from tests import oracle
 from tests.gpu.devices import on_route
 from tests.harness import assert_same_bits, check_binary, check_matmul
@@ -21,18 +21,22 @@ ROUTES = {
     "large": Route(LARGE),
     "small": Route(SMALL),
     "thin": Route(THIN),
+    "large-wide": Route(LARGE_WIDE),
     "wide": Route(WIDE),
     "narrow": Route(NARROW),
     "direct": Route(SQUARE),
     "small-split": Route(SMALL, 3),
     "direct-split": Route(SQUARE, 3),
 }
+FLOAT32_ROUTES = [name for name in ROUTES if "wide" not in name]
 # Whole vectors and steps; whole vectors and a ragged K; nothing whole; less than one step; no K at all.
 SHAPES = [(128, 256, 64), (132, 68, 44), (131, 67, 53), (1, 4, 3), (5, 3, 0), (4, 8, 1000)]
 
 
 def routes(*names):
-    return pytest.mark.parametrize("route", [pytest.param(ROUTES[name], id=name) for name in names or ROUTES])
+    return pytest.mark.parametrize(
+        "route", [pytest.param(ROUTES[name], id=name) for name in names or FLOAT32_ROUTES]
+    )
 
 
 @routes()
@@ -67,11 +71,20 @@ def test_the_epilogue_reads_operands_of_any_strides(gpu, route):
                 )
 
 
-@routes("wide", "direct")
+@routes("direct-split")
+def test_the_most_operands_and_axes(gpu, route):
+    batch = (2,) * 10
+    a, b = random((*batch, 2, 40)), place(random((*batch, 40, 3)), "F")
+    post_ops = [Binary("add", random((2, 1) * 5 + (2, 3))) for _ in range(32)]
+    with on_route(route):
+        check_matmul(gpu, a, b, bias=random(3), a_scale=scales((2, 1)), post_ops=post_ops)
+
+
+@routes("large-wide", "wide", "direct")
 @pytest.mark.parametrize("types", [("float64", "float16"), ("int64", "bool")], ids="-".join)
 def test_wide_and_narrow_types(gpu, route, types):
     with on_route(route):
-        for (m, n, k), layout in itertools.product(SHAPES[:3], ("C", "F")):
+        for (m, n, k), layout in itertools.product(SHAPES, ("C", "F", "padded")):
             check_matmul(gpu, *(place(x, layout) for x in factors(m, n, k, *types)))
 
 

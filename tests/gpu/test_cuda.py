@@ -166,6 +166,10 @@ def test_each_failure_is_clear_and_the_next_call_works(torch, cupy, cuda):
         ng.matmul(x, x.to(torch.complex64))
     with refused(ValueError, "a", "aligned"):
         ng.matmul(cupy.ndarray(3, "float32", cupy.zeros(4, "float32").data + 1), x)
+    freed = x.clone()
+    freed.untyped_storage().resize_(0)
+    with refused(ValueError, "b", "memory"):
+        ng.matmul(x, freed)
     column = np.ones((2**20, 1), np.float32)
     for upload in (lambda y: torch.from_numpy(y).cuda(), cupy.asarray, cuda.to_device, np.asarray):
         with refused(MemoryError, "cuda:0", "bytes"):

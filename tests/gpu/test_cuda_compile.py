@@ -12,7 +12,7 @@ from tests.gpu.families import FAMILIES, kernels_of
 pytest.importorskip("numba_cuda")
 
 WIDE = {
-    "float64": lambda site: ng.matmul(*[site.array((512, 512), "float64")] * 2, post_ops=["gelu"]),
+    "float64": lambda site: ng.matmul(*[site.array((4096, 4096), "float64")] * 2, post_ops=["gelu"]),
     "int64": lambda site: ng.matmul(site.array((2, 512), "int64"), site.array((512, 512), "int64")),
 }
 

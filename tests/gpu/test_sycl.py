@@ -138,11 +138,24 @@ def test_a_device_without_float64_says_so(dpnp):
         np.testing.assert_allclose(result.asnumpy(), 0.1 * math.exp(0.3), rtol=1e-5)
 
 
+def _python(script, environment):
+    environment = environment | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    return subprocess.run(
+        [sys.executable, "-c", script], env=environment, capture_output=True, text=True, check=True
+    )
+
+
 def test_a_new_process_needs_no_variables_and_reuses_spir_v(dpnp, tmp_path):
     script = (
         "import sys, numpy, numgemm; x = numpy.ones(3, 'f4');"
         "print(numgemm.matmul(x, x, device='sycl'), 'numba_dpex' in sys.modules)"
     )
-    environment = {"NUMBA_CACHE_DIR": str(tmp_path), "PYTHONPATH": os.pathsep.join(sys.path)}
-    runs = [subprocess.check_output([sys.executable, "-c", script], env=environment, text=True) for _ in "12"]
+    runs = [_python(script, {"NUMBA_CACHE_DIR": str(tmp_path)}).stdout for _ in range(2)]
     assert [run.split() for run in runs] == [["3.0", "True"], ["3.0", "False"]]
+
+
+def test_finding_the_cpu_device_hides_no_other_driver(dpnp, tmp_path):
+    (tmp_path / "gpu.icd").write_text("libanother_driver.so\n")
+    environment = {"OCL_ICD_VENDORS": str(tmp_path), "OCL_ICD_ENABLE_TRACE": "1"}
+    run = _python("import numgemm; print(numgemm.devices())", environment)
+    assert "sycl:opencl:cpu" in run.stdout and "add vendor libanother_driver.so" in run.stderr

@@ -11,16 +11,16 @@ from collections.abc import Hashable
 from typing import Any
 
 from numgemm.arrays import DeviceArray, HostArray
-from numgemm.dtypes import BFLOAT16, BY_NAME, NIBBLES, SUPPORTED, DType, integer, parse
+from numgemm.dtypes import BFLOAT16, NIBBLES, SUPPORTED, DType, integer, parse
 from numgemm.errors import DeviceError
 from numgemm.gpu.cuda import driver
 from numgemm.gpu.cuda.compiler import numba_cuda
 from numgemm.gpu.kernel import Kernel, Limits, Start
-from numgemm.gpu.site import ForeignArray, GpuSite, require_aligned
+from numgemm.gpu.site import ForeignArray, GpuSite, require_readable
 from numgemm.host import check_tensor
 from numgemm.problems import Launch, Problem, Product
 from numgemm.site import Site
-from numgemm.strides import Shape, dense
+from numgemm.strides import Shape, Strides, dense
 
 HOPPER = (9, 0)
 
@@ -84,9 +84,7 @@ class TorchSite(CudaSite):
         super().__init__(index)
         self._torch = torch = sys.modules["torch"]
         self._place = torch.device("cuda", index)
-        self._theirs = {t: getattr(torch, name) for name, t in BY_NAME.items() if t not in NIBBLES}
-        self._ours = {theirs: ours for ours, theirs in self._theirs.items()}
-        self._theirs |= dict.fromkeys(NIBBLES, torch.uint8)
+        self._types = {dtype: getattr(torch, self.held_as(dtype).name) for dtype in SUPPORTED}
 
     def stream(self) -> int:
         # What Triton calls too: `torch.cuda.current_stream` builds an object, which takes microseconds.
@@ -96,20 +94,22 @@ class TorchSite(CudaSite):
         if type(value) is CudaArray:
             return value.array
         check_tensor(name, value)
-        dtype = self._ours.get(value.dtype)
-        if dtype is None:
-            raise TypeError(f"the dtype of {name} must be a bool, integer or float type, not {value.dtype}")
-        size = dtype.itemsize
-        strides = tuple([size * stride for stride in value.stride()])
-        array = DeviceArray(value.data_ptr(), tuple(value.shape), strides, dtype, value)
-        return require_aligned(name, array) if array.address % size else array
+        address, (strides, dtype) = value.data_ptr(), _tensor_layout(name, value.stride(), value.dtype)
+        array = DeviceArray(address, tuple(value.shape), strides, dtype, value)
+        return require_readable(name, array) if not address or address % dtype.itemsize else array
 
     def allocate(self, shape: Shape, dtype: DType) -> tuple[int, Any]:
         try:
-            tensor = self._torch.empty(shape, dtype=self._theirs[dtype], device=self._place)
+            tensor = self._torch.empty(size=shape, dtype=self._types[dtype], device=self._place)
         except self._torch.cuda.OutOfMemoryError as error:
             raise self.exhausted(shape, dtype) from error
         return tensor.data_ptr(), tensor
+
+
+@functools.lru_cache(maxsize=1024)
+def _tensor_layout(name: str, steps: Strides, tensor_type: Any) -> tuple[Strides, DType]:
+    dtype = parse(f"the dtype of {name}", tensor_type)
+    return tuple(dtype.itemsize * step for step in steps), dtype
 
 
 class CupySite(CudaSite):
@@ -126,7 +126,7 @@ class CupySite(CudaSite):
         if type(value) is CudaArray:
             return value.array
         dtype = _element_type(name, value.dtype)
-        return require_aligned(name, DeviceArray(value.data.ptr, value.shape, value.strides, dtype, value))
+        return require_readable(name, DeviceArray(value.data.ptr, value.shape, value.strides, dtype, value))
 
     def allocate(self, shape: Shape, dtype: DType) -> tuple[int, Any]:
         try:
@@ -161,7 +161,7 @@ class NumbaSite(CudaSite):
             raise ValueError(f"out, of shape {shape}, is read-only")
         dtype = _element_type(name, interface["typestr"])
         strides = tuple(map(int, interface.get("strides") or dense(shape, dtype.itemsize)))
-        return require_aligned(name, DeviceArray(address or 0, shape, strides, dtype, value))
+        return require_readable(name, DeviceArray(address or 0, shape, strides, dtype, value))
 
     def allocate(self, shape: Shape, dtype: DType) -> tuple[int, Any]:
         cuda = numba_cuda()

@@ -15,7 +15,7 @@ from numgemm.arrays import DeviceArray, HostArray
 from numgemm.dtypes import BFLOAT16, FLOAT16, FLOAT64, NIBBLES, DType, integer, parse
 from numgemm.errors import DeviceError
 from numgemm.gpu.kernel import Kernel, Limits, Start, stored_binary
-from numgemm.gpu.site import ForeignArray, GpuSite, require_aligned
+from numgemm.gpu.site import ForeignArray, GpuSite, require_readable
 from numgemm.gpu.sycl import runtime
 from numgemm.gpu.sycl.compiler import compile_kernel
 from numgemm.problems import Elementwise, Launch, Problem
@@ -68,7 +68,7 @@ class SyclSite(GpuSite):
             raise ValueError(f"out, of shape {array.shape}, is read-only")
         dtype = parse(f"the dtype of {name}", array.dtype)
         strides = tuple(dtype.itemsize * stride for stride in array.strides)
-        return require_aligned(name, DeviceArray(array._pointer, array.shape, strides, dtype, array))
+        return require_readable(name, DeviceArray(array._pointer, array.shape, strides, dtype, array))
 
     def export(self, array: Any) -> Any:
         if self._library == "numpy":
