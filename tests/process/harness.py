@@ -40,7 +40,7 @@ def finish(process):
         output, errors = process.communicate(timeout=240)
     finally:
         process.kill()
-    assert process.returncode == 0, f"exit status {process.returncode}\n{errors}"
+    assert process.returncode == 0, f"exit status {process.returncode}\n{output[-300:]}\n{errors}"
     return output.strip()
 
 

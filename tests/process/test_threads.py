@@ -94,6 +94,16 @@ def test_the_same_bits_on_1_2_3_and_8_threads():
     run(script, NUMBA_NUM_THREADS=8)
 
 
+def test_random_calls_on_up_to_16_threads():
+    script = f"""
+        import sys
+        sys.path.append({str(Path(__file__).parents[2])!r})
+        from tests.process.sweep import sweep
+        sweep(80)
+    """
+    run(script, NUMBA_NUM_THREADS=16, OMP_WAIT_POLICY="passive")
+
+
 def test_beside_the_pools_of_pytorch_and_openblas():
     if not importlib.util.find_spec("torch"):
         pytest.skip("needs PyTorch")
