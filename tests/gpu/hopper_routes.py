@@ -41,7 +41,7 @@ def nearest(route, problem):
     if route.tile not in tiles.tiles_for(dtype):
         return Route(tiles.MEDIUM, route.pair, transposes=route.transposes)
     steps = -(-problem.k // tiles.depth(dtype))
-    return route._replace(splits=1 if routes.keeps_order(problem) else min(route.splits, steps))
+    return route._replace(splits=min(route.splits, steps))
 
 
 @contextlib.contextmanager

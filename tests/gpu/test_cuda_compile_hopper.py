@@ -61,7 +61,8 @@ def problem(m, k, n, a="bfloat16", b=None, *, batch=(), flipped=(), packed=False
         (problem(1024, 1024, 1024, "float16"), Route(SMALL)),
         (problem(40, 64, 40, batch=(2048,)), Route(TINY, residents=3)),
         (problem(4, 4096, 4096), Route(TINY, splits=2)),
-        (problem(4, 4096, 4096, packed=True), Route(TINY)),
+        (problem(4, 4096, 4096, packed=True), Route(TINY, splits=2)),
+        (problem(4096, 4096, 4096, "float32", packed=True), Route(MEDIUM, pair=2)),
         (problem(2048, 13, 512), Route(TINY, residents=2, gathers=True)),
     ],
 )
@@ -82,7 +83,7 @@ def test_routes(described, route):
         pytest.param(problem(8, 8, 8, batch=(10**5,)), id="tiny matrices"),
         pytest.param(problem(4, 4096, 4096, "int8"), id="a copy for few rows"),
         pytest.param(problem(256, 256, 256, "float32"), id="small float32"),
-        pytest.param(problem(4096, 4096, 4096, "float32", packed=True), id="packed float32"),
+        pytest.param(problem(1, 4096, 4096, "float32", packed=True), id="one float32 row"),
     ],
 )
 def test_left_to_the_portable_kernels(described):
@@ -104,12 +105,6 @@ def test_every_candidate_can_run(m, k, n, dtype, flipped, units):
         assert route.splits == 1 or (route.pair == 1 and route.tile.can_split and route.splits <= 8)
         rows, columns = route.grid(described)
         assert rows * route.pair * route.tile.rows >= m and columns * route.tile.columns >= n
-
-
-@given(SIZES, SIZES, SIZES, FLIPS)
-def test_packed_floats_are_always_summed_in_one_order(m, k, n, flipped):
-    route = routes.choose(problem(m, k, n, flipped=flipped, packed=True), UNITS)
-    assert (route.splits, route.transposes) == (1, False)
 
 
 def test_a_tensor_reaches_each_matrix_of_a_batch():

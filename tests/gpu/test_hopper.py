@@ -128,13 +128,22 @@ def test_users_function(cuda, route):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_rows_do_not_depend_on_each_other(cuda, dtype):
-    a, b = factors(4200, 1100, 2056, dtype)
-    whole = cuda.call(ng.matmul, a, specs.Packed(b), out_dtype="float32")
-    for rows in (slice(7, 8), slice(3, 33), slice(100, 400), slice(1, 1900), slice(0, 600, 3)):
-        for layout in ("C", "transposed", "padded"):
-            part = cuda.call(ng.matmul, place(a[rows], layout), specs.Packed(b), out_dtype="float32")
+def test_rows_have_the_same_bits_on_every_route_that_keeps_k_whole(cuda, dtype):
+    a, b = factors(600, 300, 2056, dtype)
+    with forced("large"):
+        whole = cuda.call(ng.matmul, a, b, out_dtype="float32")
+    for name in (name for name, route in ROUTES.items() if route.splits == 1):
+        for rows, layout in [(slice(7, 8), "C"), (slice(8, 408), "transposed"), (slice(0, 600, 3), "padded")]:
+            with forced(name):
+                part = cuda.call(ng.matmul, place(a[rows], layout), specs.Packed(b), out_dtype="float32")
             assert_same_bits(part, whole[rows])
+
+
+@on_routes(["split_3", "split_8"])
+def test_parts_of_k_add_up_in_a_fixed_order(route):
+    a, b = torch.randn(100, 9000, device="cuda").half(), torch.randn(9000, 200, device="cuda").half()
+    first, *others = (ng.matmul(a, b, out_dtype="float32") for _ in range(100))
+    assert all(torch.equal(first, other) for other in others)
 
 
 @on_routes(FLOAT32_ROUTES)
@@ -143,6 +152,7 @@ def test_float32_edges(cuda, route):
         a, b = factors(m, n, k)
         for a_layout, b_layout in itertools.product(("C", "transposed"), repeat=2):
             check_matmul(cuda, place(a, a_layout), place(b, b_layout))
+        check_matmul(cuda, a, specs.Packed(b))
 
 
 DISTRIBUTIONS = {
@@ -203,6 +213,7 @@ def test_float32_extremes(cuda, route):
     a, b = factors(140, 154, 150)
     a[3, 5], a[3, 100], a[70, 149], b[5, 9], b[0, 153] = np.inf, -np.inf, np.nan, 0, np.inf
     check_matmul(cuda, a, b)
+    check_matmul(cuda, a, specs.Packed(b))
 
 
 @on_routes()

@@ -10,7 +10,6 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from numgemm.dtypes import FLOAT32
-from numgemm.formula import loaded_slots
 from numgemm.gpu.hopper import parameters, repack, routes
 from numgemm.gpu.hopper.consumer import Variant, variants
 from numgemm.gpu.hopper.kernel import TensorCoreProduct
@@ -127,7 +126,6 @@ def _sizes(
     boxes = {A: tile.rows // BOX, B: tile.columns // BOX}
     orders = route.gathers or tensors[A].k_major, tensors[B].k_major
     variant = Variant(dtype, problem.dtypes[B], *orders, route.gathers)
-    whole = [slot for slot in loaded_slots(problem.epilogue) if all(problem.strides[slot][-2:])]
     return parameters.Sizes(
         problem.m, problem.n, problem.k, len(problem.batch), tiles, *route.grid(problem),
         clusters=tiles if route.splits > 1 else min(tiles, room),
@@ -139,5 +137,4 @@ def _sizes(
         b_k_major=orders[1],
         gathers=route.gathers,
         variant=variants(tile, *kernel.factors).index(variant),
-        prefetched_slot=whole[0] if whole else 0,
     )  # fmt: skip

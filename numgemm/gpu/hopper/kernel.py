@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 from numgemm.codegen.control import branch, when
 from numgemm.dtypes import FLOAT32, DType
-from numgemm.formula import Formula, loaded_slots, number_slots
+from numgemm.formula import Formula, number_slots
 from numgemm.gpu.hopper import ptx
 from numgemm.gpu.hopper.consumer import Consumer, variants
 from numgemm.gpu.hopper.epilogue import Epilogue
@@ -57,8 +57,7 @@ class TensorCoreProduct(Kernel):
             if tile.trades_registers:
                 ptx.set_registers(_PRODUCER_REGISTERS, grow=False)
             with when(schedule.warp == tile.consumer_warps):
-                prefetches = tile.trades_registers and bool(loaded_slots(self.epilogue))
-                Producer(parameters, schedule, ring, tile, dtype).run(prefetches)
+                Producer(parameters, schedule, ring, tile, dtype).run()
             with when(schedule.splits > 1):
                 ptx.sync_cluster(ordered=False)  # to match the consumers' in `Staging.add_splits`
 

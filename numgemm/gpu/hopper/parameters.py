@@ -13,7 +13,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from numgemm.codegen.control import Variable, loop
 from numgemm.codegen.convert import cast
-from numgemm.codegen.values import Operand, Value, constant
+from numgemm.codegen.values import Value, constant
 from numgemm.dtypes import INT32, INT64, DType
 from numgemm.gpu.kernel import WORD, GpuTarget
 from numgemm.problems import NUMBER_BYTES, A
@@ -44,7 +44,6 @@ class Sizes(NamedTuple, Generic[Integer]):
     b_k_major: Integer
     gathers: Integer
     variant: Integer  # of the wgmma instruction
-    prefetched_slot: Integer  # 0 for none
 
 
 _SIZES = 2 * MAP_BYTES
@@ -76,7 +75,7 @@ def fixed_part(
 
 
 def batch_offsets(
-    gpu: GpuTarget, index: Value, axes: Value, sizes: int, strides: Sequence[Operand]
+    gpu: GpuTarget, index: Value, axes: Value, sizes: int, strides: Sequence[int]
 ) -> list[Value]:
     """The offsets of matrix `index` in some arrays. `sizes` and `strides` locate `padded` parameters."""
     rest, totals = Variable(index), [Variable(0) for _ in strides]
@@ -111,7 +110,7 @@ class Parameters:
     def number(self, slot: int, dtype: DType) -> Value:
         return self.gpu.parameter(block_bytes(self._slots, slot), dtype)
 
-    def matrices(self, batch: Value, slots: Sequence[Operand]) -> list[Strided]:
+    def matrices(self, batch: Value, slots: Sequence[int]) -> list[Strided]:
         read = self.gpu.parameter
         return [
             Strided(
@@ -126,6 +125,6 @@ class Parameters:
         """The last coordinate of a matrix in each tensor map."""
         return [cast(offset, INT32) for offset in self._offsets(batch, [self._slots, self._slots + 1])]
 
-    def _offsets(self, batch: Value, rows: Sequence[Operand]) -> list[Value]:
+    def _offsets(self, batch: Value, rows: Sequence[int]) -> list[Value]:
         starts = [row * _ROW + (_STRIDES + 2 * WORD) for row in rows]
         return batch_offsets(self.gpu, batch, self.sizes.batch_axes, _BATCH, starts)

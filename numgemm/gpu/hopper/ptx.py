@@ -68,10 +68,6 @@ def pack_halves(low: Value, high: Value, dtype: DType) -> Value:
     return _emit(f"cvt.rn.{name}.f32 $0, {{1}}, {{0}};", low, high, results=[UINT32], pure=True)[0]
 
 
-def prefetch(address: Value) -> None:
-    _emit("prefetch.global.L2 [{0}];", address)
-
-
 def load_from_block(address: Value, rank: Value, dtype: DType) -> list[Value]:
     """Four words from the shared memory of a block in this cluster."""
     text = (

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from numgemm.dtypes import BYTES, FLOAT32, FLOATS, HALVES, INT32
+from numgemm.dtypes import BYTES, FLOAT32, HALVES, INT32
 from numgemm.gpu.arguments import ceil_div
 from numgemm.gpu.hopper.matrices import MAX_SIZE, MAX_STRIDE, Matrix, factors, transposed
 from numgemm.gpu.hopper.splitting import TERMS
@@ -21,7 +21,7 @@ _STORE_RATE = 12_500  # sums that it takes through a plain epilogue
 _LINE_RATE = 720  # lines that it gets from L2 while all the others do too
 _LEAST_STEP, _GATHERED_STEP = 0.1, 0.7
 _COPY_RATE = 2e6  # bytes read or written
-_COPY_CALL = 12.0  # on the host, for its scratch and its launch
+_COPY_CALL = 18.0  # on the host, for its scratch and its launch: measured at 13 to 26
 _PORTABLE_RATE = 17e6  # multiplications
 
 
@@ -80,7 +80,7 @@ def choose(problem: Product, units: int) -> Route | None:
     portable = (
         math.prod(problem.batch) * max(problem.m, BOX) * max(problem.n, BOX) * problem.k / _PORTABLE_RATE
     )
-    if copies(best) and portable < time(best) and not keeps_order(problem):
+    if copies(best) and portable < time(best):
         return None
     return best._replace(transposes=transposes)
 
@@ -92,18 +92,13 @@ def candidates(problem: Product, units: int) -> Iterator[Route]:
         routes = [Route(tile, residents=min(ceil_div(tiles, units), tile.max_residents))]
         if tile.can_pair and problem.m > tile.rows:
             routes.append(Route(tile, pair=2))
-        if tile.can_split and not keeps_order(problem):
+        if tile.can_split:
             # A cluster lies within one group of multiprocessors, so large ones cannot use them all.
             counts = range(2, min(_MAX_SPLITS, steps) + 1)
             routes += [Route(tile, splits=n) for n in counts if tiles * n <= units * (1 if n == 2 else 0.75)]
         yield from routes
         if tile.can_gather and factors(problem)[0].in_place() is None:
             yield from (route._replace(gathers=True) for route in routes)
-
-
-def keeps_order(problem: Product) -> bool:
-    """With a packed `b`, the order of a float sum must not depend on the number of rows."""
-    return problem.b_layout is not None and problem.accumulator in FLOATS
 
 
 def is_possible(problem: Product) -> bool:
@@ -116,9 +111,6 @@ def is_possible(problem: Product) -> bool:
 
 
 def _suits_portable(problem: Product) -> bool:
-    if keeps_order(problem):
-        # One route must serve any number of rows, and float32 would split all of `b` even for one.
-        return problem.dtypes[B] == FLOAT32
     a, b = factors(problem)
     # A copy triples the traffic of a factor, which is all the cost when few lines meet it.
     wasteful = any(x.in_place() is None and y.lines <= 8 < x.lines for x, y in ((a, b), (b, a)))
