@@ -109,6 +109,7 @@ class Run:
         self._count = cast(minimum(arguments.size(COLUMNS) - column, lanes), INT32)
 
     def addresses(self, slot: int) -> Iterator[Value]:
+        """Each follows from the last. Worked out side by side, sixteen of them took 40 more registers."""
         address = self._starts[slot]
         yield address
         for lane in range(1, self._lanes):

@@ -19,6 +19,9 @@ from numgemm.gpu.kernel import GpuTarget, Kernel, Needs
 from numgemm.gpu.runs import VECTOR_BYTES, Run, assign, scalars, vector
 from numgemm.problems import OUT
 
+# The sweep that reads single elements takes misaligned factors and the end of K. Its loop stays short.
+_RAGGED_UNROLL = 4
+
 
 class Tile(NamedTuple):
     """Sizes are powers of two. A thread's runs lie a whole row of threads apart, so neighbours touch."""
@@ -117,10 +120,6 @@ class TiledKernel(Kernel):
             with when((row < work.m) & (column < work.n)):
                 place = Run(work.arguments, matrices, row, column, tile.lanes)
                 place.store(OUT, place.evaluate(self.arithmetic.epilogue, sums.run(run, tile.lanes)))
-
-
-# The sweep that reads single elements takes misaligned factors and the end of K.
-_RAGGED_UNROLL = 4
 
 
 def _place(thread: Value, tile: Tile) -> tuple[Value, Value]:

@@ -1,6 +1,7 @@
 """PyTorch's, CuPy's and Numba's arrays on an NVIDIA GPU: streams, allocators, great sizes and failures."""
 
 import concurrent.futures
+import types
 
 import numpy as np
 import pytest
@@ -46,6 +47,15 @@ def test_results_are_of_the_first_operands_library(torch, cupy, cuda):
             result = ng.matmul(left, other(b))
             assert type(result) is type(left)
             np.testing.assert_allclose(download(result), a @ b, atol=1e-5)
+
+
+def test_any_array_with_cudas_interface(cupy):
+    there = cupy.asarray(ONES)
+    described = there.__cuda_array_interface__ | {"data": (there.data.ptr, True)}
+    x = types.SimpleNamespace(__cuda_array_interface__=described)
+    assert (ng.matmul(x, x).copy_to_host() == 3).all()
+    with refused(ValueError, "out", "read-only"):
+        ng.binary("add", there, 1, out=x)
 
 
 def test_device_moves_operands_both_ways(torch):

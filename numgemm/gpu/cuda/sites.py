@@ -231,7 +231,8 @@ def site_of(value: Any) -> Site:
     interface = value.__cuda_array_interface__
     address, read_only = interface["data"]
     index = driver.index_holding(address) if address else driver.current_index()
-    return _numba_site(index, interface.get("stream") or 0, getattr(value, "stream", None), read_only)
+    owner = value.stream if hasattr(value, "__cuda_ndarray__") else None  # which marks Numba's arrays
+    return _numba_site(index, interface.get("stream") or 0, owner, read_only)
 
 
 def site_named(device: str, home: Site) -> Site:

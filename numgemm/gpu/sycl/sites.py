@@ -124,8 +124,8 @@ class SyclSite(GpuSite):
         def start(groups: int, block: bytes) -> None:
             memory = self._dpctl.memory.MemoryUSMDevice(needs.parameter_bytes, queue=queue)
             memory.copy_from_host(block[: needs.parameter_bytes])
-            # numba-dpex passes an array as its size, item size, data, shape and strides.
             for first in range(0, groups, most):
+                # numba-dpex passes an array as its size, item size, data, shape and strides.
                 arguments = [size, word, memory, size, word, ctypes.c_longlong(first)]
                 try:
                     queue.submit(
