@@ -97,6 +97,8 @@ def _narrow_to_half(x: Value, dtype: DType) -> Value:
     if dtype == FLOAT16 and current().converts_float16:
         half = builder().fptrunc(x.ir, _half_type(x.lanes))
         return Value(builder().bitcast(half, llvm_type(dtype, x.lanes)), dtype)
+    if dtype == BFLOAT16 and (rounded := current().round_to_bfloat16(x)) is not None:
+        return rounded
     raw = x.view(UINT32)
     if dtype == BFLOAT16:
         rounded = select(x == x, _shift_to_even(raw, 16), 0x7FC0)

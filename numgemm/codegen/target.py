@@ -63,3 +63,7 @@ class Target:
     def fast(self, name: str, x: Value) -> Value | None:
         """`exp2` or `reciprocal` to within about 2 units in the last place, if there is an instruction."""
         return None
+
+    def round_to_bfloat16(self, x: Value) -> Value | None:
+        """Of a float32, if there is an instruction."""
+        return None

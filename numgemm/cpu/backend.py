@@ -9,13 +9,15 @@ from numgemm.arrays import HostArray
 from numgemm.cpu import elementwise, isa, panels, products
 from numgemm.cpu.panels import Panels
 from numgemm.problems import A, B, Elementwise, Launch, Problem, Product
+from numgemm.strides import Strides
 
 unpack = panels.unpack
 
 
 def prepare(problem: Problem) -> Launch:
-    planner = elementwise.prepare if isinstance(problem, Elementwise) else products.prepare
-    return planner(isa.current(), problem)  # type: ignore[operator]
+    if isinstance(problem, Elementwise):
+        return elementwise.prepare(isa.current(), problem)
+    return products.prepare(isa.current(), problem)
 
 
 def pack(b: HostArray) -> tuple[HostArray, Panels]:
@@ -34,11 +36,11 @@ def _examples(problem: Product) -> Iterator[Product]:
     """Products of the same types and formulas that take every route, from every layout."""
     a, b = problem.dtypes[A], problem.dtypes[B]
     may_be_symmetric = a == b and len(problem.dtypes) == B + 1
-    for m, n, k in ((2, 2, 2), (2, 256, 256), (256, 2, 256), (32, 256, 256), (256, 256, 256)):
+    for m, n, k in ((2, 2, 2), (2, 256, 256), (256, 2, 256), (32, 256, 256), (256, 256, 16), (256, 256, 256)):
         packed = panels.choose_layout(isa.current(), (k, n), b)[0]
         for a_order, b_order, layout in itertools.product((1, -1), (1, -1), (None, packed)):
             # No column of the result is next to another, so it needs the epilogue.
-            strides = [(2**20, 2**10)] * len(problem.dtypes)
+            strides: list[Strides] = [(2**20, 2**10)] * len(problem.dtypes)
             strides[A], strides[B] = (2**20, a.itemsize)[::a_order], (2**20, b.itemsize)[::b_order]
             sizes = problem._replace(batch=(), m=m, n=n, k=k, strides=tuple(strides))
             yield sizes._replace(b_layout=layout, symmetric=may_be_symmetric and m == n and not layout)

@@ -18,7 +18,6 @@ from numgemm.cpu.job import Header
 from numgemm.cpu.outer import UNROLL, OuterStrip
 from numgemm.cpu.panels import Panels
 from numgemm.cpu.routes import Route
-from numgemm.cpu.rows import RowKernel
 from numgemm.cpu.sizes import Matrices, round_up
 from numgemm.cpu.sources import Source
 from numgemm.cpu.staging import Decode, Stage
@@ -78,8 +77,6 @@ class Blocking:
         )
         self._add_b()
         self._add_a()
-        if self.blocks.keeps_sums_near:
-            self._set(epilogue=native.address(RowKernel(dot.unit, problem.epilogue)))
         if dot.uses_tiles:
             enter, leave = (native.address(TileState(dot.unit, is_release)) for is_release in (False, True))
             self._set(enter=enter, leave=leave)
@@ -150,7 +147,7 @@ class Blocking:
             )
 
     def divide(self, threads: int) -> Header:
-        header, (mr, kc, widest, _), unit = self.header, self.blocks, self.column_unit
+        header, (mr, kc, widest), unit = self.header, self.blocks, self.column_unit
         # Half the tasks of a symmetric product are empty, and the rest are uneven.
         shares = threads * (4 if header.symmetric and threads > 1 else 1)
         task = sizes.divide(self.matrices, self.dot, (mr, max(unit, 16)), max(widest, unit), shares)

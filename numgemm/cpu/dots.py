@@ -64,12 +64,12 @@ class Dot(NamedTuple):
         return (x ^ 0x80 if flips else x).view(self.lane)
 
     def add_products(self, sums: Value, a: Value, b: Value) -> Value:
-        result = self._add_products(sums, a, b)
-        # Or LLVM regroups the additions of an unrolled loop, and runs out of registers.
-        return target().pin(result) if self.name in ("multiply", "pmaddwd") else result
-
-    def _add_products(self, sums: Value, a: Value, b: Value) -> Value:
-        if self.group == 1:
+        # Where multiplying and adding are two instructions, LLVM would regroup them and run out of registers.
+        if self.name == "pmaddwd":
+            return target().update(sums, "vpmaddwd $3, $4, $1; vpaddd $1, $0, $0", a, b)
+        if self.name == "multiply":
+            return target().update(sums + a * b, "") if self.unit.constraint else sums + a * b
+        if self.name == "fma":
             return multiply_add(a, b, sums)
         if self.name == "fma_pairs":
             for half in (lambda x: x << 16, lambda x: x & 0xFFFF0000):
@@ -78,9 +78,6 @@ class Dot(NamedTuple):
                 )
             return sums
         bits, words = 8 * self.unit.bytes, (a.view(INT32).ir, b.view(INT32).ir)
-        if self.name == "pmaddwd":
-            name = "llvm.x86.avx2.pmadd.wd" if bits == 256 else "llvm.x86.avx512.pmaddw.d.512"
-            return sums + sums.like(target().call(name, sums.ir.type, a.view(INT16).ir, b.view(INT16).ir))
         if self.name in ("sdot", "udot"):
             name, words = f"llvm.aarch64.neon.{self.name}.v4i32.v16i8", (a.view(INT8).ir, b.view(INT8).ir)
         elif self.name == "vdpbf16ps":
@@ -105,7 +102,7 @@ def choose_dot(
     vnni = tuple(name for name in has if "vnni" in name)
     if accumulator in FLOATS:
         if a == b == BFLOAT16 and tiles:
-            return Dot("tdpbf16ps", unit, a, b, FLOAT32, ("amx-tile", "amx-bf16"))
+            return Dot("tdpbf16ps", unit, a, b, FLOAT32, ("amx-tile", "amx-bf16", "avx512bf16"))
         if a == b == BFLOAT16 and "avx512bf16" in has:
             return Dot("vdpbf16ps", unit, a, b, FLOAT32, ("avx512bf16",))
         if a == b == BFLOAT16 and along_k:  # a shift and a mask widen both halves of a word

@@ -33,7 +33,7 @@ def prepare(isa: InstructionSet, problem: Elementwise) -> Launch:
 
     def divide(threads: int) -> Header:
         wanted = 1 if threads == 1 else threads * _TASKS_PER_THREAD
-        extents = []
+        extents: list[int] = []
         for size in (math.prod(outer), items, rows, columns):
             pieces = 1 if is_shared and len(extents) < 3 else min(size, wanted)
             extents.append(-(-size // pieces))

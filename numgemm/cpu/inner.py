@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -40,10 +41,11 @@ class InnerStrip(Strip):
                     prefetch(place + ahead, level=2)
                 self._add(x, k, sums, places, lambda place: load(place, raw_type(dtype), span))
             for k in loop(whole, x.depth, span):
-                places, count = [column + k * x.b_k_stride for column in columns], x.depth - k
-                self._add(
-                    x, k, sums, places, lambda place, n=count: read(place, x.b_k_stride, dtype, span, n)
-                )  # type: ignore[misc]
+                places = [column + k * x.b_k_stride for column in columns]
+                rest = functools.partial(
+                    read, stride=x.b_k_stride, dtype=dtype, lanes=span, count=x.depth - k
+                )
+                self._add(x, k, sums, places, rest)
             for i, (row, start) in enumerate(zip(sums, starts, strict=True)):
                 results = totals([total.value for total in row]) + start
                 self.store_ragged(x, self.sum_at(x, i, j), results, x.columns - j)

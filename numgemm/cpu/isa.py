@@ -113,7 +113,7 @@ def _switch(isa: InstructionSet | None) -> InstructionSet | None:
 
 
 class Core(NamedTuple):
-    level2_bytes: int
+    level2_bytes: int  # at most 1 MiB, since two threads often share a larger one
     is_amd: bool
 
 
@@ -122,5 +122,5 @@ def core() -> Core:
     """Only glibc tells the cache's size, and 512 KiB suits any recent core. Only AMD has SSE4a."""
     level2 = 2**19
     with contextlib.suppress(AttributeError, OSError, ValueError):
-        level2 = min(max(os.sysconf(191), 2**18), 2**21)  # _SC_LEVEL2_CACHE_SIZE
+        level2 = min(max(os.sysconf(191), 2**18), 2**20)  # _SC_LEVEL2_CACHE_SIZE
     return Core(level2, "sse4a" in _features())

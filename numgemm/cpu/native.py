@@ -19,9 +19,9 @@ from numba.core.registry import cpu_target
 from numgemm import cache
 from numgemm.codegen.control import pointer
 from numgemm.codegen.target import Target, builder, current
-from numgemm.codegen.values import Operand, Value, as_value
+from numgemm.codegen.values import Operand, Value, as_value, llvm_type, shuffle
 from numgemm.cpu.isa import VectorUnit, processor
-from numgemm.dtypes import INT64
+from numgemm.dtypes import BFLOAT16, INT64
 from numgemm.formula import Formula, is_private
 
 _WORD = ir.IntType(64)
@@ -48,10 +48,18 @@ class Piece(ABC):
 
 
 class CpuTarget(Target):
-    def __init__(self, builder: ir.IRBuilder, context: Any, unit: VectorUnit) -> None:
+    def __init__(self, builder: ir.IRBuilder, context: Any, piece: Piece) -> None:
         super().__init__(builder, context)
-        self.unit = unit
-        self.converts_float16 = "f16c" in unit.features or "neon" in unit.features
+        self.unit, self._extensions = piece.unit, piece.extensions
+        self.converts_float16 = "f16c" in self.unit.features or "neon" in self.unit.features
+
+    def round_to_bfloat16(self, x: Value) -> Value | None:
+        if "avx512bf16" not in self._extensions or x.lanes != 32:
+            return None
+        halves = (shuffle(x, range(start, start + 16)).ir for start in (16, 0))
+        return Value(
+            self.call("llvm.x86.avx512bf16.cvtne2ps2bf16.512", llvm_type(BFLOAT16, 32), *halves), BFLOAT16
+        )
 
     def assembly(self, text: str, *arguments: Value) -> None:
         """Inline assembly that reads integer registers, as $0 and so on, and may touch any memory."""
@@ -61,13 +69,17 @@ class CpuTarget(Target):
             signature, text, "r," * len(arguments) + "~{memory}", [x.ir for x in arguments], True
         )
 
-    def pin(self, x: Value) -> Value:
-        """`x` in a vector register, behind which LLVM cannot see."""
-        if not self.unit.constraint:
-            return x
+    def update(self, x: Value, text: str, *operands: Value) -> Value:
+        """Inline assembly that changes the vector in $0. With `operands`, from $3, it has $1 to spare."""
         binding.initialize_native_asmparser()
-        signature = ir.FunctionType(x.ir.type, [x.ir.type])
-        return x.like(self.builder.asm(signature, "", f"={self.unit.constraint},0", [x.ir], True))
+        register, inputs = self.unit.constraint, [value.ir for value in (x, *operands)]
+        outputs = [f"={register}", f"=&{register}"][: len(inputs)]
+        signature = ir.FunctionType(
+            ir.LiteralStructType([x.ir.type] * 2) if operands else x.ir.type, [value.type for value in inputs]
+        )
+        constraints = ",".join([*outputs, "0", *[register] * len(operands)])
+        result = self.builder.asm(signature, text, constraints, inputs, True)
+        return x.like(self.builder.extract_value(result, 0) if operands else result)
 
 
 def target() -> CpuTarget:
@@ -99,7 +111,7 @@ def write_function(piece: Piece, module: ir.Module, name: str, processor_feature
     function.attributes.add("nounwind")
     entry, body = function.append_basic_block("entry"), function.append_basic_block("body")
     ir.IRBuilder(entry).branch(body)
-    with CpuTarget(ir.IRBuilder(body), cpu_target.target_context, unit).emitting():
+    with CpuTarget(ir.IRBuilder(body), cpu_target.target_context, piece).emitting():
         result = piece.emit(*(Value(argument, INT64) for argument in function.args))
         builder().ret(_WORD(0) if result is None else result.ir)
 

@@ -105,7 +105,7 @@ class OuterStrip(Strip):
                         prefetch(corner + (k + row + rows_ahead) * k_stride + offset, level=2)
                 return
             span = width * bits(source.dtype) // 8
-            if self._is_staged and width == dot.nr:
+            if self._is_staged and self.rows == dot.mr:
                 ahead, level = corner + _PANEL_AHEAD, 1
             elif self.rows > 2 or source.dtype.itemsize == 1:  # the next tile's panels, as one run
                 ahead, level = corner + width * x.b_column_stride, 2

@@ -64,13 +64,11 @@ def choose(isa: InstructionSet, problem: Product) -> tuple[Route, bool]:
         return next((route, is_swapped) for holds, route, is_swapped in rules if holds)
     if layout and not layout.source:
         return (Route.BLOCKED, False) if is_decoded else (Route.INNER, True)
-    dot, can_stream = _dot(isa, problem, tiles=False), _is_dense(problem, B)[1]
+    dot, can_stream = _dot(isa, problem, tiles=True), _is_dense(problem, B)[1]
     if layout and layout.source:
-        # AMX adds floats in an order of its own, which a row must keep however few others there are.
-        keeps_order = problem.accumulator not in FLOATS or not _dot(isa, problem, tiles=True).uses_tiles
         # The kernel reads a group's scales once, so a group must end where a step along K does.
         fits = problem.group_size % layout.source.step(dot) == 0 and layout.source.panel <= dot.nr
-        can_stream = keeps_order and fits
+        can_stream = fits and not dot.uses_tiles
     is_few = problem.m <= min(dot.mr, routes.limits(dot).stream_rows)
     return Route.STREAM if can_stream and is_few else Route.BLOCKED, False
 
@@ -86,9 +84,16 @@ def plan(isa: InstructionSet, problem: Product, route: Route, is_swapped: bool, 
     problem = _transposed(problem) if is_swapped else problem
     a, b, total = problem.dtypes[a_slot], problem.dtypes[b_slot], sum_type(problem.accumulator)
     is_bare = len(problem.epilogue) == 1 and _is_dense(problem, OUT)[1]
+    # Emerald Rapids, 2048 x 13 x 512 in 8 bits: 96 GOP/s on vectors, and 41 on tiles.
+    tiles = route is Route.BLOCKED and (problem.k > 32 or total in FLOATS)
+    dot = choose_dot(isa, a, b, problem.accumulator, tiles, along_k=route is Route.INNER)
+    # The bfloat16 dots flush subnormal numbers already, as the instruction that rounds to bfloat16 does.
+    rounds_natively = route is not Route.TINY and "avx512bf16" in dot.extensions
     header = Header(
         worker=threads.worker(),
-        epilogue=0 if is_bare else native.address(RowKernel(isa.unit, problem.epilogue)),
+        epilogue=0
+        if is_bare
+        else native.address(RowKernel(isa.unit, problem.epilogue, False, rounds_natively)),
         slots=len(problem.dtypes),
         axes=max(len(problem.batch) + 2, BATCH + 1),
         k=problem.k,
@@ -106,10 +111,9 @@ def plan(isa: InstructionSet, problem: Product, route: Route, is_swapped: bool, 
         def divide(count: int) -> Header:
             items, rows, _ = sizes.divide(x, dot, (4, x.n), x.n, count)
             return header._replace(task_items=items, task_rows=rows)
-    else:
-        dot = choose_dot(isa, a, b, problem.accumulator, route is Route.BLOCKED, route is Route.INNER)
-        divide = Blocking(header, problem, route, dot, any_size).divide
-    return Plan(problem, dot, x.items * sizes.cycles(x, dot, x.m, x.n, x.n), divide)
+
+    cut = divide if route is Route.TINY else Blocking(header, problem, route, dot, any_size).divide
+    return Plan(problem, dot, x.items * sizes.cycles(x, dot, x.m, x.n, x.n), cut)
 
 
 class _Mirrored:

@@ -32,7 +32,7 @@ def limits(dot: Dot) -> Limits:
 def rules(
     m: Any, n: Any, k: Any, a_is_dense: Any, b_is_dense: Any, limits: Any
 ) -> list[tuple[Any, Route, bool]]:
-    """For plain operands: (condition, route, whether it solves the transposed problem). The first that holds wins.
+    """(condition, route, whether it swaps the operands), for a plain b. The first that holds wins.
 
     `a_is_dense` is for the axes (M, K), and `b_is_dense` for (K, N). The arguments are Python's
     numbers, or the run-time values of a call from `@njit`.

@@ -59,6 +59,11 @@ class RowKernel(Piece):
 
     steps: Formula
     maximum: bool = False
+    rounds_natively: bool = False
+
+    @property
+    def extensions(self) -> tuple[str, ...]:
+        return ("avx512bf16",) if self.rounds_natively else ()
 
     @property
     def formula(self) -> Formula:

@@ -112,9 +112,9 @@ class Worker(Piece):
                 frame.addresses[slot] = (
                     Words(shared[_ADDRESSES])[slot] + job.stride(slot, BATCH) * spans[BATCH][0]
                 )
-            for axis in loop(BATCH + 1, job.axes):
-                frame.advance(axis, rest.value % job.size(axis))
-                rest.value //= job.size(axis)
+            for outer in loop(BATCH + 1, job.axes):
+                frame.advance(outer, rest.value % job.size(outer))
+                rest.value //= job.size(outer)
             call(job.task, frame.address, spans[BATCH][1], *spans[ROWS], *spans[COLUMNS])
 
         with when(job.enter != 0):

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from numgemm.cpu.dots import TILE_ROWS, Dot
+from numgemm.cpu.dots import Dot
 from numgemm.cpu.inner import inner_rows
 from numgemm.cpu.isa import Core
 from numgemm.cpu.routes import Route
@@ -61,7 +61,6 @@ class Blocks(NamedTuple):
     mr: int
     kc: int
     nc: int  # the most that it may be
-    keeps_sums_near: bool = False  # in scratch, even if they could go straight to the result
 
 
 def choose_blocks(route: Route, dot: Dot, x: Matrices, core: Core) -> Blocks:
@@ -71,24 +70,21 @@ def choose_blocks(route: Route, dot: Dot, x: Matrices, core: Core) -> Blocks:
         return Blocks(mr, kc, 4096 if x.m <= mr else core.level2_bytes // 4 // (kc * x.itemsizes[2]))
     if route is Route.STREAM:
         return Blocks(dot.mr, x.fixed_depth or _STREAMED_ROWS * (1 if core.is_amd else dot.group), 4096)
-    depth, is_few = greatest_depth(dot), x.m <= _FEW_ROWS
-    if is_few and not x.b_along_k and x.n * x.itemsizes[2] >= _PAGE:
+    depth = greatest_depth(dot)
+    if x.m <= _FEW_ROWS and not x.b_along_k and x.n * x.itemsizes[2] >= _PAGE:
         depth = dot.group * (128 if dot.uses_tiles else 64)
     elif not x.a_along_k:  # wider blocks transpose a less often. Zen 3, x.T @ x: 166 GOP/s against 153
         depth = min(depth, core.level2_bytes // 2 // 384 // dot.b.itemsize)
     kc = x.fixed_depth or even_blocks(x.k, depth, span)
-    # With few rows, the next block is on its way for most of the time.
-    nc = min(core.level2_bytes // (4 if is_few else 2) // (kc * dot.b.itemsize), 4096)
-    # Tile stores crawl unless they hit the first-level cache.
-    if dot.uses_tiles and x.k <= 2 * dot.depth_unit:
-        return Blocks(TILE_ROWS, kc, 512, keeps_sums_near=True)
+    # With few strips, the next block is on its way for most of the time.
+    nc = min(core.level2_bytes // (4 if x.m <= 24 * dot.mr else 2) // (kc * dot.b.itemsize), 4096)
     return Blocks(dot.mr, kc, nc)
 
 
 def lookahead_lines(dot: Dot, m: int) -> int:
     """The lines that one move of the lookahead asks for: enough for a block of b in four strips, or one."""
     if dot.uses_tiles:
-        return 32 if m <= _FEW_ROWS else 8
+        return 32 if m <= dot.mr else 16
     return max(2, dot.nr * dot.lane.itemsize // LINE)
 
 

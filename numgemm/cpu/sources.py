@@ -25,7 +25,7 @@ Words = Callable[[int, int], Value]
 
 
 class Source(NamedTuple):
-    """A plain array whose rows are dense or, with `panel`, columns in panels of `[K / group][panel][group]`."""
+    """A plain array with dense rows or, with `panel`, a run of panels `[K / group][panel][group]`."""
 
     dtype: DType
     group: int = 1

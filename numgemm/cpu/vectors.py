@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 
 from llvmlite import ir
@@ -147,7 +148,7 @@ def totals(vectors: Sequence[Value]) -> Value:
     count = len(vectors)
     while width > 1:
         width //= 2
-        pairs = zip(vectors[::2], vectors[1::2] or [None], strict=True)
+        pairs = itertools.zip_longest(vectors[::2], vectors[1::2])
         span = vectors[0].lanes * min(len(vectors), 2)
         lower = [i for i in range(span) if i // width % 2 == 0]
         vectors = [shuffle(x, lower, y) + shuffle(x, [i + width for i in lower], y) for x, y in pairs]

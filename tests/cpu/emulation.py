@@ -41,12 +41,19 @@ def _add_products(name, sums, a, b):
 class Emulator(native.CpuTarget):
     tiles = None
 
+    def round_to_bfloat16(self, x):
+        return None
+
+    def update(self, x, text, *operands):
+        return _add_products(text, x, *operands) if operands else x
+
     def call(self, name, result, *arguments):
         if not name.startswith(("llvm.x86", "llvm.aarch64")):
             return super().call(name, result, *arguments)
         words = constant(0, INT32, self.unit.bytes // 4)
-        *sums, a, b = (words.like(self.builder.bitcast(x, words.ir.type)) for x in arguments)
-        return _add_products(name, sums[0] if sums else words, a, b).ir
+        return _add_products(
+            name, *(words.like(self.builder.bitcast(x, words.ir.type)) for x in arguments)
+        ).ir
 
     def assembly(self, text, *arguments: Value):
         self.tiles = native.stack(8 * 1024) if self.tiles is None else self.tiles
@@ -78,7 +85,7 @@ def emulated(name):
         set.clear(module.get_global(function_name).attributes)
 
     # Its own name keeps the unit's kernels apart from the real ones in the caches.
-    unit = real.unit._replace(name=f"emulated {real.unit.name}", mask_bytes=4, constraint="")
+    unit = real.unit._replace(name=f"emulated {real.unit.name}", mask_bytes=4)
     with (
         mock.patch.object(native, "CpuTarget", Emulator),
         mock.patch.object(native, "write_function", for_this_processor),

@@ -1,0 +1,53 @@
+"""Every instruction set's microkernels, compiled whether or not this processor can run them."""
+
+import re
+
+import pytest
+
+from numgemm.cpu.amx import TileStrip
+from numgemm.cpu.dots import choose_dot
+from numgemm.cpu.isa import INSTRUCTION_SETS
+from numgemm.cpu.outer import UNROLL, OuterStrip
+from numgemm.cpu.sources import Source
+from numgemm.dtypes import BFLOAT16, FLOAT32, FLOAT64, INT8, INT32, UINT8
+from tests.cpu.assembly import compile_for, hot_loop
+
+ISAS = {isa.name: isa for isa in INSTRUCTION_SETS}
+X86, ARM = ("x86_64-unknown-linux-gnu", "x86-64"), ("aarch64-unknown-linux-gnu", "generic")
+FLOATS, DOUBLES, HALVES = (FLOAT32,) * 3, (FLOAT64,) * 3, (BFLOAT16, BFLOAT16, FLOAT32)
+MIXED, SIGNED = (UINT8, INT8, INT32), (INT8, INT8, INT32)
+
+
+@pytest.mark.parametrize(
+    ("name", "types", "instruction", "register"),
+    [
+        ("avx2", FLOATS, "vfmadd", "%ymm"),
+        ("avx2", MIXED, "vpmaddwd", "%ymm"),
+        ("avx_vnni", MIXED, "vpdpbusd", "%ymm"),
+        ("avx512", FLOATS, "vfmadd", "%zmm"),
+        ("avx512", DOUBLES, "vfmadd", "%zmm"),
+        ("avx512", MIXED, "vpmaddwd", "%zmm"),
+        ("avx512_vnni", SIGNED, "vpdpbusd", "%zmm"),
+        ("avx512_bf16", HALVES, "vdpbf16ps", "%zmm"),
+        ("neon", FLOATS, "fmla", ".4s"),
+        ("neon_dot", SIGNED, "sdot", ".4s"),
+        ("neon_dot", MIXED, "udot", ".4s"),
+    ],
+    ids=lambda x: x if isinstance(x, str) else f"{x[0]}-{x[1]}",
+)
+def test_the_hot_loop_has_the_right_instruction_and_spills_no_vector(name, types, instruction, register):
+    dot = choose_dot(ISAS[name], *types)
+    kernel = OuterStrip(dot.unit, dot, dot.lane, dot.mr, 2, Source.staged(dot))
+    loop = hot_loop(compile_for(kernel, *(ARM if "neon" in name else X86)), instruction)
+    products = [line for line in loop if instruction in line and register in line]
+    assert len(products) == UNROLL * dot.mr * dot.nr // dot.lanes
+    assert not [line for line in loop if re.search(r"mm\d.*%r[sb]p|%r[sb]p.*mm\d|\bq\d+,.*\[(sp|x29)", line)]
+
+
+@pytest.mark.parametrize(
+    ("types", "instruction"), [(MIXED, "tdpbusd"), (SIGNED, "tdpbssd"), (HALVES, "tdpbf16ps")]
+)
+def test_amx_loads_four_tiles_for_four_products(types, instruction):
+    dot = choose_dot(ISAS["amx"], *types)
+    loop = hot_loop(compile_for(TileStrip(dot.unit, dot, dot.lane, dot.mr, 16), *X86), instruction)
+    assert sum(instruction in line for line in loop) == sum("tileloadd" in line for line in loop) == 4

@@ -1,0 +1,32 @@
+"""The kernels of the instruction sets with dot instructions, run on any processor."""
+
+import pytest
+
+from tests import specs
+from tests.backends import Backend
+from tests.cpu.emulation import emulated
+from tests.cpu.problems import launch_for
+from tests.harness import check_matmul
+from tests.operands import factors, place
+
+CPU = Backend("cpu")
+
+
+@pytest.mark.parametrize(
+    ("name", "a_type", "b_type", "instruction"),
+    [
+        ("amx", "int8", "uint8", "tdpbsud"),
+        ("amx", "bfloat16", "bfloat16", "tdpbf16ps"),
+        ("avx_vnni", "int8", "int8", "vpdpbusd"),
+        ("neon_dot", "uint8", "int8", "udot"),
+        pytest.param("avx512_vnni", "uint8", "uint8", "vpdpbusd", marks=pytest.mark.exhaustive),
+        pytest.param("avx512_bf16", "bfloat16", "bfloat16", "vdpbf16ps", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_ragged_products_over_several_blocks_of_k(name, a_type, b_type, instruction):
+    a, b = factors(37, 75, 1101, a_type, b_type)
+    with emulated(name):
+        check_matmul(CPU, a, b)
+        check_matmul(CPU, a, specs.Packed(b))
+        check_matmul(CPU, a[:1], place(b, "F"))
+        assert launch_for(a, b).implementation.split()[1:] == [name, "blocked", instruction]

@@ -1,0 +1,101 @@
+"""The choices behind a product: its route, its blocks and its tasks."""
+
+from unittest import mock
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import numgemm as ng
+from numgemm.cpu import isa, products, sizes
+from numgemm.cpu.dots import choose_dot
+from numgemm.cpu.routes import Route
+from numgemm.dtypes import FLOAT32, INT8, INT32, UINT8
+from tests.cpu.problems import launch_for, problem_for
+
+ISAS = {x.name: x for x in isa.INSTRUCTION_SETS}
+
+
+def untouched(shape, order="C", dtype="float32"):
+    return np.empty(shape, dtype, order)
+
+
+@pytest.mark.parametrize("name", ISAS)
+@pytest.mark.parametrize(
+    ("a", "b", "route", "is_swapped"),
+    [
+        (untouched((1000, 4, 4)), untouched((1000, 4, 4)), Route.TINY, False),
+        (untouched((9000, 3)), untouched((3, 3)), Route.TINY, False),
+        (untouched((1, 512)), untouched((512, 512)), Route.STREAM, False),
+        (untouched((1, 512)), untouched((512, 512), "F"), Route.INNER, False),
+        (untouched((512, 512)), untouched((512, 1)), Route.INNER, True),
+        (untouched((512, 512), "F"), untouched((512, 2)), Route.STREAM, True),
+        (untouched((1, 512)), untouched((512, 1024))[:, ::2], Route.BLOCKED, False),
+        (untouched((64, 1, 512)), untouched((512, 512)), Route.BLOCKED, False),  # the batch is folded into M
+        (untouched((2048, 13)), untouched((13, 512)), Route.BLOCKED, False),
+    ],
+    ids=lambda x: str(getattr(x, "shape", x)),
+)
+def test_the_route_follows_shapes_and_strides(name, a, b, route, is_swapped):
+    assert products.choose(ISAS[name], problem_for(a, b)) == (route, is_swapped)
+
+
+def test_a_matrix_times_its_transpose_computes_one_half():
+    x = untouched((300, 200))
+    assert launch_for(x.T, x).implementation.endswith("symmetric")
+    assert not launch_for(x.T, x.copy()).implementation.endswith("symmetric")
+
+
+def test_the_order_of_summation_for_a_packed_b_does_not_depend_on_the_rows():
+    b = ng.pack(np.zeros((1500, 2000), np.float32))
+    problems = [problem_for(untouched((m, 1500)), b) for m in (1, 5, 40, 1000)]
+    plans = [products.plan(isa.current(), p, *products.choose(isa.current(), p), False) for p in problems]
+    assert len({(plan.dot, plan.divide(threads).kc) for plan in plans for threads in (1, 7)}) == 1
+
+
+@pytest.mark.parametrize("terms", [{}, {"bias": 1.0}])
+def test_scratch_memory_stays_small_for_a_large_product(terms):
+    problem = problem_for(untouched((8192, 8192)), untouched((8192, 8192)), **terms)
+    plan = products.plan(isa.current(), problem, Route.BLOCKED, False, False)
+    assert 0 < 16 * plan.divide(16).scratch_bytes < 64e6
+
+
+@given(
+    st.tuples(st.integers(1, 40), st.integers(1, 5000), st.integers(1, 5000), st.integers(0, 5000)),
+    st.sampled_from(isa.INSTRUCTION_SETS),
+    st.sampled_from([(FLOAT32, FLOAT32, FLOAT32), (UINT8, INT8, INT32)]),
+    st.integers(1, 64),
+)
+def test_tasks_end_where_tiles_do(shape, instruction_set, types, threads):
+    dot, matrices = choose_dot(instruction_set, *types), sizes.Matrices(*shape, (4, 4, 4))
+    task = sizes.divide(matrices, dot, (dot.mr, dot.nr), 256, threads)
+    assert 1 <= task.items <= matrices.items
+    assert task.rows == matrices.m or task.rows % dot.mr == 0
+    assert task.columns == matrices.n or task.columns % dot.nr == 0
+
+
+@pytest.mark.parametrize(
+    ("shape", "cuts"),
+    [((1, 1, 4096, 4096), (0, 0, 1)), ((1, 12544, 64, 147), (0, 1, 0)), ((2048, 40, 40, 64), (1, 0, 0))],
+)
+def test_threads_split_the_axis_that_the_shape_asks_for(shape, cuts):
+    dot = choose_dot(ISAS["avx512"], FLOAT32, FLOAT32, FLOAT32)
+    task = sizes.divide(sizes.Matrices(*shape, (4, 4, 4)), dot, (dot.mr, dot.nr), 256, 16)
+    counts = [-(-size // extent) for size, extent in zip(shape, task, strict=False)]
+    assert [count >= 16 for count in counts] == [bool(cut) for cut in cuts]
+    assert sorted(counts)[:2] == [1, 1]
+
+
+@pytest.mark.parametrize(("is_granted", "best"), [(True, "amx"), (False, "avx512_vnni")])
+def test_amx_is_left_alone_when_the_system_refuses_it(is_granted, best):
+    features = frozenset(
+        name for x in (ISAS["amx"], ISAS["avx512_bf16"]) for name in x.unit.features + x.extensions
+    )
+    with (
+        mock.patch.object(isa, "_features", lambda: features),
+        mock.patch.object(isa, "_tiles_granted", lambda: is_granted),
+        mock.patch.object(isa, "runnable", isa.runnable.__wrapped__),
+        mock.patch.object(isa, "core", isa.core.__wrapped__),
+    ):
+        assert isa._best.__wrapped__().name == best
