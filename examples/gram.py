@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 import dask.array as da
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 import numgemm as ng
 
@@ -40,6 +41,12 @@ def through_float32(x: np.ndarray | da.Array) -> np.ndarray | da.Array:
     return floats.T @ floats
 
 
+def through_float32_on_dask(x: da.Array) -> np.ndarray:
+    # Dask's threads would each start OpenBLAS's. numgemm holds itself to one thread a block.
+    with threadpool_limits(1, "blas"):
+        return through_float32(x).compute()
+
+
 def timed(run: Callable[[], np.ndarray]) -> tuple[np.ndarray, float]:
     time.sleep(0.2)  # until the other library's threads stop spinning
     start = time.perf_counter()
@@ -66,7 +73,7 @@ def main() -> None:
     for name, run in {
         "NumPy through float32": lambda: through_float32(table),
         "numgemm": lambda: with_numgemm(table),
-        "Dask through float32": lambda: through_float32(lazy).compute(),
+        "Dask through float32": lambda: through_float32_on_dask(lazy),
         "numgemm on Dask": lambda: with_numgemm(lazy).compute(),
     }.items():
         counts, seconds = timed(run)
