@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from numgemm.cpu import native
-from numgemm.cpu.isa import PORTABLE, InstructionSet
+from numgemm.cpu.isa import PORTABLE, InstructionSet, core
 from numgemm.cpu.job import BATCH, Header, write_axes
 from numgemm.cpu.rows import ElementwiseTask, RowKernel
 from numgemm.cpu.sizes import round_up
@@ -19,12 +19,16 @@ _TASKS_PER_THREAD = 4
 
 def prepare(isa: InstructionSet, problem: Elementwise) -> Launch:
     *outer, items, rows, columns = (1, 1, *problem.shape)
+    # Broadcast operands add next to nothing.
+    size = math.prod(problem.shape)
+    traffic = size * sum(t.itemsize for t, s in zip(problem.dtypes, problem.strides, strict=True) if all(s))
     header = Header(
         worker=worker(),
         task=native.address(ElementwiseTask(PORTABLE)),
         epilogue=native.address(RowKernel(isa.unit, problem.formula, problem.maximum)),
         slots=len(problem.dtypes),
         axes=max(len(problem.shape), BATCH + 1),
+        streams=traffic > 1.5 * core().level3_bytes,  # Zen 3, adding 51 MB arrays: 9 ms against 13
     )
     is_crosswise = rows > 1 and any(0 < abs(s[-2]) < abs(s[-1]) for s in problem.strides)
     # Threads may share the greatest of a row, which is raised atomically, but not that of a column.
@@ -41,8 +45,7 @@ def prepare(isa: InstructionSet, problem: Elementwise) -> Launch:
         width = min(round_up(extents[3], 256), _STRIP_COLUMNS if is_crosswise else columns)
         return header._replace(task_items=extents[1], task_rows=extents[2], task_columns=width)
 
-    size = math.prod(problem.shape)
-    cycles = size * sum(t.itemsize for t in problem.dtypes) // 24 + size * len(problem.formula) // 32
+    cycles = traffic // 24 + size * len(problem.formula) // 32
     is_serial = is_shared and 0 in out[:-3]
     axes = write_axes(problem.shape, problem.strides)
     return launch(f"cpu {isa.name} elementwise", divide, axes, 0 if is_serial else cycles)

@@ -114,13 +114,17 @@ def _switch(isa: InstructionSet | None) -> InstructionSet | None:
 
 class Core(NamedTuple):
     level2_bytes: int  # at most 1 MiB, since two threads often share a larger one
+    level3_bytes: int
     is_amd: bool
 
 
 @functools.cache
 def core() -> Core:
-    """Only glibc tells the cache's size, and 512 KiB suits any recent core. Only AMD has SSE4a."""
-    level2 = 2**19
+    """Only glibc tells the caches' sizes, and only AMD has SSE4a."""
+    level2 = level3 = 0
     with contextlib.suppress(AttributeError, OSError, ValueError):
-        level2 = min(max(os.sysconf(191), 2**18), 2**20)  # _SC_LEVEL2_CACHE_SIZE
-    return Core(level2, "sse4a" in _features())
+        level2, level3 = os.sysconf(191), os.sysconf(194)  # _SC_LEVEL2_CACHE_SIZE, _SC_LEVEL3_CACHE_SIZE
+    is_amd = "sse4a" in _features()
+    # An AMD core reaches only the third-level cache of its own die, though glibc may count them all.
+    level3 = level3 if level3 > 0 and not is_amd else 2**25
+    return Core(min(max(level2, 2**18), 2**20) if level2 > 0 else 2**19, level3, is_amd)

@@ -13,15 +13,16 @@ from numgemm.codegen.evaluate import evaluate
 from numgemm.codegen.target import builder
 from numgemm.codegen.values import Value, constant, maximum, minimum, select
 from numgemm.cpu.job import COLUMNS, ROWS, Frame
-from numgemm.cpu.native import Piece, call, stack
-from numgemm.cpu.vectors import lanes_below, part, raw_type, read, write
+from numgemm.cpu.native import Piece, call, stack, target
+from numgemm.cpu.vectors import LINE, lanes_below, part, prefetch, raw_type, read, stream, write
 from numgemm.dtypes import BY_NAME, UINT32, DType
 from numgemm.formula import Formula, loaded_slots, number_slots
 from numgemm.problems import OUT
 
 # Past this many steps, a formula has enough to do in one register's worth of lanes.
 _LONG_FORMULA = 40
-_LONG_ROW = 64  # vectors
+
+_AHEAD = 2048  # bytes. Zen 3, adding 3 MB arrays: 139 us, against 149 with no prefetch
 
 
 class _Cursor:
@@ -51,6 +52,10 @@ class _Cursor:
 
     def vector(self, trip: Value) -> Value:
         return self.first + trip * self.step
+
+    def fetch_ahead(self, trip: Value) -> None:
+        for offset in range(0, self.lanes * self.dtype.itemsize, LINE):
+            prefetch(self.vector(trip) + _AHEAD + offset, level=1)
 
 
 @dataclass(frozen=True)
@@ -87,6 +92,8 @@ class RowKernel(Piece):
         out = _Cursor(frame, OUT, types[-1], lanes, row, column)
         sum_type = next((BY_NAME[step.dtype] for step in self.steps if step.op == "input"), None)
         is_simple = out.is_dense | out.is_broadcast if self.maximum else out.is_dense
+        streams = frame.job.streams != 0
+        long_row = select(streams | (self.unit.bytes == LINE), 64 * lanes, 1024 * lanes)
         for cursor in inputs.values():
             is_simple &= cursor.is_dense | cursor.is_broadcast
 
@@ -110,7 +117,7 @@ class RowKernel(Piece):
                 j = done.value
                 # A short first run lets a long row be stored without crossing cache lines.
                 lead = (-out.row % self.unit.bytes) // out.dtype.itemsize
-                aligns = (j == 0) & (lead != 0) & (lead < lanes) & (columns >= _LONG_ROW * lanes)
+                aligns = (j == 0) & (lead != 0) & (lead < lanes) & (columns >= long_row)
                 count = select(aligns, lead, columns - j)
                 for cursor in inputs.values():
                     cursor.start_run(j, count)
@@ -119,6 +126,10 @@ class RowKernel(Piece):
                 for trip in loop(0, trips):
                     if self.maximum:
                         _keep_greatest(result(i, j, trip), count, out, trip, greatest)
+                    elif sum_type is None:
+                        for cursor in inputs.values():
+                            cursor.fetch_ahead(trip)
+                        _store_or_stream(out, trip, result(i, j, trip), streams)
                     else:
                         store(out.vector(trip), result(i, j, trip))
                 with when(
@@ -129,6 +140,19 @@ class RowKernel(Piece):
             if self.maximum:
                 with when(out.is_broadcast):
                     _raise_atomically(out.row, greatest.value)
+        with when(streams):
+            builder().fence("seq_cst")  # streamed stores keep no order of their own
+
+
+def _store_or_stream(out: _Cursor, trip: Value, x: Value, streams: Value) -> None:
+    align = min(x.lanes * x.dtype.itemsize, target().unit.bytes)
+    is_streamed = streams & out.is_direct & (out.first % align == 0)
+
+    def through_the_caches() -> None:
+        out.fetch_ahead(trip)
+        store(out.vector(trip), x)
+
+    branch(is_streamed, lambda: stream(out.vector(trip), x, align), through_the_caches)
 
 
 def _keep_greatest(x: Value, count: Value, out: _Cursor, trip: Value, greatest: Variable) -> None:

@@ -107,6 +107,13 @@ def _masked(access: str, vector: ir.VectorType, result: ir.Type, *arguments: ir.
     return target().call(f"llvm.masked.{access}.{suffix}.p0{suffix}", result, *arguments)
 
 
+def stream(address: Value, x: Value, align: int) -> None:
+    """Store past the caches, which spares reading each line before it is written."""
+    x, builder = in_memory(x), target().builder
+    instruction = builder.store(x.ir, pointer(address, x.ir.type), align=align)
+    instruction.set_metadata("nontemporal", builder.module.add_metadata([_I32(1)]))
+
+
 def prefetch(address: Value, level: int) -> None:
     """Ask for a line in the cache of `level` 1 or 2. It never faults, and reads nothing."""
     place = pointer(address, llvm_type(UINT8))
