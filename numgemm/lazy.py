@@ -127,6 +127,11 @@ def _chunked(name: str, value: Any) -> Any:
         return da.from_array(host, chunks=-1) if host.ndim else host[()]
     if any(map(math.isnan, value.shape)):
         raise ValueError(f"{name} has the unknown shape {value.shape}: call its compute_chunk_sizes()")
+    NUMPY.view(name, value._meta)  # refuses blocks of a type that the workers would
+    # Dask misaligns an axis of one element or none if it has several chunks, as filtering can leave.
+    for axis, sizes in enumerate(value.chunks):
+        if len(sizes) > 1 and value.shape[axis] <= 1:
+            value = value.blocks[(slice(None),) * axis + (sizes.index(value.shape[axis]),)]
     return value
 
 

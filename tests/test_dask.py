@@ -128,6 +128,14 @@ def test_factors_may_be_chunked_differently_or_not_at_all():
         oracle.matmul(a, b).check(computed(ng.matmul(left, right)))
 
 
+@pytest.mark.parametrize("chunks", [(0, 0), (0, 1, 0), (2, 0, 3)], ids=str)
+def test_empty_chunks_such_as_filtering_leaves(chunks):
+    x = random((sum(chunks), N), "int8")
+    lazy = da.from_array(x, (chunks, 6))
+    oracle.matmul(x.T, x).check(computed(ng.matmul(lazy.T, lazy)))
+    oracle.matmul(x, x.T).check(computed(ng.matmul(lazy, x.T)))
+
+
 @any_k
 @pytest.mark.parametrize("group_size", [None, 8])
 @pytest.mark.parametrize("packed", [False, True])
@@ -192,6 +200,7 @@ def test_bad_arguments_are_refused_before_anything_is_computed():
         (ValueError, ["a_scale", "(M, 1)"], lambda: ng.matmul(x, x, a_scale=x[0])),
         (TypeError, ["a_zero_point"], lambda: ng.matmul(x, x, a_zero_point=1)),
         (TypeError, ["complex64"], lambda: ng.matmul(x, never_computed((6, 6), "complex64"))),
+        (TypeError, ["a", "masked"], lambda: ng.matmul(da.ma.masked_less(x, 0), x)),
         (TypeError, ["out"], lambda: ng.matmul(x, x, out=np.empty((6, 6), np.float32))),
         (ValueError, ["Accumulate"], lambda: ng.matmul(x, x, post_ops=[ng.Accumulate()])),
         (ValueError, ["a", "compute_chunk_sizes"], lambda: ng.matmul(x[x[0] > 0], x)),
