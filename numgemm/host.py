@@ -79,6 +79,8 @@ def check_tensor(name: str, tensor: Any) -> None:
         )
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_neg():
         raise TypeError(f"{name} must be a plain dense tensor, not a sparse, nested or lazily negated one")
+    if not tensor.data_ptr() and tensor.numel():
+        raise ValueError(f"{name}, of shape {tuple(tensor.shape)}, has no memory: its storage was freed")
 
 
 class TorchSite(NumpySite):

@@ -97,7 +97,8 @@ def _glance_at_any(x: Any) -> tuple[Any, Any]:
 def _glance_at_tensor(x: Any) -> tuple[Any, Any]:
     shape, start = x.shape, x.data_ptr()
     tracked = x.requires_grad and sys.modules["torch"].is_grad_enabled()
-    label = shape, x.stride(), x.dtype, x.device, start & 7, tracked, x.is_neg()
+    alignment = start & 7 if start else None  # a tensor whose storage was freed has no address
+    label = shape, x.stride(), x.dtype, x.device, alignment, tracked, x.is_neg()
     if x.is_cuda:
         return label, tuple.__new__(DeviceArray, (start, (), (), None, x))
     if not shape:

@@ -82,6 +82,11 @@ def test_tensors_that_are_not_plain_memory():
         ng.matmul(x.to_sparse(), x)
     with refused(TypeError, "b", "torch.complex64"):
         ng.matmul(x, x.to(torch.complex64))
+    ng.matmul(x, x.clone())
+    freed = x.clone()
+    freed.untyped_storage().resize_(0)
+    with refused(ValueError, "b", "memory"):
+        ng.matmul(x, freed)
     with refused(ng.DeviceError, "meta"):
         ng.matmul(x.to("meta"), x)
     with refused(ValueError, "out", "overlap"):

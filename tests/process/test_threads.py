@@ -46,7 +46,7 @@ def test_fork_after_use_and_while_another_thread_works(layer):
         def fork_and_multiply():
             child = os.fork()
             if child == 0:
-                signal.alarm(100)
+                signal.alarm(60)
                 multiply(seed=1)
                 assert ng.binary("add", np.ones(2**21, np.float32), np.float32([1])).min() == 2
                 os._exit(0)
