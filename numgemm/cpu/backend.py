@@ -36,7 +36,15 @@ def _examples(problem: Product) -> Iterator[Product]:
     """Products of the same types and formulas that take every route, from every layout."""
     a, b = problem.dtypes[A], problem.dtypes[B]
     may_be_symmetric = a == b and len(problem.dtypes) == B + 1
-    for m, n, k in ((2, 2, 2), (2, 256, 256), (256, 2, 256), (32, 256, 256), (256, 256, 16), (256, 256, 256)):
+    for m, n, k in (
+        (2, 2, 2),
+        (2, 256, 256),
+        (256, 2, 256),
+        (32, 256, 256),
+        (64, 256, 256),
+        (256, 256, 16),
+        (256, 256, 256),
+    ):
         packed = panels.choose_layout(isa.current(), (k, n), b)[0]
         for a_order, b_order, layout in itertools.product((1, -1), (1, -1), (None, packed)):
             # No column of the result is next to another, so it needs the epilogue.

@@ -18,6 +18,7 @@ from numgemm.cpu.job import Header
 from numgemm.cpu.outer import UNROLL, OuterStrip
 from numgemm.cpu.panels import Panels
 from numgemm.cpu.routes import Route
+from numgemm.cpu.rows import RowKernel
 from numgemm.cpu.sizes import Matrices, round_up
 from numgemm.cpu.sources import Source
 from numgemm.cpu.staging import Decode, Stage
@@ -44,7 +45,7 @@ def describe(problem: Product, route: Route, a_slot: int, b_slot: int) -> Matric
     return Matrices(
         math.prod(problem.batch), problem.m, problem.n, problem.k,
         (problem.dtypes[OUT].itemsize, problem.dtypes[a_slot].itemsize, problem.dtypes[b_slot].itemsize),
-        a_along_k=a[1] <= a[0] or problem.m <= 4,
+        a_along_k=a[1] <= a[0],
         b_along_k=route is Route.INNER or (route is Route.BLOCKED and b[0] < b[1] and not is_in_panels),
         fixed_depth=layout.slab if layout else 0,
         epilogue_steps=len(problem.epilogue),
@@ -54,7 +55,10 @@ def describe(problem: Product, route: Route, a_slot: int, b_slot: int) -> Matric
 class Blocking:
     """With `any_size`, its pieces also serve any smaller matrices of the same layout."""
 
-    def __init__(self, header: Header, problem: Product, route: Route, dot: Dot, any_size: bool) -> None:
+    def __init__(
+        self, header: Header, problem: Product, route: Route, dot: Dot, epilogue: RowKernel, any_size: bool
+    ) -> None:
+        self.epilogue = epilogue
         self.problem, self.route, self.dot, self.any_size = problem, route, dot, any_size
         self.matrices = describe(problem, route, header.a_slot, header.b_slot)
         self.blocks = sizes.choose_blocks(route, dot, self.matrices, core())
@@ -62,7 +66,7 @@ class Blocking:
         self.source = (packed or Source(problem.dtypes[header.b_slot]))._replace(flips=dot.flips)
         self.column_unit = INNER_COLUMNS if route is Route.INNER else max(dot.nr, self.source.panel)
         mr = self.blocks.mr
-        self.lookahead_lines = sizes.lookahead_lines(dot, problem.m)
+        self.lookahead_lines = sizes.lookahead_lines(dot, problem.m, problem.n)
         self.header = header._replace(
             task=native.address(ProductTask(PORTABLE)),
             symmetric=problem.symmetric and route is Route.BLOCKED,
@@ -151,6 +155,10 @@ class Blocking:
         # Half the tasks of a symmetric product are empty, and the rest are uneven.
         shares = threads * (4 if header.symmetric and threads > 1 else 1)
         task = sizes.divide(self.matrices, self.dot, (mr, max(unit, 16)), max(widest, unit), shares)
+        # Lines of the result that many blocks of K update would bounce between neighbouring threads.
+        is_contested = task.columns < self.matrices.n and task.columns * header.sum_bytes <= 4096
+        if not header.epilogue and header.k > 4 * kc and (is_contested or self.route is Route.STREAM):
+            header = header._replace(epilogue=native.address(self.epilogue))
         nc = sizes.even_blocks(task.columns, widest // unit * unit, unit)
         rows, sum_rows = task.rows, mr if header.epilogue else 0
         if header.epilogue and header.k > kc:

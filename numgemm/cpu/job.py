@@ -37,7 +37,7 @@ class Header(NamedTuple):
     task_rows: int = 1 << 40
     task_columns: int = 1 << 40
     scratch_bytes: int = 0  # for each thread
-    streams: int = 0  # whether the result bypasses the caches
+    streams: int = 0  # whether the arrays are too large to stay in the caches
     # The rest is for products.
     k: int = 0
     a_slot: int = A

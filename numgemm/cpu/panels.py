@@ -39,8 +39,7 @@ def choose_layout(isa: InstructionSet, shape: Shape, dtype: DType) -> tuple[Pane
     a = UINT8 if dtype in BYTES else FLOAT32 if dtype in NIBBLES else dtype
     dot = choose_dot(isa, a, dtype, accumulator(a, dtype, 1))
     group = 8 if dtype in NIBBLES else 2 if dtype == BFLOAT16 else dot.group
-    # Slabs end where groups of scales of the usual sizes do.
-    slab = even_blocks(k, greatest_depth(dot), 128) if k > greatest_depth(dot) else k
+    slab = even_blocks(k, greatest_depth(dot), 16) if k > greatest_depth(dot) else k
     slab, width = round_up(max(slab, 1), max(group, dot.depth_unit)), round_up(n, max(dot.nr, floats.nr))
     strides = (width * bits(dtype) // 8, slab * bits(dtype) // 8)
     return Panels(isa, Source(dtype, group, dot.nr), slab, strides), (round_up(k, slab), width)

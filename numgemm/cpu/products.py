@@ -9,11 +9,12 @@ from numgemm.cpu import native, routes, sizes, threads
 from numgemm.cpu.blocking import Blocking, describe
 from numgemm.cpu.dots import Dot, choose_dot, sum_type
 from numgemm.cpu.driver import MirrorTask
-from numgemm.cpu.isa import PORTABLE, InstructionSet
+from numgemm.cpu.isa import PORTABLE, InstructionSet, core
 from numgemm.cpu.job import BATCH, Header, write_axes
 from numgemm.cpu.panels import Panels
 from numgemm.cpu.routes import Route
 from numgemm.cpu.rows import RowKernel
+from numgemm.cpu.sizes import Matrices
 from numgemm.cpu.tiny import TINY_SCRATCH, TinyTask
 from numgemm.cpu.vectors import raw_type
 from numgemm.dtypes import FLOATS
@@ -89,11 +90,10 @@ def plan(isa: InstructionSet, problem: Product, route: Route, is_swapped: bool, 
     dot = choose_dot(isa, a, b, problem.accumulator, tiles, along_k=route is Route.INNER)
     # The bfloat16 dots flush subnormal numbers already, as the instruction that rounds to bfloat16 does.
     rounds_natively = route is not Route.TINY and "avx512bf16" in dot.extensions
+    epilogue = RowKernel(isa.unit, problem.epilogue, rounds_natively=rounds_natively)
     header = Header(
         worker=threads.worker(),
-        epilogue=0
-        if is_bare
-        else native.address(RowKernel(isa.unit, problem.epilogue, False, rounds_natively)),
+        epilogue=0 if is_bare else native.address(epilogue),
         slots=len(problem.dtypes),
         axes=max(len(problem.batch) + 2, BATCH + 1),
         k=problem.k,
@@ -105,15 +105,23 @@ def plan(isa: InstructionSet, problem: Product, route: Route, is_swapped: bool, 
     x = describe(problem, route, a_slot, b_slot)
     if route is Route.TINY:
         dot = Dot("fma" if total in FLOATS else "multiply", isa.unit, total, total, total)
-        task = native.address(TinyTask(isa.unit, a, b, total))
-        header = header._replace(task=task, scratch_bytes=0 if is_bare else TINY_SCRATCH)
+        divide = _tiny(header._replace(task=native.address(TinyTask(isa.unit, a, b, total))), x, dot)
+    else:
+        divide = Blocking(header, problem, route, dot, epilogue, any_size).divide
+    return Plan(problem, dot, x.items * sizes.cycles(x, dot, x.m, x.n, x.n), divide)
 
-        def divide(count: int) -> Header:
-            items, rows, _ = sizes.divide(x, dot, (4, x.n), x.n, count)
-            return header._replace(task_items=items, task_rows=rows)
 
-    cut = divide if route is Route.TINY else Blocking(header, problem, route, dot, any_size).divide
-    return Plan(problem, dot, x.items * sizes.cycles(x, dot, x.m, x.n, x.n), cut)
+def _tiny(header: Header, x: Matrices, dot: Dot) -> Callable[[int], Header]:
+    # Prefetching pays for a large stack of matrices that are each several lines.
+    b_bytes = x.k * x.n * x.itemsizes[2]
+    streams = b_bytes >= 256 and x.items * b_bytes > 4 * core().level2_bytes
+    header = header._replace(scratch_bytes=TINY_SCRATCH if header.epilogue else 0, streams=streams)
+
+    def divide(count: int) -> Header:
+        items, rows, _ = sizes.divide(x, dot, (4, x.n), x.n, count)
+        return header._replace(task_items=items, task_rows=rows)
+
+    return divide
 
 
 class _Mirrored:

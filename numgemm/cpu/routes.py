@@ -26,7 +26,7 @@ class Limits(NamedTuple):
 
 
 def limits(dot: Dot) -> Limits:
-    return Limits(2**14 if dot.group == 1 else 2**9, 12 if dot.group == 1 else dot.mr, 6)
+    return Limits(2**15 if dot.group == 1 else 2**9, 12 if dot.group == 1 else dot.mr, 6)
 
 
 def rules(
@@ -38,7 +38,7 @@ def rules(
     numbers, or the run-time values of a call from `@njit`.
     """
     products = m * n * k
-    is_little = (n * k <= 32) | (32 * products <= limits.tiny_products)
+    is_little = (n * k <= 32) | (products <= 128)
     is_little |= b_is_dense[1] & (products <= limits.tiny_products)
     return [
         ((k <= 32) & (n <= 32) & is_little, Route.TINY, False),

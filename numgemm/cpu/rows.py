@@ -92,7 +92,7 @@ class RowKernel(Piece):
         out = _Cursor(frame, OUT, types[-1], lanes, row, column)
         sum_type = next((BY_NAME[step.dtype] for step in self.steps if step.op == "input"), None)
         is_simple = out.is_dense | out.is_broadcast if self.maximum else out.is_dense
-        streams = frame.job.streams != 0
+        streams = (frame.job.streams != 0) & (sum_type is None)
         long_row = select(streams | (self.unit.bytes == LINE), 64 * lanes, 1024 * lanes)
         for cursor in inputs.values():
             is_simple &= cursor.is_dense | cursor.is_broadcast

@@ -81,10 +81,11 @@ def choose_blocks(route: Route, dot: Dot, x: Matrices, core: Core) -> Blocks:
     return Blocks(dot.mr, kc, nc)
 
 
-def lookahead_lines(dot: Dot, m: int) -> int:
-    """The lines that one move of the lookahead asks for: enough for a block of b in four strips, or one."""
+def lookahead_lines(dot: Dot, m: int, n: int) -> int:
+    """The lines that one move of the lookahead asks for: enough to keep pace with the kernel."""
     if dot.uses_tiles:
-        return 32 if m <= dot.mr else 16
+        reuse = min(-(-m // dot.mr), -(-n // dot.nr))  # a step reads 32 lines of each operand
+        return 32 if reuse == 1 else 16 if reuse < 8 else 4
     return max(2, dot.nr * dot.lane.itemsize // LINE)
 
 

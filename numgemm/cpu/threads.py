@@ -100,7 +100,7 @@ class _ParallelLaunch:
     def __call__(self, arrays: tuple[Any, ...], numbers: bytes) -> None:
         layer, _, thread_count = _pool()
         if layer != "workqueue":
-            self._start(1 if cpu.openmp_is_stale and layer == "omp" else thread_count(), arrays, numbers)
+            self._start(1 if layer in cpu.stale_layers else thread_count(), arrays, numbers)
         elif self._cycles >= _WORKQUEUE_CYCLES and _workqueue.acquire(blocking=False):
             try:
                 self._start(thread_count(), arrays, numbers)

@@ -10,14 +10,15 @@ from dataclasses import dataclass
 
 from numgemm.codegen.control import Variable, load, loop, repeat_while, store, when
 from numgemm.codegen.convert import cast
-from numgemm.codegen.values import Value, constant, maximum, multiply_add, select
+from numgemm.codegen.values import Value, constant, maximum, minimum, multiply_add, select
 from numgemm.cpu.job import BATCH, COLUMNS, ROWS, Frame
 from numgemm.cpu.native import Piece, call
-from numgemm.cpu.vectors import blocks
+from numgemm.cpu.vectors import LINE, blocks, prefetch
 from numgemm.dtypes import DType
 from numgemm.problems import OUT, A, B
 
 _TILE_ROWS = 4
+_AHEAD = 4096  # bytes
 
 # A chunk of `a` and its sums stay in the first-level cache from one width of vector to the next.
 _CHUNK_BYTES = 2**13
@@ -31,6 +32,10 @@ class _Matrices:
     def at(self, item: Value, row: Value, column: Value) -> Value:
         return self._corner + item * self._item + row * self._row + column * self.column
 
+    def fetch_ahead(self, item: Value) -> None:
+        for offset in loop(0, minimum(self._item, _AHEAD), LINE):
+            prefetch(self._corner + item * self._item + _AHEAD + offset, level=2)
+
 
 @dataclass(frozen=True)
 class TinyTask(Piece):
@@ -40,12 +45,8 @@ class TinyTask(Piece):
 
     def emit(self, at: Value, items: Value, row: Value, rows: Value, column: Value, columns: Value) -> None:
         frame = Frame(at)
-        rows_at_once = (
-            constant(_CHUNK_BYTES)
-            // ((frame.job.k + columns) * self.total.itemsize)
-            // _TILE_ROWS
-            * _TILE_ROWS
-        )
+        tile_bytes = (frame.job.k + columns) * (_TILE_ROWS * self.total.itemsize)
+        rows_at_once = constant(_CHUNK_BYTES) // tile_bytes * _TILE_ROWS
         for _, count in blocks(0, items, maximum(rows_at_once // rows, 1)):
             for first, height in blocks(row, row + rows, rows_at_once):
                 self._chunk(frame, count, first, height, column, columns)
@@ -55,6 +56,7 @@ class TinyTask(Piece):
         self, frame: Frame, items: Value, row: Value, rows: Value, column: Value, columns: Value
     ) -> None:
         job, depth, size = frame.job, frame.job.k, self.total.itemsize
+        streams = job.streams != 0
         corners = {
             A: frame.element(A, row, 0),
             B: frame.element(B, 0, column),
@@ -74,6 +76,9 @@ class TinyTask(Piece):
                 for first, last, height in ((0, whole, _TILE_ROWS), (whole, rows, 1)):
                     with when(last > first):
                         for item in loop(0, items):
+                            with when(streams):
+                                for operand in operands:
+                                    operand.fetch_ahead(item)
                             for i in loop(first, last, height):
                                 self._tile(*operands, item, i, j.value, depth, height, width)
                 j.value += width

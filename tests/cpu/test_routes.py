@@ -1,5 +1,6 @@
 """The choices behind a product: its route, its blocks and its tasks."""
 
+import itertools
 from unittest import mock
 
 import numpy as np
@@ -8,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import numgemm as ng
+from numgemm import cache
 from numgemm.cpu import isa, products, sizes
 from numgemm.cpu.dots import choose_dot
 from numgemm.cpu.routes import Route
@@ -99,3 +101,17 @@ def test_amx_is_left_alone_when_the_system_refuses_it(is_granted, best):
         mock.patch.object(isa, "core", isa.core.__wrapped__),
     ):
         assert isa._best.__wrapped__().name == best
+
+
+@pytest.mark.parametrize(
+    ("a_type", "b_type", "out_type"),
+    [("uint8", "int8", "int32"), pytest.param(*["bfloat16"] * 3, marks=pytest.mark.exhaustive)],
+)
+def test_a_plan_has_compiled_every_route(a_type, b_type, out_type):
+    any_size = (ng.RUNTIME, ng.RUNTIME)
+    plan = ng.MatmulPlan(*(ng.TensorDesc(any_size, dtype) for dtype in (a_type, b_type, out_type)))
+    builds, lengths = cache.builds, (1, 3, 5, 12, 40, 300)
+    for m, n, k, a_order, b_order in itertools.product(lengths, lengths, (1, 9, 70, 1100), "CF", "CFP"):
+        a, b = np.ones((m, k), a_type, a_order), np.ones((k, n), b_type, b_order.replace("P", "C"))
+        assert (plan(a, ng.pack(b) if b_order == "P" else b) == k).all()
+        assert cache.builds == builds, (m, n, k, a_order, b_order)
