@@ -11,7 +11,7 @@ from numgemm import chain
 from numgemm.api import matmul
 from numgemm.arrays import restride
 from numgemm.call import Held, view, view_to_write
-from numgemm.host import NUMPY
+from numgemm.host import NUMPY, note_written
 from numgemm.post_ops import Beta, as_real
 from numgemm.quantized import check_zero_point
 from numgemm.strides import Shape, Strides, as_index, extent, get_strides, may_overlap_itself
@@ -83,6 +83,7 @@ def gemm(
         out=out,
         device=device,
     )
+    note_written(c)
     return c
 
 

@@ -24,7 +24,7 @@ from numgemm.dtypes import (
     narrowest,
     parse_result,
 )
-from numgemm.host import NUMPY
+from numgemm.host import NUMPY, note_written
 from numgemm.layout import Layout
 from numgemm.operands import Argument, Number, Operand, Prepared
 from numgemm.placement import site_named, site_of
@@ -163,6 +163,7 @@ class Call:
             described = Operand(OUT, target.dtype, shape, target.strides, layout)
             self.launched = prepared = prepare(self.site, request, described, dtype)
             prepared.launch((target, *self.arrays), prepared.pack_numbers(self.numbers))
+            note_written(out)
             return
         native = parse_result("the dtype of out", target.dtype)
         require_distinct_elements(target.shape, target.strides, native)
@@ -172,6 +173,7 @@ class Call:
             engine.copy(site, result, target)
         else:
             target[...] = result
+        note_written(out)
 
     def _overlaps(self, target: Array) -> bool:
         for slot, array in enumerate(self.arrays, 1):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import os
 import sys
 from collections.abc import Hashable
 from types import ModuleType
@@ -16,6 +17,9 @@ from numgemm.dtypes import BFLOAT16, NIBBLES, SUPPORTED, DType, parse
 from numgemm.problems import Launch, Problem
 from numgemm.site import Site
 from numgemm.strides import Shape
+
+# Where memory is overcommitted, a larger allocation succeeds, and the process is killed as it fills it.
+_PHYSICAL_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if os.name == "posix" else 2**63
 
 
 @functools.cache
@@ -46,9 +50,12 @@ class NumpySite(Site):
 
     def empty(self, shape: Shape, dtype: DType) -> HostArray:
         try:
-            return np.empty(shape, dtype)
+            array = np.empty(shape, dtype)
+            if array.nbytes <= _PHYSICAL_BYTES:
+                return array
         except ValueError:
-            raise MemoryError(f"a result of shape {shape} and type {dtype} is too large") from None
+            pass
+        raise MemoryError(f"a result of shape {shape} and type {dtype} is larger than this machine's memory")
 
     def upload(self, array: HostArray) -> HostArray:
         return np.asarray(array, order="C")
@@ -81,6 +88,13 @@ def check_tensor(name: str, tensor: Any) -> None:
         raise TypeError(f"{name} must be a plain dense tensor, not a sparse, nested or lazily negated one")
     if not tensor.data_ptr() and tensor.numel():
         raise ValueError(f"{name}, of shape {tuple(tensor.shape)}, has no memory: its storage was freed")
+
+
+def note_written(value: Any) -> None:
+    """If it is a tensor that autograd has saved, the backward pass must now raise, not use the new values."""
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(value, torch.Tensor):
+        torch.autograd.graph.increment_version(value)
 
 
 class TorchSite(NumpySite):

@@ -17,6 +17,7 @@ from numgemm.arrays import Array, address, overlapping_distances
 from numgemm.cache import MEMO_SIZE
 from numgemm.call import Call
 from numgemm.dtypes import DType
+from numgemm.host import note_written
 from numgemm.packed import PackedMatrix
 from numgemm.signature import describe
 from numgemm.site import Site
@@ -95,6 +96,8 @@ class Shortcuts:
                 if arrays[i].address - result.address in distances:
                     return None
         launch(pick(arrays), numbers)
+        if out is not result:
+            note_written(out)
         return out
 
     def learn(self, arguments: Sequence[Any], call: Call) -> None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import builtins
 import functools
+import inspect
 import math
 import numbers
 import operator
@@ -79,6 +80,18 @@ def _operation(op: str, detail: str | None = None, swap: bool = False) -> Callab
     return apply
 
 
+def _logical(sign: str, op: str) -> Callable[[Any, Any], Any]:
+    def apply(x: Any, y: Any) -> Any:
+        for side in (x, y):
+            if not (
+                side.tracer.dtype(side.term) == BOOL if isinstance(side, _Symbol) else type(side) is bool
+            ):
+                raise TypeError(f"{sign} can join comparisons only, not numbers: for a low bit, use % 2")
+        return _operation("ne")(_operation(op)(x, y), 0)
+
+    return apply
+
+
 def _select(condition: Any, if_true: Any, if_false: Any) -> Any:
     if not isinstance(condition, _Symbol):
         return if_true if condition else if_false
@@ -100,6 +113,13 @@ def _modulo(x: Any, y: Any) -> Any:
 
 def _floor_divide(x: Any, y: Any) -> Any:
     return _operation("round")((x - _modulo(x, y)) / y)
+
+
+def _hypot(x: Any, y: Any) -> Any:
+    """Without squaring either side, which could overflow."""
+    long, short = _operation("max")(abs(x), abs(y)), _operation("min")(abs(x), abs(y))
+    ratio = _select(short == long, 1.0, short / long)
+    return long * _operation("sqrt")(1 + ratio * ratio)
 
 
 def _truncate(x: Any) -> Any:
@@ -138,6 +158,12 @@ class _Symbol:
     def __rfloordiv__(self, other: Any) -> Any:
         return _floor_divide(other, self)
 
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return _floor_divide(self, other), _modulo(self, other)
+
+    def __float__(self) -> float:
+        raise TypeError("it hands its argument to a function that has no fused form")
+
     def __pos__(self) -> _Symbol:
         return self
 
@@ -147,8 +173,9 @@ class _Symbol:
     __ge__, __gt__, __le__, __lt__ = (_operation(op) for op in ("ge", "gt", "le", "lt"))
     __eq__, __ne__ = _operation("eq"), _operation("ne")  # type: ignore[assignment]
     __neg__, __abs__ = _operation("neg"), _operation("abs")
-    __and__ = __rand__ = _operation("min")
-    __or__ = __ror__ = _operation("max")
+    __and__ = __rand__ = _logical("&", "min")
+    __or__ = __ror__ = _logical("|", "max")
+    __xor__ = __rxor__ = _logical("^", "ne")
     __pow__, __mod__, __floordiv__ = _power, _modulo, _floor_divide
 
 
@@ -158,7 +185,8 @@ _log = _operation("log")
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: _operation(name) for name in _VECTORISED.split()},
-    **{name: _operation("library", name) for name in [*_FROM_LIBRARY.split(), "hypot"]},
+    **{name: _operation("library", name) for name in _FROM_LIBRARY.split()},
+    "hypot": lambda *sides: functools.reduce(_on_symbols(_hypot, math.hypot), sides, 0.0),
     "log": lambda x, base=None: _log(x) if base is None else _math("log")(x) / _math("log")(base),
     "log2": lambda x: _log(x) / math.log(2),
     "log10": lambda x: _log(x) / math.log(10),
@@ -193,6 +221,13 @@ def _math(name: str) -> Callable[..., Any]:
     return _on_symbols(_FUNCTIONS[name], getattr(math, name))
 
 
+def _unfused(function: Callable[..., Any]) -> Callable[..., Any]:
+    def refuse(*values: Any, **keywords: Any) -> Any:
+        raise TypeError(f"math.{function.__name__} has no fused form")
+
+    return _on_symbols(refuse, function)
+
+
 def _extreme(beats: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     """Python's `min` or `max`, without a path for each outcome."""
     return lambda *values: functools.reduce(lambda best, x: _select(beats(x, best), x, best), values)
@@ -200,6 +235,7 @@ def _extreme(beats: Callable[[Any, Any], Any]) -> Callable[..., Any]:
 
 _FLOAT_TYPES = (float, np.float32, np.float64, numba.float32, numba.float64)
 _REPLACEMENTS = {
+    **{id(function): _unfused(function) for function in vars(math).values() if inspect.isbuiltin(function)},
     **{id(getattr(math, name)): _math(name) for name in _FUNCTIONS if hasattr(math, name)},
     **{id(kind): _on_symbols(operator.pos, kind) for kind in _FLOAT_TYPES},
     id(int): _on_symbols(_truncate, int),

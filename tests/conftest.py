@@ -5,8 +5,12 @@
     pytest --backend sycl -m shared         dpnp arrays on the default SYCL device: a GPU, or else the CPU
     pytest --backend cuda -m shared         PyTorch or CuPy arrays on an NVIDIA GPU
 
-Compiling takes most of the time. So tests marked `one_isa` run on the best instruction set only, and
-those marked `exhaustive` not at all, unless --exhaustive is given.
+Compiling takes most of the time, so without --exhaustive the marks say where a test runs:
+
+    every_isa     on every instruction set: for the products that have their own dot instruction
+    (none)        on the best set of each vector unit, whose sets share all other kernels
+    one_isa       on the best set only
+    exhaustive    nowhere
 
 A back end that is named and missing is an error, so that no run passes by skipping.
 """
@@ -48,6 +52,9 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "shared: runs on every back end; set on users of the backend fixture")
     config.addinivalue_line("markers", "one_isa: runs on the lesser instruction sets only with --exhaustive")
+    config.addinivalue_line(
+        "markers", "every_isa: runs on each instruction set, not just on each vector unit"
+    )
     config.addinivalue_line("markers", "exhaustive: runs only with --exhaustive")
     try:
         config.stash[BACKENDS] = backends.expand(config.getoption("backend") or ["cpu"])
@@ -66,11 +73,16 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(config, items):
-    lesser = [name for name in config.stash[BACKENDS] if name.startswith("cpu:")][1:]
+    cpus = [name for name in config.stash[BACKENDS] if name.startswith("cpu:")]
+    best_of_unit = {backends.instruction_sets()[name.removeprefix("cpu:")].unit: name for name in cpus[::-1]}
 
     def costly(item):
-        on_lesser = hasattr(item, "callspec") and item.callspec.params.get("backend") in lesser
-        return item.get_closest_marker("exhaustive") or (on_lesser and item.get_closest_marker("one_isa"))
+        name = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+        if item.get_closest_marker("exhaustive"):
+            return True
+        if name not in cpus or item.get_closest_marker("every_isa"):
+            return False
+        return name not in (cpus[:1] if item.get_closest_marker("one_isa") else best_of_unit.values())
 
     if not config.getoption("exhaustive"):
         config.hook.pytest_deselected(items=[item for item in items if costly(item)])

@@ -12,11 +12,12 @@ from tests.backends import leaves
 from tests.operands import memory_of, poisoned
 
 
-def tiers(every_isa=(), one_isa=(), exhaustive=()):
-    """Parameters in falling order of how often they run: see conftest.py. Each is listed once."""
+def tiers(every_unit=(), one_isa=(), exhaustive=(), *, every_isa=()):
+    """Parameters by how often they run: see conftest.py. Each is listed once, in its most frequent tier."""
     marked = {}
     for cases, marks in (
-        (every_isa, ()),
+        (every_isa, pytest.mark.every_isa),
+        (every_unit, ()),
         (one_isa, pytest.mark.one_isa),
         (exhaustive, pytest.mark.exhaustive),
     ):

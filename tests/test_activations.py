@@ -50,7 +50,7 @@ def activate(backend, x, op):
 @pytest.mark.parametrize(
     ("name", "dtype"),
     tiers(
-        every_isa=[(name, "float32") for name in ("exp", "log", "gelu_erf", "logistic", "round", "clip")],
+        every_unit=[(name, "float32") for name in ("exp", "log", "gelu_erf", "logistic", "round", "clip")],
         one_isa=[(name, dtype) for name in ACTIVATIONS for dtype in ("float32", "float64")],
     ),
 )

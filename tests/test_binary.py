@@ -28,7 +28,7 @@ def every_pairing(x_type, y_type):
 @pytest.mark.parametrize(
     ("op", "dtype"),
     tiers(
-        every_isa=[("add", "float32"), ("max", "float32"), ("ne", "float32"), ("add", "uint8"),
+        every_unit=[("add", "float32"), ("max", "float32"), ("ne", "float32"), ("add", "uint8"),
                    ("mul", "int64")],
         one_isa=[(op, "float32") for op in BINARY_OPS]
         + [("sub", "uint8"), ("mul", "int8"), ("div", "int16"), ("min", "uint32"), ("add", "int32"),

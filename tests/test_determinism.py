@@ -10,9 +10,11 @@ from tests.operands import factors, place, random, scales
 from tests.specs import Packed, Quantized
 
 
-@pytest.fixture(params=backends.instruction_sets())
+@pytest.fixture(
+    params={isa.unit: name for name, isa in reversed(backends.instruction_sets().items())}.values()
+)
 def cpu(request):
-    """These promises are about one CPU."""
+    """These promises are about one CPU. This is the best instruction set of each vector unit."""
     with backends.opened(f"cpu:{request.param}") as backend:
         yield backend
     numba.set_num_threads(numba.config.NUMBA_NUM_THREADS)

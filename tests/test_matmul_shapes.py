@@ -13,7 +13,8 @@ from tests.specs import Packed
 
 # One pair of types for each kind of inner loop.
 PAIRS = tiers(
-    every_isa=[("float32", "float32"), ("uint8", "int8")],
+    every_isa=[("uint8", "int8")],
+    every_unit=[("float32", "float32")],
     one_isa=[("float64", "float64"), ("bfloat16", "bfloat16"), ("float32", "int4")],
     exhaustive=[
         *[(t, t) for t in ("float16", "int8", "uint8", "bool", "int16", "int32", "int64")],
@@ -102,6 +103,14 @@ def test_stacks_of_small_matrices(backend, a_type, b_type):
         a, b = random((count, m, k), a_type), random((count, k, n), b_type)
         check_matmul(backend, beside_unmapped_page(a, "end"), beside_unmapped_page(b, "end"))
         check_matmul(backend, place(a), place(b, "transposed"))
+
+
+@pytest.mark.every_isa
+def test_bfloat16_on_each_dot_instruction(backend):
+    for m, n, k in [(1, 131, 67), (5, 131, 67), (131, 3, 67), (70, 83, 2311)]:
+        a, b = factors(m, n, k, "bfloat16")
+        for order in ("C", "packed"):
+            check_matmul(backend, place(a), stored_as(b, order))
 
 
 @pytest.mark.parametrize("dtype", tiers(["float32"], ["int8"], ["float64", "bfloat16", "bool", "int32"]))

@@ -27,7 +27,8 @@ ALL_PAIRS = list(itertools.product(dtypes.ALL, repeat=2))
 @pytest.mark.parametrize(
     ("a_type", "b_type"),
     tiers(
-        every_isa=[*BYTE_PAIRS, *[(t, t) for t in (*dtypes.FLOATS, "int32", "int64")]],
+        every_isa=[*BYTE_PAIRS, ("bfloat16", "bfloat16")],
+        every_unit=[(t, t) for t in (*dtypes.FLOATS, "int32", "int64")],
         one_isa=[
             *[
                 ("bool", "bool"),
@@ -58,7 +59,7 @@ def test_pairs_outside_the_table_are_refused():
 @pytest.mark.parametrize(
     ("dtype", "out_dtype"),
     tiers(
-        every_isa=[("float32", t) for t in ("uint8", "int32", "float16", "bfloat16")] + [("int8", "int8")],
+        every_unit=[("float32", t) for t in ("uint8", "int32", "float16", "bfloat16")] + [("int8", "int8")],
         one_isa=[("float32", "bool"), ("float32", "uint64"), ("float64", "int64"), ("int8", "float32")],
         exhaustive=itertools.product(("float32", "float64", "int8", "int64", "uint64"), dtypes.STORABLE),
     ),
@@ -88,6 +89,7 @@ def dot(backend, x, y, **keywords):
     return backend.call(ng.matmul, x, y, **keywords).item()
 
 
+@pytest.mark.every_isa
 def test_integers_do_not_pass_through_a_float(backend):
     x = np.array([94906267])
     assert dot(backend, x, x) == 9007199515875289
@@ -96,12 +98,15 @@ def test_integers_do_not_pass_through_a_float(backend):
         np.testing.assert_array_equal(result, np.full((m, n), 16790289))
 
 
+@pytest.mark.every_isa
 def test_small_integers_have_a_wide_accumulator(backend):
     assert dot(backend, full(150, 1, "int8"), full(150, 1, "int8")) == 150
     assert dot(backend, full(2, 127, "int8"), full(2, -127, "int8")) == -32258
 
 
-@pytest.mark.parametrize(("a_type", "b_type"), tiers([("uint8", "int8"), ("int8", "int8")], BYTE_PAIRS))
+@pytest.mark.parametrize(
+    ("a_type", "b_type"), tiers(every_isa=[("uint8", "int8"), ("int8", "int8")], one_isa=BYTE_PAIRS)
+)
 def test_pairs_of_extreme_bytes_do_not_saturate(backend, a_type, b_type):
     for x, y in itertools.product(dtypes.limits(a_type), dtypes.limits(b_type)):
         for m, n in [(1, 70), (70, 70)]:
@@ -110,6 +115,7 @@ def test_pairs_of_extreme_bytes_do_not_saturate(backend, a_type, b_type):
             check_matmul(backend, a, Packed(b))
 
 
+@pytest.mark.every_isa
 def test_a_long_sum_of_bytes_widens_to_int64(backend):
     x = full(140_000, 255, "uint8")
     assert dot(backend, x, x) == 9103500000

@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import copy
+import itertools
 import pickle
 
 import numpy as np
@@ -125,6 +126,15 @@ def test_a_runtime_k_may_widen_the_accumulator(backend):
     for k in (9, 140_000):
         a, b = full((2, k), 255, "uint8"), full((k, 3), 255, "uint8")
         run(backend, plan, oracle.matmul(a, b, out_dtype="int64"), a, b)
+
+
+@pytest.mark.one_isa
+def test_bytes_with_a_few_rows_or_columns_never_compile(backend):
+    plan = ng.MatmulPlan(*(TensorDesc(ANY, t) for t in ("int8", "uint8", "int32")), device=backend.device)
+    for few, orders in itertools.product((2, 5, 12, 20), itertools.product("CF", repeat=2)):
+        for m, n in [(few, 100), (100, few)]:
+            a, b = map(place, factors(m, n, 768, "int8", "uint8"), orders)
+            run(backend, plan, oracle.matmul(a, b), a, b)
 
 
 @pytest.mark.one_isa

@@ -57,6 +57,7 @@ def test_zero_points_of_other_integers(backend, a_type, b_type):
     )
 
 
+@pytest.mark.every_isa
 def test_a_whole_int8_layer(backend):
     for m, n, k in SHAPES:
         a, b = factors(m, n, k, "uint8", "int8")

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import numgemm as ng
+from numgemm import host
 from tests.harness import refused
 from tests.operands import poisoned, random
 
@@ -244,6 +245,12 @@ def test_a_missing_device_says_what_to_install():
     assert ng.devices()[0] == "cpu"
     with refused(ng.DeviceError, "cuda|CUDA"):
         ng.matmul(A, B, device="cuda:99")
+
+
+def test_a_result_that_only_overcommitted_memory_could_hold(monkeypatch):
+    monkeypatch.setattr(host, "_PHYSICAL_BYTES", 10**5)
+    with refused(MemoryError, (307, 307), "float32"):
+        ng.matmul(np.ones((307, 1), np.float32), np.ones((1, 307), np.float32))
 
 
 def test_a_result_that_cannot_be_allocated():

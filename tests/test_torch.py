@@ -66,6 +66,23 @@ def test_a_tensor_that_requires_grad_is_refused_while_grad_is_on():
         ng.matmul(x, weight)
 
 
+def test_autograd_notices_a_tensor_that_was_overwritten():
+    ones, flat = torch.ones(2, 2), torch.ones(4)
+    writers = [
+        lambda x: ng.matmul(ones, ones, out=x),
+        lambda x: ng.matmul(x, x, out=x),
+        lambda x: ng.gemm("N", "N", 2, 2, 2, flat, 2, flat, 2, x.view(4), 2),
+    ]
+    for write in writers * 2:
+        x = torch.ones(2, 2)
+        loss = (torch.ones(2, 2, requires_grad=True) * x).sum()
+        write(x)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+        with torch.inference_mode():
+            assert (write(torch.ones(2, 2)) == 2).all()
+
+
 def test_a_repeated_call_notices_what_changed_in_a_tensor():
     x = torch.arange(4.0).reshape(2, 2)
     for y in (x, x.T, x.flip(0), x.int(), x[:1].expand(2, 2)) * 2:

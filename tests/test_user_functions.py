@@ -46,6 +46,9 @@ FUNCTIONS = {
     "rounding": lambda x: math.floor(x) + round(x) + int(x) + x // 0.5 + x % 0.5,
     "builtins": lambda x: max(min(x, 1), -0.5) * (x > 0) + float(x),
     "numpy": lambda x: np.tanh(x) + np.maximum(x, 0) + np.float32(0.5) * x,
+    "logic": lambda x: (
+        ((x > 0) & (x < 1) | (x < -1)) + ((x > 0) ^ (x > 2)) + divmod(x, 2)[0] + math.hypot(x, 1, 2)
+    ),
     "constant": lambda x: 3,
     "math": lambda x: math.erf(x) + math.log(x * x + 1, 3) + math.copysign(2**x, x) / 20,
 }
@@ -54,6 +57,22 @@ FUNCTIONS = {
 @pytest.mark.parametrize("name", tiers(["branches", "library"], FUNCTIONS))
 def test_functions(backend, name):
     check_binary(backend, "min", random(300) * 1.5, 4.0, post_ops=[FUNCTIONS[name]])
+
+
+OF_ONE = """
+    sin cos tan asin acos atan sinh cosh tanh asinh atanh expm1 log1p erf erfc gamma lgamma exp exp2
+    log log2 log10 sqrt cbrt floor ceil trunc fabs degrees radians isnan isinf isfinite
+""".split()
+OF_TWO = "atan2 hypot pow fmod copysign".split()
+
+
+@pytest.mark.parametrize("dtype", tiers([], ["float32"], ["float64"]))
+def test_every_function_of_math_that_can_be_fused(backend, dtype):
+    def all_of_them(x):
+        total = sum(getattr(math, name)(x) for name in OF_ONE) + math.acosh(x + 1)
+        return total + sum(getattr(math, name)(x, 0.75) for name in OF_TWO)
+
+    check_binary(backend, "min", np.linspace(0.1, 0.7, 50, dtype=dtype), 4.0, post_ops=[all_of_them])
 
 
 @pytest.mark.parametrize("dtype", tiers([], ["float32"], ["float64", "bfloat16", "int8"]))
@@ -90,6 +109,10 @@ def halve_until_small(x):
         lambda x: (x, x),
         lambda x: x * 1j,
         lambda x: [1, 2][x],
+        lambda x: int(x) & 1,
+        lambda x: math.floor(x) | 4,
+        lambda x: math.ldexp(x, 2),
+        lambda x: math.fsum([x, x]),
         str.upper,
     ],
 )

@@ -122,6 +122,29 @@ def test_beside_the_pools_of_pytorch_and_openblas():
     run(script, OPENBLAS_NUM_THREADS=2)
 
 
+def test_ctrl_c_before_the_first_product_of_compiled_code():
+    script = """
+        import ctypes, numba, signal
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        send = ctypes.CDLL(None)["raise"]
+        send.argtypes, send.restype = [ctypes.c_int], ctypes.c_int
+
+        @numba.njit
+        def square(x, number):
+            send(number)
+            return ng.matmul(x, x)
+
+        x = np.ones((3, 3), np.float32)
+        try:
+            square(x, int(signal.SIGINT))
+        except (KeyboardInterrupt, Exception):
+            print("stopped")
+        assert (square(x, 0) == 3).all()
+    """
+    assert run(script) == "stopped"
+
+
 def test_ctrl_c_stops_a_loop_and_the_next_call_works():
     script = """
         import os, signal, threading
