@@ -35,7 +35,12 @@ def _callers() -> Any:
     return importlib.import_module("numgemm.cpu.callers")
 
 
-_find_state = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(lambda code: _callers().state_for(code))
+# It returns nothing, since ctypes would return garbage after an exception such as Ctrl-C.
+@ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.POINTER(ctypes.c_int64))
+def _find_state(code: int, place: ctypes._Pointer[ctypes.c_int64]) -> None:
+    place[0] = _callers().state_for(code)
+
+
 binding.add_symbol(_SYMBOL, ctypes.cast(_find_state, ctypes.c_void_p).value)
 
 
@@ -73,8 +78,10 @@ def _run(typing_context: Any, code: Any, stacks: Any) -> Any:
         with builder.if_then(
             cgutils.is_null(builder, builder.load_atomic(known, "acquire", 8)), likely=False
         ):
-            find = cgutils.get_or_insert_function(builder.module, ir.FunctionType(_WORD, [_WORD]), _SYMBOL)
-            builder.store_atomic(builder.call(find, [arguments[0]]), known, "release", 8)
+            finder = ir.FunctionType(ir.VoidType(), [_WORD, known.type])
+            builder.call(
+                cgutils.get_or_insert_function(builder.module, finder, _SYMBOL), [arguments[0], known]
+            )
         state, status = (
             builder.load_atomic(known, "acquire", 8),
             cgutils.alloca_once_value(builder, _WORD(FAILED)),
@@ -139,7 +146,7 @@ def _check_status(status: int) -> None:
     if status == TOO_DEEP:
         raise ValueError("K is so long that the sums may not fit in int32: pass an int64 out")
     if status != DONE:
-        raise MemoryError("numgemm could not compile its kernels or allocate their scratch memory")
+        raise RuntimeError("matmul did not run: compiling was interrupted, or memory ran out")
 
 
 def _is_absent(x: Any) -> bool:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from numgemm.codegen.control import branch, load, loop, store, when
 from numgemm.codegen.values import Operand, Value, as_value, maximum, minimum, select
-from numgemm.cpu.job import BATCH, COLUMNS, ROWS, Frame, Words
+from numgemm.cpu.job import BATCH, COLUMNS, ROWS, WHOLE, Frame, Words
 from numgemm.cpu.native import Piece, call
 from numgemm.cpu.strips import Lookahead
 from numgemm.cpu.vectors import LINE, blocks, ceiling
@@ -139,7 +139,7 @@ class _Block:
         depth, width = minimum(job.k - k, job.kc), minimum(job.size(COLUMNS) - j, job.nc)
         # A block of a packed matrix is one run.
         is_packed = job.b_is_packed != 0
-        strides = select(is_packed, 1 << 40, self.b_strides[0]), self.b_strides[1]
+        strides = select(is_packed, WHOLE, self.b_strides[0]), self.b_strides[1]
         self._aim(corner, (select(is_packed, 1, depth), width), strides, rows)
 
     def _aim(

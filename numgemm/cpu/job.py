@@ -11,12 +11,14 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from numgemm.codegen.control import load, loop, store
+from numgemm.codegen.target import builder
 from numgemm.codegen.values import Operand, Value, as_value
 from numgemm.dtypes import INT64, DType
 from numgemm.problems import NUMBER_BYTES, A, B
 from numgemm.strides import Shape, Strides
 
 WORD = 8
+WHOLE = 2**62  # as an extent, all that there is
 COLUMNS, ROWS, BATCH = 0, 1, 2
 
 
@@ -34,15 +36,15 @@ class Header(NamedTuple):
     axes: int = 0
     # The extent of one task.
     task_items: int = 1
-    task_rows: int = 1 << 40
-    task_columns: int = 1 << 40
+    task_rows: int = WHOLE
+    task_columns: int = WHOLE
     scratch_bytes: int = 0  # for each thread
     streams: int = 0  # whether the arrays are too large to stay in the caches
     # The rest is for products.
     k: int = 0
     a_slot: int = A
     b_slot: int = B
-    group_size: int = 1 << 62
+    group_size: int = WHOLE
     symmetric: int = 0
     sum_bytes: int = 0
     kc: int = 0  # the most that a block of b has
@@ -100,6 +102,11 @@ class Words:
 
     def __setitem__(self, index: Operand, value: Operand) -> None:
         store(self.address + index * WORD, as_value(value))
+
+
+def stack_words(count: Value) -> Words:
+    memory = builder().alloca(count.ir.type, count.ir)
+    return Words(count.like(builder().ptrtoint(memory, count.ir.type)))
 
 
 class Job:

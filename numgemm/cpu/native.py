@@ -92,6 +92,11 @@ def call(address: Value, *arguments: Operand) -> None:
     builder().call(pointer(address, signature), [as_value(argument).ir for argument in arguments])
 
 
+def call_external(name: str, *arguments: Operand) -> Value:
+    """Call a function of C, or of Python's C API, whose arguments and result fit in words."""
+    return Value(target().call(name, _WORD, *(as_value(argument).ir for argument in arguments)), INT64)
+
+
 def stack(size: int) -> Value:
     """The address of `size` bytes in this function's frame, at the start of a cache line."""
     with builder().goto_entry_block():

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from numgemm.codegen.control import Variable, branch, choose, load, loop, pointer, repeat_while, when
+from numgemm.codegen.control import Variable, branch, choose, loop, pointer, repeat_while, when
 from numgemm.codegen.target import builder
-from numgemm.codegen.values import Operand, Value, as_value, constant, llvm_type, minimum, select
-from numgemm.cpu.job import BATCH, COLUMNS, ROWS, WORD, Frame, Job, Words
-from numgemm.cpu.native import Piece, call, stack, target
+from numgemm.codegen.values import Operand, Value, constant, llvm_type, minimum, select
+from numgemm.cpu.job import BATCH, COLUMNS, ROWS, WORD, Frame, Job, Words, stack_words
+from numgemm.cpu.native import Piece, call, call_external, stack
 from numgemm.cpu.vectors import LINE, ceiling
 from numgemm.dtypes import INT64
 
@@ -17,22 +17,13 @@ from numgemm.dtypes import INT64
 _JOB, _NUMBERS, _ADDRESSES, _SCRATCH, _COUNTERS = range(5)
 
 
-def _words(count: Value) -> Words:
-    return Words(count.like(builder().ptrtoint(builder().alloca(count.ir.type, count.ir), count.ir.type)))
-
-
-def _external(name: str, *arguments: Operand) -> Value:
-    """Call a function of C or of Python's C API whose arguments and result fit in words."""
-    return Value(target().call(name, llvm_type(INT64), *(as_value(x).ir for x in arguments)), INT64)
-
-
 def run_job(job: Job, addresses: Words, numbers: Operand, scratch: Value) -> Value:
     """Emits a launch, and gives whether it ran. With no `scratch`, it allocates what it needs."""
     threads, size = job.threads, select(scratch == 0, job.scratch_bytes * job.threads, 0)
-    memory = choose(size != 0, lambda: _external("malloc", size + LINE), lambda: constant(0))
+    memory = choose(size != 0, lambda: call_external("malloc", size + LINE), lambda: constant(0))
     has_room = (size == 0) | (memory != 0)
     with when(has_room, likely=True):
-        shared, counters = Words(stack(LINE)), _words(threads * (LINE // WORD))
+        shared, counters = Words(stack(LINE)), stack_words(threads * (LINE // WORD))
         for thread in loop(0, threads):
             counters[thread * (LINE // WORD)] = 0
         scratch = scratch | ceiling(memory, LINE) * LINE
@@ -50,38 +41,8 @@ def run_job(job: Job, addresses: Words, numbers: Operand, scratch: Value) -> Val
             lambda: call(job.worker, *ufunc),
         )
         with when(memory != 0):
-            _external("free", memory)
+            call_external("free", memory)
     return has_room
-
-
-@dataclass(frozen=True)
-class PythonEntry(Piece):
-    """A built-in function of `(job, scratch, arrays, numbers)`: bytes, an array or None, a tuple and bytes.
-
-    It reads the objects' fields itself, where ctypes would take a microsecond for each address.
-    """
-
-    def emit(self, none: Value, arguments: Value, count: Value) -> Value:
-        job_bytes, scratch, arrays, numbers = (Words(arguments)[index] for index in range(4))
-        content = bytes.__basicsize__ - 1
-        job, items = Job(job_bytes + content), Words(arrays + tuple.__basicsize__)
-
-        def data(array: Value) -> Value:
-            return load(array + object.__basicsize__, INT64)
-
-        addresses = _words(job.slots)
-        for slot in loop(0, job.slots):
-            addresses[slot] = data(items[slot])
-        memory = choose(scratch == none, lambda: constant(0), lambda: data(scratch))
-        state = _external("PyEval_SaveThread")
-        ran = run_job(job, addresses, numbers + content, memory)
-        _external("PyEval_RestoreThread", state)
-
-        def succeed() -> Value:
-            _external("Py_IncRef", none)
-            return none
-
-        return choose(ran, succeed, lambda: _external("PyErr_NoMemory"))
 
 
 @dataclass(frozen=True)
@@ -91,7 +52,7 @@ class Worker(Piece):
     def emit(self, start: Value, count: Value, step: Value, shared_address: Value) -> None:
         shared, thread = Words(shared_address), Words(start)[0]
         job = Job(shared[_JOB])
-        words = _words(job.slots + Frame.ADDRESSES)
+        words = stack_words(job.slots + Frame.ADDRESSES)
         words[Frame.JOB], words[Frame.NUMBERS] = shared[_JOB], shared[_NUMBERS]
         words[Frame.SCRATCH] = shared[_SCRATCH] + thread * job.scratch_bytes
         frame = Frame(words.address)

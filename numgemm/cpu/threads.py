@@ -15,9 +15,10 @@ from llvmlite import binding
 from numgemm import cpu
 from numgemm.arrays import HostArray
 from numgemm.cpu import native
+from numgemm.cpu.entry import entry
 from numgemm.cpu.isa import PORTABLE
 from numgemm.cpu.job import Header, write_job
-from numgemm.cpu.scheduler import PythonEntry, Worker
+from numgemm.cpu.scheduler import Worker
 from numgemm.problems import Launch
 
 # The cycles of work that repay a parallel launch, which takes 2 to 5 us on OpenMP and TBB, and
@@ -45,17 +46,6 @@ class _Scratch(threading.local):
 
 _scratch = _Scratch()
 
-# A PyMethodDef: the name, the function, its flags (METH_FASTCALL) and its docstring.
-_NAME = ctypes.create_string_buffer(b"run")
-_method = (ctypes.c_size_t * 4)(ctypes.addressof(_NAME), 0, 0x80, 0)
-
-
-@functools.cache
-def _entry() -> Callable[[bytes, HostArray | None, tuple[Any, ...], bytes], None]:
-    _method[1] = native.address(PythonEntry(PORTABLE))
-    signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
-    return signature(("PyCFunction_NewEx", ctypes.pythonapi))(_method, None, None)
-
 
 @functools.cache
 def worker() -> int:
@@ -80,7 +70,7 @@ def launch(implementation: str, divide: Callable[[int], Header], axes: bytes, cy
     if cycles >= _PARALLEL_CYCLES:
         return _ParallelLaunch(implementation, divide, axes, cycles)
     # Small work never asks for the thread count, which would start the pool.
-    serial = functools.partial(_entry(), write_job(divide(1), axes), None)
+    serial = functools.partial(entry(), write_job(divide(1), axes), None)
     serial.implementation = implementation  # type: ignore[attr-defined]
     return cast(Launch, serial)
 
@@ -94,7 +84,7 @@ class _ParallelLaunch:
         self, implementation: str, divide: Callable[[int], Header], axes: bytes, cycles: int
     ) -> None:
         self.implementation = implementation
-        self._divide, self._axes, self._cycles, self._run = divide, axes, cycles, _entry()
+        self._divide, self._axes, self._cycles, self._run = divide, axes, cycles, entry()
         self._jobs: dict[int, tuple[bytes, int]] = {}
 
     def __call__(self, arrays: tuple[Any, ...], numbers: bytes) -> None:
