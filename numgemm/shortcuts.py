@@ -52,7 +52,7 @@ class Shortcuts:
         self._plain.clear()
 
     def repeat_plain(self, out: Any, a: Any, b: Any) -> Any:
-        """`repeat` for a product in NumPy with no other argument. It saves 1.2 us of 3.6 on Zen 3."""
+        """`repeat` for a product in NumPy with no other argument. It saves 1.2 us on Zen 3."""
         key = _plain_key(out, a, b)
         if key is None or (shortcut := self._plain.get(key)) is None:
             return None
