@@ -35,7 +35,7 @@ class Quantized(PickledByArguments):
 
     def __post_init__(self) -> None:
         values = view("values", self.values)[1]
-        if isinstance(self.values, list | tuple):
+        if isinstance(self.values, list | tuple | int):
             object.__setattr__(self, "values", values)
         if values.dtype not in INTEGERS:
             raise TypeError(f"values must be integers, not {values.dtype}: quantize() makes them from floats")

@@ -106,6 +106,8 @@ class OuterStrip(Strip):
                 return
             span = width * bits(source.dtype) // 8
             if self._is_staged and self.rows == dot.mr:
+                if dot.unit.bytes < LINE:  # narrower vectors read slowly enough for the processor to keep up
+                    return
                 ahead, level = corner + _PANEL_AHEAD, 1
             elif self.rows > 2 or source.dtype.itemsize == 1:  # the next tile's panels, as one run
                 ahead, level = corner + width * x.b_column_stride, 2

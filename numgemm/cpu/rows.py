@@ -127,8 +127,6 @@ class RowKernel(Piece):
                     if self.maximum:
                         _keep_greatest(result(i, j, trip), count, out, trip, greatest)
                     elif sum_type is None:
-                        for cursor in inputs.values():
-                            cursor.fetch_ahead(trip)
                         _store_or_stream(out, trip, result(i, j, trip), streams)
                     else:
                         store(out.vector(trip), result(i, j, trip))

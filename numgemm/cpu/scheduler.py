@@ -78,12 +78,20 @@ class Worker(Piece):
                 rest.value //= job.size(outer)
             call(job.task, frame.address, spans[BATCH][1], *spans[ROWS], *spans[COLUMNS])
 
+        def run_whole() -> None:  # spares a small product a dozen divisions
+            for slot in loop(0, job.slots):
+                frame.addresses[slot] = Words(shared[_ADDRESSES])[slot]
+            call(job.task, frame.address, job.size(BATCH), 0, job.size(ROWS), 0, job.size(COLUMNS))
+
+        def share() -> None:
+            # A pool may hand one thread several elements of the loop. With a task each, nobody needs help.
+            owners = select(total.value > job.threads, job.threads, Words(count)[0])
+            for turn in loop(thread, thread + owners):
+                _each_task(shared[_COUNTERS], turn % job.threads, job.threads, total.value, run)
+
         with when(job.enter != 0):
             call(job.enter)
-        # A pool may hand one thread several elements of the loop. With a task each, nobody needs help.
-        owners = select(total.value > job.threads, job.threads, Words(count)[0])
-        for turn in loop(thread, thread + owners):
-            _each_task(shared[_COUNTERS], turn % job.threads, job.threads, total.value, run)
+        branch((job.threads == 1) & (total.value == 1), run_whole, share)
         with when(job.leave != 0):
             call(job.leave)
 

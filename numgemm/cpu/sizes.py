@@ -21,6 +21,10 @@ _STREAMED_ROWS = 8
 # Zen 3, 30 x 14336 x 2048 in float32: 68 GOP/s in blocks 64 deep, and 52 in blocks 512 deep.
 _FEW_ROWS = 72
 
+# From here, fewer passes over a beat a block that fits the second-level cache, where the third can feed
+# the kernel. Zen 3, 2048 x 2048 x 2048 in float32: 85 GOP/s with blocks of 1 MiB, and 80 with 256 KiB.
+_MANY_ROWS = 768
+
 _PAGE = 4096
 
 # The most that a thread keeps of sums that wait for the next block of K.
@@ -77,8 +81,10 @@ def choose_blocks(route: Route, dot: Dot, x: Matrices, core: Core) -> Blocks:
         depth = min(depth, core.level2_bytes // 2 // 384 // dot.b.itemsize)
     kc = x.fixed_depth or even_blocks(x.k, depth, span)
     # With few strips, the next block is on its way for most of the time.
-    nc = min(core.level2_bytes // (4 if x.m <= 24 * dot.mr else 2) // (kc * dot.b.itemsize), 4096)
-    return Blocks(dot.mr, kc, nc)
+    block_bytes = core.level2_bytes // (4 if x.m <= 24 * dot.mr else 2)
+    if core.is_amd and dot.name == "fma" and dot.unit.bytes == 32 and x.m >= _MANY_ROWS:
+        block_bytes = 2**20
+    return Blocks(dot.mr, kc, min(block_bytes // (kc * dot.b.itemsize), 4096))
 
 
 def lookahead_lines(dot: Dot, m: int, n: int) -> int:
