@@ -15,7 +15,7 @@ from . import machine
 from .case import Case
 
 SECONDS_PER_RUN = 0.01
-RUNS = 4
+RUNS = 12
 PAGE = 4096
 # Enough to cover a latency of 4 to 6 cycles on two pipes.
 ACCUMULATORS = 12
