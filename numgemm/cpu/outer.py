@@ -106,7 +106,7 @@ class OuterStrip(Strip):
                 return
             span = width * bits(source.dtype) // 8
             if self._is_staged and self.rows == dot.mr:
-                if dot.unit.bytes < LINE:  # narrower vectors read slowly enough for the processor to keep up
+                if dot.unit.bytes == 32:  # Zen 3 measured no gain from it
                     return
                 ahead, level = corner + _PANEL_AHEAD, 1
             elif self.rows > 2 or source.dtype.itemsize == 1:  # the next tile's panels, as one run
