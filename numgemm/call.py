@@ -90,7 +90,7 @@ class Call:
 
     def add(self, array: Array) -> Operand:
         self.arrays.append(array)
-        return Operand(len(self.arrays), array.dtype, array.shape, array.strides)
+        return engine.describe(len(self.arrays), array)
 
     def bring(self, name: str, site: Site, array: Array, from_host: bool = False) -> Array:
         """The array, where the work runs. With `from_host`, a host array may join any device."""
@@ -107,9 +107,9 @@ class Call:
                 f"move one of them, or pass device= to have them copied"
             )
 
-    def array(self, name: str, value: Any, from_host: bool = False) -> Operand:
+    def array(self, name: str, value: Any) -> Operand:
         site, array = view(name, value)
-        return self.add(self.bring(name, site, array, from_host))
+        return self.add(self.bring(name, site, array))
 
     def argument(self, name: str, value: Any, from_host: bool = False) -> Argument:
         """An array or a scalar, of any type but the 4-bit ones."""

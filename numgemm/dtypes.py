@@ -39,6 +39,11 @@ def integer(width: int, signed: bool) -> DType:
     return BY_NAME[f"{'' if signed else 'u'}int{width}"]
 
 
+def raw_type(dtype: DType) -> DType:
+    """An integer type that moves an element's bytes untouched."""
+    return integer(8 * dtype.itemsize, signed=False)
+
+
 @functools.cache
 def value_range(dtype: DType) -> tuple[int, int]:
     """The least and greatest value of an integer type."""

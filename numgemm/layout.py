@@ -10,7 +10,7 @@ import string
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from numgemm.strides import MAX_DIMENSIONS, Shape
+from numgemm.strides import MAX_DIMENSIONS, Shape, ceil_div
 
 _ALIASES = re.compile(r"([nN][cC])(w|hw|dhw)((?:\d+[nc])+)")
 _TAG = re.compile(r"([a-zA-Z]+)((?:[1-9]\d*[ab])+)")
@@ -63,10 +63,6 @@ def _without_alias(tag: str) -> str:
     return match[1].translate(letters) + "cde"[: len(match[2])] + match[3].translate(letters)
 
 
-def plain(rank: int) -> Layout:
-    return tuple(Digit(axis, 1, 0) for axis in range(rank))
-
-
 def rank(layout: Layout) -> int:
     return sum(not digit.size for digit in layout)
 
@@ -74,7 +70,7 @@ def rank(layout: Layout) -> int:
 def physical_shape(layout: Layout, shape: Shape) -> Shape:
     if len(shape) != rank(layout):
         raise ValueError(f"the layout is for {rank(layout)} dimensions, but the shape is {shape}")
-    return tuple(digit.size or -(-shape[digit.axis] // digit.step) for digit in layout)
+    return tuple(digit.size or ceil_div(shape[digit.axis], digit.step) for digit in layout)
 
 
 def boxes(layout: Layout, shape: Shape) -> Iterator[Box]:

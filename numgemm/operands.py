@@ -44,9 +44,9 @@ def dense_operand(slot: int, dtype: DType, shape: Shape) -> Operand:
     return Operand(slot, dtype, shape, dense(shape, dtype.itemsize))
 
 
-def require_broadcast(name: str, argument: Argument, shape: Shape, target: str = "the result") -> None:
+def require_broadcast(name: str, argument: Argument, shape: Shape) -> None:
     if not broadcasts_to(argument.shape, shape):
-        raise ValueError(f"{name} of shape {argument.shape} does not broadcast to {target}, {shape}")
+        raise ValueError(f"{name} of shape {argument.shape} does not broadcast to the result, {shape}")
 
 
 class Recipe(FormulaBuilder):

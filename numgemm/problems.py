@@ -18,6 +18,8 @@ OUT, A, B = 0, 1, 2
 
 NUMBER_BYTES = 8
 
+ONE_GROUP = 1 << 62  # a group size that covers any K
+
 
 class Elementwise(NamedTuple):
     """`out = formula(arrays, numbers)` at each index of `shape`.
@@ -61,9 +63,20 @@ class Product(NamedTuple):
     epilogue: Formula
     a_decode: Formula = ()
     b_decode: Formula = ()
-    group_size: int = 1 << 62
+    group_size: int = ONE_GROUP
     b_layout: Hashable = None
     symmetric: bool = False
+
+    def with_b_strides(self, matrix: Strides) -> Product:
+        """With the strides of a packed `b`, which the whole batch shares."""
+        strides = list(self.strides)
+        strides[B] = (0,) * len(self.batch) + matrix
+        return self._replace(strides=tuple(strides))
+
+    def transposed(self) -> Product:
+        """`b.T @ a.T`, into `out.T`. No array changes its slot, so its a is in slot `B`."""
+        strides = tuple((*s[:-2], s[-1], s[-2]) for s in self.strides)
+        return self._replace(m=self.n, n=self.m, strides=strides)
 
 
 Problem = Elementwise | Product

@@ -12,9 +12,9 @@ from numgemm.chain import Stage
 from numgemm.dtypes import BOOL, INT64, INTEGERS, UINT64, DType
 from numgemm.formula import Formula
 from numgemm.operands import Argument, NumberPacker, Operand, Prepared, Recipe, require_broadcast
-from numgemm.problems import OUT, B, Product
+from numgemm.problems import ONE_GROUP, OUT, B, Product
 from numgemm.site import Site
-from numgemm.strides import Shape, Strides, broadcast, broadcasts_to, merge_axes, stretch
+from numgemm.strides import Shape, Strides, broadcast, broadcasts_to, ceil_div, merge_axes, stretch
 
 
 class Factor(NamedTuple):
@@ -119,7 +119,7 @@ def reduce(request: Request, out: Operand | None, dtype: DType | None) -> tuple[
         b_layout=request.b_layout,
         symmetric=request.symmetric and len(operands) == B + 1 and a.zero_point is b.zero_point is None,
     )  # fmt: skip
-    return result, problem._replace(group_size=min(request.group_size or 2**62, 2**62))
+    return result, problem._replace(group_size=min(request.group_size or ONE_GROUP, ONE_GROUP))
 
 
 def _fold_batch(
@@ -138,7 +138,7 @@ def _fold_batch(
 
 
 def _check_quantisation(request: Request, geometry: _Geometry) -> None:
-    groups = -(-geometry.k // request.group_size) if request.group_size else 1
+    groups = ceil_div(geometry.k, request.group_size) if request.group_size else 1
     targets = {"a": (*geometry.batch, geometry.m, 1), "b": (*geometry.batch, groups, geometry.n)}
     for (name, target), factor in zip(targets.items(), (request.a, request.b), strict=True):
         for label, argument in (("scale", factor.scale), ("zero_point", factor.zero_point)):

@@ -18,7 +18,7 @@ from numgemm.placement import site_of
 from numgemm.post_ops import PickledByArguments
 from numgemm.problems import OUT
 from numgemm.site import Site
-from numgemm.strides import Shape, as_index, broadcasts_to, stretch
+from numgemm.strides import Shape, as_index, broadcasts_to, ceil_div, stretch
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,7 +90,7 @@ def _prepare_dequantize(
 def grouped_shape(shape: Shape, group_size: int) -> Shape:
     if len(shape) != 2:
         raise ValueError(f"group_size={group_size} needs a 2-D array, not one of shape {shape}")
-    return -(-shape[0] // group_size), shape[1]
+    return ceil_div(shape[0], group_size), shape[1]
 
 
 def split_groups(size: int | None, per_row: list[Array], per_group: list[Array]) -> Iterator[list[Array]]:

@@ -13,6 +13,15 @@ Strides = tuple[int, ...]
 MAX_DIMENSIONS = 12
 
 
+def ceil_div(x: Any, y: Any) -> Any:
+    """`x / y` rounded up, for Python's integers and for a kernel's. `y` is positive."""
+    return (x + (y - 1)) // y
+
+
+def round_up(size: Any, unit: Any) -> Any:
+    return ceil_div(size, unit) * unit
+
+
 def as_index(name: str, value: Any, least: int | None = 0) -> int:
     """`value` as a Python integer, which cannot wrap."""
     try:

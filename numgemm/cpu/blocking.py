@@ -19,7 +19,7 @@ from numgemm.cpu.outer import UNROLL, OuterStrip
 from numgemm.cpu.panels import Panels
 from numgemm.cpu.routes import Route
 from numgemm.cpu.rows import RowKernel
-from numgemm.cpu.sizes import Matrices, round_up
+from numgemm.cpu.sizes import Matrices
 from numgemm.cpu.sources import Source
 from numgemm.cpu.staging import Decode, Stage
 from numgemm.cpu.strips import Strip
@@ -27,6 +27,7 @@ from numgemm.cpu.vectors import LINE
 from numgemm.dtypes import FLOATS
 from numgemm.formula import Formula
 from numgemm.problems import OUT, Product
+from numgemm.strides import round_up
 
 # Of a transposed a, so that each of its lines is fetched once.
 _TRANSPOSED_ROWS = 96
@@ -56,11 +57,17 @@ class Blocking:
     """With `any_size`, its pieces also serve any smaller matrices of the same layout."""
 
     def __init__(
-        self, header: Header, problem: Product, route: Route, dot: Dot, epilogue: RowKernel, any_size: bool
+        self,
+        header: Header,
+        problem: Product,
+        matrices: Matrices,
+        route: Route,
+        dot: Dot,
+        epilogue: RowKernel,
+        any_size: bool,
     ) -> None:
-        self.epilogue = epilogue
+        self.matrices, self.epilogue = matrices, epilogue
         self.problem, self.route, self.dot, self.any_size = problem, route, dot, any_size
-        self.matrices = describe(problem, route, header.a_slot, header.b_slot)
         self.blocks = sizes.choose_blocks(route, dot, self.matrices, core())
         packed = cast(Panels, problem.b_layout).source if problem.b_layout else None
         self.source = (packed or Source(problem.dtypes[header.b_slot]))._replace(flips=dot.flips)
@@ -166,7 +173,7 @@ class Blocking:
         a_offset = round_up(nc * header.staged_column_bytes, LINE)
         sums_offset = a_offset + (header.a_rows * header.a_pitch if header.stage_a else 0)
         sums_pitch = _odd_lines(nc * header.sum_bytes)
-        # A processor's own prefetcher follows rows of b that are at least a page long.
+        # A processor's own prefetcher follows rows of b that are at least half a page long.
         is_followed = core().is_amd and nc * self.source.dtype.itemsize >= 2048
         return header._replace(
             task_items=task.items,

@@ -13,9 +13,10 @@ from numgemm.codegen.values import Operand, Value, as_value, maximum, minimum, s
 from numgemm.cpu.job import BATCH, COLUMNS, ROWS, WHOLE, Frame, Words
 from numgemm.cpu.native import Piece, call
 from numgemm.cpu.strips import Lookahead
-from numgemm.cpu.vectors import LINE, blocks, ceiling
+from numgemm.cpu.vectors import LINE, blocks
 from numgemm.dtypes import DType
 from numgemm.problems import OUT
+from numgemm.strides import ceil_div, round_up
 
 _MIRROR_TILE = 32
 
@@ -27,7 +28,7 @@ class ProductTask(Piece):
         job, end = frame.job, column + columns
         for _ in frame.items(items):
             for j, width in blocks(column, end, job.nc):
-                to_diagonal = ceiling(maximum(j + width - row, 0), job.mr) * job.mr  # in whole strips
+                to_diagonal = round_up(maximum(j + width - row, 0), job.mr)  # in whole strips
                 bottom = row + select(job.symmetric != 0, minimum(rows, to_diagonal), rows)
                 for k in loop(0, maximum(job.k, 1), job.kc):  # an empty K still has sums to write
                     with when(row < bottom):
@@ -49,7 +50,7 @@ class _Block:
         self.frame, self.job, self.rows, self.columns = frame, frame.job, rows, columns
         self.j, self.width, self.k, self.depth = j, width, k, minimum(frame.job.k - k, frame.job.kc)
         job = self.job
-        self.padded_depth = ceiling(self.depth, job.depth_unit) * job.depth_unit
+        self.padded_depth = round_up(self.depth, job.depth_unit)
         self.is_last = k + self.depth == job.k
         self.b_strides = job.stride(job.b_slot, ROWS), job.stride(job.b_slot, COLUMNS)
         # These columns are read in place, and the rest are staged.
@@ -102,7 +103,7 @@ class _Block:
 
         def run(table: Value, b: tuple[Operand, ...], first: Value, last: Value) -> None:
             with when(first < last):
-                kernel = Words(table)[ceiling(height, job.row_unit) - 1]
+                kernel = Words(table)[ceil_div(height, job.row_unit) - 1]
                 place = (sums + first * job.sum_bytes, pitch)
                 call(
                     kernel,
@@ -151,8 +152,8 @@ class _Block:
         run = select(is_first_dense, shape[0] * abs(strides[0]), shape[1] * abs(strides[1]))
         is_one_run = run == stride
         run, runs = select(is_one_run, run * runs, run) + (LINE - 1), select(is_one_run, 1, runs)
-        moves = self.moves_per_strip * ceiling(rows, self.job.mr)
-        words, pace = self.frame.words, ceiling(run, maximum(moves // maximum(runs, 1), 1))
+        moves = self.moves_per_strip * ceil_div(rows, self.job.mr)
+        words, pace = self.frame.words, ceil_div(run, maximum(moves // maximum(runs, 1), 1))
         words[Lookahead.BASE], words[Lookahead.OFFSET] = corner, 0
         words[Lookahead.PACE] = minimum(pace, self.job.lookahead_bytes)
         words[Lookahead.RUN], words[Lookahead.STRIDE] = run, select(runs > 1, stride, 0)

@@ -8,9 +8,9 @@ from numgemm.cpu import native
 from numgemm.cpu.isa import PORTABLE, InstructionSet, core
 from numgemm.cpu.job import BATCH, Header, write_axes
 from numgemm.cpu.rows import ElementwiseTask, RowKernel
-from numgemm.cpu.sizes import round_up
 from numgemm.cpu.threads import launch, worker
 from numgemm.problems import OUT, Elementwise, Launch
+from numgemm.strides import ceil_div, round_up
 
 # An operand that runs down the columns is read in strips whose lines stay in the first-level cache.
 _STRIP_COLUMNS = 128
@@ -40,8 +40,8 @@ def prepare(isa: InstructionSet, problem: Elementwise) -> Launch:
         extents: list[int] = []
         for size in (math.prod(outer), items, rows, columns):
             pieces = 1 if is_shared and len(extents) < 3 else min(size, wanted)
-            extents.append(-(-size // pieces))
-            wanted = -(-wanted // (size if not extents[1:] else pieces))
+            extents.append(ceil_div(size, pieces))
+            wanted = ceil_div(wanted, pieces if extents[1:] else size)
         width = min(round_up(extents[3], 256), _STRIP_COLUMNS if is_crosswise else columns)
         return header._replace(task_items=extents[1], task_rows=extents[2], task_columns=width)
 

@@ -11,7 +11,8 @@ from numgemm.codegen.values import Value, constant, minimum, select
 from numgemm.cpu.isa import VectorUnit
 from numgemm.cpu.sources import Source
 from numgemm.cpu.strips import Operands, Strip
-from numgemm.cpu.vectors import from_raw, prefetch, raw_type, read, totals
+from numgemm.cpu.vectors import from_raw, prefetch, read, totals
+from numgemm.dtypes import raw_type
 
 INNER_COLUMNS = 4
 

@@ -15,6 +15,7 @@ from numgemm.cpu.strips import Lookahead, Operands, Strip
 from numgemm.cpu.vectors import LINE, prefetch
 from numgemm.dtypes import bits
 from numgemm.formula import Formula
+from numgemm.strides import ceil_div
 
 UNROLL = 4  # words of K in one trip of the loop
 
@@ -63,10 +64,8 @@ class OuterStrip(Strip):
             with repeat_while(lambda: x.columns - done.value >= columns):
                 tile(vectors, may_be_ragged)
 
-        panels = -(
-            -(_BUSY_SUMS if self._is_staged or not self.source.panel else _BUSY_SUMS // 2)
-            // (self.rows * vectors)
-        )
+        busy_sums = _BUSY_SUMS if self._is_staged or not self.source.panel else _BUSY_SUMS // 2
+        panels = ceil_div(busy_sums, self.rows * vectors)
         if panels > 1:
             while_left(panels * dot.nr, panels * vectors, may_be_ragged=False)
         if not self.source.panel:  # the driver stages the ragged edge of a plain array

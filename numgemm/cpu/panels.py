@@ -14,12 +14,12 @@ from numgemm.arrays import HostArray
 from numgemm.cpu.dots import choose_dot
 from numgemm.cpu.isa import InstructionSet
 from numgemm.cpu.routes import NARROW
-from numgemm.cpu.sizes import even_blocks, greatest_depth, round_up
+from numgemm.cpu.sizes import even_blocks, greatest_depth
 from numgemm.cpu.sources import Source
-from numgemm.cpu.vectors import LINE, raw_type
-from numgemm.dtypes import BFLOAT16, BYTES, FLOAT32, NIBBLES, UINT8, DType, bits
+from numgemm.cpu.vectors import LINE
+from numgemm.dtypes import BFLOAT16, BYTES, FLOAT32, NIBBLES, UINT8, DType, bits, raw_type
 from numgemm.product_types import accumulator
-from numgemm.strides import Shape, Strides
+from numgemm.strides import Shape, Strides, round_up
 
 
 class Panels(NamedTuple):

@@ -16,8 +16,7 @@ from numgemm.cpu.routes import Route
 from numgemm.cpu.rows import RowKernel
 from numgemm.cpu.sizes import Matrices
 from numgemm.cpu.tiny import TINY_SCRATCH, TinyTask
-from numgemm.cpu.vectors import raw_type
-from numgemm.dtypes import FLOATS
+from numgemm.dtypes import FLOATS, raw_type
 from numgemm.problems import OUT, A, B, Launch, Product
 
 
@@ -31,9 +30,7 @@ class Plan(NamedTuple):
 def prepare(isa: InstructionSet, problem: Product, any_size: bool = False) -> Launch:
     if problem.b_layout:
         layout = cast(Panels, problem.b_layout)
-        strides = list(problem.strides)
-        strides[B] = (0,) * len(problem.batch) + layout.strides
-        isa, problem = layout.isa, problem._replace(strides=tuple(strides))
+        isa, problem = layout.isa, problem.with_b_strides(layout.strides)
     route, is_swapped = choose(isa, problem)
     problem, dot, cycles, divide = plan(isa, problem, route, is_swapped, any_size)
     axes = write_axes((*problem.batch, problem.m, problem.n), problem.strides)
@@ -74,15 +71,9 @@ def choose(isa: InstructionSet, problem: Product) -> tuple[Route, bool]:
     return Route.STREAM if can_stream and is_few else Route.BLOCKED, False
 
 
-def _transposed(problem: Product) -> Product:
-    """`b.T @ a.T`. Its a is still in slot `B`."""
-    strides = tuple((*s[:-2], s[-1], s[-2]) for s in problem.strides)
-    return problem._replace(m=problem.n, n=problem.m, strides=strides)
-
-
 def plan(isa: InstructionSet, problem: Product, route: Route, is_swapped: bool, any_size: bool) -> Plan:
     a_slot, b_slot = (B, A) if is_swapped else (A, B)
-    problem = _transposed(problem) if is_swapped else problem
+    problem = problem.transposed() if is_swapped else problem
     a, b, total = problem.dtypes[a_slot], problem.dtypes[b_slot], sum_type(problem.accumulator)
     is_bare = len(problem.epilogue) == 1 and _is_dense(problem, OUT)[1]
     # Emerald Rapids, 2048 x 13 x 512 in 8 bits: 96 GOP/s on vectors, and 41 on tiles.
@@ -107,7 +98,7 @@ def plan(isa: InstructionSet, problem: Product, route: Route, is_swapped: bool, 
         dot = Dot("fma" if total in FLOATS else "multiply", isa.unit, total, total, total)
         divide = _tiny(header._replace(task=native.address(TinyTask(isa.unit, a, b, total))), x, dot)
     else:
-        divide = Blocking(header, problem, route, dot, epilogue, any_size).divide
+        divide = Blocking(header, problem, x, route, dot, epilogue, any_size).divide
     return Plan(problem, dot, x.items * sizes.cycles(x, dot, x.m, x.n, x.n), divide)
 
 

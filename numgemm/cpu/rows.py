@@ -14,8 +14,8 @@ from numgemm.codegen.target import builder
 from numgemm.codegen.values import Value, constant, maximum, minimum, select
 from numgemm.cpu.job import COLUMNS, ROWS, Frame
 from numgemm.cpu.native import Piece, call, stack, target
-from numgemm.cpu.vectors import LINE, lanes_below, part, prefetch, raw_type, read, stream, write
-from numgemm.dtypes import BY_NAME, UINT32, DType
+from numgemm.cpu.vectors import LINE, lanes_below, part, prefetch, read, stream, write
+from numgemm.dtypes import BY_NAME, UINT32, DType, raw_type
 from numgemm.formula import Formula, loaded_slots, number_slots
 from numgemm.problems import OUT
 

@@ -10,8 +10,9 @@ from numgemm.codegen.target import builder
 from numgemm.codegen.values import Operand, Value, constant, llvm_type, minimum, select
 from numgemm.cpu.job import BATCH, COLUMNS, ROWS, WORD, Frame, Job, Words, stack_words
 from numgemm.cpu.native import Piece, call, call_external, stack
-from numgemm.cpu.vectors import LINE, ceiling
+from numgemm.cpu.vectors import LINE
 from numgemm.dtypes import INT64
+from numgemm.strides import ceil_div, round_up
 
 # What the threads of a launch share.
 _JOB, _NUMBERS, _ADDRESSES, _SCRATCH, _COUNTERS = range(5)
@@ -26,7 +27,7 @@ def run_job(job: Job, addresses: Words, numbers: Operand, scratch: Value) -> Val
         shared, counters = Words(stack(LINE)), stack_words(threads * (LINE // WORD))
         for thread in loop(0, threads):
             counters[thread * (LINE // WORD)] = 0
-        scratch = scratch | ceiling(memory, LINE) * LINE
+        scratch = scratch | round_up(memory, LINE)
         for index, value in enumerate(
             (job.words.address, numbers, addresses.address, scratch, counters.address)
         ):
@@ -97,7 +98,7 @@ class Worker(Piece):
 
 
 def _count(size: Value, extent: Value) -> Value:
-    return choose(size <= extent, lambda: constant(1), lambda: ceiling(size, extent))
+    return choose(size <= extent, lambda: constant(1), lambda: ceil_div(size, extent))
 
 
 def _each_task(

@@ -12,6 +12,7 @@ from numgemm.cpu.inner import inner_rows
 from numgemm.cpu.isa import Core
 from numgemm.cpu.routes import Route
 from numgemm.cpu.vectors import LINE
+from numgemm.strides import ceil_div, round_up
 
 # More rows of b than this, a power of two apart, evict each other from the first-level cache.
 # Zen 3, 4 x 4096 x 4096 in float32: 39 GOP/s with 8, and 24 with 16.
@@ -33,14 +34,10 @@ _WAITING_SUMS_BYTES = 2**21
 _BYTES_PER_CYCLE = 10  # from beyond a core's own caches
 
 
-def round_up(size: int, unit: int) -> int:
-    return -(-size // unit) * unit
-
-
 def even_blocks(size: int, most: int, unit: int) -> int:
     """The length, a multiple of `unit`, that cuts `size` into the fewest equal blocks of about `most`."""
-    count = max(-(-size // max(most, unit)), 1)
-    return round_up(max(-(-size // count), 1), unit)
+    count = max(ceil_div(size, max(most, unit)), 1)
+    return round_up(max(ceil_div(size, count), 1), unit)
 
 
 def greatest_depth(dot: Dot) -> int:
@@ -90,7 +87,7 @@ def choose_blocks(route: Route, dot: Dot, x: Matrices, core: Core) -> Blocks:
 def lookahead_lines(dot: Dot, m: int, n: int) -> int:
     """The lines that one move of the lookahead asks for: enough to keep pace with the kernel."""
     if dot.uses_tiles:
-        reuse = min(-(-m // dot.mr), -(-n // dot.nr))  # a step reads 32 lines of each operand
+        reuse = min(ceil_div(m, dot.mr), ceil_div(n, dot.nr))  # a step reads 32 lines of each operand
         return 32 if reuse == 1 else 16 if reuse < 8 else 4
     return max(2, dot.nr * dot.lane.itemsize // LINE)
 
@@ -104,7 +101,7 @@ def cycles(x: Matrices, dot: Dot, rows: int, columns: int, nc: int) -> int:
     out, a, b = x.itemsizes
     # A cut between columns splits a line of the result, and one of each row of a plain b.
     cut = (columns < x.n) * LINE * (4 * rows + x.k * (not x.b_along_k and not x.fixed_depth))
-    traffic = rows * columns * out + rows * x.k * a * -(-columns // nc) + columns * x.k * b + cut
+    traffic = rows * columns * out + rows * x.k * a * ceil_div(columns, nc) + columns * x.k * b + cut
     arithmetic = (
         rows * columns * (x.k + x.epilogue_steps * dot.products_per_cycle // 32) // dot.products_per_cycle
     )
@@ -125,14 +122,14 @@ def divide(x: Matrices, dot: Dot, units: tuple[int, int], nc: int, threads: int)
         return Task(max(x.items // (8 * threads), 1), x.m, x.n)
 
     def extent(down: int, across: int) -> Task:
-        return Task(1, round_up(-(-x.m // down), units[0]), round_up(-(-x.n // across), units[1]))
+        return Task(1, round_up(ceil_div(x.m, down), units[0]), round_up(ceil_div(x.n, across), units[1]))
 
     def duration(task: Task) -> int:
-        count = x.items * -(-x.m // task.rows) * -(-x.n // task.columns)
-        return -(-count // threads) * cycles(x, dot, min(task.rows, x.m), min(task.columns, x.n), nc)
+        count = x.items * ceil_div(x.m, task.rows) * ceil_div(x.n, task.columns)
+        return ceil_div(count, threads) * cycles(x, dot, min(task.rows, x.m), min(task.columns, x.n), nc)
 
     best = min((extent(threads // across, across) for across in range(1, threads + 1)), key=duration)
     # Smaller tasks let a quick thread relieve a slow one. Take them where they cost next to nothing.
-    down, across = -(-x.m // best.rows), -(-x.n // best.columns)
+    down, across = ceil_div(x.m, best.rows), ceil_div(x.n, best.columns)
     finer = (extent(down * i, across * j) for i, j in ((1, 4), (4, 1), (1, 2), (2, 1)))
     return next((task for task in finer if duration(task) < 1.015 * duration(best)), best)

@@ -16,8 +16,8 @@ from numgemm.codegen.evaluate import evaluate
 from numgemm.codegen.values import Value
 from numgemm.cpu.dots import Dot
 from numgemm.cpu.job import COLUMNS, Frame
-from numgemm.cpu.vectors import from_raw, interleave, part, raw_type, read
-from numgemm.dtypes import BFLOAT16, BOOL, FLOAT32, INT32, SIGNED, UINT32, DType, bits, integer
+from numgemm.cpu.vectors import from_raw, interleave, part, read
+from numgemm.dtypes import BFLOAT16, BOOL, FLOAT32, INT32, SIGNED, UINT32, DType, bits, integer, raw_type
 from numgemm.formula import Formula, loaded_slots, number_slots
 
 # Gives vector v of word w in one step along K.

@@ -15,8 +15,8 @@ from numgemm.cpu.dots import Dot
 from numgemm.cpu.job import Frame
 from numgemm.cpu.native import Piece, stack
 from numgemm.cpu.sources import Source, Words, decoder, interleaving
-from numgemm.cpu.vectors import blocks, from_raw, interleave, raw_type, read, transpose
-from numgemm.dtypes import DType, bits
+from numgemm.cpu.vectors import blocks, from_raw, interleave, read, transpose
+from numgemm.dtypes import DType, bits, raw_type
 from numgemm.formula import Formula
 
 # Words of K that are copied across all panels before the next: enough for whole lines on both sides.

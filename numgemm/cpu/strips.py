@@ -13,6 +13,7 @@ from numgemm.cpu.job import Frame
 from numgemm.cpu.native import Piece
 from numgemm.cpu.vectors import LINE, prefetch, read, totals, write
 from numgemm.dtypes import DType
+from numgemm.strides import ceil_div
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ class Strip(Piece):
         if not dot.flips:
             return [constant(0, dot.lane)] * self.rows
         sums = [Variable(constant(0, dot.lane, dot.lanes)) for _ in range(self.rows)]
-        shift, words = constant(0x80808080, dot.lane, dot.lanes), (x.depth + (dot.group - 1)) // dot.group
+        shift, words = constant(0x80808080, dot.lane, dot.lanes), ceil_div(x.depth, dot.group)
         for word in loop(0, words, dot.lanes):
             for i, total in enumerate(sums):
                 a = read(x.a + x.a_pitch * i + word * 4, 4, dot.lane, dot.lanes, words - word).view(dot.lane)

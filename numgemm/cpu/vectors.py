@@ -11,27 +11,17 @@ from numgemm.codegen.control import branch, choose, in_memory, load, loop, point
 from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Operand, Value, as_value, constant, llvm_type, maximum, minimum, shuffle
 from numgemm.cpu.native import stack, target
-from numgemm.dtypes import BOOL, INT32, UINT8, DType, integer
+from numgemm.dtypes import BOOL, INT32, UINT8, DType, integer, raw_type
 
 LINE = 64  # bytes in a cache line
 
 _I32 = ir.IntType(32)
 
 
-def ceiling(x: Value, step: Operand) -> Value:
-    """`x / step`, rounded up."""
-    return (x + (step - 1)) // step
-
-
 def blocks(start: Operand, stop: Value, size: Operand) -> Iterator[tuple[Value, Value]]:
     """A run-time loop over the start and length of each block."""
     for first in loop(start, stop, size):
         yield first, minimum(stop - first, size)
-
-
-def raw_type(dtype: DType) -> DType:
-    """An integer type that moves an element's bytes untouched."""
-    return integer(8 * dtype.itemsize, signed=False)
 
 
 def from_raw(x: Value, dtype: DType) -> Value:

@@ -103,8 +103,3 @@ class Arguments:
 def divide(x: Value, y: Operand) -> tuple[Value, Value]:
     quotient = x // y
     return quotient, x - quotient * y
-
-
-def ceil_div(x: Any, y: Any) -> Any:
-    """For Python's integers and for run-time ones."""
-    return (x + (y - 1)) // y

@@ -13,11 +13,12 @@ from numgemm.codegen.control import Variable, loop, repeat_while, when
 from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value, constant, minimum, select
 from numgemm.dtypes import INT32, INT64
-from numgemm.gpu.arguments import ceil_div, divide
+from numgemm.gpu.arguments import divide
 from numgemm.gpu.factors import Arithmetic, Factor, Sums, Work
 from numgemm.gpu.kernel import GpuTarget, Kernel, Needs
 from numgemm.gpu.runs import Run, assign
 from numgemm.problems import OUT
+from numgemm.strides import ceil_div
 
 
 class Patch(NamedTuple):

@@ -12,10 +12,11 @@ from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value, constant, maximum
 from numgemm.dtypes import INT64, UINT32, DType
 from numgemm.formula import Formula, loaded_slots
-from numgemm.gpu.arguments import COLUMNS, ROWS, USUAL_AXES, Arguments, Block, KernelLaunch, ceil_div
+from numgemm.gpu.arguments import COLUMNS, ROWS, USUAL_AXES, Arguments, Block, KernelLaunch
 from numgemm.gpu.kernel import GpuTarget, Kernel, Limits, Needs
 from numgemm.gpu.runs import VECTOR_BYTES, Run, assign, load_element
 from numgemm.problems import OUT, Elementwise
+from numgemm.strides import ceil_div
 
 if TYPE_CHECKING:
     from numgemm.gpu.site import GpuSite

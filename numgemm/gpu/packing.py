@@ -13,7 +13,7 @@ from numgemm.arrays import DeviceArray
 from numgemm.dtypes import FLOAT32, NIBBLES, UINT4, UINT8, DType, bits
 from numgemm.operands import Operand, Recipe
 from numgemm.problems import OUT
-from numgemm.strides import Shape
+from numgemm.strides import Shape, ceil_div
 
 if TYPE_CHECKING:
     from numgemm.gpu.site import GpuSite
@@ -25,7 +25,7 @@ _LINE_ALIGNMENT = 16
 
 def pitch(k: int, dtype: DType) -> int:
     """The bytes from one line to the next."""
-    return -(-k * bits(dtype) // (8 * _LINE_ALIGNMENT)) * _LINE_ALIGNMENT
+    return ceil_div(k * bits(dtype), 8 * _LINE_ALIGNMENT) * _LINE_ALIGNMENT
 
 
 def pack(site: GpuSite, b: DeviceArray) -> DeviceArray:
@@ -35,7 +35,7 @@ def pack(site: GpuSite, b: DeviceArray) -> DeviceArray:
     if b.dtype not in NIBBLES:
         engine.copy(site, b, _matrix(data, k, b.dtype))
     elif k:
-        _run(site, _low_half, _matrix(data, -(-k // 2), UINT8), _every_other_row(b, 0, UINT4))
+        _run(site, _low_half, _matrix(data, ceil_div(k, 2), UINT8), _every_other_row(b, 0, UINT4))
         pairs = _matrix(data, k // 2, UINT8)
         _run(site, _add_high_half, pairs, pairs, _every_other_row(b, 1, UINT4))
     return data
@@ -46,7 +46,7 @@ def unpack(site: GpuSite, data: DeviceArray, shape: Shape, dtype: DType) -> Devi
     if dtype not in NIBBLES:
         engine.copy(site, _matrix(data, k, dtype), b)
     else:
-        _run(site, _low_half, _every_other_row(b, 0, UINT8), _matrix(data, -(-k // 2), UINT4))
+        _run(site, _low_half, _every_other_row(b, 0, UINT8), _matrix(data, ceil_div(k, 2), UINT4))
         _run(site, _high_half, _every_other_row(b, 1, UINT8), _matrix(data, k // 2, UINT8))
     return b
 

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 from numgemm.dtypes import NIBBLES
 from numgemm.formula import FormulaBuilder
 from numgemm.gpu import packing, routes
-from numgemm.gpu.arguments import KernelLaunch, ceil_div
+from numgemm.gpu.arguments import KernelLaunch
 from numgemm.gpu.direct import DirectKernel, Patch
 from numgemm.gpu.factors import Arithmetic, Fields
 from numgemm.gpu.kernel import Limits
 from numgemm.gpu.routes import Route
 from numgemm.gpu.tiled import Tile, TiledKernel
 from numgemm.problems import OUT, A, B, Launch, Product
-from numgemm.strides import dense
+from numgemm.strides import ceil_div, dense
 
 if TYPE_CHECKING:
     from numgemm.gpu.site import GpuSite

@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 from numgemm.dtypes import DType
 from numgemm.gpu import packing
-from numgemm.gpu.arguments import ceil_div
 from numgemm.gpu.direct import Patch
 from numgemm.gpu.kernel import Limits
 from numgemm.gpu.runs import vector_bytes
 from numgemm.gpu.tiled import Tile
 from numgemm.problems import A, B, Product
+from numgemm.strides import ceil_div
 
 # At 4096^3, 16 x 8 sums a thread gave 0.86 (0.83 at depth 16), 8 x 8 gave 0.78, 8 x 4 0.75 and 4 x 4 0.60.
 LARGE = Tile(8, 16, 4, 2, lanes=4, depth=8, unroll=8, resident=2)
@@ -59,9 +59,8 @@ def plain_strides(problem: Product) -> Product:
     """The problem with the strides of its packed `b`, if it has one."""
     if problem.b_layout is None:
         return problem
-    dtype, strides = problem.dtypes[B], list(problem.strides)
-    strides[B] = (0,) * len(problem.batch) + (dtype.itemsize, packing.pitch(problem.k, dtype))
-    return problem._replace(strides=tuple(strides))
+    dtype = problem.dtypes[B]
+    return problem.with_b_strides((dtype.itemsize, packing.pitch(problem.k, dtype)))
 
 
 def order(problem: Product, slot: int, lanes: int) -> Order:

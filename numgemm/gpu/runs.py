@@ -17,7 +17,7 @@ from numgemm.codegen.convert import cast
 from numgemm.codegen.evaluate import evaluate
 from numgemm.codegen.target import builder
 from numgemm.codegen.values import Value, constant, llvm_type, minimum, select
-from numgemm.dtypes import BOOL, INT32, DType, integer
+from numgemm.dtypes import BOOL, INT32, DType, integer, raw_type
 from numgemm.formula import Formula, loaded_slots
 from numgemm.gpu.arguments import COLUMNS, Arguments
 from numgemm.gpu.kernel import GLOBAL
@@ -30,12 +30,8 @@ def vector_bytes(dtype: DType, lanes: int) -> int:
     return min(dtype.itemsize * lanes, VECTOR_BYTES)
 
 
-def _unsigned(size: int) -> DType:
-    return integer(8 * size, signed=False)
-
-
 def _word_type(dtype: DType, lanes: int) -> DType:
-    return _unsigned(max(dtype.itemsize, min(dtype.itemsize * lanes, 4)))
+    return integer(8 * max(dtype.itemsize, min(dtype.itemsize * lanes, 4)), signed=False)
 
 
 def word_cells(dtype: DType, lanes: int) -> list[Variable]:
@@ -80,11 +76,7 @@ def store_words(address: Value, words: Sequence[Value]) -> None:
 
 def from_words(words: Sequence[Value], dtype: DType) -> list[Value]:
     shifts = range(0, 8 * words[0].dtype.itemsize, 8 * dtype.itemsize)
-    parts = [
-        cast(word >> shift if shift else word, _unsigned(dtype.itemsize))
-        for word in words
-        for shift in shifts
-    ]
+    parts = [cast(word >> shift if shift else word, raw_type(dtype)) for word in words for shift in shifts]
     return [part != 0 if dtype == BOOL else part.view(dtype) for part in parts]
 
 
@@ -92,7 +84,7 @@ def to_words(elements: Sequence[Value]) -> list[Value]:
     size, word = elements[0].dtype.itemsize, _word_type(elements[0].dtype, len(elements))
     each = word.itemsize // size
     parts = [
-        cast(in_memory(x).view(_unsigned(size)), word) << 8 * size * (i % each)
+        cast(in_memory(x).view(raw_type(x.dtype)), word) << 8 * size * (i % each)
         for i, x in enumerate(elements)
     ]
     return [functools.reduce(operator.or_, parts[i : i + each]) for i in range(0, len(parts), each)]
@@ -128,7 +120,7 @@ class Run:
         words = word_cells(dtype, lanes)
 
         def gather() -> list[Value]:
-            raw = _unsigned(dtype.itemsize)
+            raw = raw_type(dtype)
             return to_words([load_element(address, raw) for address in self.addresses(slot)])
 
         branch(

@@ -13,11 +13,12 @@ from numgemm.codegen.control import Variable, branch, loop, when
 from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Operand, Value, constant, minimum, select
 from numgemm.dtypes import INT32, INT64, DType
-from numgemm.gpu.arguments import ceil_div, divide
+from numgemm.gpu.arguments import divide
 from numgemm.gpu.factors import Arithmetic, Factor, Sums, Work
 from numgemm.gpu.kernel import GpuTarget, Kernel, Needs
 from numgemm.gpu.runs import VECTOR_BYTES, Run, assign, scalars, vector
 from numgemm.problems import OUT
+from numgemm.strides import ceil_div
 
 # The sweep that reads single elements takes misaligned factors and the end of K. Its loop stays short.
 _RAGGED_UNROLL = 4

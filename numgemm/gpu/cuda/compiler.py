@@ -13,6 +13,7 @@ from numba import types
 from numgemm.errors import DeviceError
 from numgemm.gpu.cuda.target import CudaTarget
 from numgemm.gpu.kernel import WORD, Kernel, Needs
+from numgemm.strides import ceil_div
 
 Capability = tuple[int, int]
 
@@ -61,7 +62,7 @@ def compile_kernel(kernel: Kernel, capability: Capability) -> Compiled:
         body(block)
 
     entry.__qualname__ = f"numgemm_{type(kernel).__name__}"  # what profilers show
-    block_type = types.CPointer(types.UniTuple(types.uint64, -(-needs.parameter_bytes // WORD)))
+    block_type = types.CPointer(types.UniTuple(types.uint64, ceil_div(needs.parameter_bytes, WORD)))
     # Through LTO-IR, since PTX is linked as relocatable code, for which `setmaxnreg` is ignored.
     code, _ = cuda.compile(
         entry,

@@ -11,7 +11,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from numgemm.arrays import DeviceArray, HostArray
-from numgemm.dtypes import BFLOAT16, NIBBLES, SUPPORTED, DType, integer, parse
+from numgemm.dtypes import BFLOAT16, NIBBLES, SUPPORTED, DType, parse, raw_type
 from numgemm.errors import DeviceError
 from numgemm.gpu.cuda import driver
 from numgemm.gpu.cuda.compiler import numba_cuda
@@ -48,7 +48,7 @@ class CudaSite(GpuSite):
         """The `CUstream` that the library would use now."""
 
     def held_as(self, dtype: DType) -> DType:
-        return integer(8 * dtype.itemsize, signed=False) if dtype in self.foreign else dtype
+        return raw_type(dtype) if dtype in self.foreign else dtype
 
     def export(self, array: Any) -> Any:
         return CudaArray(self, array) if array.dtype in self.foreign else array.owner

@@ -6,10 +6,9 @@ import math
 from typing import NamedTuple
 
 from numgemm.dtypes import BOOL, HALVES, DType
-from numgemm.gpu.arguments import ceil_div
 from numgemm.gpu.hopper.tiles import BOX, LINE_BYTES, VECTOR_BYTES, depth, part_type, parts
 from numgemm.problems import A, B, Product
-from numgemm.strides import Shape, Strides, dense, stretch
+from numgemm.strides import Shape, Strides, dense, round_up, stretch
 
 MAX_SIZE = 2**31 - 1024  # coordinates are int32, and tiles reach past the edge
 MAX_STRIDE = 2**40 - 1
@@ -57,7 +56,7 @@ class Matrix(NamedTuple):
     def copy_shape(self) -> Shape:
         """Lines are padded with zeros. With parts, each step of K holds all of them, one after the other."""
         unit = COPY_UNIT if parts(self.dtype) == 1 else depth(self.dtype)
-        return (*self.stored_batch, self.lines, parts(self.dtype) * ceil_div(self.k, unit) * unit)
+        return (*self.stored_batch, self.lines, parts(self.dtype) * round_up(self.k, unit))
 
     def of_copy(self) -> Tensor:
         dtype, shape = part_type(self.dtype), self.copy_shape
@@ -79,7 +78,7 @@ class Matrix(NamedTuple):
         (width, step), (height, pitch) = axes if k_major else axes[::-1]
         size = self.dtype.itemsize
         if height == 1:
-            pitch = ceil_div(width * size, VECTOR_BYTES) * VECTOR_BYTES
+            pitch = round_up(width * size, VECTOR_BYTES)
         if (width > 1 and step != size) or pitch < width * size or min(self.batch_strides, default=0) < 0:
             return None
         unit = math.gcd(*self.batch_strides) or pitch
@@ -107,11 +106,8 @@ def transposed_slots(problem: Product) -> list[int]:
 def transposed(problem: Product) -> Product:
     """The product `b.T @ a.T`, into `out.T`, whose arrays are in `transposed_slots`."""
     order = transposed_slots(problem)
-    strides = [problem.strides[slot] for slot in order]
     return problem._replace(
-        m=problem.n,
-        n=problem.m,
         b_layout=None,
         dtypes=tuple(problem.dtypes[slot] for slot in order),
-        strides=tuple((*s[:-2], s[-1], s[-2]) for s in strides),
-    )
+        strides=tuple(problem.strides[slot] for slot in order),
+    ).transposed()

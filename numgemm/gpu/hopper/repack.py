@@ -10,13 +10,14 @@ from numgemm.codegen.control import when
 from numgemm.codegen.convert import cast
 from numgemm.codegen.values import minimum, select
 from numgemm.dtypes import FLOAT32, INT32, INT64, DType
-from numgemm.gpu.arguments import ceil_div, divide
+from numgemm.gpu.arguments import divide
 from numgemm.gpu.hopper import ptx, splitting
 from numgemm.gpu.hopper.matrices import COPY_UNIT, Matrix
 from numgemm.gpu.hopper.parameters import BATCH_AXES, batch_offsets, padded
 from numgemm.gpu.hopper.tiles import LINE_BYTES, VECTOR_BYTES, depth, part_type, parts
 from numgemm.gpu.kernel import WORD, GpuTarget, Kernel, Needs
 from numgemm.gpu.runs import load_element, store_words, to_words
+from numgemm.strides import ceil_div
 
 _THREADS = 256
 _FIELDS = 11  # the two addresses, then those of `describe`

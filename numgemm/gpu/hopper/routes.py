@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from numgemm.dtypes import BYTES, FLOAT32, HALVES, INT32
-from numgemm.gpu.arguments import ceil_div
 from numgemm.gpu.hopper.matrices import MAX_SIZE, MAX_STRIDE, Matrix, factors, transposed
 from numgemm.gpu.hopper.splitting import TERMS
 from numgemm.gpu.hopper.tiles import BOX, Tile, depth, part_type, parts, tiles_for
 from numgemm.problems import OUT, A, B, Product
+from numgemm.strides import ceil_div
 
 _MAX_SPLITS = 8  # the largest cluster that every Hopper GPU schedules
 

@@ -12,6 +12,7 @@ from numgemm.dtypes import INT32, DType
 from numgemm.gpu.hopper import ptx
 from numgemm.gpu.hopper.parameters import Parameters
 from numgemm.gpu.hopper.tiles import MAX_STAGES, STAGING_BYTES, Tile, depth
+from numgemm.strides import ceil_div
 
 # Tiles go down bands of this many rows, so that the blocks that run together share operands in L2.
 _BAND_ROWS = 2048
@@ -35,7 +36,7 @@ class Schedule:
         self.splits = sizes.splits if tile.can_split else one
         block, blocks = cast(gpu.group(), INT32), self.pair * self.splits
         self._cluster, self.rank = block // blocks, block % blocks
-        steps, split = (sizes.k + (depth(dtype) - 1)) // depth(dtype), self.rank % self.splits
+        steps, split = ceil_div(sizes.k, depth(dtype)), self.rank % self.splits
         self.first_step, self.end_step = steps * split // self.splits, steps * (split + 1) // self.splits
         self.warp, self.lane = ptx.uniform(gpu.thread() >> 5), gpu.thread() & 31
 

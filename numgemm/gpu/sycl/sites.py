@@ -12,7 +12,7 @@ import numpy as np
 
 from numgemm import cache
 from numgemm.arrays import DeviceArray, HostArray
-from numgemm.dtypes import BFLOAT16, FLOAT16, FLOAT64, NIBBLES, DType, integer, parse
+from numgemm.dtypes import BFLOAT16, FLOAT16, FLOAT64, NIBBLES, DType, parse, raw_type
 from numgemm.errors import DeviceError
 from numgemm.gpu.kernel import Kernel, Limits, Start, stored_binary
 from numgemm.gpu.site import ForeignArray, GpuSite, require_readable
@@ -81,7 +81,7 @@ class SyclSite(GpuSite):
 
     def allocate(self, shape: Shape, dtype: DType) -> tuple[int, Any]:
         self._require_float64(dtype == FLOAT64)
-        held = integer(8 * dtype.itemsize, signed=False) if dtype in self._foreign else dtype
+        held = raw_type(dtype) if dtype in self._foreign else dtype
         size = math.prod(shape) * dtype.itemsize
         try:
             memory = self._dpctl.memory.MemoryUSMDevice(

@@ -12,6 +12,7 @@ from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value
 from numgemm.dtypes import FLOAT32, INT32, INT64
 from numgemm.gpu.kernel import GLOBAL, LOCAL, GpuTarget, c_name
+from numgemm.strides import ceil_div
 
 _BYTE, _INT, _LONG = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 _LOCAL_FENCE = 1
@@ -27,7 +28,7 @@ class SyclTarget(GpuTarget):
         self.parameters = builder.bitcast(block, _BYTE.as_pointer(GLOBAL))
         self._first_group = Value(first_group, INT64)
         if local_bytes:
-            words = ir.ArrayType(_LONG, -(-local_bytes // 8))
+            words = ir.ArrayType(_LONG, ceil_div(local_bytes, 8))
             shared = ir.GlobalVariable(builder.module, words, "local_memory", LOCAL)
             shared.linkage, shared.align, shared.initializer = (
                 "internal",
