@@ -18,7 +18,6 @@ from numgemm.cpu.job import Header
 from numgemm.cpu.outer import UNROLL, OuterStrip
 from numgemm.cpu.panels import Panels
 from numgemm.cpu.routes import Route
-from numgemm.cpu.rows import RowKernel
 from numgemm.cpu.sizes import Matrices
 from numgemm.cpu.sources import Source
 from numgemm.cpu.staging import Decode, Stage
@@ -50,6 +49,7 @@ def describe(problem: Product, route: Route, a_slot: int, b_slot: int) -> Matric
         b_along_k=route is Route.INNER or (route is Route.BLOCKED and b[0] < b[1] and not is_in_panels),
         fixed_depth=layout.slab if layout else 0,
         epilogue_steps=len(problem.epilogue),
+        sum_bytes=sum_type(problem.accumulator).itemsize,
     )  # fmt: skip
 
 
@@ -63,10 +63,9 @@ class Blocking:
         matrices: Matrices,
         route: Route,
         dot: Dot,
-        epilogue: RowKernel,
         any_size: bool,
     ) -> None:
-        self.matrices, self.epilogue = matrices, epilogue
+        self.matrices = matrices
         self.problem, self.route, self.dot, self.any_size = problem, route, dot, any_size
         self.blocks = sizes.choose_blocks(route, dot, self.matrices, core())
         packed = cast(Panels, problem.b_layout).source if problem.b_layout else None
@@ -149,7 +148,7 @@ class Blocking:
         self._set(
             a_in_place=in_place,
             a_rows=self.blocks.mr if along_k else _TRANSPOSED_ROWS,
-            a_pitch=_odd_lines(depth * dot.a.itemsize),
+            a_pitch=odd_lines(depth * dot.a.itemsize),
         )
         if self.any_size or not in_place or problem.k % self.header.depth_unit:
             self._set(
@@ -157,37 +156,7 @@ class Blocking:
                 decode_a=self._decoder(problem.a_decode, is_b=False),
             )
 
-    def divide(self, threads: int) -> Header:
-        header, (mr, kc, widest), unit = self.header, self.blocks, self.column_unit
-        # Half the tasks of a symmetric product are empty, and the rest are uneven.
-        shares = threads * (4 if header.symmetric and threads > 1 else 1)
-        task = sizes.divide(self.matrices, self.dot, (mr, max(unit, 16)), max(widest, unit), shares)
-        # Lines of the result that many blocks of K update would bounce between neighbouring threads.
-        is_contested = task.columns < self.matrices.n and task.columns * header.sum_bytes <= 4096
-        if not header.epilogue and header.k > 4 * kc and (is_contested or self.route is Route.STREAM):
-            header = header._replace(epilogue=native.address(self.epilogue))
-        nc = sizes.even_blocks(task.columns, widest // unit * unit, unit)
-        rows, sum_rows = task.rows, mr if header.epilogue else 0
-        if header.epilogue and header.k > kc:
-            rows = sum_rows = sizes.even_blocks(rows, sizes.waiting_rows(nc, header.sum_bytes), mr)
-        a_offset = round_up(nc * header.staged_column_bytes, LINE)
-        sums_offset = a_offset + (header.a_rows * header.a_pitch if header.stage_a else 0)
-        sums_pitch = _odd_lines(nc * header.sum_bytes)
-        # A processor's own prefetcher follows rows of b that are at least half a page long.
-        is_followed = core().is_amd and nc * self.source.dtype.itemsize >= 2048
-        return header._replace(
-            task_items=task.items,
-            task_rows=rows,
-            task_columns=task.columns,
-            nc=nc,
-            rows_ahead=0 if is_followed else kc if nc * self.source.dtype.itemsize >= 1024 else 2 * kc,
-            a_offset=a_offset,
-            sums_offset=sums_offset,
-            sums_pitch=sums_pitch,
-            scratch_bytes=round_up(sums_offset + sum_rows * sums_pitch + 8 * LINE, 4096),
-        )
 
-
-def _odd_lines(size: int) -> int:
+def odd_lines(size: int) -> int:
     """A pitch at which rows do not compete for the same sets of a cache."""
     return round_up(size, LINE) | LINE

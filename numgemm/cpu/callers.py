@@ -22,7 +22,7 @@ from numgemm.codegen.control import Variable, load, store, when
 from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value, constant, select
 from numgemm.cpu import isa, native, products, routes
-from numgemm.cpu.job import HEADER_BYTES, WHOLE, WORD, Header, Job, Words, write_job
+from numgemm.cpu.job import HEADER_BYTES, WHOLE, WORD, Header, Job, Words, write_header
 from numgemm.cpu.native import Piece, call, stack
 from numgemm.cpu.routes import Limits, Route
 from numgemm.cpu.scheduler import run_job
@@ -99,8 +99,9 @@ def _learn(code: int, kind: int, place: ctypes._Pointer[ctypes.c_int64]) -> None
         for slot, dtype in enumerate(problem.dtypes)
     )
     example = problem._replace(m=m, n=n, k=_LARGE, strides=strides)
-    header = products.plan(isa.current(), example, route, is_swapped, any_size=True).divide(1)
-    place[0] = _keep(write_job(header._replace(slots=_SLOTS, task_items=WHOLE), b""))
+    ((header, _, _),) = products.plan(isa.current(), example, route, is_swapped, any_size=True).divide(1)
+    header = header._replace(slots=_SLOTS, axes=3, task_items=WHOLE, memory_bytes=header.scratch_bytes)
+    place[0] = _keep(write_header(header))
 
 
 @dataclass(frozen=True)

@@ -8,17 +8,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from numgemm.codegen.control import branch, load, loop, store, when
+from numgemm.codegen.control import branch, loop, when
 from numgemm.codegen.values import Operand, Value, as_value, maximum, minimum, select
 from numgemm.cpu.job import BATCH, COLUMNS, ROWS, WHOLE, Frame, Words
 from numgemm.cpu.native import Piece, call
 from numgemm.cpu.strips import Lookahead
 from numgemm.cpu.vectors import LINE, blocks
-from numgemm.dtypes import DType
 from numgemm.problems import OUT
 from numgemm.strides import ceil_div, round_up
-
-_MIRROR_TILE = 32
 
 
 @dataclass(frozen=True)
@@ -26,13 +23,14 @@ class ProductTask(Piece):
     def emit(self, at: Value, items: Value, row: Value, rows: Value, column: Value, columns: Value) -> None:
         frame = Frame(at)
         job, end = frame.job, column + columns
+        depths = frame.first_k, minimum(frame.first_k + job.task_depth, job.k)
         for _ in frame.items(items):
             for j, width in blocks(column, end, job.nc):
                 to_diagonal = round_up(maximum(j + width - row, 0), job.mr)  # in whole strips
                 bottom = row + select(job.symmetric != 0, minimum(rows, to_diagonal), rows)
-                for k in loop(0, maximum(job.k, 1), job.kc):  # an empty K still has sums to write
+                for k in loop(depths[0], maximum(depths[1], 1), job.kc):  # an empty K still has sums to write
                     with when(row < bottom):
-                        _Block(frame, (row, bottom), (column, end), j, width, k).multiply()
+                        _Block(frame, (row, bottom), (column, end), depths, j, width, k).multiply()
 
 
 class _Block:
@@ -43,6 +41,7 @@ class _Block:
         frame: Frame,
         rows: tuple[Value, Value],
         columns: tuple[Value, Value],
+        depths: tuple[Value, Value],
         j: Value,
         width: Value,
         k: Value,
@@ -51,7 +50,7 @@ class _Block:
         self.j, self.width, self.k, self.depth = j, width, k, minimum(frame.job.k - k, frame.job.kc)
         job = self.job
         self.padded_depth = round_up(self.depth, job.depth_unit)
-        self.is_last = k + self.depth == job.k
+        self.is_last = k + self.depth == depths[1]
         self.b_strides = job.stride(job.b_slot, ROWS), job.stride(job.b_slot, COLUMNS)
         # These columns are read in place, and the rest are staged.
         is_direct = (job.direct_strips != 0) & (self.depth % job.b_depth_unit == 0)
@@ -134,7 +133,7 @@ class _Block:
     def _aim_at_next_block(self, rows: Value) -> None:
         job, right = self.job, self.j + self.width
         is_next_item = self.is_last & (right == self.columns[1]) & (job.size(BATCH) > 1)
-        k = select(self.is_last, 0, self.k + self.depth)
+        k = select(self.is_last, self.frame.first_k, self.k + self.depth)
         j = select(is_next_item, self.columns[0], select(self.is_last, right, self.j))
         corner = self.frame.element(job.b_slot, k, j) + select(is_next_item, job.stride(job.b_slot, BATCH), 0)
         depth, width = minimum(job.k - k, job.kc), minimum(job.size(COLUMNS) - j, job.nc)
@@ -157,23 +156,3 @@ class _Block:
         words[Lookahead.BASE], words[Lookahead.OFFSET] = corner, 0
         words[Lookahead.PACE] = minimum(pace, self.job.lookahead_bytes)
         words[Lookahead.RUN], words[Lookahead.STRIDE] = run, select(runs > 1, stride, 0)
-
-
-@dataclass(frozen=True)
-class MirrorTask(Piece):
-    """Copies the upper half of a square result onto the lower."""
-
-    raw: DType
-
-    def emit(self, at: Value, items: Value, row: Value, rows: Value, column: Value, columns: Value) -> None:
-        frame = Frame(at)
-        corner, down, across = (
-            frame.addresses[OUT],
-            frame.job.stride(OUT, ROWS),
-            frame.job.stride(OUT, COLUMNS),
-        )
-        for top, height in blocks(row, row + rows, _MIRROR_TILE):
-            for left in loop(0, top + height, _MIRROR_TILE):
-                for i in loop(top, top + height):
-                    for j in loop(left, minimum(left + _MIRROR_TILE, i)):
-                        store(corner + i * down + j * across, load(corner + j * down + i * across, self.raw))

@@ -6,7 +6,7 @@ import math
 
 from numgemm.cpu import native
 from numgemm.cpu.isa import PORTABLE, InstructionSet, core
-from numgemm.cpu.job import BATCH, Header, write_axes
+from numgemm.cpu.job import Header, Pass
 from numgemm.cpu.rows import ElementwiseTask, RowKernel
 from numgemm.cpu.threads import launch, worker
 from numgemm.problems import OUT, Elementwise, Launch
@@ -26,8 +26,6 @@ def prepare(isa: InstructionSet, problem: Elementwise) -> Launch:
         worker=worker(),
         task=native.address(ElementwiseTask(PORTABLE)),
         epilogue=native.address(RowKernel(isa.unit, problem.formula, problem.maximum)),
-        slots=len(problem.dtypes),
-        axes=max(len(problem.shape), BATCH + 1),
         streams=traffic > 1.5 * core().level3_bytes,  # Zen 3, adding 51 MB arrays: 9 ms against 13
     )
     is_crosswise = rows > 1 and any(0 < abs(s[-2]) < abs(s[-1]) for s in problem.strides)
@@ -35,7 +33,7 @@ def prepare(isa: InstructionSet, problem: Elementwise) -> Launch:
     out = problem.strides[OUT]
     is_shared = problem.maximum and out[-1] != 0 and 0 in out
 
-    def divide(threads: int) -> Header:
+    def divide(threads: int) -> list[Pass]:
         wanted = 1 if threads == 1 else threads * _TASKS_PER_THREAD
         extents: list[int] = []
         for size in (math.prod(outer), items, rows, columns):
@@ -43,9 +41,11 @@ def prepare(isa: InstructionSet, problem: Elementwise) -> Launch:
             extents.append(ceil_div(size, pieces))
             wanted = ceil_div(wanted, pieces if extents[1:] else size)
         width = min(round_up(extents[3], 256), _STRIP_COLUMNS if is_crosswise else columns)
-        return header._replace(task_items=extents[1], task_rows=extents[2], task_columns=width)
+        divided = header._replace(
+            threads=threads, task_items=extents[1], task_rows=extents[2], task_columns=width
+        )
+        return [Pass(divided, problem.shape, problem.strides)]
 
     cycles = traffic // 24 + size * len(problem.formula) // 32
     is_serial = is_shared and 0 in out[:-3]
-    axes = write_axes(problem.shape, problem.strides)
-    return launch(f"cpu {isa.name} elementwise", divide, axes, 0 if is_serial else cycles)
+    return launch(f"cpu {isa.name} elementwise", divide, 0 if is_serial else cycles)

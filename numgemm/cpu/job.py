@@ -1,6 +1,7 @@
 """How a problem is written down for native code, and the frame through which pieces read it.
 
-A job is an array of int64: a `Header`, then one record for each axis, which holds its size and each
+A job is one or more passes, which run in turn and may leave each other memory that all threads share.
+A pass is an array of int64: a `Header`, then one record for each axis, which holds its size and each
 slot's stride. Axis 0 is the columns, axis 1 the rows, and the batch follows, innermost first.
 """
 
@@ -34,11 +35,17 @@ class Header(NamedTuple):
     leave: int = 0
     slots: int = 0
     axes: int = 0
+    next_pass: int = 0  # the bytes from here to it, or 0
     # The extent of one task.
     task_items: int = 1
     task_rows: int = WHOLE
     task_columns: int = WHOLE
+    task_depth: int = WHOLE  # the tasks that have the same stretch of K are a part
+    part_bytes: int = 0  # of shared memory, for each part
+    shared_slot: int = -1  # the array whose place a part's shared memory takes
+    shared_bytes: int = 0  # the threads' scratch follows them
     scratch_bytes: int = 0  # for each thread
+    memory_bytes: int = 0  # of both kinds, for the whole job
     streams: int = 0  # whether the arrays are too large to stay in the caches
     # The rest is for products.
     k: int = 0
@@ -47,6 +54,7 @@ class Header(NamedTuple):
     group_size: int = WHOLE
     symmetric: int = 0
     sum_bytes: int = 0
+    parts: int = 0  # whose sums are gathered
     kc: int = 0  # the most that a block of b has
     nc: int = 0
     mr: int = 0
@@ -79,16 +87,35 @@ _HEADER = struct.Struct(f"={len(Header._fields)}q")
 HEADER_BYTES = _HEADER.size
 
 
-def write_axes(shape: Shape, strides: Sequence[Strides]) -> bytes:
-    """The records of at least three axes."""
-    records = list(zip(shape, *strides, strict=True))[::-1]
-    records += [(1,) + (0,) * len(strides)] * (BATCH + 1 - len(shape))
-    words = [word for record in records for word in record]
-    return struct.pack(f"={len(words)}q", *words)
+class Pass(NamedTuple):
+    header: Header
+    shape: Shape
+    strides: Sequence[Strides]
 
 
-def write_job(header: Header, axes: bytes) -> bytes:
-    return _HEADER.pack(*header) + axes
+def write_header(header: Header) -> bytes:
+    return _HEADER.pack(*header)
+
+
+def memory_bytes(passes: Sequence[Pass]) -> int:
+    return max(header.shared_bytes + header.scratch_bytes * header.threads for header, _, _ in passes)
+
+
+def write_job(passes: Sequence[Pass], parallel_for: int = 0) -> bytes:
+    job, memory = b"", memory_bytes(passes)
+    for header, shape, strides in reversed(passes):
+        records = list(zip(shape, *strides, strict=True))[::-1]
+        records += [(1,) + (0,) * len(strides)] * (BATCH + 1 - len(shape))
+        words = [word for record in records for word in record]
+        header = header._replace(
+            parallel_for=parallel_for,
+            slots=len(strides),
+            axes=len(records),
+            next_pass=HEADER_BYTES + len(words) * WORD if job else 0,
+            memory_bytes=memory,
+        )
+        job = write_header(header) + struct.pack(f"={len(words)}q", *words) + job
+    return job
 
 
 class Words:
@@ -110,7 +137,7 @@ def stack_words(count: Value) -> Words:
 
 
 class Job:
-    """A job, from inside a piece. Reading an attribute loads that field of the header."""
+    """A pass of a job, from inside a piece. Reading an attribute loads that field of the header."""
 
     def __init__(self, address: Value) -> None:
         self.words = Words(address)
@@ -131,7 +158,7 @@ class Job:
 class Frame:
     """One thread's state, which every piece takes first."""
 
-    JOB, NUMBERS, SCRATCH, LOOKAHEAD, ADDRESSES = 0, 1, 2, 3, 8
+    JOB, NUMBERS, SCRATCH, SHARED, FIRST_K, LOOKAHEAD, ADDRESSES = 0, 1, 2, 3, 4, 5, 10
 
     def __init__(self, address: Value) -> None:
         self.address = address
@@ -143,6 +170,15 @@ class Frame:
     @property
     def scratch(self) -> Value:
         return self.words[self.SCRATCH]
+
+    @property
+    def shared(self) -> Value:
+        """The shared memory of the task's part."""
+        return self.words[self.SHARED]
+
+    @property
+    def first_k(self) -> Value:
+        return self.words[self.FIRST_K]
 
     def number(self, slot: int, dtype: DType) -> Value:
         return load(self.words[self.NUMBERS] + slot * NUMBER_BYTES, dtype)

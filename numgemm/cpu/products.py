@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
-from numgemm.cpu import native, routes, sizes, threads
+from numgemm.cpu import native, routes, tasks, threads
 from numgemm.cpu.blocking import Blocking, describe
 from numgemm.cpu.dots import Dot, choose_dot, sum_type
-from numgemm.cpu.driver import MirrorTask
-from numgemm.cpu.isa import PORTABLE, InstructionSet, core
-from numgemm.cpu.job import BATCH, Header, write_axes
+from numgemm.cpu.isa import InstructionSet, core
+from numgemm.cpu.job import Header, Pass
 from numgemm.cpu.panels import Panels
+from numgemm.cpu.passes import Passes, compile_side_tasks
 from numgemm.cpu.routes import Route
 from numgemm.cpu.rows import RowKernel
 from numgemm.cpu.sizes import Matrices
 from numgemm.cpu.tiny import TINY_SCRATCH, TinyTask
-from numgemm.dtypes import FLOATS, raw_type
+from numgemm.dtypes import FLOATS
 from numgemm.problems import OUT, A, B, Launch, Product
 
 
@@ -24,7 +23,7 @@ class Plan(NamedTuple):
     problem: Product  # transposed, if the route swaps the operands
     dot: Dot
     cycles: int
-    divide: Callable[[int], Header]
+    divide: threads.Divide
 
 
 def prepare(isa: InstructionSet, problem: Product, any_size: bool = False) -> Launch:
@@ -33,9 +32,12 @@ def prepare(isa: InstructionSet, problem: Product, any_size: bool = False) -> La
         isa, problem = layout.isa, problem.with_b_strides(layout.strides)
     route, is_swapped = choose(isa, problem)
     problem, dot, cycles, divide = plan(isa, problem, route, is_swapped, any_size)
-    axes = write_axes((*problem.batch, problem.m, problem.n), problem.strides)
-    launch = threads.launch(f"cpu {isa.name} {route.name.lower()} {dot.name}", divide, axes, cycles)
-    return _Mirrored(launch, problem) if problem.symmetric and route is Route.BLOCKED else launch
+    if any_size:
+        compile_side_tasks(isa.unit, problem)
+    name = f"cpu {isa.name} {route.name.lower()} {dot.name}"
+    return threads.launch(
+        name + " symmetric" * (problem.symmetric and route is Route.BLOCKED), divide, cycles
+    )
 
 
 def _is_dense(problem: Product, slot: int) -> tuple[bool, bool]:
@@ -85,8 +87,6 @@ def plan(isa: InstructionSet, problem: Product, route: Route, is_swapped: bool, 
     header = Header(
         worker=threads.worker(),
         epilogue=0 if is_bare else native.address(epilogue),
-        slots=len(problem.dtypes),
-        axes=max(len(problem.batch) + 2, BATCH + 1),
         k=problem.k,
         a_slot=a_slot,
         b_slot=b_slot,
@@ -96,35 +96,21 @@ def plan(isa: InstructionSet, problem: Product, route: Route, is_swapped: bool, 
     x = describe(problem, route, a_slot, b_slot)
     if route is Route.TINY:
         dot = Dot("fma" if total in FLOATS else "multiply", isa.unit, total, total, total)
-        divide = _tiny(header._replace(task=native.address(TinyTask(isa.unit, a, b, total))), x, dot)
+        divide = _tiny(header._replace(task=native.address(TinyTask(isa.unit, a, b, total))), problem, x, dot)
     else:
-        divide = Blocking(header, problem, x, route, dot, epilogue, any_size).divide
-    return Plan(problem, dot, x.items * sizes.cycles(x, dot, x.m, x.n, x.n), divide)
+        divide = Passes(Blocking(header, problem, x, route, dot, any_size), epilogue).divide
+    return Plan(problem, dot, x.items * tasks.cycles(x, dot, x.m, x.n, x.n), divide)
 
 
-def _tiny(header: Header, x: Matrices, dot: Dot) -> Callable[[int], Header]:
+def _tiny(header: Header, problem: Product, x: Matrices, dot: Dot) -> threads.Divide:
     # Prefetching pays for a large stack of matrices that are each several lines.
     b_bytes = x.k * x.n * x.itemsizes[2]
     streams = b_bytes >= 256 and x.items * b_bytes > 4 * core().level2_bytes
     header = header._replace(scratch_bytes=TINY_SCRATCH if header.epilogue else 0, streams=streams)
 
-    def divide(count: int) -> Header:
-        items, rows, _ = sizes.divide(x, dot, (4, x.n), x.n, count)
-        return header._replace(task_items=items, task_rows=rows)
+    def divide(count: int) -> list[Pass]:
+        items, rows, _ = tasks.Divider(dot, (4, x.n), x.n).extent(x, count)
+        divided = header._replace(threads=count, task_items=items, task_rows=rows)
+        return [Pass(divided, (*problem.batch, x.m, x.n), problem.strides)]
 
     return divide
-
-
-class _Mirrored:
-    """Computes the upper half of a symmetric product, and then copies it onto the lower."""
-
-    def __init__(self, upper: Launch, problem: Product) -> None:
-        self.implementation, self._upper = f"{upper.implementation} symmetric", upper
-        task = native.address(MirrorTask(PORTABLE, raw_type(problem.dtypes[OUT])))
-        header = Header(worker=threads.worker(), task=task, slots=1, axes=BATCH + 1, task_rows=32)
-        axes = write_axes((problem.m, problem.n), problem.strides[:1])
-        self._mirror = threads.launch("", lambda _: header, axes, problem.m * problem.n)
-
-    def __call__(self, arrays: tuple[Any, ...], numbers: bytes) -> None:
-        self._upper(arrays, numbers)
-        self._mirror(arrays, numbers)

@@ -1,4 +1,4 @@
-"""The native side of a launch: cuts a job into independent tasks, and has each thread take them."""
+"""The native side of a launch: cuts each pass into independent tasks, and has each thread take them."""
 
 from __future__ import annotations
 
@@ -14,55 +14,73 @@ from numgemm.cpu.vectors import LINE
 from numgemm.dtypes import INT64
 from numgemm.strides import ceil_div, round_up
 
-# What the threads of a launch share.
-_JOB, _NUMBERS, _ADDRESSES, _SCRATCH, _COUNTERS = range(5)
+# What the threads of a pass are told.
+_JOB, _NUMBERS, _ADDRESSES, _MEMORY, _COUNTERS = range(5)
 
 
-def run_job(job: Job, addresses: Words, numbers: Operand, scratch: Value) -> Value:
-    """Emits a launch, and gives whether it ran. With no `scratch`, it allocates what it needs."""
-    threads, size = job.threads, select(scratch == 0, job.scratch_bytes * job.threads, 0)
-    memory = choose(size != 0, lambda: call_external("malloc", size + LINE), lambda: constant(0))
-    has_room = (size == 0) | (memory != 0)
+def run_job(job: Job, addresses: Words, numbers: Operand, memory: Value) -> Value:
+    """Emits a launch, and gives whether it ran. With no `memory`, it allocates what it needs."""
+    size = select(memory == 0, job.memory_bytes, 0)
+    allocated = choose(size != 0, lambda: call_external("malloc", size + LINE), lambda: constant(0))
+    has_room = (size == 0) | (allocated != 0)
     with when(has_room, likely=True):
-        shared, counters = Words(stack(LINE)), stack_words(threads * (LINE // WORD))
-        for thread in loop(0, threads):
-            counters[thread * (LINE // WORD)] = 0
-        scratch = scratch | round_up(memory, LINE)
-        for index, value in enumerate(
-            (job.words.address, numbers, addresses.address, scratch, counters.address)
-        ):
-            shared[index] = value
-        # Numba's pools run a ufunc loop. This one has an element for each thread, whose address is its index.
-        start, count, step = (Words(stack(WORD)) for _ in range(3))
-        start[0], count[0], step[0] = 0, threads, 1
-        ufunc = (start.address, count.address, step.address, shared.address)
-        branch(
-            threads > 1,
-            lambda: call(job.parallel_for, job.worker, *ufunc, 0, 1, threads),
-            lambda: call(job.worker, *ufunc),
-        )
-        with when(memory != 0):
-            call_external("free", memory)
+        brief, place = Words(stack(LINE)), Variable(job.words.address)
+        brief[_NUMBERS], brief[_ADDRESSES] = numbers, addresses.address
+        brief[_MEMORY] = memory | round_up(allocated, LINE)
+        with repeat_while(lambda: place.value != 0):
+            current = Job(place.value)
+            _run_pass(current, brief)
+            place.value = select(current.next_pass != 0, place.value + current.next_pass, 0)
+        with when(allocated != 0):
+            call_external("free", allocated)
     return has_room
+
+
+def _run_pass(job: Job, brief: Words) -> None:
+    threads = job.threads
+    counters = stack_words(threads * (LINE // WORD))
+    for thread in loop(0, threads):
+        counters[thread * (LINE // WORD)] = 0
+    brief[_JOB], brief[_COUNTERS] = job.words.address, counters.address
+    # Numba's pools run a ufunc loop. This one has an element for each thread, whose address is its index.
+    start, count, step = (
+        Words(brief.address + index * WORD) for index in range(_COUNTERS + 1, _COUNTERS + 4)
+    )
+    start[0], count[0], step[0] = 0, threads, 1
+    ufunc = (start.address, count.address, step.address, brief.address)
+    branch(
+        threads > 1,
+        lambda: call(job.parallel_for, job.worker, *ufunc, 0, 1, threads),
+        lambda: call(job.worker, *ufunc),
+    )
 
 
 @dataclass(frozen=True)
 class Worker(Piece):
     """A thread takes its own run of tasks, whose data it may still hold from the last call. Then it helps."""
 
-    def emit(self, start: Value, count: Value, step: Value, shared_address: Value) -> None:
-        shared, thread = Words(shared_address), Words(start)[0]
-        job = Job(shared[_JOB])
+    def emit(self, start: Value, count: Value, step: Value, brief_address: Value) -> None:
+        brief, thread = Words(brief_address), Words(start)[0]
+        job = Job(brief[_JOB])
         words = stack_words(job.slots + Frame.ADDRESSES)
-        words[Frame.JOB], words[Frame.NUMBERS] = shared[_JOB], shared[_NUMBERS]
-        words[Frame.SCRATCH] = shared[_SCRATCH] + thread * job.scratch_bytes
+        words[Frame.JOB], words[Frame.NUMBERS] = brief[_JOB], brief[_NUMBERS]
+        words[Frame.SCRATCH] = brief[_MEMORY] + job.shared_bytes + thread * job.scratch_bytes
         frame = Frame(words.address)
 
         extents = {ROWS: job.task_rows, COLUMNS: job.task_columns, BATCH: job.task_items}
         counts = {axis: _count(job.size(axis), extent) for axis, extent in extents.items()}
-        total = Variable(counts[COLUMNS] * counts[ROWS] * counts[BATCH])
+        parts = _count(job.k, job.task_depth)
+        total = Variable(counts[COLUMNS] * counts[ROWS] * counts[BATCH] * parts)
         for axis in loop(BATCH + 1, job.axes):
             total.value *= job.size(axis)
+
+        def begin(item: Operand, part: Value) -> None:
+            for slot in loop(0, job.slots):
+                frame.addresses[slot] = Words(brief[_ADDRESSES])[slot] + job.stride(slot, BATCH) * item
+            words[Frame.FIRST_K] = part * job.task_depth
+            words[Frame.SHARED] = brief[_MEMORY] + part * job.part_bytes
+            with when(job.shared_slot >= 0):
+                frame.addresses[job.shared_slot] = frame.shared
 
         def run(task: Value) -> None:
             rest, spans = Variable(task), {}
@@ -70,25 +88,23 @@ class Worker(Piece):
                 corner = rest.value % counts[axis] * extents[axis]
                 spans[axis] = corner, minimum(job.size(axis) - corner, extents[axis])
                 rest.value //= counts[axis]
-            for slot in loop(0, job.slots):
-                frame.addresses[slot] = (
-                    Words(shared[_ADDRESSES])[slot] + job.stride(slot, BATCH) * spans[BATCH][0]
-                )
+            begin(spans[BATCH][0], select(parts > 1, rest.value, 0))  # only a lone matrix has parts
             for outer in loop(BATCH + 1, job.axes):
                 frame.advance(outer, rest.value % job.size(outer))
                 rest.value //= job.size(outer)
             call(job.task, frame.address, spans[BATCH][1], *spans[ROWS], *spans[COLUMNS])
 
         def run_whole() -> None:  # spares a small product a dozen divisions
-            for slot in loop(0, job.slots):
-                frame.addresses[slot] = Words(shared[_ADDRESSES])[slot]
+            begin(0, constant(0))
             call(job.task, frame.address, job.size(BATCH), 0, job.size(ROWS), 0, job.size(COLUMNS))
 
         def share() -> None:
             # A pool may hand one thread several elements of the loop. With a task each, nobody needs help.
-            owners = select(total.value > job.threads, job.threads, Words(count)[0])
-            for turn in loop(thread, thread + owners):
-                _each_task(shared[_COUNTERS], turn % job.threads, job.threads, total.value, run)
+            helps, private = total.value > job.threads, Words(stack(WORD))
+            for turn in loop(thread, thread + select(helps, job.threads, Words(count)[0])):
+                owner, private[0] = turn % job.threads, 0
+                counter = select(helps, brief[_COUNTERS] + owner * LINE, private.address)
+                _each_task(counter, owner, job.threads, total.value, run)
 
         with when(job.enter != 0):
             call(job.enter)
@@ -102,11 +118,11 @@ def _count(size: Value, extent: Value) -> Value:
 
 
 def _each_task(
-    counters: Value, owner: Value, threads: Value, total: Value, run: Callable[[Value], None]
+    place: Value, owner: Value, threads: Value, total: Value, run: Callable[[Value], None]
 ) -> None:
     """Run those of an owner's tasks that no other thread has taken."""
     first, last = total * owner // threads, total * (owner + 1) // threads
-    counter, task = pointer(counters + owner * LINE, llvm_type(INT64)), Variable(first)
+    counter, task = pointer(place, llvm_type(INT64)), Variable(first)
 
     def take() -> Value:
         taken = Value(builder().load_atomic(counter, "monotonic", WORD), INT64)

@@ -1,4 +1,4 @@
-"""The sizes of blocks and tasks, as pure functions of shapes, caches and threads.
+"""The sizes of blocks, as pure functions of shapes and caches.
 
 The depth of a block fixes the order of summation, so it never depends on the threads.
 """
@@ -31,8 +31,6 @@ _PAGE = 4096
 # The most that a thread keeps of sums that wait for the next block of K.
 _WAITING_SUMS_BYTES = 2**21
 
-_BYTES_PER_CYCLE = 10  # from beyond a core's own caches
-
 
 def even_blocks(size: int, most: int, unit: int) -> int:
     """The length, a multiple of `unit`, that cuts `size` into the fewest equal blocks of about `most`."""
@@ -56,6 +54,8 @@ class Matrices(NamedTuple):
     b_along_k: bool = False
     fixed_depth: int = 0  # what a packed b asks of its blocks
     epilogue_steps: int = 1
+    sum_bytes: int = 4
+    stages_b: bool = False
 
 
 class Blocks(NamedTuple):
@@ -94,42 +94,3 @@ def lookahead_lines(dot: Dot, m: int, n: int) -> int:
 
 def waiting_rows(nc: int, sum_bytes: int) -> int:
     return _WAITING_SUMS_BYTES // (nc * sum_bytes)
-
-
-def cycles(x: Matrices, dot: Dot, rows: int, columns: int, nc: int) -> int:
-    """Roughly what one core needs for a part of one matrix."""
-    out, a, b = x.itemsizes
-    # A cut between columns splits a line of the result, and one of each row of a plain b.
-    cut = (columns < x.n) * LINE * (4 * rows + x.k * (not x.b_along_k and not x.fixed_depth))
-    traffic = rows * columns * out + rows * x.k * a * ceil_div(columns, nc) + columns * x.k * b + cut
-    arithmetic = (
-        rows * columns * (x.k + x.epilogue_steps * dot.products_per_cycle // 32) // dot.products_per_cycle
-    )
-    return arithmetic + traffic // _BYTES_PER_CYCLE + 20
-
-
-class Task(NamedTuple):
-    items: int
-    rows: int
-    columns: int
-
-
-def divide(x: Matrices, dot: Dot, units: tuple[int, int], nc: int, threads: int) -> Task:
-    """The extent of a task, in whole `units` of rows and columns."""
-    if threads == 1:
-        return Task(x.items, x.m, x.n)
-    if x.items >= 4 * threads or x.items % threads == 0:
-        return Task(max(x.items // (8 * threads), 1), x.m, x.n)
-
-    def extent(down: int, across: int) -> Task:
-        return Task(1, round_up(ceil_div(x.m, down), units[0]), round_up(ceil_div(x.n, across), units[1]))
-
-    def duration(task: Task) -> int:
-        count = x.items * ceil_div(x.m, task.rows) * ceil_div(x.n, task.columns)
-        return ceil_div(count, threads) * cycles(x, dot, min(task.rows, x.m), min(task.columns, x.n), nc)
-
-    best = min((extent(threads // across, across) for across in range(1, threads + 1)), key=duration)
-    # Smaller tasks let a quick thread relieve a slow one. Take them where they cost next to nothing.
-    down, across = ceil_div(x.m, best.rows), ceil_div(x.n, best.columns)
-    finer = (extent(down * i, across * j) for i, j in ((1, 4), (4, 1), (1, 2), (2, 1)))
-    return next((task for task in finer if duration(task) < 1.015 * duration(best)), best)

@@ -36,7 +36,7 @@ class Operands:
 
     @property
     def accumulates(self) -> Value:
-        return self.start != 0
+        return self.start != self.frame.first_k
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import numgemm as ng
 from numgemm import cache
-from numgemm.cpu import isa, products, sizes
+from numgemm.cpu import isa, job, products, sizes, tasks
 from numgemm.cpu.dots import choose_dot
 from numgemm.cpu.routes import Route
 from numgemm.dtypes import FLOAT32, INT8, INT32, UINT8
@@ -53,14 +53,14 @@ def test_the_order_of_summation_for_a_packed_b_does_not_depend_on_the_rows():
     b = ng.pack(np.zeros((1500, 2000), np.float32))
     problems = [problem_for(untouched((m, 1500)), b) for m in (1, 5, 40, 1000)]
     plans = [products.plan(isa.current(), p, *products.choose(isa.current(), p), False) for p in problems]
-    assert len({(plan.dot, plan.divide(threads).kc) for plan in plans for threads in (1, 7)}) == 1
+    assert len({(plan.dot, plan.divide(threads)[0].header.kc) for plan in plans for threads in (1, 7)}) == 1
 
 
 @pytest.mark.parametrize("terms", [{}, {"bias": 1.0}])
 def test_scratch_memory_stays_small_for_a_large_product(terms):
     problem = problem_for(untouched((8192, 8192)), untouched((8192, 8192)), **terms)
     plan = products.plan(isa.current(), problem, Route.BLOCKED, False, False)
-    assert 0 < 16 * plan.divide(16).scratch_bytes < 64e6
+    assert 0 < job.memory_bytes(plan.divide(16)) < 64e6
 
 
 @given(
@@ -71,7 +71,7 @@ def test_scratch_memory_stays_small_for_a_large_product(terms):
 )
 def test_tasks_end_where_tiles_do(shape, instruction_set, types, threads):
     dot, matrices = choose_dot(instruction_set, *types), sizes.Matrices(*shape, (4, 4, 4))
-    task = sizes.divide(matrices, dot, (dot.mr, dot.nr), 256, threads)
+    task = tasks.Divider(dot, (dot.mr, dot.nr), 256).extent(matrices, threads)
     assert 1 <= task.items <= matrices.items
     assert task.rows == matrices.m or task.rows % dot.mr == 0
     assert task.columns == matrices.n or task.columns % dot.nr == 0
@@ -83,7 +83,7 @@ def test_tasks_end_where_tiles_do(shape, instruction_set, types, threads):
 )
 def test_threads_split_the_axis_that_the_shape_asks_for(shape, cuts):
     dot = choose_dot(ISAS["avx512"], FLOAT32, FLOAT32, FLOAT32)
-    task = sizes.divide(sizes.Matrices(*shape, (4, 4, 4)), dot, (dot.mr, dot.nr), 256, 16)
+    task = tasks.Divider(dot, (dot.mr, dot.nr), 256).extent(sizes.Matrices(*shape, (4, 4, 4)), 16)
     counts = [-(-size // extent) for size, extent in zip(shape, task, strict=False)]
     assert [count >= 16 for count in counts] == [bool(cut) for cut in cuts]
     assert sorted(counts)[:2] == [1, 1]
