@@ -23,7 +23,7 @@ _PHYSICAL_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if os
 
 
 @functools.cache
-def _backend() -> ModuleType:
+def backend() -> ModuleType:
     """Imported on first use, which keeps `import numgemm` quick."""
     return importlib.import_module("numgemm.cpu.backend")
 
@@ -64,16 +64,16 @@ class NumpySite(Site):
         return array
 
     def prepare(self, problem: Problem) -> Launch:
-        return _backend().prepare(problem)
+        return backend().prepare(problem)
 
     def prepare_all(self, problem: Problem) -> None:
-        _backend().prepare_all(problem)
+        backend().prepare_all(problem)
 
     def pack(self, b: Any) -> tuple[HostArray, Hashable]:
-        return _backend().pack(b)
+        return backend().pack(b)
 
     def unpack(self, data: Any, layout: Hashable, shape: Shape, dtype: DType) -> HostArray:
-        return _backend().unpack(data, layout, shape, dtype)
+        return backend().unpack(data, layout, shape, dtype)
 
 
 def check_tensor(name: str, tensor: Any) -> None:

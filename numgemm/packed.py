@@ -20,7 +20,7 @@ from numgemm.strides import Shape
 class PackedMatrix:
     """An immutable 2-D `b`, in its device's own layout. `pack` makes one."""
 
-    __slots__ = ("_data", "_group_size", "_parts", "_scale", "_signature", "_site", "_zero_point")
+    __slots__ = ("_data", "_group_size", "_label", "_parts", "_scale", "_signature", "_site", "_zero_point")
 
     def __init__(self, b: Any, *, device: Any = None) -> None:
         b = b.unpack() if isinstance(b, PackedMatrix) else b
@@ -35,6 +35,7 @@ class PackedMatrix:
         self._site = call.site
         self._data, layout = call.site.pack(call.arrays[0])
         self._signature = (described.shape, described.dtype, layout)
+        self._label = repr(self._signature)  # for the keys of repeated calls: a string remembers its hash
         self._scale = stored.hold("scale", scale, call.site)
         self._zero_point = stored.hold("zero_point", zero_point, call.site)
         # All that a product may read. Column sums join them when a zero point of `a` first needs those.

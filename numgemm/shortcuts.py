@@ -17,7 +17,7 @@ from numgemm.arrays import Array, address, overlapping_distances
 from numgemm.cache import MEMO_SIZE
 from numgemm.call import Call
 from numgemm.dtypes import DType
-from numgemm.host import note_written
+from numgemm.host import NUMPY, backend, note_written
 from numgemm.packed import PackedMatrix
 from numgemm.signature import describe
 from numgemm.site import Site
@@ -46,27 +46,29 @@ class Shortcuts:
         self._constants = list(constants)
         self._known: dict[tuple[Any, ...], _Shortcut] = {}
         self._plain: dict[tuple[Any, ...], tuple[Any, ...]] = {}
+        self._glance: Callable[..., bytes] = lambda *arrays: b""  # until there is a product to repeat
 
     def forget(self) -> None:
         self._known.clear()
         self._plain.clear()
 
     def repeat_plain(self, out: Any, a: Any, b: Any) -> Any:
-        """`repeat` for a product in NumPy with no other argument. It saves 1.2 us on Zen 3."""
-        key = _plain_key(out, a, b)
-        if key is None or (shortcut := self._plain.get(key)) is None:
+        """`repeat` for a product in NumPy with no other argument, in a third of the time."""
+        key, b = self._plain_key(out, a, b)
+        if (shortcut := self._plain.get(key)) is None:
             return None
-        launch, numbers, shape, result_type = shortcut
-        b = b if type(b) is ndarray else b._data
+        launch, numbers, shape, result_type, _ = shortcut
         if out is None:
             out = empty(shape, result_type)
-        elif not (flags := out.flags).writeable or out is a or out is b:
-            return None
-        elif not (flags.owndata and a.flags.owndata and b.flags.owndata):
-            if may_share_memory(out, a) or may_share_memory(out, b):
-                return None
         launch((out, a, b), numbers)
         return out
+
+    def _plain_key(self, out: Any, a: Any, b: Any) -> tuple[tuple[str, bytes], Any]:
+        """The key, and the array that holds `b`."""
+        label = ""
+        if type(b) is PackedMatrix and b._scale is None:
+            label, b = b._label, b._data
+        return (label, self._glance(a, b) if out is None else self._glance(out, a, b)), b
 
     def repeat(self, arguments: Sequence[Any]) -> Any:
         """The result, or None if the call must take the full path. The first argument is `out`."""
@@ -122,7 +124,7 @@ class Shortcuts:
             pairs.append((slots[0], slots[1], address(call.arrays[0]) == address(call.arrays[1])))
         others = () if out is None else set(slots) - {0}
         apart = tuple((i, overlapping_distances(arrays[i], arrays[0])) for i in others)
-        if len(self._known) >= MEMO_SIZE:
+        if max(len(self._known), len(self._plain)) >= MEMO_SIZE:
             self.forget()
         numbers = pack_numbers(call.numbers)
         self._known[tuple(key)] = _Shortcut(
@@ -130,23 +132,17 @@ class Shortcuts:
             call.site, result.shape, result.dtype, tuple(pairs), apart,
         )  # fmt: skip
         if slots in ([1, 2], [1, 1]) and not call.compared and all(x is None for x in arguments[3:]):  # a @ b
-            if plain_key := _plain_key(*arguments[:3]):
-                self._plain[plain_key] = launch, numbers, result.shape, result.dtype
+            self._learn_plain(
+                call.site, out, arguments[1], arguments[2], (launch, numbers, result.shape, result.dtype)
+            )
 
-
-def _plain_key(out: Any, a: Any, b: Any) -> tuple[Any, ...] | None:
-    key: tuple[Any, ...]
-    if type(a) is not ndarray:
-        return None
-    if type(b) is ndarray:
-        key = a.shape, a.strides, a.dtype, b.shape, b.strides, b.dtype
-    elif type(b) is PackedMatrix and b._scale is None and type(b._data) is ndarray:
-        key = a.shape, a.strides, a.dtype, b._signature
-    else:
-        return None
-    if out is None:
-        return key
-    return (key, out.shape, out.strides, out.dtype) if type(out) is ndarray else None
+    def _learn_plain(self, site: Site, out: Any, a: Any, b: Any, shortcut: tuple[Any, ...]) -> None:
+        if site is not NUMPY:
+            return
+        self._glance = backend().plain_key()
+        key, b = self._plain_key(out, a, b)
+        if key[1]:  # which has the ids of the dtypes, so they must stay alive
+            self._plain[key] = *shortcut, [x.dtype for x in (out, a, b) if x is not None]
 
 
 def _identity(array: Array) -> tuple[Any, ...]:

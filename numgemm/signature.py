@@ -59,7 +59,7 @@ _PARTS: dict[type, Callable[[Any], tuple[Any, Iterable[Any]]]] = {
     **dict.fromkeys((Accumulate, Beta), lambda op: (None, (op.scale, op.zero_point))),
     Binary: lambda op: (op.op, (op.operand,)),
     Eltwise: lambda op: (op._function, op._numbers),
-    PackedMatrix: lambda b: ((b._signature, b._group_size, b._site, len(b._parts)), b._parts),
+    PackedMatrix: lambda b: ((b._label, b._group_size, b._site, len(b._parts)), b._parts),
     Prelu: lambda op: (None, (op.slope,)),
     Quantized: lambda x: (x.group_size, (x.values, x.scale, x.zero_point)),
 }

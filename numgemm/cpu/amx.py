@@ -71,6 +71,14 @@ class TileStrip(Strip):
         for i, v in tiles:
             target().assembly(f"tilezero %tmm{2 * i + v}")
         row = Variable(0)
+
+        def claim_row() -> None:
+            """Stores fetch their lines one by one, so ask for them all while the tiles are busy."""
+            place = self.sum_at(x, minimum(row.value, x.rows - 1), j)
+            for offset in range(0, dot.nr * self.total.itemsize, LINE):
+                prefetch(place + offset + (LINE - 1), level=1, to_write=True)
+            row.value += 1
+
         for k in loop(0, x.depth, dot.depth_unit):
             for i, v in tiles:
                 if i == 0:
@@ -82,10 +90,10 @@ class TileStrip(Strip):
                     )
                 target().assembly(f"{dot.name} %tmm{_B + v}, %tmm{_A + i}, %tmm{2 * i + v}")
             lookahead.move()
-            for i in range(2):  # where this tile's sums will go
-                for offset in (0, LINE):
-                    prefetch(self.sum_at(x, minimum(row.value + i, x.rows - 1), j) + offset, level=1)
-            row.value += 2
+            claim_row()
+            claim_row()
+        with repeat_while(lambda: row.value < x.rows):
+            claim_row()
 
     def _store(self, x: Operands, j: Value, tiles: list[tuple[int, int]], buffer: Value) -> None:
         dot, width = self.dot, tiles[-1][1] + 1
@@ -97,8 +105,8 @@ class TileStrip(Strip):
 
         def whole_rows() -> None:
             for i in loop(0, x.rows):
-                sums = [load(buffer + (i * 2 + v) * LINE, dot.lane, dot.lanes) for v in range(width)]
-                self.store_whole(x, [(self.sum_at(x, i, j + v * dot.lanes), s) for v, s in enumerate(sums)])
+                sums = load(buffer + i * 2 * LINE, dot.lane, width * dot.lanes)
+                self.store_whole(x, [(self.sum_at(x, i, j), sums)])
 
         def by_way_of_buffer() -> None:
             to(buffer, 2 * LINE)

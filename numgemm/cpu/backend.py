@@ -6,12 +6,13 @@ import itertools
 from collections.abc import Iterator
 
 from numgemm.arrays import HostArray
-from numgemm.cpu import elementwise, isa, panels, products
+from numgemm.cpu import elementwise, glance, isa, panels, products
 from numgemm.cpu.panels import Panels
-from numgemm.problems import A, B, Elementwise, Launch, Problem, Product
+from numgemm.dtypes import HALVES
+from numgemm.problems import OUT, A, B, Elementwise, Launch, Problem, Product
 from numgemm.strides import Strides
 
-unpack = panels.unpack
+unpack, plain_key = panels.unpack, glance.glance
 
 
 def prepare(problem: Problem) -> Launch:
@@ -28,6 +29,7 @@ def prepare_all(problem: Problem) -> None:
     if isinstance(problem, Elementwise):
         prepare(problem)
         return
+    plain_key()
     for example in _examples(problem):
         products.prepare(isa.current(), example, any_size=True)
 
@@ -52,3 +54,6 @@ def _examples(problem: Product) -> Iterator[Product]:
             strides[A], strides[B] = (2**20, a.itemsize)[::a_order], (2**20, b.itemsize)[::b_order]
             sizes = problem._replace(batch=(), m=m, n=n, k=k, strides=tuple(strides))
             yield sizes._replace(b_layout=layout, symmetric=may_be_symmetric and m == n and not layout)
+            if problem.dtypes[OUT] in HALVES:  # whose kernels may round for themselves
+                strides[OUT] = (2**20, 2)
+                yield sizes._replace(b_layout=layout, strides=tuple(strides))

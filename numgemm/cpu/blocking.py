@@ -12,7 +12,7 @@ from numgemm.cpu import native, sizes
 from numgemm.cpu.amx import TileState, TileStrip
 from numgemm.cpu.dots import TILE_ROWS, Dot, sum_type
 from numgemm.cpu.driver import ProductTask
-from numgemm.cpu.inner import INNER_COLUMNS, InnerStrip
+from numgemm.cpu.inner import InnerStrip
 from numgemm.cpu.isa import PORTABLE, core
 from numgemm.cpu.job import Header
 from numgemm.cpu.outer import UNROLL, OuterStrip
@@ -21,9 +21,9 @@ from numgemm.cpu.routes import Route
 from numgemm.cpu.sizes import Matrices
 from numgemm.cpu.sources import Source
 from numgemm.cpu.staging import Decode, Stage
-from numgemm.cpu.strips import Strip
+from numgemm.cpu.strips import STREAMS, Strip
 from numgemm.cpu.vectors import LINE
-from numgemm.dtypes import FLOATS
+from numgemm.dtypes import FLOAT32, FLOATS, HALVES
 from numgemm.formula import Formula
 from numgemm.problems import OUT, Product
 from numgemm.strides import round_up
@@ -50,6 +50,7 @@ def describe(problem: Product, route: Route, a_slot: int, b_slot: int) -> Matric
         fixed_depth=layout.slab if layout else 0,
         epilogue_steps=len(problem.epilogue),
         sum_bytes=sum_type(problem.accumulator).itemsize,
+        decodes_b=bool(problem.b_decode),
     )  # fmt: skip
 
 
@@ -70,13 +71,14 @@ class Blocking:
         self.blocks = sizes.choose_blocks(route, dot, self.matrices, core())
         packed = cast(Panels, problem.b_layout).source if problem.b_layout else None
         self.source = (packed or Source(problem.dtypes[header.b_slot]))._replace(flips=dot.flips)
-        self.column_unit = INNER_COLUMNS if route is Route.INNER else max(dot.nr, self.source.panel)
+        self.column_unit = STREAMS if route is Route.INNER else max(dot.nr, self.source.panel)
         mr = self.blocks.mr
         self.lookahead_lines = sizes.lookahead_lines(dot, problem.m, problem.n)
         self.header = header._replace(
             task=native.address(ProductTask(PORTABLE)),
             symmetric=problem.symmetric and route is Route.BLOCKED,
             kc=self.blocks.kc,
+            spreads_k=self.blocks.spreads_k,
             mr=mr,
             nr=dot.nr,
             row_unit=TILE_ROWS if dot.uses_tiles else 1,
@@ -85,6 +87,10 @@ class Blocking:
             lookahead_bytes=self.lookahead_lines * LINE if problem.m > mr or dot.uses_tiles else 0,
             b_is_packed=bool(packed),
         )
+        self.total = sum_type(problem.accumulator)
+        if self._rounds_in_kernel():
+            self.total = problem.dtypes[OUT]
+            self._set(epilogue=0, sum_bytes=self.total.itemsize)
         self._add_b()
         self._add_a()
         if dot.uses_tiles:
@@ -94,12 +100,21 @@ class Blocking:
     def _set(self, **fields: int) -> None:
         self.header = self.header._replace(**fields)
 
+    def _rounds_in_kernel(self) -> bool:
+        """Whether the epilogue would do nothing but round sums that are complete after one block."""
+        problem, out = self.problem, self.problem.dtypes[OUT]
+        return (
+            self.route is Route.BLOCKED
+            and problem.k <= self.blocks.kc
+            and [step.op for step in problem.epilogue] == ["input", "store"]
+            and (problem.accumulator == FLOAT32 and out in HALVES)
+            and problem.strides[OUT][-1] == out.itemsize
+        )
+
     def _strips(self, kind: type[Strip], *details: Any) -> int:
         """The address of a table in which the heights that this product needs are compiled."""
         m, mr, unit = self.problem.m, self.blocks.mr, self.header.row_unit
-        tallest = kind(
-            self.dot.unit, self.dot, sum_type(self.problem.accumulator), max(mr, self.dot.mr), *details
-        )
+        tallest = kind(self.dot.unit, self.dot, self.total, max(mr, self.dot.mr), *details)
         table = _table(tallest)
         for height in range(1, mr + 1) if self.any_size else (min(m, mr), (m - 1) % mr + 1):
             if not table[index := (height - 1) // unit]:
@@ -142,15 +157,15 @@ class Blocking:
         dtype, stride = problem.dtypes[self.header.a_slot], problem.strides[self.header.a_slot][-1]
         # Wide integers wrap alike whatever their sign.
         is_ready = dtype == dot.a or (dtype.itemsize == dot.a.itemsize >= 4 and not {dtype, dot.a} & FLOATS)
-        # AMX reads whole tiles of rows, and fastest from the start of a line.
-        in_place = is_ready and stride == dtype.itemsize and not problem.a_decode and not dot.uses_tiles
+        in_place = is_ready and stride == dtype.itemsize and not problem.a_decode
+        in_place &= not self.blocks.spreads_k
         depth = round_up(self.blocks.kc, max(dot.lanes * dot.group, self.header.depth_unit))
         self._set(
             a_in_place=in_place,
             a_rows=self.blocks.mr if along_k else _TRANSPOSED_ROWS,
             a_pitch=odd_lines(depth * dot.a.itemsize),
         )
-        if self.any_size or not in_place or problem.k % self.header.depth_unit:
+        if self.any_size or not in_place or dot.uses_tiles or problem.k % self.header.depth_unit:
             self._set(
                 stage_a=native.address(Stage(dot.unit, dot, Source(dtype), False, along_k)),
                 decode_a=self._decoder(problem.a_decode, is_b=False),

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from numgemm.codegen.control import branch, loop, when
+from numgemm.codegen.control import branch, choose, loop, when
 from numgemm.codegen.values import Operand, Value, as_value, maximum, minimum, select
 from numgemm.cpu.job import BATCH, COLUMNS, ROWS, WHOLE, Frame, Words
 from numgemm.cpu.native import Piece, call
@@ -51,7 +51,12 @@ class _Block:
         job = self.job
         self.padded_depth = round_up(self.depth, job.depth_unit)
         self.is_last = k + self.depth == depths[1]
-        self.b_strides = job.stride(job.b_slot, ROWS), job.stride(job.b_slot, COLUMNS)
+        # The order along K is free. With blocks as the finest axis, each row of b follows on from the last.
+        is_spread = (job.spreads_k != 0) & (self.depth == job.kc)
+        spacing = choose(is_spread, lambda: (depths[1] - depths[0]) // job.kc, lambda: as_value(1))
+        self.first_row = choose(is_spread, lambda: depths[0] + (k - depths[0]) // job.kc, lambda: k)
+        self.a_strides = job.stride(job.a_slot, ROWS), job.stride(job.a_slot, COLUMNS) * spacing
+        self.b_strides = job.stride(job.b_slot, ROWS) * spacing, job.stride(job.b_slot, COLUMNS)
         # These columns are read in place, and the rest are staged.
         is_direct = (job.direct_strips != 0) & (self.depth % job.b_depth_unit == 0)
         self.direct = select(is_direct, width - width % job.b_column_unit, 0)
@@ -61,14 +66,18 @@ class _Block:
         frame, job, (top, bottom) = self.frame, self.job, self.rows
         with when(self.direct < self.width):
             staged = (self.j + self.direct, self.width - self.direct)
-            source = frame.element(job.b_slot, self.k, staged[0]), *self.b_strides[::-1]
+            source = frame.element(job.b_slot, self.first_row, staged[0]), *self.b_strides[::-1]
             self._stage(job.stage_b, job.decode_b, source, staged, frame.scratch, job.staged_column_bytes)
-        a_strides = job.stride(job.a_slot, ROWS), job.stride(job.a_slot, COLUMNS)
-        in_place = (job.a_in_place != 0) & (self.depth == self.padded_depth)
-        buffer, pitch = frame.scratch + job.a_offset, select(in_place, a_strides[0], job.a_pitch)
+        a_strides = self.a_strides
+        is_ready, buffer = (
+            (job.a_in_place != 0) & (self.depth == self.padded_depth),
+            frame.scratch + job.a_offset,
+        )
         turn = maximum(bottom - job.lookahead_rows, top)
         for first, count in blocks(top, bottom, job.a_rows):
-            a = frame.element(job.a_slot, first, self.k)
+            a = frame.element(job.a_slot, first, self.first_row)
+            in_place = is_ready & (count & (job.row_unit - 1) == 0)  # AMX reads whole tiles of rows
+            pitch = select(in_place, a_strides[0], job.a_pitch)
             with when(~in_place):
                 self._stage(job.stage_a, job.decode_a, (a, *a_strides), (first, count), buffer, pitch)
             with when(first <= turn):
@@ -120,7 +129,7 @@ class _Block:
 
         run(
             job.direct_strips,
-            (frame.element(job.b_slot, self.k, self.j), *self.b_strides),
+            (frame.element(job.b_slot, self.first_row, self.j), *self.b_strides),
             as_value(0),
             self.direct,
         )

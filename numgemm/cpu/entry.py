@@ -1,4 +1,4 @@
-"""The way from Python into native code: a built-in function whose body is a piece."""
+"""The way from Python into native code: built-in functions whose bodies are pieces."""
 
 from __future__ import annotations
 
@@ -49,13 +49,19 @@ class PythonEntry(Piece):
         return choose(ran, succeed, lambda: call_external("PyErr_NoMemory"))
 
 
-# A PyMethodDef: the name, the function, its flags (METH_FASTCALL) and its docstring.
-_NAME = ctypes.create_string_buffer(b"run")
-_method = (ctypes.c_size_t * 4)(ctypes.addressof(_NAME), 0, 0x80, 0)
+_kept: list[object] = []  # what the functions hold the addresses of
 
 
 @functools.cache
-def entry() -> Callable[[bytes, HostArray | None, tuple[Any, ...], bytes], None]:
-    _method[1] = native.address(PythonEntry(PORTABLE))
+def builtin(piece: Piece, bound: object) -> Callable[..., Any]:
+    """The function, whose piece gets `bound`, its arguments and their count."""
+    # A PyMethodDef: the name, the function, its flags (METH_FASTCALL) and its docstring.
+    name = ctypes.create_string_buffer(type(piece).__name__.encode())
+    method = (ctypes.c_size_t * 4)(ctypes.addressof(name), native.address(piece), 0x80, 0)
+    _kept.append((name, method))
     signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
-    return signature(("PyCFunction_NewEx", ctypes.pythonapi))(_method, None, None)
+    return signature(("PyCFunction_NewEx", ctypes.pythonapi))(method, bound, None)
+
+
+def entry() -> Callable[[bytes, HostArray | None, tuple[Any, ...], bytes], None]:
+    return builtin(PythonEntry(PORTABLE), None)

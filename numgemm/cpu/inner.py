@@ -6,19 +6,18 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from numgemm.codegen.control import Variable, load, loop
+from numgemm.codegen.control import Variable, load, loop, when
 from numgemm.codegen.values import Value, constant, minimum, select
 from numgemm.cpu.isa import VectorUnit
 from numgemm.cpu.sources import Source
-from numgemm.cpu.strips import Operands, Strip
+from numgemm.cpu.strips import STREAM_AHEAD, STREAMS, Operands, Strip
 from numgemm.cpu.vectors import from_raw, prefetch, read, totals
 from numgemm.dtypes import raw_type
-
-INNER_COLUMNS = 4
+from numgemm.strides import ceil_div
 
 
 def inner_rows(unit: VectorUnit) -> int:
-    return unit.registers * 3 // 4 // INNER_COLUMNS
+    return unit.registers * 3 // 4 // STREAMS
 
 
 @dataclass(frozen=True)
@@ -31,15 +30,16 @@ class InnerStrip(Strip):
         dot, dtype = self.dot, self.source.dtype
         span, starts = dot.lanes * dot.group, self.corrections(x)
         whole = select(x.b_k_stride == dtype.itemsize, x.depth // span * span, 0)
-        ahead = x.b_column_stride * INNER_COLUMNS
-        for j in loop(0, x.columns, INNER_COLUMNS):
+        spacing = ceil_div(x.columns, STREAMS)
+        for first in loop(0, spacing):
+            js = [first + spacing * stream for stream in range(STREAMS)]
             # Past the edge, the last column stands in.
-            columns = [x.b + minimum(j + c, x.columns - 1) * x.b_column_stride for c in range(INNER_COLUMNS)]
+            columns = [x.b + minimum(j, x.columns - 1) * x.b_column_stride for j in js]
             sums = [[Variable(constant(0, dot.lane, dot.lanes)) for _ in columns] for _ in starts]
             for k in loop(0, whole, span):
                 places = [column + k * dtype.itemsize for column in columns]
                 for place in places:
-                    prefetch(place + ahead, level=2)
+                    prefetch(place + STREAM_AHEAD, level=1)
                 self._add(x, k, sums, places, lambda place: load(place, raw_type(dtype), span))
             for k in loop(whole, x.depth, span):
                 places = [column + k * x.b_k_stride for column in columns]
@@ -47,9 +47,14 @@ class InnerStrip(Strip):
                     read, stride=x.b_k_stride, dtype=dtype, lanes=span, count=x.depth - k
                 )
                 self._add(x, k, sums, places, rest)
-            for i, (row, start) in enumerate(zip(sums, starts, strict=True)):
-                results = totals([total.value for total in row]) + start
-                self.store_ragged(x, self.sum_at(x, i, j), results, x.columns - j)
+            results = [
+                totals([s.value for s in row]) + start for row, start in zip(sums, starts, strict=True)
+            ]
+            for stream, j in enumerate(js):
+                with when(j < x.columns, likely=True):
+                    self.store_whole(
+                        x, [(self.sum_at(x, i, j), s.lane(stream)) for i, s in enumerate(results)]
+                    )
 
     def _add(
         self,

@@ -48,6 +48,7 @@ class Header(NamedTuple):
     memory_bytes: int = 0  # of both kinds, for the whole job
     streams: int = 0  # whether the arrays are too large to stay in the caches
     # The rest is for products.
+    fetches_stack: int = 0  # whether a stack of tiny matrices is asked for ahead
     k: int = 0
     a_slot: int = A
     b_slot: int = B
@@ -57,6 +58,7 @@ class Header(NamedTuple):
     parts: int = 0  # whose sums are gathered
     kc: int = 0  # the most that a block of b has
     nc: int = 0
+    spreads_k: int = 0  # whether a block takes rows of b that are evenly spread over its part
     mr: int = 0
     nr: int = 0
     row_unit: int = 1  # the tables of strips have an entry for each multiple of this

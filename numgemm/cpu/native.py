@@ -54,12 +54,11 @@ class CpuTarget(Target):
         self.converts_float16 = "f16c" in self.unit.features or "neon" in self.unit.features
 
     def round_to_bfloat16(self, x: Value) -> Value | None:
-        if "avx512bf16" not in self._extensions or x.lanes != 32:
+        if "avx512bf16" not in self._extensions or x.lanes not in (16, 32):
             return None
-        halves = (shuffle(x, range(start, start + 16)).ir for start in (16, 0))
-        return Value(
-            self.call("llvm.x86.avx512bf16.cvtne2ps2bf16.512", llvm_type(BFLOAT16, 32), *halves), BFLOAT16
-        )
+        halves = (shuffle(x, range(start, start + 16)).ir for start in (x.lanes - 16, 0))
+        rounded = self.call("llvm.x86.avx512bf16.cvtne2ps2bf16.512", llvm_type(BFLOAT16, 32), *halves)
+        return shuffle(Value(rounded, BFLOAT16), range(x.lanes))
 
     def assembly(self, text: str, *arguments: Value) -> None:
         """Inline assembly that reads integer registers, as $0 and so on, and may touch any memory."""

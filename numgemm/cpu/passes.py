@@ -50,18 +50,26 @@ class Passes:
         return [*passes, self._mirror(threads)] if header.symmetric else passes
 
     def _division(self, threads: int) -> Division:
-        blocking, (mr, kc, widest) = self.blocking, self.blocking.blocks
+        blocking, (mr, _, widest, _) = self.blocking, self.blocking.blocks
         x, unit = blocking.matrices, blocking.column_unit
         if blocking.any_size:
             return Division(Extent(x.items, x.m, x.n), x.k, False)
-        stages_b = blocking.route is Route.BLOCKED and bool(self.header.stage_b)
         # Half the tasks of a symmetric product are empty, and the rest are uneven.
         shares = threads * (4 if self.header.symmetric and threads > 1 else 1)
         divider = Divider(blocking.dot, (mr, max(unit, 16)), max(widest, unit))
-        return divider.divide(x._replace(stages_b=stages_b and not self.header.symmetric), kc, shares)
+        return divider.divide(x._replace(staging=self._staging_cycles()), blocking.blocks, shares)
+
+    def _staging_cycles(self) -> int:
+        header, source = self.header, self.blocking.source
+        if self.blocking.route is not Route.BLOCKED or not header.stage_b or header.symmetric:
+            return 0
+        if not header.b_is_packed and source.dtype.itemsize not in self.problem.strides[header.b_slot][-2:]:
+            return 48  # one element at a time
+        steps = 1 + self.blocking.matrices.b_along_k + 2 * bool(header.decode_b)
+        return steps * self.blocking.dot.b.itemsize
 
     def _main(self, header: Header, extent: Extent, shared_strides: Strides = ()) -> Pass:
-        blocking, (mr, kc, widest) = self.blocking, self.blocking.blocks
+        blocking, (mr, kc, widest, _) = self.blocking, self.blocking.blocks
         # Lines of the result that many blocks of K update would bounce between neighbouring threads.
         is_contested = extent.columns < self.problem.n and extent.columns * header.sum_bytes <= _PAGE
         waits = header.k > 4 * kc and (is_contested or blocking.route is Route.STREAM)
@@ -75,15 +83,14 @@ class Passes:
         a_offset = round_up(nc * header.staged_column_bytes, LINE)
         sums_offset = a_offset + (header.a_rows * header.a_pitch if header.stage_a else 0)
         sums_pitch = odd_lines(nc * header.sum_bytes)
-        # A processor's own prefetcher follows rows of b that are at least half a page long.
-        row_bytes = nc * blocking.source.dtype.itemsize
-        is_followed = core().is_amd and row_bytes >= _PAGE // 2
         header = header._replace(
             task_items=extent.items,
             task_rows=rows,
             task_columns=extent.columns,
             nc=nc,
-            rows_ahead=0 if is_followed else kc if row_bytes >= 1024 else 2 * kc,
+            # Tiles load fastest from the start of a line, which repays a copy that is read a few times.
+            a_in_place=header.a_in_place and not (blocking.dot.uses_tiles and nc > 2 * header.nr),
+            rows_ahead=sizes.rows_ahead(blocking.matrices, blocking.blocks, nc, core()),
             a_offset=a_offset,
             sums_offset=sums_offset,
             sums_pitch=sums_pitch,

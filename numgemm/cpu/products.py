@@ -15,6 +15,7 @@ from numgemm.cpu.routes import Route
 from numgemm.cpu.rows import RowKernel
 from numgemm.cpu.sizes import Matrices
 from numgemm.cpu.tiny import TINY_SCRATCH, TinyTask
+from numgemm.cpu.vectors import LINE
 from numgemm.dtypes import FLOATS
 from numgemm.problems import OUT, A, B, Launch, Product
 
@@ -105,8 +106,15 @@ def plan(isa: InstructionSet, problem: Product, route: Route, is_swapped: bool, 
 def _tiny(header: Header, problem: Product, x: Matrices, dot: Dot) -> threads.Divide:
     # Prefetching pays for a large stack of matrices that are each several lines.
     b_bytes = x.k * x.n * x.itemsizes[2]
-    streams = b_bytes >= 256 and x.items * b_bytes > 4 * core().level2_bytes
-    header = header._replace(scratch_bytes=TINY_SCRATCH if header.epilogue else 0, streams=streams)
+    traffic = x.items * (b_bytes + x.m * (x.k * x.itemsizes[1] + x.n * x.itemsizes[0]))
+    is_out_dense = problem.strides[OUT][-3:] == tuple(x.itemsizes[0] * size for size in (x.m * x.n, x.n, 1))
+    fills_lines = is_out_dense and x.m % 4 == 0 and x.n * x.itemsizes[0] % LINE == 0
+    header = header._replace(
+        scratch_bytes=TINY_SCRATCH if header.epilogue else 0,
+        fetches_stack=b_bytes >= 256 and x.items * b_bytes > 4 * core().level2_bytes,
+        # Zen 3, 10,000 of 16 x 16: 1.6 ms against 2.0.
+        streams=fills_lines and not header.epilogue and traffic > 0.75 * core().level3_bytes,
+    )
 
     def divide(count: int) -> list[Pass]:
         items, rows, _ = tasks.Divider(dot, (4, x.n), x.n).extent(x, count)

@@ -129,6 +129,8 @@ class RowKernel(Piece):
                     elif sum_type is None:
                         _store_or_stream(out, trip, result(i, j, trip), streams)
                     else:
+                        for offset in range(0, lanes * out.dtype.itemsize, LINE):  # stores fetch lines slowly
+                            prefetch(out.vector(trip) + 2 * out.pitch + offset, level=1, to_write=True)
                         store(out.vector(trip), result(i, j, trip))
                 with when(
                     ~(out.is_direct | out.is_broadcast) if self.maximum else ~out.is_direct, likely=False

@@ -8,7 +8,7 @@ from numgemm.codegen.control import Variable, load, loop, store, when
 from numgemm.codegen.values import Value, maximum, minimum, select
 from numgemm.cpu.job import COLUMNS, ROWS, Frame
 from numgemm.cpu.native import Piece, call
-from numgemm.cpu.vectors import LINE, blocks
+from numgemm.cpu.vectors import LINE, blocks, prefetch
 from numgemm.dtypes import DType
 from numgemm.problems import OUT
 from numgemm.strides import round_up
@@ -72,5 +72,10 @@ class MirrorTask(Piece):
         for top, height in blocks(row, row + rows, MIRROR_TILE):
             for left in loop(0, top + height, MIRROR_TILE):
                 for i in loop(top, top + height):
+                    for offset in range(0, MIRROR_TILE * self.raw.itemsize, LINE):  # a row of the next tile
+                        prefetch(
+                            corner + (left + MIRROR_TILE + i - top) * down + top * across + offset, level=1
+                        )
+                        prefetch(corner + i * down + (left + MIRROR_TILE) * across + offset, level=1)
                     for j in loop(left, minimum(left + MIRROR_TILE, i)):
                         store(corner + i * down + j * across, load(corner + j * down + i * across, self.raw))

@@ -55,13 +55,20 @@ class Matrices(NamedTuple):
     fixed_depth: int = 0  # what a packed b asks of its blocks
     epilogue_steps: int = 1
     sum_bytes: int = 4
-    stages_b: bool = False
+    decodes_b: bool = False
+    staging: int = 0  # the cycles that staging takes for 16 elements of b, beyond fetching them
+
+    @property
+    def is_b_near(self) -> bool:
+        """Whether it is so small that the caches are likely to hold it."""
+        return self.items * self.k * self.n * self.itemsizes[2] <= 3 * 2**19
 
 
 class Blocks(NamedTuple):
     mr: int
     kc: int
     nc: int  # the most that it may be
+    spreads_k: bool = False
 
 
 def choose_blocks(route: Route, dot: Dot, x: Matrices, core: Core) -> Blocks:
@@ -70,7 +77,7 @@ def choose_blocks(route: Route, dot: Dot, x: Matrices, core: Core) -> Blocks:
         mr, kc = inner_rows(dot.unit), even_blocks(x.k, 2**14 // dot.a.itemsize, span)
         return Blocks(mr, kc, 4096 if x.m <= mr else core.level2_bytes // 4 // (kc * x.itemsizes[2]))
     if route is Route.STREAM:
-        return Blocks(dot.mr, x.fixed_depth or _STREAMED_ROWS * (1 if core.is_amd else dot.group), 4096)
+        return _streamed_blocks(dot, x, core)
     depth = greatest_depth(dot)
     if x.m <= _FEW_ROWS and not x.b_along_k and x.n * x.itemsizes[2] >= _PAGE:
         depth = dot.group * (128 if dot.uses_tiles else 64)
@@ -84,11 +91,31 @@ def choose_blocks(route: Route, dot: Dot, x: Matrices, core: Core) -> Blocks:
     return Blocks(dot.mr, kc, min(block_bytes // (kc * dot.b.itemsize), 4096))
 
 
+def _streamed_blocks(dot: Dot, x: Matrices, core: Core) -> Blocks:
+    if x.fixed_depth or x.n <= 64:  # which is one run anyway
+        return Blocks(dot.mr, x.fixed_depth or 64, 4096)
+    if x.is_b_near:  # Zen 3, 1 x 256 x 256: 9 us in blocks of 16 rows, and 11 in blocks of 8
+        return Blocks(dot.mr, _STREAMED_ROWS * max(2, dot.group), 4096)
+    if not core.is_amd:
+        return Blocks(dot.mr, _STREAMED_ROWS * dot.group, 4096)
+    # Zen 3, 64 of 1 x 2017 x 256: 11 ms spread, and 21 not. Emerald Rapids: 14 ms, and 11.
+    return Blocks(dot.mr, _STREAMED_ROWS, 4096, spreads_k=x.n <= 4096 and not x.decodes_b)
+
+
+def rows_ahead(x: Matrices, blocks: Blocks, nc: int, core: Core) -> int:
+    """How far down a plain b a kernel asks for lines, or 0 where it need not ask."""
+    row_bytes = nc * x.itemsizes[2]
+    # AMD's own prefetcher follows rows that are at least half a page long.
+    if x.is_b_near or blocks.spreads_k or (core.is_amd and row_bytes >= _PAGE // 2):
+        return 0
+    return blocks.kc if row_bytes >= 1024 else 2 * blocks.kc
+
+
 def lookahead_lines(dot: Dot, m: int, n: int) -> int:
     """The lines that one move of the lookahead asks for: enough to keep pace with the kernel."""
     if dot.uses_tiles:
         reuse = min(ceil_div(m, dot.mr), ceil_div(n, dot.nr))  # a step reads 32 lines of each operand
-        return 32 if reuse == 1 else 16 if reuse < 8 else 4
+        return 32 if reuse == 1 else 8 if reuse < 8 else 2
     return max(2, dot.nr * dot.lane.itemsize // LINE)
 
 

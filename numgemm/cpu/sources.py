@@ -10,14 +10,31 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
+from llvmlite import ir
+
 from numgemm.codegen.control import load
 from numgemm.codegen.convert import cast
 from numgemm.codegen.evaluate import evaluate
-from numgemm.codegen.values import Value
+from numgemm.codegen.values import Value, constant, llvm_type
 from numgemm.cpu.dots import Dot
 from numgemm.cpu.job import COLUMNS, Frame
+from numgemm.cpu.native import target
 from numgemm.cpu.vectors import from_raw, interleave, part, read
-from numgemm.dtypes import BFLOAT16, BOOL, FLOAT32, INT32, SIGNED, UINT32, DType, bits, integer, raw_type
+from numgemm.dtypes import (
+    BFLOAT16,
+    BOOL,
+    FLOAT32,
+    INT8,
+    INT16,
+    INT32,
+    NIBBLES,
+    SIGNED,
+    UINT32,
+    DType,
+    bits,
+    integer,
+    raw_type,
+)
 from numgemm.formula import Formula, loaded_slots, number_slots
 
 # Gives vector v of word w in one step along K.
@@ -89,10 +106,21 @@ def interleaving(dot: Dot, source: Source, row: Callable[[int, int, int], Value]
 
 
 def _extract(stored: Value, dtype: DType, index: int) -> Value:
-    """One element of each stored word, widened to 32 bits."""
+    """One element of each stored word, widened to 32 bits. It may be a float already."""
     width, word = bits(dtype), cast(stored, INT32)
     if dtype == BFLOAT16:
         return (word & 0xFFFF0000 if index else word << 16).view(FLOAT32)
+    if dtype in NIBBLES and stored.lanes == 16:  # one lookup masks, extends and converts
+        values = [value - 16 * (value > 7 and dtype in SIGNED) for value in range(16)]
+        table = ir.Constant(llvm_type(FLOAT32, 16), [float(value) for value in values])
+        indices = (word.view(UINT32) >> (4 * index)).ir
+        return Value(target().call("llvm.x86.avx512.permvar.sf.512", table.type, table, indices), FLOAT32)
+    if dtype == INT8 and stored.dtype == INT16 and stored.lanes == 8:  # an instruction less than shifts
+        pairs = cast(stored.view(INT8), INT16)
+        if index:
+            return pairs.view(INT32) >> 16
+        first = constant(1, INT32, 8).view(INT16).ir
+        return word.like(target().call("llvm.x86.avx2.pmadd.wd", word.ir.type, pairs.ir, first))
     if dtype in SIGNED:
         return (word << (32 - width * (index + 1))) >> (32 - width)
     element = ((word.view(UINT32) >> (width * index)) & ((1 << width) - 1)).view(INT32)

@@ -12,8 +12,12 @@ from numgemm.cpu.dots import Dot
 from numgemm.cpu.job import Frame
 from numgemm.cpu.native import Piece
 from numgemm.cpu.vectors import LINE, prefetch, read, totals, write
-from numgemm.dtypes import DType
+from numgemm.dtypes import HALVES, DType
 from numgemm.strides import ceil_div
+
+# A core draws most from memory when it reads a few long runs side by side, and asks only a little ahead.
+# Zen 3: 18 GB/s from four runs of 512 KiB, 13 from one, and 8 from runs of 1 KiB.
+STREAMS, STREAM_AHEAD = 4, 512
 
 
 @dataclass(frozen=True)
@@ -42,7 +46,7 @@ class Operands:
 @dataclass(frozen=True)
 class Strip(Piece):
     dot: Dot
-    total: DType  # the type of the sums in memory
+    total: DType  # the type of the sums in memory. If it is a 16-bit float, K is a single block
     rows: int
 
     @property
@@ -95,12 +99,17 @@ class Strip(Piece):
                 sums = cast(sums, self.total)
                 store(place, load(place, self.total, sums.lanes) + sums if accumulates else sums)
 
-        branch(x.accumulates, lambda: emit(True), lambda: emit(False))
+        if self.total in HALVES:
+            emit(False)
+        else:
+            branch(x.accumulates, lambda: emit(True), lambda: emit(False))
 
     def store_ragged(self, x: Operands, place: Value, sums: Value, count: Value) -> None:
         result, size = Variable(cast(sums, self.total)), self.total.itemsize
-        with when(x.accumulates):
-            result.value = read(place, size, self.total, sums.lanes, count).view(self.total) + result.value
+        if self.total not in HALVES:
+            with when(x.accumulates):
+                earlier = read(place, size, self.total, sums.lanes, count).view(self.total)
+                result.value = earlier + result.value
         write(place, size, result.value, count)
 
     def store_buffered(self, x: Operands, buffer: Value, column: Value, count: Value) -> None:

@@ -6,19 +6,23 @@ the batch is innermost, so the shape is looked at once for many matrices.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
-from numgemm.codegen.control import Variable, load, loop, repeat_while, store, when
+from numgemm.codegen.control import Variable, branch, load, loop, repeat_while, store, when
 from numgemm.codegen.convert import cast
+from numgemm.codegen.target import builder
 from numgemm.codegen.values import Value, constant, maximum, minimum, multiply_add, select
 from numgemm.cpu.job import BATCH, COLUMNS, ROWS, Frame
 from numgemm.cpu.native import Piece, call
-from numgemm.cpu.vectors import LINE, blocks, prefetch
+from numgemm.cpu.vectors import LINE, blocks, prefetch, stream
 from numgemm.dtypes import DType
 from numgemm.problems import OUT, A, B
 
 _TILE_ROWS = 4
 _AHEAD = 4096  # bytes
+_STREAMED_BYTES = 16  # the alignment of NumPy's arrays
 
 # A chunk of `a` and its sums stay in the first-level cache from one width of vector to the next.
 _CHUNK_BYTES = 2**13
@@ -51,12 +55,14 @@ class TinyTask(Piece):
             for first, height in blocks(row, row + rows, rows_at_once):
                 self._chunk(frame, count, first, height, column, columns)
             frame.advance(BATCH, count)
+        with when(frame.job.streams != 0):
+            builder().fence("seq_cst")  # streamed stores keep no order of their own
 
     def _chunk(
         self, frame: Frame, items: Value, row: Value, rows: Value, column: Value, columns: Value
     ) -> None:
         job, depth, size = frame.job, frame.job.k, self.total.itemsize
-        streams = job.streams != 0
+        fetches = job.fetches_stack != 0
         corners = {
             A: frame.element(A, row, 0),
             B: frame.element(B, 0, column),
@@ -72,15 +78,19 @@ class TinyTask(Piece):
         for width in [2 * lanes >> shift for shift in range(lanes.bit_length() + 1)]:
             fits = lambda: (columns - j.value >= width) & (is_dense | (width == 1))  # noqa: B023, E731
             with repeat_while(fits):
+                # Only a result that one vector's width fills in order may bypass the caches.
+                streams = (job.streams != 0) & (columns == width) & (corners[OUT] % _STREAMED_BYTES == 0)
                 whole = rows // _TILE_ROWS * _TILE_ROWS
                 for first, last, height in ((0, whole, _TILE_ROWS), (whole, rows, 1)):
                     with when(last > first):
                         for item in loop(0, items):
-                            with when(streams):
-                                for operand in operands:
+                            with when(fetches):
+                                for operand in operands[:2]:
                                     operand.fetch_ahead(item)
+                            with when(fetches & ~streams):
+                                operands[2].fetch_ahead(item)
                             for i in loop(first, last, height):
-                                self._tile(*operands, item, i, j.value, depth, height, width)
+                                self._tile(*operands, item, i, j.value, depth, height, width, streams)
                 j.value += width
         with when(job.epilogue != 0):
             for item in frame.items(items):
@@ -107,6 +117,7 @@ class TinyTask(Piece):
         depth: Value,
         height: int,
         width: int,
+        streams: Value,
     ) -> None:
         lanes = width if width > 1 else 0
         sums = [Variable(constant(0, self.total, lanes)) for _ in range(height)]
@@ -115,5 +126,13 @@ class TinyTask(Piece):
             for i, total in enumerate(sums):
                 left = cast(load(a.at(item, row + i, k), self.a), self.total)
                 total.value = multiply_add(left, right, total.value)
-        for i, total in enumerate(sums):
-            store(out.at(item, row + i, column), total.value)
+        results = [(out.at(item, row + i, column), total.value) for i, total in enumerate(sums)]
+
+        def write(how: Callable[[Value, Value], None]) -> None:
+            for place, result in results:
+                how(place, result)
+
+        if height > 1 and width * self.total.itemsize >= LINE:
+            branch(streams, lambda: write(partial(stream, align=_STREAMED_BYTES)), lambda: write(store))
+        else:
+            write(store)
