@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from numgemm.codegen.control import Variable, branch, load, loop, repeat_while, store
-from numgemm.codegen.values import Operand, Value, as_value, constant, minimum
+from numgemm.codegen.values import Operand, Value, as_value, constant, minimum, select
 from numgemm.cpu.dots import TILE_ROWS
 from numgemm.cpu.native import Piece, stack, target
 from numgemm.cpu.strips import Lookahead, Operands, Strip
@@ -70,11 +70,13 @@ class TileStrip(Strip):
         dot = self.dot
         for i, v in tiles:
             target().assembly(f"tilezero %tmm{2 * i + v}")
+        is_last = j + dot.nr >= x.columns
+        following = select(is_last, self.sum_at(x, x.rows, j * 0), self.sum_at(x, 0, j + dot.nr))
         row = Variable(0)
 
         def claim_row() -> None:
-            """Stores fetch their lines one by one, so ask for them all while the tiles are busy."""
-            place = self.sum_at(x, minimum(row.value, x.rows - 1), j)
+            """Stores fetch their lines one by one, so ask for the next tile's while this one is busy."""
+            place = following + minimum(row.value, x.rows - 1) * x.sums_pitch
             for offset in range(0, dot.nr * self.total.itemsize, LINE):
                 prefetch(place + offset + (LINE - 1), level=1, to_write=True)
             row.value += 1

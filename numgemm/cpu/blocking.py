@@ -85,6 +85,7 @@ class Blocking:
             prefetch_depth=dot.depth_unit if dot.uses_tiles else UNROLL * dot.group,
             lookahead_rows=16 * mr,
             lookahead_bytes=self.lookahead_lines * LINE if problem.m > mr or dot.uses_tiles else 0,
+            stream_ahead=sizes.stream_ahead(core()),
             b_is_packed=bool(packed),
         )
         self.total = sum_type(problem.accumulator)

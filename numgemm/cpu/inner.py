@@ -10,7 +10,7 @@ from numgemm.codegen.control import Variable, load, loop, when
 from numgemm.codegen.values import Value, constant, minimum, select
 from numgemm.cpu.isa import VectorUnit
 from numgemm.cpu.sources import Source
-from numgemm.cpu.strips import STREAM_AHEAD, STREAMS, Operands, Strip
+from numgemm.cpu.strips import STREAMS, Operands, Strip
 from numgemm.cpu.vectors import from_raw, prefetch, read, totals
 from numgemm.dtypes import raw_type
 from numgemm.strides import ceil_div
@@ -30,7 +30,7 @@ class InnerStrip(Strip):
         dot, dtype = self.dot, self.source.dtype
         span, starts = dot.lanes * dot.group, self.corrections(x)
         whole = select(x.b_k_stride == dtype.itemsize, x.depth // span * span, 0)
-        spacing = ceil_div(x.columns, STREAMS)
+        spacing, ahead = ceil_div(x.columns, STREAMS), x.frame.job.stream_ahead
         for first in loop(0, spacing):
             js = [first + spacing * stream for stream in range(STREAMS)]
             # Past the edge, the last column stands in.
@@ -39,7 +39,7 @@ class InnerStrip(Strip):
             for k in loop(0, whole, span):
                 places = [column + k * dtype.itemsize for column in columns]
                 for place in places:
-                    prefetch(place + STREAM_AHEAD, level=1)
+                    prefetch(place + ahead, level=1)
                 self._add(x, k, sums, places, lambda place: load(place, raw_type(dtype), span))
             for k in loop(whole, x.depth, span):
                 places = [column + k * x.b_k_stride for column in columns]

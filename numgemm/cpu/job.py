@@ -67,6 +67,7 @@ class Header(NamedTuple):
     lookahead_rows: int = 0  # the last rows of a task, during which the next block of b is fetched
     lookahead_bytes: int = 0  # the most that one move covers
     rows_ahead: int = 0  # how far down a plain b that is read in place is fetched
+    stream_ahead: int = 0  # how many bytes along each long run of b
     a_in_place: int = 0
     a_rows: int = 0  # staged at once
     a_pitch: int = 0

@@ -12,7 +12,7 @@ from numgemm.codegen.values import Operand, Value, select
 from numgemm.cpu.native import stack
 from numgemm.cpu.sources import Source, decoder
 from numgemm.cpu.staging import each_group
-from numgemm.cpu.strips import STREAM_AHEAD, STREAMS, Lookahead, Operands, Strip
+from numgemm.cpu.strips import STREAMS, Lookahead, Operands, Strip
 from numgemm.cpu.vectors import LINE, prefetch
 from numgemm.dtypes import bits
 from numgemm.formula import Formula
@@ -22,6 +22,8 @@ UNROLL = 4  # words of K in one trip of the loop
 
 # Two multiply-adds start in a cycle and each takes four, so a tile needs this many independent sums.
 _BUSY_SUMS = 8
+
+_PANEL_AHEAD = 512  # bytes
 
 Decoder = Callable[[Value], Value]
 
@@ -86,7 +88,7 @@ class OuterStrip(Strip):
         sums = [[Variable(start.splat(dot.lanes)) for _ in range(vectors)] for start in starts]
         corners = [x.b + j * x.b_column_stride for j in panels]
         k_stride, step = source.k_stride(x.b_k_stride), source.step(dot)
-        width, rows_ahead = across * dot.lanes, x.frame.job.rows_ahead
+        width, rows_ahead, stream_ahead = across * dot.lanes, x.frame.job.rows_ahead, x.frame.job.stream_ahead
 
         def add(k: Value, decoders: Sequence[Decoder] = ()) -> None:
             runs = [source.words(dot, at + k * k_stride, k_stride, x.b_column_stride) for at in corners]
@@ -114,11 +116,11 @@ class OuterStrip(Strip):
                 return
             ahead: Operand
             if len(panels) > 1:
-                ahead, level = STREAM_AHEAD, 1
+                ahead, level = stream_ahead, 1
             elif self._is_staged and self.rows == dot.mr:
                 if dot.unit.bytes == 32:  # Zen 3 measured no gain from it
                     return
-                ahead, level = STREAM_AHEAD, 1
+                ahead, level = _PANEL_AHEAD, 1
             else:  # the next tile's panels
                 ahead, level = width * x.b_column_stride, 2
             stored = min(width, source.panel)

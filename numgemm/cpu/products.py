@@ -104,16 +104,15 @@ def plan(isa: InstructionSet, problem: Product, route: Route, is_swapped: bool, 
 
 
 def _tiny(header: Header, problem: Product, x: Matrices, dot: Dot) -> threads.Divide:
-    # Prefetching pays for a large stack of matrices that are each several lines.
-    b_bytes = x.k * x.n * x.itemsizes[2]
-    traffic = x.items * (b_bytes + x.m * (x.k * x.itemsizes[1] + x.n * x.itemsizes[0]))
-    is_out_dense = problem.strides[OUT][-3:] == tuple(x.itemsizes[0] * size for size in (x.m * x.n, x.n, 1))
-    fills_lines = is_out_dense and x.m % 4 == 0 and x.n * x.itemsizes[0] % LINE == 0
+    out, a, b = x.itemsizes
+    is_large = x.items * (x.m * x.n * out + x.m * x.k * a + x.k * x.n * b) > 0.75 * core().level3_bytes
+    is_out_dense = problem.strides[OUT][-3:] == (x.m * x.n * out, x.n * out, out)
+    fills_lines = is_out_dense and x.m % 4 == 0 and x.n * out % LINE == 0
+    # 10,000 of 16 x 16 on Zen 3: prefetching saves a tenth, and streaming a fifth. Intel's cores lose by both.
     header = header._replace(
         scratch_bytes=TINY_SCRATCH if header.epilogue else 0,
-        fetches_stack=b_bytes >= 256 and x.items * b_bytes > 4 * core().level2_bytes,
-        # Zen 3, 10,000 of 16 x 16: 1.6 ms against 2.0.
-        streams=fills_lines and not header.epilogue and traffic > 0.75 * core().level3_bytes,
+        fetches_stack=core().is_amd and is_large and x.k * x.n * b >= 256,
+        streams=core().is_amd and is_large and fills_lines and not header.epilogue,
     )
 
     def divide(count: int) -> list[Pass]:

@@ -86,6 +86,8 @@ def choose_blocks(route: Route, dot: Dot, x: Matrices, core: Core) -> Blocks:
     kc = x.fixed_depth or even_blocks(x.k, depth, span)
     # With few strips, the next block is on its way for most of the time.
     block_bytes = core.level2_bytes // (4 if x.m <= 24 * dot.mr else 2)
+    if dot.uses_tiles and x.m > dot.mr:  # these cores have twice the cache that is counted on
+        block_bytes *= 2
     if core.is_amd and dot.name == "fma" and dot.unit.bytes == 32 and x.m >= _MANY_ROWS:
         block_bytes = 2**20
     return Blocks(dot.mr, kc, min(block_bytes // (kc * dot.b.itemsize), 4096))
@@ -109,6 +111,11 @@ def rows_ahead(x: Matrices, blocks: Blocks, nc: int, core: Core) -> int:
     if x.is_b_near or blocks.spreads_k or (core.is_amd and row_bytes >= _PAGE // 2):
         return 0
     return blocks.kc if row_bytes >= 1024 else 2 * blocks.kc
+
+
+def stream_ahead(core: Core) -> int:
+    """AMD's own prefetcher does most of the work, and asking from afar disturbs it."""
+    return 256 if core.is_amd else 2048
 
 
 def lookahead_lines(dot: Dot, m: int, n: int) -> int:

@@ -15,9 +15,9 @@ from numgemm.cpu.vectors import LINE, prefetch, read, totals, write
 from numgemm.dtypes import HALVES, DType
 from numgemm.strides import ceil_div
 
-# A core draws most from memory when it reads a few long runs side by side, and asks only a little ahead.
+# A core draws most from memory when it reads a few long runs side by side.
 # Zen 3: 18 GB/s from four runs of 512 KiB, 13 from one, and 8 from runs of 1 KiB.
-STREAMS, STREAM_AHEAD = 4, 512
+STREAMS = 4
 
 
 @dataclass(frozen=True)
