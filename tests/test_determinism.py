@@ -40,14 +40,14 @@ def test_the_same_bits_at_every_thread_count(cpu):
 
 @pytest.mark.parametrize("kind", tiers(["float32", "uint4"], exhaustive=["float64", "bfloat16", "float16"]))
 def test_with_a_packed_b_a_row_does_not_depend_on_the_others(cpu, kind):
-    for n, k in [(3, 5), (2, 1100), (131, 67), (83, 2311)]:
+    for n, k, group_size in [(3, 5, 32), (2, 1100, 64), (131, 67, 32), (83, 2311, 32), (83, 2311, 96)]:
         a, b = random((150, k), "float32" if kind == "uint4" else kind), random((k, n), kind)
-        groups = (-(-k // 32), n)
-        packed = backends.realize(
-            Packed(Quantized(b, scales(groups), random(groups, "uint8", 15), 32) if kind == "uint4" else b)
-        )
+        groups = (-(-k // group_size), n)
+        b = Quantized(b, scales(groups), random(groups, "uint8", 15), group_size) if kind == "uint4" else b
+        packed = backends.realize(Packed(b))
         whole = ng.matmul(a, packed)
         for rows in (7, slice(1), slice(3, 5), slice(1, 8), slice(20, 53), slice(None, None, -2)):
             assert_same_bits(ng.matmul(a[rows], packed), whole[rows])
         assert_same_bits(ng.matmul(place(a, "F"), packed), whole)
+        assert_same_bits(ng.matmul(a, packed, out=place(whole * 0, "F")), whole)
         assert_same_bits(ng.matmul(place(a.reshape(50, 3, k), "padded"), packed).reshape(150, n), whole)

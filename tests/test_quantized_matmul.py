@@ -135,7 +135,7 @@ def test_weights_with_a_scale_for_each_column(backend, a_type, b_type):
 @pytest.mark.parametrize(
     ("a_type", "b_type"), tiers([("float32", "uint4")], [("float32", "int4")], WEIGHT_ONLY)
 )
-@pytest.mark.parametrize("group_size", [1, 7, 32, 128, 1000])
+@pytest.mark.parametrize("group_size", [1, 7, 32, 70, 128, 1000])
 def test_weights_in_groups(backend, a_type, b_type, group_size):
     for m, n, k in [*SHAPES, (2, 33, 1100), (20, 33, 1100)]:
         a, b = factors(m, n, k, a_type, b_type)
@@ -156,3 +156,16 @@ def test_weights_in_groups(backend, a_type, b_type, group_size):
 def test_groups_with_one_zero_point(backend):
     a, b = factors(3, 40, 100, "float32", "uint4")
     check_matmul(backend, a, Packed(Quantized(b, scales((4, 40)), 8, 32)), bias=random(40))
+    check_matmul(backend, a, Packed(Quantized(b, scales((2, 40)), 8, 64)), bias=random(40))
+
+
+@pytest.mark.parametrize("b_type", ["int4", "uint4"])
+@pytest.mark.parametrize("group_size", [32, 64])
+def test_a_one_hot_row_picks_out_the_dequantised_weights_exactly(backend, b_type, group_size):
+    b, groups = random((128, 70), b_type), (128 // group_size, 70)
+    scale, zero_point = scales(groups), random(groups, "uint8", 15) * (b_type == "uint4")
+    weights = Packed(Quantized(b, scale, zero_point if b_type == "uint4" else None, group_size))
+    expected = (b.astype(np.float32) - zero_point.repeat(group_size, 0)) * scale.repeat(group_size, 0)
+    for rows in (slice(None), *(slice(k, k + 1) for k in range(64, 72))):
+        result = backend.call(ng.matmul, np.eye(128, dtype=np.float32)[rows], weights)
+        np.testing.assert_array_equal(result, expected[rows])

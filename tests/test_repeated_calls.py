@@ -88,3 +88,23 @@ def test_checks_of_values_and_flags_are_repeated():
     out.flags.writeable = False
     with pytest.raises(ValueError, match="read-only"):
         ng.binary("add", x, x, out=out)
+
+
+def test_a_plain_product_looks_at_all_of_each_array():
+    (a, b), out = factors(6, 6, 6), random((6, 6))
+    for _ in range(2):
+        ng.matmul(a, b, out=out)
+    with refused(TypeError, "masked", out=out):
+        ng.matmul(a, np.ma.array(b), out=out)
+    for other in (a.view(np.int32) >> 24, a.astype(">f4"), a.T, a[None][0, ::-1]):
+        oracle.matmul(other.astype(other.dtype.name), b).check(ng.matmul(other, b))
+    out.flags.writeable = False
+    with refused(ValueError, "read-only"):
+        ng.matmul(a, b, out=out)
+
+
+def test_a_plain_product_sees_an_overlap_behind_a_reversed_view(backend):
+    memory, b = random((400, 70)), random((70, 70))
+    for first in (200, 200, 1, 99, 100):
+        check_matmul(backend, memory[:100][::-1], b, out=memory[first : first + 100])
+        check_matmul(backend, memory[first : first + 100], b, out=memory[:100][::-1])

@@ -27,6 +27,10 @@ def _store_tile(register: int, address: Value, pitch: Operand) -> None:
     target().assembly(f"tilestored %tmm{register}, ($0,$1)", address, as_value(pitch))
 
 
+def _top(x: Operands, tile: int) -> Value:
+    return (x.rows - TILE_ROWS) * tile
+
+
 @dataclass(frozen=True)
 class TileState(Piece):
     """Shapes all eight registers as 16 rows of 64 bytes, or frees them, for cheap context switches."""
@@ -51,7 +55,7 @@ class TileState(Piece):
 
 @dataclass(frozen=True)
 class TileStrip(Strip):
-    """`rows` is 16 or 32, and `a` holds that many even when fewer are wanted."""
+    """`rows` is 16 or 32, and `a` holds at least 16. With under 32, the second tile overlaps the first."""
 
     lookahead_lines: int
 
@@ -87,9 +91,7 @@ class TileStrip(Strip):
                     b = x.b + j * x.b_column_stride + k * (dot.nr * dot.b.itemsize) + v * LINE
                     _load_tile(_B + v, b, 2 * LINE, is_reused=False)
                 if v == 0:
-                    _load_tile(
-                        _A + i, x.a + x.a_pitch * (i * TILE_ROWS) + k * dot.a.itemsize, x.a_pitch, True
-                    )
+                    _load_tile(_A + i, x.a + x.a_pitch * _top(x, i) + k * dot.a.itemsize, x.a_pitch, True)
                 target().assembly(f"{dot.name} %tmm{_B + v}, %tmm{_A + i}, %tmm{2 * i + v}")
             lookahead.move()
             claim_row()
@@ -103,7 +105,7 @@ class TileStrip(Strip):
 
         def to(corner: Value, pitch: Operand) -> None:
             for i, v in tiles:
-                _store_tile(2 * i + v, corner + pitch * (i * TILE_ROWS) + v * LINE, pitch)
+                _store_tile(2 * i + v, corner + _top(x, i) * pitch + v * LINE, pitch)
 
         def whole_rows() -> None:
             for i in loop(0, x.rows):
@@ -117,5 +119,5 @@ class TileStrip(Strip):
         if self.total != dot.lane:
             by_way_of_buffer()
             return
-        is_direct = ~x.accumulates & (x.rows == self.rows) & (count == width * TILE_ROWS)
+        is_direct = ~x.accumulates & (x.rows >= TILE_ROWS) & (count == width * TILE_ROWS)
         branch(is_direct, lambda: to(self.sum_at(x, 0, j), x.sums_pitch), by_way_of_buffer)

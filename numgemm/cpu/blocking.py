@@ -19,7 +19,7 @@ from numgemm.cpu.outer import UNROLL, OuterStrip
 from numgemm.cpu.panels import Panels
 from numgemm.cpu.routes import Route
 from numgemm.cpu.sizes import Matrices
-from numgemm.cpu.sources import Source
+from numgemm.cpu.sources import Source, split_scale
 from numgemm.cpu.staging import Decode, Stage
 from numgemm.cpu.strips import STREAMS, Strip
 from numgemm.cpu.vectors import LINE
@@ -130,15 +130,16 @@ class Blocking:
         if self.route is Route.INNER:
             self._set(direct_strips=self._strips(InnerStrip, source), depth_unit=dot.lanes * dot.group)
             return
+        decode, scale = split_scale(problem.b_decode, problem.group_size)
         staged: tuple[Any, ...] = (
-            (TileStrip, lines) if dot.uses_tiles else (OuterStrip, lines, Source.staged(dot))
+            (TileStrip, lines) if dot.uses_tiles else (OuterStrip, lines, Source.staged(dot), (), scale)
         )
         self._set(depth_unit=dot.depth_unit)
-        if source == Source.staged(dot) and not problem.b_decode:
+        if source == Source.staged(dot) and not decode:
             self._set(direct_strips=self._strips(*staged))
             return
         if self.route is Route.STREAM:
-            self._set(direct_strips=self._strips(OuterStrip, 0, source, problem.b_decode))
+            self._set(direct_strips=self._strips(OuterStrip, 0, source, decode, scale))
             if source.panel:
                 self._set(depth_unit=source.step(dot))
                 return
@@ -149,7 +150,7 @@ class Blocking:
         self._set(
             staged_strips=self._strips(*staged),
             stage_b=native.address(Stage(dot.unit, dot, source, True, self.matrices.b_along_k)),
-            decode_b=self._decoder(problem.b_decode, is_b=True),
+            decode_b=self._decoder(decode, is_b=True),
             staged_column_bytes=depth * dot.b.itemsize,
         )
 
@@ -159,7 +160,7 @@ class Blocking:
         # Wide integers wrap alike whatever their sign.
         is_ready = dtype == dot.a or (dtype.itemsize == dot.a.itemsize >= 4 and not {dtype, dot.a} & FLOATS)
         in_place = is_ready and stride == dtype.itemsize and not problem.a_decode
-        in_place &= not self.blocks.spreads_k
+        in_place &= along_k and not self.blocks.spreads_k
         depth = round_up(self.blocks.kc, max(dot.lanes * dot.group, self.header.depth_unit))
         self._set(
             a_in_place=in_place,

@@ -76,7 +76,7 @@ class _Block:
         turn = maximum(bottom - job.lookahead_rows, top)
         for first, count in blocks(top, bottom, job.a_rows):
             a = frame.element(job.a_slot, first, self.first_row)
-            in_place = is_ready & (count & (job.row_unit - 1) == 0)  # AMX reads whole tiles of rows
+            in_place = is_ready & (count >= job.row_unit)  # AMX reads whole tiles of rows
             pitch = select(in_place, a_strides[0], job.a_pitch)
             with when(~in_place):
                 self._stage(job.stage_a, job.decode_a, (a, *a_strides), (first, count), buffer, pitch)

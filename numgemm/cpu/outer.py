@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from numgemm.codegen.control import Variable, branch, load, loop, repeat_while, store, when
-from numgemm.codegen.values import Operand, Value, select
+from numgemm.codegen.values import Operand, Value, as_value, constant, select
 from numgemm.cpu.native import stack
-from numgemm.cpu.sources import Source, decoder
+from numgemm.cpu.sources import Decoder, Source, Words, decoder
 from numgemm.cpu.staging import each_group
 from numgemm.cpu.strips import STREAMS, Lookahead, Operands, Strip
 from numgemm.cpu.vectors import LINE, prefetch
@@ -25,7 +25,7 @@ _BUSY_SUMS = 8
 
 _PANEL_AHEAD = 512  # bytes
 
-Decoder = Callable[[Value], Value]
+Sums = list[list[Variable]]
 
 
 @dataclass(frozen=True)
@@ -34,10 +34,11 @@ class OuterStrip(Strip):
 
     lookahead_lines: int
     source: Source
-    decode: Formula = ()
+    decode: Formula = ()  # maps each element of b
+    scale: Formula = ()  # multiplies the sums of each group
 
     @property
-    def _is_staged(self) -> bool:
+    def is_staged(self) -> bool:
         return self.source == Source.staged(self.dot) and not self.decode
 
     def multiply(self, x: Operands) -> None:
@@ -47,7 +48,7 @@ class OuterStrip(Strip):
 
         def tile(panels: list[Value], vectors: int, may_be_ragged: bool = False) -> None:
             js = [j + v * dot.lanes for j in panels for v in range(vectors)]
-            sums = self._tile(x, panels, vectors, starts, lookahead)
+            sums = _Tile(self, x, panels, vectors, lookahead).compute(starts)
             places = [(i, v, total) for i, row in enumerate(sums) for v, total in enumerate(row)]
 
             def whole() -> None:
@@ -69,93 +70,135 @@ class OuterStrip(Strip):
             for panels in sorted({ceil_div(_BUSY_SUMS, self.rows * vectors), 1}, reverse=True):
                 while_left(panels * dot.nr, panels * vectors)
             return
-        room = dot.unit.registers // (4 if self.decode else 2)
+        room = dot.unit.registers // (4 if self.source.has_nibbles or self.decode else 2)
         if (streams := min(ceil_div(room, self.rows * vectors), STREAMS)) > 1 and self.rows < 4:
             spacing = x.columns // (streams * dot.nr) * dot.nr
             for j in loop(0, spacing, dot.nr):
                 tile([j + spacing * stream for stream in range(streams)], vectors)
-        for width in range(vectors, 0, -1) if self._is_staged else [vectors]:
-            while_left((width - 1) * dot.lanes + 1 if self._is_staged else 1, width, may_be_ragged=True)
+        for width in range(vectors, 0, -1) if self.is_staged else [vectors]:
+            while_left((width - 1) * dot.lanes + 1 if self.is_staged else 1, width, may_be_ragged=True)
         with when(edge.value < x.columns):
             self.store_buffered(x, buffer, edge.value, x.columns - edge.value)
         lookahead.save()
 
-    def _tile(
-        self, x: Operands, panels: list[Value], across: int, starts: Sequence[Value], lookahead: Lookahead
-    ) -> list[list[Value]]:
-        """The sums of `across` vectors from each of the columns in `panels`."""
-        dot, source, vectors = self.dot, self.source, len(panels) * across
-        sums = [[Variable(start.splat(dot.lanes)) for _ in range(vectors)] for start in starts]
-        corners = [x.b + j * x.b_column_stride for j in panels]
-        k_stride, step = source.k_stride(x.b_k_stride), source.step(dot)
-        width, rows_ahead, stream_ahead = across * dot.lanes, x.frame.job.rows_ahead, x.frame.job.stream_ahead
 
-        def add(k: Value, decoders: Sequence[Decoder] = ()) -> None:
-            runs = [source.words(dot, at + k * k_stride, k_stride, x.b_column_stride) for at in corners]
+class _Tile:
+    """The sums of `across` vectors from each of the columns in `panels`."""
 
-            def words(word: int, v: int) -> Value:
-                stored = runs[v // across](word, v % across)
-                return decoders[v](stored) if decoders else stored
+    def __init__(
+        self, strip: OuterStrip, x: Operands, panels: list[Value], across: int, lookahead: Lookahead
+    ) -> None:
+        self.strip, self.x, self.panels, self.across, self.lookahead = strip, x, panels, across, lookahead
+        self.dot, self.source = strip.dot, strip.source
+        self.corners = [x.b + j * x.b_column_stride for j in panels]
+        self.width = across * self.dot.lanes
+        self.columns = [j + c for j in panels for c in range(0, self.width, self.dot.lanes)]
+        self.k_stride, self.step = self.source.k_stride(x.b_k_stride), self.source.step(self.dot)
+        self.rows_ahead, self.stream_ahead = x.frame.job.rows_ahead, x.frame.job.stream_ahead
+        self.is_hot = strip.is_staged and self.width >= self.dot.nr
 
-            for word in range(step // dot.group):
-                a_place = x.a + (k + word * dot.group) * dot.a.itemsize
-                a = functools.cache(lambda i, at=a_place: load(at + x.a_pitch * i, dot.lane).splat(dot.lanes))
-                b = functools.cache(functools.partial(words, word))
-                pairs = [(i, v) for i in range(self.rows) for v in range(vectors)]
-                # Hold the shorter side in registers, and let the longer one pass through.
-                for i, v in pairs if self.rows >= vectors else sorted(pairs, key=lambda pair: pair[1]):
-                    sums[i][v].value = dot.add_products(sums[i][v].value, a(i), b(v))
+    def compute(self, starts: Sequence[Value]) -> list[list[Value]]:
+        strip, x, lanes = self.strip, self.x, self.dot.lanes
+        totals = self._variables(starts)
 
-        def fetch_ahead(k: Value, depth: int) -> None:
-            """For the lines that `depth` elements of K from `k` cover, a little further on."""
-            if not source.panel:
-                lines = itertools.product(range(depth), range(0, width * source.dtype.itemsize, LINE))
-                with when(rows_ahead != 0):
-                    for row, offset in lines:
-                        prefetch(corners[0] + (k + row + rows_ahead) * k_stride + offset, level=2)
-                return
-            ahead: Operand
-            if len(panels) > 1:
-                ahead, level = stream_ahead, 1
-            elif self._is_staged and self.rows == dot.mr:
-                if dot.unit.bytes == 32:  # Zen 3 measured no gain from it
-                    return
-                ahead, level = _PANEL_AHEAD, 1
-            else:  # the next tile's panels
-                ahead, level = width * x.b_column_stride, 2
-            stored = min(width, source.panel)
-            span = stored * bits(source.dtype) // 8
-            for corner, column in itertools.product(corners, range(0, width, stored)):
-                for offset in range(0, depth * span, LINE):
-                    prefetch(corner + column * x.b_column_stride + ahead + k * span + offset, level)
+        def add_group(group: Value, first: Value, last: Value) -> None:
+            def read(formula: Formula, j: Value) -> Decoder:
+                return decoder(x.frame, formula, group, x.column + j, lanes, x.columns - j)
 
-        def run(first: Operand, last: Value, decoders: Sequence[Decoder] = ()) -> None:
-            for k in loop(first, last, step):
-                if not self._is_staged:
-                    fetch_ahead(k, step)
-                add(k, decoders)
+            decoders = [read(strip.decode, j) for j in self.columns if strip.decode]
+            sums = self._variables(starts) if strip.scale else totals
+            self._run(sums, first, last, decoders)
+            for v, j in enumerate(self.columns if strip.scale else ()):
+                scale = read(strip.scale, j)
+                for i in range(strip.rows):
+                    totals[i][v].value += scale(sums[i][v].value)
 
-        def run_group(group: Value, first: Value, last: Value) -> None:
-            js = [j + c for j in panels for c in range(0, width, dot.lanes)]
-            spans = [(x.column + j, dot.lanes, x.columns - j) for j in js]
-            run(first, last, [decoder(x.frame, self.decode, group, *span) for span in spans])
-
-        if self.decode:
-            each_group(x.frame, x.start, x.depth, run_group)
-        elif self._is_staged and width >= dot.nr:
-            for j in panels:  # the next tile's sums
-                is_last = j + width >= x.columns
-                following = select(is_last, self.sum_at(x, self.rows, j * 0), self.sum_at(x, 0, j + width))
-                for i in range(self.rows):
-                    for offset in range(0, width * self.total.itemsize, LINE):
-                        prefetch(following + x.sums_pitch * i + offset, level=1)
-            unrolled = x.depth // (UNROLL * step) * (UNROLL * step)
-            for k in loop(0, unrolled, UNROLL * step):
-                lookahead.move()
-                for word in range(UNROLL):
-                    fetch_ahead(k + word * step, step)
-                    add(k + word * step)
-            run(unrolled, x.depth)
+        if self.is_hot:
+            self._fetch_next_sums()
+        if strip.decode or strip.scale:
+            each_group(x.frame, x.start, x.depth, add_group)
         else:
-            run(0, x.depth)
-        return [[total.value for total in row] for row in sums]
+            self._run(totals, as_value(0), x.depth, ())
+        return [[total.value for total in row] for row in totals]
+
+    def _variables(self, starts: Sequence[Value]) -> Sums:
+        return [[Variable(start.splat(self.dot.lanes)) for _ in self.columns] for start in starts]
+
+    def _run(self, sums: Sums, first: Value, last: Value, decoders: Sequence[Decoder]) -> None:
+        if self.is_hot:
+            trip = UNROLL * self.step
+            start, first = first, first + (last - first) // trip * trip
+            for k in loop(start, first, trip):
+                self.lookahead.move()
+                for offset in range(0, trip, self.step):
+                    self._fetch_ahead(k + offset)
+                    self._add(sums, k + offset, decoders)
+        for k in loop(first, last, self.step):
+            if not self.strip.is_staged:
+                self._fetch_ahead(k)
+            self._add(sums, k, decoders)
+
+    def _add(self, sums: Sums, k: Value, decoders: Sequence[Decoder]) -> None:
+        x, dot, rows, vectors = self.x, self.dot, len(sums), len(self.columns)
+        words = self._words(k, decoders)
+        for word in range(self.step // dot.group):
+            a_place = x.a + (k + word * dot.group) * dot.a.itemsize
+            a = functools.cache(lambda i, at=a_place: load(at + x.a_pitch * i, dot.lane).splat(dot.lanes))
+            b = functools.cache(functools.partial(words, word))
+            pairs = list(itertools.product(range(rows), range(vectors)))
+            # Hold the shorter side in registers, and let the longer one pass through.
+            for i, v in pairs if rows >= vectors else sorted(pairs, key=lambda pair: pair[1]):
+                sums[i][v].value = dot.add_products(sums[i][v].value, a(i), b(v))
+
+    def _words(self, k: Value, decoders: Sequence[Decoder]) -> Words:
+        source, dot, column_stride = self.source, self.dot, self.x.b_column_stride
+        corners = [corner + k * self.k_stride for corner in self.corners]
+        # A nibble's excess and its zero point come off together, and as exactly.
+        merges = source.has_nibbles and decoders and self.strip.decode[-1].op == "sub"
+        if merges:
+            runs = [source.raised_words(dot, corner, column_stride) for corner in corners]
+        else:
+            runs = [source.words(dot, corner, self.k_stride, column_stride) for corner in corners]
+
+        def vector(word: int, v: int) -> Value:
+            stored = runs[v // self.across](word, v % self.across)
+            if merges:
+                return stored + decoders[v](constant(-source.excess(word), dot.lane, dot.lanes))
+            return decoders[v](stored) if decoders else stored
+
+        return vector
+
+    def _fetch_next_sums(self) -> None:
+        strip, x = self.strip, self.x
+        for j in self.panels:
+            is_last = j + self.width >= x.columns
+            following = select(
+                is_last, strip.sum_at(x, strip.rows, j * 0), strip.sum_at(x, 0, j + self.width)
+            )
+            for i in range(strip.rows):
+                for offset in range(0, self.width * strip.total.itemsize, LINE):
+                    prefetch(following + x.sums_pitch * i + offset, level=1)
+
+    def _fetch_ahead(self, k: Value) -> None:
+        """For the lines that the step from `k` covers, a little further on."""
+        source, column_stride = self.source, self.x.b_column_stride
+        if not source.panel:
+            lines = itertools.product(range(self.step), range(0, self.width * source.dtype.itemsize, LINE))
+            with when(self.rows_ahead != 0):
+                for row, offset in lines:
+                    prefetch(self.corners[0] + (k + row + self.rows_ahead) * self.k_stride + offset, level=2)
+            return
+        ahead: Operand
+        if len(self.panels) > 1:
+            ahead, level = self.stream_ahead, 1
+        elif self.strip.is_staged and self.strip.rows == self.dot.mr:
+            if self.dot.unit.bytes == 32:  # Zen 3 measured no gain from it
+                return
+            ahead, level = _PANEL_AHEAD, 1
+        else:  # the next tile's panels
+            ahead, level = self.width * column_stride, 2
+        stored = min(self.width, source.panel)
+        span = stored * bits(source.dtype) // 8
+        for corner, column in itertools.product(self.corners, range(0, self.width, stored)):
+            for offset in range(0, self.step * span, LINE):
+                prefetch(corner + column * column_stride + ahead + k * span + offset, level)

@@ -107,10 +107,14 @@ class Passes:
         blocks = ceil_div(header.k, kc)
         k_stride = round_up(ceil_div(round_up(n, unit) * header.staged_column_bytes, kc), LINE)
         header = header._replace(shared_bytes=round_up(blocks * kc * k_stride, _PAGE))
+        # Only the corner of a packed block can be found. Any other is cut down K, which keeps its rows whole.
+        pieces, dot = ceil_div(header.threads, blocks), self.blocking.dot
+        rows = kc if header.b_is_packed else round_up(ceil_div(kc, pieces), dot.lanes * dot.group)
         staging = header._replace(
             task=native.address(StageTask(PORTABLE)),
             task_depth=kc,
-            task_columns=round_up(ceil_div(n, ceil_div(2 * header.threads, blocks)), unit),
+            task_rows=rows,
+            task_columns=round_up(ceil_div(n, ceil_div(pieces, ceil_div(kc, rows))), unit),
             part_bytes=kc * k_stride,
             enter=0,
             leave=0,
@@ -122,7 +126,7 @@ class Passes:
             staged_column_bytes=0,
         )
         return [
-            Pass(staging, self.shape, self.problem.strides),
+            Pass(staging, (kc, n), [strides[-2:] for strides in self.problem.strides]),
             self._main(main, extent, (k_stride, header.staged_column_bytes)),
         ]
 

@@ -20,18 +20,19 @@ GATHERED_BYTES = 4 * LINE  # of a row of sums, at once
 
 @dataclass(frozen=True)
 class StageTask(Piece):
-    """Stages some columns of one block of K, where every thread will find them."""
+    """Stages a piece of one block of K, where every thread will find it. Its rows are those of the block."""
 
     def emit(self, at: Value, items: Value, row: Value, rows: Value, column: Value, columns: Value) -> None:
         frame = Frame(at)
-        job, k = frame.job, frame.first_k
-        depth = minimum(job.k - k, job.kc)
+        job, k = frame.job, frame.first_k + row
+        depth, pitch = minimum(job.k - k, rows), job.staged_column_bytes
         strides = job.stride(job.b_slot, COLUMNS), job.stride(job.b_slot, ROWS)
-        target = frame.shared + column * job.staged_column_bytes, job.staged_column_bytes
-        corner = frame.element(job.b_slot, k, column)
-        call(job.stage_b, corner, *strides, columns, depth, round_up(depth, job.depth_unit), *target)
-        with when(job.decode_b != 0):
-            call(job.decode_b, at, column, columns, k, depth, *target)
+        target = frame.shared + column * pitch + row * job.nr * (pitch // job.kc), pitch
+        with when(depth > 0):
+            corner = frame.element(job.b_slot, k, column)
+            call(job.stage_b, corner, *strides, columns, depth, round_up(depth, job.depth_unit), *target)
+            with when(job.decode_b != 0):
+                call(job.decode_b, at, column, columns, k, depth, *target)
 
 
 @dataclass(frozen=True)

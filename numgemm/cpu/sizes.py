@@ -115,7 +115,7 @@ def rows_ahead(x: Matrices, blocks: Blocks, nc: int, core: Core) -> int:
 
 def stream_ahead(core: Core) -> int:
     """AMD's own prefetcher does most of the work, and asking from afar disturbs it."""
-    return 256 if core.is_amd else 2048
+    return 512 if core.is_amd else 2048
 
 
 def lookahead_lines(dot: Dot, m: int, n: int) -> int:

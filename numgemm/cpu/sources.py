@@ -7,19 +7,18 @@ fills the staging buffer when many rows reuse it.
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import NamedTuple
-
-from llvmlite import ir
 
 from numgemm.codegen.control import load
 from numgemm.codegen.convert import cast
 from numgemm.codegen.evaluate import evaluate
-from numgemm.codegen.values import Value, constant, llvm_type
+from numgemm.codegen.values import Value, constant
 from numgemm.cpu.dots import Dot
 from numgemm.cpu.job import COLUMNS, Frame
 from numgemm.cpu.native import target
-from numgemm.cpu.vectors import from_raw, interleave, part, read
+from numgemm.cpu.vectors import from_raw, interleave, part, prefetch, read
 from numgemm.dtypes import (
     BFLOAT16,
     BOOL,
@@ -39,6 +38,14 @@ from numgemm.formula import Formula, loaded_slots, number_slots
 
 # Gives vector v of word w in one step along K.
 Words = Callable[[int, int], Value]
+
+Decoder = Callable[[Value], Value]
+
+# Zen 3, 256 x 1024 x 1024: scaling sums and not weights costs 1% in groups of 128, and 15% in groups of 32.
+_LONG_GROUP = 64
+
+# In a float32 with one of these exponents, the nibble at that place of the last 16 bits counts in ones.
+_NIBBLE_EXPONENTS = [(127 + 23 - 4 * place) << 23 for place in range(4)]
 
 
 class Source(NamedTuple):
@@ -78,6 +85,9 @@ class Source(NamedTuple):
             return interleaving(
                 dot, self, lambda k, column, count: fetch(k, column, raw_type(self.dtype), count)
             )
+        if self.has_nibbles:
+            raised = self.raised_words(dot, corner, column_stride)
+            return lambda word, v: raised(word, v) - self.excess(word)
 
         def vector(word: int, v: int) -> Value:
             if self.group == dot.group:
@@ -87,6 +97,26 @@ class Source(NamedTuple):
             return interleave(rows).view(dot.lane)
 
         return vector
+
+    @property
+    def has_nibbles(self) -> bool:
+        return self.dtype in NIBBLES and self.panel > 0
+
+    def raised_words(self, dot: Dot, corner: Value, column_stride: Value) -> Words:
+        """Floats that exceed the nibbles by exactly `excess`. Each takes one mask, and no conversion."""
+
+        @functools.cache
+        def half(upper: bool, v: int) -> Value:
+            stored = load(corner + self.offset(v * dot.lanes, column_stride), UINT32, dot.lanes)
+            flips = functools.reduce(operator.or_, _NIBBLE_EXPONENTS, 0x8888 * (self.dtype in SIGNED))
+            x = (stored >> 16 if upper else stored & 0xFFFF) ^ flips
+            return target().update(x, "") if dot.unit.constraint else x  # or LLVM flips each nibble apart
+
+        masks = [exponent | 15 << 4 * place for place, exponent in enumerate(_NIBBLE_EXPONENTS)]
+        return lambda word, v: (half(word >= 4, v) & masks[word % 4]).view(FLOAT32)
+
+    def excess(self, word: int) -> float:
+        return 2.0 ** (23 - word % 4 * 4) + 8 * (self.dtype in SIGNED)
 
 
 def interleaving(dot: Dot, source: Source, row: Callable[[int, int, int], Value]) -> Words:
@@ -106,15 +136,10 @@ def interleaving(dot: Dot, source: Source, row: Callable[[int, int, int], Value]
 
 
 def _extract(stored: Value, dtype: DType, index: int) -> Value:
-    """One element of each stored word, widened to 32 bits. It may be a float already."""
+    """One element of each stored word, widened to 32 bits."""
     width, word = bits(dtype), cast(stored, INT32)
     if dtype == BFLOAT16:
         return (word & 0xFFFF0000 if index else word << 16).view(FLOAT32)
-    if dtype in NIBBLES and stored.lanes == 16:  # one lookup masks, extends and converts
-        values = [value - 16 * (value > 7 and dtype in SIGNED) for value in range(16)]
-        table = ir.Constant(llvm_type(FLOAT32, 16), [float(value) for value in values])
-        indices = (word.view(UINT32) >> (4 * index)).ir
-        return Value(target().call("llvm.x86.avx512.permvar.sf.512", table.type, table, indices), FLOAT32)
     if dtype == INT8 and stored.dtype == INT16 and stored.lanes == 8:  # an instruction less than shifts
         pairs = cast(stored.view(INT8), INT16)
         if index:
@@ -127,14 +152,22 @@ def _extract(stored: Value, dtype: DType, index: int) -> Value:
     return element != 0 if dtype == BOOL else element
 
 
-def decoder(
-    frame: Frame, formula: Formula, row: Value, column: Value, lanes: int, count: Value
-) -> Callable[[Value], Value]:
+def split_scale(decode: Formula, group_size: int) -> tuple[Formula, Formula]:
+    """What applies to each element, and the scale that applies to a group's sums. Either may be empty."""
+    if not decode or decode[-1].op != "mul" or group_size < _LONG_GROUP:
+        return decode, ()
+    cut = decode[-1].arguments[0]
+    scale = [s._replace(arguments=tuple(term - cut for term in s.arguments)) for s in decode[cut + 1 :]]
+    return decode[: cut + 1] if cut else (), (decode[0], *scale)
+
+
+def decoder(frame: Frame, formula: Formula, row: Value, column: Value, lanes: int, count: Value) -> Decoder:
     """Applies a decode formula to vectors. Its zero points and scales are read here, once."""
     numbers = {slot: frame.number(slot, dtype) for slot, dtype in number_slots(formula).items()}
     operands = {}
     for slot, dtype in loaded_slots(formula).items():
         place, stride = frame.element(slot, row, column), frame.job.stride(slot, COLUMNS)
+        prefetch(place + stride * 4 * lanes, level=1)
         operands[slot] = (
             from_raw(read(place, stride, dtype, lanes, count), dtype) if lanes else load(place, dtype)
         )

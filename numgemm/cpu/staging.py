@@ -175,17 +175,17 @@ def _read_tile(
 
 def each_group(frame: Frame, start: Value, depth: Value, body: Callable[[Value, Value, Value], None]) -> None:
     """Calls `body(group, first, last)` for each run of a block's K that shares its scales."""
-    size, first = frame.job.group_size, Variable(0)
+    size = frame.job.group_size
+    group, first = Variable(start // size), Variable(0)
     with repeat_while(lambda: first.value < depth):
-        group = (start + first.value) // size
-        last = minimum((group + 1) * size - start, depth)
-        body(group, first.value, last)
-        first.value = last
+        last = minimum((group.value + 1) * size - start, depth)
+        body(group.value, first.value, last)
+        group.value, first.value = group.value + 1, last
 
 
 @dataclass(frozen=True)
 class Decode(Piece):
-    """Applies zero points and group scales to a staged block of floats, in place."""
+    """Applies zero points, and the scales of short groups, to a staged block of floats, in place."""
 
     dot: Dot
     decode: Formula

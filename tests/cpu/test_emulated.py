@@ -7,7 +7,7 @@ from tests.backends import Backend
 from tests.cpu.emulation import emulated
 from tests.cpu.problems import launch_for
 from tests.harness import check_matmul
-from tests.operands import factors, place
+from tests.operands import beside_unmapped_page, factors, place
 
 CPU = Backend("cpu")
 
@@ -29,4 +29,6 @@ def test_ragged_products_over_several_blocks_of_k(name, a_type, b_type, instruct
         check_matmul(CPU, a, b)
         check_matmul(CPU, a, specs.Packed(b))
         check_matmul(CPU, a[:1], place(b, "F"))
+        for rows in (16, 17, 31):  # which AMX reads in place when b is narrow
+            check_matmul(CPU, beside_unmapped_page(a[:rows, :128], "end"), b[:128, :40])
         assert launch_for(a, b).implementation.split()[1:] == [name, "blocked", instruction]

@@ -89,6 +89,47 @@ def test_threads_split_the_axis_that_the_shape_asks_for(shape, cuts):
     assert sorted(counts)[:2] == [1, 1]
 
 
+def divisions(x, types, instruction_set, route, thread_counts):
+    dot = choose_dot(instruction_set, *types)
+    blocks = sizes.choose_blocks(route, dot, x, isa.Core(2**19, 2**25, True))
+    divider = tasks.Divider(dot, (blocks.mr, dot.nr), blocks.nc)
+    return blocks, [divider.divide(x, blocks, threads) for threads in thread_counts]
+
+
+@given(
+    st.tuples(st.integers(1, 100), st.integers(1, 2000), st.integers(0, 100_000)),
+    st.sampled_from(isa.INSTRUCTION_SETS),
+    st.sampled_from([Route.INNER, Route.STREAM, Route.BLOCKED]),
+    st.sampled_from([0, 512]),
+)
+def test_parts_of_k_never_make_the_order_of_floats_depend_on_the_threads(shape, instruction_set, route, slab):
+    x = sizes.Matrices(1, *shape, (4, 4, 4), fixed_depth=slab, staging=4)
+    blocks, found = divisions(x, (FLOAT32,) * 3, instruction_set, route, (1, 2, 7, 16, 64))
+    # Parts of one block each are added in the order of no parts at all.
+    orders = {x.k if depth == blocks.kc and not blocks.spreads_k else depth for _, depth, _ in found}
+    assert orders == {x.k} if slab else len(orders) == 1
+    assert all(depth == x.k or depth % blocks.kc == 0 for _, depth, _ in found)
+
+
+@pytest.mark.parametrize(
+    ("shape", "staging", "has_parts", "shares_b"),
+    [
+        ((1, 1024, 4096), 0, True, False),
+        ((64, 64, 100_000), 4, True, False),
+        ((2048, 64, 512), 48, False, True),
+        ((2048, 2048, 2048), 4, False, False),
+        ((8192, 8192, 8192), 48, False, False),  # which would take too much memory
+    ],
+)
+def test_what_sixteen_threads_share(shape, staging, has_parts, shares_b):
+    x, route = (
+        sizes.Matrices(1, *shape, (4, 4, 4), staging=staging),
+        Route.BLOCKED if staging else Route.STREAM,
+    )
+    _, (division,) = divisions(x, (FLOAT32,) * 3, ISAS["avx512"], route, [16])
+    assert (division.depth < x.k, division.shares_b) == (has_parts, shares_b)
+
+
 @pytest.mark.parametrize(("is_granted", "best"), [(True, "amx"), (False, "avx512_vnni")])
 def test_amx_is_left_alone_when_the_system_refuses_it(is_granted, best):
     features = frozenset(

@@ -94,12 +94,14 @@ def test_the_same_bits_on_1_2_3_and_8_threads():
     run(script, NUMBA_NUM_THREADS=8)
 
 
-def test_random_calls_on_up_to_16_threads():
+@pytest.mark.parametrize("call", ["sweep(80)", "share_k()", "share_b()"])
+def test_calls_on_up_to_16_threads(call):
     script = f"""
         import sys
         sys.path.append({str(Path(__file__).parents[2])!r})
+        from tests.process.passes import share_b, share_k
         from tests.process.sweep import sweep
-        sweep(80)
+        {call}
     """
     run(script, NUMBA_NUM_THREADS=16, OMP_WAIT_POLICY="passive")
 
