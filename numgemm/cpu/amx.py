@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from numgemm.codegen.control import Variable, branch, load, loop, repeat_while, store
+from numgemm.codegen.control import Variable, branch, load, loop, repeat_while, store, when
 from numgemm.codegen.values import Operand, Value, as_value, constant, minimum, select
 from numgemm.cpu.dots import TILE_ROWS
 from numgemm.cpu.native import Piece, stack, target
@@ -76,13 +76,17 @@ class TileStrip(Strip):
             target().assembly(f"tilezero %tmm{2 * i + v}")
         is_last = j + dot.nr >= x.columns
         following = select(is_last, self.sum_at(x, x.rows, j * 0), self.sum_at(x, 0, j + dot.nr))
-        row = Variable(0)
+        below, fetches_result = self.sum_at(x, x.rows, j * self.rows), x.frame.job.fetches_result != 0
+        row, size = Variable(0), dot.nr * self.total.itemsize
 
         def claim_row() -> None:
             """Stores fetch their lines one by one, so ask for the next tile's while this one is busy."""
             place = following + minimum(row.value, x.rows - 1) * x.sums_pitch
-            for offset in range(0, dot.nr * self.total.itemsize, LINE):
+            for offset in range(0, size, LINE):
                 prefetch(place + offset + (LINE - 1), level=1, to_write=True)
+            with when(fetches_result):  # the next strip, as one run
+                for offset in range(0, size, LINE):
+                    prefetch(below + row.value * size + offset, level=2)
             row.value += 1
 
         for k in loop(0, x.depth, dot.depth_unit):

@@ -142,8 +142,10 @@ class _Block:
     def _aim_at_next_block(self, rows: Value) -> None:
         job, right = self.job, self.j + self.width
         is_next_item = self.is_last & (right == self.columns[1]) & (job.size(BATCH) > 1)
-        k = select(self.is_last, self.frame.first_k, self.k + self.depth)
-        j = select(is_next_item, self.columns[0], select(self.is_last, right, self.j))
+        # What lies beyond may be in another core's cache, where it should stay.
+        stays = self.is_last & (right == self.columns[1]) & ~is_next_item & ~self.frame.has_sequel
+        k = select(stays, self.k, select(self.is_last, self.frame.first_k, self.k + self.depth))
+        j = select(is_next_item, self.columns[0], select(self.is_last & ~stays, right, self.j))
         corner = self.frame.element(job.b_slot, k, j) + select(is_next_item, job.stride(job.b_slot, BATCH), 0)
         depth, width = minimum(job.k - k, job.kc), minimum(job.size(COLUMNS) - j, job.nc)
         # A block of a packed matrix is one run.

@@ -68,6 +68,7 @@ class Header(NamedTuple):
     lookahead_bytes: int = 0  # the most that one move covers
     rows_ahead: int = 0  # how far down a plain b that is read in place is fetched
     stream_ahead: int = 0  # how many bytes along each long run of b
+    fetches_result: int = 0  # whether its rows are one run, and too many for a core's own caches
     a_in_place: int = 0
     a_rows: int = 0  # staged at once
     a_pitch: int = 0
@@ -161,7 +162,7 @@ class Job:
 class Frame:
     """One thread's state, which every piece takes first."""
 
-    JOB, NUMBERS, SCRATCH, SHARED, FIRST_K, LOOKAHEAD, ADDRESSES = 0, 1, 2, 3, 4, 5, 10
+    JOB, NUMBERS, SCRATCH, SHARED, FIRST_K, HAS_SEQUEL, LOOKAHEAD, ADDRESSES = 0, 1, 2, 3, 4, 5, 6, 11
 
     def __init__(self, address: Value) -> None:
         self.address = address
@@ -182,6 +183,11 @@ class Frame:
     @property
     def first_k(self) -> Value:
         return self.words[self.FIRST_K]
+
+    @property
+    def has_sequel(self) -> Value:
+        """Whether the task after this one is the same thread's."""
+        return self.words[self.HAS_SEQUEL] != 0
 
     def number(self, slot: int, dtype: DType) -> Value:
         return load(self.words[self.NUMBERS] + slot * NUMBER_BYTES, dtype)

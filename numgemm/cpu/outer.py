@@ -189,14 +189,16 @@ class _Tile:
                     prefetch(self.corners[0] + (k + row + self.rows_ahead) * self.k_stride + offset, level=2)
             return
         ahead: Operand
-        if len(self.panels) > 1:
+        if len(self.panels) > 1 or (self.strip.rows <= 2 and source.dtype.itemsize > 1):
             ahead, level = self.stream_ahead, 1
         elif self.strip.is_staged and self.strip.rows == self.dot.mr:
             if self.dot.unit.bytes == 32:  # Zen 3 measured no gain from it
                 return
             ahead, level = _PANEL_AHEAD, 1
-        else:  # the next tile's panels
-            ahead, level = self.width * column_stride, 2
+        else:  # the next tile's panels, which after the last tile are in the next block of K
+            (j,), x = self.panels, self.x
+            below = x.depth * x.b_k_stride - j * column_stride
+            ahead, level = select(j + self.width < x.columns, self.width * column_stride, below), 2
         stored = min(self.width, source.panel)
         span = stored * bits(source.dtype) // 8
         for corner, column in itertools.product(self.corners, range(0, self.width, stored)):

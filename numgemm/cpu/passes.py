@@ -83,6 +83,11 @@ class Passes:
         a_offset = round_up(nc * header.staged_column_bytes, LINE)
         sums_offset = a_offset + (header.a_rows * header.a_pitch if header.stage_a else 0)
         sums_pitch = odd_lines(nc * header.sum_bytes)
+        x = blocking.matrices
+        is_one_run = (
+            not header.epilogue and self.problem.strides[OUT][-2] == x.n * header.sum_bytes and nc >= x.n
+        )
+        result_bytes = x.items * x.m * x.n * header.sum_bytes
         header = header._replace(
             task_items=extent.items,
             task_rows=rows,
@@ -91,6 +96,7 @@ class Passes:
             # Tiles load fastest from the start of a line, which repays a copy that is read a few times.
             a_in_place=header.a_in_place and not (blocking.dot.uses_tiles and nc > 2 * header.nr),
             rows_ahead=sizes.rows_ahead(blocking.matrices, blocking.blocks, nc, core()),
+            fetches_result=is_one_run and result_bytes > 2 * core().level2_bytes * header.threads,
             a_offset=a_offset,
             sums_offset=sums_offset,
             sums_pitch=sums_pitch,

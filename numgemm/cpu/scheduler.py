@@ -82,7 +82,8 @@ class Worker(Piece):
             with when(job.shared_slot >= 0):
                 frame.addresses[job.shared_slot] = frame.shared
 
-        def run(task: Value) -> None:
+        def run(task: Value, following: Value) -> None:
+            words[Frame.HAS_SEQUEL] = following
             rest, spans = Variable(task), {}
             for axis in (COLUMNS, ROWS, BATCH):
                 corner = rest.value % counts[axis] * extents[axis]
@@ -95,6 +96,7 @@ class Worker(Piece):
             call(job.task, frame.address, spans[BATCH][1], *spans[ROWS], *spans[COLUMNS])
 
         def run_whole() -> None:  # spares a small product a dozen divisions
+            words[Frame.HAS_SEQUEL] = 0
             begin(0, constant(0))
             call(job.task, frame.address, job.size(BATCH), 0, job.size(ROWS), 0, job.size(COLUMNS))
 
@@ -118,9 +120,9 @@ def _count(size: Value, extent: Value) -> Value:
 
 
 def _each_task(
-    place: Value, owner: Value, threads: Value, total: Value, run: Callable[[Value], None]
+    place: Value, owner: Value, threads: Value, total: Value, run: Callable[[Value, Value], None]
 ) -> None:
-    """Run those of an owner's tasks that no other thread has taken."""
+    """Run those of an owner's tasks that no other thread has taken. `run` is also told how many follow."""
     first, last = total * owner // threads, total * (owner + 1) // threads
     counter, task = pointer(place, llvm_type(INT64)), Variable(first)
 
@@ -137,4 +139,4 @@ def _each_task(
         return task.value < last
 
     with repeat_while(has_next):
-        run(task.value)
+        run(task.value, last - task.value - 1)

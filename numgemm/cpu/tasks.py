@@ -84,10 +84,10 @@ class Divider(NamedTuple):
         counts = {threads // math.gcd(threads, x.items), max(threads // x.items, 1)}
         cuts = dict.fromkeys(cut(c // across, across) for c in sorted(counts) for across in range(1, c + 1))
         best = min(cuts, key=lambda extent: self._duration(x, extent, threads))
-        # Smaller tasks let a quick thread relieve a slow one. Take them where they cost next to nothing.
+        # Smaller tasks let a quick thread relieve a slow one. Take them where they cost little.
         down, across = ceil_div(x.m, best.rows), ceil_div(x.n, best.columns)
         finer = (cut(down * i, across * j) for i, j in ((1, 4), (4, 1), (1, 2), (2, 1)))
-        limit = 1.015 * self._duration(x, best, threads)
+        limit = 1.08 * self._duration(x, best, threads)
         return next((extent for extent in finer if self._duration(x, extent, threads) < limit), best)
 
     def _duration(self, x: Matrices, extent: Extent, threads: int) -> int:
