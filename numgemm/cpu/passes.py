@@ -16,12 +16,11 @@ from numgemm.cpu.rows import RowKernel
 from numgemm.cpu.side_tasks import GATHERED_BYTES, MIRROR_TILE, GatherTask, MirrorTask, StageTask
 from numgemm.cpu.tasks import Divider, Division, Extent
 from numgemm.cpu.threads import PARALLEL_CYCLES
-from numgemm.cpu.vectors import LINE
+from numgemm.cpu.vectors import LINE, PAGE
 from numgemm.dtypes import raw_type
 from numgemm.problems import OUT, Product
 from numgemm.strides import Strides, ceil_div, round_up
 
-_PAGE = 4096
 _GATHERED_COLUMNS = 1024
 
 
@@ -71,7 +70,7 @@ class Passes:
     def _main(self, header: Header, extent: Extent, shared_strides: Strides = ()) -> Pass:
         blocking, (mr, kc, widest, _) = self.blocking, self.blocking.blocks
         # Lines of the result that many blocks of K update would bounce between neighbouring threads.
-        is_contested = extent.columns < self.problem.n and extent.columns * header.sum_bytes <= _PAGE
+        is_contested = extent.columns < self.problem.n and extent.columns * header.sum_bytes <= PAGE
         waits = header.k > 4 * kc and (is_contested or blocking.route is Route.STREAM)
         if waits and header.shared_slot != OUT:
             header = header._replace(epilogue=native.address(self.epilogue))
@@ -100,7 +99,7 @@ class Passes:
             a_offset=a_offset,
             sums_offset=sums_offset,
             sums_pitch=sums_pitch,
-            scratch_bytes=round_up(sums_offset + sum_rows * sums_pitch + 8 * LINE, _PAGE),
+            scratch_bytes=round_up(sums_offset + sum_rows * sums_pitch + 8 * LINE, PAGE),
         )
         strides = list(self.problem.strides)
         if shared_strides:
@@ -112,7 +111,7 @@ class Passes:
         n, kc, unit = self.problem.n, header.kc, self.blocking.column_unit
         blocks = ceil_div(header.k, kc)
         k_stride = round_up(ceil_div(round_up(n, unit) * header.staged_column_bytes, kc), LINE)
-        header = header._replace(shared_bytes=round_up(blocks * kc * k_stride, _PAGE))
+        header = header._replace(shared_bytes=round_up(blocks * kc * k_stride, PAGE))
         # Only the corner of a packed block can be found. Any other is cut down K, which keeps its rows whole.
         pieces, dot = ceil_div(header.threads, blocks), self.blocking.dot
         rows = kc if header.b_is_packed else round_up(ceil_div(kc, pieces), dot.lanes * dot.group)
@@ -140,7 +139,7 @@ class Passes:
         m, n, size, parts = self.problem.m, self.problem.n, header.sum_bytes, ceil_div(header.k, depth)
         pitch = odd_lines(n * size)
         part_bytes = odd_lines(m * pitch + GATHERED_BYTES)
-        header = header._replace(part_bytes=part_bytes, shared_bytes=round_up(parts * part_bytes, _PAGE))
+        header = header._replace(part_bytes=part_bytes, shared_bytes=round_up(parts * part_bytes, PAGE))
         main = header._replace(task_depth=depth, shared_slot=OUT, epilogue=0)
         threads = header.threads if parts * m * n * size // 4 >= PARALLEL_CYCLES else 1
         rows = ceil_div(m, threads)
@@ -153,7 +152,7 @@ class Passes:
             task_columns=round_up(columns, GATHERED_BYTES // size),
             parts=parts,
             sums_pitch=pitch,
-            scratch_bytes=_GATHERED_COLUMNS * size + _PAGE,
+            scratch_bytes=_GATHERED_COLUMNS * size + PAGE,
             enter=0,
             leave=0,
         )

@@ -100,7 +100,7 @@ def plan(isa: InstructionSet, problem: Product, route: Route, is_swapped: bool, 
         divide = _tiny(header._replace(task=native.address(TinyTask(isa.unit, a, b, total))), problem, x, dot)
     else:
         divide = Passes(Blocking(header, problem, x, route, dot, any_size), epilogue).divide
-    return Plan(problem, dot, x.items * tasks.cycles(x, dot, x.m, x.n, x.n), divide)
+    return Plan(problem, dot, x.items * tasks.cycles(x, dot, x.n)(x.m, x.n), divide)
 
 
 def _tiny(header: Header, problem: Product, x: Matrices, dot: Dot) -> threads.Divide:
@@ -116,7 +116,7 @@ def _tiny(header: Header, problem: Product, x: Matrices, dot: Dot) -> threads.Di
     )
 
     def divide(count: int) -> list[Pass]:
-        items, rows, _ = tasks.Divider(dot, (4, x.n), x.n).extent(x, count)
+        items, rows, _ = tasks.Cutting(x, dot, (4, x.n), x.n, count).extent()
         divided = header._replace(threads=count, task_items=items, task_rows=rows)
         return [Pass(divided, (*problem.batch, x.m, x.n), problem.strides)]
 

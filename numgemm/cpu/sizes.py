@@ -11,7 +11,7 @@ from numgemm.cpu.dots import Dot
 from numgemm.cpu.inner import inner_rows
 from numgemm.cpu.isa import Core
 from numgemm.cpu.routes import Route
-from numgemm.cpu.vectors import LINE
+from numgemm.cpu.vectors import LINE, PAGE
 from numgemm.strides import ceil_div, round_up
 
 # More rows of b than this, a power of two apart, evict each other from the first-level cache.
@@ -25,8 +25,6 @@ _FEW_ROWS = 72
 # From here, fewer passes over a beat a block that fits the second-level cache, where the third can feed
 # the kernel. Zen 3, 2048 x 2048 x 2048 in float32: 85 GOP/s with blocks of 1 MiB, and 80 with 256 KiB.
 _MANY_ROWS = 768
-
-_PAGE = 4096
 
 # The most that a thread keeps of sums that wait for the next block of K.
 _WAITING_SUMS_BYTES = 2**21
@@ -79,7 +77,7 @@ def choose_blocks(route: Route, dot: Dot, x: Matrices, core: Core) -> Blocks:
     if route is Route.STREAM:
         return _streamed_blocks(dot, x, core)
     depth = greatest_depth(dot)
-    if x.m <= _FEW_ROWS and not x.b_along_k and x.n * x.itemsizes[2] >= _PAGE:
+    if x.m <= _FEW_ROWS and not x.b_along_k and x.n * x.itemsizes[2] >= PAGE:
         depth = dot.group * (128 if dot.uses_tiles else 64)
     elif not x.a_along_k:  # wider blocks transpose a less often. Zen 3, x.T @ x: 166 GOP/s against 153
         depth = min(depth, core.level2_bytes // 2 // 384 // dot.b.itemsize)
@@ -108,7 +106,7 @@ def rows_ahead(x: Matrices, blocks: Blocks, nc: int, core: Core) -> int:
     """How far down a plain b a kernel asks for lines, or 0 where it need not ask."""
     row_bytes = nc * x.itemsizes[2]
     # AMD's own prefetcher follows rows that are at least half a page long.
-    if x.is_b_near or blocks.spreads_k or (core.is_amd and row_bytes >= _PAGE // 2):
+    if x.is_b_near or blocks.spreads_k or (core.is_amd and row_bytes >= PAGE // 2):
         return 0
     return blocks.kc if row_bytes >= 1024 else 2 * blocks.kc
 

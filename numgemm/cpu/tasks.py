@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from operator import itemgetter
 from typing import NamedTuple
 
 from numgemm.cpu.dots import Dot
@@ -26,18 +28,19 @@ _POOLED_BYTES = 2**20
 _FROM_ANOTHER_CORE = 3  # the cost of a line that it has just written, in ordinary ones
 
 
-def cycles(x: Matrices, dot: Dot, rows: int, columns: int, nc: int) -> int:
-    """Roughly what one core needs for a piece of one matrix."""
-    out, a, b = x.itemsizes
-    # A cut between columns splits a line of the result, and each row of a plain b.
+def cycles(x: Matrices, dot: Dot, nc: int) -> Callable[[int, int], int]:
+    """Gives roughly what one core needs for so many rows and columns of one matrix."""
+    (out, a, b), n, k, rate = x.itemsizes, x.n, x.k, dot.products_per_cycle
     run = 0 if x.b_along_k or x.fixed_depth else LINE if x.is_b_near else _RUN_BYTES
-    cut = (columns < x.n) * (4 * LINE * rows + run * x.k)
-    traffic = rows * columns * out + rows * x.k * a * ceil_div(columns, nc) + columns * x.k * b + cut
-    arithmetic = (
-        rows * columns * (x.k + x.epilogue_steps * dot.products_per_cycle // 32) // dot.products_per_cycle
-    )
-    staging = columns * x.k * x.staging // 16
-    return arithmetic + staging + traffic // _BYTES_PER_CYCLE + 20
+    products, staging = k + x.epilogue_steps * rate // 32, k * x.staging // 16
+
+    def of(rows: int, columns: int) -> int:
+        # A cut between columns splits a line of the result, and each row of a plain b.
+        cut = (columns < n) * (4 * LINE * rows + run * k)
+        traffic = rows * columns * out + rows * k * a * ceil_div(columns, nc) + columns * k * b + cut
+        return rows * columns * products // rate + columns * staging + traffic // _BYTES_PER_CYCLE + 20
+
+    return of
 
 
 class Extent(NamedTuple):
@@ -52,9 +55,43 @@ class Division(NamedTuple):
     shares_b: bool  # whether all of b is staged first, for every thread
 
 
+class Cutting:
+    """The ways to cut matrices into tasks, in whole `units` of rows and columns."""
+
+    def __init__(self, x: Matrices, dot: Dot, units: tuple[int, int], nc: int, threads: int) -> None:
+        self.x, self.units, self.threads, self._cycles = x, units, threads, cycles(x, dot, nc)
+        self._is_by_items = threads == 1 or x.items >= 4 * threads or x.items % threads == 0
+        counts = (
+            [1] if self._is_by_items else [max(threads // x.items, 1), threads // math.gcd(threads, x.items)]
+        )
+        # For each number of pieces down, the most that fit across.
+        grids = {(c // across, c // (c // across)): None for c in counts for across in range(1, c + 1)}
+        self.duration, self._grid = min(((self._duration(*grid), grid) for grid in grids), key=itemgetter(0))
+
+    def extent(self) -> Extent:
+        x, (rows, columns) = self.x, self._piece(*self._grid)
+        if self._is_by_items:
+            return Extent(x.items if self.threads == 1 else max(x.items // (8 * self.threads), 1), x.m, x.n)
+        # Smaller tasks let a quick thread relieve a slow one. Take them where they cost little.
+        down, across = ceil_div(x.m, rows), ceil_div(x.n, columns)
+        finer = ((down * i, across * j) for i, j in ((1, 4), (4, 1), (1, 2), (2, 1)))
+        grid = next((grid for grid in finer if self._duration(*grid) < 1.08 * self.duration), self._grid)
+        return Extent(1, *self._piece(*grid))
+
+    def _piece(self, down: int, across: int) -> tuple[int, int]:
+        rows, columns = self.units
+        return ceil_div(self.x.m, down * rows) * rows, ceil_div(self.x.n, across * columns) * columns
+
+    def _duration(self, down: int, across: int) -> int:
+        (items, m, n), threads, (rows, columns) = self.x[:3], self.threads, self._piece(down, across)
+        count = items * ceil_div(m, rows) * ceil_div(n, columns)
+        helping = (count > threads) * threads * _HELPING_CYCLES
+        return ceil_div(count, threads) * self._cycles(min(rows, m), min(columns, n)) + helping
+
+
 class Divider(NamedTuple):
     dot: Dot
-    units: tuple[int, int]  # of a task's rows and columns
+    units: tuple[int, int]
     nc: int
 
     def divide(self, x: Matrices, blocks: Blocks, threads: int) -> Division:
@@ -62,67 +99,46 @@ class Divider(NamedTuple):
         depths = self._depths(x, blocks.kc)
         if len(depths) > 1 and self.dot.lane in FLOATS:
             # Blocks are added one by one anyway, so parts of one block each change nothing.
-            same_bits = [
-                depth for depth in depths if depth == x.k or (depth == blocks.kc and not blocks.spreads_k)
-            ]
-            usual = x.k if x.fixed_depth else self._quickest(x, depths, _USUAL_THREADS).depth
+            same_bits = [d for d in depths if d == x.k or (d == blocks.kc and not blocks.spreads_k)]
+            usual = x.k if x.fixed_depth else self._quickest(x, depths, _USUAL_THREADS)[1]
             depths = same_bits if usual in same_bits else [usual]
         if threads == 1:
             return Division(Extent(x.items, x.m, x.n), depths[0], False)
-        return self._quickest(x, depths, threads)
-
-    def extent(self, x: Matrices, threads: int) -> Extent:
-        if threads == 1:
-            return Extent(x.items, x.m, x.n)
-        if x.items >= 4 * threads or x.items % threads == 0:
-            return Extent(max(x.items // (8 * threads), 1), x.m, x.n)
-
-        def cut(down: int, across: int) -> Extent:
-            rows, columns = ceil_div(x.m, down), ceil_div(x.n, across)
-            return Extent(1, round_up(rows, self.units[0]), round_up(columns, self.units[1]))
-
-        counts = {threads // math.gcd(threads, x.items), max(threads // x.items, 1)}
-        cuts = dict.fromkeys(cut(c // across, across) for c in sorted(counts) for across in range(1, c + 1))
-        best = min(cuts, key=lambda extent: self._duration(x, extent, threads))
-        # Smaller tasks let a quick thread relieve a slow one. Take them where they cost little.
-        down, across = ceil_div(x.m, best.rows), ceil_div(x.n, best.columns)
-        finer = (cut(down * i, across * j) for i, j in ((1, 4), (4, 1), (1, 2), (2, 1)))
-        limit = 1.08 * self._duration(x, best, threads)
-        return next((extent for extent in finer if self._duration(x, extent, threads) < limit), best)
-
-    def _duration(self, x: Matrices, extent: Extent, threads: int) -> int:
-        count = ceil_div(x.items, extent.items) * ceil_div(x.m, extent.rows) * ceil_div(x.n, extent.columns)
-        each = extent.items * cycles(x, self.dot, min(extent.rows, x.m), min(extent.columns, x.n), self.nc)
-        return ceil_div(count, threads) * each + (count > threads) * threads * _HELPING_CYCLES
+        cutting, depth, shares_b = self._quickest(x, depths, threads)
+        return Division(cutting.extent(), depth, shares_b)
 
     def _depths(self, x: Matrices, kc: int) -> list[int]:
         """What a part may have of K, in whole blocks. All of it comes first."""
         operands = x.k * (x.m * x.itemsizes[1] + x.n * x.itemsizes[2])
         most = min(operands // _PARTS_SHARE, _PARTS_BYTES) // (x.m * max(x.n * x.sum_bytes, LINE))
-        if x.items > 1 or x.k <= kc or most < 2 or cycles(x, self.dot, x.m, x.n, x.n) < 4 * _PASS_CYCLES:
+        if x.items > 1 or x.k <= kc or most < 2 or cycles(x, self.dot, x.n)(x.m, x.n) < 4 * _PASS_CYCLES:
             return [x.k]
         depths = [round_up(ceil_div(x.k, parts), kc) for parts in (2, 4, 8, 16)] + [kc]
         return [x.k, *dict.fromkeys(depth for depth in depths if 1 < ceil_div(x.k, depth) <= most)]
 
-    def _quickest(self, x: Matrices, depths: list[int], threads: int) -> Division:
-        def option(left: Matrices, other_pass: int, depth: int, shares_b: bool) -> tuple[int, Division]:
-            extent = self.extent(left, threads)
-            duration = self._duration(left, extent, threads) + other_pass
-            # The counts are rough, so a second pass must promise a clear gain.
-            return duration + duration // 10 * bool(other_pass), Division(extent, depth, shares_b)
-
+    def _quickest(self, x: Matrices, depths: list[int], threads: int) -> tuple[Cutting, int, bool]:
+        """The cutting of the main pass, the depth of a part, and whether b is shared."""
         options = []
+
+        def consider(main: Matrices, other_pass: int | None, shares_b: bool = False) -> None:
+            cutting = Cutting(main, *self, threads)
+            duration = cutting.duration
+            if other_pass is not None:  # The counts are rough, so a second pass must promise a clear gain.
+                duration = (duration + _PASS_CYCLES + other_pass // threads) * 11 // 10
+            options.append((duration, (cutting, main.k, shares_b)))
+
         for depth in depths:
             if depth == x.k:
-                options.append(option(x, 0, depth, False))
+                consider(x, None)
                 continue
             parts = x._replace(items=ceil_div(x.k, depth), k=depth, itemsizes=(x.sum_bytes, *x.itemsizes[1:]))
-            gathering = 2 * parts.items * x.m * x.n * x.sum_bytes // _BYTES_PER_CYCLE // threads
-            options.append(option(parts, _PASS_CYCLES + gathering, depth, False))
-        staged_bytes = x.k * round_up(x.n, self.units[1]) * self.dot.b.itemsize
+            consider(parts, 2 * parts.items * x.m * x.n * x.sum_bytes // _BYTES_PER_CYCLE)
+        size = self.dot.b.itemsize
+        staged_bytes = x.k * round_up(x.n, self.units[1]) * size
         if x.k in depths and x.staging and x.items == 1 and 0 < staged_bytes <= threads * _POOLED_BYTES:
-            fetched = _FROM_ANOTHER_CORE * self.dot.b.itemsize
-            staged = x._replace(itemsizes=(*x.itemsizes[:2], fetched), fixed_depth=1, staging=0)
-            staging = cycles(x, self.dot, 0, x.n, x.n) + _FROM_ANOTHER_CORE * staged_bytes // _BYTES_PER_CYCLE
-            options.append(option(staged, _PASS_CYCLES + staging // threads, x.k, True))
-        return min(options, key=lambda option: option[0])[1]
+            staged = x._replace(
+                itemsizes=(*x.itemsizes[:2], _FROM_ANOTHER_CORE * size), fixed_depth=1, staging=0
+            )
+            writing = _FROM_ANOTHER_CORE * staged_bytes // _BYTES_PER_CYCLE
+            consider(staged, cycles(x, self.dot, x.n)(0, x.n) + writing, shares_b=True)
+        return min(options, key=itemgetter(0))[1]

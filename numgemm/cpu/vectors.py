@@ -14,6 +14,7 @@ from numgemm.cpu.native import stack, target
 from numgemm.dtypes import BOOL, INT32, UINT8, DType, integer, raw_type
 
 LINE = 64  # bytes in a cache line
+PAGE = 4096
 
 _I32 = ir.IntType(32)
 

@@ -71,7 +71,7 @@ def test_scratch_memory_stays_small_for_a_large_product(terms):
 )
 def test_tasks_end_where_tiles_do(shape, instruction_set, types, threads):
     dot, matrices = choose_dot(instruction_set, *types), sizes.Matrices(*shape, (4, 4, 4))
-    task = tasks.Divider(dot, (dot.mr, dot.nr), 256).extent(matrices, threads)
+    task = tasks.Cutting(matrices, dot, (dot.mr, dot.nr), 256, threads).extent()
     assert 1 <= task.items <= matrices.items
     assert task.rows == matrices.m or task.rows % dot.mr == 0
     assert task.columns == matrices.n or task.columns % dot.nr == 0
@@ -83,7 +83,7 @@ def test_tasks_end_where_tiles_do(shape, instruction_set, types, threads):
 )
 def test_threads_split_the_axis_that_the_shape_asks_for(shape, cuts):
     dot = choose_dot(ISAS["avx512"], FLOAT32, FLOAT32, FLOAT32)
-    task = tasks.Divider(dot, (dot.mr, dot.nr), 256).extent(sizes.Matrices(*shape, (4, 4, 4)), 16)
+    task = tasks.Cutting(sizes.Matrices(*shape, (4, 4, 4)), dot, (dot.mr, dot.nr), 256, 16).extent()
     counts = [-(-size // extent) for size, extent in zip(shape, task, strict=False)]
     assert [count >= 16 for count in counts] == [bool(cut) for cut in cuts]
     assert sorted(counts)[:2] == [1, 1]
