@@ -76,18 +76,12 @@ class TileStrip(Strip):
             target().assembly(f"tilezero %tmm{2 * i + v}")
         is_last = j + dot.nr >= x.columns
         following = select(is_last, self.sum_at(x, x.rows, j * 0), self.sum_at(x, 0, j + dot.nr))
-        below, fetches_result = self.sum_at(x, x.rows, j * self.rows), x.frame.job.fetches_result != 0
         row, size = Variable(0), dot.nr * self.total.itemsize
 
-        def claim_row() -> None:
+        def claim(i: Value) -> None:
             """Stores fetch their lines one by one, so ask for the next tile's while this one is busy."""
-            place = following + minimum(row.value, x.rows - 1) * x.sums_pitch
             for offset in range(0, size, LINE):
-                prefetch(place + offset + (LINE - 1), level=1, to_write=True)
-            with when(fetches_result):  # the next strip, as one run
-                for offset in range(0, size, LINE):
-                    prefetch(below + row.value * size + offset, level=2)
-            row.value += 1
+                prefetch(following + i * x.sums_pitch + offset + (LINE - 1), level=1, to_write=True)
 
         for k in loop(0, x.depth, dot.depth_unit):
             for i, v in tiles:
@@ -98,10 +92,15 @@ class TileStrip(Strip):
                     _load_tile(_A + i, x.a + x.a_pitch * _top(x, i) + k * dot.a.itemsize, x.a_pitch, True)
                 target().assembly(f"{dot.name} %tmm{_B + v}, %tmm{_A + i}, %tmm{2 * i + v}")
             lookahead.move()
-            claim_row()
-            claim_row()
-        with repeat_while(lambda: row.value < x.rows):
-            claim_row()
+            for i in range(2):
+                claim(minimum(row.value + i, x.rows - 1))
+            row.value += 2
+        for first in loop(row.value, x.rows, 2):
+            claim(first)
+            claim(first + 1)
+        with when(x.frame.job.fetches_result != 0):  # this tile's share of the next strip, which is one run
+            for offset in loop(0, self.rows * size, LINE):
+                prefetch(self.sum_at(x, x.rows, j * self.rows) + offset, level=2)
 
     def _store(self, x: Operands, j: Value, tiles: list[tuple[int, int]], buffer: Value) -> None:
         dot, width = self.dot, tiles[-1][1] + 1

@@ -73,7 +73,7 @@ class Blocking:
         self.source = (packed or Source(problem.dtypes[header.b_slot]))._replace(flips=dot.flips)
         self.column_unit = STREAMS if route is Route.INNER else max(dot.nr, self.source.panel)
         mr = self.blocks.mr
-        self.lookahead_lines = sizes.lookahead_lines(dot, problem.m, problem.n)
+        self.lookahead_lines = sizes.lookahead_lines(dot, matrices)
         self.header = header._replace(
             task=native.address(ProductTask(PORTABLE)),
             symmetric=problem.symmetric and route is Route.BLOCKED,

@@ -47,7 +47,7 @@ class _Block:
         k: Value,
     ) -> None:
         self.frame, self.job, self.rows, self.columns = frame, frame.job, rows, columns
-        self.j, self.width, self.k, self.depth = j, width, k, minimum(frame.job.k - k, frame.job.kc)
+        self.j, self.width, self.k, self.depth = j, width, k, minimum(depths[1] - k, frame.job.kc)
         job = self.job
         self.padded_depth = round_up(self.depth, job.depth_unit)
         self.is_last = k + self.depth == depths[1]

@@ -68,6 +68,7 @@ class Header(NamedTuple):
     lookahead_bytes: int = 0  # the most that one move covers
     rows_ahead: int = 0  # how far down a plain b that is read in place is fetched
     stream_ahead: int = 0  # how many bytes along each long run of b
+    fetches_sums: int = 0  # whether a tile asks for the lines of the next one's sums
     fetches_result: int = 0  # whether its rows are one run, and too many for a core's own caches
     a_in_place: int = 0
     a_rows: int = 0  # staged at once

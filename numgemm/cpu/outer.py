@@ -114,7 +114,8 @@ class _Tile:
                     totals[i][v].value += scale(sums[i][v].value)
 
         if self.is_hot:
-            self._fetch_next_sums()
+            with when(x.frame.job.fetches_sums != 0):
+                self._fetch_next_sums()
         if strip.decode or strip.scale:
             each_group(x.frame, x.start, x.depth, add_group)
         else:

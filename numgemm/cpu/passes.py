@@ -86,7 +86,7 @@ class Passes:
         is_one_run = (
             not header.epilogue and self.problem.strides[OUT][-2] == x.n * header.sum_bytes and nc >= x.n
         )
-        result_bytes = x.items * x.m * x.n * header.sum_bytes
+        is_result_far = x.items * x.m * x.n * header.sum_bytes > 2 * core().level2_bytes * header.threads
         header = header._replace(
             task_items=extent.items,
             task_rows=rows,
@@ -94,8 +94,9 @@ class Passes:
             nc=nc,
             # Tiles load fastest from the start of a line, which repays a copy that is read a few times.
             a_in_place=header.a_in_place and not (blocking.dot.uses_tiles and nc > 2 * header.nr),
-            rows_ahead=sizes.rows_ahead(blocking.matrices, blocking.blocks, nc, core()),
-            fetches_result=is_one_run and result_bytes > 2 * core().level2_bytes * header.threads,
+            rows_ahead=sizes.rows_ahead(x, blocking.blocks, nc, core()),
+            fetches_sums=is_result_far or x.k > 32,  # a shallow tile has no time to spare
+            fetches_result=is_result_far and is_one_run,
             a_offset=a_offset,
             sums_offset=sums_offset,
             sums_pitch=sums_pitch,

@@ -84,7 +84,9 @@ def choose_blocks(route: Route, dot: Dot, x: Matrices, core: Core) -> Blocks:
     kc = x.fixed_depth or even_blocks(x.k, depth, span)
     # With few strips, the next block is on its way for most of the time.
     block_bytes = core.level2_bytes // (4 if x.m <= 24 * dot.mr else 2)
-    if dot.uses_tiles and x.m > dot.mr:  # these cores have twice the cache that is counted on
+    if dot.uses_tiles and (
+        x.m > dot.mr or not x.fixed_depth
+    ):  # these cores have twice the cache that is counted on
         block_bytes *= 2
     if core.is_amd and dot.name == "fma" and dot.unit.bytes == 32 and x.m >= _MANY_ROWS:
         block_bytes = 2**20
@@ -116,10 +118,12 @@ def stream_ahead(core: Core) -> int:
     return 512 if core.is_amd else 2048
 
 
-def lookahead_lines(dot: Dot, m: int, n: int) -> int:
+def lookahead_lines(dot: Dot, x: Matrices) -> int:
     """The lines that one move of the lookahead asks for: enough to keep pace with the kernel."""
     if dot.uses_tiles:
-        reuse = min(ceil_div(m, dot.mr), ceil_div(n, dot.nr))  # a step reads 32 lines of each operand
+        reuse = min(ceil_div(x.m, dot.mr), ceil_div(x.n, dot.nr))  # a step reads 32 lines of each operand
+        if x.m <= dot.mr and not x.fixed_depth and x.items == 1:  # too little to hide the staging behind
+            return 2
         return 32 if reuse == 1 else 8 if reuse < 8 else 2
     return max(2, dot.nr * dot.lane.itemsize // LINE)
 

@@ -74,19 +74,22 @@ class Stage(Piece):
     def _copy_to_rows(self, block: _Block) -> None:
         dtype, span = self.source.dtype, self.dot.lanes * self.dot.group
         whole = select(block.k_stride == dtype.itemsize, block.depth // span * span, 0)
+
+        def put(i: Value, k: Value, raw: Value) -> None:
+            store(block.target + i * block.target_stride + k * self.dot.a.itemsize, self._words(raw))
+
+        for i in loop(0, block.outers):
+            for k in loop(0, whole, span):
+                put(i, k, load(block.at(i, 0) + k * dtype.itemsize, raw_type(dtype), span))
         # Where no mask is fine enough for a ragged end, a vector that ends with the row is quickest.
         overlaps = (whole > 0) & (whole < block.depth) & (self.unit.mask_bytes != 1)
-        for i in loop(0, block.outers):
-            row, target = block.at(i, 0), block.target + i * block.target_stride
-            for k in loop(0, whole, span):
-                raw = load(row + k * dtype.itemsize, raw_type(dtype), span)
-                store(target + k * self.dot.a.itemsize, self._words(raw))
-            for k in loop(whole, block.padded_depth, span):
-                raw = read(block.at(i, k), block.k_stride, dtype, span, select(overlaps, 0, block.depth - k))
-                store(target + k * self.dot.a.itemsize, self._words(raw))
-            with when(overlaps):
-                raw = load(block.at(i, block.depth - span), raw_type(dtype), span)
-                store(target + (block.depth - span) * self.dot.a.itemsize, self._words(raw))
+        for k in loop(whole, block.padded_depth, span):
+            count = select(overlaps, 0, block.depth - k)
+            for i in loop(0, block.outers):
+                put(i, k, read(block.at(i, k), block.k_stride, dtype, span, count))
+        with when(overlaps):
+            for i in loop(0, block.outers):
+                put(i, block.depth - span, load(block.at(i, block.depth - span), raw_type(dtype), span))
 
     def _copy_to_panels(self, block: _Block) -> None:
         dot, source = self.dot, self.source

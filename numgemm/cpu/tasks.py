@@ -108,12 +108,13 @@ class Divider(NamedTuple):
         return Division(cutting.extent(), depth, shares_b)
 
     def _depths(self, x: Matrices, kc: int) -> list[int]:
-        """What a part may have of K, in whole blocks. All of it comes first."""
+        """What a part may have of K. All of it comes first."""
         operands = x.k * (x.m * x.itemsizes[1] + x.n * x.itemsizes[2])
         most = min(operands // _PARTS_SHARE, _PARTS_BYTES) // (x.m * max(x.n * x.sum_bytes, LINE))
         if x.items > 1 or x.k <= kc or most < 2 or cycles(x, self.dot, x.n)(x.m, x.n) < 4 * _PASS_CYCLES:
             return [x.k]
-        depths = [round_up(ceil_div(x.k, parts), kc) for parts in (2, 4, 8, 16)] + [kc]
+        unit = kc if x.fixed_depth else 64  # a multiple of every kernel's step
+        depths = [round_up(ceil_div(x.k, parts), unit) for parts in (2, 4, 8, 16)] + [kc]
         return [x.k, *dict.fromkeys(depth for depth in depths if 1 < ceil_div(x.k, depth) <= most)]
 
     def _quickest(self, x: Matrices, depths: list[int], threads: int) -> tuple[Cutting, int, bool]:

@@ -108,7 +108,7 @@ def test_parts_of_k_never_make_the_order_of_floats_depend_on_the_threads(shape, 
     # Parts of one block each are added in the order of no parts at all.
     orders = {x.k if depth == blocks.kc and not blocks.spreads_k else depth for _, depth, _ in found}
     assert orders == {x.k} if slab else len(orders) == 1
-    assert all(depth == x.k or depth % blocks.kc == 0 for _, depth, _ in found)
+    assert all(depth == x.k or depth % (slab or 64) == 0 or depth == blocks.kc for _, depth, _ in found)
 
 
 @pytest.mark.parametrize(
