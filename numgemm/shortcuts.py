@@ -57,7 +57,7 @@ class Shortcuts:
         key, b = self._plain_key(out, a, b)
         if (shortcut := self._plain.get(key)) is None:
             return None
-        launch, numbers, shape, result_type, _ = shortcut
+        launch, numbers, shape, result_type = shortcut
         if out is None:
             out = empty(shape, result_type)
         launch((out, a, b), numbers)
@@ -124,25 +124,18 @@ class Shortcuts:
             pairs.append((slots[0], slots[1], address(call.arrays[0]) == address(call.arrays[1])))
         others = () if out is None else set(slots) - {0}
         apart = tuple((i, overlapping_distances(arrays[i], arrays[0])) for i in others)
-        if max(len(self._known), len(self._plain)) >= MEMO_SIZE:
+        if len(self._known) >= MEMO_SIZE:
             self.forget()
         numbers = pack_numbers(call.numbers)
         self._known[tuple(key)] = _Shortcut(
             launch, itemgetter(0, *slots), numbers,
             call.site, result.shape, result.dtype, tuple(pairs), apart,
         )  # fmt: skip
-        if slots in ([1, 2], [1, 1]) and not call.compared and all(x is None for x in arguments[3:]):  # a @ b
-            self._learn_plain(
-                call.site, out, arguments[1], arguments[2], (launch, numbers, result.shape, result.dtype)
-            )
-
-    def _learn_plain(self, site: Site, out: Any, a: Any, b: Any, shortcut: tuple[Any, ...]) -> None:
-        if site is not NUMPY:
-            return
-        self._glance = backend().plain_key()
-        key, b = self._plain_key(out, a, b)
-        if key[1]:  # which has the ids of the dtypes, so they must stay alive
-            self._plain[key] = *shortcut, [x.dtype for x in (out, a, b) if x is not None]
+        is_plain = slots in ([1, 2], [1, 1]) and not call.compared and all(x is None for x in arguments[3:])
+        if is_plain and call.site is NUMPY:
+            self._glance = backend().glance()
+            if (plain_key := self._plain_key(*arguments[:3])[0])[1]:
+                self._plain[plain_key] = launch, numbers, result.shape, result.dtype
 
 
 def _identity(array: Array) -> tuple[Any, ...]:

@@ -1,10 +1,12 @@
 """A call like an earlier one skips validation. Whatever differs from that one must still count."""
 
+import pickle
+
 import numpy as np
 import pytest
 
 import numgemm as ng
-from numgemm import gathering, pairwise, summing
+from numgemm import api, gathering, pairwise, summing
 from tests import backends, oracle
 from tests.harness import check_binary, check_matmul, check_sum, refused
 from tests.operands import factors, random, scales
@@ -101,6 +103,16 @@ def test_a_plain_product_looks_at_all_of_each_array():
     out.flags.writeable = False
     with refused(ValueError, "read-only"):
         ng.matmul(a, b, out=out)
+
+
+def test_a_plain_product_repeats_for_unpickled_and_adjacent_arrays():
+    stack, b = random((2, 7, 7)), random((7, 7))
+    expected = ng.matmul(stack[0], b, out=stack[1]).copy()
+    for a in (stack[0], pickle.loads(pickle.dumps(stack[0]))):
+        stack[1] = np.nan
+        np.testing.assert_array_equal(api._products.repeat_plain(stack[1], a, b), expected)
+    shifted = stack.reshape(-1)[48:97].reshape(7, 7)
+    assert api._products.repeat_plain(shifted, stack[0], b) is None
 
 
 def test_a_plain_product_sees_an_overlap_behind_a_reversed_view(backend):

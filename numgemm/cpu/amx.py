@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from numgemm.codegen.control import Variable, branch, load, loop, repeat_while, store, when
-from numgemm.codegen.values import Operand, Value, as_value, constant, minimum, select
+from numgemm.codegen.values import Operand, Value, as_value, constant, minimum
 from numgemm.cpu.dots import TILE_ROWS
 from numgemm.cpu.native import Piece, stack, target
 from numgemm.cpu.strips import Lookahead, Operands, Strip
@@ -74,14 +74,11 @@ class TileStrip(Strip):
         dot = self.dot
         for i, v in tiles:
             target().assembly(f"tilezero %tmm{2 * i + v}")
-        is_last = j + dot.nr >= x.columns
-        following = select(is_last, self.sum_at(x, x.rows, j * 0), self.sum_at(x, 0, j + dot.nr))
-        row, size = Variable(0), dot.nr * self.total.itemsize
+        following, row, size = self.sums_after(x, j, dot.nr), Variable(0), dot.nr * self.total.itemsize
 
         def claim(i: Value) -> None:
             """Stores fetch their lines one by one, so ask for the next tile's while this one is busy."""
-            for offset in range(0, size, LINE):
-                prefetch(following + i * x.sums_pitch + offset + (LINE - 1), level=1, to_write=True)
+            prefetch(following + i * x.sums_pitch + (LINE - 1), level=1, size=size, to_write=True)
 
         for k in loop(0, x.depth, dot.depth_unit):
             for i, v in tiles:

@@ -6,13 +6,14 @@ import itertools
 from collections.abc import Iterator
 
 from numgemm.arrays import HostArray
-from numgemm.cpu import elementwise, glance, isa, panels, products
+from numgemm.cpu import elementwise, isa, panels, products
+from numgemm.cpu.glance import glance
 from numgemm.cpu.panels import Panels
 from numgemm.dtypes import HALVES
 from numgemm.problems import OUT, A, B, Elementwise, Launch, Problem, Product
 from numgemm.strides import Strides
 
-unpack, plain_key = panels.unpack, glance.glance
+unpack = panels.unpack
 
 
 def prepare(problem: Problem) -> Launch:
@@ -29,7 +30,7 @@ def prepare_all(problem: Problem) -> None:
     if isinstance(problem, Elementwise):
         prepare(problem)
         return
-    plain_key()
+    glance()
     for example in _examples(problem):
         products.prepare(isa.current(), example, any_size=True)
 

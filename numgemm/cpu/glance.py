@@ -18,13 +18,15 @@ from numgemm.dtypes import INT32, INT64
 
 # The words of NumPy's PyArrayObject, after those that every object has. Its ABI fixes them.
 _DATA, _RANK, _SHAPE, _STRIDES, _BASE, _DTYPE, _FLAGS = range(7)
+_TYPE_CODES = 1  # the word of a dtype that has its kind, byte order and number
 _WRITEABLE = 0x400
 _MOST_AXES = 64
-_WIDEST_ELEMENT = 8
 
 
 @dataclass(frozen=True)
 class Glance(Piece):
+    itemsize_word: int  # of a dtype, which NumPy 2 moved
+
     def emit(self, ndarray: Value, arguments: Value, count: Value) -> Value:
         key, length = Words(stack(3 * (2 + 2 * _MOST_AXES) * WORD)), Variable(0)
         is_plain, out_start, out_end = Variable(count <= 3), Variable(0), Variable(0)
@@ -39,8 +41,10 @@ class Glance(Piece):
             with when(is_plain.value):
                 fields = Words(array + object.__basicsize__)
                 rank, flags = (cast(load(fields.address + i * WORD, INT32), INT64) for i in (_RANK, _FLAGS))
-                start, end = Variable(fields[_DATA]), Variable(fields[_DATA] + _WIDEST_ELEMENT)
-                append(fields[_DTYPE])
+                dtype = Words(fields[_DTYPE] + object.__basicsize__)
+                itemsize = cast(load(dtype.address + self.itemsize_word * WORD, INT32), INT64)
+                start, end = Variable(fields[_DATA]), Variable(fields[_DATA] + itemsize)
+                append(dtype[_TYPE_CODES])
                 append(rank)
                 for axis in loop(0, rank):
                     size, stride = Words(fields[_SHAPE])[axis], Words(fields[_STRIDES])[axis]
@@ -58,8 +62,8 @@ class Glance(Piece):
 
 
 def glance() -> Callable[..., bytes]:
-    """A function of `(a, b)` or `(out, a, b)`, which gives their shapes, strides and the ids of their dtypes.
+    """A function of `(a, b)` or `(out, a, b)`, which gives their types, shapes and strides.
 
     It gives no bytes unless all are exactly `ndarray`, and `out` is writeable and apart from the others.
     """
-    return builtin(Glance(PORTABLE), np.ndarray)
+    return builtin(Glance(PORTABLE, 2 if np.__version__.startswith("1.") else 3), np.ndarray)

@@ -187,7 +187,7 @@ class Frame:
 
     @property
     def has_sequel(self) -> Value:
-        """Whether the task after this one is the same thread's."""
+        """Whether the next task is in the same run, and so likely to fall to this thread."""
         return self.words[self.HAS_SEQUEL] != 0
 
     def number(self, slot: int, dtype: DType) -> Value:

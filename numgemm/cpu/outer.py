@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from numgemm.codegen.control import Variable, branch, load, loop, repeat_while, store, when
 from numgemm.codegen.values import Operand, Value, as_value, constant, select
 from numgemm.cpu.native import stack
-from numgemm.cpu.sources import Decoder, Source, Words, decoder
+from numgemm.cpu.sources import Decoder, Source, StepReader, decoder
 from numgemm.cpu.staging import each_group
 from numgemm.cpu.strips import STREAMS, Lookahead, Operands, Strip
-from numgemm.cpu.vectors import LINE, prefetch
+from numgemm.cpu.vectors import prefetch
 from numgemm.dtypes import bits
 from numgemm.formula import Formula
 from numgemm.strides import ceil_div
@@ -151,7 +151,7 @@ class _Tile:
             for i, v in pairs if rows >= vectors else sorted(pairs, key=lambda pair: pair[1]):
                 sums[i][v].value = dot.add_products(sums[i][v].value, a(i), b(v))
 
-    def _words(self, k: Value, decoders: Sequence[Decoder]) -> Words:
+    def _words(self, k: Value, decoders: Sequence[Decoder]) -> StepReader:
         source, dot, column_stride = self.source, self.dot, self.x.b_column_stride
         corners = [corner + k * self.k_stride for corner in self.corners]
         # A nibble's excess and its zero point come off together, and as exactly.
@@ -172,22 +172,18 @@ class _Tile:
     def _fetch_next_sums(self) -> None:
         strip, x = self.strip, self.x
         for j in self.panels:
-            is_last = j + self.width >= x.columns
-            following = select(
-                is_last, strip.sum_at(x, strip.rows, j * 0), strip.sum_at(x, 0, j + self.width)
-            )
+            following = strip.sums_after(x, j, self.width)
             for i in range(strip.rows):
-                for offset in range(0, self.width * strip.total.itemsize, LINE):
-                    prefetch(following + x.sums_pitch * i + offset, level=1)
+                prefetch(following + x.sums_pitch * i, level=1, size=self.width * strip.total.itemsize)
 
     def _fetch_ahead(self, k: Value) -> None:
         """For the lines that the step from `k` covers, a little further on."""
         source, column_stride = self.source, self.x.b_column_stride
         if not source.panel:
-            lines = itertools.product(range(self.step), range(0, self.width * source.dtype.itemsize, LINE))
             with when(self.rows_ahead != 0):
-                for row, offset in lines:
-                    prefetch(self.corners[0] + (k + row + self.rows_ahead) * self.k_stride + offset, level=2)
+                for row in range(self.step):
+                    place = self.corners[0] + (k + row + self.rows_ahead) * self.k_stride
+                    prefetch(place, level=2, size=self.width * source.dtype.itemsize)
             return
         ahead: Operand
         if len(self.panels) > 1 or (self.strip.rows <= 2 and source.dtype.itemsize > 1):
@@ -203,5 +199,4 @@ class _Tile:
         stored = min(self.width, source.panel)
         span = stored * bits(source.dtype) // 8
         for corner, column in itertools.product(self.corners, range(0, self.width, stored)):
-            for offset in range(0, self.step * span, LINE):
-                prefetch(corner + column * column_stride + ahead + k * span + offset, level)
+            prefetch(corner + column * column_stride + ahead + k * span, level, size=self.step * span)

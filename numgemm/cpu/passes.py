@@ -24,11 +24,23 @@ from numgemm.strides import Strides, ceil_div, round_up
 _GATHERED_COLUMNS = 1024
 
 
+def _staging_task() -> int:
+    return native.address(StageTask(PORTABLE))
+
+
+def _gathering_task(unit: VectorUnit, problem: Product) -> int:
+    return native.address(GatherTask(unit, sum_type(problem.accumulator)))
+
+
+def _mirroring_task(problem: Product) -> int:
+    return native.address(MirrorTask(PORTABLE, raw_type(problem.dtypes[OUT])))
+
+
 def compile_side_tasks(unit: VectorUnit, problem: Product) -> None:
-    native.address(StageTask(PORTABLE))
-    native.address(GatherTask(unit, sum_type(problem.accumulator)))
+    _staging_task()
+    _gathering_task(unit, problem)
     if problem.symmetric:
-        native.address(MirrorTask(PORTABLE, raw_type(problem.dtypes[OUT])))
+        _mirroring_task(problem)
 
 
 class Passes:
@@ -117,7 +129,7 @@ class Passes:
         pieces, dot = ceil_div(header.threads, blocks), self.blocking.dot
         rows = kc if header.b_is_packed else round_up(ceil_div(kc, pieces), dot.lanes * dot.group)
         staging = header._replace(
-            task=native.address(StageTask(PORTABLE)),
+            task=_staging_task(),
             task_depth=kc,
             task_rows=rows,
             task_columns=round_up(ceil_div(n, ceil_div(pieces, ceil_div(kc, rows))), unit),
@@ -147,7 +159,7 @@ class Passes:
         columns = min(ceil_div(n, threads // ceil_div(m, rows)), _GATHERED_COLUMNS)
         gathering = header._replace(
             threads=threads,
-            task=native.address(GatherTask(self.blocking.dot.unit, sum_type(self.problem.accumulator))),
+            task=_gathering_task(self.blocking.dot.unit, self.problem),
             epilogue=native.address(self.epilogue),
             task_rows=rows,
             task_columns=round_up(columns, GATHERED_BYTES // size),
@@ -164,7 +176,7 @@ class Passes:
         header = Header(
             threads=threads if problem.m * problem.n >= PARALLEL_CYCLES else 1,
             worker=self.header.worker,
-            task=native.address(MirrorTask(PORTABLE, raw_type(problem.dtypes[OUT]))),
+            task=_mirroring_task(problem),
             task_rows=MIRROR_TILE,
         )
         return Pass(header, (problem.m, problem.n), problem.strides[:1])

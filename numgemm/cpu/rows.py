@@ -54,8 +54,12 @@ class _Cursor:
         return self.first + trip * self.step
 
     def fetch_ahead(self, trip: Value) -> None:
-        for offset in range(0, self.lanes * self.dtype.itemsize, LINE):
-            prefetch(self.vector(trip) + _AHEAD + offset, level=1)
+        prefetch(self.vector(trip) + _AHEAD, level=1, size=self.lanes * self.dtype.itemsize)
+
+    def claim_below(self, trip: Value) -> None:
+        """Stores fetch their lines one by one, so ask for those of a later row."""
+        size = self.lanes * self.dtype.itemsize
+        prefetch(self.vector(trip) + 2 * self.pitch, level=1, size=size, to_write=True)
 
 
 @dataclass(frozen=True)
@@ -129,8 +133,7 @@ class RowKernel(Piece):
                     elif sum_type is None:
                         _store_or_stream(out, trip, result(i, j, trip), streams)
                     else:
-                        for offset in range(0, lanes * out.dtype.itemsize, LINE):  # stores fetch lines slowly
-                            prefetch(out.vector(trip) + 2 * out.pitch + offset, level=1, to_write=True)
+                        out.claim_below(trip)
                         store(out.vector(trip), result(i, j, trip))
                 with when(
                     ~(out.is_direct | out.is_broadcast) if self.maximum else ~out.is_direct, likely=False

@@ -73,10 +73,10 @@ class MirrorTask(Piece):
         for top, height in blocks(row, row + rows, MIRROR_TILE):
             for left in loop(0, top + height, MIRROR_TILE):
                 for i in loop(top, top + height):
-                    for offset in range(0, MIRROR_TILE * self.raw.itemsize, LINE):  # a row of the next tile
+                    # A row of the next tile, and of its image.
+                    for y, x in ((left + MIRROR_TILE + i - top, top), (i, left + MIRROR_TILE)):
                         prefetch(
-                            corner + (left + MIRROR_TILE + i - top) * down + top * across + offset, level=1
+                            corner + y * down + x * across, level=1, size=MIRROR_TILE * self.raw.itemsize
                         )
-                        prefetch(corner + i * down + (left + MIRROR_TILE) * across + offset, level=1)
                     for j in loop(left, minimum(left + MIRROR_TILE, i)):
                         store(corner + i * down + j * across, load(corner + j * down + i * across, self.raw))

@@ -37,7 +37,7 @@ from numgemm.dtypes import (
 from numgemm.formula import Formula, loaded_slots, number_slots
 
 # Gives vector v of word w in one step along K.
-Words = Callable[[int, int], Value]
+StepReader = Callable[[int, int], Value]
 
 Decoder = Callable[[Value], Value]
 
@@ -73,7 +73,7 @@ class Source(NamedTuple):
         within = column % self.panel
         return column_stride * (column - within) + within * self.group * bits(self.dtype) // 8
 
-    def words(self, dot: Dot, corner: Value, k_stride: Value | int, column_stride: Value) -> Words:
+    def words(self, dot: Dot, corner: Value, k_stride: Value | int, column_stride: Value) -> StepReader:
         """One step, from the element at `corner`. Nothing is loaded until it is asked for."""
         lanes = dot.lanes
 
@@ -102,7 +102,7 @@ class Source(NamedTuple):
     def has_nibbles(self) -> bool:
         return self.dtype in NIBBLES and self.panel > 0
 
-    def raised_words(self, dot: Dot, corner: Value, column_stride: Value) -> Words:
+    def raised_words(self, dot: Dot, corner: Value, column_stride: Value) -> StepReader:
         """Floats that exceed the nibbles by exactly `excess`. Each takes one mask, and no conversion."""
 
         @functools.cache
@@ -119,7 +119,7 @@ class Source(NamedTuple):
         return 2.0 ** (23 - word % 4 * 4) + 8 * (self.dtype in SIGNED)
 
 
-def interleaving(dot: Dot, source: Source, row: Callable[[int, int, int], Value]) -> Words:
+def interleaving(dot: Dot, source: Source, row: Callable[[int, int, int], Value]) -> StepReader:
     """Words from plain rows. `row(k, column, count)` gives raw elements, in whole panels if it pays."""
     span = dot.lanes if dot.group == 1 else dot.nr
 

@@ -14,7 +14,7 @@ from numgemm.codegen.values import Operand, Value, minimum, select
 from numgemm.cpu.dots import Dot
 from numgemm.cpu.job import Frame
 from numgemm.cpu.native import Piece, stack
-from numgemm.cpu.sources import Source, Words, decoder, interleaving
+from numgemm.cpu.sources import Source, StepReader, decoder, interleaving
 from numgemm.cpu.vectors import blocks, from_raw, interleave, read, transpose
 from numgemm.dtypes import DType, bits, raw_type
 from numgemm.formula import Formula
@@ -95,7 +95,7 @@ class Stage(Piece):
         dot, source = self.dot, self.source
         step, k_stride = source.step(dot), source.k_stride(block.k_stride)
 
-        def copy(column: Value, start: Value, depth: Value, words_at: Callable[[Value], Words]) -> None:
+        def copy(column: Value, start: Value, depth: Value, words_at: Callable[[Value], StepReader]) -> None:
             for k in loop(start, start + depth, step):
                 words = words_at(k)
                 for word in range(step // dot.group):

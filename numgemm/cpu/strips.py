@@ -78,6 +78,11 @@ class Strip(Piece):
     def sum_at(self, x: Operands, row: Operand, column: Value) -> Value:
         return x.sums + x.sums_pitch * row + column * self.total.itemsize
 
+    def sums_after(self, x: Operands, column: Value, width: int) -> Value:
+        """The corner of the tile that follows one, in this strip or the next."""
+        below = x.sums + x.sums_pitch * x.rows
+        return select(column + width >= x.columns, below, self.sum_at(x, 0, column + width))
+
     def corrections(self, x: Operands) -> list[Value]:
         """What each row's sums start from: 0, less what flipping the sign bits of `b` adds to them."""
         dot = self.dot
@@ -135,8 +140,7 @@ class Lookahead:
         self._pace, self._run, self._stride = (frame.words[i] for i in (self.PACE, self.RUN, self.STRIDE))
 
     def move(self) -> None:
-        for line in range(self._lines):
-            prefetch(self._base.value + self._offset.value + line * LINE, level=2)
+        prefetch(self._base.value + self._offset.value, level=2, size=self._lines * LINE)
         offset = self._offset.value + self._pace
         is_past = offset >= self._run
         self._base.value += select(is_past, self._stride, 0)

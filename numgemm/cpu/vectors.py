@@ -105,10 +105,13 @@ def stream(address: Value, x: Value, align: int) -> None:
     instruction.set_metadata("nontemporal", builder.module.add_metadata([_I32(1)]))
 
 
-def prefetch(address: Value, level: int, to_write: bool = False) -> None:
-    """Ask for a line in the cache of `level` 1 or 2. It never faults, and reads nothing."""
-    place = pointer(address, llvm_type(UINT8))
-    target().call("llvm.prefetch.p0i8", ir.VoidType(), place, _I32(int(to_write)), _I32(4 - level), _I32(1))
+def prefetch(address: Value, level: int, size: int = 1, to_write: bool = False) -> None:
+    """Ask for `size` bytes in the cache of `level` 1 or 2. It never faults, and reads nothing."""
+    for offset in range(0, size, LINE):
+        place = pointer(address + offset, llvm_type(UINT8))
+        target().call(
+            "llvm.prefetch.p0i8", ir.VoidType(), place, _I32(int(to_write)), _I32(4 - level), _I32(1)
+        )
 
 
 def part(x: Value, index: int, lanes: int) -> Value:
