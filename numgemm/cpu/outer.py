@@ -13,7 +13,7 @@ from numgemm.cpu.native import stack
 from numgemm.cpu.sources import Decoder, Source, StepReader, decoder
 from numgemm.cpu.staging import each_group
 from numgemm.cpu.strips import STREAMS, Lookahead, Operands, Strip
-from numgemm.cpu.vectors import prefetch
+from numgemm.cpu.vectors import LINE, prefetch
 from numgemm.dtypes import bits
 from numgemm.formula import Formula
 from numgemm.strides import ceil_div
@@ -126,13 +126,16 @@ class _Tile:
         return [[Variable(start.splat(self.dot.lanes)) for _ in self.columns] for start in starts]
 
     def _run(self, sums: Sums, first: Value, last: Value, decoders: Sequence[Decoder]) -> None:
-        if self.is_hot:
-            trip = UNROLL * self.step
+        line = ceil_div(LINE, self.k_stride) if isinstance(self.k_stride, int) else 1  # a panel's K in a line
+        trip = UNROLL * self.step if self.is_hot else line if len(self.panels) > 1 else 0
+        if trip > self.step:
             start, first = first, first + (last - first) // trip * trip
             for k in loop(start, first, trip):
-                self.lookahead.move()
+                if self.is_hot:
+                    self.lookahead.move()
                 for offset in range(0, trip, self.step):
-                    self._fetch_ahead(k + offset)
+                    if offset % line == 0:
+                        self._fetch_ahead(k + offset)
                     self._add(sums, k + offset, decoders)
         for k in loop(first, last, self.step):
             if not self.strip.is_staged:
