@@ -108,9 +108,12 @@ class TileStrip(Strip):
                 _store_tile(2 * i + v, corner + _top(x, i) * pitch + v * LINE, pitch)
 
         def whole_rows() -> None:
-            for i in loop(0, x.rows):
-                sums = load(buffer + i * 2 * LINE, dot.lane, width * dot.lanes)
-                self.store_whole(x, [(self.sum_at(x, i, j), sums)])
+            fours = x.rows // 4 * 4
+            for start, stop, height in ((0, fours, 4), (fours, x.rows, 1)):
+                for top in loop(start, stop, height):
+                    rows = [top + i for i in range(height)]
+                    sums = [load(buffer + i * 2 * LINE, dot.lane, width * dot.lanes) for i in rows]
+                    self.store_whole(x, [(self.sum_at(x, i, j), s) for i, s in zip(rows, sums, strict=True)])
 
         def by_way_of_buffer() -> None:
             to(buffer, 2 * LINE)

@@ -105,14 +105,17 @@ def plan(isa: InstructionSet, problem: Product, route: Route, is_swapped: bool, 
 
 def _tiny(header: Header, problem: Product, x: Matrices, dot: Dot) -> threads.Divide:
     out, a, b = x.itemsizes
-    is_large = x.items * (x.m * x.n * out + x.m * x.k * a + x.k * x.n * b) > 0.75 * core().level3_bytes
+    traffic = x.items * (x.m * x.n * out + x.m * x.k * a + x.k * x.n * b)
     is_out_dense = problem.strides[OUT][-3:] == (x.m * x.n * out, x.n * out, out)
     fills_lines = is_out_dense and x.m % 4 == 0 and x.n * out % LINE == 0
-    # 10,000 of 16 x 16 on Zen 3: prefetching saves a tenth, and streaming a fifth. Intel loses by both.
+    # 10,000 of 16 x 16 on Zen 3: prefetching saves a tenth, and streaming a fifth.
     header = header._replace(
         scratch_bytes=TINY_SCRATCH if header.epilogue else 0,
-        fetches_stack=core().is_amd and is_large and x.k * x.n * b >= 256,
-        streams=core().is_amd and is_large and fills_lines and not header.epilogue,
+        fetches_stack=traffic > 2**24 and x.k * x.n * b >= 256,
+        streams=traffic > 0.75 * core().level3_bytes
+        and core().is_amd
+        and fills_lines
+        and not header.epilogue,
     )
 
     def divide(count: int) -> list[Pass]:

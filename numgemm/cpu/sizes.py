@@ -77,8 +77,8 @@ def choose_blocks(route: Route, dot: Dot, x: Matrices, core: Core) -> Blocks:
     if route is Route.STREAM:
         return _streamed_blocks(dot, x, core)
     depth = greatest_depth(dot)
-    if x.m <= _FEW_ROWS and not x.b_along_k and x.n * x.itemsizes[2] >= PAGE:
-        depth = dot.group * (128 if dot.uses_tiles else 64)
+    if x.m <= _FEW_ROWS and not x.b_along_k and (row_bytes := x.n * x.itemsizes[2]) >= PAGE // 4:
+        depth = dot.group * (128 if dot.uses_tiles or row_bytes < PAGE else 64)
     elif not x.a_along_k:  # wider blocks transpose a less often. Zen 3, x.T @ x: 166 GOP/s against 153
         depth = min(depth, core.level2_bytes // 2 // 384 // dot.b.itemsize)
     kc = x.fixed_depth or even_blocks(x.k, depth, span)

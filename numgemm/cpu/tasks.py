@@ -72,10 +72,12 @@ class Cutting:
         x, (rows, columns) = self.x, self._piece(*self._grid)
         if self._is_by_items:
             return Extent(x.items if self.threads == 1 else max(x.items // (8 * self.threads), 1), x.m, x.n)
-        # Smaller tasks let a quick thread relieve a slow one. Take them where they cost little.
+        # Smaller tasks let a quick thread relieve a slow one, and among more threads one is sure to be slow.
+        # Emerald Rapids, 2048 x 2048 x 2048 on 16 threads: 14 ms in 64 tasks, and 17 in 16.
+        limit = self.duration * (1 + min(self.threads, 16) / 200)
         down, across = ceil_div(x.m, rows), ceil_div(x.n, columns)
         finer = ((down * i, across * j) for i, j in ((1, 4), (4, 1), (1, 2), (2, 1)))
-        grid = next((grid for grid in finer if self._duration(*grid) < 1.08 * self.duration), self._grid)
+        grid = next((grid for grid in finer if self._duration(*grid) < limit), self._grid)
         return Extent(1, *self._piece(*grid))
 
     def _piece(self, down: int, across: int) -> tuple[int, int]:

@@ -21,7 +21,7 @@ from numgemm.dtypes import DType
 from numgemm.problems import OUT, A, B
 
 _TILE_ROWS = 4
-_AHEAD = 4096  # bytes
+_AHEAD = 2048  # bytes
 _STREAMED_BYTES = 16  # the alignment of NumPy's arrays
 
 # A chunk of `a` and its sums stay in the first-level cache from one width of vector to the next.
@@ -38,7 +38,7 @@ class _Matrices:
 
     def fetch_ahead(self, item: Value) -> None:
         for offset in loop(0, minimum(self._item, _AHEAD), LINE):
-            prefetch(self._corner + item * self._item + _AHEAD + offset, level=2)
+            prefetch(self._corner + item * self._item + _AHEAD + offset, level=1)
 
 
 @dataclass(frozen=True)
