@@ -53,7 +53,7 @@ class Shortcuts:
         self._plain.clear()
 
     def repeat_plain(self, out: Any, a: Any, b: Any) -> Any:
-        """`repeat` for a product in NumPy with no other argument, in a third of the time."""
+        """`repeat` for a product in NumPy with no other argument, whose key is built natively."""
         key, b = self._plain_key(out, a, b)
         if (shortcut := self._plain.get(key)) is None:
             return None
@@ -134,8 +134,9 @@ class Shortcuts:
         is_plain = slots in ([1, 2], [1, 1]) and not call.compared and all(x is None for x in arguments[3:])
         if is_plain and call.site is NUMPY:
             self._glance = backend().glance()
-            if (plain_key := self._plain_key(*arguments[:3])[0])[1]:
-                self._plain[plain_key] = launch, numbers, result.shape, result.dtype
+            (label, described), _ = self._plain_key(*arguments[:3])
+            if described:
+                self._plain[label, described] = launch, numbers, result.shape, result.dtype
 
 
 def _identity(array: Array) -> tuple[Any, ...]:

@@ -7,6 +7,7 @@ import zlib
 import numpy as np
 
 from tests.oracle import dtypes
+from tests.specs import Quantized
 
 GUARD_BYTES = 512  # wider than any vector store
 LAYOUTS = ("C", "F", "transposed", "padded", "padded_transposed", "stepped", "reversed", "unaligned")
@@ -48,6 +49,12 @@ def full(shape, value, dtype):
 
 def factors(m, n, k, a_type="float32", b_type=None):
     return random((m, k), a_type), random((k, n), b_type or a_type)
+
+
+def in_groups(b, group_size):
+    """uint4 weights, with a random scale and zero point for each group of rows."""
+    groups = (-(-len(b) // group_size), b.shape[1])
+    return Quantized(b, scales(groups), random(groups, "uint8", 15), group_size)
 
 
 def poisoned(shape, dtype, layout="C"):

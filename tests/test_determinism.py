@@ -6,8 +6,8 @@ import pytest
 import numgemm as ng
 from tests import backends
 from tests.harness import assert_same_bits, tiers
-from tests.operands import factors, place, random, scales
-from tests.specs import Packed, Quantized
+from tests.operands import factors, in_groups, place, random
+from tests.specs import Packed
 
 
 @pytest.fixture(
@@ -42,9 +42,7 @@ def test_the_same_bits_at_every_thread_count(cpu):
 def test_with_a_packed_b_a_row_does_not_depend_on_the_others(cpu, kind):
     for n, k, group_size in [(3, 5, 32), (2, 1100, 64), (131, 67, 32), (83, 2311, 32), (83, 2311, 96)]:
         a, b = random((150, k), "float32" if kind == "uint4" else kind), random((k, n), kind)
-        groups = (-(-k // group_size), n)
-        b = Quantized(b, scales(groups), random(groups, "uint8", 15), group_size) if kind == "uint4" else b
-        packed = backends.realize(Packed(b))
+        packed = backends.realize(Packed(in_groups(b, group_size) if kind == "uint4" else b))
         whole = ng.matmul(a, packed)
         for rows in (7, slice(1), slice(3, 5), slice(1, 8), slice(20, 53), slice(None, None, -2)):
             assert_same_bits(ng.matmul(a[rows], packed), whole[rows])

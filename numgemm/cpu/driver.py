@@ -33,6 +33,24 @@ class ProductTask(Piece):
                         _Block(frame, (row, bottom), (column, end), depths, j, width, k).multiply()
 
 
+def stage(
+    frame: Frame,
+    pieces: tuple[Value, Value],
+    source: tuple[Value, ...],
+    outers: tuple[Value, Value],
+    depths: tuple[Value, Value, Value],
+    target: tuple[Value, Value],
+) -> None:
+    """Calls a `Stage`, and then its `Decode` if it has one.
+
+    `outers` are the first and their count. `depths` are the first k, the depth and the padded depth.
+    """
+    (copy, decode), (k, depth, padded_depth) = pieces, depths
+    call(copy, *source, outers[1], depth, padded_depth, *target)
+    with when(decode != 0):
+        call(decode, frame.address, *outers, k, depth, *target)
+
+
 class _Block:
     """One block of `b`, against all the task's rows."""
 
@@ -64,22 +82,22 @@ class _Block:
 
     def multiply(self) -> None:
         frame, job, (top, bottom) = self.frame, self.job, self.rows
+        depths = self.k, self.depth, self.padded_depth
         with when(self.direct < self.width):
             staged = (self.j + self.direct, self.width - self.direct)
             source = frame.element(job.b_slot, self.first_row, staged[0]), *self.b_strides[::-1]
-            self._stage(job.stage_b, job.decode_b, source, staged, frame.scratch, job.staged_column_bytes)
-        a_strides = self.a_strides
-        is_ready, buffer = (
-            (job.a_in_place != 0) & (self.depth == self.padded_depth),
-            frame.scratch + job.a_offset,
-        )
+            target = frame.scratch, job.staged_column_bytes
+            stage(frame, (job.stage_b, job.decode_b), source, staged, depths, target)
+        a_strides, buffer = self.a_strides, frame.scratch + job.a_offset
+        is_ready = (job.a_in_place != 0) & (self.depth == self.padded_depth)
         turn = maximum(bottom - job.lookahead_rows, top)
         for first, count in blocks(top, bottom, job.a_rows):
             a = frame.element(job.a_slot, first, self.first_row)
             in_place = is_ready & (count >= job.row_unit)  # AMX reads whole tiles of rows
             pitch = select(in_place, a_strides[0], job.a_pitch)
             with when(~in_place):
-                self._stage(job.stage_a, job.decode_a, (a, *a_strides), (first, count), buffer, pitch)
+                source = a, *a_strides
+                stage(frame, (job.stage_a, job.decode_a), source, (first, count), depths, (buffer, pitch))
             with when(first <= turn):
                 branch(
                     first + count <= turn,
@@ -88,18 +106,6 @@ class _Block:
                 )
             for i, height in blocks(first, first + count, job.mr):
                 self._strip(select(in_place, a, buffer) + (i - first) * pitch, pitch, i, height)
-
-    def _stage(
-        self,
-        stage: Value,
-        decode: Value,
-        source: tuple[Value, ...],
-        span: tuple[Value, Value],
-        *target: Value,
-    ) -> None:
-        call(stage, *source, span[1], self.depth, self.padded_depth, *target)
-        with when(decode != 0):
-            call(decode, self.frame.address, *span, self.k, self.depth, *target)
 
     def _strip(self, a: Value, a_pitch: Value, i: Value, height: Value) -> None:
         frame, job = self.frame, self.job
@@ -141,9 +147,10 @@ class _Block:
 
     def _aim_at_next_block(self, rows: Value) -> None:
         job, right = self.job, self.j + self.width
-        is_next_item = self.is_last & (right == self.columns[1]) & (job.size(BATCH) > 1)
+        ends_matrix = self.is_last & (right == self.columns[1])
+        is_next_item = ends_matrix & (job.size(BATCH) > 1)
         # What lies beyond may be in another core's cache, where it should stay.
-        stays = self.is_last & (right == self.columns[1]) & ~is_next_item & ~self.frame.has_sequel
+        stays = ends_matrix & ~is_next_item & ~self.frame.has_sequel
         k = select(stays, self.k, select(self.is_last, self.frame.first_k, self.k + self.depth))
         j = select(is_next_item, self.columns[0], select(self.is_last & ~stays, right, self.j))
         corner = self.frame.element(job.b_slot, k, j) + select(is_next_item, job.stride(job.b_slot, BATCH), 0)

@@ -1,4 +1,4 @@
-"""Describes the arrays of a repeated product natively. Python takes five times as long to read as much."""
+"""Describes the arrays of a repeated product natively, which is quicker than reading their attributes."""
 
 from __future__ import annotations
 

@@ -47,8 +47,8 @@ class OuterStrip(Strip):
         buffer, done, edge = stack(self.rows * vectors * dot.unit.bytes), Variable(0), Variable(x.columns)
 
         def tile(panels: list[Value], vectors: int, may_be_ragged: bool = False) -> None:
-            js = [j + v * dot.lanes for j in panels for v in range(vectors)]
-            sums = _Tile(self, x, panels, vectors, lookahead).compute(starts)
+            current = _Tile(self, x, panels, vectors, lookahead)
+            js, sums = current.columns, current.compute(starts)
             places = [(i, v, total) for i, row in enumerate(sums) for v, total in enumerate(row)]
 
             def whole() -> None:

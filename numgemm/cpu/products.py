@@ -14,7 +14,7 @@ from numgemm.cpu.passes import Passes, compile_side_tasks
 from numgemm.cpu.routes import Route
 from numgemm.cpu.rows import RowKernel
 from numgemm.cpu.sizes import Matrices
-from numgemm.cpu.tiny import TINY_SCRATCH, TinyTask
+from numgemm.cpu.tiny import TINY_ROWS, TINY_SCRATCH, TinyTask
 from numgemm.cpu.vectors import LINE
 from numgemm.dtypes import FLOATS
 from numgemm.problems import OUT, A, B, Launch, Product
@@ -107,19 +107,17 @@ def _tiny(header: Header, problem: Product, x: Matrices, dot: Dot) -> threads.Di
     out, a, b = x.itemsizes
     traffic = x.items * (x.m * x.n * out + x.m * x.k * a + x.k * x.n * b)
     is_out_dense = problem.strides[OUT][-3:] == (x.m * x.n * out, x.n * out, out)
-    fills_lines = is_out_dense and x.m % 4 == 0 and x.n * out % LINE == 0
+    fills_lines = is_out_dense and x.m % TINY_ROWS == 0 and x.n * out % LINE == 0
+    may_stream = fills_lines and not header.epilogue and core().is_amd
     # 10,000 of 16 x 16 on Zen 3: prefetching saves a tenth, and streaming a fifth.
     header = header._replace(
         scratch_bytes=TINY_SCRATCH if header.epilogue else 0,
         fetches_stack=traffic > 2**24 and x.k * x.n * b >= 256,
-        streams=traffic > 0.75 * core().level3_bytes
-        and core().is_amd
-        and fills_lines
-        and not header.epilogue,
+        streams=may_stream and traffic > 0.75 * core().level3_bytes,
     )
 
     def divide(count: int) -> list[Pass]:
-        items, rows, _ = tasks.Cutting(x, dot, (4, x.n), x.n, count).extent()
+        items, rows, _ = tasks.Cutting(x, dot, (TINY_ROWS, x.n), x.n, count).extent()
         divided = header._replace(threads=count, task_items=items, task_rows=rows)
         return [Pass(divided, (*problem.batch, x.m, x.n), problem.strides)]
 

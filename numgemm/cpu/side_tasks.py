@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from numgemm.codegen.control import Variable, load, loop, store, when
 from numgemm.codegen.values import Value, maximum, minimum, select
+from numgemm.cpu.driver import stage
 from numgemm.cpu.job import COLUMNS, ROWS, Frame
 from numgemm.cpu.native import Piece, call
 from numgemm.cpu.vectors import LINE, blocks, prefetch
@@ -29,10 +30,9 @@ class StageTask(Piece):
         strides = job.stride(job.b_slot, COLUMNS), job.stride(job.b_slot, ROWS)
         target = frame.shared + column * pitch + row * job.nr * (pitch // job.kc), pitch
         with when(depth > 0):
-            corner = frame.element(job.b_slot, k, column)
-            call(job.stage_b, corner, *strides, columns, depth, round_up(depth, job.depth_unit), *target)
-            with when(job.decode_b != 0):
-                call(job.decode_b, at, column, columns, k, depth, *target)
+            source = frame.element(job.b_slot, k, column), *strides
+            depths = k, depth, round_up(depth, job.depth_unit)
+            stage(frame, (job.stage_b, job.decode_b), source, (column, columns), depths, target)
 
 
 @dataclass(frozen=True)

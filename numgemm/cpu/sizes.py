@@ -84,9 +84,8 @@ def choose_blocks(route: Route, dot: Dot, x: Matrices, core: Core) -> Blocks:
     kc = x.fixed_depth or even_blocks(x.k, depth, span)
     # With few strips, the next block is on its way for most of the time.
     block_bytes = core.level2_bytes // (4 if x.m <= 24 * dot.mr else 2)
-    if dot.uses_tiles and (
-        x.m > dot.mr or not x.fixed_depth
-    ):  # these cores have twice the cache that is counted on
+    # Cores with tiles have twice the cache that is counted on.
+    if dot.uses_tiles and (x.m > dot.mr or not x.fixed_depth):
         block_bytes *= 2
     if core.is_amd and dot.name == "fma" and dot.unit.bytes == 32 and x.m >= _MANY_ROWS:
         block_bytes = 2**20

@@ -167,8 +167,9 @@ def decoder(frame: Frame, formula: Formula, row: Value, column: Value, lanes: in
     operands = {}
     for slot, dtype in loaded_slots(formula).items():
         place, stride = frame.element(slot, row, column), frame.job.stride(slot, COLUMNS)
-        prefetch(place + stride * 4 * lanes, level=1)
-        operands[slot] = (
-            from_raw(read(place, stride, dtype, lanes, count), dtype) if lanes else load(place, dtype)
-        )
+        if lanes:
+            prefetch(place + stride * 4 * lanes, level=1)
+            operands[slot] = from_raw(read(place, stride, dtype, lanes, count), dtype)
+        else:
+            operands[slot] = load(place, dtype)
     return lambda x: evaluate(formula, lambda slot, _: operands[slot], lambda slot, _: numbers[slot], x)

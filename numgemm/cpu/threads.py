@@ -83,24 +83,23 @@ def _parallel(divide: Divide, cycles: int) -> Callable[[tuple[Any, ...], bytes],
     jobs: dict[int, tuple[bytes, int]] = {}
     run = entry()
 
-    def start(arrays: tuple[Any, ...], numbers: bytes, threads: int = 0) -> None:
-        if not threads:
-            layer, _, thread_count = _pool()
-            if layer == "workqueue":
-                return start_on_workqueue(arrays, numbers)
-            threads = 1 if layer in cpu.stale_layers else thread_count()
+    def run_on(threads: int, arrays: tuple[Any, ...], numbers: bytes) -> None:
         if threads not in jobs:
             passes = divide(threads)
             jobs[threads] = write_job(passes, _pool().parallel_for), memory_bytes(passes)
         (job, size), memory = jobs[threads], _scratch.memory
-        return run(job, memory if size <= len(memory) else _scratch.grow(size), arrays, numbers)
+        run(job, memory if size <= len(memory) else _scratch.grow(size), arrays, numbers)
 
-    def start_on_workqueue(arrays: tuple[Any, ...], numbers: bytes) -> None:
-        if cycles < _WORKQUEUE_CYCLES or not _workqueue.acquire(blocking=False):
-            return start(arrays, numbers, 1)
-        try:
-            return start(arrays, numbers, _pool().thread_count())
-        finally:
-            _workqueue.release()
+    def start(arrays: tuple[Any, ...], numbers: bytes) -> None:
+        layer, _, thread_count = _pool()
+        if layer != "workqueue":
+            run_on(1 if layer in cpu.stale_layers else thread_count(), arrays, numbers)
+        elif cycles >= _WORKQUEUE_CYCLES and _workqueue.acquire(blocking=False):
+            try:
+                run_on(thread_count(), arrays, numbers)
+            finally:
+                _workqueue.release()
+        else:
+            run_on(1, arrays, numbers)
 
     return start

@@ -20,7 +20,7 @@ from numgemm.cpu.vectors import LINE, blocks, prefetch, stream
 from numgemm.dtypes import DType
 from numgemm.problems import OUT, A, B
 
-_TILE_ROWS = 4
+TINY_ROWS = 4
 _AHEAD = 2048  # bytes
 _STREAMED_BYTES = 16  # the alignment of NumPy's arrays
 
@@ -49,8 +49,8 @@ class TinyTask(Piece):
 
     def emit(self, at: Value, items: Value, row: Value, rows: Value, column: Value, columns: Value) -> None:
         frame = Frame(at)
-        tile_bytes = (frame.job.k + columns) * (_TILE_ROWS * self.total.itemsize)
-        rows_at_once = constant(_CHUNK_BYTES) // tile_bytes * _TILE_ROWS
+        tile_bytes = (frame.job.k + columns) * (TINY_ROWS * self.total.itemsize)
+        rows_at_once = constant(_CHUNK_BYTES) // tile_bytes * TINY_ROWS
         for _, count in blocks(0, items, maximum(rows_at_once // rows, 1)):
             for first, height in blocks(row, row + rows, rows_at_once):
                 self._chunk(frame, count, first, height, column, columns)
@@ -80,8 +80,8 @@ class TinyTask(Piece):
             with repeat_while(fits):
                 # Only a result that one vector's width fills in order may bypass the caches.
                 streams = (job.streams != 0) & (columns == width) & (corners[OUT] % _STREAMED_BYTES == 0)
-                whole = rows // _TILE_ROWS * _TILE_ROWS
-                for first, last, height in ((0, whole, _TILE_ROWS), (whole, rows, 1)):
+                whole = rows // TINY_ROWS * TINY_ROWS
+                for first, last, height in ((0, whole, TINY_ROWS), (whole, rows, 1)):
                     with when(last > first):
                         for item in loop(0, items):
                             with when(fetches):

@@ -13,8 +13,8 @@ from tests import oracle
 from tests.backends import realize
 from tests.cpu.problems import passes_for, sharing
 from tests.harness import assert_same_bits
-from tests.operands import beside_unmapped_page, factors, place, poisoned, random, scales
-from tests.specs import Packed, Quantized
+from tests.operands import beside_unmapped_page, factors, in_groups, place, poisoned, random
+from tests.specs import Packed
 
 
 def check(kind, a, b, **terms):
@@ -29,11 +29,6 @@ def check(kind, a, b, **terms):
             expected.check(ng.matmul(*real, **terms, out=out))
             results.append(out)
             assert_same_bits(out, results[0])
-
-
-def in_groups(b, group_size):
-    groups = (-(-len(b) // group_size), b.shape[1])
-    return Quantized(b, scales(groups), random(groups, "uint8", 15), group_size)
 
 
 def share_k():

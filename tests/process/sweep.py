@@ -11,8 +11,8 @@ import numpy as np
 import numgemm as ng
 from tests import oracle
 from tests.backends import realize
-from tests.operands import LAYOUTS, place, random, reseed, scales
-from tests.specs import Packed, Quantized
+from tests.operands import LAYOUTS, in_groups, place, random, reseed
+from tests.specs import Packed
 
 PAIRS = [("float32", "float32"), ("uint8", "int8"), ("float32", "uint4")]
 
@@ -42,8 +42,7 @@ def product(choices):
     a, b = place(random((batch, m, k), a_type), a_layout), place(random((*stacked, k, n), b_type), b_layout)
     print(a_type, a.shape, a_layout, b_type, b.shape, b_layout, flush=True)
     if b_type == "uint4":
-        groups = (-(-k // 32), n)
-        b = Quantized(b, scales(groups), random(groups, "uint8", 15), 32)
+        b = in_groups(b, 32)
     pairs = [(a, b)] if stacked else [(a, b), (a, Packed(b))]
     for left, right in pairs + [(a[0], a[0].T)] * (a_type == "float32" and m < 1500):
         real = realize([left, right])
