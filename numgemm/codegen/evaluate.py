@@ -12,7 +12,7 @@ from numgemm.codegen.activations import ACTIVATIONS
 from numgemm.codegen.convert import cast, saturate
 from numgemm.codegen.target import builder, current
 from numgemm.codegen.values import Value, constant, each_lane, maximum, minimum, multiply_add, select, unify
-from numgemm.dtypes import BY_NAME, DType
+from numgemm.dtypes import BY_NAME, FLOAT32, DType
 from numgemm.formula import Formula
 
 # Gives the array element, or the number, in a slot.
@@ -33,7 +33,12 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "multiply_add": multiply_add,
     "select": select,
     "fmod": lambda x, y: Value(builder().frem(*(value.ir for value in unify(x, y))), x.dtype),
-    "power": maths.power,
+    "power": maths.power,  # only stored plans hold it
+    "python_power": lambda x, y: select(unify(x, y)[1] == 0.0, 1.0, maths.power(x, y)),  # 1 even for NaN
+    "log2": lambda x: maths.log_to_base(x, 2),
+    "log10": lambda x: maths.log_to_base(x, 10),
+    "hypot": maths.hypot,
+    "to_float32": lambda x: cast(cast(x, FLOAT32), x.dtype),
     "erf": maths.erf,
     "copysign": lambda x, y: maths.copysign(*unify(x, y)),
     "floor": lambda x: current().intrinsic("floor", x),

@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from decimal import Context
+from fractions import Fraction
 from typing import NamedTuple
 
 from numgemm.codegen.convert import cast
@@ -172,29 +174,68 @@ def log(x: Value) -> Value:
     return _log_limits(x, multiply_add(e, _LN2, fraction))
 
 
+def _fma(x: Operand, y: Operand, z: Operand) -> Value:
+    """`x * y + z`, rounded once on every machine."""
+    return current().intrinsic("fma", *unify(x, y, z))
+
+
+def _in_two_parts(number: Fraction, dtype: DType) -> tuple[float, float]:
+    high = float(dtype.type(float(number)))
+    return high, float(number - Fraction(high))
+
+
 def _log_in_two_parts(x: Value) -> tuple[Value, Value]:
+    """Their sum has about six bits more than one float."""
     precision = _PRECISIONS[x.dtype]
     e, f = _split_exponent(x)
     s = f / (f + 2.0)
-    s_error = current().intrinsic("fma", -s, f, f - 2.0 * s) / (f + 2.0)
+    s_error = _fma(-s, f, f - 2.0 * s) / (f + 2.0)
     whole = e * precision.ln2_high
     head = whole + 2.0 * s
-    small = multiply_add(e, _LN2_LOW[precision.ln2_high], 2.0 * s_error)
-    rest = ((whole - head) + 2.0 * s) + (small + _atanh_excess(s, precision.log_terms))
+    small = multiply_add(e, _LN2_LOW[precision.ln2_high], s_error * multiply_add(s * s, 2.0, 2.0))
+    rest = ((whole - head) + 2.0 * s) + (small + _atanh_excess(s, precision.log_terms + 1))
     high = head + rest
     return _log_limits(x, high), (head - high) + rest
 
 
+def log_to_base(x: Value, base: int) -> Value:
+    """Exact for the powers of `base`, since only the last rounding loses more than a fraction of a bit."""
+    high, low = _log_in_two_parts(x)
+    factor, excess = _in_two_parts(1 / Fraction(Context(prec=40).ln(base)), x.dtype)
+    return _log_limits(x, _fma(high, factor, multiply_add(high, excess, low * factor)))
+
+
+def _scaled_exp(high: Value, low: Value, factor: Operand) -> Value:
+    """`factor * e**(high + low)`. The power is within half a unit in the last place before it is rounded."""
+    precision = _PRECISIONS[high.dtype]
+    bounded = clamp(high, -2 * precision.bias * _LN2, 2 * (precision.bias + 1) * _LN2)
+    n, raw = _nearest_integer(bounded, 1 / _LN2)
+    coarse = multiply_add(n, -precision.ln2_high, bounded)
+    fine = multiply_add(n, -_LN2_LOW[precision.ln2_high], select(bounded == high, low, 0.0))
+    r = coarse + fine
+    head = r + 1.0
+    lost = multiply_add((coarse - r) + fine, head, (1.0 - head) + r)
+    series = [1 / math.factorial(power) for power in range(2, precision.exp_degree + 3)]
+    mantissa = head + multiply_add(r * r, polynomial(r, series), lost)
+    # In two steps, so that a small factor can bring back a power that would overflow.
+    _, half = _nearest_integer(n, 0.5)
+    return mantissa * _power_of_two(half, high.dtype) * factor * _power_of_two(raw - half, high.dtype)
+
+
 def power(x: Value, y: Value, factor: Operand = 1) -> Value:
-    """`factor` times C's `pow`, except that a NaN in `x` passes even when `y` is 0."""
+    """`factor` times C's `pow`, except that a NaN in `x` passes even when `y` is 0.
+
+    A power that can be represented is exact. The float nearest to 1/3 counts as a third, for cube roots.
+    """
     x, y = unify(x, y)
     # The exponent can reach 88, or 709, so a rounded logarithm would lose that many ulps.
     high, low = _log_in_two_parts(abs(x))
     exponent = y * high
-    error = multiply_add(y, low, current().intrinsic("fma", y, high, -exponent))
-    root = select(((y == 0.0) & (x == x)) | (abs(x) == 1.0), 1.0, exp(exponent * 0.5))
-    # In two steps, so that a small factor can bring back a power that would overflow.
-    size = root * factor * (select(abs(exponent) < 1500.0, error, 0.0) + 1.0) * root
+    third, excess = _in_two_parts(Fraction(1, 3), x.dtype)
+    y_low = select(abs(y) == third, y * (3 * excess), 0.0)
+    error = multiply_add(y_low, high, multiply_add(y, low, _fma(y, high, -exponent)))
+    is_one = ((y == 0.0) & (x == x)) | (abs(x) == 1.0)
+    size = select(is_one, unify(x, factor)[1], _scaled_exp(exponent, error, factor))
     whole = current().intrinsic("rint", y) == y
     odd = whole & (current().intrinsic("rint", y * 0.5) != y * 0.5)
     return select(
@@ -202,6 +243,22 @@ def power(x: Value, y: Value, factor: Operand = 1) -> Value:
         math.nan,
         select(odd, size * copysign(unify(x, 1.0)[1], x), size),
     )
+
+
+def hypot(x: Value, y: Value) -> Value:
+    """Exact where the result can be represented."""
+    x, y = unify(abs(x), abs(y))
+    long, short = select(x < y, y, x), select(x < y, x, y)
+    # A power of two keeps the squares in range.
+    far = 2.0 ** (_PRECISIONS[x.dtype].bias // 3)
+    scale = select(long > far, far**-2, select(long < 1 / far, unify(x, far**2)[1], 1.0))
+    a, b = long * scale, short * scale
+    a_square, b_square = a * a, b * b
+    total = a_square + b_square
+    lost = ((a_square - total) + b_square) + (_fma(a, a, -a_square) + _fma(b, b, -b_square))
+    root = current().intrinsic("sqrt", total)
+    corrected = select(root > 0.0, root + (_fma(-root, root, total) + lost) / (2.0 * root), root)
+    return select((x == math.inf) | (y == math.inf), math.inf, corrected / scale)
 
 
 def normal_tail(t: Value) -> tuple[Value, Value]:
