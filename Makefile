@@ -5,6 +5,7 @@ SYCL_PYTHON ?= python3.11
 VENV ?= .venv/default
 SYCL_VENV ?= .venv/sycl
 ONEDNN ?= .venv/onednn
+NEWEST ?= .venv/python3.14
 
 RUN = $(VENV)/bin/python
 PYTEST_FLAGS ?= -n 2
@@ -14,7 +15,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # conda-forge's oneDNN needs a newer libstdc++ than the one NumPy would load from the system.
 WITH_ONEDNN = ONEDNN_LIBRARY=$(abspath $(ONEDNN))/lib/libdnnl.so LD_PRELOAD=$(abspath $(ONEDNN))/lib/libstdc++.so.6
 
-.PHONY: demo test lint test-sycl test-cuda-compile test-cuda test-onednn examples wheel-check bench asv-quick
+.PHONY: demo test lint test-newest-python test-sycl test-cuda-compile test-cuda test-onednn examples wheel-check bench asv-quick
 
 demo: $(VENV)/.has-numgemm
 	$(RUN) -m numgemm
@@ -26,6 +27,12 @@ lint: $(VENV)/.has-dev
 	$(RUN) -m ruff check .
 	$(RUN) -m ruff format --check .
 	$(RUN) -m mypy
+
+# What reads Python's own structures or bytecode, and a kernel cache that two Pythons share.
+test-newest-python: $(VENV)/.has-test $(NEWEST)/.has-test
+	NUMGEMM_OTHER_PYTHON=$(abspath $(RUN)) $(NEWEST)/bin/python -m pytest $(PYTEST_FLAGS) \
+		tests/process/test_cache.py tests/process/test_neighbours.py tests/test_repeated_calls.py \
+		tests/test_user_functions.py tests/test_njit.py tests/test_stored.py tests/test_array_likes.py
 
 # The first line fails where the device is missing, so that the tests cannot pass by being skipped.
 test-sycl: $(SYCL_VENV)/.has-pinned-stack
@@ -78,6 +85,11 @@ $(VENV)/.has-%: $(VENV)/.has-numgemm
 $(SYCL_VENV)/.has-pinned-stack: pyproject.toml
 	$(SYCL_PYTHON) -m venv $(SYCL_VENV)
 	$(SYCL_VENV)/bin/python -m $(INSTALL) --editable ".[sycl,test]"
+	touch $@
+
+$(NEWEST)/.has-test: pyproject.toml
+	micromamba create --yes --quiet --prefix $(abspath $(NEWEST)) --channel conda-forge python=3.14 pip
+	$(NEWEST)/bin/python -m $(INSTALL) --editable ".[test]"
 	touch $@
 
 $(ONEDNN)/lib/libdnnl.so:

@@ -7,6 +7,7 @@ import numba
 import numpy as np
 
 import numgemm as ng
+from numgemm.cpu import thread_count
 
 from .case import Case, Contender
 from .data import product_check
@@ -40,10 +41,8 @@ def njit_against_python(product: Product, peers: frozenset[str]) -> Iterator[Con
     python = ours(product)
 
     def on_one_thread() -> None:
-        threads = numba.get_num_threads()
-        numba.set_num_threads(1)
-        python.call()
-        numba.set_num_threads(threads)
+        with thread_count.one_thread():
+            python.call()
 
     yield Contender("Python call", on_one_thread, python.is_right)
 

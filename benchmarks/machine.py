@@ -7,11 +7,12 @@ import platform
 from pathlib import Path
 
 import llvmlite.binding as llvm
-import numba
 import numpy as np
 import threadpoolctl
 
+import numgemm as ng
 from numgemm.cpu import isa
+from numgemm.cpu.cores import usable_cores
 
 from . import onednn
 
@@ -29,7 +30,7 @@ def processor() -> str:
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
     model = next((line.split(":")[1].strip() for line in lines if "model name" in line), platform.machine())
-    return f"{model} ({llvm.get_host_cpu_name()}, {numba.config.NUMBA_NUM_THREADS} threads)"
+    return f"{model} ({llvm.get_host_cpu_name()}, {usable_cores()} threads)"
 
 
 def load_peers(wanted: list[str]) -> dict[str, str]:
@@ -50,8 +51,7 @@ def load_peers(wanted: list[str]) -> dict[str, str]:
 
 
 def use_threads(count: int, peers: frozenset[str]) -> None:
-    # Numba goes first: starting its pool resets OpenMP's count, which oneDNN and PyTorch follow.
-    numba.set_num_threads(count)
+    ng.set_num_threads(count)
     if "torch" in peers:
         importlib.import_module("torch").set_num_threads(count)
     threadpoolctl.threadpool_limits(count)

@@ -86,7 +86,7 @@ def run(cases: list[Case | Probe], options: Namespace) -> tuple[list[str], list[
         print(f"Not found, so left out: {', '.join(missing)}")
 
     results, failures, section = [], [], None
-    schedule = _schedule(cases, options.threads or sorted({1, numba.config.NUMBA_NUM_THREADS}))
+    schedule = _schedule(cases, options.threads or sorted({1, ng.get_num_threads()}))
     # tqdm's monitor thread would wake up in the middle of a measurement.
     tqdm.monitor_interval = 0
     with held:

@@ -1,9 +1,10 @@
 """Fast, exact, fused matrix products and elementwise operations on CPUs and GPUs."""
 
-from numgemm import cpu, jitted  # noqa: F401 (they register the fork hook and the @njit overload)
+from numgemm import jitted  # noqa: F401 (it registers the @njit overload)
 from numgemm.api import binary, matmul, sum
 from numgemm.blas import gemm
 from numgemm.blocked import BlockedArray, reorder
+from numgemm.cpu.thread_count import get_num_threads, set_num_threads
 from numgemm.descriptors import RUNTIME, TensorDesc
 from numgemm.errors import DeviceError
 from numgemm.packed import PackedMatrix, pack
@@ -29,11 +30,13 @@ __all__ = [
     "binary",
     "devices",
     "gemm",
+    "get_num_threads",
     "get_strides",
     "matmul",
     "pack",
     "quantize",
     "reorder",
+    "set_num_threads",
     "sum",
 ]
 

@@ -63,7 +63,7 @@ def _seconds(call: Callable[[], Any]) -> float:
 
 
 def _describe(devices: list[str]) -> None:
-    print(f"Processor   {llvm.get_host_cpu_name()}, {numba.get_num_threads()} threads")
+    print(f"Processor   {llvm.get_host_cpu_name()}, {ng.get_num_threads()} threads")
     print(f"Can run     {', '.join(candidate.name for candidate in isa.runnable())}")
     print(f"Devices     {', '.join(devices)}")
     print(f"Versions    Numba {numba.__version__}, NumPy {np.__version__}")

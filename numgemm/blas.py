@@ -11,10 +11,11 @@ from numgemm import chain
 from numgemm.api import matmul
 from numgemm.arrays import restride
 from numgemm.call import Held, view, view_to_write
-from numgemm.host import NUMPY, note_written
+from numgemm.host import NUMPY
 from numgemm.post_ops import Beta, as_real
 from numgemm.quantized import check_zero_point
 from numgemm.strides import Shape, Strides, as_index, extent, get_strides, may_overlap_itself
+from numgemm.tensors import note_written
 
 
 def gemm(

@@ -9,20 +9,29 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
+import importlib.resources
 import os
+import sys
 import tempfile
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from importlib.resources.abc import Traversable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import llvmlite
+import ml_dtypes
 import numba
+import numpy
+from llvmlite import binding
 from numba.core.compiler_lock import global_compiler_lock
 
 Kernel = TypeVar("Kernel")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 MEMO_SIZE = 512
+
+# Those of Numba's that change the code which it makes from given IR, or the symbols which that needs.
+_COMPILER_SETTINGS = ("OPT", "LOOP_VECTORIZE", "SLP_VECTORIZE", "USING_SVML")
 
 # Calling them all makes the next calls choose their kernels again.
 forgetters: list[Callable[[], None]] = []
@@ -60,19 +69,31 @@ def memoized(function: Function) -> Function:
 
 
 def digest(key: Hashable) -> str:
-    """A name for a key, the package's sources and the compiler. The key's `repr` must be stable."""
-    described = repr((key, _sources(), numba.__version__, llvmlite.__version__))
-    return hashlib.sha256(described.encode()).hexdigest()[:32]
+    """A name for a key, the package's sources and the toolchain. The key's `repr` must be stable."""
+    return hashlib.sha256(repr((key, _SOURCES, _toolchain())).encode()).hexdigest()[:32]
+
+
+@functools.cache
+def _toolchain() -> tuple[object, ...]:
+    """Kernels read the fields of Python's and NumPy's objects, whose places differ between builds."""
+    python = sys.version, sys.implementation.cache_tag, object.__basicsize__
+    libraries = [module.__version__ for module in (numba, llvmlite, numpy, ml_dtypes)]
+    settings = [repr(vars(numba.config).get(name)) for name in _COMPILER_SETTINGS]
+    return python, libraries, binding.llvm_version_info, settings
 
 
 def stored(name: str, compile_: Callable[[], bytes]) -> bytes:
     """The bytes kept on disk under `name`, compiled anew if they are missing or damaged."""
+    if _SOURCES is None:
+        return compile_()
     path = _folder() / name
     with contextlib.suppress(OSError):
         content = path.read_bytes()
         if content[:32] == _checksum(name, content[32:]):
             return content[32:]
     code = compile_()
+    if _digest_sources() != _SOURCES:  # upgraded since the import, so the code may be of either release
+        return code
     with contextlib.suppress(OSError):  # with nowhere to write, the next process compiles again
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as staging:
@@ -93,7 +114,20 @@ def _folder() -> Path:
     return Path(os.devnull if root.startswith("~") else root, "numgemm")
 
 
-@functools.cache
-def _sources() -> str:
-    files = sorted(Path(__file__).parent.rglob("*.py"))
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+def _modules(folder: Traversable) -> Iterator[bytes]:
+    for entry in sorted(folder.iterdir(), key=lambda entry: entry.name):
+        if entry.name.endswith((".py", ".pyc")):
+            yield entry.name.encode() + entry.read_bytes()
+        elif entry.name != "__pycache__" and entry.is_dir():
+            yield from _modules(entry)
+
+
+def _digest_sources() -> str | None:
+    """From a folder or a zip file. None for a frozen program, whose release cannot be told from another."""
+    with contextlib.suppress(OSError, ValueError):
+        if content := b"".join(_modules(importlib.resources.files("numgemm"))):
+            return hashlib.sha256(content).hexdigest()
+    return None
+
+
+_SOURCES = _digest_sources()

@@ -11,6 +11,7 @@ import numpy as np
 from numgemm import engine
 from numgemm import layout as layouts
 from numgemm.arrays import Array, DeviceArray, may_overlap, same_elements
+from numgemm.dlpack import offers_only_dlpack
 from numgemm.dtypes import (
     BOOL,
     FLOAT64,
@@ -24,13 +25,14 @@ from numgemm.dtypes import (
     narrowest,
     parse_result,
 )
-from numgemm.host import NUMPY, note_written
+from numgemm.host import NUMPY, TORCH
 from numgemm.layout import Layout
 from numgemm.operands import Argument, Number, Operand, Prepared
 from numgemm.placement import site_named, site_of
 from numgemm.problems import OUT
 from numgemm.site import Site
 from numgemm.strides import MAX_DIMENSIONS, Shape, dense, may_overlap_itself
+from numgemm.tensors import note_written
 
 # (site, request, the caller's `out`, the result type that was asked for)
 Preparer = Callable[[Site, Any, Operand | None, DType | None], Prepared]
@@ -56,9 +58,11 @@ def view_to_write(name: str, value: Any) -> tuple[Site, Array]:
     """Never a copy, so a NumPy array may come back in the other byte order."""
     site, array = view(name, value)
     if site is NUMPY and type(value) is not Held:
-        if not isinstance(value, np.ndarray):
+        if isinstance(value, np.ndarray):
+            array = np.asarray(value)
+        elif not offers_only_dlpack(value):  # others may be immutable, as JAX's are, or give NumPy a copy
             raise TypeError(f"{name} must be an array that can be written to, not a {type(value).__name__}")
-        array = np.asarray(value)
+        assert isinstance(array, np.ndarray)
         if not array.flags.writeable:
             raise ValueError(f"{name}, of shape {array.shape}, is read-only")
     return site, array
@@ -94,6 +98,8 @@ class Call:
 
     def bring(self, name: str, site: Site, array: Array, from_host: bool = False) -> Array:
         """The array, where the work runs. With `from_host`, a host array may join any device."""
+        if site is TORCH and self.site is NUMPY:  # for PyTorch's limit on threads
+            self.site = TORCH
         if site is self.site:
             return array
         if not (from_host and site.device == "cpu"):

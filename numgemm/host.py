@@ -12,11 +12,13 @@ from typing import Any
 
 import numpy as np
 
+from numgemm import dlpack
 from numgemm.arrays import HostArray
 from numgemm.dtypes import BFLOAT16, NIBBLES, SUPPORTED, DType, parse
 from numgemm.problems import Launch, Problem
 from numgemm.site import Site
 from numgemm.strides import Shape
+from numgemm.tensors import check_tensor
 
 # Where memory is overcommitted, a larger allocation succeeds, and the process is killed as it fills it.
 _PHYSICAL_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if os.name == "posix" else 2**63
@@ -36,11 +38,13 @@ class NumpySite(Site):
         if masked is not None and isinstance(value, masked.MaskedArray):
             raise TypeError(f"{name} is a masked array, whose mask would be lost: pass its .filled()")
         try:
-            array = np.asarray(value)
+            array = dlpack.view(name, value) if dlpack.offers_only_dlpack(value) else np.asarray(value)
         except ValueError as error:
             raise ValueError(f"{name} is not a rectangular array: {error}") from None
         if array.dtype in SUPPORTED:
             return array
+        if array.dtype == object and type(value).__module__.startswith(("scipy.sparse", "sparse")):
+            raise TypeError(f"{name} is a sparse {type(value).__name__}: pass a dense array")
         if array.dtype == object and not array.shape:
             raise TypeError(f"{name} must be an array or a number, not this {type(value).__name__} object")
         return array.astype(parse(f"the dtype of {name}", array.dtype))  # from the other byte order
@@ -76,36 +80,28 @@ class NumpySite(Site):
         return backend().unpack(data, layout, shape, dtype)
 
 
-def check_tensor(name: str, tensor: Any) -> None:
-    """Refuse a PyTorch tensor, on any device, whose memory does not say all that it means."""
-    torch = sys.modules["torch"]
-    if tensor.requires_grad and torch.is_grad_enabled():
-        raise ValueError(
-            f"{name} requires grad, and numgemm records no gradients: "
-            f"pass {name}.detach(), or call under torch.no_grad()"
-        )
-    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_neg():
-        raise TypeError(f"{name} must be a plain dense tensor, not a sparse, nested or lazily negated one")
-    if not tensor.data_ptr() and tensor.numel():
-        raise ValueError(f"{name}, of shape {tuple(tensor.shape)}, has no memory: its storage was freed")
+class _TensorMemory:
+    """`Tensor.numpy` would forbid resizing the tensor ever after."""
 
-
-def note_written(value: Any) -> None:
-    """If it is a tensor that autograd has saved, the backward pass must now raise, not use the new values."""
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(value, torch.Tensor):
-        torch.autograd.graph.increment_version(value)
+    def __init__(self, tensor: Any, itemsize: int) -> None:
+        self._tensor = tensor
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (tensor.data_ptr() or itemsize, False),  # NumPy refuses the 0 of an empty one
+            "shape": tuple(tensor.shape),
+            "strides": tuple(itemsize * step for step in tensor.stride()),
+            "typestr": f"=u{itemsize}",
+        }
 
 
 class TorchSite(NumpySite):
     def view(self, name: str, value: Any) -> HostArray:
         check_tensor(name, value)
-        torch = sys.modules["torch"]
-        value = value.detach() if value.requires_grad else value
-        if value.dtype is torch.bfloat16:  # which `Tensor.numpy` does not know
-            return value.view(torch.int16).numpy().view(BFLOAT16)
-        _check_tensor_type(name, value.dtype)
-        return value.numpy()
+        dtype = _tensor_type(name, value.dtype)
+        return np.asarray(_TensorMemory(value, dtype.itemsize)).view(dtype)
+
+    def prepare(self, problem: Problem) -> Launch:
+        return backend().prepare(problem, sys.modules["torch"].get_num_threads)
 
     def export(self, array: Any) -> Any:
         torch = sys.modules["torch"]
@@ -117,8 +113,8 @@ class TorchSite(NumpySite):
 
 
 @functools.cache
-def _check_tensor_type(name: str, dtype: Any) -> None:
-    parse(f"the dtype of {name}", dtype)
+def _tensor_type(name: str, dtype: Any) -> DType:
+    return parse(f"the dtype of {name}", dtype)
 
 
 NUMPY, TORCH = NumpySite(), TorchSite()

@@ -9,7 +9,6 @@ from typing import Any
 
 import dask
 import dask.array as da
-import numba
 import numpy as np
 
 from numgemm import api, chain, gathering, product, product_types
@@ -17,6 +16,7 @@ from numgemm.arrays import Array
 from numgemm.blocked import BlockedArray
 from numgemm.call import view
 from numgemm.chain import MAX_POST_OPS, PostOp
+from numgemm.cpu import thread_count
 from numgemm.dtypes import INT64, INTEGERS, UINT64, DType, parse_result
 from numgemm.gathering import ProductCall, Terms
 from numgemm.host import NUMPY
@@ -295,13 +295,9 @@ def _with_operands(post_ops: Sequence[PostOp], operands: Sequence[Any]) -> list[
 
 
 def _on_one_thread(function: Callable[..., Any], *blocks: Any) -> Any:
-    """Dask gives each core a task already. Numba's count belongs to the calling thread alone."""
-    threads = numba.get_num_threads()
-    numba.set_num_threads(1)
-    try:
+    """Dask gives each core a task already."""
+    with thread_count.one_thread():
         return function(*blocks)
-    finally:
-        numba.set_num_threads(threads)
 
 
 def _matmul_block(post_ops: list[PostOp], a: Any, b: Any, *rest: Any, **options: Any) -> Any:

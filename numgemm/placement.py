@@ -38,8 +38,9 @@ def site_of(value: Any) -> Site:
         if not value.is_cpu:
             raise DeviceError(f"PyTorch tensors must be on the CPU or on CUDA, not on {value.device}")
         return TORCH
-    # Asking the type first avoids building the interface, which may synchronise.
-    if hasattr(type(value), "__cuda_array_interface__") or hasattr(value, "__cuda_array_interface__"):
+    # CuPy's interface may synchronise. JAX's type has one, which its arrays on the CPU lack.
+    is_cupy = isinstance(value, getattr(sys.modules.get("cupy"), "ndarray", ()))
+    if is_cupy or isinstance(getattr(value, "__cuda_array_interface__", None), dict):
         return _runtime("cuda").site_of(value)
     if hasattr(type(value), "__sycl_usm_array_interface__"):
         return _runtime("sycl").site_of(value)

@@ -54,7 +54,7 @@ class Quantized(PickledByArguments):
 
     @property
     def shape(self) -> Shape:
-        return tuple(self.values.shape)
+        return tuple(view("values", self.values)[1].shape)
 
     @property
     def dtype(self) -> DType:

@@ -17,11 +17,12 @@ from numgemm.arrays import Array, address, overlapping_distances
 from numgemm.cache import MEMO_SIZE
 from numgemm.call import Call
 from numgemm.dtypes import DType
-from numgemm.host import NUMPY, backend, note_written
+from numgemm.host import NUMPY, backend
 from numgemm.packed import PackedMatrix
 from numgemm.signature import describe
 from numgemm.site import Site
 from numgemm.strides import Shape
+from numgemm.tensors import note_written
 
 
 class _Shortcut(NamedTuple):
@@ -87,16 +88,14 @@ class Shortcuts:
             launch(pick(arrays), numbers)
             return site.export(result)
         result = arrays[0]
-        if type(result) is ndarray:  # whose address takes a microsecond to read
-            if not result.flags.writeable:
-                return None
-            for i, _ in apart:
+        if type(result) is ndarray and not result.flags.writeable:
+            return None
+        for i, distances in apart:
+            if type(result) is type(arrays[i]) is ndarray:  # whose address takes a microsecond to read
                 if may_share_memory(arrays[i], result):
                     return None
-        else:
-            for i, distances in apart:
-                if arrays[i].address - result.address in distances:
-                    return None
+            elif address(arrays[i]) - address(result) in distances:
+                return None
         launch(pick(arrays), numbers)
         if out is not result:
             note_written(out)
@@ -129,7 +128,7 @@ class Shortcuts:
         numbers = pack_numbers(call.numbers)
         self._known[tuple(key)] = _Shortcut(
             launch, itemgetter(0, *slots), numbers,
-            call.site, result.shape, result.dtype, tuple(pairs), apart,
+            call.home, result.shape, result.dtype, tuple(pairs), apart,
         )  # fmt: skip
         is_plain = slots in ([1, 2], [1, 1]) and not call.compared and all(x is None for x in arguments[3:])
         if is_plain and call.site is NUMPY:

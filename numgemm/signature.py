@@ -16,6 +16,7 @@ from numgemm.packed import PackedMatrix
 from numgemm.placement import site_of
 from numgemm.post_ops import Accumulate, Beta, Binary, Eltwise, Prelu
 from numgemm.quantized import Quantized
+from numgemm.tensors import may_have_tangents, recorder
 
 
 def listed(items: Any) -> Any:
@@ -95,16 +96,16 @@ def _glance_at_any(x: Any) -> tuple[Any, Any]:
 
 
 def _glance_at_tensor(x: Any) -> tuple[Any, Any]:
+    if recorder() or may_have_tangents():
+        raise TypeError("only the full path knows what PyTorch would miss")
     shape, start = x.shape, x.data_ptr()
-    tracked = x.requires_grad and sys.modules["torch"].is_grad_enabled()
-    alignment = start & 7 if start else None  # a tensor whose storage was freed has no address
-    label = shape, x.stride(), x.dtype, x.device, alignment, tracked, x.is_neg()
-    if x.is_cuda:
-        return label, tuple.__new__(DeviceArray, (start, (), (), None, x))
-    if not shape:
+    if not shape and x.is_cpu:
         raise TypeError("a scalar on the host is passed by value")
-    is_direct = not x.requires_grad and x.dtype is not sys.modules["torch"].bfloat16
-    return label, x.numpy() if is_direct else TORCH.view("", x)
+    tracked = x.requires_grad and sys.modules["torch"].is_grad_enabled()
+    skipped = x.storage_offset() * x.element_size()
+    room = x.untyped_storage().nbytes() - skipped if start > skipped else 0
+    label = shape, x.stride(), x.dtype, x.device, start & 7, room, tracked, x.is_neg()
+    return label, tuple.__new__(DeviceArray, (start, (), (), None, x))
 
 
 def _glance_at_cupy(x: Any) -> tuple[Any, Any]:

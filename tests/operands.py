@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import os
 import zlib
 
 import numpy as np
@@ -88,6 +89,8 @@ def place(values, layout="C"):
 
 def beside_unmapped_page(values, side):
     """A C-ordered copy that a kernel cannot pass by one byte, at its "start" or "end", without a crash."""
+    if os.name != "posix":
+        return values.copy()
     page = mmap.PAGESIZE
     size = -(-values.nbytes // page) * page
     memory = mmap.mmap(-1, size + 2 * page)

@@ -1,11 +1,11 @@
 """Dask operands give lazy arrays with the results of the same call in memory."""
 
 import ml_dtypes
-import numba
 import numpy as np
 import pytest
 
 import numgemm as ng
+from numgemm.cpu import thread_count
 from tests import oracle
 from tests.harness import assert_same_bits, refused
 from tests.operands import random, scales
@@ -219,14 +219,14 @@ def test_bad_arguments_are_refused_before_anything_is_computed():
 
 
 def test_blocks_run_on_one_thread_and_restore_the_count(monkeypatch):
-    seen, matmul, before = [], ng.matmul, numba.get_num_threads()
+    seen, matmul, before = [], ng.matmul, thread_count.for_this_call()
 
     def spy(*arguments, **options):
-        seen.append(numba.get_num_threads())
+        seen.append(thread_count.for_this_call())
         return matmul(*arguments, **options)
 
     monkeypatch.setattr("numgemm.api.matmul", spy)
     lazy = ng.matmul(*lazy_factors(random((M, K)), random((K, N)), WHOLE_K))
     lazy.compute(scheduler="synchronous")
     assert seen == [1] * lazy.npartitions
-    assert numba.get_num_threads() == before
+    assert thread_count.for_this_call() == before

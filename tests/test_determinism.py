@@ -1,6 +1,5 @@
-"""Which results keep their bits. tests/process has more thread counts than this machine may."""
+"""Which results keep their bits."""
 
-import numba
 import pytest
 
 import numgemm as ng
@@ -17,7 +16,7 @@ def cpu(request):
     """These promises are about one CPU. This is the best instruction set of each vector unit."""
     with backends.opened(f"cpu:{request.param}") as backend:
         yield backend
-    numba.set_num_threads(numba.config.NUMBA_NUM_THREADS)
+    ng.set_num_threads(None)
 
 
 def test_the_same_bits_at_every_thread_count(cpu):
@@ -31,10 +30,10 @@ def test_the_same_bits_at_every_thread_count(cpu):
     ]:
         a, b = factors(m, n, k)
         for right in (b, place(b, "F"), ng.pack(b)):
-            numba.set_num_threads(1)
+            ng.set_num_threads(1)
             serial = ng.matmul(a, right)
-            for count in range(2, min(numba.config.NUMBA_NUM_THREADS, 8) + 1):
-                numba.set_num_threads(count)
+            for count in (2, 3, 8):
+                ng.set_num_threads(count)
                 assert_same_bits(ng.matmul(a, right), serial)
 
 

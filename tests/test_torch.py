@@ -93,6 +93,54 @@ def test_a_repeated_call_notices_what_changed_in_a_tensor():
         ng.matmul(x, torch._neg_view(x.clone()))
 
 
+def test_an_operand_can_still_be_resized():
+    for dtype in (torch.float32, torch.bfloat16):
+        x, y, out = (torch.ones(8, 8, dtype=dtype) for _ in range(3))
+        for _ in range(2):
+            ng.matmul(x, y, out=out), ng.pack(x), ng.quantize(y, per="row")
+        assert all(tensor.resize_(16, 8).shape == (16, 8) for tensor in (x, y, out))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_what_pytorch_would_not_record_is_refused():
+    from torch.autograd import forward_ad
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    def square(x):
+        return ng.matmul(x, x)
+
+    x = torch.ones(2, 2)
+    square(x)
+    with refused(TypeError, "a", "torch.jit.trace"):
+        torch.jit.trace(square, x)
+    with refused(TypeError, "a", "make_fx"):
+        make_fx(square)(x)
+    with forward_ad.dual_level():
+        assert (square(x) == 2).all()
+        with refused(TypeError, "a", "tangent"):
+            square(forward_ad.make_dual(x, x))
+    with refused(TypeError, "a", "vmap"):
+        torch.vmap(square)(torch.ones(3, 2, 2))
+    with refused(TypeError, "a", "torch.func"):
+        torch.func.jvp(square, (x,), (x,))
+    with refused(TypeError, "a", "functionalised"):
+        torch.func.functionalize(square)(x)
+    with refused(TypeError, "a", "masked"):
+        square(torch.masked.masked_tensor(x, x > 0))
+    with refused(TypeError, "a", "FakeTensor"):
+        square(torch._subclasses.FakeTensorMode().from_tensor(x))
+
+
+def test_a_view_of_a_storage_that_was_freed_or_shrunk():
+    for size, fate in ((0, "freed"), (24, "shrunk")):
+        flat = torch.ones(8)
+        x = flat[4:].view(2, 2)
+        ng.matmul(x, x)
+        flat.untyped_storage().resize_(size)
+        with refused(ValueError, "a", fate):
+            ng.matmul(x, x)
+
+
 def test_tensors_that_are_not_plain_memory():
     x = torch.ones(2, 2)
     with refused(TypeError, "a", "sparse"):

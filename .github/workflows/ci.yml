@@ -13,12 +13,32 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [lint, test, test-onednn, test-cuda-compile, examples, wheel-check, asv-quick, test-sycl]
+        target: [lint, test, test-newest-python, test-onednn, test-cuda-compile, examples, wheel-check, asv-quick, test-sycl]
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0 # the tests rebuild past releases
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
       - uses: mamba-org/setup-micromamba@v2
-        if: matrix.target == 'test-onednn'
+        if: matrix.target == 'test-onednn' || matrix.target == 'test-newest-python'
       - run: make ${{ matrix.target }}
+
+  other-systems:
+    name: test on ${{ matrix.os }}
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 60
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [macos-latest, windows-latest]
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.13"
+      - run: python -m pip install ".[test]"
+      - run: python -m pytest -n auto --ignore=tests/gpu

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator
 
 from numgemm.arrays import HostArray
-from numgemm.cpu import elementwise, isa, panels, products
+from numgemm.cpu import elementwise, isa, panels, products, threads
 from numgemm.cpu.glance import glance
 from numgemm.cpu.panels import Panels
 from numgemm.dtypes import HALVES
@@ -16,10 +16,10 @@ from numgemm.strides import Strides
 unpack = panels.unpack
 
 
-def prepare(problem: Problem) -> Launch:
+def prepare(problem: Problem, limit: threads.Limit = None) -> Launch:
     if isinstance(problem, Elementwise):
-        return elementwise.prepare(isa.current(), problem)
-    return products.prepare(isa.current(), problem)
+        return elementwise.prepare(isa.current(), problem, limit)
+    return products.prepare(isa.current(), problem, limit)
 
 
 def pack(b: HostArray) -> tuple[HostArray, Panels]:
@@ -31,8 +31,9 @@ def prepare_all(problem: Problem) -> None:
         prepare(problem)
         return
     glance()
+    threads.compile_teams()
     for example in _examples(problem):
-        products.prepare(isa.current(), example, any_size=True)
+        products.prepare(isa.current(), example, None, any_size=True)
 
 
 def _examples(problem: Product) -> Iterator[Product]:

@@ -145,7 +145,8 @@ class Dispatch(Piece):
                 addresses = Words(stack(_SLOTS * WORD))
                 for slot, operand in enumerate(x):
                     addresses[slot] = operand[0]
-                result.value = select(run_job(job, addresses, 0, constant(0)), jitted.DONE, jitted.FAILED)
+                ran = run_job(job, addresses, 0, constant(0), constant(0))
+                result.value = select(ran, jitted.DONE, jitted.FAILED)
         store(status, result.value)
 
 

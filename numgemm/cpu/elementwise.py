@@ -8,7 +8,7 @@ from numgemm.cpu import native
 from numgemm.cpu.isa import PORTABLE, InstructionSet, core
 from numgemm.cpu.job import Header, Pass
 from numgemm.cpu.rows import ElementwiseTask, RowKernel
-from numgemm.cpu.threads import launch, worker
+from numgemm.cpu.threads import Limit, launch, worker
 from numgemm.problems import OUT, Elementwise, Launch
 from numgemm.strides import ceil_div, round_up
 
@@ -17,7 +17,7 @@ _STRIP_COLUMNS = 128
 _TASKS_PER_THREAD = 4
 
 
-def prepare(isa: InstructionSet, problem: Elementwise) -> Launch:
+def prepare(isa: InstructionSet, problem: Elementwise, limit: Limit) -> Launch:
     *outer, items, rows, columns = (1, 1, *problem.shape)
     # Broadcast operands add next to nothing.
     size = math.prod(problem.shape)
@@ -48,4 +48,4 @@ def prepare(isa: InstructionSet, problem: Elementwise) -> Launch:
 
     cycles = traffic // 24 + size * len(problem.formula) // 32
     is_serial = is_shared and 0 in out[:-3]
-    return launch(f"cpu {isa.name} elementwise", divide, 0 if is_serial else cycles)
+    return launch(f"cpu {isa.name} elementwise", divide, 0 if is_serial else cycles, limit)

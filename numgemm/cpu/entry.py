@@ -9,44 +9,68 @@ from dataclasses import dataclass
 from typing import Any
 
 from numgemm.arrays import HostArray
-from numgemm.codegen.control import choose, load, loop
+from numgemm.codegen.control import choose, load, loop, when
 from numgemm.codegen.values import Value, constant
 from numgemm.cpu import native
 from numgemm.cpu.isa import PORTABLE
-from numgemm.cpu.job import Job, Words, stack_words
+from numgemm.cpu.job import WORD, Job, Words, stack_words
 from numgemm.cpu.native import Piece, call_external
 from numgemm.cpu.scheduler import run_job
+from numgemm.cpu.teams import IS_TAKEN
 from numgemm.dtypes import INT64
+
+_IS_TUPLE = 1 << 26  # among a type's flags
 
 
 @dataclass(frozen=True)
 class PythonEntry(Piece):
-    """A built-in function of `(job, scratch, arrays, numbers)`: bytes, an array or None, a tuple and bytes.
+    """A built-in function of `(job, scratch, team, arrays, numbers)`, which gives 1 if the team is taken.
 
-    It reads the objects' fields itself, where ctypes would take a microsecond for each address.
+    They are bytes, an array or None, an address or 0, a tuple and bytes. Each of the `arrays` is
+    NumPy's, or a tuple that starts with its address. It reads the objects' fields itself, where ctypes
+    would take a microsecond for each address.
     """
 
     def emit(self, none: Value, arguments: Value, count: Value) -> Value:
-        job_bytes, scratch, arrays, numbers = (Words(arguments)[index] for index in range(4))
+        job_bytes, scratch, team_object, arrays, numbers = (Words(arguments)[index] for index in range(5))
         content = bytes.__basicsize__ - 1
-        job, items = Job(job_bytes + content), Words(arrays + tuple.__basicsize__)
+        job, team = Job(job_bytes + content), Words(call_external("PyLong_AsVoidPtr", team_object))
 
-        def data(array: Value) -> Value:
-            return load(array + object.__basicsize__, INT64)
+        def run() -> Value:
+            addresses = stack_words(job.slots)
+            for slot in loop(0, job.slots):
+                addresses[slot] = _address(_items(arrays)[slot])
+            memory = choose(scratch == none, lambda: constant(0), lambda: _data(scratch))
+            state = call_external("PyEval_SaveThread")
+            ran = run_job(job, addresses, numbers + content, memory, team.address)
+            with when(team.address != 0):
+                team.publish(IS_TAKEN, 0)
+            call_external("PyEval_RestoreThread", state)
+            return choose(ran, lambda: answer(0), lambda: call_external("PyErr_NoMemory"))
 
-        addresses = stack_words(job.slots)
-        for slot in loop(0, job.slots):
-            addresses[slot] = data(items[slot])
-        memory = choose(scratch == none, lambda: constant(0), lambda: data(scratch))
-        state = call_external("PyEval_SaveThread")
-        ran = run_job(job, addresses, numbers + content, memory)
-        call_external("PyEval_RestoreThread", state)
+        def answer(number: int) -> Value:
+            return call_external("PyLong_FromSsize_t", number)
 
-        def succeed() -> Value:
-            call_external("Py_IncRef", none)
-            return none
+        # Taken here, where Ctrl-C cannot come between taking it and giving it back.
+        is_taken = choose(team.address != 0, lambda: team.update(IS_TAKEN, "xchg", 1), lambda: constant(0))
+        return choose(is_taken != 0, lambda: answer(1), run)
 
-        return choose(ran, succeed, lambda: call_external("PyErr_NoMemory"))
+
+def _items(a_tuple: Value) -> Words:
+    return Words(a_tuple + tuple.__basicsize__)
+
+
+def _data(array: Value) -> Value:
+    return load(array + object.__basicsize__, INT64)
+
+
+def _address(array: Value) -> Value:
+    flags = call_external("PyType_GetFlags", load(array + object.__basicsize__ - WORD, INT64))
+    return choose(
+        flags & _IS_TUPLE != 0,
+        lambda: call_external("PyLong_AsVoidPtr", _items(array)[0]),
+        lambda: _data(array),
+    )
 
 
 _kept: list[object] = []  # what the functions hold the addresses of
@@ -63,5 +87,5 @@ def builtin(piece: Piece, bound: object) -> Callable[..., Any]:
     return signature(("PyCFunction_NewEx", ctypes.pythonapi))(method, bound, None)
 
 
-def entry() -> Callable[[bytes, HostArray | None, tuple[Any, ...], bytes], None]:
+def entry() -> Callable[[bytes, HostArray | None, int, tuple[Any, ...], bytes], int]:
     return builtin(PythonEntry(PORTABLE), None)

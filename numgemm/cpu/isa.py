@@ -9,11 +9,13 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import importlib
 import os
 import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numba
 from numba.core.registry import cpu_target
 
 from numgemm import cache
@@ -66,11 +68,24 @@ def processor() -> tuple[str, str, str]:
     return cpu_target.target_context.codegen().magic_tuple()
 
 
+def is_x86() -> bool:
+    return processor()[0].startswith("x86_64")
+
+
+def is_arm() -> bool:
+    return processor()[0].startswith(("aarch64", "arm64"))
+
+
 @functools.cache
 def _features() -> frozenset[str]:
-    triple, _, features = processor()
-    baseline = {"neon"} if triple.startswith(("aarch64", "arm64")) else set()
-    return frozenset(baseline | {name[1:] for name in features.split(",") if name.startswith("+")})
+    features = {name[1:] for name in processor()[2].split(",") if name.startswith("+")}
+    if is_arm():
+        features.add("neon")
+        # LLVM does not list the dot instruction on Apple's and Amazon's processors. NumPy asks the system.
+        is_host = vars(numba.config)["CPU_NAME"] is vars(numba.config)["CPU_FEATURES"] is None
+        if is_host and importlib.import_module("numpy._core._multiarray_umath").__cpu_features__["ASIMDDP"]:
+            features.add("dotprod")
+    return frozenset(features)
 
 
 def _tiles_granted() -> bool:

@@ -9,11 +9,11 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from numgemm.codegen.control import load, loop, store
+from numgemm.codegen.control import load, loop, pointer, store
 from numgemm.codegen.target import builder
-from numgemm.codegen.values import Operand, Value, as_value
+from numgemm.codegen.values import Operand, Value, as_value, llvm_type
 from numgemm.dtypes import INT64, DType
 from numgemm.problems import NUMBER_BYTES, A, B
 from numgemm.strides import Shape, Strides
@@ -27,7 +27,6 @@ class Header(NamedTuple):
     """Addresses of pieces, and the sizes that steer them. Depths count elements along K."""
 
     threads: int = 1
-    parallel_for: int = 0
     worker: int = 0
     task: int = 0
     epilogue: int = 0  # 0 if sums go straight to the result
@@ -106,14 +105,13 @@ def memory_bytes(passes: Sequence[Pass]) -> int:
     return max(header.shared_bytes + header.scratch_bytes * header.threads for header, _, _ in passes)
 
 
-def write_job(passes: Sequence[Pass], parallel_for: int = 0) -> bytes:
+def write_job(passes: Sequence[Pass]) -> bytes:
     job, memory = b"", memory_bytes(passes)
     for header, shape, strides in reversed(passes):
         records = list(zip(shape, *strides, strict=True))[::-1]
         records += [(1,) + (0,) * len(strides)] * (BATCH + 1 - len(shape))
         words = [word for record in records for word in record]
         header = header._replace(
-            parallel_for=parallel_for,
             slots=len(strides),
             axes=len(records),
             next_pass=HEADER_BYTES + len(words) * WORD if job else 0,
@@ -134,6 +132,22 @@ class Words:
 
     def __setitem__(self, index: Operand, value: Operand) -> None:
         store(self.address + index * WORD, as_value(value))
+
+    # The rest are for words that other threads touch meanwhile.
+
+    def _pointer(self, index: Operand) -> Any:
+        return pointer(self.address + index * WORD, llvm_type(INT64))
+
+    def read(self, index: Operand) -> Value:
+        return Value(builder().load_atomic(self._pointer(index), "seq_cst", WORD), INT64)
+
+    def publish(self, index: Operand, value: Operand) -> None:
+        """Whoever reads it also sees all that this thread wrote before."""
+        builder().store_atomic(as_value(value).ir, self._pointer(index), "release", WORD)
+
+    def update(self, index: Operand, op: str, value: Operand) -> Value:
+        """One of LLVM's atomic operations. It gives the old word."""
+        return Value(builder().atomic_rmw(op, self._pointer(index), as_value(value).ir, "seq_cst"), INT64)
 
 
 def stack_words(count: Value) -> Words:

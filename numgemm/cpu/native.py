@@ -85,10 +85,10 @@ def target() -> CpuTarget:
     return cast(CpuTarget, current())
 
 
-def call(address: Value, *arguments: Operand) -> None:
-    """Call the piece at a run-time address."""
-    signature = ir.FunctionType(ir.VoidType(), [_WORD] * len(arguments))
-    builder().call(pointer(address, signature), [as_value(argument).ir for argument in arguments])
+def call(address: Value, *arguments: Operand) -> Value:
+    """Call the piece, or the function of words, at a run-time address."""
+    signature = ir.FunctionType(_WORD, [_WORD] * len(arguments))
+    return Value(builder().call(pointer(address, signature), [as_value(x).ir for x in arguments]), INT64)
 
 
 def call_external(name: str, *arguments: Operand) -> Value:

@@ -27,7 +27,7 @@ class Plan(NamedTuple):
     divide: threads.Divide
 
 
-def prepare(isa: InstructionSet, problem: Product, any_size: bool = False) -> Launch:
+def prepare(isa: InstructionSet, problem: Product, limit: threads.Limit, any_size: bool = False) -> Launch:
     if problem.b_layout:
         layout = cast(Panels, problem.b_layout)
         isa, problem = layout.isa, problem.with_b_strides(layout.strides)
@@ -37,7 +37,7 @@ def prepare(isa: InstructionSet, problem: Product, any_size: bool = False) -> La
         compile_side_tasks(isa.unit, problem)
     name = f"cpu {isa.name} {route.name.lower()} {dot.name}"
     return threads.launch(
-        name + " symmetric" * (problem.symmetric and route is Route.BLOCKED), divide, cycles
+        name + " symmetric" * (problem.symmetric and route is Route.BLOCKED), divide, cycles, limit
     )
 
 

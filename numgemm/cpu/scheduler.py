@@ -10,6 +10,8 @@ from numgemm.codegen.target import builder
 from numgemm.codegen.values import Operand, Value, constant, llvm_type, minimum, select
 from numgemm.cpu.job import BATCH, COLUMNS, ROWS, WORD, Frame, Job, Words, stack_words
 from numgemm.cpu.native import Piece, call, call_external, stack
+from numgemm.cpu.processor_state import ieee_arithmetic
+from numgemm.cpu.teams import LAUNCH
 from numgemm.cpu.vectors import LINE
 from numgemm.dtypes import INT64
 from numgemm.strides import ceil_div, round_up
@@ -18,8 +20,11 @@ from numgemm.strides import ceil_div, round_up
 _JOB, _NUMBERS, _ADDRESSES, _MEMORY, _COUNTERS = range(5)
 
 
-def run_job(job: Job, addresses: Words, numbers: Operand, memory: Value) -> Value:
-    """Emits a launch, and gives whether it ran. With no `memory`, it allocates what it needs."""
+def run_job(job: Job, addresses: Words, numbers: Operand, memory: Value, team: Value) -> Value:
+    """Emits a launch, and gives whether it ran. With no `memory`, it allocates what it needs.
+
+    Only a job for several threads needs a `team`.
+    """
     size = select(memory == 0, job.memory_bytes, 0)
     allocated = choose(size != 0, lambda: call_external("malloc", size + LINE), lambda: constant(0))
     has_room = (size == 0) | (allocated != 0)
@@ -29,29 +34,23 @@ def run_job(job: Job, addresses: Words, numbers: Operand, memory: Value) -> Valu
         brief[_MEMORY] = memory | round_up(allocated, LINE)
         with repeat_while(lambda: place.value != 0):
             current = Job(place.value)
-            _run_pass(current, brief)
+            _run_pass(current, brief, team)
             place.value = select(current.next_pass != 0, place.value + current.next_pass, 0)
         with when(allocated != 0):
             call_external("free", allocated)
     return has_room
 
 
-def _run_pass(job: Job, brief: Words) -> None:
+def _run_pass(job: Job, brief: Words, team: Value) -> None:
     threads = job.threads
     counters = stack_words(threads * (LINE // WORD))
     for thread in loop(0, threads):
         counters[thread * (LINE // WORD)] = 0
     brief[_JOB], brief[_COUNTERS] = job.words.address, counters.address
-    # Numba's pools run a ufunc loop. This one has an element for each thread, whose address is its index.
-    start, count, step = (
-        Words(brief.address + index * WORD) for index in range(_COUNTERS + 1, _COUNTERS + 4)
-    )
-    start[0], count[0], step[0] = 0, threads, 1
-    ufunc = (start.address, count.address, step.address, brief.address)
     branch(
         threads > 1,
-        lambda: call(job.parallel_for, job.worker, *ufunc, 0, 1, threads),
-        lambda: call(job.worker, *ufunc),
+        lambda: call(Words(team)[LAUNCH], team, job.worker, brief.address, threads),
+        lambda: call(job.worker, 0, brief.address),
     )
 
 
@@ -59,8 +58,8 @@ def _run_pass(job: Job, brief: Words) -> None:
 class Worker(Piece):
     """A thread takes its own run of tasks, whose data it may still hold from the last call. Then it helps."""
 
-    def emit(self, start: Value, count: Value, step: Value, brief_address: Value) -> None:
-        brief, thread = Words(brief_address), Words(start)[0]
+    def emit(self, thread: Value, brief_address: Value) -> None:
+        brief = Words(brief_address)
         job = Job(brief[_JOB])
         words = stack_words(job.slots + Frame.ADDRESSES)
         words[Frame.JOB], words[Frame.NUMBERS] = brief[_JOB], brief[_NUMBERS]
@@ -101,18 +100,19 @@ class Worker(Piece):
             call(job.task, frame.address, job.size(BATCH), 0, job.size(ROWS), 0, job.size(COLUMNS))
 
         def share() -> None:
-            # A pool may hand one thread several elements of the loop. With a task each, nobody needs help.
+            # With a task each, nobody needs help.
             helps, private = total.value > job.threads, Words(stack(WORD))
-            for turn in loop(thread, thread + select(helps, job.threads, Words(count)[0])):
+            for turn in loop(thread, thread + select(helps, job.threads, 1)):
                 owner, private[0] = turn % job.threads, 0
                 counter = select(helps, brief[_COUNTERS] + owner * LINE, private.address)
                 _each_task(counter, owner, job.threads, total.value, run)
 
-        with when(job.enter != 0):
-            call(job.enter)
-        branch((job.threads == 1) & (total.value == 1), run_whole, share)
-        with when(job.leave != 0):
-            call(job.leave)
+        with ieee_arithmetic():
+            with when(job.enter != 0):
+                call(job.enter)
+            branch((job.threads == 1) & (total.value == 1), run_whole, share)
+            with when(job.leave != 0):
+                call(job.leave)
 
 
 def _count(size: Value, extent: Value) -> Value:

@@ -1,34 +1,32 @@
-"""Starts jobs, on Numba's threads when the work repays it and the pool may be used."""
+"""Starts jobs, on a team of threads when the work repays it."""
 
 from __future__ import annotations
 
-import ctypes
 import functools
+import os
+import sys
 import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
-import numba
 import numpy as np
-from llvmlite import binding
 
-from numgemm import cpu
 from numgemm.arrays import HostArray
-from numgemm.cpu import native
+from numgemm.cpu import native, openmp, thread_count
 from numgemm.cpu.entry import entry
 from numgemm.cpu.isa import PORTABLE
 from numgemm.cpu.job import Pass, memory_bytes, write_job
 from numgemm.cpu.scheduler import Worker
+from numgemm.cpu.teams import Team
 from numgemm.problems import Launch
 
-# The cycles of work that repay a parallel launch, which takes 2 to 5 us on OpenMP and TBB, and
-# 100 us on Numba's own workqueue.
-PARALLEL_CYCLES, _WORKQUEUE_CYCLES = 30_000, 1_000_000
+# The cycles of work that repay a parallel launch.
+PARALLEL_CYCLES = 30_000
+
+# So many Python threads at once get a team each. Further ones work alone, as the cores are busy by then.
+_MOST_TEAMS = 4
 
 _HUGE_PAGE = 2**21
-
-# Numba's workqueue aborts the process if two threads launch on it at once.
-_workqueue = threading.Lock()
 
 
 class _Scratch(threading.local):
@@ -51,55 +49,58 @@ def worker() -> int:
     return native.address(Worker(PORTABLE))
 
 
-class _Pool(NamedTuple):
-    layer: str
-    parallel_for: int
-    thread_count: Callable[[], int]
-
-
 @functools.cache
-def _pool() -> _Pool:
-    numba.get_num_threads()  # which starts it, and takes two locks each time that it is asked
-    thread_count = ctypes.PYFUNCTYPE(ctypes.c_int)(binding.address_of_symbol("get_num_threads"))
-    return _Pool(numba.threading_layer(), binding.address_of_symbol("numba_parallel_for"), thread_count)
+def _team(index: int) -> Team:
+    return Team()
 
 
-# Gives a job's passes for a number of threads. Each pass uses all of them or one, since GNU OpenMP
-# ends those that a launch leaves out.
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_team.cache_clear)
+
+# Gives a job's passes for a number of threads.
 Divide = Callable[[int], list[Pass]]
 
+# The limit that the operands' library puts on threads.
+Limit = Callable[[], int] | None
 
-def launch(implementation: str, divide: Divide, cycles: int) -> Launch:
+
+def launch(implementation: str, divide: Divide, cycles: int, limit: Limit) -> Launch:
     """`cycles` is a rough total."""
     if cycles >= PARALLEL_CYCLES:
-        started = _parallel(divide, cycles)
-    else:  # Small work never asks for the thread count, which would start the pool.
-        started = functools.partial(entry(), write_job(divide(1)), None)
+        started = _parallel(divide, limit)
+    else:
+        started = functools.partial(entry(), write_job(divide(1)), None, 0)
     started.implementation = implementation  # type: ignore[attr-defined]
     return cast(Launch, started)
 
 
-def _parallel(divide: Divide, cycles: int) -> Callable[[tuple[Any, ...], bytes], None]:
+def compile_teams() -> None:
+    _team(0).grow(1)
+    openmp.compile_pieces()
+
+
+def _parallel(divide: Divide, limit: Limit) -> Callable[[tuple[Any, ...], bytes], object]:
     jobs: dict[int, tuple[bytes, int]] = {}
     run = entry()
 
-    def run_on(threads: int, arrays: tuple[Any, ...], numbers: bytes) -> None:
+    def job_for(threads: int) -> tuple[bytes, HostArray]:
         if threads not in jobs:
             passes = divide(threads)
-            jobs[threads] = write_job(passes, _pool().parallel_for), memory_bytes(passes)
+            jobs[threads] = write_job(passes), memory_bytes(passes)
         (job, size), memory = jobs[threads], _scratch.memory
-        run(job, memory if size <= len(memory) else _scratch.grow(size), arrays, numbers)
+        return job, memory if size <= len(memory) else _scratch.grow(size)
 
     def start(arrays: tuple[Any, ...], numbers: bytes) -> None:
-        layer, _, thread_count = _pool()
-        if layer != "workqueue":
-            run_on(1 if layer in cpu.stale_layers else thread_count(), arrays, numbers)
-        elif cycles >= _WORKQUEUE_CYCLES and _workqueue.acquire(blocking=False):
-            try:
-                run_on(thread_count(), arrays, numbers)
-            finally:
-                _workqueue.release()
-        else:
-            run_on(1, arrays, numbers)
+        threads = thread_count.for_this_call()
+        if (threads := min(threads, limit()) if limit else threads) > 1:
+            job, memory = job_for(threads)
+            if (borrowed := openmp.team_of(threads)) and not run(job, memory, borrowed, arrays, numbers):
+                return
+            for index in range(_MOST_TEAMS):
+                if (team := _team(index)).size < threads:
+                    team.grow(threads)
+                if not run(job, memory, team.address, arrays, numbers):
+                    return
+        run(*job_for(1), 0, arrays, numbers)
 
     return start

@@ -21,11 +21,11 @@ def multiply(n=400, seed=0):
 """
 
 
-def start(script, path=PACKAGE.parent, cwd=None, **environment):
+def start(script, path=PACKAGE.parent, cwd=None, prelude=PRELUDE, python=sys.executable, **environment):
     """A variable that is given as None is removed."""
     environment = os.environ | {"PYTHONPATH": path, "NUMBA_NUM_THREADS": 2} | environment
     return subprocess.Popen(
-        [sys.executable, "-P", "-X", "faulthandler", "-c", PRELUDE + textwrap.dedent(script)],
+        [python, "-P", "-X", "faulthandler", "-c", prelude + textwrap.dedent(script)],
         env={name: str(value) for name, value in environment.items() if value is not None},
         cwd=cwd,
         stdout=subprocess.PIPE,

@@ -1,11 +1,9 @@
-"""Products whose threads share K or the staging of b. Run with NUMBA_NUM_THREADS at 16 or more.
+"""Products whose threads share K or the staging of b.
 
 The rules choose those ways for few shapes, and differently on each instruction set, so here they are free.
 """
 
 from unittest import mock
-
-import numba
 
 import numgemm as ng
 from numgemm.cpu import isa, tasks
@@ -24,7 +22,7 @@ def check(kind, a, b, **terms):
         assert sharing(passes_for(*real, 16, **terms)) == kind
         results = []
         for count in (1, 2, 5, 16):
-            numba.set_num_threads(count)
+            ng.set_num_threads(count)
             out = poisoned(expected.shape, expected.dtype, "padded")
             expected.check(ng.matmul(*real, **terms, out=out))
             results.append(out)

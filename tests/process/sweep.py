@@ -1,11 +1,10 @@
 """Seeded random calls on many thread counts: `python -m tests.process.sweep ROUNDS [SEED]`.
 
-A machine with few cores never divides work as a large one does, so this runs with NUMBA_NUM_THREADS set high.
+A machine with few cores never divides work as a large one does, so this asks for up to 16 threads.
 """
 
 import sys
 
-import numba
 import numpy as np
 
 import numgemm as ng
@@ -20,8 +19,8 @@ PAIRS = [("float32", "float32"), ("uint8", "int8"), ("float32", "uint4")]
 def on_each_thread_count(choices, function):
     """The result, which must have the same bits each time."""
     results = []
-    for count in (1, *choices.integers(2, numba.config.NUMBA_NUM_THREADS + 1, 2)):
-        numba.set_num_threads(count)
+    for count in (1, *choices.integers(2, 17, 2)):
+        ng.set_num_threads(count)
         results.append(function())
         assert results[-1].tobytes() == results[0].tobytes(), f"other bits on {count} threads"
     return results[0]

@@ -1,5 +1,6 @@
 """The disk cache of kernels, under the conditions that break caches."""
 
+import os
 import platform
 import shutil
 
@@ -8,14 +9,6 @@ import pytest
 from tests.process.harness import PACKAGE, finish, run, start
 
 SCRIPT = "multiply(70)"
-CALLER = """
-import numba
-import numgemm as ng
-
-@numba.njit(cache=True)
-def square(x):
-    return ng.matmul(x, x)
-"""
 
 
 def files(folder):
@@ -71,6 +64,38 @@ def test_another_version_keeps_its_own_files(cache, tmp_path):
     assert files(cache).items() > before.items()
 
 
+def test_two_releases_in_zip_files_keep_their_own_files(tmp_path):
+    package, cache, counts = copy_of_package(tmp_path / "source"), tmp_path / "cache", []
+    for release in ("first", "second"):
+        (package / "cpu" / "note.py").write_text(f"# the {release} release")
+        archive = shutil.make_archive(tmp_path / release, "zip", package.parent)
+        run("multiply(2); assert '.zip' in ng.__file__", path=archive, NUMBA_CACHE_DIR=cache)
+        counts.append(len(files(cache)))
+    assert counts[1] == 2 * counts[0] > 0
+
+
+def test_a_process_that_outlives_an_upgrade_writes_nothing(tmp_path):
+    script = "open(ng.__file__, 'a').write('# a later release'); multiply(2)"
+    run(script, path=copy_of_package(tmp_path).parent, NUMBA_CACHE_DIR=tmp_path / "cache")
+    assert not files(tmp_path / "cache")
+
+
+def test_other_settings_of_the_compiler_keep_their_own_files(cache):
+    before = files(cache)
+    run(SCRIPT, NUMBA_CACHE_DIR=cache, NUMBA_OPT=1)
+    assert len(files(cache)) == 2 * len(before)
+
+
+@pytest.mark.skipif("NUMGEMM_OTHER_PYTHON" not in os.environ, reason="make test-newest-python runs it")
+def test_another_python_shares_the_folder(tmp_path):
+    script = "multiply(2); multiply(2); multiply(400)"
+    run(script, python=os.environ["NUMGEMM_OTHER_PYTHON"], NUMBA_CACHE_DIR=tmp_path)
+    before = files(tmp_path)
+    run(script, NUMBA_CACHE_DIR=tmp_path)
+    assert files(tmp_path).items() > before.items()
+
+
+@pytest.mark.skipif(os.name != "posix", reason="uses POSIX permissions")
 def test_a_read_only_install_with_no_home(tmp_path):
     package = copy_of_package(tmp_path)
     folders = [package, *(path for path in package.rglob("*") if path.is_dir())]
@@ -96,18 +121,3 @@ def test_a_users_function_is_not_written_to_disk(cache):
         assert set(pathlib.Path(os.environ["NUMBA_CACHE_DIR"]).rglob("*")) == before
     """
     run(script, NUMBA_CACHE_DIR=cache)
-
-
-def test_a_compiled_caller_is_cached_and_runs_in_the_next_process(cache, tmp_path):
-    (tmp_path / "caller.py").write_text(CALLER)
-    script = """
-        import sys, warnings
-        warnings.simplefilter("error")
-        sys.path.append(".")
-        from caller import square
-
-        for n in (3, 70):
-            assert (square(np.ones((n, n), np.float32)) == n).all()
-        print(len(square.stats.cache_hits))
-    """
-    assert [run(script, cwd=tmp_path, NUMBA_CACHE_DIR=cache) for _ in range(2)] == ["0", "1"]

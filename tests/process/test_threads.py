@@ -1,28 +1,25 @@
 """Python threads, forks, signals and other libraries' thread pools."""
 
-import importlib.util
-import sys
+import os
 from pathlib import Path
 
 import pytest
 
 from tests.process.harness import run
 
-
-@pytest.fixture(params=["workqueue", "omp", "tbb"])
-def layer(request):
-    """The environment that selects a threading layer. pip puts TBB where the loader does not look."""
-    libraries = Path(sys.prefix, "lib")
-    if request.param == "omp":
-        pytest.importorskip("numba.np.ufunc.omppool", exc_type=ImportError)
-    if request.param != "tbb":
-        return {"NUMBA_THREADING_LAYER": request.param}
-    if not list(libraries.glob("libtbb.so*")):
-        pytest.skip("needs the tbb package")
-    return {"NUMBA_THREADING_LAYER": "tbb", "LD_LIBRARY_PATH": libraries}
+NEEDS_FORK = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 
 
-def test_four_python_threads_at_once(layer):
+@pytest.fixture(params=["own", "pytorch"])
+def team(request):
+    """The start of a script in which numgemm uses its own threads, or PyTorch's."""
+    if request.param == "own":
+        return ""
+    pytest.importorskip("torch")
+    return "\n        import torch; torch.set_num_threads(2)"
+
+
+def test_eight_python_threads_at_once(team):
     script = """
         from concurrent.futures import ThreadPoolExecutor
 
@@ -33,13 +30,14 @@ def test_four_python_threads_at_once(layer):
                 assert np.array_equal(ng.matmul(a, b), product)
                 assert not ng.binary("sub", many, many).any()
 
-        with ThreadPoolExecutor(4) as pool:
-            list(pool.map(work, range(4)))
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(work, range(8)))
     """
-    run(script, **layer)
+    run(team + script)
 
 
-def test_fork_after_use_and_while_another_thread_works(layer):
+@NEEDS_FORK
+def test_fork_after_use_and_while_another_thread_works(team):
     script = """
         import os, signal, threading
 
@@ -70,28 +68,78 @@ def test_fork_after_use_and_while_another_thread_works(layer):
         thread.join()
         multiply(seed=2)
     """
-    run(script, **layer)
+    run(team + script)
 
 
-def test_the_same_bits_on_1_2_3_and_8_threads():
-    script = """
-        import numba
-
-        rng = np.random.default_rng(0)
-        cancelling = np.tile(np.float32([1e8, 1, -1e8, 1]), 100_000)
-        pairs = [(cancelling, np.ones_like(cancelling))]
-        for m, n, k in [(1, 2051, 1030), (5, 1030, 1030), (2051, 2, 1030), (20, 20, 30_001), (397, 283, 921)]:
-            a, b = rng.standard_normal((m, k), np.float32), rng.standard_normal((k, n), np.float32)
-            pairs += [(a, b), (a, np.asfortranarray(b)), (a, ng.pack(b))]
-        pairs += [(b.T, b), (b.reshape(-1, 1, 283)[:900].reshape(-1, 30, 30),) * 2]
-        for a, b in pairs:
-            results = set()
-            for count in (1, 2, 3, 8):
-                numba.set_num_threads(count)
-                results.add(ng.matmul(a, b).tobytes())
-            assert len(results) == 1, (a.shape, b.shape)
+@NEEDS_FORK
+@pytest.mark.parametrize("user", ["torch", "prange"])
+def test_a_fork_before_the_import(user):
+    pytest.importorskip("torch" if user == "torch" else "numba.np.ufunc.omppool", exc_type=ImportError)
+    uses = {
+        "torch": "import torch; torch.set_num_threads(2); torch.ones(2**22).exp()",
+        "prange": "import numba; numba.njit(parallel=True)(lambda x: x + 1)(np.ones(99))",
+    }
+    script = f"""
+        import os, signal, numpy as np
+        {uses[user]}
+        if (child := os.fork()) == 0:
+            signal.alarm(60)
+            import numgemm as ng
+            x = np.ones((256, 256), np.float32)
+            os._exit(int((ng.matmul(x, x) != 256).any()))
+        assert os.waitpid(child, 0)[1] == 0
     """
-    run(script, NUMBA_NUM_THREADS=8)
+    run(script, prelude="", NUMBA_THREADING_LAYER="omp")
+
+
+@NEEDS_FORK
+def test_pytorch_works_in_a_child_after_its_threads_were_borrowed():
+    pytest.importorskip("torch")
+    script = """
+        import os, signal, torch
+        torch.set_num_threads(2)
+        multiply()
+        if (child := os.fork()) == 0:
+            signal.alarm(30)
+            os._exit(int(torch.ones(2**22).sum() != 2**22))
+        assert os.waitpid(child, 0)[1] == 0
+        multiply()
+    """
+    run(script)
+
+
+def test_beside_another_user_of_numbas_workqueue():
+    script = """
+        import numba, threading
+
+        add, done = numba.njit(parallel=True, nogil=True)(lambda x: x + 1), threading.Event()
+        add(np.ones(9))
+
+        def keep_busy():
+            while not done.is_set():
+                add(np.ones(2**18))
+
+        (thread := threading.Thread(target=keep_busy)).start()
+        x = np.ones((600, 600), np.float32)
+        try:
+            assert all((ng.matmul(x, x) == 600).all() for _ in range(30))
+        finally:
+            done.set()
+    """
+    run(script, NUMBA_THREADING_LAYER="workqueue")
+
+
+def test_threads_that_fall_asleep_at_any_moment():
+    script = """
+        import time
+
+        x = np.arange(2**18, dtype=np.float32)
+        for turn in range(3000):
+            ng.set_num_threads((2, 3, 20, 11)[turn % 4])
+            assert np.array_equal(ng.binary("add", x, float(turn)), x + turn)
+            time.sleep(turn % 7 * 2e-4 * (turn % 3 == 0))
+    """
+    run(script)
 
 
 @pytest.mark.parametrize("call", ["sweep(80)", "share_k()", "share_b()"])
@@ -103,27 +151,10 @@ def test_calls_on_up_to_16_threads(call):
         from tests.process.sweep import sweep
         {call}
     """
-    run(script, NUMBA_NUM_THREADS=16, OMP_WAIT_POLICY="passive")
+    run(script)
 
 
-def test_beside_the_pools_of_pytorch_and_openblas():
-    if not importlib.util.find_spec("torch"):
-        pytest.skip("needs PyTorch")
-    script = """
-        import torch
-
-        torch.set_num_threads(1)
-        multiply(8)
-        assert torch.get_num_threads() == 1
-        torch.set_num_threads(2)
-        x = torch.randint(-9, 10, (400, 400)).float()
-        for _ in range(10):
-            assert torch.equal(ng.matmul(x, x), x @ x)
-            assert np.array_equal(ng.matmul(x.numpy(), x.numpy()), x.numpy() @ x.numpy())
-    """
-    run(script, OPENBLAS_NUM_THREADS=2)
-
-
+@pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
 def test_ctrl_c_before_the_first_product_of_compiled_code():
     script = """
         import ctypes, numba, signal
@@ -147,6 +178,7 @@ def test_ctrl_c_before_the_first_product_of_compiled_code():
     assert run(script) == "stopped"
 
 
+@pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
 def test_ctrl_c_stops_a_loop_and_the_next_call_works():
     script = """
         import os, signal, threading

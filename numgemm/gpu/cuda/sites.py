@@ -17,10 +17,10 @@ from numgemm.gpu.cuda import driver
 from numgemm.gpu.cuda.compiler import numba_cuda
 from numgemm.gpu.kernel import Kernel, Limits, Start
 from numgemm.gpu.site import ForeignArray, GpuSite, require_readable
-from numgemm.host import check_tensor
 from numgemm.problems import Launch, Problem, Product
 from numgemm.site import Site
 from numgemm.strides import Shape, Strides, dense
+from numgemm.tensors import check_tensor
 
 HOPPER = (9, 0)
 
