@@ -74,7 +74,7 @@ def matmul(
         return lazy.matmul(
             a, b, **terms._asdict(), post_ops=post_ops, out_dtype=out_dtype, out=out, device=device
         )
-    call, request = gathering.gather(a, b, terms, chain.normalise(post_ops), out, device)
+    call, request = gathering.gather(a, b, terms, chain.normalise(post_ops), out, device, out_dtype)
     result = call.finish(request, out_dtype, out)
     _products.learn(arguments, call)
     return result

@@ -21,6 +21,7 @@ from numgemm.dtypes import (
     NIBBLES,
     SUPPORTED,
     UINT32,
+    UINT64,
     DType,
     narrowest,
     parse_result,
@@ -66,6 +67,13 @@ def view_to_write(name: str, value: Any) -> tuple[Site, Array]:
         if not array.flags.writeable:
             raise ValueError(f"{name}, of shape {array.shape}, is read-only")
     return site, array
+
+
+def asked_type(out: Any, out_dtype: Any) -> DType | None:
+    """The result's type, if the caller chose it."""
+    if out is not None:
+        return parse_result("the dtype of out", view_to_write("out", out)[1].dtype)
+    return None if out_dtype is None else parse_result("out_dtype", out_dtype)
 
 
 def move(array: Array, source: Site, target: Site) -> Array:
@@ -121,7 +129,9 @@ class Call:
         """An array or a scalar, of any type but the 4-bit ones."""
         kind = type(value)
         if kind is int:
-            return self.number(value, narrowest((INT16, INT32, UINT32), value, value, INT64), int)
+            return self.number(
+                value, narrowest((INT16, INT32, UINT32, INT64, UINT64), value, value, INT64), int
+            )
         if kind is float or kind is bool:
             return self.number(value, FLOAT64 if kind is float else BOOL, kind)
         site, array = view(name, value)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from numgemm.call import Call
-from numgemm.dtypes import BOOL, INT64
+from numgemm.dtypes import BOOL
 from numgemm.formula import Formula
 from numgemm.operands import Argument, Recipe, require_broadcast
 from numgemm.post_ops import COMPARISONS, Accumulate, Beta, Binary, Eltwise, Prelu
@@ -82,7 +82,7 @@ def gather(
         else:
             whole = op.scale in (0, 1)  # such a scale can leave an integer product exact
             scale = call.number(int(op.scale) if whole else float(op.scale))
-            zero_point = call.number(operator.index(op.zero_point), INT64)
+            zero_point = call.argument("zero_point", operator.index(op.zero_point))
             stage = Stage("accumulate", whole, (argument("out", out), scale, zero_point))
         stages.append(stage)
     return tuple(stages)

@@ -102,6 +102,11 @@ def promote(x: DType, y: DType) -> DType:
     return integer(max(bits(signed), 2 * bits(unsigned)), signed=True)
 
 
+def working_float(usual: DType, result: DType | None, has_float64: bool) -> DType:
+    """The float type to compute in: a 64-bit result would show float32's roundings."""
+    return FLOAT64 if has_float64 and result is not None and result.itemsize == 8 else usual
+
+
 def promote_weak(dtype: DType, kind: type) -> DType:
     """The type of an array combined with a Python `bool`, `int` or `float`."""
     if kind is float and dtype not in FLOATS:

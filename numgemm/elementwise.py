@@ -9,8 +9,7 @@ from typing import Any
 
 from numgemm import blocked
 from numgemm.blocked import BlockedArray
-from numgemm.cache import memoized
-from numgemm.call import Call, Preparer
+from numgemm.call import Call, Preparer, asked_type
 from numgemm.dtypes import (
     BOOL,
     FLOAT32,
@@ -25,6 +24,7 @@ from numgemm.dtypes import (
     promote,
     promote_weak,
     value_range,
+    working_float,
 )
 from numgemm.host import NUMPY
 from numgemm.operands import Argument, Number, Operand, Recipe
@@ -59,6 +59,9 @@ class ElementwiseCall(Call):
             self.exclusive.add(argument.slot)
             return argument._replace(shape=(), strides=())
         return argument
+
+    def asked_type(self, out_dtype: Any) -> DType | None:
+        return asked_type(self.out.data if isinstance(self.out, BlockedArray) else self.out, out_dtype)
 
     def finish(self, prepare: Preparer, request: Hashable, out_dtype: Any) -> Any:
         if isinstance(self.out, BlockedArray):
@@ -96,11 +99,11 @@ def _exact_type(operands: Sequence[Argument], promoted: DType, op: Callable[[int
 
 def _span(ranges: Sequence[tuple[int, int]], op: Callable[[int, int], int]) -> tuple[int, int]:
     """The least and the greatest of operands in these ranges, and of `op` applied to them in turn."""
-    ends = list(ranges[0])
+    ends = ranges[0]
     for limits in ranges[1:]:
-        results = [op(x, y) for x in (min(ends), max(ends)) for y in limits]
-        ends += [*limits, min(results), max(results)]
-    return min(ends), max(ends)
+        reached = [*ends, *limits, *(op(x, y) for x in ends for y in limits)]
+        ends = min(reached), max(reached)
+    return ends
 
 
 def _exact_op(op: str) -> Callable[[int, int], int]:
@@ -116,9 +119,10 @@ def check_python_integers(call: Call, named: dict[str, Argument], op: str) -> No
         return
     ranges = [(values[name],) * 2 if name in values else value_range(x.dtype) for name, x in named.items()]
     low, high = value_range(UINT64 if promoted == UINT64 else INT64)
+    span = _span(ranges, _exact_op(op))
     for name, value in values.items():
-        may_wrap = promoted.itemsize < 8 and named[name].dtype == INT64
-        least, greatest = _span(ranges, _exact_op(op)) if may_wrap else (value, value)
+        may_wrap = promoted.itemsize < 8 and named[name].dtype.itemsize == 8
+        least, greatest = span if may_wrap else (value, value)
         if least < low or greatest > high:
             raise ValueError(
                 f"{name} is {value}, which cannot be combined with {promoted}: pass it as a float"
@@ -126,25 +130,27 @@ def check_python_integers(call: Call, named: dict[str, Argument], op: str) -> No
 
 
 def binary_types(
-    op: str, operands: Sequence[Argument], scaled: bool, fused: bool, wanted: DType | None
+    op: str, operands: Sequence[Argument], scaled: bool, fused: bool, wanted: DType | None, has_float64: bool
 ) -> tuple[DType, DType]:
     """The type that `binary` computes in, and that of its default result. `wanted` replaces that."""
     promoted = _promoted(operands)
     default = BOOL if op in COMPARISONS and not fused else promoted
     if promoted in INTEGERS and not (scaled or fused or op == "div"):
         return _exact_type(operands, promoted, _exact_op(op)), default
-    working = _float_type(operands, default if wanted is None else wanted)
-    return working, working if promoted in INTEGERS and (fused or op not in COMPARISONS) else default
+    usual = _float_type(operands, default if wanted is None else wanted)
+    default = usual if promoted in INTEGERS and (fused or op not in COMPARISONS) else default
+    return working_float(usual, wanted, has_float64), default
 
 
-@memoized
-def sum_types(operands: tuple[Argument, ...], scaled: bool) -> tuple[DType, DType]:
-    """The type that `sum` computes in, and that of its default result."""
+def sum_types(
+    operands: Sequence[Argument], scaled: bool, wanted: DType | None, has_float64: bool
+) -> tuple[DType, DType]:
+    """The type that `sum` computes in, and that of its default result. `wanted` replaces that."""
     promoted = _promoted(operands)
     if promoted in INTEGERS and not scaled:
         return _exact_type(operands, promoted, operator.add), promoted
-    working = _float_type(operands, promoted)
-    return working, working if promoted in INTEGERS else promoted
+    usual = _float_type(operands, promoted)
+    return working_float(usual, wanted, has_float64), usual if promoted in INTEGERS else promoted
 
 
 def read_scaled(recipe: Recipe, operand: Argument, scale: Argument | None, dtype: DType) -> int:

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from numgemm import chain, engine, product, product_types
 from numgemm.arrays import Array, address
-from numgemm.call import Call, Held
-from numgemm.dtypes import BYTES, INT8, INT64, INTEGERS, UINT8, UINT64, DType, value_range
+from numgemm.call import Call, Held, asked_type
+from numgemm.dtypes import BYTES, FLOAT32, FLOAT64, INT8, INT64, INTEGERS, UINT8, DType
 from numgemm.operands import Argument, Operand
 from numgemm.packed import PackedMatrix
 from numgemm.placement import site_of
@@ -61,7 +61,15 @@ def take_apart(name: str, factor: Any, scale: Any, zero_point: Any) -> Parts:
 class ProductCall(Call):
     __slots__ = ()
 
-    def gather(self, a: Parts, b: Parts, terms: Terms, post_ops: Sequence[chain.PostOp], out: Any) -> Request:
+    def gather(
+        self,
+        a: Parts,
+        b: Parts,
+        terms: Terms,
+        post_ops: Sequence[chain.PostOp],
+        out: Any,
+        out_dtype: Any = None,
+    ) -> Request:
         """`a` and `b` bring their own scales and zero points, so those in `terms` are not used."""
         a_values = self.array("a", a.values)
         b_values, layout = self._b(b.values)
@@ -77,34 +85,46 @@ class ProductCall(Call):
         self.repeatable &= not check_zero_point("b_zero_point", b.zero_point, b_values.dtype)
         check_zero_point("out_zero_point", terms.out_zero_point, None)
         if accumulator in INTEGERS:
-            _check_fits("bias", terms.bias, accumulator)
-            _check_fits("out_zero_point", terms.out_zero_point, accumulator)
+            _check_fits("bias", terms.bias)
+            _check_fits("out_zero_point", terms.out_zero_point)
 
         b_factor = Factor(b_values, self._term("b_zero_point", b.zero_point), self._term("b_scale", b.scale))
         a_factor = Factor(a_values, self._term("a_zero_point", a.zero_point), self._term("a_scale", a.scale))
         self.exclusive.update(range(A, len(self.arrays) + 1))
-        depth = None
-        if accumulator in INTEGERS and any(shifted):
-            narrow = a_values.dtype in BYTES and b_values.dtype in BYTES
-            if shifted[0]:
-                add_up = functools.partial(self.sum_along_k, b_values, k, accumulator, narrow, layout)
-                sums = b.values._column_sums(accumulator, add_up) if layout else add_up()
-                b_factor = b_factor._replace(sums=self.add(sums))
-            if shifted[1]:
-                a_factor = a_factor._replace(
-                    sums=self.add(self.sum_along_k(a_values, k, accumulator, narrow))
-                )
-            depth = self.number(k, INT64) if all(shifted) else None
         stages = chain.gather(self, post_ops, out, self.argument) if post_ops else ()
         out_scale = self._term("out_scale", terms.out_scale)
         out_zero_point = self._term("out_zero_point", terms.out_zero_point)
         bias = None if terms.bias is None else self.argument("bias", terms.bias)
         self.compared = _may_be_symmetric(a_values, b_values) and bias is None
         symmetric = self.compared and address(self.arrays[0]) == address(self.arrays[1])
-        return Request(
+        request = Request(
             a_factor, b_factor, accumulator, bias, stages, out_scale, out_zero_point,
-            depth, b.group_size, layout, symmetric,
+            None, b.group_size, layout, symmetric,
         )  # fmt: skip
+        request, loses_sign = product.widen(request, functools.partial(asked_type, out, out_dtype))
+        if loses_sign:
+            request = request._replace(estimate=self.add(self._estimate(request, a, b)))
+        return self._with_sums(request, k, b.values) if accumulator in INTEGERS and any(shifted) else request
+
+    def _with_sums(self, request: Request, k: int, b_given: Any) -> Request:
+        """Each factor's zero point needs the other's sums along K."""
+        a, b, accumulator, layout = request.a, request.b, request.accumulator, request.b_layout
+        narrow = a.values.dtype in BYTES and b.values.dtype in BYTES
+        if a.zero_point is not None:
+            add_up = functools.partial(self.sum_along_k, b.values, k, accumulator, narrow, layout)
+            b = b._replace(sums=self.add(b_given._column_sums(accumulator, add_up) if layout else add_up()))
+        if b.zero_point is not None:
+            a = a._replace(sums=self.add(self.sum_along_k(a.values, k, accumulator, narrow)))
+        depth = None if a.sums is None or b.sums is None else self.number(k, INT64)
+        return request._replace(a=a, b=b, depth=depth)
+
+    def _estimate(self, request: Request, a: Parts, b: Parts) -> Array:
+        call = type(self)(self.site)
+        call.arrays, call.may_move = self.arrays[:2], self.may_move
+        left = Factor(request.a.values, call._term("a_zero_point", a.zero_point))
+        right = Factor(request.b.values, call._term("b_zero_point", b.zero_point))
+        floating = FLOAT64 if self.site.has_float64 else FLOAT32
+        return call.multiply(Request(left, right, floating, b_layout=request.b_layout), FLOAT32)
 
     def finish(self, request: Request, out_dtype: Any, out: Any) -> Any:
         if out is None:
@@ -144,11 +164,9 @@ class ProductCall(Call):
         return self.compute(product.prepare(self.site, request, None, dtype))
 
 
-def _check_fits(name: str, term: Any, accumulator: DType) -> None:
-    """A Python integer is added to an exact product in 64 bits."""
-    wide = UINT64 if accumulator == UINT64 else INT64
-    if type(term) is int and not -(2**63) <= term <= value_range(wide)[1]:
-        raise ValueError(f"{name} is {term}, which does not fit {wide}: pass it as a float")
+def _check_fits(name: str, term: Any) -> None:
+    if type(term) is int and not -(2**63) <= term < 2**64:
+        raise ValueError(f"{name} is {term}, which does not fit 64 bits: pass it as a float")
 
 
 def _may_be_symmetric(a: Operand, b: Operand) -> bool:
@@ -160,15 +178,21 @@ def _may_be_symmetric(a: Operand, b: Operand) -> bool:
 
 
 def gather(
-    a: Any, b: Any, terms: Terms, post_ops: Sequence[chain.PostOp], out: Any, device: Any
+    a: Any,
+    b: Any,
+    terms: Terms,
+    post_ops: Sequence[chain.PostOp],
+    out: Any,
+    device: Any,
+    out_dtype: Any = None,
 ) -> tuple[ProductCall, Request]:
     a_parts = take_apart("a", a, terms.a_scale, terms.a_zero_point)
     b_parts = take_apart("b", b, terms.b_scale, terms.b_zero_point)
-    return gather_parts(a_parts, b_parts, terms, post_ops, out, device)
+    return gather_parts(a_parts, b_parts, terms, post_ops, out, device, out_dtype)
 
 
 def gather_parts(
-    a: Parts, b: Parts, terms: Terms, post_ops: Sequence[chain.PostOp], out: Any, device: Any
+    a: Parts, b: Parts, terms: Terms, post_ops: Sequence[chain.PostOp], out: Any, device: Any, out_dtype: Any
 ) -> tuple[ProductCall, Request]:
     call = ProductCall(a.values.site if type(a.values) is Held else site_of(a.values), device)
-    return call, call.gather(a, b, terms, post_ops, out)
+    return call, call.gather(a, b, terms, post_ops, out, out_dtype)

@@ -4,31 +4,31 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import dask
 import dask.array as da
 import numpy as np
 
 from numgemm import api, chain, gathering, product, product_types
 from numgemm.arrays import Array
 from numgemm.blocked import BlockedArray
-from numgemm.call import view
+from numgemm.call import Call, view
 from numgemm.chain import MAX_POST_OPS, PostOp
 from numgemm.cpu import thread_count
-from numgemm.dtypes import INT64, INTEGERS, UINT64, DType, parse_result
+from numgemm.dtypes import DType, parse_result, working_float
 from numgemm.gathering import ProductCall, Terms
 from numgemm.host import NUMPY
-from numgemm.operands import Operand
 from numgemm.packed import PackedMatrix
 from numgemm.post_ops import Accumulate, Binary
+from numgemm.product import Request
 from numgemm.quantized import Quantized
 from numgemm.strides import Shape, broadcast, broadcasts_to
 
 # Blockwise names the result's axes by their places from the end, so that broadcast operands line up.
 _M, _N, _K = -2, -1, 0
 _DEVICE_KINDS = ("cpu", "gpu", "cuda", "sycl")
+_MOST_ARGUMENTS = 64  # Dask's optimiser takes time quadratic in those of one task
 
 
 def matmul(a: Any, b: Any, *, post_ops: Any, out_dtype: Any, out: Any, device: Any, **given: Any) -> da.Array:
@@ -40,7 +40,7 @@ def matmul(a: Any, b: Any, *, post_ops: Any, out_dtype: Any, out: Any, device: A
     terms = terms._replace(
         a_scale=a_scale, a_zero_point=a_zero_point, b_scale=b_scale, b_zero_point=b_zero_point
     )
-    accumulator, working, dtype = _check_product(a, b, terms, post_ops, out_dtype)
+    request, dtype = _check_product(a, b, terms, post_ops, out_dtype)
 
     # A 1-D factor gets its matrix axis, and so does all that is shaped like the result.
     missing = (_M,) * (len(a.shape) == 1) + (_N,) * (len(b.shape) == 1)
@@ -53,13 +53,18 @@ def matmul(a: Any, b: Any, *, post_ops: Any, out_dtype: Any, out: Any, device: A
     )
     post_ops = [chain.map_operand(op, expand) for op in post_ops]
 
+    if request.estimate and isinstance(b, da.Array):  # no type would hold the partial sums
+        a, b = (
+            a.rechunk({a.ndim - 2: "auto", a.ndim - 1: -1}),
+            b.rechunk({b.ndim - 2: -1, b.ndim - 1: "auto"}),
+        )
     if isinstance(b, da.Array) and max(a.numblocks[-1], b.numblocks[-2]) > 1:
         zero_points = Terms(a_zero_point=a_zero_point, b_zero_point=b_zero_point)
-        partial_sums = _block_products(a, b, zero_points, [], accumulator, device)
-        result = _finish(_add_along_k(partial_sums), terms, post_ops, working, dtype, device)
+        partial_sums = _block_products(a, b, zero_points, [], request.accumulator, device)
+        result = _finish(_add_along_k(partial_sums), terms, post_ops, request, dtype, device)
     else:
         result = _block_products(a, b, terms, post_ops, dtype, device)[0]
-    return result.squeeze(missing) if missing else result
+    return result[(..., *(0 if axis in missing else slice(None) for axis in (_M, _N)))]
 
 
 def binary(
@@ -68,12 +73,12 @@ def binary(
     _check_destination(out, options["device"])
     post_ops = _post_ops(post_ops)
     x, y = _chunked("x", x), _chunked("y", y)
-    shape = broadcast(np.shape(x), np.shape(y))
+    shape = broadcast(_shape(x), _shape(y))
     if shape is None:
-        raise ValueError(f"x of shape {np.shape(x)} and y of shape {np.shape(y)} do not broadcast together")
+        raise ValueError(f"x of shape {_shape(x)} and y of shape {_shape(y)} do not broadcast together")
     operands = [chain.operand_of(post_op) for post_op in post_ops]
     for place, operand in enumerate(operands):
-        if not broadcasts_to(np.shape(operand), shape):
+        if not broadcasts_to(_shape(operand), shape):
             raise ValueError(
                 f"post_ops[{place}]'s operand of shape {operand.shape} does not broadcast "
                 f"to the result, {shape}"
@@ -87,15 +92,20 @@ def sum(arrays: Sequence[Any], scales: Any, *, out: Any, **options: Any) -> da.A
     _check_destination(out, options["device"])
     arrays = [_chunked(f"arrays[{place}]", array) for place, array in enumerate(arrays)]
     for place, array in enumerate(arrays):
-        if np.shape(array) != np.shape(arrays[0]):
+        if _shape(array) != _shape(arrays[0]):
             raise ValueError(
-                f"arrays[{place}] has the shape {np.shape(array)}, but arrays[0] has {np.shape(arrays[0])}"
+                f"arrays[{place}] has the shape {_shape(array)}, but arrays[0] has {_shape(arrays[0])}"
             )
-    if not isinstance(scales, list | tuple | None) and np.ndim(scales) != 1:
-        raise ValueError(f"scales must hold one number for each array, but has the shape {np.shape(scales)}")
+    if not isinstance(scales, list | tuple | None) and len(_shape(scales)) != 1:
+        raise ValueError(f"scales must hold one number for each array, but has the shape {_shape(scales)}")
     listed = None if scales is None else [_scalar(f"scales[{i}]", scale) for i, scale in enumerate(scales)]
     function = functools.partial(_sum_block, len(arrays), listed is not None)
     return _elementwise("sum", function, arrays + (listed or []), **options)
+
+
+def _shape(value: Any) -> Shape:
+    """In Dask's expression mode, an array has few methods and none of NumPy's functions."""
+    return value.shape if isinstance(value, da.Array) else np.shape(value)
 
 
 def _check_destination(out: Any, device: Any) -> None:
@@ -131,15 +141,15 @@ def _chunked(name: str, value: Any) -> Any:
     # Dask misaligns an axis of one element or none if it has several chunks, as filtering can leave.
     for axis, sizes in enumerate(value.chunks):
         if len(sizes) > 1 and value.shape[axis] <= 1:
-            value = value.blocks[(slice(None),) * axis + (sizes.index(value.shape[axis]),)]
+            value = value.rechunk({axis: (value.shape[axis],)})
     return value
 
 
 def _scalar(name: str, value: Any) -> Any:
     scale = _chunked(name, value)
-    if math.prod(np.shape(scale)) != 1:
+    if math.prod(_shape(scale)) != 1:
         raise ValueError(f"{name} must be a scalar, not an array of shape {scale.shape}")
-    return scale.reshape(()) if isinstance(scale, da.Array) else scale
+    return scale[(0,) * scale.ndim] if isinstance(scale, da.Array) else scale
 
 
 def _factor(name: str, factor: Any, scale: Any, zero_point: Any) -> tuple[Any, Any, Any]:
@@ -160,7 +170,7 @@ def _factor(name: str, factor: Any, scale: Any, zero_point: Any) -> tuple[Any, A
 
 def _with_axes(missing: tuple[int, ...], term: Any) -> Any:
     for axis in reversed(missing):
-        term = da.expand_dims(term, axis) if np.ndim(term) >= -axis else term
+        term = term[(..., None) + (slice(None),) * (-axis - 1)] if len(_shape(term)) >= -axis else term
     return term
 
 
@@ -174,33 +184,26 @@ def _stand_in(value: Any, shape: Shape | None = None) -> Any:
 class _DryRun(ProductCall):
     __slots__ = ()
 
-    def sum_along_k(
-        self, factor: Operand, k: int, accumulator: DType, narrow: bool, layout: Hashable = None
-    ) -> Array:
-        return np.zeros((1, 1), accumulator)
+    def ones(self, shape: tuple[int, int], dtype: DType) -> Array:
+        return np.broadcast_to(np.ones((), dtype), shape)
+
+    def multiply(self, request: Request, dtype: DType) -> Array:
+        return np.zeros((), dtype)
 
 
 def _check_product(
     a: Any, b: Any, terms: Terms, post_ops: list[PostOp], out_dtype: Any
-) -> tuple[DType, DType, DType]:
-    """Validates the whole product, and gives the types of its accumulator, epilogue and result."""
+) -> tuple[Request, DType]:
+    """Validates the whole product, and gives its description and its result's type."""
     terms = Terms(*map(_stand_in, terms))
     left = gathering.take_apart("a", _stand_in(a), terms.a_scale, terms.a_zero_point)
     right = gathering.take_apart("b", _stand_in(b), terms.b_scale, terms.b_zero_point)
     if isinstance(b, PackedMatrix):  # it would remember the dry run's sums
         right = right._replace(values=np.broadcast_to(np.zeros((), b.dtype), b.shape))
     post_ops = [chain.map_operand(op, _stand_in) for op in post_ops]
-    request = _DryRun(NUMPY, "cpu").gather(left, right, terms, post_ops, None)
+    request = _DryRun(NUMPY, "cpu").gather(left, right, terms, post_ops, None, out_dtype)
     default = product.reduce(request, None, None)[0].dtype
-    if default in INTEGERS:
-        working = UINT64 if default == UINT64 else INT64
-    else:
-        working = product_types.epilogue_float(request.a.values.dtype, request.b.values.dtype)
-    return (
-        request.accumulator,
-        working,
-        default if out_dtype is None else parse_result("out_dtype", out_dtype),
-    )
+    return request, default if out_dtype is None else parse_result("out_dtype", out_dtype)
 
 
 def _block_products(
@@ -213,8 +216,8 @@ def _block_products(
         right, new_axes = (b, (*range(-b.ndim, _M), _K, _N)), None
     else:
         a = a if a.numblocks[-1] == 1 else a.rechunk({a.ndim - 2: "auto", a.ndim - 1: -1})
-        rest = [x.rechunk({x.ndim - 1: -1}) if np.ndim(x) else x for x in rest]
-        right, new_axes = (dask.delayed(b, traverse=False), None), {_N: b.shape[1]}
+        rest = [x.rechunk({x.ndim - 1: -1}) if _shape(x) else x for x in rest]
+        right, new_axes = (_in_one_piece(b), ()), {_N: b.shape[1]}
     return _blockwise(
         "matmul",
         functools.partial(_matmul_block, _without_operands(post_ops), out_dtype=dtype, device=device),
@@ -226,6 +229,12 @@ def _block_products(
     )
 
 
+def _in_one_piece(b: Any) -> da.Array:
+    box = np.empty((), object)
+    box[()] = b
+    return da.from_array(box, (), name=False)
+
+
 def _add_along_k(partial_sums: da.Array) -> da.Array:
     # Dask's own sum would first concatenate the blocks that it adds.
     options = {"axis": 0, "keepdims": True, "dtype": partial_sums.dtype, "concatenate": False}
@@ -233,7 +242,7 @@ def _add_along_k(partial_sums: da.Array) -> da.Array:
 
 
 def _finish(
-    total: da.Array, terms: Terms, post_ops: list[PostOp], working: DType, dtype: DType, device: Any
+    total: da.Array, terms: Terms, post_ops: list[PostOp], request: Request, dtype: DType, device: Any
 ) -> da.Array:
     """Steps 2 to 5 of `matmul`, on the sums over all of K."""
     before = [("mul", terms.a_scale), ("mul", terms.b_scale), ("add", terms.bias)]
@@ -242,8 +251,14 @@ def _finish(
     steps = [*first, *post_ops, *last]
     if not steps and dtype == total.dtype:
         return total
-    function = functools.partial(_epilogue_block, _without_operands(steps), working, dtype, device)
-    arguments = [total, *map(chain.operand_of, steps)]
+    function: Callable[..., Any]
+    if product.is_exact(request, None):
+        function = functools.partial(_exact_epilogue_block, dtype, device)
+        arguments = [total, terms.bias, terms.out_zero_point]
+    else:
+        usual = product_types.epilogue_float(request.a.values.dtype, request.b.values.dtype)
+        function = functools.partial(_float_epilogue_block, _without_operands(steps), usual, dtype, device)
+        arguments = [total, *map(chain.operand_of, steps)]
     return _blockwise("epilogue", function, _aligned(total)[1], [*map(_aligned, arguments)], dtype)
 
 
@@ -251,10 +266,24 @@ def _elementwise(
     name: str, function: Callable[..., Any], arguments: list[Any], out_dtype: Any, device: Any
 ) -> da.Array:
     # A call on empty arrays checks the types and finds the result's.
-    dtype = function(*(_stand_in(x, (0,) * min(np.ndim(x), 1)) for x in arguments), out_dtype=out_dtype).dtype
+    dtype = function(
+        *(_stand_in(x, (0,) * min(len(_shape(x)), 1)) for x in arguments), out_dtype=out_dtype
+    ).dtype
     function = functools.partial(function, out_dtype=dtype, device=device)
-    axes = tuple(range(-max(map(np.ndim, arguments)), 0))
-    return _blockwise(name, function, axes, [*map(_aligned, arguments)], dtype)
+    axes = tuple(range(-max(len(_shape(x)) for x in arguments), 0))
+    if len(arguments) <= _MOST_ARGUMENTS:
+        return _blockwise(name, function, axes, [*map(_aligned, arguments)], dtype)
+    places: dict[tuple[DType, Shape], list[int]] = {}
+    for place, x in enumerate(arguments):
+        if isinstance(x, da.Array):
+            places.setdefault((x.dtype, x.shape), []).append(place)
+    stacks = [
+        (da.stack([arguments[place] for place in alike]).rechunk({0: -1}), (axis, *range(-len(shape), 0)))
+        for axis, ((_, shape), alike) in enumerate(places.items())
+    ]
+    scalars = [None if isinstance(x, da.Array) else x for x in arguments]
+    function = functools.partial(_unstacked, function, scalars, list(places.values()))
+    return _blockwise(name, function, axes, stacks, dtype, concatenate=True)
 
 
 def _aligned(value: Any) -> tuple[Any, Any]:
@@ -300,8 +329,16 @@ def _on_one_thread(function: Callable[..., Any], *blocks: Any) -> Any:
         return function(*blocks)
 
 
+def _unstacked(
+    function: Callable[..., Any], scalars: list[Any], places: list[list[int]], *stacks: Any
+) -> Any:
+    blocks = {place: x for pair in zip(places, stacks, strict=True) for place, x in zip(*pair, strict=True)}
+    return function(*(blocks.get(place, x) for place, x in enumerate(scalars)))
+
+
 def _matmul_block(post_ops: list[PostOp], a: Any, b: Any, *rest: Any, **options: Any) -> Any:
     terms = dict(zip(Terms._fields, rest, strict=False))
+    b = b[()] if isinstance(b, np.ndarray) else b  # out of its box, if it has one
     return api.matmul(a, b, **terms, post_ops=_with_operands(post_ops, rest[len(terms) :]), **options)[None]
 
 
@@ -309,12 +346,20 @@ def _add_blocks(blocks: Any, **_: Any) -> Any:
     return functools.reduce(np.add, blocks) if isinstance(blocks, list) else blocks
 
 
-def _epilogue_block(
-    steps: list[PostOp], working: DType, dtype: DType, device: Any, total: Any, *operands: Any
+def _exact_epilogue_block(dtype: DType, device: Any, total: Any, *terms: Any) -> Any:
+    """As a column times 1, since only a product's terms never wrap."""
+    bias, zero_point = (np.broadcast_to(x, total.shape).reshape(-1, 1) if _shape(x) else x for x in terms)
+    column, one = total.reshape(-1, 1), np.ones((1, 1), total.dtype)
+    result = api.matmul(column, one, bias=bias, out_zero_point=zero_point, out_dtype=dtype, device=device)
+    return result.reshape(total.shape)
+
+
+def _float_epilogue_block(
+    steps: list[PostOp], usual: DType, dtype: DType, device: Any, total: Any, *operands: Any
 ) -> Any:
-    if working in INTEGERS or not steps:  # an exact product's only steps are additions
-        addends = [np.broadcast_to(np.asarray(x).astype(working), total.shape) for x in operands]
-        return api.sum([total, *addends], out_dtype=dtype, device=device)
+    if not steps:
+        return api.sum([total], out_dtype=dtype, device=device)
+    working = working_float(usual, dtype, Call(NUMPY, device).site.has_float64)
     x, steps = total.astype(working, copy=False), _with_operands(steps, operands)
     if len(steps) > MAX_POST_OPS:
         x, steps = api.binary("mul", x, 1, post_ops=steps[:MAX_POST_OPS], device=device), steps[MAX_POST_OPS:]

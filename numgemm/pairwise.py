@@ -4,17 +4,15 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from numgemm import chain, engine
+from numgemm import chain, comparing, engine
 from numgemm.cache import memoized
 from numgemm.call import Call, describe_result
 from numgemm.chain import Stage
-from numgemm.dtypes import (
-    DType,
-)
+from numgemm.dtypes import BOOL, DType
 from numgemm.elementwise import ElementwiseCall, binary_types, check_python_integers, read_scaled
 from numgemm.layout import Layout
 from numgemm.operands import Argument, Operand, Prepared, Recipe
-from numgemm.post_ops import check_binary_op
+from numgemm.post_ops import COMPARISONS, check_binary_op
 from numgemm.site import Site
 from numgemm.strides import broadcast
 
@@ -26,6 +24,10 @@ class _Binary(NamedTuple):
     stages: tuple[Stage, ...]
     layout: Layout | None
 
+    @property
+    def is_plain_comparison(self) -> bool:
+        return self.op in COMPARISONS and self.scales == (None, None) and not self.stages
+
 
 def run(
     op: str, x: Any, y: Any, x_scale: Any, y_scale: Any, post_ops: Any, out_dtype: Any, out: Any, device: Any
@@ -33,14 +35,19 @@ def run(
     check_binary_op(op)
     call = ElementwiseCall((x, y), out, device)
     operands = call.operand("x", x), call.operand("y", y)
-    check_python_integers(call, {"x": operands[0], "y": operands[1]}, op)
     scales = call.scale("x_scale", x_scale), call.scale("y_scale", y_scale)
     stages = chain.gather(call, chain.normalise(post_ops), out, call.operand)
     if call.leader is not None:
         call.shape = _binary_shape(operands)
         if len(call.shape) != len(call.leader.shape):
             raise ValueError(f"a result of shape {call.shape} cannot have the layout {call.leader.layout}")
-    return call, call.finish(_prepare_binary, _Binary(op, operands, scales, stages, call.layout), out_dtype)
+    request = _Binary(op, operands, scales, stages, call.layout)
+    if request.is_plain_comparison:
+        op, operands = comparing.settle_scalars(call, op, *operands)
+        request = request._replace(op=op, operands=operands)
+    else:
+        check_python_integers(call, {"x": operands[0], "y": operands[1]}, op)
+    return call, call.finish(_prepare_binary, request, out_dtype)
 
 
 def _binary_shape(operands: tuple[Argument, Argument]) -> tuple[int, ...]:
@@ -54,10 +61,15 @@ def _binary_shape(operands: tuple[Argument, Argument]) -> tuple[int, ...]:
 @memoized
 def _prepare_binary(site: Site, request: _Binary, out: Operand | None, dtype: DType | None) -> Prepared:
     op, operands, scales, stages, layout = request
-    wanted = dtype if out is None else out.dtype
-    working, default = binary_types(op, operands, scales != (None, None), bool(stages), wanted)
-    result = describe_result(_binary_shape(operands), default, out, dtype, layout)
     recipe = Recipe()
+    if request.is_plain_comparison:
+        result = describe_result(_binary_shape(operands), BOOL, out, dtype, layout)
+        return engine.prepare(site, result, recipe, comparing.compare(recipe, op, operands))
+    wanted = dtype if out is None else out.dtype
+    working, default = binary_types(
+        op, operands, scales != (None, None), bool(stages), wanted, site.has_float64
+    )
+    result = describe_result(_binary_shape(operands), default, out, dtype, layout)
     x, y = (read_scaled(recipe, *pair, working) for pair in zip(operands, scales, strict=True))
     z = chain.combine(recipe, op, x, y)
     z = chain.apply(recipe, recipe.cast(z, working), stages, result.shape) if stages else z

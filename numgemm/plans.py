@@ -150,7 +150,9 @@ class MatmulPlan:
         post_ops = [chain.map_operand(op, fill_operand) for op in self._post_ops]
         left = left._replace(scale=terms.a_scale, zero_point=terms.a_zero_point)
         right = right._replace(scale=terms.b_scale, zero_point=terms.b_zero_point)
-        call, request = gathering.gather_parts(left, right, terms, post_ops, out, self._device)
+        call, request = gathering.gather_parts(
+            left, right, terms, post_ops, out, self._device, self._out.dtype
+        )
         call.repeatable &= not read
         return call, request
 

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 from numgemm import chain, engine, product_types
 from numgemm.cache import memoized
 from numgemm.call import describe_result
 from numgemm.chain import Stage
-from numgemm.dtypes import BOOL, INT64, INTEGERS, UINT64, DType
+from numgemm.dtypes import BOOL, FLOAT32, INT64, INTEGERS, UINT64, DType, working_float
+from numgemm.exact_sums import Addend, store_sum
 from numgemm.formula import Formula
 from numgemm.operands import Argument, NumberPacker, Operand, Prepared, Recipe, require_broadcast
 from numgemm.problems import ONE_GROUP, OUT, B, Product
@@ -38,6 +39,7 @@ class Request(NamedTuple):
     group_size: int | None = None
     b_layout: Hashable = None
     symmetric: bool = False
+    estimate: Operand | None = None  # of each sum, in floats, where the accumulator loses its sign
 
 
 class _Geometry(NamedTuple):
@@ -79,21 +81,43 @@ def _geometry(a: Shape, b: Shape) -> _Geometry:
     return _Geometry(batch, a[-2] if has_m else 1, b[-1] if has_n else 1, k, has_m, has_n)
 
 
+def widen(request: Request, asked: Callable[[], DType | None]) -> tuple[Request, bool]:
+    """Sums of 16- and 32-bit integers wrap only in an exact product whose result has their own type.
+
+    `asked` gives the result's type, if the caller chose it. Also says whether the sums need an `estimate`.
+    """
+    a, b = request.a, request.b
+    if request.accumulator not in INTEGERS or max(x.values.dtype.itemsize for x in (a, b)) not in (2, 4):
+        return request, False
+    if asked() in (None, request.accumulator) and is_exact(request, None):
+        return request, False
+    accumulator, loses_sign = product_types.exact_accumulator(
+        a.values.dtype, b.values.dtype, a.values.shape[-1], a.zero_point is not None, b.zero_point is not None
+    )
+    return request._replace(accumulator=accumulator), loses_sign
+
+
 @memoized
 def prepare(site: Site, request: Request, out: Operand | None, dtype: DType | None) -> Prepared:
-    result, problem = reduce(request, out, dtype)
+    result, problem = reduce(request, out, dtype, site.has_float64)
     launch = engine.do_nothing if 0 in result.shape else site.prepare(problem)
     return Prepared(result, launch, NumberPacker(problem.epilogue, problem.a_decode, problem.b_decode))
 
 
-def reduce(request: Request, out: Operand | None, dtype: DType | None) -> tuple[Operand, Product]:
+def reduce(
+    request: Request, out: Operand | None, dtype: DType | None, has_float64: bool = True
+) -> tuple[Operand, Product]:
     a, b = request.a, request.b
     geometry = _geometry(a.values.shape, b.values.shape)
     _check_quantisation(request, geometry)
-    exact = _is_exact(request, out)
+    exact = is_exact(request, out)
     result = describe_result(geometry.result, _default_dtype(request, exact), out, dtype)
     recipe = Recipe()
-    epilogue = _epilogue(recipe, request, result, exact)
+    if exact:
+        epilogue = _exact_epilogue(recipe, request, result.dtype)
+    else:
+        usual = product_types.epilogue_float(a.values.dtype, b.values.dtype)
+        epilogue = _float_epilogue(recipe, request, result, working_float(usual, result.dtype, has_float64))
 
     # Scales, zero points and sums keep both matrix axes, even when a factor is 1-D.
     matrices = {x.slot: x for x in (*a, *b) if isinstance(x, Operand)}
@@ -155,7 +179,7 @@ def _check_quantisation(request: Request, geometry: _Geometry) -> None:
             require_broadcast(name, getattr(request, name), geometry.result)
 
 
-def _is_exact(request: Request, out: Operand | None) -> bool:
+def is_exact(request: Request, out: Operand | None) -> bool:
     return (
         request.accumulator in INTEGERS
         and request.a.scale is request.b.scale is request.out_scale is None
@@ -180,18 +204,41 @@ def _decode(dtype: DType, zero_point: Argument | None, scale: Argument | None) -
     return recipe.finish(_apply(recipe, recipe.add("input", dtype), [("sub", zero_point), ("mul", scale)]))
 
 
-def _epilogue(recipe: Recipe, request: Request, result: Operand, exact: bool) -> Formula:
+def _sum_parts(recipe: Recipe, request: Request) -> list[int]:
+    """Step 1's sum; or its int64 and its uint64 part, of which one is 0."""
     x = recipe.add("input", request.accumulator)
     if request.accumulator in INTEGERS:
         x = _correct_zero_points(recipe, x, request)
+    if request.estimate is None:
+        return [x]
+    is_large = recipe.test("gt", recipe.read(request.estimate, FLOAT32), recipe.constant(2**62, FLOAT32))
+    signed = recipe.apply("select", is_large, recipe.constant(0, INT64), x)
+    return [signed, recipe.cast(recipe.apply("sub", x, signed), UINT64)]
+
+
+def _exact_epilogue(recipe: Recipe, request: Request, dtype: DType) -> Formula:
+    addends = [Addend(x, recipe.dtype(x)) for x in _sum_parts(recipe, request)]
+    terms = (x for x in (request.bias, request.out_zero_point) if x is not None)
+    addends += [Addend(recipe.read(x, INT64), x.dtype) for x in terms]
+    for old, scale, zero_point in (stage.arguments for stage in request.stages):
+        zero = recipe.constant(0, INT64)
+        ignored = recipe.test("eq", recipe.read(scale, INT64), zero)
+        for x, op in ((old, "add"), (zero_point, "sub")):
+            addends.append(Addend(recipe.apply("select", ignored, zero, recipe.read(x, INT64)), x.dtype, op))
+    return recipe.finish(store_sum(recipe, addends, dtype))
+
+
+def _float_epilogue(recipe: Recipe, request: Request, result: Operand, working: DType) -> Formula:
+    x, *rest = _sum_parts(recipe, request)
     b_scale = None if request.group_size else request.b.scale
     before = [("mul", request.a.scale), ("mul", b_scale), ("add", request.bias)]
     after = [("div", request.out_scale), ("add", request.out_zero_point)]
     if request.stages or any(argument is not None for _, argument in before + after):
-        wide = UINT64 if request.accumulator == UINT64 else INT64
-        floating = product_types.epilogue_float(request.a.values.dtype, request.b.values.dtype)
-        x = _apply(recipe, recipe.cast(x, wide if exact else floating), before)
-        x = _apply(recipe, chain.apply(recipe, x, request.stages, result.shape), after)
+        x = recipe.cast(x, working)
+        for part in rest:
+            x = recipe.apply("add", x, recipe.cast(part, working))
+        x = chain.apply(recipe, _apply(recipe, x, before), request.stages, result.shape)
+        x = _apply(recipe, x, after)
     return recipe.finish(recipe.store(x, result.dtype))
 
 

@@ -9,7 +9,7 @@ from numgemm.arrays import Array, DeviceArray
 from numgemm.call import Held
 from numgemm.chain import PostOp
 from numgemm.descriptors import RUNTIME, TensorDesc
-from numgemm.dtypes import DType
+from numgemm.dtypes import INTEGERS, DType
 from numgemm.gathering import Parts, ProductCall, Terms
 from numgemm.problems import OUT, Product
 from numgemm.product import Request
@@ -24,7 +24,7 @@ class _AnySize(int):
         return "RUNTIME"
 
 
-_TYPICAL, _LONG = _AnySize(1024), _AnySize(2**33)
+_SHORT, _TYPICAL, _LONG = _AnySize(1), _AnySize(1024), _AnySize(2**33)
 
 
 def _imaginary(shape: Shape, dtype: DType, address: int = 0) -> Array:
@@ -64,15 +64,19 @@ def rehearse(
         return Held(site, _imaginary(shape, value.dtype, address=64 * abs(k_axis or 0)))
 
     given, result = Terms(*map(stand_in, terms)), stand_in(out)
-    # A long enough K widens the accumulator of 8-bit products.
-    for k in (_LONG, _TYPICAL) if a.shape[-1] is RUNTIME else (_TYPICAL,):
+    # A longer K widens the accumulator of integers.
+    widens = a.shape[-1] is RUNTIME and {a.dtype, b.dtype} <= INTEGERS
+    accumulators, problems = {}, {}
+    for k in (_SHORT, _TYPICAL, _LONG) if widens else (_TYPICAL,):
         call = _Rehearsal(site)
         left = Parts(stand_in(a, -1, k), given.a_scale, given.a_zero_point, None)
         right = Parts(stand_in(b, -2, k), given.b_scale, given.b_zero_point, None)
         request = call.gather(
             left, right, given, [chain.map_operand(op, stand_in) for op in post_ops], result
         )
-        problem = _not_empty(product.reduce(request, engine.describe(OUT, result.array), None)[1])
-        site.prepare_all(problem)
+        described = engine.describe(OUT, result.array)
+        problems[k] = _not_empty(product.reduce(request, described, None, site.has_float64)[1])
+        accumulators[k] = request.accumulator
+        site.prepare_all(problems[k])
     engine.prepare_all_copies(site, out.dtype)  # for an `out` that overlaps an input
-    return request.accumulator, site.prepare(problem).implementation
+    return accumulators[min(accumulators)], site.prepare(problems[_TYPICAL]).implementation

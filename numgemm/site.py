@@ -21,6 +21,10 @@ class Site(ABC):
 
     device: str  # as `devices()` spells it
 
+    @property
+    def has_float64(self) -> bool:
+        return True
+
     @abstractmethod
     def view(self, name: str, value: Any) -> Array:
         """Describe the library's array without copying it. Errors call it `name`."""

@@ -10,9 +10,7 @@ from numgemm import engine
 from numgemm.arrays import restride
 from numgemm.cache import memoized
 from numgemm.call import Call, Held, describe_result, view
-from numgemm.dtypes import (
-    DType,
-)
+from numgemm.dtypes import DType
 from numgemm.elementwise import ElementwiseCall, check_python_integers, read_scaled, sum_types
 from numgemm.layout import Layout
 from numgemm.operands import Argument, Operand, Prepared, Recipe
@@ -48,11 +46,10 @@ def run(arrays: Any, scales: Any, out_dtype: Any, out: Any, device: Any) -> tupl
             raise ValueError(f"{name} has the shape {operand.shape}, but arrays[0] has {call.shape}")
     check_python_integers(call, named, "add")
     described = tuple(call.scale(f"scales[{i}]", factor) for i, factor in enumerate(factors))
-    request = _Sum(operands, described, *sum_types(operands, scales is not None), call.layout)
-    while len(request.operands) > _SUM_WIDTH:
-        request = _add_first_terms(call, request)
+    types = sum_types(operands, scales is not None, call.asked_type(out_dtype), call.site.has_float64)
+    request = _Sum(operands, described, *types, call.layout)
     if len(operands) > _SUM_WIDTH:
-        request = _renumber(call, call, request)
+        request = _renumber(call, call, _add_first_terms(call, request))
     return call, call.finish(_prepare_sum, request, out_dtype)
 
 
@@ -73,17 +70,20 @@ def _list_scales(scales: Any, count: int) -> Sequence[Any]:
 
 
 def _add_first_terms(call: Call, request: _Sum) -> _Sum:
-    """Replace the first terms by their sum, which stays in the working type."""
-    first = request._replace(operands=request.operands[:_SUM_WIDTH], scales=request.scales[:_SUM_WIDTH])
-    inner = Call(call.site)
-    prepared = _prepare_sum(call.site, _renumber(call, inner, first), None, request.working)
-    partial = prepared.result._replace(slot=call.add(inner.compute(prepared)).slot)
-    for operand in first.operands:  # let go of the partial sum before this one
-        if isinstance(operand, Operand):
-            call.arrays[operand.slot - 1] = call.arrays[-1]
-    return request._replace(
-        operands=(partial, *request.operands[_SUM_WIDTH:]), scales=(None, *request.scales[_SUM_WIDTH:])
-    )
+    """Replace all but the last terms by their sum, which stays in the working type."""
+    operands, scales = request.operands[:1], request.scales[:1]
+    slot = call.add(call.site.empty((0,), request.working)).slot  # holds one partial sum at a time
+    for start in range(1, len(request.operands), _SUM_WIDTH - 1):
+        taken = slice(start, start + _SUM_WIDTH - 1)
+        part = request._replace(
+            operands=operands + request.operands[taken], scales=scales + request.scales[taken]
+        )
+        if taken.stop < len(request.operands):
+            inner = Call(call.site)
+            prepared = _prepare_sum(call.site, _renumber(call, inner, part), None, request.working)
+            call.arrays[slot - 1] = inner.compute(prepared)
+            operands, scales = (prepared.result._replace(slot=slot),), (None,)
+    return part
 
 
 def _renumber(source: Call, target: Call, request: _Sum) -> _Sum:

@@ -9,6 +9,7 @@ from numgemm.cpu import thread_count
 from tests import oracle
 from tests.harness import assert_same_bits, refused
 from tests.operands import random, scales
+from tests.process.harness import run
 
 da = pytest.importorskip("dask.array")
 
@@ -122,6 +123,44 @@ def test_the_accumulator_is_chosen_for_all_of_k():
     assert (result.dtype, result) == (np.int64, 9103500000)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "value", "options", "right"),
+    [
+        ("int16", 32767, {"out_dtype": "int64"}, 3221028867),
+        ("int16", 32767, {"a_scale": 0.5}, 1610514433.5),
+        ("uint16", 1, {"a_zero_point": 2, "out_dtype": "int64"}, -3),
+        ("uint32", 2**31, {"a_zero_point": 1, "out_dtype": "uint64"}, 3 * (2**62 - 2**31)),
+        ("uint64", 1, {"bias": -5}, 0),
+        ("int8", 1, {"bias": np.uint64([2**63])}, 2**31 - 1),
+        ("int8", 1, {"bias": 1e9 + 0.25, "out_dtype": "float64"}, 1e9 + 3.25),
+    ],
+    ids=str,
+)
+def test_wide_results_lose_nothing_between_chunks(dtype, value, options, right):
+    x = da.full((1, 3), value, dtype=dtype, chunks=2)
+    assert computed(ng.matmul(x, x.T, **options)).item() == right
+
+
+def test_expression_mode():
+    script = """
+        import dask.array as da
+
+        assert da.array_expr_enabled()
+        x = np.arange(36, dtype=np.float32).reshape(6, 6)
+        lazy = da.from_array(x, 4)
+        for result, right in [
+            (ng.matmul(lazy, ng.pack(x), bias=lazy[0]), x @ x + x[0]),
+            (ng.matmul(lazy, lazy[0], bias=lazy[1]), x @ x[0] + x[1]),
+            (ng.matmul(lazy[0], lazy[1]), x[0] @ x[1]),
+            (ng.binary("add", lazy, 2, x_scale=lazy[0, 3:4]), 3 * x + 2),
+            (ng.sum([lazy, x], lazy[0, 1:3]), 3 * x),
+            (ng.sum([lazy] * 70), 70 * x),
+        ]:
+            assert result.shape == right.shape and np.array_equal(result.compute(), right)
+    """
+    run(script, DASK_ARRAY__QUERY_PLANNING=True)
+
+
 def test_factors_may_be_chunked_differently_or_not_at_all():
     a, b = random((M, K), "uint8"), random((K, N), "int8")
     for left, right in [(da.from_array(a, (5, 7)), da.from_array(b, (4, 3))), (a, da.from_array(b, 4))]:
@@ -182,6 +221,14 @@ def test_sum(factors):
     arrays = [random((M, N), dtype) for dtype in ("int8", "uint8", "int16")]
     lazy = ng.sum([da.from_array(arrays[0], 4), arrays[1], da.from_array(arrays[2], (5, 3))], factors)
     oracle.sum(arrays, scales=factors).check(computed(lazy))
+
+
+@pytest.mark.parametrize("shape", [(M, N), (), (0, N)], ids=str)
+def test_a_sum_of_many_arrays_keeps_their_order(shape):
+    arrays, factors = [random(shape, ("float32", "int8")[i == 70]) for i in range(76)], scales(76)
+    lazy = [da.from_array(x, 7 + i % 2) for i, x in enumerate(arrays)]
+    for given in (factors.tolist(), da.from_array(factors, 9)):
+        assert_same_bits(computed(ng.sum(lazy, given)), np.asarray(ng.sum(arrays, factors.tolist())))
 
 
 def test_building_a_graph_computes_nothing():

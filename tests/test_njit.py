@@ -48,6 +48,12 @@ def test_a_long_sum_of_bytes_is_exact_or_refused():
         assert "out" in str(error)
 
 
+def test_wide_sums_and_terms_do_not_wrap():
+    for m, n, k in [(1, 1, 511), (1, 1, 512), (5, 70, 600), (70, 5, 600), (40, 40, 600)]:
+        a, b, out = full((m, k), -32768, "int16"), full((k, n), -128, "int8"), poisoned((m, n), "uint64")
+        assert (layer(a, b, np.uint64(2**63), out) == 2**63 + k * 2**22).all()
+
+
 @pytest.mark.parametrize(
     ("a_shape", "b_shape"),
     tiers(

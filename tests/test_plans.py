@@ -129,6 +129,15 @@ def test_a_runtime_k_may_widen_the_accumulator(backend):
 
 
 @pytest.mark.one_isa
+def test_a_wide_result_widens_16_bit_sums(backend):
+    descriptors = (TensorDesc(ANY, t) for t in ("uint16", "uint8", "int64"))
+    plan = ng.MatmulPlan(*descriptors, a_zero_point=65535, device=backend.device)
+    for k in (9, 600):
+        a, b = full((2, k), 0, "uint16"), full((k, 3), 255, "uint8")
+        run(backend, plan, oracle.Expected.exactly(np.full((2, 3), -65535 * 255 * k), "int64"), a, b)
+
+
+@pytest.mark.one_isa
 def test_bytes_with_a_few_rows_or_columns_never_compile(backend):
     plan = ng.MatmulPlan(*(TensorDesc(ANY, t) for t in ("int8", "uint8", "int32")), device=backend.device)
     for few, orders in itertools.product((2, 5, 12, 20), itertools.product("CF", repeat=2)):

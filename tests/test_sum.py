@@ -1,5 +1,7 @@
 """`sum` of several arrays."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -13,6 +15,24 @@ def test_any_number_of_arrays(backend, count):
     for shape in [(), (0, 3), (37, 45), (50_001,)]:
         arrays = [place(random(shape), LAYOUTS[i % 7 * (len(shape) == 2)]) for i in range(count)]
         check_sum(backend, arrays, scales=scales(count).tolist())
+
+
+@pytest.mark.one_isa
+def test_thousands_of_images(backend):
+    images = random((30, 28, 28), "uint8")
+    total = backend.call(ng.sum, list(images) * 500, out_dtype="int64")
+    np.testing.assert_array_equal(total, 500 * images.sum(axis=0))
+
+
+def test_partial_sums_are_let_go():
+    x = random(2**18)
+    ng.sum([x] * 31)  # compiles
+    tracemalloc.start()
+    try:
+        ng.sum([x] * 301)
+        assert tracemalloc.get_traced_memory()[1] < 5 * x.nbytes
+    finally:
+        tracemalloc.stop()
 
 
 @pytest.mark.one_isa

@@ -44,12 +44,16 @@ _LARGE = 2**20
 Types = tuple[DType, DType, DType | None, DType | None]
 
 
-def _reduce(types: Types, k: int) -> tuple[Operand, Product]:
+def _request(types: Types, k: int) -> product.Request:
     a, b, bias, out = types
     factors = (product.Factor(dense_operand(*x)) for x in ((A, a, (2, k)), (B, b, (k, 2))))
     bias_operand = None if bias is None else dense_operand(_BIAS, bias, (2, 2))
     request = product.Request(next(factors), next(factors), product_types.accumulator(a, b, k), bias_operand)
-    return product.reduce(request, None, out)
+    return product.widen(request, lambda: out)[0]
+
+
+def _reduce(types: Types, k: int) -> tuple[Operand, Product]:
+    return product.reduce(_request(types, k), None, types[-1])
 
 
 def describe_types(*types: DType | None) -> tuple[int, DType]:
@@ -78,7 +82,7 @@ def state_for(code: int) -> int:
     (result, problem), deep_result = _reduce(types, 2), _reduce(types, 2**33)[0]
     greatest = 0
     for bit in reversed(range(62)):
-        if product_types.accumulator(*types[:2], greatest | 1 << bit) == problem.accumulator:
+        if _request(types, greatest | 1 << bit).accumulator == problem.accumulator:
             greatest |= 1 << bit
     learn = ctypes.cast(_learn, ctypes.c_void_p).value
     words = native.address(Dispatch(isa.PORTABLE)), learn, code, greatest, deep_result.dtype != result.dtype

@@ -136,6 +136,9 @@ def test_a_device_without_float64_says_so(dpnp):
                 call()
         result = ng.matmul(x, x, a_scale=0.1, post_ops=[lambda x: 0.1 * math.exp(x)])
         np.testing.assert_allclose(result.asnumpy(), 0.1 * math.exp(0.3), rtol=1e-5)
+        assert (ng.matmul(x, x, a_scale=2.0, out_dtype="int64").asnumpy() == 6).all()
+        assert (ng.sum([x, x], out_dtype="int64").asnumpy() == 2).all()
+        assert ng.binary("lt", x.astype("uint8"), 1 + 1e-9).asnumpy().all()
 
 
 def _python(script, environment):

@@ -1,6 +1,7 @@
 """matmul, binary, sum, quantize and blocked layouts, with numgemm's signatures."""
 
 import functools
+import operator
 import re
 
 import numpy as np
@@ -56,14 +57,23 @@ def _by_row(per_group, group_size, rows):
     return to_float64(per_group)[np.arange(rows) // group_size]
 
 
-def _integer_product(a, a_zero_point, b, b_zero_point, accumulator):
+def _integer_product(a, a_zero_point, b, b_zero_point, wraps_in):
+    """The true sums, wrapped in the type `wraps_in`; or with None, only where they pass 64 bits."""
     if bits(a.dtype.name) <= 8 and bits(b.dtype.name) <= 8:
         # Every partial sum is far below 2^53, so float64 is exact, and much faster than NumPy's integers.
         a, b = to_float64(a) - to_float64(a_zero_point), to_float64(b) - to_float64(b_zero_point)
         return (a @ b).astype(np.int64)
-    a = a.astype(np.uint64) - np.asarray(a_zero_point).astype(np.uint64)
-    b = b.astype(np.uint64) - np.asarray(b_zero_point).astype(np.uint64)
-    return (a @ b).astype(accumulator).astype(object)
+    if wraps_in is not None:
+        a = a.astype(np.uint64) - np.asarray(a_zero_point).astype(np.uint64)
+        b = b.astype(np.uint64) - np.asarray(b_zero_point).astype(np.uint64)
+        return (a @ b).astype(wraps_in).astype(object)
+    true = (_python_ints(a) - _python_ints(a_zero_point)) @ (_python_ints(b) - _python_ints(b_zero_point))
+    is_signed = dtypes.is_signed(a.dtype.name) or dtypes.is_signed(b.dtype.name)
+    return np.where((true < 0) | is_signed, _wrap(true, "int64"), _wrap(true, "uint64"))
+
+
+def _for_result(real, result):
+    return "float64" if result in ("float64", "int64", "uint64") else real
 
 
 def _float_product(a, a_zero_point, b, b_zero_point, group_scale, accumulator):
@@ -114,19 +124,21 @@ def matmul(
         x = _float_product(a, a_zero_point, b, b_zero_point, group_scale, accumulator)
         keeps_type = a_type == b_type or dtypes.is_weight_only(a_type, b_type)
         default = a_type if keeps_type else accumulator
+        x.real = _for_result(x.real, requested)
     else:
-        product = _integer_product(a, a_zero_point, b, b_zero_point, accumulator)
         unscaled = a_scale is None and b_scale is None and out_scale is None
-        if unscaled and all(map(_is_integer, terms)) and all(_adds_integers(op, out) for op in post_ops):
+        exact = unscaled and all(map(_is_integer, terms)) and all(_adds_integers(op, out) for op in post_ops)
+        wraps = max(bits(a_type), bits(b_type)) == 64 or (exact and requested in (None, accumulator))
+        product = _integer_product(a, a_zero_point, b, b_zero_point, accumulator if wraps else None)
+        if exact:
             terms += [np.asarray(_python_ints(out) - op.zero_point, object) for op in post_ops]
             total = product.squeeze(vector_axes)
             if terms:
-                total = np.asarray(functools.reduce(np.add, map(_python_ints, terms), total), object)
-                total = _wrap(total, "uint64" if accumulator == "uint64" else "int64")
+                total = np.asarray(functools.reduce(operator.add, map(_python_ints, [total, *terms])), object)
             default = "bool" if plain and a_type == b_type == "bool" else accumulator
             return Expected.exactly(total, requested or default)
         default = "float64" if max(bits(a_type), bits(b_type)) > 8 else "float32"
-        x = Approx.of(product, default)
+        x = Approx.of(product, _for_result(default, requested))
 
     for scale in (a_scale, b_scale):
         if scale is not None:
@@ -169,12 +181,26 @@ def _scaled(x, scale, real):
     return x if scale is None else x.apply(np.multiply, _plain(scale))
 
 
+def _compare(op, x, y):
+    """NumPy 2's answers, on any version of it."""
+    names = [v.dtype.name for v in (x, y) if hasattr(v, "dtype")]
+    if not any(isinstance(v, float) for v in (x, y)) and not any(name in FLOATS for name in names):
+        return np.asarray(getattr(operator, op)(_python_ints(x), _python_ints(y)), bool)
+    # Promotion is exact or ends in float64, so only a Python scalar can be rounded to less.
+    scalar_type = dtypes.dtype(names[0] if names[0] in FLOATS else "float64").type
+    x, y = (to_float64(v if hasattr(v, "dtype") else scalar_type(float(v))) for v in (x, y))
+    return np.asarray(COMPARISONS[op](x, y))
+
+
 @quietly
 def binary(op, x, y, *, x_scale=None, y_scale=None, post_ops=(), out_dtype=None, out=None):
     x, y, requested = _plain(x), _plain(y), _requested(out, out_dtype)
+    if op in COMPARISONS and x_scale is None and y_scale is None and not post_ops:
+        return Expected.exactly(_compare(op, x, y).astype(np.int64), requested or "bool")
     promoted, real = _elementwise_types(
         [x, y], requested or ("bool" if op in COMPARISONS and not post_ops else None)
     )
+    real = _for_result(real, requested)
     exact = promoted not in FLOATS and x_scale is None and y_scale is None and not post_ops and op != "div"
     if op in COMPARISONS and not post_ops:
         default = "bool"
@@ -191,8 +217,9 @@ def binary(op, x, y, *, x_scale=None, y_scale=None, post_ops=(), out_dtype=None,
 def sum(arrays, scales=None, *, out_dtype=None, out=None):
     arrays, requested = [_plain(x) for x in arrays], _requested(out, out_dtype)
     promoted, real = _elementwise_types(arrays, None)
+    real = _for_result(real, requested)
     if promoted not in FLOATS and scales is None:
-        total = functools.reduce(lambda p, q: p + q, map(_python_ints, arrays))
+        total = functools.reduce(operator.add, map(_python_ints, arrays))
         return _store_integers(np.asarray(total, object), promoted, requested or promoted)
     scales = [None] * len(arrays) if scales is None else scales
     terms = [_scaled(x, scale, real) for x, scale in zip(arrays, scales, strict=True)]
