@@ -63,9 +63,8 @@ def view_to_write(name: str, value: Any) -> tuple[Site, Array]:
             array = np.asarray(value)
         elif not offers_only_dlpack(value):  # others may be immutable, as JAX's are, or give NumPy a copy
             raise TypeError(f"{name} must be an array that can be written to, not a {type(value).__name__}")
-        assert isinstance(array, np.ndarray)
-        if not array.flags.writeable:
-            raise ValueError(f"{name}, of shape {array.shape}, is read-only")
+    if not site.writable or (isinstance(array, np.ndarray) and not array.flags.writeable):
+        raise ValueError(f"{name}, of shape {array.shape}, is read-only")
     return site, array
 
 

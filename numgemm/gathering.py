@@ -112,7 +112,8 @@ class ProductCall(Call):
         narrow = a.values.dtype in BYTES and b.values.dtype in BYTES
         if a.zero_point is not None:
             add_up = functools.partial(self.sum_along_k, b.values, k, accumulator, narrow, layout)
-            b = b._replace(sums=self.add(b_given._column_sums(accumulator, add_up) if layout else add_up()))
+            sums = b_given._column_sums(self.site, accumulator, add_up) if layout else add_up()
+            b = b._replace(sums=self.add(sums))
         if b.zero_point is not None:
             a = a._replace(sums=self.add(self.sum_along_k(a.values, k, accumulator, narrow)))
         depth = None if a.sums is None or b.sums is None else self.number(k, INT64)

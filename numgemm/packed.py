@@ -14,13 +14,17 @@ from numgemm.errors import DeviceError
 from numgemm.host import NUMPY
 from numgemm.placement import site_named, site_of
 from numgemm.quantized import Quantized
+from numgemm.site import Site
 from numgemm.strides import Shape
 
 
 class PackedMatrix:
     """An immutable 2-D `b`, in its device's own layout. `pack` makes one."""
 
-    __slots__ = ("_data", "_group_size", "_label", "_parts", "_scale", "_signature", "_site", "_zero_point")
+    __slots__ = (
+        "_captured", "_data", "_group_size", "_label", "_parts", "_scale", "_signature", "_site",
+        "_zero_point",
+    )  # fmt: skip
 
     def __init__(self, b: Any, *, device: Any = None) -> None:
         b = b.unpack() if isinstance(b, PackedMatrix) else b
@@ -33,7 +37,9 @@ class PackedMatrix:
         if len(described.shape) != 2:
             raise ValueError(f"pack needs a 2-D b, not one of shape {described.shape}")
         self._site = call.site
-        self._data, layout = call.site.pack(call.arrays[0])
+        data, layout = call.site.pack(call.arrays[0])
+        self._data = call.site.keep(data)
+        self._captured = call.site.is_capturing()  # then each replay of the graph packs other values
         self._signature = (described.shape, described.dtype, layout)
         self._label = repr(self._signature)  # for the keys of repeated calls: a string remembers its hash
         self._scale = stored.hold("scale", scale, call.site)
@@ -71,11 +77,14 @@ class PackedMatrix:
         shape, dtype, layout = self._signature
         return self._site.unpack(self._data, layout, shape, dtype)
 
-    def _column_sums(self, dtype: DType, compute: Callable[[], Array]) -> Array:
+    def _column_sums(self, site: Site, dtype: DType, compute: Callable[[], Array]) -> Array:
+        """`compute` runs at `site`. What it leaves to a graph is that graph's alone."""
         sums = next((held.array for held in self._parts[3:] if held.array.dtype == dtype), None)
         if sums is None:
             sums = compute()
-            self._parts += (Held(self._site, sums),)
+            if not (self._captured or site.is_capturing()):
+                sums = site.keep(sums)
+                self._parts += (Held(self._site, sums),)
         return sums
 
     def __repr__(self) -> str:

@@ -74,7 +74,8 @@ def _first_gpu() -> str:
             return name
     raise DeviceError(
         "device='gpu' found no usable GPU: install numgemm's `cuda` extra for NVIDIA GPUs "
-        "or its `sycl` extra for Intel GPUs, and the GPU's driver"
+        "or its `sycl` extra for Intel GPUs, and the GPU's driver. "
+        "device='cuda' or device='sycl' says what is wrong with each"
     )
 
 

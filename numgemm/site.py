@@ -20,6 +20,16 @@ class Site(ABC):
     """
 
     device: str  # as `devices()` spells it
+    # A GPU's read-only arrays have a site of their own, so that no shortcut for a writable `out` serves them.
+    writable = True
+
+    def is_capturing(self) -> bool:
+        """Whether work is now recorded in a graph, to run later or never."""
+        return False
+
+    def keep(self, array: Array) -> Array:
+        """A new array as a constant, which later calls may read from any thread or stream."""
+        return array
 
     @property
     def has_float64(self) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from numgemm.arrays import HostArray
 from numgemm.call import Held, view
 from numgemm.dtypes import BY_NAME, NIBBLES, UINT8
 from numgemm.site import Site
@@ -29,14 +30,18 @@ def hold(name: str, value: Any, site: Site) -> Any:
     """A private copy at `site`. None and scalars stay as they are."""
     if value is None or type(value) in (bool, int, float):
         return value
-    source, array = view(name, value)
-    host = source.download(array).copy()
-    return Held(site, site.upload(host)) if host.ndim else host[()]
+    host = _host_copy(name, value)
+    return Held(site, site.keep(site.upload(host))) if host.ndim else host[()]
 
 
 def release(value: Any, site: Site) -> Any:
     """A copy of what `hold` returned, as an array of `site`'s library."""
-    return site.export(hold("", value, site).array) if type(value) is Held else value
+    return site.export(site.upload(_host_copy("", value))) if type(value) is Held else value
+
+
+def _host_copy(name: str, value: Any) -> HostArray:
+    source, array = view(name, value)
+    return source.download(array).copy()
 
 
 def encode(value: Any) -> Any:

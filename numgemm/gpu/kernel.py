@@ -12,11 +12,10 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
-from numgemm import cache
 from numgemm.codegen.target import Target
 from numgemm.codegen.values import Operand, Value, as_value, llvm_type
 from numgemm.dtypes import BOOL, INT64, UINT8, DType
-from numgemm.formula import Formula, is_private
+from numgemm.formula import Formula
 
 # NVVM and SPIR number these address spaces alike.
 GLOBAL, LOCAL = 1, 3
@@ -60,13 +59,6 @@ class Kernel(ABC):
 
 # A loaded kernel. It takes the number of groups and the parameter block, whose excess is ignored.
 Start = Callable[[int, bytes], None]
-
-
-def stored_binary(kernel: Kernel, architecture: str, compile_: Callable[[], bytes]) -> bytes:
-    """A kernel's binary from the disk cache, which users' functions stay out of."""
-    if any(is_private(formula) for formula in kernel.needs.formulas):
-        return compile_()
-    return cache.stored(f"{cache.digest((architecture, kernel))}.{architecture}", compile_)
 
 
 def c_name(function: Callable[..., float]) -> str:

@@ -20,9 +20,6 @@ from numgemm.strides import Shape, dense, stretch
 
 
 class GpuSite(Site):
-    # Read-only arrays have a site of their own, so that no shortcut for a writable `out` serves them.
-    writable = True
-
     @property
     @abstractmethod
     def limits(self) -> Limits: ...
@@ -89,8 +86,8 @@ class ForeignArray:
     `np.asarray` copies it to the host. `raw` is the library's array of its bits.
     """
 
-    def __init__(self, site: GpuSite, array: DeviceArray) -> None:
-        self.site, self.array, self.raw = site, array, array.owner
+    def __init__(self, site: GpuSite, array: DeviceArray, raw: Any) -> None:
+        self.site, self.array, self.raw = site, array, raw
         self.shape, self.dtype, self.ndim = array.shape, array.dtype, len(array.shape)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:

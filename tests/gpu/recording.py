@@ -17,7 +17,7 @@ class RecordingSite(GpuSite):
         self._addresses = itertools.count(1 << 44, 1 << 44)
 
     def array(self, shape, dtype="float32"):
-        return CudaArray(self, self.empty(shape, np.dtype(dtypes.dtype(dtype))))
+        return self.export(self.empty(shape, np.dtype(dtypes.dtype(dtype))))
 
     def starter(self, kernel):
         self.kernels.append(kernel)
@@ -31,7 +31,7 @@ class RecordingSite(GpuSite):
         return next(self._addresses), None
 
     def export(self, array):
-        return CudaArray(self, array)
+        return CudaArray(self, array, None)
 
     def view(self, name, value):
         return value.array

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import numgemm as ng
-from numgemm.gpu.cuda import driver
+from numgemm.gpu.cuda import driver, sites
 from numgemm.gpu.sycl import runtime
 from tests.harness import refused
 
@@ -32,6 +32,42 @@ def test_without_nvidias_driver(monkeypatch):
     with refused(ng.DeviceError, "cuda", "pip install", "driver"):
         ng.matmul([1.0], [1.0], device="cuda")
     assert not any(name.startswith("cuda") for name in ng.devices())
+
+
+class OneGpuDriver:
+    """Answers the questions that come before a context is made."""
+
+    def __init__(self, capability, version):
+        def answer(find):
+            def function(result, *arguments):
+                result._obj.value = find(*arguments)
+                return 0
+
+            return function
+
+        self.cuDeviceGetCount, self.cuCtxGetDevice = answer(lambda: 1), answer(lambda: 0)
+        self.cuDeviceGet, self.cuDriverGetVersion = answer(lambda index: index), answer(lambda: version)
+        self.cuDeviceGetAttribute = answer(lambda which, device: capability[which - 75])
+
+
+@pytest.mark.parametrize(
+    ("capability", "version", "mentions"),
+    [
+        ((7, 0), 13000, ["compute capability 7.0", "7.5"]),
+        ((9, 0), 12080, ["driver", "12.8", "13.0"]),
+        ((9, 0), 11040, ["driver", "11.4"]),
+    ],
+)
+def test_old_hardware_and_old_drivers(monkeypatch, capability, version, mentions):
+    pytest.importorskip("numba_cuda")
+    monkeypatch.setattr(driver, "library", lambda: OneGpuDriver((7, 5), 13000))
+    assert "cuda:0" in ng.devices()
+    monkeypatch.setattr(driver, "library", lambda: OneGpuDriver(capability, version))
+    monkeypatch.setattr(driver, "device", driver.Device)
+    monkeypatch.setattr(sites, "_driver_site", sites.DriverSite)
+    with refused(ng.DeviceError, *mentions):
+        ng.matmul([1.0], [1.0], device="cuda")
+    assert "cuda:0" not in ng.devices()
 
 
 @pytest.mark.parametrize("name", ["cuda:", "cuda:-1", "cuda:one"])

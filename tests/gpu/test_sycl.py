@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import numgemm as ng
-from numgemm.gpu.sycl import runtime, sites
+from numgemm.gpu.sycl import compiler, runtime, sites
 from numgemm.gpu.sycl.compiler import compile_kernel
 from tests.gpu import devices
 from tests.gpu.families import FAMILIES, kernels_of
@@ -123,6 +123,16 @@ def test_each_failure_is_clear_and_the_next_call_works(dpnp):
     assert (ng.matmul(x, x).asnumpy() == 3).all()
 
 
+def test_read_only_arrays_are_read_but_never_written(dpnp):
+    x, c = dpnp.ones(9, dtype="float32"), dpnp.zeros(9, dtype="float32")
+    c.get_array().flags.writable = False
+    with refused(ValueError, "c", "read-only"):
+        ng.gemm("N", "N", 3, 3, 3, x, 3, x, 3, c, 3)
+    assert not c.asnumpy().any()
+    result = ng.binary("add", c, 1, out_dtype="bfloat16")
+    assert (np.asarray(ng.binary("add", c, 2, out=result)) == 2).all()
+
+
 def test_a_device_without_float64_says_so(dpnp):
     x, wide = dpnp.asarray(ONES), dpnp.asarray(ONES, dtype="int32")
     with devices.choosing_again() as patch:
@@ -155,6 +165,21 @@ def test_a_new_process_needs_no_variables_and_reuses_spir_v(dpnp, tmp_path):
     )
     runs = [_python(script, {"NUMBA_CACHE_DIR": str(tmp_path)}).stdout for _ in range(2)]
     assert [run.split() for run in runs] == [["3.0", "True"], ["3.0", "False"]]
+
+
+def test_another_translator_or_setting_has_its_own_spir_v(dpnp, tmp_path, monkeypatch):
+    described = compiler.toolchain()
+    monkeypatch.setattr("numba_dpex.core.config.DPEX_OPT", 0)
+    changed = compiler.toolchain()
+    monkeypatch.delitem(sys.modules, "numba_dpex.core.config")
+    assert changed != described == compiler.toolchain()
+    monkeypatch.setenv("NUMBA_DPEX_OPT", "0")
+    assert compiler.toolchain() == changed
+    (tmp_path / "dpcpp_llvm_spirv-99.dist-info").mkdir()
+    (tmp_path / "dpcpp_llvm_spirv-99.dist-info" / "METADATA").write_text("Version: 99\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(compiler, "installed_version", compiler.installed_version.__wrapped__)
+    assert compiler.toolchain() != changed
 
 
 def test_finding_the_cpu_device_hides_no_other_driver(dpnp, tmp_path):

@@ -4,6 +4,10 @@ from __future__ import annotations
 
 import functools
 import importlib
+import os
+import sys
+from collections.abc import Hashable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +15,7 @@ from llvmlite import ir
 from numba import types
 
 from numgemm.errors import DeviceError
+from numgemm.gpu.binaries import installed_version
 from numgemm.gpu.cuda.target import CudaTarget
 from numgemm.gpu.kernel import WORD, Kernel, Needs
 from numgemm.strides import ceil_div
@@ -19,10 +24,39 @@ Capability = tuple[int, int]
 
 INSTALL = "NVIDIA GPUs need numgemm's `cuda` extra (pip install '.[cuda]') and NVIDIA's driver"
 
+_PACKAGES = (
+    "numba-cuda", "cuda-bindings", "nvidia-nvvm", "nvidia-nvjitlink",
+    "nvidia-cuda-nvcc-cu12", "nvidia-nvjitlink-cu12",
+)  # fmt: skip
+# NVVM, libdevice and nvJitLink, in a toolkit or a conda environment.
+_FILES = ("nvvm/lib*/*", "nvvm/bin/**/*.dll", "lib*/libnvJitLink.so*", "bin/**/nvJitLink*.dll")
+
 
 class Compiled(NamedTuple):
     cubin: bytes
     report: str  # the assembler's, on registers, stack and spills
+
+
+def cuda_release() -> int:
+    """The major version of CUDA that kernels are built with. The bindings load no other's libraries."""
+    version = installed_version("cuda-bindings")
+    if version is None:
+        raise DeviceError(f"{INSTALL}: cuda-bindings is not installed")
+    return int(version.partition(".")[0])
+
+
+@functools.cache
+def toolchain() -> Hashable:
+    """Describes every compiler that numba-cuda could find: in wheels, and in the places it searches."""
+    named = [os.environ.get(name) for name in ("CONDA_PREFIX", "CUDA_HOME", "CUDA_PATH")]
+    roots = [sys.prefix, os.path.join(sys.prefix, "Library"), *filter(None, named), "/usr/local/cuda"]
+    searched = filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep))
+    places = [(root, pattern) for root in roots for pattern in _FILES]
+    places += [(folder, pattern) for folder in searched for pattern in ("libnvvm.so*", "libnvJitLink.so*")]
+    found = [file for root, pattern in places for file in sorted(Path(root).glob(pattern)) if file.is_file()]
+    # Sizes, not paths or times, so that machines with the same toolkit can share a cache.
+    files = tuple((file.resolve().name, file.stat().st_size) for file in found)
+    return tuple(map(installed_version, _PACKAGES)), files
 
 
 @functools.cache

@@ -5,24 +5,32 @@ A launch through Numba takes 118 us with CuPy arrays, and one through the driver
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import os
 import weakref
-from collections.abc import Callable
-from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
-from typing import Any
+from collections.abc import Callable, Iterator
+from ctypes import byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
+from typing import Any, NamedTuple
 
 from numgemm import cache
+from numgemm.arrays import HostArray
 from numgemm.errors import DeviceError
-from numgemm.gpu.cuda.compiler import INSTALL, compile_kernel
-from numgemm.gpu.kernel import Kernel, Limits, Start, stored_binary
+from numgemm.gpu.binaries import stored_binary
+from numgemm.gpu.cuda.compiler import INSTALL, Capability, compile_kernel, cuda_release, toolchain
+from numgemm.gpu.kernel import Kernel, Limits, Start
 
 _OUT_OF_MEMORY = 2
 _MULTIPROCESSORS, _MAJOR, _MINOR, _THREADS, _SHARED_BYTES = 16, 75, 76, 1, 97  # CUdevice_attribute
 _DYNAMIC_SHARED_BYTES = 8  # CUfunction_attribute
-_DEVICE_ORDINAL = 9  # CUpointer_attribute
+_MEMORY_TYPE, _DEVICE_ORDINAL = 2, 9  # CUpointer_attribute
+_RELAXED = 2  # CUstreamCaptureMode
+_NON_BLOCKING, _NO_TIMING = 1, 2  # CUstream_flags, CUevent_flags
 _MOST_GROUPS = 2**31 - 1
+
+_LEAST_CAPABILITY = (7, 5)
+_LEAST_DRIVER = (12, 4)  # which brought `cuModuleEnumerateFunctions`
 
 
 @functools.cache
@@ -74,44 +82,93 @@ def index_holding(address: int) -> int:
     return _query("cuPointerGetAttribute", _DEVICE_ORDINAL, c_void_p(address)).value
 
 
-@functools.cache
-def device(index: int) -> Device:
+class Capture(NamedTuple):
+    number: int  # never used again in this process
+    graph: int
+
+
+def capture_of(stream: int) -> Capture | None:
+    """None if work on the stream runs, and is not recorded in a graph."""
+    if not stream:  # the default stream cannot be captured
+        return None
+    driver, handle, status = library(), c_void_p(stream), c_int()
+    # This fails only where no capture can be, and then leaves the status at 0.
+    driver.cuStreamIsCapturing(handle, byref(status))
+    if not status.value:
+        return None
+    number, graph = c_uint64(), c_void_p()
+    call("cuStreamGetCaptureInfo_v3", handle, byref(status), byref(number), byref(graph), None, None, None)
+    if not graph.value:
+        raise DeviceError("the stream is in the capture of a CUDA graph that an earlier error has ruined")
+    return Capture(number.value, graph.value)
+
+
+def _attribute(index: int, which: int) -> int:
+    return _query("cuDeviceGetAttribute", which, _query("cuDeviceGet", index)).value
+
+
+def usable_capability(index: int) -> Capability:
+    """Raises `DeviceError` unless kernels can run on that device. It makes no context."""
     if not 0 <= index < device_count():
         raise DeviceError(f"there is no device cuda:{index}: this machine has {device_count()} NVIDIA GPU(s)")
+    capability = _attribute(index, _MAJOR), _attribute(index, _MINOR)
+    if capability < _LEAST_CAPABILITY:
+        raise DeviceError(
+            f"cuda:{index} has compute capability {_dotted(capability)}, "
+            f"and numgemm needs {_dotted(_LEAST_CAPABILITY)} or later"
+        )
+    found = divmod(_query("cuDriverGetVersion").value // 10, 100)
+    if found < (needed := max(_LEAST_DRIVER, (cuda_release(), 0))):
+        raise DeviceError(
+            f"NVIDIA's driver is too old: it supports CUDA {_dotted(found)}, "
+            f"and numgemm's kernels need CUDA {_dotted(needed)} or later, so update it"
+        )
+    return capability
+
+
+def _dotted(version: tuple[int, int]) -> str:
+    return "{}.{}".format(*version)
+
+
+@functools.cache
+def device(index: int) -> Device:
     return Device(index)
 
 
 class Device:
-    """One GPU and its primary context, which PyTorch, CuPy and Numba share.
-
-    `with device:` makes that context current, from any thread, and then restores the caller's.
-    """
+    """One GPU and its primary context, which PyTorch, CuPy and Numba share."""
 
     def __init__(self, index: int) -> None:
-        self.index = index
-        handle = _query("cuDeviceGet", index)
-
-        def attribute(which: int) -> int:
-            return _query("cuDeviceGetAttribute", which, handle).value
-
-        self.capability = attribute(_MAJOR), attribute(_MINOR)
-        self.limits = Limits(attribute(_MULTIPROCESSORS), attribute(_THREADS), attribute(_SHARED_BYTES))
+        self.index, self.capability = index, usable_capability(index)
+        units, threads, shared = (_attribute(index, x) for x in (_MULTIPROCESSORS, _THREADS, _SHARED_BYTES))
+        self.limits = Limits(units, threads, shared)
         self.architecture = "sm_{}{}".format(*self.capability)
-        self.context = _query("cuDevicePrimaryCtxRetain", handle, kind=c_void_p)
+        self.context = _query("cuDevicePrimaryCtxRetain", _query("cuDeviceGet", index), kind=c_void_p)
 
-    def __enter__(self) -> None:
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        """Makes the context current, from any thread, and then restores the caller's.
+
+        Memory may be allocated and freed in the block, although a graph is being captured.
+        """
+        mode = byref(c_int(_RELAXED))
         call("cuCtxPushCurrent_v2", self.context)
-
-    def __exit__(self, *exception: object) -> None:
-        call("cuCtxPopCurrent_v2", None)
+        try:
+            call("cuThreadExchangeStreamCaptureMode", mode)
+            yield
+        finally:
+            call("cuThreadExchangeStreamCaptureMode", mode)
+            call("cuCtxPopCurrent_v2", None)
 
     def function(self, kernel: Kernel) -> c_void_p:
         """The kernel's `CUfunction`, compiled and loaded on first use."""
         return cache.once((self, kernel), lambda: self._load(kernel))
 
     def _load(self, kernel: Kernel) -> c_void_p:
-        cubin = stored_binary(kernel, self.architecture, lambda: compile_kernel(kernel, self.capability)[0])
-        with self:
+        cubin = stored_binary(
+            kernel, self.architecture, toolchain(), lambda: compile_kernel(kernel, self.capability).cubin
+        )
+        with self.current():
             module = _query("cuModuleLoadData", cubin, kind=c_void_p)
             function = _query("cuModuleEnumerateFunctions", 1, module, kind=c_void_p)
             call("cuFuncLoad", function)
@@ -138,36 +195,81 @@ class Device:
 
         return start
 
-    def write(self, destination: int, source: int, size: int, stream: int) -> None:
-        """Copy pageable host memory, which the driver has read by the time it returns."""
-        with self:
-            call("cuMemcpyHtoDAsync_v2", *_copy_arguments(destination, source, size, stream))
+    def write(self, destination: int, source: HostArray, stream: int) -> None:
+        """Copy a C-ordered array, which is free again on return."""
+        with self.current():
+            # The driver reads pageable memory at once, but pinned memory only when the stream gets there.
+            if not library().cuPointerGetAttribute(
+                byref(c_int()), _MEMORY_TYPE, c_void_p(source.ctypes.data)
+            ):
+                source = source.copy()
+            arguments = _copy_arguments(destination, source.ctypes.data, source.nbytes, stream)
+            call("cuMemcpyHtoDAsync_v2", *arguments)
+
+    def snapshot(self, source: HostArray) -> Memory:
+        """A copy that is complete on return. It touches no stream that a capture could involve."""
+        memory = Memory(self, source.nbytes)
+        with self.current():
+            stream = _query("cuStreamCreate", _NON_BLOCKING, kind=c_void_p)
+            try:
+                self.write(memory.address, source, stream.value)
+                call("cuStreamSynchronize", stream)
+            finally:
+                call("cuStreamDestroy_v2", stream)
+        return memory
+
+    def copy(self, destination: int, source: int, size: int, stream: int) -> None:
+        with self.current():
+            call("cuMemcpyDtoDAsync_v2", *_copy_arguments(destination, source, size, stream))
 
     def read(self, destination: int, source: int, size: int, stream: int) -> None:
-        with self:
+        with self.current():
             call("cuMemcpyDtoHAsync_v2", *_copy_arguments(destination, source, size, stream))
-        self.wait(stream)
-
-    def wait(self, stream: int) -> None:
-        with self:
             call("cuStreamSynchronize", c_void_p(stream))
 
 
 class Memory:
-    """Device memory from the driver itself, whose release waits for the work that uses it."""
+    """Device memory from the driver itself, whose release waits for the work of every stream."""
 
     def __init__(self, gpu: Device, size: int) -> None:
-        with gpu:
-            self.address: int = _query(
-                "cuMemAlloc_v2", c_size_t(min(max(size, 1), 2**62)), kind=c_void_p
-            ).value
-        weakref.finalize(self, _release, gpu, self.address, os.getpid()).atexit = False
+        with gpu.current():
+            address = _query("cuMemAlloc_v2", c_size_t(min(max(size, 1), 2**62)), kind=c_void_p)
+        self.address: int = address.value
+        self.release = _destroy_with(self, gpu, "cuMemFree_v2", address)
 
 
-def _release(gpu: Device, address: int, process: int) -> None:
-    if process == os.getpid():  # a forked child has no context
-        with gpu:
-            call("cuMemFree_v2", c_void_p(address))
+class Event:
+    """The work that a stream holds at this moment."""
+
+    def __init__(self, gpu: Device, stream: int) -> None:
+        self._gpu = gpu
+        with gpu.current():
+            self._handle = _query("cuEventCreate", _NO_TIMING, kind=c_void_p)
+            _destroy_with(self, gpu, "cuEventDestroy_v2", self._handle)
+            call("cuEventRecord", self._handle, c_void_p(stream))
+
+    def hold_up(self, stream: int) -> None:
+        """What `stream` gets from now on waits for it. The host does not."""
+        with self._gpu.current():
+            call("cuStreamWaitEvent", c_void_p(stream), self._handle, 0)
+
+    def wait(self) -> None:
+        with self._gpu.current():
+            call("cuEventSynchronize", self._handle)
+
+
+def _destroy_with(holder: object, gpu: Device, destructor: str, handle: c_void_p) -> Callable[[], object]:
+    """The handle goes when `holder` does, or when the returned function is called."""
+    process = os.getpid()
+
+    def destroy() -> None:
+        if process == os.getpid():  # a forked child has no context
+            with gpu.current():
+                call(destructor, handle)
+
+    finalizer = weakref.finalize(holder, destroy)
+    finalizer.atexit = False
+    return finalizer
 
 
 def _copy_arguments(destination: int, source: int, size: int, stream: int) -> tuple[Any, ...]:

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import math
 import sys
 from abc import abstractmethod
-from collections.abc import Hashable
 from typing import Any
 
 from numgemm.arrays import DeviceArray, HostArray
 from numgemm.dtypes import BFLOAT16, NIBBLES, SUPPORTED, DType, parse, raw_type
 from numgemm.errors import DeviceError
-from numgemm.gpu.cuda import driver
+from numgemm.gpu.cuda import driver, graphs, streams
 from numgemm.gpu.cuda.compiler import numba_cuda
+from numgemm.gpu.cuda.streams import Bound
 from numgemm.gpu.kernel import Kernel, Limits, Start
 from numgemm.gpu.site import ForeignArray, GpuSite, require_readable
 from numgemm.problems import Launch, Problem, Product
@@ -28,12 +29,16 @@ HOPPER = (9, 0)
 class CudaArray(ForeignArray):
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
-        return self.raw.__cuda_array_interface__
+        """It names the stream that made it, whichever is current now."""
+        stream = self.array.owner.stream or streams.DEFAULT
+        return self.raw.__cuda_array_interface__ | {"version": 3, "stream": stream}
 
 
 class CudaSite(GpuSite):
     # The library holds these as unsigned integers of their size.
     foreign: frozenset[DType] = NIBBLES
+    # The library's arrays, if they all follow its current stream.
+    native: frozenset[type] = frozenset()
 
     def __init__(self, index: int) -> None:
         self.gpu = driver.device(index)
@@ -47,27 +52,48 @@ class CudaSite(GpuSite):
     def stream(self) -> int:
         """The `CUstream` that the library would use now."""
 
+    def is_capturing(self) -> bool:
+        return driver.capture_of(self.stream()) is not None
+
+    def keep(self, array: Any) -> DeviceArray:
+        return array._replace(owner=streams.Kept(self.gpu, array.owner, self.stream()))
+
     def held_as(self, dtype: DType) -> DType:
         return raw_type(dtype) if dtype in self.foreign else dtype
 
     def export(self, array: Any) -> Any:
-        return CudaArray(self, array) if array.dtype in self.foreign else array.owner
+        if array.dtype not in self.foreign:
+            return array.owner
+        return CudaArray(self, array._replace(owner=self.bind(array.owner)), array.owner)
+
+    def bind(self, owner: Any) -> Bound:
+        return Bound(owner, self.stream())
 
     def starter(self, kernel: Kernel) -> Start:
         return self.gpu.starter(kernel, self.stream)
 
     def write(self, target: DeviceArray, source: HostArray) -> None:
-        self.gpu.write(target.address, source.ctypes.data, source.nbytes, self.stream())
+        stream = self.stream()
+        if graph := graphs.recording(self.gpu, stream):  # a replay must not read the host's memory
+            graph.owners.append(values := self.gpu.snapshot(source))
+            self.gpu.copy(target.address, values.address, source.nbytes, stream)
+        else:
+            self.gpu.write(target.address, source, stream)
 
     def read(self, target: HostArray, source: DeviceArray) -> None:
-        self.gpu.read(target.ctypes.data, source.address, target.nbytes, self.stream())
+        if self.is_capturing():
+            raise DeviceError(
+                f"this call must read an array on {self.device} back to the host, which it cannot do while "
+                f"a CUDA graph is captured: make it before the capture, or keep all its work on the GPU"
+            )
+        with streams.borrowed(self.gpu, self.stream(), [source]):
+            self.gpu.read(target.ctypes.data, source.address, target.nbytes, self.stream())
 
     def prepare(self, problem: Problem) -> Launch:
+        launch = None
         if isinstance(problem, Product) and self.gpu.capability == HOPPER:
             launch = _hopper().prepare(self, problem)
-            if launch is not None:
-                return launch
-        return super().prepare(problem)
+        return streams.OrderedLaunch(launch or super().prepare(problem), self.gpu, self.stream, self.native)
 
     def prepare_all(self, problem: Problem) -> None:
         if isinstance(problem, Product) and self.gpu.capability == HOPPER:
@@ -84,6 +110,7 @@ class TorchSite(CudaSite):
         super().__init__(index)
         self._torch = torch = sys.modules["torch"]
         self._place = torch.device("cuda", index)
+        self.native = frozenset((torch.Tensor, torch.nn.Parameter))
         self._types = {dtype: getattr(torch, self.held_as(dtype).name) for dtype in SUPPORTED}
 
     def stream(self) -> int:
@@ -99,7 +126,7 @@ class TorchSite(CudaSite):
         return require_readable(name, array) if not address or address % dtype.itemsize else array
 
     def allocate(self, shape: Shape, dtype: DType) -> tuple[int, Any]:
-        try:
+        try:  # in a capture, PyTorch draws on a pool that belongs to the graph
             tensor = self._torch.empty(size=shape, dtype=self._types[dtype], device=self._place)
         except self._torch.cuda.OutOfMemoryError as error:
             raise self.exhausted(shape, dtype) from error
@@ -116,11 +143,16 @@ class CupySite(CudaSite):
     def __init__(self, index: int) -> None:
         super().__init__(index)
         self._cupy = sys.modules["cupy"]
+        self.native = frozenset((self._cupy.ndarray,))
         if int(self._cupy.__version__.partition(".")[0]) < 14:
             self.foreign = NIBBLES | {BFLOAT16}
 
     def stream(self) -> int:
         return self._cupy.cuda.get_current_stream(self.gpu.index).ptr
+
+    def bind(self, owner: Any) -> Bound:
+        stream = self._cupy.cuda.get_current_stream(self.gpu.index)
+        return Bound(owner, stream.ptr, stream)
 
     def view(self, name: str, value: Any) -> DeviceArray:
         if type(value) is CudaArray:
@@ -131,10 +163,24 @@ class CupySite(CudaSite):
     def allocate(self, shape: Shape, dtype: DType) -> tuple[int, Any]:
         try:
             with self._cupy.cuda.Device(self.gpu.index):
-                array = self._cupy.ndarray(shape, self.held_as(dtype))
+                graph = graphs.recording(self.gpu, self.stream())
+                memory = (
+                    None if graph is None else self._from_pool_of(graph, math.prod(shape) * dtype.itemsize)
+                )
+                array = self._cupy.ndarray(shape, self.held_as(dtype), memory)
         except MemoryError as error:
             raise self.exhausted(shape, dtype) from error
         return array.data.ptr, array
+
+    def _from_pool_of(self, graph: graphs.Graph, size: int) -> Any:
+        """The usual pool would give freed scratch to other arrays, which a replay would then overwrite."""
+        cuda = self._cupy.cuda
+        if graph.pool is None:
+            graph.pool = cuda.MemoryPool()
+        with self.gpu.current():
+            block = graph.pool.malloc(max(size, 1))
+        # A block does not keep its pool alive, and a result may outlive the graph.
+        return cuda.MemoryPointer(cuda.UnownedMemory(block.ptr, size, (block, graph.pool), self.gpu.index), 0)
 
 
 class NumbaSite(CudaSite):
@@ -157,23 +203,31 @@ class NumbaSite(CudaSite):
         if interface.get("mask") is not None:
             raise TypeError(f"{name} is a masked array, whose mask would be lost")
         address, shape = interface["data"][0], tuple(map(int, interface["shape"]))
-        if name == "out" and not self.writable:
-            raise ValueError(f"out, of shape {shape}, is read-only")
         dtype = _element_type(name, interface["typestr"])
         strides = tuple(map(int, interface.get("strides") or dense(shape, dtype.itemsize)))
-        return require_readable(name, DeviceArray(address or 0, shape, strides, dtype, value))
+        owner = Bound(value, interface.get("stream"))
+        return require_readable(name, DeviceArray(address or 0, shape, strides, dtype, owner))
+
+    def export(self, array: Any) -> Any:
+        if array.dtype not in self.foreign:
+            return array.owner.array
+        return CudaArray(
+            _numba_site(self.gpu.index, self._handle, self._owner, False), array, array.owner.array
+        )
 
     def allocate(self, shape: Shape, dtype: DType) -> tuple[int, Any]:
-        cuda = numba_cuda()
+        cuda, graph = numba_cuda(), graphs.recording(self.gpu, self._handle)
         try:
-            with cuda.gpus[self.gpu.index]:
+            with cuda.gpus[self.gpu.index], self.gpu.current() if graph else contextlib.nullcontext():
                 stream = self._owner or (self._handle and cuda.external_stream(self._handle))
                 array = cuda.device_array(shape, self.held_as(dtype), stream=stream)
         except Exception as error:  # whose class depends on Numba's memory manager
             if "OUT_OF_MEMORY" in str(error):
                 raise self.exhausted(shape, dtype) from error
             raise
-        return array.__cuda_array_interface__["data"][0] or 0, array
+        if graph:
+            graph.owners.append(array)
+        return array.__cuda_array_interface__["data"][0] or 0, self.bind(array)
 
 
 class DriverSite(CudaSite):
@@ -193,18 +247,7 @@ class DriverSite(CudaSite):
             memory = driver.Memory(self.gpu, math.prod(shape) * dtype.itemsize)
         except MemoryError as error:
             raise self.exhausted(shape, dtype) from error
-        return memory.address, memory
-
-    # Packed weights and their scales may next be used on any library's stream, so these two wait.
-
-    def write(self, target: DeviceArray, source: HostArray) -> None:
-        super().write(target, source)
-        self.gpu.wait(self.stream())
-
-    def pack(self, b: Any) -> tuple[DeviceArray, Hashable]:
-        packed = super().pack(b)
-        self.gpu.wait(self.stream())
-        return packed
+        return memory.address, self.bind(memory)
 
 
 def _element_type(name: str, spelling: Any) -> DType:
@@ -250,4 +293,9 @@ def device_names(gpus_only: bool) -> list[str]:
         numba_cuda()
     except DeviceError:
         return []
-    return [f"cuda:{index}" for index in range(count)]
+    names = []
+    for index in range(count):
+        with contextlib.suppress(DeviceError):
+            driver.usable_capability(index)
+            names.append(f"cuda:{index}")
+    return names

@@ -51,7 +51,7 @@ def encoder(gpu: driver.Device, tensor: Tensor) -> Callable[[int], bytes]:
         room = (ctypes.c_char * (MAP_BYTES + _MAP_ALIGNMENT))()
         start = -ctypes.addressof(room) % _MAP_ALIGNMENT
         arguments = byref(room, start), _UNSIGNED[tensor.itemsize], 3, c_void_p(address), *layout
-        with gpu:
+        with gpu.current():
             driver.call("cuTensorMapEncodeTiled", *arguments)
         return room.raw[start : start + MAP_BYTES]
 
@@ -103,6 +103,6 @@ def resident_pairs(gpu: driver.Device, kernel: Kernel) -> int:
     pair = ctypes.pointer(_Attribute(_CLUSTER_DIMENSION, 0, (2, 1, 1)))
     configuration = _Configuration((2, 1, 1), (needs.threads, 1, 1), needs.local_bytes, 0, pair, 1)
     function = gpu.function(kernel)
-    with gpu:
+    with gpu.current():
         driver.call("cuOccupancyMaxActiveClusters", byref(count), function, byref(configuration))
     return count.value

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import importlib
+import os
+import sys
+from collections.abc import Hashable
 from typing import Any
 
 from llvmlite import ir
@@ -10,9 +13,27 @@ from numba import types
 from numba.extending import intrinsic
 
 from numgemm.errors import DeviceError
+from numgemm.gpu.binaries import installed_version
 from numgemm.gpu.kernel import Kernel
 from numgemm.gpu.sycl import runtime
 from numgemm.gpu.sycl.target import SyclTarget
+
+# The settings that reach the code: each one's name in numba-dpex, its variable and its default.
+_SETTINGS = (
+    ("DPEX_OPT", "NUMBA_DPEX_OPT", 2),
+    ("INLINE_THRESHOLD", "NUMBA_DPEX_INLINE_THRESHOLD", 2),
+    ("DEBUG", "NUMBA_DPEX_DEBUG", 0),
+    ("DEBUGINFO_DEFAULT", "NUMBA_DPEX_DEBUGINFO", 0),
+)
+
+
+def toolchain() -> Hashable:
+    """Describes numba-dpex and the SPIR-V translator, whether or not they have been imported."""
+    config = sys.modules.get("numba_dpex.core.config")
+    settings = tuple(
+        str(getattr(config, name, os.environ.get(variable, default))) for name, variable, default in _SETTINGS
+    )
+    return installed_version("numba-dpex"), installed_version("dpcpp-llvm-spirv"), settings
 
 
 def compile_kernel(kernel: Kernel, queue: Any) -> tuple[str, bytes]:

@@ -14,10 +14,11 @@ from numgemm import cache
 from numgemm.arrays import DeviceArray, HostArray
 from numgemm.dtypes import BFLOAT16, FLOAT16, FLOAT64, NIBBLES, DType, parse, raw_type
 from numgemm.errors import DeviceError
-from numgemm.gpu.kernel import Kernel, Limits, Start, stored_binary
+from numgemm.gpu.binaries import stored_binary
+from numgemm.gpu.kernel import Kernel, Limits, Start
 from numgemm.gpu.site import ForeignArray, GpuSite, require_readable
 from numgemm.gpu.sycl import runtime
-from numgemm.gpu.sycl.compiler import compile_kernel
+from numgemm.gpu.sycl.compiler import compile_kernel, toolchain
 from numgemm.problems import Elementwise, Launch, Problem
 from numgemm.site import Site
 from numgemm.strides import Shape
@@ -64,8 +65,6 @@ class SyclSite(GpuSite):
         if type(value) is SyclArray:
             return value.array
         array = _usm_array(value)
-        if name == "out" and not self.writable:
-            raise ValueError(f"out, of shape {array.shape}, is read-only")
         dtype = parse(f"the dtype of {name}", array.dtype)
         strides = tuple(dtype.itemsize * stride for stride in array.strides)
         return require_readable(name, DeviceArray(array._pointer, array.shape, strides, dtype, array))
@@ -74,7 +73,8 @@ class SyclSite(GpuSite):
         if self._library == "numpy":
             return self.download(array)
         if array.dtype in self._foreign:
-            return SyclArray(self, array)
+            site = self if self.writable else _site(self.queue, self._library, True)
+            return SyclArray(site, array, array.owner)
         if self._library == "dpnp":
             return importlib.import_module("dpnp").ndarray._create_from_usm_ndarray(array.owner)
         return array.owner
@@ -141,7 +141,7 @@ class SyclSite(GpuSite):
             name, module = compile_kernel(kernel, self.queue)
             return name.encode() + b"\0" + module
 
-        name, _, module = stored_binary(kernel, "spv", compile_).partition(b"\0")
+        name, _, module = stored_binary(kernel, "spv", toolchain(), compile_).partition(b"\0")
         programs = self._dpctl.program
         try:
             program = programs.create_program_from_spirv(self.queue, module, _BUILD_OPTIONS)

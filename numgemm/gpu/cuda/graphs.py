@@ -1,0 +1,71 @@
+"""Memory that a CUDA graph uses.
+
+While a stream is captured, its work does not run: it is recorded with its addresses, and runs at each
+replay. What a call would have freed on return must then last as long as the graph.
+"""
+
+from __future__ import annotations
+
+import collections
+import ctypes
+import threading
+from ctypes import byref, c_int, c_uint, c_void_p
+from typing import Any
+
+from numgemm.gpu.cuda import driver
+
+_NO_DESTRUCTOR_SYNC, _MOVE = 1, 1  # CUuserObject_flags, CUuserObjectRetain_flags
+
+# The driver reports a graph's end from a thread of its own, even while Python exits, so it cannot run
+# Python code. It releases one of the interpreter's raw locks instead.
+_new_lock = ctypes.PYFUNCTYPE(c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
+_acquire = ctypes.PYFUNCTYPE(c_int, c_void_p, c_int)(("PyThread_acquire_lock", ctypes.pythonapi))
+_release = ctypes.PYFUNCTYPE(None, c_void_p)(("PyThread_release_lock", ctypes.pythonapi))
+_free_lock = ctypes.PYFUNCTYPE(None, c_void_p)(("PyThread_free_lock", ctypes.pythonapi))
+
+
+class Graph:
+    """What one capture needs. It is dropped after the graph and all executables made from it."""
+
+    def __init__(self, gpu: driver.Device, handle: int) -> None:
+        self.gpu = gpu
+        self.owners: list[Any] = []
+        self.pool: Any = None  # for a library that can reuse scratch within the graph
+        self.lock = c_void_p(_new_lock())
+        _acquire(self.lock, 0)
+        token, one = c_void_p(), c_uint(1)
+        with gpu.current():
+            driver.call("cuUserObjectCreate", byref(token), self.lock, _release, one, _NO_DESTRUCTOR_SYNC)
+            driver.call("cuGraphRetainUserObject", c_void_p(handle), token, one, _MOVE)
+
+
+_graphs: collections.OrderedDict[int, Graph] = collections.OrderedDict()
+_changing = threading.RLock()
+
+
+def recording(gpu: driver.Device, stream: int) -> Graph | None:
+    """The graph that `stream` is captured into. Each call also looks for graphs that have gone."""
+    capture = driver.capture_of(stream)
+    if capture is None and not _graphs:
+        return None
+    with _changing:
+        if capture is None:
+            _drop_finished(1)
+            return None
+        if capture.number not in _graphs:
+            _drop_finished(len(_graphs))
+            _graphs[capture.number] = Graph(gpu, capture.graph)
+        return _graphs[capture.number]
+
+
+def _drop_finished(most: int) -> None:
+    for _ in range(min(most, len(_graphs))):
+        number, graph = next(iter(_graphs.items()))
+        _graphs.move_to_end(number)
+        if _acquire(graph.lock, 0):
+            del _graphs[number]
+            _release(graph.lock)
+            _free_lock(graph.lock)
+            with graph.gpu.current():
+                graph.owners.clear()
+                graph.pool = None
