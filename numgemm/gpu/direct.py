@@ -14,10 +14,9 @@ from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value, constant, minimum, select
 from numgemm.dtypes import INT32, INT64
 from numgemm.gpu.arguments import divide
-from numgemm.gpu.factors import Arithmetic, Factor, Sums, Work
+from numgemm.gpu.factors import Arithmetic, FactorReader, Sums, Work
 from numgemm.gpu.kernel import GpuTarget, Kernel, Needs
 from numgemm.gpu.runs import Run, assign
-from numgemm.problems import OUT
 from numgemm.strides import ceil_div
 
 
@@ -76,7 +75,7 @@ class DirectKernel(Kernel):
             matrices = work.outputs(outer)
             for row in loop(constant(0, INT32), cast(minimum(work.m - top, rows), INT32)):
                 place = Run(work.arguments, matrices, top + cast(row, INT64), left, columns)
-                place.store(OUT, place.evaluate(self.arithmetic.epilogue, sums.run(row, columns)))
+                place.store_result(self.arithmetic.epilogue, sums.run(row, columns))
 
     def _add_up(self, gpu: GpuTarget, sums: Sums, member: Value, members: Value, spacing: Value) -> None:
         """Leave the team's total with its first member. Each of the others writes once, to its own place."""
@@ -99,7 +98,7 @@ class DirectKernel(Kernel):
 class _Slab:
     """`depth` elements of each of a few lines. Making it starts the loads; `by_k` waits for them."""
 
-    def __init__(self, factor: Factor, first: Value, count: int, k: Value, depth: int) -> None:
+    def __init__(self, factor: FactorReader, first: Value, count: int, k: Value, depth: int) -> None:
         self._factor, self._k, self._depth = factor, k, depth
         self._lines = [minimum(first + i, factor.lines - 1) for i in range(count)]
         self._square = count == depth > 1 and not factor.paired

@@ -1,11 +1,10 @@
-"""The elementwise kernel: each thread computes one run of a row, or the maximum of several."""
+"""The elementwise family: each thread computes one run of a row, or the maximum of several."""
 
 from __future__ import annotations
 
 import functools
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from numgemm.codegen.control import Variable, branch, choose, loop, when
 from numgemm.codegen.convert import cast
@@ -13,13 +12,11 @@ from numgemm.codegen.values import Value, constant, maximum
 from numgemm.dtypes import INT64, UINT32, DType
 from numgemm.formula import Formula, loaded_slots
 from numgemm.gpu.arguments import COLUMNS, ROWS, USUAL_AXES, Arguments, Block, KernelLaunch
-from numgemm.gpu.kernel import GpuTarget, Kernel, Limits, Needs
+from numgemm.gpu.family import Grid, Machine
+from numgemm.gpu.kernel import DeviceLimits, GpuTarget, Kernel, Needs
 from numgemm.gpu.runs import VECTOR_BYTES, Run, assign, load_element
-from numgemm.problems import OUT, Elementwise
+from numgemm.problems import OUT, Elementwise, Problem
 from numgemm.strides import ceil_div
-
-if TYPE_CHECKING:
-    from numgemm.gpu.site import GpuSite
 
 THREADS = 128  # up to 4 % quicker than 256 on an H200, for 8-bit types
 
@@ -54,7 +51,7 @@ class ElementwiseKernel(Kernel):
         with when(excess == 0):
             first = Run(arguments, matrices, row, run * self.lanes, self.lanes)
             if not self.is_maximum:
-                first.store(OUT, first.evaluate(self.formula))
+                first.store_result(self.formula)
                 return
             peaks = [Variable(constant(0, UINT32)) for _ in range(self.lanes)]
             for i in loop(row, arguments.size(ROWS), down):
@@ -78,27 +75,34 @@ def _split(index: Value, size: Value) -> tuple[Value, Value]:
 
 
 def _raise(gpu: GpuTarget, run: Run, peaks: list[Value]) -> None:
-    for peak, address in zip(peaks, run.addresses(OUT), strict=False):
+    for peak, address in zip(peaks, run.result_addresses(), strict=False):
         # A maximum only grows, so a stale read is safe, and it spares most threads the contended atomic.
         with when(peak > load_element(address, UINT32)):
             gpu.atomic_maximum(address, peak)
 
 
-def _lanes(dtypes: tuple[DType, ...], formula: Formula, limits: Limits) -> int:
+def _lanes(dtypes: tuple[DType, ...], formula: Formula, limits: DeviceLimits) -> int:
     if not limits.is_gpu:
         return 1  # a processor's compiler makes vectors of neighbouring threads
     widest = max(dtype.itemsize for dtype in dtypes)
     return 2 if len(formula) > _LONG_FORMULA else VECTOR_BYTES // widest
 
 
-def kernel_for(problem: Elementwise, limits: Limits) -> ElementwiseKernel:
+def kernel_for(problem: Elementwise, limits: DeviceLimits) -> ElementwiseKernel:
     block = Block(len(problem.dtypes), 2, max(USUAL_AXES, len(problem.shape)))
     lanes = _lanes(problem.dtypes, problem.formula, limits)
     return ElementwiseKernel(block, problem.formula, problem.maximum, lanes, min(THREADS, limits.threads))
 
 
-def prepare(site: GpuSite, problem: Elementwise) -> KernelLaunch:
-    kernel = kernel_for(problem, site.limits)
+def prepare_all(machine: Machine, problem: Problem) -> None:
+    if isinstance(problem, Elementwise):
+        machine.load(kernel_for(problem, machine.limits))  # one kernel serves every shape and alignment
+
+
+def prepare(machine: Machine, problem: Problem) -> KernelLaunch | None:
+    if not isinstance(problem, Elementwise):
+        return None
+    kernel = kernel_for(problem, machine.limits)
     *outer, last = zip(problem.shape, *problem.strides, strict=True)
     outer = outer or [(1,) + (0,) * len(problem.strides)]
     if problem.maximum:  # the longest axis that is reduced becomes the rows
@@ -111,4 +115,6 @@ def prepare(site: GpuSite, problem: Elementwise) -> KernelLaunch:
         down = ceil_div(down, _RUNS_PER_MAXIMUM)
     groups = ceil_div(math.prod(shape[:-2]) * down * across, kernel.threads)
     fixed = kernel.block.encode((across, down), shape, strides)
-    return KernelLaunch(f"{site.device} elementwise", site.starter(kernel), groups, kernel.block, fixed)
+    return KernelLaunch(
+        f"{machine.device} elementwise", machine.starter(kernel, Grid(groups)), kernel.block, fixed
+    )

@@ -64,7 +64,7 @@ class Arithmetic:
         return self.epilogue, self.a_decode, self.b_decode
 
 
-class Factor:
+class FactorReader:
     def __init__(self, work: Work, slot: int, matrices: dict[int, Value]) -> None:
         arithmetic, arguments, is_a = work.arithmetic, work.arguments, slot == A
         self._work, self._slot, self._matrices = work, slot, matrices
@@ -114,7 +114,7 @@ class Factor:
         place = (line, k) if self._slot == A else (k // self._work.fields.group_size, line)
 
         def load(slot: int, dtype: DType) -> Value:
-            return load_element(arguments.element(slot, self._matrices[slot], *place), dtype)
+            return load_element(arguments.matrix(slot, self._matrices[slot]).at(*place), dtype)
 
         return evaluate(self._decode, load, arguments.number, element)
 
@@ -127,20 +127,20 @@ class Work:
         self.fields = Fields(*self.arguments.fields())
         self.m, self.n = self.arguments.size(ROWS), self.arguments.size(COLUMNS)
 
-    def inputs(self, index: Value) -> tuple[Factor, Factor, Value, Value]:
+    def inputs(self, index: Value) -> tuple[FactorReader, FactorReader, Value, Value]:
         """The factors at a flat index of the outer axes, and the range of K to sum there."""
         decoded = loaded_slots(self.arithmetic.a_decode) | loaded_slots(self.arithmetic.b_decode)
         matrices, share = self.arguments.locate(index, [A, B, *decoded])
         start = minimum(share * self.fields.share, self.fields.k)
         stop = minimum(start + self.fields.share, self.fields.k)
-        return Factor(self, A, matrices), Factor(self, B, matrices), start, stop
+        return FactorReader(self, A, matrices), FactorReader(self, B, matrices), start, stop
 
     def outputs(self, index: Value) -> dict[int, Value]:
         """The epilogue's matrices there."""
         matrices, share = self.arguments.locate(index, [OUT, *loaded_slots(self.arithmetic.epilogue)])
         return matrices | {OUT: matrices[OUT] + share * self.fields.share_stride}
 
-    def has_vectors(self, a: Factor, b: Factor, lanes: int) -> Value:
+    def has_vectors(self, a: FactorReader, b: FactorReader, lanes: int) -> Value:
         return (self.fields.vectors != 0) & a.is_aligned(lanes) & b.is_aligned(lanes)
 
 

@@ -23,7 +23,7 @@ GLOBAL, LOCAL = 1, 3
 WORD = 8
 
 
-class Limits(NamedTuple):
+class DeviceLimits(NamedTuple):
     """What a device offers."""
 
     units: int  # multiprocessors, or compute units
@@ -41,8 +41,8 @@ class Needs(NamedTuple):
     formulas: tuple[Formula, ...] = ()
     local_bytes: int = 0
     resident: int = 1  # groups that must fit on a multiprocessor at once, which caps the registers
-    cluster: int = 1  # groups in a CUDA cluster
     exact_architecture: bool = False  # for instructions that only this compute capability has
+    starts_early: bool = False  # it may set up while the previous kernel ends, and waits for that itself
 
 
 class Kernel(ABC):
@@ -55,10 +55,6 @@ class Kernel(ABC):
     @abstractmethod
     def emit(self, gpu: GpuTarget) -> None:
         """Write the body of one thread."""
-
-
-# A loaded kernel. It takes the number of groups and the parameter block, whose excess is ignored.
-Start = Callable[[int, bytes], None]
 
 
 def c_name(function: Callable[..., float]) -> str:

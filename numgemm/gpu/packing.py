@@ -6,17 +6,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from numgemm import engine
 from numgemm.arrays import DeviceArray
 from numgemm.dtypes import FLOAT32, NIBBLES, UINT4, UINT8, DType, bits
 from numgemm.operands import Operand, Recipe
 from numgemm.problems import OUT
-from numgemm.strides import Shape, ceil_div
-
-if TYPE_CHECKING:
-    from numgemm.gpu.site import GpuSite
+from numgemm.site import Site
+from numgemm.strides import ceil_div
 
 K_MAJOR = "k-major"
 
@@ -28,9 +25,8 @@ def pitch(k: int, dtype: DType) -> int:
     return ceil_div(k * bits(dtype), 8 * _LINE_ALIGNMENT) * _LINE_ALIGNMENT
 
 
-def pack(site: GpuSite, b: DeviceArray) -> DeviceArray:
-    k, n = b.shape
-    data = site.empty((n, pitch(k, b.dtype)), UINT8)
+def pack(site: Site, b: DeviceArray, data: DeviceArray) -> None:
+    k = b.shape[0]
     engine.prepare_fill(site, engine.describe(OUT, data), 0).launch((data,), b"")
     if b.dtype not in NIBBLES:
         engine.copy(site, b, _matrix(data, k, b.dtype))
@@ -38,17 +34,15 @@ def pack(site: GpuSite, b: DeviceArray) -> DeviceArray:
         _run(site, _low_half, _matrix(data, ceil_div(k, 2), UINT8), _every_other_row(b, 0, UINT4))
         pairs = _matrix(data, k // 2, UINT8)
         _run(site, _add_high_half, pairs, pairs, _every_other_row(b, 1, UINT4))
-    return data
 
 
-def unpack(site: GpuSite, data: DeviceArray, shape: Shape, dtype: DType) -> DeviceArray:
-    k, b = shape[0], site.empty(shape, dtype)
+def unpack(site: Site, data: DeviceArray, b: DeviceArray) -> None:
+    k, dtype = b.shape[0], b.dtype
     if dtype not in NIBBLES:
         engine.copy(site, _matrix(data, k, dtype), b)
     else:
         _run(site, _low_half, _every_other_row(b, 0, UINT8), _matrix(data, ceil_div(k, 2), UINT4))
         _run(site, _high_half, _every_other_row(b, 1, UINT8), _matrix(data, k // 2, UINT8))
-    return b
 
 
 def _matrix(data: DeviceArray, rows: int, dtype: DType) -> DeviceArray:
@@ -62,7 +56,7 @@ def _every_other_row(b: DeviceArray, first: int, dtype: DType) -> DeviceArray:
     )
 
 
-def _run(site: GpuSite, build: Callable[..., int], *arrays: DeviceArray) -> None:
+def _run(site: Site, build: Callable[..., int], *arrays: DeviceArray) -> None:
     recipe, (out, *inputs) = Recipe(), (engine.describe(slot, array) for slot, array in enumerate(arrays))
     engine.prepare(site, out, recipe, build(recipe, *inputs)).launch(arrays, b"")
 

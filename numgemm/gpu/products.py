@@ -1,9 +1,9 @@
-"""Turns a product and its route into launches of the portable kernels."""
+"""The family of portable products: it turns a product and its route into launches."""
 
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from numgemm.dtypes import NIBBLES
 from numgemm.formula import FormulaBuilder
@@ -11,33 +11,35 @@ from numgemm.gpu import packing, routes
 from numgemm.gpu.arguments import KernelLaunch
 from numgemm.gpu.direct import DirectKernel, Patch
 from numgemm.gpu.factors import Arithmetic, Fields
-from numgemm.gpu.kernel import Limits
-from numgemm.gpu.routes import Route
+from numgemm.gpu.family import Grid, Machine
+from numgemm.gpu.kernel import DeviceLimits
+from numgemm.gpu.routes import PortableRoute
 from numgemm.gpu.tiled import Tile, TiledKernel
-from numgemm.problems import OUT, A, B, Launch, Product
+from numgemm.problems import OUT, A, B, Launch, Problem, Product
 from numgemm.strides import ceil_div, dense
-
-if TYPE_CHECKING:
-    from numgemm.gpu.site import GpuSite
 
 _SHARE_MULTIPLE = 16  # keeps the runs of every share aligned
 
 
-def prepare(site: GpuSite, problem: Product) -> Launch:
+def prepare(machine: Machine, problem: Problem) -> Launch | None:
+    if not isinstance(problem, Product):
+        return None
     problem = routes.plain_strides(problem)
-    steps = _steps(problem, routes.choose(problem, site.limits), site.limits)
-    launches = [_launch(site, *step) for step in steps]
-    return launches[0] if len(steps) == 1 else _SplitLaunch(site, steps[-1][0], *launches)
+    steps = _steps(problem, routes.choose(problem, machine.limits), machine.limits)
+    launches = [_launch(machine, *step) for step in steps]
+    return launches[0] if len(steps) == 1 else _SplitLaunch(machine, steps[-1][0], *launches)
 
 
-def prepare_all(site: GpuSite, problem: Product) -> None:
+def prepare_all(machine: Machine, problem: Problem) -> None:
+    if not isinstance(problem, Product):
+        return
     for layout in (None, packing.K_MAJOR):
-        for whole in routes.reachable(problem, site.limits):
-            for step, route in _steps(problem._replace(b_layout=layout), whole, site.limits):
-                site.starter(_kernel(step, route.shape, site.limits))
+        for whole in routes.reachable(problem, machine.limits):
+            for step, route in _steps(problem._replace(b_layout=layout), whole, machine.limits):
+                machine.load(_kernel(step, route.shape, machine.limits))
 
 
-def _kernel(problem: Product, shape: Tile | Patch, limits: Limits) -> TiledKernel | DirectKernel:
+def _kernel(problem: Product, shape: Tile | Patch, limits: DeviceLimits) -> TiledKernel | DirectKernel:
     names = problem.accumulator.name, problem.dtypes[A].name, problem.dtypes[B].name
     paired = problem.b_layout is not None and problem.dtypes[B] in NIBBLES
     formulas = problem.epilogue, problem.a_decode, problem.b_decode
@@ -47,10 +49,10 @@ def _kernel(problem: Product, shape: Tile | Patch, limits: Limits) -> TiledKerne
     return DirectKernel(arithmetic, shape, routes.patch_threads(shape, problem.accumulator, limits))
 
 
-def _launch(site: GpuSite, problem: Product, route: Route) -> KernelLaunch:
+def _launch(machine: Machine, problem: Product, route: PortableRoute) -> KernelLaunch:
     """The results for the shares of K lie back to back."""
     (shape, shares), result = route, (*problem.batch, problem.m, problem.n)
-    kernel, count = _kernel(problem, shape, site.limits), shares * routes.count(problem, shape)
+    kernel, count = _kernel(problem, shape, machine.limits), shares * routes.count(problem, shape)
     a, b = (routes.order(problem, slot, shape.lanes) for slot in (A, B))
     share = ceil_div(problem.k, shares * _SHARE_MULTIPLE) * _SHARE_MULTIPLE
     share_stride = math.prod(result) * problem.accumulator.itemsize if shares > 1 else 0
@@ -60,12 +62,12 @@ def _launch(site: GpuSite, problem: Product, route: Route) -> KernelLaunch:
         name, groups = "tiled", count
     else:
         along_k = (a if problem.m > problem.n else b).along_k
-        members = routes.team_size(problem, shape, shares, along_k, site.limits)
+        members = routes.team_size(problem, shape, shares, along_k, machine.limits)
         fields = fields._replace(patches=count, team_shift=members.bit_length() - 1, interleaved=not along_k)
         name, groups = "direct", ceil_div(count * members, kernel.needs.threads)
-    block, name = kernel.arithmetic.block, f"{site.device} portable {name} {shape.rows}x{shape.columns}"
+    block, name = kernel.arithmetic.block, f"{machine.device} portable {name} {shape.rows}x{shape.columns}"
     return KernelLaunch(
-        name, site.starter(kernel), groups, block, block.encode(fields, result, problem.strides)
+        name, machine.starter(kernel, Grid(groups)), block, block.encode(fields, result, problem.strides)
     )
 
 
@@ -73,7 +75,9 @@ def _with(items: tuple[Any, ...], changes: dict[int, Any]) -> tuple[Any, ...]:
     return tuple(changes.get(slot, item) for slot, item in enumerate(items))
 
 
-def _steps(problem: Product, route: Route, limits: Limits) -> list[tuple[Product, Route]]:
+def _steps(
+    problem: Product, route: PortableRoute, limits: DeviceLimits
+) -> list[tuple[Product, PortableRoute]]:
     """A split sums each share into scratch. Each row is then ones times its shares, with the epilogue."""
     if route.shares == 1:
         return [(problem, route)]
@@ -89,16 +93,16 @@ def _steps(problem: Product, route: Route, limits: Limits) -> list[tuple[Product
     strides = _with(by_row, {A: (0,) * (len(rows) + 2), B: (*scratch[:-1], share_stride, scratch[-1])})
     dtypes, ones = _with(problem.dtypes, {A: dtype, B: dtype}), one.finish(one.constant(1, dtype))
     total = Product(rows, 1, problem.n, route.shares, dtype, dtypes, strides, problem.epilogue, ones)
-    return [(partial, route), (total, Route(routes.plain_patch(limits)._replace(rows=1, depth=1)))]
+    return [(partial, route), (total, PortableRoute(routes.plain_patch(limits)._replace(rows=1, depth=1)))]
 
 
 class _SplitLaunch:
-    def __init__(self, site: GpuSite, total: Product, *launches: KernelLaunch) -> None:
-        self._site, (self._partial, self._total) = site, launches
+    def __init__(self, machine: Machine, total: Product, *launches: KernelLaunch) -> None:
+        self._machine, (self._partial, self._total) = machine, launches
         self._scratch = (total.k, *total.batch, total.n), total.accumulator
         self.implementation = f"{self._partial.implementation}, K in {total.k} parts"
 
     def __call__(self, arrays: tuple[Any, ...], numbers: bytes) -> None:
-        scratch = self._site.empty(*self._scratch)
+        scratch = self._machine.empty(*self._scratch)
         self._partial((scratch, *arrays[A:]), numbers)
         self._total((arrays[OUT], scratch, scratch, *arrays[B + 1 :]), numbers)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from numgemm.dtypes import DType
 from numgemm.gpu import packing
 from numgemm.gpu.direct import Patch
-from numgemm.gpu.kernel import Limits
+from numgemm.gpu.kernel import DeviceLimits
 from numgemm.gpu.runs import vector_bytes
 from numgemm.gpu.tiled import Tile
 from numgemm.problems import A, B, Product
@@ -41,7 +41,7 @@ _LEAST_SHARE = 128  # of K for a group: 512^3 gave 0.88 in four shares, 0.61 in 
 _TEAM_THREADS = 256
 
 
-class Route(NamedTuple):
+class PortableRoute(NamedTuple):
     """With several `shares`, groups sum parts of K and a second kernel adds those up."""
 
     shape: Tile | Patch
@@ -73,11 +73,11 @@ def order(problem: Product, slot: int, lanes: int) -> Order:
     return Order(along_k, whole and near == dtype.itemsize and far % vector_bytes(dtype, lanes) == 0)
 
 
-def plain_patch(limits: Limits) -> Patch:
+def plain_patch(limits: DeviceLimits) -> Patch:
     return SQUARE if limits.is_gpu else SINGLE
 
 
-def _tiles(accumulator: DType, limits: Limits) -> list[Tile]:
+def _tiles(accumulator: DType, limits: DeviceLimits) -> list[Tile]:
     def fits(tile: Tile) -> bool:
         words = tile.rows * tile.columns // tile.threads * accumulator.itemsize // 4
         local_bytes = 2 * tile.buffer_bytes(accumulator)
@@ -91,17 +91,17 @@ def _tiles(accumulator: DType, limits: Limits) -> list[Tile]:
     return [*filter(fits, wanted)] or [*filter(fits, [NARROW])]
 
 
-def _has_token_kernel(problem: Product, limits: Limits) -> bool:
+def _has_token_kernel(problem: Product, limits: DeviceLimits) -> bool:
     return limits.is_gpu and problem.dtypes[B].itemsize <= 2 and problem.accumulator.itemsize == 4
 
 
-def reachable(problem: Product, limits: Limits) -> list[Route]:
+def reachable(problem: Product, limits: DeviceLimits) -> list[PortableRoute]:
     """A route of each kind that `choose` could give for these types."""
     shapes: list[Tile | Patch] = [*_tiles(problem.accumulator, limits), plain_patch(limits)]
-    routes = [Route(shape) for shape in shapes] + [
-        Route(shape, 2) for shape in shapes if shape not in _LARGEST
+    routes = [PortableRoute(shape) for shape in shapes] + [
+        PortableRoute(shape, 2) for shape in shapes if shape not in _LARGEST
     ]
-    return routes + [Route(TOKEN)] * _has_token_kernel(problem, limits)
+    return routes + [PortableRoute(TOKEN)] * _has_token_kernel(problem, limits)
 
 
 def count(problem: Product, shape: Tile | Patch) -> int:
@@ -109,7 +109,7 @@ def count(problem: Product, shape: Tile | Patch) -> int:
     return math.prod(problem.batch) * ceil_div(problem.m, shape.rows) * ceil_div(problem.n, shape.columns)
 
 
-def choose(problem: Product, limits: Limits) -> Route:
+def choose(problem: Product, limits: DeviceLimits) -> PortableRoute:
     m, n, k = problem.m, problem.n, problem.k
     tiles = [t for t in _tiles(problem.accumulator, limits) if t not in _LARGEST or k >= _LEAST_LARGE_K]
     if not tiles or min(m, n) <= _SKINNY or max(m, n) <= _TINY:
@@ -117,28 +117,28 @@ def choose(problem: Product, limits: Limits) -> Route:
         shares = _shares(count(problem, patch), k * 16 // _TEAM_THREADS, limits)
         streams = all(order(problem, slot, TOKEN.depth) == (True, True) for slot in (A, B))
         if m == shares == 1 and k >= 16 * TOKEN.depth and streams and _has_token_kernel(problem, limits):
-            return Route(TOKEN)
-        return Route(patch, shares)
+            return PortableRoute(TOKEN)
+        return PortableRoute(patch, shares)
 
     def cost(tile: Tile) -> tuple[float, int]:
         busiest = ceil_div(count(problem, tile), limits.units) * tile.rows * tile.columns
         return busiest / (_LARGE_SPEEDUP if tile in _LARGEST else 1), count(problem, tile)
 
     tile = min(tiles, key=cost)
-    return Route(tile, 1 if tile in _LARGEST else _shares(count(problem, tile), k, limits))
+    return PortableRoute(tile, 1 if tile in _LARGEST else _shares(count(problem, tile), k, limits))
 
 
-def _shares(groups: int, k: int, limits: Limits) -> int:
+def _shares(groups: int, k: int, limits: DeviceLimits) -> int:
     """Split K when the result alone would leave the device idle."""
     return max(1, min(4 * limits.units // groups, k // _LEAST_SHARE)) if groups < limits.units else 1
 
 
-def patch_threads(patch: Patch, accumulator: DType, limits: Limits) -> int:
+def patch_threads(patch: Patch, accumulator: DType, limits: DeviceLimits) -> int:
     sums = patch.rows * patch.columns * accumulator.itemsize
     return _floor_power_of_two(min(_TEAM_THREADS, limits.threads, limits.local_bytes // sums))
 
 
-def team_size(problem: Product, patch: Patch, shares: int, along_k: bool, limits: Limits) -> int:
+def team_size(problem: Product, patch: Patch, shares: int, along_k: bool, limits: DeviceLimits) -> int:
     """Enough threads for each patch to fill the device, and to read whole stretches of memory together."""
     threads, steps = patch_threads(patch, problem.accumulator, limits), problem.k // (shares * patch.depth)
     # 8 x 4096 x 4096 gave 1.3 with two groups for each multiprocessor, 0.9 with one and 0.8 with four.

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from llvmlite import ir
 
@@ -19,8 +19,9 @@ from numgemm.codegen.target import builder
 from numgemm.codegen.values import Value, constant, llvm_type, minimum, select
 from numgemm.dtypes import BOOL, INT32, DType, integer, raw_type
 from numgemm.formula import Formula, loaded_slots
-from numgemm.gpu.arguments import COLUMNS, Arguments
+from numgemm.gpu.arguments import COLUMNS, Arguments, Strided
 from numgemm.gpu.kernel import GLOBAL
+from numgemm.problems import OUT
 
 VECTOR_BYTES = 16
 
@@ -34,10 +35,10 @@ def _word_type(dtype: DType, lanes: int) -> DType:
     return integer(8 * max(dtype.itemsize, min(dtype.itemsize * lanes, 4)), signed=False)
 
 
-def word_cells(dtype: DType, lanes: int) -> list[Variable]:
-    """Room for a run's words."""
+def word_cells(dtype: DType, lanes: int, runs: int = 1) -> list[Variable]:
+    """Room for the words of some runs."""
     word = _word_type(dtype, lanes)
-    return [Variable(constant(0, word)) for _ in range(lanes * dtype.itemsize // word.itemsize)]
+    return [Variable(constant(0, word)) for _ in range(runs * lanes * dtype.itemsize // word.itemsize)]
 
 
 def vector(scalars: Sequence[Value]) -> Value:
@@ -90,73 +91,109 @@ def to_words(elements: Sequence[Value]) -> list[Value]:
     return [functools.reduce(operator.or_, parts[i : i + each]) for i in range(0, len(parts), each)]
 
 
-class Run:
-    """The `lanes` elements of each slot from a column onward. Those past the row's end repeat its last."""
+class Runs:
+    """`lanes` elements of some rows, from one column onward, of which `count` lie before the rows' end."""
 
-    def __init__(
-        self, arguments: Arguments, matrices: dict[int, Value], row: Value, column: Value, lanes: int
-    ) -> None:
-        self._arguments, self._lanes = arguments, lanes
-        self._starts = {slot: arguments.element(slot, at, row, column) for slot, at in matrices.items()}
-        self._count = cast(minimum(arguments.size(COLUMNS) - column, lanes), INT32)
+    def __init__(self, rows: Sequence[Value], column: Value, count: Value, lanes: int) -> None:
+        self._rows, self._column, self._count, self._lanes = rows, column, count, lanes
 
-    def addresses(self, slot: int) -> Iterator[Value]:
+    def _starts(self, matrix: Strided) -> list[Value]:
+        return [matrix.at(row, self._column) for row in self._rows]
+
+    def _are_vectors(self, matrix: Strided, starts: Sequence[Value], dtype: DType) -> Value:
+        bits = starts[0] | matrix.row_stride if len(starts) > 1 else starts[0]
+        aligned = (bits & (vector_bytes(dtype, self._lanes) - 1)) == 0
+        return aligned & (matrix.column_stride == dtype.itemsize) & (self._count >= self._lanes)
+
+    def _step(self, matrix: Strided) -> Value:
+        """From one element to the next, where they are handled one by one."""
+        return matrix.column_stride
+
+    def _addresses(self, start: Value, step: Value) -> Iterator[Value]:
         """Each follows from the last. Worked out side by side, sixteen of them took 40 more registers."""
-        address = self._starts[slot]
-        yield address
+        yield start
         for lane in range(1, self._lanes):
-            address += select(self._count > lane, self._arguments.stride(slot, COLUMNS), 0)
-            yield address
+            start += select(self._count > lane, step, 0)
+            yield start
 
-    def _is_vector(self, slot: int, dtype: DType) -> Value:
-        aligned = (self._starts[slot] & (vector_bytes(dtype, self._lanes) - 1)) == 0
-        contiguous = self._arguments.stride(slot, COLUMNS) == dtype.itemsize
-        return aligned & contiguous & (self._count == self._lanes)
+    def _gather(self, matrix: Strided, starts: Sequence[Value], dtype: DType) -> list[Value]:
+        step, raw = self._step(matrix), raw_type(dtype)
+        runs = [[load_element(address, raw) for address in self._addresses(x, step)] for x in starts]
+        return [word for run in runs for word in to_words(run)]
 
-    def _load(self, slot: int, dtype: DType) -> list[Value]:
-        start, lanes = self._starts[slot], self._lanes
-        if lanes == 1:
-            return load_words(start, dtype, 1)
-        words = word_cells(dtype, lanes)
+    def load(self, matrix: Strided, dtype: DType) -> list[Value]:
+        """Their words, row by row. Elements past a row's end repeat its last."""
+        starts = self._starts(matrix)
 
-        def gather() -> list[Value]:
-            raw = raw_type(dtype)
-            return to_words([load_element(address, raw) for address in self.addresses(slot)])
+        def whole() -> list[Value]:
+            return [word for start in starts for word in load_words(start, dtype, self._lanes)]
 
+        if self._lanes == 1:
+            return whole()
+        words = word_cells(dtype, self._lanes, len(starts))
         branch(
-            self._is_vector(slot, dtype),
-            lambda: assign(words, load_words(start, dtype, lanes)),
-            lambda: assign(words, gather()),
+            self._are_vectors(matrix, starts, dtype),
+            lambda: assign(words, whole()),
+            lambda: assign(words, self._gather(matrix, starts, dtype)),
         )
         return [word.value for word in words]
 
-    def evaluate(self, formula: Formula, inputs: Sequence[Value] = ()) -> list[Value]:
-        types = loaded_slots(formula)
-        words = {slot: self._load(slot, dtype) for slot, dtype in types.items()}
-        elements = {slot: from_words(words[slot], dtype) for slot, dtype in types.items()}
-
-        def at(lane: int) -> Value:
-            given = inputs[lane] if inputs else None
-            return evaluate(formula, lambda slot, _: elements[slot][lane], self._arguments.number, given)
-
-        return [at(lane) for lane in range(self._lanes)]
-
-    def store(self, slot: int, elements: Sequence[Value]) -> None:
-        start, dtype = self._starts[slot], elements[0].dtype
+    def store(self, matrix: Strided, words: Sequence[Value], dtype: DType, wanted: Sequence[Value]) -> None:
+        """`wanted` says which of the rows to write."""
+        starts, each = self._starts(matrix), len(words) // len(self._rows)
+        runs = [words[first : first + each] for first in range(0, len(words), each)]
 
         def whole() -> None:
-            store_words(start, to_words(elements))
+            for is_wanted, start, run in zip(wanted, starts, runs, strict=True):
+                with when(is_wanted):
+                    store_words(start, run)
 
         def scatter() -> None:
-            for lane, element in enumerate(elements):
-                with when(self._count > lane):
-                    address = start + self._arguments.stride(slot, COLUMNS) * lane
-                    store(address, element, align=dtype.itemsize, space=GLOBAL)
+            step = self._step(matrix)
+            for is_wanted, start, run in zip(wanted, starts, runs, strict=True):
+                for lane, x in enumerate(from_words(run, raw_type(dtype))):
+                    with when(is_wanted & (self._count > lane)):
+                        store(start + step * lane, x, align=dtype.itemsize, space=GLOBAL)
 
         if self._lanes == 1:
             whole()
         else:
-            branch(self._is_vector(slot, dtype), whole, scatter)
+            branch(self._are_vectors(matrix, starts, dtype), whole, scatter)
+
+
+def evaluate_runs(
+    formula: Formula, words: dict[int, list[Value]], arguments: Arguments, inputs: Sequence[Value | None]
+) -> list[Value]:
+    """The formula's result for each of `inputs`, given the words of the slots that it loads."""
+    elements = {slot: from_words(words[slot], dtype) for slot, dtype in loaded_slots(formula).items()}
+
+    def reader(index: int) -> Callable[[int, DType], Value]:
+        return lambda slot, _: elements[slot][index]
+
+    return [evaluate(formula, reader(i), arguments.number, x) for i, x in enumerate(inputs)]
+
+
+class Run(Runs):
+    """One run of each slot, which starts inside the result."""
+
+    def __init__(
+        self, arguments: Arguments, matrices: dict[int, Value], row: Value, column: Value, lanes: int
+    ) -> None:
+        super().__init__([row], column, cast(minimum(arguments.size(COLUMNS) - column, lanes), INT32), lanes)
+        self._arguments = arguments
+        self._matrices = {slot: arguments.matrix(slot, address) for slot, address in matrices.items()}
+
+    def result_addresses(self) -> Iterator[Value]:
+        out = self._matrices[OUT]
+        return self._addresses(self._starts(out)[0], out.column_stride)
+
+    def evaluate(self, formula: Formula, inputs: Sequence[Value] = ()) -> list[Value]:
+        words = {slot: self.load(self._matrices[slot], x) for slot, x in loaded_slots(formula).items()}
+        return evaluate_runs(formula, words, self._arguments, inputs or [None] * self._lanes)
+
+    def store_result(self, formula: Formula, inputs: Sequence[Value] = ()) -> None:
+        results = self.evaluate(formula, inputs)
+        self.store(self._matrices[OUT], to_words(results), results[0].dtype, [constant(True, BOOL)])
 
 
 def assign(variables: Sequence[Variable], values: Sequence[Value]) -> None:

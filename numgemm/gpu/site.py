@@ -11,22 +11,32 @@ import numpy as np
 
 from numgemm import engine
 from numgemm.arrays import DeviceArray, HostArray
-from numgemm.dtypes import DType
+from numgemm.dtypes import UINT8, DType
 from numgemm.gpu import elementwise, packing, products
-from numgemm.gpu.kernel import Kernel, Limits, Start
-from numgemm.problems import Elementwise, Launch, Problem
+from numgemm.gpu.family import Family, Grid, Start
+from numgemm.gpu.kernel import DeviceLimits, Kernel
+from numgemm.problems import Launch, Problem
 from numgemm.site import Site
 from numgemm.strides import Shape, dense, stretch
 
 
 class GpuSite(Site):
+    """It is the `Machine` of its kernel families."""
+
     @property
     @abstractmethod
-    def limits(self) -> Limits: ...
+    def limits(self) -> DeviceLimits: ...
 
     @abstractmethod
-    def starter(self, kernel: Kernel) -> Start:
-        """Compile and load a kernel. It will run in order with the library's own work."""
+    def load(self, kernel: Kernel) -> object: ...
+
+    @abstractmethod
+    def starter(self, kernel: Kernel, grid: Grid) -> Start: ...
+
+    @property
+    def families(self) -> tuple[Family, ...]:
+        """In the order in which they are offered a problem."""
+        return products, elementwise
 
     @abstractmethod
     def allocate(self, shape: Shape, dtype: DType) -> tuple[int, Any]:
@@ -63,21 +73,23 @@ class GpuSite(Site):
         return target
 
     def prepare(self, problem: Problem) -> Launch:
-        if isinstance(problem, Elementwise):
-            return elementwise.prepare(self, problem)
-        return products.prepare(self, problem)
+        offers = (family.prepare(self, problem) for family in self.families)
+        return next(launch for launch in offers if launch is not None)
 
     def prepare_all(self, problem: Problem) -> None:
-        if isinstance(problem, Elementwise):
-            elementwise.prepare(self, problem)  # one kernel serves every shape and alignment
-        else:
-            products.prepare_all(self, problem)
+        for family in self.families:
+            family.prepare_all(self, problem)
 
     def pack(self, b: Any) -> tuple[DeviceArray, Hashable]:
-        return packing.pack(self, b), packing.K_MAJOR
+        k, n = b.shape
+        data = self.empty((n, packing.pitch(k, b.dtype)), UINT8)
+        packing.pack(self, b, data)
+        return data, packing.K_MAJOR
 
     def unpack(self, data: Any, layout: Hashable, shape: Shape, dtype: DType) -> DeviceArray:
-        return packing.unpack(self, data, shape, dtype)
+        b = self.empty(shape, dtype)
+        packing.unpack(self, data, b)
+        return b
 
 
 class ForeignArray:

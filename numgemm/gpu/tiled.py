@@ -14,10 +14,9 @@ from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Operand, Value, constant, minimum, select
 from numgemm.dtypes import INT32, INT64, DType
 from numgemm.gpu.arguments import divide
-from numgemm.gpu.factors import Arithmetic, Factor, Sums, Work
+from numgemm.gpu.factors import Arithmetic, FactorReader, Sums, Work
 from numgemm.gpu.kernel import GpuTarget, Kernel, Needs
 from numgemm.gpu.runs import VECTOR_BYTES, Run, assign, scalars, vector
-from numgemm.problems import OUT
 from numgemm.strides import ceil_div
 
 # The sweep that reads single elements takes misaligned factors and the end of K. Its loop stays short.
@@ -120,7 +119,7 @@ class TiledKernel(Kernel):
             column = left + cast((j * tile.threads_across + x) * tile.lanes, INT64)
             with when((row < work.m) & (column < work.n)):
                 place = Run(work.arguments, matrices, row, column, tile.lanes)
-                place.store(OUT, place.evaluate(self.arithmetic.epilogue, sums.run(run, tile.lanes)))
+                place.store_result(self.arithmetic.epilogue, sums.run(run, tile.lanes))
 
 
 def _place(thread: Value, tile: Tile) -> tuple[Value, Value]:
@@ -137,7 +136,7 @@ class _Panel(NamedTuple):
     gpu: GpuTarget
     tile: Tile
     dtype: DType
-    factor: Factor
+    factor: FactorReader
     first_line: Value
     lines: int
     start: int

@@ -6,11 +6,11 @@ import pytest
 
 from numgemm import cache
 from numgemm.gpu import routes
-from numgemm.gpu.kernel import Limits
+from numgemm.gpu.kernel import DeviceLimits
 from tests import backends
 
-H100 = Limits(units=132, threads=1024, local_bytes=227 * 1024)
-INTEL_GPU = Limits(units=12, threads=256, local_bytes=64 * 1024, registers=128)
+H100 = DeviceLimits(units=132, threads=1024, local_bytes=227 * 1024)
+INTEL_GPU = DeviceLimits(units=12, threads=256, local_bytes=64 * 1024, registers=128)
 
 
 def opened(request, name):

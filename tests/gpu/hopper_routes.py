@@ -13,23 +13,23 @@ import pytest
 
 from numgemm import cache
 from numgemm.gpu.hopper import routes, tiles
-from numgemm.gpu.hopper.routes import Route
+from numgemm.gpu.hopper.routes import HopperRoute
 from numgemm.problems import A
 
 ROUTES = {
-    "large": Route(tiles.LARGE),
-    "large_pairs": Route(tiles.LARGE, pair=2),
-    "wide": Route(tiles.WIDE),
-    "medium": Route(tiles.MEDIUM),
-    "medium_pairs": Route(tiles.MEDIUM, pair=2),
-    "medium_transposed": Route(tiles.MEDIUM, transposes=True),
-    "small": Route(tiles.SMALL, residents=2),
-    "tiny": Route(tiles.TINY),
-    "tiny_crowded": Route(tiles.TINY, residents=3),
-    "gathering": Route(tiles.TINY, residents=3, gathers=True),
-    "gathering_split_transposed": Route(tiles.TINY, splits=2, gathers=True, transposes=True),
-    "split_3": Route(tiles.TINY, splits=3),
-    "split_8": Route(tiles.TINY, splits=8, residents=3),
+    "large": HopperRoute(tiles.LARGE),
+    "large_pairs": HopperRoute(tiles.LARGE, pair=2),
+    "wide": HopperRoute(tiles.WIDE),
+    "medium": HopperRoute(tiles.MEDIUM),
+    "medium_pairs": HopperRoute(tiles.MEDIUM, pair=2),
+    "medium_transposed": HopperRoute(tiles.MEDIUM, transposes=True),
+    "small": HopperRoute(tiles.SMALL, residents=2),
+    "tiny": HopperRoute(tiles.TINY),
+    "tiny_crowded": HopperRoute(tiles.TINY, residents=3),
+    "gathering": HopperRoute(tiles.TINY, residents=3, gathers=True),
+    "gathering_split_transposed": HopperRoute(tiles.TINY, splits=2, gathers=True, transposes=True),
+    "split_3": HopperRoute(tiles.TINY, splits=3),
+    "split_8": HopperRoute(tiles.TINY, splits=8, residents=3),
 }
 
 
@@ -39,7 +39,7 @@ def nearest(route, problem):
         return None
     dtype = problem.dtypes[A]
     if route.tile not in tiles.tiles_for(dtype):
-        return Route(tiles.MEDIUM, route.pair, transposes=route.transposes)
+        return HopperRoute(tiles.MEDIUM, route.pair, transposes=route.transposes)
     steps = -(-problem.k // tiles.depth(dtype))
     return route._replace(splits=min(route.splits, steps))
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import numgemm as ng
-from numgemm.gpu.routes import LARGE, LARGE_WIDE, NARROW, SMALL, SQUARE, THIN, TOKEN, WIDE, Route
+from numgemm.gpu.routes import LARGE, LARGE_WIDE, NARROW, SMALL, SQUARE, THIN, TOKEN, WIDE, PortableRoute
 from tests import oracle
 from tests.gpu.devices import on_route
 from tests.harness import assert_same_bits, check_binary, check_matmul
@@ -18,15 +18,15 @@ from tests.operands import factors, place, poisoned, random, scales
 from tests.specs import Accumulate, Binary, Packed, Quantized
 
 ROUTES = {
-    "large": Route(LARGE),
-    "small": Route(SMALL),
-    "thin": Route(THIN),
-    "large-wide": Route(LARGE_WIDE),
-    "wide": Route(WIDE),
-    "narrow": Route(NARROW),
-    "direct": Route(SQUARE),
-    "small-split": Route(SMALL, 3),
-    "direct-split": Route(SQUARE, 3),
+    "large": PortableRoute(LARGE),
+    "small": PortableRoute(SMALL),
+    "thin": PortableRoute(THIN),
+    "large-wide": PortableRoute(LARGE_WIDE),
+    "wide": PortableRoute(WIDE),
+    "narrow": PortableRoute(NARROW),
+    "direct": PortableRoute(SQUARE),
+    "small-split": PortableRoute(SMALL, 3),
+    "direct-split": PortableRoute(SQUARE, 3),
 }
 FLOAT32_ROUTES = [name for name in ROUTES if "wide" not in name]
 # Whole vectors and steps; whole vectors and a ragged K; nothing whole; less than one step; no K at all.
@@ -100,7 +100,7 @@ def test_grouped_4_bit_weights(gpu, route, packed):
 
 @pytest.mark.parametrize(("a_type", "b_type"), [("bfloat16", "int4"), ("float32", "int8"), ("uint8", "int8")])
 def test_one_token_times_packed_weights(gpu, a_type, b_type):
-    with on_route(Route(TOKEN)):
+    with on_route(PortableRoute(TOKEN)):
         for (n, k), layout in itertools.product([(64, 1024), (7, 1003)], ("C", "padded")):
             a, b = factors(1, n, k, a_type, b_type)
             if a_type != "uint8":

@@ -19,11 +19,14 @@ class RecordingSite(GpuSite):
     def array(self, shape, dtype="float32"):
         return self.export(self.empty(shape, np.dtype(dtypes.dtype(dtype))))
 
-    def starter(self, kernel):
+    def load(self, kernel):
         self.kernels.append(kernel)
 
-        def start(groups, block):
-            assert groups > 0 and len(block) >= kernel.needs.parameter_bytes
+    def starter(self, kernel, grid):
+        self.load(kernel)
+
+        def start(block):
+            assert grid.groups > 0 and len(block) >= kernel.needs.parameter_bytes
 
         return start
 

@@ -15,7 +15,7 @@ from numgemm.gpu.cuda.compiler import compile_kernel
 from numgemm.gpu.hopper import backend, routes, tiles
 from numgemm.gpu.hopper.matrices import factors, transposed
 from numgemm.gpu.hopper.repack import Repack
-from numgemm.gpu.hopper.routes import Route
+from numgemm.gpu.hopper.routes import HopperRoute
 from numgemm.gpu.hopper.tiles import LARGE, MEDIUM, SMALL, TINY, WIDE
 from numgemm.gpu.routes import plain_strides
 from numgemm.operands import Number, dense_operand
@@ -53,17 +53,17 @@ def problem(m, k, n, a="bfloat16", b=None, *, batch=(), flipped=(), packed=False
 @pytest.mark.parametrize(
     ("described", "route"),
     [
-        (problem(8192, 8192, 8192), Route(LARGE, pair=2)),
-        (problem(8192, 8192, 8192, "uint8", "int8"), Route(LARGE, pair=2)),
-        (problem(8192, 8192, 8192, flipped=[OUT]), Route(LARGE, pair=2, transposes=True)),
-        (problem(3072, 3072, 3072), Route(WIDE)),
-        (problem(4096, 4096, 4096, "float32"), Route(MEDIUM, pair=2)),
-        (problem(1024, 1024, 1024, "float16"), Route(SMALL)),
-        (problem(40, 64, 40, batch=(2048,)), Route(TINY, residents=3)),
-        (problem(4, 4096, 4096), Route(TINY, splits=2)),
-        (problem(4, 4096, 4096, packed=True), Route(TINY, splits=2)),
-        (problem(4096, 4096, 4096, "float32", packed=True), Route(MEDIUM, pair=2)),
-        (problem(2048, 13, 512), Route(TINY, residents=2, gathers=True)),
+        (problem(8192, 8192, 8192), HopperRoute(LARGE, pair=2)),
+        (problem(8192, 8192, 8192, "uint8", "int8"), HopperRoute(LARGE, pair=2)),
+        (problem(8192, 8192, 8192, flipped=[OUT]), HopperRoute(LARGE, pair=2, transposes=True)),
+        (problem(3072, 3072, 3072), HopperRoute(WIDE)),
+        (problem(4096, 4096, 4096, "float32"), HopperRoute(MEDIUM, pair=2)),
+        (problem(1024, 1024, 1024, "float16"), HopperRoute(SMALL)),
+        (problem(40, 64, 40, batch=(2048,)), HopperRoute(TINY, residents=3)),
+        (problem(4, 4096, 4096), HopperRoute(TINY, splits=2)),
+        (problem(4, 4096, 4096, packed=True), HopperRoute(TINY, splits=2)),
+        (problem(4096, 4096, 4096, "float32", packed=True), HopperRoute(MEDIUM, pair=2)),
+        (problem(2048, 13, 512), HopperRoute(TINY, residents=2, gathers=True)),
     ],
 )
 def test_routes(described, route):

@@ -6,13 +6,19 @@ from hypothesis import strategies as st
 
 import numgemm as ng
 from numgemm import gathering, product
-from numgemm.gpu.kernel import Limits
+from numgemm.gpu.kernel import DeviceLimits
 from tests.gpu.devices import H100, INTEL_GPU
 from tests.gpu.recording import RecordingSite
 
 SIZES = st.sampled_from([1, 2, 7, 9, 24, 25, 64, 100, 1000, 4096, 70001])
 LIMITS = st.sampled_from(
-    [H100, INTEL_GPU, Limits(4, 64, 16384), Limits(1, 48, 1024), Limits(2, 8192, 32768, is_gpu=False)]
+    [
+        H100,
+        INTEL_GPU,
+        DeviceLimits(4, 64, 16384),
+        DeviceLimits(1, 48, 1024),
+        DeviceLimits(2, 8192, 32768, is_gpu=False),
+    ]
 )
 TYPES = st.sampled_from(["float32", "float64", "int8"])
 

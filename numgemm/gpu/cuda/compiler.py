@@ -17,7 +17,7 @@ from numba import types
 from numgemm.errors import DeviceError
 from numgemm.gpu.binaries import installed_version
 from numgemm.gpu.cuda.target import CudaTarget
-from numgemm.gpu.kernel import WORD, Kernel, Needs
+from numgemm.gpu.kernel import WORD, Kernel
 from numgemm.strides import ceil_div
 
 Capability = tuple[int, int]
@@ -84,7 +84,7 @@ def compile_kernel(kernel: Kernel, capability: Capability) -> Compiled:
     @importlib.import_module("numba.cuda.extending").intrinsic
     def body(typing_context: Any, block: Any) -> Any:
         def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> Any:
-            _annotate(builder.function, needs, capability)
+            _annotate(builder.function, capability)
             target = CudaTarget(builder, context, arguments[0])
             with target.emitting():
                 kernel.emit(target)
@@ -110,18 +110,15 @@ def compile_kernel(kernel: Kernel, capability: Capability) -> Compiled:
     return _link(code, "sm_" + "".join(map(str, capability + suffix)))
 
 
-def _annotate(entry: ir.Function, needs: Needs, capability: Capability) -> None:
+def _annotate(entry: ir.Function, capability: Capability) -> None:
     """Pass the block by value, as CUDA C++'s `const __grid_constant__` does. Numba cannot spell that."""
     module, integer = entry.module, ir.IntType(32)
     block = entry.args[1]  # after Numba's return slot, which it drops later
     # NVVM reads LLVM 7's dialect, which llvmlite no longer writes, and a newer one from Blackwell on.
     by_value = f"byval({block.type.pointee})" if capability >= (10, 0) else "byval"
     block.attributes._to_list = lambda _: [by_value, "align 64"]
-    annotations = {"grid_constant": module.add_metadata([integer(1)])}
-    if needs.cluster > 1:
-        annotations |= {f"cluster_dim_{axis}": integer(needs.cluster if axis == "x" else 1) for axis in "xyz"}
-    for name, value in annotations.items():
-        module.add_named_metadata("nvvm.annotations", [entry, name, value])
+    marked = [entry, "grid_constant", module.add_metadata([integer(1)])]
+    module.add_named_metadata("nvvm.annotations", marked)
 
 
 def _link(code: bytes, architecture: str) -> Compiled:

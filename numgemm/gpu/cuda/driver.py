@@ -19,7 +19,7 @@ from numgemm.arrays import HostArray
 from numgemm.errors import DeviceError
 from numgemm.gpu.binaries import stored_binary
 from numgemm.gpu.cuda.compiler import INSTALL, Capability, compile_kernel, cuda_release, toolchain
-from numgemm.gpu.kernel import Kernel, Limits, Start
+from numgemm.gpu.kernel import DeviceLimits, Kernel
 
 _OUT_OF_MEMORY = 2
 _MULTIPROCESSORS, _MAJOR, _MINOR, _THREADS, _SHARED_BYTES = 16, 75, 76, 1, 97  # CUdevice_attribute
@@ -27,7 +27,6 @@ _DYNAMIC_SHARED_BYTES = 8  # CUfunction_attribute
 _MEMORY_TYPE, _DEVICE_ORDINAL = 2, 9  # CUpointer_attribute
 _RELAXED = 2  # CUstreamCaptureMode
 _NON_BLOCKING, _NO_TIMING = 1, 2  # CUstream_flags, CUevent_flags
-_MOST_GROUPS = 2**31 - 1
 
 _LEAST_CAPABILITY = (7, 5)
 _LEAST_DRIVER = (12, 4)  # which brought `cuModuleEnumerateFunctions`
@@ -141,7 +140,7 @@ class Device:
     def __init__(self, index: int) -> None:
         self.index, self.capability = index, usable_capability(index)
         units, threads, shared = (_attribute(index, x) for x in (_MULTIPROCESSORS, _THREADS, _SHARED_BYTES))
-        self.limits = Limits(units, threads, shared)
+        self.limits = DeviceLimits(units, threads, shared)
         self.architecture = "sm_{}{}".format(*self.capability)
         self.context = _query("cuDevicePrimaryCtxRetain", _query("cuDeviceGet", index), kind=c_void_p)
 
@@ -174,26 +173,6 @@ class Device:
             call("cuFuncLoad", function)
             call("cuFuncSetAttribute", function, _DYNAMIC_SHARED_BYTES, kernel.needs.local_bytes)
         return function
-
-    def starter(self, kernel: Kernel, stream: Callable[[], int]) -> Start:
-        """Launches the kernel on whichever stream `stream` names at the time."""
-        function, context, driver = self.function(kernel), self.context, library()
-        push, pop, launch = driver.cuCtxPushCurrent_v2, driver.cuCtxPopCurrent_v2, driver.cuLaunchKernel
-        threads, shared = kernel.needs.threads, kernel.needs.local_bytes
-
-        def start(groups: int, block: bytes) -> None:
-            if groups > _MOST_GROUPS:
-                raise DeviceError(f"the work needs {groups} groups, and a CUDA grid holds {_MOST_GROUPS}")
-            queue, parameters = c_void_p(stream()), byref(c_char_p(block))
-            status = push(context)
-            if not status:
-                try:
-                    status = launch(function, groups, 1, 1, threads, 1, 1, shared, queue, parameters, None)
-                finally:
-                    pop(None)
-            check(status, "a launch")
-
-        return start
 
     def write(self, destination: int, source: HostArray, stream: int) -> None:
         """Copy a C-ordered array, which is free again on return."""

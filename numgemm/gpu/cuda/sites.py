@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import importlib
 import math
 import sys
 from abc import abstractmethod
@@ -13,12 +12,14 @@ from typing import Any
 from numgemm.arrays import DeviceArray, HostArray
 from numgemm.dtypes import BFLOAT16, NIBBLES, SUPPORTED, DType, parse, raw_type
 from numgemm.errors import DeviceError
-from numgemm.gpu.cuda import driver, graphs, streams
+from numgemm.gpu.cuda import driver, graphs, launcher, streams
 from numgemm.gpu.cuda.compiler import numba_cuda
 from numgemm.gpu.cuda.streams import Bound
-from numgemm.gpu.kernel import Kernel, Limits, Start
+from numgemm.gpu.family import Family, Grid, Start
+from numgemm.gpu.hopper.backend import TensorCores
+from numgemm.gpu.kernel import DeviceLimits, Kernel
 from numgemm.gpu.site import ForeignArray, GpuSite, require_readable
-from numgemm.problems import Launch, Problem, Product
+from numgemm.problems import Launch, Problem
 from numgemm.site import Site
 from numgemm.strides import Shape, Strides, dense
 from numgemm.tensors import check_tensor
@@ -45,7 +46,7 @@ class CudaSite(GpuSite):
         self.device = f"cuda:{index}"
 
     @property
-    def limits(self) -> Limits:
+    def limits(self) -> DeviceLimits:
         return self.gpu.limits
 
     @abstractmethod
@@ -69,8 +70,16 @@ class CudaSite(GpuSite):
     def bind(self, owner: Any) -> Bound:
         return Bound(owner, self.stream())
 
-    def starter(self, kernel: Kernel) -> Start:
-        return self.gpu.starter(kernel, self.stream)
+    @property
+    def families(self) -> tuple[Family, ...]:
+        own = (TensorCores(self.gpu),) if self.gpu.capability == HOPPER else ()
+        return *own, *super().families
+
+    def load(self, kernel: Kernel) -> object:
+        return self.gpu.function(kernel)
+
+    def starter(self, kernel: Kernel, grid: Grid) -> Start:
+        return launcher.starter(self.gpu, kernel, grid, self.stream)
 
     def write(self, target: DeviceArray, source: HostArray) -> None:
         stream = self.stream()
@@ -90,19 +99,7 @@ class CudaSite(GpuSite):
             self.gpu.read(target.ctypes.data, source.address, target.nbytes, self.stream())
 
     def prepare(self, problem: Problem) -> Launch:
-        launch = None
-        if isinstance(problem, Product) and self.gpu.capability == HOPPER:
-            launch = _hopper().prepare(self, problem)
-        return streams.OrderedLaunch(launch or super().prepare(problem), self.gpu, self.stream, self.native)
-
-    def prepare_all(self, problem: Problem) -> None:
-        if isinstance(problem, Product) and self.gpu.capability == HOPPER:
-            _hopper().prepare_all(self, problem)
-        super().prepare_all(problem)
-
-
-def _hopper() -> Any:
-    return importlib.import_module("numgemm.gpu.hopper.backend")
+        return streams.OrderedLaunch(super().prepare(problem), self.gpu, self.stream, self.native)
 
 
 class TorchSite(CudaSite):

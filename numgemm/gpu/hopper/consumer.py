@@ -11,10 +11,11 @@ from numgemm.codegen.control import Variable, branch, loop, when
 from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Operand, Value, constant, minimum, select
 from numgemm.dtypes import FLOAT32, FLOATS, HALVES, INT32, INT64, UINT32, DType
+from numgemm.gpu.arguments import Strided
 from numgemm.gpu.hopper import ptx, splitting
-from numgemm.gpu.hopper.parameters import Parameters, Strided
+from numgemm.gpu.hopper.parameters import Parameters
 from numgemm.gpu.hopper.schedule import Ring, Schedule
-from numgemm.gpu.hopper.tiles import BOX_BYTES, LINE_BYTES, WARP_ROWS, Tile, depth, part_type
+from numgemm.gpu.hopper.tiles import BOX_BYTES, LINE_BYTES, WARP_ROWS, HopperTile, depth, part_type
 from numgemm.gpu.runs import assign, load_element, to_words
 from numgemm.problems import A, B
 
@@ -40,7 +41,7 @@ class Variant(NamedTuple):
         return f"k16.f32.{types}", ", 1, 1" + "".join(f", {int(not k_major)}" for k_major in orders)
 
 
-def variants(tile: Tile, x: DType, y: DType) -> list[Variant]:
+def variants(tile: HopperTile, x: DType, y: DType) -> list[Variant]:
     orders = list(itertools.product((True, False) if x in HALVES else (True,), repeat=2))
     plain = [Variant(*types, *order) for types in dict.fromkeys([(x, y), (y, x)]) for order in orders]
     return plain + [v._replace(gathers=True) for v in plain if v.a_k_major and tile.can_gather]
@@ -48,7 +49,12 @@ def variants(tile: Tile, x: DType, y: DType) -> list[Variant]:
 
 class Consumer:
     def __init__(
-        self, parameters: Parameters, schedule: Schedule, ring: Ring, tile: Tile, variants: Sequence[Variant]
+        self,
+        parameters: Parameters,
+        schedule: Schedule,
+        ring: Ring,
+        tile: HopperTile,
+        variants: Sequence[Variant],
     ) -> None:
         self._parameters, self._schedule, self._ring, self._tile = parameters, schedule, ring, tile
         self._variants = variants

@@ -7,29 +7,19 @@ at a time, so that a thread gets runs of neighbouring columns and the formula is
 from __future__ import annotations
 
 import functools
-import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from numgemm.codegen.control import Variable, branch, choose, load, loop, store, when
-from numgemm.codegen.evaluate import evaluate
-from numgemm.codegen.values import Operand, Value, constant, minimum, multiply_add, select
+from numgemm.codegen.control import Variable, choose, load, loop, store, when
+from numgemm.codegen.values import Operand, Value, constant, minimum, multiply_add
 from numgemm.dtypes import FLOAT32, HALVES, INT32, DType
 from numgemm.formula import Formula, loaded_slots
+from numgemm.gpu.arguments import Strided
 from numgemm.gpu.hopper import ptx, splitting
-from numgemm.gpu.hopper.parameters import Parameters, Strided
+from numgemm.gpu.hopper.parameters import Parameters
 from numgemm.gpu.hopper.schedule import Place, Ring, Schedule
 from numgemm.gpu.hopper.tiles import BOX, STAGING_BYTES, VECTOR_BYTES, WARP_ROWS
-from numgemm.gpu.kernel import GLOBAL, LOCAL
-from numgemm.gpu.runs import (
-    from_words,
-    load_element,
-    load_words,
-    scalars,
-    store_words,
-    to_words,
-    vector,
-    vector_bytes,
-)
+from numgemm.gpu.kernel import LOCAL
+from numgemm.gpu.runs import Runs, evaluate_runs, load_element, scalars, to_words, vector
 from numgemm.problems import OUT, A, B
 
 _SHARE = WARP_ROWS * BOX // 32  # a thread's part of the staging area, in sums
@@ -111,14 +101,16 @@ class Epilogue:
                         [first + lane // across + i for i in range(0, height, down)],
                         lane % across * width,
                     )
-                    runs = _Runs([self._top + row for row in rows], left + column, width, self._m, self._n)
+                    runs = _EdgeRuns(
+                        [self._top + row for row in rows], left + column, width, self._m, self._n
+                    )
                     # These loads are under way while the sums are staged.
                     operands = {s: runs.load(x, loaded[s]) for s, x in zip(loaded, sources, strict=True)}
                     if chunks > 1:
                         with when(first == 0):
                             self._stage(staging, sums, offset, from_parts)
                     inputs = [x for row in rows for x in staging.read(row, column, width)]
-                    runs.store(target, self._results(formula, out, inputs, operands), out)
+                    runs.store(target, self._results(formula, out, inputs, operands), out, runs.inside)
 
     def _stage(self, staging: Staging, sums: Sequence[Value], offset: Value, from_parts: bool) -> None:
         ptx.sync_warp()
@@ -155,13 +147,7 @@ class Epilogue:
         # One instruction rounds two results to 16 bits.
         in_pairs = out in HALVES and last.op == "store" and formula[last.arguments[0]].dtype == "float32"
         formula = formula[: last.arguments[0] + 1] if in_pairs else formula
-
-        elements = {slot: from_words(operands[slot], dtype) for slot, dtype in loaded_slots(formula).items()}
-
-        def reader(index: int) -> Callable[[int, DType], Value]:
-            return lambda slot, _: elements[slot][index]
-
-        results = [evaluate(formula, reader(i), self._parameters.number, x) for i, x in enumerate(inputs)]
+        results = evaluate_runs(formula, operands, self._parameters, inputs)
         if in_pairs:
             return [ptx.pack_halves(results[i], results[i + 1], out) for i in range(0, len(results), 2)]
         return to_words(results)
@@ -175,62 +161,21 @@ def _elements_at_once(formula: Formula) -> int:
     return 16 if loaded_bytes <= 12 and len(formula) <= 32 else 8
 
 
-class _Runs:
-    """A thread's elements: `width` columns of some rows. They may lie past the edges."""
+class _EdgeRuns(Runs):
+    """A thread's runs, which may lie past the edges. They are read in a loop that holds most registers."""
 
-    def __init__(self, rows: Sequence[Value], column: Value, width: int, m: Value, n: Value) -> None:
-        self._inside, self._count, self._width = [row < m for row in rows], n - column, width
-        self._rows, self._column = [minimum(row, m - 1) for row in rows], minimum(column, n - 1)
+    def __init__(self, rows: Sequence[Value], column: Value, lanes: int, m: Value, n: Value) -> None:
+        super().__init__([minimum(row, m - 1) for row in rows], minimum(column, n - 1), n - column, lanes)
+        self.inside = [row < m for row in rows]
 
-    def _are_vectors(self, matrix: Strided, dtype: DType) -> Value:
-        aligned = (matrix.address | matrix.row_stride) & (vector_bytes(dtype, self._width) - 1) == 0
-        return aligned & (matrix.column_stride == dtype.itemsize) & (self._count >= self._width)
+    def _step(self, matrix: Strided) -> Value:
+        return ptx.opaque(matrix.column_stride)
 
-    def _offsets(self, matrix: Strided) -> list[Value]:
-        """From the start of a run to each element, or to the last one inside the matrix."""
-        stride, offsets = ptx.opaque(matrix.column_stride), [constant(0)]
-        for index in range(1, self._width):
-            offsets.append(offsets[-1] + select(self._count > index, stride, 0))
-        return offsets
-
-    def load(self, matrix: Strided, dtype: DType) -> list[Value]:
-        """Their words. Those past the edges repeat others."""
-        starts = [matrix.at(row, self._column) for row in self._rows]
-
-        def as_vectors() -> Value:
-            return vector([word for start in starts for word in load_words(start, dtype, self._width)])
+    def _gather(self, matrix: Strided, starts: Sequence[Value], dtype: DType) -> list[Value]:
+        """One load serves a run of what has one value a row, such as the scales of `a`."""
+        one_by_one = functools.partial(super()._gather, matrix, starts, dtype)
 
         def repeated() -> Value:
-            return vector(
-                to_words([x for start in starts for x in [load_element(start, dtype)] * self._width])
-            )
+            return vector(to_words([x for at in starts for x in [load_element(at, dtype)] * self._lanes]))
 
-        def one_by_one() -> Value:
-            pairs = itertools.product(starts, self._offsets(matrix))
-            return vector(to_words([load_element(start + offset, dtype) for start, offset in pairs]))
-
-        def otherwise() -> Value:
-            return choose(matrix.column_stride == 0, repeated, one_by_one)
-
-        return scalars(choose(self._are_vectors(matrix, dtype), as_vectors, otherwise))
-
-    def store(self, matrix: Strided, words: Sequence[Value], dtype: DType) -> None:
-        each = len(words) // len(self._rows)
-        runs = [
-            (inside, matrix.at(row, self._column), words[index * each : (index + 1) * each])
-            for index, (inside, row) in enumerate(zip(self._inside, self._rows, strict=True))
-        ]
-
-        def as_vectors() -> None:
-            for inside, start, run in runs:
-                with when(inside):
-                    store_words(start, run)
-
-        def one_by_one() -> None:
-            offsets = self._offsets(matrix)
-            for inside, start, run in runs:
-                for index, x in enumerate(from_words(run, dtype)):
-                    with when(inside & (self._count > index)):
-                        store(start + offsets[index], x, align=dtype.itemsize, space=GLOBAL)
-
-        branch(self._are_vectors(matrix, dtype), as_vectors, one_by_one)
+        return scalars(choose(matrix.column_stride == 0, repeated, lambda: vector(one_by_one())))

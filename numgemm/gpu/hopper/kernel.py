@@ -14,14 +14,14 @@ from dataclasses import dataclass
 
 from numgemm.codegen.control import branch, when
 from numgemm.dtypes import FLOAT32, DType
-from numgemm.formula import Formula, number_slots
+from numgemm.formula import Formula
 from numgemm.gpu.hopper import ptx
 from numgemm.gpu.hopper.consumer import Consumer, variants
 from numgemm.gpu.hopper.epilogue import Epilogue
-from numgemm.gpu.hopper.parameters import Parameters, block_bytes
+from numgemm.gpu.hopper.parameters import Parameters, block_for
 from numgemm.gpu.hopper.producer import Producer
 from numgemm.gpu.hopper.schedule import Ring, Schedule
-from numgemm.gpu.hopper.tiles import Tile
+from numgemm.gpu.hopper.tiles import HopperTile
 from numgemm.gpu.kernel import GpuTarget, Kernel, Needs
 from numgemm.problems import A, B
 
@@ -31,7 +31,7 @@ _PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 40, 232
 
 @dataclass(frozen=True)
 class TensorCoreProduct(Kernel):
-    tile: Tile
+    tile: HopperTile
     factors: tuple[DType, DType]  # it serves them in either order
     out: DType
     epilogue: Formula
@@ -42,11 +42,12 @@ class TensorCoreProduct(Kernel):
         tile, dtype = self.tile, self.factors[0]
         return Needs(
             tile.threads,
-            block_bytes(self.slots, len(number_slots(self.epilogue))),
+            block_for(self.slots).size([self.epilogue]),
             (self.epilogue,),
             local_bytes=tile.shared_bytes(dtype, tile.stages(dtype, residents=1)),
             resident=tile.max_residents,
             exact_architecture=True,
+            starts_early=True,
         )
 
     def emit(self, gpu: GpuTarget) -> None:

@@ -1,26 +1,24 @@
-"""The product kernel's block of parameters: how the host writes it and how the kernel reads it.
+"""What the product kernel keeps in its parameter block.
 
-    two tensor maps | `Sizes` | batch sizes | a row of strides for each slot | addresses | numbers
-
-Two more rows of strides, after the slots', hold the batch steps of the tensor maps.
+The head holds the tensor maps of `a` and `b`. Two more slots, after the product's, stand for the last
+coordinates of those maps: their addresses are 0, and their strides are the steps along the batch.
 """
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
 
-from numgemm.codegen.control import Variable, loop
 from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value, constant
-from numgemm.dtypes import INT32, INT64, DType
+from numgemm.dtypes import INT32, INT64
+from numgemm.gpu.arguments import Arguments, Block, Strided
 from numgemm.gpu.kernel import WORD, GpuTarget
-from numgemm.problems import NUMBER_BYTES, A
-from numgemm.strides import MAX_DIMENSIONS, Shape, Strides
+from numgemm.problems import A, Product
+from numgemm.strides import MAX_DIMENSIONS, Strides
 
 MAP_BYTES = 128
-BATCH_AXES = MAX_DIMENSIONS - 2
+MAP_ADDRESSES = (0, 0)
 
 Integer = TypeVar("Integer", int, Value)
 
@@ -31,7 +29,6 @@ class Sizes(NamedTuple, Generic[Integer]):
     m: Integer
     n: Integer
     k: Integer
-    batch_axes: Integer
     tiles: Integer  # here and in the next two, the tiles of a pair count as one
     tile_rows: Integer
     tile_columns: Integer
@@ -46,85 +43,28 @@ class Sizes(NamedTuple, Generic[Integer]):
     variant: Integer  # of the wgmma instruction
 
 
-_SIZES = 2 * MAP_BYTES
-_BATCH = _SIZES + WORD * len(Sizes._fields)
-_STRIDES = _BATCH + WORD * BATCH_AXES
-_ROW = WORD * MAX_DIMENSIONS
+def block_for(slots: int) -> Block:
+    return Block(slots + len(MAP_ADDRESSES), len(Sizes._fields), MAX_DIMENSIONS, head=2 * MAP_BYTES // WORD)
 
 
-def _addresses(slots: int) -> int:
-    return _STRIDES + (slots + 2) * _ROW
+def fixed_part(problem: Product, sizes: Sizes[int], steps: Sequence[Strides]) -> bytes:
+    strides = [*problem.strides, *((*batch_steps, 0, 0) for batch_steps in steps)]
+    return block_for(len(problem.dtypes)).encode(sizes, (*problem.batch, problem.m, problem.n), strides)
 
 
-def block_bytes(slots: int, numbers: int) -> int:
-    return _addresses(slots) + slots * WORD + numbers * NUMBER_BYTES
-
-
-def padded(batch: Sequence[int]) -> tuple[int, ...]:
-    """Values for the batch axes as kernels read them: the last axis first."""
-    return (*reversed(batch), *[0] * (BATCH_AXES - len(batch)))
-
-
-def fixed_part(
-    sizes: Sizes[int], batch: Shape, strides: Sequence[Strides], steps: Sequence[Strides]
-) -> bytes:
-    """What lies between the tensor maps and the addresses."""
-    rows = [*strides, *((*batch_steps, 0, 0) for batch_steps in steps)]
-    words = [*sizes, *padded(batch), *(word for row in rows for word in (*row[-2:], *padded(row[:-2])))]
-    return struct.pack(f"={len(words)}q", *words)
-
-
-def batch_offsets(
-    gpu: GpuTarget, index: Value, axes: Value, sizes: int, strides: Sequence[int]
-) -> list[Value]:
-    """The offsets of matrix `index` in some arrays. `sizes` and `strides` locate `padded` parameters."""
-    rest, totals = Variable(index), [Variable(0) for _ in strides]
-    for axis in loop(0, axes):
-        size = gpu.parameter(axis * WORD + sizes, INT32)
-        digit, rest.value = cast(rest.value % size, INT64), rest.value // size
-        for total, start in zip(totals, strides, strict=True):
-            total.value += digit * gpu.parameter(axis * WORD + start)
-    return [total.value for total in totals]
-
-
-class Strided(NamedTuple):
-    """One matrix of a slot."""
-
-    address: Value
-    row_stride: Value
-    column_stride: Value
-
-    def at(self, row: Value, column: Value) -> Value:
-        return self.address + cast(row, INT64) * self.row_stride + cast(column, INT64) * self.column_stride
-
-
-class Parameters:
+class Parameters(Arguments):
     def __init__(self, gpu: GpuTarget, slots: int) -> None:
-        self.gpu, self._slots = gpu, slots
-        self.sizes = Sizes(*(gpu.parameter(_SIZES + WORD * i, INT32) for i in range(len(Sizes._fields))))
+        super().__init__(gpu, block_for(slots), INT32)
+        self.sizes, self._map_slots = Sizes(*self.fields()), (slots, slots + 1)
 
     def tensor_map(self, slot: int) -> Value:
         start = self.gpu.builder.ptrtoint(self.gpu.parameters, constant(0).ir.type)
         return Value(start, INT64) + (slot - A) * MAP_BYTES
 
-    def number(self, slot: int, dtype: DType) -> Value:
-        return self.gpu.parameter(block_bytes(self._slots, slot), dtype)
-
     def matrices(self, batch: Value, slots: Sequence[int]) -> list[Strided]:
-        read = self.gpu.parameter
-        return [
-            Strided(
-                read(slot * WORD + _addresses(self._slots)) + offset,
-                read(slot * _ROW + _STRIDES),
-                read(slot * _ROW + (_STRIDES + WORD)),
-            )
-            for slot, offset in zip(slots, self._offsets(batch, slots), strict=True)
-        ]
+        addresses, _ = self.locate(batch, slots)
+        return [self.matrix(slot, addresses[slot]) for slot in slots]
 
     def batch_coordinates(self, batch: Value) -> list[Value]:
         """The last coordinate of a matrix in each tensor map."""
-        return [cast(offset, INT32) for offset in self._offsets(batch, [self._slots, self._slots + 1])]
-
-    def _offsets(self, batch: Value, rows: Sequence[int]) -> list[Value]:
-        starts = [row * _ROW + (_STRIDES + 2 * WORD) for row in rows]
-        return batch_offsets(self.gpu, batch, self.sizes.batch_axes, _BATCH, starts)
+        return [cast(x, INT32) for x in self.locate(batch, self._map_slots)[0].values()]

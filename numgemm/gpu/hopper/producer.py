@@ -12,7 +12,7 @@ from numgemm.dtypes import HALVES, DType
 from numgemm.gpu.hopper import ptx
 from numgemm.gpu.hopper.parameters import Parameters
 from numgemm.gpu.hopper.schedule import Place, Ring, Schedule
-from numgemm.gpu.hopper.tiles import BOX, BOX_BYTES, Tile, depth, parts
+from numgemm.gpu.hopper.tiles import BOX, BOX_BYTES, HopperTile, depth, parts
 from numgemm.problems import A, B
 
 
@@ -21,7 +21,7 @@ class Producer:
     parameters: Parameters
     schedule: Schedule
     ring: Ring
-    tile: Tile
+    tile: HopperTile
     dtype: DType
 
     def run(self) -> None:

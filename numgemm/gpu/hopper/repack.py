@@ -3,26 +3,25 @@
 from __future__ import annotations
 
 import math
-import struct
 from dataclasses import dataclass
 
 from numgemm.codegen.control import when
 from numgemm.codegen.convert import cast
 from numgemm.codegen.values import minimum, select
 from numgemm.dtypes import FLOAT32, INT32, INT64, DType
-from numgemm.gpu.arguments import divide
+from numgemm.gpu.arguments import COLUMNS, ROWS, Arguments, Block, divide
 from numgemm.gpu.hopper import ptx, splitting
 from numgemm.gpu.hopper.matrices import COPY_UNIT, Matrix
-from numgemm.gpu.hopper.parameters import BATCH_AXES, batch_offsets, padded
 from numgemm.gpu.hopper.tiles import LINE_BYTES, VECTOR_BYTES, depth, part_type, parts
-from numgemm.gpu.kernel import WORD, GpuTarget, Kernel, Needs
+from numgemm.gpu.kernel import GpuTarget, Kernel, Needs
 from numgemm.gpu.runs import load_element, store_words, to_words
-from numgemm.strides import ceil_div
+from numgemm.strides import MAX_DIMENSIONS, ceil_div, dense
 
 _THREADS = 256
-_FIELDS = 11  # the two addresses, then those of `describe`
-_BATCH = _FIELDS * WORD
-_BATCH_STRIDES = _BATCH + BATCH_AXES * WORD
+_COPY, _SOURCE = 0, 1
+
+# Its rows are the lines, and its columns run along K.
+BLOCK = Block(slots=2, fields=4, axes=MAX_DIMENSIONS)
 
 
 def describe(matrix: Matrix) -> tuple[int, bytes]:
@@ -33,10 +32,11 @@ def describe(matrix: Matrix) -> tuple[int, bytes]:
     units = matrix.copy_shape[-1] // parts(matrix.dtype) // COPY_UNIT
     bands = ceil_div(matrix.lines, 1 << shift)
     count = math.prod(matrix.stored_batch) * bands * units << shift
-    fields = (count, shift, units, bands, matrix.lines, matrix.k, matrix.line_stride, matrix.k_stride)
-    values = (*fields, len(matrix.batch), *padded(matrix.stored_batch), *padded(matrix.batch_strides))
+    shape = (*matrix.stored_batch, matrix.lines, matrix.k)
+    source = (*matrix.batch_strides, matrix.line_stride, matrix.k_stride)
+    strides = dense(matrix.copy_shape, part_type(matrix.dtype).itemsize), source
     threads = count * COPY_UNIT // _run_length(matrix.dtype)
-    return ceil_div(threads, _THREADS), struct.pack(f"={len(values)}q", *values)
+    return ceil_div(threads, _THREADS), BLOCK.encode((count, shift, units, bands), shape, strides)
 
 
 def _run_length(dtype: DType) -> int:
@@ -50,12 +50,13 @@ class Repack(Kernel):
 
     @property
     def needs(self) -> Needs:
-        return Needs(_THREADS, _BATCH_STRIDES + BATCH_AXES * WORD, resident=6)
+        return Needs(_THREADS, BLOCK.size([]), resident=6, starts_early=True)
 
     def emit(self, gpu: GpuTarget) -> None:
-        copy, source, count, shift, units, bands, lines, k, line_stride, k_stride, axes = (
-            gpu.parameter(WORD * index) for index in range(_FIELDS)
-        )
+        arguments = Arguments(gpu, BLOCK)
+        count, shift, units, bands = arguments.fields()
+        lines, k = arguments.size(ROWS), arguments.size(COLUMNS)
+        line_stride, k_stride = arguments.stride(_SOURCE, ROWS), arguments.stride(_SOURCE, COLUMNS)
         length, step = _run_length(self.dtype), depth(self.dtype)
         unit, inside_unit = divide((gpu.group() * _THREADS + cast(gpu.thread(), INT64)) * length, COPY_UNIT)
         band, along = divide(unit >> shift, units)
@@ -64,14 +65,14 @@ class Repack(Kernel):
         ptx.let_next_kernel_start()
         ptx.wait_for_previous_kernel()
         with when((unit < count) & (line < lines)):
-            (offset,) = batch_offsets(gpu, cast(matrix, INT32), cast(axes, INT32), _BATCH, [_BATCH_STRIDES])
-            start = source + offset + line * line_stride + minimum(first, k - 1) * k_stride
+            copy, source = arguments.locate(cast(matrix, INT32), [_COPY, _SOURCE])[0].values()
+            start = source + line * line_stride + minimum(first, k - 1) * k_stride
             left, elements = cast(k - first, INT32), []
             for place in range(length):
                 x = load_element(select(left > place, start + k_stride * place, start), self.dtype)
                 elements.append(select(left > place, x, 0))
             pieces = splitting.split(elements) if self.dtype == FLOAT32 else [to_words(elements)]
-            whole_steps = (matrix * lines + line) * units * COPY_UNIT + first - first % step
+            whole_steps = line * units * COPY_UNIT + first - first % step
             target = copy + (whole_steps * len(pieces) + first % step) * part_type(self.dtype).itemsize
             for part, piece in enumerate(pieces):
                 store_words(target + part * LINE_BYTES, piece)

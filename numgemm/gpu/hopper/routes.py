@@ -9,7 +9,7 @@ from typing import NamedTuple
 from numgemm.dtypes import BYTES, FLOAT32, HALVES, INT32
 from numgemm.gpu.hopper.matrices import MAX_SIZE, MAX_STRIDE, Matrix, factors, transposed
 from numgemm.gpu.hopper.splitting import TERMS
-from numgemm.gpu.hopper.tiles import BOX, Tile, depth, part_type, parts, tiles_for
+from numgemm.gpu.hopper.tiles import BOX, HopperTile, depth, part_type, parts, tiles_for
 from numgemm.problems import OUT, A, B, Product
 from numgemm.strides import ceil_div
 
@@ -25,8 +25,8 @@ _COPY_CALL = 18.0  # on the host, for its scratch and its launch: measured at 13
 _PORTABLE_RATE = 17e6  # multiplications
 
 
-class Route(NamedTuple):
-    tile: Tile
+class HopperRoute(NamedTuple):
+    tile: HopperTile
     pair: int = 1
     splits: int = 1
     residents: int = 1  # blocks on a multiprocessor, which share its memory
@@ -60,7 +60,7 @@ def has_kernel(problem: Product) -> bool:
     return a == b and (a in HALVES or a == FLOAT32) and not (problem.a_decode or problem.b_decode)
 
 
-def choose(problem: Product, units: int) -> Route | None:
+def choose(problem: Product, units: int) -> HopperRoute | None:
     """The route on a GPU with `units` multiprocessors, or None for the portable kernels."""
     if not is_possible(problem) or _suits_portable(problem):
         return None
@@ -70,10 +70,10 @@ def choose(problem: Product, units: int) -> Route | None:
     problem = transposed(problem) if transposes else problem
     a, b = map(_copy_time, factors(problem))
 
-    def copies(route: Route) -> float:
+    def copies(route: HopperRoute) -> float:
         return b if route.gathers else a + b
 
-    def time(route: Route) -> float:
+    def time(route: HopperRoute) -> float:
         return copies(route) + _kernel_time(problem, route, units)
 
     best = min(candidates(problem, units), key=time)
@@ -85,17 +85,19 @@ def choose(problem: Product, units: int) -> Route | None:
     return best._replace(transposes=transposes)
 
 
-def candidates(problem: Product, units: int) -> Iterator[Route]:
+def candidates(problem: Product, units: int) -> Iterator[HopperRoute]:
     steps = ceil_div(problem.k, depth(problem.dtypes[A]))
     for tile in tiles_for(problem.dtypes[A]):
-        tiles = Route(tile).tiles(problem)
-        routes = [Route(tile, residents=min(ceil_div(tiles, units), tile.max_residents))]
+        tiles = HopperRoute(tile).tiles(problem)
+        routes = [HopperRoute(tile, residents=min(ceil_div(tiles, units), tile.max_residents))]
         if tile.can_pair and problem.m > tile.rows:
-            routes.append(Route(tile, pair=2))
+            routes.append(HopperRoute(tile, pair=2))
         if tile.can_split:
             # A cluster lies within one group of multiprocessors, so large ones cannot use them all.
             counts = range(2, min(_MAX_SPLITS, steps) + 1)
-            routes += [Route(tile, splits=n) for n in counts if tiles * n <= units * (1 if n == 2 else 0.75)]
+            routes += [
+                HopperRoute(tile, splits=n) for n in counts if tiles * n <= units * (1 if n == 2 else 0.75)
+            ]
         yield from routes
         if tile.can_gather and factors(problem)[0].in_place() is None:
             yield from (route._replace(gathers=True) for route in routes)
@@ -126,7 +128,7 @@ def _copy_time(matrix: Matrix) -> float:
     return _COPY_CALL + (read + math.prod(matrix.copy_shape) * part_type(matrix.dtype).itemsize) / _COPY_RATE
 
 
-def _kernel_time(problem: Product, route: Route, units: int) -> float:
+def _kernel_time(problem: Product, route: HopperRoute, units: int) -> float:
     """An estimate in microseconds, without what all routes share."""
     tile, dtype = route.tile, problem.dtypes[A]
     blocks, sums = route.tiles(problem) * route.pair * route.splits, tile.rows * tile.columns

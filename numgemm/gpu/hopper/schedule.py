@@ -11,7 +11,7 @@ from numgemm.codegen.values import Value, constant, minimum, select
 from numgemm.dtypes import INT32, DType
 from numgemm.gpu.hopper import ptx
 from numgemm.gpu.hopper.parameters import Parameters
-from numgemm.gpu.hopper.tiles import MAX_STAGES, STAGING_BYTES, Tile, depth
+from numgemm.gpu.hopper.tiles import MAX_STAGES, STAGING_BYTES, HopperTile, depth
 from numgemm.strides import ceil_div
 
 # Tiles go down bands of this many rows, so that the blocks that run together share operands in L2.
@@ -29,7 +29,7 @@ class Place(NamedTuple):
 class Schedule:
     """A cluster is one block, a pair on tiles one below the other, or blocks that split one tile's K."""
 
-    def __init__(self, parameters: Parameters, tile: Tile, dtype: DType) -> None:
+    def __init__(self, parameters: Parameters, tile: HopperTile, dtype: DType) -> None:
         gpu, sizes, one = parameters.gpu, parameters.sizes, constant(1, INT32)
         self._sizes, self._tile = sizes, tile
         self.pair = sizes.pair if tile.can_pair else one
@@ -56,7 +56,7 @@ class Schedule:
 class Ring:
     """One thread's position in the ring. Each stage has a barrier for `filled` and one for `emptied`."""
 
-    def __init__(self, parameters: Parameters, tile: Tile, dtype: DType) -> None:
+    def __init__(self, parameters: Parameters, tile: HopperTile, dtype: DType) -> None:
         gpu = parameters.gpu
         self._start = Value(gpu.builder.ptrtoint(gpu.local_memory, constant(0, INT32).ir.type), INT32)
         self._stages, self._stage_bytes = parameters.sizes.stages, tile.stage_bytes(dtype)

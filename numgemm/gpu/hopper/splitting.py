@@ -13,8 +13,8 @@ from collections.abc import Sequence
 from numgemm.codegen.control import Variable, repeat_while
 from numgemm.codegen.values import Value, constant, minimum, multiply_add, select
 from numgemm.dtypes import BFLOAT16, FLOAT32, INT32
+from numgemm.gpu.arguments import Strided
 from numgemm.gpu.hopper import ptx
-from numgemm.gpu.hopper.parameters import Strided
 from numgemm.gpu.runs import load_element
 
 # Lifts float32's last bit, 2**-149, to the least normal bfloat16. With a subnormal part, an H100 kept

@@ -37,7 +37,7 @@ def depth(dtype: DType) -> int:
     return LINE_BYTES // part_type(dtype).itemsize
 
 
-class Tile(NamedTuple):
+class HopperTile(NamedTuple):
     """What one block computes at a time. Each 64 rows have a warpgroup of consumers.
 
     Shared memory holds a ring of stages, each consumer warp's staging area, and the ring's barriers.
@@ -90,10 +90,10 @@ class Tile(NamedTuple):
         return min(room // self.stage_bytes(dtype), MAX_STAGES)
 
 
-LARGE, WIDE, MEDIUM = Tile(128, 256, 1), Tile(128, 192, 1), Tile(128, 128, 1)
-SMALL, TINY = Tile(64, 128, 2), Tile(64, 64, 3)
+LARGE, WIDE, MEDIUM = HopperTile(128, 256, 1), HopperTile(128, 192, 1), HopperTile(128, 128, 1)
+SMALL, TINY = HopperTile(64, 128, 2), HopperTile(64, 64, 3)
 
 
-def tiles_for(dtype: DType) -> tuple[Tile, ...]:
+def tiles_for(dtype: DType) -> tuple[HopperTile, ...]:
     # A float32 product keeps two sets of sums in registers and three parts in each stage.
     return (MEDIUM,) if dtype == FLOAT32 else (LARGE, WIDE, MEDIUM, SMALL, TINY)

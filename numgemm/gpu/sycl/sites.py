@@ -15,7 +15,8 @@ from numgemm.arrays import DeviceArray, HostArray
 from numgemm.dtypes import BFLOAT16, FLOAT16, FLOAT64, NIBBLES, DType, parse, raw_type
 from numgemm.errors import DeviceError
 from numgemm.gpu.binaries import stored_binary
-from numgemm.gpu.kernel import Kernel, Limits, Start
+from numgemm.gpu.family import Grid, Start
+from numgemm.gpu.kernel import DeviceLimits, Kernel
 from numgemm.gpu.site import ForeignArray, GpuSite, require_readable
 from numgemm.gpu.sycl import runtime
 from numgemm.gpu.sycl.compiler import compile_kernel, toolchain
@@ -50,12 +51,12 @@ class SyclSite(GpuSite):
         self._foreign = NIBBLES | {BFLOAT16} | (set() if device.has_aspect_fp16 else {FLOAT16})
 
     @property
-    def limits(self) -> Limits:
+    def limits(self) -> DeviceLimits:
         device = self.queue.sycl_device
         threads = min(device.max_work_group_size, device.max_work_item_sizes1d[0])
         # An Intel GPU counts each of a core's 8 or 16 vector engines, and a group occupies a core.
         units = max(device.max_compute_units // 8, 1) if device.is_gpu else device.max_compute_units
-        return Limits(units, threads, device.local_mem_size, _REGISTERS, device.is_gpu)
+        return DeviceLimits(units, threads, device.local_mem_size, _REGISTERS, device.is_gpu)
 
     @property
     def has_float64(self) -> bool:
@@ -115,13 +116,17 @@ class SyclSite(GpuSite):
                 f"use float32 operands or integers of at most 8 bits, or pass device='cpu'"
             )
 
-    def starter(self, kernel: Kernel) -> Start:
-        queue, needs = self.queue, kernel.needs
-        entry = cache.once((queue.sycl_context, queue.sycl_device, kernel), lambda: self._load(kernel))
+    def load(self, kernel: Kernel) -> Any:
+        return cache.once(
+            (self.queue.sycl_context, self.queue.sycl_device, kernel), lambda: self._build(kernel)
+        )
+
+    def starter(self, kernel: Kernel, grid: Grid) -> Start:
+        queue, needs, groups, entry = self.queue, kernel.needs, grid.groups, self.load(kernel)
         size, word = ctypes.c_longlong(needs.parameter_bytes), ctypes.c_longlong(1)
         most = MOST_THREADS // needs.threads
 
-        def start(groups: int, block: bytes) -> None:
+        def start(block: bytes) -> None:
             memory = self._dpctl.memory.MemoryUSMDevice(needs.parameter_bytes, queue=queue)
             memory.copy_from_host(block[: needs.parameter_bytes])
             for first in range(0, groups, most):
@@ -136,7 +141,7 @@ class SyclSite(GpuSite):
 
         return start
 
-    def _load(self, kernel: Kernel) -> Any:
+    def _build(self, kernel: Kernel) -> Any:
         def compile_() -> bytes:
             name, module = compile_kernel(kernel, self.queue)
             return name.encode() + b"\0" + module
