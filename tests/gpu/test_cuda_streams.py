@@ -302,17 +302,20 @@ def test_constants_may_be_dropped_while_another_stream_reads_them(gpu, library, 
         with gpu.on(home, library):
             return ng.matmul, ng.pack(b)
 
+    def overwrite_free_memory():
+        with gpu.on(home, library):
+            return [b * 9 for _ in range(100)]
+
+    overwrite_free_memory()  # so that the pool need not grow, which may wait
     function, weights = make()
     with gpu.on(busy, library):
         function(a, weights)
-        gpu.bystanders(library, home)  # so that the pool has no need to allocate, which may wait
         gpu.finish()
         gpu.occupy(busy)
         result = function(a, weights)
     assert not busy.done
     del function, weights
-    with gpu.on(home, library):
-        others = [b * 9 for _ in range(100)]
+    others = overwrite_free_memory()
     assert (gpu.read(result) == 64).all() and (gpu.read(others[0]) == 9).all()
 
 

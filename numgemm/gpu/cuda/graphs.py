@@ -30,7 +30,7 @@ class Graph:
     def __init__(self, gpu: driver.Device, handle: int) -> None:
         self.gpu = gpu
         self.owners: list[Any] = []
-        self.pool: Any = None  # for a library that can reuse scratch within the graph
+        self.pool: Any = None  # CuPy's, from which the graph's calls share their scratch
         self.lock = c_void_p(_new_lock())
         _acquire(self.lock, 0)
         token, one = c_void_p(), c_uint(1)
@@ -68,4 +68,5 @@ def _drop_finished(most: int) -> None:
             _free_lock(graph.lock)
             with graph.gpu.current():
                 graph.owners.clear()
-                graph.pool = None
+                if graph.pool is not None:
+                    graph.pool.free_all_blocks()

@@ -158,13 +158,14 @@ class CupySite(CudaSite):
         return require_readable(name, DeviceArray(value.data.ptr, value.shape, value.strides, dtype, value))
 
     def allocate(self, shape: Shape, dtype: DType) -> tuple[int, Any]:
+        cuda = self._cupy.cuda
+        if cuda.runtime.getDevice() != self.gpu.index:
+            with cuda.Device(self.gpu.index):
+                return self.allocate(shape, dtype)
         try:
-            with self._cupy.cuda.Device(self.gpu.index):
-                graph = graphs.recording(self.gpu, self.stream())
-                memory = (
-                    None if graph is None else self._from_pool_of(graph, math.prod(shape) * dtype.itemsize)
-                )
-                array = self._cupy.ndarray(shape, self.held_as(dtype), memory)
+            graph = graphs.recording(self.gpu, self.stream())
+            memory = graph and self._from_pool_of(graph, math.prod(shape) * dtype.itemsize)
+            array = self._cupy.ndarray(shape, self.held_as(dtype), memory)
         except MemoryError as error:
             raise self.exhausted(shape, dtype) from error
         return array.data.ptr, array
