@@ -1,10 +1,12 @@
 """A site with no device, which notes the kernels that calls would launch."""
 
 import itertools
+import types
 
 import numpy as np
 
 from numgemm.gpu.cuda.sites import CudaArray
+from numgemm.gpu.cuda.streams import Bound
 from numgemm.gpu.site import GpuSite
 from tests.oracle import dtypes
 
@@ -34,7 +36,8 @@ class RecordingSite(GpuSite):
         return next(self._addresses), None
 
     def export(self, array):
-        return CudaArray(self, array, None)
+        raw = types.SimpleNamespace(__cuda_array_interface__={})
+        return CudaArray(self, array._replace(owner=Bound(raw, None)), raw)
 
     def view(self, name, value):
         return value.array
