@@ -31,23 +31,23 @@ lint: $(VENV)/.has-dev
 # What reads Python's own structures or bytecode, and a kernel cache that two Pythons share.
 test-newest-python: $(VENV)/.has-test $(NEWEST)/.has-test
 	NUMGEMM_OTHER_PYTHON=$(abspath $(RUN)) $(NEWEST)/bin/python -m pytest $(PYTEST_FLAGS) \
-		tests/process/test_cache.py tests/process/test_neighbours.py tests/test_repeated_calls.py \
-		tests/test_user_functions.py tests/test_njit.py tests/test_stored.py tests/test_array_likes.py
+		tests/process/test_cache.py tests/process/test_neighbours.py tests/api/test_repeated_calls.py \
+		tests/calls/test_user_functions.py tests/api/test_njit.py tests/containers/test_stored.py tests/calls/test_array_likes.py
 
 # The first line fails where the device is missing, so that the tests cannot pass by being skipped.
 test-sycl: $(SYCL_VENV)/.has-pinned-stack
 	$(SYCL_VENV)/bin/python -c "import numgemm as ng; ng.matmul([[1.0]], [[1.0]], device='sycl')"
 	$(SYCL_VENV)/bin/python -m pytest $(PYTEST_FLAGS) --ignore=tests/gpu
 	$(SYCL_VENV)/bin/python -m pytest $(PYTEST_FLAGS) --backend sycl -m shared --ignore=tests/gpu
-	$(SYCL_VENV)/bin/python -m pytest $(PYTEST_FLAGS) --backend sycl tests/gpu/test_sycl*.py
+	$(SYCL_VENV)/bin/python -m pytest $(PYTEST_FLAGS) --backend sycl tests/gpu/sycl
 
 test-cuda-compile: $(VENV)/.has-test $(VENV)/.has-cuda
-	$(RUN) -m pytest $(PYTEST_FLAGS) tests/gpu --ignore-glob='*/test_sycl*'
+	$(RUN) -m pytest $(PYTEST_FLAGS) tests/gpu --ignore=tests/gpu/sycl
 
 test-cuda: $(VENV)/.has-test $(VENV)/.has-dev $(VENV)/.has-cuda
 	$(RUN) -m $(INSTALL) cupy-cuda13x
 	$(RUN) -m pytest $(PYTEST_FLAGS) --backend cuda -m shared --ignore=tests/gpu
-	$(RUN) -m pytest $(PYTEST_FLAGS) --backend cuda tests/gpu --ignore-glob='*/test_sycl*'
+	$(RUN) -m pytest $(PYTEST_FLAGS) --backend cuda tests/gpu --ignore=tests/gpu/sycl
 
 test-onednn: $(VENV)/.has-test $(ONEDNN)/lib/libdnnl.so
 	$(WITH_ONEDNN) $(RUN) -m pytest $(PYTEST_FLAGS) tests/onednn

@@ -9,7 +9,8 @@ from unittest import mock
 import numpy as np
 
 import numgemm as ng
-from numgemm.cpu import isa, threads
+from numgemm.cpu.machine import isa
+from numgemm.cpu.runtime import threads
 
 from .case import Case, Contender, Probe
 from .data import as_tensor, blank, product_check, random

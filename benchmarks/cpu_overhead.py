@@ -7,7 +7,7 @@ import numba
 import numpy as np
 
 import numgemm as ng
-from numgemm.cpu import thread_count
+from numgemm.cpu.runtime import thread_count
 
 from .case import Case, Contender
 from .data import product_check

@@ -74,7 +74,7 @@ def product(shape: tuple, peers: frozenset[str]) -> Iterator[Contender]:
 
 
 def forget_choices() -> None:
-    for forget in importlib.import_module("numgemm.cache").forgetters:
+    for forget in importlib.import_module("numgemm.core.cache").forgetters:
         forget()
 
 

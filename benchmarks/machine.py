@@ -11,8 +11,8 @@ import numpy as np
 import threadpoolctl
 
 import numgemm as ng
-from numgemm.cpu import isa
-from numgemm.cpu.cores import usable_cores
+from numgemm.cpu.machine import isa
+from numgemm.cpu.runtime.cores import usable_cores
 
 from . import onednn
 

@@ -12,7 +12,7 @@ import numba
 from tqdm import tqdm
 
 import numgemm as ng
-from numgemm.cpu import isa
+from numgemm.cpu.machine import isa
 
 from . import machine, peak, report, timing
 from .case import Case, Probe, all_cases, is_present

@@ -1,19 +1,19 @@
 """Fast, exact, fused matrix products and elementwise operations on CPUs and GPUs."""
 
 from numgemm import jitted  # noqa: F401 (it registers the @njit overload)
-from numgemm.api import binary, matmul, sum
-from numgemm.blas import gemm
-from numgemm.blocked import BlockedArray, reorder
-from numgemm.cpu.thread_count import get_num_threads, set_num_threads
-from numgemm.descriptors import RUNTIME, TensorDesc
-from numgemm.errors import DeviceError
-from numgemm.packed import PackedMatrix, pack
-from numgemm.placement import devices
-from numgemm.plans import MatmulPlan
-from numgemm.post_ops import Accumulate, Binary, Eltwise, Prelu
-from numgemm.quantized import Quantized
-from numgemm.quantizing import quantize
-from numgemm.strides import get_strides
+from numgemm.api.functions import binary, matmul, sum
+from numgemm.api.gemm import gemm
+from numgemm.api.plan import MatmulPlan
+from numgemm.calls.placement import devices
+from numgemm.calls.post_ops import Accumulate, Binary, Eltwise, Prelu
+from numgemm.containers.blocked import BlockedArray, reorder
+from numgemm.containers.descriptors import RUNTIME, TensorDesc
+from numgemm.containers.packed import PackedMatrix, pack
+from numgemm.containers.quantized import Quantized
+from numgemm.core.errors import DeviceError
+from numgemm.core.strides import get_strides
+from numgemm.cpu.runtime.thread_count import get_num_threads, set_num_threads
+from numgemm.ops.quantize import quantize
 
 __all__ = [
     "RUNTIME",

@@ -14,7 +14,7 @@ import numba
 import numpy as np
 
 import numgemm as ng
-from numgemm.cpu import isa
+from numgemm.cpu.machine import isa
 
 _ROW = "{:<44} {:>10} {:>10} {:>8}  {}"
 # NumPy's idle threads spin for about this long, on the cores that the next product needs.

@@ -19,7 +19,7 @@ from numba.core.errors import TypingError
 from numba.extending import intrinsic, overload, register_jitable
 from numba.np.numpy_support import as_dtype
 
-from numgemm.api import matmul
+from numgemm.api.functions import matmul
 
 _SYMBOL = "numgemm_matmul_for_types_v1"
 _WORD = ir.IntType(64)

@@ -192,11 +192,11 @@ class Backend:
 
 
 def instruction_sets():
-    return {isa.name: isa for isa in importlib.import_module("numgemm.cpu.isa").runnable()}
+    return {isa.name: isa for isa in importlib.import_module("numgemm.cpu.machine.isa").runnable()}
 
 
 def forced(isa_name):
-    return importlib.import_module("numgemm.cpu.isa").forced(instruction_sets()[isa_name])
+    return importlib.import_module("numgemm.cpu.machine.isa").forced(instruction_sets()[isa_name])
 
 
 def expand(options):

@@ -9,7 +9,7 @@ from llvmlite import ir
 
 from numgemm.codegen.target import builder
 from numgemm.codegen.values import Operand, Value, as_value, llvm_type, unify
-from numgemm.dtypes import BOOL, UINT8, DType
+from numgemm.core.dtypes import BOOL, UINT8, DType
 
 
 class Variable:

@@ -6,7 +6,7 @@ from llvmlite import ir
 
 from numgemm.codegen.target import builder, current
 from numgemm.codegen.values import Value, constant, llvm_type, maximum, minimum, select
-from numgemm.dtypes import (
+from numgemm.core.dtypes import (
     BFLOAT16,
     BOOL,
     FLOAT16,

@@ -12,8 +12,8 @@ from numgemm.codegen.activations import ACTIVATIONS
 from numgemm.codegen.convert import cast, saturate
 from numgemm.codegen.target import builder, current
 from numgemm.codegen.values import Value, constant, each_lane, maximum, minimum, multiply_add, select, unify
-from numgemm.dtypes import BY_NAME, FLOAT32, DType
-from numgemm.formula import Formula
+from numgemm.core.dtypes import BY_NAME, FLOAT32, DType
+from numgemm.core.formula import Formula
 
 # Gives the array element, or the number, in a slot.
 Reader = Callable[[int, DType], Value]

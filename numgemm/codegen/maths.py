@@ -14,7 +14,7 @@ from typing import NamedTuple
 from numgemm.codegen.convert import cast
 from numgemm.codegen.target import current
 from numgemm.codegen.values import Operand, Value, maximum, minimum, multiply_add, select, unify
-from numgemm.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType
+from numgemm.core.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType
 
 
 class _Precision(NamedTuple):

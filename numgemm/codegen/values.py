@@ -8,7 +8,7 @@ import numpy as np
 from llvmlite import ir
 
 from numgemm.codegen.target import builder, current
-from numgemm.dtypes import BOOL, FLOAT32, FLOAT64, INT64, SIGNED, DType
+from numgemm.core.dtypes import BOOL, FLOAT32, FLOAT64, INT64, SIGNED, DType
 
 _LANE_INDEX = ir.IntType(32)
 

@@ -5,13 +5,15 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 
-from numgemm.arrays import HostArray
-from numgemm.cpu import elementwise, isa, panels, products, threads
-from numgemm.cpu.glance import glance
-from numgemm.cpu.panels import Panels
-from numgemm.dtypes import HALVES
-from numgemm.problems import OUT, A, B, Elementwise, Launch, Problem, Product
-from numgemm.strides import Strides
+from numgemm.core.arrays import HostArray
+from numgemm.core.dtypes import HALVES
+from numgemm.core.problems import OUT, A, B, Elementwise, Launch, Problem, Product
+from numgemm.core.strides import Strides
+from numgemm.cpu.machine import isa
+from numgemm.cpu.planning import elementwise, panels, products
+from numgemm.cpu.planning.panels import Panels
+from numgemm.cpu.runtime import threads
+from numgemm.cpu.runtime.key_walk import glance
 
 unpack = panels.unpack
 

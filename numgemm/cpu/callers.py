@@ -17,18 +17,21 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from numgemm import jitted, product, product_types
+from numgemm import jitted
 from numgemm.codegen.control import Variable, load, store, when
 from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value, constant, select
-from numgemm.cpu import isa, native, products, routes
-from numgemm.cpu.job import HEADER_BYTES, WHOLE, WORD, Header, Job, Words, write_header
-from numgemm.cpu.native import Piece, call, stack
-from numgemm.cpu.routes import Limits, Route
-from numgemm.cpu.scheduler import run_job
-from numgemm.dtypes import BY_NAME, INT64, UINT8, DType
-from numgemm.operands import Operand, dense_operand
-from numgemm.problems import OUT, A, B, Product
+from numgemm.core import product_types
+from numgemm.core.dtypes import BY_NAME, INT64, UINT8, DType
+from numgemm.core.problems import OUT, A, B, Product
+from numgemm.cpu.machine import isa, native
+from numgemm.cpu.machine.native import Piece, call, stack
+from numgemm.cpu.planning import products, routes
+from numgemm.cpu.planning.routes import Limits, Route
+from numgemm.cpu.runtime.job import HEADER_BYTES, WHOLE, WORD, Header, Job, Words, write_header
+from numgemm.cpu.runtime.scheduler import run_job
+from numgemm.lowering import product
+from numgemm.lowering.operands import Operand, dense_operand
 
 _BIAS, _SLOTS, _STACK_WORDS = 3, 4, 8
 

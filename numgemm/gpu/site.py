@@ -9,15 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from numgemm import engine
-from numgemm.arrays import DeviceArray, HostArray
-from numgemm.dtypes import UINT8, DType
-from numgemm.gpu import elementwise, packing, products
-from numgemm.gpu.family import Family, Grid, Start
-from numgemm.gpu.kernel import DeviceLimits, Kernel
-from numgemm.problems import Launch, Problem
-from numgemm.site import Site
-from numgemm.strides import Shape, dense, stretch
+from numgemm.core.arrays import DeviceArray, HostArray
+from numgemm.core.dtypes import UINT8, DType
+from numgemm.core.problems import Launch, Problem
+from numgemm.core.site import Site
+from numgemm.core.strides import Shape, dense, stretch
+from numgemm.gpu.common import packing
+from numgemm.gpu.common.family import Family, Grid, Start
+from numgemm.gpu.common.kernel import DeviceLimits, Kernel
+from numgemm.gpu.portable import elementwise, products
+from numgemm.lowering import elementwise as engine
 
 
 class GpuSite(Site):

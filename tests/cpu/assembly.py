@@ -4,7 +4,7 @@ import re
 
 from llvmlite import binding, ir
 
-from numgemm.cpu import native
+from numgemm.cpu.machine import native
 
 
 def compile_for(piece, triple, processor):

@@ -11,8 +11,8 @@ from unittest import mock
 from numgemm.codegen.control import load, loop, store
 from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value, constant, shuffle
-from numgemm.cpu import isa, native
-from numgemm.dtypes import BFLOAT16, FLOAT32, INT8, INT16, INT32, UINT8
+from numgemm.core.dtypes import BFLOAT16, FLOAT32, INT8, INT16, INT32, UINT8
+from numgemm.cpu.machine import isa, native
 
 _OPERAND_TYPES = {
     "vpdpbusd": (UINT8, INT8),

@@ -1,8 +1,11 @@
 """The problem that a call becomes, without running it."""
 
-from numgemm import gathering, product
-from numgemm.cpu import backend, isa, products
-from numgemm.problems import OUT
+from numgemm.core.problems import OUT
+from numgemm.cpu import backend
+from numgemm.cpu.machine import isa
+from numgemm.cpu.planning import products
+from numgemm.lowering import product
+from numgemm.ops import matmul as gathering
 
 
 def problem_for(a, b, **terms):

@@ -6,9 +6,9 @@ from unittest import mock
 import numba
 import pytest
 
-from numgemm.cpu import isa
-from numgemm.cpu.scheduler import Worker
-from numgemm.cpu.teams import MemberLoop
+from numgemm.cpu.machine import isa
+from numgemm.cpu.runtime.scheduler import Worker
+from numgemm.cpu.runtime.teams import MemberLoop
 from tests.cpu.assembly import compile_for
 
 TRIPLE = "arm64-apple-darwin"

@@ -4,12 +4,12 @@ import re
 
 import pytest
 
-from numgemm.cpu.amx import TileStrip
-from numgemm.cpu.dots import choose_dot
-from numgemm.cpu.isa import INSTRUCTION_SETS
-from numgemm.cpu.outer import UNROLL, OuterStrip
-from numgemm.cpu.sources import Source
-from numgemm.dtypes import BFLOAT16, FLOAT32, FLOAT64, INT8, INT32, UINT8
+from numgemm.core.dtypes import BFLOAT16, FLOAT32, FLOAT64, INT8, INT32, UINT8
+from numgemm.cpu.kernels.amx import TileStrip
+from numgemm.cpu.kernels.outer import UNROLL, OuterStrip
+from numgemm.cpu.kernels.sources import Source
+from numgemm.cpu.machine.dots import choose_dot
+from numgemm.cpu.machine.isa import INSTRUCTION_SETS
 from tests.cpu.assembly import compile_for, hot_loop
 
 ISAS = {isa.name: isa for isa in INSTRUCTION_SETS}

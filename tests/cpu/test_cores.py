@@ -5,7 +5,8 @@ from unittest import mock
 
 import pytest
 
-from numgemm.cpu import blocking, isa, passes, products
+from numgemm.cpu.machine import isa
+from numgemm.cpu.planning import blocking, passes, products
 from tests.backends import Backend
 from tests.cpu.problems import passes_for
 from tests.harness import check_matmul

@@ -9,11 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import numgemm as ng
-from numgemm import cache
-from numgemm.cpu import isa, job, products, sizes, tasks
-from numgemm.cpu.dots import choose_dot
-from numgemm.cpu.routes import Route
-from numgemm.dtypes import FLOAT32, INT8, INT32, UINT8
+from numgemm.core import cache
+from numgemm.core.dtypes import FLOAT32, INT8, INT32, UINT8
+from numgemm.cpu.machine import isa
+from numgemm.cpu.machine.dots import choose_dot
+from numgemm.cpu.planning import products, sizes, tasks
+from numgemm.cpu.planning.routes import Route
+from numgemm.cpu.runtime import job
 from tests.cpu.problems import launch_for, problem_for
 
 ISAS = {x.name: x for x in isa.INSTRUCTION_SETS}

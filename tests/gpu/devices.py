@@ -4,9 +4,9 @@ import contextlib
 
 import pytest
 
-from numgemm import cache
-from numgemm.gpu import routes
-from numgemm.gpu.kernel import DeviceLimits
+from numgemm.core import cache
+from numgemm.gpu.common.kernel import DeviceLimits
+from numgemm.gpu.portable import routes
 from tests import backends
 
 H100 = DeviceLimits(units=132, threads=1024, local_bytes=227 * 1024)

@@ -10,7 +10,17 @@ import numpy as np
 import pytest
 
 import numgemm as ng
-from numgemm.gpu.routes import LARGE, LARGE_WIDE, NARROW, SMALL, SQUARE, THIN, TOKEN, WIDE, PortableRoute
+from numgemm.gpu.portable.routes import (
+    LARGE,
+    LARGE_WIDE,
+    NARROW,
+    SMALL,
+    SQUARE,
+    THIN,
+    TOKEN,
+    WIDE,
+    PortableRoute,
+)
 from tests import oracle
 from tests.gpu.devices import on_route
 from tests.harness import assert_same_bits, check_binary, check_matmul

@@ -7,7 +7,8 @@ import sys
 import pytest
 
 import numgemm as ng
-from numgemm.gpu.cuda import driver, sites
+from numgemm.gpu.cuda import sites
+from numgemm.gpu.cuda.toolchain import driver
 from numgemm.gpu.sycl import runtime
 from tests.harness import refused
 

@@ -5,8 +5,9 @@ import pytest
 from hypothesis import strategies as st
 
 import numgemm as ng
-from numgemm import gathering, product
-from numgemm.gpu.kernel import DeviceLimits
+from numgemm.gpu.common.kernel import DeviceLimits
+from numgemm.lowering import product
+from numgemm.ops import matmul as gathering
 from tests.gpu.devices import H100, INTEL_GPU
 from tests.gpu.recording import RecordingSite
 

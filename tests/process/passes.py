@@ -6,7 +6,8 @@ The rules choose those ways for few shapes, and differently on each instruction 
 from unittest import mock
 
 import numgemm as ng
-from numgemm.cpu import isa, tasks
+from numgemm.cpu.machine import isa
+from numgemm.cpu.planning import tasks
 from tests import oracle
 from tests.backends import realize
 from tests.cpu.problems import passes_for, sharing

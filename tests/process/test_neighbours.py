@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from numgemm.cpu.cores import usable_cores
+from numgemm.cpu.runtime.cores import usable_cores
 from tests.process.harness import run
 
 ON_LINUX = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

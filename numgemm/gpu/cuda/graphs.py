@@ -12,7 +12,7 @@ import threading
 from ctypes import byref, c_int, c_uint, c_void_p
 from typing import Any
 
-from numgemm.gpu.cuda import driver
+from numgemm.gpu.cuda.toolchain import driver
 
 _NO_DESTRUCTOR_SYNC, _MOVE = 1, 1  # CUuserObject_flags, CUuserObjectRetain_flags
 

@@ -8,10 +8,10 @@ from collections.abc import Callable
 from ctypes import byref, c_char_p, c_int, c_uint, c_void_p
 from typing import Any
 
-from numgemm.errors import DeviceError
-from numgemm.gpu.cuda import driver
-from numgemm.gpu.family import Grid, Start
-from numgemm.gpu.kernel import Kernel, Needs
+from numgemm.core.errors import DeviceError
+from numgemm.gpu.common.family import Grid, Start
+from numgemm.gpu.common.kernel import Kernel, Needs
+from numgemm.gpu.cuda.toolchain import driver
 
 _CLUSTER_DIMENSION, _PROGRAMMATIC_STREAM_SERIALIZATION = 4, 6  # CUlaunchAttributeID
 _MOST_GROUPS = 2**31 - 1

@@ -9,20 +9,21 @@ import sys
 from abc import abstractmethod
 from typing import Any
 
-from numgemm.arrays import DeviceArray, HostArray
-from numgemm.dtypes import BFLOAT16, NIBBLES, SUPPORTED, DType, parse, raw_type
-from numgemm.errors import DeviceError
-from numgemm.gpu.cuda import driver, graphs, launcher, streams
-from numgemm.gpu.cuda.compiler import numba_cuda
+from numgemm.core.arrays import DeviceArray, HostArray
+from numgemm.core.dtypes import BFLOAT16, NIBBLES, SUPPORTED, DType, parse, raw_type
+from numgemm.core.errors import DeviceError
+from numgemm.core.problems import Launch, Problem
+from numgemm.core.site import Site
+from numgemm.core.strides import Shape, Strides, dense
+from numgemm.core.tensors import check_tensor
+from numgemm.gpu.common.family import Family, Grid, Start
+from numgemm.gpu.common.kernel import DeviceLimits, Kernel
+from numgemm.gpu.cuda import graphs, launcher, streams
+from numgemm.gpu.cuda.hopper.backend import TensorCores
 from numgemm.gpu.cuda.streams import Bound
-from numgemm.gpu.family import Family, Grid, Start
-from numgemm.gpu.hopper.backend import TensorCores
-from numgemm.gpu.kernel import DeviceLimits, Kernel
+from numgemm.gpu.cuda.toolchain import driver
+from numgemm.gpu.cuda.toolchain.compiler import numba_cuda
 from numgemm.gpu.site import ForeignArray, GpuSite, require_readable
-from numgemm.problems import Launch, Problem
-from numgemm.site import Site
-from numgemm.strides import Shape, Strides, dense
-from numgemm.tensors import check_tensor
 
 HOPPER = (9, 0)
 

@@ -12,9 +12,9 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from numgemm.arrays import DeviceArray
-from numgemm.gpu.cuda import driver
-from numgemm.problems import Launch
+from numgemm.core.arrays import DeviceArray
+from numgemm.core.problems import Launch
+from numgemm.gpu.cuda.toolchain import driver
 
 # `__cuda_array_interface__` calls the default stream 1, where the libraries say 0. Stream 2 is a
 # different one in each thread.

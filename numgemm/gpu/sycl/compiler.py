@@ -12,9 +12,9 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from numgemm.errors import DeviceError
-from numgemm.gpu.binaries import installed_version
-from numgemm.gpu.kernel import Kernel
+from numgemm.core.errors import DeviceError
+from numgemm.gpu.common.binaries import installed_version
+from numgemm.gpu.common.kernel import Kernel
 from numgemm.gpu.sycl import runtime
 from numgemm.gpu.sycl.target import SyclTarget
 

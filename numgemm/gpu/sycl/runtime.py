@@ -13,7 +13,7 @@ from typing import Any
 
 from llvmlite import binding
 
-from numgemm.errors import DeviceError
+from numgemm.core.errors import DeviceError
 
 INSTALL = "SYCL devices need numgemm's `sycl` extra (pip install '.[sycl]'), on x86-64 Linux"
 

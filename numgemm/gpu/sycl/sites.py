@@ -10,19 +10,19 @@ from typing import Any
 
 import numpy as np
 
-from numgemm import cache
-from numgemm.arrays import DeviceArray, HostArray
-from numgemm.dtypes import BFLOAT16, FLOAT16, FLOAT64, NIBBLES, DType, parse, raw_type
-from numgemm.errors import DeviceError
-from numgemm.gpu.binaries import stored_binary
-from numgemm.gpu.family import Grid, Start
-from numgemm.gpu.kernel import DeviceLimits, Kernel
+from numgemm.core import cache
+from numgemm.core.arrays import DeviceArray, HostArray
+from numgemm.core.dtypes import BFLOAT16, FLOAT16, FLOAT64, NIBBLES, DType, parse, raw_type
+from numgemm.core.errors import DeviceError
+from numgemm.core.problems import Elementwise, Launch, Problem
+from numgemm.core.site import Site
+from numgemm.core.strides import Shape
+from numgemm.gpu.common.binaries import stored_binary
+from numgemm.gpu.common.family import Grid, Start
+from numgemm.gpu.common.kernel import DeviceLimits, Kernel
 from numgemm.gpu.site import ForeignArray, GpuSite, require_readable
 from numgemm.gpu.sycl import runtime
 from numgemm.gpu.sycl.compiler import compile_kernel, toolchain
-from numgemm.problems import Elementwise, Launch, Problem
-from numgemm.site import Site
-from numgemm.strides import Shape
 
 # Without it, an Intel GPU may be 2.5 units in the last place off, and quantised values would differ.
 _BUILD_OPTIONS = "-cl-fp32-correctly-rounded-divide-sqrt"

@@ -10,9 +10,9 @@ from llvmlite import ir
 from numgemm.codegen.control import pointer
 from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value
-from numgemm.dtypes import FLOAT32, INT32, INT64
-from numgemm.gpu.kernel import GLOBAL, LOCAL, GpuTarget, c_name
-from numgemm.strides import ceil_div
+from numgemm.core.dtypes import FLOAT32, INT32, INT64
+from numgemm.core.strides import ceil_div
+from numgemm.gpu.common.kernel import GLOBAL, LOCAL, GpuTarget, c_name
 
 _BYTE, _INT, _LONG = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 _LOCAL_FENCE = 1

@@ -1,0 +1,1 @@
+"""The doors: what users call, and the path that repeats a call."""

@@ -1,0 +1,388 @@
+"""`matmul`, `binary` and `sum` on Dask arrays: validated at once, and computed block by block."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import dask.array as da
+import numpy as np
+
+from numgemm.api import functions as api
+from numgemm.calls import chain
+from numgemm.calls.call import Call, view
+from numgemm.calls.chain import MAX_POST_OPS, PostOp
+from numgemm.calls.post_ops import Accumulate, Binary
+from numgemm.containers.blocked import BlockedArray
+from numgemm.containers.packed import PackedMatrix
+from numgemm.containers.quantized import Quantized
+from numgemm.core import product_types
+from numgemm.core.arrays import Array
+from numgemm.core.dtypes import DType, parse_result, working_float
+from numgemm.core.strides import Shape, broadcast, broadcasts_to
+from numgemm.cpu.runtime import thread_count
+from numgemm.cpu.sites import NUMPY
+from numgemm.lowering import product
+from numgemm.lowering.product import Request
+from numgemm.ops import matmul as gathering
+from numgemm.ops.matmul import ProductCall, Terms
+
+# Blockwise names the result's axes by their places from the end, so that broadcast operands line up.
+_M, _N, _K = -2, -1, 0
+_DEVICE_KINDS = ("cpu", "gpu", "cuda", "sycl")
+_MOST_ARGUMENTS = 64  # Dask's optimiser takes time quadratic in those of one task
+
+
+def matmul(a: Any, b: Any, *, post_ops: Any, out_dtype: Any, out: Any, device: Any, **given: Any) -> da.Array:
+    _check_destination(out, device)
+    post_ops = _post_ops(post_ops)
+    terms = Terms(**{name: _chunked(name, value) for name, value in given.items()})
+    a, a_scale, a_zero_point = _factor("a", a, terms.a_scale, terms.a_zero_point)
+    b, b_scale, b_zero_point = _factor("b", b, terms.b_scale, terms.b_zero_point)
+    terms = terms._replace(
+        a_scale=a_scale, a_zero_point=a_zero_point, b_scale=b_scale, b_zero_point=b_zero_point
+    )
+    request, dtype = _check_product(a, b, terms, post_ops, out_dtype)
+
+    # A 1-D factor gets its matrix axis, and so does all that is shaped like the result.
+    missing = (_M,) * (len(a.shape) == 1) + (_N,) * (len(b.shape) == 1)
+    a, b = a[None] if _M in missing else a, b[:, None] if _N in missing else b
+    expand = functools.partial(_with_axes, missing)
+    terms = terms._replace(
+        bias=expand(terms.bias),
+        out_scale=expand(terms.out_scale),
+        out_zero_point=expand(terms.out_zero_point),
+    )
+    post_ops = [chain.map_operand(op, expand) for op in post_ops]
+
+    if request.estimate and isinstance(b, da.Array):  # no type would hold the partial sums
+        a, b = (
+            a.rechunk({a.ndim - 2: "auto", a.ndim - 1: -1}),
+            b.rechunk({b.ndim - 2: -1, b.ndim - 1: "auto"}),
+        )
+    if isinstance(b, da.Array) and max(a.numblocks[-1], b.numblocks[-2]) > 1:
+        zero_points = Terms(a_zero_point=a_zero_point, b_zero_point=b_zero_point)
+        partial_sums = _block_products(a, b, zero_points, [], request.accumulator, device)
+        result = _finish(_add_along_k(partial_sums), terms, post_ops, request, dtype, device)
+    else:
+        result = _block_products(a, b, terms, post_ops, dtype, device)[0]
+    return result[(..., *(0 if axis in missing else slice(None) for axis in (_M, _N)))]
+
+
+def binary(
+    op: str, x: Any, y: Any, *, x_scale: Any, y_scale: Any, post_ops: Any, out: Any, **options: Any
+) -> da.Array:
+    _check_destination(out, options["device"])
+    post_ops = _post_ops(post_ops)
+    x, y = _chunked("x", x), _chunked("y", y)
+    shape = broadcast(_shape(x), _shape(y))
+    if shape is None:
+        raise ValueError(f"x of shape {_shape(x)} and y of shape {_shape(y)} do not broadcast together")
+    operands = [chain.operand_of(post_op) for post_op in post_ops]
+    for place, operand in enumerate(operands):
+        if not broadcasts_to(_shape(operand), shape):
+            raise ValueError(
+                f"post_ops[{place}]'s operand of shape {operand.shape} does not broadcast "
+                f"to the result, {shape}"
+            )
+    scales = _scalar("x_scale", x_scale), _scalar("y_scale", y_scale)
+    function = functools.partial(_binary_block, op, _without_operands(post_ops))
+    return _elementwise("binary", function, [x, y, *scales, *operands], **options)
+
+
+def sum(arrays: Sequence[Any], scales: Any, *, out: Any, **options: Any) -> da.Array:
+    _check_destination(out, options["device"])
+    arrays = [_chunked(f"arrays[{place}]", array) for place, array in enumerate(arrays)]
+    for place, array in enumerate(arrays):
+        if _shape(array) != _shape(arrays[0]):
+            raise ValueError(
+                f"arrays[{place}] has the shape {_shape(array)}, but arrays[0] has {_shape(arrays[0])}"
+            )
+    if not isinstance(scales, list | tuple | None) and len(_shape(scales)) != 1:
+        raise ValueError(f"scales must hold one number for each array, but has the shape {_shape(scales)}")
+    listed = None if scales is None else [_scalar(f"scales[{i}]", scale) for i, scale in enumerate(scales)]
+    function = functools.partial(_sum_block, len(arrays), listed is not None)
+    return _elementwise("sum", function, arrays + (listed or []), **options)
+
+
+def _shape(value: Any) -> Shape:
+    """In Dask's expression mode, an array has few methods and none of NumPy's functions."""
+    return value.shape if isinstance(value, da.Array) else np.shape(value)
+
+
+def _check_destination(out: Any, device: Any) -> None:
+    # Only a worker can tell whether it has the device.
+    if device is not None and not (isinstance(device, str) and device.partition(":")[0] in _DEVICE_KINDS):
+        raise ValueError(f"device must be 'cpu', 'gpu', 'cuda[:index]' or 'sycl[:filter]', not {device!r}")
+    if out is not None:
+        raise TypeError("out cannot be given with Dask operands, whose result is lazy: use dask.array.store")
+
+
+def _post_ops(post_ops: Any) -> list[PostOp]:
+    checked = []
+    for place, op in enumerate(chain.normalise(post_ops)):
+        if isinstance(op, Accumulate):
+            raise ValueError(f"post_ops[{place}] is Accumulate, but a lazy result has no out: use Binary")
+        checked.append(chain.map_operand(op, functools.partial(_chunked, f"post_ops[{place}]'s operand")))
+    return checked
+
+
+def _chunked(name: str, value: Any) -> Any:
+    """A Dask array; or a scalar, which keeps its Python type and so stays weak."""
+    if value is None or type(value) in (bool, int, float):
+        return value
+    if isinstance(value, PackedMatrix | BlockedArray):
+        raise TypeError(f"{name} cannot be a {type(value).__name__} beside Dask arrays: pass a plain array")
+    if not isinstance(value, da.Array):
+        site, array = view(name, value)
+        host = site.download(array)
+        return da.from_array(host, chunks=-1) if host.ndim else host[()]
+    if any(map(math.isnan, value.shape)):
+        raise ValueError(f"{name} has the unknown shape {value.shape}: call its compute_chunk_sizes()")
+    NUMPY.view(name, value._meta)  # refuses blocks of a type that the workers would
+    # Dask misaligns an axis of one element or none if it has several chunks, as filtering can leave.
+    for axis, sizes in enumerate(value.chunks):
+        if len(sizes) > 1 and value.shape[axis] <= 1:
+            value = value.rechunk({axis: (value.shape[axis],)})
+    return value
+
+
+def _scalar(name: str, value: Any) -> Any:
+    scale = _chunked(name, value)
+    if math.prod(_shape(scale)) != 1:
+        raise ValueError(f"{name} must be a scalar, not an array of shape {scale.shape}")
+    return scale[(0,) * scale.ndim] if isinstance(scale, da.Array) else scale
+
+
+def _factor(name: str, factor: Any, scale: Any, zero_point: Any) -> tuple[Any, Any, Any]:
+    """The values, scale and zero point. Packed or grouped weights stay in one piece, with their own."""
+    if name == "b" and (
+        isinstance(factor, PackedMatrix) or (isinstance(factor, Quantized) and factor.group_size)
+    ):
+        return factor, scale, zero_point
+    values, scale, zero_point, group_size = gathering.take_apart(name, factor, scale, zero_point)
+    if group_size is not None:
+        raise ValueError(f"group_size={group_size} is only for b, but {name} has it")
+    return (
+        _chunked(name, values),
+        _chunked(f"{name}_scale", scale),
+        _chunked(f"{name}_zero_point", zero_point),
+    )
+
+
+def _with_axes(missing: tuple[int, ...], term: Any) -> Any:
+    for axis in reversed(missing):
+        term = term[(..., None) + (slice(None),) * (-axis - 1)] if len(_shape(term)) >= -axis else term
+    return term
+
+
+def _stand_in(value: Any, shape: Shape | None = None) -> Any:
+    """An array that describes a Dask array, and takes no memory."""
+    if not isinstance(value, da.Array):
+        return value
+    return np.broadcast_to(np.zeros((), value.dtype), value.shape if shape is None else shape)
+
+
+class _DryRun(ProductCall):
+    __slots__ = ()
+
+    def ones(self, shape: tuple[int, int], dtype: DType) -> Array:
+        return np.broadcast_to(np.ones((), dtype), shape)
+
+    def multiply(self, request: Request, dtype: DType) -> Array:
+        return np.zeros((), dtype)
+
+
+def _check_product(
+    a: Any, b: Any, terms: Terms, post_ops: list[PostOp], out_dtype: Any
+) -> tuple[Request, DType]:
+    """Validates the whole product, and gives its description and its result's type."""
+    terms = Terms(*map(_stand_in, terms))
+    left = gathering.take_apart("a", _stand_in(a), terms.a_scale, terms.a_zero_point)
+    right = gathering.take_apart("b", _stand_in(b), terms.b_scale, terms.b_zero_point)
+    if isinstance(b, PackedMatrix):  # it would remember the dry run's sums
+        right = right._replace(values=np.broadcast_to(np.zeros((), b.dtype), b.shape))
+    post_ops = [chain.map_operand(op, _stand_in) for op in post_ops]
+    request = _DryRun(NUMPY, "cpu").gather(left, right, terms, post_ops, None, out_dtype)
+    default = product.reduce(request, None, None)[0].dtype
+    return request, default if out_dtype is None else parse_result("out_dtype", out_dtype)
+
+
+def _block_products(
+    a: da.Array, b: Any, terms: Terms, post_ops: list[PostOp], dtype: DType, device: Any
+) -> Any:
+    """The product of each pair of blocks, along a new first axis with an entry for each chunk of K."""
+    rest = [*terms, *map(chain.operand_of, post_ops)]
+    right: tuple[Any, Any]
+    if isinstance(b, da.Array):
+        right, new_axes = (b, (*range(-b.ndim, _M), _K, _N)), None
+    else:
+        a = a if a.numblocks[-1] == 1 else a.rechunk({a.ndim - 2: "auto", a.ndim - 1: -1})
+        rest = [x.rechunk({x.ndim - 1: -1}) if _shape(x) else x for x in rest]
+        right, new_axes = (_in_one_piece(b), ()), {_N: b.shape[1]}
+    return _blockwise(
+        "matmul",
+        functools.partial(_matmul_block, _without_operands(post_ops), out_dtype=dtype, device=device),
+        (_K, *range(-max(a.ndim, len(b.shape)), 0)),
+        [(a, (*range(-a.ndim, _N), _K)), right, *map(_aligned, rest)],
+        dtype,
+        adjust_chunks={_K: 1},
+        new_axes=new_axes,
+    )
+
+
+def _in_one_piece(b: Any) -> da.Array:
+    box = np.empty((), object)
+    box[()] = b
+    return da.from_array(box, (), name=False)
+
+
+def _add_along_k(partial_sums: da.Array) -> da.Array:
+    # Dask's own sum would first concatenate the blocks that it adds.
+    options = {"axis": 0, "keepdims": True, "dtype": partial_sums.dtype, "concatenate": False}
+    return da.reduction(partial_sums, _add_blocks, _add_blocks, meta=partial_sums._meta, **options)[0]
+
+
+def _finish(
+    total: da.Array, terms: Terms, post_ops: list[PostOp], request: Request, dtype: DType, device: Any
+) -> da.Array:
+    """Steps 2 to 5 of `matmul`, on the sums over all of K."""
+    before = [("mul", terms.a_scale), ("mul", terms.b_scale), ("add", terms.bias)]
+    after = [("div", terms.out_scale), ("add", terms.out_zero_point)]
+    first, last = ([Binary(op, x) for op, x in steps if x is not None] for steps in (before, after))
+    steps = [*first, *post_ops, *last]
+    if not steps and dtype == total.dtype:
+        return total
+    function: Callable[..., Any]
+    if product.is_exact(request, None):
+        function = functools.partial(_exact_epilogue_block, dtype, device)
+        arguments = [total, terms.bias, terms.out_zero_point]
+    else:
+        usual = product_types.epilogue_float(request.a.values.dtype, request.b.values.dtype)
+        function = functools.partial(_float_epilogue_block, _without_operands(steps), usual, dtype, device)
+        arguments = [total, *map(chain.operand_of, steps)]
+    return _blockwise("epilogue", function, _aligned(total)[1], [*map(_aligned, arguments)], dtype)
+
+
+def _elementwise(
+    name: str, function: Callable[..., Any], arguments: list[Any], out_dtype: Any, device: Any
+) -> da.Array:
+    # A call on empty arrays checks the types and finds the result's.
+    dtype = function(
+        *(_stand_in(x, (0,) * min(len(_shape(x)), 1)) for x in arguments), out_dtype=out_dtype
+    ).dtype
+    function = functools.partial(function, out_dtype=dtype, device=device)
+    axes = tuple(range(-max(len(_shape(x)) for x in arguments), 0))
+    if len(arguments) <= _MOST_ARGUMENTS:
+        return _blockwise(name, function, axes, [*map(_aligned, arguments)], dtype)
+    places: dict[tuple[DType, Shape], list[int]] = {}
+    for place, x in enumerate(arguments):
+        if isinstance(x, da.Array):
+            places.setdefault((x.dtype, x.shape), []).append(place)
+    stacks = [
+        (da.stack([arguments[place] for place in alike]).rechunk({0: -1}), (axis, *range(-len(shape), 0)))
+        for axis, ((_, shape), alike) in enumerate(places.items())
+    ]
+    scalars = [None if isinstance(x, da.Array) else x for x in arguments]
+    function = functools.partial(_unstacked, function, scalars, list(places.values()))
+    return _blockwise(name, function, axes, stacks, dtype, concatenate=True)
+
+
+def _aligned(value: Any) -> tuple[Any, Any]:
+    return value, tuple(range(-value.ndim, 0)) if isinstance(value, da.Array) else None
+
+
+def _blockwise(
+    name: str,
+    function: Callable[..., Any],
+    axes: tuple[int, ...],
+    arguments: list[tuple[Any, Any]],
+    dtype: DType,
+    **options: Any,
+) -> da.Array:
+    return da.blockwise(
+        functools.partial(_on_one_thread, function),
+        axes,
+        *(item for pair in arguments for item in pair),
+        token=f"numgemm-{name}",
+        dtype=dtype,
+        meta=np.empty((0,) * len(axes), dtype),
+        **options,
+    )
+
+
+def _without_operands(post_ops: Sequence[PostOp]) -> list[PostOp]:
+    return [chain.map_operand(op, lambda _: None) for op in post_ops]
+
+
+def _with_operands(post_ops: Sequence[PostOp], operands: Sequence[Any]) -> list[PostOp]:
+    def with_operand(op: PostOp, operand: Any) -> PostOp:
+        return chain.map_operand(op, lambda _: operand)
+
+    return list(map(with_operand, post_ops, operands))
+
+
+# The rest runs on the workers.
+
+
+def _on_one_thread(function: Callable[..., Any], *blocks: Any) -> Any:
+    """Dask gives each core a task already."""
+    with thread_count.one_thread():
+        return function(*blocks)
+
+
+def _unstacked(
+    function: Callable[..., Any], scalars: list[Any], places: list[list[int]], *stacks: Any
+) -> Any:
+    blocks = {place: x for pair in zip(places, stacks, strict=True) for place, x in zip(*pair, strict=True)}
+    return function(*(blocks.get(place, x) for place, x in enumerate(scalars)))
+
+
+def _matmul_block(post_ops: list[PostOp], a: Any, b: Any, *rest: Any, **options: Any) -> Any:
+    terms = dict(zip(Terms._fields, rest, strict=False))
+    b = b[()] if isinstance(b, np.ndarray) else b  # out of its box, if it has one
+    return api.matmul(a, b, **terms, post_ops=_with_operands(post_ops, rest[len(terms) :]), **options)[None]
+
+
+def _add_blocks(blocks: Any, **_: Any) -> Any:
+    return functools.reduce(np.add, blocks) if isinstance(blocks, list) else blocks
+
+
+def _exact_epilogue_block(dtype: DType, device: Any, total: Any, *terms: Any) -> Any:
+    """As a column times 1, since only a product's terms never wrap."""
+    bias, zero_point = (np.broadcast_to(x, total.shape).reshape(-1, 1) if _shape(x) else x for x in terms)
+    column, one = total.reshape(-1, 1), np.ones((1, 1), total.dtype)
+    result = api.matmul(column, one, bias=bias, out_zero_point=zero_point, out_dtype=dtype, device=device)
+    return result.reshape(total.shape)
+
+
+def _float_epilogue_block(
+    steps: list[PostOp], usual: DType, dtype: DType, device: Any, total: Any, *operands: Any
+) -> Any:
+    if not steps:
+        return api.sum([total], out_dtype=dtype, device=device)
+    working = working_float(usual, dtype, Call(NUMPY, device).site.has_float64)
+    x, steps = total.astype(working, copy=False), _with_operands(steps, operands)
+    if len(steps) > MAX_POST_OPS:
+        x, steps = api.binary("mul", x, 1, post_ops=steps[:MAX_POST_OPS], device=device), steps[MAX_POST_OPS:]
+    return api.binary("mul", x, 1, post_ops=steps, out_dtype=dtype, device=device)
+
+
+def _binary_block(
+    op: str,
+    post_ops: list[PostOp],
+    x: Any,
+    y: Any,
+    x_scale: Any,
+    y_scale: Any,
+    *operands: Any,
+    **options: Any,
+) -> Any:
+    post_ops = _with_operands(post_ops, operands)
+    return api.binary(op, x, y, x_scale=x_scale, y_scale=y_scale, post_ops=post_ops, **options)
+
+
+def _sum_block(count: int, scaled: bool, *blocks: Any, **options: Any) -> Any:
+    return api.sum(blocks[:count], blocks[count:] if scaled else None, **options)

@@ -1,0 +1,84 @@
+"""Finds the site of an array, and the site that `device=` names. GPU libraries load only when used."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import sys
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from numgemm.core.errors import DeviceError
+from numgemm.core.site import Site
+from numgemm.cpu.sites import NUMPY, TORCH
+
+_RUNTIMES = ("cuda", "sycl")
+
+
+@functools.cache
+def _runtime(name: str) -> ModuleType:
+    """A GPU runtime's `sites` module. Importing it always works; its functions raise `DeviceError`.
+
+    `site_of(array)` is the site of one of its arrays. `site_named(device, home)` is `home` if that
+    is on the device, and otherwise a site there. `device_names(gpus_only)` lists the usable devices.
+    """
+    return importlib.import_module(f"numgemm.gpu.{name}.sites")
+
+
+def site_of(value: Any) -> Site:
+    """Where an array lives. Whatever no other library claims is NumPy's."""
+    if type(value) is np.ndarray:
+        return NUMPY
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(value, torch.Tensor):
+        if value.is_cuda:
+            return _runtime("cuda").site_of(value)
+        if not value.is_cpu:
+            raise DeviceError(f"PyTorch tensors must be on the CPU or on CUDA, not on {value.device}")
+        return TORCH
+    # CuPy's interface may synchronise. JAX's type has one, which its arrays on the CPU lack.
+    is_cupy = isinstance(value, getattr(sys.modules.get("cupy"), "ndarray", ()))
+    if is_cupy or isinstance(getattr(value, "__cuda_array_interface__", None), dict):
+        return _runtime("cuda").site_of(value)
+    if hasattr(type(value), "__sycl_usm_array_interface__"):
+        return _runtime("sycl").site_of(value)
+    return NUMPY
+
+
+def site_named(device: Any, home: Site) -> Site:
+    """Where to run work on the arrays of `home` when the caller passes `device`."""
+    library = type(device).__module__.partition(".")[0]
+    if library == "dpctl":
+        return _runtime("sycl").site_named(device, home)
+    if library != "torch" and not isinstance(device, str):
+        raise TypeError(f"device must be a string such as 'cpu' or 'gpu', or a dpctl device, not {device!r}")
+    name = str(device)
+    if name == home.device:
+        return home
+    if name == "cpu":
+        return NUMPY
+    if name == "gpu":
+        name = _first_gpu()
+    runtime = name.partition(":")[0]
+    if runtime not in _RUNTIMES:
+        raise ValueError(f"device must be 'cpu', 'gpu', 'cuda[:index]' or 'sycl[:filter]', not {device!r}")
+    return _runtime(runtime).site_named(name, home)
+
+
+@functools.cache
+def _first_gpu() -> str:
+    for runtime in _RUNTIMES:
+        for name in _runtime(runtime).device_names(gpus_only=True):
+            return name
+    raise DeviceError(
+        "device='gpu' found no usable GPU: install numgemm's `cuda` extra for NVIDIA GPUs "
+        "or its `sycl` extra for Intel GPUs, and the GPU's driver. "
+        "device='cuda' or device='sycl' says what is wrong with each"
+    )
+
+
+def devices() -> list[str]:
+    """The usable devices, as strings that `device=` accepts."""
+    return ["cpu", *(name for r in _RUNTIMES for name in _runtime(r).device_names(gpus_only=False))]

@@ -1,0 +1,88 @@
+"""What to compute for one element, as plain data.
+
+A formula is the one vocabulary of fused work. Epilogues, `binary`, `sum`, `quantize`, copies and
+users' functions all become formulas, and every back end compiles them with `codegen.evaluate`.
+It holds types and operations, never sizes or values, so it is also the key of its kernel.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from numgemm.core.dtypes import BOOL, BY_NAME, DType
+
+
+class Step(NamedTuple):
+    """One operation on the results of earlier steps.
+
+    The leaves are `input` (the value that the kernel hands in), `load` and `number` (`detail` is
+    the array's or the number's slot in the call) and `constant` (`detail` is its hexadecimal form).
+    `cast` converts as C does; `store` rounds, saturates and maps NaN to 0; `library` calls the
+    function of `math` in `detail`; `traced` changes nothing, and marks the end of a user's function.
+    Any other `op` names a function in `codegen.evaluate.OPERATIONS`.
+    """
+
+    op: str
+    dtype: str
+    arguments: tuple[int, ...] = ()
+    detail: Hashable = None
+
+
+# The last step is the result.
+Formula = tuple[Step, ...]
+
+
+def loaded_slots(formula: Formula) -> dict[int, DType]:
+    """The arrays that a formula reads, and their types."""
+    return {s.detail: BY_NAME[s.dtype] for s in formula if s.op == "load" and isinstance(s.detail, int)}
+
+
+def number_slots(formula: Formula) -> dict[int, DType]:
+    """The run-time numbers that a formula reads, and their types."""
+    return {s.detail: BY_NAME[s.dtype] for s in formula if s.op == "number" and isinstance(s.detail, int)}
+
+
+def is_private(formula: Formula) -> bool:
+    """Whether it holds a user's function. Such kernels are never cached on disk."""
+    return any(step.op == "traced" for step in formula)
+
+
+class FormulaBuilder:
+    """Collects steps. A term is the index of the step that computes it."""
+
+    def __init__(self) -> None:
+        self._steps: list[Step] = []
+        self._terms: dict[Step, int] = {}
+
+    def add(self, op: str, dtype: DType, *arguments: int, detail: Hashable = None) -> int:
+        step = Step(op, _NAMES[dtype], arguments, detail)
+        if step not in self._terms:
+            self._terms[step] = len(self._steps)
+            self._steps.append(step)
+        return self._terms[step]
+
+    def dtype(self, term: int) -> DType:
+        return BY_NAME[self._steps[term].dtype]
+
+    def constant(self, value: float, dtype: DType) -> int:
+        return self.add("constant", dtype, detail=float(value).hex())
+
+    def apply(self, op: str, *arguments: int) -> int:
+        """An operation whose result has the type of its last argument."""
+        return self.add(op, self.dtype(arguments[-1]), *arguments)
+
+    def test(self, op: str, *arguments: int) -> int:
+        return self.add(op, BOOL, *arguments)
+
+    def cast(self, term: int, dtype: DType) -> int:
+        return term if self.dtype(term) == dtype else self.add("cast", dtype, term)
+
+    def store(self, term: int, dtype: DType) -> int:
+        return term if self.dtype(term) == dtype else self.add("store", dtype, term)
+
+    def finish(self, result: int) -> Formula:
+        return tuple(self._steps[: result + 1])
+
+
+_NAMES = {dtype: name for name, dtype in BY_NAME.items()}  # `dtype.name` takes microseconds

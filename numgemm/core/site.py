@@ -1,0 +1,75 @@
+"""The interface between the shared front end and a back end."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable
+from typing import Any
+
+from numgemm.core.arrays import Array, HostArray
+from numgemm.core.dtypes import DType
+from numgemm.core.problems import Launch, Problem
+from numgemm.core.strides import Shape
+
+
+class Site(ABC):
+    """One array library on one device: it owns the memory, orders the work and compiles the kernels.
+
+    Sites are long-lived and compare by identity, since launches are cached by site. Two sites with
+    the same `device` can use each other's arrays and packed matrices.
+    """
+
+    device: str  # as `devices()` spells it
+    # A GPU's read-only arrays have a site of their own, so that no shortcut for a writable `out` serves them.
+    writable = True
+
+    def is_capturing(self) -> bool:
+        """Whether work is now recorded in a graph, to run later or never."""
+        return False
+
+    def keep(self, array: Array) -> Array:
+        """A new array as a constant, which later calls may read from any thread or stream."""
+        return array
+
+    @property
+    def has_float64(self) -> bool:
+        return True
+
+    @abstractmethod
+    def view(self, name: str, value: Any) -> Array:
+        """Describe the library's array without copying it. Errors call it `name`."""
+
+    @abstractmethod
+    def export(self, array: Array) -> Any:
+        """The library's array for one that `empty` or `upload` made."""
+
+    @abstractmethod
+    def empty(self, shape: Shape, dtype: DType) -> Array:
+        """A new C-ordered array, of any supported type, even one that `export` would refuse."""
+
+    @abstractmethod
+    def upload(self, array: HostArray) -> Array:
+        """A C-ordered array here, with the values of a host array."""
+
+    @abstractmethod
+    def download(self, array: Array) -> HostArray:
+        """A host array with the values of any array here, once the work on it is done."""
+
+    @abstractmethod
+    def prepare(self, problem: Problem) -> Launch:
+        """Choose the kernels for a problem, and compile those that are new."""
+
+    @abstractmethod
+    def prepare_all(self, problem: Problem) -> None:
+        """Compile all that `prepare` could choose for these types and formulas.
+
+        That covers any sizes, strides and alignment, and a `b` that is plain or packed.
+        """
+
+    @abstractmethod
+    def pack(self, b: Array) -> tuple[Array, Hashable]:
+        """Copy a 2-D array, maybe empty, into the layout that suits products: (data, `b_layout`)."""
+
+    @abstractmethod
+    def unpack(self, data: Array, layout: Hashable, shape: Shape, dtype: DType) -> Array:
+        """The inverse of `pack`, as a new C-ordered array."""

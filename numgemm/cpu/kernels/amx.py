@@ -1,0 +1,126 @@
+"""The microkernel for Intel's AMX: up to 2 x 2 tile registers of sums, each 16 x 16.
+
+The instructions are inline assembly, so LLVM never allocates a tile register itself.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from numgemm.codegen.control import Variable, branch, load, loop, repeat_while, store, when
+from numgemm.codegen.values import Operand, Value, as_value, constant, minimum
+from numgemm.core.dtypes import UINT8, UINT16
+from numgemm.cpu.kernels.strips import Lookahead, Operands, Strip
+from numgemm.cpu.machine.dots import TILE_ROWS
+from numgemm.cpu.machine.native import Piece, stack, target
+from numgemm.cpu.machine.vectors import LINE, prefetch
+
+_A, _B = 4, 6  # the first registers of each operand's pair; the sums take 0 to 3
+
+
+def _load_tile(register: int, address: Value, pitch: Operand, is_reused: bool) -> None:
+    instruction = "tileloadd" if is_reused else "tileloaddt1"
+    target().assembly(f"{instruction} ($0,$1), %tmm{register}", address, as_value(pitch))
+
+
+def _store_tile(register: int, address: Value, pitch: Operand) -> None:
+    target().assembly(f"tilestored %tmm{register}, ($0,$1)", address, as_value(pitch))
+
+
+def _top(x: Operands, tile: int) -> Value:
+    return (x.rows - TILE_ROWS) * tile
+
+
+@dataclass(frozen=True)
+class TileState(Piece):
+    """Shapes all eight registers as 16 rows of 64 bytes, or frees them, for cheap context switches."""
+
+    is_release: bool
+
+    @property
+    def extensions(self) -> tuple[str, ...]:
+        return ("amx-tile",)
+
+    def emit(self) -> None:
+        if self.is_release:
+            target().assembly("tilerelease")
+            return
+        configuration = stack(64)
+        store(configuration, constant(0, UINT8, 64))
+        store(configuration, constant(1, UINT8))  # the palette
+        store(configuration + 16, constant(LINE, UINT16, 8))
+        store(configuration + 48, constant(TILE_ROWS, UINT8, 8))
+        target().assembly("ldtilecfg ($0)", configuration)
+
+
+@dataclass(frozen=True)
+class TileStrip(Strip):
+    """`rows` is 16 or 32, and `a` holds at least 16. With under 32, the second tile overlaps the first."""
+
+    lookahead_lines: int
+
+    def multiply(self, x: Operands) -> None:
+        lookahead, done = Lookahead(x.frame, self.lookahead_lines), Variable(0)
+        buffer = stack(self.rows * 2 * LINE)
+        for width in (2, 1):
+            with repeat_while(lambda: x.columns - done.value > (width - 1) * TILE_ROWS):  # noqa: B023
+                tiles = [(i, v) for v in range(width) for i in range(self.rows // TILE_ROWS)]
+                self._compute(x, done.value, tiles, lookahead)
+                self._store(x, done.value, tiles, buffer)
+                done.value += width * TILE_ROWS
+        lookahead.save()
+
+    def _compute(self, x: Operands, j: Value, tiles: list[tuple[int, int]], lookahead: Lookahead) -> None:
+        dot = self.dot
+        for i, v in tiles:
+            target().assembly(f"tilezero %tmm{2 * i + v}")
+        following, row, size = self.sums_after(x, j, dot.nr), Variable(0), dot.nr * self.total.itemsize
+
+        def claim(i: Value) -> None:
+            """Stores fetch their lines one by one, so ask for the next tile's while this one is busy."""
+            prefetch(following + i * x.sums_pitch + (LINE - 1), level=1, size=size, to_write=True)
+
+        for k in loop(0, x.depth, dot.depth_unit):
+            for i, v in tiles:
+                if i == 0:
+                    b = x.b + j * x.b_column_stride + k * (dot.nr * dot.b.itemsize) + v * LINE
+                    _load_tile(_B + v, b, 2 * LINE, is_reused=False)
+                if v == 0:
+                    _load_tile(_A + i, x.a + x.a_pitch * _top(x, i) + k * dot.a.itemsize, x.a_pitch, True)
+                target().assembly(f"{dot.name} %tmm{_B + v}, %tmm{_A + i}, %tmm{2 * i + v}")
+            lookahead.move()
+            for i in range(2):
+                claim(minimum(row.value + i, x.rows - 1))
+            row.value += 2
+        for first in loop(row.value, x.rows, 2):
+            claim(first)
+            claim(first + 1)
+        with when(x.frame.job.fetches_result != 0):  # this tile's share of the next strip, which is one run
+            for offset in loop(0, self.rows * size, LINE):
+                prefetch(self.sum_at(x, x.rows, j * self.rows) + offset, level=2)
+
+    def _store(self, x: Operands, j: Value, tiles: list[tuple[int, int]], buffer: Value) -> None:
+        dot, width = self.dot, tiles[-1][1] + 1
+        count = minimum(x.columns - j, dot.nr)
+
+        def to(corner: Value, pitch: Operand) -> None:
+            for i, v in tiles:
+                _store_tile(2 * i + v, corner + _top(x, i) * pitch + v * LINE, pitch)
+
+        def whole_rows() -> None:
+            fours = x.rows // 4 * 4
+            for start, stop, height in ((0, fours, 4), (fours, x.rows, 1)):
+                for top in loop(start, stop, height):
+                    rows = [top + i for i in range(height)]
+                    sums = [load(buffer + i * 2 * LINE, dot.lane, width * dot.lanes) for i in rows]
+                    self.store_whole(x, [(self.sum_at(x, i, j), s) for i, s in zip(rows, sums, strict=True)])
+
+        def by_way_of_buffer() -> None:
+            to(buffer, 2 * LINE)
+            branch(count == width * TILE_ROWS, whole_rows, lambda: self.store_buffered(x, buffer, j, count))
+
+        if self.total != dot.lane:
+            by_way_of_buffer()
+            return
+        is_direct = ~x.accumulates & (x.rows >= TILE_ROWS) & (count == width * TILE_ROWS)
+        branch(is_direct, lambda: to(self.sum_at(x, 0, j), x.sums_pitch), by_way_of_buffer)

@@ -1,0 +1,176 @@
+"""The loops around the microkernels. They know no type and no instruction set.
+
+A block of `b` (kc x nc) stays in the second-level cache while strips of `a` (mr x kc) pass it.
+After the last block of K, the epilogue runs on each strip's sums while they are still near.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from numgemm.codegen.control import branch, choose, loop, when
+from numgemm.codegen.values import Operand, Value, as_value, maximum, minimum, select
+from numgemm.core.problems import OUT
+from numgemm.core.strides import ceil_div, round_up
+from numgemm.cpu.kernels.strips import Lookahead
+from numgemm.cpu.machine.native import Piece, call
+from numgemm.cpu.machine.vectors import LINE, blocks
+from numgemm.cpu.runtime.job import BATCH, COLUMNS, ROWS, WHOLE, Frame, Words
+
+
+@dataclass(frozen=True)
+class ProductTask(Piece):
+    def emit(self, at: Value, items: Value, row: Value, rows: Value, column: Value, columns: Value) -> None:
+        frame = Frame(at)
+        job, end = frame.job, column + columns
+        depths = frame.first_k, minimum(frame.first_k + job.task_depth, job.k)
+        for _ in frame.items(items):
+            for j, width in blocks(column, end, job.nc):
+                to_diagonal = round_up(maximum(j + width - row, 0), job.mr)  # in whole strips
+                bottom = row + select(job.symmetric != 0, minimum(rows, to_diagonal), rows)
+                for k in loop(depths[0], maximum(depths[1], 1), job.kc):  # an empty K still has sums to write
+                    with when(row < bottom):
+                        _Block(frame, (row, bottom), (column, end), depths, j, width, k).multiply()
+
+
+def stage(
+    frame: Frame,
+    pieces: tuple[Value, Value],
+    source: tuple[Value, ...],
+    outers: tuple[Value, Value],
+    depths: tuple[Value, Value, Value],
+    target: tuple[Value, Value],
+) -> None:
+    """Calls a `Stage`, and then its `Decode` if it has one.
+
+    `outers` are the first and their count. `depths` are the first k, the depth and the padded depth.
+    """
+    (copy, decode), (k, depth, padded_depth) = pieces, depths
+    call(copy, *source, outers[1], depth, padded_depth, *target)
+    with when(decode != 0):
+        call(decode, frame.address, *outers, k, depth, *target)
+
+
+class _Block:
+    """One block of `b`, against all the task's rows."""
+
+    def __init__(
+        self,
+        frame: Frame,
+        rows: tuple[Value, Value],
+        columns: tuple[Value, Value],
+        depths: tuple[Value, Value],
+        j: Value,
+        width: Value,
+        k: Value,
+    ) -> None:
+        self.frame, self.job, self.rows, self.columns = frame, frame.job, rows, columns
+        self.j, self.width, self.k, self.depth = j, width, k, minimum(depths[1] - k, frame.job.kc)
+        job = self.job
+        self.padded_depth = round_up(self.depth, job.depth_unit)
+        self.is_last = k + self.depth == depths[1]
+        # The order along K is free. With blocks as the finest axis, each row of b follows on from the last.
+        is_spread = (job.spreads_k != 0) & (self.depth == job.kc)
+        spacing = choose(is_spread, lambda: (depths[1] - depths[0]) // job.kc, lambda: as_value(1))
+        self.first_row = choose(is_spread, lambda: depths[0] + (k - depths[0]) // job.kc, lambda: k)
+        self.a_strides = job.stride(job.a_slot, ROWS), job.stride(job.a_slot, COLUMNS) * spacing
+        self.b_strides = job.stride(job.b_slot, ROWS) * spacing, job.stride(job.b_slot, COLUMNS)
+        # These columns are read in place, and the rest are staged.
+        is_direct = (job.direct_strips != 0) & (self.depth % job.b_depth_unit == 0)
+        self.direct = select(is_direct, width - width % job.b_column_unit, 0)
+        self.moves_per_strip = maximum(width // job.nr * (self.depth // job.prefetch_depth), 1)
+
+    def multiply(self) -> None:
+        frame, job, (top, bottom) = self.frame, self.job, self.rows
+        depths = self.k, self.depth, self.padded_depth
+        with when(self.direct < self.width):
+            staged = (self.j + self.direct, self.width - self.direct)
+            source = frame.element(job.b_slot, self.first_row, staged[0]), *self.b_strides[::-1]
+            target = frame.scratch, job.staged_column_bytes
+            stage(frame, (job.stage_b, job.decode_b), source, staged, depths, target)
+        a_strides, buffer = self.a_strides, frame.scratch + job.a_offset
+        is_ready = (job.a_in_place != 0) & (self.depth == self.padded_depth)
+        turn = maximum(bottom - job.lookahead_rows, top)
+        for first, count in blocks(top, bottom, job.a_rows):
+            a = frame.element(job.a_slot, first, self.first_row)
+            in_place = is_ready & (count >= job.row_unit)  # AMX reads whole tiles of rows
+            pitch = select(in_place, a_strides[0], job.a_pitch)
+            with when(~in_place):
+                source = a, *a_strides
+                stage(frame, (job.stage_a, job.decode_a), source, (first, count), depths, (buffer, pitch))
+            with when(first <= turn):
+                branch(
+                    first + count <= turn,
+                    lambda: self._aim(a + count * a_strides[0], (count, self.depth), a_strides, count),  # noqa: B023
+                    lambda: self._aim_at_next_block(bottom - first),  # noqa: B023
+                )
+            for i, height in blocks(first, first + count, job.mr):
+                self._strip(select(in_place, a, buffer) + (i - first) * pitch, pitch, i, height)
+
+    def _strip(self, a: Value, a_pitch: Value, i: Value, height: Value) -> None:
+        frame, job = self.frame, self.job
+        kept_row = select(job.k > job.kc, i - self.rows[0], 0)  # sums wait in scratch for the next block of K
+        kept = frame.scratch + job.sums_offset + kept_row * job.sums_pitch
+        sums = select(job.epilogue != 0, kept, frame.element(OUT, i, self.j))
+        pitch = select(job.epilogue != 0, job.sums_pitch, job.stride(OUT, ROWS))
+        skipped = select(job.symmetric != 0, maximum(i - self.j, 0) // job.nr * job.nr, 0)
+
+        def run(table: Value, b: tuple[Operand, ...], first: Value, last: Value) -> None:
+            with when(first < last):
+                kernel = Words(table)[ceil_div(height, job.row_unit) - 1]
+                place = (sums + first * job.sum_bytes, pitch)
+                call(
+                    kernel,
+                    frame.address,
+                    a,
+                    a_pitch,
+                    *b,
+                    *place,
+                    height,
+                    last - first,
+                    self.depth,
+                    self.k,
+                    self.j + first,
+                )
+
+        run(
+            job.direct_strips,
+            (frame.element(job.b_slot, self.first_row, self.j), *self.b_strides),
+            as_value(0),
+            self.direct,
+        )
+        staged = (frame.scratch + skipped * job.staged_column_bytes, 0, job.staged_column_bytes)
+        run(job.staged_strips, staged, self.direct + skipped, self.width)
+        with when(self.is_last & (job.epilogue != 0)):
+            columns = (self.j + skipped, self.width - skipped)
+            call(job.epilogue, frame.address, i, height, *columns, sums + skipped * job.sum_bytes, pitch)
+
+    def _aim_at_next_block(self, rows: Value) -> None:
+        job, right = self.job, self.j + self.width
+        ends_matrix = self.is_last & (right == self.columns[1])
+        is_next_item = ends_matrix & (job.size(BATCH) > 1)
+        # What lies beyond may be in another core's cache, where it should stay.
+        stays = ends_matrix & ~is_next_item & ~self.frame.has_sequel
+        k = select(stays, self.k, select(self.is_last, self.frame.first_k, self.k + self.depth))
+        j = select(is_next_item, self.columns[0], select(self.is_last & ~stays, right, self.j))
+        corner = self.frame.element(job.b_slot, k, j) + select(is_next_item, job.stride(job.b_slot, BATCH), 0)
+        depth, width = minimum(job.k - k, job.kc), minimum(job.size(COLUMNS) - j, job.nc)
+        # A block of a packed matrix is one run.
+        is_packed = job.b_is_packed != 0
+        strides = select(is_packed, WHOLE, self.b_strides[0]), self.b_strides[1]
+        self._aim(corner, (select(is_packed, 1, depth), width), strides, rows)
+
+    def _aim(
+        self, corner: Value, shape: tuple[Value, Value], strides: tuple[Value, Value], rows: Value
+    ) -> None:
+        """Have the kernels of the next `rows` rows fetch a block, at an even pace."""
+        is_first_dense = abs(strides[0]) < abs(strides[1])
+        runs, stride = (select(is_first_dense, pair[1], pair[0]) for pair in (shape, strides))
+        run = select(is_first_dense, shape[0] * abs(strides[0]), shape[1] * abs(strides[1]))
+        is_one_run = run == stride
+        run, runs = select(is_one_run, run * runs, run) + (LINE - 1), select(is_one_run, 1, runs)
+        moves = self.moves_per_strip * ceil_div(rows, self.job.mr)
+        words, pace = self.frame.words, ceil_div(run, maximum(moves // maximum(runs, 1), 1))
+        words[Lookahead.BASE], words[Lookahead.OFFSET] = corner, 0
+        words[Lookahead.PACE] = minimum(pace, self.job.lookahead_bytes)
+        words[Lookahead.RUN], words[Lookahead.STRIDE] = run, select(runs > 1, stride, 0)

@@ -1,0 +1,205 @@
+"""The main microkernel: a tile of sums in registers, to which each word of K adds an outer product."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from numgemm.codegen.control import Variable, branch, load, loop, repeat_while, store, when
+from numgemm.codegen.values import Operand, Value, as_value, constant, select
+from numgemm.core.dtypes import bits
+from numgemm.core.formula import Formula
+from numgemm.core.strides import ceil_div
+from numgemm.cpu.kernels.sources import Decoder, Source, StepReader, decoder
+from numgemm.cpu.kernels.staging import each_group
+from numgemm.cpu.kernels.strips import STREAMS, Lookahead, Operands, Strip
+from numgemm.cpu.machine.native import stack
+from numgemm.cpu.machine.vectors import LINE, prefetch
+
+UNROLL = 4  # words of K in one trip of the loop
+
+# Two multiply-adds start in a cycle and each takes four, so a tile needs this many independent sums.
+_BUSY_SUMS = 8
+
+_PANEL_AHEAD = 512  # bytes
+
+Sums = list[list[Variable]]
+
+
+@dataclass(frozen=True)
+class OuterStrip(Strip):
+    """A sum's products are added in the same order for any `rows`, `source` and place in the strip."""
+
+    lookahead_lines: int
+    source: Source
+    decode: Formula = ()  # maps each element of b
+    scale: Formula = ()  # multiplies the sums of each group
+
+    @property
+    def is_staged(self) -> bool:
+        return self.source == Source.staged(self.dot) and not self.decode
+
+    def multiply(self, x: Operands) -> None:
+        dot, vectors = self.dot, self.dot.nr // self.dot.lanes
+        starts, lookahead = self.corrections(x), Lookahead(x.frame, self.lookahead_lines)
+        buffer, done, edge = stack(self.rows * vectors * dot.unit.bytes), Variable(0), Variable(x.columns)
+
+        def tile(panels: list[Value], vectors: int, may_be_ragged: bool = False) -> None:
+            current = _Tile(self, x, panels, vectors, lookahead)
+            js, sums = current.columns, current.compute(starts)
+            places = [(i, v, total) for i, row in enumerate(sums) for v, total in enumerate(row)]
+
+            def whole() -> None:
+                self.store_whole(x, [(self.sum_at(x, i, js[v]), s) for i, v, s in places])
+
+            def ragged() -> None:
+                edge.value = js[0]
+                for i, v, total in places:
+                    store(buffer + (i * dot.nr + v * dot.lanes) * dot.lane.itemsize, total)
+
+            done.value = js[-1] + dot.lanes
+            branch(done.value <= x.columns, whole, ragged) if may_be_ragged else whole()
+
+        def while_left(columns: int, vectors: int, may_be_ragged: bool = False) -> None:
+            with repeat_while(lambda: x.columns - done.value >= columns):
+                tile([done.value], vectors, may_be_ragged)
+
+        if not self.source.panel:  # the driver stages the ragged edge of a plain array
+            for panels in sorted({ceil_div(_BUSY_SUMS, self.rows * vectors), 1}, reverse=True):
+                while_left(panels * dot.nr, panels * vectors)
+            return
+        room = dot.unit.registers // (4 if self.source.has_nibbles or self.decode else 2)
+        if (streams := min(ceil_div(room, self.rows * vectors), STREAMS)) > 1 and self.rows < 4:
+            spacing = x.columns // (streams * dot.nr) * dot.nr
+            for j in loop(0, spacing, dot.nr):
+                tile([j + spacing * stream for stream in range(streams)], vectors)
+        for width in range(vectors, 0, -1) if self.is_staged else [vectors]:
+            while_left((width - 1) * dot.lanes + 1 if self.is_staged else 1, width, may_be_ragged=True)
+        with when(edge.value < x.columns):
+            self.store_buffered(x, buffer, edge.value, x.columns - edge.value)
+        lookahead.save()
+
+
+class _Tile:
+    """The sums of `across` vectors from each of the columns in `panels`."""
+
+    def __init__(
+        self, strip: OuterStrip, x: Operands, panels: list[Value], across: int, lookahead: Lookahead
+    ) -> None:
+        self.strip, self.x, self.panels, self.across, self.lookahead = strip, x, panels, across, lookahead
+        self.dot, self.source = strip.dot, strip.source
+        self.corners = [x.b + j * x.b_column_stride for j in panels]
+        self.width = across * self.dot.lanes
+        self.columns = [j + c for j in panels for c in range(0, self.width, self.dot.lanes)]
+        self.k_stride, self.step = self.source.k_stride(x.b_k_stride), self.source.step(self.dot)
+        self.rows_ahead, self.stream_ahead = x.frame.job.rows_ahead, x.frame.job.stream_ahead
+        self.is_hot = strip.is_staged and self.width >= self.dot.nr
+
+    def compute(self, starts: Sequence[Value]) -> list[list[Value]]:
+        strip, x, lanes = self.strip, self.x, self.dot.lanes
+        totals = self._variables(starts)
+
+        def add_group(group: Value, first: Value, last: Value) -> None:
+            def read(formula: Formula, j: Value) -> Decoder:
+                return decoder(x.frame, formula, group, x.column + j, lanes, x.columns - j)
+
+            decoders = [read(strip.decode, j) for j in self.columns if strip.decode]
+            sums = self._variables(starts) if strip.scale else totals
+            self._run(sums, first, last, decoders)
+            for v, j in enumerate(self.columns if strip.scale else ()):
+                scale = read(strip.scale, j)
+                for i in range(strip.rows):
+                    totals[i][v].value += scale(sums[i][v].value)
+
+        if self.is_hot:
+            with when(x.frame.job.fetches_sums != 0):
+                self._fetch_next_sums()
+        if strip.decode or strip.scale:
+            each_group(x.frame, x.start, x.depth, add_group)
+        else:
+            self._run(totals, as_value(0), x.depth, ())
+        return [[total.value for total in row] for row in totals]
+
+    def _variables(self, starts: Sequence[Value]) -> Sums:
+        return [[Variable(start.splat(self.dot.lanes)) for _ in self.columns] for start in starts]
+
+    def _run(self, sums: Sums, first: Value, last: Value, decoders: Sequence[Decoder]) -> None:
+        line = ceil_div(LINE, self.k_stride) if isinstance(self.k_stride, int) else 1  # a panel's K in a line
+        trip = UNROLL * self.step if self.is_hot else line if len(self.panels) > 1 else 0
+        if trip > self.step:
+            start, first = first, first + (last - first) // trip * trip
+            for k in loop(start, first, trip):
+                if self.is_hot:
+                    self.lookahead.move()
+                for offset in range(0, trip, self.step):
+                    if offset % line == 0:
+                        self._fetch_ahead(k + offset)
+                    self._add(sums, k + offset, decoders)
+        for k in loop(first, last, self.step):
+            if not self.strip.is_staged:
+                self._fetch_ahead(k)
+            self._add(sums, k, decoders)
+
+    def _add(self, sums: Sums, k: Value, decoders: Sequence[Decoder]) -> None:
+        x, dot, rows, vectors = self.x, self.dot, len(sums), len(self.columns)
+        words = self._words(k, decoders)
+        for word in range(self.step // dot.group):
+            a_place = x.a + (k + word * dot.group) * dot.a.itemsize
+            a = functools.cache(lambda i, at=a_place: load(at + x.a_pitch * i, dot.lane).splat(dot.lanes))
+            b = functools.cache(functools.partial(words, word))
+            pairs = list(itertools.product(range(rows), range(vectors)))
+            # Hold the shorter side in registers, and let the longer one pass through.
+            for i, v in pairs if rows >= vectors else sorted(pairs, key=lambda pair: pair[1]):
+                sums[i][v].value = dot.add_products(sums[i][v].value, a(i), b(v))
+
+    def _words(self, k: Value, decoders: Sequence[Decoder]) -> StepReader:
+        source, dot, column_stride = self.source, self.dot, self.x.b_column_stride
+        corners = [corner + k * self.k_stride for corner in self.corners]
+        # A nibble's excess and its zero point come off together, and as exactly.
+        merges = source.has_nibbles and decoders and self.strip.decode[-1].op == "sub"
+        if merges:
+            runs = [source.raised_words(dot, corner, column_stride) for corner in corners]
+        else:
+            runs = [source.words(dot, corner, self.k_stride, column_stride) for corner in corners]
+
+        def vector(word: int, v: int) -> Value:
+            stored = runs[v // self.across](word, v % self.across)
+            if merges:
+                return stored + decoders[v](constant(-source.excess(word), dot.lane, dot.lanes))
+            return decoders[v](stored) if decoders else stored
+
+        return vector
+
+    def _fetch_next_sums(self) -> None:
+        strip, x = self.strip, self.x
+        for j in self.panels:
+            following = strip.sums_after(x, j, self.width)
+            for i in range(strip.rows):
+                prefetch(following + x.sums_pitch * i, level=1, size=self.width * strip.total.itemsize)
+
+    def _fetch_ahead(self, k: Value) -> None:
+        """For the lines that the step from `k` covers, a little further on."""
+        source, column_stride = self.source, self.x.b_column_stride
+        if not source.panel:
+            with when(self.rows_ahead != 0):
+                for row in range(self.step):
+                    place = self.corners[0] + (k + row + self.rows_ahead) * self.k_stride
+                    prefetch(place, level=2, size=self.width * source.dtype.itemsize)
+            return
+        ahead: Operand
+        if len(self.panels) > 1 or (self.strip.rows <= 2 and source.dtype.itemsize > 1):
+            ahead, level = self.stream_ahead, 1
+        elif self.strip.is_staged and self.strip.rows == self.dot.mr:
+            if self.dot.unit.bytes == 32:  # Zen 3 measured no gain from it
+                return
+            ahead, level = _PANEL_AHEAD, 1
+        else:  # the next tile's panels, which after the last tile are in the next block of K
+            (j,), x = self.panels, self.x
+            below = x.depth * x.b_k_stride - j * column_stride
+            ahead, level = select(j + self.width < x.columns, self.width * column_stride, below), 2
+        stored = min(self.width, source.panel)
+        span = stored * bits(source.dtype) // 8
+        for corner, column in itertools.product(self.corners, range(0, self.width, stored)):
+            prefetch(corner + column * column_stride + ahead + k * span, level, size=self.step * span)

@@ -1,0 +1,185 @@
+"""The kernel that evaluates a formula over rows of elements: epilogues, and all elementwise work.
+
+Its hot loop knows only contiguous vectors. Whatever is broadcast, strided or ragged passes through
+a vector on the stack, so one copy of the formula serves every layout.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from numgemm.codegen.control import Variable, branch, load, loop, pointer, repeat_while, store, when
+from numgemm.codegen.evaluate import evaluate
+from numgemm.codegen.target import builder
+from numgemm.codegen.values import Value, constant, maximum, minimum, select
+from numgemm.core.dtypes import BY_NAME, UINT32, DType, raw_type
+from numgemm.core.formula import Formula, loaded_slots, number_slots
+from numgemm.core.problems import OUT
+from numgemm.cpu.machine.native import Piece, call, stack, target
+from numgemm.cpu.machine.vectors import LINE, lanes_below, part, prefetch, read, stream, write
+from numgemm.cpu.runtime.job import COLUMNS, ROWS, Frame
+
+# Past this many steps, a formula has enough to do in one register's worth of lanes.
+_LONG_FORMULA = 40
+
+_AHEAD = 2048  # bytes. Zen 3, adding 3 MB arrays: 139 us, against 149 with no prefetch
+
+
+class _Cursor:
+    """Where the hot loop finds an operand's vectors."""
+
+    def __init__(self, frame: Frame, slot: int, dtype: DType, lanes: int, row: Value, column: Value) -> None:
+        self.dtype, self.lanes = dtype, lanes
+        self.corner = frame.element(slot, row, column)
+        self.pitch, self.stride = frame.job.stride(slot, ROWS), frame.job.stride(slot, COLUMNS)
+        self.step = self.stride * lanes
+        self.buffer = stack(lanes * dtype.itemsize)
+        self.is_dense, self.is_broadcast = self.stride == dtype.itemsize, self.stride == 0
+
+    def start_row(self, row: Value, is_read: bool = True) -> None:
+        self.row = self.corner + row * self.pitch
+        if is_read:
+            with when(self.is_broadcast):
+                store(self.buffer, load(self.row, raw_type(self.dtype)).splat(self.lanes))
+
+    def start_run(self, column: Value, count: Value, is_read: bool = True) -> None:
+        self.place = self.row + column * self.stride
+        self.is_direct = self.is_dense & (count >= self.lanes)
+        self.first = select(self.is_direct, self.place, self.buffer)
+        if is_read:
+            with when(~(self.is_direct | self.is_broadcast), likely=False):
+                store(self.buffer, read(self.place, self.stride, self.dtype, self.lanes, count))
+
+    def vector(self, trip: Value) -> Value:
+        return self.first + trip * self.step
+
+    def fetch_ahead(self, trip: Value) -> None:
+        prefetch(self.vector(trip) + _AHEAD, level=1, size=self.lanes * self.dtype.itemsize)
+
+    def claim_below(self, trip: Value) -> None:
+        """Stores fetch their lines one by one, so ask for those of a later row."""
+        size = self.lanes * self.dtype.itemsize
+        prefetch(self.vector(trip) + 2 * self.pitch, level=1, size=size, to_write=True)
+
+
+@dataclass(frozen=True)
+class RowKernel(Piece):
+    """`sums` is the address of the formula's input, whose rows may be read past their end."""
+
+    steps: Formula
+    maximum: bool = False
+    rounds_natively: bool = False
+
+    @property
+    def extensions(self) -> tuple[str, ...]:
+        return ("avx512bf16",) if self.rounds_natively else ()
+
+    @property
+    def formula(self) -> Formula:
+        return self.steps
+
+    def emit(
+        self,
+        at: Value,
+        row: Value,
+        rows: Value,
+        column: Value,
+        columns: Value,
+        sums: Value,
+        sums_pitch: Value,
+    ) -> None:
+        frame, types = Frame(at), [BY_NAME[step.dtype] for step in self.steps]
+        lanes = self.unit.bytes // max(dtype.itemsize for dtype in types)
+        lanes = min(64, lanes * (1 if len(self.steps) > _LONG_FORMULA else 2))
+        numbers = {slot: frame.number(slot, dtype) for slot, dtype in number_slots(self.steps).items()}
+        inputs = {s: _Cursor(frame, s, t, lanes, row, column) for s, t in loaded_slots(self.steps).items()}
+        out = _Cursor(frame, OUT, types[-1], lanes, row, column)
+        sum_type = next((BY_NAME[step.dtype] for step in self.steps if step.op == "input"), None)
+        is_simple = out.is_dense | out.is_broadcast if self.maximum else out.is_dense
+        streams = (frame.job.streams != 0) & (sum_type is None)
+        long_row = select(streams | (self.unit.bytes == LINE), 64 * lanes, 1024 * lanes)
+        for cursor in inputs.values():
+            is_simple &= cursor.is_dense | cursor.is_broadcast
+
+        def result(i: Value, j: Value, trip: Value) -> Value:
+            total = None
+            if sum_type is not None:
+                total = load(sums + i * sums_pitch + (j + trip * lanes) * sum_type.itemsize, sum_type, lanes)
+            return evaluate(
+                self.steps,
+                lambda slot, dtype: load(inputs[slot].vector(trip), dtype, lanes),
+                lambda slot, _: numbers[slot],
+                total,
+            ).splat(lanes)
+
+        for i in loop(0, rows):
+            for cursor in inputs.values():
+                cursor.start_row(i)
+            out.start_row(i, is_read=False)
+            done, greatest = Variable(0), Variable(constant(0, UINT32, lanes))
+            with repeat_while(lambda: done.value < columns):  # noqa: B023
+                j = done.value
+                # A short first run lets a long row be stored without crossing cache lines.
+                lead = (-out.row % self.unit.bytes) // out.dtype.itemsize
+                aligns = (j == 0) & (lead != 0) & (lead < lanes) & (columns >= long_row)
+                count = select(aligns, lead, columns - j)
+                for cursor in inputs.values():
+                    cursor.start_run(j, count)
+                out.start_run(j, count, is_read=self.maximum)
+                trips = select(is_simple, maximum(count // lanes, 1), 1)
+                for trip in loop(0, trips):
+                    if self.maximum:
+                        _keep_greatest(result(i, j, trip), count, out, trip, greatest)
+                    elif sum_type is None:
+                        _store_or_stream(out, trip, result(i, j, trip), streams)
+                    else:
+                        out.claim_below(trip)
+                        store(out.vector(trip), result(i, j, trip))
+                with when(
+                    ~(out.is_direct | out.is_broadcast) if self.maximum else ~out.is_direct, likely=False
+                ):
+                    write(out.place, out.stride, load(out.buffer, raw_type(out.dtype), lanes), count)
+                done.value = j + minimum(trips * lanes, count)
+            if self.maximum:
+                with when(out.is_broadcast):
+                    _raise_atomically(out.row, greatest.value)
+        with when(streams):
+            builder().fence("seq_cst")  # streamed stores keep no order of their own
+
+
+def _store_or_stream(out: _Cursor, trip: Value, x: Value, streams: Value) -> None:
+    align = min(x.lanes * x.dtype.itemsize, target().unit.bytes)
+    is_streamed = streams & out.is_direct & (out.first % align == 0)
+
+    def through_the_caches() -> None:
+        out.fetch_ahead(trip)
+        store(out.vector(trip), x)
+
+    branch(is_streamed, lambda: stream(out.vector(trip), x, align), through_the_caches)
+
+
+def _keep_greatest(x: Value, count: Value, out: _Cursor, trip: Value, greatest: Variable) -> None:
+    bits = x.view(UINT32) & select(lanes_below(minimum(count, x.lanes), x.lanes), constant(-1, UINT32), 0)
+
+    def along_row() -> None:
+        greatest.value = maximum(greatest.value, bits)
+
+    def down_columns() -> None:
+        store(out.vector(trip), maximum(load(out.vector(trip), UINT32, x.lanes), bits))
+
+    branch(out.is_broadcast, along_row, down_columns)
+
+
+def _raise_atomically(address: Value, x: Value) -> None:
+    while x.lanes > 1:
+        x = maximum(part(x, 0, x.lanes // 2), part(x, 1, x.lanes // 2))
+    greatest = x.lane(0).ir
+    builder().atomic_rmw("umax", pointer(address, greatest.type), greatest, "monotonic")
+
+
+@dataclass(frozen=True)
+class ElementwiseTask(Piece):
+    def emit(self, at: Value, items: Value, row: Value, rows: Value, column: Value, columns: Value) -> None:
+        frame = Frame(at)
+        for _ in frame.items(items):
+            call(frame.job.epilogue, at, row, rows, column, columns, 0, 0)

@@ -1,0 +1,175 @@
+"""Reads `b`, however it is stored, as the vectors of words that a dot instruction takes.
+
+The same code feeds the kernel directly, when few rows make `b` worth reading only once, and
+fills the staging buffer when many rows reuse it.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import NamedTuple
+
+from numgemm.codegen.control import load
+from numgemm.codegen.convert import cast
+from numgemm.codegen.evaluate import evaluate
+from numgemm.codegen.values import Value, constant
+from numgemm.core.dtypes import (
+    BFLOAT16,
+    BOOL,
+    FLOAT32,
+    INT8,
+    INT16,
+    INT32,
+    NIBBLES,
+    SIGNED,
+    UINT32,
+    DType,
+    bits,
+    integer,
+    raw_type,
+)
+from numgemm.core.formula import Formula, loaded_slots, number_slots
+from numgemm.cpu.machine.dots import Dot
+from numgemm.cpu.machine.native import target
+from numgemm.cpu.machine.vectors import from_raw, interleave, part, prefetch, read
+from numgemm.cpu.runtime.job import COLUMNS, Frame
+
+# Gives vector v of word w in one step along K.
+StepReader = Callable[[int, int], Value]
+
+Decoder = Callable[[Value], Value]
+
+# Zen 3, 256 x 1024 x 1024: scaling sums and not weights costs 1% in groups of 128, and 15% in groups of 32.
+_LONG_GROUP = 64
+
+# In a float32 with one of these exponents, the nibble at that place of the last 16 bits counts in ones.
+_NIBBLE_EXPONENTS = [(127 + 23 - 4 * place) << 23 for place in range(4)]
+
+
+class Source(NamedTuple):
+    """A plain array with dense rows or, with `panel`, a run of panels `[K / group][panel][group]`."""
+
+    dtype: DType
+    group: int = 1
+    panel: int = 0
+    flips: bool = False
+
+    @staticmethod
+    def staged(dot: Dot) -> Source:
+        return Source(dot.b, dot.group, dot.nr)
+
+    def step(self, dot: Dot) -> int:
+        """The elements along K that are read together."""
+        return max(self.group, dot.group)
+
+    def k_stride(self, given: Value) -> Value | int:
+        return self.panel * bits(self.dtype) // 8 if self.panel else given
+
+    def offset(self, column: int, column_stride: Value) -> Value | int:
+        if not self.panel:
+            return column * self.dtype.itemsize
+        within = column % self.panel
+        return column_stride * (column - within) + within * self.group * bits(self.dtype) // 8
+
+    def words(self, dot: Dot, corner: Value, k_stride: Value | int, column_stride: Value) -> StepReader:
+        """One step, from the element at `corner`. Nothing is loaded until it is asked for."""
+        lanes = dot.lanes
+
+        @functools.cache
+        def fetch(k: int, column: int, dtype: DType, count: int) -> Value:
+            return load(corner + k_stride * k + self.offset(column, column_stride), dtype, count)
+
+        if self.group == 1:
+            return interleaving(
+                dot, self, lambda k, column, count: fetch(k, column, raw_type(self.dtype), count)
+            )
+        if self.has_nibbles:
+            raised = self.raised_words(dot, corner, column_stride)
+            return lambda word, v: raised(word, v) - self.excess(word)
+
+        def vector(word: int, v: int) -> Value:
+            if self.group == dot.group:
+                return dot.b_words(fetch(0, v * lanes, self.dtype, lanes * self.group), self.flips)
+            stored = fetch(0, v * lanes, integer(self.group * bits(self.dtype), self.dtype in SIGNED), lanes)
+            rows = [cast(_extract(stored, self.dtype, word * dot.group + k), dot.b) for k in range(dot.group)]
+            return interleave(rows).view(dot.lane)
+
+        return vector
+
+    @property
+    def has_nibbles(self) -> bool:
+        return self.dtype in NIBBLES and self.panel > 0
+
+    def raised_words(self, dot: Dot, corner: Value, column_stride: Value) -> StepReader:
+        """Floats that exceed the nibbles by exactly `excess`. Each takes one mask, and no conversion."""
+
+        @functools.cache
+        def half(upper: bool, v: int) -> Value:
+            stored = load(corner + self.offset(v * dot.lanes, column_stride), UINT32, dot.lanes)
+            flips = functools.reduce(operator.or_, _NIBBLE_EXPONENTS, 0x8888 * (self.dtype in SIGNED))
+            x = (stored >> 16 if upper else stored & 0xFFFF) ^ flips
+            return target().update(x, "") if dot.unit.constraint else x  # or LLVM flips each nibble apart
+
+        masks = [exponent | 15 << 4 * place for place, exponent in enumerate(_NIBBLE_EXPONENTS)]
+        return lambda word, v: (half(word >= 4, v) & masks[word % 4]).view(FLOAT32)
+
+    def excess(self, word: int) -> float:
+        return 2.0 ** (23 - word % 4 * 4) + 8 * (self.dtype in SIGNED)
+
+
+def interleaving(dot: Dot, source: Source, row: Callable[[int, int, int], Value]) -> StepReader:
+    """Words from plain rows. `row(k, column, count)` gives raw elements, in whole panels if it pays."""
+    span = dot.lanes if dot.group == 1 else dot.nr
+
+    @functools.cache
+    def zipped(index: int) -> Value:
+        return interleave([row(k, index * span, span) for k in range(dot.group)])
+
+    def vector(word: int, v: int) -> Value:
+        index, within = divmod(v, span // dot.lanes)
+        elements = part(zipped(index), within, dot.lanes * dot.group)
+        return dot.b_words(from_raw(elements, source.dtype), source.flips)
+
+    return vector
+
+
+def _extract(stored: Value, dtype: DType, index: int) -> Value:
+    """One element of each stored word, widened to 32 bits."""
+    width, word = bits(dtype), cast(stored, INT32)
+    if dtype == BFLOAT16:
+        return (word & 0xFFFF0000 if index else word << 16).view(FLOAT32)
+    if dtype == INT8 and stored.dtype == INT16 and stored.lanes == 8:  # an instruction less than shifts
+        pairs = cast(stored.view(INT8), INT16)
+        if index:
+            return pairs.view(INT32) >> 16
+        first = constant(1, INT32, 8).view(INT16).ir
+        return word.like(target().call("llvm.x86.avx2.pmadd.wd", word.ir.type, pairs.ir, first))
+    if dtype in SIGNED:
+        return (word << (32 - width * (index + 1))) >> (32 - width)
+    element = ((word.view(UINT32) >> (width * index)) & ((1 << width) - 1)).view(INT32)
+    return element != 0 if dtype == BOOL else element
+
+
+def split_scale(decode: Formula, group_size: int) -> tuple[Formula, Formula]:
+    """What applies to each element, and the scale that applies to a group's sums. Either may be empty."""
+    if not decode or decode[-1].op != "mul" or group_size < _LONG_GROUP:
+        return decode, ()
+    cut = decode[-1].arguments[0]
+    scale = [s._replace(arguments=tuple(term - cut for term in s.arguments)) for s in decode[cut + 1 :]]
+    return decode[: cut + 1] if cut else (), (decode[0], *scale)
+
+
+def decoder(frame: Frame, formula: Formula, row: Value, column: Value, lanes: int, count: Value) -> Decoder:
+    """Applies a decode formula to vectors. Its zero points and scales are read here, once."""
+    numbers = {slot: frame.number(slot, dtype) for slot, dtype in number_slots(formula).items()}
+    operands = {}
+    for slot, dtype in loaded_slots(formula).items():
+        place, stride = frame.element(slot, row, column), frame.job.stride(slot, COLUMNS)
+        if lanes:
+            prefetch(place + stride * 4 * lanes, level=1)
+            operands[slot] = from_raw(read(place, stride, dtype, lanes, count), dtype)
+        else:
+            operands[slot] = load(place, dtype)
+    return lambda x: evaluate(formula, lambda slot, _: operands[slot], lambda slot, _: numbers[slot], x)

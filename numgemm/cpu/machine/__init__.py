@@ -1,0 +1,1 @@
+"""What the processor has, and how a piece is compiled for it."""

@@ -1,0 +1,145 @@
+"""The instruction sets that kernels are generated for, and which of them this process may run.
+
+They are read from the features of Numba's target, so `NUMBA_CPU_NAME` and `NUMBA_CPU_FEATURES`
+select a lesser one.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import importlib
+import os
+import sys
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numba
+from numba.core.registry import cpu_target
+
+from numgemm.core import cache
+
+
+class VectorUnit(NamedTuple):
+    """A register file. Kernels that use no dot instruction depend on this alone."""
+
+    name: str
+    bytes: int
+    registers: int
+    features: tuple[str, ...] = ()
+    # Switched off, so that a lesser unit gets the same code on a better processor.
+    without: tuple[str, ...] = ()
+    mask_bytes: int = 0  # the finest grain of its masked loads and stores, if it has any
+    constraint: str = ""  # how inline assembly asks for one of its registers
+
+
+class InstructionSet(NamedTuple):
+    name: str
+    unit: VectorUnit
+    extensions: tuple[str, ...] = ()  # LLVM's names for its dot instructions
+
+
+_AVX2 = VectorUnit("avx2", 32, 16, ("avx2", "fma", "f16c"), ("avx512f", "avxvnni"), 4, "x")
+_AVX512_FEATURES = (*_AVX2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+_AVX512 = VectorUnit("avx512", 64, 32, _AVX512_FEATURES, ("avx512vnni", "avx512bf16"), 1, "v")
+_NEON = VectorUnit("neon", 16, 32, ("neon",), constraint="w")
+PORTABLE = VectorUnit("portable", 16, 16, without=("avx",))
+
+# Best first.
+INSTRUCTION_SETS = (
+    InstructionSet("amx", _AVX512, ("avx512vnni", "amx-tile", "amx-int8", "amx-bf16")),
+    InstructionSet("avx512_bf16", _AVX512, ("avx512vnni", "avx512bf16")),
+    InstructionSet("avx512_vnni", _AVX512, ("avx512vnni",)),
+    InstructionSet("avx512", _AVX512),
+    InstructionSet("avx_vnni", _AVX2, ("avxvnni",)),
+    InstructionSet("avx2", _AVX2),
+    InstructionSet("neon_dot", _NEON, ("dotprod",)),
+    InstructionSet("neon", _NEON),
+    InstructionSet("portable", PORTABLE),
+)
+
+_forced: InstructionSet | None = None
+
+
+@functools.cache
+def processor() -> tuple[str, str, str]:
+    """The triple, name and features that Numba compiles for."""
+    return cpu_target.target_context.codegen().magic_tuple()
+
+
+def is_x86() -> bool:
+    return processor()[0].startswith("x86_64")
+
+
+def is_arm() -> bool:
+    return processor()[0].startswith(("aarch64", "arm64"))
+
+
+@functools.cache
+def _features() -> frozenset[str]:
+    features = {name[1:] for name in processor()[2].split(",") if name.startswith("+")}
+    if is_arm():
+        features.add("neon")
+        # LLVM does not list the dot instruction on Apple's and Amazon's processors. NumPy asks the system.
+        is_host = vars(numba.config)["CPU_NAME"] is vars(numba.config)["CPU_FEATURES"] is None
+        if is_host and importlib.import_module("numpy._core._multiarray_umath").__cpu_features__["ASIMDDP"]:
+            features.add("dotprod")
+    return frozenset(features)
+
+
+def _tiles_granted() -> bool:
+    """Linux hands out AMX's state on request: arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)."""
+    return sys.platform == "linux" and ctypes.CDLL(None).syscall(158, 0x1023, 18) == 0
+
+
+@functools.cache
+def runnable() -> tuple[InstructionSet, ...]:
+    present = [isa for isa in INSTRUCTION_SETS if _features() >= {*isa.unit.features, *isa.extensions}]
+    return tuple(isa for isa in present if "amx-tile" not in isa.extensions or _tiles_granted())
+
+
+@functools.cache
+def _best() -> InstructionSet:
+    # Only AMD's bfloat16 dot beats two fused multiply-adds.
+    return next(isa for isa in runnable() if "avx512bf16" not in isa.extensions or core().is_amd)
+
+
+def current() -> InstructionSet:
+    return _forced or _best()
+
+
+@contextlib.contextmanager
+def forced(isa: InstructionSet) -> Iterator[None]:
+    """Run on another instruction set, in every thread. For tests and benchmarks."""
+    previous = _switch(isa)
+    try:
+        yield
+    finally:
+        _switch(previous)
+
+
+def _switch(isa: InstructionSet | None) -> InstructionSet | None:
+    global _forced
+    previous, _forced = _forced, isa
+    for forget in cache.forgetters:
+        forget()
+    return previous
+
+
+class Core(NamedTuple):
+    level2_bytes: int  # at most 1 MiB, since two threads often share a larger one
+    level3_bytes: int
+    is_amd: bool
+
+
+@functools.cache
+def core() -> Core:
+    """Only glibc tells the caches' sizes, and only AMD has SSE4a."""
+    level2 = level3 = 0
+    with contextlib.suppress(AttributeError, OSError, ValueError):
+        level2, level3 = os.sysconf(191), os.sysconf(194)  # _SC_LEVEL2_CACHE_SIZE, _SC_LEVEL3_CACHE_SIZE
+    is_amd = "sse4a" in _features()
+    # An AMD core reaches only the third-level cache of its own die, though glibc may count them all.
+    level3 = level3 if level3 > 0 and not is_amd else 2**25
+    return Core(min(max(level2, 2**18), 2**20) if level2 > 0 else 2**19, level3, is_amd)

@@ -1,0 +1,156 @@
+"""Vector building blocks: reads and writes that stop at an edge, and rearrangements of lanes."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+from llvmlite import ir
+
+from numgemm.codegen.control import branch, choose, in_memory, load, loop, pointer, store
+from numgemm.codegen.convert import cast
+from numgemm.codegen.values import Operand, Value, as_value, constant, llvm_type, maximum, minimum, shuffle
+from numgemm.core.dtypes import BOOL, INT32, UINT8, DType, integer, raw_type
+from numgemm.cpu.machine.native import stack, target
+
+LINE = 64  # bytes in a cache line
+PAGE = 4096
+
+_I32 = ir.IntType(32)
+
+
+def blocks(start: Operand, stop: Value, size: Operand) -> Iterator[tuple[Value, Value]]:
+    """A run-time loop over the start and length of each block."""
+    for first in loop(start, stop, size):
+        yield first, minimum(stop - first, size)
+
+
+def from_raw(x: Value, dtype: DType) -> Value:
+    return x != 0 if dtype == BOOL else x.view(dtype)
+
+
+def lanes_below(count: Value, lanes: int) -> Value:
+    indices = Value(ir.Constant(llvm_type(INT32, lanes), list(range(lanes))), INT32)
+    return indices < cast(count, INT32)
+
+
+def read(address: Value, stride: Operand, dtype: DType, lanes: int, count: Operand) -> Value:
+    """`count` elements `stride` bytes apart, as `raw_type`. The other lanes are 0, and are not read."""
+    raw, size, count = raw_type(dtype), dtype.itemsize, maximum(minimum(count, lanes), 0)
+
+    def one_by_one() -> Value:
+        buffer = stack(lanes * size)
+        store(buffer, constant(0, raw, lanes))
+        for lane in loop(0, count):
+            store(buffer + lane * size, load(address + lane * stride, raw))
+        return load(buffer, raw, lanes)
+
+    def masked() -> Value:
+        grain, mask = _mask(count, size, lanes)
+        zeros = constant(0, grain, mask.lanes).ir
+        place = pointer(address, zeros.type)
+        return Value(_masked("load", zeros.type, zeros.type, place, _I32(1), mask.ir, zeros), grain).view(raw)
+
+    def partial() -> Value:
+        maskable = _maskable(stride, count, size, lanes)
+        return one_by_one() if maskable is None else choose(maskable, masked, one_by_one)
+
+    return choose((as_value(stride) == size) & (count == lanes), lambda: load(address, raw, lanes), partial)
+
+
+def write(address: Value, stride: Operand, x: Value, count: Operand) -> None:
+    """The first `count` lanes of `x`, `stride` bytes apart."""
+    x = in_memory(x)
+    raw, size, count = raw_type(x.dtype), x.dtype.itemsize, minimum(count, x.lanes)
+
+    def one_by_one() -> None:
+        buffer = stack(x.lanes * size)
+        store(buffer, x)
+        for lane in loop(0, count):
+            store(address + lane * stride, load(buffer + lane * size, raw))
+
+    def masked() -> None:
+        grain, mask = _mask(count, size, x.lanes)
+        bits = x.view(grain).ir
+        _masked("store", bits.type, ir.VoidType(), bits, pointer(address, bits.type), _I32(1), mask.ir)
+
+    def partial() -> None:
+        maskable = _maskable(stride, count, size, x.lanes)
+        one_by_one() if maskable is None else branch(maskable, masked, one_by_one)
+
+    branch((as_value(stride) == size) & (count == x.lanes), lambda: store(address, x), partial)
+
+
+def _maskable(stride: Operand, count: Value, size: int, lanes: int) -> Value | None:
+    grain = target().unit.mask_bytes
+    if not grain or size * lanes < 16:
+        return None
+    return (as_value(stride) == size) & (count * size % grain == 0)
+
+
+def _mask(count: Value, size: int, lanes: int) -> tuple[DType, Value]:
+    grain = max(size, target().unit.mask_bytes)
+    return integer(8 * grain, signed=False), lanes_below(count * size // grain, lanes * size // grain)
+
+
+def _masked(access: str, vector: ir.VectorType, result: ir.Type, *arguments: ir.Value) -> ir.Value:
+    suffix = f"v{vector.count}{vector.element}"
+    return target().call(f"llvm.masked.{access}.{suffix}.p0{suffix}", result, *arguments)
+
+
+def stream(address: Value, x: Value, align: int) -> None:
+    """Store past the caches, which spares reading each line before it is written."""
+    x, builder = in_memory(x), target().builder
+    instruction = builder.store(x.ir, pointer(address, x.ir.type), align=align)
+    instruction.set_metadata("nontemporal", builder.module.add_metadata([_I32(1)]))
+
+
+def prefetch(address: Value, level: int, size: int = 1, to_write: bool = False) -> None:
+    """Ask for `size` bytes in the cache of `level` 1 or 2. It never faults, and reads nothing."""
+    for offset in range(0, size, LINE):
+        place = pointer(address + offset, llvm_type(UINT8))
+        target().call(
+            "llvm.prefetch.p0i8", ir.VoidType(), place, _I32(int(to_write)), _I32(4 - level), _I32(1)
+        )
+
+
+def part(x: Value, index: int, lanes: int) -> Value:
+    return x if x.lanes == lanes else shuffle(x, range(index * lanes, (index + 1) * lanes))
+
+
+def interleave(rows: Sequence[Value]) -> Value:
+    """The first lane of each row, then the second of each, and so on. There are 1, 2 or 4 rows."""
+    if len(rows) == 1:
+        return rows[0]
+    half, lanes = len(rows) // 2, rows[0].lanes
+    unit = integer(8 * half * rows[0].dtype.itemsize, signed=False)
+    first, second = interleave(rows[:half]).view(unit), interleave(rows[half:]).view(unit)
+    return shuffle(first, [i // 2 + i % 2 * lanes for i in range(2 * lanes)], second).view(rows[0].dtype)
+
+
+def transpose(rows: Sequence[Value]) -> list[Value]:
+    """Of a square of vectors. It moves lanes within 16 bytes and then whole 16 bytes, as x86 does best."""
+    rows, lanes = list(rows), len(rows)
+    near = 16 // rows[0].dtype.itemsize
+    for _ in range(near.bit_length() - 1):
+        zipped = [i // near * near + i % near // 2 + i % 2 * lanes for i in range(lanes)]
+        pairs = [(s + i, s + i + near // 2) for s in range(0, lanes, near) for i in range(near // 2)]
+        rows = [shuffle(rows[x], [z + h for z in zipped], rows[y]) for x, y in pairs for h in (0, near // 2)]
+    for _ in range((lanes // near).bit_length() - 1):
+        evens = [i // near * 2 * near + i % near for i in range(lanes)]
+        pairs = [(s + i, s + i + near) for s in range(0, lanes, 2 * near) for i in range(near)]
+        rows = [shuffle(rows[x], [e + h for e in evens], rows[y]) for h in (0, near) for x, y in pairs]
+    return rows
+
+
+def totals(vectors: Sequence[Value]) -> Value:
+    """A vector of the sum of each one's lanes, all added in the same order."""
+    vectors, width = list(vectors), vectors[0].lanes
+    count = len(vectors)
+    while width > 1:
+        width //= 2
+        pairs = itertools.zip_longest(vectors[::2], vectors[1::2])
+        span = vectors[0].lanes * min(len(vectors), 2)
+        lower = [i for i in range(span) if i // width % 2 == 0]
+        vectors = [shuffle(x, lower, y) + shuffle(x, [i + width for i in lower], y) for x, y in pairs]
+    return vectors[0] if len(vectors) == 1 else shuffle(vectors[0], range(count), vectors[1])

@@ -1,0 +1,1 @@
+"""Pure choices of routes, blocks and tasks, and the jobs that they become."""

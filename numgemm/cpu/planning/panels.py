@@ -1,0 +1,78 @@
+"""The layout of a `PackedMatrix`: `[slab of K][panel][K / group][column][group]`, in `b`'s own type.
+
+A slab is as deep as a block of K, so each block is one run of memory, and the order of
+summation depends only on `b`.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from numgemm.core.arrays import HostArray
+from numgemm.core.dtypes import BFLOAT16, BYTES, FLOAT32, NIBBLES, UINT8, DType, bits, raw_type
+from numgemm.core.product_types import accumulator
+from numgemm.core.strides import Shape, Strides, round_up
+from numgemm.cpu.kernels.sources import Source
+from numgemm.cpu.machine.dots import choose_dot
+from numgemm.cpu.machine.isa import InstructionSet
+from numgemm.cpu.machine.vectors import LINE
+from numgemm.cpu.planning.routes import NARROW
+from numgemm.cpu.planning.sizes import even_blocks, greatest_depth
+
+
+class Panels(NamedTuple):
+    """Without a `source`, `b` is too narrow for panels and is stored transposed."""
+
+    isa: InstructionSet
+    source: Source | None
+    slab: int
+    strides: Strides  # that find the corner of a block, as those of a plain array would
+
+
+def choose_layout(isa: InstructionSet, shape: Shape, dtype: DType) -> tuple[Panels, Shape]:
+    """The layout, and the padded shape."""
+    (k, n), floats = shape, choose_dot(isa, FLOAT32, FLOAT32, FLOAT32)
+    if n <= NARROW and dtype not in NIBBLES:
+        return Panels(isa, None, greatest_depth(floats), (dtype.itemsize, k * dtype.itemsize)), shape
+    a = UINT8 if dtype in BYTES else FLOAT32 if dtype in NIBBLES else dtype
+    dot = choose_dot(isa, a, dtype, accumulator(a, dtype, 1))
+    group = 8 if dtype in NIBBLES else 2 if dtype == BFLOAT16 else dot.group
+    slab = even_blocks(k, greatest_depth(dot), 16) if k > greatest_depth(dot) else k
+    slab, width = round_up(max(slab, 1), max(group, dot.depth_unit)), round_up(n, max(dot.nr, floats.nr))
+    strides = (width * bits(dtype) // 8, slab * bits(dtype) // 8)
+    return Panels(isa, Source(dtype, group, dot.nr), slab, strides), (round_up(k, slab), width)
+
+
+def _by_row_and_column(data: HostArray, source: Source, slab: int, shape: Shape) -> HostArray:
+    """A view of packed words as `[slab][K / group][group][panel][column]`, or bytes for a pair of nibbles."""
+    group = source.group // 2 if source.dtype in NIBBLES else source.group
+    stored = (shape[0] // slab, shape[1] // source.panel, slab // source.group, source.panel, group)
+    return data.view(raw_type(source.dtype)).reshape(stored).transpose(0, 2, 4, 1, 3)
+
+
+def pack(isa: InstructionSet, b: HostArray) -> tuple[HostArray, Panels]:
+    layout, shape = choose_layout(isa, b.shape, b.dtype)
+    if layout.source is None:
+        return b.T.copy(), layout
+    size = shape[0] * shape[1] * bits(b.dtype) // 8
+    memory = np.empty(size + LINE, np.uint8)
+    data = memory[-memory.ctypes.data % LINE :][:size]
+    for index, target in enumerate(_by_row_and_column(data, layout.source, layout.slab, shape)):
+        rows = b[index * layout.slab :][: layout.slab].view(raw_type(b.dtype))
+        padded = np.pad(rows, [(0, layout.slab - len(rows)), (0, shape[1] - b.shape[1])])
+        target[...] = (padded[::2] & 15 | padded[1::2] << 4 if b.dtype in NIBBLES else padded).reshape(
+            target.shape
+        )
+    return data, layout
+
+
+def unpack(data: HostArray, layout: Panels, shape: Shape, dtype: DType) -> HostArray:
+    if layout.source is None:
+        return data.T.copy()
+    padded = choose_layout(layout.isa, shape, dtype)[1]
+    rows = _by_row_and_column(data, layout.source, layout.slab, padded)
+    if dtype in NIBBLES:
+        rows = np.stack([rows & 15, rows >> 4], axis=3)
+    return rows.reshape(padded)[: shape[0], : shape[1]].copy().view(dtype)

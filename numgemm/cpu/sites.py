@@ -1,0 +1,120 @@
+"""The sites in host memory: NumPy's arrays and PyTorch's CPU tensors. Both run the CPU back end."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import os
+import sys
+from collections.abc import Hashable
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from numgemm.core import dlpack
+from numgemm.core.arrays import HostArray
+from numgemm.core.dtypes import BFLOAT16, NIBBLES, SUPPORTED, DType, parse
+from numgemm.core.problems import Launch, Problem
+from numgemm.core.site import Site
+from numgemm.core.strides import Shape
+from numgemm.core.tensors import check_tensor
+
+# Where memory is overcommitted, a larger allocation succeeds, and the process is killed as it fills it.
+_PHYSICAL_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if os.name == "posix" else 2**63
+
+
+@functools.cache
+def backend() -> ModuleType:
+    """Imported on first use, which keeps `import numgemm` quick."""
+    return importlib.import_module("numgemm.cpu.backend")
+
+
+class NumpySite(Site):
+    device = "cpu"
+
+    def view(self, name: str, value: Any) -> HostArray:
+        masked = sys.modules.get("numpy.ma")
+        if masked is not None and isinstance(value, masked.MaskedArray):
+            raise TypeError(f"{name} is a masked array, whose mask would be lost: pass its .filled()")
+        try:
+            array = dlpack.view(name, value) if dlpack.offers_only_dlpack(value) else np.asarray(value)
+        except ValueError as error:
+            raise ValueError(f"{name} is not a rectangular array: {error}") from None
+        if array.dtype in SUPPORTED:
+            return array
+        if array.dtype == object and type(value).__module__.startswith(("scipy.sparse", "sparse")):
+            raise TypeError(f"{name} is a sparse {type(value).__name__}: pass a dense array")
+        if array.dtype == object and not array.shape:
+            raise TypeError(f"{name} must be an array or a number, not this {type(value).__name__} object")
+        return array.astype(parse(f"the dtype of {name}", array.dtype))  # from the other byte order
+
+    def export(self, array: Any) -> Any:
+        return array if array.ndim else array[()]
+
+    def empty(self, shape: Shape, dtype: DType) -> HostArray:
+        try:
+            array = np.empty(shape, dtype)
+            if array.nbytes <= _PHYSICAL_BYTES:
+                return array
+        except ValueError:
+            pass
+        raise MemoryError(f"a result of shape {shape} and type {dtype} is larger than this machine's memory")
+
+    def upload(self, array: HostArray) -> HostArray:
+        return np.asarray(array, order="C")
+
+    def download(self, array: Any) -> HostArray:
+        return array
+
+    def prepare(self, problem: Problem) -> Launch:
+        return backend().prepare(problem)
+
+    def prepare_all(self, problem: Problem) -> None:
+        backend().prepare_all(problem)
+
+    def pack(self, b: Any) -> tuple[HostArray, Hashable]:
+        return backend().pack(b)
+
+    def unpack(self, data: Any, layout: Hashable, shape: Shape, dtype: DType) -> HostArray:
+        return backend().unpack(data, layout, shape, dtype)
+
+
+class _TensorMemory:
+    """`Tensor.numpy` would forbid resizing the tensor ever after."""
+
+    def __init__(self, tensor: Any, itemsize: int) -> None:
+        self._tensor = tensor
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (tensor.data_ptr() or itemsize, False),  # NumPy refuses the 0 of an empty one
+            "shape": tuple(tensor.shape),
+            "strides": tuple(itemsize * step for step in tensor.stride()),
+            "typestr": f"=u{itemsize}",
+        }
+
+
+class TorchSite(NumpySite):
+    def view(self, name: str, value: Any) -> HostArray:
+        check_tensor(name, value)
+        dtype = _tensor_type(name, value.dtype)
+        return np.asarray(_TensorMemory(value, dtype.itemsize)).view(dtype)
+
+    def prepare(self, problem: Problem) -> Launch:
+        return backend().prepare(problem, sys.modules["torch"].get_num_threads)
+
+    def export(self, array: Any) -> Any:
+        torch = sys.modules["torch"]
+        if array.dtype in NIBBLES:  # PyTorch has no such type, and NumPy's array is on the same device
+            return array
+        if array.dtype == BFLOAT16:
+            return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+        return torch.from_numpy(array)
+
+
+@functools.cache
+def _tensor_type(name: str, dtype: Any) -> DType:
+    return parse(f"the dtype of {name}", dtype)
+
+
+NUMPY, TORCH = NumpySite(), TorchSite()

@@ -1,0 +1,1 @@
+"""What all GPU kernels are written against."""

@@ -1,0 +1,130 @@
+"""The parameter block of every kernel: the host writes it, and the kernel reads it.
+
+    a head | each slot's address | the kernel's own fields | the number of axes | the axes | numbers
+
+Each axis has its size and a stride for each slot, from the last axis to the first. Sizes and strides
+are thus never compiled in, and one kernel serves every shape, order and alignment.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from numgemm.codegen.control import Variable, loop
+from numgemm.codegen.convert import cast
+from numgemm.codegen.values import Operand, Value
+from numgemm.core.dtypes import INT64, DType
+from numgemm.core.formula import Formula, number_slots
+from numgemm.core.problems import NUMBER_BYTES
+from numgemm.core.strides import Shape, Strides
+from numgemm.gpu.common.family import Start
+from numgemm.gpu.common.kernel import WORD, GpuTarget
+
+# Axes count from the last. Those before these two are the outer axes.
+COLUMNS, ROWS = 0, 1
+
+# Room for twelve dimensions and the blocks of any usual layout.
+USUAL_AXES = 16
+
+
+class Block(NamedTuple):
+    """Where each part lies, in words."""
+
+    slots: int
+    fields: int
+    axes: int = USUAL_AXES
+    head: int = 0  # for what must be aligned, such as tensor maps
+
+    def address(self, slot: int) -> int:
+        return self.head + slot
+
+    def field(self, index: int) -> int:
+        return self.address(self.slots) + index
+
+    @property
+    def rank(self) -> int:
+        return self.field(self.fields)
+
+    def axis(self, axis: Any) -> Any:
+        return axis * (1 + self.slots) + (self.rank + 1)
+
+    def size(self, formulas: Iterable[Formula]) -> int:
+        """In bytes."""
+        numbers = max((slot + 1 for formula in formulas for slot in number_slots(formula)), default=0)
+        return self.axis(self.axes) * WORD + numbers * NUMBER_BYTES
+
+    def encode(self, fields: Sequence[int], shape: Shape, strides: Sequence[Strides]) -> bytes:
+        """All that lies between the addresses and the numbers."""
+        axes = [word for axis in reversed(list(zip(shape, *strides, strict=True))) for word in axis]
+        words = struct.pack(f"={len(fields) + 1 + len(axes)}q", *fields, len(shape), *axes)
+        return words.ljust((self.axis(self.axes) - self.field(0)) * WORD, b"\0")
+
+    @property
+    def pack_addresses(self) -> Callable[..., bytes]:
+        return struct.Struct(f"={self.slots}Q").pack
+
+
+class KernelLaunch:
+    """One kernel, and all of its block that does not change from call to call."""
+
+    def __init__(self, implementation: str, start: Start, block: Block, fixed: bytes) -> None:
+        self.implementation = implementation
+        self._start, self._fixed, self._slots = start, fixed, block.slots
+        self._pack = block.pack_addresses
+
+    def __call__(self, arrays: tuple[Any, ...], numbers: bytes) -> None:
+        addresses = self._pack(*[array.address for array in arrays[: self._slots]])
+        self._start(addresses + self._fixed + numbers)
+
+
+class Strided(NamedTuple):
+    """One matrix of a slot."""
+
+    address: Value
+    row_stride: Value
+    column_stride: Value
+
+    def at(self, row: Value, column: Value) -> Value:
+        return self.address + cast(row, INT64) * self.row_stride + cast(column, INT64) * self.column_stride
+
+
+class Arguments:
+    """The block as a kernel sees it. One whose sizes all fit may read them as int32, which is quicker."""
+
+    def __init__(self, gpu: GpuTarget, block: Block, size_type: DType = INT64) -> None:
+        self.gpu, self._block, self._size_type = gpu, block, size_type
+
+    def _word(self, index: Operand, dtype: DType = INT64) -> Value:
+        return self.gpu.parameter(index * WORD, dtype)
+
+    def fields(self) -> list[Value]:
+        return [self._word(self._block.field(i), self._size_type) for i in range(self._block.fields)]
+
+    def size(self, axis: Operand) -> Value:
+        return self._word(self._block.axis(axis), self._size_type)
+
+    def stride(self, slot: int, axis: Operand) -> Value:
+        return self._word(self._block.axis(axis) + (1 + slot))
+
+    def number(self, slot: int, dtype: DType) -> Value:
+        return self.gpu.parameter(self._block.axis(self._block.axes) * WORD + slot * NUMBER_BYTES, dtype)
+
+    def locate(self, index: Value, slots: Iterable[int]) -> tuple[dict[int, Value], Value]:
+        """Each slot's matrix at a flat index of the outer axes, and how often the index passed their end."""
+        addresses = {slot: Variable(self._word(self._block.address(slot))) for slot in slots}
+        rest = Variable(index)
+        for axis in loop(ROWS + 1, self._word(self._block.rank, index.dtype)):
+            rest.value, position = divide(rest.value, cast(self.size(axis), index.dtype))
+            for slot, address in addresses.items():
+                address.value += cast(position, INT64) * self.stride(slot, axis)
+        return {slot: address.value for slot, address in addresses.items()}, rest.value
+
+    def matrix(self, slot: int, address: Value) -> Strided:
+        return Strided(address, self.stride(slot, ROWS), self.stride(slot, COLUMNS))
+
+
+def divide(x: Value, y: Operand) -> tuple[Value, Value]:
+    quotient = x // y
+    return quotient, x - quotient * y

@@ -1,0 +1,105 @@
+"""What a GPU kernel is, and the machine that it is written against.
+
+A kernel runs as a row of groups of threads, and takes one argument: a block of bytes that holds its
+addresses, sizes and numbers. Each runtime wraps `Kernel.emit` in an entry that Numba compiles.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import NamedTuple
+
+from llvmlite import ir
+
+from numgemm.codegen.target import Target
+from numgemm.codegen.values import Operand, Value, as_value, llvm_type
+from numgemm.core.dtypes import BOOL, INT64, UINT8, DType
+from numgemm.core.formula import Formula
+
+# NVVM and SPIR number these address spaces alike.
+GLOBAL, LOCAL = 1, 3
+
+WORD = 8
+
+
+class DeviceLimits(NamedTuple):
+    """What a device offers."""
+
+    units: int  # multiprocessors, or compute units
+    threads: int  # in a group
+    local_bytes: int  # for a group
+    registers: int = 255  # 32-bit words for a thread
+    is_gpu: bool = True
+
+
+class Needs(NamedTuple):
+    """What a kernel asks of the compiler and the launch."""
+
+    threads: int
+    parameter_bytes: int
+    formulas: tuple[Formula, ...] = ()
+    local_bytes: int = 0
+    resident: int = 1  # groups that must fit on a multiprocessor at once, which caps the registers
+    exact_architecture: bool = False  # for instructions that only this compute capability has
+    starts_early: bool = False  # it may set up while the previous kernel ends, and waits for that itself
+
+
+class Kernel(ABC):
+    """Subclasses are frozen dataclasses of types, formulas and layout classes: each is its own key."""
+
+    @property
+    @abstractmethod
+    def needs(self) -> Needs: ...
+
+    @abstractmethod
+    def emit(self, gpu: GpuTarget) -> None:
+        """Write the body of one thread."""
+
+
+def c_name(function: Callable[..., float]) -> str:
+    """What the devices' maths libraries call a function from `math`."""
+    return "tgamma" if function.__name__ == "gamma" else function.__name__
+
+
+class GpuTarget(Target, ABC):
+    """The operations that a runtime supplies. Offsets count bytes."""
+
+    parameters: ir.Value  # a pointer to the block's bytes
+    local_memory: ir.Value  # a pointer to the bytes that a group shares
+
+    @abstractmethod
+    def thread(self) -> Value:
+        """This thread's index in its group, as an int32."""
+
+    @abstractmethod
+    def group(self) -> Value:
+        """This group's index, as an int64."""
+
+    @abstractmethod
+    def barrier(self) -> None:
+        """Wait for the whole group, and for its writes to local memory."""
+
+    @abstractmethod
+    def atomic_maximum(self, address: Value, value: Value) -> None:
+        """Raise the uint32 at a global address to at least `value`."""
+
+    def parameter(self, offset: Operand, dtype: DType = INT64) -> Value:
+        if dtype == BOOL:
+            return self.parameter(offset, UINT8) != 0
+        return self._load(self.parameters, offset, dtype, 0)
+
+    def load_local(self, offset: Operand, dtype: DType, lanes: int = 0) -> Value:
+        return self._load(self.local_memory, offset, dtype, lanes)
+
+    def store_local(self, offset: Operand, value: Value) -> None:
+        place = self._pointer(self.local_memory, offset, value.ir.type)
+        self.builder.store(value.ir, place, align=value.dtype.itemsize * max(value.lanes, 1))
+
+    def _load(self, base: ir.Value, offset: Operand, dtype: DType, lanes: int) -> Value:
+        place = self._pointer(base, offset, llvm_type(dtype, lanes))
+        return Value(self.builder.load(place, align=dtype.itemsize * max(lanes, 1)), dtype)
+
+    def _pointer(self, base: ir.Value, offset: Operand, type_: ir.Type) -> ir.Value:
+        byte = self.builder.gep(base, [as_value(offset).ir], inbounds=True)
+        return self.builder.bitcast(byte, type_.as_pointer(base.type.addrspace))

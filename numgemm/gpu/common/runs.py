@@ -1,0 +1,201 @@
+"""Runs: the few neighbouring elements that one thread handles, with one access where memory allows.
+
+A run travels as whole words and is taken apart only where it is used, so that the thread does not
+wait for one load before it starts the next.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+
+from llvmlite import ir
+
+from numgemm.codegen.control import Variable, branch, in_memory, load, store, when
+from numgemm.codegen.convert import cast
+from numgemm.codegen.evaluate import evaluate
+from numgemm.codegen.target import builder
+from numgemm.codegen.values import Value, constant, llvm_type, minimum, select
+from numgemm.core.dtypes import BOOL, INT32, DType, integer, raw_type
+from numgemm.core.formula import Formula, loaded_slots
+from numgemm.core.problems import OUT
+from numgemm.gpu.common.arguments import COLUMNS, Arguments, Strided
+from numgemm.gpu.common.kernel import GLOBAL
+
+VECTOR_BYTES = 16
+
+
+def vector_bytes(dtype: DType, lanes: int) -> int:
+    """The size of each access to a whole run, and so the alignment that it needs."""
+    return min(dtype.itemsize * lanes, VECTOR_BYTES)
+
+
+def _word_type(dtype: DType, lanes: int) -> DType:
+    return integer(8 * max(dtype.itemsize, min(dtype.itemsize * lanes, 4)), signed=False)
+
+
+def word_cells(dtype: DType, lanes: int, runs: int = 1) -> list[Variable]:
+    """Room for the words of some runs."""
+    word = _word_type(dtype, lanes)
+    return [Variable(constant(0, word)) for _ in range(runs * lanes * dtype.itemsize // word.itemsize)]
+
+
+def vector(scalars: Sequence[Value]) -> Value:
+    if len(scalars) == 1:
+        return scalars[0]
+    joined = ir.Constant(llvm_type(scalars[0].dtype, len(scalars)), None)
+    for lane, scalar in enumerate(scalars):
+        joined = builder().insert_element(joined, scalar.ir, ir.IntType(32)(lane))
+    return scalars[0].like(joined)
+
+
+def scalars(value: Value) -> list[Value]:
+    return [value.lane(lane) for lane in range(value.lanes)] or [value]
+
+
+def load_element(address: Value, dtype: DType) -> Value:
+    return load(address, dtype, align=dtype.itemsize, space=GLOBAL)
+
+
+def load_words(address: Value, dtype: DType, lanes: int) -> list[Value]:
+    """A run that is contiguous and aligned."""
+    word, size = _word_type(dtype, lanes), vector_bytes(dtype, lanes)
+    count = size // word.itemsize if size > word.itemsize else 0
+    offsets = range(0, dtype.itemsize * lanes, size)
+    return [x for at in offsets for x in scalars(load(address + at, word, count, align=size, space=GLOBAL))]
+
+
+def store_words(address: Value, words: Sequence[Value]) -> None:
+    size = vector_bytes(words[0].dtype, len(words))
+    each = size // words[0].dtype.itemsize
+    for piece in range(len(words) // each):
+        store(
+            address + piece * size, vector(words[piece * each : (piece + 1) * each]), align=size, space=GLOBAL
+        )
+
+
+def from_words(words: Sequence[Value], dtype: DType) -> list[Value]:
+    shifts = range(0, 8 * words[0].dtype.itemsize, 8 * dtype.itemsize)
+    parts = [cast(word >> shift if shift else word, raw_type(dtype)) for word in words for shift in shifts]
+    return [part != 0 if dtype == BOOL else part.view(dtype) for part in parts]
+
+
+def to_words(elements: Sequence[Value]) -> list[Value]:
+    size, word = elements[0].dtype.itemsize, _word_type(elements[0].dtype, len(elements))
+    each = word.itemsize // size
+    parts = [
+        cast(in_memory(x).view(raw_type(x.dtype)), word) << 8 * size * (i % each)
+        for i, x in enumerate(elements)
+    ]
+    return [functools.reduce(operator.or_, parts[i : i + each]) for i in range(0, len(parts), each)]
+
+
+class Runs:
+    """`lanes` elements of some rows, from one column onward, of which `count` lie before the rows' end."""
+
+    def __init__(self, rows: Sequence[Value], column: Value, count: Value, lanes: int) -> None:
+        self._rows, self._column, self._count, self._lanes = rows, column, count, lanes
+
+    def _starts(self, matrix: Strided) -> list[Value]:
+        return [matrix.at(row, self._column) for row in self._rows]
+
+    def _are_vectors(self, matrix: Strided, starts: Sequence[Value], dtype: DType) -> Value:
+        bits = starts[0] | matrix.row_stride if len(starts) > 1 else starts[0]
+        aligned = (bits & (vector_bytes(dtype, self._lanes) - 1)) == 0
+        return aligned & (matrix.column_stride == dtype.itemsize) & (self._count >= self._lanes)
+
+    def _step(self, matrix: Strided) -> Value:
+        """From one element to the next, where they are handled one by one."""
+        return matrix.column_stride
+
+    def _addresses(self, start: Value, step: Value) -> Iterator[Value]:
+        """Each follows from the last. Worked out side by side, sixteen of them took 40 more registers."""
+        yield start
+        for lane in range(1, self._lanes):
+            start += select(self._count > lane, step, 0)
+            yield start
+
+    def _gather(self, matrix: Strided, starts: Sequence[Value], dtype: DType) -> list[Value]:
+        step, raw = self._step(matrix), raw_type(dtype)
+        runs = [[load_element(address, raw) for address in self._addresses(x, step)] for x in starts]
+        return [word for run in runs for word in to_words(run)]
+
+    def load(self, matrix: Strided, dtype: DType) -> list[Value]:
+        """Their words, row by row. Elements past a row's end repeat its last."""
+        starts = self._starts(matrix)
+
+        def whole() -> list[Value]:
+            return [word for start in starts for word in load_words(start, dtype, self._lanes)]
+
+        if self._lanes == 1:
+            return whole()
+        words = word_cells(dtype, self._lanes, len(starts))
+        branch(
+            self._are_vectors(matrix, starts, dtype),
+            lambda: assign(words, whole()),
+            lambda: assign(words, self._gather(matrix, starts, dtype)),
+        )
+        return [word.value for word in words]
+
+    def store(self, matrix: Strided, words: Sequence[Value], dtype: DType, wanted: Sequence[Value]) -> None:
+        """`wanted` says which of the rows to write."""
+        starts, each = self._starts(matrix), len(words) // len(self._rows)
+        runs = [words[first : first + each] for first in range(0, len(words), each)]
+
+        def whole() -> None:
+            for is_wanted, start, run in zip(wanted, starts, runs, strict=True):
+                with when(is_wanted):
+                    store_words(start, run)
+
+        def scatter() -> None:
+            step = self._step(matrix)
+            for is_wanted, start, run in zip(wanted, starts, runs, strict=True):
+                for lane, x in enumerate(from_words(run, raw_type(dtype))):
+                    with when(is_wanted & (self._count > lane)):
+                        store(start + step * lane, x, align=dtype.itemsize, space=GLOBAL)
+
+        if self._lanes == 1:
+            whole()
+        else:
+            branch(self._are_vectors(matrix, starts, dtype), whole, scatter)
+
+
+def evaluate_runs(
+    formula: Formula, words: dict[int, list[Value]], arguments: Arguments, inputs: Sequence[Value | None]
+) -> list[Value]:
+    """The formula's result for each of `inputs`, given the words of the slots that it loads."""
+    elements = {slot: from_words(words[slot], dtype) for slot, dtype in loaded_slots(formula).items()}
+
+    def reader(index: int) -> Callable[[int, DType], Value]:
+        return lambda slot, _: elements[slot][index]
+
+    return [evaluate(formula, reader(i), arguments.number, x) for i, x in enumerate(inputs)]
+
+
+class Run(Runs):
+    """One run of each slot, which starts inside the result."""
+
+    def __init__(
+        self, arguments: Arguments, matrices: dict[int, Value], row: Value, column: Value, lanes: int
+    ) -> None:
+        super().__init__([row], column, cast(minimum(arguments.size(COLUMNS) - column, lanes), INT32), lanes)
+        self._arguments = arguments
+        self._matrices = {slot: arguments.matrix(slot, address) for slot, address in matrices.items()}
+
+    def result_addresses(self) -> Iterator[Value]:
+        out = self._matrices[OUT]
+        return self._addresses(self._starts(out)[0], out.column_stride)
+
+    def evaluate(self, formula: Formula, inputs: Sequence[Value] = ()) -> list[Value]:
+        words = {slot: self.load(self._matrices[slot], x) for slot, x in loaded_slots(formula).items()}
+        return evaluate_runs(formula, words, self._arguments, inputs or [None] * self._lanes)
+
+    def store_result(self, formula: Formula, inputs: Sequence[Value] = ()) -> None:
+        results = self.evaluate(formula, inputs)
+        self.store(self._matrices[OUT], to_words(results), results[0].dtype, [constant(True, BOOL)])
+
+
+def assign(variables: Sequence[Variable], values: Sequence[Value]) -> None:
+    for variable, value in zip(variables, values, strict=True):
+        variable.value = value

@@ -1,0 +1,154 @@
+"""The family of Hopper's tensor cores: it turns a product and its route into launches."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from numgemm.core.arrays import DeviceArray
+from numgemm.core.dtypes import FLOAT32
+from numgemm.core.problems import OUT, A, B, Launch, Problem, Product
+from numgemm.gpu.common.family import Grid, Machine
+from numgemm.gpu.cuda.hopper import parameters, repack, routes
+from numgemm.gpu.cuda.hopper.consumer import Variant, variants
+from numgemm.gpu.cuda.hopper.kernel import TensorCoreProduct
+from numgemm.gpu.cuda.hopper.matrices import Matrix, Tensor, factors, transposed, transposed_slots
+from numgemm.gpu.cuda.hopper.routes import HopperRoute
+from numgemm.gpu.cuda.hopper.tensor_maps import CALLS_KEPT, encoder
+from numgemm.gpu.cuda.hopper.tiles import BOX, VECTOR_BYTES, HopperTile, part_type, parts, tiles_for
+from numgemm.gpu.cuda.launcher import resident_clusters
+from numgemm.gpu.cuda.toolchain.driver import Device
+from numgemm.gpu.portable.routes import plain_strides
+
+_address = operator.attrgetter("address")
+
+
+@dataclass(frozen=True)
+class TensorCores:
+    gpu: Device
+
+    def prepare(self, machine: Machine, problem: Problem) -> Launch | None:
+        if not isinstance(problem, Product):
+            return None
+        problem = plain_strides(problem)
+        route = routes.choose(problem, machine.limits.units)
+        return None if route is None else TensorCoreLaunch(machine, self.gpu, problem, route)
+
+    def prepare_all(self, machine: Machine, problem: Problem) -> None:
+        if isinstance(problem, Product) and routes.has_kernel(problem):
+            for tile in tiles_for(problem.dtypes[A]):
+                machine.load(kernel_for(problem, tile))
+            for slot in (A, B):
+                machine.load(repack.Repack(problem.dtypes[slot]))
+
+
+def kernel_for(problem: Product, tile: HopperTile) -> TensorCoreProduct:
+    a, b = sorted((problem.dtypes[A], problem.dtypes[B]), key=str)
+    return TensorCoreProduct(tile, (a, b), problem.dtypes[OUT], problem.epilogue, len(problem.dtypes))
+
+
+class _Copier:
+    """Makes the copy of a factor that TMA reads in its place."""
+
+    def __init__(self, machine: Machine, matrix: Matrix) -> None:
+        blocks, self._described = repack.describe(matrix)
+        self._start = machine.starter(repack.Repack(matrix.dtype), Grid(blocks))
+        self._allocate = functools.partial(machine.empty, matrix.copy_shape, part_type(matrix.dtype))
+        self._pack = repack.BLOCK.pack_addresses
+
+    def __call__(self, source: int) -> DeviceArray:
+        copy = self._allocate()
+        self._start(self._pack(copy.address, source) + self._described)
+        return copy
+
+
+class _Arrangement:
+    """A route, for one answer to which of the factors' addresses are aligned."""
+
+    def __init__(
+        self, machine: Machine, gpu: Device, problem: Product, route: HopperRoute, *aligned: bool
+    ) -> None:
+        self._order = transposed_slots(problem) if route.transposes else list(range(len(problem.dtypes)))
+        problem = transposed(problem) if route.transposes else problem
+        self.copiers: dict[int, _Copier] = {}  # by the caller's slot
+        tensors: dict[int, Tensor] = {}  # by the kernel's
+        for slot, matrix in zip((A, B), factors(problem), strict=True):
+            if slot == A and route.gathers:
+                continue
+            tensor = matrix.in_place() if aligned[self._order[slot] - A] else None
+            if tensor is None:
+                self.copiers[self._order[slot]] = _Copier(machine, matrix)
+            tensors[slot] = tensor or matrix.of_copy()
+        self._encoders = {slot: encoder(gpu, tensor) for slot, tensor in tensors.items()}
+
+        kernel, cluster = kernel_for(problem, route.tile), route.pair * route.splits
+        room = (
+            resident_clusters(gpu, kernel, route.pair)
+            if route.pair > 1
+            else machine.limits.units * route.residents
+        )
+        sizes = _sizes(problem, route, kernel, tensors, room)
+        steps = [tensors.get(slot, tensors[B]).batch_steps for slot in (A, B)]
+        self._fixed = parameters.fixed_part(problem, sizes, steps)
+        self._pack = parameters.block_for(kernel.slots).pack_addresses
+        shared_bytes = route.tile.shared_bytes(problem.dtypes[A], sizes.stages)
+        self.start = machine.starter(kernel, Grid(sizes.clusters * cluster, cluster, shared_bytes))
+
+    def block(self, addresses: Sequence[int], copies: dict[int, int], numbers: bytes) -> bytes:
+        ordered = [addresses[slot] for slot in self._order]
+        maps = [encode(copies.get(self._order[s], ordered[s])) for s, encode in self._encoders.items()]
+        packed = self._pack(*ordered, *parameters.MAP_ADDRESSES)
+        return b"".join((maps[0], maps[-1], packed, self._fixed, numbers))
+
+    def copy_and_start(self, addresses: Sequence[int], numbers: bytes) -> None:
+        # The copies live until the product is in the stream.
+        made = {slot: copier(addresses[slot]) for slot, copier in self.copiers.items()}
+        self.start(self.block(addresses, {slot: copy.address for slot, copy in made.items()}, numbers))
+
+
+class TensorCoreLaunch:
+    def __init__(self, machine: Machine, gpu: Device, problem: Product, route: HopperRoute) -> None:
+        arrange = functools.cache(functools.partial(_Arrangement, machine, gpu, problem, route))
+
+        @functools.lru_cache(CALLS_KEPT)
+        def bind(numbers: bytes, *addresses: int) -> Callable[[], None]:
+            arranged = arrange(addresses[A] % VECTOR_BYTES == 0, addresses[B] % VECTOR_BYTES == 0)
+            if arranged.copiers:
+                return functools.partial(arranged.copy_and_start, addresses, numbers)
+            return functools.partial(arranged.start, arranged.block(addresses, {}, numbers))
+
+        self._bind = bind
+        copied = " and ".join("a" if slot == A else "b" for slot in sorted(arrange(True, True).copiers))
+        how = "split in three" if problem.dtypes[A] == FLOAT32 else "repacked"
+        self.implementation = f"{machine.device} sm_90a wgmma {route}" + (
+            f", {copied} {how}" if copied else ""
+        )
+
+    def __call__(self, arrays: tuple[Any, ...], numbers: bytes) -> None:
+        self._bind(numbers, *map(_address, arrays))()
+
+
+def _sizes(
+    problem: Product, route: HopperRoute, kernel: TensorCoreProduct, tensors: dict[int, Tensor], room: int
+) -> parameters.Sizes[int]:
+    """`room` is the number of clusters that can be resident."""
+    tile, dtype, tiles = route.tile, problem.dtypes[A], route.tiles(problem)
+    boxes = {A: tile.rows // BOX, B: tile.columns // BOX}
+    orders = route.gathers or tensors[A].k_major, tensors[B].k_major
+    variant = Variant(dtype, problem.dtypes[B], *orders, route.gathers)
+    return parameters.Sizes(
+        problem.m, problem.n, problem.k, tiles, *route.grid(problem),
+        clusters=tiles if route.splits > 1 else min(tiles, room),
+        pair=route.pair,
+        splits=route.splits,
+        stages=tile.stages(dtype, route.residents),
+        stage_bytes=parts(dtype) * sum(boxes[s] * math.prod(x.box) * x.itemsize for s, x in tensors.items()),
+        a_k_major=orders[0],
+        b_k_major=orders[1],
+        gathers=route.gathers,
+        variant=variants(tile, *kernel.factors).index(variant),
+    )  # fmt: skip

@@ -1,0 +1,173 @@
+"""The warpgroups that multiply what is in the ring."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from numgemm.codegen.control import Variable, branch, loop, when
+from numgemm.codegen.convert import cast
+from numgemm.codegen.values import Operand, Value, constant, minimum, select
+from numgemm.core.dtypes import FLOAT32, FLOATS, HALVES, INT32, INT64, UINT32, DType
+from numgemm.core.problems import A, B
+from numgemm.gpu.common.arguments import Strided
+from numgemm.gpu.common.runs import assign, load_element, to_words
+from numgemm.gpu.cuda.hopper import ptx, splitting
+from numgemm.gpu.cuda.hopper.parameters import Parameters
+from numgemm.gpu.cuda.hopper.schedule import Ring, Schedule
+from numgemm.gpu.cuda.hopper.tiles import BOX_BYTES, LINE_BYTES, WARP_ROWS, HopperTile, depth, part_type
+
+_SLICES = 4  # wgmma instructions in one step of K
+_PTX_TYPES = {"bfloat16": "bf16", "float16": "f16", "int8": "s8", "uint8": "u8", "bool": "u8"}
+
+
+class Variant(NamedTuple):
+    """What the wgmma instruction must be told. A kernel has a loop for each, and a parameter picks one."""
+
+    a: DType
+    b: DType
+    a_k_major: bool = True
+    b_k_major: bool = True
+    gathers: bool = False  # `a` comes in registers
+
+    @property
+    def spelling(self) -> tuple[str, str]:
+        types = ".".join(_PTX_TYPES[part_type(dtype).name] for dtype in (self.a, self.b))
+        if self.a not in FLOATS:
+            return f"k32.s32.{types}", ""
+        orders = [self.b_k_major] if self.gathers else [self.a_k_major, self.b_k_major]
+        return f"k16.f32.{types}", ", 1, 1" + "".join(f", {int(not k_major)}" for k_major in orders)
+
+
+def variants(tile: HopperTile, x: DType, y: DType) -> list[Variant]:
+    orders = list(itertools.product((True, False) if x in HALVES else (True,), repeat=2))
+    plain = [Variant(*types, *order) for types in dict.fromkeys([(x, y), (y, x)]) for order in orders]
+    return plain + [v._replace(gathers=True) for v in plain if v.a_k_major and tile.can_gather]
+
+
+class Consumer:
+    def __init__(
+        self,
+        parameters: Parameters,
+        schedule: Schedule,
+        ring: Ring,
+        tile: HopperTile,
+        variants: Sequence[Variant],
+    ) -> None:
+        self._parameters, self._schedule, self._ring, self._tile = parameters, schedule, ring, tile
+        self._variants = variants
+        self._zeros = [constant(0, FLOAT32 if variants[0].a in FLOATS else INT32)] * (tile.columns // 2)
+        self._sums = [Variable(zero) for zero in self._zeros]
+
+    def multiply(self, index: Value) -> list[Value]:
+        """This thread's sums for a tile."""
+
+        def run(variant: Variant) -> None:
+            if variant.gathers:
+                self._multiply_gathered(variant, index)
+            elif variant.a == FLOAT32:
+                self._multiply_parts(variant)
+            else:
+                self._multiply(variant)
+
+        _switch(self._parameters.sizes.variant, [functools.partial(run, v) for v in self._variants])
+        return _read(self._sums)
+
+    def _multiply(self, variant: Variant) -> None:
+        schedule, ring, sums = self._schedule, self._ring, self._sums
+        previous = Variable(ring.emptied)
+        for step in loop(schedule.first_step, schedule.end_step):
+            factors = self._factors(variant, [(0, 0)])
+            assign(sums, self._start(sums, variant, factors, keep=step - schedule.first_step))
+            ptx.wait_for_older_products()
+            with when(step > schedule.first_step):
+                self._release(previous.value)
+            previous.value = ring.emptied
+            ring.advance()
+        assign(sums, ptx.wait_for_products(_read(sums)))
+        self._release(previous.value)
+
+    def _multiply_parts(self, variant: Variant) -> None:
+        of_step = [Variable(zero) for zero in self._zeros]
+        assign(self._sums, self._zeros)
+        for _ in loop(self._schedule.first_step, self._schedule.end_step):
+            self._run_step(of_step, variant, self._factors(variant, splitting.TERMS), keep=0)
+            assign(self._sums, [total.value + x.value for total, x in zip(self._sums, of_step, strict=True)])
+
+    def _multiply_gathered(self, variant: Variant, index: Value) -> None:
+        schedule, place = self._schedule, self._schedule.place(index)
+        (a,) = self._parameters.matrices(place.batch, [A])
+        row = place.row + schedule.warp * WARP_ROWS + (schedule.lane >> 2)
+        for step in loop(schedule.first_step, schedule.end_step):
+            start, each = step * depth(variant.a), depth(variant.a) // _SLICES
+            factors = [
+                (*self._gather(a, variant.a, row, start + each * i), b)
+                for i, (_, b) in enumerate(self._factors(variant, [(0, 0)]))
+            ]
+            self._run_step(self._sums, variant, factors, keep=step - schedule.first_step)
+
+    def _gather(self, a: Strided, dtype: DType, row: Value, start: Value) -> list[Value]:
+        """This thread's words of a slice: of two rows 8 apart, at two places 16 bytes apart."""
+        sizes, in_word = self._parameters.sizes, 4 // dtype.itemsize
+        elements = []
+        for half, down, along in itertools.product((0, 1), (0, 8), range(in_word)):
+            k = start + (self._schedule.lane & 3) * in_word + (4 * half * in_word + along)
+            x = load_element(a.at(minimum(row + down, sizes.m - 1), minimum(k, sizes.k - 1)), dtype)
+            elements.append(select(k < sizes.k, x, 0))
+        return to_words(elements)
+
+    def _start(
+        self, sums: Sequence[Variable], variant: Variant, factors: Sequence[Sequence[Value]], keep: Operand
+    ) -> list[Value]:
+        self._ring.wait_until_filled()
+        return ptx.start_products(_read(sums), *variant.spelling, factors, keep)
+
+    def _run_step(
+        self, sums: Sequence[Variable], variant: Variant, factors: Sequence[Sequence[Value]], keep: Operand
+    ) -> None:
+        assign(sums, ptx.wait_for_products(self._start(sums, variant, factors, keep)))
+        self._release(self._ring.emptied)
+        self._ring.advance()
+
+    def _release(self, emptied: Value) -> None:
+        """Tell each producer that writes to the stage that this warp has read it."""
+        schedule = self._schedule
+        with when(schedule.lane < schedule.pair):
+            ptx.arrive_at_block(emptied, schedule.rank ^ schedule.lane)
+
+    def _factors(self, variant: Variant, terms: Sequence[tuple[int, int]]) -> list[tuple[Value, Value]]:
+        """The descriptors of each slice of this stage, for some pairs of parts."""
+        b = (self._ring.data & 0x3FFFF) >> 4
+        a = b + (self._schedule.warp >> 2) * (BOX_BYTES >> 4)
+        return [
+            (
+                _descriptor(a, self._tile.offset(A, a_part), variant.a_k_major, index),
+                _descriptor(b, self._tile.offset(B, b_part), variant.b_k_major, index),
+            )
+            for a_part, b_part in terms
+            for index in range(_SLICES)
+        ]
+
+
+def _descriptor(start: Value, offset: int, k_major: bool, index: int) -> Value:
+    """wgmma's description of slice `index` of K, in boxes that lie `offset` bytes after `start`.
+
+    `start` and the fields count 16 bytes: the address (bit 0), the distance between boxes where K is
+    not contiguous (bit 16), and that between groups of 8 lines (bit 32). Bit 62 is the 128-byte swizzle.
+    """
+    offset += index * (LINE_BYTES if k_major else BOX_BYTES) // _SLICES
+    low = start + ((offset >> 4) + ((1 if k_major else BOX_BYTES >> 4) << 16))
+    return cast(low.view(UINT32), INT64) | ((8 * LINE_BYTES >> 4) << 32 | 1 << 62)
+
+
+def _switch(index: Value, cases: Sequence[Callable[[], None]], first: int = 0) -> None:
+    if first == len(cases) - 1:
+        cases[first]()
+    else:
+        branch(index == first, cases[first], lambda: _switch(index, cases, first + 1))
+
+
+def _read(variables: Sequence[Variable]) -> list[Value]:
+    return [variable.value for variable in variables]

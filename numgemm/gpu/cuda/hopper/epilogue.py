@@ -1,0 +1,181 @@
+"""From a warp's sums to the result in global memory.
+
+wgmma leaves a thread two columns here and two there. The sums pass through shared memory, 64 columns
+at a time, so that a thread gets runs of neighbouring columns and the formula is compiled once, in a loop.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+from numgemm.codegen.control import Variable, choose, load, loop, store, when
+from numgemm.codegen.values import Operand, Value, constant, minimum, multiply_add
+from numgemm.core.dtypes import FLOAT32, HALVES, INT32, DType
+from numgemm.core.formula import Formula, loaded_slots
+from numgemm.core.problems import OUT, A, B
+from numgemm.gpu.common.arguments import Strided
+from numgemm.gpu.common.kernel import LOCAL
+from numgemm.gpu.common.runs import Runs, evaluate_runs, load_element, scalars, to_words, vector
+from numgemm.gpu.cuda.hopper import ptx, splitting
+from numgemm.gpu.cuda.hopper.parameters import Parameters
+from numgemm.gpu.cuda.hopper.schedule import Place, Ring, Schedule
+from numgemm.gpu.cuda.hopper.tiles import BOX, STAGING_BYTES, VECTOR_BYTES, WARP_ROWS
+
+_SHARE = WARP_ROWS * BOX // 32  # a thread's part of the staging area, in sums
+
+
+class Staging:
+    """A warp's 16 x 64 sums in shared memory."""
+
+    def __init__(self, schedule: Schedule, ring: Ring, dtype: DType) -> None:
+        self._schedule, self._dtype = schedule, dtype
+        self._start = ring.staging + schedule.warp * STAGING_BYTES
+
+    def address(self, row: Value, column: Value) -> Value:
+        # Groups of four columns are shuffled so that neither `write` nor `read` has a bank conflict.
+        group = (column >> 2) ^ (column >> 5) ^ ((row & 3) << 1)
+        return self._start + row * (4 * BOX) + group * VECTOR_BYTES + (column & 3) * 4
+
+    def position(self, index: Operand) -> tuple[Value, Value]:
+        """The row and column of one of this thread's sums, as wgmma lays them out."""
+        lane, place = self._schedule.lane, constant(0, INT32) + index
+        return (lane >> 2) + (place & 2) * 4, (place >> 2) * 8 + (lane & 3) * 2 + (place & 1)
+
+    def write(self, sums: Sequence[Value]) -> None:
+        for index in range(0, _SHARE, 2):
+            store(self.address(*self.position(index)), vector(sums[index : index + 2]), align=8, space=LOCAL)
+
+    def read(self, row: Value, column: Value, count: int) -> list[Value]:
+        addresses = [self.address(row, column + first) for first in range(0, count, 4)]
+        groups = [load(address, self._dtype, 4, align=VECTOR_BYTES, space=LOCAL) for address in addresses]
+        return [x for group in groups for x in scalars(group)]
+
+    def add_splits(self) -> Value:
+        """One block of the cluster adds up this warp's rows, in the order of K. True in that block."""
+        schedule = self._schedule
+        adds = schedule.warp % schedule.splits == schedule.rank
+        with when(schedule.splits > 1):
+            ptx.sync_cluster()
+            with when(adds):
+                addresses = [
+                    self._start + (schedule.lane + 32 * i) * VECTOR_BYTES for i in range(_SHARE // 4)
+                ]
+                totals = [Variable(vector([constant(0, self._dtype)] * 4)) for _ in addresses]
+                for rank in loop(0, schedule.splits):
+                    for total, address in zip(totals, addresses, strict=True):
+                        total.value += vector(ptx.load_from_block(address, rank, self._dtype))
+                for total, address in zip(totals, addresses, strict=True):
+                    store(address, total.value, align=VECTOR_BYTES, space=LOCAL)
+        return adds
+
+
+class Epilogue:
+    """One warp's rows of one tile."""
+
+    def __init__(self, parameters: Parameters, schedule: Schedule, ring: Ring, place: Place) -> None:
+        self._parameters, self._schedule, self._ring, self._place = parameters, schedule, ring, place
+        self._m, self._n = parameters.sizes.m, parameters.sizes.n
+        self._top = place.row + schedule.warp * WARP_ROWS
+
+    def run(self, sums: Sequence[Value], formula: Formula, out: DType, from_parts: bool) -> None:
+        staging, lane = Staging(self._schedule, self._ring, sums[0].dtype), self._schedule.lane
+        loaded, chunks = loaded_slots(formula), len(sums) // _SHARE
+        width = 8 if out.itemsize < 4 else 4  # of a run
+        across = BOX // width
+        down = 32 // across
+        height = down * max(_elements_at_once(formula) // width, 1)
+
+        has_work = self._top < self._m
+        if chunks == 1:
+            ptx.sync_warp()
+            staging.write(sums)
+            has_work &= staging.add_splits()
+            ptx.sync_warp()
+        with when(has_work):
+            target, *sources = self._parameters.matrices(self._place.batch, [OUT, *loaded])
+            for offset in loop(0, minimum(self._n - self._place.column, chunks * BOX), BOX):
+                left = self._place.column + offset
+                for first in loop(0, minimum(self._m - self._top, WARP_ROWS), height):
+                    rows, column = (
+                        [first + lane // across + i for i in range(0, height, down)],
+                        lane % across * width,
+                    )
+                    runs = _EdgeRuns(
+                        [self._top + row for row in rows], left + column, width, self._m, self._n
+                    )
+                    # These loads are under way while the sums are staged.
+                    operands = {s: runs.load(x, loaded[s]) for s, x in zip(loaded, sources, strict=True)}
+                    if chunks > 1:
+                        with when(first == 0):
+                            self._stage(staging, sums, offset, from_parts)
+                    inputs = [x for row in rows for x in staging.read(row, column, width)]
+                    runs.store(target, self._results(formula, out, inputs, operands), out, runs.inside)
+
+    def _stage(self, staging: Staging, sums: Sequence[Value], offset: Value, from_parts: bool) -> None:
+        ptx.sync_warp()
+        for first in range(0, len(sums), _SHARE):
+            with when(offset == first // _SHARE * BOX):
+                chunk = sums[first : first + _SHARE]
+                staging.write([splitting.lowered(x) for x in chunk] if from_parts else chunk)
+        if from_parts:
+            # Zero times a finite sum is zero.
+            witness = functools.reduce(lambda seen, x: multiply_add(x, 0.0, seen), sums, constant(0, FLOAT32))
+            with when(splitting.is_lost(witness), likely=False):
+                self._recompute_lost(staging, self._place.column + offset)
+        ptx.sync_warp()
+
+    def _recompute_lost(self, staging: Staging, left: Value) -> None:
+        a, b = self._parameters.matrices(self._place.batch, [A, B])
+        for index in loop(constant(0, INT32), _SHARE):
+            row, column = staging.position(index)
+            address, row, column = staging.address(row, column), self._top + row, left + column
+            lost = splitting.is_lost(load(address, FLOAT32, align=4, space=LOCAL))
+            with when(lost & (row < self._m) & (column < self._n)):
+                store(
+                    address,
+                    splitting.plain_sum(a, b, row, column, self._parameters.sizes.k),
+                    align=4,
+                    space=LOCAL,
+                )
+
+    def _results(
+        self, formula: Formula, out: DType, inputs: Sequence[Value], operands: dict[int, list[Value]]
+    ) -> list[Value]:
+        """The words to store."""
+        last = formula[-1]
+        # One instruction rounds two results to 16 bits.
+        in_pairs = out in HALVES and last.op == "store" and formula[last.arguments[0]].dtype == "float32"
+        formula = formula[: last.arguments[0] + 1] if in_pairs else formula
+        results = evaluate_runs(formula, operands, self._parameters, inputs)
+        if in_pairs:
+            return [ptx.pack_halves(results[i], results[i + 1], out) for i in range(0, len(results), 2)]
+        return to_words(results)
+
+
+def _elements_at_once(formula: Formula) -> int:
+    """More hide the latency of loads, but take registers and compile time."""
+    loaded_bytes = sum(dtype.itemsize for dtype in loaded_slots(formula).values())
+    if loaded_bytes <= 4 and len(formula) <= 16:
+        return 32
+    return 16 if loaded_bytes <= 12 and len(formula) <= 32 else 8
+
+
+class _EdgeRuns(Runs):
+    """A thread's runs, which may lie past the edges. They are read in a loop that holds most registers."""
+
+    def __init__(self, rows: Sequence[Value], column: Value, lanes: int, m: Value, n: Value) -> None:
+        super().__init__([minimum(row, m - 1) for row in rows], minimum(column, n - 1), n - column, lanes)
+        self.inside = [row < m for row in rows]
+
+    def _step(self, matrix: Strided) -> Value:
+        return ptx.opaque(matrix.column_stride)
+
+    def _gather(self, matrix: Strided, starts: Sequence[Value], dtype: DType) -> list[Value]:
+        """One load serves a run of what has one value a row, such as the scales of `a`."""
+        one_by_one = functools.partial(super()._gather, matrix, starts, dtype)
+
+        def repeated() -> Value:
+            return vector(to_words([x for at in starts for x in [load_element(at, dtype)] * self._lanes]))
+
+        return scalars(choose(matrix.column_stride == 0, repeated, lambda: vector(one_by_one())))

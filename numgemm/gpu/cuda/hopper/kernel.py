@@ -1,0 +1,86 @@
+"""The product kernel. Blocks stay resident and walk over the tiles of the result.
+
+One warp, the producer, keeps a ring of stages full with TMA, which reads zeros past the edges. Each
+warpgroup of consumers multiplies 64 rows of the tile with wgmma and then runs the epilogue on them,
+while the producer is already fetching the next tile.
+
+Only types, the tile and the epilogue are compiled in: the operands' orders, pairs and splits are
+parameters, so that a plan has few kernels to compile.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from numgemm.codegen.control import branch, when
+from numgemm.core.dtypes import FLOAT32, DType
+from numgemm.core.formula import Formula
+from numgemm.core.problems import A, B
+from numgemm.gpu.common.kernel import GpuTarget, Kernel, Needs
+from numgemm.gpu.cuda.hopper import ptx
+from numgemm.gpu.cuda.hopper.consumer import Consumer, variants
+from numgemm.gpu.cuda.hopper.epilogue import Epilogue
+from numgemm.gpu.cuda.hopper.parameters import Parameters, block_for
+from numgemm.gpu.cuda.hopper.producer import Producer
+from numgemm.gpu.cuda.hopper.schedule import Ring, Schedule
+from numgemm.gpu.cuda.hopper.tiles import HopperTile
+
+# All 384 threads start with 168.
+_PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 40, 232
+
+
+@dataclass(frozen=True)
+class TensorCoreProduct(Kernel):
+    tile: HopperTile
+    factors: tuple[DType, DType]  # it serves them in either order
+    out: DType
+    epilogue: Formula
+    slots: int
+
+    @property
+    def needs(self) -> Needs:
+        tile, dtype = self.tile, self.factors[0]
+        return Needs(
+            tile.threads,
+            block_for(self.slots).size([self.epilogue]),
+            (self.epilogue,),
+            local_bytes=tile.shared_bytes(dtype, tile.stages(dtype, residents=1)),
+            resident=tile.max_residents,
+            exact_architecture=True,
+            starts_early=True,
+        )
+
+    def emit(self, gpu: GpuTarget) -> None:
+        tile, dtype, parameters = self.tile, self.factors[0], Parameters(gpu, self.slots)
+        schedule, ring = Schedule(parameters, tile, dtype), Ring(parameters, tile, dtype)
+
+        def produce() -> None:
+            if tile.trades_registers:
+                ptx.set_registers(_PRODUCER_REGISTERS, grow=False)
+            with when(schedule.warp == tile.consumer_warps):
+                Producer(parameters, schedule, ring, tile, dtype).run()
+            with when(schedule.splits > 1):
+                ptx.sync_cluster(ordered=False)  # to match the consumers' in `Staging.add_splits`
+
+        def consume() -> None:
+            if tile.trades_registers:
+                ptx.set_registers(_CONSUMER_REGISTERS, grow=True)
+            consumer = Consumer(parameters, schedule, ring, tile, variants(tile, *self.factors))
+            for index in schedule.tiles():
+                sums = consumer.multiply(index)
+                epilogue = Epilogue(parameters, schedule, ring, schedule.place(index))
+                epilogue.run(sums, self.epilogue, self.out, from_parts=dtype == FLOAT32)
+
+        with when(gpu.thread() == 32):
+            ptx.prefetch_map(parameters.tensor_map(A))
+            ptx.prefetch_map(parameters.tensor_map(B))
+        ring.initialise(gpu.thread(), schedule.pair * tile.consumer_warps)
+        gpu.barrier()
+        with when(schedule.pair > 1):
+            ptx.sync_cluster(ordered=False)
+        ptx.let_next_kernel_start()
+        ptx.wait_for_previous_kernel()
+        branch(schedule.warp < tile.consumer_warps, consume, produce)
+        # No block may leave while another can still reach into its shared memory.
+        with when(schedule.pair * schedule.splits > 1):
+            ptx.sync_cluster(ordered=False)

@@ -1,0 +1,70 @@
+"""What the product kernel keeps in its parameter block.
+
+The head holds the tensor maps of `a` and `b`. Two more slots, after the product's, stand for the last
+coordinates of those maps: their addresses are 0, and their strides are the steps along the batch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+from numgemm.codegen.convert import cast
+from numgemm.codegen.values import Value, constant
+from numgemm.core.dtypes import INT32, INT64
+from numgemm.core.problems import A, Product
+from numgemm.core.strides import MAX_DIMENSIONS, Strides
+from numgemm.gpu.common.arguments import Arguments, Block, Strided
+from numgemm.gpu.common.kernel import WORD, GpuTarget
+
+MAP_BYTES = 128
+MAP_ADDRESSES = (0, 0)
+
+Integer = TypeVar("Integer", int, Value)
+
+
+class Sizes(NamedTuple, Generic[Integer]):
+    """Everything about a route that is not compiled in."""
+
+    m: Integer
+    n: Integer
+    k: Integer
+    tiles: Integer  # here and in the next two, the tiles of a pair count as one
+    tile_rows: Integer
+    tile_columns: Integer
+    clusters: Integer
+    pair: Integer  # 1 or 2 blocks
+    splits: Integer
+    stages: Integer
+    stage_bytes: Integer  # that arrive in each
+    a_k_major: Integer
+    b_k_major: Integer
+    gathers: Integer
+    variant: Integer  # of the wgmma instruction
+
+
+def block_for(slots: int) -> Block:
+    return Block(slots + len(MAP_ADDRESSES), len(Sizes._fields), MAX_DIMENSIONS, head=2 * MAP_BYTES // WORD)
+
+
+def fixed_part(problem: Product, sizes: Sizes[int], steps: Sequence[Strides]) -> bytes:
+    strides = [*problem.strides, *((*batch_steps, 0, 0) for batch_steps in steps)]
+    return block_for(len(problem.dtypes)).encode(sizes, (*problem.batch, problem.m, problem.n), strides)
+
+
+class Parameters(Arguments):
+    def __init__(self, gpu: GpuTarget, slots: int) -> None:
+        super().__init__(gpu, block_for(slots), INT32)
+        self.sizes, self._map_slots = Sizes(*self.fields()), (slots, slots + 1)
+
+    def tensor_map(self, slot: int) -> Value:
+        start = self.gpu.builder.ptrtoint(self.gpu.parameters, constant(0).ir.type)
+        return Value(start, INT64) + (slot - A) * MAP_BYTES
+
+    def matrices(self, batch: Value, slots: Sequence[int]) -> list[Strided]:
+        addresses, _ = self.locate(batch, slots)
+        return [self.matrix(slot, addresses[slot]) for slot in slots]
+
+    def batch_coordinates(self, batch: Value) -> list[Value]:
+        """The last coordinate of a matrix in each tensor map."""
+        return [cast(x, INT32) for x in self.locate(batch, self._map_slots)[0].values()]

@@ -1,0 +1,59 @@
+"""The warp that keeps the ring full."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from numgemm.codegen.control import branch, loop, when
+from numgemm.codegen.values import Operand, Value, select
+from numgemm.core.dtypes import HALVES, DType
+from numgemm.core.problems import A, B
+from numgemm.gpu.cuda.hopper import ptx
+from numgemm.gpu.cuda.hopper.parameters import Parameters
+from numgemm.gpu.cuda.hopper.schedule import Place, Ring, Schedule
+from numgemm.gpu.cuda.hopper.tiles import BOX, BOX_BYTES, HopperTile, depth, parts
+
+
+@dataclass
+class Producer:
+    parameters: Parameters
+    schedule: Schedule
+    ring: Ring
+    tile: HopperTile
+    dtype: DType
+
+    def run(self) -> None:
+        # Choices are made outside the loops, since on small tiles this warp's latency bounds a step.
+        if self.tile.can_pair:
+            branch(self.schedule.pair > 1, lambda: self._walk(in_pairs=True), self._walk)
+        elif self.tile.can_gather:
+            branch(self.parameters.sizes.gathers != 0, lambda: self._walk(slots=(B,)), self._walk)
+        else:
+            self._walk()
+
+    def _walk(self, in_pairs: bool = False, slots: Sequence[int] = (A, B)) -> None:
+        parameters, schedule = self.parameters, self.schedule
+        for index in schedule.tiles():
+            place = schedule.place(index)
+            batches = parameters.batch_coordinates(place.batch)
+            for step in loop(schedule.first_step, schedule.end_step):
+                self.ring.wait_until_emptied()
+                with when(ptx.is_elected()):
+                    ptx.expect_bytes(self.ring.filled, parameters.sizes.stage_bytes)
+                    for slot in slots:
+                        self._fetch(slot, place, batches[slot - A], step, to_pair=in_pairs and slot == B)
+                self.ring.advance()
+
+    def _fetch(self, slot: int, place: Place, batch: Value, step: Value, to_pair: bool) -> None:
+        ring, tile, sizes, count = self.ring, self.tile, self.parameters.sizes, parts(self.dtype)
+        sides = {A: (place.row, tile.rows, sizes.a_k_major), B: (place.column, tile.columns, sizes.b_k_major)}
+        first, lines, k_major = sides[slot]
+        for part, index in itertools.product(range(count), range(0, lines // BOX, 1 + to_pair)):
+            box: Operand = self.schedule.rank + index if to_pair else index
+            k, line = (step * count + part) * depth(self.dtype), first + box * BOX
+            if self.dtype in HALVES:
+                k, line = select(k_major != 0, k, line), select(k_major != 0, line, k)
+            to = ring.data + tile.offset(slot, part) + box * BOX_BYTES
+            ptx.copy_box(to, self.parameters.tensor_map(slot), (k, line, batch), ring.filled, to_pair)

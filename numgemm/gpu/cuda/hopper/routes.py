@@ -1,0 +1,144 @@
+"""Chooses how a product runs. These are pure functions of its description, and need no GPU."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from numgemm.core.dtypes import BYTES, FLOAT32, HALVES, INT32
+from numgemm.core.problems import OUT, A, B, Product
+from numgemm.core.strides import ceil_div
+from numgemm.gpu.cuda.hopper.matrices import MAX_SIZE, MAX_STRIDE, Matrix, factors, transposed
+from numgemm.gpu.cuda.hopper.splitting import TERMS
+from numgemm.gpu.cuda.hopper.tiles import BOX, HopperTile, depth, part_type, parts, tiles_for
+
+_MAX_SPLITS = 8  # the largest cluster that every Hopper GPU schedules
+
+# Fitted to every route's time on 80 shapes, on an H100 and an H200. Rates are per microsecond.
+_PRODUCT_RATE = 58_000  # sums that a multiprocessor takes through one step of K
+_STORE_RATE = 12_500  # sums that it takes through a plain epilogue
+_LINE_RATE = 720  # lines that it gets from L2 while all the others do too
+_LEAST_STEP, _GATHERED_STEP = 0.1, 0.7
+_COPY_RATE = 2e6  # bytes read or written
+_COPY_CALL = 18.0  # on the host, for its scratch and its launch: measured at 13 to 26
+_PORTABLE_RATE = 17e6  # multiplications
+
+
+class HopperRoute(NamedTuple):
+    tile: HopperTile
+    pair: int = 1
+    splits: int = 1
+    residents: int = 1  # blocks on a multiprocessor, which share its memory
+    gathers: bool = False
+    transposes: bool = False
+
+    def grid(self, problem: Product) -> tuple[int, int]:
+        """The rows and columns of tiles, or of pairs of them, in each matrix."""
+        return ceil_div(problem.m, self.tile.rows * self.pair), ceil_div(problem.n, self.tile.columns)
+
+    def tiles(self, problem: Product) -> int:
+        return math.prod((*problem.batch, *self.grid(problem)))
+
+    def __str__(self) -> str:
+        notes = {
+            ", in pairs": self.pair > 1,
+            f", K in {self.splits} parts": self.splits > 1,
+            ", gathering": self.gathers,
+            ", transposed": self.transposes,
+        }
+        return f"{self.tile.rows}x{self.tile.columns}" + "".join(
+            note for note, holds in notes.items() if holds
+        )
+
+
+def has_kernel(problem: Product) -> bool:
+    """Whether the tensor cores can multiply these types."""
+    a, b = problem.dtypes[A], problem.dtypes[B]
+    if a in BYTES and b in BYTES:
+        return problem.accumulator == INT32
+    return a == b and (a in HALVES or a == FLOAT32) and not (problem.a_decode or problem.b_decode)
+
+
+def choose(problem: Product, units: int) -> HopperRoute | None:
+    """The route on a GPU with `units` multiprocessors, or None for the portable kernels."""
+    if not is_possible(problem) or _suits_portable(problem):
+        return None
+    # The epilogue stores runs along the rows.
+    down, across = problem.strides[OUT][-2:]
+    transposes = 0 < abs(down) < abs(across) and problem.b_layout is None
+    problem = transposed(problem) if transposes else problem
+    a, b = map(_copy_time, factors(problem))
+
+    def copies(route: HopperRoute) -> float:
+        return b if route.gathers else a + b
+
+    def time(route: HopperRoute) -> float:
+        return copies(route) + _kernel_time(problem, route, units)
+
+    best = min(candidates(problem, units), key=time)
+    portable = (
+        math.prod(problem.batch) * max(problem.m, BOX) * max(problem.n, BOX) * problem.k / _PORTABLE_RATE
+    )
+    if copies(best) and portable < time(best):
+        return None
+    return best._replace(transposes=transposes)
+
+
+def candidates(problem: Product, units: int) -> Iterator[HopperRoute]:
+    steps = ceil_div(problem.k, depth(problem.dtypes[A]))
+    for tile in tiles_for(problem.dtypes[A]):
+        tiles = HopperRoute(tile).tiles(problem)
+        routes = [HopperRoute(tile, residents=min(ceil_div(tiles, units), tile.max_residents))]
+        if tile.can_pair and problem.m > tile.rows:
+            routes.append(HopperRoute(tile, pair=2))
+        if tile.can_split:
+            # A cluster lies within one group of multiprocessors, so large ones cannot use them all.
+            counts = range(2, min(_MAX_SPLITS, steps) + 1)
+            routes += [
+                HopperRoute(tile, splits=n) for n in counts if tiles * n <= units * (1 if n == 2 else 0.75)
+            ]
+        yield from routes
+        if tile.can_gather and factors(problem)[0].in_place() is None:
+            yield from (route._replace(gathers=True) for route in routes)
+
+
+def is_possible(problem: Product) -> bool:
+    """Whether the types have a kernel, and the sizes fit its integers and TMA's."""
+    tiles = math.prod(problem.batch) * ceil_div(problem.m, BOX) * ceil_div(problem.n, BOX)
+    # Sizes are int32, with room to step past the end. A copy of a float32 line is three times as long.
+    fits = max(problem.m, problem.n, 3 * problem.k, 2 * tiles) <= MAX_SIZE
+    copy_bytes = 6 * max(problem.m, problem.n) * (problem.k + BOX)
+    return has_kernel(problem) and problem.k > 0 and fits and copy_bytes <= MAX_STRIDE
+
+
+def _suits_portable(problem: Product) -> bool:
+    a, b = factors(problem)
+    # A copy triples the traffic of a factor, which is all the cost when few lines meet it.
+    wasteful = any(x.in_place() is None and y.lines <= 8 < x.lines for x, y in ((a, b), (b, a)))
+    # A stack of 20 x 20 matrices ran three times as fast there, and one of 32 x 32 at a quarter of the speed.
+    tiny = max(problem.m, problem.n) <= 24 and problem.k <= 64
+    return wasteful or tiny or a.is_broadcast or b.is_broadcast
+
+
+def _copy_time(matrix: Matrix) -> float:
+    if matrix.in_place():
+        return 0.0
+    read = math.prod(matrix.stored_batch) * matrix.lines * matrix.k * matrix.dtype.itemsize
+    return _COPY_CALL + (read + math.prod(matrix.copy_shape) * part_type(matrix.dtype).itemsize) / _COPY_RATE
+
+
+def _kernel_time(problem: Product, route: HopperRoute, units: int) -> float:
+    """An estimate in microseconds, without what all routes share."""
+    tile, dtype = route.tile, problem.dtypes[A]
+    blocks, sums = route.tiles(problem) * route.pair * route.splits, tile.rows * tile.columns
+    waves, steps = ceil_div(blocks, units), ceil_div(ceil_div(problem.k, depth(dtype)), route.splits)
+    terms = len(TERMS) if dtype == FLOAT32 else 1
+    step = _GATHERED_STEP if route.gathers else max(terms * sums / _PRODUCT_RATE, _LEAST_STEP)
+    lines = parts(dtype) * (min(tile.rows, problem.m) + min(tile.columns, problem.n) / route.pair)
+    multiplying, fetching = waves * steps * step, blocks / units * steps * lines / _LINE_RATE
+    cluster = 0.3 * (route.pair > 1) + (0.7 + 0.25 * route.splits) * (route.splits > 1)
+    # The two overlap, but not wholly.
+    return (
+        max(multiplying, fetching) + 0.1 * min(multiplying, fetching) + waves * sums / _STORE_RATE + cluster
+    )

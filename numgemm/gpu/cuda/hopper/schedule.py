@@ -1,0 +1,95 @@
+"""Which tiles and which steps of K a block works on, and the ring of stages that feeds them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from numgemm.codegen.control import Variable, loop, when
+from numgemm.codegen.convert import cast
+from numgemm.codegen.values import Value, constant, minimum, select
+from numgemm.core.dtypes import INT32, DType
+from numgemm.core.strides import ceil_div
+from numgemm.gpu.cuda.hopper import ptx
+from numgemm.gpu.cuda.hopper.parameters import Parameters
+from numgemm.gpu.cuda.hopper.tiles import MAX_STAGES, STAGING_BYTES, HopperTile, depth
+
+# Tiles go down bands of this many rows, so that the blocks that run together share operands in L2.
+_BAND_ROWS = 2048
+
+
+class Place(NamedTuple):
+    """A tile's matrix and its first element."""
+
+    batch: Value
+    row: Value
+    column: Value
+
+
+class Schedule:
+    """A cluster is one block, a pair on tiles one below the other, or blocks that split one tile's K."""
+
+    def __init__(self, parameters: Parameters, tile: HopperTile, dtype: DType) -> None:
+        gpu, sizes, one = parameters.gpu, parameters.sizes, constant(1, INT32)
+        self._sizes, self._tile = sizes, tile
+        self.pair = sizes.pair if tile.can_pair else one
+        self.splits = sizes.splits if tile.can_split else one
+        block, blocks = cast(gpu.group(), INT32), self.pair * self.splits
+        self._cluster, self.rank = block // blocks, block % blocks
+        steps, split = ceil_div(sizes.k, depth(dtype)), self.rank % self.splits
+        self.first_step, self.end_step = steps * split // self.splits, steps * (split + 1) // self.splits
+        self.warp, self.lane = ptx.uniform(gpu.thread() >> 5), gpu.thread() & 31
+
+    def tiles(self) -> Iterator[Value]:
+        return loop(self._cluster, self._sizes.tiles, self._sizes.clusters)
+
+    def place(self, index: Value) -> Place:
+        rows, columns, tile = self._sizes.tile_rows, self._sizes.tile_columns, self._tile
+        batch, index = index // (rows * columns), index % (rows * columns)
+        band = minimum(constant(_BAND_ROWS // tile.rows, INT32) >> (self.pair - 1), rows)
+        top, index = index // (band * columns) * band, index % (band * columns)
+        height = minimum(rows - top, band)
+        row = (top + index % height) * self.pair + (self.rank & (self.pair - 1))
+        return Place(batch, row * tile.rows, index // height * tile.columns)
+
+
+class Ring:
+    """One thread's position in the ring. Each stage has a barrier for `filled` and one for `emptied`."""
+
+    def __init__(self, parameters: Parameters, tile: HopperTile, dtype: DType) -> None:
+        gpu = parameters.gpu
+        self._start = Value(gpu.builder.ptrtoint(gpu.local_memory, constant(0, INT32).ir.type), INT32)
+        self._stages, self._stage_bytes = parameters.sizes.stages, tile.stage_bytes(dtype)
+        self.staging = self._start + self._stages * self._stage_bytes
+        self._barriers = self.staging + tile.consumer_warps * STAGING_BYTES
+        self._stage, self._parity = Variable(constant(0, INT32)), Variable(constant(0, INT32))
+
+    def initialise(self, thread: Value, readers: Value) -> None:
+        with when(thread < MAX_STAGES):
+            ptx.init_barrier(self._barriers + thread * 16, 1)
+            ptx.init_barrier(self._barriers + thread * 16 + 8, readers)
+            ptx.publish_barriers()
+
+    @property
+    def data(self) -> Value:
+        return self._start + self._stage.value * self._stage_bytes
+
+    @property
+    def filled(self) -> Value:
+        return self._barriers + self._stage.value * 16
+
+    @property
+    def emptied(self) -> Value:
+        return self.filled + 8
+
+    def wait_until_filled(self) -> None:
+        ptx.wait_for_barrier(self.filled, self._parity.value)
+
+    def wait_until_emptied(self) -> None:
+        """The first time round, this does not wait."""
+        ptx.wait_for_barrier(self.emptied, self._parity.value ^ 1)
+
+    def advance(self) -> None:
+        wraps = self._stage.value + 1 == self._stages
+        self._stage.value = select(wraps, 0, self._stage.value + 1)
+        self._parity.value ^= cast(wraps, INT32)

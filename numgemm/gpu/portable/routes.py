@@ -1,0 +1,154 @@
+"""Chooses a product's portable kernel. It is a pure function of the problem and the device's limits.
+
+The figures are ratios to cuBLAS in float32 on an H100 or H200, for M x K x N.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from numgemm.core.dtypes import DType
+from numgemm.core.problems import A, B, Product
+from numgemm.core.strides import ceil_div
+from numgemm.gpu.common import packing
+from numgemm.gpu.common.kernel import DeviceLimits
+from numgemm.gpu.common.runs import vector_bytes
+from numgemm.gpu.portable.direct import Patch
+from numgemm.gpu.portable.tiled import Tile
+
+# At 4096^3, 16 x 8 sums a thread gave 0.86 (0.83 at depth 16), 8 x 8 gave 0.78, 8 x 4 0.75 and 4 x 4 0.60.
+LARGE = Tile(8, 16, 4, 2, lanes=4, depth=8, unroll=8, resident=2)
+SMALL = Tile(8, 16, 2, 1, lanes=4, depth=16, unroll=16, resident=4)
+_LARGE_SPEEDUP = 0.86 / 0.75
+THIN = Tile(4, 32, 2, 1, lanes=4, depth=16, unroll=16, resident=4)  # 30 x 14336 x 4096: 0.98; SMALL 0.52
+# For 64-bit sums. At 4096^3 in float64 they took 6.3 and 8.7 ms.
+LARGE_WIDE = Tile(8, 16, 4, 4, lanes=2, depth=8, unroll=8, resident=2)
+WIDE = Tile(16, 16, 2, 2, lanes=2, depth=8, unroll=8, resident=2)
+_LARGEST = (LARGE, LARGE_WIDE)
+SQUARE = Patch(4, 4, depth=4)
+TOKEN = Patch(1, 4, depth=16)  # one row times 4096 x 16384 int4 weights: 29 us on an H200
+
+# For a processor, whose compiler makes vectors of neighbouring threads, and for a device with small groups.
+NARROW = Tile(8, 8, 4, 4, lanes=1, depth=8, unroll=1)
+SINGLE = Patch(1, 1, depth=1)
+
+# Patches take a side up to the first, or both sides up to the second. They gave 1.3 at 8 x 4096 x 4096,
+# and 1.7 and 0.9 on stacks of 16^3 and 24^3.
+_SKINNY, _TINY = 8, 24
+_LEAST_LARGE_K = 256  # below it the epilogue dominates, which suits more and smaller groups
+_LEAST_SHARE = 128  # of K for a group: 512^3 gave 0.88 in four shares, 0.61 in one and 0.82 in eight
+_TEAM_THREADS = 256
+
+
+class PortableRoute(NamedTuple):
+    """With several `shares`, groups sum parts of K and a second kernel adds those up."""
+
+    shape: Tile | Patch
+    shares: int = 1
+
+
+class Order(NamedTuple):
+    """How a factor lies in memory."""
+
+    along_k: bool
+    vectors: bool
+
+
+def plain_strides(problem: Product) -> Product:
+    """The problem with the strides of its packed `b`, if it has one."""
+    if problem.b_layout is None:
+        return problem
+    dtype = problem.dtypes[B]
+    return problem.with_b_strides((dtype.itemsize, packing.pitch(problem.k, dtype)))
+
+
+def order(problem: Product, slot: int, lanes: int) -> Order:
+    """`vectors` says whether the strides and sizes allow runs of `lanes`."""
+    dtype, (down, across) = problem.dtypes[slot], problem.strides[slot][-2:]
+    lines, line, k = (problem.m, down, across) if slot == A else (problem.n, across, down)
+    along_k = line == 0 or 0 < abs(k) <= abs(line)
+    near, far = (k, line) if along_k else (line, k)
+    whole = (along_k or lines % lanes == 0) and (problem.group_size % lanes == 0 or slot == A)
+    return Order(along_k, whole and near == dtype.itemsize and far % vector_bytes(dtype, lanes) == 0)
+
+
+def plain_patch(limits: DeviceLimits) -> Patch:
+    return SQUARE if limits.is_gpu else SINGLE
+
+
+def _tiles(accumulator: DType, limits: DeviceLimits) -> list[Tile]:
+    def fits(tile: Tile) -> bool:
+        words = tile.rows * tile.columns // tile.threads * accumulator.itemsize // 4
+        local_bytes = 2 * tile.buffer_bytes(accumulator)
+        return (
+            tile.threads <= limits.threads and local_bytes <= limits.local_bytes and words < limits.registers
+        )
+
+    wanted = (
+        [] if not limits.is_gpu else [LARGE, SMALL, THIN] if accumulator.itemsize == 4 else [LARGE_WIDE, WIDE]
+    )
+    return [*filter(fits, wanted)] or [*filter(fits, [NARROW])]
+
+
+def _has_token_kernel(problem: Product, limits: DeviceLimits) -> bool:
+    return limits.is_gpu and problem.dtypes[B].itemsize <= 2 and problem.accumulator.itemsize == 4
+
+
+def reachable(problem: Product, limits: DeviceLimits) -> list[PortableRoute]:
+    """A route of each kind that `choose` could give for these types."""
+    shapes: list[Tile | Patch] = [*_tiles(problem.accumulator, limits), plain_patch(limits)]
+    routes = [PortableRoute(shape) for shape in shapes] + [
+        PortableRoute(shape, 2) for shape in shapes if shape not in _LARGEST
+    ]
+    return routes + [PortableRoute(TOKEN)] * _has_token_kernel(problem, limits)
+
+
+def count(problem: Product, shape: Tile | Patch) -> int:
+    """The tiles or patches that cover the result."""
+    return math.prod(problem.batch) * ceil_div(problem.m, shape.rows) * ceil_div(problem.n, shape.columns)
+
+
+def choose(problem: Product, limits: DeviceLimits) -> PortableRoute:
+    m, n, k = problem.m, problem.n, problem.k
+    tiles = [t for t in _tiles(problem.accumulator, limits) if t not in _LARGEST or k >= _LEAST_LARGE_K]
+    if not tiles or min(m, n) <= _SKINNY or max(m, n) <= _TINY:
+        patch = plain_patch(limits)
+        shares = _shares(count(problem, patch), k * 16 // _TEAM_THREADS, limits)
+        streams = all(order(problem, slot, TOKEN.depth) == (True, True) for slot in (A, B))
+        if m == shares == 1 and k >= 16 * TOKEN.depth and streams and _has_token_kernel(problem, limits):
+            return PortableRoute(TOKEN)
+        return PortableRoute(patch, shares)
+
+    def cost(tile: Tile) -> tuple[float, int]:
+        busiest = ceil_div(count(problem, tile), limits.units) * tile.rows * tile.columns
+        return busiest / (_LARGE_SPEEDUP if tile in _LARGEST else 1), count(problem, tile)
+
+    tile = min(tiles, key=cost)
+    return PortableRoute(tile, 1 if tile in _LARGEST else _shares(count(problem, tile), k, limits))
+
+
+def _shares(groups: int, k: int, limits: DeviceLimits) -> int:
+    """Split K when the result alone would leave the device idle."""
+    return max(1, min(4 * limits.units // groups, k // _LEAST_SHARE)) if groups < limits.units else 1
+
+
+def patch_threads(patch: Patch, accumulator: DType, limits: DeviceLimits) -> int:
+    sums = patch.rows * patch.columns * accumulator.itemsize
+    return _floor_power_of_two(min(_TEAM_THREADS, limits.threads, limits.local_bytes // sums))
+
+
+def team_size(problem: Product, patch: Patch, shares: int, along_k: bool, limits: DeviceLimits) -> int:
+    """Enough threads for each patch to fill the device, and to read whole stretches of memory together."""
+    threads, steps = patch_threads(patch, problem.accumulator, limits), problem.k // (shares * patch.depth)
+    # 8 x 4096 x 4096 gave 1.3 with two groups for each multiprocessor, 0.9 with one and 0.8 with four.
+    wanted = min(2 * limits.units * threads // (shares * count(problem, patch)), steps)
+    if along_k:
+        wanted = max(wanted, min(8, steps // 4))
+    else:
+        threads //= min(ceil_div(max(problem.m, problem.n), patch.columns), 4)
+    return _floor_power_of_two(max(1, min(wanted, threads)))
+
+
+def _floor_power_of_two(x: int) -> int:
+    return 1 << (x.bit_length() - 1)

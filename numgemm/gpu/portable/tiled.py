@@ -1,0 +1,233 @@
+"""The tiled product: a group stages lines of both factors in local memory, and each thread sums a block.
+
+While one step of K is multiplied, the next is on its way from global memory to the other buffer.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from numgemm.codegen.control import Variable, branch, loop, when
+from numgemm.codegen.convert import cast
+from numgemm.codegen.values import Operand, Value, constant, minimum, select
+from numgemm.core.dtypes import INT32, INT64, DType
+from numgemm.core.strides import ceil_div
+from numgemm.gpu.common.arguments import divide
+from numgemm.gpu.common.kernel import GpuTarget, Kernel, Needs
+from numgemm.gpu.common.runs import VECTOR_BYTES, Run, assign, scalars, vector
+from numgemm.gpu.portable.factors import Arithmetic, FactorReader, Sums, Work
+
+# The sweep that reads single elements takes misaligned factors and the end of K. Its loop stays short.
+_RAGGED_UNROLL = 4
+
+
+class Tile(NamedTuple):
+    """Sizes are powers of two. A thread's runs lie a whole row of threads apart, so neighbours touch."""
+
+    threads_down: int
+    threads_across: int
+    runs_down: int
+    runs_across: int
+    lanes: int
+    depth: int  # the elements of K in one step
+    unroll: int
+    resident: int = 1
+
+    @property
+    def threads(self) -> int:
+        return self.threads_down * self.threads_across
+
+    @property
+    def rows(self) -> int:
+        return self.threads_down * self.runs_down * self.lanes
+
+    @property
+    def columns(self) -> int:
+        return self.threads_across * self.runs_across * self.lanes
+
+    def pitch(self, lines: int, dtype: DType) -> int:
+        """The bytes of one k in local memory. The padding spreads a transposing store over the banks."""
+        return (lines + self.lanes) * dtype.itemsize
+
+    def buffer_bytes(self, dtype: DType) -> int:
+        return self.depth * (self.pitch(self.rows, dtype) + self.pitch(self.columns, dtype))
+
+
+@dataclass(frozen=True)
+class TiledKernel(Kernel):
+    arithmetic: Arithmetic
+    tile: Tile
+
+    @property
+    def needs(self) -> Needs:
+        formulas, local = self.arithmetic.formulas, 2 * self.tile.buffer_bytes(self.arithmetic.accumulator)
+        size = self.arithmetic.block.size(formulas)
+        return Needs(self.tile.threads, size, formulas, local, self.tile.resident)
+
+    def emit(self, gpu: GpuTarget) -> None:
+        tile, work, dtype = self.tile, Work(gpu, self.arithmetic), self.arithmetic.accumulator
+        rest, across = divide(gpu.group(), ceil_div(work.n, tile.columns))
+        outer, down = divide(rest, ceil_div(work.m, tile.rows))
+        top, left = down * tile.rows, across * tile.columns
+        a, b, start, stop = work.inputs(outer)
+        b_offset = tile.depth * tile.pitch(tile.rows, dtype)
+        panels = (
+            _Panel(gpu, tile, dtype, a, top, tile.rows, 0),
+            _Panel(gpu, tile, dtype, b, left, tile.columns, b_offset),
+        )
+        y, x = _place(gpu.thread(), tile)
+        sums = Sums(tile.runs_down * tile.lanes, tile.runs_across * tile.lanes, dtype)
+
+        def multiply(buffer: Value, unroll: int) -> None:
+            for k in loop(constant(0, INT32), tile.depth, unroll) if unroll < tile.depth else [0]:
+                sums.add_outer_products(
+                    (
+                        panels[0].read(buffer, k + i, y, tile.runs_down),
+                        panels[1].read(buffer, k + i, x, tile.runs_across),
+                    )
+                    for i in range(unroll)
+                )
+
+        def sweep(first: Value, last: Value, lanes: int, unroll: int) -> None:
+            """Step `k` is staged while the one before it is multiplied."""
+            stagers = [_Stager(panel, lanes, first, last) for panel in panels]
+            buffer, size = Variable(constant(0, INT32)), tile.buffer_bytes(dtype)
+            for k in loop(first, select(first < last, last + tile.depth, last), tile.depth):
+                with when(k < last):
+                    for stager in stagers:
+                        stager.fetch(k)
+                with when(k > first):
+                    multiply(size - buffer.value, unroll)
+                with when(k < last):
+                    for stager in stagers:
+                        stager.stage(k, buffer.value)
+                buffer.value = size - buffer.value
+                gpu.barrier()
+
+        if tile.lanes > 1:
+            middle = select(work.has_vectors(a, b, tile.lanes), stop - (stop - start) % tile.depth, start)
+            sweep(start, middle, tile.lanes, tile.unroll)
+            start = middle
+        sweep(start, stop, 1, min(tile.unroll, _RAGGED_UNROLL))
+
+        matrices = work.outputs(outer)
+        for run in loop(constant(0, INT32), len(sums.cells) // tile.lanes):
+            i, j = divide(run, tile.runs_across)
+            row = top + cast((i // tile.lanes * tile.threads_down + y) * tile.lanes + i % tile.lanes, INT64)
+            column = left + cast((j * tile.threads_across + x) * tile.lanes, INT64)
+            with when((row < work.m) & (column < work.n)):
+                place = Run(work.arguments, matrices, row, column, tile.lanes)
+                place.store_result(self.arithmetic.epilogue, sums.run(run, tile.lanes))
+
+
+def _place(thread: Value, tile: Tile) -> tuple[Value, Value]:
+    """A thread's row and column. 32 neighbours cover 4 x 8, which reads the least local memory."""
+    wide, tall = min(tile.threads_across, 8), min(tile.threads_down, 4)
+    patch, inside = divide(thread, wide * tall)
+    down, across = divide(patch, tile.threads_across // wide)
+    return down * tall + inside // wide, across * wide + inside % wide
+
+
+class _Panel(NamedTuple):
+    """One factor's part of a buffer in local memory, with the lines side by side for each k."""
+
+    gpu: GpuTarget
+    tile: Tile
+    dtype: DType
+    factor: FactorReader
+    first_line: Value
+    lines: int
+    start: int
+
+    def offset(self, buffer: Value, k: Operand, line: Value) -> Value:
+        return (
+            buffer + line * self.dtype.itemsize + (k * self.tile.pitch(self.lines, self.dtype) + self.start)
+        )
+
+    def _pieces(self, lanes: int) -> Iterator[tuple[int, int]]:
+        each = min(lanes, VECTOR_BYTES // self.dtype.itemsize)
+        return ((lane, each) for lane in range(0, lanes, each))
+
+    def read(self, buffer: Value, k: Operand, thread: Value, runs: int) -> list[Value]:
+        first, values = self.offset(buffer, k, thread * self.tile.lanes), []
+        for line in range(0, self.lines, self.lines // runs):
+            for lane, count in self._pieces(self.tile.lanes):
+                offset = first + (line + lane) * self.dtype.itemsize
+                values += scalars(self.gpu.load_local(offset, self.dtype, count if count > 1 else 0))
+        return values
+
+    def write_across(self, offset: Value, values: list[Value]) -> None:
+        for lane, count in self._pieces(len(values)):
+            self.gpu.store_local(offset + lane * self.dtype.itemsize, vector(values[lane : lane + count]))
+
+    def write_along_k(self, offset: Value, values: list[Value]) -> None:
+        for lane, value in enumerate(values):
+            self.gpu.store_local(offset + lane * self.tile.pitch(self.lines, self.dtype), value)
+
+
+class _Stager:
+    """Carries a thread's share of each step to a panel, in runs that follow the factor's memory.
+
+    What lies outside the factor is staged as zeros. Runs of several lanes need whole steps of K.
+    """
+
+    def __init__(self, panel: _Panel, lanes: int, first: Value, stop: Value) -> None:
+        self._panel, self._lanes, self._stop = panel, lanes, stop
+        tile, factor = panel.tile, panel.factor
+        count = panel.lines * tile.depth // (tile.threads * lanes)
+        self._words = [factor.word_cells(lanes) for _ in range(count)]
+
+        def place(index: Value) -> tuple[Value, Value]:
+            line = select(factor.along_k, index // tile.depth, index % panel.lines)
+            return line, select(factor.along_k, index % tile.depth, index // panel.lines)
+
+        # One address and a stride that all threads share, since an address for each run would spill.
+        line, k = place(panel.gpu.thread() * lanes)
+        line_gap, k_gap = place(constant(tile.threads * lanes, INT32))
+        self._places = [(line + line_gap * run, k + k_gap * run) for run in range(count)]
+        start = factor.address(panel.first_line + cast(line, INT64), first + cast(k, INT64))
+        self._address, self._gap = Variable(start), factor.distance(cast(line_gap, INT64), cast(k_gap, INT64))
+        self._lines = cast(minimum(factor.lines - panel.first_line, panel.lines), INT32)
+
+    def _is_inside(self, step: Value, line: Value, k: Value) -> Value:
+        if self._lanes > 1:
+            return line < self._lines
+        return (line < self._lines) & (k < cast(minimum(self._stop - step, self._panel.tile.depth), INT32))
+
+    def fetch(self, step: Value) -> None:
+        factor, address = self._panel.factor, self._address.value
+        for place, words in zip(self._places, self._words, strict=True):
+            assign(words, [constant(0, word.value.dtype) for word in words])
+            with when(self._is_inside(step, *place)):
+                assign(words, factor.fetch(address, self._lanes))
+            address += self._gap
+        self._address.value += factor.distance(constant(0), constant(self._panel.tile.depth))
+
+    def _values(self, step: Value, line: Value, k: Value, words: list[Variable]) -> list[Value]:
+        factor, whole_k = self._panel.factor, step + cast(k, INT64)
+        values = factor.unpack([word.value for word in words], self._lanes, whole_k)
+        if not factor.is_encoded:
+            return values
+        cells = [Variable(value) for value in values]
+        with when(self._is_inside(step, line, k)):
+            first, across = self._panel.first_line + cast(line, INT64), cast(~factor.along_k, INT64)
+            assign(cells, [factor.decode(x, first + across * lane, whole_k) for lane, x in enumerate(values)])
+        return [cell.value for cell in cells]
+
+    def stage(self, step: Value, buffer: Value) -> None:
+        panel = self._panel
+        runs = [
+            (panel.offset(buffer, k, line), self._values(step, line, k, words))
+            for (line, k), words in zip(self._places, self._words, strict=True)
+        ]
+        if self._lanes == 1:
+            for run in runs:
+                panel.write_across(*run)
+        else:
+            branch(
+                panel.factor.along_k,
+                lambda: [panel.write_along_k(*run) for run in runs],
+                lambda: [panel.write_across(*run) for run in runs],
+            )

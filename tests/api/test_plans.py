@@ -1,0 +1,230 @@
+"""`MatmulPlan`: validated and compiled when it is made."""
+
+import concurrent.futures
+import contextlib
+import copy
+import itertools
+import pickle
+
+import numpy as np
+import pytest
+
+import numgemm as ng
+from numgemm import RUNTIME, TensorDesc
+from numgemm.core import cache
+from tests import oracle, specs
+from tests.harness import assert_same_bits, check, refused
+from tests.operands import factors, full, place, poisoned, random, scales
+
+ANY = (RUNTIME, RUNTIME)
+SIZES = [
+    (1, 1, 1),
+    (4, 4, 4),
+    (1, 300, 200),
+    (5, 300, 200),
+    (300, 1, 200),
+    (300, 3, 200),
+    (90, 90, 2),
+    (150, 140, 130),
+    (3, 3, 0),
+    (0, 3, 3),
+]
+
+
+def plan_of(a, b, out, dtype="float32", **keywords):
+    return ng.MatmulPlan(TensorDesc(a, dtype), TensorDesc(b, dtype), TensorDesc(out, dtype), **keywords)
+
+
+@contextlib.contextmanager
+def compiling_nothing():
+    builds = cache.builds
+    yield
+    assert cache.builds == builds
+
+
+def run(backend, plan, expected, a, b, **keywords):
+    """Counts the kernels of the plan's calls alone: packing `b` may compile its own."""
+
+    def call(*args, device=None, **kwargs):
+        with compiling_nothing():
+            return plan(*args, **kwargs)
+
+    check(backend, call, expected, a, b, **keywords)
+
+
+def test_calls_never_compile(backend):
+    post_ops = [specs.Eltwise("hardswish"), "square"]  # which no other test has compiled
+    plan = plan_of(ANY, ANY, ANY, post_ops=["hardswish", "square"], device=backend.device)
+    for m, n, k in SIZES:
+        a, b = factors(m, n, k)
+        expected = oracle.matmul(a, b, post_ops=post_ops)
+        run(backend, plan, expected, a, specs.Packed(b))
+        for layout in ("C", "F", "stepped", "unaligned"):
+            run(backend, plan, expected, place(a, layout), b)
+            run(backend, plan, expected, a, place(b, layout), out=poisoned((m, n), "float32", layout))
+    x = random((150, 150))
+    run(backend, plan, oracle.matmul(x.T, x, post_ops=post_ops), x.T, x)
+    run(backend, plan, oracle.matmul(x, x, post_ops=post_ops), x, x, out=x)
+    run(
+        backend,
+        plan,
+        oracle.matmul(x[:9, :9], x[:9, :9], post_ops=post_ops),
+        x[:9, :9],
+        x[:9, :9],
+        out=x[:9, :9].T,
+    )
+
+
+@pytest.mark.one_isa
+def test_values_and_described_terms(backend):
+    b_scale, slope = scales(45, 0.01), random(45)
+    plan = ng.MatmulPlan(
+        TensorDesc((RUNTIME, 67), "uint8"),
+        TensorDesc((67, 45), "int8"),
+        TensorDesc((RUNTIME, 45), "float32"),
+        bias=TensorDesc((1, 45), "float32"),
+        a_scale=TensorDesc((RUNTIME, 1), "float32"),
+        a_zero_point=TensorDesc((), "uint8"),
+        b_scale=b_scale,
+        device=backend.device,
+        post_ops=[ng.Prelu(slope), ng.Binary("add", TensorDesc((RUNTIME, 45), "float32"))],
+    )
+    assert plan.accumulator_dtype == np.int32
+    assert backend.device.partition(":")[0] in plan.implementation
+    kept = {"b_scale": b_scale.copy(), "post_ops": [specs.Prelu(slope.copy())]}
+    b_scale[...] = slope[...] = 0  # the plan has its own copies
+    for same_plan in (plan, pickle.loads(pickle.dumps(plan))):
+        for m in (1, 5, 5, 70):
+            a, b = factors(m, 45, 67, "uint8", "int8")
+            terms = {"bias": random((1, 45)), "a_scale": scales((m, 1)), "a_zero_point": m}
+            residual = random((m, 45))
+            post_ops = [*kept["post_ops"], specs.Binary("add", residual)]
+            expected = oracle.matmul(a, b, b_scale=kept["b_scale"], post_ops=post_ops, **terms)
+            for right in (b, specs.Packed(b)):
+                run(backend, same_plan, expected, a, right, operands=[residual], **terms)
+
+
+@pytest.mark.one_isa
+def test_quantized_operands_fill_described_scales(backend):
+    plan = ng.MatmulPlan(
+        TensorDesc((RUNTIME, 67), "float32"),
+        TensorDesc((67, 45), "int8"),
+        TensorDesc((RUNTIME, 45), "float32"),
+        b_scale=TensorDesc((1, 45), "float32"),
+        device=backend.device,
+    )
+    a, b = factors(5, 45, 67, "float32", "int8")
+    for scale in (scales((1, 45)), scales(45), np.float32(0.5), 0.25):
+        weights = specs.Quantized(b, scale)
+        for right in (weights, specs.Packed(weights)):
+            run(backend, plan, oracle.matmul(a, weights), a, right)
+
+
+@pytest.mark.one_isa
+def test_a_runtime_k_may_widen_the_accumulator(backend):
+    plan = ng.MatmulPlan(*(TensorDesc(ANY, t) for t in ("uint8", "uint8", "int64")), device=backend.device)
+    assert plan.accumulator_dtype == np.int32
+    for k in (9, 140_000):
+        a, b = full((2, k), 255, "uint8"), full((k, 3), 255, "uint8")
+        run(backend, plan, oracle.matmul(a, b, out_dtype="int64"), a, b)
+
+
+@pytest.mark.one_isa
+def test_a_wide_result_widens_16_bit_sums(backend):
+    descriptors = (TensorDesc(ANY, t) for t in ("uint16", "uint8", "int64"))
+    plan = ng.MatmulPlan(*descriptors, a_zero_point=65535, device=backend.device)
+    for k in (9, 600):
+        a, b = full((2, k), 0, "uint16"), full((k, 3), 255, "uint8")
+        run(backend, plan, oracle.Expected.exactly(np.full((2, 3), -65535 * 255 * k), "int64"), a, b)
+
+
+@pytest.mark.one_isa
+def test_bytes_with_a_few_rows_or_columns_never_compile(backend):
+    plan = ng.MatmulPlan(*(TensorDesc(ANY, t) for t in ("int8", "uint8", "int32")), device=backend.device)
+    for few, orders in itertools.product((2, 5, 12, 20), itertools.product("CF", repeat=2)):
+        for m, n in [(few, 100), (100, few)]:
+            a, b = map(place, factors(m, n, 768, "int8", "uint8"), orders)
+            run(backend, plan, oracle.matmul(a, b), a, b)
+
+
+@pytest.mark.one_isa
+def test_batches(backend):
+    plan = plan_of((RUNTIME, 1, 4, 5), (RUNTIME, 3, 5, 6), (RUNTIME, 3, 4, 6), device=backend.device)
+    for count in (0, 1, 200):
+        a, b = random((count, 1, 4, 5)), random((count, 3, 5, 6))
+        run(backend, plan, oracle.matmul(a, b), a, b)
+    assert plan_of((1, 4, 5), (0, 5, 6), (0, 4, 6))(random((1, 4, 5)), random((0, 5, 6))).shape == (0, 4, 6)
+
+
+def test_a_plan_with_a_function_pickles_and_threads_share_it():
+    plan = pickle.loads(pickle.dumps(plan_of(ANY, ANY, ANY, post_ops=[lambda x: x * 2 if x > 0 else x])))
+    pairs = [factors(m, 40, 30) for m in range(1, 60)] * 3
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        for (a, b), result in zip(pairs, pool.map(lambda pair: plan(*pair), pairs), strict=True):
+            product = ng.matmul(a, b)
+            assert_same_bits(result, np.where(product > 0, product * 2, product))
+
+
+def test_descriptors_are_values():
+    descriptor = TensorDesc([RUNTIME, np.int64(3)], np.float32)
+    assert descriptor == TensorDesc((RUNTIME, 3), "float32") == pickle.loads(pickle.dumps(descriptor))
+    assert hash(descriptor) == hash(copy.deepcopy(descriptor))
+    assert pickle.loads(pickle.dumps(RUNTIME)) is RUNTIME
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "out", "bias", "mention"),
+    [
+        ((3,), (3,), (3,), None, "dimensions"),
+        ((1,) * 13, (1,) * 13, (1,) * 13, None, "dimensions"),
+        ((2, 3, 4), (4, 5), (2, 3, 5), None, "dimensions"),
+        ((3, 4), (4, 5), (3, 5), (5,), "dimensions"),
+        ((3, 4), (4, 5), (2, 5), None, "M"),
+        ((3, 4), (4, 5), (RUNTIME, 5), None, "M"),
+        ((3, 4), (4, 5), (3, 6), None, "N"),
+        ((3, 4), (RUNTIME, 5), (3, 5), None, "K"),
+        ((3, 4), (4, 5), (3, 5), (3, 2), "bias"),
+        ((3, 4), (4, 5), (3, 5), (RUNTIME, 5), "bias"),
+        ((2, 3, 4), (3, 4, 5), (3, 3, 5), None, "batch"),
+        ((1, 3, 4), (1, 4, 5), (2, 3, 5), None, "batch"),
+        ((1, 3, 4), (0, 4, 5), (1, 3, 5), None, "batch"),
+        ((RUNTIME, 3, 4), (1, 4, 5), (RUNTIME, 3, 5), None, "RUNTIME"),
+        ((RUNTIME, 3, 4), (RUNTIME, 4, 5), (RUNTIME, 3, 5), (2, 1, 5), "bias"),
+    ],
+    ids=str,
+)
+def test_descriptors_that_break_a_rule(a, b, out, bias, mention):
+    with refused(ValueError, mention, a, out):
+        plan_of(a, b, out, bias=bias and TensorDesc(bias, "float32"))
+
+
+def test_terms_are_validated_when_the_plan_is_made():
+    with refused(ValueError, "b_scale", "(4,)"):
+        plan_of((3, 4), (4, 5), (3, 5), b_scale=scales(4))
+    with refused(TypeError, "a_zero_point", "float32"):
+        plan_of((3, 4), (4, 5), (3, 5), a_zero_point=1)
+    with refused(ValueError, "a_scale", "(M, 1)"):
+        plan_of((RUNTIME, 4), (4, 5), (RUNTIME, 5), a_scale=TensorDesc((RUNTIME,), "float32"))
+    with refused(TypeError, "a", "TensorDesc"):
+        ng.MatmulPlan(*factors(2, 2, 2), TensorDesc((2, 2), "float32"))
+
+
+def test_calls_are_checked_against_the_descriptors():
+    plan = plan_of((RUNTIME, 4), (4, 5), (RUNTIME, 5), bias=TensorDesc((1, 5), "float32"))
+    (a, b), bias, out = factors(3, 5, 4), random((1, 5)), poisoned((3, 5), "float32")
+    plan(a, b, bias=bias)
+    for error, mentions, changes in [
+        (TypeError, ("a", "float64", "float32"), {"a": a.astype(np.float64)}),
+        (ValueError, ("a", "(4,)"), {"a": a[0]}),
+        (ValueError, ("b", "(4, 4)", "(4, 5)"), {"b": b[:, :4]}),
+        (ValueError, ("bias",), {"bias": None}),
+        (ValueError, ("bias", "(3, 5)"), {"bias": random((3, 5))}),
+        (ValueError, ("out", "(2, 5)"), {"out": out[:2]}),
+        (TypeError, ("out", "int32"), {"out": out.view(np.int32)}),
+        (ValueError, ("a_scale", "TensorDesc"), {"a_scale": 2.0}),
+        (ValueError, ("operands",), {"operands": [bias]}),
+        (TypeError, ("alpha",), {"alpha": 2.0}),
+    ]:
+        keywords = {"a": a, "b": b, "bias": bias, "out": out} | changes
+        with refused(error, *mentions, out=out):
+            plan(keywords.pop("a"), keywords.pop("b"), **keywords)

@@ -1,0 +1,44 @@
+"""Each family of kernels compiles to a cubin, which needs no GPU."""
+
+import re
+
+import pytest
+
+import numgemm as ng
+from numgemm.gpu.cuda.toolchain.compiler import compile_kernel
+from tests.gpu.devices import H100
+from tests.gpu.families import FAMILIES, kernels_of
+
+pytest.importorskip("numba_cuda")
+
+WIDE = {
+    "float64": lambda site: ng.matmul(*[site.array((4096, 4096), "float64")] * 2, post_ops=["gelu"]),
+    "int64": lambda site: ng.matmul(site.array((2, 512), "int64"), site.array((512, 512), "int64")),
+}
+
+
+def _assert_in_registers(kernel, capability):
+    """An array in local memory shows as stack that no spill accounts for."""
+    report = compile_kernel(kernel, capability).report
+    stack, spilled = map(
+        int, re.search(r"(\d+) bytes stack frame, (\d+) bytes spill stores", report).groups()
+    )
+    assert stack <= -(-spilled // 8) * 8 <= 64, report
+
+
+@pytest.mark.parametrize("family", FAMILIES | WIDE)
+def test_each_family_compiles(family):
+    for kernel in kernels_of((FAMILIES | WIDE)[family], H100):
+        assert compile_kernel(kernel, (9, 0)).cubin.startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("family", ["large", "small", "thin", "direct", "split", "sum"])
+def test_sums_and_parameters_stay_out_of_local_memory(family):
+    for kernel in kernels_of(FAMILIES[family], H100):
+        _assert_in_registers(kernel, (9, 0))
+
+
+@pytest.mark.parametrize("capability", [(7, 5), (8, 6), (12, 0)], ids=str)
+def test_other_generations(capability):
+    (kernel,) = kernels_of(FAMILIES["small"], H100)
+    _assert_in_registers(kernel, capability)
