@@ -21,7 +21,7 @@ from numgemm.cpu.machine import native
 from numgemm.cpu.machine.isa import PORTABLE
 from numgemm.cpu.machine.native import Piece, call, stack
 from numgemm.cpu.runtime.job import WORD, Words
-from numgemm.cpu.runtime.teams import IS_TAKEN, LAUNCH, function_address, lasting_words
+from numgemm.cpu.runtime.teams import IS_TAKEN, LAUNCH, lasting_words
 
 # Extension modules that link an OpenMP runtime.
 _LENDERS = ("torch._C", "numba.np.ufunc.omppool")
@@ -72,7 +72,7 @@ def _runtime(lender: str) -> _Runtime | None:
         return None
     try:
         library = ctypes.CDLL(sys.modules[lender].__file__)
-        functions = [function_address(library, name) for name in _FUNCTIONS]
+        functions = [ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in _FUNCTIONS]
         end_threads = library.omp_pause_resource_all
     except (AttributeError, OSError):  # a build without OpenMP 5
         return None
