@@ -27,6 +27,7 @@ lint: $(VENV)/.has-dev
 	$(RUN) -m ruff check .
 	$(RUN) -m ruff format --check .
 	$(RUN) -m mypy
+	$(VENV)/bin/lint-imports --no-cache
 
 # What reads Python's own structures or bytecode, and a kernel cache that two Pythons share.
 test-newest-python: $(VENV)/.has-test $(NEWEST)/.has-test

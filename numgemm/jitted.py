@@ -20,6 +20,7 @@ from numba.extending import intrinsic, overload, register_jitable
 from numba.np.numpy_support import as_dtype
 
 from numgemm.api.functions import matmul
+from numgemm.cpu.statuses import DONE, FAILED, TOO_DEEP
 
 _SYMBOL = "numgemm_matmul_for_types_v1"
 _WORD = ir.IntType(64)
@@ -27,8 +28,6 @@ _WORD = ir.IntType(64)
 # Any operand, as a stack of matrices: its address, three sizes, three strides and the size of an element.
 Stack = tuple[int, int, int, int, int, int, int, int]
 _STACK = types.UniTuple(types.int64, 8)
-
-DONE, FAILED, TOO_DEEP = 0, 1, 2
 
 
 def _callers() -> Any:

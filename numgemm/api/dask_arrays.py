@@ -10,24 +10,21 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from numgemm.api import functions as api
+from numgemm.api import dask_blocks
 from numgemm.calls import chain
-from numgemm.calls.call import Call, view
-from numgemm.calls.chain import MAX_POST_OPS, PostOp
+from numgemm.calls.call import view
+from numgemm.calls.chain import CheckedPostOp
 from numgemm.calls.post_ops import Accumulate, Binary
 from numgemm.containers.blocked import BlockedArray
 from numgemm.containers.packed import PackedMatrix
 from numgemm.containers.quantized import Quantized
 from numgemm.core import product_types
-from numgemm.core.arrays import Array
-from numgemm.core.dtypes import DType, parse_result, working_float
-from numgemm.core.strides import Shape, broadcast, broadcasts_to
-from numgemm.cpu.runtime import thread_count
+from numgemm.core.dtypes import DType
+from numgemm.core.strides import Shape, broadcasts_to
 from numgemm.cpu.sites import NUMPY
-from numgemm.lowering import product
-from numgemm.lowering.product import Request
-from numgemm.ops import matmul as gathering
-from numgemm.ops.matmul import ProductCall, Terms
+from numgemm.lowering.product_request import Request
+from numgemm.ops.binary import result_shape
+from numgemm.ops.matmul import Terms, either, gather, parts_of
 
 # Blockwise names the result's axes by their places from the end, so that broadcast operands line up.
 _M, _N, _K = -2, -1, 0
@@ -35,16 +32,20 @@ _DEVICE_KINDS = ("cpu", "gpu", "cuda", "sycl")
 _MOST_ARGUMENTS = 64  # Dask's optimiser takes time quadratic in those of one task
 
 
-def matmul(a: Any, b: Any, *, post_ops: Any, out_dtype: Any, out: Any, device: Any, **given: Any) -> da.Array:
+def matmul(out: Any, a: Any, b: Any, *rest: Any) -> da.Array:
+    """Each of these takes the arguments of its function's `gather`."""
+    *given, post_ops, out_dtype, device = rest
     _check_destination(out, device)
     post_ops = _post_ops(post_ops)
-    terms = Terms(**{name: _chunked(name, value) for name, value in given.items()})
+    terms = Terms(*map(_chunked, Terms._fields, given))
     a, a_scale, a_zero_point = _factor("a", a, terms.a_scale, terms.a_zero_point)
     b, b_scale, b_zero_point = _factor("b", b, terms.b_scale, terms.b_zero_point)
     terms = terms._replace(
         a_scale=a_scale, a_zero_point=a_zero_point, b_scale=b_scale, b_zero_point=b_zero_point
     )
-    request, dtype = _check_product(a, b, terms, post_ops, out_dtype)
+    request = _check_product(a, b, terms, post_ops, out_dtype)
+    accumulator, loses_sign = request.accumulator(a.shape[-1])
+    dtype = request.result_type(accumulator)
 
     # A 1-D factor gets its matrix axis, and so does all that is shaped like the result.
     missing = (_M,) * (len(a.shape) == 1) + (_N,) * (len(b.shape) == 1)
@@ -57,14 +58,14 @@ def matmul(a: Any, b: Any, *, post_ops: Any, out_dtype: Any, out: Any, device: A
     )
     post_ops = [chain.map_operand(op, expand) for op in post_ops]
 
-    if request.estimate and isinstance(b, da.Array):  # no type would hold the partial sums
+    if loses_sign and isinstance(b, da.Array):  # no type would hold the partial sums
         a, b = (
             a.rechunk({a.ndim - 2: "auto", a.ndim - 1: -1}),
             b.rechunk({b.ndim - 2: -1, b.ndim - 1: "auto"}),
         )
     if isinstance(b, da.Array) and max(a.numblocks[-1], b.numblocks[-2]) > 1:
         zero_points = Terms(a_zero_point=a_zero_point, b_zero_point=b_zero_point)
-        partial_sums = _block_products(a, b, zero_points, [], request.accumulator, device)
+        partial_sums = _block_products(a, b, zero_points, [], accumulator, device)
         result = _finish(_add_along_k(partial_sums), terms, post_ops, request, dtype, device)
     else:
         result = _block_products(a, b, terms, post_ops, dtype, device)[0]
@@ -72,14 +73,12 @@ def matmul(a: Any, b: Any, *, post_ops: Any, out_dtype: Any, out: Any, device: A
 
 
 def binary(
-    op: str, x: Any, y: Any, *, x_scale: Any, y_scale: Any, post_ops: Any, out: Any, **options: Any
+    out: Any, op: str, x: Any, y: Any, x_scale: Any, y_scale: Any, post_ops: Any, out_dtype: Any, device: Any
 ) -> da.Array:
-    _check_destination(out, options["device"])
+    _check_destination(out, device)
     post_ops = _post_ops(post_ops)
     x, y = _chunked("x", x), _chunked("y", y)
-    shape = broadcast(_shape(x), _shape(y))
-    if shape is None:
-        raise ValueError(f"x of shape {_shape(x)} and y of shape {_shape(y)} do not broadcast together")
+    shape = result_shape(_shape(x), _shape(y))
     operands = [chain.operand_of(post_op) for post_op in post_ops]
     for place, operand in enumerate(operands):
         if not broadcasts_to(_shape(operand), shape):
@@ -88,12 +87,12 @@ def binary(
                 f"to the result, {shape}"
             )
     scales = _scalar("x_scale", x_scale), _scalar("y_scale", y_scale)
-    function = functools.partial(_binary_block, op, _without_operands(post_ops))
-    return _elementwise("binary", function, [x, y, *scales, *operands], **options)
+    function = functools.partial(dask_blocks.pairs, op, _without_operands(post_ops))
+    return _elementwise("binary", function, [x, y, *scales, *operands], out_dtype, device)
 
 
-def sum(arrays: Sequence[Any], scales: Any, *, out: Any, **options: Any) -> da.Array:
-    _check_destination(out, options["device"])
+def sum(out: Any, arrays: Sequence[Any], scales: Any, out_dtype: Any, device: Any) -> da.Array:
+    _check_destination(out, device)
     arrays = [_chunked(f"arrays[{place}]", array) for place, array in enumerate(arrays)]
     for place, array in enumerate(arrays):
         if _shape(array) != _shape(arrays[0]):
@@ -103,8 +102,8 @@ def sum(arrays: Sequence[Any], scales: Any, *, out: Any, **options: Any) -> da.A
     if not isinstance(scales, list | tuple | None) and len(_shape(scales)) != 1:
         raise ValueError(f"scales must hold one number for each array, but has the shape {_shape(scales)}")
     listed = None if scales is None else [_scalar(f"scales[{i}]", scale) for i, scale in enumerate(scales)]
-    function = functools.partial(_sum_block, len(arrays), listed is not None)
-    return _elementwise("sum", function, arrays + (listed or []), **options)
+    function = functools.partial(dask_blocks.total, len(arrays), listed is not None)
+    return _elementwise("sum", function, arrays + (listed or []), out_dtype, device)
 
 
 def _shape(value: Any) -> Shape:
@@ -120,7 +119,7 @@ def _check_destination(out: Any, device: Any) -> None:
         raise TypeError("out cannot be given with Dask operands, whose result is lazy: use dask.array.store")
 
 
-def _post_ops(post_ops: Any) -> list[PostOp]:
+def _post_ops(post_ops: Any) -> list[CheckedPostOp]:
     checked = []
     for place, op in enumerate(chain.normalise(post_ops)):
         if isinstance(op, Accumulate):
@@ -162,7 +161,11 @@ def _factor(name: str, factor: Any, scale: Any, zero_point: Any) -> tuple[Any, A
         isinstance(factor, PackedMatrix) or (isinstance(factor, Quantized) and factor.group_size)
     ):
         return factor, scale, zero_point
-    values, scale, zero_point, group_size = gathering.take_apart(name, factor, scale, zero_point)
+    values, own_scale, own_zero_point, group_size = parts_of(name, factor)
+    scale, zero_point = (
+        either(name, "scale", own_scale, scale),
+        either(name, "zero_point", own_zero_point, zero_point),
+    )
     if group_size is not None:
         raise ValueError(f"group_size={group_size} is only for b, but {name} has it")
     return (
@@ -185,33 +188,18 @@ def _stand_in(value: Any, shape: Shape | None = None) -> Any:
     return np.broadcast_to(np.zeros((), value.dtype), value.shape if shape is None else shape)
 
 
-class _DryRun(ProductCall):
-    __slots__ = ()
-
-    def ones(self, shape: tuple[int, int], dtype: DType) -> Array:
-        return np.broadcast_to(np.ones((), dtype), shape)
-
-    def multiply(self, request: Request, dtype: DType) -> Array:
-        return np.zeros((), dtype)
-
-
-def _check_product(
-    a: Any, b: Any, terms: Terms, post_ops: list[PostOp], out_dtype: Any
-) -> tuple[Request, DType]:
-    """Validates the whole product, and gives its description and its result's type."""
-    terms = Terms(*map(_stand_in, terms))
-    left = gathering.take_apart("a", _stand_in(a), terms.a_scale, terms.a_zero_point)
-    right = gathering.take_apart("b", _stand_in(b), terms.b_scale, terms.b_zero_point)
-    if isinstance(b, PackedMatrix):  # it would remember the dry run's sums
-        right = right._replace(values=np.broadcast_to(np.zeros((), b.dtype), b.shape))
-    post_ops = [chain.map_operand(op, _stand_in) for op in post_ops]
-    request = _DryRun(NUMPY, "cpu").gather(left, right, terms, post_ops, None, out_dtype)
-    default = product.reduce(request, None, None)[0].dtype
-    return request, default if out_dtype is None else parse_result("out_dtype", out_dtype)
+def _check_product(a: Any, b: Any, terms: Terms, post_ops: list[CheckedPostOp], out_dtype: Any) -> Request:
+    """Validates the whole product, and gives its description."""
+    if isinstance(b, PackedMatrix):  # which may lie on another device
+        b = parts_of("b", b)._replace(values=np.broadcast_to(np.zeros((), b.dtype), b.shape))
+    rest = *map(_stand_in, terms), [chain.map_operand(op, _stand_in) for op in post_ops], out_dtype, "cpu"
+    call = gather(None, _stand_in(a), _stand_in(b), *rest)
+    call.program()
+    return call.request
 
 
 def _block_products(
-    a: da.Array, b: Any, terms: Terms, post_ops: list[PostOp], dtype: DType, device: Any
+    a: da.Array, b: Any, terms: Terms, post_ops: list[CheckedPostOp], dtype: DType, device: Any
 ) -> Any:
     """The product of each pair of blocks, along a new first axis with an entry for each chunk of K."""
     rest = [*terms, *map(chain.operand_of, post_ops)]
@@ -224,7 +212,7 @@ def _block_products(
         right, new_axes = (_in_one_piece(b), ()), {_N: b.shape[1]}
     return _blockwise(
         "matmul",
-        functools.partial(_matmul_block, _without_operands(post_ops), out_dtype=dtype, device=device),
+        functools.partial(dask_blocks.product, _without_operands(post_ops), out_dtype=dtype, device=device),
         (_K, *range(-max(a.ndim, len(b.shape)), 0)),
         [(a, (*range(-a.ndim, _N), _K)), right, *map(_aligned, rest)],
         dtype,
@@ -242,26 +230,28 @@ def _in_one_piece(b: Any) -> da.Array:
 def _add_along_k(partial_sums: da.Array) -> da.Array:
     # Dask's own sum would first concatenate the blocks that it adds.
     options = {"axis": 0, "keepdims": True, "dtype": partial_sums.dtype, "concatenate": False}
-    return da.reduction(partial_sums, _add_blocks, _add_blocks, meta=partial_sums._meta, **options)[0]
+    return da.reduction(partial_sums, dask_blocks.add, dask_blocks.add, meta=partial_sums._meta, **options)[0]
 
 
 def _finish(
-    total: da.Array, terms: Terms, post_ops: list[PostOp], request: Request, dtype: DType, device: Any
+    total: da.Array, terms: Terms, post_ops: list[CheckedPostOp], request: Request, dtype: DType, device: Any
 ) -> da.Array:
     """Steps 2 to 5 of `matmul`, on the sums over all of K."""
-    before = [("mul", terms.a_scale), ("mul", terms.b_scale), ("add", terms.bias)]
-    after = [("div", terms.out_scale), ("add", terms.out_zero_point)]
+    before: list[Any] = [("mul", terms.a_scale), ("mul", terms.b_scale), ("add", terms.bias)]
+    after: list[Any] = [("div", terms.out_scale), ("add", terms.out_zero_point)]
     first, last = ([Binary(op, x) for op, x in steps if x is not None] for steps in (before, after))
     steps = [*first, *post_ops, *last]
     if not steps and dtype == total.dtype:
         return total
     function: Callable[..., Any]
-    if product.is_exact(request, None):
-        function = functools.partial(_exact_epilogue_block, dtype, device)
+    if request.is_exact:
+        function = functools.partial(dask_blocks.exact_epilogue, dtype, device)
         arguments = [total, terms.bias, terms.out_zero_point]
     else:
         usual = product_types.epilogue_float(request.a.values.dtype, request.b.values.dtype)
-        function = functools.partial(_float_epilogue_block, _without_operands(steps), usual, dtype, device)
+        function = functools.partial(
+            dask_blocks.float_epilogue, _without_operands(steps), usual, dtype, device
+        )
         arguments = [total, *map(chain.operand_of, steps)]
     return _blockwise("epilogue", function, _aligned(total)[1], [*map(_aligned, arguments)], dtype)
 
@@ -286,7 +276,7 @@ def _elementwise(
         for axis, ((_, shape), alike) in enumerate(places.items())
     ]
     scalars = [None if isinstance(x, da.Array) else x for x in arguments]
-    function = functools.partial(_unstacked, function, scalars, list(places.values()))
+    function = functools.partial(dask_blocks.unstacked, function, scalars, list(places.values()))
     return _blockwise(name, function, axes, stacks, dtype, concatenate=True)
 
 
@@ -303,7 +293,7 @@ def _blockwise(
     **options: Any,
 ) -> da.Array:
     return da.blockwise(
-        functools.partial(_on_one_thread, function),
+        functools.partial(dask_blocks.on_one_thread, function),
         axes,
         *(item for pair in arguments for item in pair),
         token=f"numgemm-{name}",
@@ -313,76 +303,5 @@ def _blockwise(
     )
 
 
-def _without_operands(post_ops: Sequence[PostOp]) -> list[PostOp]:
+def _without_operands(post_ops: Sequence[CheckedPostOp]) -> list[CheckedPostOp]:
     return [chain.map_operand(op, lambda _: None) for op in post_ops]
-
-
-def _with_operands(post_ops: Sequence[PostOp], operands: Sequence[Any]) -> list[PostOp]:
-    def with_operand(op: PostOp, operand: Any) -> PostOp:
-        return chain.map_operand(op, lambda _: operand)
-
-    return list(map(with_operand, post_ops, operands))
-
-
-# The rest runs on the workers.
-
-
-def _on_one_thread(function: Callable[..., Any], *blocks: Any) -> Any:
-    """Dask gives each core a task already."""
-    with thread_count.one_thread():
-        return function(*blocks)
-
-
-def _unstacked(
-    function: Callable[..., Any], scalars: list[Any], places: list[list[int]], *stacks: Any
-) -> Any:
-    blocks = {place: x for pair in zip(places, stacks, strict=True) for place, x in zip(*pair, strict=True)}
-    return function(*(blocks.get(place, x) for place, x in enumerate(scalars)))
-
-
-def _matmul_block(post_ops: list[PostOp], a: Any, b: Any, *rest: Any, **options: Any) -> Any:
-    terms = dict(zip(Terms._fields, rest, strict=False))
-    b = b[()] if isinstance(b, np.ndarray) else b  # out of its box, if it has one
-    return api.matmul(a, b, **terms, post_ops=_with_operands(post_ops, rest[len(terms) :]), **options)[None]
-
-
-def _add_blocks(blocks: Any, **_: Any) -> Any:
-    return functools.reduce(np.add, blocks) if isinstance(blocks, list) else blocks
-
-
-def _exact_epilogue_block(dtype: DType, device: Any, total: Any, *terms: Any) -> Any:
-    """As a column times 1, since only a product's terms never wrap."""
-    bias, zero_point = (np.broadcast_to(x, total.shape).reshape(-1, 1) if _shape(x) else x for x in terms)
-    column, one = total.reshape(-1, 1), np.ones((1, 1), total.dtype)
-    result = api.matmul(column, one, bias=bias, out_zero_point=zero_point, out_dtype=dtype, device=device)
-    return result.reshape(total.shape)
-
-
-def _float_epilogue_block(
-    steps: list[PostOp], usual: DType, dtype: DType, device: Any, total: Any, *operands: Any
-) -> Any:
-    if not steps:
-        return api.sum([total], out_dtype=dtype, device=device)
-    working = working_float(usual, dtype, Call(NUMPY, device).site.has_float64)
-    x, steps = total.astype(working, copy=False), _with_operands(steps, operands)
-    if len(steps) > MAX_POST_OPS:
-        x, steps = api.binary("mul", x, 1, post_ops=steps[:MAX_POST_OPS], device=device), steps[MAX_POST_OPS:]
-    return api.binary("mul", x, 1, post_ops=steps, out_dtype=dtype, device=device)
-
-
-def _binary_block(
-    op: str,
-    post_ops: list[PostOp],
-    x: Any,
-    y: Any,
-    x_scale: Any,
-    y_scale: Any,
-    *operands: Any,
-    **options: Any,
-) -> Any:
-    post_ops = _with_operands(post_ops, operands)
-    return api.binary(op, x, y, x_scale=x_scale, y_scale=y_scale, post_ops=post_ops, **options)
-
-
-def _sum_block(count: int, scaled: bool, *blocks: Any, **options: Any) -> Any:
-    return api.sum(blocks[:count], blocks[count:] if scaled else None, **options)

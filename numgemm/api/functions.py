@@ -1,35 +1,65 @@
-"""`matmul`, `binary` and `sum`: the doors to the shared path."""
+"""The public functions: their signatures, and the way each reaches its full path."""
 
 from __future__ import annotations
 
-import importlib
 import sys
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Unpack, overload
 
-from numpy import ndarray
+from numgemm.api.repeat_keys import by_value
+from numgemm.api.repeats import Repeats
+from numgemm.api.signatures import (
+    BinaryOptions,
+    Device,
+    DTypeLike,
+    HostLike,
+    LibraryArray,
+    MatmulOptions,
+    NDArray,
+    Out,
+    ResultOptions,
+)
+from numgemm.calls.post_ops import BinaryOp, PostOp
+from numgemm.containers.quantized import Quantized
+from numgemm.ops import binary as binary_op
+from numgemm.ops import matmul as matmul_op
+from numgemm.ops import quantize as quantize_op
+from numgemm.ops import sum as sum_op
+from numgemm.ops.quantize import Per
 
-from numgemm.api.repeat_keys import listed
-from numgemm.api.repeats import Shortcuts
-from numgemm.calls import chain
-from numgemm.core import cache
-from numgemm.ops import binary as pairwise
-from numgemm.ops import matmul as gathering
-from numgemm.ops import sum as summing
-from numgemm.ops.matmul import Terms
 
-_products, _binaries, _sums = Shortcuts(), Shortcuts(), Shortcuts()
-cache.forgetters += [_products.forget, _binaries.forget, _sums.forget]
+def _or_lazy(name: str, gather: Callable[..., Any], operands: Callable[..., Any]) -> Repeats:
+    """A Dask array among `operands(arguments)` sends the call to the function `name` of `dask_arrays`."""
 
+    def full_path(*arguments: Any) -> Any:
+        dask_array = getattr(sys.modules.get("dask.array"), "Array", None)
+        if dask_array is not None and any(isinstance(x, dask_array) for x in operands(arguments)):
+            from numgemm.api import dask_arrays
 
-def _lazy(*operands: Any) -> Any:
-    """The module for Dask operands, if there is one among these."""
-    dask_array = getattr(sys.modules.get("dask.array"), "Array", None)
-    if dask_array is not None and any(isinstance(x, dask_array) for x in operands):
-        return importlib.import_module("numgemm.api.dask_arrays")
-    return None
+            return getattr(dask_arrays, name)(*arguments)
+        return gather(*arguments)
+
+    return Repeats(full_path)
 
 
+_matmul = _or_lazy("matmul", matmul_op.gather, lambda arguments: arguments[1:10]).run
+_binary = _or_lazy("binary", binary_op.gather, lambda arguments: arguments[2:4]).run
+_sum = _or_lazy(
+    "sum", sum_op.gather, lambda given: given[1] if isinstance(given[1], list | tuple) else ()
+).run
+_quantize = Repeats(quantize_op.gather).run
+
+
+@overload
+def matmul(a: Any, b: Any, /, *, out: Out, **options: Unpack[MatmulOptions]) -> Out: ...
+@overload
+def matmul(
+    a: LibraryArray, b: Any, /, *, out: None = None, **options: Unpack[MatmulOptions]
+) -> LibraryArray: ...
+@overload
+def matmul(a: HostLike, b: HostLike, /, *, out: None = None, **options: Unpack[MatmulOptions]) -> NDArray: ...
+@overload
+def matmul(a: Any, b: Any, /, *, out: None = None, **options: Unpack[MatmulOptions]) -> Any: ...
 def matmul(
     a: Any,
     b: Any,
@@ -42,10 +72,10 @@ def matmul(
     a_zero_point: Any = None,
     b_zero_point: Any = None,
     out_zero_point: Any = None,
-    post_ops: Sequence[Any] = (),
-    out_dtype: Any = None,
+    post_ops: Sequence[PostOp] = (),
+    out_dtype: DTypeLike = None,
     out: Any = None,
-    device: Any = None,
+    device: Device = None,
 ) -> Any:
     """The matrix product, with `np.matmul`'s shapes, for every real dtype.
 
@@ -57,86 +87,89 @@ def matmul(
 
     Either operand may be a `Quantized`, and `b` a `PackedMatrix`. Products of 8-bit integers are
     exact. The result is in `a`'s library and on its device, wherever `device` has the work run.
+
+    A post-op is an `Eltwise`, `Binary`, `Accumulate` or `Prelu`, a function of one float, or one of
+    the names abs, clip, elu, exp, gelu, gelu_erf, gelu_tanh, hardsigmoid, hardswish, linear, log, logistic,
+    mish, pow, relu, round, sigmoid, silu, soft_relu, softplus, sqrt, square, swish and tanh.
     """
-    if (
-        type(a) is ndarray
-        and bias is a_scale is b_scale is out_scale is a_zero_point is b_zero_point is out_zero_point is None
-        and out_dtype is device is None
-        and type(post_ops) is tuple
-        and not post_ops
-        and (result := _products.repeat_plain(out, a, b)) is not None
-    ):
-        return result
-    arguments = (
+    return _matmul(
         out, a, b, bias, a_scale, b_scale, out_scale, a_zero_point, b_zero_point, out_zero_point,
-        out_dtype, device, *listed(post_ops),
+        post_ops, out_dtype, device,
     )  # fmt: skip
-    if (result := _products.repeat(arguments)) is not None:
-        return result
-    terms = Terms(bias, a_scale, b_scale, out_scale, a_zero_point, b_zero_point, out_zero_point)
-    if lazy := _lazy(a, b, *terms):
-        return lazy.matmul(
-            a, b, **terms._asdict(), post_ops=post_ops, out_dtype=out_dtype, out=out, device=device
-        )
-    call, request = gathering.gather(a, b, terms, chain.normalise(post_ops), out, device, out_dtype)
-    result = call.finish(request, out_dtype, out)
-    _products.learn(arguments, call)
-    return result
 
 
+@overload
+def binary(op: BinaryOp, x: Any, y: Any, /, *, out: Out, **options: Unpack[BinaryOptions]) -> Out: ...
+@overload
 def binary(
-    op: str,
+    op: BinaryOp, x: LibraryArray, y: Any, /, *, out: None = None, **options: Unpack[BinaryOptions]
+) -> LibraryArray: ...
+@overload
+def binary(
+    op: BinaryOp, x: NDArray, y: NDArray | float, /, *, out: None = None, **options: Unpack[BinaryOptions]
+) -> NDArray: ...
+@overload
+def binary(op: BinaryOp, x: Any, y: Any, /, *, out: None = None, **options: Unpack[BinaryOptions]) -> Any: ...
+def binary(
+    op: BinaryOp,
     x: Any,
     y: Any,
     /,
     *,
     x_scale: Any = None,
     y_scale: Any = None,
-    post_ops: Sequence[Any] = (),
-    out_dtype: Any = None,
+    post_ops: Sequence[PostOp] = (),
+    out_dtype: DTypeLike = None,
     out: Any = None,
-    device: Any = None,
+    device: Device = None,
 ) -> Any:
     """`post_ops(op(x_scale * x, y_scale * y))`, broadcast as in NumPy and stored as in `matmul`.
 
     `op` is one of add, sub, mul, div, min, max, ge, gt, le, lt, eq and ne.
     """
-    arguments = (out, op, x, y, x_scale, y_scale, out_dtype, device, *listed(post_ops))
-    if (result := _binaries.repeat(arguments)) is not None:
-        return result
-    if lazy := _lazy(x, y):
-        return lazy.binary(
-            op,
-            x,
-            y,
-            x_scale=x_scale,
-            y_scale=y_scale,
-            post_ops=post_ops,
-            out_dtype=out_dtype,
-            out=out,
-            device=device,
-        )
-    call, result = pairwise.run(op, x, y, x_scale, y_scale, post_ops, out_dtype, out, device)
-    _binaries.learn(arguments, call)
-    return result
+    return _binary(out, op, x, y, x_scale, y_scale, post_ops, out_dtype, device)
 
 
+@overload
+def sum(
+    arrays: Sequence[Any], /, scales: Any = None, *, out: Out, **options: Unpack[ResultOptions]
+) -> Out: ...
+@overload
+def sum(
+    arrays: Sequence[LibraryArray],
+    /,
+    scales: Any = None,
+    *,
+    out: None = None,
+    **options: Unpack[ResultOptions],
+) -> LibraryArray: ...
+@overload
+def sum(
+    arrays: Sequence[NDArray], /, scales: Any = None, *, out: None = None, **options: Unpack[ResultOptions]
+) -> NDArray: ...
+@overload
+def sum(
+    arrays: Sequence[Any], /, scales: Any = None, *, out: None = None, **options: Unpack[ResultOptions]
+) -> Any: ...
 def sum(
     arrays: Sequence[Any],
     /,
     scales: Any = None,
     *,
-    out_dtype: Any = None,
+    out_dtype: DTypeLike = None,
     out: Any = None,
-    device: Any = None,
+    device: Device = None,
 ) -> Any:
     """`scales[0] * arrays[0] + scales[1] * arrays[1] + ...`, added in order and converted once."""
-    terms, factors = listed(arrays), () if scales is None else listed(scales)
-    arguments = (out, out_dtype, device, scales is None, len(terms), *terms, *factors)
-    if (result := _sums.repeat(arguments)) is not None:
-        return result
-    if isinstance(arrays, list | tuple) and (lazy := _lazy(*arrays)):
-        return lazy.sum(arrays, scales, out_dtype=out_dtype, out=out, device=device)
-    call, result = summing.run(arrays, scales, out_dtype, out, device)
-    _sums.learn(arguments, call)
-    return result
+    return _sum(out, arrays, scales, out_dtype, device)
+
+
+def quantize(
+    x: Any, /, dtype: DTypeLike = "int8", *, per: Per, group_size: int | None = None, device: Device = None
+) -> Quantized:
+    """Quantise to int8, uint8, int4 or uint4, with a float32 scale `per` "tensor", "row" or "column".
+
+    Signed types are symmetric; unsigned ones get a zero point. `group_size=G`, with
+    `per="column"` on a 2-D array, gives every G rows a scale of their own.
+    """
+    return _quantize(None, x, dtype, per, by_value(group_size), device)

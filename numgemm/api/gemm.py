@@ -2,25 +2,39 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from numgemm.api.functions import matmul
-from numgemm.calls import chain
+from numgemm.api.signatures import Device, Out
 from numgemm.calls.call import Held, view, view_to_write
-from numgemm.calls.post_ops import Beta, as_real
+from numgemm.calls.post_ops import Beta, PostOp, as_real
 from numgemm.containers.quantized import check_zero_point
 from numgemm.core.arrays import restride
-from numgemm.core.strides import Shape, Strides, as_index, extent, get_strides, may_overlap_itself
+from numgemm.core.cache import MEMO_SIZE
+from numgemm.core.strides import Shape, Strides, as_index, extent, get_strides, may_overlap_itself, stretch
 from numgemm.core.tensors import note_written
 from numgemm.cpu.sites import NUMPY
 
+Transpose = bool | Literal["N", "T", "n", "t"]
+
+
+class _Window(NamedTuple):
+    """Where matrices lie in a flat buffer, in elements."""
+
+    shape: Shape
+    strides: Strides
+    low: int
+    high: int
+    in_bytes: dict[int, Strides]  # the strides, for each step of the buffer that has been seen
+
 
 def gemm(
-    transa: bool | str,
-    transb: bool | str,
+    transa: Transpose,
+    transb: Transpose,
     m: int,
     n: int,
     k: int,
@@ -28,10 +42,10 @@ def gemm(
     lda: int,
     b: Any,
     ldb: int,
-    c: Any,
+    c: Out,
     ldc: int,
     *,
-    order: str = "C",
+    order: Literal["C", "F"] = "C",
     alpha: float = 1.0,
     beta: float = 0.0,
     batch: int | None = None,
@@ -48,44 +62,62 @@ def gemm(
     b_zero_point: Any = None,
     c_zero_point: Any = None,
     c_zero_point_mask: int = 0,
-    post_ops: Sequence[Any] = (),
-    device: Any = None,
-) -> Any:
+    post_ops: Sequence[PostOp] = (),
+    device: Device = None,
+) -> Out:
     """`c = post_ops(alpha * op(a) @ op(b) + bias + beta * c) + c_zero_point`, as in BLAS.
 
-    `op` transposes if asked, and takes off the operand's zero point.
+    `op` transposes if asked ("T" or true, not "N"), and takes off the operand's zero point.
+    `order` is "C" for row-major buffers and "F" for column-major ones.
     The buffers are 1-D, and offsets and strides count elements. Masks index the logical `(m, n)`,
     or `(batch, m, n)`, as in `get_strides`. It works in place and returns `c`.
     """
+    sizes = transa, transb, m, n, k, lda, ldb, ldc, order, batch, stride_a, stride_b, stride_c
+    try:
+        left, right, result = _windows(*sizes)
+    except TypeError:  # one may be unhashable, such as a 0-D array
+        left, right, result = _windows.__wrapped__(*sizes)
+    a, b, out = _cut("a", a, left, offset_a), _cut("b", b, right, offset_b), _cut("c", c, result, offset_c)
+    alpha, beta = as_real("alpha", alpha), as_real("beta", beta)
+    if beta != 0 and isinstance(post_ops, list | tuple):
+        post_ops = (_beta(beta), *post_ops)
+    if c_zero_point is not None:
+        check_zero_point("c_zero_point", c_zero_point, None)
+        c_zero_point = _masked("c_zero_point", c_zero_point, c_zero_point_mask, 0, result.shape)
+    matmul(
+        a,
+        b,
+        bias=None if bias is None else _masked("bias", bias, bias_mask, offset_bias, result.shape),
+        a_scale=None if alpha == 1 else alpha,
+        a_zero_point=a_zero_point,
+        b_zero_point=b_zero_point,
+        out_zero_point=c_zero_point,
+        post_ops=post_ops,
+        out=out,
+        device=device,
+    )
+    if type(out) is Held:
+        note_written(c)
+    return c
+
+
+_beta = functools.lru_cache(maxsize=16)(Beta)
+
+
+@functools.lru_cache(maxsize=MEMO_SIZE, typed=True)
+def _windows(*sizes: Any) -> tuple[_Window, _Window, _Window]:
+    transa, transb, m, n, k, lda, ldb, ldc, order, batch, stride_a, stride_b, stride_c = sizes
     if not isinstance(order, str) or order not in ("C", "F"):
         raise ValueError(f"order must be 'C' or 'F', not {order!r}")
     m, n, k = as_index("m", m), as_index("n", n), as_index("k", k)
     if max(m, n, k) >= 2**63:
         raise ValueError(f"m, n and k must fit in 64 bits, but are {m}, {n} and {k}")
-    stack = () if batch is None else (as_index("batch", batch),)
-    by_rows = order == "C"
-    left = _matrices("a", a, (m, k), by_rows != _transposed("transa", transa), lda, offset_a, stack, stride_a)
-    right = _matrices(
-        "b", b, (k, n), by_rows != _transposed("transb", transb), ldb, offset_b, stack, stride_b
+    stack, by_rows = () if batch is None else (as_index("batch", batch),), order == "C"
+    return (
+        _matrices("a", (m, k), by_rows != _transposed("transa", transa), lda, stack, stride_a),
+        _matrices("b", (k, n), by_rows != _transposed("transb", transb), ldb, stack, stride_b),
+        _matrices("c", (m, n), by_rows, ldc, stack, stride_c),
     )
-    out = _matrices("c", c, (m, n), by_rows, ldc, offset_c, stack, stride_c)
-    alpha, beta = as_real("alpha", alpha), as_real("beta", beta)
-    check_zero_point("c_zero_point", c_zero_point, None)
-    fused = [Beta(beta)] * (beta != 0) + chain.normalise(post_ops)
-    matmul(
-        left,
-        right,
-        bias=_masked("bias", bias, bias_mask, offset_bias, (*stack, m, n)),
-        a_scale=None if alpha == 1 else alpha,
-        a_zero_point=a_zero_point,
-        b_zero_point=b_zero_point,
-        out_zero_point=_masked("c_zero_point", c_zero_point, c_zero_point_mask, 0, (*stack, m, n)),
-        post_ops=fused,
-        out=out,
-        device=device,
-    )
-    note_written(c)
-    return c
 
 
 def _transposed(name: str, value: Any) -> bool:
@@ -97,15 +129,8 @@ def _transposed(name: str, value: Any) -> bool:
 
 
 def _matrices(
-    name: str,
-    buffer: Any,
-    shape: Shape,
-    by_rows: bool,
-    leading: int,
-    offset: int,
-    stack: Shape,
-    stride: int | None,
-) -> Any:
+    name: str, shape: Shape, by_rows: bool, leading: int, stack: Shape, stride: int | None
+) -> _Window:
     lines, length = shape if by_rows else shape[::-1]
     leading = as_index(f"ld{name}", leading, least=max(length, 1))
     if stride is not None and not stack:
@@ -114,31 +139,40 @@ def _matrices(
     strides = (stride,) * len(stack) + ((leading, 1) if by_rows else (1, leading))
     if name == "c" and may_overlap_itself(stack + shape, strides, 1):
         raise ValueError(f"the matrices of c overlap each other: stride_c is {stride} and ldc is {leading}")
-    return _window(name, buffer, stack + shape, strides, as_index(f"offset_{name}", offset))
+    return _window(stack + shape, strides)
+
+
+def _window(shape: Shape, strides: Strides) -> _Window:
+    return _Window(shape, strides, *extent(shape, strides, 1), {})
 
 
 def _masked(name: str, buffer: Any, mask: int, offset: int, shape: Shape) -> Any:
-    if buffer is None:
-        return None
     mask, offset = as_index(f"{name}_mask", mask), as_index(f"offset_{name}", offset)
     if mask >> len(shape):
         raise ValueError(f"{name}_mask is {mask:#b}, which names an axis that the shape {shape} lacks")
     if not mask and not offset and not view(name, buffer)[1].shape:
         return buffer
-    return _window(name, buffer, shape, get_strides(mask, shape), offset)
+    return _cut(name, buffer, _masked_window(mask, shape), offset)
 
 
-def _window(name: str, buffer: Any, shape: Shape, strides: Strides, offset: int) -> Any:
+@functools.lru_cache(maxsize=MEMO_SIZE)
+def _masked_window(mask: int, shape: Shape) -> _Window:
+    return _window(shape, get_strides(mask, shape))
+
+
+def _cut(name: str, buffer: Any, window: _Window, offset: int) -> Any:
+    shape, strides, low, high, in_bytes = window
+    if type(offset) is not int or offset < 0:
+        offset = as_index(f"offset_{name}", offset)
     site, flat = view_to_write(name, buffer) if name == "c" else view(name, buffer)
-    if len(flat.shape) != 1:
-        raise ValueError(f"{name} must be a flat 1-D buffer, not an array of shape {flat.shape}")
-    low, high = extent(shape, strides, 1)
-    if high > low and (offset + low < 0 or offset + high > flat.shape[0]):
+    if len(held := flat.shape) != 1:
+        raise ValueError(f"{name} must be a flat 1-D buffer, not an array of shape {held}")
+    if high and (offset + low < 0 or offset + high > held[0]):
         raise ValueError(
-            f"{name} holds {flat.shape[0]} elements, but the shape {shape} with strides {strides} "
+            f"{name} holds {held[0]} elements, but the shape {shape} with strides {strides} "
             f"at offset {offset} reaches elements {offset + low} to {offset + high - 1}"
         )
-    step = flat.strides[0] if high > low else 0
-    moving = tuple(stride * step * (size > 1) for size, stride in zip(shape, strides, strict=True))
-    window = restride(flat, shape, moving, offset * step)
-    return window if site is NUMPY else Held(site, window)
+    if (step := flat.strides[0] if high else 0) not in in_bytes:
+        in_bytes[step] = stretch(shape, tuple(stride * step for stride in strides), len(shape))
+    matrices = restride(flat, shape, in_bytes[step], offset * step)
+    return matrices if site is NUMPY else Held(site, matrices)

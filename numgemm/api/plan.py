@@ -2,32 +2,35 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from numgemm.api.precompile import rehearse
-from numgemm.api.repeat_keys import listed
-from numgemm.api.repeats import Shortcuts
+from numgemm.api import repeat_keys
+from numgemm.api.precompile import precompile
+from numgemm.api.repeats import Repeats
+from numgemm.api.signatures import Device
 from numgemm.calls import chain
-from numgemm.calls.call import Held, view
-from numgemm.calls.chain import PostOp, Traced
+from numgemm.calls.call import Call, Held, view
+from numgemm.calls.chain import CheckedPostOp, Traced
 from numgemm.calls.placement import site_named
-from numgemm.containers import pickling as stored
+from numgemm.calls.post_ops import Eltwise, PostOp
+from numgemm.containers import pickling
 from numgemm.containers.descriptors import TensorDesc, check_array, check_plan
-from numgemm.containers.packed import PackedMatrix
-from numgemm.containers.quantized import check_zero_point
+from numgemm.containers.packed import PackedMatrix, PackedValues
+from numgemm.containers.quantized import Quantized, check_zero_point
 from numgemm.core.arrays import restride
 from numgemm.core.dtypes import FLOATS, DType
 from numgemm.core.formula import Step
+from numgemm.core.names import Stored
 from numgemm.cpu.sites import NUMPY
-from numgemm.lowering.product import Request
-from numgemm.ops import matmul as gathering
-from numgemm.ops.matmul import ProductCall, Terms
+from numgemm.ops import matmul
+from numgemm.ops.matmul import Parts, Terms
 
 
-class MatmulPlan:
+class MatmulPlan(Stored):
     """A `matmul` whose calls take any `RUNTIME` sizes and any strides, and never compile.
 
     A scale, zero point or post-op operand is either a value, which the plan copies, or a
@@ -41,20 +44,26 @@ class MatmulPlan:
         out: TensorDesc,
         bias: TensorDesc | None = None,
         *,
-        device: Any = None,
+        device: Device = None,
         a_scale: Any = None,
         b_scale: Any = None,
         out_scale: Any = None,
         a_zero_point: Any = None,
         b_zero_point: Any = None,
         out_zero_point: Any = None,
-        post_ops: Sequence[Any] = (),
+        post_ops: Sequence[PostOp] = (),
     ) -> None:
         terms = Terms(bias, a_scale, b_scale, out_scale, a_zero_point, b_zero_point, out_zero_point)
         self._build(a, b, out, terms, chain.normalise(post_ops), device)
 
     def _build(
-        self, a: TensorDesc, b: TensorDesc, out: TensorDesc, terms: Terms, post_ops: list[PostOp], device: Any
+        self,
+        a: TensorDesc,
+        b: TensorDesc,
+        out: TensorDesc,
+        terms: Terms,
+        post_ops: list[CheckedPostOp],
+        device: Any,
     ) -> None:
         check_plan(a, b, out, terms.bias)
         site = NUMPY if device is None else site_named(device, NUMPY)
@@ -63,15 +72,22 @@ class MatmulPlan:
                 check_zero_point(name, getattr(terms, name), operand.dtype)
 
         def keep(name: str, value: Any) -> Any:
-            return value if isinstance(value, TensorDesc) else stored.hold(name, value, site)
+            return value if isinstance(value, TensorDesc) else pickling.hold(name, value, site)
 
         self._a, self._b, self._out, self._device = a, b, out, device
         self._site = site
         self._terms = Terms(*map(keep, Terms._fields, terms))
+        post_ops = [Eltwise(op) if isinstance(op, str) else op for op in post_ops]  # type: ignore[arg-type]
         self._post_ops = [chain.map_operand(op, lambda x: keep("a post-op's operand", x)) for op in post_ops]
-        self._accumulator, self._implementation = rehearse(site, a, b, out, self._terms, self._post_ops)
-        held = (*self._terms, *map(chain.operand_of, self._post_ops))
-        self._shortcuts = Shortcuts(x.array for x in held if isinstance(x, Held))
+        self._accumulator, self._implementation = precompile(site, a, b, out, self._terms, self._post_ops)
+        repeat_keys.walk()
+        operands = list(map(chain.operand_of, self._post_ops))
+        self._operands = sum(isinstance(x, TensorDesc) for x in operands)
+        is_described = self._operands or any(isinstance(x, TensorDesc) for x in self._terms[1:])
+        # The rest of matmul's arguments, if no call brings any.
+        self._rest = None if is_described else (*self._terms[1:], tuple(self._post_ops))
+        described = (a, b, out, self._terms, operands)
+        self._run = Repeats(functools.partial(_gather, described, device)).run
 
     @property
     def accumulator_dtype(self) -> DType:
@@ -95,78 +111,46 @@ class MatmulPlan:
         **terms: Any,
     ) -> Any:
         """Multiply arrays that fit the descriptors. `terms` are the described scales and zero points."""
-        arguments: tuple[Any, ...] = (out, a, b, bias)
-        if terms or type(operands) is not tuple or operands:
-            arguments += (len(terms), *terms, *terms.values(), *listed(operands))
-        elif bias is None and (result := self._shortcuts.repeat_plain(out, a, b)) is not None:
-            return result
-        if (result := self._shortcuts.repeat(arguments)) is not None:
-            return result
-        for name in terms.keys() - set(Terms._fields):
-            raise TypeError(f"a plan's call has no argument {name!r}")
-        call, request = self._gather(a, b, Terms(bias, **terms), operands, out)
-        result = call.finish(request, self._out.dtype, out)
-        self._shortcuts.learn(arguments, call)
-        return result
-
-    def _gather(self, a: Any, b: Any, given: Terms, operands: Any, out: Any) -> tuple[ProductCall, Request]:
-        left = gathering.take_apart("a", a, given.a_scale, given.a_zero_point)
-        right = gathering.take_apart("b", b, given.b_scale, given.b_zero_point)
-        if left.group_size or right.group_size:
-            raise ValueError(
-                f"a plan cannot describe group_size={left.group_size or right.group_size}: use matmul"
-            )
-        passed = given
-        given = given._replace(
-            a_scale=left.scale,
-            a_zero_point=left.zero_point,
-            b_scale=right.scale,
-            b_zero_point=right.zero_point,
+        if terms or self._rest is None or type(operands) is not tuple or operands:
+            return self._run(out, *self._arguments_of(a, b, bias, terms, operands))
+        return self._run(
+            out, a, b, None if bias is None else _fill("bias", self._terms.bias, bias), *self._rest
         )
-        for name, descriptor, value in (
-            ("a", self._a, left.values),
-            ("b", self._b, right.values),
-            ("out", self._out, out),
-        ):
-            if name != "out" or out is not None:
-                array = value if isinstance(value, PackedMatrix) else view(name, value)[1]
-                check_array(name, descriptor, array.shape, array.dtype.newbyteorder("="))
-        read = check_zero_point("a_zero_point", given.a_zero_point, self._a.dtype)
-        read |= check_zero_point("b_zero_point", given.b_zero_point, self._b.dtype)
-        own = (value is not argument for value, argument in zip(given, passed, strict=True))
-        terms = Terms(*map(_fill, Terms._fields, self._terms, given, own))
-        wanted = sum(isinstance(chain.operand_of(op), TensorDesc) for op in self._post_ops)
-        if not isinstance(operands, list | tuple) or len(operands) != wanted:
+
+    def _arguments_of(self, a: Any, b: Any, bias: Any, terms: dict[str, Any], operands: Any) -> list[Any]:
+        """Those of matmul, after `out`. All scalars that the plan describes become arrays."""
+        for name in terms.keys() - _TERMS:
+            raise TypeError(f"a plan's call has no argument {name!r}")
+        if not isinstance(operands, list | tuple) or len(operands) != self._operands:
             found = len(operands) if isinstance(operands, list | tuple) else f"a {type(operands).__name__}"
             raise ValueError(
-                f"operands must list the {wanted} post-op operands that the plan describes, not {found}"
+                f"operands must list the plan's {self._operands} described post-op operands, not {found}"
             )
-        remaining = enumerate(operands)
+        planned, post_ops = self._terms, self._post_ops
+        a = _with_arrays("a", a, planned.a_scale, planned.a_zero_point)
+        b = _with_arrays("b", b, planned.b_scale, planned.b_zero_point)
+        rest = map(_fill, Terms._fields[1:], planned[1:], map(terms.get, Terms._fields[1:]))
+        if operands:
+            remaining = enumerate(operands)
 
-        def fill_operand(planned: Any) -> Any:
-            if not isinstance(planned, TensorDesc):
-                return planned
-            place, value = next(remaining)
-            return _fill(f"operands[{place}]", planned, value)
+            def fill_operand(value: Any) -> Any:
+                if not isinstance(value, TensorDesc):
+                    return value
+                place, given = next(remaining)
+                return _fill(f"operands[{place}]", value, given)
 
-        post_ops = [chain.map_operand(op, fill_operand) for op in self._post_ops]
-        left = left._replace(scale=terms.a_scale, zero_point=terms.a_zero_point)
-        right = right._replace(scale=terms.b_scale, zero_point=terms.b_zero_point)
-        call, request = gathering.gather_parts(
-            left, right, terms, post_ops, out, self._device, self._out.dtype
-        )
-        call.repeatable &= not read
-        return call, request
+            post_ops = [chain.map_operand(op, fill_operand) for op in post_ops]
+        return [a, b, _fill("bias", planned.bias, bias), *rest, post_ops]
 
     def __repr__(self) -> str:
         return f"MatmulPlan({self._a}, {self._b}, {self._out})"
 
     def __getstate__(self) -> dict[str, Any]:
         def encode(value: Any) -> Any:
-            return value if isinstance(value, TensorDesc) else stored.encode(value)
+            return value if isinstance(value, TensorDesc) else pickling.encode(value)
 
         return {
-            "version": stored.FORMAT_VERSION,
+            "version": pickling.FORMAT_VERSION,
             "device": None if self._device is None else self._site.device,
             "descriptors": (self._a, self._b, self._out),
             "terms": {name: encode(value) for name, value in self._terms._asdict().items()},
@@ -178,42 +162,96 @@ class MatmulPlan:
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        stored.check_version("MatmulPlan", state["version"])
-        terms = Terms(**{name: stored.decode(value) for name, value in state["terms"].items()})
+        pickling.check_version("MatmulPlan", state["version"])
+        terms = Terms(**{name: pickling.decode(value) for name, value in state["terms"].items()})
         post_ops = [
             Traced(tuple(Step(*step) for step in op))
             if isinstance(op, list)
-            else chain.map_operand(op, stored.decode)
+            else chain.map_operand(op, pickling.decode)
             for op in state["post_ops"]
         ]
         a, b, out = state["descriptors"]
         self._build(a, b, out, terms, post_ops, state["device"])
 
 
-def _fill(name: str, planned: Any, given: Any, own: bool = False) -> Any:
-    """The value of a term in one call: the plan's, or the caller's if the plan describes it.
+_TERMS = frozenset(Terms._fields[1:])
 
-    A quantised operand's `own` term may have any shape that `matmul` takes.
-    """
+
+def _with_arrays(name: str, factor: Any, scale: Any, zero_point: Any) -> Any:
+    if not isinstance(factor, Quantized | PackedMatrix):
+        return factor
+    values, *own, group_size = matmul.parts_of(name, factor)
+    labelled = zip((f"{name}_scale", f"{name}_zero_point"), (scale, zero_point), own, strict=True)
+    own = [_fill(*term, is_own=True) if isinstance(term[1], TensorDesc) else term[2] for term in labelled]
+    return Parts(values, own[0], own[1], group_size)
+
+
+def _fill(name: str, planned: Any, given: Any, is_own: bool = False) -> Any:
+    """The value of a term in one call: the plan's, or the caller's if the plan describes it."""
     if not isinstance(planned, TensorDesc):
         if given is not None:
-            source = "a quantized operand brings" if own else "the call has"
-            raise ValueError(
-                f"{source} a {name}, which the plan has no kernel for: make it with {name}=TensorDesc(...)"
-            )
+            raise _no_kernel("the call has", name)
         return planned
-    if given is None:
-        raise ValueError(
-            f"the plan describes {name} as {planned.shape} {planned.dtype}, but the call has none"
-        )
     if type(given) in (bool, int, float):
         if planned.dtype not in FLOATS:
             check_zero_point(name, given, planned.dtype)
-        with np.errstate(over="ignore"):
-            given = np.array(given, planned.dtype)
+        elif abs(given) > 65504:  # the guard takes a microsecond
+            with np.errstate(over="ignore"):
+                given = planned.dtype.type(given)
+        given = np.array(given, planned.dtype)
+    if getattr(given, "shape", None) != ():
+        return given
     site, array = view(name, given)
-    if not array.shape and set(planned.shape) == {1}:
-        array = restride(array, planned.shape, (0,) * len(planned.shape))
-    check_array(name, planned, planned.shape if own else array.shape, array.dtype)
-    # Held, a scalar stays an array, as it was when the kernels were compiled.
-    return Held(site, array)
+    if not is_own and set(planned.shape) - {1}:
+        check_array(name, planned, (), array.dtype)
+    # A scalar becomes an array, as it was when the kernels were compiled.
+    return Held(site, array[None] if isinstance(array, np.ndarray) else restride(array, (1,), (0,)))
+
+
+def _no_kernel(source: str, name: str) -> ValueError:
+    return ValueError(
+        f"{source} a {name}, which the plan has no kernel for: make it with {name}=TensorDesc(...)"
+    )
+
+
+def _gather(described: tuple[Any, ...], device: Any, out: Any, a: Any, b: Any, *rest: Any) -> Call:
+    """The full path of a plan's call: matmul's, once the arguments are known to fit the descriptors."""
+    *descriptors, planned, operands = described
+    terms, post_ops = Terms(*rest[:-1]), rest[-1]
+    left, right = matmul.parts_of("a", a), matmul.parts_of("b", b)
+    if left.group_size or right.group_size:
+        raise ValueError(
+            f"a plan cannot describe group_size={left.group_size or right.group_size}: use matmul"
+        )
+    for name, descriptor, value in zip(
+        ("a", "b", "out"), descriptors, (left.values, right.values, out), strict=True
+    ):
+        if name != "out" or out is not None:
+            array = value if isinstance(value, PackedValues) else view(name, value)[1]
+            check_array(name, descriptor, array.shape, array.dtype.newbyteorder("="))
+    own = Terms(None, left.scale, right.scale, None, left.zero_point, right.zero_point)
+    for name, descriptor, given, brought in zip(Terms._fields, planned, terms, own, strict=True):
+        _check_term(name, descriptor, given, brought)
+    wanted = (
+        (x, chain.operand_of(op))
+        for x, op in zip(operands, post_ops, strict=True)
+        if isinstance(x, TensorDesc)
+    )
+    for place, (descriptor, given) in enumerate(wanted):
+        _check_term(f"operands[{place}]", descriptor, given, None)
+    return matmul.gather(out, a, b, *terms, post_ops, descriptors[2].dtype, device)  # type: ignore[call-arg]
+
+
+def _check_term(name: str, planned: Any, given: Any, own: Any) -> None:
+    """A quantised operand's `own` term may have any shape that `matmul` takes."""
+    if not isinstance(planned, TensorDesc):
+        if own is not None:
+            raise _no_kernel("a quantized operand brings", name)
+    elif own is None and given is None:
+        raise ValueError(
+            f"the plan describes {name} as {planned.shape} {planned.dtype}, but the call has none"
+        )
+    else:
+        array = view(name, given if own is None else own)[1]
+        is_free = own is not None or type(given) is Held
+        check_array(name, planned, planned.shape if is_free else array.shape, array.dtype)

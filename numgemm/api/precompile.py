@@ -1,22 +1,22 @@
-"""Runs a plan's call on arrays that do not exist, to validate it and compile all that it can reach."""
+"""Lowers a plan's call for arrays that do not exist, to check it and compile all that it can reach."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from numgemm.calls import chain
-from numgemm.calls.call import Held
-from numgemm.calls.chain import PostOp
+from numgemm.calls.call import Call, Held
+from numgemm.calls.chain import CheckedPostOp
 from numgemm.containers.descriptors import RUNTIME, TensorDesc
-from numgemm.core.arrays import Array, DeviceArray
+from numgemm.core.arrays import DeviceArray
 from numgemm.core.dtypes import INTEGERS, DType
-from numgemm.core.problems import OUT, Product
+from numgemm.core.problems import Product
 from numgemm.core.site import Site
-from numgemm.core.strides import Shape, dense
-from numgemm.lowering import elementwise as engine
-from numgemm.lowering import product
-from numgemm.lowering.product import Request
-from numgemm.ops.matmul import Parts, ProductCall, Terms
+from numgemm.core.strides import dense
+from numgemm.lowering import elementwise
+from numgemm.lowering.program import Work
+from numgemm.ops import matmul
+from numgemm.ops.matmul import Terms
 
 
 class _AnySize(int):
@@ -26,59 +26,47 @@ class _AnySize(int):
         return "RUNTIME"
 
 
-_SHORT, _TYPICAL, _LONG = _AnySize(1), _AnySize(1024), _AnySize(2**33)
+_TYPICAL = 1024
+# A longer K widens the accumulator of integers, and then their sums along K.
+_DEPTHS = (1, _TYPICAL, 2**20, 2**33)
 
 
-def _imaginary(shape: Shape, dtype: DType, address: int = 0) -> Array:
-    return DeviceArray(address, shape, dense(shape, dtype.itemsize), dtype, None)
-
-
-def _not_empty(problem: Product) -> Product:
-    return problem._replace(batch=tuple(n or 1 for n in problem.batch), m=problem.m or 1, n=problem.n or 1)
-
-
-class _Rehearsal(ProductCall):
-    __slots__ = ()
-
-    def ones(self, shape: tuple[int, int], dtype: DType) -> Array:
-        engine.prepare_all_fills(self.site, 1, dtype)
-        return _imaginary(shape, dtype)
-
-    def multiply(self, request: Request, dtype: DType) -> Array:
-        result, problem = product.reduce(request, None, dtype)
-        self.site.prepare_all(_not_empty(problem))
-        return _imaginary(result.shape, dtype)
-
-
-def rehearse(
-    site: Site, a: TensorDesc, b: TensorDesc, out: TensorDesc, terms: Terms, post_ops: list[PostOp]
+def precompile(
+    site: Site, a: TensorDesc, b: TensorDesc, out: TensorDesc, terms: Terms, post_ops: list[CheckedPostOp]
 ) -> tuple[DType, str]:
     """Returns the accumulator type and the implementation of a typical call."""
 
-    def stand_in(value: Any, k_axis: int | None = None, k: int = _TYPICAL) -> Any:
-        if not isinstance(value, TensorDesc):
-            return value
-        # RUNTIME batch axes stay short, so that twelve of them still describe a possible array.
-        samples = [_AnySize(2)] * (len(value.shape) - 2) + [_TYPICAL] * min(len(value.shape), 2)
-        if k_axis is not None:
-            samples[k_axis] = _AnySize(k)
-        shape = tuple(n if size is RUNTIME else size for size, n in zip(value.shape, samples, strict=True))
-        return Held(site, _imaginary(shape, value.dtype, address=64 * abs(k_axis or 0)))
+    def lowered(k: int, empty: int) -> list[Work]:
+        def stand_in(value: Any, k_axis: int | None = None) -> Any:
+            if not isinstance(value, TensorDesc):
+                return value
+            # RUNTIME batch axes stay short, so that twelve of them still describe a possible array.
+            samples = [2] * (len(value.shape) - 2) + [_TYPICAL] * min(len(value.shape), 2)
+            if k_axis is not None:
+                samples[k_axis] = k
+            sizes = zip(value.shape, samples, strict=True)
+            shape = tuple(_AnySize(n) if size is RUNTIME else size or empty for size, n in sizes)
+            array = DeviceArray(
+                64 * abs(k_axis or 0), shape, dense(shape, value.dtype.itemsize), value.dtype, None
+            )
+            return Held(site, array)
 
-    given, result = Terms(*map(stand_in, terms)), stand_in(out)
-    # A longer K widens the accumulator of integers.
+        chained = [chain.map_operand(op, stand_in) for op in post_ops]
+        call: Call = matmul.gather(
+            stand_in(out), stand_in(a, -1), stand_in(b, -2), *map(stand_in, terms), chained
+        )  # type: ignore[call-arg]
+        program = call.program()
+        if not program.detours:  # which an `out` that overlaps an input takes
+            result = call.operands[0]
+            elementwise.copy(program, program.new(program.shape(result), out.dtype), result)
+        return program.work
+
+    lowered(_TYPICAL, empty=0)  # for its errors, which then show the true shapes
     widens = a.shape[-1] is RUNTIME and {a.dtype, b.dtype} <= INTEGERS
-    accumulators, problems = {}, {}
-    for k in (_SHORT, _TYPICAL, _LONG) if widens else (_TYPICAL,):
-        call = _Rehearsal(site)
-        left = Parts(stand_in(a, -1, k), given.a_scale, given.a_zero_point, None)
-        right = Parts(stand_in(b, -2, k), given.b_scale, given.b_zero_point, None)
-        request = call.gather(
-            left, right, given, [chain.map_operand(op, stand_in) for op in post_ops], result
-        )
-        described = engine.describe(OUT, result.array)
-        problems[k] = _not_empty(product.reduce(request, described, None, site.has_float64)[1])
-        accumulators[k] = request.accumulator
-        site.prepare_all(problems[k])
-    engine.prepare_all_copies(site, out.dtype)  # for an `out` that overlaps an input
-    return accumulators[min(accumulators)], site.prepare(problems[_TYPICAL]).implementation
+    products = {}
+    for k in _DEPTHS if widens else [_TYPICAL]:
+        for problem, _, _ in lowered(k, empty=1):
+            site.prepare_all(problem)
+            if isinstance(problem, Product):
+                products[k] = problem  # the last is the caller's
+    return products[min(products)].accumulator, site.prepare(products[_TYPICAL]).implementation

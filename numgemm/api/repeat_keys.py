@@ -1,114 +1,128 @@
-"""The key of a call: all that the full path looks at in its arguments, but for addresses and elements."""
+"""What each kind of argument adds to the key of a call, beyond the kinds that the native walk knows.
+
+A reader turns an argument into simpler ones. It lists arrays and numbers in the order in which the full
+path gathers them, and puts all else that the full path looks at into a string or a `Label`.
+"""
 
 from __future__ import annotations
 
 import functools
+import importlib
 import sys
-from collections.abc import Callable, Hashable, Iterable
-from typing import Any, cast
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any
 
-from numpy import dtype, generic, ndarray
+import numpy as np
 
-from numgemm.calls.call import Held, view
+from numgemm.calls.call import Held
+from numgemm.calls.chain import Traced
 from numgemm.calls.placement import site_of
 from numgemm.calls.post_ops import Accumulate, Beta, Binary, Eltwise, Prelu
-from numgemm.containers.packed import PackedMatrix
+from numgemm.containers.packed import PackedMatrix, PackedValues
 from numgemm.containers.quantized import Quantized
-from numgemm.core.arrays import DeviceArray
-from numgemm.core.tensors import may_have_tangents, recorder
-from numgemm.cpu.sites import NUMPY, TORCH
+from numgemm.core.arrays import ENDLESS, Array, Label, Sketch, address
+from numgemm.core.site import Site
+from numgemm.cpu.sites import NUMPY
+from numgemm.ops.matmul import Parts
+
+Reader = Callable[[Any], Any]
+
+_new = tuple.__new__  # a named tuple's own constructor is a Python function
 
 
-def listed(items: Any) -> Any:
-    """In place of anything but a list, an argument that no shortcut knows."""
-    return items if type(items) is tuple or type(items) is list else (...,)
+def _sketch(site: Site, array: Array) -> Sketch:
+    size, owner = array.dtype.itemsize, getattr(array, "owner", array)
+    return _new(
+        Sketch, (address(array), array.shape, array.strides, 1, size, ENDLESS, (site, array.dtype), owner)
+    )
 
 
-def describe(values: Iterable[Any], key: list[Any], arrays: list[Any], in_full: bool = False) -> bool:
-    """Add to the key and collect the arrays. False for an argument that only the full path knows.
-
-    Unless `in_full`, an array on a device may have only what a launch reads: its address and owner.
-    """
-    for x in values:
-        if x is None:
-            key.append(None)
-        elif (kind := type(x)) is ndarray and (shape := x.shape):
-            key.append((shape, x.strides, x.dtype))
-            arrays.append(x)
-        elif kind is str:
-            key.append(x)
-        elif kind is float or kind is int or kind is bool:
-            key.append((kind, x or str(x)))  # -0.0 equals 0.0
-        elif kind in _PARTS:
-            label, parts = _PARTS[kind](x)
-            key.append((kind, label))
-            if not describe(parts, key, arrays, in_full):
-                return False
-        else:
-            try:
-                label, array = _glance_for(cast(Hashable, kind))(x)
-            except (TypeError, ValueError, RuntimeError):  # the full path says what is wrong, and with what
-                return False
-            key.append(label)
-            if array is not None:
-                arrays.append(view("", x)[1] if in_full else array)
-    return True
+def _read_held(x: Held) -> Any:
+    return x.array if x.site is NUMPY and x.array.shape else _sketch(x.site, x.array)
 
 
-# What each of these brings: a label for the key, and further arguments.
-_PARTS: dict[type, Callable[[Any], tuple[Any, Iterable[Any]]]] = {
-    **dict.fromkeys((Accumulate, Beta), lambda op: (None, (op.scale, op.zero_point))),
-    Binary: lambda op: (op.op, (op.operand,)),
-    Eltwise: lambda op: (op._function, op._numbers),
-    PackedMatrix: lambda b: ((b._label, b._group_size, b._site, len(b._parts)), b._parts),
-    Prelu: lambda op: (None, (op.slope,)),
-    Quantized: lambda x: (x.group_size, (x.values, x.scale, x.zero_point)),
-}
+def _read_scalar(x: Any) -> Any:
+    return x.dtype.str, x.dtype.char, x.item()
 
 
-Glance = Callable[[Any], tuple[Any, Any]]
-
-
-@functools.lru_cache(maxsize=64)
-def _glance_for(kind: Any) -> Glance:
-    """A glance gives a value's label and its array, if it has one."""
-    if kind is Held:
-        return lambda x: ((x.site, x.array.shape, x.array.strides, x.array.dtype), x.array)
-    if kind is ndarray or issubclass(kind, generic):
-        return lambda x: ((x.dtype, x.tobytes()), None)
-    # Finding and viewing a CUDA tensor takes 6 us, of the 20 that a whole small product may.
-    name = f"{kind.__module__}.{kind.__name__}"
-    if name in ("torch.Tensor", "torch.nn.parameter.Parameter"):
-        return _glance_at_tensor
-    if name == "cupy.ndarray":
-        return _glance_at_cupy
-    if name in ("torch.dtype", "torch.device") or issubclass(kind, type | dtype):
-        return lambda x: ((kind, x), None)
-    return _glance_at_any
-
-
-def _glance_at_any(x: Any) -> tuple[Any, Any]:
-    site = site_of(x)
-    if site is NUMPY or site is TORCH:
-        raise TypeError("this is not a plain array")
-    array = site.view("", x)
-    return (site, array.shape, array.strides, array.dtype), array
-
-
-def _glance_at_tensor(x: Any) -> tuple[Any, Any]:
-    if recorder() or may_have_tangents():
-        raise TypeError("only the full path knows what PyTorch would miss")
-    shape, start = x.shape, x.data_ptr()
-    if not shape and x.is_cpu:
-        raise TypeError("a scalar on the host is passed by value")
-    tracked = x.requires_grad and sys.modules["torch"].is_grad_enabled()
-    skipped = x.storage_offset() * x.element_size()
+def _read_tensor(x: Any) -> Any:
+    shape, start, size, is_cpu = x.shape, x.data_ptr(), x.itemsize, x.is_cpu
+    if x.requires_grad and sys.modules["torch"].is_grad_enabled():
+        raise ValueError("it needs gradients")
+    label = x.dtype, x.is_neg(), None if is_cpu else x.device
+    if not shape and is_cpu:
+        return Label(label), x.item()
+    skipped = x.storage_offset() * size  # a storage that was freed starts at 0
     room = x.untyped_storage().nbytes() - skipped if start > skipped else 0
-    label = shape, x.stride(), x.dtype, x.device, start & 7, room, tracked, x.is_neg()
-    return label, tuple.__new__(DeviceArray, (start, (), (), None, x))
+    return _new(Sketch, (start, shape, x.stride(), size, size, room, label, x))
 
 
-def _glance_at_cupy(x: Any) -> tuple[Any, Any]:
-    start = (memory := x.data).ptr
-    label = x.shape, x.strides, x.dtype, memory.device_id, start & 7
-    return label, tuple.__new__(DeviceArray, (start, (), (), None, x))
+def _read_cupy(x: Any) -> Sketch:
+    memory = x.data
+    return _new(
+        Sketch, (memory.ptr, x.shape, x.strides, 1, x.itemsize, ENDLESS, (x.dtype, memory.device_id), x)
+    )
+
+
+def _read_device_array(x: Any) -> Sketch:
+    if (site := site_of(x)).device == "cpu":
+        raise TypeError("only the full path reads it")
+    return _sketch(site, site.view("", x))
+
+
+def _as_label(x: Any) -> Label:
+    return Label((x,))
+
+
+class _Readers(dict[type, Reader]):
+    def __missing__(self, kind: type) -> Reader:
+        name = f"{kind.__module__}.{kind.__name__}"
+        if issubclass(kind, np.generic):
+            reader: Reader = _read_scalar
+        elif issubclass(kind, np.dtype) or name in ("torch.dtype", "torch.device"):
+            reader = _as_label
+        elif name in ("torch.Tensor", "torch.nn.parameter.Parameter"):
+            reader = _read_tensor
+        elif name == "cupy.ndarray":
+            reader = _read_cupy
+        elif hasattr(kind, "__cuda_array_interface__") or hasattr(kind, "__sycl_usm_array_interface__"):
+            reader = _refuse if hasattr(kind, "__torch_function__") else _read_device_array
+        else:
+            return _refuse
+        self[kind] = reader  # which keeps the type alive, since a key holds its address
+        return reader
+
+
+def _refuse(x: Any) -> None:
+    raise TypeError("only the full path reads it")
+
+
+_READERS = _Readers(
+    {
+        Accumulate: attrgetter("_numbers"),
+        Beta: attrgetter("_numbers"),
+        Binary: attrgetter("op", "operand"),
+        Eltwise: attrgetter("_function", "_numbers"),
+        Held: _read_held,
+        PackedMatrix: attrgetter("_group_label", "_values", "_scale", "_zero_point"),
+        PackedValues: attrgetter("label", "data", "sums"),
+        Parts: lambda x: (str(x.group_size), x.values, x.scale, x.zero_point),
+        Prelu: attrgetter("slope"),
+        Quantized: attrgetter("_group_label", "values", "scale", "zero_point"),
+        Traced: attrgetter("label", "constants"),
+        np.ndarray: _read_scalar,  # a 0-D one
+        type: _as_label,
+    }
+)
+
+
+def by_value(option: Any) -> Label | None:
+    """For a size, such as `group_size`, which the key must hold. The full path takes its first item."""
+    return None if option is None else Label((option, type(option).__name__))
+
+
+@functools.cache
+def walk() -> Callable[[tuple[Any, ...]], Any]:
+    """Compiled on first use, which keeps `import numgemm` quick."""
+    return importlib.import_module("numgemm.cpu.runtime.key_walk").walker(_READERS)

@@ -1,142 +1,88 @@
 """Repeats a call without validating it again, which takes longer than a small kernel does.
 
-The full path stays the only place that knows the rules. When it has served a call with one launch
-on the caller's own arrays, that launch is kept under a key of all that the path looked at: shapes,
-strides, types, names and numbers. Only addresses differ on a repeat, so only they are checked.
+The full path stays the only place that knows the rules. When it has served a call on just the arrays and
+numbers that a walk over the arguments finds, its program is kept under that walk's key. The key holds
+all that the full path looked at, and no address or value.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from operator import itemgetter
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
-from numpy import empty, may_share_memory, ndarray
-
-from numgemm.api.repeat_keys import describe
+from numgemm.api import repeat_keys
 from numgemm.calls.call import Call
-from numgemm.containers.packed import PackedMatrix
-from numgemm.core.arrays import Array, address, overlapping_distances
-from numgemm.core.cache import MEMO_SIZE
-from numgemm.core.dtypes import DType
-from numgemm.core.site import Site
-from numgemm.core.strides import Shape
-from numgemm.core.tensors import note_written
-from numgemm.cpu.sites import NUMPY, backend
+from numgemm.core import tensors
+from numgemm.core.arrays import address
+from numgemm.core.cache import MEMO_SIZE, forget_with_kernels
 
 
-class _Shortcut(NamedTuple):
-    """Its indices are into the arrays of a call: the result, then the arguments, then the constants."""
-
-    launch: Callable[[tuple[Array, ...], bytes], None]
-    pick: Callable[[list[Any]], tuple[Array, ...]]
-    numbers: bytes
-    site: Site
-    shape: Shape
-    dtype: DType
-    # Pairs of arrays, and whether they must start at one address or must not.
-    pairs: tuple[tuple[int, int, bool], ...]
-    # Arrays that must not meet `out`, and the distances from it at which they would.
-    apart: tuple[tuple[int, range], ...]
+class _Known(NamedTuple):
+    run: Callable[[list[Any], list[Any]], None]
+    results: list[int]
+    export: Callable[[Any], Any]
+    wrap: Callable[..., Any] | None
+    has_tensors: bool
 
 
-class Shortcuts:
-    """`constants` are the arrays that calls read beside their arguments."""
+class Repeats:
+    """`gather` is a function's full path. It takes `out` first, and gives a `Call` or a lazy result."""
 
-    def __init__(self, constants: Iterable[Array] = ()) -> None:
-        self._constants = list(constants)
-        self._known: dict[tuple[Any, ...], _Shortcut] = {}
-        self._plain: dict[tuple[Any, ...], tuple[Any, ...]] = {}
-        self._glance: Callable[..., bytes] = lambda *arrays: b""  # until there is a product to repeat
+    __slots__ = ("__weakref__", "_gather", "_known", "_walk")
 
-    def forget(self) -> None:
+    def __init__(self, gather: Callable[..., Any]) -> None:
+        self._gather = gather
+        self._known: dict[Hashable, _Known] = {}
+        self._walk: Callable[[tuple[Any, ...]], Any] = lambda arguments: ()  # until there is a call to repeat
+        forget_with_kernels(self)
+
+    def clear(self) -> None:
         self._known.clear()
-        self._plain.clear()
 
-    def repeat_plain(self, out: Any, a: Any, b: Any) -> Any:
-        """`repeat` for a product in NumPy with no other argument, whose key is built natively."""
-        key, b = self._plain_key(out, a, b)
-        if (shortcut := self._plain.get(key)) is None:
-            return None
-        launch, numbers, shape, result_type = shortcut
-        if out is None:
-            out = empty(shape, result_type)
-        launch((out, a, b), numbers)
-        return out
+    def run(self, *arguments: Any) -> Any:
+        try:
+            key, arrays, numbers = self._walk(arguments)
+            run, results, export, wrap, has_tensors = self._known[key]
+        except (
+            KeyError,
+            TypeError,
+            ValueError,
+            RuntimeError,
+        ):  # the full path says what is wrong, if anything
+            run = None
+        if run is None or (has_tensors and tensors.are_watched()):
+            return self._run_in_full(arguments)
+        run(arrays, numbers)
+        if not results:
+            if has_tensors:
+                tensors.note_written(arguments[0])
+            return arguments[0]
+        return wrap(*[export(arrays[index]) for index in results]) if wrap else export(arrays[results[0]])
 
-    def _plain_key(self, out: Any, a: Any, b: Any) -> tuple[tuple[str, bytes], Any]:
-        """The key, and the array that holds `b`."""
-        label = ""
-        if type(b) is PackedMatrix and b._scale is None:
-            label, b = b._label, b._data
-        return (label, self._glance(a, b) if out is None else self._glance(out, a, b)), b
+    def _run_in_full(self, arguments: tuple[Any, ...]) -> Any:
+        if not isinstance(call := self._gather(*arguments), Call):
+            return call
+        result = call.run()
+        if call.repeatable and call.arrays:
+            self._learn(arguments, call)
+        return arguments[0] if result is None else result
 
-    def repeat(self, arguments: Sequence[Any]) -> Any:
-        """The result, or None if the call must take the full path. The first argument is `out`."""
-        out = arguments[0]
-        key: list[Any] = []
-        arrays: list[Any] = [None] if out is None else []
-        if not describe(arguments, key, arrays) or not (shortcut := self._known.get(tuple(key))):
-            return None
-        launch, pick, numbers, site, shape, result_type, pairs, apart = shortcut
-        arrays += self._constants
-        for i, j, together in pairs:
-            if (arrays[i] is arrays[j] or address(arrays[i]) == address(arrays[j])) != together:
-                return None
-        if out is None:
-            arrays[0] = result = site.empty(shape, result_type)
-            launch(pick(arrays), numbers)
-            return site.export(result)
-        result = arrays[0]
-        if type(result) is ndarray and not result.flags.writeable:
-            return None
-        for i, distances in apart:
-            if type(result) is type(arrays[i]) is ndarray:  # whose address takes a microsecond to read
-                if may_share_memory(arrays[i], result):
-                    return None
-            elif address(arrays[i]) - address(result) in distances:
-                return None
-        launch(pick(arrays), numbers)
-        if out is not result:
-            note_written(out)
-        return out
-
-    def learn(self, arguments: Sequence[Any], call: Call) -> None:
-        """Keep what the full path just did with these arguments, if doing it again would be right."""
-        out = arguments[0]
-        key: list[Any] = []
-        arrays: list[Any] = [None] if out is None else []
-        if call.launched is None or not call.repeatable or not describe(arguments, key, arrays, in_full=True):
+    def _learn(self, arguments: tuple[Any, ...], call: Call) -> None:
+        self._walk = repeat_keys.walk()
+        try:
+            key, arrays, numbers = self._walk(arguments)
+            hash(key)
+        except (TypeError, ValueError, RuntimeError):
             return
-        result, launch, pack_numbers = call.launched
-        arrays += self._constants
-        if not result.shape or not call.arrays:
+        if len(arrays) != len(call.arrays) or len(numbers) != len(call.numbers):
             return
-        # Arguments that are the same view cannot be told apart, so a repeat must have them so too.
-        first: dict[tuple[Any, ...], int] = {}
-        twins = {i: first.setdefault(_identity(x), i) for i, x in enumerate(arrays) if x is not None}
-        slots = [first.get(_identity(x), -1) for x in call.arrays]
-        if -1 in slots:  # a copy, or the result of an earlier launch
-            return
-        pairs = [(i, twin, True) for i, twin in twins.items() if i != twin]
-        if call.compared:
-            pairs.append((slots[0], slots[1], address(call.arrays[0]) == address(call.arrays[1])))
-        others = () if out is None else set(slots) - {0}
-        apart = tuple((i, overlapping_distances(arrays[i], arrays[0])) for i in others)
+        for found, used in zip(arrays, call.arrays, strict=True):
+            if found is not used and address(found) != address(used):  # a copy
+                return
         if len(self._known) >= MEMO_SIZE:
-            self.forget()
-        numbers = pack_numbers(call.numbers)
-        self._known[tuple(key)] = _Shortcut(
-            launch, itemgetter(0, *slots), numbers,
-            call.home, result.shape, result.dtype, tuple(pairs), apart,
-        )  # fmt: skip
-        is_plain = slots in ([1, 2], [1, 1]) and not call.compared and all(x is None for x in arguments[3:])
-        if is_plain and call.site is NUMPY:
-            self._glance = backend().glance()
-            (label, described), _ = self._plain_key(*arguments[:3])
-            if described:
-                self._plain[label, described] = launch, numbers, result.shape, result.dtype
-
-
-def _identity(array: Array) -> tuple[Any, ...]:
-    return type(array), address(array), array.shape, array.strides, array.dtype
+            self.clear()
+        executable = call.executable
+        has_tensors = any([tensors.is_tensor(getattr(x, "owner", None)) for x in arrays])
+        self._known[key] = _Known(
+            executable.run, executable.results, call.home.export, call.wrap, has_tensors
+        )

@@ -1,15 +1,18 @@
-"""One call's path: gather its arguments on one device, run it, and hand the result back."""
+"""The full path of a call: gather its arguments on one device, describe them, and run their program.
+
+A function gathers in the order in which it was given its arguments, `out` first. A repeat can then
+find the same arrays and numbers by walking the arguments, with no further checks.
+"""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from numgemm.calls.placement import site_named, site_of
-from numgemm.core.arrays import Array, DeviceArray, may_overlap, same_elements
+from numgemm.core.arrays import Array, DeviceArray, address, may_overlap
 from numgemm.core.dlpack import offers_only_dlpack
 from numgemm.core.dtypes import (
     BOOL,
@@ -25,25 +28,28 @@ from numgemm.core.dtypes import (
     narrowest,
     parse_result,
 )
-from numgemm.core.problems import OUT
 from numgemm.core.site import Site
-from numgemm.core.strides import MAX_DIMENSIONS, Shape, dense, may_overlap_itself
+from numgemm.core.strides import Shape, Strides
 from numgemm.core.tensors import note_written
 from numgemm.cpu.sites import NUMPY, TORCH
-from numgemm.lowering import elementwise as engine
-from numgemm.lowering import layout as layouts
+from numgemm.lowering.executable import Executable, copy_now, executable
 from numgemm.lowering.layout import Layout
-from numgemm.lowering.operands import Argument, Number, Operand, Prepared
-
-# (site, request, the caller's `out`, the result type that was asked for)
-Preparer = Callable[[Site, Any, Operand | None, DType | None], Prepared]
+from numgemm.lowering.operands import Argument, Number, Operand
+from numgemm.lowering.program import Inputs, Overlap, Program
+from numgemm.lowering.results import Lowering, lower, require_distinct_elements
 
 
 class Held:
     """An array that the package holds at a site. It stands wherever a caller's array does."""
 
+    __slots__ = ("array", "site")
+
     def __init__(self, site: Site, array: Array) -> None:
         self.site, self.array = site, array
+
+
+def home_of(value: Any) -> Site:
+    return value.site if type(value) is Held else site_of(value)
 
 
 def view(name: str, value: Any) -> tuple[Site, Array]:
@@ -58,7 +64,7 @@ def view(name: str, value: Any) -> tuple[Site, Array]:
 def view_to_write(name: str, value: Any) -> tuple[Site, Array]:
     """Never a copy, so a NumPy array may come back in the other byte order."""
     site, array = view(name, value)
-    if site is NUMPY and type(value) is not Held:
+    if site is NUMPY and array is not value and type(value) is not Held:
         if isinstance(value, np.ndarray):
             array = np.asarray(value)
         elif not offers_only_dlpack(value):  # others may be immutable, as JAX's are, or give NumPy a copy
@@ -68,40 +74,47 @@ def view_to_write(name: str, value: Any) -> tuple[Site, Array]:
     return site, array
 
 
-def asked_type(out: Any, out_dtype: Any) -> DType | None:
-    """The result's type, if the caller chose it."""
-    if out is not None:
-        return parse_result("the dtype of out", view_to_write("out", out)[1].dtype)
-    return None if out_dtype is None else parse_result("out_dtype", out_dtype)
-
-
 def move(array: Array, source: Site, target: Site) -> Array:
     return array if source.device == target.device else target.upload(source.download(array))
 
 
 class Call:
-    """Collects the arrays and numbers of a call into slots, and describes each."""
+    """Collects the arrays and numbers of a call, and describes each."""
 
     __slots__ = (
-        "arrays", "compared", "exclusive", "home", "launched", "may_move", "numbers", "repeatable", "site",
+        "_lowering", "_outs", "request", "_returns", "arrays", "executable", "home", "may_move", "numbers",
+        "operands", "repeatable", "shapes", "site", "strides", "wrap",
     )  # fmt: skip
 
     def __init__(self, home: Site, device: Any = None) -> None:
         self.home = home  # where the result goes
         self.site = home if device is None else site_named(device, home)  # where the work runs
         self.may_move = device is not None
-        self.arrays: list[Array] = []  # from slot 1
+        self.arrays: list[Array] = []
+        self.operands: list[Operand] = []
+        self.shapes: list[Shape] = []
+        self.strides: list[Strides] = []
         self.numbers: list[Any] = []
-        # Slots whose elements are not read just before the same element of the result is stored.
-        self.exclusive: set[int] = set()
-        # For shortcuts: the launch that wrote straight to the caller's result, whether the call was
-        # described without reading an array, and whether its first two arrays' addresses mattered.
-        self.launched: Prepared | None = None
-        self.repeatable, self.compared = self.site is home, False
+        self.repeatable = self.site is home  # false too once an array's elements have decided anything
+        self.wrap: Callable[..., Any] | None = None  # makes the caller's result from the new arrays
+        self._outs: list[Operand] = []
+        self._returns: list[tuple[Any, Site, Array]] = []
 
-    def add(self, array: Array) -> Operand:
+    def add(self, array: Array, layout: Layout | None = None, shape: Shape | None = None) -> Operand:
+        """An array at the working site. `shape` is the logical one of a blocked array."""
+        self.operands.append(operand := Operand(len(self.arrays), array.dtype, layout))
         self.arrays.append(array)
-        return engine.describe(len(self.arrays), array)
+        self.shapes.append(array.shape if shape is None else shape)
+        self.strides.append(array.strides)
+        return operand
+
+    def redescribe(self, operand: Operand, dtype: DType, shape: Shape, strides: Strides) -> Operand:
+        self.shapes[operand.place], self.strides[operand.place] = shape, strides
+        self.operands[operand.place] = operand = Operand(operand.place, dtype)
+        return operand
+
+    def shape(self, argument: Argument) -> Shape:
+        return self.shapes[argument.place] if isinstance(argument, Operand) else ()
 
     def bring(self, name: str, site: Site, array: Array, from_host: bool = False) -> Array:
         """The array, where the work runs. With `from_host`, a host array may join any device."""
@@ -120,9 +133,11 @@ class Call:
                 f"move one of them, or pass device= to have them copied"
             )
 
-    def array(self, name: str, value: Any) -> Operand:
+    def array(
+        self, name: str, value: Any, layout: Layout | None = None, shape: Shape | None = None
+    ) -> Operand:
         site, array = view(name, value)
-        return self.add(self.bring(name, site, array))
+        return self.add(array if site is self.site else self.bring(name, site, array), layout, shape)
 
     def argument(self, name: str, value: Any, from_host: bool = False) -> Argument:
         """An array or a scalar, of any type but the 4-bit ones."""
@@ -136,89 +151,80 @@ class Call:
         site, array = view(name, value)
         if array.dtype in NIBBLES and "zero_point" not in name:
             raise TypeError(f"{name} cannot be {array.dtype}: 4-bit types are for weights only")
-        if kind is not Held and isinstance(array, np.ndarray) and not array.shape:
+        if kind is not Held and not array.shape and isinstance(array, np.ndarray):
             return self.number(array.item(), array.dtype, None)
-        return self.add(self.bring(name, site, array, from_host))
+        return self.add(array if site is self.site else self.bring(name, site, array, from_host))
+
+    def term(self, name: str, value: Any) -> Argument | None:
+        """A scale or a zero point, which may stay on the host."""
+        return None if value is None else self.argument(name, value, from_host=True)
 
     def number(self, value: float, dtype: DType = FLOAT64, weak: type | None = float) -> Number:
         self.numbers.append(value)
         return Number(len(self.numbers) - 1, dtype, weak)
 
-    def compute(self, prepared: Prepared) -> Array:
-        """Run into a new array at the working site."""
-        numbers, result = prepared.pack_numbers(self.numbers), prepared.result
-        shape = layouts.physical_shape(result.layout, result.shape) if result.layout else result.shape
-        array = self.site.empty(shape, result.dtype)
-        prepared.launch((array, *self.arrays), numbers)
-        return array
-
-    def export(self, array: Array) -> Any:
-        """A new array of the working site, in the caller's library and on the caller's device."""
-        return self.home.export(move(array, self.site, self.home))
-
-    def run(self, prepare: Preparer, request: Hashable, out_dtype: Any) -> Any:
+    def destination(
+        self, out: Any, out_dtype: Any, layout: Layout | None = None, shape: Shape | None = None
+    ) -> tuple[Operand | None, DType | None]:
+        """`out`, or a stand-in for one out of reach, and the result's type if the caller chose it."""
         dtype = None if out_dtype is None else parse_result("out_dtype", out_dtype)
-        self.launched = prepare(self.site, request, None, dtype)
-        return self.export(self.compute(self.launched))
-
-    def run_into(
-        self,
-        prepare: Preparer,
-        request: Hashable,
-        out_dtype: Any,
-        out: Any,
-        blocking: tuple[Layout, Shape] | None = None,
-    ) -> None:
-        """Run into the caller's `out`, by way of a new array if the kernel cannot write there."""
+        if out is None:
+            return None, dtype
         site, target = view_to_write("out", out)
         self.require_reachable("out", site)
-        dtype = None if out_dtype is None else parse_result("out_dtype", out_dtype)
-        layout, shape = blocking or (None, target.shape)
-        if target.dtype in SUPPORTED and site.device == self.site.device and not self._overlaps(target):
-            described = Operand(OUT, target.dtype, shape, target.strides, layout)
-            self.launched = prepared = prepare(self.site, request, described, dtype)
-            prepared.launch((target, *self.arrays), prepared.pack_numbers(self.numbers))
+        native, array = parse_result("the dtype of out", target.dtype), target
+        if dtype is not None and dtype != native:
+            raise TypeError(f"out_dtype is {dtype}, but out holds {native}")
+        if site.device != self.site.device or target.dtype not in SUPPORTED:
+            require_distinct_elements(target.shape, target.strides, native)
+            array = self.site.empty(target.shape, native)
+        self._outs.append(self.add(array, layout, shape))
+        self._returns.append((out, site, target))
+        return self._outs[-1], native
+
+    def old_out(self) -> Operand | None:
+        """What `out` holds before the call."""
+        if not self._outs:
+            return None
+        out, (value, _, target) = self._outs[0], self._returns[0]
+        if self.arrays[out.place] is target:
+            return out
+        return self.array("out", value, out.layout, self.shapes[out.place])
+
+    def ask(self, lowering: Lowering, request: Any) -> Call:
+        """Ends the gathering."""
+        self._lowering, self.request = lowering, request
+        return self
+
+    def _inputs(self) -> Inputs:
+        overlaps = []
+        for out in self._outs:
+            target = self.arrays[out.place]
+            for operand, array in zip(self.operands, self.arrays, strict=True):
+                if operand.place > out.place and may_overlap(array, target):
+                    overlaps.append(
+                        Overlap(operand, out, array is target or address(array) == address(target))
+                    )
+        return Inputs(tuple(self.shapes), tuple(self.strides), tuple(overlaps), self.site.has_float64)
+
+    def program(self) -> Program:
+        """Checks the call, and runs nothing."""
+        return lower(self._lowering, self.request, self._inputs())
+
+    def compute(self) -> list[Array]:
+        """The new results, at the working site."""
+        self.executable: Executable = executable(self.site, self._lowering, self.request, self._inputs())
+        self.executable.run(arrays := self.arrays.copy(), self.numbers)
+        for operand, (out, site, target) in zip(self._outs, self._returns, strict=True):
+            if (stand_in := arrays[operand.place]) is not target:
+                if isinstance(target, DeviceArray):
+                    copy_now(site, move(stand_in, self.site, site), target)
+                else:
+                    target[...] = self.site.download(stand_in)
             note_written(out)
-            return
-        native = parse_result("the dtype of out", target.dtype)
-        require_distinct_elements(target.shape, target.strides, native)
-        described = Operand(OUT, native, shape, dense(target.shape, native.itemsize), layout)
-        result = move(self.compute(prepare(self.site, request, described, dtype)), self.site, site)
-        if isinstance(target, DeviceArray):
-            engine.copy(site, result, target)
-        else:
-            target[...] = result
-        note_written(out)
+        return [arrays[index] for index in self.executable.results]
 
-    def _overlaps(self, target: Array) -> bool:
-        for slot, array in enumerate(self.arrays, 1):
-            if may_overlap(array, target) and (slot in self.exclusive or not same_elements(array, target)):
-                return True
-        return False
-
-
-def require_distinct_elements(shape: Shape, strides: Shape, dtype: DType) -> None:
-    if may_overlap_itself(shape, strides, dtype.itemsize):
-        raise ValueError(f"out's elements may overlap each other: shape {shape}, strides {strides}")
-
-
-def describe_result(
-    shape: Shape, default: DType, out: Operand | None, dtype: DType | None, layout: Layout | None = None
-) -> Operand:
-    """Check the caller's `out` against the result, or describe a new one."""
-    if len(shape) > MAX_DIMENSIONS:
-        raise ValueError(f"the operands give a result of shape {shape}: at most {MAX_DIMENSIONS} dimensions")
-    if out is None:
-        dtype = default if dtype is None else dtype
-        physical = layouts.physical_shape(layout, shape) if layout else shape
-        if math.prod(physical) * dtype.itemsize >= 2**62:
-            raise MemoryError(f"a result of shape {shape} and type {dtype} is too large")
-        return Operand(OUT, dtype, shape, dense(physical, dtype.itemsize), layout)
-    parse_result("the dtype of out", out.dtype)
-    if out.shape != shape:
-        raise ValueError(f"out has the shape {out.shape}, but the result has {shape}")
-    if dtype is not None and dtype != out.dtype:
-        raise TypeError(f"out_dtype is {dtype}, but out holds {out.dtype}")
-    physical = layouts.physical_shape(out.layout, shape) if out.layout else shape
-    require_distinct_elements(physical, out.strides, out.dtype)
-    return out
+    def run(self) -> Any:
+        """The result, in the caller's library and on the caller's device. None if it went to `out`."""
+        results = [self.home.export(move(array, self.site, self.home)) for array in self.compute()]
+        return None if not results else self.wrap(*results) if self.wrap else results[0]

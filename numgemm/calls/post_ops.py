@@ -4,16 +4,24 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, Literal, get_args
 
 import numpy as np
 
 from numgemm.core.dtypes import SUPPORTED
+from numgemm.core.names import Stored
 from numgemm.core.strides import as_index
 
-ARITHMETIC = ("add", "sub", "mul", "div", "min", "max")
-COMPARISONS = ("ge", "gt", "le", "lt", "eq", "ne")
+BinaryOp = Literal["add", "sub", "mul", "div", "min", "max", "ge", "gt", "le", "lt", "eq", "ne"]
+Activation = Literal[
+    "abs", "clip", "elu", "exp", "gelu", "gelu_erf", "gelu_tanh", "hardsigmoid", "hardswish", "linear", "log",
+    "logistic", "mish", "pow", "relu", "round", "sigmoid", "silu", "soft_relu", "softplus", "sqrt", "square",
+    "swish", "tanh",
+]  # fmt: skip
+
+_BINARY_OPS = dict.fromkeys(get_args(BinaryOp))
 
 # The defaults of alpha and beta, for the functions that take them.
 _DEFAULTS: dict[str, tuple[float, ...]] = {
@@ -45,23 +53,22 @@ def as_real(name: str, value: Any) -> float:
 
 
 def check_binary_op(op: Any) -> None:
-    if not isinstance(op, str) or op not in ARITHMETIC + COMPARISONS:
+    if not isinstance(op, str) or op not in _BINARY_OPS:
         problem = ValueError if isinstance(op, str) else TypeError
-        raise problem(f"op must be one of {', '.join(ARITHMETIC + COMPARISONS)}, not {op!r}")
-
-
-class PickledByArguments:
-    """Stored plans then depend on the public constructors alone."""
-
-    def __reduce__(self: Any) -> tuple[Any, ...]:
-        return type(self), tuple(getattr(self, f.name) for f in dataclasses.fields(self) if f.init)
+        raise problem(f"op must be one of {', '.join(_BINARY_OPS)}, not {op!r}")
 
 
 @dataclass(frozen=True)
-class Eltwise(PickledByArguments):
-    """`scale * f(x)`, for the activation `name`."""
+class Eltwise(Stored):
+    """`scale * f(x)`, for the activation `name`.
 
-    name: str
+    These take `alpha`: relu, elu, soft_relu (softplus) and swish (silu).
+    These take `alpha` and `beta`: linear, clip, pow, hardsigmoid and hardswish.
+    These take neither: abs, exp, gelu_erf (gelu), gelu_tanh, log, logistic (sigmoid), mish, round, sqrt,
+    square and tanh.
+    """
+
+    name: Activation
     alpha: float | None = None
     beta: float | None = None
     scale: float = 1.0
@@ -90,10 +97,13 @@ class Eltwise(PickledByArguments):
 
 
 @dataclass(frozen=True, eq=False)
-class Binary(PickledByArguments):
-    """`x op operand`, where the operand broadcasts to the result."""
+class Binary(Stored):
+    """`x op operand`, where the operand broadcasts to the result.
 
-    op: str
+    `op` is one of add, sub, mul, div, min, max, ge, gt, le, lt, eq and ne.
+    """
+
+    op: BinaryOp
     operand: Any
 
     def __post_init__(self) -> None:
@@ -101,16 +111,20 @@ class Binary(PickledByArguments):
 
 
 @dataclass(frozen=True)
-class Accumulate(PickledByArguments):
+class Accumulate(Stored):
     """`x + scale * (old out - zero_point)`. At scale 0, what `out` held does not matter."""
 
     scale: float = 1.0
     zero_point: int = 0
+    _numbers: ClassVar[tuple[float, int]]  # of each instance, but not a field
 
     def __post_init__(self) -> None:
-        as_real("Accumulate's scale", self.scale)
-        if not -(2**63) <= as_index("Accumulate's zero_point", self.zero_point, least=None) < 2**64:
+        scale = as_real("Accumulate's scale", self.scale)
+        zero_point = as_index("Accumulate's zero_point", self.zero_point, least=None)
+        if not -(2**63) <= zero_point < 2**64:
             raise ValueError(f"Accumulate's zero_point must fit in 64 bits, but is {self.zero_point}")
+        # A scale of 0 or 1 can leave an integer product exact.
+        vars(self)["_numbers"] = int(scale) if scale in (0, 1) else scale, zero_point
 
 
 class Beta(Accumulate):
@@ -118,7 +132,10 @@ class Beta(Accumulate):
 
 
 @dataclass(frozen=True, eq=False)
-class Prelu(PickledByArguments):
+class Prelu(Stored):
     """`x if x >= 0 else slope * x`, where the slope broadcasts to the result."""
 
     slope: Any
+
+
+PostOp = Activation | Eltwise | Binary | Accumulate | Prelu | Callable[[float], float]

@@ -1,28 +1,22 @@
-"""Where IR is being emitted, and the few operations that each machine spells in its own way."""
+"""The few operations that each machine spells in its own way."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
-from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from llvmlite import ir
 from numba.core import cgutils
 from numba.np.numpy_support import from_dtype
 
-if TYPE_CHECKING:
-    from numgemm.codegen.values import Value
-
-_current: ContextVar[Target] = ContextVar("target")
+from numgemm.codegen.emitting import active
+from numgemm.codegen.emitting import builder as builder
+from numgemm.codegen.values import Value
 
 
 def current() -> Target:
-    return _current.get()
-
-
-def builder() -> ir.IRBuilder:
-    return _current.get().builder
+    return active.get()
 
 
 class Target:
@@ -37,11 +31,11 @@ class Target:
 
     @contextlib.contextmanager
     def emitting(self) -> Iterator[None]:
-        token = _current.set(self)
+        token = active.set(self)
         try:
             yield
         finally:
-            _current.reset(token)
+            active.reset(token)
 
     def call(self, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
         signature = ir.FunctionType(result, [argument.type for argument in arguments])

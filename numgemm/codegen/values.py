@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from llvmlite import ir
 
-from numgemm.codegen.target import builder, current
+from numgemm.codegen.emitting import active, builder
 from numgemm.core.dtypes import BOOL, FLOAT32, FLOAT64, INT64, SIGNED, DType
 
 _LANE_INDEX = ir.IntType(32)
@@ -118,7 +118,7 @@ class Value:
         return (-0.0 if self.is_float else 0) - self
 
     def __abs__(self) -> Value:
-        return current().intrinsic("fabs", self) if self.is_float else maximum(self, -self)
+        return active.get().intrinsic("fabs", self) if self.is_float else maximum(self, -self)
 
     def __lt__(self, other: Operand) -> Value:
         return self._compare(other, "<")
@@ -200,7 +200,7 @@ def maximum(x: Operand, limit: Operand) -> Value:
 def multiply_add(x: Operand, y: Operand, z: Operand) -> Value:
     """`x * y + z`, fused where the machine can."""
     x, y, z = unify(x, y, z)
-    return current().intrinsic("fmuladd", x, y, z) if x.is_float else x * y + z
+    return active.get().intrinsic("fmuladd", x, y, z) if x.is_float else x * y + z
 
 
 def shuffle(x: Value, indices: Sequence[int], second: Value | None = None) -> Value:

@@ -5,21 +5,21 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from numgemm.calls.call import Call, Held, describe_result, view
-from numgemm.calls.placement import site_of
-from numgemm.calls.post_ops import PickledByArguments
-from numgemm.core.cache import memoized
+from numgemm.calls.call import Call, home_of, view
 from numgemm.core.dtypes import DType
+from numgemm.core.names import Stored
 from numgemm.core.site import Site
 from numgemm.core.strides import Shape, as_index
-from numgemm.lowering import elementwise as engine
+from numgemm.lowering import elementwise
 from numgemm.lowering import layout as layouts
 from numgemm.lowering.layout import Layout
-from numgemm.lowering.operands import Argument, Operand, Prepared
+from numgemm.lowering.operands import Operand
+from numgemm.lowering.program import Program
+from numgemm.lowering.results import destination
 
 
 @dataclass(frozen=True, eq=False)
-class BlockedArray(PickledByArguments):
+class BlockedArray(Stored):
     """An array of the logical `shape`, held in `data` as the tag `layout` says, padded with zeros."""
 
     data: Any
@@ -56,37 +56,30 @@ def layout_of(name: str, x: BlockedArray) -> Layout:
     return layout
 
 
-def home_of(x: Any) -> Site:
-    return site_of(x.data if isinstance(x, BlockedArray) else x)
+def site_holding(x: Any) -> Site:
+    return home_of(x.data if isinstance(x, BlockedArray) else x)
 
 
-def gather(call: Call, name: str, x: Any, layout: Layout | None) -> Argument:
-    """A blocked array in any layout but `layout`, or a plain one, is described as plain."""
-    if not isinstance(x, BlockedArray):
-        return call.argument(name, x)
-    own = layout_of(name, x)
-    if own == layout:
-        return call.array(name, x.data)._replace(shape=x.shape, layout=own)
-    site, data = view(name, x.data)
-    inner = Call(call.site)
-    source = inner.add(call.bring(name, site, data))._replace(shape=x.shape, layout=own)
-    return call.array(name, Held(call.site, inner.compute(_prepare(call.site, (source, None), None, None))))
+def gather(call: Call, name: str, x: BlockedArray) -> Operand:
+    return call.array(name, x.data, layout_of(name, x), x.shape)
+
+
+def in_layout(program: Program, x: Any, layout: Layout | None) -> Any:
+    """An argument as it is, or a plain copy of one that is blocked in another layout."""
+    if not isinstance(x, Operand) or x.layout in (None, layout):
+        return x
+    return elementwise.copy(program, x, program.new(program.shape(x), x.dtype))
 
 
 def reorder(x: Any, layout: str) -> Any:
     """A copy of `x` as a `BlockedArray` in `layout`, or as an ordinary array if that is `"plain"`."""
-    call, plain = Call(home_of(x)), isinstance(layout, str) and layout == "plain"
-    if isinstance(x, BlockedArray):
-        target = None if plain else _parse(layout, x.shape)
-        source = gather(call, "x", x, target or layout_of("x", x))
-    else:
-        source = call.array("x", x)
-        target = None if plain else _parse(layout, source.shape)
-    result = call.run(_prepare, (source, target), None)
-    return result if plain else BlockedArray(result, source.shape, layout)
+    call, plain = Call(site_holding(x)), isinstance(layout, str) and layout == "plain"
+    source = gather(call, "x", x) if isinstance(x, BlockedArray) else call.array("x", x)
+    result = call.ask(_lower_reorder, (source, None if plain else _parse(layout, call.shape(source)))).run()
+    return result if plain else BlockedArray(result, call.shape(source), layout)
 
 
-@memoized
-def _prepare(site: Site, request: tuple[Operand, Layout | None], *unused: Any) -> Prepared:
+def _lower_reorder(program: Program, request: tuple[Operand, Layout | None]) -> None:
     source, layout = request
-    return engine.prepare_copy(site, source, describe_result(source.shape, source.dtype, None, None, layout))
+    result = destination(program, None, program.shape(source), source.dtype, layout)
+    elementwise.copy(program, in_layout(program, source, layout or source.layout), result)

@@ -7,10 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from numgemm.core.dtypes import parse, parse_result
+from numgemm.core.names import Stored
 from numgemm.core.strides import MAX_DIMENSIONS, Shape, as_index
 
 
 class _Runtime(enum.Enum):
+    __module__ = "numgemm"  # where pickles find it
+
     RUNTIME = "RUNTIME"
 
     def __repr__(self) -> str:
@@ -25,7 +28,7 @@ RUNTIME = _Runtime.RUNTIME
 
 
 @dataclass(frozen=True)
-class TensorDesc:
+class TensorDesc(Stored):
     """A shape, whose sizes may be `RUNTIME`, and a dtype."""
 
     shape: tuple[Any, ...]
@@ -38,8 +41,8 @@ class TensorDesc:
         object.__setattr__(self, "shape", tuple(n if n is RUNTIME else as_index(name, n) for n in self.shape))
         object.__setattr__(self, "dtype", parse("dtype", self.dtype))
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return TensorDesc, (self.shape, self.dtype.name)
+    def _arguments(self) -> tuple[Any, ...]:
+        return self.shape, self.dtype.name
 
 
 def check_array(name: str, descriptor: TensorDesc, shape: Shape, dtype: Any) -> None:

@@ -3,28 +3,63 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Hashable
 from typing import Any
 
-from numgemm.calls.call import Call, Held
-from numgemm.calls.placement import site_named, site_of
-from numgemm.containers import pickling as stored
+from numgemm.calls.call import Call, Held, home_of
+from numgemm.calls.placement import site_named
+from numgemm.containers import pickling
 from numgemm.containers.quantized import Quantized
 from numgemm.core.arrays import Array
 from numgemm.core.dtypes import DType
 from numgemm.core.errors import DeviceError
+from numgemm.core.names import Stored
 from numgemm.core.site import Site
 from numgemm.core.strides import Shape
 from numgemm.cpu.sites import NUMPY
+from numgemm.lowering import product
+from numgemm.lowering.operands import Operand
+from numgemm.lowering.program import Program
 
 
-class PackedMatrix:
+class PackedValues:
+    """The elements of a packed matrix, without its scales."""
+
+    __slots__ = ("_captured", "data", "dtype", "label", "layout", "shape", "site", "sums")
+
+    def __init__(self, site: Site, b: Array) -> None:
+        data, self.layout = site.pack(b)
+        self.site, self.shape, self.dtype = site, b.shape, b.dtype
+        self.data = Held(site, site.keep(data))
+        self.sums: Held | None = None  # of each column, once a zero point of `a` has needed them
+        self.label = repr((b.shape, b.dtype, self.layout))  # for keys: a string remembers its hash
+        self._captured = site.is_capturing()  # then each replay of the graph packs other values
+
+    def unpack(self) -> Array:
+        return self.site.unpack(self.data.array, self.layout, self.shape, self.dtype)
+
+    def column_sums(self, site: Site) -> Held:
+        """They are computed at `site`. What is left to a graph is that graph's alone."""
+        if self.sums is not None:
+            return self.sums
+        call = Call(site)
+        b = call.redescribe(call.add(self.data.array), self.dtype, self.shape, (0, 0))
+        (sums,) = call.ask(_lower_column_sums, (b, self.layout)).compute()
+        if self._captured or site.is_capturing():
+            return Held(site, sums)
+        self.sums = kept = Held(self.site, site.keep(sums))
+        return kept
+
+
+def _lower_column_sums(program: Program, request: tuple[Operand, Hashable]) -> None:
+    b, layout = request
+    program.results.append(product.column_sums(program, b, program.shape(b)[0], layout))
+
+
+class PackedMatrix(Stored):
     """An immutable 2-D `b`, in its device's own layout. `pack` makes one."""
 
-    __slots__ = (
-        "_captured", "_data", "_group_size", "_label", "_parts", "_scale", "_signature", "_site",
-        "_zero_point",
-    )  # fmt: skip
+    __slots__ = ("_group_label", "_group_size", "_scale", "_values", "_zero_point")
 
     def __init__(self, b: Any, *, device: Any = None) -> None:
         b = b.unpack() if isinstance(b, PackedMatrix) else b
@@ -32,77 +67,56 @@ class PackedMatrix:
         values, scale, zero_point, self._group_size = (
             (b.values, b.scale, b.zero_point, b.group_size) if isinstance(b, Quantized) else (b, *[None] * 3)
         )
-        call = Call(site_of(values), device)
-        described = call.array("b", values)
-        if len(described.shape) != 2:
-            raise ValueError(f"pack needs a 2-D b, not one of shape {described.shape}")
-        self._site = call.site
-        data, layout = call.site.pack(call.arrays[0])
-        self._data = call.site.keep(data)
-        self._captured = call.site.is_capturing()  # then each replay of the graph packs other values
-        self._signature = (described.shape, described.dtype, layout)
-        self._label = repr(self._signature)  # for the keys of repeated calls: a string remembers its hash
-        self._scale = stored.hold("scale", scale, call.site)
-        self._zero_point = stored.hold("zero_point", zero_point, call.site)
-        # All that a product may read. Column sums join them when a zero point of `a` first needs those.
-        self._parts: tuple[Any, ...] = (Held(call.site, self._data), self._scale, self._zero_point)
+        call = Call(home_of(values), device)
+        if len(shape := call.shape(call.array("b", values))) != 2:
+            raise ValueError(f"pack needs a 2-D b, not one of shape {shape}")
+        self._values, self._group_label = PackedValues(call.site, call.arrays[0]), str(self._group_size)
+        self._scale = pickling.hold("scale", scale, call.site)
+        self._zero_point = pickling.hold("zero_point", zero_point, call.site)
 
     @property
     def shape(self) -> Shape:
-        return self._signature[0]
+        return self._values.shape
 
     @property
     def dtype(self) -> DType:
-        return self._signature[1]
+        return self._values.dtype
 
     @property
     def device(self) -> str:
-        return self._site.device
+        return self._values.site.device
 
     @property
     def nbytes(self) -> int:
         """The memory that it holds, padding and scales included."""
-        arrays = [self._data, *(x.array for x in (self._scale, self._zero_point) if isinstance(x, Held))]
+        arrays = [x.array for x in (self._values.data, self._scale, self._zero_point) if isinstance(x, Held)]
         return sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)
 
     def unpack(self) -> Any:
         """A new array with the values that were packed, or a `Quantized` if they came with scales."""
-        values = self._site.export(self._values())
+        site = self._values.site
+        values = site.export(self._values.unpack())
         if self._scale is None:
             return values
-        terms = (stored.release(term, self._site) for term in (self._scale, self._zero_point))
+        terms = (pickling.release(term, site) for term in (self._scale, self._zero_point))
         return Quantized(values, next(terms), next(terms), self._group_size)
-
-    def _values(self) -> Array:
-        shape, dtype, layout = self._signature
-        return self._site.unpack(self._data, layout, shape, dtype)
-
-    def _column_sums(self, site: Site, dtype: DType, compute: Callable[[], Array]) -> Array:
-        """`compute` runs at `site`. What it leaves to a graph is that graph's alone."""
-        sums = next((held.array for held in self._parts[3:] if held.array.dtype == dtype), None)
-        if sums is None:
-            sums = compute()
-            if not (self._captured or site.is_capturing()):
-                sums = site.keep(sums)
-                self._parts += (Held(self._site, sums),)
-        return sums
 
     def __repr__(self) -> str:
         return f"PackedMatrix(shape={self.shape}, dtype={self.dtype}, device={self.device!r})"
 
     def __getstate__(self) -> dict[str, Any]:
         return {
-            "version": stored.FORMAT_VERSION,
+            "version": pickling.FORMAT_VERSION,
             "device": self.device,
-            "values": stored.encode(Held(self._site, self._values())),
-            "scale": stored.encode(self._scale),
-            "zero_point": stored.encode(self._zero_point),
+            "values": pickling.encode(Held(self._values.site, self._values.unpack())),
+            "scale": pickling.encode(self._scale),
+            "zero_point": pickling.encode(self._zero_point),
             "group_size": self._group_size,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        stored.check_version("PackedMatrix", state["version"])
-        b, scale, zero_point = (stored.decode(state[name]) for name in ("values", "scale", "zero_point"))
+        pickling.check_version("PackedMatrix", state["version"])
+        b, scale, zero_point = (pickling.decode(state[name]) for name in ("values", "scale", "zero_point"))
         b = b if scale is None else Quantized(b, scale, zero_point, state["group_size"])
         try:
             device = site_named(state["device"], NUMPY).device

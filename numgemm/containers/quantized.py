@@ -2,27 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from numgemm.calls.call import Call, Held, view
-from numgemm.calls.placement import site_of
-from numgemm.calls.post_ops import PickledByArguments
-from numgemm.core.arrays import Array, restride
-from numgemm.core.cache import memoized
+from numgemm.calls.call import Call, Held, home_of, view
 from numgemm.core.dtypes import FLOAT32, INTEGERS, DType, value_range
-from numgemm.core.problems import OUT
-from numgemm.core.site import Site
+from numgemm.core.names import Stored
 from numgemm.core.strides import Shape, as_index, broadcasts_to, ceil_div, stretch
-from numgemm.lowering import elementwise as engine
-from numgemm.lowering.operands import Argument, Operand, Prepared, Recipe
+from numgemm.lowering import elementwise
+from numgemm.lowering.operands import Argument, Operand, Recipe
+from numgemm.lowering.program import Program
+from numgemm.lowering.results import destination
 
 
 @dataclass(frozen=True, eq=False)
-class Quantized(PickledByArguments):
+class Quantized(Stored):
     """Stands for `(values - zero_point) * scale`.
 
     With `group_size=G`, `values` is 2-D and each G rows share a row of `scale` and `zero_point`.
@@ -33,6 +28,8 @@ class Quantized(PickledByArguments):
     zero_point: Any = None
     group_size: int | None = None
 
+    _group_label = "None"  # for keys
+
     def __post_init__(self) -> None:
         values = view("values", self.values)[1]
         if isinstance(self.values, list | tuple | int):
@@ -41,8 +38,9 @@ class Quantized(PickledByArguments):
             raise TypeError(f"values must be integers, not {values.dtype}: quantize() makes them from floats")
         target = values.shape
         if self.group_size is not None:
-            object.__setattr__(self, "group_size", as_index("group_size", self.group_size, least=1))
-            target = grouped_shape(values.shape, self.group_size)
+            size = as_index("group_size", self.group_size, least=1)
+            vars(self).update(group_size=size, _group_label=str(size))
+            target = grouped_shape(values.shape, size)
         check_zero_point("zero_point", self.zero_point, values.dtype)
         for name, value in (("scale", self.scale), ("zero_point", self.zero_point)):
             shape = () if name == "zero_point" and value is None else view(name, value)[1].shape
@@ -54,7 +52,7 @@ class Quantized(PickledByArguments):
 
     @property
     def shape(self) -> Shape:
-        return tuple(view("values", self.values)[1].shape)
+        return view("values", self.values)[1].shape
 
     @property
     def dtype(self) -> DType:
@@ -62,29 +60,40 @@ class Quantized(PickledByArguments):
 
     def dequantize(self) -> Any:
         """The float32 array that this stands for, in the library and on the device of `values`."""
-        call = Call(site_of(self.values))
-        values = call.array("values", self.values)
-        scale = call.argument("scale", self.scale, from_host=True)
-        shift = None if self.zero_point is None else call.argument("zero_point", self.zero_point, True)
-        result = call.site.empty(values.shape, FLOAT32)
-        for arrays in split_groups(self.group_size, [result, call.arrays[0]], call.arrays[1:]):
-            described = [engine.describe(slot, array) for slot, array in enumerate(arrays)]
-            terms = (described[x.slot] if isinstance(x, Operand) else x for x in (scale, shift))
-            prepared = _prepare_dequantize(call.site, described[OUT], described[values.slot], *terms)
-            prepared.launch(tuple(arrays), prepared.pack_numbers(call.numbers))
-        return call.export(result)
+        call = Call(home_of(self.values))
+        parts = (
+            call.array("values", self.values),
+            call.term("scale", self.scale),
+            call.term("zero_point", self.zero_point),
+        )
+        return call.ask(_lower_dequantize, (*parts, self.group_size)).run()
 
 
-@memoized
-def _prepare_dequantize(
-    site: Site, out: Operand, values: Operand, scale: Argument | None, zero_point: Argument | None
-) -> Prepared:
-    assert scale is not None
-    recipe = Recipe()
-    x = recipe.read(values, FLOAT32)
-    if zero_point is not None:
-        x = recipe.apply("sub", x, recipe.read(zero_point, FLOAT32))
-    return engine.prepare(site, out, recipe, recipe.apply("mul", x, recipe.read(scale, FLOAT32)))
+def unchecked(group_size: int | None, values: Any, scale: Any, zero_point: Any = None) -> Quantized:
+    """From arrays that are known to fit."""
+    vars(made := object.__new__(Quantized)).update(
+        values=values, scale=scale, zero_point=zero_point, group_size=group_size, _group_label=str(group_size)
+    )
+    return made
+
+
+def _lower_dequantize(
+    program: Program, request: tuple[Operand, Argument, Argument | None, int | None]
+) -> None:
+    values, *terms, group_size = request
+    shape = program.shape(values)
+    for name, term in zip(("scale", "zero_point"), terms, strict=True):  # whose owner could have reshaped it
+        program.require_broadcast(
+            name, term, shape if group_size is None else grouped_shape(shape, group_size)
+        )
+    result = destination(program, None, shape, FLOAT32)
+    for out, x, scale, zero_point in split_groups(program, group_size, [result, values], terms):
+        recipe = Recipe()
+        y = recipe.read(x, FLOAT32)
+        y = y if zero_point is None else recipe.apply("sub", y, recipe.read(zero_point, FLOAT32))
+        elementwise.store(
+            program, out, recipe.fused(recipe.apply("mul", y, recipe.read(scale, FLOAT32)), FLOAT32)
+        )
 
 
 def grouped_shape(shape: Shape, group_size: int) -> Shape:
@@ -93,22 +102,26 @@ def grouped_shape(shape: Shape, group_size: int) -> Shape:
     return ceil_div(shape[0], group_size), shape[1]
 
 
-def split_groups(size: int | None, per_row: list[Array], per_group: list[Array]) -> Iterator[list[Array]]:
+def split_groups(
+    program: Program, size: int | None, per_row: Sequence[Operand], per_group: Sequence[Argument | None]
+) -> Iterator[list[Any]]:
     """Views that broadcast together, as (group, row in it, column): whole groups, then a short one."""
     if size is None:
-        yield per_row + per_group
+        yield [*per_row, *per_group]
         return
-    rows, columns = per_row[0].shape
+    rows, columns = program.shape(per_row[0])
+
+    def groups(x: Argument | None, first_row: int, count: int, height: int) -> Argument | None:
+        if not isinstance(x, Operand):
+            return x
+        down, across = stretch(program.shapes[x.place], program.strides[x.place], 2)
+        return program.view(x, (count, height, columns), (down * height, down, across), first_row * down)
+
     for first, count, height in ((0, rows // size, size), (rows // size, 1, rows % size)):
         if count and height and columns:
-            yield [_group_view(x, first * size, count, height, columns) for x in per_row] + [
-                _group_view(x, first, count, 1, columns) for x in per_group
+            yield [groups(x, first * size, count, height) for x in per_row] + [
+                groups(x, first, count, 1) for x in per_group
             ]
-
-
-def _group_view(array: Array, first_row: int, count: int, height: int, columns: int) -> Array:
-    down, across = stretch(array.shape, array.strides, 2)
-    return restride(array, (count, height, columns), (down * height, down, across), first_row * down)
 
 
 def check_zero_point(name: str, zero_point: Any, operand: DType | None) -> bool:
@@ -132,4 +145,4 @@ def check_zero_point(name: str, zero_point: Any, operand: DType | None) -> bool:
     if least < low or most > high:
         outside = least if least < low else most
         raise ValueError(f"{name} holds {outside}, outside {operand}'s range of {low} to {high}")
-    return not isinstance(zero_point, int | np.generic)
+    return not isinstance(zero_point, int) and bool(array.shape)

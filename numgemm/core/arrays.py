@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from numgemm.core.dtypes import DType
-from numgemm.core.strides import Shape, Strides, extent, stretch
+from numgemm.core.dtypes import UINT8, DType
+from numgemm.core.strides import Shape, Strides, extent
 
 
 class DeviceArray(NamedTuple):
@@ -25,17 +25,50 @@ HostArray = np.ndarray[Any, Any]
 Array = HostArray | DeviceArray
 
 
-def address(array: Array) -> int:
-    return array.address if isinstance(array, DeviceArray) else array.ctypes.data
+class Sketch(NamedTuple):
+    """An array that is not NumPy's, as a repeated call sees it. A launch takes it in the array's place."""
+
+    address: int
+    shape: Shape
+    strides: Strides
+    stride_unit: int  # in bytes
+    itemsize: int
+    room: int  # the bytes from `address` that exist
+    label: Hashable  # all else that decides how a call runs
+    owner: Any
+
+
+ENDLESS = 2**62  # as a sketch's room
+
+
+class Label(tuple[Hashable, ...]):
+    """Goes into the key of a repeated call as it is."""
+
+    __slots__ = ()
+
+
+def address(array: Array | Sketch) -> int:
+    return array.address if isinstance(array, tuple) else array.__array_interface__["data"][0]
+
+
+def shifted(array: Array | Sketch, offset: int) -> Any:
+    """Enough for a launch, which reads only the address and owner."""
+    return (
+        DeviceArray(address(array) + offset, (), (), UINT8, getattr(array, "owner", array))
+        if offset
+        else array
+    )
 
 
 def restride(array: Array, shape: Shape, strides: Strides, offset: int = 0) -> Array:
     """Another view of the same memory, `offset` bytes further on. The caller checks the bounds."""
     if isinstance(array, DeviceArray):
         return DeviceArray(array.address + offset, shape, strides, array.dtype, array.owner)
-    if array.ndim == 1 and array.flags.c_contiguous and array.size:
-        with contextlib.suppress(ValueError):  # the quick way, for a view that stays inside `array`
+    try:  # the quick way, for a view that stays inside a contiguous array
+        if array.ndim == 1 and array.size:
             return np.ndarray(shape, array.dtype, array, offset, strides)
+    except (ValueError, BufferError):
+        pass
     # NumPy's strided views go through an interface that cannot spell ml_dtypes' types.
     raw = array.view(f"u{array.itemsize}")
     start = np.lib.stride_tricks.as_strided(raw, (2,), (offset,))[1:] if offset else raw
@@ -44,23 +77,7 @@ def restride(array: Array, shape: Shape, strides: Strides, offset: int = 0) -> A
 
 def may_overlap(x: Array, y: Array) -> bool:
     """Whether the ranges of bytes that two arrays on one device span meet."""
-    if not isinstance(x, DeviceArray) or not isinstance(y, DeviceArray):
+    if not isinstance(x, tuple) and not isinstance(y, tuple):
         return np.may_share_memory(x, y)
-    return x.address - y.address in overlapping_distances(x, y)
-
-
-def overlapping_distances(x: Array, y: Array) -> range:
-    """The values of `address(x) - address(y)` at which the bytes that they span would meet."""
-    x_low, x_high = extent(x.shape, x.strides, x.dtype.itemsize)
-    y_low, y_high = extent(y.shape, y.strides, y.dtype.itemsize)
-    return range(y_low - x_high + 1, y_high - x_low)
-
-
-def same_elements(x: Array, out: Array) -> bool:
-    """Whether `x`, broadcast to `out`'s shape, lies on `out` element for element."""
-    rank = len(out.shape)
-    return x is out or (
-        x.dtype.itemsize == out.dtype.itemsize
-        and stretch(x.shape, x.strides, rank) == stretch(out.shape, out.strides, rank)
-        and address(x) == address(out)
-    )
+    (x_low, x_high), (y_low, y_high) = (extent(z.shape, z.strides, z.dtype.itemsize) for z in (x, y))
+    return bool(x_high and y_high) and y_low - x_high < address(x) - address(y) < y_high - x_low

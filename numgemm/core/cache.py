@@ -13,6 +13,7 @@ import importlib.resources
 import os
 import sys
 import tempfile
+import weakref
 from collections.abc import Callable, Hashable, Iterator
 from importlib.resources.abc import Traversable
 from pathlib import Path
@@ -59,6 +60,19 @@ def once(key: Hashable, build: Callable[[], Kernel]) -> Kernel:
                 _kernels[key] = build()
                 builds += 1
     return _kernels[key]
+
+
+_tables: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def _clear_tables() -> None:
+    for table in list(_tables):
+        table.clear()
+
+
+forgetters.append(_clear_tables)
+# For a table of launches that does not live as long as the process.
+forget_with_kernels = _tables.add
 
 
 def memoized(function: Function) -> Function:

@@ -3,5 +3,3 @@
 
 class DeviceError(RuntimeError):
     """A device or its runtime is missing, or cannot do the work that was asked of it."""
-
-    __module__ = "numgemm"

@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 from numgemm.core.dtypes import BOOL, BY_NAME, DType
 
+COMPARISONS = ("ge", "gt", "le", "lt", "eq", "ne")
+
 
 class Step(NamedTuple):
     """One operation on the results of earlier steps.

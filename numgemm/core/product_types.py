@@ -57,6 +57,11 @@ def exact_accumulator(
     return narrowest((INT32,), least, greatest, INT64), greatest >= 2**63 and not {a, b} & SIGNED
 
 
+def sums_type(factor: DType, k: int) -> DType:
+    """Of a factor's sums along K. Casting them to any accumulator gives what it would have summed."""
+    return INT32 if factor in BYTES and k * 256 < 2**31 else INT64
+
+
 def _sum_range(a: DType, b: DType, k: int, a_zero_point: bool, b_zero_point: bool) -> tuple[int, int]:
     products = [x * y for x in _bounds(a, a_zero_point) for y in _bounds(b, b_zero_point)]
     return k * min(products), k * max(products)

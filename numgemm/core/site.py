@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from numgemm.core.arrays import Array, HostArray
@@ -46,6 +47,10 @@ class Site(ABC):
     @abstractmethod
     def empty(self, shape: Shape, dtype: DType) -> Array:
         """A new C-ordered array, of any supported type, even one that `export` would refuse."""
+
+    def allocator(self, shape: Shape, dtype: DType) -> Callable[[], Array]:
+        """Makes such arrays again and again. Only launches, `export` and `download` need take them."""
+        return functools.partial(self.empty, shape, dtype)
 
     @abstractmethod
     def upload(self, array: HostArray) -> Array:

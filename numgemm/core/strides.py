@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -47,28 +46,32 @@ def get_strides(mask: int, shape: Sequence[int]) -> Strides:
     return stretch(stored, dense(stored, 1), len(stored))
 
 
-@functools.lru_cache(maxsize=256)
 def dense(shape: Shape, itemsize: int) -> Strides:
     """The strides of a C-ordered array."""
     strides = []
     for size in reversed(shape):
         strides.append(itemsize)
         itemsize *= size
-    return tuple(reversed(strides))
+    return tuple(strides[::-1])
 
 
 def broadcast(x: Shape, y: Shape) -> Shape | None:
     """The shape that both broadcast to, if there is one."""
-    rank = max(len(x), len(y))
-    pairs = list(zip((1,) * (rank - len(x)) + x, (1,) * (rank - len(y)) + y, strict=True))
-    if any(i != j and 1 not in (i, j) for i, j in pairs):
-        return None
-    return tuple(j if i == 1 else i for i, j in pairs)
+    if x == y or not y:
+        return x
+    rank, sizes = max(len(x), len(y)), []
+    for i, j in zip((1,) * (rank - len(x)) + x, (1,) * (rank - len(y)) + y, strict=True):
+        if i != j and i != 1 and j != 1:
+            return None
+        sizes.append(j if i == 1 else i)
+    return tuple(sizes)
 
 
 def broadcasts_to(shape: Shape, target: Shape) -> bool:
     if len(shape) > len(target):
         return False
+    if shape == target[len(target) - len(shape) :]:
+        return True
     for size, full in zip(reversed(shape), reversed(target), strict=False):
         if size != full and size != 1:
             return False
@@ -77,21 +80,24 @@ def broadcasts_to(shape: Shape, target: Shape) -> bool:
 
 def stretch(shape: Shape, strides: Strides, rank: int) -> Strides:
     """The strides of an array once it is broadcast to `rank` axes."""
-    kept = (0 if size == 1 else stride for size, stride in zip(shape, strides, strict=True))
-    return (0,) * (rank - len(shape)) + tuple(kept)
+    if 1 in shape:
+        strides = tuple([0 if size == 1 else strides[axis] for axis, size in enumerate(shape)])
+    return (0,) * (rank - len(shape)) + strides
 
 
 def merge_axes(shape: Shape, strides: Sequence[Strides]) -> tuple[Shape, tuple[Strides, ...]]:
     """Walk the same elements of every array, in the same order, with as few axes as possible."""
-    axes: list[tuple[int, Strides]] = []
-    for size, steps in zip(shape, zip(*strides, strict=True), strict=True):
-        if size == 1:
+    sizes: list[int] = []
+    axes: list[Strides] = []
+    for axis, steps in enumerate(zip(*strides)):  # noqa: B905 (the keyword takes longer than the loop)
+        if (size := shape[axis]) == 1:
             continue
-        if axes and axes[-1][1] == tuple(size * step for step in steps):
-            size *= axes.pop()[0]
-        axes.append((size, steps))
-    merged = tuple(tuple(steps[array] for _, steps in axes) for array in range(len(strides)))
-    return tuple(size for size, _ in axes), merged
+        if axes and axes[-1] == tuple([size * step for step in steps]):
+            sizes[-1], axes[-1] = sizes[-1] * size, steps
+        else:
+            sizes.append(size)
+            axes.append(steps)
+    return tuple(sizes), tuple(zip(*axes)) if axes else ((),) * len(strides)  # noqa: B905
 
 
 def extent(shape: Shape, strides: Strides, itemsize: int) -> tuple[int, int]:
@@ -106,7 +112,7 @@ def may_overlap_itself(shape: Shape, strides: Strides, itemsize: int) -> bool:
     if 0 in shape:
         return False
     span = itemsize
-    for stride, size in sorted((abs(stride), size) for stride, size in zip(strides, shape, strict=True)):
+    for stride, size in sorted(zip(map(abs, strides), shape)):  # noqa: B905
         if size > 1 and stride < span:
             return True
         span += (size - 1) * stride

@@ -5,10 +5,10 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from numgemm.core.strides import extent
+from numgemm.core.strides import Shape, extent
 
 
-def recorder() -> str | None:
+def _recorder() -> str | None:
     """What is recording PyTorch's operations in this thread, and would miss a kernel."""
     core = sys.modules["torch"]._C
     if core._get_tracing_state():
@@ -18,8 +18,34 @@ def recorder() -> str | None:
     return None
 
 
-def may_have_tangents() -> bool:
+def _may_have_tangents() -> bool:
     return sys.modules["torch"].autograd.forward_ad._current_level >= 0
+
+
+def are_watched() -> bool:
+    """Whether a tracer, a transform or a mode is at work, so that a plain tensor may not be what it seems."""
+    core = sys.modules["torch"]._C
+    return (
+        bool(
+            core._get_tracing_state()
+            or core._len_torch_dispatch_stack()
+            or core._are_functorch_transforms_active()
+        )
+        or _may_have_tangents()
+    )
+
+
+def is_tensor(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def plain_empty(shape: Shape, dtype: Any, device: Any) -> Any:
+    """A transform or a mode would make a tensor with no memory."""
+    torch = sys.modules["torch"]
+    if not (torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active()):
+        return torch.empty(size=shape, dtype=dtype, device=device)
+    with torch._C._DisableFuncTorch(), torch._C._DisableTorchDispatch():
+        return torch.empty(size=shape, dtype=dtype, device=device)
 
 
 def _hidden_meaning(tensor: Any) -> str | None:
@@ -39,7 +65,7 @@ def _hidden_meaning(tensor: Any) -> str | None:
         return f"a {'nested' if tensor.is_nested else str(tensor.layout)[6:]} tensor: pass a dense one"
     if tensor.is_neg() or tensor._is_zerotensor():
         return f"lazily {'negated' if tensor.is_neg() else 'zero'}: pass its clone()"
-    if may_have_tangents() and torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None:
+    if _may_have_tangents() and torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None:
         return (
             "a dual tensor, and numgemm records no gradients: its tangent would be lost, so pass its primal"
         )
@@ -47,7 +73,7 @@ def _hidden_meaning(tensor: Any) -> str | None:
 
 
 def check_tensor(name: str, tensor: Any) -> None:
-    if recording := recorder():
+    if recording := _recorder():
         raise TypeError(f"{name} is being traced by {recording}, which cannot see numgemm's kernels")
     if meaning := _hidden_meaning(tensor):
         raise TypeError(f"{name} is {meaning}")
@@ -64,6 +90,8 @@ def check_tensor(name: str, tensor: Any) -> None:
 
 def note_written(value: Any) -> None:
     """If it is a tensor that autograd has saved, the backward pass must now raise, not use the new values."""
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(value, torch.Tensor):
-        torch.autograd.graph.increment_version(value)
+    if is_tensor(value):
+        sys.modules["torch"].autograd.graph.increment_version(value)
+    elif type(value) is tuple:
+        for each in value:
+            note_written(each)

@@ -13,7 +13,6 @@ from numgemm.cpu.machine import isa
 from numgemm.cpu.planning import elementwise, panels, products
 from numgemm.cpu.planning.panels import Panels
 from numgemm.cpu.runtime import threads
-from numgemm.cpu.runtime.key_walk import glance
 
 unpack = panels.unpack
 
@@ -32,7 +31,6 @@ def prepare_all(problem: Problem) -> None:
     if isinstance(problem, Elementwise):
         prepare(problem)
         return
-    glance()
     threads.compile_teams()
     for example in _examples(problem):
         products.prepare(isa.current(), example, None, any_size=True)

@@ -17,21 +17,24 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from numgemm import jitted
 from numgemm.codegen.control import Variable, load, store, when
 from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value, constant, select
-from numgemm.core import product_types
 from numgemm.core.dtypes import BY_NAME, INT64, UINT8, DType
 from numgemm.core.problems import OUT, A, B, Product
+from numgemm.core.strides import dense as dense_strides
 from numgemm.cpu.machine import isa, native
 from numgemm.cpu.machine.native import Piece, call, stack
 from numgemm.cpu.planning import products, routes
 from numgemm.cpu.planning.routes import Limits, Route
 from numgemm.cpu.runtime.job import HEADER_BYTES, WHOLE, WORD, Header, Job, Words, write_header
 from numgemm.cpu.runtime.scheduler import run_job
+from numgemm.cpu.statuses import DONE, FAILED, TOO_DEEP
 from numgemm.lowering import product
-from numgemm.lowering.operands import Operand, dense_operand
+from numgemm.lowering.operands import Operand
+from numgemm.lowering.product_request import Factor, Request
+from numgemm.lowering.program import Inputs
+from numgemm.lowering.results import lower
 
 _BIAS, _SLOTS, _STACK_WORDS = 3, 4, 8
 
@@ -47,22 +50,25 @@ _LARGE = 2**20
 Types = tuple[DType, DType, DType | None, DType | None]
 
 
-def _request(types: Types, k: int) -> product.Request:
+def _reduce(types: Types, k: int) -> Product:
     a, b, bias, out = types
-    factors = (product.Factor(dense_operand(*x)) for x in ((A, a, (2, k)), (B, b, (k, 2))))
-    bias_operand = None if bias is None else dense_operand(_BIAS, bias, (2, 2))
-    request = product.Request(next(factors), next(factors), product_types.accumulator(a, b, k), bias_operand)
-    return product.widen(request, lambda: out)[0]
-
-
-def _reduce(types: Types, k: int) -> tuple[Operand, Product]:
-    return product.reduce(_request(types, k), None, types[-1])
+    shapes, operands = (
+        [(2, k), (k, 2), (2, 2)],
+        [Operand(*x) for x in enumerate((a, b, a if bias is None else bias))],
+    )
+    strides = tuple(dense_strides(shape, x.dtype.itemsize) for shape, x in zip(shapes, operands, strict=True))
+    request = Request(
+        Factor(operands[0]), Factor(operands[1]), None if bias is None else operands[2], dtype=out
+    )
+    problem = lower(product.lower, request, Inputs(tuple(shapes), strides)).work[-1].problem
+    assert isinstance(problem, Product)
+    return problem
 
 
 def describe_types(*types: DType | None) -> tuple[int, DType]:
     """The number that stands for the types of a, b, bias and out, and the type of the result."""
     letters = "".join("--" if dtype is None else dtype.str[1:] for dtype in types)
-    return int.from_bytes(letters.encode()), _reduce(types, 2)[0].dtype  # type: ignore[arg-type]
+    return int.from_bytes(letters.encode()), _reduce(types, 2).dtypes[OUT]  # type: ignore[arg-type]
 
 
 def _types(code: int) -> Types:
@@ -82,13 +88,19 @@ def _keep(content: bytes) -> int:
 @functools.cache
 def state_for(code: int) -> int:
     types = _types(code)
-    (result, problem), deep_result = _reduce(types, 2), _reduce(types, 2**33)[0]
+    problem, deep = _reduce(types, 2), _reduce(types, 2**33)
     greatest = 0
     for bit in reversed(range(62)):
-        if _request(types, greatest | 1 << bit).accumulator == problem.accumulator:
+        if _reduce(types, greatest | 1 << bit).accumulator == problem.accumulator:
             greatest |= 1 << bit
     learn = ctypes.cast(_learn, ctypes.c_void_p).value
-    words = native.address(Dispatch(isa.PORTABLE)), learn, code, greatest, deep_result.dtype != result.dtype
+    words = (
+        native.address(Dispatch(isa.PORTABLE)),
+        learn,
+        code,
+        greatest,
+        deep.dtypes[OUT] != problem.dtypes[OUT],
+    )
     return _keep(
         struct.pack(f"={_HEADERS}q{_KINDS * WORD}x", *words, *products.limits(isa.current(), problem))
     )
@@ -96,7 +108,7 @@ def state_for(code: int) -> int:
 
 @ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.POINTER(ctypes.c_int64))
 def _learn(code: int, kind: int, place: ctypes._Pointer[ctypes.c_int64]) -> None:
-    problem = _reduce(_types(code), 2**33 if kind >> _DEEP & 1 else 2)[1]
+    problem = _reduce(_types(code), 2**33 if kind >> _DEEP & 1 else 2)
     limits = products.limits(isa.current(), problem)
     _, route, is_swapped = routes.rules(0, 0, 0, (False, False), (False, False), limits)[kind >> _RULE]
     few = {Route.INNER: limits.inner_rows, Route.STREAM: limits.stream_rows}.get(route, _LARGE)
@@ -142,18 +154,18 @@ class Dispatch(Piece):
         for bit, flag in enumerate([*dense[OUT], *dense[A], *dense[B], is_deep]):
             kind |= cast(flag, INT64) << bit
 
-        result = Variable(select(is_deep & (state[_REFUSES_DEEPER] != 0), jitted.TOO_DEEP, jitted.DONE))
-        with when((result.value == jitted.DONE) & (items * m * n > 0)):
+        result = Variable(select(is_deep & (state[_REFUSES_DEEPER] != 0), TOO_DEEP, DONE))
+        with when((result.value == DONE) & (items * m * n > 0)):
             with when(state[_HEADERS + kind] == 0, likely=False):
                 call(state[_LEARN], state[_CODE], kind, state_address + (_HEADERS + kind) * WORD)
-            result.value = constant(jitted.FAILED)
+            result.value = constant(FAILED)
             with when(state[_HEADERS + kind] != 0):
                 job = _fill_job(state[_HEADERS + kind], (items, m, n), k, strides)
                 addresses = Words(stack(_SLOTS * WORD))
                 for slot, operand in enumerate(x):
                     addresses[slot] = operand[0]
                 ran = run_job(job, addresses, 0, constant(0), constant(0))
-                result.value = select(ran, jitted.DONE, jitted.FAILED)
+                result.value = select(ran, DONE, FAILED)
         store(status, result.value)
 
 

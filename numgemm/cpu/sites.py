@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import functools
 import importlib
+import math
 import os
 import sys
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from numgemm.core import dlpack
-from numgemm.core.arrays import HostArray
+from numgemm.core.arrays import Array, DeviceArray, HostArray
 from numgemm.core.dtypes import BFLOAT16, NIBBLES, SUPPORTED, DType, parse
 from numgemm.core.problems import Launch, Problem
 from numgemm.core.site import Site
-from numgemm.core.strides import Shape
-from numgemm.core.tensors import check_tensor
+from numgemm.core.strides import Shape, dense
+from numgemm.core.tensors import check_tensor, plain_empty
 
 # Where memory is overcommitted, a larger allocation succeeds, and the process is killed as it fills it.
 _PHYSICAL_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if os.name == "posix" else 2**63
@@ -28,6 +29,12 @@ _PHYSICAL_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if os
 def backend() -> ModuleType:
     """Imported on first use, which keeps `import numgemm` quick."""
     return importlib.import_module("numgemm.cpu.backend")
+
+
+def _require_room(shape: Shape, dtype: DType) -> None:
+    size = math.prod(shape) * dtype.itemsize
+    if size > _PHYSICAL_BYTES or (not size and math.prod(filter(None, shape)) * dtype.itemsize >= 2**63):
+        raise MemoryError(f"a result of shape {shape} and type {dtype} is larger than this machine's memory")
 
 
 class NumpySite(Site):
@@ -50,16 +57,17 @@ class NumpySite(Site):
         return array.astype(parse(f"the dtype of {name}", array.dtype))  # from the other byte order
 
     def export(self, array: Any) -> Any:
-        return array if array.ndim else array[()]
+        if type(array) is DeviceArray:  # beside a tensor, whose site allocated it
+            array = TORCH.download(array)
+        return array if array.shape else array[()]
 
     def empty(self, shape: Shape, dtype: DType) -> HostArray:
-        try:
-            array = np.empty(shape, dtype)
-            if array.nbytes <= _PHYSICAL_BYTES:
-                return array
-        except ValueError:
-            pass
-        raise MemoryError(f"a result of shape {shape} and type {dtype} is larger than this machine's memory")
+        _require_room(shape, dtype)
+        return np.empty(shape, dtype)
+
+    def allocator(self, shape: Shape, dtype: DType) -> Callable[[], Array]:
+        _require_room(shape, dtype)
+        return functools.partial(np.empty, shape, dtype)
 
     def upload(self, array: HostArray) -> HostArray:
         return np.asarray(array, order="C")
@@ -103,7 +111,28 @@ class TorchSite(NumpySite):
     def prepare(self, problem: Problem) -> Launch:
         return backend().prepare(problem, sys.modules["torch"].get_num_threads)
 
+    def allocator(self, shape: Shape, dtype: DType) -> Callable[[], Array]:
+        """A tensor over NumPy's memory could not be resized."""
+        if dtype in NIBBLES:
+            return super().allocator(shape, dtype)
+        _require_room(shape, dtype)
+        torch, strides = sys.modules["torch"], dense(shape, dtype.itemsize)
+        tensor_type, place = getattr(torch, dtype.name), torch.device("cpu")
+
+        def allocate() -> DeviceArray:
+            tensor = plain_empty(shape, tensor_type, place)
+            return tuple.__new__(DeviceArray, (tensor.data_ptr(), shape, strides, dtype, tensor))
+
+        return allocate
+
+    def download(self, array: Any) -> HostArray:
+        if type(array) is not DeviceArray:
+            return array
+        return np.asarray(_TensorMemory(array.owner, array.dtype.itemsize)).view(array.dtype)
+
     def export(self, array: Any) -> Any:
+        if type(array) is DeviceArray:
+            return array.owner
         torch = sys.modules["torch"]
         if array.dtype in NIBBLES:  # PyTorch has no such type, and NumPy's array is on the same device
             return array

@@ -18,7 +18,7 @@ from numgemm.gpu.common import packing
 from numgemm.gpu.common.family import Family, Grid, Start
 from numgemm.gpu.common.kernel import DeviceLimits, Kernel
 from numgemm.gpu.portable import elementwise, products
-from numgemm.lowering import elementwise as engine
+from numgemm.lowering.executable import copy_now
 
 
 class GpuSite(Site):
@@ -69,7 +69,7 @@ class GpuSite(Site):
         target, rank = np.empty(array.shape, array.dtype), len(array.shape)
         if target.size:
             if stretch(array.shape, array.strides, rank) != stretch(array.shape, target.strides, rank):
-                array = engine.copy(self, array, self.empty(array.shape, array.dtype))
+                copy_now(self, array, array := self.empty(array.shape, array.dtype))
             self.read(target, array)
         return target
 

@@ -1,98 +1,130 @@
-"""Descriptions of a call's arguments: all that choosing a kernel needs, without addresses or values."""
+"""A call's arguments as lowering sees them, and how a formula comes to read them.
+
+These descriptions hold no address, value or size. So a formula that was built for one call serves
+every call of the same types, and only the geometry is worked out again for a new shape.
+"""
 
 from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from numgemm.core.arrays import Array
 from numgemm.core.dtypes import FLOAT32, FLOAT64, FLOATS, INT64, DType
-from numgemm.core.formula import Formula, FormulaBuilder, number_slots
-from numgemm.core.strides import Shape, Strides, broadcasts_to, dense
+from numgemm.core.formula import Formula, FormulaBuilder
 from numgemm.lowering.layout import Layout
 
 
 class Operand(NamedTuple):
-    """An array. With a blocked `layout`, `shape` is the logical one and `strides` are the physical."""
+    """An array. Its `Program` has its shape and strides, under `place`."""
 
-    slot: int
+    place: int
     dtype: DType
-    shape: Shape
-    strides: Strides
     layout: Layout | None = None
 
 
 class Number(NamedTuple):
     """A scalar on the host. A Python one is `weak`, and its dtype only says what can hold it."""
 
-    slot: int
+    place: int  # among the call's numbers
     dtype: DType
     weak: type | None
-
-    @property
-    def shape(self) -> Shape:
-        return ()
+    convert: Callable[[Any], Any] | None = None  # applied to it at each call
+    fixed: float | None = None  # its value, if it is not one of the call's
 
 
 Argument = Operand | Number
 
 
-def dense_operand(slot: int, dtype: DType, shape: Shape) -> Operand:
-    return Operand(slot, dtype, shape, dense(shape, dtype.itemsize))
-
-
-def require_broadcast(name: str, argument: Argument, shape: Shape) -> None:
-    if not broadcasts_to(argument.shape, shape):
-        raise ValueError(f"{name} of shape {argument.shape} does not broadcast to the result, {shape}")
-
-
-class Recipe(FormulaBuilder):
-    """Builds a formula over a call's arguments, and notes which arrays it reads."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.operands: dict[int, Operand] = {}
-
-    def read(self, argument: Argument, dtype: DType) -> int:
-        if isinstance(argument, Number):
-            passed_as = dtype if dtype in FLOATS else INT64
-            return self.cast(self.add("number", passed_as, detail=argument.slot), dtype)
-        self.operands[argument.slot] = argument
-        return self.cast(self.add("load", argument.dtype, detail=argument.slot), dtype)
+def fixed_number(value: float, dtype: DType = FLOAT64) -> Number:
+    """Unlike a formula's constant, it is not compiled in."""
+    return Number(-1, dtype, None, None, value)
 
 
 class NumberPacker:
-    """Lays a call's numbers out as its formulas read them."""
+    """Lays a call's numbers out as one launch reads them."""
 
-    def __init__(self, *formulas: Formula) -> None:
-        types = {slot: dtype for formula in formulas for slot, dtype in number_slots(formula).items()}
-        self._types = [types[slot] for slot in range(len(types))]
+    def __init__(self, numbers: Sequence[tuple[Number, DType]] = ()) -> None:
+        self._numbers, self._types = [n for n, _ in numbers], [dtype for _, dtype in numbers]
         codes = {FLOAT32: "f4x", FLOAT64: "d", INT64: "q"}
-        self._struct = struct.Struct("=" + "".join(codes[dtype] for dtype in self._types))
+        self._pack = struct.Struct("=" + "".join(codes[dtype] for dtype in self._types)).pack
+        self._fixed = [number.fixed for number in self._numbers]
+        # The fixed ones are found from the end of a list that has the call's own first.
+        places = [n.place if n.fixed is None else i - len(numbers) for i, n in enumerate(self._numbers)]
+        self._pick = itemgetter(*places) if len(places) > 1 else lambda values: [values[i] for i in places]
+        self._converts = any(number.convert for number in self._numbers)
+        # The bytes, if no call can change them.
+        self.constant = self([]) if None not in self._fixed else None
 
-    def __call__(self, numbers: Sequence[Any]) -> bytes:
+    def __call__(self, numbers: list[Any]) -> bytes:
+        values = self._pick(numbers + self._fixed)
+        if self._converts:
+            values = [n.convert(x) if n.convert else x for n, x in zip(self._numbers, values, strict=True)]
         try:
-            return self._struct.pack(*numbers)
+            return self._pack(*values)
         except (OverflowError, struct.error):
-            return self._struct.pack(*map(_narrow, numbers, self._types))
+            return self._pack(*map(_narrow, values, self._types))
 
 
 def _narrow(number: Any, dtype: DType) -> Any:
     """Floats overflow to infinity, and an unsigned integer keeps its 64 bits."""
     if dtype == INT64 and -(2**63) <= number < 2**64:
-        return (number + 2**63) % 2**64 - 2**63
+        return (int(number) + 2**63) % 2**64 - 2**63
     if dtype == INT64 or (isinstance(number, int) and number.bit_length() > 1023):
         raise ValueError(f"the integer {number} is too large for {dtype}")
     with np.errstate(over="ignore"):
         return float(dtype.type(float(number)))
 
 
-class Prepared(NamedTuple):
-    """A validated call, ready to run on any arrays and numbers that fit its description."""
+class Slots:
+    """The arrays and numbers of one launch, in the order in which its formulas first read them."""
 
-    result: Operand
-    launch: Callable[[tuple[Array, ...], bytes], None]
-    pack_numbers: NumberPacker
+    def __init__(self, *first: Operand) -> None:
+        self.operands = list(first)  # from slot 1, since the result has slot 0
+        self.numbers: dict[tuple[Number, DType], int] = {}
+        self._found: dict[Operand, int] = {}
+
+    def of_array(self, operand: Operand) -> int:
+        if operand not in self._found:
+            self.operands.append(operand)
+            self._found[operand] = len(self.operands)
+        return self._found[operand]
+
+    def of_number(self, number: Number, dtype: DType) -> int:
+        # Equal fixed numbers stay apart, or a formula would depend on their values.
+        distinct = number if number.fixed is None else number._replace(place=-1 - len(self.numbers))
+        return self.numbers.setdefault((distinct, dtype), len(self.numbers))
+
+    def packer(self) -> NumberPacker:
+        return NumberPacker(list(self.numbers))
+
+
+class Fused(NamedTuple):
+    """A formula, with the arrays in its slots from 1 and the packer of its numbers."""
+
+    formula: Formula
+    operands: tuple[Operand, ...]
+    packer: NumberPacker
+
+
+class Recipe(FormulaBuilder):
+    """Builds a formula over a call's arguments. The formulas of one launch share their `slots`."""
+
+    def __init__(self, slots: Slots | None = None) -> None:
+        super().__init__()
+        self.slots = slots or Slots()
+
+    def read(self, argument: Argument, dtype: DType) -> int:
+        if isinstance(argument, Number):
+            passed_as = dtype if dtype in FLOATS else INT64
+            term = self.add("number", passed_as, detail=self.slots.of_number(argument, passed_as))
+        else:
+            term = self.add("load", argument.dtype, detail=self.slots.of_array(argument))
+        return self.cast(term, dtype)
+
+    def fused(self, result: int, dtype: DType) -> Fused:
+        """With `result` stored as `dtype`."""
+        return Fused(self.finish(self.store(result, dtype)), tuple(self.slots.operands), self.slots.packer())

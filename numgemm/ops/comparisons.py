@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
+from collections.abc import Callable
 
 import numpy as np
 
@@ -21,7 +23,7 @@ from numgemm.core.dtypes import (
     promote,
     value_range,
 )
-from numgemm.lowering.operands import Argument, Number, Recipe
+from numgemm.lowering.operands import Argument, Number, Recipe, fixed_number
 
 Pair = tuple[Argument, Argument]
 
@@ -30,30 +32,35 @@ def settle_scalars(call: Call, op: str, x: Argument, y: Argument) -> tuple[str, 
     """An equal comparison in which each Python scalar has a type, and a value of that type."""
     x_kind, y_kind = (z.weak if isinstance(z, Number) else None for z in (x, y))
     if x_kind is y_kind is int:
-        order = min(max(call.numbers[x.slot] - call.numbers[y.slot], -1), 1)
-        return op, (_retype(call, x, order, INT16), _retype(call, y, 0, INT16))
+        call.repeatable = False
+        order = min(max(call.numbers[x.place] - call.numbers[y.place], -1), 1)
+        return op, (fixed_number(order, INT16), fixed_number(0, INT16))
     is_first = x_kind is int or (x_kind is float and y_kind is not int)
     (name, scalar, kind), other = (("x", x, x_kind), y) if is_first else (("y", y, y_kind), x)
     if kind not in (int, float):
         return op, (x, y)
-    value, dtype = call.numbers[scalar.slot], other.dtype
+    value, dtype, convert = call.numbers[scalar.place], other.dtype, None
     if dtype in FLOATS:
-        with np.errstate(over="ignore"):
-            value = float(dtype.type(as_real(name, value)))
+        as_real(name, value)
+        convert = None if dtype == FLOAT64 or (dtype == FLOAT32 and kind is float) else _rounding_to(dtype)
     elif kind is float and dtype.itemsize > 2:
         dtype = FLOAT64
-    elif kind is float:  # some GPUs have no float64, and only its place among the integers matters
-        value, dtype = math.floor(value) + 0.5 if value % 1 > 0 else value, FLOAT32
+    elif kind is float:  # some GPUs have no float64
+        dtype, convert = FLOAT32, _place_among_integers
     elif not value_range(dtype)[0] <= value <= value_range(dtype)[1]:  # every element has the answer of 0
         holds = getattr(operator, op)(*((value, 0) if is_first else (0, value)))
-        return "le" if holds else "gt", (other, _retype(call, scalar, value_range(dtype)[1], dtype))
-    scalar = _retype(call, scalar, value, dtype)
+        return "le" if holds else "gt", (other, fixed_number(value_range(dtype)[1], dtype))
+    scalar = Number(scalar.place, dtype, None, convert)
     return op, (scalar, other) if is_first else (other, scalar)
 
 
-def _retype(call: Call, scalar: Argument, value: float, dtype: DType) -> Number:
-    call.numbers[scalar.slot] = value
-    return Number(scalar.slot, dtype, None)
+@functools.cache
+def _rounding_to(dtype: DType) -> Callable[[float], float]:
+    return np.errstate(over="ignore")(lambda value: float(dtype.type(float(value))))
+
+
+def _place_among_integers(value: float) -> float:
+    return math.floor(value) + 0.5 if value % 1 > 0 else value
 
 
 def compare(recipe: Recipe, op: str, operands: Pair) -> int:

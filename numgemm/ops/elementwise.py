@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from numgemm.calls.call import Call, Preparer, asked_type
-from numgemm.calls.post_ops import COMPARISONS
+from numgemm.calls.call import Call
 from numgemm.containers import blocked
 from numgemm.containers.blocked import BlockedArray
 from numgemm.core.dtypes import (
@@ -27,52 +26,55 @@ from numgemm.core.dtypes import (
     value_range,
     working_float,
 )
+from numgemm.core.formula import COMPARISONS
+from numgemm.core.site import Site
 from numgemm.core.strides import Shape
 from numgemm.cpu.sites import NUMPY
 from numgemm.lowering.operands import Argument, Number, Operand, Recipe
 
 
-class ElementwiseCall(Call):
-    __slots__ = ("layout", "leader", "out", "shape")
+def first_home(operands: Sequence[Any]) -> Site:
+    """That of the first array. Among scalars, one on a device decides."""
+    first = next((x for x in operands if getattr(x, "shape", not isinstance(x, int | float))), None)
+    if first is not None:
+        return blocked.site_holding(first)
+    return next((site for site in map(blocked.site_holding, operands) if site is not NUMPY), NUMPY)
 
-    def __init__(self, operands: Sequence[Any], out: Any, device: Any) -> None:
-        first = next((x for x in operands if getattr(x, "shape", ()) or isinstance(x, list)), None)
-        if first is None:  # among scalars, one on a device decides
-            first = next((x for x in operands if blocked.home_of(x) is not NUMPY), operands[0])
-        super().__init__(blocked.home_of(first), device)
-        self.out = out
-        self.shape: Shape = ()  # the logical one, for a blocked result
+
+class ElementwiseCall(Call):
+    """The result has the layout of a blocked `out`, or else of the first blocked operand: the leader."""
+
+    __slots__ = ("dtype", "layout", "leader", "out")
+
+    def __init__(self, operands: Sequence[Any], out: Any, out_dtype: Any, device: Any) -> None:
+        super().__init__(first_home(operands), device)
         self.leader = next((x for x in (out, *operands) if isinstance(x, BlockedArray)), None)
         self.layout = None if self.leader is None else blocked.layout_of("out", self.leader)
+        if isinstance(out, BlockedArray):
+            self.out, self.dtype = self.destination(out.data, out_dtype, self.layout, out.shape)
+        else:
+            self.out, self.dtype = self.destination(out, out_dtype)
 
     def operand(self, name: str, value: Any) -> Argument:
-        argument = blocked.gather(self, name, value, self.layout)
-        if isinstance(argument, Operand) and bool(argument.layout) != isinstance(self.out, BlockedArray):
-            self.exclusive.add(argument.slot)  # equal strides do not mean the same elements
-        return argument
+        return (
+            blocked.gather(self, name, value)
+            if isinstance(value, BlockedArray)
+            else self.argument(name, value)
+        )
 
     def scale(self, name: str, value: Any) -> Argument | None:
-        argument = None if value is None else self.argument(name, value, from_host=True)
-        if argument is not None and any(size != 1 for size in argument.shape):
-            raise ValueError(f"{name} must be a scalar, not an array of shape {argument.shape}")
-        if isinstance(argument, Operand):
-            self.exclusive.add(argument.slot)
-            return argument._replace(shape=(), strides=())
-        return argument
+        if not isinstance(argument := self.term(name, value), Operand):
+            return argument
+        if any(size != 1 for size in self.shape(argument)):
+            raise ValueError(f"{name} must be a scalar, not an array of shape {self.shape(argument)}")
+        return self.redescribe(argument, argument.dtype, (), ())
 
-    def asked_type(self, out_dtype: Any) -> DType | None:
-        return asked_type(self.out.data if isinstance(self.out, BlockedArray) else self.out, out_dtype)
-
-    def finish(self, prepare: Preparer, request: Hashable, out_dtype: Any) -> Any:
-        if isinstance(self.out, BlockedArray):
-            assert self.layout is not None
-            self.run_into(prepare, request, out_dtype, self.out.data, (self.layout, self.out.shape))
-        elif self.out is not None:
-            self.run_into(prepare, request, out_dtype, self.out)
-        else:
-            result = self.run(prepare, request, out_dtype)
-            return result if self.leader is None else BlockedArray(result, self.shape, self.leader.layout)
-        return self.out
+    def wrap_as_leader(self, shape: Shape) -> None:
+        if self.leader is None:
+            return
+        if len(shape) != len(self.leader.shape):
+            raise ValueError(f"a result of shape {shape} cannot have the layout {self.leader.layout}")
+        self.wrap = functools.partial(BlockedArray, shape=shape, layout=self.leader.layout)
 
 
 def _promoted(operands: Sequence[Argument]) -> DType:
@@ -113,7 +115,7 @@ def _exact_op(op: str) -> Callable[[int, int], int]:
 def check_python_integers(call: Call, named: dict[str, Argument], op: str) -> None:
     """Beside integers, a huge one must fit the 64 bits that they compute in, and not wrap narrower ones."""
     values = {
-        name: call.numbers[x.slot] for name, x in named.items() if isinstance(x, Number) and x.weak is int
+        name: call.numbers[x.place] for name, x in named.items() if isinstance(x, Number) and x.weak is int
     }
     if not values or (promoted := _promoted(list(named.values()))) not in INTEGERS:
         return

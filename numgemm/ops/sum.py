@@ -6,29 +6,33 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from numgemm.calls.call import Call, Held, describe_result, view
-from numgemm.core.arrays import restride
+from numgemm.calls.call import Call
+from numgemm.containers.blocked import in_layout
 from numgemm.core.cache import memoized
 from numgemm.core.dtypes import DType
-from numgemm.core.site import Site
-from numgemm.lowering import elementwise as engine
+from numgemm.lowering import elementwise
 from numgemm.lowering.layout import Layout
-from numgemm.lowering.operands import Argument, Operand, Prepared, Recipe
+from numgemm.lowering.operands import Argument, Fused, Operand, Recipe
+from numgemm.lowering.program import Program
+from numgemm.lowering.results import destination
 from numgemm.ops.elementwise import ElementwiseCall, check_python_integers, read_scaled, sum_types
 
-# One pass of `sum` reads at most this many arrays, which bounds a kernel's size and its arguments.
+# One launch reads at most this many arrays, which bounds a kernel's size and its arguments.
 _SUM_WIDTH = 16
 
+Term = tuple[Argument, Argument | None]  # an array and its scale
 
-class _Sum(NamedTuple):
+
+class _Request(NamedTuple):
     operands: tuple[Argument, ...]
-    scales: tuple[Argument | None, ...]
+    scales: tuple[Argument | None, ...] | Operand  # or one array of them all
     working: DType
-    default: DType
+    dtype: DType
+    out: Operand | None
     layout: Layout | None
 
 
-def run(arrays: Any, scales: Any, out_dtype: Any, out: Any, device: Any) -> tuple[Call, Any]:
+def gather(out: Any, arrays: Any, scales: Any, out_dtype: Any, device: Any) -> Call:
     if not isinstance(arrays, Sequence) or isinstance(arrays, str | bytes):
         kind = type(arrays).__name__
         raise TypeError(
@@ -36,81 +40,59 @@ def run(arrays: Any, scales: Any, out_dtype: Any, out: Any, device: Any) -> tupl
         )
     if not arrays:
         raise ValueError("arrays must hold at least one array, but is empty")
-    factors = _list_scales(scales, len(arrays))
-    call = ElementwiseCall(arrays, out, device)
+    call = ElementwiseCall(arrays, out, out_dtype, device)
     named = {f"arrays[{i}]": call.operand(f"arrays[{i}]", x) for i, x in enumerate(arrays)}
     operands = tuple(named.values())
-    call.shape = operands[0].shape
+    shape = call.shape(operands[0])
     for name, operand in named.items():
-        if operand.shape != call.shape:
-            raise ValueError(f"{name} has the shape {operand.shape}, but arrays[0] has {call.shape}")
+        if call.shape(operand) != shape:
+            raise ValueError(f"{name} has the shape {call.shape(operand)}, but arrays[0] has {shape}")
     check_python_integers(call, named, "add")
-    described = tuple(call.scale(f"scales[{i}]", factor) for i, factor in enumerate(factors))
-    types = sum_types(operands, scales is not None, call.asked_type(out_dtype), call.site.has_float64)
-    request = _Sum(operands, described, *types, call.layout)
-    if len(operands) > _SUM_WIDTH:
-        request = _renumber(call, call, _add_first_terms(call, request))
-    return call, call.finish(_prepare_sum, request, out_dtype)
+    factors = _gather_scales(call, scales, len(operands))
+    call.wrap_as_leader(shape)
+    working, default = sum_types(operands, scales is not None, call.dtype, call.site.has_float64)
+    dtype = default if call.dtype is None else call.dtype
+    return call.ask(_lower, _Request(operands, factors, working, dtype, call.out, call.layout))
 
 
-def _list_scales(scales: Any, count: int) -> Sequence[Any]:
+def _gather_scales(call: ElementwiseCall, scales: Any, count: int) -> tuple[Argument | None, ...] | Operand:
     if scales is None:
-        return [None] * count
-    if not isinstance(scales, list | tuple):
-        site, array = view("scales", scales)
-        if len(array.shape) != 1:
-            raise ValueError(f"scales must hold one number for each array, but has the shape {array.shape}")
-        step = array.strides[0]
-        scales = [Held(site, restride(array, (1,), (step,), i * step)) for i in range(array.shape[0])]
-    if len(scales) != count:
-        raise ValueError(f"scales holds {len(scales)} numbers for {count} arrays")
+        return (None,) * count
+    whole = None if isinstance(scales, list | tuple) else call.term("scales", scales)
+    if whole is not None and len(call.shape(whole)) != 1:
+        raise ValueError(f"scales must hold one number for each array, but has the shape {call.shape(whole)}")
+    if (given := len(scales) if whole is None else call.shape(whole)[0]) != count:
+        raise ValueError(f"scales holds {given} numbers for {count} arrays")
+    if isinstance(whole, Operand):
+        return whole
     if any(scale is None for scale in scales):
         raise TypeError(f"scales must hold numbers, not None: {scales}")
-    return scales
+    return tuple(call.scale(f"scales[{i}]", scale) for i, scale in enumerate(scales))
 
 
-def _add_first_terms(call: Call, request: _Sum) -> _Sum:
-    """Replace all but the last terms by their sum, which stays in the working type."""
-    operands, scales = request.operands[:1], request.scales[:1]
-    slot = call.add(call.site.empty((0,), request.working)).slot  # holds one partial sum at a time
-    for start in range(1, len(request.operands), _SUM_WIDTH - 1):
-        taken = slice(start, start + _SUM_WIDTH - 1)
-        part = request._replace(
-            operands=operands + request.operands[taken], scales=scales + request.scales[taken]
+def _lower(program: Program, request: _Request) -> None:
+    operands, scales, working, dtype, out, layout = request
+    shape, exclusive = program.shape(operands[0]), [scales]
+    result = destination(program, out, shape, dtype, layout if out is None else out.layout, exclusive)
+    if isinstance(scales, Operand):
+        (step,) = program.strides[scales.place]
+        scales = tuple(program.view(scales, (), (), i * step) for i in range(len(operands)))
+    first, *rest = zip((in_layout(program, x, layout) for x in operands), scales, strict=True)
+    # The first terms are added in an array of the working type.
+    starts = range(0, max(len(rest), 1), _SUM_WIDTH - 1)
+    partial = program.new(shape, working, layout) if len(starts) > 1 else result
+    for start in starts:
+        target, terms = (
+            result if start == starts[-1] else partial,
+            (first, *rest[start : start + _SUM_WIDTH - 1]),
         )
-        if taken.stop < len(request.operands):
-            inner = Call(call.site)
-            prepared = _prepare_sum(call.site, _renumber(call, inner, part), None, request.working)
-            call.arrays[slot - 1] = inner.compute(prepared)
-            operands, scales = (prepared.result._replace(slot=slot),), (None,)
-    return part
-
-
-def _renumber(source: Call, target: Call, request: _Sum) -> _Sum:
-    """Make the request's arrays and numbers the only ones that `target` has."""
-    arrays, numbers, exclusive = source.arrays, source.numbers, source.exclusive
-    target.arrays, target.numbers, target.exclusive = [], [], set()
-
-    def carry(x: Any) -> Any:
-        if not isinstance(x, Operand):
-            return x and target.number(numbers[x.slot], x.dtype, x.weak)
-        slot = target.add(arrays[x.slot - 1]).slot
-        target.exclusive.update([slot] if x.slot in exclusive else [])
-        return x._replace(slot=slot)
-
-    return request._replace(
-        operands=tuple(map(carry, request.operands)), scales=tuple(map(carry, request.scales))
-    )
+        build = _formula if start == 0 else _formula.__wrapped__  # type: ignore[attr-defined]
+        elementwise.store(program, target, build(terms, working, target.dtype))
+        first = partial, None
 
 
 @memoized
-def _prepare_sum(site: Site, request: _Sum, out: Operand | None, dtype: DType | None) -> Prepared:
-    result = describe_result(request.operands[0].shape, request.default, out, dtype, request.layout)
+def _formula(terms: tuple[Term, ...], working: DType, dtype: DType) -> Fused:
     recipe = Recipe()
-    terms = (
-        read_scaled(recipe, *pair, request.working)
-        for pair in zip(request.operands, request.scales, strict=True)
-    )
-    return engine.prepare(
-        site, result, recipe, functools.reduce(functools.partial(recipe.apply, "add"), terms)
-    )
+    scaled = (read_scaled(recipe, *term, working) for term in terms)
+    return recipe.fused(functools.reduce(functools.partial(recipe.apply, "add"), scaled), dtype)

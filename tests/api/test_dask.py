@@ -266,13 +266,15 @@ def test_bad_arguments_are_refused_before_anything_is_computed():
 
 
 def test_blocks_run_on_one_thread_and_restore_the_count(monkeypatch):
-    seen, matmul, before = [], ng.matmul, thread_count.for_this_call()
+    from numgemm.api import dask_blocks
+
+    seen, matmul, before = [], dask_blocks._matmul, thread_count.for_this_call()
 
     def spy(*arguments, **options):
         seen.append(thread_count.for_this_call())
         return matmul(*arguments, **options)
 
-    monkeypatch.setattr("numgemm.api.functions.matmul", spy)
+    monkeypatch.setattr("numgemm.api.dask_blocks._matmul", spy)
     lazy = ng.matmul(*lazy_factors(random((M, K)), random((K, N)), WHOLE_K))
     lazy.compute(scheduler="synchronous")
     assert seen == [1] * lazy.npartitions

@@ -1,40 +1,109 @@
 """A call like an earlier one skips validation. Whatever differs from that one must still count."""
 
+import contextlib
+import gc
 import pickle
+import sys
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import numgemm as ng
-from numgemm.api import functions as api
-from numgemm.ops import binary as pairwise
-from numgemm.ops import matmul as gathering
-from numgemm.ops import sum as summing
+from numgemm.api.repeats import Repeats
 from tests import backends, oracle
 from tests.harness import check_binary, check_matmul, check_sum, refused
 from tests.operands import factors, random, scales
-from tests.specs import Accumulate, Binary, Packed, Quantized
+from tests.specs import Accumulate, Binary, Eltwise, Packed, Prelu, Quantized
 
 pytestmark = pytest.mark.one_isa
 
 
-def test_repeats_leave_out_the_full_path(monkeypatch):
-    (a, b), x = factors(5, 7, 9, "uint8", "int8"), random((5, 7))
-    weights, floats = ng.pack(ng.Quantized(b, scales(7))), factors(5, 7, 9)
-    plan = ng.MatmulPlan(*(ng.TensorDesc(y.shape, y.dtype) for y in (*floats, x)))
-    calls = [
-        lambda: ng.matmul(a, b),
-        lambda: ng.matmul(ng.Quantized(a, scales((5, 1)), random((5, 1), "uint8")), weights),
-        lambda: ng.binary("add", x, x, out=x),
-        lambda: ng.sum([x, x + 1, x], [1.0, 2.0, 3.0]),
-        lambda: plan(*floats, out=x),
-    ]
-    for call in calls * 2:
-        call()
-    for module, name in [(gathering, "gather_parts"), (pairwise, "run"), (summing, "run")]:
-        monkeypatch.setattr(module, name, lambda *arguments: pytest.fail("the call was validated again"))
-    for call in calls:
-        assert call().shape == (5, 7)
+@contextlib.contextmanager
+def no_full_path():
+    with mock.patch.object(Repeats, "_run_in_full", lambda *_: pytest.fail("the call was validated again")):
+        yield
+
+
+def test_repeats_leave_out_the_full_path_whatever_their_values():
+    def calls(v):
+        """Each with new arrays and numbers, in every kind of argument."""
+        (a, b), x, floats = factors(5, 7, 9, "uint8", "int8"), random((5, 7)), factors(5, 7, 9)
+        left, right = Quantized(a, scales((5, 1)), random((5, 1), "uint8")), Quantized(b, scales(7))
+        chain = [Eltwise("relu", v), "tanh", Binary("mul", random(7)), Prelu(v / 3), Accumulate(v / 7, 5)]
+        terms = {"a_scale": v / 2, "b_scale": np.float32(v / 5), "out_scale": v, "bias": random(7)}
+        yield "matmul", (a, b), {}
+        yield "matmul", (a, b), {"a_zero_point": int(v * 8), "b_zero_point": -int(v * 4), "a_scale": v}
+        yield "matmul", (left, Packed(right)), {"bias": v}
+        yield "matmul", floats, terms | {"post_ops": chain, "out": random((5, 7))}
+        yield "matmul", (square := random((6, 6)), square), {"out": square}
+        yield "binary", ("add", x, v), {"y_scale": v / 9, "out": x}
+        yield "binary", ("lt", random(40, "float16"), v / 4), {}
+        yield "sum", ([x, x + 1, x], [v, 2 * v, 3 * v]), {}
+        yield "sum", ([random(3) for _ in range(20)], scales(20)), {}
+
+    for value, context in ((2.25, contextlib.nullcontext), (3.5, no_full_path)):
+        for name, arguments, keywords in calls(value):
+            expected = getattr(oracle, name)(*arguments, **keywords)
+            arguments, keywords = backends.realize([arguments, keywords])
+            if name == "matmul" and isinstance(arguments[1], ng.PackedMatrix):
+                ng.matmul(*arguments, bias=1)  # which leaves its column sums
+            with context():
+                expected.check(getattr(ng, name)(*arguments, **keywords))
+
+
+def test_plans_gemm_and_quantize_repeat_too():
+    described = [ng.TensorDesc(*x) for x in (((5, 9), "uint8"), ((9, 7), "int8"), ((5, 7), "float32"))]
+    scalar = ng.TensorDesc((), "float32")
+    post_ops = [ng.Binary("add", described[2]), lambda v: v * 0.25 + 3]
+    plan = ng.MatmulPlan(*described, a_scale=scalar, b_scale=scalar, out_scale=scales(7), post_ops=post_ops)
+    for v, context in ((2.0, contextlib.nullcontext), (4.0, no_full_path)):
+        (a, b), x, c = factors(5, 7, 9, "uint8", "int8"), random((5, 7)), np.ones(40, np.float32)
+        with context():
+            result = plan(ng.Quantized(a, v), b, b_scale=v / 8, operands=[x])
+            ng.gemm("N", "T", 5, 5, 7, x.ravel(), 7, x.ravel(), 7, c, 5, alpha=v, beta=v, offset_c=int(v))
+            quantized = ng.quantize(x, "uint8", per="column", group_size=2)
+        terms = {"a_scale": v, "b_scale": v / 8, "out_scale": plan._terms.out_scale.array}
+        oracle.matmul(a, b, **terms, post_ops=[Binary("add", x), post_ops[1]]).check(result)
+        oracle.matmul(x, x.T, a_scale=v, bias=v).check(c[int(v) :][:25].reshape(5, 5))
+        oracle.quantization(x, "uint8", "column", 2)[0].check(quantized.scale)
+        assert ng.quantize(x, "uint8", per="column", group_size=3).scale.shape == (2, 7)
+
+
+def test_an_integer_that_leaves_its_range_is_noticed():
+    a, b = factors(5, 7, 9, "uint8", "int8")
+    for zero_point in (127, -128, 64, -65):
+        oracle.matmul(a, b, b_zero_point=zero_point).check(ng.matmul(a, b, b_zero_point=zero_point))
+    for zero_point in (128, -129):
+        with refused(ValueError, "b_zero_point", zero_point):
+            ng.matmul(a, b, b_zero_point=zero_point)
+    for number in (3, 255, 256, -1, 2**15, 2**31, 2**40, 2**40 + 1):
+        oracle.binary("add", a, number, out_dtype="int64").check(
+            ng.binary("add", a, number, out_dtype="int64")
+        )
+        assert (ng.binary("lt", a, number) == (a.astype(np.int64) < number)).all()
+
+
+def test_a_repeat_keeps_no_argument_alive():
+    x, post_ops = random((3, 3)), ["relu", ng.Binary("add", random(3))]
+    ng.matmul(x, x, post_ops=post_ops)
+    before = [sys.getrefcount(item) for item in (x, post_ops, post_ops[1], post_ops[1].operand)]
+    for _ in range(9):
+        ng.matmul(x, x, post_ops=post_ops)
+        with pytest.raises(TypeError):
+            ng.matmul(x, x, post_ops=post_ops, out_dtype=object())
+    gc.collect()
+    assert [sys.getrefcount(item) for item in (x, post_ops, post_ops[1], post_ops[1].operand)] == before
+
+
+def test_arguments_too_long_or_too_deep_for_a_key():
+    x, endless = np.ones(3, np.float32), []
+    endless.append(endless)
+    for _ in range(2):
+        assert ng.sum([x] * 400).tolist() == [400] * 3
+        assert ng.sum([x]).tolist() == [1] * 3
+        with refused(ValueError, "arrays"):
+            ng.sum(endless)
 
 
 def test_one_array_twice_and_then_two_arrays(backend):
@@ -113,9 +182,10 @@ def test_a_plain_product_repeats_for_unpickled_and_adjacent_arrays():
     expected = ng.matmul(stack[0], b, out=stack[1]).copy()
     for a in (stack[0], pickle.loads(pickle.dumps(stack[0]))):
         stack[1] = np.nan
-        np.testing.assert_array_equal(api._products.repeat_plain(stack[1], a, b), expected)
+        with no_full_path():
+            np.testing.assert_array_equal(ng.matmul(a, b, out=stack[1]), expected)
     shifted = stack.reshape(-1)[48:97].reshape(7, 7)
-    assert api._products.repeat_plain(shifted, stack[0], b) is None
+    np.testing.assert_array_equal(ng.matmul(stack[0], b, out=shifted), expected)
 
 
 def test_a_plain_product_sees_an_overlap_behind_a_reversed_view(backend):

@@ -98,7 +98,7 @@ def test_an_operand_can_still_be_resized():
         x, y, out = (torch.ones(8, 8, dtype=dtype) for _ in range(3))
         for _ in range(2):
             ng.matmul(x, y, out=out), ng.pack(x), ng.quantize(y, per="row")
-        assert all(tensor.resize_(16, 8).shape == (16, 8) for tensor in (x, y, out))
+        assert all(tensor.resize_(16, 8).shape == (16, 8) for tensor in (x, y, out, ng.matmul(out, out)))
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -129,6 +129,13 @@ def test_what_pytorch_would_not_record_is_refused():
         square(torch.masked.masked_tensor(x, x > 0))
     with refused(TypeError, "a", "FakeTensor"):
         square(torch._subclasses.FakeTensorMode().from_tensor(x))
+
+
+def test_a_call_on_plain_tensors_inside_a_transform():
+    x = torch.ones(2, 2)
+    ng.matmul(x, x)
+    assert (torch.func.functionalize(lambda y: y + ng.matmul(x, x))(x) == 3).all()
+    assert (torch.func.grad(lambda y: (y * ng.matmul(x, x)).sum())(x) == 2).all()
 
 
 def test_a_view_of_a_storage_that_was_freed_or_shrunk():

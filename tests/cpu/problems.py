@@ -4,13 +4,11 @@ from numgemm.core.problems import OUT
 from numgemm.cpu import backend
 from numgemm.cpu.machine import isa
 from numgemm.cpu.planning import products
-from numgemm.lowering import product
-from numgemm.ops import matmul as gathering
+from numgemm.ops import matmul
 
 
 def problem_for(a, b, **terms):
-    _, request = gathering.gather(a, b, gathering.Terms(**terms), (), None, None)
-    return product.reduce(request, None, None)[1]
+    return matmul.gather(None, a, b, **terms).program().work[-1].problem
 
 
 def launch_for(a, b):

@@ -6,8 +6,7 @@ from hypothesis import strategies as st
 
 import numgemm as ng
 from numgemm.gpu.common.kernel import DeviceLimits
-from numgemm.lowering import product
-from numgemm.ops import matmul as gathering
+from tests.cpu.problems import problem_for
 from tests.gpu.devices import H100, INTEL_GPU
 from tests.gpu.recording import RecordingSite
 
@@ -26,7 +25,7 @@ TYPES = st.sampled_from(["float32", "float64", "int8"])
 
 def _problem(site, batch, m, k, n, dtype="float32"):
     a, b = site.array((batch, m, k), dtype), site.array((batch, k, n), dtype)
-    return product.reduce(gathering.gather(a, b, gathering.Terms(), (), None, None)[1], None, None)[1]
+    return problem_for(a, b)
 
 
 @pytest.mark.parametrize(

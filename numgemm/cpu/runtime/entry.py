@@ -39,7 +39,7 @@ class PythonEntry(Piece):
         def run() -> Value:
             addresses = stack_words(job.slots)
             for slot in loop(0, job.slots):
-                addresses[slot] = _address(_items(arrays)[slot])
+                addresses[slot] = _address(tuple_items(arrays)[slot])
             memory = choose(scratch == none, lambda: constant(0), lambda: _data(scratch))
             state = call_external("PyEval_SaveThread")
             ran = run_job(job, addresses, numbers + content, memory, team.address)
@@ -56,8 +56,12 @@ class PythonEntry(Piece):
         return choose(is_taken != 0, lambda: answer(1), run)
 
 
-def _items(a_tuple: Value) -> Words:
+def tuple_items(a_tuple: Value) -> Words:
     return Words(a_tuple + tuple.__basicsize__)
+
+
+def type_of(x: Value) -> Value:
+    return load(x + object.__basicsize__ - WORD, INT64)
 
 
 def _data(array: Value) -> Value:
@@ -65,10 +69,10 @@ def _data(array: Value) -> Value:
 
 
 def _address(array: Value) -> Value:
-    flags = call_external("PyType_GetFlags", load(array + object.__basicsize__ - WORD, INT64))
+    flags = call_external("PyType_GetFlags", type_of(array))
     return choose(
         flags & _IS_TUPLE != 0,
-        lambda: call_external("PyLong_AsVoidPtr", _items(array)[0]),
+        lambda: call_external("PyLong_AsVoidPtr", tuple_items(array)[0]),
         lambda: _data(array),
     )
 
@@ -76,7 +80,6 @@ def _address(array: Value) -> Value:
 _kept: list[object] = []  # what the functions hold the addresses of
 
 
-@functools.cache
 def builtin(piece: Piece, bound: object) -> Callable[..., Any]:
     """The function, whose piece gets `bound`, its arguments and their count."""
     # A PyMethodDef: the name, the function, its flags (METH_FASTCALL) and its docstring.
@@ -87,5 +90,6 @@ def builtin(piece: Piece, bound: object) -> Callable[..., Any]:
     return signature(("PyCFunction_NewEx", ctypes.pythonapi))(method, bound, None)
 
 
+@functools.cache
 def entry() -> Callable[[bytes, HostArray | None, int, tuple[Any, ...], bytes], int]:
     return builtin(PythonEntry(PORTABLE), None)

@@ -1,69 +1,237 @@
-"""Describes the arrays of a repeated product natively, which is quicker than reading their attributes."""
+"""Builds the key of a call natively, straight from Python's and NumPy's structures.
+
+Reading an array's attributes in Python takes longer than a small kernel runs. This walks a call's
+arguments once, in order, and sorts what it meets into three:
+
+- the key: types, names, shapes, strides, and how each array lies against `out`;
+- the arrays, of which a launch needs only the addresses;
+- Python's numbers. The key has no float's value, and only the length in bits of a small integer.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from numgemm.codegen.control import Variable, load, loop, when
+from numgemm.codegen.control import Variable, branch, load, loop, store, when
 from numgemm.codegen.convert import cast
-from numgemm.codegen.values import Operand, Value, maximum, minimum
-from numgemm.core.dtypes import INT32, INT64
+from numgemm.codegen.values import Operand, Value, constant, maximum, minimum, select
+from numgemm.core.arrays import Label, Sketch
+from numgemm.core.dtypes import BOOL, INT32, INT64
+from numgemm.cpu.machine import native
 from numgemm.cpu.machine.isa import PORTABLE
-from numgemm.cpu.machine.native import Piece, call_external, stack
-from numgemm.cpu.runtime.entry import builtin
+from numgemm.cpu.machine.native import Piece, call, call_external, stack, target
+from numgemm.cpu.runtime.entry import builtin, tuple_items, type_of
 from numgemm.cpu.runtime.job import WORD, Words
+
+# What the walk is told, in a tuple: the types that it knows, the readers of all others, and its own address.
+_KNOWN = (type(None), np.ndarray, float, int, bool, str, Label, tuple, list, Sketch)
+_READERS, _ADDRESS = len(_KNOWN), len(_KNOWN) + 1
+
+_MOST_OUTS, _KEY_WORDS, _DEEPEST = 8, 1024, 6
+_SMALL_BITS = 31
+
+# The words of a walk's state.
+_TOLD, _ITSELF, _ARRAYS, _NUMBERS, _LABELS, _LENGTH, _HAS_FAILED, _IN_OUT, _LAST_START, _OUTS = range(10)
+_EXTENTS = _OUTS + 1  # the start, the lowest byte and the end of each `out`
+_KEY = _EXTENTS + 3 * _MOST_OUTS
 
 # The words of NumPy's PyArrayObject, after those that every object has. Its ABI fixes them.
 _DATA, _RANK, _SHAPE, _STRIDES, _BASE, _DTYPE, _FLAGS = range(7)
 _TYPE_CODES = 1  # the word of a dtype that has its kind, byte order and number
 _WRITEABLE = 0x400
-_MOST_AXES = 64
+
+
+def _int32(address: Value) -> Value:
+    return cast(load(address, INT32), INT64)
+
+
+def _length(sequence: Value) -> Value:
+    return load(sequence + object.__basicsize__, INT64)
+
+
+class _State(Words):
+    def fail_if(self, condition: Value) -> None:
+        self[_HAS_FAILED] = self[_HAS_FAILED] | cast(condition, INT64)
+
+    def note(self, word: Operand) -> None:
+        """The last word of a full key is written again and again, and the walk fails."""
+        length = self[_LENGTH]
+        self[_KEY + length] = word
+        self[_LENGTH] = minimum(length + 1, _KEY_WORDS)
+        self.fail_if(length == _KEY_WORDS)
+
+    def collect(self, which: int, x: Value) -> None:
+        self.fail_if(call_external("PyList_Append", self[which], x) & 1 != 0)
+
+    def integer(self, x: Value) -> Value:
+        overflow = stack(WORD)
+        value = call_external("PyLong_AsLongLongAndOverflow", x, overflow)
+        self.fail_if(_int32(overflow) != 0)
+        return value
+
+    def walk(self, x: Value, depth: Value) -> None:
+        with when(self[_HAS_FAILED] == 0):
+            call(self[_ITSELF], self.address, x, depth)
+
+    def walk_and_release(self, x: Value, depth: Value) -> None:
+        """`x` is a new reference, or 0 if making it raised."""
+        self.fail_if(x == 0)
+        self.walk(x, depth)
+        call_external("Py_DecRef", x)
+
+    def note_array(
+        self,
+        x: Value,
+        start: Value,
+        rank: Value,
+        axis: Callable[[Value], tuple[Value, Value]],
+        itemsize: Value,
+    ) -> Value:
+        """Gives the address at which it ends."""
+        low, high, is_empty = Variable(start), Variable(start + itemsize), Variable(constant(0, BOOL))
+        for index in loop(0, rank):
+            size, stride = axis(index)
+            self.note(size)
+            self.note(stride)
+            low.value += minimum((size - 1) * stride, 0)
+            high.value += maximum((size - 1) * stride, 0)
+            is_empty.value |= size == 0
+        low.value, high.value = select(is_empty.value, 0, low.value), select(is_empty.value, 0, high.value)
+        relations = Variable(rank * 2 + cast(start == self[_LAST_START], INT64))
+        for out in loop(0, self[_OUTS]):
+            its_start, its_low, its_high = (self[_EXTENTS + 3 * out + i] for i in range(3))
+            meets = (low.value < its_high) & (its_low < high.value)
+            relations.value = relations.value * 4 + select(meets, select(start == its_start, 2, 1), 0)
+        self.note(relations.value)
+        self[_LAST_START] = start
+        self.fail_if((self[_IN_OUT] != 0) & (self[_OUTS] == _MOST_OUTS))
+        with when((self[_IN_OUT] != 0) & (self[_OUTS] < _MOST_OUTS)):
+            for i, word in enumerate((start, low.value, high.value)):
+                self[_EXTENTS + 3 * self[_OUTS] + i] = word
+            self[_OUTS] += 1
+        self.collect(_ARRAYS, x)
+        return high.value
 
 
 @dataclass(frozen=True)
-class Glance(Piece):
+class WalkValue(Piece):
     itemsize_word: int  # of a dtype, which NumPy 2 moved
 
-    def emit(self, ndarray: Value, arguments: Value, count: Value) -> Value:
-        key, length = Words(stack(3 * (2 + 2 * _MOST_AXES) * WORD)), Variable(0)
-        is_plain, out_start, out_end = Variable(count <= 3), Variable(0), Variable(0)
+    def emit(self, address: Value, x: Value, depth: Value) -> None:
+        state, kind = _State(address), type_of(x)
+        told, fields = tuple_items(state[_TOLD]), Words(x + object.__basicsize__)
+        state.note(kind)
+        state.fail_if(depth > _DEEPEST)
 
-        def append(word: Operand) -> None:
-            key[length.value] = word
-            length.value += 1
+        def numpy_array() -> None:
+            dtype, rank = Words(fields[_DTYPE] + object.__basicsize__), _int32(fields.address + _RANK * WORD)
+            state.note(dtype[_TYPE_CODES])
+            state.note(rank)
+            state.fail_if((state[_IN_OUT] != 0) & (_int32(fields.address + _FLAGS * WORD) & _WRITEABLE == 0))
+            itemsize, shape, strides = (
+                _int32(dtype.address + self.itemsize_word * WORD),
+                *map(Words, (fields[_SHAPE], fields[_STRIDES])),
+            )
+            state.note_array(x, fields[_DATA], rank, lambda axis: (shape[axis], strides[axis]), itemsize)
 
-        for index in loop(0, count):
-            array = Words(arguments)[index]
-            is_plain.value &= load(array + object.__basicsize__ - WORD, INT64) == ndarray
-            with when(is_plain.value):
-                fields = Words(array + object.__basicsize__)
-                rank, flags = (cast(load(fields.address + i * WORD, INT32), INT64) for i in (_RANK, _FLAGS))
-                dtype = Words(fields[_DTYPE] + object.__basicsize__)
-                itemsize = cast(load(dtype.address + self.itemsize_word * WORD, INT32), INT64)
-                start, end = Variable(fields[_DATA]), Variable(fields[_DATA] + itemsize)
-                append(dtype[_TYPE_CODES])
-                append(rank)
-                for axis in loop(0, rank):
-                    size, stride = Words(fields[_SHAPE])[axis], Words(fields[_STRIDES])[axis]
-                    append(size)
-                    append(stride)
-                    start.value += minimum((size - 1) * stride, 0)
-                    end.value += maximum((size - 1) * stride, 0)
-                with when((count == 3) & (index == 0)):
-                    out_start.value, out_end.value = start.value, end.value
-                    is_plain.value = flags & _WRITEABLE != 0
-                with when(index > 0):
-                    is_plain.value = (end.value <= out_start.value) | (out_end.value <= start.value)
-        size = length.value * WORD * cast(is_plain.value, INT64)
-        return call_external("PyBytes_FromStringAndSize", key.address, size)
+        def sketch() -> None:
+            start, shape, strides, unit, itemsize, room, label = (tuple_items(x)[i] for i in range(7))
+            start, unit, itemsize, room = map(state.integer, (start, unit, itemsize, room))
+
+            def axis(index: Value) -> tuple[Value, Value]:
+                size, stride = (state.integer(tuple_items(sizes)[index]) for sizes in (shape, strides))
+                return size, stride * unit
+
+            state.note(_length(shape) * WORD + start % WORD)  # a GPU needs aligned elements
+            state.fail_if(state.note_array(x, start, _length(shape), axis, itemsize) - start > room)
+            state.collect(_LABELS, label)
+
+        def integer() -> None:
+            value = state.integer(x)
+            size = select(value < 0, ~value, value)
+            bits = 64 - size.like(target().call("llvm.ctlz.i64", size.ir.type, size.ir, constant(0, BOOL).ir))
+            state.note(select(bits > _SMALL_BITS, value, select(value < 0, ~bits, bits)))
+            state.collect(_NUMBERS, x)
+
+        def items() -> None:
+            state.note(_length(x))
+            for index in loop(0, _length(x)):
+                state.walk(tuple_items(x)[index], depth + 1)
+
+        def by_its_reader() -> None:
+            reader = call_external("PyObject_GetItem", told[_READERS], kind)
+            state.fail_if(reader == 0)
+            with when(reader != 0):
+                state.walk_and_release(call_external("PyObject_CallOneArg", reader, x), depth + 1)
+                call_external("Py_DecRef", reader)
+
+        actions: dict[type, Callable[[], object]] = {
+            type(None): lambda: None,
+            np.ndarray: lambda: branch(_int32(fields.address + _RANK * WORD) > 0, numpy_array, by_its_reader),
+            int: integer,
+            tuple: items,
+            list: lambda: state.walk_and_release(call_external("PyList_AsTuple", x), depth),
+            Sketch: sketch,
+            **dict.fromkeys((float, bool), lambda: state.collect(_NUMBERS, x)),
+            **dict.fromkeys((str, Label), lambda: state.collect(_LABELS, x)),
+        }
+
+        def dispatch(index: int) -> None:
+            if index == len(_KNOWN):
+                return by_its_reader()
+            branch(kind == told[index], actions[_KNOWN[index]], lambda: dispatch(index + 1))
+
+        dispatch(0)
 
 
-def glance() -> Callable[..., bytes]:
-    """A function of `(a, b)` or `(out, a, b)`, which gives their types, shapes and strides.
+@dataclass(frozen=True)
+class WalkArguments(Piece):
+    def emit(self, told: Value, arguments: Value, count: Value) -> Value:
+        state, values = _State(stack((_KEY + _KEY_WORDS + 1) * WORD)), Words(arguments)[0]
+        store(state.address, constant(0, INT64, _EXTENTS))
+        state[_TOLD], state[_ITSELF] = told, state.integer(tuple_items(told)[_ADDRESS])
+        for which in (_ARRAYS, _NUMBERS, _LABELS):
+            state[which] = call_external("PyList_New", 0)
+            state.fail_if(state[which] == 0)
+        for index in loop(0, _length(values)):
+            state[_IN_OUT] = cast(index == 0, INT64)
+            state.walk(tuple_items(values)[index], constant(0))
 
-    It gives no bytes unless all are exactly `ndarray`, and `out` is writeable and apart from the others.
+        result = Variable(0)
+        with when(state[_HAS_FAILED] == 0):
+            key = Variable(
+                call_external("PyBytes_FromStringAndSize", state.address + _KEY * WORD, state[_LENGTH] * WORD)
+            )
+            with when((key.value != 0) & (_length(state[_LABELS]) > 0)):
+                state.collect(_LABELS, key.value)
+                call_external("Py_DecRef", key.value)
+                key.value = call_external("PyList_AsTuple", state[_LABELS])
+            with when((key.value != 0) & (state[_HAS_FAILED] == 0)):
+                result.value = call_external("PyTuple_New", 3)
+                with when(result.value != 0):
+                    for place, item in enumerate((key.value, state[_ARRAYS], state[_NUMBERS])):
+                        call_external("Py_IncRef", item)
+                        tuple_items(result.value)[place] = item
+            call_external("Py_DecRef", key.value)
+        for which in (_ARRAYS, _NUMBERS, _LABELS):
+            call_external("Py_DecRef", state[which])
+        with when((result.value == 0) & (call_external("PyErr_Occurred") == 0)):
+            result.value = call_external("PyTuple_New", 0)
+        return result.value
+
+
+Walked = tuple[Hashable, list[Any], list[Any]] | tuple[()]
+
+
+def walker(readers: Mapping[type, Callable[[Any], Any]]) -> Callable[[tuple[Any, ...]], Walked]:
+    """A function from a call's arguments, with `out` first, to (key, arrays, numbers), or to () if it cannot.
+
+    A value of any other type, and a 0-D array, is walked as whatever its reader returns. What a reader raises
+    passes through.
     """
-    return builtin(Glance(PORTABLE, 2 if np.__version__.startswith("1.") else 3), np.ndarray)
+    address = native.address(WalkValue(PORTABLE, 2 if np.__version__.startswith("1.") else 3))
+    return builtin(WalkArguments(PORTABLE), (*_KNOWN, readers, address))

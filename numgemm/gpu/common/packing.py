@@ -5,15 +5,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from numgemm.core.arrays import DeviceArray
 from numgemm.core.dtypes import FLOAT32, NIBBLES, UINT4, UINT8, DType, bits
-from numgemm.core.problems import OUT
 from numgemm.core.site import Site
 from numgemm.core.strides import ceil_div
-from numgemm.lowering import elementwise as engine
+from numgemm.lowering import elementwise
+from numgemm.lowering.executable import copy_now, run_now
 from numgemm.lowering.operands import Operand, Recipe
+from numgemm.lowering.program import Program
 
 K_MAJOR = "k-major"
 
@@ -27,22 +26,22 @@ def pitch(k: int, dtype: DType) -> int:
 
 def pack(site: Site, b: DeviceArray, data: DeviceArray) -> None:
     k = b.shape[0]
-    engine.prepare_fill(site, engine.describe(OUT, data), 0).launch((data,), b"")
+    run_now(site, _clear, data)
     if b.dtype not in NIBBLES:
-        engine.copy(site, b, _matrix(data, k, b.dtype))
+        copy_now(site, b, _matrix(data, k, b.dtype))
     elif k:
-        _run(site, _low_half, _matrix(data, ceil_div(k, 2), UINT8), _every_other_row(b, 0, UINT4))
+        run_now(site, _low_half, _matrix(data, ceil_div(k, 2), UINT8), _every_other_row(b, 0, UINT4))
         pairs = _matrix(data, k // 2, UINT8)
-        _run(site, _add_high_half, pairs, pairs, _every_other_row(b, 1, UINT4))
+        run_now(site, _add_high_half, pairs, pairs, _every_other_row(b, 1, UINT4))
 
 
 def unpack(site: Site, data: DeviceArray, b: DeviceArray) -> None:
     k, dtype = b.shape[0], b.dtype
     if dtype not in NIBBLES:
-        engine.copy(site, _matrix(data, k, dtype), b)
+        copy_now(site, _matrix(data, k, dtype), b)
     else:
-        _run(site, _low_half, _every_other_row(b, 0, UINT8), _matrix(data, ceil_div(k, 2), UINT4))
-        _run(site, _high_half, _every_other_row(b, 1, UINT8), _matrix(data, k // 2, UINT8))
+        run_now(site, _low_half, _every_other_row(b, 0, UINT8), _matrix(data, ceil_div(k, 2), UINT4))
+        run_now(site, _high_half, _every_other_row(b, 1, UINT8), _matrix(data, k // 2, UINT8))
 
 
 def _matrix(data: DeviceArray, rows: int, dtype: DType) -> DeviceArray:
@@ -56,20 +55,22 @@ def _every_other_row(b: DeviceArray, first: int, dtype: DType) -> DeviceArray:
     )
 
 
-def _run(site: Site, build: Callable[..., int], *arrays: DeviceArray) -> None:
-    recipe, (out, *inputs) = Recipe(), (engine.describe(slot, array) for slot, array in enumerate(arrays))
-    engine.prepare(site, out, recipe, build(recipe, *inputs)).launch(arrays, b"")
+def _clear(program: Program, data: Operand) -> None:
+    elementwise.fill(program, data, 0)
 
 
-def _low_half(recipe: Recipe, nibbles: Operand) -> int:
-    return recipe.read(nibbles, UINT8)
+def _low_half(program: Program, out: Operand, nibbles: Operand) -> None:
+    recipe = Recipe()
+    elementwise.store(program, out, recipe.fused(recipe.read(nibbles, UINT8), UINT8))
 
 
-def _add_high_half(recipe: Recipe, pairs: Operand, nibbles: Operand) -> int:
-    shifted = recipe.read(nibbles, UINT8), recipe.constant(16, UINT8)
-    return recipe.apply("multiply_add", *shifted, recipe.read(pairs, UINT8))
+def _add_high_half(program: Program, out: Operand, pairs: Operand, nibbles: Operand) -> None:
+    recipe = Recipe()
+    terms = recipe.read(nibbles, UINT8), recipe.constant(16, UINT8), recipe.read(pairs, UINT8)
+    elementwise.store(program, out, recipe.fused(recipe.apply("multiply_add", *terms), UINT8))
 
 
-def _high_half(recipe: Recipe, pairs: Operand) -> int:
+def _high_half(program: Program, out: Operand, pairs: Operand) -> None:
+    recipe = Recipe()
     sixteenths = recipe.apply("mul", recipe.read(pairs, FLOAT32), recipe.constant(1 / 16, FLOAT32))
-    return recipe.cast(sixteenths, UINT8)
+    elementwise.store(program, out, recipe.fused(recipe.cast(sixteenths, UINT8), UINT8))

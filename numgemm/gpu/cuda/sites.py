@@ -15,7 +15,7 @@ from numgemm.core.errors import DeviceError
 from numgemm.core.problems import Launch, Problem
 from numgemm.core.site import Site
 from numgemm.core.strides import Shape, Strides, dense
-from numgemm.core.tensors import check_tensor
+from numgemm.core.tensors import check_tensor, plain_empty
 from numgemm.gpu.common.family import Family, Grid, Start
 from numgemm.gpu.common.kernel import DeviceLimits, Kernel
 from numgemm.gpu.cuda import graphs, launcher, streams
@@ -103,7 +103,7 @@ class CudaSite(GpuSite):
         return streams.OrderedLaunch(super().prepare(problem), self.gpu, self.stream, self.native)
 
 
-class TorchSite(CudaSite):
+class TorchCudaSite(CudaSite):
     def __init__(self, index: int) -> None:
         super().__init__(index)
         self._torch = torch = sys.modules["torch"]
@@ -125,7 +125,7 @@ class TorchSite(CudaSite):
 
     def allocate(self, shape: Shape, dtype: DType) -> tuple[int, Any]:
         try:  # in a capture, PyTorch draws on a pool that belongs to the graph
-            tensor = self._torch.empty(size=shape, dtype=self._types[dtype], device=self._place)
+            tensor = plain_empty(shape, self._types[dtype], self._place)
         except self._torch.cuda.OutOfMemoryError as error:
             raise self.exhausted(shape, dtype) from error
         return tensor.data_ptr(), tensor
@@ -258,7 +258,7 @@ def _element_type(name: str, spelling: Any) -> DType:
     return dtype
 
 
-_torch_site, _cupy_site, _driver_site = map(functools.cache, (TorchSite, CupySite, DriverSite))
+_torch_site, _cupy_site, _driver_site = map(functools.cache, (TorchCudaSite, CupySite, DriverSite))
 _numba_site = functools.lru_cache(maxsize=64)(NumbaSite)
 
 

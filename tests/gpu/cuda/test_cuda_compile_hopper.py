@@ -7,10 +7,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from numgemm.calls.chain import Stage
-from numgemm.core import product_types
-from numgemm.core.dtypes import BY_NAME, FLOAT64
+import numgemm as ng
+from numgemm.calls.call import Held
+from numgemm.core.arrays import DeviceArray
+from numgemm.core.dtypes import BY_NAME
 from numgemm.core.problems import OUT, A, B
+from numgemm.core.strides import dense
+from numgemm.cpu.sites import NUMPY
 from numgemm.gpu.common import packing
 from numgemm.gpu.cuda.hopper import backend, routes, tiles
 from numgemm.gpu.cuda.hopper.matrices import factors, transposed
@@ -19,36 +22,34 @@ from numgemm.gpu.cuda.hopper.routes import HopperRoute
 from numgemm.gpu.cuda.hopper.tiles import LARGE, MEDIUM, SMALL, TINY, WIDE
 from numgemm.gpu.cuda.toolchain.compiler import compile_kernel
 from numgemm.gpu.portable.routes import plain_strides
-from numgemm.lowering import product
-from numgemm.lowering.operands import Number, dense_operand
+from numgemm.ops import matmul
 
+ADDRESSES = itertools.count(1 << 44, 1 << 44)
 UNITS = 132  # an H100's
 SHARED_BYTES = 227 * 1024  # for one block
 
 
-def operand(slot, dtype, shape, flipped=False):
-    if not flipped:
-        return dense_operand(slot, BY_NAME[dtype], shape)
-    *outer, near, far = dense_operand(slot, BY_NAME[dtype], (*shape[:-2], shape[-1], shape[-2])).strides
-    return operand(slot, dtype, shape)._replace(strides=(*outer, far, near))
+def stand_in(dtype, shape, flipped=False):
+    strides = dense((*shape[:-2], shape[-1], shape[-2]) if flipped else shape, BY_NAME[dtype].itemsize)
+    strides = (*strides[:-2], strides[-1], strides[-2]) if flipped else strides
+    return Held(NUMPY, DeviceArray(next(ADDRESSES), shape, strides, BY_NAME[dtype], None))
 
 
 def problem(m, k, n, a="bfloat16", b=None, *, batch=(), flipped=(), packed=False, fused=False):
     """`flipped` lists the slots that are stored transposed."""
-    left = operand(A, a, (*batch, m, k), A in flipped)
-    right = operand(B, b or a, (k, n) if packed else (*batch, k, n), B in flipped)
-    request = product.Request(
-        product.Factor(left),
-        product.Factor(right),
-        product_types.accumulator(left.dtype, right.dtype, k),
-        b_layout=packing.K_MAJOR if packed else None,
+    left = stand_in(a, (*batch, m, k), A in flipped)
+    right = stand_in(b or a, (k, n) if packed else (*batch, k, n), B in flipped)
+    out = (
+        stand_in(a if a in ("bfloat16", "float32") else "int32", (*batch, m, n), True)
+        if OUT in flipped
+        else None
     )
-    if fused:
-        gelu = Stage("eltwise", "gelu_erf", (Number(0, FLOAT64, float),))
-        residual = Stage("binary", "add", (operand(B + 2, "bfloat16", (m, n)),))
-        request = request._replace(bias=operand(B + 1, "float32", (n,)), stages=(gelu, residual))
-    out = operand(OUT, a, (*batch, m, n), flipped=True) if OUT in flipped else None
-    return plain_strides(product.reduce(request, out, None)[1])
+    terms = {
+        "bias": stand_in("float32", (n,)),
+        "post_ops": ["gelu", ng.Binary("add", stand_in("bfloat16", (m, n)))],
+    }
+    lowered = matmul.gather(out, left, right, **(terms if fused else {})).program().work[-1].problem
+    return plain_strides(lowered._replace(b_layout=packing.K_MAJOR if packed else None))
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,126 @@
+"""The formulas of a product: what decodes its factors, and what turns each sum into the result."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from numgemm.core import product_types
+from numgemm.core.cache import memoized
+from numgemm.core.dtypes import FLOAT32, INT64, INTEGERS, UINT64, DType, working_float
+from numgemm.core.formula import Formula
+from numgemm.core.problems import B
+from numgemm.lowering import stages
+from numgemm.lowering.exact_sums import Addend, store_sum
+from numgemm.lowering.operands import Argument, NumberPacker, Operand, Recipe, Slots
+from numgemm.lowering.product_request import Request
+
+
+class ProductFormulas(NamedTuple):
+    dtypes: tuple[DType, ...]  # of every slot, the result's first
+    epilogue: Formula
+    a_decode: Formula
+    b_decode: Formula
+    operands: tuple[Operand, ...]  # from slot 1
+    packer: NumberPacker
+    matrices: frozenset[int]  # the slots that keep both matrix axes, even when a factor is 1-D
+    b_side: frozenset[int]  # those whose rows are along K
+
+
+@memoized
+def formulas(request: Request, accumulator: DType, has_float64: bool) -> ProductFormulas:
+    a, b, dtype = request.a, request.b, request.result_type(accumulator)
+    recipe = Recipe(slots := Slots(a.values, b.values))
+    if request.is_exact and accumulator in INTEGERS:
+        epilogue = _exact_epilogue(recipe, request, accumulator, dtype)
+    else:
+        working = working_float(
+            product_types.epilogue_float(a.values.dtype, b.values.dtype), dtype, has_float64
+        )
+        epilogue = _float_epilogue(recipe, request, accumulator, working, dtype)
+    a_decode: Formula = ()
+    b_decode: Formula = ()
+    decoded: tuple[Argument | None, ...] = ()
+    if accumulator not in INTEGERS:
+        decoded = b.zero_point, b.scale if request.group_size else None
+        a_decode, b_decode = (
+            _decode(slots, accumulator, a.zero_point, None),
+            _decode(slots, accumulator, *decoded),
+        )
+    numbered = list(enumerate(slots.operands, 1))
+    return ProductFormulas(
+        (dtype, *(x.dtype for x in slots.operands)), epilogue, a_decode, b_decode,
+        tuple(slots.operands), slots.packer(),
+        frozenset(slot for slot, x in numbered if x in (*a, *b)),
+        frozenset(slot for slot, x in numbered if slot == B or x in decoded),
+    )  # fmt: skip
+
+
+def _decode(slots: Slots, dtype: DType, zero_point: Argument | None, scale: Argument | None) -> Formula:
+    if zero_point is None and scale is None:
+        return ()
+    recipe = Recipe(slots)
+    return recipe.finish(_apply(recipe, recipe.add("input", dtype), [("sub", zero_point), ("mul", scale)]))
+
+
+def _sum_parts(recipe: Recipe, request: Request, accumulator: DType) -> list[int]:
+    """Step 1's sum; or its int64 and its uint64 part, of which one is 0."""
+    x = recipe.add("input", accumulator)
+    if accumulator in INTEGERS:
+        x = _correct_zero_points(recipe, x, request)
+    if request.estimate is None:
+        return [x]
+    is_large = recipe.test("gt", recipe.read(request.estimate, FLOAT32), recipe.constant(2**62, FLOAT32))
+    signed = recipe.apply("select", is_large, recipe.constant(0, INT64), x)
+    return [signed, recipe.cast(recipe.apply("sub", x, signed), UINT64)]
+
+
+def _exact_epilogue(recipe: Recipe, request: Request, accumulator: DType, dtype: DType) -> Formula:
+    addends = [Addend(x, recipe.dtype(x)) for x in _sum_parts(recipe, request, accumulator)]
+    terms = (x for x in (request.bias, request.out_zero_point) if x is not None)
+    addends += [Addend(recipe.read(x, INT64), x.dtype) for x in terms]
+    for old, scale, zero_point in (stage.arguments for stage in request.stages):
+        zero = recipe.constant(0, INT64)
+        ignored = recipe.test("eq", recipe.read(scale, INT64), zero)
+        for x, op in ((old, "add"), (zero_point, "sub")):
+            addends.append(Addend(recipe.apply("select", ignored, zero, recipe.read(x, INT64)), x.dtype, op))
+    return recipe.finish(store_sum(recipe, addends, dtype))
+
+
+def _float_epilogue(
+    recipe: Recipe, request: Request, accumulator: DType, working: DType, dtype: DType
+) -> Formula:
+    x, *rest = _sum_parts(recipe, request, accumulator)
+    b_scale = None if request.group_size else request.b.scale
+    before = [("mul", request.a.scale), ("mul", b_scale), ("add", request.bias)]
+    after = [("div", request.out_scale), ("add", request.out_zero_point)]
+    if request.stages or any(argument is not None for _, argument in before + after):
+        x = recipe.cast(x, working)
+        for part in rest:
+            x = recipe.apply("add", x, recipe.cast(part, working))
+        x = _apply(recipe, stages.apply(recipe, _apply(recipe, x, before), request.stages), after)
+    return recipe.finish(recipe.store(x, dtype))
+
+
+def _apply(recipe: Recipe, x: int, steps: list[tuple[str, Argument | None]]) -> int:
+    for op, argument in steps:
+        x = x if argument is None else recipe.apply(op, x, recipe.read(argument, recipe.dtype(x)))
+    return x
+
+
+def _correct_zero_points(recipe: Recipe, x: int, request: Request) -> int:
+    """`sum (a - za)(b - zb) = sum ab - za (sum b - K zb) - zb sum a`, which holds when sums wrap."""
+
+    def read(argument: Argument | None) -> int:
+        assert argument is not None
+        return recipe.read(argument, recipe.dtype(x))
+
+    a, b = request.a, request.b
+    if a.zero_point is not None:
+        column_sums = read(b.sums)
+        if b.zero_point is not None:
+            shift = recipe.apply("mul", read(request.depth), read(b.zero_point))
+            column_sums = recipe.apply("sub", column_sums, shift)
+        x = recipe.apply("sub", x, recipe.apply("mul", read(a.zero_point), column_sums))
+    if b.zero_point is not None:
+        x = recipe.apply("sub", x, recipe.apply("mul", read(b.zero_point), read(a.sums)))
+    return x

@@ -1,0 +1,72 @@
+"""What a product is asked to compute, and the types that follow from that."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from numgemm.core import product_types
+from numgemm.core.dtypes import BOOL, INTEGERS, DType
+from numgemm.lowering.operands import Argument, Operand
+from numgemm.lowering.stages import Stage
+
+
+class Factor(NamedTuple):
+    """`a` or `b`. `sums` are along K, and serve the other factor's zero point."""
+
+    values: Operand
+    scale: Argument | None = None
+    zero_point: Argument | None = None
+    sums: Operand | None = None
+
+
+class Request(NamedTuple):
+    a: Factor
+    b: Factor
+    bias: Argument | None = None
+    stages: tuple[Stage, ...] = ()
+    out_scale: Argument | None = None
+    out_zero_point: Argument | None = None
+    out: Operand | None = None
+    dtype: DType | None = None  # of the result, if the caller chose it
+    group_size: int | None = None
+    b_layout: Hashable = None
+    symmetric: bool = False  # whether b is a transposed
+    # Lowering adds these.
+    depth: Argument | None = None  # K, when both factors have zero points
+    estimate: Operand | None = None  # of each sum, in floats, where the accumulator loses its sign
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether it never passes through a float."""
+        return (
+            self.a.values.dtype in INTEGERS
+            and self.b.values.dtype in INTEGERS
+            and self.a.scale is self.b.scale is self.out_scale is None
+            and (self.bias is None or self.bias.dtype in INTEGERS)
+            and (not self.stages or self.dtype in INTEGERS)
+            and all(stage.kind == "accumulate" and stage.detail for stage in self.stages)
+        )
+
+    def accumulator(self, k: int) -> tuple[DType, bool]:
+        """Also says whether the sums need an `estimate`.
+
+        Sums of 16- and 32-bit integers wrap only in an exact product whose result has their own type.
+        """
+        a, b = self.a.values.dtype, self.b.values.dtype
+        shifted = self.a.zero_point is not None, self.b.zero_point is not None
+        usual = product_types.accumulator(a, b, k, *shifted)
+        if usual not in INTEGERS or max(a.itemsize, b.itemsize) not in (2, 4):
+            return usual, False
+        if (self.dtype is None or self.dtype == usual) and self.is_exact:
+            return usual, False
+        return product_types.exact_accumulator(a, b, k, *shifted)
+
+    def result_type(self, accumulator: DType) -> DType:
+        a, b = self.a.values.dtype, self.b.values.dtype
+        if self.dtype is not None:
+            return self.dtype
+        if not self.is_exact:
+            return product_types.default_float_result(a, b, accumulator)
+        terms = (self.a.zero_point, self.b.zero_point, self.bias, self.out_zero_point)
+        return BOOL if a == b == BOOL and all(term is None for term in terms) else accumulator
