@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from numgemm.codegen import maths
@@ -48,15 +48,31 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
 
 def evaluate(formula: Formula, load: Reader, number: Reader, input_: Value | None = None) -> Value:
     """The formula's result. It is a scalar if all that it reads is."""
-    values: list[Value] = []
-    for step in formula:
-        dtype, arguments = BY_NAME[step.dtype], [values[term] for term in step.arguments]
+    values: dict[int, Value] = {}
+    evaluate_terms(formula, range(len(formula)), values, load, number, input_)
+    return values[len(formula) - 1]
+
+
+def evaluate_terms(
+    formula: Formula,
+    terms: Iterable[int],
+    values: dict[int, Value],
+    load: Reader,
+    number: Reader,
+    input_: Value | None = None,
+) -> None:
+    """Add to `values` those of the terms that it lacks. It has any reduction, `length` and `column`."""
+    for term in terms:
+        if term in values:
+            continue
+        step = formula[term]
+        dtype, arguments = BY_NAME[step.dtype], [values[argument] for argument in step.arguments]
         detail: Any = step.detail
         match step.op:
             case "input":
                 assert input_ is not None
                 value = cast(input_, dtype)
-            case "load":
+            case "load" | "load_row":
                 value = load(detail, dtype)
             case "number":
                 value = number(detail, dtype)
@@ -66,14 +82,13 @@ def evaluate(formula: Formula, load: Reader, number: Reader, input_: Value | Non
                 value = cast(arguments[0], dtype)
             case "store":
                 value = saturate(arguments[0], dtype)
-            case "traced":
+            case "traced" | "write":
                 value = arguments[0]
             case "library":
                 value = _library_call(detail, arguments)
             case _:
                 value = OPERATIONS[step.op](*arguments)
-        values.append(value)
-    return values[-1]
+        values[term] = value
 
 
 def _library_call(name: str, arguments: list[Value]) -> Value:

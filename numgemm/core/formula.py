@@ -7,6 +7,7 @@ It holds types and operations, never sizes or values, so it is also the key of i
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable
 from typing import NamedTuple
 
@@ -22,7 +23,9 @@ class Step(NamedTuple):
     the array's or the number's slot in the call) and `constant` (`detail` is its hexadecimal form).
     `cast` converts as C does; `store` rounds, saturates and maps NaN to 0; `library` calls the
     function of `math` in `detail`; `traced` changes nothing, and marks the end of a user's function.
-    Any other `op` names a function in `codegen.evaluate.OPERATIONS`.
+    A formula over rows also has `load_row` (an array with one element for each row), `length` and `column`
+    (a row's size and an element's index in it, as int64), `reduce` (`detail` is a `Reduction`) and `write`
+    (`detail` is a result's slot). Any other `op` names a function in `codegen.evaluate.OPERATIONS`.
     """
 
     op: str
@@ -31,8 +34,18 @@ class Step(NamedTuple):
     detail: Hashable = None
 
 
-# The last step is the result.
+# The last step is the result, unless the formula has `write` steps.
 Formula = tuple[Step, ...]
+
+
+class Reduction(NamedTuple):
+    """Folds a row with the operation `combine`, in any order. Later steps finish it, as a mean's division."""
+
+    combine: str
+    start: float  # which `combine` leaves unchanged; an integer type takes its nearest value
+
+
+SUM, MAXIMUM, MINIMUM = Reduction("add", 0.0), Reduction("max", -math.inf), Reduction("min", math.inf)
 
 
 def loaded_slots(formula: Formula) -> dict[int, DType]:
@@ -82,6 +95,10 @@ class FormulaBuilder:
 
     def store(self, term: int, dtype: DType) -> int:
         return term if self.dtype(term) == dtype else self.add("store", dtype, term)
+
+    def reduce(self, reduction: Reduction, term: int) -> int:
+        """Of 32- or 64-bit floats, or of integers other than bool."""
+        return self.add("reduce", self.dtype(term), term, detail=reduction)
 
     def finish(self, result: int) -> Formula:
         return tuple(self._steps[: result + 1])

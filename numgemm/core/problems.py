@@ -79,7 +79,61 @@ class Product(NamedTuple):
         return self._replace(m=self.n, n=self.m, strides=strides)
 
 
-Problem = Elementwise | Product
+class Rows(NamedTuple):
+    """A formula that may reduce over the last axis of `shape`, and may have several results.
+
+    Its `write` steps name the results' slots, which come first. Every slot has a stride for each axis,
+    and one that is read by `load_row` or gets a row's value has 0 for the last. The outer axes are merged
+    and sorted. There is at least one, and none is empty, but a row may be.
+    """
+
+    shape: Shape
+    dtypes: tuple[DType, ...]
+    strides: tuple[Strides, ...]
+    formula: Formula
+
+
+QUERIES, KEYS, VALUES, MASK = 1, 2, 3, 4
+
+
+class Attention(NamedTuple):
+    """`out = softmax(scale * q @ k.T + mask) @ v` for each index of `batch` and each of the `heads`.
+
+    The heads share their keys and values. Each slot's strides cover `batch`, the heads and two more axes:
+    `(m, e)` for `out`, `(m, d)` for `q`, `(n, d)` for `k`, `(n, e)` for `v` and `(m, n)` for the mask, if
+    there is one. An axis of size 1 has the stride 0. `n` and `d` may be 0, and no input overlaps `out`.
+
+    `scale` is number 0, of the type `working`, in which scores and sums are kept. A bool mask is true where
+    a row may attend. With `causal`, row i sees keys up to `i + n - m`. A row that sees no key gives zeros.
+    Keys and values that a bool mask hides from every row may hold anything.
+    """
+
+    batch: Shape
+    heads: int
+    m: int
+    n: int
+    d: int
+    e: int
+    working: DType
+    dtypes: tuple[DType, ...]
+    strides: tuple[Strides, ...]
+    causal: bool
+
+
+class Selection(NamedTuple):
+    """The `kept` best of each row of a product's result, best first, which is never stored.
+
+    Ties go to the lower column, and NaN comes last. The product describes every slot but the last. The
+    values, of its result's type, go to slot `OUT`, and their int64 columns to the last slot. Both are
+    C-ordered `(*batch, m, kept)`, whatever the product's strides say of `OUT`, and overlap no input.
+    """
+
+    product: Product
+    kept: int
+    largest: bool
+
+
+Problem = Elementwise | Product | Rows | Attention | Selection
 
 
 class Launch(Protocol):

@@ -20,6 +20,7 @@ unpack = panels.unpack
 def prepare(problem: Problem, limit: threads.Limit = None) -> Launch:
     if isinstance(problem, Elementwise):
         return elementwise.prepare(isa.current(), problem, limit)
+    assert isinstance(problem, Product)
     return products.prepare(isa.current(), problem, limit)
 
 
@@ -28,7 +29,7 @@ def pack(b: HostArray) -> tuple[HostArray, Panels]:
 
 
 def prepare_all(problem: Problem) -> None:
-    if isinstance(problem, Elementwise):
+    if not isinstance(problem, Product):
         prepare(problem)
         return
     threads.compile_teams()

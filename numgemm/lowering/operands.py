@@ -82,15 +82,15 @@ def _narrow(number: Any, dtype: DType) -> Any:
 class Slots:
     """The arrays and numbers of one launch, in the order in which its formulas first read them."""
 
-    def __init__(self, *first: Operand) -> None:
-        self.operands = list(first)  # from slot 1, since the result has slot 0
+    def __init__(self, *first: Operand, results: int = 1) -> None:
+        self.operands, self._results = list(first), results  # the results have the first slots
         self.numbers: dict[tuple[Number, DType], int] = {}
         self._found: dict[Operand, int] = {}
 
     def of_array(self, operand: Operand) -> int:
         if operand not in self._found:
+            self._found[operand] = self._results + len(self.operands)
             self.operands.append(operand)
-            self._found[operand] = len(self.operands)
         return self._found[operand]
 
     def of_number(self, number: Number, dtype: DType) -> int:
@@ -103,7 +103,7 @@ class Slots:
 
 
 class Fused(NamedTuple):
-    """A formula, with the arrays in its slots from 1 and the packer of its numbers."""
+    """A formula, with the arrays in its slots after the results, and the packer of its numbers."""
 
     formula: Formula
     operands: tuple[Operand, ...]
@@ -117,14 +117,21 @@ class Recipe(FormulaBuilder):
         super().__init__()
         self.slots = slots or Slots()
 
-    def read(self, argument: Argument, dtype: DType) -> int:
+    def read(self, argument: Argument, dtype: DType, per_row: bool = False) -> int:
         if isinstance(argument, Number):
             passed_as = dtype if dtype in FLOATS else INT64
             term = self.add("number", passed_as, detail=self.slots.of_number(argument, passed_as))
         else:
-            term = self.add("load", argument.dtype, detail=self.slots.of_array(argument))
+            term = self.add(
+                "load_row" if per_row else "load", argument.dtype, detail=self.slots.of_array(argument)
+            )
         return self.cast(term, dtype)
 
     def fused(self, result: int, dtype: DType) -> Fused:
         """With `result` stored as `dtype`."""
         return Fused(self.finish(self.store(result, dtype)), tuple(self.slots.operands), self.slots.packer())
+
+    def fused_rows(self, *results: tuple[int, DType]) -> Fused:
+        """With each term stored as its type, in the slot of its position."""
+        writes = [self.add("write", t, self.store(x, t), detail=slot) for slot, (x, t) in enumerate(results)]
+        return Fused(self.finish(writes[-1]), tuple(self.slots.operands), self.slots.packer())

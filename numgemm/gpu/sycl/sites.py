@@ -14,7 +14,7 @@ from numgemm.core import cache
 from numgemm.core.arrays import DeviceArray, HostArray
 from numgemm.core.dtypes import BFLOAT16, FLOAT16, FLOAT64, NIBBLES, DType, parse, raw_type
 from numgemm.core.errors import DeviceError
-from numgemm.core.problems import Elementwise, Launch, Problem
+from numgemm.core.problems import Attention, Launch, Problem, Product, Selection
 from numgemm.core.site import Site
 from numgemm.core.strides import Shape
 from numgemm.gpu.common.binaries import stored_binary
@@ -174,10 +174,11 @@ def _bytes(array: HostArray) -> HostArray:
 
 
 def _uses_float64(problem: Problem) -> bool:
-    if isinstance(problem, Elementwise):
-        steps = problem.formula
-    else:
+    problem = problem.product if isinstance(problem, Selection) else problem
+    if isinstance(problem, Product):
         steps = problem.epilogue + problem.a_decode + problem.b_decode
+    else:
+        steps = () if isinstance(problem, Attention) else problem.formula
     return FLOAT64 in problem.dtypes or any(step.dtype == "float64" for step in steps)
 
 

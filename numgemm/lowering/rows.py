@@ -1,0 +1,40 @@
+"""Lowers a formula over rows, which may reduce them and may have several results."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from numgemm.core.problems import Rows
+from numgemm.core.strides import Shape, merge_axes, stretch
+from numgemm.lowering.operands import Fused, Operand
+from numgemm.lowering.program import Program, Work
+
+
+def store(
+    program: Program, shape: Shape, results: Sequence[Operand], fused: Fused, axis: int | None = -1
+) -> None:
+    """Every array broadcasts to `shape`, and those with one element for each row have size 1 along `axis`.
+
+    With no `axis`, the formula has nothing that belongs to rows, so the densest run of memory serves as one.
+    """
+    operands, rank = (*results, *fused.operands), len(shape)
+    strides = [stretch(program.shapes[x.place], program.strides[x.place], rank) for x in operands]
+    # Follow the array through memory that moves along the most axes.
+    leader = min(strides, key=lambda steps: steps.count(0))
+    outer = sorted(range(rank), key=lambda i: -abs(leader[i]))
+    if axis is not None:
+        outer.remove(axis := axis % rank)
+    sizes, merged = merge_axes(
+        tuple([shape[i] for i in outer]), [tuple([s[i] for i in outer]) for s in strides]
+    )
+    if 0 in sizes:
+        return
+    if axis is not None:
+        sizes, merged = (
+            (*sizes, shape[axis]),
+            tuple([(*m, s[axis]) for m, s in zip(merged, strides, strict=True)]),
+        )
+    missing = max(2 - len(sizes), 0)
+    sizes, merged = (1,) * missing + sizes, tuple([(0,) * missing + steps for steps in merged])
+    problem = Rows(sizes, tuple([x.dtype for x in operands]), merged, fused.formula)
+    program.work.append(Work(problem, operands, fused.packer))
