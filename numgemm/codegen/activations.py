@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from numgemm.codegen import maths
-from numgemm.codegen.target import current
+from numgemm.codegen.maths.error_function import normal_tail
+from numgemm.codegen.maths.exponentials import LOG2_E, exp, expm1_below, quick_exp2, tanh
+from numgemm.codegen.maths.floats import clamp, quick_reciprocal, rint, sqrt
+from numgemm.codegen.maths.logarithms import log, log1p_unit
+from numgemm.codegen.maths.powers import power
 from numgemm.codegen.values import Value, maximum, minimum, multiply_add, select
-
-_LOG2_E = 1 / math.log(2)
 
 
 def _gate(x: Value, gate: Value) -> Value:
@@ -22,20 +23,20 @@ def relu(x: Value, alpha: Value) -> Value:
 
 
 def elu(x: Value, alpha: Value) -> Value:
-    return select(x > 0.0, x, alpha * maths.expm1_below(x, 0.0))
+    return select(x > 0.0, x, alpha * expm1_below(x, 0.0))
 
 
 def soft_relu(x: Value, alpha: Value) -> Value:
     scaled = alpha * x
-    return select(scaled > 0.0, x, 0.0) + maths.log1p_unit(maths.exp(-abs(scaled))) / alpha
+    return select(scaled > 0.0, x, 0.0) + log1p_unit(exp(-abs(scaled))) / alpha
 
 
 def _logistic_base2(negated: Value) -> Value:
-    return maths.reciprocal(maths.exp2(negated) + 1.0)
+    return quick_reciprocal(quick_exp2(negated) + 1.0)
 
 
 def logistic(x: Value) -> Value:
-    return _logistic_base2(x * -_LOG2_E)
+    return _logistic_base2(x * -LOG2_E)
 
 
 def swish(x: Value, alpha: Value) -> Value:
@@ -44,23 +45,23 @@ def swish(x: Value, alpha: Value) -> Value:
 
 def mish(x: Value) -> Value:
     # tanh(log(1 + e)) is n / (n + 2) with n = e (e + 2).
-    grown = maths.exp(minimum(x, 20.0))
+    grown = exp(minimum(x, 20.0))
     n = grown * (grown + 2.0)
     return _gate(x, n / (n + 2.0))
 
 
 def hardsigmoid(x: Value, alpha: Value, beta: Value) -> Value:
-    return maths.clamp(multiply_add(alpha, x, beta), 0.0, 1.0)
+    return clamp(multiply_add(alpha, x, beta), 0.0, 1.0)
 
 
 def gelu_erf(x: Value) -> Value:
-    tail, size = maths.normal_tail(abs(x))
+    tail, size = normal_tail(abs(x))
     return multiply_add(-size, tail, maximum(x, 0.0))
 
 
 def gelu_tanh(x: Value) -> Value:
     # (1 + tanh(u)) / 2 is logistic(2 u).
-    slope = -2 * math.sqrt(2 / math.pi) * _LOG2_E
+    slope = -2 * math.sqrt(2 / math.pi) * LOG2_E
     return _gate(x, _logistic_base2(x * multiply_add(x * x, 0.044715 * slope, slope)))
 
 
@@ -68,8 +69,8 @@ ACTIVATIONS: dict[str, Callable[..., Value]] = {
     "relu": relu,
     "elu": elu,
     "linear": multiply_add,
-    "clip": maths.clamp,
-    "pow": lambda x, alpha, beta: maths.power(x, beta, alpha),
+    "clip": clamp,
+    "pow": lambda x, alpha, beta: power(x, beta, alpha, keeps_nan=True, thirds=True),
     "soft_relu": soft_relu,
     "logistic": logistic,
     "swish": swish,
@@ -78,11 +79,11 @@ ACTIVATIONS: dict[str, Callable[..., Value]] = {
     "hardswish": lambda x, alpha, beta: _gate(x, hardsigmoid(x, alpha, beta)),
     "gelu_erf": gelu_erf,
     "gelu_tanh": gelu_tanh,
-    "round": lambda x: current().intrinsic("rint", x),
+    "round": rint,
     "abs": abs,
     "square": lambda x: x * x,
-    "sqrt": lambda x: current().intrinsic("sqrt", x),
-    "exp": maths.exp,
-    "log": maths.log,
-    "tanh": maths.tanh,
+    "sqrt": sqrt,
+    "exp": exp,
+    "log": log,
+    "tanh": tanh,
 }

@@ -58,6 +58,21 @@ def choose(condition: Value, if_true: Callable[[], Value], if_false: Callable[[]
     return sides[0][0].like(merged)
 
 
+def any_lane(condition: Value) -> Value:
+    if not condition.lanes:
+        return condition
+    mask = builder().bitcast(condition.ir, ir.IntType(condition.lanes))
+    return Value(builder().icmp_unsigned("!=", mask, mask.type(0)), BOOL)
+
+
+def mend(usual: Value, is_rare: Value, general: Callable[[], Value]) -> Value:
+    """`usual`, unless any lane is rare. Only then does `general` run, which must be right in all lanes."""
+    result = Variable(usual)
+    with when(any_lane(is_rare), likely=False):
+        result.value = general()
+    return result.value
+
+
 @contextlib.contextmanager
 def repeat_while(condition: Callable[[], Value]) -> Iterator[None]:
     """A loop that LLVM leaves as it is written: generators do their own unrolling and vectorising."""

@@ -1,4 +1,4 @@
-"""Conversions between element types: `cast` as C does it, and `saturate` for storing results."""
+"""Conversions between element types: `cast` as in C, `truncate` as in NumPy, and `saturate` for results."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ from numgemm.core.dtypes import (
     UINT8,
     UINT16,
     UINT32,
+    UINT64,
     DType,
     value_range,
 )
@@ -74,6 +75,22 @@ def saturate(x: Value, dtype: DType) -> Value:
     # `high` itself may not be a float, but the power of two above it is.
     overflows = x >= float(high + 1)
     return select(overflows, high, cast(select(overflows, 0.0, x), dtype))
+
+
+def truncate(x: Value, dtype: DType) -> Value:
+    """NumPy's `astype` on x86-64: a float goes toward zero, to a signed integer that then wraps.
+
+    That integer has 32 bits if they hold `dtype`, or else 64. NaN, and all that it cannot hold, become its
+    least value.
+    """
+    if x.dtype not in FLOATS or dtype in FLOATS or dtype == BOOL:
+        return cast(x, dtype)
+    x = _widen_half(x) if x.dtype in HALVES else x
+    signed = INT32 if value_range(dtype)[1] < 2**31 else INT64
+    end = -float(value_range(signed)[0])
+    if dtype == UINT64:  # its upper half is what negative numbers wrap to
+        x = select(x >= end, select(x < 2 * end, x - 2 * end, 0.0), x)
+    return cast(cast(select(abs(x) < end, x, -end), signed), dtype)
 
 
 def _half_type(lanes: int) -> ir.Type:

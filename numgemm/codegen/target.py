@@ -43,7 +43,7 @@ class Target:
         return self.builder.call(function, arguments)
 
     def intrinsic(self, name: str, x: Value, *others: Value) -> Value:
-        """`fma`, `fmuladd`, `sqrt`, `fabs`, `rint`, `floor` or `ceil` on floats of one type."""
+        """`fma`, `fmuladd`, `sqrt`, `fabs`, `rint`, `floor`, `ceil` or `trunc` on floats of one type."""
         suffix = (f"v{x.lanes}" if x.lanes else "") + f"f{8 * x.dtype.itemsize}"
         return x.like(self.call(f"llvm.{name}.{suffix}", x.ir.type, x.ir, *(o.ir for o in others)))
 
@@ -54,8 +54,13 @@ class Target:
         lowered = self.context.get_function(function, scalar(*[scalar] * (1 + len(others))))
         return x.like(lowered(self.builder, [x.ir, *(o.ir for o in others)]))
 
-    def fast(self, name: str, x: Value) -> Value | None:
-        """`exp2` or `reciprocal` to within about 2 units in the last place, if there is an instruction."""
+    def fast(self, name: str, x: Value, *others: Value) -> Value | None:
+        """One of these, if there is an instruction.
+
+        `exp2` and `reciprocal` are within about 2 units in the last place. `scale` is `x * 2**n`, rounded
+        once. `exponent` is `floor(log2(|x|))`, and comes with `mantissa`, which is `x` scaled into
+        [0.75, 1.5), 1 for 0 and infinity, and NaN for a negative `x`.
+        """
         return None
 
     def round_to_bfloat16(self, x: Value) -> Value | None:

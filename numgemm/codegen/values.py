@@ -118,7 +118,9 @@ class Value:
         return (-0.0 if self.is_float else 0) - self
 
     def __abs__(self) -> Value:
-        return active.get().intrinsic("fabs", self) if self.is_float else maximum(self, -self)
+        if self.is_float:
+            return active.get().intrinsic("fabs", self)
+        return maximum(self, -self) if self.dtype in SIGNED else self
 
     def __lt__(self, other: Operand) -> Value:
         return self._compare(other, "<")

@@ -21,11 +21,11 @@ class Step(NamedTuple):
 
     The leaves are `input` (the value that the kernel hands in), `load` and `number` (`detail` is
     the array's or the number's slot in the call) and `constant` (`detail` is its hexadecimal form).
-    `cast` converts as C does; `store` rounds, saturates and maps NaN to 0; `library` calls the
-    function of `math` in `detail`; `traced` changes nothing, and marks the end of a user's function.
+    `cast` converts as C does, and `truncate` as NumPy's `astype`; `store` rounds, saturates and maps NaN to
+    0; `library` is the function of `math` in `detail`; `traced` only marks the end of a user's function.
     A formula over rows also has `load_row` (an array with one element for each row), `length` and `column`
     (a row's size and an element's index in it, as int64), `reduce` (`detail` is a `Reduction`) and `write`
-    (`detail` is a result's slot). Any other `op` names a function in `codegen.evaluate.OPERATIONS`.
+    (`detail` is a result's slot). Any other `op` names a function in `codegen.operations.OPERATIONS`.
     """
 
     op: str

@@ -58,7 +58,7 @@ def test_another_processor_keeps_its_own_files(cache):
 
 def test_another_version_keeps_its_own_files(cache, tmp_path):
     before = files(cache)
-    with (copy_of_package(tmp_path) / "codegen" / "maths.py").open("a") as source:
+    with (copy_of_package(tmp_path) / "codegen" / "maths" / "floats.py").open("a") as source:
         source.write("# a later release\n")
     run(SCRIPT, path=tmp_path, NUMBA_CACHE_DIR=cache)
     assert files(cache).items() > before.items()

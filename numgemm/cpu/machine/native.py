@@ -26,6 +26,8 @@ from numgemm.cpu.machine.isa import VectorUnit, processor
 
 _WORD = ir.IntType(64)
 
+_AVX512_FLOAT_PARTS = {"scale": ("scalef",), "exponent": ("getexp",), "mantissa": ("getmant", 0b1111)}
+
 
 @dataclass(frozen=True)
 class Piece(ABC):
@@ -52,6 +54,22 @@ class CpuTarget(Target):
         super().__init__(builder, context)
         self.unit, self._extensions = piece.unit, piece.extensions
         self.converts_float16 = "f16c" in self.unit.features or "neon" in self.unit.features
+
+    def fast(self, name: str, x: Value, *others: Value) -> Value | None:
+        if name not in _AVX512_FLOAT_PARTS or "avx512f" not in self.unit.features or not x.lanes:
+            return None
+        instruction, *modes = _AVX512_FLOAT_PARTS[name]
+        lanes, word = self.unit.bytes // x.dtype.itemsize, ir.IntType(32)
+        callee = f"llvm.x86.avx512.mask.{instruction}.{'ps' if lanes == 16 else 'pd'}.512"
+        result = x
+        for start in range(0, x.lanes, lanes):
+            chosen = [min(start + lane, x.lanes - 1) for lane in range(lanes)]
+            parts = [shuffle(value, chosen).ir for value in (x, *others)]
+            unmasked = parts[0], ir.IntType(lanes)(-1), word(4)  # in the current rounding mode
+            done = x.like(self.call(callee, parts[0].type, *parts, *map(word, modes), *unmasked))
+            merged = [lane + x.lanes * (lane >= start) for lane in range(x.lanes)]
+            result = shuffle(result, merged, shuffle(done, [lane % lanes for lane in range(x.lanes)]))
+        return result
 
     def round_to_bfloat16(self, x: Value) -> Value | None:
         if "avx512bf16" not in self._extensions or x.lanes not in (16, 32):

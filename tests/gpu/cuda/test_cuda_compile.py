@@ -2,10 +2,14 @@
 
 import re
 
+import numpy as np
 import pytest
 
 import numgemm as ng
 from numgemm.gpu.cuda.toolchain.compiler import compile_kernel
+from tests.codegen.formulas import problem_for
+from tests.codegen.test_float_operations import EXACT, ROUNDED, terms
+from tests.codegen.test_integer_operations import NAMES, bit_count
 from tests.gpu.devices import H100
 from tests.gpu.families import FAMILIES, kernels_of
 
@@ -42,3 +46,15 @@ def test_sums_and_parameters_stay_out_of_local_memory(family):
 def test_other_generations(capability):
     (kernel,) = kernels_of(FAMILIES["small"], H100)
     _assert_in_registers(kernel, capability)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int8", "uint64"])
+def test_elementwise_operations_compile(dtype):
+    x = np.zeros(1, dtype)
+    if x.dtype.kind == "f":
+        rounded = [name for group in ROUNDED.values() for name in group]
+        steps = [*terms([*rounded, *EXACT.split()]), ("exp_of_negative", 1)]
+    else:
+        steps = [*terms([*NAMES.split(), "numpy_power"]), bit_count]
+    (kernel,) = kernels_of(lambda site: site.prepare(problem_for(steps, (x, x), x.dtype)), H100)
+    _assert_in_registers(kernel, (9, 0))

@@ -51,8 +51,8 @@ class CudaTarget(GpuTarget):
     def library(self, function: Callable[..., float], x: Value, *others: Value) -> Value:
         return self._libdevice(c_name(function), x, *others)
 
-    def fast(self, name: str, x: Value) -> Value | None:
-        if x.dtype != FLOAT32:
+    def fast(self, name: str, x: Value, *others: Value) -> Value | None:
+        if x.dtype != FLOAT32 or name not in ("exp2", "reciprocal"):
             return None
         if name == "exp2":
             return x.like(self.call("llvm.nvvm.ex2.approx.ftz.f", x.ir.type, x.ir))
