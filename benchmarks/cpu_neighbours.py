@@ -4,13 +4,11 @@ import importlib
 import timeit
 from collections.abc import Callable, Iterator
 from functools import partial
-from unittest import mock
 
 import numpy as np
 
 import numgemm as ng
-from numgemm.cpu.machine import isa
-from numgemm.cpu.runtime import threads
+from numgemm.cpu.machine import tuning
 
 from .case import Case, Contender, Probe
 from .data import as_tensor, blank, product_check, random
@@ -45,7 +43,7 @@ def beside(library: str, n: int, dtype: str, peers: frozenset[str]) -> Iterator[
 def launch_seconds() -> float:
     """A whole call that is as small as a parallel one can be made, less the same call on one thread."""
     x = np.ones((ng.get_num_threads(), 32), np.float32)[:, :16]
-    with mock.patch.object(threads, "PARALLEL_CYCLES", 0), isa.forced(isa.current()):
+    with tuning.forced(tuning.current().but(parallel_cycles=0)):
         call = partial(ng.binary, "add", x, x, out=np.empty(x.shape, np.float32))
         parallel = min(timeit.repeat(call, number=1000, repeat=20))
     return (parallel - min(timeit.repeat(call, number=1000, repeat=20))) / 1000

@@ -9,7 +9,7 @@ from numgemm.core.arrays import HostArray
 from numgemm.core.dtypes import HALVES
 from numgemm.core.problems import OUT, A, B, Elementwise, Launch, Problem, Product
 from numgemm.core.strides import Strides
-from numgemm.cpu.machine import isa
+from numgemm.cpu.machine import isa, tuning
 from numgemm.cpu.planning import elementwise, panels, products
 from numgemm.cpu.planning.panels import Panels
 from numgemm.cpu.runtime import threads
@@ -17,11 +17,11 @@ from numgemm.cpu.runtime import threads
 unpack = panels.unpack
 
 
-def prepare(problem: Problem, limit: threads.Limit = None) -> Launch:
+def prepare(problem: Problem, limit: threads.ThreadLimit = None) -> Launch:
     if isinstance(problem, Elementwise):
-        return elementwise.prepare(isa.current(), problem, limit)
+        return elementwise.prepare(isa.current(), tuning.current(), problem, limit)
     assert isinstance(problem, Product)
-    return products.prepare(isa.current(), problem, limit)
+    return products.prepare(isa.current(), tuning.current(), problem, limit)
 
 
 def pack(b: HostArray) -> tuple[HostArray, Panels]:
@@ -34,7 +34,7 @@ def prepare_all(problem: Problem) -> None:
         return
     threads.compile_teams()
     for example in _examples(problem):
-        products.prepare(isa.current(), example, None, any_size=True)
+        products.prepare(isa.current(), tuning.current(), example, None, any_size=True)
 
 
 def _examples(problem: Product) -> Iterator[Product]:

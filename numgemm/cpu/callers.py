@@ -4,7 +4,7 @@ A caller asks `state_for` once, and then calls the address in the state's first 
 state, four `jitted.Stack`s (out, a, b, bias) and the place of a status. Callers are cached on
 disk across releases, so that much must never change.
 
-Calls that take one route through one layout share a header, which fits any sizes. Python makes it
+Calls that take one route through one layout share a job, which fits any sizes. Python makes it
 when it is first needed.
 """
 
@@ -17,17 +17,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from numgemm.codegen.control import Variable, load, store, when
+from numgemm.codegen.control import Variable, load, loop, store, when
 from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value, constant, select
 from numgemm.core.dtypes import BY_NAME, INT64, UINT8, DType
 from numgemm.core.problems import OUT, A, B, Product
 from numgemm.core.strides import dense as dense_strides
-from numgemm.cpu.machine import isa, native
+from numgemm.cpu.machine import isa, native, tuning
 from numgemm.cpu.machine.native import Piece, call, stack
+from numgemm.cpu.machine.vectors import LINE
 from numgemm.cpu.planning import products, routes
-from numgemm.cpu.planning.routes import Limits, Route
-from numgemm.cpu.runtime.job import HEADER_BYTES, WHOLE, WORD, Header, Job, Words, write_header
+from numgemm.cpu.planning.routes import CpuRoute, RouteBounds
+from numgemm.cpu.runtime import threads
+from numgemm.cpu.runtime.job import BATCH, COLUMNS, ROWS, WHOLE, WORD, Job, Words, stack_words, write_job
 from numgemm.cpu.runtime.scheduler import run_job
 from numgemm.cpu.statuses import DONE, FAILED, TOO_DEEP
 from numgemm.lowering import product
@@ -38,9 +40,9 @@ from numgemm.lowering.results import lower
 
 _BIAS, _SLOTS, _STACK_WORDS = 3, 4, 8
 
-# The words of a state. The headers follow, at the index of their kind.
-_DISPATCH, _LEARN, _CODE, _GREATEST_K, _REFUSES_DEEPER, _LIMITS = range(6)
-_HEADERS = _LIMITS + len(Limits._fields)
+# The words of a state. The jobs follow, at the index of their kind.
+_DISPATCH, _LEARN, _CODE, _GREATEST_K, _REFUSES_DEEPER, _BOUNDS = range(6)
+_JOBS = _BOUNDS + len(RouteBounds._fields)
 
 # The bits of a kind: which axes of out, a and b are dense, whether K is past the greatest, and the rule.
 _DEEP, _RULE, _KINDS = 6, 7, 1 << 10
@@ -94,33 +96,30 @@ def state_for(code: int) -> int:
         if _reduce(types, greatest | 1 << bit).accumulator == problem.accumulator:
             greatest |= 1 << bit
     learn = ctypes.cast(_learn, ctypes.c_void_p).value
-    words = (
-        native.address(Dispatch(isa.PORTABLE)),
-        learn,
-        code,
-        greatest,
-        deep.dtypes[OUT] != problem.dtypes[OUT],
-    )
-    return _keep(
-        struct.pack(f"={_HEADERS}q{_KINDS * WORD}x", *words, *products.limits(isa.current(), problem))
-    )
+    refuses_deeper = deep.dtypes[OUT] != problem.dtypes[OUT]
+    words = native.address(Dispatch(isa.PORTABLE)), learn, code, greatest, refuses_deeper
+    return _keep(struct.pack(f"={_JOBS}q{_KINDS * WORD}x", *words, *_planner(problem).bounds))
+
+
+def _planner(problem: Product) -> products.Planner:
+    return products.planner_for(isa.current(), tuning.current(), problem)
 
 
 @ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.POINTER(ctypes.c_int64))
 def _learn(code: int, kind: int, place: ctypes._Pointer[ctypes.c_int64]) -> None:
     problem = _reduce(_types(code), 2**33 if kind >> _DEEP & 1 else 2)
-    limits = products.limits(isa.current(), problem)
-    _, route, is_swapped = routes.rules(0, 0, 0, (False, False), (False, False), limits)[kind >> _RULE]
-    few = {Route.INNER: limits.inner_rows, Route.STREAM: limits.stream_rows}.get(route, _LARGE)
+    planner, (route, is_swapped) = _planner(problem), routes.OUTCOMES[kind >> _RULE]
+    bounds = planner.bounds
+    few = {CpuRoute.INNER: bounds.inner_rows, CpuRoute.STREAM: bounds.stream_rows}.get(route, _LARGE)
     m, n = (_LARGE, few) if is_swapped else (few, _LARGE)
     strides = tuple(
         tuple(dtype.itemsize if kind >> (2 * slot + axis) & 1 else _LARGE for axis in (0, 1))
         for slot, dtype in enumerate(problem.dtypes)
     )
     example = problem._replace(m=m, n=n, k=_LARGE, strides=strides)
-    ((header, _, _),) = products.plan(isa.current(), example, route, is_swapped, any_size=True).divide(1)
-    header = header._replace(slots=_SLOTS, axes=3, task_items=WHOLE, memory_bytes=header.scratch_bytes)
-    place[0] = _keep(write_header(header))
+    (only,) = planner.plan(example, route, is_swapped, any_size=True).divide(1)
+    only.header.task_items, only.strides = WHOLE, [(0, 0)] * _SLOTS  # each call has axes of its own
+    place[0] = _keep(write_job([only], threads.worker())[0])
 
 
 @dataclass(frozen=True)
@@ -144,23 +143,22 @@ class Dispatch(Piece):
             [(strides[slot][1 + axis] == x[slot][7]) | (size == 1) for axis, size in enumerate(sizes)]
             for slot, sizes in enumerate([(m, n), (m, k), (k, n)])
         ]
-        limits = Limits(*(state[i] for i in range(_LIMITS, _HEADERS)))  # type: ignore[arg-type]
-        rule, is_deep = constant(0), k > state[_GREATEST_K]
-        for index, (holds, _, _) in reversed(
-            list(enumerate(routes.rules(m, n, k, dense[A], dense[B], limits)))
-        ):
+        bounds = [state[i] for i in range(_BOUNDS, _JOBS)]
+        rule, is_deep, is_swapped = constant(0), k > state[_GREATEST_K], constant(0)
+        for index, holds in reversed([*enumerate(routes.conditions(m, n, k, dense[A], dense[B], bounds))]):
             rule = select(holds, index, rule)
+            is_swapped = select(holds, int(routes.OUTCOMES[index][1]), is_swapped)
         kind = rule << _RULE
         for bit, flag in enumerate([*dense[OUT], *dense[A], *dense[B], is_deep]):
             kind |= cast(flag, INT64) << bit
 
         result = Variable(select(is_deep & (state[_REFUSES_DEEPER] != 0), TOO_DEEP, DONE))
         with when((result.value == DONE) & (items * m * n > 0)):
-            with when(state[_HEADERS + kind] == 0, likely=False):
-                call(state[_LEARN], state[_CODE], kind, state_address + (_HEADERS + kind) * WORD)
+            with when(state[_JOBS + kind] == 0, likely=False):
+                call(state[_LEARN], state[_CODE], kind, state_address + (_JOBS + kind) * WORD)
             result.value = constant(FAILED)
-            with when(state[_HEADERS + kind] != 0):
-                job = _fill_job(state[_HEADERS + kind], (items, m, n), k, strides)
+            with when(state[_JOBS + kind] != 0):
+                job = _fill_job(state[_JOBS + kind], (items, m, n), k, strides, is_swapped != 0)
                 addresses = Words(stack(_SLOTS * WORD))
                 for slot, operand in enumerate(x):
                     addresses[slot] = operand[0]
@@ -169,14 +167,17 @@ class Dispatch(Piece):
         store(status, result.value)
 
 
-def _fill_job(header: Value, sizes: tuple[Value, Value, Value], k: Value, strides: list[list[Value]]) -> Job:
-    job = Job(stack(HEADER_BYTES + 3 * (_SLOTS + 1) * WORD))
-    store(job.words.address, load(header, UINT8, HEADER_BYTES))
-    job.words[Header._fields.index("k")] = k
+def _fill_job(
+    learnt: Value, sizes: tuple[Value, Value, Value], k: Value, strides: list[list[Value]], is_swapped: Value
+) -> Job:
+    size = Job(learnt).axes_offset
+    job = Job(stack_words(size // WORD + 3 * (_SLOTS + 1)).address)
+    for offset in loop(0, size, LINE):  # the last line may run into the axes
+        store(job.words.address + offset, load(learnt + offset, UINT8, LINE))
+    job.set("k", k)
     batch, rows, columns = ([size, *(s[axis] for s in strides)] for axis, size in enumerate(sizes))
-    is_swapped, records = job.a_slot == B, Words(job.words.address + HEADER_BYTES)
-    for index in range(_SLOTS + 1):
-        records[index] = select(is_swapped, rows[index], columns[index])
-        records[index + _SLOTS + 1] = select(is_swapped, columns[index], rows[index])
-        records[index + 2 * (_SLOTS + 1)] = batch[index]
+    for axis, plain, swapped in ((COLUMNS, columns, rows), (ROWS, rows, columns), (BATCH, batch, batch)):
+        words = job.axis(axis)
+        for index in range(_SLOTS + 1):
+            words[index] = select(is_swapped, swapped[index], plain[index])
     return job

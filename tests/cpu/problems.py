@@ -2,7 +2,7 @@
 
 from numgemm.core.problems import OUT
 from numgemm.cpu import backend
-from numgemm.cpu.machine import isa
+from numgemm.cpu.machine import isa, tuning
 from numgemm.cpu.planning import products
 from numgemm.ops import matmul
 
@@ -17,13 +17,11 @@ def launch_for(a, b):
 
 def passes_for(a, b, threads, **terms):
     problem = problem_for(a, b, **terms)
-    if problem.b_layout:
-        problem = problem.with_b_strides(problem.b_layout.strides)
-    route = products.choose(isa.current(), problem)
-    return products.plan(isa.current(), problem, *route, False).divide(threads)
+    planner = products.planner_for(isa.current(), tuning.current(), problem)
+    return planner.plan(problem, *planner.choose(problem)).divide(threads)
 
 
 def sharing(passes):
     """What the threads of a job share: "k", "b" or nothing."""
-    slot = max(header.shared_slot for header, _, _ in passes)
+    slot = max(each.header.shared_slot for each in passes)
     return None if slot < 0 else "k" if slot == OUT else "b"

@@ -1,12 +1,8 @@
 """Some rules depend on who made the processor and on its caches. Each must be right on any processor."""
 
-import contextlib
-from unittest import mock
-
 import pytest
 
-from numgemm.cpu.machine import isa
-from numgemm.cpu.planning import blocking, passes, products
+from numgemm.cpu.machine import tuning
 from tests.backends import Backend
 from tests.cpu.problems import passes_for
 from tests.harness import check_matmul
@@ -18,11 +14,8 @@ CPU = Backend("cpu")
 @pytest.fixture(params=[True, False], ids=["amd", "other"])
 def is_amd(request):
     """With a third-level cache that a small stack overflows."""
-    core = isa.Core(2**19, 2**16, request.param)
-    with contextlib.ExitStack() as stack:
-        for module in (blocking, passes, products):
-            stack.enter_context(mock.patch.object(module, "core", lambda: core))
-        stack.enter_context(isa.forced(isa.current()))  # which forgets the launches
+    record = tuning.for_processor("znver3" if request.param else "generic", 2**19, 2**16)
+    with tuning.forced(record.but(streamed_stack_bytes=2**16) if request.param else record):
         yield request.param
 
 
@@ -31,7 +24,7 @@ def is_amd(request):
 def test_few_rows_and_a_b_that_is_not_near(is_amd, types, side):
     for m, n, k in [(1, 531, 3001), (3, 4096, 411), (2, 4101, 403)]:
         a, b = (beside_unmapped_page(x, side) for x in factors(m, n, k, *types))
-        assert passes_for(a, b, 1)[0].header.spreads_k == (is_amd and n <= 4096)
+        assert passes_for(a, b, 1)[0].record.spreads_k == (is_amd and n <= 4096)
         check_matmul(CPU, a, b)
     check_matmul(CPU, random((9, 1, 1003), types[0]), random((9, 1003, 200), types[-1]))
 
@@ -39,7 +32,7 @@ def test_few_rows_and_a_b_that_is_not_near(is_amd, types, side):
 @pytest.mark.parametrize(("n", "dtype"), [(16, "float32"), (32, "float32"), (8, "float64"), (24, "float64")])
 def test_a_stack_of_tiny_matrices_that_overflows_the_caches(is_amd, n, dtype):
     a, b = random((301, 8, 9), dtype), random((301, 9, n), dtype)
-    assert passes_for(a, b, 1)[0].header.streams == is_amd
+    assert passes_for(a, b, 1)[0].record.streams == is_amd
     size = 301 * 8 * n
     for start in range(5):  # at every alignment
         check_matmul(CPU, a, b, out=poisoned((size + 4,), dtype)[start:][:size].reshape(301, 8, n))

@@ -11,14 +11,15 @@ from hypothesis import strategies as st
 import numgemm as ng
 from numgemm.core import cache
 from numgemm.core.dtypes import FLOAT32, INT8, INT32, UINT8
-from numgemm.cpu.machine import isa
+from numgemm.cpu.machine import isa, tuning
 from numgemm.cpu.machine.dots import choose_dot
 from numgemm.cpu.planning import products, sizes, tasks
-from numgemm.cpu.planning.routes import Route
+from numgemm.cpu.planning.routes import CpuRoute
 from numgemm.cpu.runtime import job
-from tests.cpu.problems import launch_for, problem_for
+from tests.cpu.problems import launch_for, passes_for, problem_for
 
 ISAS = {x.name: x for x in isa.INSTRUCTION_SETS}
+ZEN3 = tuning.for_processor("znver3", 2**19, 2**25)
 
 
 def untouched(shape, order="C", dtype="float32"):
@@ -29,20 +30,26 @@ def untouched(shape, order="C", dtype="float32"):
 @pytest.mark.parametrize(
     ("a", "b", "route", "is_swapped"),
     [
-        (untouched((1000, 4, 4)), untouched((1000, 4, 4)), Route.TINY, False),
-        (untouched((9000, 3)), untouched((3, 3)), Route.TINY, False),
-        (untouched((1, 512)), untouched((512, 512)), Route.STREAM, False),
-        (untouched((1, 512)), untouched((512, 512), "F"), Route.INNER, False),
-        (untouched((512, 512)), untouched((512, 1)), Route.INNER, True),
-        (untouched((512, 512), "F"), untouched((512, 2)), Route.STREAM, True),
-        (untouched((1, 512)), untouched((512, 1024))[:, ::2], Route.BLOCKED, False),
-        (untouched((64, 1, 512)), untouched((512, 512)), Route.BLOCKED, False),  # the batch is folded into M
-        (untouched((2048, 13)), untouched((13, 512)), Route.BLOCKED, False),
+        (untouched((1000, 4, 4)), untouched((1000, 4, 4)), CpuRoute.TINY, False),
+        (untouched((9000, 3)), untouched((3, 3)), CpuRoute.TINY, False),
+        (untouched((1, 512)), untouched((512, 512)), CpuRoute.STREAM, False),
+        (untouched((1, 512)), untouched((512, 512), "F"), CpuRoute.INNER, False),
+        (untouched((512, 512)), untouched((512, 1)), CpuRoute.INNER, True),
+        (untouched((512, 512), "F"), untouched((512, 2)), CpuRoute.STREAM, True),
+        (untouched((1, 512)), untouched((512, 1024))[:, ::2], CpuRoute.BLOCKED, False),
+        (
+            untouched((64, 1, 512)),
+            untouched((512, 512)),
+            CpuRoute.BLOCKED,
+            False,
+        ),  # folded into M
+        (untouched((2048, 13)), untouched((13, 512)), CpuRoute.BLOCKED, False),
     ],
     ids=lambda x: str(getattr(x, "shape", x)),
 )
 def test_the_route_follows_shapes_and_strides(name, a, b, route, is_swapped):
-    assert products.choose(ISAS[name], problem_for(a, b)) == (route, is_swapped)
+    problem = problem_for(a, b)
+    assert products.planner_for(ISAS[name], ZEN3, problem).choose(problem) == (route, is_swapped)
 
 
 def test_a_matrix_times_its_transpose_computes_one_half():
@@ -53,16 +60,19 @@ def test_a_matrix_times_its_transpose_computes_one_half():
 
 def test_the_order_of_summation_for_a_packed_b_does_not_depend_on_the_rows():
     b = ng.pack(np.zeros((1500, 2000), np.float32))
-    problems = [problem_for(untouched((m, 1500)), b) for m in (1, 5, 40, 1000)]
-    plans = [products.plan(isa.current(), p, *products.choose(isa.current(), p), False) for p in problems]
-    assert len({(plan.dot, plan.divide(threads)[0].header.kc) for plan in plans for threads in (1, 7)}) == 1
+    passes = [passes_for(untouched((m, 1500)), b, threads) for m in (1, 5, 40, 1000) for threads in (1, 7)]
+    assert len({each[0].record.kc for each in passes}) == 1
 
 
 @pytest.mark.parametrize("terms", [{}, {"bias": 1.0}])
 def test_scratch_memory_stays_small_for_a_large_product(terms):
-    problem = problem_for(untouched((8192, 8192)), untouched((8192, 8192)), **terms)
-    plan = products.plan(isa.current(), problem, Route.BLOCKED, False, False)
-    assert 0 < job.memory_bytes(plan.divide(16)) < 64e6
+    passes = passes_for(untouched((8192, 8192)), untouched((8192, 8192)), 16, **terms)
+    assert 0 < job.write_job(passes, 0)[1] < 64e6
+
+
+def extent(matrices, dot, threads):
+    divider = tasks.Divider(dot, (dot.mr, dot.nr), ZEN3.order)
+    return divider.divide(matrices, sizes.Blocks(dot.mr, matrices.k, 256), threads).extent
 
 
 @given(
@@ -73,10 +83,10 @@ def test_scratch_memory_stays_small_for_a_large_product(terms):
 )
 def test_tasks_end_where_tiles_do(shape, instruction_set, types, threads):
     dot, matrices = choose_dot(instruction_set, *types), sizes.Matrices(*shape, (4, 4, 4))
-    task = tasks.Cutting(matrices, dot, (dot.mr, dot.nr), 256, threads).extent()
-    assert 1 <= task.items <= matrices.items
-    assert task.rows == matrices.m or task.rows % dot.mr == 0
-    assert task.columns == matrices.n or task.columns % dot.nr == 0
+    items, rows, columns = extent(matrices, dot, threads)
+    assert 1 <= items <= matrices.items
+    assert rows == matrices.m or rows % dot.mr == 0
+    assert columns == matrices.n or columns % dot.nr == 0
 
 
 @pytest.mark.parametrize(
@@ -85,23 +95,23 @@ def test_tasks_end_where_tiles_do(shape, instruction_set, types, threads):
 )
 def test_threads_split_the_axis_that_the_shape_asks_for(shape, cuts):
     dot = choose_dot(ISAS["avx512"], FLOAT32, FLOAT32, FLOAT32)
-    task = tasks.Cutting(sizes.Matrices(*shape, (4, 4, 4)), dot, (dot.mr, dot.nr), 256, 16).extent()
-    counts = [-(-size // extent) for size, extent in zip(shape, task, strict=False)]
+    task = extent(sizes.Matrices(*shape, (4, 4, 4)), dot, 16)
+    counts = [-(-size // length) for size, length in zip(shape, task, strict=False)]
     assert [count >= 16 for count in counts] == [bool(cut) for cut in cuts]
     assert sorted(counts)[:2] == [1, 1]
 
 
 def divisions(x, types, instruction_set, route, thread_counts):
     dot = choose_dot(instruction_set, *types)
-    blocks = sizes.choose_blocks(route, dot, x, isa.Core(2**19, 2**25, True))
-    divider = tasks.Divider(dot, (blocks.mr, dot.nr), blocks.nc)
+    blocks = sizes.choose_blocks(route, dot, x, ZEN3)
+    divider = tasks.Divider(dot, (blocks.mr, dot.nr), ZEN3.order)
     return blocks, [divider.divide(x, blocks, threads) for threads in thread_counts]
 
 
 @given(
     st.tuples(st.integers(1, 100), st.integers(1, 2000), st.integers(0, 100_000)),
     st.sampled_from(isa.INSTRUCTION_SETS),
-    st.sampled_from([Route.INNER, Route.STREAM, Route.BLOCKED]),
+    st.sampled_from([CpuRoute.INNER, CpuRoute.STREAM, CpuRoute.BLOCKED]),
     st.sampled_from([0, 512]),
 )
 def test_parts_of_k_never_make_the_order_of_floats_depend_on_the_threads(shape, instruction_set, route, slab):
@@ -126,7 +136,7 @@ def test_parts_of_k_never_make_the_order_of_floats_depend_on_the_threads(shape, 
 def test_what_sixteen_threads_share(shape, staging, has_parts, shares_b):
     x, route = (
         sizes.Matrices(1, *shape, (4, 4, 4), staging=staging),
-        Route.BLOCKED if staging else Route.STREAM,
+        CpuRoute.BLOCKED if staging else CpuRoute.STREAM,
     )
     _, (division,) = divisions(x, (FLOAT32,) * 3, ISAS["avx512"], route, [16])
     assert (division.depth < x.k, division.shares_b) == (has_parts, shares_b)
@@ -141,7 +151,7 @@ def test_amx_is_left_alone_when_the_system_refuses_it(is_granted, best):
         mock.patch.object(isa, "_features", lambda: features),
         mock.patch.object(isa, "_tiles_granted", lambda: is_granted),
         mock.patch.object(isa, "runnable", isa.runnable.__wrapped__),
-        mock.patch.object(isa, "core", isa.core.__wrapped__),
+        tuning.forced(tuning.for_processor("sapphirerapids", 0, 0)),
     ):
         assert isa._best.__wrapped__().name == best
 

@@ -3,11 +3,8 @@
 The rules choose those ways for few shapes, and differently on each instruction set, so here they are free.
 """
 
-from unittest import mock
-
 import numgemm as ng
-from numgemm.cpu.machine import isa
-from numgemm.cpu.planning import tasks
+from numgemm.cpu.machine import tuning
 from tests import oracle
 from tests.backends import realize
 from tests.cpu.problems import passes_for, sharing
@@ -18,8 +15,8 @@ from tests.specs import Packed
 
 def check(kind, a, b, **terms):
     real, expected = realize([a, b]), oracle.matmul(a, b, **terms)
-    others = {"_POOLED_BYTES": 0} if kind == "k" else {"_PARTS_BYTES": 0}
-    with mock.patch.multiple(tasks, _PASS_CYCLES=-(10**12), **others), isa.forced(isa.current()):
+    others = {"pooled_bytes": 0} if kind == "k" else {"parts_bytes": 0}
+    with tuning.forced(tuning.current().but(pass_cycles=-(10**12), **others)):
         assert sharing(passes_for(*real, 16, **terms)) == kind
         results = []
         for count in (1, 2, 5, 16):

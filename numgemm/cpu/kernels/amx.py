@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from numgemm.codegen.control import Variable, branch, load, loop, repeat_while, store, when
 from numgemm.codegen.values import Operand, Value, as_value, constant, minimum
 from numgemm.core.dtypes import UINT8, UINT16
-from numgemm.cpu.kernels.strips import Lookahead, Operands, Strip
+from numgemm.cpu.kernels.strips import Lookahead, Strip, StripArguments
 from numgemm.cpu.machine.dots import TILE_ROWS
 from numgemm.cpu.machine.native import Piece, stack, target
 from numgemm.cpu.machine.vectors import LINE, prefetch
@@ -27,7 +27,7 @@ def _store_tile(register: int, address: Value, pitch: Operand) -> None:
     target().assembly(f"tilestored %tmm{register}, ($0,$1)", address, as_value(pitch))
 
 
-def _top(x: Operands, tile: int) -> Value:
+def _top(x: StripArguments, tile: int) -> Value:
     return (x.rows - TILE_ROWS) * tile
 
 
@@ -59,7 +59,7 @@ class TileStrip(Strip):
 
     lookahead_lines: int
 
-    def multiply(self, x: Operands) -> None:
+    def multiply(self, x: StripArguments) -> None:
         lookahead, done = Lookahead(x.frame, self.lookahead_lines), Variable(0)
         buffer = stack(self.rows * 2 * LINE)
         for width in (2, 1):
@@ -70,7 +70,9 @@ class TileStrip(Strip):
                 done.value += width * TILE_ROWS
         lookahead.save()
 
-    def _compute(self, x: Operands, j: Value, tiles: list[tuple[int, int]], lookahead: Lookahead) -> None:
+    def _compute(
+        self, x: StripArguments, j: Value, tiles: list[tuple[int, int]], lookahead: Lookahead
+    ) -> None:
         dot = self.dot
         for i, v in tiles:
             target().assembly(f"tilezero %tmm{2 * i + v}")
@@ -95,11 +97,11 @@ class TileStrip(Strip):
         for first in loop(row.value, x.rows, 2):
             claim(first)
             claim(first + 1)
-        with when(x.frame.job.fetches_result != 0):  # this tile's share of the next strip, which is one run
+        with when(x.hints.fetches_result != 0):  # this tile's share of the next strip, which is one run
             for offset in loop(0, self.rows * size, LINE):
                 prefetch(self.sum_at(x, x.rows, j * self.rows) + offset, level=2)
 
-    def _store(self, x: Operands, j: Value, tiles: list[tuple[int, int]], buffer: Value) -> None:
+    def _store(self, x: StripArguments, j: Value, tiles: list[tuple[int, int]], buffer: Value) -> None:
         dot, width = self.dot, tiles[-1][1] + 1
         count = minimum(x.columns - j, dot.nr)
 

@@ -12,25 +12,62 @@ from numgemm.codegen.control import branch, choose, loop, when
 from numgemm.codegen.values import Operand, Value, as_value, maximum, minimum, select
 from numgemm.core.problems import OUT
 from numgemm.core.strides import ceil_div, round_up
-from numgemm.cpu.kernels.strips import Lookahead
+from numgemm.cpu.kernels.strips import Lookahead, StripRecord
 from numgemm.cpu.machine.native import Piece, call
 from numgemm.cpu.machine.vectors import LINE, blocks
-from numgemm.cpu.runtime.job import BATCH, COLUMNS, ROWS, WHOLE, Frame, Words
+from numgemm.cpu.runtime.job import BATCH, COLUMNS, ROWS, WHOLE, Frame, Words, record
+
+
+@record
+class BlockedRecord(StripRecord):
+    """Addresses of pieces, and the sizes that steer them. Depths count elements along K."""
+
+    epilogue: int  # 0 if sums go straight to the result
+    a_slot: int
+    b_slot: int
+    symmetric: int
+    sum_bytes: int
+    kc: int  # the most that a block of b has
+    nc: int
+    spreads_k: int  # whether a block takes rows of b that are evenly spread over its part
+    mr: int
+    nr: int
+    row_unit: int  # the tables of strips have an entry for each multiple of this
+    depth_unit: int  # staged operands are padded to a multiple of this
+    prefetch_depth: int  # what a strip covers between two moves of the lookahead
+    lookahead_rows: int  # the last rows of a task, during which the next block of b is fetched
+    lookahead_bytes: int  # the most that one move covers
+    a_in_place: int
+    a_rows: int  # staged at once
+    a_pitch: int
+    stage_a: int
+    decode_a: int
+    b_is_packed: int
+    b_depth_unit: int  # blocks of b that are read in place are multiples of these
+    b_column_unit: int
+    staged_column_bytes: int
+    stage_b: int
+    decode_b: int
+    a_offset: int  # in the scratch, which starts with b
+    sums_offset: int
+    sums_pitch: int
+    staged_strips: int  # the address of a table of pieces
+    direct_strips: int  # the same for a b that is read in place, or 0
 
 
 @dataclass(frozen=True)
 class ProductTask(Piece):
     def emit(self, at: Value, items: Value, row: Value, rows: Value, column: Value, columns: Value) -> None:
         frame = Frame(at)
-        job, end = frame.job, column + columns
+        job, own, end = frame.job, BlockedRecord.of(frame), column + columns
         depths = frame.first_k, minimum(frame.first_k + job.task_depth, job.k)
         for _ in frame.items(items):
-            for j, width in blocks(column, end, job.nc):
-                to_diagonal = round_up(maximum(j + width - row, 0), job.mr)  # in whole strips
-                bottom = row + select(job.symmetric != 0, minimum(rows, to_diagonal), rows)
-                for k in loop(depths[0], maximum(depths[1], 1), job.kc):  # an empty K still has sums to write
+            for j, width in blocks(column, end, own.nc):
+                to_diagonal = round_up(maximum(j + width - row, 0), own.mr)  # in whole strips
+                bottom = row + select(own.symmetric != 0, minimum(rows, to_diagonal), rows)
+                for k in loop(depths[0], maximum(depths[1], 1), own.kc):  # an empty K still has sums to write
                     with when(row < bottom):
-                        _Block(frame, (row, bottom), (column, end), depths, j, width, k).multiply()
+                        _BlockOfB(frame, (row, bottom), (column, end), depths, j, width, k).multiply()
 
 
 def stage(
@@ -41,7 +78,7 @@ def stage(
     depths: tuple[Value, Value, Value],
     target: tuple[Value, Value],
 ) -> None:
-    """Calls a `Stage`, and then its `Decode` if it has one.
+    """Calls a `Stager`, and then its `Decode` if it has one.
 
     `outers` are the first and their count. `depths` are the first k, the depth and the padded depth.
     """
@@ -51,7 +88,7 @@ def stage(
         call(decode, frame.address, *outers, k, depth, *target)
 
 
-class _Block:
+class _BlockOfB:
     """One block of `b`, against all the task's rows."""
 
     def __init__(
@@ -65,60 +102,60 @@ class _Block:
         k: Value,
     ) -> None:
         self.frame, self.job, self.rows, self.columns = frame, frame.job, rows, columns
-        self.j, self.width, self.k, self.depth = j, width, k, minimum(depths[1] - k, frame.job.kc)
-        job = self.job
-        self.padded_depth = round_up(self.depth, job.depth_unit)
+        job, own = self.job, BlockedRecord.of(frame)
+        self.own, self.j, self.width, self.k, self.depth = own, j, width, k, minimum(depths[1] - k, own.kc)
+        self.padded_depth = round_up(self.depth, own.depth_unit)
         self.is_last = k + self.depth == depths[1]
         # The order along K is free. With blocks as the finest axis, each row of b follows on from the last.
-        is_spread = (job.spreads_k != 0) & (self.depth == job.kc)
-        spacing = choose(is_spread, lambda: (depths[1] - depths[0]) // job.kc, lambda: as_value(1))
-        self.first_row = choose(is_spread, lambda: depths[0] + (k - depths[0]) // job.kc, lambda: k)
-        self.a_strides = job.stride(job.a_slot, ROWS), job.stride(job.a_slot, COLUMNS) * spacing
-        self.b_strides = job.stride(job.b_slot, ROWS) * spacing, job.stride(job.b_slot, COLUMNS)
+        is_spread = (own.spreads_k != 0) & (self.depth == own.kc)
+        spacing = choose(is_spread, lambda: (depths[1] - depths[0]) // own.kc, lambda: as_value(1))
+        self.first_row = choose(is_spread, lambda: depths[0] + (k - depths[0]) // own.kc, lambda: k)
+        self.a_strides = job.stride(own.a_slot, ROWS), job.stride(own.a_slot, COLUMNS) * spacing
+        self.b_strides = job.stride(own.b_slot, ROWS) * spacing, job.stride(own.b_slot, COLUMNS)
         # These columns are read in place, and the rest are staged.
-        is_direct = (job.direct_strips != 0) & (self.depth % job.b_depth_unit == 0)
-        self.direct = select(is_direct, width - width % job.b_column_unit, 0)
-        self.moves_per_strip = maximum(width // job.nr * (self.depth // job.prefetch_depth), 1)
+        is_direct = (own.direct_strips != 0) & (self.depth % own.b_depth_unit == 0)
+        self.direct = select(is_direct, width - width % own.b_column_unit, 0)
+        self.moves_per_strip = maximum(width // own.nr * (self.depth // own.prefetch_depth), 1)
 
     def multiply(self) -> None:
-        frame, job, (top, bottom) = self.frame, self.job, self.rows
+        frame, own, (top, bottom) = self.frame, self.own, self.rows
         depths = self.k, self.depth, self.padded_depth
         with when(self.direct < self.width):
             staged = (self.j + self.direct, self.width - self.direct)
-            source = frame.element(job.b_slot, self.first_row, staged[0]), *self.b_strides[::-1]
-            target = frame.scratch, job.staged_column_bytes
-            stage(frame, (job.stage_b, job.decode_b), source, staged, depths, target)
-        a_strides, buffer = self.a_strides, frame.scratch + job.a_offset
-        is_ready = (job.a_in_place != 0) & (self.depth == self.padded_depth)
-        turn = maximum(bottom - job.lookahead_rows, top)
-        for first, count in blocks(top, bottom, job.a_rows):
-            a = frame.element(job.a_slot, first, self.first_row)
-            in_place = is_ready & (count >= job.row_unit)  # AMX reads whole tiles of rows
-            pitch = select(in_place, a_strides[0], job.a_pitch)
+            source = frame.element(own.b_slot, self.first_row, staged[0]), *self.b_strides[::-1]
+            target = frame.scratch, own.staged_column_bytes
+            stage(frame, (own.stage_b, own.decode_b), source, staged, depths, target)
+        a_strides, buffer = self.a_strides, frame.scratch + own.a_offset
+        is_ready = (own.a_in_place != 0) & (self.depth == self.padded_depth)
+        turn = maximum(bottom - own.lookahead_rows, top)
+        for first, count in blocks(top, bottom, own.a_rows):
+            a = frame.element(own.a_slot, first, self.first_row)
+            in_place = is_ready & (count >= own.row_unit)  # AMX reads whole tiles of rows
+            pitch = select(in_place, a_strides[0], own.a_pitch)
             with when(~in_place):
                 source = a, *a_strides
-                stage(frame, (job.stage_a, job.decode_a), source, (first, count), depths, (buffer, pitch))
+                stage(frame, (own.stage_a, own.decode_a), source, (first, count), depths, (buffer, pitch))
             with when(first <= turn):
                 branch(
                     first + count <= turn,
                     lambda: self._aim(a + count * a_strides[0], (count, self.depth), a_strides, count),  # noqa: B023
                     lambda: self._aim_at_next_block(bottom - first),  # noqa: B023
                 )
-            for i, height in blocks(first, first + count, job.mr):
+            for i, height in blocks(first, first + count, own.mr):
                 self._strip(select(in_place, a, buffer) + (i - first) * pitch, pitch, i, height)
 
     def _strip(self, a: Value, a_pitch: Value, i: Value, height: Value) -> None:
-        frame, job = self.frame, self.job
-        kept_row = select(job.k > job.kc, i - self.rows[0], 0)  # sums wait in scratch for the next block of K
-        kept = frame.scratch + job.sums_offset + kept_row * job.sums_pitch
-        sums = select(job.epilogue != 0, kept, frame.element(OUT, i, self.j))
-        pitch = select(job.epilogue != 0, job.sums_pitch, job.stride(OUT, ROWS))
-        skipped = select(job.symmetric != 0, maximum(i - self.j, 0) // job.nr * job.nr, 0)
+        frame, job, own = self.frame, self.job, self.own
+        kept_row = select(job.k > own.kc, i - self.rows[0], 0)  # sums wait in scratch for the next block of K
+        kept = frame.scratch + own.sums_offset + kept_row * own.sums_pitch
+        sums = select(own.epilogue != 0, kept, frame.element(OUT, i, self.j))
+        pitch = select(own.epilogue != 0, own.sums_pitch, job.stride(OUT, ROWS))
+        skipped = select(own.symmetric != 0, maximum(i - self.j, 0) // own.nr * own.nr, 0)
 
         def run(table: Value, b: tuple[Operand, ...], first: Value, last: Value) -> None:
             with when(first < last):
-                kernel = Words(table)[ceil_div(height, job.row_unit) - 1]
-                place = (sums + first * job.sum_bytes, pitch)
+                kernel = Words(table)[ceil_div(height, own.row_unit) - 1]
+                place = (sums + first * own.sum_bytes, pitch)
                 call(
                     kernel,
                     frame.address,
@@ -134,29 +171,29 @@ class _Block:
                 )
 
         run(
-            job.direct_strips,
-            (frame.element(job.b_slot, self.first_row, self.j), *self.b_strides),
+            own.direct_strips,
+            (frame.element(own.b_slot, self.first_row, self.j), *self.b_strides),
             as_value(0),
             self.direct,
         )
-        staged = (frame.scratch + skipped * job.staged_column_bytes, 0, job.staged_column_bytes)
-        run(job.staged_strips, staged, self.direct + skipped, self.width)
-        with when(self.is_last & (job.epilogue != 0)):
+        staged = (frame.scratch + skipped * own.staged_column_bytes, 0, own.staged_column_bytes)
+        run(own.staged_strips, staged, self.direct + skipped, self.width)
+        with when(self.is_last & (own.epilogue != 0)):
             columns = (self.j + skipped, self.width - skipped)
-            call(job.epilogue, frame.address, i, height, *columns, sums + skipped * job.sum_bytes, pitch)
+            call(own.epilogue, frame.address, i, height, *columns, sums + skipped * own.sum_bytes, pitch)
 
     def _aim_at_next_block(self, rows: Value) -> None:
-        job, right = self.job, self.j + self.width
+        job, own, right = self.job, self.own, self.j + self.width
         ends_matrix = self.is_last & (right == self.columns[1])
         is_next_item = ends_matrix & (job.size(BATCH) > 1)
         # What lies beyond may be in another core's cache, where it should stay.
         stays = ends_matrix & ~is_next_item & ~self.frame.has_sequel
         k = select(stays, self.k, select(self.is_last, self.frame.first_k, self.k + self.depth))
         j = select(is_next_item, self.columns[0], select(self.is_last & ~stays, right, self.j))
-        corner = self.frame.element(job.b_slot, k, j) + select(is_next_item, job.stride(job.b_slot, BATCH), 0)
-        depth, width = minimum(job.k - k, job.kc), minimum(job.size(COLUMNS) - j, job.nc)
+        corner = self.frame.element(own.b_slot, k, j) + select(is_next_item, job.stride(own.b_slot, BATCH), 0)
+        depth, width = minimum(job.k - k, own.kc), minimum(job.size(COLUMNS) - j, own.nc)
         # A block of a packed matrix is one run.
-        is_packed = job.b_is_packed != 0
+        is_packed = own.b_is_packed != 0
         strides = select(is_packed, WHOLE, self.b_strides[0]), self.b_strides[1]
         self._aim(corner, (select(is_packed, 1, depth), width), strides, rows)
 
@@ -169,8 +206,8 @@ class _Block:
         run = select(is_first_dense, shape[0] * abs(strides[0]), shape[1] * abs(strides[1]))
         is_one_run = run == stride
         run, runs = select(is_one_run, run * runs, run) + (LINE - 1), select(is_one_run, 1, runs)
-        moves = self.moves_per_strip * ceil_div(rows, self.job.mr)
+        moves = self.moves_per_strip * ceil_div(rows, self.own.mr)
         words, pace = self.frame.words, ceil_div(run, maximum(moves // maximum(runs, 1), 1))
         words[Lookahead.BASE], words[Lookahead.OFFSET] = corner, 0
-        words[Lookahead.PACE] = minimum(pace, self.job.lookahead_bytes)
+        words[Lookahead.PACE] = minimum(pace, self.own.lookahead_bytes)
         words[Lookahead.RUN], words[Lookahead.STRIDE] = run, select(runs > 1, stride, 0)

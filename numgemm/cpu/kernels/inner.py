@@ -11,7 +11,7 @@ from numgemm.codegen.values import Value, constant, minimum, select
 from numgemm.core.dtypes import raw_type
 from numgemm.core.strides import ceil_div
 from numgemm.cpu.kernels.sources import Source
-from numgemm.cpu.kernels.strips import STREAMS, Operands, Strip
+from numgemm.cpu.kernels.strips import STREAMS, Strip, StripArguments
 from numgemm.cpu.machine.isa import VectorUnit
 from numgemm.cpu.machine.vectors import from_raw, prefetch, read, totals
 
@@ -26,11 +26,11 @@ class InnerStrip(Strip):
 
     source: Source
 
-    def multiply(self, x: Operands) -> None:
+    def multiply(self, x: StripArguments) -> None:
         dot, dtype = self.dot, self.source.dtype
         span, starts = dot.lanes * dot.group, self.corrections(x)
         whole = select(x.b_k_stride == dtype.itemsize, x.depth // span * span, 0)
-        spacing, ahead = ceil_div(x.columns, STREAMS), x.frame.job.stream_ahead
+        spacing, ahead = ceil_div(x.columns, STREAMS), x.hints.stream_ahead
         for first in loop(0, spacing):
             js = [first + spacing * stream for stream in range(STREAMS)]
             # Past the edge, the last column stands in.
@@ -58,7 +58,7 @@ class InnerStrip(Strip):
 
     def _add(
         self,
-        x: Operands,
+        x: StripArguments,
         k: Value,
         sums: list[list[Variable]],
         places: list[Value],

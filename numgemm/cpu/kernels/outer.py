@@ -14,7 +14,7 @@ from numgemm.core.formula import Formula
 from numgemm.core.strides import ceil_div
 from numgemm.cpu.kernels.sources import Decoder, Source, StepReader, decoder
 from numgemm.cpu.kernels.staging import each_group
-from numgemm.cpu.kernels.strips import STREAMS, Lookahead, Operands, Strip
+from numgemm.cpu.kernels.strips import STREAMS, Lookahead, Strip, StripArguments
 from numgemm.cpu.machine.native import stack
 from numgemm.cpu.machine.vectors import LINE, prefetch
 
@@ -41,7 +41,7 @@ class OuterStrip(Strip):
     def is_staged(self) -> bool:
         return self.source == Source.staged(self.dot) and not self.decode
 
-    def multiply(self, x: Operands) -> None:
+    def multiply(self, x: StripArguments) -> None:
         dot, vectors = self.dot, self.dot.nr // self.dot.lanes
         starts, lookahead = self.corrections(x), Lookahead(x.frame, self.lookahead_lines)
         buffer, done, edge = stack(self.rows * vectors * dot.unit.bytes), Variable(0), Variable(x.columns)
@@ -86,7 +86,7 @@ class _Tile:
     """The sums of `across` vectors from each of the columns in `panels`."""
 
     def __init__(
-        self, strip: OuterStrip, x: Operands, panels: list[Value], across: int, lookahead: Lookahead
+        self, strip: OuterStrip, x: StripArguments, panels: list[Value], across: int, lookahead: Lookahead
     ) -> None:
         self.strip, self.x, self.panels, self.across, self.lookahead = strip, x, panels, across, lookahead
         self.dot, self.source = strip.dot, strip.source
@@ -94,7 +94,7 @@ class _Tile:
         self.width = across * self.dot.lanes
         self.columns = [j + c for j in panels for c in range(0, self.width, self.dot.lanes)]
         self.k_stride, self.step = self.source.k_stride(x.b_k_stride), self.source.step(self.dot)
-        self.rows_ahead, self.stream_ahead = x.frame.job.rows_ahead, x.frame.job.stream_ahead
+        self.rows_ahead, self.stream_ahead = x.hints.rows_ahead, x.hints.stream_ahead
         self.is_hot = strip.is_staged and self.width >= self.dot.nr
 
     def compute(self, starts: Sequence[Value]) -> list[list[Value]]:
@@ -114,7 +114,7 @@ class _Tile:
                     totals[i][v].value += scale(sums[i][v].value)
 
         if self.is_hot:
-            with when(x.frame.job.fetches_sums != 0):
+            with when(x.hints.fetches_sums != 0):
                 self._fetch_next_sums()
         if strip.decode or strip.scale:
             each_group(x.frame, x.start, x.depth, add_group)

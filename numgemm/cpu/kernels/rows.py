@@ -17,12 +17,18 @@ from numgemm.core.formula import Formula, loaded_slots, number_slots
 from numgemm.core.problems import OUT
 from numgemm.cpu.machine.native import Piece, call, stack, target
 from numgemm.cpu.machine.vectors import LINE, lanes_below, part, prefetch, read, stream, write
-from numgemm.cpu.runtime.job import COLUMNS, ROWS, Frame
+from numgemm.cpu.runtime.job import COLUMNS, ROWS, Frame, Record, record
 
 # Past this many steps, a formula has enough to do in one register's worth of lanes.
 _LONG_FORMULA = 40
 
 _AHEAD = 2048  # bytes. Zen 3, adding 3 MB arrays: 139 us, against 149 with no prefetch
+
+
+@record
+class ElementwiseRecord(Record):
+    kernel: int  # the address of a `RowKernel`
+    streams: int  # whether the arrays are too large to stay in the caches
 
 
 class _Cursor:
@@ -96,7 +102,7 @@ class RowKernel(Piece):
         out = _Cursor(frame, OUT, types[-1], lanes, row, column)
         sum_type = next((BY_NAME[step.dtype] for step in self.steps if step.op == "input"), None)
         is_simple = out.is_dense | out.is_broadcast if self.maximum else out.is_dense
-        streams = (frame.job.streams != 0) & (sum_type is None)
+        streams = (ElementwiseRecord.of(frame).streams != 0) & (sums == 0) & (sum_type is None)
         long_row = select(streams | (self.unit.bytes == LINE), 64 * lanes, 1024 * lanes)
         for cursor in inputs.values():
             is_simple &= cursor.is_dense | cursor.is_broadcast
@@ -182,4 +188,4 @@ class ElementwiseTask(Piece):
     def emit(self, at: Value, items: Value, row: Value, rows: Value, column: Value, columns: Value) -> None:
         frame = Frame(at)
         for _ in frame.items(items):
-            call(frame.job.epilogue, at, row, rows, column, columns, 0, 0)
+            call(ElementwiseRecord.of(frame).kernel, at, row, rows, column, columns, 0, 0)

@@ -10,13 +10,24 @@ from numgemm.core.dtypes import DType
 from numgemm.core.problems import OUT
 from numgemm.core.strides import round_up
 from numgemm.cpu.kernels.driver import stage
+from numgemm.cpu.kernels.staging import GroupRecord
 from numgemm.cpu.machine.native import Piece, call
 from numgemm.cpu.machine.vectors import LINE, blocks, prefetch
-from numgemm.cpu.runtime.job import COLUMNS, ROWS, Frame
+from numgemm.cpu.runtime.job import COLUMNS, ROWS, Frame, Record, record
 
 MIRROR_TILE = 32
 
 GATHERED_BYTES = 4 * LINE  # of a row of sums, at once
+
+
+@record
+class StageRecord(GroupRecord):
+    slot: int  # of b
+    stage: int  # the address of a `Stager`
+    decode: int  # and of a `Decode`, or 0
+    column_bytes: int  # of a staged block
+    row_bytes: int  # of one of its panels
+    depth_unit: int
 
 
 @dataclass(frozen=True)
@@ -25,14 +36,22 @@ class StageTask(Piece):
 
     def emit(self, at: Value, items: Value, row: Value, rows: Value, column: Value, columns: Value) -> None:
         frame = Frame(at)
-        job, k = frame.job, frame.first_k + row
-        depth, pitch = minimum(job.k - k, rows), job.staged_column_bytes
-        strides = job.stride(job.b_slot, COLUMNS), job.stride(job.b_slot, ROWS)
-        target = frame.shared + column * pitch + row * job.nr * (pitch // job.kc), pitch
+        job, own, k = frame.job, StageRecord.of(frame), frame.first_k + row
+        depth, pitch = minimum(job.k - k, rows), own.column_bytes
+        strides = job.stride(own.slot, COLUMNS), job.stride(own.slot, ROWS)
+        target = frame.shared + column * pitch + row * own.row_bytes, pitch
         with when(depth > 0):
-            source = frame.element(job.b_slot, k, column), *strides
-            depths = k, depth, round_up(depth, job.depth_unit)
-            stage(frame, (job.stage_b, job.decode_b), source, (column, columns), depths, target)
+            source = frame.element(own.slot, k, column), *strides
+            depths = k, depth, round_up(depth, own.depth_unit)
+            stage(frame, (own.stage, own.decode), source, (column, columns), depths, target)
+
+
+@record
+class GatherRecord(Record):
+    epilogue: int
+    parts: int
+    sums_pitch: int
+    symmetric: int  # whether only the upper half has sums
 
 
 @dataclass(frozen=True)
@@ -43,18 +62,18 @@ class GatherTask(Piece):
 
     def emit(self, at: Value, items: Value, row: Value, rows: Value, column: Value, columns: Value) -> None:
         frame = Frame(at)
-        job, size = frame.job, self.total.itemsize
+        job, own, size = frame.job, GatherRecord.of(frame), self.total.itemsize
         lanes, end = GATHERED_BYTES // size, column + columns
         for i in loop(row, row + rows):
-            first = select(job.symmetric != 0, maximum(column, i), column)
+            first = select(own.symmetric != 0, maximum(column, i), column)
             for j in loop(first, end, lanes):
-                place = frame.shared + i * job.sums_pitch + j * size
+                place = frame.shared + i * own.sums_pitch + j * size
                 total = Variable(load(place, self.total, lanes))
-                for part in loop(1, job.parts):
+                for part in loop(1, own.parts):
                     total.value += load(place + part * job.part_bytes, self.total, lanes)
                 store(frame.scratch + (j - first) * size, total.value)
             with when(first < end):
-                call(job.epilogue, at, i, 1, first, end - first, frame.scratch, 0)
+                call(own.epilogue, at, i, 1, first, end - first, frame.scratch, 0)
 
 
 @dataclass(frozen=True)

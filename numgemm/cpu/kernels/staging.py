@@ -17,14 +17,23 @@ from numgemm.cpu.kernels.sources import Source, StepReader, decoder, interleavin
 from numgemm.cpu.machine.dots import Dot
 from numgemm.cpu.machine.native import Piece, stack
 from numgemm.cpu.machine.vectors import blocks, from_raw, interleave, read, transpose
-from numgemm.cpu.runtime.job import Frame
+from numgemm.cpu.runtime.job import Frame, Record, record
 
 # Words of K that are copied across all panels before the next: enough for whole lines on both sides.
 _BAND = 8
 
 
+@record
+class GroupRecord(Record):
+    """The start of the record of any task whose pieces decode."""
+
+    group_size: int  # the elements along K that share their scales
+
+
 @dataclass(frozen=True)
-class _Block:
+class _Copy:
+    """A block where it lies, and where it goes."""
+
     address: Value
     outer_stride: Value
     k_stride: Value
@@ -39,7 +48,7 @@ class _Block:
 
 
 @dataclass(frozen=True)
-class Stage(Piece):
+class Stager(Piece):
     dot: Dot
     source: Source
     is_b: bool
@@ -56,7 +65,7 @@ class Stage(Piece):
         target: Value,
         target_stride: Value,
     ) -> None:
-        block = _Block(address, outer_stride, k_stride, outers, depth, padded_depth, target, target_stride)
+        block = _Copy(address, outer_stride, k_stride, outers, depth, padded_depth, target, target_stride)
         if self.is_b:
             self._transpose_to_panels(block) if self.along_k else self._copy_to_panels(block)
         else:
@@ -66,12 +75,12 @@ class Stage(Piece):
         x = from_raw(raw, self.source.dtype)
         return self.dot.b_words(x, self.source.flips) if self.is_b else self.dot.a_words(x)
 
-    def _in_panel(self, block: _Block, column: Value, k: Value) -> Value:
+    def _in_panel(self, block: _Copy, column: Value, k: Value) -> Value:
         dot, within = self.dot, column % self.dot.nr
         start = block.target + (column - within) * block.target_stride
         return start + k * (dot.nr * dot.b.itemsize) + within * dot.lane.itemsize
 
-    def _copy_to_rows(self, block: _Block) -> None:
+    def _copy_to_rows(self, block: _Copy) -> None:
         dtype, span = self.source.dtype, self.dot.lanes * self.dot.group
         whole = select(block.k_stride == dtype.itemsize, block.depth // span * span, 0)
 
@@ -91,7 +100,7 @@ class Stage(Piece):
             for i in loop(0, block.outers):
                 put(i, block.depth - span, load(block.at(i, block.depth - span), raw_type(dtype), span))
 
-    def _copy_to_panels(self, block: _Block) -> None:
+    def _copy_to_panels(self, block: _Copy) -> None:
         dot, source = self.dot, self.source
         step, k_stride = source.step(dot), source.k_stride(block.k_stride)
 
@@ -133,7 +142,7 @@ class Stage(Piece):
                 is_whole = is_dense & (width == dot.nr) & (start + depth <= block.depth)
                 branch(is_whole, lambda: whole(*band), lambda: ragged(*band))  # noqa: B023
 
-    def _transpose_to_panels(self, block: _Block) -> None:
+    def _transpose_to_panels(self, block: _Copy) -> None:
         dot, span = self.dot, self.dot.lanes * self.dot.group
         for column in loop(0, block.outers, dot.lanes):
             for k in loop(0, block.padded_depth, span):
@@ -146,7 +155,7 @@ class Stage(Piece):
                 for word, vector in enumerate(transpose([self._words(line) for line in lines])):
                     store(place + word * dot.nr * dot.lane.itemsize, vector)
 
-    def _transpose_to_rows(self, block: _Block) -> None:
+    def _transpose_to_rows(self, block: _Copy) -> None:
         dot, span = self.dot, self.dot.lanes * self.dot.group
         for k in loop(0, block.padded_depth, span):
             for row in loop(0, block.outers, dot.lanes):
@@ -178,7 +187,7 @@ def _read_tile(
 
 def each_group(frame: Frame, start: Value, depth: Value, body: Callable[[Value, Value, Value], None]) -> None:
     """Calls `body(group, first, last)` for each run of a block's K that shares its scales."""
-    size = frame.job.group_size
+    size = GroupRecord.of(frame).group_size
     group, first = Variable(start // size), Variable(0)
     with repeat_while(lambda: first.value < depth):
         last = minimum((group.value + 1) * size - start, depth)

@@ -1,27 +1,43 @@
-"""What the three kinds of microkernel share. Each multiplies a strip of `a` by a whole block of `b`."""
+"""What the three kinds of microkernel share.
+
+A microkernel is the innermost piece of a product, which keeps its sums in registers. One call multiplies
+a strip, which is a few rows of `a`, by a whole block of `b`.
+"""
 
 from __future__ import annotations
 
 from abc import abstractmethod
 from dataclasses import dataclass
+from typing import Any
 
 from numgemm.codegen.control import Variable, branch, load, loop, store, when
 from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Operand, Value, constant, select
 from numgemm.core.dtypes import HALVES, DType
 from numgemm.core.strides import ceil_div
+from numgemm.cpu.kernels.staging import GroupRecord
 from numgemm.cpu.machine.dots import Dot
 from numgemm.cpu.machine.native import Piece
 from numgemm.cpu.machine.vectors import LINE, prefetch, read, totals, write
-from numgemm.cpu.runtime.job import Frame
+from numgemm.cpu.runtime.job import Frame, record
 
 # A core draws most from memory when it reads a few long runs side by side.
 # Zen 3: 18 GB/s from four runs of 512 KiB, 13 from one, and 8 from runs of 1 KiB.
 STREAMS = 4
 
 
+@record
+class StripRecord(GroupRecord):
+    """The start of the record of any task that calls microkernels: what they should ask for ahead."""
+
+    rows_ahead: int = 0  # how far down a plain b that is read in place
+    stream_ahead: int = 0  # how many bytes along each long run of b
+    fetches_sums: int = 0  # whether a tile asks for the lines of the next one's sums
+    fetches_result: int = 0  # whether its rows are one run, and too many for a core's own caches
+
+
 @dataclass(frozen=True)
-class Operands:
+class StripArguments:
     """`a` is rows of words, padded along K. `start` and `column` place the block in the whole of `b`."""
 
     frame: Frame
@@ -37,6 +53,10 @@ class Operands:
     depth: Value
     start: Value
     column: Value
+
+    @property
+    def hints(self) -> Any:
+        return StripRecord.of(self.frame)
 
     @property
     def accumulates(self) -> Value:
@@ -70,20 +90,20 @@ class Strip(Piece):
         column: Value,
     ) -> None:
         strides = (a, a_pitch, b, b_k_stride, b_column_stride, sums, sums_pitch)
-        self.multiply(Operands(Frame(at), *strides, rows, columns, depth, start, column))
+        self.multiply(StripArguments(Frame(at), *strides, rows, columns, depth, start, column))
 
     @abstractmethod
-    def multiply(self, x: Operands) -> None: ...
+    def multiply(self, x: StripArguments) -> None: ...
 
-    def sum_at(self, x: Operands, row: Operand, column: Value) -> Value:
+    def sum_at(self, x: StripArguments, row: Operand, column: Value) -> Value:
         return x.sums + x.sums_pitch * row + column * self.total.itemsize
 
-    def sums_after(self, x: Operands, column: Value, width: int) -> Value:
+    def sums_after(self, x: StripArguments, column: Value, width: int) -> Value:
         """The corner of the tile that follows one, in this strip or the next."""
         below = x.sums + x.sums_pitch * x.rows
         return select(column + width >= x.columns, below, self.sum_at(x, 0, column + width))
 
-    def corrections(self, x: Operands) -> list[Value]:
+    def corrections(self, x: StripArguments) -> list[Value]:
         """What each row's sums start from: 0, less what flipping the sign bits of `b` adds to them."""
         dot = self.dot
         if not dot.flips:
@@ -96,7 +116,7 @@ class Strip(Piece):
                 total.value = dot.add_products(total.value, a, shift)
         return [-totals([total.value]).lane(0) for total in sums]
 
-    def store_whole(self, x: Operands, results: list[tuple[Value, Value]]) -> None:
+    def store_whole(self, x: StripArguments, results: list[tuple[Value, Value]]) -> None:
         """Write vectors of sums at their addresses, added to those of the earlier blocks of K."""
 
         def emit(accumulates: bool) -> None:
@@ -109,7 +129,7 @@ class Strip(Piece):
         else:
             branch(x.accumulates, lambda: emit(True), lambda: emit(False))
 
-    def store_ragged(self, x: Operands, place: Value, sums: Value, count: Value) -> None:
+    def store_ragged(self, x: StripArguments, place: Value, sums: Value, count: Value) -> None:
         result, size = Variable(cast(sums, self.total)), self.total.itemsize
         if self.total not in HALVES:
             with when(x.accumulates):
@@ -117,7 +137,7 @@ class Strip(Piece):
                 result.value = earlier + result.value
         write(place, size, result.value, count)
 
-    def store_buffered(self, x: Operands, buffer: Value, column: Value, count: Value) -> None:
+    def store_buffered(self, x: StripArguments, buffer: Value, column: Value, count: Value) -> None:
         """Write `count` columns of a tile that waits on the stack in rows of `nr` sums."""
         dot = self.dot
         for j in loop(0, count, dot.lanes):

@@ -18,7 +18,7 @@ from numgemm.core.dtypes import DType
 from numgemm.core.problems import OUT, A, B
 from numgemm.cpu.machine.native import Piece, call
 from numgemm.cpu.machine.vectors import LINE, blocks, prefetch, stream
-from numgemm.cpu.runtime.job import BATCH, COLUMNS, ROWS, Frame
+from numgemm.cpu.runtime.job import BATCH, COLUMNS, ROWS, Frame, Record, record
 
 TINY_ROWS = 4
 _AHEAD = 2048  # bytes
@@ -29,7 +29,14 @@ _CHUNK_BYTES = 2**13
 TINY_SCRATCH = _CHUNK_BYTES + 512  # an epilogue reads whole vectors
 
 
-class _Matrices:
+@record
+class TinyRecord(Record):
+    epilogue: int  # 0 if sums go straight to the result
+    fetches: int  # whether the stack is asked for ahead
+    streams: int  # whether the result is stored past the caches
+
+
+class _Stack:
     def __init__(self, corner: Value, item: Value, row: Value, column: Value) -> None:
         self._corner, self._item, self._row, self.column = corner, item, row, column
 
@@ -55,14 +62,15 @@ class TinyTask(Piece):
             for first, height in blocks(row, row + rows, rows_at_once):
                 self._chunk(frame, count, first, height, column, columns)
             frame.advance(BATCH, count)
-        with when(frame.job.streams != 0):
+        with when(TinyRecord.of(frame).streams != 0):
             builder().fence("seq_cst")  # streamed stores keep no order of their own
 
     def _chunk(
         self, frame: Frame, items: Value, row: Value, rows: Value, column: Value, columns: Value
     ) -> None:
         job, depth, size = frame.job, frame.job.k, self.total.itemsize
-        fetches = job.fetches_stack != 0
+        own = TinyRecord.of(frame)
+        fetches = own.fetches != 0
         corners = {
             A: frame.element(A, row, 0),
             B: frame.element(B, 0, column),
@@ -71,15 +79,15 @@ class TinyTask(Piece):
         a, b, out = ([corners[s], *(job.stride(s, axis) for axis in (BATCH, ROWS, COLUMNS))] for s in corners)
         pitch = columns * size
         scratch = [frame.scratch, rows * pitch, pitch, constant(size)]
-        sums = [select(job.epilogue == 0, *pair) for pair in zip(out, scratch, strict=True)]
-        operands = _Matrices(*a), _Matrices(*b), _Matrices(*sums)
+        sums = [select(own.epilogue == 0, *pair) for pair in zip(out, scratch, strict=True)]
+        operands = _Stack(*a), _Stack(*b), _Stack(*sums)
 
         lanes, is_dense, j = self.unit.bytes // size, operands[1].column == self.b.itemsize, Variable(0)
         for width in [2 * lanes >> shift for shift in range(lanes.bit_length() + 1)]:
             fits = lambda: (columns - j.value >= width) & (is_dense | (width == 1))  # noqa: B023, E731
             with repeat_while(fits):
                 # Only a result that one vector's width fills in order may bypass the caches.
-                streams = (job.streams != 0) & (columns == width) & (corners[OUT] % _STREAMED_BYTES == 0)
+                streams = (own.streams != 0) & (columns == width) & (corners[OUT] % _STREAMED_BYTES == 0)
                 whole = rows // TINY_ROWS * TINY_ROWS
                 for first, last, height in ((0, whole, TINY_ROWS), (whole, rows, 1)):
                     with when(last > first):
@@ -92,10 +100,10 @@ class TinyTask(Piece):
                             for i in loop(first, last, height):
                                 self._tile(*operands, item, i, j.value, depth, height, width, streams)
                 j.value += width
-        with when(job.epilogue != 0):
+        with when(own.epilogue != 0):
             for item in frame.items(items):
                 call(
-                    job.epilogue,
+                    own.epilogue,
                     frame.address,
                     row,
                     rows,
@@ -108,9 +116,9 @@ class TinyTask(Piece):
 
     def _tile(
         self,
-        a: _Matrices,
-        b: _Matrices,
-        out: _Matrices,
+        a: _Stack,
+        b: _Stack,
+        out: _Stack,
         item: Value,
         row: Value,
         column: Value,

@@ -1,4 +1,4 @@
-"""The multiply-add instructions, and which one serves a pair of types.
+"""The multiply-add instructions ("dots"), and which one serves a pair of types.
 
 Each works on words: a lane holds `group` elements that are neighbours along K, and adds their
 products to one sum. Everything else about a kernel is the same for all of them.
@@ -6,15 +6,18 @@ products to one sum. Everything else about a kernel is the same for all of them.
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value, multiply_add
 from numgemm.core.dtypes import (
     BFLOAT16,
-    BOOL,
     BYTES,
     FLOAT32,
+    FLOAT64,
     FLOATS,
     INT8,
     INT16,
@@ -22,6 +25,7 @@ from numgemm.core.dtypes import (
     INT64,
     UINT8,
     DType,
+    value_range,
 )
 from numgemm.cpu.machine.isa import InstructionSet, VectorUnit
 from numgemm.cpu.machine.native import target
@@ -29,7 +33,10 @@ from numgemm.cpu.machine.native import target
 TILE_ROWS = 16  # of an AMX register, each of 16 words
 
 
-class Dot(NamedTuple):
+@dataclass(frozen=True)
+class Dot:
+    """A row of `INSTRUCTIONS`, on a vector unit."""
+
     name: str
     unit: VectorUnit
     a: DType
@@ -39,34 +46,39 @@ class Dot(NamedTuple):
     # `b` is shifted by 128 into the signedness that the instruction needs, and sums start corrected for it.
     flips: bool = False
 
-    @property
+    @cached_property
     def group(self) -> int:
         return self.lane.itemsize // self.a.itemsize
 
-    @property
+    @cached_property
     def lanes(self) -> int:
         return self.unit.bytes // self.lane.itemsize
 
-    @property
+    @cached_property
+    def span(self) -> int:
+        """The elements along K in a vector of words."""
+        return self.lanes * self.group
+
+    @cached_property
     def uses_tiles(self) -> bool:
         return "amx-tile" in self.extensions
 
-    @property
+    @cached_property
     def mr(self) -> int:
         """Rows of the register tile. A 64-bit product needs spare registers for its three parts."""
         return 2 * TILE_ROWS if self.uses_tiles else 4 if self.lane == INT64 else 6
 
-    @property
+    @cached_property
     def nr(self) -> int:
         return self.lanes * (2 if self.uses_tiles else self.unit.registers // 8)
 
-    @property
+    @cached_property
     def depth_unit(self) -> int:
         return self.group * (TILE_ROWS if self.uses_tiles else 1)
 
-    @property
+    @cached_property
     def products_per_cycle(self) -> int:
-        return self.lanes * self.group * (TILE_ROWS if self.uses_tiles else 2)
+        return self.span * (TILE_ROWS if self.uses_tiles else 2)
 
     def a_words(self, x: Value) -> Value:
         return cast(x, self.a).view(self.lane)
@@ -76,28 +88,78 @@ class Dot(NamedTuple):
         return (x ^ 0x80 if flips else x).view(self.lane)
 
     def add_products(self, sums: Value, a: Value, b: Value) -> Value:
-        # Where multiplying and adding are two instructions, LLVM would regroup them and run out of registers.
-        if self.name == "pmaddwd":
-            return target().update(sums, "vpmaddwd $3, $4, $1; vpaddd $1, $0, $0", a, b)
-        if self.name == "multiply":
-            return target().update(sums + a * b, "") if self.unit.constraint else sums + a * b
-        if self.name == "fma":
-            return multiply_add(a, b, sums)
-        if self.name == "fma_pairs":
-            for half in (lambda x: x << 16, lambda x: x & 0xFFFF0000):
-                sums = multiply_add(
-                    half(a.view(INT32)).view(FLOAT32), half(b.view(INT32)).view(FLOAT32), sums
-                )
-            return sums
-        bits, words = 8 * self.unit.bytes, (a.view(INT32).ir, b.view(INT32).ir)
-        if self.name in ("sdot", "udot"):
-            name, words = f"llvm.aarch64.neon.{self.name}.v4i32.v16i8", (a.view(INT8).ir, b.view(INT8).ir)
-        elif self.name == "vdpbf16ps":
-            name = f"llvm.x86.avx512bf16.dpbf16ps.{bits}"
-        else:
-            name = f"llvm.x86.avx512.{self.name}.{bits}"
-            words = words[::-1] if self.a == INT8 else words  # the unsigned operand comes first
-        return sums.like(target().call(name, sums.ir.type, sums.ir, *words))
+        emit = next(row.emit for row in INSTRUCTIONS if row.name == self.name and row.emit)
+        return emit(self, sums, a, b)
+
+
+def _fma(dot: Dot, sums: Value, a: Value, b: Value) -> Value:
+    return multiply_add(a, b, sums)
+
+
+def _fma_pairs(dot: Dot, sums: Value, a: Value, b: Value) -> Value:
+    """A shift and a mask widen both halves of a word."""
+    for half in (lambda x: x << 16, lambda x: x & 0xFFFF0000):
+        sums = multiply_add(half(a.view(INT32)).view(FLOAT32), half(b.view(INT32)).view(FLOAT32), sums)
+    return sums
+
+
+# Where multiplying and adding are two instructions, LLVM would regroup them and run out of registers.
+def _multiply(dot: Dot, sums: Value, a: Value, b: Value) -> Value:
+    return target().update(sums + a * b, "") if dot.unit.constraint else sums + a * b
+
+
+def _pmaddwd(dot: Dot, sums: Value, a: Value, b: Value) -> Value:
+    return target().update(sums, "vpmaddwd $3, $4, $1; vpaddd $1, $0, $0", a, b)
+
+
+def _intrinsic(name: str, view: DType, sums: Value, *words: Value) -> Value:
+    return sums.like(target().call(name, sums.ir.type, sums.ir, *(x.view(view).ir for x in words)))
+
+
+def _vdpbf16ps(dot: Dot, sums: Value, a: Value, b: Value) -> Value:
+    return _intrinsic(f"llvm.x86.avx512bf16.dpbf16ps.{8 * dot.unit.bytes}", INT32, sums, a, b)
+
+
+def _vnni(dot: Dot, sums: Value, a: Value, b: Value) -> Value:
+    words = (b, a) if dot.a == INT8 else (a, b)  # the unsigned operand comes first
+    return _intrinsic(f"llvm.x86.avx512.{dot.name}.{8 * dot.unit.bytes}", INT32, sums, *words)
+
+
+def _neon(dot: Dot, sums: Value, a: Value, b: Value) -> Value:
+    return _intrinsic(f"llvm.aarch64.neon.{dot.name}.v4i32.v16i8", INT8, sums, a, b)
+
+
+class Instruction(NamedTuple):
+    name: str
+    a: DType
+    b: DType
+    lane: DType
+    emit: Callable[[Dot, Value, Value, Value], Value] | None  # tiles have a kernel of their own
+    needs: tuple[str, ...] = ()  # of the instruction set
+    brings: tuple[str, ...] = ()  # further extensions, which every processor with it has
+    only_along_k: bool = False
+
+
+_AMX_INT8, _VNNI = ("amx-tile", "amx-int8"), (("avx512vnni",), ("avxvnni",))
+
+# Of two that are as wide, the earlier is better. vpmaddubsw is missing because it saturates.
+INSTRUCTIONS = (
+    Instruction("tdpbf16ps", BFLOAT16, BFLOAT16, FLOAT32, None, ("amx-tile", "amx-bf16"), ("avx512bf16",)),
+    Instruction("vdpbf16ps", BFLOAT16, BFLOAT16, FLOAT32, _vdpbf16ps, ("avx512bf16",)),
+    Instruction("fma_pairs", BFLOAT16, BFLOAT16, FLOAT32, _fma_pairs, only_along_k=True),
+    *(Instruction("fma", t, t, t, _fma) for t in (FLOAT32, FLOAT64)),
+    Instruction("tdpbusd", UINT8, INT8, INT32, None, _AMX_INT8),
+    Instruction("tdpbsud", INT8, UINT8, INT32, None, _AMX_INT8),
+    Instruction("tdpbssd", INT8, INT8, INT32, None, _AMX_INT8),
+    Instruction("tdpbuud", UINT8, UINT8, INT32, None, _AMX_INT8),
+    *(Instruction("vpdpbusd", UINT8, INT8, INT32, _vnni, needs) for needs in _VNNI),
+    *(Instruction("vpdpbusd", INT8, UINT8, INT32, _vnni, needs) for needs in _VNNI),
+    Instruction("udot", UINT8, UINT8, INT32, _neon, ("dotprod",)),
+    Instruction("sdot", INT8, INT8, INT32, _neon, ("dotprod",)),
+    *(Instruction("vpdpwssd", INT16, INT16, INT32, _vnni, needs) for needs in _VNNI),
+    Instruction("pmaddwd", INT16, INT16, INT32, _pmaddwd, ("avx2",)),
+    *(Instruction("multiply", t, t, t, _multiply) for t in (INT32, INT64)),
+)
 
 
 def sum_type(accumulator: DType) -> DType:
@@ -105,37 +167,23 @@ def sum_type(accumulator: DType) -> DType:
     return accumulator if accumulator in FLOATS else INT64 if accumulator.itemsize == 8 else INT32
 
 
+def _holds(element: DType, lane: DType, dtype: DType) -> bool:
+    """Whether an instruction's element can stand for an operand's."""
+    if element == lane or lane in FLOATS:
+        return element in (lane, dtype)
+    (least, greatest), (low, high) = value_range(element), value_range(dtype)
+    return least <= low and high <= greatest
+
+
 def choose_dot(
     isa: InstructionSet, a: DType, b: DType, accumulator: DType, tiles: bool = True, along_k: bool = False
 ) -> Dot:
-    """Sums of 8-bit products stay in 32 bits over one block of K, even when the accumulator has 64."""
-    unit, has = isa.unit, isa.extensions
-    tiles = tiles and "amx-tile" in has
-    vnni = tuple(name for name in has if "vnni" in name)
-    if accumulator in FLOATS:
-        if a == b == BFLOAT16 and tiles:
-            return Dot("tdpbf16ps", unit, a, b, FLOAT32, ("amx-tile", "amx-bf16", "avx512bf16"))
-        if a == b == BFLOAT16 and "avx512bf16" in has:
-            return Dot("vdpbf16ps", unit, a, b, FLOAT32, ("avx512bf16",))
-        if a == b == BFLOAT16 and along_k:  # a shift and a mask widen both halves of a word
-            return Dot("fma_pairs", unit, a, b, FLOAT32)
-        return Dot("fma", unit, accumulator, accumulator, accumulator)
-    if a in BYTES and b in BYTES:
-        # A bool takes whichever sign spares the correction.
-        like = "dotprod" in has
-        b = b if b != BOOL else UINT8 if (a == INT8) != like else INT8
-        a = a if a != BOOL else UINT8 if (b == INT8) != like else INT8
-        if tiles:
-            return Dot(
-                f"tdpb{a.kind}{b.kind}d".replace("i", "s"), unit, a, b, INT32, ("amx-tile", "amx-int8")
-            )
-        if vnni:
-            return Dot("vpdpbusd", unit, a, INT8 if a == UINT8 else UINT8, INT32, vnni, flips=a == b)
-        if like:
-            return Dot("sdot" if a == INT8 else "udot", unit, a, a, INT32, ("dotprod",), flips=a != b)
-    elif accumulator.itemsize == 8:
-        return Dot("multiply", unit, INT64, INT64, INT64)
-    # Without VNNI bytes are widened too, since vpmaddubsw saturates.
-    if {a, b} <= BYTES | {INT16} and "avx2" in unit.features:
-        return Dot("vpdpwssd" if vnni else "pmaddwd", unit, INT16, INT16, INT32, vnni)
-    return Dot("multiply", unit, INT32, INT32, INT32)
+    """The widest that is exact. Sums of 8-bit products stay in 32 bits over one block of K, always."""
+    lane = INT32 if accumulator not in FLOATS and {a, b} <= BYTES else sum_type(accumulator)
+    has, dots = {*isa.unit.features, *isa.extensions} - (set() if tiles else {"amx-tile"}), []
+    for row in INSTRUCTIONS:
+        if row.lane == lane and has >= {*row.needs} and along_k >= row.only_along_k:
+            flips = not _holds(row.b, lane, b)
+            if _holds(row.a, lane, a) and (not flips or {row.b, b} <= BYTES):
+                dots.append(Dot(row.name, isa.unit, row.a, row.b, lane, row.needs + row.brings, flips))
+    return min(dots, key=lambda dot: (-dot.products_per_cycle, dot.flips))

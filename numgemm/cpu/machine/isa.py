@@ -6,19 +6,17 @@ select a lesser one.
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
 import importlib
-import os
 import sys
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numba
-from numba.core.registry import cpu_target
 
-from numgemm.core import cache
+from numgemm.cpu.machine import tuning
+from numgemm.cpu.machine.processor import processor
+from numgemm.cpu.machine.setting import Setting
 
 
 class VectorUnit(NamedTuple):
@@ -59,14 +57,6 @@ INSTRUCTION_SETS = (
     InstructionSet("portable", PORTABLE),
 )
 
-_forced: InstructionSet | None = None
-
-
-@functools.cache
-def processor() -> tuple[str, str, str]:
-    """The triple, name and features that Numba compiles for."""
-    return cpu_target.target_context.codegen().magic_tuple()
-
 
 def is_x86() -> bool:
     return processor()[0].startswith("x86_64")
@@ -101,45 +91,9 @@ def runnable() -> tuple[InstructionSet, ...]:
 
 @functools.cache
 def _best() -> InstructionSet:
-    # Only AMD's bfloat16 dot beats two fused multiply-adds.
-    return next(isa for isa in runnable() if "avx512bf16" not in isa.extensions or core().is_amd)
+    uses_dots = tuning.current().order.uses_bfloat16_dots
+    return next(isa for isa in runnable() if uses_dots or "avx512bf16" not in isa.extensions)
 
 
-def current() -> InstructionSet:
-    return _forced or _best()
-
-
-@contextlib.contextmanager
-def forced(isa: InstructionSet) -> Iterator[None]:
-    """Run on another instruction set, in every thread. For tests and benchmarks."""
-    previous = _switch(isa)
-    try:
-        yield
-    finally:
-        _switch(previous)
-
-
-def _switch(isa: InstructionSet | None) -> InstructionSet | None:
-    global _forced
-    previous, _forced = _forced, isa
-    for forget in cache.forgetters:
-        forget()
-    return previous
-
-
-class Core(NamedTuple):
-    level2_bytes: int  # at most 1 MiB, since two threads often share a larger one
-    level3_bytes: int
-    is_amd: bool
-
-
-@functools.cache
-def core() -> Core:
-    """Only glibc tells the caches' sizes, and only AMD has SSE4a."""
-    level2 = level3 = 0
-    with contextlib.suppress(AttributeError, OSError, ValueError):
-        level2, level3 = os.sysconf(191), os.sysconf(194)  # _SC_LEVEL2_CACHE_SIZE, _SC_LEVEL3_CACHE_SIZE
-    is_amd = "sse4a" in _features()
-    # An AMD core reaches only the third-level cache of its own die, though glibc may count them all.
-    level3 = level3 if level3 > 0 and not is_amd else 2**25
-    return Core(min(max(level2, 2**18), 2**20) if level2 > 0 else 2**19, level3, is_amd)
+_setting = Setting(_best)
+current, forced = _setting.current, _setting.forced

@@ -22,7 +22,8 @@ from numgemm.codegen.values import Operand, Value, as_value, llvm_type, shuffle
 from numgemm.core import cache
 from numgemm.core.dtypes import BFLOAT16, INT64
 from numgemm.core.formula import Formula, is_private
-from numgemm.cpu.machine.isa import VectorUnit, processor
+from numgemm.cpu.machine.isa import VectorUnit
+from numgemm.cpu.machine.processor import processor
 
 _WORD = ir.IntType(64)
 

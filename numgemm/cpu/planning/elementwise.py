@@ -1,51 +1,58 @@
-"""Plans an elementwise problem."""
+"""Plans an elementwise problem: one pass, whose tasks each run the formula over a box of its elements."""
 
 from __future__ import annotations
 
 import math
 
+from numgemm.core import cache
+from numgemm.core.formula import Formula
 from numgemm.core.problems import OUT, Elementwise, Launch
 from numgemm.core.strides import ceil_div, round_up
-from numgemm.cpu.kernels.rows import ElementwiseTask, RowKernel
+from numgemm.cpu.kernels.rows import ElementwiseRecord, ElementwiseTask, RowKernel
 from numgemm.cpu.machine import native
-from numgemm.cpu.machine.isa import PORTABLE, InstructionSet, core
-from numgemm.cpu.runtime.job import Header, Pass
-from numgemm.cpu.runtime.threads import Limit, launch, worker
+from numgemm.cpu.machine.isa import PORTABLE, InstructionSet
+from numgemm.cpu.machine.tuning import Tuning
+from numgemm.cpu.runtime.job import WHOLE, Header, Pass
+from numgemm.cpu.runtime.threads import ThreadLimit, launch
 
 # An operand that runs down the columns is read in strips whose lines stay in the first-level cache.
 _STRIP_COLUMNS = 128
+_COLUMN_UNIT = 256
 _TASKS_PER_THREAD = 4
 
 
-def prepare(isa: InstructionSet, problem: Elementwise, limit: Limit) -> Launch:
-    *outer, items, rows, columns = (1, 1, *problem.shape)
-    # Broadcast operands add next to nothing.
-    size = math.prod(problem.shape)
-    traffic = size * sum(t.itemsize for t, s in zip(problem.dtypes, problem.strides, strict=True) if all(s))
-    header = Header(
-        worker=worker(),
-        task=native.address(ElementwiseTask(PORTABLE)),
-        epilogue=native.address(RowKernel(isa.unit, problem.formula, problem.maximum)),
-        streams=traffic > 1.5 * core().level3_bytes,  # Zen 3, adding 51 MB arrays: 9 ms against 13
-    )
-    is_crosswise = rows > 1 and any(0 < abs(s[-2]) < abs(s[-1]) for s in problem.strides)
+@cache.memoized
+def _pieces(isa: InstructionSet, formula: Formula, maximum: bool) -> tuple[int, int, str]:
+    task, kernel = ElementwiseTask(PORTABLE), RowKernel(isa.unit, formula, maximum)
+    return native.address(task), native.address(kernel), f"cpu {isa.name} elementwise"
+
+
+def prepare(isa: InstructionSet, tuning: Tuning, problem: Elementwise, limit: ThreadLimit) -> Launch:
+    shape, dtypes, strides, formula, maximum = problem
+    task, kernel, name = _pieces(isa, formula, maximum)
+    *outer, items, rows, columns = (1, 1, *shape)
+    size, traffic, is_crosswise = math.prod(shape), 0, False
+    for dtype, steps in zip(dtypes, strides, strict=True):
+        traffic += size * dtype.itemsize * all(steps)  # broadcast operands add next to nothing
+        is_crosswise |= rows > 1 and 0 < abs(steps[-2]) < abs(steps[-1])
+    record = ElementwiseRecord(kernel=kernel, streams=traffic > tuning.pace.streamed_bytes)
     # Threads may share the greatest of a row, which is raised atomically, but not that of a column.
-    out = problem.strides[OUT]
-    is_shared = problem.maximum and out[-1] != 0 and 0 in out
+    out = strides[OUT]
+    is_shared = maximum and out[-1] != 0 and 0 in out
 
     def divide(threads: int) -> list[Pass]:
-        wanted = 1 if threads == 1 else threads * _TASKS_PER_THREAD
-        extents: list[int] = []
-        for size in (math.prod(outer), items, rows, columns):
-            pieces = 1 if is_shared and len(extents) < 3 else min(size, wanted)
-            extents.append(ceil_div(size, pieces))
-            wanted = ceil_div(wanted, pieces if extents[1:] else size)
-        width = min(round_up(extents[3], 256), _STRIP_COLUMNS if is_crosswise else columns)
-        divided = header._replace(
-            threads=threads, task_items=extents[1], task_rows=extents[2], task_columns=width
-        )
-        return [Pass(divided, problem.shape, problem.strides)]
+        header = Header(task=task, threads=threads, task_items=WHOLE)
+        if threads > 1:
+            wanted = threads * _TASKS_PER_THREAD
+            wanted = ceil_div(wanted, math.prod(outer))
+            if not is_shared:
+                header.task_items, wanted = ceil_div(items, wanted), ceil_div(wanted, items)
+                header.task_rows, wanted = ceil_div(rows, wanted), ceil_div(wanted, rows)
+            header.task_columns = round_up(ceil_div(columns, wanted), _COLUMN_UNIT)
+        if is_crosswise:
+            header.task_columns = _STRIP_COLUMNS
+        return [Pass(header, record, shape, strides)]
 
-    cycles = traffic // 24 + size * len(problem.formula) // 32
-    is_serial = is_shared and 0 in out[:-3]
-    return launch(f"cpu {isa.name} elementwise", divide, 0 if is_serial else cycles, limit)
+    cycles = traffic // 24 + size * len(formula) // 32
+    is_parallel = cycles >= tuning.pace.parallel_cycles and not (is_shared and 0 in out[:-3])
+    return launch(name, divide, is_parallel, limit)

@@ -6,178 +6,257 @@ share K leave their sums to a pass after it, and a symmetric product is mirrored
 
 from __future__ import annotations
 
-from numgemm.core.dtypes import raw_type
-from numgemm.core.problems import OUT, Product
-from numgemm.core.strides import Strides, ceil_div, round_up
-from numgemm.cpu.kernels.rows import RowKernel
-from numgemm.cpu.kernels.side_tasks import GATHERED_BYTES, MIRROR_TILE, GatherTask, MirrorTask, StageTask
-from numgemm.cpu.machine import native
-from numgemm.cpu.machine.dots import sum_type
-from numgemm.cpu.machine.isa import PORTABLE, VectorUnit, core
+from collections.abc import Sequence
+
+from numgemm.core.problems import OUT
+from numgemm.core.strides import Shape, Strides, ceil_div, round_up
+from numgemm.cpu.kernels.driver import BlockedRecord
+from numgemm.cpu.kernels.side_tasks import GATHERED_BYTES, MIRROR_TILE, GatherRecord, StageRecord
+from numgemm.cpu.kernels.tiny import TINY_ROWS, TINY_SCRATCH, TinyRecord
 from numgemm.cpu.machine.vectors import LINE, PAGE
 from numgemm.cpu.planning import sizes
-from numgemm.cpu.planning.blocking import Blocking, odd_lines
-from numgemm.cpu.planning.routes import Route
-from numgemm.cpu.planning.tasks import Divider, Division, Extent
-from numgemm.cpu.runtime.job import Header, Pass
-from numgemm.cpu.runtime.threads import PARALLEL_CYCLES
+from numgemm.cpu.planning.kits import Kit
+from numgemm.cpu.planning.routes import BLOCKED, STREAM
+from numgemm.cpu.planning.sizes import Blocks, Matrices, odd_lines
+from numgemm.cpu.planning.tasks import Division, Extent
+from numgemm.cpu.runtime.job import Header, Pass, Record
 
 _GATHERED_COLUMNS = 1024
+_TRANSPOSED_ROWS = 96  # of a transposed a that are staged at once, so that each of its lines is fetched once
+_LOOKAHEAD_STRIPS = 16  # the last of a task, during which the next block of b is fetched
+_SHALLOW = 32  # a tile with so little of K has no time to ask for the next one's sums
+_MANY_UPDATES = 4  # of each sum, one for each block of K
+_STRIDED_CYCLES = 48  # for staging 16 elements one at a time
+_FETCHED_MATRIX_BYTES = 256  # the processor keeps up with a stack of smaller ones by itself
 
 
-def _staging_task() -> int:
-    return native.address(StageTask(PORTABLE))
-
-
-def _gathering_task(unit: VectorUnit, problem: Product) -> int:
-    return native.address(GatherTask(unit, sum_type(problem.accumulator)))
-
-
-def _mirroring_task(problem: Product) -> int:
-    return native.address(MirrorTask(PORTABLE, raw_type(problem.dtypes[OUT])))
-
-
-def compile_side_tasks(unit: VectorUnit, problem: Product) -> None:
-    _staging_task()
-    _gathering_task(unit, problem)
-    if problem.symmetric:
-        _mirroring_task(problem)
-
-
-class Passes:
-    def __init__(self, blocking: Blocking, epilogue: RowKernel) -> None:
-        self.blocking, self.epilogue = blocking, epilogue
-        self.header, self.problem = blocking.header, blocking.problem
-        self.shape = (*self.problem.batch, self.problem.m, self.problem.n)
+class TinyPasses:
+    def __init__(self, kit: Kit, x: Matrices, shape: Shape, strides: Sequence[Strides]) -> None:
+        self.kit, self.x, self.shape, self.strides, self.task = kit, x, shape, strides, kit.task
+        (out, a, b), m, n, k, pace = x.itemsizes, x.m, x.n, x.k, kit.tuning.pace
+        is_bare = x.epilogue_steps == 1 and (strides[OUT][-1] == out or n == 1)
+        traffic = x.items * (m * n * out + m * k * a + k * n * b)
+        # 10,000 of 16 x 16 on Zen 3: prefetching saves a tenth, and streaming a fifth.
+        self.record = TinyRecord(
+            epilogue=0 if is_bare else kit.epilogue,
+            fetches=traffic > pace.fetched_stack_bytes and k * n * b >= _FETCHED_MATRIX_BYTES,
+            streams=traffic > pace.streamed_stack_bytes
+            and is_bare
+            and strides[OUT][-3:] == (m * n * out, n * out, out)
+            and m % TINY_ROWS == n * out % LINE == 0,
+        )
 
     def divide(self, threads: int) -> list[Pass]:
-        header, problem = self.header._replace(threads=threads), self.problem
-        extent, depth, shares_b = self._division(threads)
-        if shares_b:
-            passes = self._sharing_b(header, extent)
-        elif depth < problem.k:
-            passes = self._sharing_k(header, extent, depth)
-        else:
-            passes = [self._main(header, extent)]
-        return [*passes, self._mirror(threads)] if header.symmetric else passes
-
-    def _division(self, threads: int) -> Division:
-        blocking, (mr, _, widest, _) = self.blocking, self.blocking.blocks
-        x, unit = blocking.matrices, blocking.column_unit
-        if blocking.any_size:
-            return Division(Extent(x.items, x.m, x.n), x.k, False)
-        # Half the tasks of a symmetric product are empty, and the rest are uneven.
-        shares = threads * (4 if self.header.symmetric and threads > 1 else 1)
-        divider = Divider(blocking.dot, (mr, max(unit, 16)), max(widest, unit))
-        return divider.divide(x._replace(staging=self._staging_cycles()), blocking.blocks, shares)
-
-    def _staging_cycles(self) -> int:
-        header, source = self.header, self.blocking.source
-        if self.blocking.route is not Route.BLOCKED or not header.stage_b or header.symmetric:
-            return 0
-        if not header.b_is_packed and source.dtype.itemsize not in self.problem.strides[header.b_slot][-2:]:
-            return 48  # one element at a time
-        steps = 1 + self.blocking.matrices.b_along_k + 2 * bool(header.decode_b)
-        return steps * self.blocking.dot.b.itemsize
-
-    def _main(self, header: Header, extent: Extent, shared_strides: Strides = ()) -> Pass:
-        blocking, (mr, kc, widest, _) = self.blocking, self.blocking.blocks
-        # Lines of the result that many blocks of K update would bounce between neighbouring threads.
-        is_contested = extent.columns < self.problem.n and extent.columns * header.sum_bytes <= PAGE
-        waits = header.k > 4 * kc and (is_contested or blocking.route is Route.STREAM)
-        if waits and header.shared_slot != OUT:
-            header = header._replace(epilogue=native.address(self.epilogue))
-        unit = blocking.column_unit
-        nc = sizes.even_blocks(extent.columns, widest // unit * unit, unit)
-        rows, sum_rows = extent.rows, mr if header.epilogue else 0
-        if header.epilogue and header.k > kc:
-            rows = sum_rows = sizes.even_blocks(rows, sizes.waiting_rows(nc, header.sum_bytes), mr)
-        a_offset = round_up(nc * header.staged_column_bytes, LINE)
-        sums_offset = a_offset + (header.a_rows * header.a_pitch if header.stage_a else 0)
-        sums_pitch = odd_lines(nc * header.sum_bytes)
-        x = blocking.matrices
-        is_one_run = (
-            not header.epilogue and self.problem.strides[OUT][-2] == x.n * header.sum_bytes and nc >= x.n
+        x, scratch_bytes = self.x, TINY_SCRATCH if self.record.epilogue else 0
+        header = Header(
+            task=self.task, threads=threads, k=x.k, task_items=x.items, scratch_bytes=scratch_bytes
         )
-        is_result_far = x.items * x.m * x.n * header.sum_bytes > 2 * core().level2_bytes * header.threads
-        header = header._replace(
-            task_items=extent.items,
-            task_rows=rows,
-            task_columns=extent.columns,
+        if threads > 1:
+            blocks = Blocks(TINY_ROWS, x.k, x.n)
+            header.task_items, rows, columns = self.kit.divider.divide(x, blocks, threads).extent
+            header.task_rows = round_up(ceil_div(rows, ceil_div(x.n, columns)), TINY_ROWS)
+        return [Pass(header, self.record, self.shape, self.strides)]
+
+
+class BlockedPasses:
+    """For every route that `ProductTask` drives. Making one compiles the pieces of its main pass.
+
+    With `any_size`, they also serve any smaller matrices of the same layout.
+    """
+
+    def __init__(
+        self, kit: Kit, x: Matrices, shape: Shape, strides: Sequence[Strides], symmetric: bool, any_size: bool
+    ) -> None:
+        self.kit, self.x, self.shape, self.strides, self.task = kit, x, shape, strides, kit.task
+        self.symmetric, self.any_size, self.state = symmetric, any_size, kit.enter_and_leave
+        dot, (out, a, b), m, k = kit.dot, x.itemsizes, x.m, x.k
+        self.blocks = blocks = sizes.choose_blocks(kit.route, dot, x, kit.tuning)
+        mr, kc = blocks.mr, blocks.kc
+
+        is_out_dense = strides[OUT][-1] == out
+        rounds = kit.only_rounds and k <= kc and is_out_dense
+        self.sum_bytes = out if rounds else x.sum_bytes
+        is_bare = rounds or (x.epilogue_steps == 1 and (is_out_dense or x.n == 1))
+        self.epilogue = 0 if is_bare else kit.epilogue
+
+        self.lookahead_lines = lines = sizes.lookahead_lines(dot, x)
+        heights = tuple(range(1, mr + 1)) if any_size else (m if m < mr else mr, (m - 1) % mr + 1)
+        self.direct_strips = self.staged_strips = self.staged_column_bytes = 0
+        self.stage_a = self.stage_b = 0, 0
+        if kit.reads_b_in_place:
+            table = kit.staged_strips(lines, rounds) if kit.is_b_ready else kit.converting_strips
+            self.direct_strips = table.address(heights)
+        if not kit.reads_b_in_place or (kit.has_edges and (any_size or k % dot.group or x.n % dot.nr)):
+            self.staged_strips = kit.staged_strips(lines, rounds).address(heights)
+            self.stage_b = kit.stage_b(x.b_along_k)
+            self.staged_column_bytes = round_up(kc, max(dot.span, kit.source.group)) * dot.b.itemsize
+            if kit.route is BLOCKED and not symmetric:
+                is_strided = not kit.source.panel and b not in strides[kit.b_slot][-2:]
+                steps = 1 + x.b_along_k + 2 * bool(self.stage_b[1])
+                x.staging = _STRIDED_CYCLES if is_strided else steps * dot.b.itemsize
+
+        self.a_in_place = (
+            kit.is_a_ready and x.a_along_k and strides[kit.a_slot][-1] == a and not blocks.spreads_k
+        )
+        if any_size or not self.a_in_place or dot.uses_tiles or k % kit.depth_unit:
+            self.stage_a = kit.stage_a(x.a_along_k)
+
+    def divide(self, threads: int) -> list[Pass]:
+        x = self.x
+        if self.any_size:
+            extent, depth, shares_b = Division((x.items, x.m, x.n), x.k, False)
+        else:
+            # Half the tasks of a symmetric product are empty, and the rest are uneven.
+            shares = 4 * threads if self.symmetric and threads > 1 else threads
+            extent, depth, shares_b = self.kit.divider.divide(x, self.blocks, shares)
+        if shares_b:
+            passes = self._sharing_b(threads, extent)
+        elif depth < x.k:
+            passes = self._sharing_k(threads, extent, depth)
+        else:
+            passes = [self._main(threads, extent, self._epilogue(extent), self.staged_column_bytes)]
+        return [*passes, self._mirror(threads)] if self.symmetric else passes
+
+    def _epilogue(self, extent: Extent) -> int:
+        """Sums that are often updated wait in scratch, or their lines would bounce between threads."""
+        if self.epilogue or self.x.k <= _MANY_UPDATES * self.blocks.kc:
+            return self.epilogue
+        is_contested = extent[2] < self.x.n and extent[2] * self.sum_bytes <= PAGE
+        return self.kit.epilogue if is_contested or self.kit.route is STREAM else 0
+
+    def _main(self, threads: int, extent: Extent, epilogue: int, staged_column_bytes: int) -> Pass:
+        kit, x, blocks, sum_bytes = self.kit, self.x, self.blocks, self.sum_bytes
+        dot, pace, unit, mr, kc = kit.dot, kit.tuning.pace, kit.column_unit, blocks.mr, blocks.kc
+        items, rows, columns = extent
+        nc, sum_rows = sizes.even_blocks(columns, blocks.nc // unit * unit, unit), mr if epilogue else 0
+        if epilogue and x.k > kc:
+            rows = sum_rows = sizes.even_blocks(rows, sizes.waiting_rows(nc, sum_bytes), mr)
+        a_rows = mr if x.a_along_k else _TRANSPOSED_ROWS
+        a_pitch = odd_lines(round_up(kc, max(dot.span, kit.depth_unit)) * dot.a.itemsize)
+        a_offset, sums_pitch = nc * staged_column_bytes + LINE - 1 & -LINE, odd_lines(nc * sum_bytes)
+        sums_offset = a_offset + a_rows * a_pitch if self.stage_a[0] else a_offset
+        is_result_far = x.items * x.m * x.n * sum_bytes > pace.far_result_bytes * threads
+        record = BlockedRecord(
+            group_size=kit.recipe.group_size,
+            rows_ahead=sizes.rows_ahead(x, blocks, nc, pace),
+            stream_ahead=pace.stream_ahead,
+            fetches_sums=is_result_far or x.k > _SHALLOW,
+            fetches_result=is_result_far
+            and (not epilogue and nc >= x.n and self.strides[OUT][-2] == x.n * sum_bytes),
+            epilogue=epilogue,
+            a_slot=kit.a_slot,
+            b_slot=kit.b_slot,
+            symmetric=self.symmetric,
+            sum_bytes=sum_bytes,
+            kc=kc,
             nc=nc,
+            spreads_k=blocks.spreads_k,
+            mr=mr,
+            nr=dot.nr,
+            row_unit=kit.row_unit,
+            depth_unit=kit.depth_unit,
+            prefetch_depth=kit.prefetch_depth,
+            lookahead_rows=_LOOKAHEAD_STRIPS * mr,
+            lookahead_bytes=self.lookahead_lines * LINE if x.m > mr or dot.uses_tiles else 0,
             # Tiles load fastest from the start of a line, which repays a copy that is read a few times.
-            a_in_place=header.a_in_place and not (blocking.dot.uses_tiles and nc > 2 * header.nr),
-            rows_ahead=sizes.rows_ahead(x, blocking.blocks, nc, core()),
-            fetches_sums=is_result_far or x.k > 32,  # a shallow tile has no time to spare
-            fetches_result=is_result_far and is_one_run,
+            a_in_place=self.a_in_place and not (dot.uses_tiles and nc > 2 * dot.nr),
+            a_rows=a_rows,
+            a_pitch=a_pitch,
+            stage_a=self.stage_a[0],
+            decode_a=self.stage_a[1],
+            b_is_packed=kit.source.panel > 0,
+            b_depth_unit=dot.group if kit.has_edges else 1,
+            b_column_unit=dot.nr if kit.has_edges else 1,
+            staged_column_bytes=staged_column_bytes,
+            stage_b=self.stage_b[0],
+            decode_b=self.stage_b[1],
             a_offset=a_offset,
             sums_offset=sums_offset,
             sums_pitch=sums_pitch,
+            staged_strips=self.staged_strips,
+            direct_strips=self.direct_strips,
+        )
+        header = Header(
+            task=self.task,
+            threads=threads,
+            enter=self.state[0],
+            leave=self.state[1],
+            k=x.k,
+            task_items=items,
+            task_rows=rows,
+            task_columns=columns,
             scratch_bytes=round_up(sums_offset + sum_rows * sums_pitch + 8 * LINE, PAGE),
         )
-        strides = list(self.problem.strides)
-        if shared_strides:
-            strides[header.shared_slot] = (0,) * len(self.problem.batch) + shared_strides
-        return Pass(header, self.shape, strides)
+        return Pass(header, record, self.shape, self.strides)
 
-    def _sharing_b(self, header: Header, extent: Extent) -> list[Pass]:
+    def _share(self, main: Pass, slot: int, strides: Strides, size: int) -> None:
+        """Have shared memory take the place of an array."""
+        main.header.shared_slot, main.header.shared_bytes = slot, size
+        main.strides = [
+            *self.strides[:slot],
+            (0,) * (len(self.shape) - 2) + strides,
+            *self.strides[slot + 1 :],
+        ]
+
+    def _sharing_b(self, threads: int, extent: Extent) -> list[Pass]:
         """All of b is staged as `pack` would lay it out."""
-        n, kc, unit = self.problem.n, header.kc, self.blocking.column_unit
-        blocks = ceil_div(header.k, kc)
-        k_stride = round_up(ceil_div(round_up(n, unit) * header.staged_column_bytes, kc), LINE)
-        header = header._replace(shared_bytes=round_up(blocks * kc * k_stride, PAGE))
+        kit, n, k, kc, column_bytes = self.kit, self.x.n, self.x.k, self.blocks.kc, self.staged_column_bytes
+        blocks, unit = ceil_div(k, kc), kit.column_unit
+        k_stride = round_up(ceil_div(round_up(n, unit) * column_bytes, kc), LINE)
+        shared_bytes = round_up(blocks * kc * k_stride, PAGE)
         # Only the corner of a packed block can be found. Any other is cut down K, which keeps its rows whole.
-        pieces, dot = ceil_div(header.threads, blocks), self.blocking.dot
-        rows = kc if header.b_is_packed else round_up(ceil_div(kc, pieces), dot.lanes * dot.group)
-        staging = header._replace(
-            task=_staging_task(),
+        pieces = ceil_div(threads, blocks)
+        rows = kc if kit.source.panel else round_up(ceil_div(kc, pieces), kit.dot.span)
+        header = Header(
+            task=kit.staging_task,
+            threads=threads,
+            k=k,
             task_depth=kc,
             task_rows=rows,
             task_columns=round_up(ceil_div(n, ceil_div(pieces, ceil_div(kc, rows))), unit),
             part_bytes=kc * k_stride,
-            enter=0,
-            leave=0,
+            shared_bytes=shared_bytes,
         )
-        main = header._replace(
-            shared_slot=header.b_slot,
-            direct_strips=header.staged_strips,
-            b_is_packed=1,
-            staged_column_bytes=0,
+        record = StageRecord(
+            group_size=kit.recipe.group_size,
+            slot=kit.b_slot,
+            stage=self.stage_b[0],
+            decode=self.stage_b[1],
+            column_bytes=column_bytes,
+            row_bytes=kit.dot.nr * (column_bytes // kc),
+            depth_unit=kit.depth_unit,
         )
-        return [
-            Pass(staging, (kc, n), [strides[-2:] for strides in self.problem.strides]),
-            self._main(main, extent, (k_stride, header.staged_column_bytes)),
-        ]
+        main = self._main(threads, extent, self._epilogue(extent), 0)
+        assert isinstance(main.record, BlockedRecord)
+        main.record.direct_strips, main.record.b_is_packed = self.staged_strips, True
+        self._share(main, kit.b_slot, (k_stride, column_bytes), shared_bytes)
+        return [Pass(header, record, (kc, n), [strides[-2:] for strides in self.strides]), main]
 
-    def _sharing_k(self, header: Header, extent: Extent, depth: int) -> list[Pass]:
-        m, n, size, parts = self.problem.m, self.problem.n, header.sum_bytes, ceil_div(header.k, depth)
+    def _sharing_k(self, threads: int, extent: Extent, depth: int) -> list[Pass]:
+        kit, m, n, size, parts = self.kit, self.x.m, self.x.n, self.sum_bytes, ceil_div(self.x.k, depth)
         pitch = odd_lines(n * size)
         part_bytes = odd_lines(m * pitch + GATHERED_BYTES)
-        header = header._replace(part_bytes=part_bytes, shared_bytes=round_up(parts * part_bytes, PAGE))
-        main = header._replace(task_depth=depth, shared_slot=OUT, epilogue=0)
-        threads = header.threads if parts * m * n * size // 4 >= PARALLEL_CYCLES else 1
+        shared_bytes = round_up(parts * part_bytes, PAGE)
+        main = self._main(threads, extent, 0, self.staged_column_bytes)
+        main.header.task_depth, main.header.part_bytes = depth, part_bytes
+        self._share(main, OUT, (pitch, size), shared_bytes)
+        threads = threads if parts * m * n * size // 4 >= kit.tuning.pace.parallel_cycles else 1
         rows = ceil_div(m, threads)
         columns = min(ceil_div(n, threads // ceil_div(m, rows)), _GATHERED_COLUMNS)
-        gathering = header._replace(
+        header = Header(
+            task=kit.gathering_task,
             threads=threads,
-            task=_gathering_task(self.blocking.dot.unit, self.problem),
-            epilogue=native.address(self.epilogue),
             task_rows=rows,
             task_columns=round_up(columns, GATHERED_BYTES // size),
-            parts=parts,
-            sums_pitch=pitch,
+            part_bytes=part_bytes,
+            shared_bytes=shared_bytes,
             scratch_bytes=_GATHERED_COLUMNS * size + PAGE,
-            enter=0,
-            leave=0,
         )
-        return [self._main(main, extent, (pitch, size)), Pass(gathering, self.shape, self.problem.strides)]
+        record = GatherRecord(epilogue=kit.epilogue, parts=parts, sums_pitch=pitch, symmetric=self.symmetric)
+        return [main, Pass(header, record, self.shape, self.strides)]
 
     def _mirror(self, threads: int) -> Pass:
-        problem = self.problem
-        header = Header(
-            threads=threads if problem.m * problem.n >= PARALLEL_CYCLES else 1,
-            worker=self.header.worker,
-            task=_mirroring_task(problem),
-            task_rows=MIRROR_TILE,
-        )
-        return Pass(header, (problem.m, problem.n), problem.strides[:1])
+        kit, m, n = self.kit, self.x.m, self.x.n
+        threads = threads if m * n >= kit.tuning.pace.parallel_cycles else 1
+        header = Header(task=kit.mirroring_task, threads=threads, task_rows=MIRROR_TILE)
+        return Pass(header, Record(), (m, n), self.strides[:1])

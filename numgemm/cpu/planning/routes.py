@@ -1,4 +1,7 @@
-"""The routes of a product, and the pure rules that choose among them. They never depend on the threads."""
+"""A route is a way through a product, with its own microkernel. These pure rules choose one.
+
+They look at shapes and strides, and never at the threads.
+"""
 
 from __future__ import annotations
 
@@ -6,18 +9,29 @@ from enum import IntEnum
 from typing import Any, NamedTuple
 
 from numgemm.cpu.machine.dots import Dot
+from numgemm.cpu.machine.tuning import Order
 
 NARROW = 4  # columns of a packed b that is kept transposed
 
+_TINY_SIDE = 32  # the most that K and N may be, for the tiny task's scratch
+_FEW_PRODUCTS = 128  # which repay no staging, whatever the layout
+_DEEP = 8  # K for each row, from which adding up the lanes of inner products costs little
 
-class Route(IntEnum):
+
+class CpuRoute(IntEnum):
     TINY = 0  # a small b, read in place by narrow vectors
     INNER = 1  # few rows; b is dense along K and is read in place
     STREAM = 2  # few rows; b is dense along N, or packed, and is converted in registers
     BLOCKED = 3  # blocks of b are staged, unless they were packed as the kernel reads them
 
 
-class Limits(NamedTuple):
+TINY, INNER, STREAM, BLOCKED = CpuRoute
+
+# What each of `conditions` leads to: a route, and whether it swaps the operands.
+OUTCOMES = ((TINY, False), (INNER, False), (INNER, True), (STREAM, False), (STREAM, True), (BLOCKED, False))
+
+
+class RouteBounds(NamedTuple):
     """The sizes up to which each route wins for a dot instruction."""
 
     tiny_products: int
@@ -25,26 +39,26 @@ class Limits(NamedTuple):
     stream_rows: int
 
 
-def limits(dot: Dot) -> Limits:
-    return Limits(2**15 if dot.group == 1 else 2**9, 12 if dot.group == 1 else dot.mr, 6)
+def bounds(dot: Dot, order: Order) -> RouteBounds:
+    if dot.group == 1:
+        return RouteBounds(order.tiny_products, order.inner_rows, order.stream_rows)
+    return RouteBounds(order.tiny_dot_products, dot.mr, order.stream_rows)
 
 
-def rules(
-    m: Any, n: Any, k: Any, a_is_dense: Any, b_is_dense: Any, limits: Any
-) -> list[tuple[Any, Route, bool]]:
-    """(condition, route, whether it swaps the operands), for a plain b. The first that holds wins.
+def conditions(m: Any, n: Any, k: Any, a_is_dense: Any, b_is_dense: Any, bounds: Any) -> tuple[Any, ...]:
+    """One for each of `OUTCOMES`, for a plain b. The first that holds wins.
 
     `a_is_dense` is for the axes (M, K), and `b_is_dense` for (K, N). The arguments are Python's
     numbers, or the run-time values of a call from `@njit`.
     """
-    products = m * n * k
-    is_little = (n * k <= 32) | (products <= 128)
-    is_little |= b_is_dense[1] & (products <= limits.tiny_products)
-    return [
-        ((k <= 32) & (n <= 32) & is_little, Route.TINY, False),
-        ((m <= n) & (m <= limits.inner_rows) & b_is_dense[0] & (k >= 8 * m), Route.INNER, False),
-        ((n < m) & (n <= limits.inner_rows) & a_is_dense[1] & (k >= 8 * n), Route.INNER, True),
-        ((m <= n) & (m <= limits.stream_rows) & b_is_dense[1], Route.STREAM, False),
-        ((n < m) & (n <= limits.stream_rows) & a_is_dense[0], Route.STREAM, True),
-        (k >= 0, Route.BLOCKED, False),
-    ]
+    (tiny_products, inner_rows, stream_rows), products = bounds, m * n * k
+    is_little = (n * k <= _TINY_SIDE) | (products <= _FEW_PRODUCTS)
+    is_little |= b_is_dense[1] & (products <= tiny_products)
+    return (
+        (k <= _TINY_SIDE) & (n <= _TINY_SIDE) & is_little,
+        (m <= n) & (m <= inner_rows) & b_is_dense[0] & (k >= _DEEP * m),
+        (n < m) & (n <= inner_rows) & a_is_dense[1] & (k >= _DEEP * n),
+        (m <= n) & (m <= stream_rows) & b_is_dense[1],
+        (n < m) & (n <= stream_rows) & a_is_dense[0],
+        k >= 0,
+    )

@@ -1,21 +1,31 @@
 """How a problem is written down for native code, and the frame through which pieces read it.
 
 A job is one or more passes, which run in turn and may leave each other memory that all threads share.
-A pass is an array of int64: a `Header`, then one record for each axis, which holds its size and each
-slot's stride. Axis 0 is the columns, axis 1 the rows, and the batch follows, innermost first.
+A pass is a set of independent tasks of one kind, written as an array of int64 in three parts:
+
+- the `Header`, which tells the scheduler how to cut the pass into tasks;
+- the `Record` of that kind of task, which only its own pieces read;
+- for each axis, its size and each slot's stride. Axis 0 is the columns, axis 1 the rows, and the batch
+  follows, innermost first.
+
+A new kind of task is a piece that takes `(frame, items, row, rows, column, columns)`, and a record.
 """
 
 from __future__ import annotations
 
+import dataclasses
+import functools
+import operator
 import struct
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar, dataclass_transform
 
 from numgemm.codegen.control import load, loop, pointer, store
 from numgemm.codegen.target import builder
 from numgemm.codegen.values import Operand, Value, as_value, llvm_type
 from numgemm.core.dtypes import INT64, DType
-from numgemm.core.problems import NUMBER_BYTES, A, B
+from numgemm.core.problems import NUMBER_BYTES
 from numgemm.core.strides import Shape, Strides
 
 WORD = 8
@@ -23,18 +33,35 @@ WHOLE = 2**62  # as an extent, all that there is
 COLUMNS, ROWS, BATCH = 0, 1, 2
 
 
-class Header(NamedTuple):
-    """Addresses of pieces, and the sizes that steer them. Depths count elements along K."""
+Fields = TypeVar("Fields")
 
+
+@dataclass_transform(kw_only_default=True, eq_default=False)
+def record(cls: type[Fields]) -> type[Fields]:
+    """Makes a subclass of `Record`."""
+    return dataclass(slots=True, kw_only=True, eq=False)(cls)
+
+
+@record
+class Record:
+    """Integers that a planner writes and pieces read.
+
+    A subclass's fields follow those of its base, so a piece that knows only the base can read either.
+    """
+
+    @classmethod
+    def of(cls, frame: Frame) -> Any:
+        """The record of the running pass, from inside a piece. Reading an attribute loads that field."""
+        return _Fields(cls, frame.job.words.address + HEADER_BYTES)
+
+
+@record
+class Header(Record):
+    task: int  # the address of a piece
     threads: int = 1
-    worker: int = 0
-    task: int = 0
-    epilogue: int = 0  # 0 if sums go straight to the result
-    enter: int = 0  # run by each thread before its tasks
+    enter: int = 0  # a piece that each thread runs before its tasks
     leave: int = 0
-    slots: int = 0
-    axes: int = 0
-    next_pass: int = 0  # the bytes from here to it, or 0
+    k: int = 0  # the length of the sums
     # The extent of one task.
     task_items: int = 1
     task_rows: int = WHOLE
@@ -44,81 +71,56 @@ class Header(NamedTuple):
     shared_slot: int = -1  # the array whose place a part's shared memory takes
     shared_bytes: int = 0  # the threads' scratch follows them
     scratch_bytes: int = 0  # for each thread
+    # `write_job` fills in the rest.
+    worker: int = 0
     memory_bytes: int = 0  # of both kinds, for the whole job
-    streams: int = 0  # whether the arrays are too large to stay in the caches
-    # The rest is for products.
-    fetches_stack: int = 0  # whether a stack of tiny matrices is asked for ahead
-    k: int = 0
-    a_slot: int = A
-    b_slot: int = B
-    group_size: int = WHOLE
-    symmetric: int = 0
-    sum_bytes: int = 0
-    parts: int = 0  # whose sums are gathered
-    kc: int = 0  # the most that a block of b has
-    nc: int = 0
-    spreads_k: int = 0  # whether a block takes rows of b that are evenly spread over its part
-    mr: int = 0
-    nr: int = 0
-    row_unit: int = 1  # the tables of strips have an entry for each multiple of this
-    depth_unit: int = 1  # staged operands are padded to a multiple of this
-    prefetch_depth: int = 1  # what a strip covers between two moves of the lookahead
-    lookahead_rows: int = 0  # the last rows of a task, during which the next block of b is fetched
-    lookahead_bytes: int = 0  # the most that one move covers
-    rows_ahead: int = 0  # how far down a plain b that is read in place is fetched
-    stream_ahead: int = 0  # how many bytes along each long run of b
-    fetches_sums: int = 0  # whether a tile asks for the lines of the next one's sums
-    fetches_result: int = 0  # whether its rows are one run, and too many for a core's own caches
-    a_in_place: int = 0
-    a_rows: int = 0  # staged at once
-    a_pitch: int = 0
-    stage_a: int = 0
-    decode_a: int = 0
-    b_is_packed: int = 0
-    b_depth_unit: int = 1  # blocks of b that are read in place are multiples of these
-    b_column_unit: int = 1
-    staged_column_bytes: int = 0
-    stage_b: int = 0
-    decode_b: int = 0
-    a_offset: int = 0  # in the scratch, which starts with b
-    sums_offset: int = 0
-    sums_pitch: int = 0
-    staged_strips: int = 0  # the address of a table of pieces
-    direct_strips: int = 0  # the same for a b that is read in place, or 0
+    slots: int = 0
+    axes: int = 0
+    axes_offset: int = 0  # in bytes from the header
+    next_pass: int = 0  # likewise, or 0
 
 
-_HEADER = struct.Struct(f"={len(Header._fields)}q")
-HEADER_BYTES = _HEADER.size
+@functools.cache
+def _names(cls: type) -> list[str]:
+    return [field.name for field in dataclasses.fields(cls)]
 
 
-class Pass(NamedTuple):
+@functools.cache
+def _getter(cls: type) -> Callable[[Record], Sequence[int]]:
+    names = _names(cls)
+    return operator.attrgetter(*names) if len(names) > 1 else dataclasses.astuple
+
+
+HEADER_BYTES = len(_names(Header)) * WORD
+
+
+@dataclass(slots=True)
+class Pass:
     header: Header
+    record: Record
     shape: Shape
     strides: Sequence[Strides]
 
 
-def write_header(header: Header) -> bytes:
-    return _HEADER.pack(*header)
-
-
-def memory_bytes(passes: Sequence[Pass]) -> int:
-    return max(header.shared_bytes + header.scratch_bytes * header.threads for header, _, _ in passes)
-
-
-def write_job(passes: Sequence[Pass]) -> bytes:
-    job, memory = b"", memory_bytes(passes)
-    for header, shape, strides in reversed(passes):
-        records = list(zip(shape, *strides, strict=True))[::-1]
-        records += [(1,) + (0,) * len(strides)] * (BATCH + 1 - len(shape))
-        words = [word for record in records for word in record]
-        header = header._replace(
-            slots=len(strides),
-            axes=len(records),
-            next_pass=HEADER_BYTES + len(words) * WORD if job else 0,
-            memory_bytes=memory,
-        )
-        job = write_header(header) + struct.pack(f"={len(words)}q", *words) + job
-    return job
+def write_job(passes: Sequence[Pass], worker: int) -> tuple[bytes, int]:
+    """The job, and the bytes of memory that it needs."""
+    job, memory = b"", 0
+    for each in reversed(passes):  # so the first header, which is the one that counts, has the most memory
+        header, slots, rank = each.header, len(each.strides), len(each.shape)
+        kind: type = type(each.record)
+        words = [*_getter(kind)(each.record)]
+        header.axes_offset = HEADER_BYTES + len(words) * WORD
+        for axis in reversed([*zip(each.shape, *each.strides, strict=True)]):
+            words += axis
+        if rank <= BATCH:
+            words += ([1] + [0] * slots) * (BATCH + 1 - rank)
+            rank = BATCH + 1
+        memory = max(memory, header.shared_bytes + header.scratch_bytes * header.threads)
+        header.worker, header.memory_bytes, header.slots, header.axes = worker, memory, slots, rank
+        size = HEADER_BYTES + len(words) * WORD
+        header.next_pass = size if job else 0
+        job = struct.pack(f"={size // WORD}q", *_getter(Header)(header), *words) + job
+    return job, memory
 
 
 class Words:
@@ -155,23 +157,31 @@ def stack_words(count: Value) -> Words:
     return Words(count.like(builder().ptrtoint(memory, count.ir.type)))
 
 
-class Job:
+class _Fields:
+    def __init__(self, cls: type, address: Value) -> None:
+        self._names, self.words = _names(cls), Words(address)
+
+    def __getattr__(self, field: str) -> Value:
+        return self.words[self._names.index(field)]
+
+    def set(self, field: str, value: Operand) -> None:
+        self.words[self._names.index(field)] = value
+
+
+class Job(_Fields):
     """A pass of a job, from inside a piece. Reading an attribute loads that field of the header."""
 
     def __init__(self, address: Value) -> None:
-        self.words = Words(address)
+        super().__init__(Header, address)
 
-    def __getattr__(self, field: str) -> Value:
-        return self.words[Header._fields.index(field)]
-
-    def _record(self, axis: Operand) -> Words:
-        return Words(self.words.address + HEADER_BYTES + (self.slots + 1) * WORD * axis)
+    def axis(self, axis: Operand) -> Words:
+        return Words(self.words.address + self.axes_offset + (self.slots + 1) * WORD * axis)
 
     def size(self, axis: Operand) -> Value:
-        return self._record(axis)[0]
+        return self.axis(axis)[0]
 
     def stride(self, slot: Operand, axis: Operand) -> Value:
-        return self._record(axis)[slot + 1]
+        return self.axis(axis)[slot + 1]
 
 
 class Frame:

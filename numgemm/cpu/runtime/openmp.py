@@ -49,7 +49,7 @@ class OpenMpMember(Piece):
             call(worker, share, brief)
 
 
-class _Runtime(NamedTuple):
+class _LentThreads(NamedTuple):
     team: int
     size: Callable[[], int]  # of the calling thread's next team
 
@@ -67,7 +67,7 @@ def compile_pieces() -> tuple[int, int]:
 
 
 @functools.cache
-def _runtime(lender: str) -> _Runtime | None:
+def _runtime(lender: str) -> _LentThreads | None:
     if not _is_original_process():  # in a forked one, GNU OpenMP waits for ever for its parent's threads
         return None
     try:
@@ -81,7 +81,7 @@ def _runtime(lender: str) -> _Runtime | None:
     words = lasting_words(_THREADS + 1)
     words[LAUNCH], words[_MEMBER] = compile_pieces()
     words[_PARALLEL:] = [*functions]
-    return _Runtime(
+    return _LentThreads(
         ctypes.addressof(words), ctypes.PYFUNCTYPE(ctypes.c_int)(("omp_get_max_threads", library))
     )
 

@@ -1,4 +1,7 @@
-"""Starts jobs, on a team of threads when the work repays it."""
+"""Makes a launch from a planner's passes: on the calling thread alone, or on a team of threads.
+
+The number of threads may change from call to call, so a parallel launch keeps a job for each.
+"""
 
 from __future__ import annotations
 
@@ -17,12 +20,9 @@ from numgemm.cpu.machine import native
 from numgemm.cpu.machine.isa import PORTABLE
 from numgemm.cpu.runtime import openmp, thread_count
 from numgemm.cpu.runtime.entry import entry
-from numgemm.cpu.runtime.job import Pass, memory_bytes, write_job
+from numgemm.cpu.runtime.job import Pass, write_job
 from numgemm.cpu.runtime.scheduler import Worker
 from numgemm.cpu.runtime.teams import Team
-
-# The cycles of work that repay a parallel launch.
-PARALLEL_CYCLES = 30_000
 
 # So many Python threads at once get a team each. Further ones work alone, as the cores are busy by then.
 _MOST_TEAMS = 4
@@ -43,6 +43,7 @@ class _Scratch(threading.local):
 
 
 _scratch = _Scratch()
+_entry = functools.cache(entry)
 
 
 @functools.cache
@@ -62,17 +63,16 @@ if sys.platform != "win32":
 Divide = Callable[[int], list[Pass]]
 
 # The limit that the operands' library puts on threads.
-Limit = Callable[[], int] | None
+ThreadLimit = Callable[[], int] | None
 
 
-def launch(implementation: str, divide: Divide, cycles: int, limit: Limit) -> Launch:
-    """`cycles` is a rough total."""
-    if cycles >= PARALLEL_CYCLES:
+def launch(implementation: str, divide: Divide, is_parallel: bool, limit: ThreadLimit) -> Launch:
+    if is_parallel:
         started = _parallel(divide, limit)
     else:
-        started = functools.partial(entry(), write_job(divide(1)), None, 0)
+        started = functools.partial(_entry(), write_job(divide(1), worker())[0], None, 0)
     started.implementation = implementation  # type: ignore[attr-defined]
-    return cast(Launch, started)
+    return cast("Launch", started)
 
 
 def compile_teams() -> None:
@@ -80,14 +80,13 @@ def compile_teams() -> None:
     openmp.compile_pieces()
 
 
-def _parallel(divide: Divide, limit: Limit) -> Callable[[tuple[Any, ...], bytes], object]:
+def _parallel(divide: Divide, limit: ThreadLimit) -> Callable[[tuple[Any, ...], bytes], object]:
     jobs: dict[int, tuple[bytes, int]] = {}
-    run = entry()
+    run = _entry()
 
     def job_for(threads: int) -> tuple[bytes, HostArray]:
         if threads not in jobs:
-            passes = divide(threads)
-            jobs[threads] = write_job(passes), memory_bytes(passes)
+            jobs[threads] = write_job(divide(threads), worker())
         (job, size), memory = jobs[threads], _scratch.memory
         return job, memory if size <= len(memory) else _scratch.grow(size)
 

@@ -1,0 +1,170 @@
+"""A kit is all about a product that does not depend on its sizes: its dot instruction and its pieces.
+
+Finding a piece's address means hashing its types and formulas, which takes longer than a small product.
+So a kit looks each one up once, when a product first needs it, and that is also when it is compiled.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import dataclasses
+import functools
+from functools import cached_property
+from typing import NamedTuple
+
+from numgemm.core.dtypes import FLOAT32, FLOATS, HALVES, DType, raw_type
+from numgemm.core.formula import Formula
+from numgemm.core.problems import OUT, A, B
+from numgemm.cpu.kernels.amx import TileState, TileStrip
+from numgemm.cpu.kernels.driver import ProductTask
+from numgemm.cpu.kernels.inner import InnerStrip, inner_rows
+from numgemm.cpu.kernels.outer import UNROLL, OuterStrip
+from numgemm.cpu.kernels.rows import RowKernel
+from numgemm.cpu.kernels.side_tasks import GatherTask, MirrorTask, StageTask
+from numgemm.cpu.kernels.sources import Source, split_scale
+from numgemm.cpu.kernels.staging import Decode, Stager
+from numgemm.cpu.kernels.strips import STREAMS, Strip
+from numgemm.cpu.kernels.tiny import TINY_ROWS, TinyTask
+from numgemm.cpu.machine import native
+from numgemm.cpu.machine.dots import TILE_ROWS, Dot, choose_dot, sum_type
+from numgemm.cpu.machine.isa import PORTABLE, InstructionSet
+from numgemm.cpu.machine.tuning import Tuning
+from numgemm.cpu.planning.routes import BLOCKED, INNER, STREAM, TINY, CpuRoute
+from numgemm.cpu.planning.tasks import Divider
+
+_LEAST_COLUMNS = 16  # of a task
+
+
+class Recipe(NamedTuple):
+    """A `Product` without its sizes and strides, on a machine."""
+
+    isa: InstructionSet
+    tuning: Tuning
+    accumulator: DType
+    dtypes: tuple[DType, ...]
+    epilogue: Formula
+    a_decode: Formula
+    b_decode: Formula
+    group_size: int
+    packed: Source | None  # if b is in panels
+
+
+class StripTable:
+    """A microkernel's address for each height of strip, filled in as they are compiled."""
+
+    def __init__(self, tallest: Strip) -> None:
+        self._tallest, self._unit = tallest, TILE_ROWS if tallest.dot.uses_tiles else 1
+        self._addresses = (ctypes.c_int64 * tallest.rows)()
+        self._address = ctypes.addressof(self._addresses)
+
+    def address(self, heights: tuple[int, ...]) -> int:
+        for height in heights:
+            if not self._addresses[index := (height - 1) // self._unit]:
+                strip = dataclasses.replace(self._tallest, rows=(index + 1) * self._unit)
+                self._addresses[index] = native.address(strip)
+        return self._address
+
+
+_lasting_table = functools.cache(StripTable)  # jobs hold its address
+
+
+class Kit:
+    def __init__(self, recipe: Recipe, route: CpuRoute, is_swapped: bool, is_deep: bool) -> None:
+        self.recipe, self.route, self.is_swapped, self.tuning = recipe, route, is_swapped, recipe.tuning
+        self.a_slot, self.b_slot = (B, A) if is_swapped else (A, B)
+        self.out, self.a, self.b = (recipe.dtypes[slot] for slot in (OUT, self.a_slot, self.b_slot))
+        self.itemsizes = self.out.itemsize, self.a.itemsize, self.b.itemsize
+        self.total, self.unit = sum_type(recipe.accumulator), recipe.isa.unit
+        if route is TINY:
+            dot = Dot(
+                "fma" if self.total in FLOATS else "multiply", self.unit, self.total, self.total, self.total
+            )
+        else:
+            tiles = route is BLOCKED and (is_deep or self.total in FLOATS)
+            dot = choose_dot(recipe.isa, self.a, self.b, recipe.accumulator, tiles, along_k=route is INNER)
+        self.dot, self.name = dot, f"cpu {recipe.isa.name} {route.name.lower()} {dot.name}"
+
+        self.source = source = (recipe.packed or Source(self.b))._replace(flips=dot.flips)
+        self.column_unit = STREAMS if route is INNER else max(dot.nr, source.panel)
+        self._mr = TINY_ROWS if route is TINY else inner_rows(dot.unit) if route is INNER else dot.mr
+        self.divider = Divider(dot, (self._mr, max(self.column_unit, _LEAST_COLUMNS)), recipe.tuning.order)
+        self.row_unit = TILE_ROWS if dot.uses_tiles else 1
+        self.prefetch_depth = dot.depth_unit if dot.uses_tiles else UNROLL * dot.group
+        # Whether the epilogue does nothing but round, as a microkernel can.
+        self.only_rounds = (
+            route is BLOCKED
+            and [step.op for step in recipe.epilogue] == ["input", "store"]
+            and (recipe.accumulator == FLOAT32 and self.out in HALVES)
+        )
+        # Wide integers wrap alike whatever their sign.
+        is_alike = self.a.itemsize == dot.a.itemsize >= 4 and not {self.a, dot.a} & FLOATS
+        self.is_a_ready = (self.a == dot.a or is_alike) and not recipe.a_decode
+
+        self._decode, self._scale = split_scale(recipe.b_decode, recipe.group_size)
+        self.is_b_ready = source == Source.staged(dot) and not self._decode
+        self.reads_b_in_place = route is not BLOCKED or self.is_b_ready
+        # The blocks of a plain b that is streamed have ragged edges, which are staged.
+        self.has_edges = route is STREAM and not source.panel
+        self.depth_unit = dot.span if route is INNER else dot.depth_unit
+        if route is STREAM and source.panel:
+            self.depth_unit = source.step(dot)
+
+        self.staged_strips = functools.cache(self._staged_strips)
+        self.stage_a, self.stage_b = functools.cache(self._stage_a), functools.cache(self._stage_b)
+
+    @cached_property
+    def task(self) -> int:
+        is_tiny = self.route is TINY
+        return native.address(
+            TinyTask(self.unit, self.a, self.b, self.total) if is_tiny else ProductTask(PORTABLE)
+        )
+
+    @cached_property
+    def epilogue(self) -> int:
+        # The bfloat16 dots flush subnormal numbers already, as the instruction that rounds to bfloat16 does.
+        rounds_natively = "avx512bf16" in self.dot.extensions
+        return native.address(RowKernel(self.unit, self.recipe.epilogue, rounds_natively=rounds_natively))
+
+    @cached_property
+    def enter_and_leave(self) -> tuple[int, int]:
+        if not self.dot.uses_tiles:
+            return 0, 0
+        return native.address(TileState(self.unit, False)), native.address(TileState(self.unit, True))
+
+    def _staged_strips(self, lookahead_lines: int, rounds: bool) -> StripTable:
+        dot = self.dot
+        head = self.unit, dot, self.out if rounds else self.total, dot.mr, lookahead_lines
+        return _lasting_table(
+            TileStrip(*head) if dot.uses_tiles else OuterStrip(*head, Source.staged(dot), (), self._scale)
+        )
+
+    @cached_property
+    def converting_strips(self) -> StripTable:
+        """Those that read a b in place which is not as staging would leave it."""
+        head = self.unit, self.dot, self.total, self._mr
+        if self.route is INNER:
+            return _lasting_table(InnerStrip(*head, self.source))
+        return _lasting_table(OuterStrip(*head, 0, self.source, self._decode, self._scale))
+
+    def _stage_a(self, along_k: bool) -> tuple[int, int]:
+        return self._stager(Source(self.a), False, along_k, self.recipe.a_decode)
+
+    def _stage_b(self, along_k: bool) -> tuple[int, int]:
+        return self._stager(self.source, True, along_k, self._decode)
+
+    def _stager(self, source: Source, is_b: bool, along_k: bool, decode: Formula) -> tuple[int, int]:
+        """The piece that copies, and the one that then decodes, or 0."""
+        copy = native.address(Stager(self.unit, self.dot, source, is_b, along_k))
+        return copy, native.address(Decode(self.unit, self.dot, decode, is_b)) if decode else 0
+
+    @cached_property
+    def staging_task(self) -> int:
+        return native.address(StageTask(PORTABLE))
+
+    @cached_property
+    def gathering_task(self) -> int:
+        return native.address(GatherTask(self.unit, self.total))
+
+    @cached_property
+    def mirroring_task(self) -> int:
+        return native.address(MirrorTask(PORTABLE, raw_type(self.out)))
