@@ -3,6 +3,7 @@
 from numgemm import jitted  # noqa: F401 (it registers the @njit overload)
 from numgemm.api.functions import binary, matmul, quantize, sum
 from numgemm.api.gemm import gemm
+from numgemm.api.normalise import layer_norm, rms_norm, softmax
 from numgemm.api.plan import MatmulPlan
 from numgemm.calls.placement import devices
 from numgemm.calls.post_ops import Accumulate, Binary, Eltwise, Prelu
@@ -34,10 +35,13 @@ __all__ = [
     "gemm",
     "get_num_threads",
     "get_strides",
+    "layer_norm",
     "matmul",
     "pack",
     "quantize",
     "reorder",
+    "rms_norm",
     "set_num_threads",
+    "softmax",
     "sum",
 ]

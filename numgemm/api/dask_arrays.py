@@ -34,7 +34,7 @@ _MOST_ARGUMENTS = 64  # Dask's optimiser takes time quadratic in those of one ta
 
 def matmul(out: Any, a: Any, b: Any, *rest: Any) -> da.Array:
     """Each of these takes the arguments of its function's `gather`."""
-    *given, post_ops, out_dtype, device = rest
+    *given, post_ops, out_dtype, device, a_quantize = rest
     _check_destination(out, device)
     post_ops = _post_ops(post_ops)
     terms = Terms(*map(_chunked, Terms._fields, given))
@@ -43,9 +43,9 @@ def matmul(out: Any, a: Any, b: Any, *rest: Any) -> da.Array:
     terms = terms._replace(
         a_scale=a_scale, a_zero_point=a_zero_point, b_scale=b_scale, b_zero_point=b_zero_point
     )
-    request = _check_product(a, b, terms, post_ops, out_dtype)
-    accumulator, loses_sign = request.accumulator(a.shape[-1])
-    dtype = request.result_type(accumulator)
+    request, dtype = _check_product(a, b, terms, post_ops, out_dtype, a_quantize)
+    # No type would hold the partial sums that lose their sign, and a row is quantised as a whole.
+    accumulator, needs_whole_k = (dtype, True) if a_quantize else request.accumulator(a.shape[-1])
 
     # A 1-D factor gets its matrix axis, and so does all that is shaped like the result.
     missing = (_M,) * (len(a.shape) == 1) + (_N,) * (len(b.shape) == 1)
@@ -58,7 +58,7 @@ def matmul(out: Any, a: Any, b: Any, *rest: Any) -> da.Array:
     )
     post_ops = [chain.map_operand(op, expand) for op in post_ops]
 
-    if loses_sign and isinstance(b, da.Array):  # no type would hold the partial sums
+    if needs_whole_k and isinstance(b, da.Array):
         a, b = (
             a.rechunk({a.ndim - 2: "auto", a.ndim - 1: -1}),
             b.rechunk({b.ndim - 2: -1, b.ndim - 1: "auto"}),
@@ -68,7 +68,7 @@ def matmul(out: Any, a: Any, b: Any, *rest: Any) -> da.Array:
         partial_sums = _block_products(a, b, zero_points, [], accumulator, device)
         result = _finish(_add_along_k(partial_sums), terms, post_ops, request, dtype, device)
     else:
-        result = _block_products(a, b, terms, post_ops, dtype, device)[0]
+        result = _block_products(a, b, terms, post_ops, dtype, device, a_quantize)[0]
     return result[(..., *(0 if axis in missing else slice(None) for axis in (_M, _N)))]
 
 
@@ -188,18 +188,25 @@ def _stand_in(value: Any, shape: Shape | None = None) -> Any:
     return np.broadcast_to(np.zeros((), value.dtype), value.shape if shape is None else shape)
 
 
-def _check_product(a: Any, b: Any, terms: Terms, post_ops: list[CheckedPostOp], out_dtype: Any) -> Request:
-    """Validates the whole product, and gives its description."""
+def _check_product(
+    a: Any, b: Any, terms: Terms, post_ops: list[CheckedPostOp], out_dtype: Any, a_quantize: Any
+) -> tuple[Request, DType]:
+    """Validates the whole product, and gives its description and its result's type."""
     if isinstance(b, PackedMatrix):  # which may lie on another device
         b = parts_of("b", b)._replace(values=np.broadcast_to(np.zeros((), b.dtype), b.shape))
     rest = *map(_stand_in, terms), [chain.map_operand(op, _stand_in) for op in post_ops], out_dtype, "cpu"
-    call = gather(None, _stand_in(a), _stand_in(b), *rest)
-    call.program()
-    return call.request
+    call = gather(None, _stand_in(a), _stand_in(b), *rest, a_quantize)
+    return call.request, call.program().results[0].dtype
 
 
 def _block_products(
-    a: da.Array, b: Any, terms: Terms, post_ops: list[CheckedPostOp], dtype: DType, device: Any
+    a: da.Array,
+    b: Any,
+    terms: Terms,
+    post_ops: list[CheckedPostOp],
+    dtype: DType,
+    device: Any,
+    a_quantize: Any = None,
 ) -> Any:
     """The product of each pair of blocks, along a new first axis with an entry for each chunk of K."""
     rest = [*terms, *map(chain.operand_of, post_ops)]
@@ -212,7 +219,7 @@ def _block_products(
         right, new_axes = (_in_one_piece(b), ()), {_N: b.shape[1]}
     return _blockwise(
         "matmul",
-        functools.partial(dask_blocks.product, _without_operands(post_ops), out_dtype=dtype, device=device),
+        functools.partial(dask_blocks.product, _without_operands(post_ops), (dtype, device, a_quantize)),
         (_K, *range(-max(a.ndim, len(b.shape)), 0)),
         [(a, (*range(-a.ndim, _N), _K)), right, *map(_aligned, rest)],
         dtype,

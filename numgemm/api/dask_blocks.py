@@ -40,10 +40,10 @@ def unstacked(function: Callable[..., Any], scalars: list[Any], places: list[lis
     return function(*(blocks.get(place, x) for place, x in enumerate(scalars)))
 
 
-def product(post_ops: list[CheckedPostOp], a: Any, b: Any, *rest: Any, out_dtype: Any, device: Any) -> Any:
+def product(post_ops: list[CheckedPostOp], options: tuple[Any, ...], a: Any, b: Any, *rest: Any) -> Any:
     terms, operands = rest[: len(Terms._fields)], rest[len(Terms._fields) :]
     b = b[()] if isinstance(b, np.ndarray) else b  # out of its box, if it has one
-    return _matmul(None, a, b, *terms, _with_operands(post_ops, operands), out_dtype, device)[None]
+    return _matmul(None, a, b, *terms, _with_operands(post_ops, operands), *options)[None]
 
 
 def add(blocks: Any, **_: Any) -> Any:

@@ -9,6 +9,7 @@ from typing import Any, Unpack, overload
 from numgemm.api.repeat_keys import by_value
 from numgemm.api.repeats import Repeats
 from numgemm.api.signatures import (
+    Activations,
     BinaryOptions,
     Device,
     DTypeLike,
@@ -21,11 +22,11 @@ from numgemm.api.signatures import (
 )
 from numgemm.calls.post_ops import BinaryOp, PostOp
 from numgemm.containers.quantized import Quantized
+from numgemm.lowering.quantization import Per
 from numgemm.ops import binary as binary_op
 from numgemm.ops import matmul as matmul_op
 from numgemm.ops import quantize as quantize_op
 from numgemm.ops import sum as sum_op
-from numgemm.ops.quantize import Per
 
 
 def _or_lazy(name: str, gather: Callable[..., Any], operands: Callable[..., Any]) -> Repeats:
@@ -72,6 +73,7 @@ def matmul(
     a_zero_point: Any = None,
     b_zero_point: Any = None,
     out_zero_point: Any = None,
+    a_quantize: Activations = None,
     post_ops: Sequence[PostOp] = (),
     out_dtype: DTypeLike = None,
     out: Any = None,
@@ -87,6 +89,7 @@ def matmul(
 
     Either operand may be a `Quantized`, and `b` a `PackedMatrix`. Products of 8-bit integers are
     exact. The result is in `a`'s library and on its device, wherever `device` has the work run.
+    `a_quantize="int8"` or `"uint8"` first quantises each row of a float `a`, for an integer `b`.
 
     A post-op is an `Eltwise`, `Binary`, `Accumulate` or `Prelu`, a function of one float, or one of
     the names abs, clip, elu, exp, gelu, gelu_erf, gelu_tanh, hardsigmoid, hardswish, linear, log, logistic,
@@ -94,7 +97,7 @@ def matmul(
     """
     return _matmul(
         out, a, b, bias, a_scale, b_scale, out_scale, a_zero_point, b_zero_point, out_zero_point,
-        post_ops, out_dtype, device,
+        post_ops, out_dtype, device, a_quantize,
     )  # fmt: skip
 
 
@@ -172,4 +175,4 @@ def quantize(
     Signed types are symmetric; unsigned ones get a zero point. `group_size=G`, with
     `per="column"` on a 2-D array, gives every G rows a scale of their own.
     """
-    return _quantize(None, x, dtype, per, by_value(group_size), device)
+    return _quantize(None, x, dtype, per, None if group_size is None else by_value(group_size), device)

@@ -117,9 +117,9 @@ _READERS = _Readers(
 )
 
 
-def by_value(option: Any) -> Label | None:
+def by_value(option: Any) -> Label:
     """For a size, such as `group_size`, which the key must hold. The full path takes its first item."""
-    return None if option is None else Label((option, type(option).__name__))
+    return Label((option, type(option).__name__))
 
 
 @functools.cache

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Protocol, TypedDict, TypeVar
+from typing import Any, Literal, Protocol, TypedDict, TypeVar
 
 import numpy as np
 import numpy.typing as npt
@@ -61,6 +61,7 @@ Out = TypeVar("Out", bound=_Writable | _Dlpack)
 NDArray = np.ndarray[Any, np.dtype[Any]]
 HostLike = NDArray | Sequence[Any] | PackedMatrix
 DTypeLike = npt.DTypeLike | _TorchDType | None
+Activations = Literal["int8", "uint8"] | None
 Device = str | _TorchDevice | _SyclPlace | None
 
 
@@ -83,4 +84,5 @@ class MatmulOptions(ResultOptions, total=False):
     a_zero_point: Any
     b_zero_point: Any
     out_zero_point: Any
+    a_quantize: Activations
     post_ops: Sequence[PostOp]

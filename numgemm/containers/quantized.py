@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from numgemm.calls.call import Call, Held, home_of, view
 from numgemm.core.dtypes import FLOAT32, INTEGERS, DType, value_range
 from numgemm.core.names import Stored
-from numgemm.core.strides import Shape, as_index, broadcasts_to, ceil_div, stretch
+from numgemm.core.strides import Shape, as_index, broadcasts_to, grouped_shape
 from numgemm.lowering import elementwise
+from numgemm.lowering.groups import split_groups
 from numgemm.lowering.operands import Argument, Operand, Recipe
 from numgemm.lowering.program import Program
 from numgemm.lowering.results import destination
@@ -94,34 +94,6 @@ def _lower_dequantize(
         elementwise.store(
             program, out, recipe.fused(recipe.apply("mul", y, recipe.read(scale, FLOAT32)), FLOAT32)
         )
-
-
-def grouped_shape(shape: Shape, group_size: int) -> Shape:
-    if len(shape) != 2:
-        raise ValueError(f"group_size={group_size} needs a 2-D array, not one of shape {shape}")
-    return ceil_div(shape[0], group_size), shape[1]
-
-
-def split_groups(
-    program: Program, size: int | None, per_row: Sequence[Operand], per_group: Sequence[Argument | None]
-) -> Iterator[list[Any]]:
-    """Views that broadcast together, as (group, row in it, column): whole groups, then a short one."""
-    if size is None:
-        yield [*per_row, *per_group]
-        return
-    rows, columns = program.shape(per_row[0])
-
-    def groups(x: Argument | None, first_row: int, count: int, height: int) -> Argument | None:
-        if not isinstance(x, Operand):
-            return x
-        down, across = stretch(program.shapes[x.place], program.strides[x.place], 2)
-        return program.view(x, (count, height, columns), (down * height, down, across), first_row * down)
-
-    for first, count, height in ((0, rows // size, size), (rows // size, 1, rows % size)):
-        if count and height and columns:
-            yield [groups(x, first * size, count, height) for x in per_row] + [
-                groups(x, first, count, 1) for x in per_group
-            ]
 
 
 def check_zero_point(name: str, zero_point: Any, operand: DType | None) -> bool:

@@ -55,6 +55,12 @@ def dense(shape: Shape, itemsize: int) -> Strides:
     return tuple(strides[::-1])
 
 
+def grouped_shape(shape: Shape, group_size: int) -> Shape:
+    if len(shape) != 2:
+        raise ValueError(f"group_size={group_size} needs a 2-D array, not one of shape {shape}")
+    return ceil_div(shape[0], group_size), shape[1]
+
+
 def broadcast(x: Shape, y: Shape) -> Shape | None:
     """The shape that both broadcast to, if there is one."""
     if x == y or not y:

@@ -14,7 +14,7 @@ from numgemm.lowering.operands import Fused, Operand, Recipe
 from numgemm.lowering.program import Program, Work
 
 
-def store(program: Program, out: Operand, fused: Fused, maximum: bool = False) -> None:
+def store(program: Program, out: Operand, fused: Fused) -> None:
     """Store the formula's result at each index of `out`. Blocked operands share one layout."""
     operands, shapes, shape = (out, *fused.operands), program.shapes, program.shapes[out.place]
     if 0 in shape:
@@ -23,7 +23,7 @@ def store(program: Program, out: Operand, fused: Fused, maximum: bool = False) -
         if operand.layout:
             return _store_blocked(program, operand.layout, operands, fused)
     strides = [stretch(shapes[x.place], program.strides[x.place], len(shape)) for x in operands]
-    _add(program, shape, operands, strides, fused, maximum)
+    _add(program, shape, operands, strides, fused)
 
 
 def _add(
@@ -32,16 +32,14 @@ def _add(
     operands: Sequence[Operand],
     strides: list[Strides],
     fused: Fused,
-    maximum: bool = False,
 ) -> None:
-    # Follow the result through memory, or the input when the result is a reduction of it.
-    leader = strides[1 if maximum else OUT]
+    leader = strides[OUT]  # follow the result through memory
     order = sorted(range(len(shape)), key=lambda axis: -abs(leader[axis]))
     if order != sorted(order):
         shape, strides = tuple(shape[i] for i in order), [tuple(s[i] for i in order) for s in strides]
     shape, merged = merge_axes(shape, strides)
     shape, merged = (shape, merged) if shape else ((1,), ((0,),) * len(merged))
-    problem = Elementwise(shape, tuple([x.dtype for x in operands]), merged, fused.formula, maximum)
+    problem = Elementwise(shape, tuple([x.dtype for x in operands]), merged, fused.formula)
     program.work.append(Work(problem, operands, fused.packer))
 
 

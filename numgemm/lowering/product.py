@@ -17,6 +17,7 @@ from numgemm.lowering.epilogue import ProductFormulas, formulas
 from numgemm.lowering.operands import Operand, fixed_number
 from numgemm.lowering.product_request import Factor, Request
 from numgemm.lowering.program import Program, Work
+from numgemm.lowering.quantization import quantize
 from numgemm.lowering.results import destination
 
 
@@ -43,9 +44,22 @@ def measure(a: Shape, b: Shape) -> Geometry:
     return Geometry(batch, m, n, a[-1], has_m, has_n, batch + (m,) * has_m + (n,) * has_n)
 
 
+def with_quantized_a(program: Program, request: Request) -> Request:
+    """The same product once a launch has done what `a_quantize` asks."""
+    if request.a_quantize is None:
+        return request
+    a = request.a.values
+    values, scale, *zero_point = quantize(program, a, request.a_quantize, "row")
+    factor = Factor(values, scale, zero_point[0] if zero_point else None)
+    return request._replace(
+        a=factor, a_quantize=None, dtype=a.dtype if request.dtype is None else request.dtype
+    )
+
+
 def lower(program: Program, request: Request) -> None:
+    geometry = measure(program.shapes[request.a.values.place], program.shapes[request.b.values.place])
+    request = with_quantized_a(program, request)
     a, b = request.a, request.b
-    geometry = measure(program.shapes[a.values.place], program.shapes[b.values.place])
     accumulator, loses_sign = request.accumulator(geometry.k)
     _check_terms(program, request, geometry)
     if accumulator in INTEGERS and not a.zero_point is b.zero_point is None:

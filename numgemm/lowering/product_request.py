@@ -32,6 +32,7 @@ class Request(NamedTuple):
     group_size: int | None = None
     b_layout: Hashable = None
     symmetric: bool = False  # whether b is a transposed
+    a_quantize: DType | None = None  # the type that `a` is quantised to first
     # Lowering adds these.
     depth: Argument | None = None  # K, when both factors have zero points
     estimate: Operand | None = None  # of each sum, in floats, where the accumulator loses its sign

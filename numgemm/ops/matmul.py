@@ -9,7 +9,7 @@ from numgemm.calls.call import Call, Held, home_of
 from numgemm.containers.packed import PackedMatrix, PackedValues
 from numgemm.containers.quantized import Quantized, check_zero_point
 from numgemm.core.arrays import address
-from numgemm.core.dtypes import INTEGERS, NIBBLES
+from numgemm.core.dtypes import BY_NAME, FLOATS, INTEGERS, NIBBLES, UINT8, DType
 from numgemm.lowering import product
 from numgemm.lowering.operands import Operand
 from numgemm.lowering.product_request import Factor, Request
@@ -70,6 +70,7 @@ def gather(
     post_ops: Any = (),
     out_dtype: Any = None,
     device: Any = None,
+    a_quantize: Any = None,
 ) -> Call:
     a, b = parts_of("a", a), parts_of("b", b)
     call = Call(home_of(a.values), device)
@@ -77,10 +78,17 @@ def gather(
     left = Factor(
         call.array("a", a.values), call.term("a_scale", a.scale), call.term("a_zero_point", a.zero_point)
     )
-    is_shifted = left.values.dtype in INTEGERS and not a.zero_point is a_zero_point is None
+    narrowed = None if a_quantize is None else _quantized_type(a_quantize, left, a_scale, a_zero_point)
+    is_shifted = narrowed == UINT8 or (
+        left.values.dtype in INTEGERS and not a.zero_point is a_zero_point is None
+    )
     values, sums, layout = _gather_b(call, b.values, needs_sums=is_shifted)
     right = Factor(values, call.term("b_scale", b.scale), call.term("b_zero_point", b.zero_point), sums)
-    if a.group_size is not None or (b.group_size is not None and left.values.dtype in INTEGERS):
+    if narrowed is not None and values.dtype not in INTEGERS:
+        raise TypeError(f"a_quantize needs an integer b, not one of {values.dtype}: quantize b first")
+    if a.group_size is not None or (
+        b.group_size is not None and (narrowed is not None or left.values.dtype in INTEGERS)
+    ):
         raise ValueError(
             f"group_size={a.group_size or b.group_size} is only for b, beside a float a; "
             f"here a is {left.values.dtype} and b is {values.dtype}"
@@ -109,9 +117,21 @@ def gather(
     stages = () if type(post_ops) is tuple and not post_ops else chain.gather(call, post_ops, call.argument)
     symmetric = layout is None and _is_transposed(call, left.values, values)
     request = Request(
-        left, right, offset, stages, divisor, shift, target, dtype, b.group_size, layout, symmetric
+        left, right, offset, stages, divisor, shift, target, dtype, b.group_size, layout, symmetric, narrowed
     )
     return call.ask(product.lower, request)
+
+
+def _quantized_type(a_quantize: Any, a: Factor, *terms: Any) -> DType:
+    if not isinstance(a_quantize, str) or a_quantize not in ("int8", "uint8"):
+        raise ValueError(f"a_quantize must be None, 'int8' or 'uint8', not {a_quantize!r}")
+    if a.values.dtype not in FLOATS:
+        raise TypeError(f"a_quantize needs an a of floats, not one of {a.values.dtype}")
+    if any(term is not None for term in terms):
+        raise ValueError(
+            "a_quantize finds a's scales and zero points itself: leave out a_scale and a_zero_point"
+        )
+    return BY_NAME[a_quantize]
 
 
 def _with(name: str, factor: Factor, scale: Any, zero_point: Any) -> Factor:

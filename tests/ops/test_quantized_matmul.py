@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import numgemm as ng
-from tests.harness import check_matmul, tiers
+from tests import oracle
+from tests.harness import check, check_matmul, refused, tiers
 from tests.operands import array, beside_unmapped_page, factors, place, random, scales
 from tests.oracle import dtypes
 from tests.specs import Accumulate, Binary, Eltwise, OnHost, Packed, Quantized
@@ -169,3 +170,27 @@ def test_a_one_hot_row_picks_out_the_dequantised_weights_exactly(backend, b_type
     for rows in (slice(None), *(slice(k, k + 1) for k in range(64, 72))):
         result = backend.call(ng.matmul, np.eye(128, dtype=np.float32)[rows], weights)
         np.testing.assert_array_equal(result, expected[rows])
+
+
+@pytest.mark.parametrize("narrow", ["int8", "uint8"])
+def test_a_quantize_is_quantize_and_then_matmul(backend, narrow):
+    weights, bias = Quantized(random((67, 45), "int8"), scales(45)), random(45)
+    for a in (random((37, 67)), random((2, 3, 67)), random(67)):
+        found = backend.call(ng.quantize, a, narrow, per="row")
+        parts = Quantized(*map(backend.to_host, (found.values, found.scale, found.zero_point)))
+        expected = oracle.matmul(parts, weights, bias=bias)
+        for b in (weights, Packed(weights)):
+            check(backend, ng.matmul, expected, a, b, bias=bias, a_quantize=narrow)
+    assert backend.call(ng.matmul, random((3, 67), "float16"), weights, a_quantize=narrow).dtype == np.float16
+
+
+def test_what_a_quantize_refuses():
+    a, b = factors(3, 4, 5, "float32", "int8")
+    for error, mentions, left, right, terms in [
+        (ValueError, ["int4"], a, b, {"a_quantize": "int4"}),
+        (TypeError, ["b", "float32"], a, random((5, 4)), {}),
+        (TypeError, ["a", "int8"], a.astype(np.int8), b, {}),
+        (ValueError, ["a_scale"], a, b, {"a_scale": 2.0}),
+    ]:
+        with refused(error, "a_quantize", *mentions):
+            ng.matmul(left, right, **({"a_quantize": "int8"} | terms))

@@ -5,14 +5,18 @@ It shares no code and no table with numgemm, so that a mistake there cannot canc
 
 from .bounds import Expected
 from .primitives import binary, blocked_data, dequantize, matmul, quantization, quantized_values, sum
+from .rows import layer_norm, rms_norm, softmax
 
 __all__ = [
     "Expected",
     "binary",
     "blocked_data",
     "dequantize",
+    "layer_norm",
     "matmul",
     "quantization",
     "quantized_values",
+    "rms_norm",
+    "softmax",
     "sum",
 ]

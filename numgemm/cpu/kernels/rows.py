@@ -8,15 +8,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from numgemm.codegen.control import Variable, branch, load, loop, pointer, repeat_while, store, when
+from numgemm.codegen.control import Variable, branch, load, loop, repeat_while, store, when
 from numgemm.codegen.evaluate import evaluate
 from numgemm.codegen.target import builder
-from numgemm.codegen.values import Value, constant, maximum, minimum, select
-from numgemm.core.dtypes import BY_NAME, UINT32, DType, raw_type
+from numgemm.codegen.values import Value, maximum, minimum, select
+from numgemm.core.dtypes import BY_NAME, DType, raw_type
 from numgemm.core.formula import Formula, loaded_slots, number_slots
 from numgemm.core.problems import OUT
 from numgemm.cpu.machine.native import Piece, call, stack, target
-from numgemm.cpu.machine.vectors import LINE, lanes_below, part, prefetch, read, stream, write
+from numgemm.cpu.machine.vectors import LINE, prefetch, read, stream, write
 from numgemm.cpu.runtime.job import COLUMNS, ROWS, Frame, Record, record
 
 # Past this many steps, a formula has enough to do in one register's worth of lanes.
@@ -73,7 +73,6 @@ class RowKernel(Piece):
     """`sums` is the address of the formula's input, whose rows may be read past their end."""
 
     steps: Formula
-    maximum: bool = False
     rounds_natively: bool = False
 
     @property
@@ -101,7 +100,7 @@ class RowKernel(Piece):
         inputs = {s: _Cursor(frame, s, t, lanes, row, column) for s, t in loaded_slots(self.steps).items()}
         out = _Cursor(frame, OUT, types[-1], lanes, row, column)
         sum_type = next((BY_NAME[step.dtype] for step in self.steps if step.op == "input"), None)
-        is_simple = out.is_dense | out.is_broadcast if self.maximum else out.is_dense
+        is_simple = out.is_dense
         streams = (ElementwiseRecord.of(frame).streams != 0) & (sums == 0) & (sum_type is None)
         long_row = select(streams | (self.unit.bytes == LINE), 64 * lanes, 1024 * lanes)
         for cursor in inputs.values():
@@ -122,7 +121,7 @@ class RowKernel(Piece):
             for cursor in inputs.values():
                 cursor.start_row(i)
             out.start_row(i, is_read=False)
-            done, greatest = Variable(0), Variable(constant(0, UINT32, lanes))
+            done = Variable(0)
             with repeat_while(lambda: done.value < columns):  # noqa: B023
                 j = done.value
                 # A short first run lets a long row be stored without crossing cache lines.
@@ -131,24 +130,17 @@ class RowKernel(Piece):
                 count = select(aligns, lead, columns - j)
                 for cursor in inputs.values():
                     cursor.start_run(j, count)
-                out.start_run(j, count, is_read=self.maximum)
+                out.start_run(j, count, is_read=False)
                 trips = select(is_simple, maximum(count // lanes, 1), 1)
                 for trip in loop(0, trips):
-                    if self.maximum:
-                        _keep_greatest(result(i, j, trip), count, out, trip, greatest)
-                    elif sum_type is None:
+                    if sum_type is None:
                         _store_or_stream(out, trip, result(i, j, trip), streams)
                     else:
                         out.claim_below(trip)
                         store(out.vector(trip), result(i, j, trip))
-                with when(
-                    ~(out.is_direct | out.is_broadcast) if self.maximum else ~out.is_direct, likely=False
-                ):
+                with when(~out.is_direct, likely=False):
                     write(out.place, out.stride, load(out.buffer, raw_type(out.dtype), lanes), count)
                 done.value = j + minimum(trips * lanes, count)
-            if self.maximum:
-                with when(out.is_broadcast):
-                    _raise_atomically(out.row, greatest.value)
         with when(streams):
             builder().fence("seq_cst")  # streamed stores keep no order of their own
 
@@ -162,25 +154,6 @@ def _store_or_stream(out: _Cursor, trip: Value, x: Value, streams: Value) -> Non
         store(out.vector(trip), x)
 
     branch(is_streamed, lambda: stream(out.vector(trip), x, align), through_the_caches)
-
-
-def _keep_greatest(x: Value, count: Value, out: _Cursor, trip: Value, greatest: Variable) -> None:
-    bits = x.view(UINT32) & select(lanes_below(minimum(count, x.lanes), x.lanes), constant(-1, UINT32), 0)
-
-    def along_row() -> None:
-        greatest.value = maximum(greatest.value, bits)
-
-    def down_columns() -> None:
-        store(out.vector(trip), maximum(load(out.vector(trip), UINT32, x.lanes), bits))
-
-    branch(out.is_broadcast, along_row, down_columns)
-
-
-def _raise_atomically(address: Value, x: Value) -> None:
-    while x.lanes > 1:
-        x = maximum(part(x, 0, x.lanes // 2), part(x, 1, x.lanes // 2))
-    greatest = x.lane(0).ir
-    builder().atomic_rmw("umax", pointer(address, greatest.type), greatest, "monotonic")
 
 
 @dataclass(frozen=True)

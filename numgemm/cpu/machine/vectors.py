@@ -29,9 +29,12 @@ def from_raw(x: Value, dtype: DType) -> Value:
     return x != 0 if dtype == BOOL else x.view(dtype)
 
 
+def lane_indices(lanes: int) -> Value:
+    return Value(ir.Constant(llvm_type(INT32, lanes), list(range(lanes))), INT32)
+
+
 def lanes_below(count: Value, lanes: int) -> Value:
-    indices = Value(ir.Constant(llvm_type(INT32, lanes), list(range(lanes))), INT32)
-    return indices < cast(count, INT32)
+    return lane_indices(lanes) < cast(count, INT32)
 
 
 def read(address: Value, stride: Operand, dtype: DType, lanes: int, count: Operand) -> Value:

@@ -6,7 +6,7 @@ import math
 
 from numgemm.core import cache
 from numgemm.core.formula import Formula
-from numgemm.core.problems import OUT, Elementwise, Launch
+from numgemm.core.problems import Elementwise, Launch
 from numgemm.core.strides import ceil_div, round_up
 from numgemm.cpu.kernels.rows import ElementwiseRecord, ElementwiseTask, RowKernel
 from numgemm.cpu.machine import native
@@ -22,37 +22,33 @@ _TASKS_PER_THREAD = 4
 
 
 @cache.memoized
-def _pieces(isa: InstructionSet, formula: Formula, maximum: bool) -> tuple[int, int, str]:
-    task, kernel = ElementwiseTask(PORTABLE), RowKernel(isa.unit, formula, maximum)
+def _pieces(isa: InstructionSet, formula: Formula) -> tuple[int, int, str]:
+    task, kernel = ElementwiseTask(PORTABLE), RowKernel(isa.unit, formula)
     return native.address(task), native.address(kernel), f"cpu {isa.name} elementwise"
 
 
 def prepare(isa: InstructionSet, tuning: Tuning, problem: Elementwise, limit: ThreadLimit) -> Launch:
-    shape, dtypes, strides, formula, maximum = problem
-    task, kernel, name = _pieces(isa, formula, maximum)
+    shape, dtypes, strides, formula = problem[:4]
+    task, kernel, name = _pieces(isa, formula)
     *outer, items, rows, columns = (1, 1, *shape)
     size, traffic, is_crosswise = math.prod(shape), 0, False
     for dtype, steps in zip(dtypes, strides, strict=True):
         traffic += size * dtype.itemsize * all(steps)  # broadcast operands add next to nothing
         is_crosswise |= rows > 1 and 0 < abs(steps[-2]) < abs(steps[-1])
     record = ElementwiseRecord(kernel=kernel, streams=traffic > tuning.pace.streamed_bytes)
-    # Threads may share the greatest of a row, which is raised atomically, but not that of a column.
-    out = strides[OUT]
-    is_shared = maximum and out[-1] != 0 and 0 in out
 
     def divide(threads: int) -> list[Pass]:
         header = Header(task=task, threads=threads, task_items=WHOLE)
         if threads > 1:
             wanted = threads * _TASKS_PER_THREAD
             wanted = ceil_div(wanted, math.prod(outer))
-            if not is_shared:
-                header.task_items, wanted = ceil_div(items, wanted), ceil_div(wanted, items)
-                header.task_rows, wanted = ceil_div(rows, wanted), ceil_div(wanted, rows)
+            header.task_items, wanted = ceil_div(items, wanted), ceil_div(wanted, items)
+            header.task_rows, wanted = ceil_div(rows, wanted), ceil_div(wanted, rows)
             header.task_columns = round_up(ceil_div(columns, wanted), _COLUMN_UNIT)
         if is_crosswise:
             header.task_columns = _STRIP_COLUMNS
         return [Pass(header, record, shape, strides)]
 
     cycles = traffic // 24 + size * len(formula) // 32
-    is_parallel = cycles >= tuning.pace.parallel_cycles and not (is_shared and 0 in out[:-3])
+    is_parallel = cycles >= tuning.pace.parallel_cycles
     return launch(name, divide, is_parallel, limit)
