@@ -17,7 +17,7 @@ from numgemm.core.strides import Shape, dense, stretch
 from numgemm.gpu.common import packing
 from numgemm.gpu.common.family import Family, Grid, Start
 from numgemm.gpu.common.kernel import DeviceLimits, Kernel
-from numgemm.gpu.portable import elementwise, products
+from numgemm.gpu.portable import elementwise, products, rows
 from numgemm.lowering.executable import copy_now
 
 
@@ -37,7 +37,7 @@ class GpuSite(Site):
     @property
     def families(self) -> tuple[Family, ...]:
         """In the order in which they are offered a problem."""
-        return products, elementwise
+        return products, elementwise, rows
 
     @abstractmethod
     def allocate(self, shape: Shape, dtype: DType) -> tuple[int, Any]:

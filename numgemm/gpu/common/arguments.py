@@ -12,14 +12,14 @@ import struct
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from numgemm.codegen.control import Variable, loop
+from numgemm.codegen.control import Variable, choose, loop
 from numgemm.codegen.convert import cast
-from numgemm.codegen.values import Operand, Value
-from numgemm.core.dtypes import INT64, DType
+from numgemm.codegen.values import Operand, Value, constant
+from numgemm.core.dtypes import INT64, UINT8, DType
 from numgemm.core.formula import Formula, number_slots
 from numgemm.core.problems import NUMBER_BYTES
 from numgemm.core.strides import Shape, Strides
-from numgemm.gpu.common.family import Start
+from numgemm.gpu.common.family import Machine, Start
 from numgemm.gpu.common.kernel import WORD, GpuTarget
 
 # Axes count from the last. Those before these two are the outer axes.
@@ -79,6 +79,19 @@ class KernelLaunch:
         self._start(addresses + self._fixed + numbers)
 
 
+class ScratchLaunch:
+    """Kernels in a row, whose last slot is `size` bytes of scratch. If that is 0, they must not touch it."""
+
+    def __init__(self, machine: Machine, launches: Sequence[KernelLaunch], size: int) -> None:
+        self.implementation = launches[0].implementation
+        self._machine, self._launches, self._size = machine, launches, size
+
+    def __call__(self, arrays: tuple[Any, ...], numbers: bytes) -> None:
+        arrays = (*arrays, self._machine.empty((self._size,), UINT8) if self._size else arrays[0])
+        for launch in self._launches:
+            launch(arrays, numbers)
+
+
 class Strided(NamedTuple):
     """One matrix of a slot."""
 
@@ -102,6 +115,9 @@ class Arguments:
     def fields(self) -> list[Value]:
         return [self._word(self._block.field(i), self._size_type) for i in range(self._block.fields)]
 
+    def address(self, slot: int) -> Value:
+        return self._word(self._block.address(slot))
+
     def size(self, axis: Operand) -> Value:
         return self._word(self._block.axis(axis), self._size_type)
 
@@ -113,7 +129,7 @@ class Arguments:
 
     def locate(self, index: Value, slots: Iterable[int]) -> tuple[dict[int, Value], Value]:
         """Each slot's matrix at a flat index of the outer axes, and how often the index passed their end."""
-        addresses = {slot: Variable(self._word(self._block.address(slot))) for slot in slots}
+        addresses = {slot: Variable(self.address(slot)) for slot in slots}
         rest = Variable(index)
         for axis in loop(ROWS + 1, self._word(self._block.rank, index.dtype)):
             rest.value, position = divide(rest.value, cast(self.size(axis), index.dtype))
@@ -128,3 +144,9 @@ class Arguments:
 def divide(x: Value, y: Operand) -> tuple[Value, Value]:
     quotient = x // y
     return quotient, x - quotient * y
+
+
+def split(index: Value, size: Value) -> tuple[Value, Value]:
+    """`divide`, for an index that is often less than `size`, and is then spared the division."""
+    quotient = choose(index < size, lambda: constant(0), lambda: index // size)
+    return quotient, index - quotient * size

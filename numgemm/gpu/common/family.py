@@ -16,12 +16,21 @@ from numgemm.core.strides import Shape
 from numgemm.gpu.common.kernel import DeviceLimits, Kernel
 
 
+def floor_power_of_two(x: int) -> int:
+    return 1 << (max(x, 1).bit_length() - 1)
+
+
+def ceil_power_of_two(x: int) -> int:
+    return floor_power_of_two(2 * x - 1)
+
+
 class Grid(NamedTuple):
     """How one launch spreads over the device."""
 
     groups: int
     cluster: int = 1  # groups in a CUDA cluster
     local_bytes: int | None = None  # for each group, where less than the kernel's own figure will do
+    threads: int | None = None  # likewise
 
 
 # Launches a kernel on its grid. It takes the parameter block, whose excess is ignored.

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
+from numgemm.codegen.evaluate import OPERATIONS
 from numgemm.codegen.target import Target
 from numgemm.codegen.values import Operand, Value, as_value, llvm_type
 from numgemm.core.dtypes import BOOL, INT64, UINT8, DType
@@ -67,6 +68,7 @@ class GpuTarget(Target, ABC):
 
     parameters: ir.Value  # a pointer to the block's bytes
     local_memory: ir.Value  # a pointer to the bytes that a group shares
+    warp = 1  # the neighbouring threads that can `exchange` values
 
     @abstractmethod
     def thread(self) -> Value:
@@ -83,6 +85,14 @@ class GpuTarget(Target, ABC):
     @abstractmethod
     def atomic_maximum(self, address: Value, value: Value) -> None:
         """Raise the uint32 at a global address to at least `value`."""
+
+    def exchange(self, word: Value, distance: Value) -> Value:
+        """The uint32 of the thread whose index is this one's xor `distance`. The whole warp must call it."""
+        raise NotImplementedError
+
+    def combine(self, op: str, x: Value, y: Value) -> Value:
+        """One step of a reduction."""
+        return OPERATIONS[op](x, y)
 
     def parameter(self, offset: Operand, dtype: DType = INT64) -> Value:
         if dtype == BOOL:

@@ -37,7 +37,8 @@ def _configure(needs: Needs, grid: Grid, stream: int) -> Any:
     listed = [_Attribute(_PROGRAMMATIC_STREAM_SERIALIZATION, 0, (1,))] * needs.starts_early
     listed += [_Attribute(_CLUSTER_DIMENSION, 0, (grid.cluster, 1, 1))] * (grid.cluster > 1)
     shared_bytes = needs.local_bytes if grid.local_bytes is None else grid.local_bytes
-    sizes, attributes = ((grid.groups, 1, 1), (needs.threads, 1, 1)), (_Attribute * len(listed))(*listed)
+    sizes = (grid.groups, 1, 1), (grid.threads or needs.threads, 1, 1)
+    attributes = (_Attribute * len(listed))(*listed)
     return byref(_Configuration(*sizes, shared_bytes, stream, attributes, len(listed)))
 
 

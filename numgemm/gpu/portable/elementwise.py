@@ -6,14 +6,14 @@ import functools
 import math
 from dataclasses import dataclass
 
-from numgemm.codegen.control import Variable, branch, choose, loop, when
+from numgemm.codegen.control import Variable, branch, loop, when
 from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value, constant, maximum
 from numgemm.core.dtypes import INT64, UINT32, DType
 from numgemm.core.formula import Formula, loaded_slots
 from numgemm.core.problems import OUT, Elementwise, Problem
 from numgemm.core.strides import ceil_div
-from numgemm.gpu.common.arguments import COLUMNS, ROWS, USUAL_AXES, Arguments, Block, KernelLaunch
+from numgemm.gpu.common.arguments import COLUMNS, ROWS, USUAL_AXES, Arguments, Block, KernelLaunch, split
 from numgemm.gpu.common.family import Grid, Machine
 from numgemm.gpu.common.kernel import DeviceLimits, GpuTarget, Kernel, Needs
 from numgemm.gpu.common.runs import VECTOR_BYTES, Run, assign, load_element
@@ -45,8 +45,8 @@ class ElementwiseKernel(Kernel):
     def emit(self, gpu: GpuTarget) -> None:
         arguments = Arguments(gpu, self.block)
         across, down = arguments.fields()
-        rest, run = _split(gpu.group() * self.threads + cast(gpu.thread(), INT64), across)
-        rest, row = _split(rest, down)
+        rest, run = split(gpu.group() * self.threads + cast(gpu.thread(), INT64), across)
+        rest, row = split(rest, down)
         matrices, excess = arguments.locate(rest, [OUT, *loaded_slots(self.formula)])
         with when(excess == 0):
             first = Run(arguments, matrices, row, run * self.lanes, self.lanes)
@@ -66,12 +66,6 @@ class ElementwiseKernel(Kernel):
                 lambda: _raise(gpu, first, [functools.reduce(maximum, found)]),
                 lambda: _raise(gpu, first, found),
             )
-
-
-def _split(index: Value, size: Value) -> tuple[Value, Value]:
-    """A dense array is one row, and its threads are spared the division."""
-    quotient = choose(index < size, lambda: constant(0), lambda: index // size)
-    return quotient, index - quotient * size
 
 
 def _raise(gpu: GpuTarget, run: Run, peaks: list[Value]) -> None:

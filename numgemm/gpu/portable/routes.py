@@ -12,6 +12,7 @@ from numgemm.core.dtypes import DType
 from numgemm.core.problems import A, B, Product
 from numgemm.core.strides import ceil_div
 from numgemm.gpu.common import packing
+from numgemm.gpu.common.family import floor_power_of_two
 from numgemm.gpu.common.kernel import DeviceLimits
 from numgemm.gpu.common.runs import vector_bytes
 from numgemm.gpu.portable.direct import Patch
@@ -135,7 +136,7 @@ def _shares(groups: int, k: int, limits: DeviceLimits) -> int:
 
 def patch_threads(patch: Patch, accumulator: DType, limits: DeviceLimits) -> int:
     sums = patch.rows * patch.columns * accumulator.itemsize
-    return _floor_power_of_two(min(_TEAM_THREADS, limits.threads, limits.local_bytes // sums))
+    return floor_power_of_two(min(_TEAM_THREADS, limits.threads, limits.local_bytes // sums))
 
 
 def team_size(problem: Product, patch: Patch, shares: int, along_k: bool, limits: DeviceLimits) -> int:
@@ -147,8 +148,4 @@ def team_size(problem: Product, patch: Patch, shares: int, along_k: bool, limits
         wanted = max(wanted, min(8, steps // 4))
     else:
         threads //= min(ceil_div(max(problem.m, problem.n), patch.columns), 4)
-    return _floor_power_of_two(max(1, min(wanted, threads)))
-
-
-def _floor_power_of_two(x: int) -> int:
-    return 1 << (x.bit_length() - 1)
+    return floor_power_of_two(max(1, min(wanted, threads)))

@@ -124,7 +124,8 @@ class SyclSite(GpuSite):
     def starter(self, kernel: Kernel, grid: Grid) -> Start:
         queue, needs, groups, entry = self.queue, kernel.needs, grid.groups, self.load(kernel)
         size, word = ctypes.c_longlong(needs.parameter_bytes), ctypes.c_longlong(1)
-        most = MOST_THREADS // needs.threads
+        threads = grid.threads or needs.threads
+        most = MOST_THREADS // threads
 
         def start(block: bytes) -> None:
             memory = self._dpctl.memory.MemoryUSMDevice(needs.parameter_bytes, queue=queue)
@@ -133,9 +134,7 @@ class SyclSite(GpuSite):
                 # numba-dpex passes an array as its size, item size, data, shape and strides.
                 arguments = [size, word, memory, size, word, ctypes.c_longlong(first)]
                 try:
-                    queue.submit(
-                        entry, arguments, [min(groups - first, most) * needs.threads], [needs.threads]
-                    )
+                    queue.submit(entry, arguments, [min(groups - first, most) * threads], [threads])
                 except self._dpctl.SyclKernelSubmitError as error:
                     raise DeviceError(f"the driver of {self.device} refused to run a kernel") from error
 

@@ -85,7 +85,7 @@ def compile_kernel(kernel: Kernel, capability: Capability) -> Compiled:
     def body(typing_context: Any, block: Any) -> Any:
         def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> Any:
             _annotate(builder.function, capability)
-            target = CudaTarget(builder, context, arguments[0])
+            target = CudaTarget(builder, context, arguments[0], capability)
             with target.emitting():
                 kernel.emit(target)
             return context.get_dummy_value()

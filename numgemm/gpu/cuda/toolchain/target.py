@@ -9,18 +9,34 @@ from llvmlite import ir
 
 from numgemm.codegen.control import pointer
 from numgemm.codegen.convert import cast
-from numgemm.codegen.values import Value
-from numgemm.core.dtypes import FLOAT32, INT32, INT64, UINT32
+from numgemm.codegen.target import builder as active_builder
+from numgemm.codegen.values import Value, llvm_type
+from numgemm.core.dtypes import BFLOAT16, FLOAT32, INT32, INT64, UINT16, UINT32, DType
 from numgemm.gpu.common.kernel import GLOBAL, LOCAL, GpuTarget, c_name
 
 _BYTE, _INT = ir.IntType(8), ir.IntType(32)
+_AMPERE = (8, 0)
+
+
+def _assemble(text: str, result: DType, *operands: Value, effect: str = "readnone") -> Value:
+    """One PTX instruction on 32-bit values."""
+    constraints = ",".join(
+        "f" if dtype == FLOAT32 else "r" for dtype in (result, *(x.dtype for x in operands))
+    )
+    signature = ir.FunctionType(llvm_type(result), [x.ir.type for x in operands])
+    assembly = ir.InlineAsm(signature, text, f"={constraints}", side_effect=effect != "readnone")
+    return Value(active_builder().call(assembly, [x.ir for x in operands], attrs=(effect,)), result)
 
 
 class CudaTarget(GpuTarget):
     converts_float16 = True
+    warp = 32
 
-    def __init__(self, builder: ir.IRBuilder, context: Any, block: ir.Value) -> None:
+    def __init__(
+        self, builder: ir.IRBuilder, context: Any, block: ir.Value, capability: tuple[int, int]
+    ) -> None:
         super().__init__(builder, context)
+        self._capability = capability
         self.parameters = builder.bitcast(block, _BYTE.as_pointer())
         # An external array of no length is the dynamic shared memory, which may pass 48 KB.
         shared = ir.GlobalVariable(builder.module, ir.ArrayType(_BYTE, 0), "local_memory", LOCAL)
@@ -42,6 +58,22 @@ class CudaTarget(GpuTarget):
 
     def atomic_maximum(self, address: Value, value: Value) -> None:
         self.builder.atomic_rmw("umax", pointer(address, _INT, GLOBAL), value.ir, "monotonic")
+
+    def exchange(self, word: Value, distance: Value) -> Value:
+        return _assemble(
+            "shfl.sync.bfly.b32 $0, $1, $2, 31, -1;", UINT32, word, distance, effect="convergent"
+        )
+
+    def combine(self, op: str, x: Value, y: Value) -> Value:
+        if op in ("max", "min") and x.dtype == FLOAT32 and self._capability >= _AMPERE:
+            return _assemble(f"{op}.NaN.f32 $0, $1, $2;", FLOAT32, x, y)
+        return super().combine(op, x, y)
+
+    def round_to_bfloat16(self, x: Value) -> Value | None:
+        if x.lanes or self._capability < _AMPERE:
+            return None
+        # The conversion of a single value would wait for the unit that takes powers and roots.
+        return cast(_assemble("cvt.rn.bf16x2.f32 $0, $1, $1;", UINT32, x), UINT16).view(BFLOAT16)
 
     def intrinsic(self, name: str, x: Value, *others: Value) -> Value:
         if name in ("fma", "fmuladd"):

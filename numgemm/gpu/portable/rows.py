@@ -1,0 +1,111 @@
+"""The family of formulas over rows: it shares the rows among threads. One kernel serves every shape."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from numgemm.core.dtypes import BY_NAME
+from numgemm.core.formula import loaded_slots
+from numgemm.core.problems import Launch, Problem, Rows
+from numgemm.core.strides import ceil_div, round_up
+from numgemm.core.sweeps import Sweeps
+from numgemm.gpu.common.arguments import USUAL_AXES, Block, KernelLaunch, ScratchLaunch
+from numgemm.gpu.common.family import Grid, Machine, ceil_power_of_two, floor_power_of_two
+from numgemm.gpu.common.kernel import WORD, DeviceLimits
+from numgemm.gpu.common.runs import VECTOR_BYTES
+from numgemm.gpu.portable.sweeps import SweepFields, SweepKernel
+
+_GROUP = 128  # threads, unless a team needs more
+_STEPS = 2  # that a thread takes through a row, while there are threads to add
+_LEAST_RUNS = 4  # that a team reads side by side
+_SIDE_BY_SIDE = 32  # rows that run down memory
+_MOST_STEPS = 256  # bounds a sum's error, and keeps a part's columns within 32 bits
+_LEAST_STEPS_TO_SPLIT = 8  # each sweep of a split row costs a launch
+_FULL_UNIT = 1024  # threads
+# Past these many steps, more lanes would spill or only take longer to compile.
+_SHORT_FORMULA, _LONG_FORMULA = 48, 100
+
+
+def kernel_for(problem: Rows, limits: DeviceLimits) -> SweepKernel:
+    block = Block(len(problem.dtypes) + 1, len(SweepFields._fields), max(USUAL_AXES, len(problem.shape)))
+    formula, sweeps = problem.formula, Sweeps(problem.formula)
+    moved = [formula[term] for term in sweeps.terms("load") + sweeps.element_writes]
+    sizes = [BY_NAME[step.dtype].itemsize for step in moved] or [WORD]
+    lanes = 2 if len(formula) > _LONG_FORMULA else min(VECTOR_BYTES // max(sizes), 8)
+    is_light = len(formula) <= _SHORT_FORMULA and sum(sizes) * lanes <= 4 * VECTOR_BYTES
+    is_light &= all(step.op != "library" and step.dtype != "float64" for step in formula)
+    # A processor's compiler makes vectors of neighbouring threads.
+    lanes, runs, threads = (
+        (1, 1, 64) if not limits.is_gpu else (lanes, 2, 1024) if is_light else (lanes, 1, 256)
+    )
+    threads = floor_power_of_two(min(threads, limits.threads, limits.local_bytes // WORD))
+    return SweepKernel(block, formula, lanes, runs, threads)
+
+
+def _leader(problem: Rows, sweeps: Sweeps) -> int:
+    """The slot whose memory the threads follow. Inputs come first, since each sweep reads them."""
+    written: list[Any] = [problem.formula[term].detail for term in sweeps.element_writes]
+    slots = [*loaded_slots(problem.formula), *written]
+    return min(slots, key=lambda slot: problem.strides[slot].count(0), default=0)
+
+
+def arrange(problem: Rows, kernel: SweepKernel, limits: DeviceLimits) -> SweepFields:
+    sweeps, (*outer, n) = Sweeps(problem.formula), problem.shape
+    slot, count, step = _leader(problem, sweeps), math.prod(outer), kernel.lanes * kernel.runs
+    *between, along = problem.strides[slot]
+    size, group = problem.dtypes[slot].itemsize, min(_GROUP, kernel.threads)
+    interleaved = 0 < abs(between[-1]) < abs(along)
+    spread = along != size or math.gcd(*between) % (size * kernel.lanes) != 0
+    teams = min(_SIDE_BY_SIDE, ceil_power_of_two(count), group) if interleaved else 1
+    members = ceil_power_of_two(ceil_div(n, step * _STEPS))
+    if not interleaved:
+        members = max(members, min(ceil_power_of_two(ceil_div(n, kernel.lanes)), _LEAST_RUNS))
+    members = min(members, (kernel.threads if sweeps.reductions else group) // teams)
+    teams = max(teams, group // members)
+    bands, steps = ceil_div(count, teams), ceil_div(n, members * step)
+    parts, room = ceil_div(steps, _MOST_STEPS), limits.units * _FULL_UNIT // (bands * teams * members)
+    if not sweeps.reductions:
+        parts = ceil_div(steps, _STEPS) if sweeps.element_writes else 1
+    elif room > 1 and steps >= _LEAST_STEPS_TO_SPLIT:
+        parts = max(parts, min(room, steps // _STEPS))
+    length = round_up(ceil_div(max(n, 1), max(parts, 1)), members * step)
+    shifts = members.bit_length() - 1, teams.bit_length() - 1
+    return SweepFields(*shifts, interleaved, spread, bands, ceil_div(max(n, 1), length), length)
+
+
+def _stages(sweeps: Sweeps, parts: int) -> list[tuple[int, int]]:
+    """The first and last of each launch. Only a launch's end makes one group wait for another."""
+    count = len(sweeps.reductions)
+    if parts == 1:
+        return [(0, count + 1)]
+    launches = [(stage, stage) for stage in range(count)]
+    if sweeps.row_writes and sweeps.terms("load_row"):  # a result may replace what other parts read
+        return launches + [(count, count)] * bool(sweeps.element_writes) + [(count + 1, count + 1)]
+    return [*launches, (count, count + 1)]
+
+
+def prepare_all(machine: Machine, problem: Problem) -> None:
+    if isinstance(problem, Rows):
+        machine.load(kernel_for(problem, machine.limits))
+
+
+def prepare(machine: Machine, problem: Problem) -> Launch | None:
+    if not isinstance(problem, Rows):
+        return None
+    kernel, sweeps = kernel_for(problem, machine.limits), Sweeps(problem.formula)
+    fields, strides = arrange(problem, kernel, machine.limits), (*problem.strides, (0,) * len(problem.shape))
+    threads, launches = 1 << (fields.member_shift + fields.team_shift), []
+    name = f"{machine.device} rows, {1 << fields.member_shift} threads each"
+    name += f", in {fields.parts} parts" * (fields.parts > 1)
+    for first, last in _stages(sweeps, fields.parts):
+        is_wide = first < len(sweeps.reductions) + bool(sweeps.element_writes)
+        grid = Grid(
+            fields.bands * (fields.parts if is_wide else 1), local_bytes=threads * WORD, threads=threads
+        )
+        fixed = kernel.block.encode(
+            fields._replace(first_stage=first, last_stage=last), problem.shape, strides
+        )
+        launches.append(KernelLaunch(name, machine.starter(kernel, grid), kernel.block, fixed))
+    totals = math.prod(problem.shape[:-1]) * fields.parts * len(sweeps.terms("reduce"))
+    return ScratchLaunch(machine, launches, totals * WORD if fields.parts > 1 else 0)

@@ -1,0 +1,224 @@
+"""The kernel for a formula over rows: a team of threads sweeps a row, or one part of it.
+
+Each sweep reads the row again, and finds it in the cache. Where a row has several parts, a launch does one
+sweep and leaves each part's totals in scratch, from which later launches take them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from numgemm.codegen.control import Variable, loop, store, when
+from numgemm.codegen.convert import cast
+from numgemm.codegen.evaluate import evaluate_terms
+from numgemm.codegen.values import Value, constant, minimum, select
+from numgemm.core.dtypes import BOOL, BY_NAME, INT32, INT64, DType
+from numgemm.core.formula import Formula
+from numgemm.core.sweeps import Sweeps, start_of
+from numgemm.gpu.common.arguments import COLUMNS, ROWS, Arguments, Block, Strided, split
+from numgemm.gpu.common.kernel import GLOBAL, WORD, GpuTarget, Kernel, Needs
+from numgemm.gpu.common.runs import Runs, assign, from_words, load_element, to_words, vector_bytes, word_cells
+from numgemm.gpu.common.teams import join_team
+
+
+class SweepFields(NamedTuple):
+    """Python's integers on the host, and run-time ones in a kernel."""
+
+    member_shift: Any  # a team has 2**member_shift threads
+    team_shift: Any  # and a group 2**team_shift teams
+    interleaved: Any  # whether neighbouring threads take neighbouring rows
+    spread: Any  # whether a run's elements lie a team apart, where memory allows no vectors
+    bands: Any  # the groups that cover all rows once
+    parts: Any
+    part_length: Any
+    # The stages that this launch does: each sweep that reduces, the writing of elements, and that of rows.
+    first_stage: Any = 0
+    last_stage: Any = 0
+
+
+@dataclass(frozen=True)
+class SweepKernel(Kernel):
+    """The block's last slot is the scratch. In each step, a thread takes `runs` runs of `lanes` elements."""
+
+    block: Block
+    formula: Formula
+    lanes: int
+    runs: int
+    threads: int  # at most
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(self.threads, self.block.size([self.formula]), (self.formula,), self.threads * WORD)
+
+    def emit(self, gpu: GpuTarget) -> None:
+        row = _Row(self, gpu)
+        sweeps, fields = row.sweeps, row.fields
+        with contextlib.ExitStack() as unfinished:
+            for stage, terms in enumerate(sweeps.reductions):
+                row.reduce(stage, terms)
+                unfinished.enter_context(when(fields.last_stage > stage))
+            stage = len(sweeps.reductions)
+            if sweeps.element_writes:
+                row.write_elements(stage)
+            if sweeps.row_writes:
+                with when(fields.last_stage > stage):
+                    row.write_row()
+
+
+class _RowRun(Runs):
+    """A run whose elements lie `gap` columns apart."""
+
+    def __init__(self, column: Value, count: Value, lanes: int, gap: Value) -> None:
+        super().__init__([constant(0)], column, count, lanes)
+        self.column, self.count, self._gap = column, count, gap
+
+    def _are_vectors(self, matrix: Strided, starts: Sequence[Value], dtype: DType) -> Value:
+        # Asked of the row, not of the run, so that it is worked out once.
+        is_aligned = (matrix.address & (vector_bytes(dtype, self._lanes) - 1)) == 0
+        return (
+            is_aligned
+            & (matrix.column_stride == dtype.itemsize)
+            & (self._gap == 1)
+            & (self.count >= self._lanes)
+        )
+
+    def _step(self, matrix: Strided) -> Value:
+        return matrix.column_stride * cast(self._gap, INT64)
+
+
+class _Row:
+    """A part of a row as one thread sees it. A team past the last row only keeps the others company."""
+
+    def __init__(self, kernel: SweepKernel, gpu: GpuTarget) -> None:
+        self._kernel, self._gpu, self._formula = kernel, gpu, kernel.formula
+        self._arguments = arguments = Arguments(gpu, kernel.block)
+        self.sweeps, self.fields = Sweeps(kernel.formula), SweepFields(*arguments.fields())
+        fields = self.fields
+        member_shift = cast(fields.member_shift, INT32)
+        self._team, team, self._member = join_team(
+            gpu, member_shift, cast(fields.team_shift, INT32), fields.interleaved != 0
+        )
+        self._members = constant(1, INT32) << member_shift
+        self._gap_shift = select(fields.spread != 0, member_shift, 0)
+        self._part, band = split(gpu.group(), fields.bands)
+        index = (band << fields.team_shift) + cast(team, INT64)
+        rest, row = split(index, arguments.size(ROWS))
+        steps = [step for step in kernel.formula if step.op in ("load", "load_row", "write")]
+        types: dict[Any, DType] = {step.detail: BY_NAME[step.dtype] for step in steps}
+        addresses, excess = arguments.locate(rest, types)
+        self._is_real, self._start = excess == 0, self._part * fields.part_length
+        self._length = select(
+            self._is_real, cast(minimum(arguments.size(COLUMNS) - self._start, fields.part_length), INT32), 0
+        )
+        self._totals = arguments.address(kernel.block.slots - 1) + index * fields.parts * (
+            len(self.sweeps.terms("reduce")) * WORD
+        )
+        self._lines: dict[Any, Strided] = {}
+        for slot, address in addresses.items():
+            matrix = arguments.matrix(slot, address)
+            self._lines[slot] = matrix._replace(address=matrix.at(row, self._start))
+        self._shared = {term: arguments.size(COLUMNS) for term in self.sweeps.terms("length")}
+        self._share(self.sweeps.terms("load_row"))
+
+    def _share(self, wanted: Sequence[int]) -> None:
+        """Work out what the whole row has in common, of all that `wanted` needs."""
+
+        def load(slot: int, dtype: DType) -> Value:
+            return load_element(self._lines[slot].address, dtype)
+
+        terms = [x for x in self.sweeps.needed(wanted, self._shared) if x not in self.sweeps.per_element]
+        evaluate_terms(self._formula, terms, self._shared, load, self._arguments.number)
+
+    def _sweep(self, stage: int, wanted: Sequence[int]) -> Iterator[tuple[_RowRun, list[list[Value]]]]:
+        """Emits a loop's body for each run that has elements. It gives the lanes of each wanted term."""
+        self._share(wanted)
+        lanes, runs, terms = self._kernel.lanes, self._kernel.runs, self.sweeps.needed(wanted, self._shared)
+        steps = [self._formula[term] for term in terms]
+        loaded: dict[Any, DType] = {step.detail: BY_NAME[step.dtype] for step in steps if step.op == "load"}
+        gap, stride = constant(1, INT32) << self._gap_shift, self._members * lanes
+        first = select(self.fields.spread != 0, self._member, self._member * lanes)
+        stop = select(self.fields.first_stage <= stage, self._length, 0)
+        for column in loop(first, stop, stride * runs):
+            fetched = []
+            for at in (column + stride * i for i in range(runs)):  # all loads start before any is used
+                run = _RowRun(at, (stop - at + gap - 1) >> self._gap_shift, lanes, gap)
+                words = {slot: word_cells(dtype, lanes) for slot, dtype in loaded.items()}
+                with when(at < stop):
+                    for slot, dtype in loaded.items():
+                        assign(words[slot], run.load(self._lines[slot], dtype))
+                fetched.append((run, words))
+            for run, words in fetched:
+                with when(run.column < stop):
+                    elements = {s: from_words([x.value for x in words[s]], t) for s, t in loaded.items()}
+                    found = [
+                        self._element(
+                            terms, {s: x[lane] for s, x in elements.items()}, run.column + gap * lane
+                        )
+                        for lane in range(lanes)
+                    ]
+                    yield run, [[values[term] for values in found] for term in wanted]
+
+    def _element(self, terms: Sequence[int], elements: dict[int, Value], column: Value) -> dict[int, Value]:
+        values = self._shared | dict.fromkeys(self.sweeps.terms("column"), self._start + cast(column, INT64))
+        evaluate_terms(self._formula, terms, values, lambda slot, _: elements[slot], self._arguments.number)
+        return values
+
+    def reduce(self, stage: int, terms: Sequence[int]) -> None:
+        gpu, fields, steps = self._gpu, self.fields, [self._formula[term] for term in terms]
+        ops: list[Any] = [step.detail.combine for step in steps]  # type: ignore[attr-defined]
+        starts = [constant(start_of(step), BY_NAME[step.dtype]) for step in steps]
+        totals = [Variable(start) for start in starts]
+
+        def add(found: Sequence[Value]) -> None:
+            assign(totals, [gpu.combine(op, t.value, x) for op, t, x in zip(ops, totals, found, strict=True)])
+
+        def places(part: Value) -> list[Value]:
+            order = self.sweeps.terms("reduce")
+            return [self._totals + (part * len(order) + order.index(term)) * WORD for term in terms]
+
+        for run, found in self._sweep(stage, [step.arguments[0] for step in steps]):
+            cells = [[Variable(x) for x in lanes] for lanes in found]
+            with when(run.count < self._kernel.lanes, likely=False):
+                for lanes, start in zip(cells, starts, strict=True):
+                    assign(lanes, [select(run.count > i, x.value, start) for i, x in enumerate(lanes)])
+            add(
+                [
+                    functools.reduce(functools.partial(gpu.combine, op), [x.value for x in lanes])
+                    for op, lanes in zip(ops, cells, strict=True)
+                ]
+            )
+        is_stored = self._is_real & (fields.first_stage > stage)
+        for part in loop(
+            cast(self._member, INT64), select(is_stored, fields.parts, 0), cast(self._members, INT64)
+        ):
+            add([load_element(at, start.dtype) for at, start in zip(places(part), starts, strict=True)])
+        for term, op, total in zip(terms, ops, totals, strict=True):
+            self._shared[term] = self._team.reduce(op, total.value)
+        with when((fields.last_stage == stage) & self._is_real & (self._member == 0)):
+            for term, place in zip(terms, places(self._part), strict=True):
+                _store(place, self._shared[term])
+
+    def write_elements(self, stage: int) -> None:
+        writes = self.sweeps.element_writes
+        for run, found in self._sweep(stage, writes):
+            for term, lanes in zip(writes, found, strict=True):
+                run.store(self._result(term), to_words(lanes), lanes[0].dtype, [constant(True, BOOL)])
+
+    def write_row(self) -> None:
+        self._share(self.sweeps.row_writes)
+        if self.sweeps.terms("load_row"):
+            self._gpu.barrier()  # a result may replace what the other members read
+        with when(self._is_real & (self._member == 0) & (self._part == 0)):
+            for term in self.sweeps.row_writes:
+                _store(self._result(term).address, self._shared[term])
+
+    def _result(self, term: int) -> Strided:
+        return self._lines[self._formula[term].detail]
+
+
+def _store(address: Value, value: Value) -> None:
+    store(address, value, align=value.dtype.itemsize, space=GLOBAL)
