@@ -10,7 +10,7 @@ import numgemm as ng
 from .case import Case, Contender
 from .data import agrees, as_tensor, random
 
-ELEMENTS = {"in cache": 2**17, "from memory": 2**24}
+ELEMENTS = {"512 kB": 2**17, "16 MB": 2**22}
 
 
 def expected(name: str, x: np.ndarray, weight: np.ndarray) -> np.ndarray:
@@ -23,12 +23,13 @@ def expected(name: str, x: np.ndarray, weight: np.ndarray) -> np.ndarray:
 
 
 def contenders(name: str, shape: tuple[int, int], dtype: str, peers: frozenset[str]) -> Iterator[Contender]:
-    """PyTorch's norms take no `out`, so every contender allocates its result."""
+    """PyTorch's norms take no `out`, so both allocate their results, and with PyTorch's allocator."""
     x, weight = random(shape, dtype), random(shape[1:], dtype, seed=1)
     count = {"softmax": 0, "rms_norm": 1, "layer_norm": 2}[name]
     options, right = {"eps": 1e-6} if count else {}, expected(name, x[-3:], weight)
-    ours = partial(getattr(ng, name), x, *[weight] * count, **options)
-    yield Contender("numgemm", ours, lambda: agrees(ours()[-3:], right))
+    wrap = as_tensor if "torch" in peers else np.asarray
+    ours = partial(getattr(ng, name), wrap(x), *[wrap(weight)] * count, **options)
+    yield Contender("numgemm", ours, lambda: agrees(np.asarray(ours(out_dtype="float32")[-3:]), right))
     if "torch" in peers:
         import torch
 
@@ -40,7 +41,7 @@ def contenders(name: str, shape: tuple[int, int], dtype: str, peers: frozenset[s
 def cases() -> Iterator[Case]:
     for name, target in (("softmax", 1.1), ("layer_norm", 1.0), ("rms_norm", 1.0)):
         shapes = [(n, place, "float32") for n in (64, 768, 32_000) for place in ELEMENTS]
-        for n, place, dtype in [*shapes, (4096, "in cache", "bfloat16"), (4, "in cache", "float32")]:
+        for n, place, dtype in [*shapes, (4096, "512 kB", "bfloat16"), (4, "512 kB", "float32")]:
             shape, label = (ELEMENTS[place] // n, n), f"{name}, {dtype} rows of {n}, {place}"
             traffic = 2 * ELEMENTS[place] * np.dtype(dtype).itemsize
             yield Case("rows", label, partial(contenders, name, shape, dtype), name, target, traffic=traffic)

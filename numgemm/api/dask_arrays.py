@@ -194,8 +194,14 @@ def _check_product(
     """Validates the whole product, and gives its description and its result's type."""
     if isinstance(b, PackedMatrix):  # which may lie on another device
         b = parts_of("b", b)._replace(values=np.broadcast_to(np.zeros((), b.dtype), b.shape))
-    rest = *map(_stand_in, terms), [chain.map_operand(op, _stand_in) for op in post_ops], out_dtype, "cpu"
-    call = gather(None, _stand_in(a), _stand_in(b), *rest, a_quantize)
+    rest = (
+        *map(_stand_in, terms),
+        [chain.map_operand(op, _stand_in) for op in post_ops],
+        out_dtype,
+        "cpu",
+        a_quantize,
+    )
+    call = gather(None, _stand_in(a), _stand_in(b), *rest)
     return call.request, call.program().results[0].dtype
 
 
