@@ -1,7 +1,7 @@
 """Fast, exact, fused matrix products and elementwise operations on CPUs and GPUs."""
 
 from numgemm import jitted  # noqa: F401 (it registers the @njit overload)
-from numgemm.api.functions import binary, matmul, quantize, sum
+from numgemm.api.functions import binary, matmul, quantize, sum, top_k
 from numgemm.api.gemm import gemm
 from numgemm.api.normalise import layer_norm, rms_norm, softmax
 from numgemm.api.plan import MatmulPlan
@@ -44,4 +44,5 @@ __all__ = [
     "set_num_threads",
     "softmax",
     "sum",
+    "top_k",
 ]

@@ -149,6 +149,8 @@ class Mirror:
                 memory[:] = now
 
     def result_on_host(self, result):
+        if type(result) is tuple:
+            return tuple(map(self.result_on_host, result))
         assert not isinstance(result, np.ndarray | np.generic), "the result is not of the operands' library"
         for array, view in self.views.values():
             if result is view:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, Unpack, overload
+from typing import Any, SupportsIndex, Unpack, overload
 
 from numgemm.api.repeat_keys import by_value
 from numgemm.api.repeats import Repeats
@@ -19,6 +19,7 @@ from numgemm.api.signatures import (
     NDArray,
     Out,
     ResultOptions,
+    TopKOptions,
 )
 from numgemm.calls.post_ops import BinaryOp, PostOp
 from numgemm.containers.quantized import Quantized
@@ -27,6 +28,7 @@ from numgemm.ops import binary as binary_op
 from numgemm.ops import matmul as matmul_op
 from numgemm.ops import quantize as quantize_op
 from numgemm.ops import sum as sum_op
+from numgemm.ops import top_k as top_k_op
 
 
 def _or_lazy(name: str, gather: Callable[..., Any], operands: Callable[..., Any]) -> Repeats:
@@ -49,6 +51,7 @@ _sum = _or_lazy(
     "sum", sum_op.gather, lambda given: given[1] if isinstance(given[1], list | tuple) else ()
 ).run
 _quantize = Repeats(quantize_op.gather).run
+_top_k = Repeats(top_k_op.gather).run
 
 
 @overload
@@ -98,6 +101,43 @@ def matmul(
     return _matmul(
         out, a, b, bias, a_scale, b_scale, out_scale, a_zero_point, b_zero_point, out_zero_point,
         post_ops, out_dtype, device, a_quantize,
+    )  # fmt: skip
+
+
+@overload
+def top_k(
+    a: LibraryArray, b: Any, k: SupportsIndex, /, **options: Unpack[TopKOptions]
+) -> tuple[LibraryArray, LibraryArray]: ...
+@overload
+def top_k(
+    a: HostLike, b: HostLike, k: SupportsIndex, /, **options: Unpack[TopKOptions]
+) -> tuple[NDArray, NDArray]: ...
+@overload
+def top_k(a: Any, b: Any, k: SupportsIndex, /, **options: Unpack[TopKOptions]) -> tuple[Any, Any]: ...
+def top_k(
+    a: Any,
+    b: Any,
+    k: SupportsIndex,
+    /,
+    *,
+    largest: bool = True,
+    bias: Any = None,
+    a_scale: Any = None,
+    b_scale: Any = None,
+    a_zero_point: Any = None,
+    b_zero_point: Any = None,
+    a_quantize: Activations = None,
+    post_ops: Sequence[PostOp] = (),
+    out_dtype: DTypeLike = None,
+    device: Device = None,
+) -> tuple[Any, Any]:
+    """The `k` best of each row of `matmul(a, b, ...)`, best first, and their int64 columns.
+
+    Ties go to the lower column, and NaN comes last. The product is never stored.
+    """
+    return _top_k(
+        None, a, b, bias, a_scale, b_scale, a_zero_point, b_zero_point, post_ops, out_dtype, device,
+        a_quantize, by_value(k), by_value(largest),
     )  # fmt: skip
 
 

@@ -111,6 +111,7 @@ _READERS = _Readers(
         Prelu: attrgetter("slope"),
         Quantized: attrgetter("_group_label", "values", "scale", "zero_point"),
         Traced: attrgetter("label", "constants"),
+        np.memmap: np.asarray,
         np.ndarray: _read_scalar,  # a 0-D one
         type: _as_label,
     }

@@ -86,3 +86,14 @@ class MatmulOptions(ResultOptions, total=False):
     out_zero_point: Any
     a_quantize: Activations
     post_ops: Sequence[PostOp]
+
+
+class TopKOptions(ResultOptions, total=False):
+    largest: bool
+    bias: Any
+    a_scale: Any
+    b_scale: Any
+    a_zero_point: Any
+    b_zero_point: Any
+    a_quantize: Activations
+    post_ops: Sequence[PostOp]

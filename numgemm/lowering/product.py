@@ -5,7 +5,7 @@ Zero points of integers become a correction by each factor's sums along K, which
 
 from __future__ import annotations
 
-from collections.abc import Container, Hashable
+from collections.abc import Container, Hashable, Sequence
 from typing import NamedTuple
 
 from numgemm.core import product_types
@@ -57,6 +57,13 @@ def with_quantized_a(program: Program, request: Request) -> Request:
 
 
 def lower(program: Program, request: Request) -> None:
+    request, geometry, accumulator, found = prepare(program, request)
+    out = destination(program, request.out, geometry.result, found.dtypes[0], exclusive=request.a + request.b)
+    _multiply(program, request, geometry, accumulator, found, out)
+
+
+def prepare(program: Program, request: Request) -> tuple[Request, Geometry, DType, ProductFormulas]:
+    """Checks a product, and adds the work that must precede it. The type is its accumulator."""
     geometry = measure(program.shapes[request.a.values.place], program.shapes[request.b.values.place])
     request = with_quantized_a(program, request)
     a, b = request.a, request.b
@@ -64,9 +71,7 @@ def lower(program: Program, request: Request) -> None:
     _check_terms(program, request, geometry)
     if accumulator in INTEGERS and not a.zero_point is b.zero_point is None:
         request = _with_sums(program, request, geometry, loses_sign)
-    found = formulas(request, accumulator, program.inputs.has_float64)
-    out = destination(program, request.out, geometry.result, found.dtypes[0], exclusive=a + b)
-    _multiply(program, request, geometry, accumulator, found, out)
+    return request, geometry, accumulator, formulas(request, accumulator, program.inputs.has_float64)
 
 
 def _multiply(
@@ -77,10 +82,19 @@ def _multiply(
     found: ProductFormulas,
     out: Operand,
 ) -> None:
-    batch, m, n, k, has_m, has_n, shape = geometry
-    if 0 in shape:
-        return
-    operands, rank, strides = (out, *found.operands), len(batch) + 2, []
+    if 0 not in geometry.result:
+        operands = (out, *found.operands)
+        strides = slot_strides(program, geometry, found, operands)
+        problem = problem_of(request, geometry, accumulator, found, strides)
+        program.work.append(Work(problem, operands, found.packer))
+
+
+def slot_strides(
+    program: Program, geometry: Geometry, found: ProductFormulas, operands: Sequence[Operand]
+) -> list[Strides]:
+    """Over the batch and two matrix axes, also where a factor is 1-D."""
+    batch, _, _, k, has_m, has_n, shape = geometry
+    rank, strides = len(batch) + 2, []
     for slot, (place, _, _) in enumerate(operands):
         sizes, steps = program.shapes[place], program.strides[place]
         if slot == B and not has_n:
@@ -90,13 +104,19 @@ def _multiply(
         else:
             steps = stretch(sizes, steps, len(shape)) + (0,) * (not has_n)
             strides.append(steps if has_m else (*steps[:-1], 0, steps[-1]))
+    return strides
+
+
+def problem_of(
+    request: Request, geometry: Geometry, accumulator: DType, found: ProductFormulas, strides: list[Strides]
+) -> Product:
+    batch, m, n, k = geometry[:4]
     batch, m, folded = _fold_batch(batch, m, strides, found.b_side) if batch else ((), m, tuple(strides))
-    is_bare = len(operands) == B + 1 and request.a.zero_point is request.b.zero_point is None
-    problem = Product(
+    is_bare = len(strides) == B + 1 and request.a.zero_point is request.b.zero_point is None
+    return Product(
         batch, m, n, k, accumulator, found.dtypes, folded, found.epilogue, found.a_decode, found.b_decode,
         min(request.group_size or ONE_GROUP, ONE_GROUP), request.b_layout, request.symmetric and is_bare,
     )  # fmt: skip
-    program.work.append(Work(problem, operands, found.packer))
 
 
 def _fold_batch(

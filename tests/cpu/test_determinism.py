@@ -1,9 +1,10 @@
 """Which results keep their bits."""
 
+import numpy as np
 import pytest
 
 import numgemm as ng
-from tests import backends
+from tests import backends, oracle
 from tests.harness import assert_same_bits, tiers
 from tests.operands import factors, in_groups, place, random
 from tests.specs import Packed
@@ -35,6 +36,27 @@ def test_the_same_bits_at_every_thread_count(cpu):
             for count in (2, 3, 8):
                 ng.set_num_threads(count)
                 assert_same_bits(ng.matmul(a, right), serial)
+
+
+def test_top_k_gives_matmuls_bits_at_every_thread_count(cpu):
+    """Threads share the columns, the rows, both, and the batch. Each table has every column twice."""
+    for a_shape, b_shape in [
+        ((1, 70), (70, 9000)),
+        ((14, 600), (600, 2000)),
+        ((900, 20), (20, 150)),
+        ((3, 2, 40), (3, 40, 9000)),
+        ((2, 1, 2, 40), (3, 40, 3000)),
+    ]:
+        a, b = random(a_shape), np.tile(random(b_shape), 2)
+        for right in (b, place(b, "transposed"), *([ng.pack(b)] if b.ndim == 2 else [])):
+            scores = ng.matmul(a, right, bias=0.5)
+            for k in (1, 9, b.shape[-1] // 3):
+                expected = oracle.best_columns(scores, k)
+                for count in (1, 2, 3, 8):
+                    ng.set_num_threads(count)
+                    values, columns = ng.top_k(a, right, k, bias=0.5)
+                    assert_same_bits(columns, expected)
+                    assert_same_bits(values, np.take_along_axis(scores, expected, -1))
 
 
 @pytest.mark.parametrize("kind", tiers(["float32", "uint4"], exhaustive=["float64", "bfloat16", "float16"]))

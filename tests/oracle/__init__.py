@@ -6,11 +6,14 @@ It shares no code and no table with numgemm, so that a mistake there cannot canc
 from .bounds import Expected
 from .primitives import binary, blocked_data, dequantize, matmul, quantization, quantized_values, sum
 from .rows import layer_norm, rms_norm, softmax
+from .selection import best_columns, check_best
 
 __all__ = [
     "Expected",
+    "best_columns",
     "binary",
     "blocked_data",
+    "check_best",
     "dequantize",
     "layer_norm",
     "matmul",

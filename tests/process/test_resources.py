@@ -60,3 +60,17 @@ def test_operands_are_not_copied_whole():
         assert status("VmHWM") - before < a.nbytes / 2048, status("VmHWM") - before
     """
     run(STATUS + script)
+
+
+def test_top_k_stores_no_scores():
+    script = """
+        a, b = np.ones((24, 2), np.float32), np.ones((2, 10_000_000), np.float32)
+        b[:, -1] = 2
+        ng.top_k(a, b[:, :100_000], 3)
+        before = status("VmRSS")
+        with open("/proc/self/clear_refs", "w") as peak:
+            peak.write("5")
+        assert (ng.top_k(a, b, 3)[1] == [9_999_999, 0, 1]).all()
+        assert status("VmHWM") - before < 8192, status("VmHWM") - before
+    """
+    run(STATUS + script)

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from llvmlite import ir
 
 from numgemm.codegen.control import branch, choose, in_memory, load, loop, pointer, store
 from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Operand, Value, as_value, constant, llvm_type, maximum, minimum, shuffle
-from numgemm.core.dtypes import BOOL, INT32, UINT8, DType, integer, raw_type
+from numgemm.core.dtypes import BOOL, INT32, INT64, UINT8, DType, integer, raw_type
 from numgemm.cpu.machine.native import stack, target
 
 LINE = 64  # bytes in a cache line
@@ -35,6 +35,29 @@ def lane_indices(lanes: int) -> Value:
 
 def lanes_below(count: Value, lanes: int) -> Value:
     return lane_indices(lanes) < cast(count, INT32)
+
+
+def lane_bits(condition: Value) -> Value:
+    """A word with a bit for each lane."""
+    builder = target().builder
+    bits = builder.bitcast(condition.ir, ir.IntType(condition.lanes))
+    return Value(builder.zext(bits, llvm_type(INT64)), INT64)
+
+
+def count_bits(word: Value) -> Value:
+    return word.like(target().builder.ctpop(word.ir))
+
+
+def lowest_bit(word: Value) -> Value:
+    """Its place, in a word that is not 0."""
+    return word.like(target().builder.cttz(word.ir, ir.IntType(1)(1)))
+
+
+def across(combine: Callable[[Value, Value], Value], x: Value) -> Value:
+    """Folds the lanes into a scalar, by halves."""
+    while x.lanes > 1:
+        x = combine(part(x, 0, x.lanes // 2), part(x, 1, x.lanes // 2))
+    return x.lane(0)
 
 
 def read(address: Value, stride: Operand, dtype: DType, lanes: int, count: Operand) -> Value:

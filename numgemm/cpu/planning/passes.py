@@ -114,7 +114,7 @@ class BlockedPasses:
         elif depth < x.k:
             passes = self._sharing_k(threads, extent, depth)
         else:
-            passes = [self._main(threads, extent, self._epilogue(extent), self.staged_column_bytes)]
+            passes = [self.main(threads, extent, self._epilogue(extent), self.staged_column_bytes)]
         return [*passes, self._mirror(threads)] if self.symmetric else passes
 
     def _epilogue(self, extent: Extent) -> int:
@@ -124,7 +124,7 @@ class BlockedPasses:
         is_contested = extent[2] < self.x.n and extent[2] * self.sum_bytes <= PAGE
         return self.kit.epilogue if is_contested or self.kit.route is STREAM else 0
 
-    def _main(self, threads: int, extent: Extent, epilogue: int, staged_column_bytes: int) -> Pass:
+    def main(self, threads: int, extent: Extent, epilogue: int, staged_column_bytes: int) -> Pass:
         kit, x, blocks, sum_bytes = self.kit, self.x, self.blocks, self.sum_bytes
         dot, pace, unit, mr, kc = kit.dot, kit.tuning.pace, kit.column_unit, blocks.mr, blocks.kc
         items, rows, columns = extent
@@ -226,7 +226,7 @@ class BlockedPasses:
             row_bytes=kit.dot.nr * (column_bytes // kc),
             depth_unit=kit.depth_unit,
         )
-        main = self._main(threads, extent, self._epilogue(extent), 0)
+        main = self.main(threads, extent, self._epilogue(extent), 0)
         assert isinstance(main.record, BlockedRecord)
         main.record.direct_strips, main.record.b_is_packed = self.staged_strips, True
         self._share(main, kit.b_slot, (k_stride, column_bytes), shared_bytes)
@@ -237,7 +237,7 @@ class BlockedPasses:
         pitch = odd_lines(n * size)
         part_bytes = odd_lines(m * pitch + GATHERED_BYTES)
         shared_bytes = round_up(parts * part_bytes, PAGE)
-        main = self._main(threads, extent, 0, self.staged_column_bytes)
+        main = self.main(threads, extent, 0, self.staged_column_bytes)
         main.header.task_depth, main.header.part_bytes = depth, part_bytes
         self._share(main, OUT, (pitch, size), shared_bytes)
         threads = threads if parts * m * n * size // 4 >= kit.tuning.pace.parallel_cycles else 1

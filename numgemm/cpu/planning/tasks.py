@@ -59,12 +59,12 @@ def _size_class(size: int, bits: int) -> int:
     return size if shift <= 0 else -(-size >> shift) << shift
 
 
-def _is_by_items(items: int, threads: int) -> bool:
+def is_by_items(items: int, threads: int) -> bool:
     return items >= 4 * threads or items % threads == 0
 
 
 @functools.cache
-def _grids(items: int, threads: int) -> tuple[Grid, ...]:
+def grids(items: int, threads: int) -> tuple[Grid, ...]:
     """For each number of pieces down, the most that fit across."""
     counts = max(threads // items, 1), threads // math.gcd(threads, items)
     return tuple({(c // across, c // (c // across)): None for c in counts for across in range(1, c + 1)})
@@ -80,7 +80,7 @@ class Divider:
     def divide(self, x: Matrices, blocks: Blocks, threads: int) -> Division:
         """The quickest way that has the same bits for any number of threads."""
         items, m, n, k, kc = x.items, x.m, x.n, x.k, blocks.kc
-        if items > 1 and _is_by_items(items, threads):
+        if items > 1 and is_by_items(items, threads):
             return Division((items if threads == 1 else items // (8 * threads) or 1, m, n), k, False)
         if threads == 1 and not self._most_parts(x, kc):
             return Division((1, m, n), k, False)
@@ -91,7 +91,7 @@ class Divider:
             threads,
         )  # fmt: skip
         depth = k if parts == 1 else min(self._depth(x, kc, parts), k)
-        return Division((1, *self._piece(x, grid)) if threads > 1 else (1, m, n), depth, shares_b)
+        return Division((1, *self.piece(x, grid)) if threads > 1 else (1, m, n), depth, shares_b)
 
     def _most_parts(self, x: Matrices, kc: int) -> int:
         """Or 0, if K stays whole."""
@@ -107,7 +107,7 @@ class Divider:
             return kc
         return x.k if parts == 1 else round_up(ceil_div(x.k, parts), kc if x.fixed_depth else _PART_UNIT)
 
-    def _piece(self, x: Matrices, grid: Grid) -> tuple[int, int]:
+    def piece(self, x: Matrices, grid: Grid) -> tuple[int, int]:
         rows, columns = self.units
         return -(-x.m // (grid[0] * rows)) * rows, -(-x.n // (grid[1] * columns)) * columns
 
@@ -137,10 +137,8 @@ class Divider:
         options = []
 
         def consider(main: Matrices, other_pass: int | None, parts: int = 1, shares_b: bool = False) -> None:
-            grids = ((1, 1),) if _is_by_items(main.items, threads) else _grids(main.items, threads)
-            duration, grid = min(
-                [(self._duration(main, nc, g, threads), g) for g in grids], key=itemgetter(0)
-            )
+            ways = ((1, 1),) if is_by_items(main.items, threads) else grids(main.items, threads)
+            duration, grid = min([(self._duration(main, nc, g, threads), g) for g in ways], key=itemgetter(0))
             total = duration
             if other_pass is not None:  # The counts are rough, so a second pass must promise a clear gain.
                 total = (duration + self.order.pass_cycles + other_pass // threads) * 11 // 10
@@ -173,15 +171,15 @@ class Divider:
 
         Emerald Rapids, 2048 x 2048 x 2048 on 16 threads: 14 ms in 64 tasks, and 17 in 16.
         """
-        if _is_by_items(x.items, threads):
+        if is_by_items(x.items, threads):
             return grid
-        limit, (rows, columns) = duration * (1 + min(threads, 16) / 200), self._piece(x, grid)
+        limit, (rows, columns) = duration * (1 + min(threads, 16) / 200), self.piece(x, grid)
         down, across = ceil_div(x.m, rows), ceil_div(x.n, columns)
         finer = ((down * i, across * j) for i, j in ((1, 4), (4, 1), (1, 2), (2, 1)))
         return next((g for g in finer if self._duration(x, nc, g, threads) < limit), grid)
 
     def _duration(self, x: Matrices, nc: int, grid: Grid, threads: int) -> int:
-        m, n, (rows, columns) = x.m, x.n, self._piece(x, grid)
+        m, n, (rows, columns) = x.m, x.n, self.piece(x, grid)
         count = x.items * (-m // rows) * (-n // columns)
         each = cycles(x, self.dot, rows if rows < m else m, columns if columns < n else n, nc)
         return -(-count // threads) * each + (count > threads) * threads * _HELPING_CYCLES

@@ -91,6 +91,12 @@ def _getter(cls: type) -> Callable[[Record], Sequence[int]]:
     return operator.attrgetter(*names) if len(names) > 1 else dataclasses.astuple
 
 
+def extended(base: Record, cls: type[Fields], **fields: int) -> Fields:
+    """A record of a subclass."""
+    kind: type = type(base)
+    return cls(**dict(zip(_names(kind), _getter(kind)(base), strict=True)), **fields)
+
+
 HEADER_BYTES = len(_names(Header)) * WORD
 
 

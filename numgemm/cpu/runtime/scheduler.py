@@ -79,7 +79,7 @@ class Worker(Piece):
             words[Frame.FIRST_K] = part * job.task_depth
             words[Frame.SHARED] = brief[_MEMORY] + part * job.part_bytes
             with when(job.shared_slot >= 0):
-                frame.addresses[job.shared_slot] = frame.shared
+                frame.addresses[job.shared_slot] = frame.shared + job.stride(job.shared_slot, BATCH) * item
 
         def run(task: Value, following: Value) -> None:
             words[Frame.HAS_SEQUEL] = following
