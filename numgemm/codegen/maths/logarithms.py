@@ -48,7 +48,7 @@ def log_to_base(x: Value, base: int) -> Value:
     e, m = split_exponent(x)
     f, factor = m - 1.0, 1 / Fraction(DIGITS.ln(base))
     s, rest = _shortfall(f)
-    fraction = multiply_add(f, float(factor), s * float(factor) * rest)
+    fraction = fma(f, float(factor), s * float(factor) * rest)
     high, low = short_and_rest(LN2 * factor, 15)
     return multiply_add(e, high, multiply_add(e, low, fraction)) if low else e + fraction
 
