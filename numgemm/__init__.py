@@ -9,6 +9,7 @@ from numgemm.calls.placement import devices
 from numgemm.calls.post_ops import Accumulate, Binary, Eltwise, Prelu
 from numgemm.containers.blocked import BlockedArray, reorder
 from numgemm.containers.descriptors import RUNTIME, TensorDesc
+from numgemm.containers.gguf_blocks import from_gguf
 from numgemm.containers.packed import PackedMatrix, pack
 from numgemm.containers.quantized import Quantized
 from numgemm.core.errors import DeviceError
@@ -32,6 +33,7 @@ __all__ = [
     "TensorDesc",
     "binary",
     "devices",
+    "from_gguf",
     "gemm",
     "get_num_threads",
     "get_strides",

@@ -43,6 +43,7 @@ class Quantized(Spec):
     scale: Any
     zero_point: Any = None
     group_size: int | None = None
+    offset: Any = None
 
 
 @dataclass

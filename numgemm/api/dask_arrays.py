@@ -17,7 +17,6 @@ from numgemm.calls.chain import CheckedPostOp
 from numgemm.calls.post_ops import Accumulate, Binary
 from numgemm.containers.blocked import BlockedArray
 from numgemm.containers.packed import PackedMatrix
-from numgemm.containers.quantized import Quantized
 from numgemm.core import product_types
 from numgemm.core.dtypes import DType
 from numgemm.core.strides import Shape, broadcasts_to
@@ -156,12 +155,16 @@ def _scalar(name: str, value: Any) -> Any:
 
 
 def _factor(name: str, factor: Any, scale: Any, zero_point: Any) -> tuple[Any, Any, Any]:
-    """The values, scale and zero point. Packed or grouped weights stay in one piece, with their own."""
-    if name == "b" and (
-        isinstance(factor, PackedMatrix) or (isinstance(factor, Quantized) and factor.group_size)
-    ):
+    """The values, scale and zero point. Weights that are packed, grouped or offset stay in one piece."""
+    values, own_scale, own_zero_point, group_size, offset = parts_of(name, factor)
+    if name == "b" and (isinstance(factor, PackedMatrix) or group_size or offset is not None):
+        if len(factor.shape) != 2:
+            raise ValueError(
+                f"beside Dask arrays, a b with an offset must be 2-D, not of shape {factor.shape}"
+            )
         return factor, scale, zero_point
-    values, own_scale, own_zero_point, group_size = parts_of(name, factor)
+    if offset is not None:
+        raise ValueError(f"{name} has an offset, which only b can have: pass {name}'s dequantize()")
     scale, zero_point = (
         either(name, "scale", own_scale, scale),
         either(name, "zero_point", own_zero_point, zero_point),

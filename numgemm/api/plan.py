@@ -180,10 +180,10 @@ _TERMS = frozenset(Terms._fields[1:])
 def _with_arrays(name: str, factor: Any, scale: Any, zero_point: Any) -> Any:
     if not isinstance(factor, Quantized | PackedMatrix):
         return factor
-    values, *own, group_size = matmul.parts_of(name, factor)
+    values, *own, group_size, offset = matmul.parts_of(name, factor)
     labelled = zip((f"{name}_scale", f"{name}_zero_point"), (scale, zero_point), own, strict=True)
     own = [_fill(*term, is_own=True) if isinstance(term[1], TensorDesc) else term[2] for term in labelled]
-    return Parts(values, own[0], own[1], group_size)
+    return Parts(values, own[0], own[1], group_size, offset)
 
 
 def _fill(name: str, planned: Any, given: Any, is_own: bool = False) -> Any:
@@ -223,6 +223,8 @@ def _gather(described: tuple[Any, ...], device: Any, out: Any, a: Any, b: Any, *
         raise ValueError(
             f"a plan cannot describe group_size={left.group_size or right.group_size}: use matmul"
         )
+    if right.offset is not None:
+        raise ValueError("a plan cannot describe the offset that b has: use matmul")
     for name, descriptor, value in zip(
         ("a", "b", "out"), descriptors, (left.values, right.values, out), strict=True
     ):

@@ -59,7 +59,7 @@ def _lower_column_sums(program: Program, request: tuple[Operand, Hashable]) -> N
 class PackedMatrix(Stored):
     """An immutable 2-D `b`, in its device's own layout. `pack` makes one."""
 
-    __slots__ = ("_group_label", "_group_size", "_scale", "_values", "_zero_point")
+    __slots__ = ("_group_label", "_group_size", "_offset", "_scale", "_values", "_zero_point")
 
     def __init__(self, b: Any, *, device: Any = None) -> None:
         b = b.unpack() if isinstance(b, PackedMatrix) else b
@@ -73,6 +73,7 @@ class PackedMatrix(Stored):
         self._values, self._group_label = PackedValues(call.site, call.arrays[0]), str(self._group_size)
         self._scale = pickling.hold("scale", scale, call.site)
         self._zero_point = pickling.hold("zero_point", zero_point, call.site)
+        self._offset = pickling.hold("offset", b.offset if isinstance(b, Quantized) else None, call.site)
 
     @property
     def shape(self) -> Shape:
@@ -89,7 +90,8 @@ class PackedMatrix(Stored):
     @property
     def nbytes(self) -> int:
         """The memory that it holds, padding and scales included."""
-        arrays = [x.array for x in (self._values.data, self._scale, self._zero_point) if isinstance(x, Held)]
+        parts = self._values.data, self._scale, self._zero_point, self._offset
+        arrays = [x.array for x in parts if isinstance(x, Held)]
         return sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)
 
     def unpack(self) -> Any:
@@ -98,8 +100,8 @@ class PackedMatrix(Stored):
         values = site.export(self._values.unpack())
         if self._scale is None:
             return values
-        terms = (pickling.release(term, site) for term in (self._scale, self._zero_point))
-        return Quantized(values, next(terms), next(terms), self._group_size)
+        terms = (pickling.release(term, site) for term in (self._scale, self._zero_point, self._offset))
+        return Quantized(values, next(terms), next(terms), self._group_size, next(terms))
 
     def __repr__(self) -> str:
         return f"PackedMatrix(shape={self.shape}, dtype={self.dtype}, device={self.device!r})"
@@ -112,12 +114,14 @@ class PackedMatrix(Stored):
             "scale": pickling.encode(self._scale),
             "zero_point": pickling.encode(self._zero_point),
             "group_size": self._group_size,
+            "offset": pickling.encode(self._offset),
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         pickling.check_version("PackedMatrix", state["version"])
         b, scale, zero_point = (pickling.decode(state[name]) for name in ("values", "scale", "zero_point"))
-        b = b if scale is None else Quantized(b, scale, zero_point, state["group_size"])
+        if scale is not None:
+            b = Quantized(b, scale, zero_point, state["group_size"], pickling.decode(state.get("offset")))
         try:
             device = site_named(state["device"], NUMPY).device
         except DeviceError:  # the weights still open, and `device` says where they are

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from numgemm.calls.call import Call, Held, home_of, view
-from numgemm.core.dtypes import FLOAT32, INTEGERS, DType, value_range
+from numgemm.core.dtypes import FLOAT32, FLOATS, INTEGERS, DType, value_range
 from numgemm.core.names import Stored
 from numgemm.core.strides import Shape, as_index, broadcasts_to, grouped_shape
 from numgemm.lowering import elementwise
@@ -15,18 +15,21 @@ from numgemm.lowering.operands import Argument, Operand, Recipe
 from numgemm.lowering.program import Program
 from numgemm.lowering.results import destination
 
+_TERMS = ("scale", "zero_point", "offset")
+
 
 @dataclass(frozen=True, eq=False)
 class Quantized(Stored):
-    """Stands for `(values - zero_point) * scale`.
+    """Stands for `(values - zero_point) * scale + offset`.
 
-    With `group_size=G`, `values` is 2-D and each G rows share a row of `scale` and `zero_point`.
+    With `group_size=G`, `values` is 2-D and each G rows share a row of `scale`, `zero_point` and `offset`.
     """
 
     values: Any
     scale: Any
     zero_point: Any = None
     group_size: int | None = None
+    offset: Any = None
 
     _group_label = "None"  # for keys
 
@@ -42,8 +45,10 @@ class Quantized(Stored):
             vars(self).update(group_size=size, _group_label=str(size))
             target = grouped_shape(values.shape, size)
         check_zero_point("zero_point", self.zero_point, values.dtype)
-        for name, value in (("scale", self.scale), ("zero_point", self.zero_point)):
-            shape = () if name == "zero_point" and value is None else view(name, value)[1].shape
+        _check_offset(self.offset)
+        for name in _TERMS:
+            value = getattr(self, name)
+            shape = () if name != "scale" and value is None else view(name, value)[1].shape
             if not broadcasts_to(shape, target):
                 raise ValueError(
                     f"{name} of shape {shape} does not broadcast to {target}, "
@@ -61,12 +66,14 @@ class Quantized(Stored):
     def dequantize(self) -> Any:
         """The float32 array that this stands for, in the library and on the device of `values`."""
         call = Call(home_of(self.values))
-        parts = (
-            call.array("values", self.values),
-            call.term("scale", self.scale),
-            call.term("zero_point", self.zero_point),
-        )
-        return call.ask(_lower_dequantize, (*parts, self.group_size)).run()
+        values = call.array("values", self.values)
+        terms = tuple(call.term(name, getattr(self, name)) for name in _TERMS)
+        return call.ask(_lower_dequantize, (values, terms, self.group_size)).run()
+
+    def _arguments(self) -> tuple[Any, ...] | None:
+        arguments = super()._arguments()
+        # Without an offset, the pickle is one that every release opens.
+        return arguments[:4] if arguments and len(arguments) == 5 and self.offset is None else arguments
 
 
 def unchecked(group_size: int | None, values: Any, scale: Any, zero_point: Any = None) -> Quantized:
@@ -78,22 +85,26 @@ def unchecked(group_size: int | None, values: Any, scale: Any, zero_point: Any =
 
 
 def _lower_dequantize(
-    program: Program, request: tuple[Operand, Argument, Argument | None, int | None]
+    program: Program, request: tuple[Operand, tuple[Argument | None, ...], int | None]
 ) -> None:
-    values, *terms, group_size = request
+    values, terms, group_size = request
     shape = program.shape(values)
-    for name, term in zip(("scale", "zero_point"), terms, strict=True):  # whose owner could have reshaped it
+    for name, term in zip(_TERMS, terms, strict=True):  # whose owner could have reshaped it
         program.require_broadcast(
             name, term, shape if group_size is None else grouped_shape(shape, group_size)
         )
     result = destination(program, None, shape, FLOAT32)
-    for out, x, scale, zero_point in split_groups(program, group_size, [result, values], terms):
+    for out, x, scale, zero_point, offset in split_groups(program, group_size, [result, values], terms):
         recipe = Recipe()
-        y = recipe.read(x, FLOAT32)
-        y = y if zero_point is None else recipe.apply("sub", y, recipe.read(zero_point, FLOAT32))
-        elementwise.store(
-            program, out, recipe.fused(recipe.apply("mul", y, recipe.read(scale, FLOAT32)), FLOAT32)
-        )
+        y = recipe.fold(recipe.read(x, FLOAT32), [("sub", zero_point), ("mul", scale), ("add", offset)])
+        elementwise.store(program, out, recipe.fused(y, FLOAT32))
+
+
+def _check_offset(offset: Any) -> None:
+    if offset is None or type(offset) is int:
+        return
+    if (dtype := view("offset", offset)[1].dtype) not in FLOATS:
+        raise TypeError(f"offset must hold floats, not {dtype}: an integer to subtract is a zero_point")
 
 
 def check_zero_point(name: str, zero_point: Any, operand: DType | None) -> bool:

@@ -41,9 +41,9 @@ def formulas(request: Request, accumulator: DType, has_float64: bool) -> Product
     b_decode: Formula = ()
     decoded: tuple[Argument | None, ...] = ()
     if accumulator not in INTEGERS:
-        decoded = b.zero_point, b.scale if request.group_size else None
+        decoded = b.zero_point, b.scale if request.scales_inside else None, b.offset
         a_decode, b_decode = (
-            _decode(slots, accumulator, a.zero_point, None),
+            _decode(slots, accumulator, a.zero_point, None, None),
             _decode(slots, accumulator, *decoded),
         )
     numbered = list(enumerate(slots.operands, 1))
@@ -55,11 +55,13 @@ def formulas(request: Request, accumulator: DType, has_float64: bool) -> Product
     )  # fmt: skip
 
 
-def _decode(slots: Slots, dtype: DType, zero_point: Argument | None, scale: Argument | None) -> Formula:
-    if zero_point is None and scale is None:
+def _decode(slots: Slots, dtype: DType, *terms: Argument | None) -> Formula:
+    if all(term is None for term in terms):
         return ()
     recipe = Recipe(slots)
-    return recipe.finish(_apply(recipe, recipe.add("input", dtype), [("sub", zero_point), ("mul", scale)]))
+    return recipe.finish(
+        recipe.fold(recipe.add("input", dtype), list(zip(("sub", "mul", "add"), terms, strict=True)))
+    )
 
 
 def _sum_parts(recipe: Recipe, request: Request, accumulator: DType) -> list[int]:
@@ -90,21 +92,15 @@ def _float_epilogue(
     recipe: Recipe, request: Request, accumulator: DType, working: DType, dtype: DType
 ) -> Formula:
     x, *rest = _sum_parts(recipe, request, accumulator)
-    b_scale = None if request.group_size else request.b.scale
+    b_scale = None if request.scales_inside else request.b.scale
     before = [("mul", request.a.scale), ("mul", b_scale), ("add", request.bias)]
     after = [("div", request.out_scale), ("add", request.out_zero_point)]
     if request.stages or any(argument is not None for _, argument in before + after):
         x = recipe.cast(x, working)
         for part in rest:
             x = recipe.apply("add", x, recipe.cast(part, working))
-        x = _apply(recipe, stages.apply(recipe, _apply(recipe, x, before), request.stages), after)
+        x = recipe.fold(stages.apply(recipe, recipe.fold(x, before), request.stages), after)
     return recipe.finish(recipe.store(x, dtype))
-
-
-def _apply(recipe: Recipe, x: int, steps: list[tuple[str, Argument | None]]) -> int:
-    for op, argument in steps:
-        x = x if argument is None else recipe.apply(op, x, recipe.read(argument, recipe.dtype(x)))
-    return x
 
 
 def _correct_zero_points(recipe: Recipe, x: int, request: Request) -> int:

@@ -127,6 +127,12 @@ class Recipe(FormulaBuilder):
             )
         return self.cast(term, dtype)
 
+    def fold(self, x: int, steps: Sequence[tuple[str, Argument | None]]) -> int:
+        """Combines `x` with each argument that is there, in turn and in `x`'s type."""
+        for op, argument in steps:
+            x = x if argument is None else self.apply(op, x, self.read(argument, self.dtype(x)))
+        return x
+
     def fused(self, result: int, dtype: DType) -> Fused:
         """With `result` stored as `dtype`."""
         return Fused(self.finish(self.store(result, dtype)), tuple(self.slots.operands), self.slots.packer())

@@ -112,7 +112,9 @@ def problem_of(
 ) -> Product:
     batch, m, n, k = geometry[:4]
     batch, m, folded = _fold_batch(batch, m, strides, found.b_side) if batch else ((), m, tuple(strides))
-    is_bare = len(strides) == B + 1 and request.a.zero_point is request.b.zero_point is None
+    is_bare = (
+        len(strides) == B + 1 and request.a.zero_point is request.b.zero_point is None and not found.b_decode
+    )
     return Product(
         batch, m, n, k, accumulator, found.dtypes, folded, found.epilogue, found.a_decode, found.b_decode,
         min(request.group_size or ONE_GROUP, ONE_GROUP), request.b_layout, request.symmetric and is_bare,
@@ -137,8 +139,8 @@ def _fold_batch(
 def _check_terms(program: Program, request: Request, geometry: Geometry) -> None:
     batch, m, n, k, _, _, result = geometry
     for name, factor in (("a", request.a), ("b", request.b)):
-        for label, term in (("scale", factor.scale), ("zero_point", factor.zero_point)):
-            if not isinstance(term, Operand):
+        for label in ("scale", "zero_point", "offset"):
+            if not isinstance(term := getattr(factor, label), Operand):
                 continue
             groups, shape = ceil_div(k, request.group_size) if request.group_size else 1, program.shape(term)
             if broadcasts_to(shape, target := (*batch, m, 1) if name == "a" else (*batch, groups, n)):

@@ -18,6 +18,7 @@ class Factor(NamedTuple):
     scale: Argument | None = None
     zero_point: Argument | None = None
     sums: Operand | None = None
+    offset: Argument | None = None  # added to the scaled values; only b has one
 
 
 class Request(NamedTuple):
@@ -36,6 +37,11 @@ class Request(NamedTuple):
     # Lowering adds these.
     depth: Argument | None = None  # K, when both factors have zero points
     estimate: Operand | None = None  # of each sum, in floats, where the accumulator loses its sign
+
+    @property
+    def scales_inside(self) -> bool:
+        """Whether b's scale applies inside the sum, and not to the whole of it."""
+        return self.group_size is not None or self.b.offset is not None
 
     @property
     def is_exact(self) -> bool:

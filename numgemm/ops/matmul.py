@@ -37,16 +37,17 @@ class Parts(NamedTuple):
     scale: Any = None
     zero_point: Any = None
     group_size: int | None = None
+    offset: Any = None
 
 
 def parts_of(name: str, factor: Any) -> Parts:
     if isinstance(factor, Quantized | Parts):
-        return Parts(factor.values, factor.scale, factor.zero_point, factor.group_size)
+        return Parts(factor.values, factor.scale, factor.zero_point, factor.group_size, factor.offset)
     if not isinstance(factor, PackedMatrix):
         return Parts(factor)
     if name == "a":
         raise TypeError(f"a is a {factor!r}, which can only be b: pass its unpack()")
-    return Parts(factor._values, factor._scale, factor._zero_point, factor._group_size)
+    return Parts(factor._values, factor._scale, factor._zero_point, factor._group_size, factor._offset)
 
 
 def either(name: str, label: str, own: Any, given: Any) -> Any:
@@ -83,7 +84,14 @@ def gather(
         left.values.dtype in INTEGERS and not a.zero_point is a_zero_point is None
     )
     values, sums, layout = _gather_b(call, b.values, needs_sums=is_shifted)
-    right = Factor(values, call.term("b_scale", b.scale), call.term("b_zero_point", b.zero_point), sums)
+    own = call.term("b_scale", b.scale), call.term("b_zero_point", b.zero_point)
+    right = Factor(values, *own, sums, call.term("b_offset", b.offset))
+    if a.offset is not None:
+        raise ValueError("a has an offset, which only b can have: pass a's dequantize()")
+    if b.offset is not None and (narrowed is not None or left.values.dtype in INTEGERS):
+        raise ValueError(
+            f"b has an offset, which needs a float a, not one of {narrowed or left.values.dtype}"
+        )
     if narrowed is not None and values.dtype not in INTEGERS:
         raise TypeError(f"a_quantize needs an integer b, not one of {values.dtype}: quantize b first")
     if a.group_size is not None or (
@@ -93,7 +101,7 @@ def gather(
             f"group_size={a.group_size or b.group_size} is only for b, beside a float a; "
             f"here a is {left.values.dtype} and b is {values.dtype}"
         )
-    offset = None if bias is None else call.argument("bias", bias)
+    addend = None if bias is None else call.argument("bias", bias)
     divisor = shift = None
     if not a_scale is b_scale is out_scale is a_zero_point is b_zero_point is out_zero_point is None:
         call.repeatable &= not check_zero_point("a_zero_point", a_zero_point, left.values.dtype)
@@ -117,7 +125,7 @@ def gather(
     stages = () if type(post_ops) is tuple and not post_ops else chain.gather(call, post_ops, call.argument)
     symmetric = layout is None and _is_transposed(call, left.values, values)
     request = Request(
-        left, right, offset, stages, divisor, shift, target, dtype, b.group_size, layout, symmetric, narrowed
+        left, right, addend, stages, divisor, shift, target, dtype, b.group_size, layout, symmetric, narrowed
     )
     return call.ask(product.lower, request)
 
@@ -136,9 +144,7 @@ def _quantized_type(a_quantize: Any, a: Factor, *terms: Any) -> DType:
 
 def _with(name: str, factor: Factor, scale: Any, zero_point: Any) -> Factor:
     scale = either(name, "scale", factor.scale, scale)
-    return Factor(
-        factor.values, scale, either(name, "zero_point", factor.zero_point, zero_point), factor.sums
-    )
+    return factor._replace(scale=scale, zero_point=either(name, "zero_point", factor.zero_point, zero_point))
 
 
 def _gather_b(call: Call, b: Any, needs_sums: bool) -> tuple[Operand, Operand | None, Any]:

@@ -54,7 +54,8 @@ def _unpack(operand, scale, zero_point):
 
 
 def _by_row(per_group, group_size, rows):
-    return to_float64(per_group)[np.arange(rows) // group_size]
+    per_group = np.atleast_2d(to_float64(per_group))
+    return per_group[np.minimum(np.arange(rows) // group_size, len(per_group) - 1)]
 
 
 def _integer_product(a, a_zero_point, b, b_zero_point, wraps_in):
@@ -76,11 +77,11 @@ def _for_result(real, result):
     return "float64" if result in ("float64", "int64", "uint64") else real
 
 
-def _float_product(a, a_zero_point, b, b_zero_point, group_scale, accumulator):
+def _float_product(a, a_zero_point, b, b_zero_point, group_scale, accumulator, offset=0.0):
     a, a_zero_point, b, b_zero_point = map(to_float64, (a, a_zero_point, b, b_zero_point))
     # A kernel may take the zero points off afterwards, through row and column sums.
-    magnitude = (abs(a) + abs(a_zero_point)) @ ((abs(b) + abs(b_zero_point)) * abs(group_scale))
-    return Approx.dot(a - a_zero_point, (b - b_zero_point) * group_scale, magnitude, accumulator)
+    magnitude = (abs(a) + abs(a_zero_point)) @ ((abs(b) + abs(b_zero_point)) * abs(group_scale) + abs(offset))
+    return Approx.dot(a - a_zero_point, (b - b_zero_point) * group_scale + offset, magnitude, accumulator)
 
 
 def _or_zero(x):
@@ -103,6 +104,7 @@ def matmul(
     out_dtype=None,
     out=None,
 ):
+    offset = getattr(_plain(b), "offset", None)
     a, a_scale, a_zero_point, _ = _unpack(a, a_scale, a_zero_point)
     b, b_scale, b_zero_point, group_size = _unpack(b, b_scale, b_zero_point)
     out_scale, out_zero_point = _plain(out_scale), _plain(out_zero_point)
@@ -121,7 +123,10 @@ def matmul(
         if group_size is not None:
             group_scale, b_scale = _by_row(b_scale, group_size, k), None
             b_zero_point = _by_row(b_zero_point, group_size, k) if np.ndim(b_zero_point) else b_zero_point
-        x = _float_product(a, a_zero_point, b, b_zero_point, group_scale, accumulator)
+            offset = None if offset is None else _by_row(offset, group_size, k)
+        elif offset is not None:
+            group_scale, b_scale, offset = to_float64(b_scale), None, to_float64(offset)
+        x = _float_product(a, a_zero_point, b, b_zero_point, group_scale, accumulator, _or_zero(offset))
         keeps_type = a_type == b_type or dtypes.is_weight_only(a_type, b_type)
         default = a_type if keeps_type else accumulator
         x.real = _for_result(x.real, requested)
@@ -255,7 +260,10 @@ def quantized_values(x, dtype, scale, zero_point=None, group_size=None):
 def dequantize(q):
     scale, zero_point = _spread(len(q.values), q.scale, q.zero_point, q.group_size)
     shifted = Approx.of(to_float64(q.values) - to_float64(zero_point), "float32")
-    return Expected.near(shifted.apply(np.multiply, scale), "float32")
+    x = shifted.apply(np.multiply, scale)
+    if q.offset is not None:
+        x = x.apply(np.add, _spread(len(q.values), q.offset, None, q.group_size)[0])
+    return Expected.near(x, "float32")
 
 
 def _spread(rows, scale, zero_point, group_size):
