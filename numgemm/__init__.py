@@ -1,7 +1,7 @@
 """Fast, exact, fused matrix products and elementwise operations on CPUs and GPUs."""
 
 from numgemm import jitted  # noqa: F401 (it registers the @njit overload)
-from numgemm.api.functions import binary, matmul, quantize, sum, top_k
+from numgemm.api.functions import attention, binary, matmul, quantize, sum, top_k
 from numgemm.api.gemm import gemm
 from numgemm.api.normalise import layer_norm, rms_norm, softmax
 from numgemm.api.plan import MatmulPlan
@@ -31,6 +31,7 @@ __all__ = [
     "Prelu",
     "Quantized",
     "TensorDesc",
+    "attention",
     "binary",
     "devices",
     "from_gguf",

@@ -69,6 +69,10 @@ def check_matmul(backend, a, b, **kwargs):
     return check(backend, ng.matmul, oracle.matmul(a, b, **kwargs), a, b, **kwargs)
 
 
+def check_attention(backend, q, k, v, **kwargs):
+    return check(backend, ng.attention, oracle.attention(q, k, v, **kwargs), q, k, v, **kwargs)
+
+
 def check_binary(backend, op, x, y, **kwargs):
     return check(backend, ng.binary, oracle.binary(op, x, y, **kwargs), op, x, y, **kwargs)
 

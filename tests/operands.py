@@ -52,6 +52,12 @@ def factors(m, n, k, a_type="float32", b_type=None):
     return random((m, k), a_type), random((k, n), b_type or a_type)
 
 
+def attention_operands(heads, groups, m, n, d, e, dtype="float32", cached=None, batch=()):
+    """q, k and v. The last two have the type `cached`, if that is given."""
+    shapes = (heads, m, d), (groups, n, d), (groups, n, e)
+    return [random((*batch, *x), t or dtype) for x, t in zip(shapes, (dtype, cached, cached), strict=True)]
+
+
 def in_groups(b, group_size):
     """uint4 weights, with a random scale and zero point for each group of rows."""
     groups = (-(-len(b) // group_size), b.shape[1])

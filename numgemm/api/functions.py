@@ -10,6 +10,7 @@ from numgemm.api.repeat_keys import by_value
 from numgemm.api.repeats import Repeats
 from numgemm.api.signatures import (
     Activations,
+    AttentionOptions,
     BinaryOptions,
     Device,
     DTypeLike,
@@ -24,6 +25,7 @@ from numgemm.api.signatures import (
 from numgemm.calls.post_ops import BinaryOp, PostOp
 from numgemm.containers.quantized import Quantized
 from numgemm.lowering.quantization import Per
+from numgemm.ops import attention as attention_op
 from numgemm.ops import binary as binary_op
 from numgemm.ops import matmul as matmul_op
 from numgemm.ops import quantize as quantize_op
@@ -45,6 +47,7 @@ def _or_lazy(name: str, gather: Callable[..., Any], operands: Callable[..., Any]
     return Repeats(full_path)
 
 
+_attention = Repeats(attention_op.gather).run
 _matmul = _or_lazy("matmul", matmul_op.gather, lambda arguments: arguments[1:10]).run
 _binary = _or_lazy("binary", binary_op.gather, lambda arguments: arguments[2:4]).run
 _sum = _or_lazy(
@@ -139,6 +142,42 @@ def top_k(
         None, a, b, bias, a_scale, b_scale, a_zero_point, b_zero_point, post_ops, out_dtype, device,
         a_quantize, by_value(k), by_value(largest),
     )  # fmt: skip
+
+
+@overload
+def attention(q: Any, k: Any, v: Any, /, *, out: Out, **options: Unpack[AttentionOptions]) -> Out: ...
+@overload
+def attention(
+    q: LibraryArray, k: Any, v: Any, /, *, out: None = None, **options: Unpack[AttentionOptions]
+) -> LibraryArray: ...
+@overload
+def attention(
+    q: NDArray, k: Any, v: Any, /, *, out: None = None, **options: Unpack[AttentionOptions]
+) -> NDArray: ...
+@overload
+def attention(q: Any, k: Any, v: Any, /, *, out: None = None, **options: Unpack[AttentionOptions]) -> Any: ...
+def attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    /,
+    *,
+    mask: Any = None,
+    causal: bool = False,
+    scale: float | None = None,
+    out_dtype: DTypeLike = None,
+    out: Any = None,
+    device: Device = None,
+) -> Any:
+    """`softmax(scale * q @ k.mT + mask) @ v`, without storing the scores. `scale` is 1 / sqrt(D) by default.
+
+    `q` is `(..., H, M, D)`, `k` is `(..., G, N, D)` and `v` is `(..., G, N, E)`. Head h reads group
+    `h // (H // G)`. `mask` is bool, where true means attend, or a float that is added. `causal` lets
+    row i see keys up to `i + N - M`. A row that sees no key gives zeros.
+    """
+    return _attention(
+        out, q, k, v, mask, None if causal is False else by_value(causal), scale, out_dtype, device
+    )
 
 
 @overload

@@ -70,6 +70,12 @@ class ResultOptions(TypedDict, total=False):
     device: Device
 
 
+class AttentionOptions(ResultOptions, total=False):
+    mask: Any
+    causal: bool
+    scale: float | None
+
+
 class BinaryOptions(ResultOptions, total=False):
     x_scale: Any
     y_scale: Any

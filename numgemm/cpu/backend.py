@@ -7,10 +7,10 @@ from collections.abc import Iterator
 
 from numgemm.core.arrays import HostArray
 from numgemm.core.dtypes import HALVES
-from numgemm.core.problems import OUT, A, B, Elementwise, Launch, Problem, Product, Rows, Selection
+from numgemm.core.problems import OUT, A, Attention, B, Elementwise, Launch, Problem, Product, Rows, Selection
 from numgemm.core.strides import Strides
 from numgemm.cpu.machine import isa, tuning
-from numgemm.cpu.planning import elementwise, panels, products, selections, sweeps
+from numgemm.cpu.planning import attention, elementwise, panels, products, selections, sweeps
 from numgemm.cpu.planning.panels import Panels
 from numgemm.cpu.runtime import threads
 
@@ -24,6 +24,8 @@ def prepare(problem: Problem, limit: threads.ThreadLimit = None) -> Launch:
         return sweeps.prepare(isa.current(), tuning.current(), problem, limit)
     if isinstance(problem, Selection):
         return selections.prepare(isa.current(), tuning.current(), problem, limit)
+    if isinstance(problem, Attention):
+        return attention.prepare(isa.current(), tuning.current(), problem, limit)
     assert isinstance(problem, Product)
     return products.prepare(isa.current(), tuning.current(), problem, limit)
 

@@ -3,6 +3,7 @@
 It shares no code and no table with numgemm, so that a mistake there cannot cancel out here.
 """
 
+from .attention import attention
 from .bounds import Expected
 from .primitives import binary, blocked_data, dequantize, matmul, quantization, quantized_values, sum
 from .rows import layer_norm, rms_norm, softmax
@@ -10,6 +11,7 @@ from .selection import best_columns, check_best
 
 __all__ = [
     "Expected",
+    "attention",
     "best_columns",
     "binary",
     "blocked_data",

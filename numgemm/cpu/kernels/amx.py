@@ -18,12 +18,12 @@ from numgemm.cpu.machine.vectors import LINE, prefetch
 _A, _B = 4, 6  # the first registers of each operand's pair; the sums take 0 to 3
 
 
-def _load_tile(register: int, address: Value, pitch: Operand, is_reused: bool) -> None:
+def load_tile(register: int, address: Value, pitch: Operand, is_reused: bool) -> None:
     instruction = "tileloadd" if is_reused else "tileloaddt1"
     target().assembly(f"{instruction} ($0,$1), %tmm{register}", address, as_value(pitch))
 
 
-def _store_tile(register: int, address: Value, pitch: Operand) -> None:
+def store_tile(register: int, address: Value, pitch: Operand) -> None:
     target().assembly(f"tilestored %tmm{register}, ($0,$1)", address, as_value(pitch))
 
 
@@ -86,9 +86,9 @@ class TileStrip(Strip):
             for i, v in tiles:
                 if i == 0:
                     b = x.b + j * x.b_column_stride + k * (dot.nr * dot.b.itemsize) + v * LINE
-                    _load_tile(_B + v, b, 2 * LINE, is_reused=False)
+                    load_tile(_B + v, b, 2 * LINE, is_reused=False)
                 if v == 0:
-                    _load_tile(_A + i, x.a + x.a_pitch * _top(x, i) + k * dot.a.itemsize, x.a_pitch, True)
+                    load_tile(_A + i, x.a + x.a_pitch * _top(x, i) + k * dot.a.itemsize, x.a_pitch, True)
                 target().assembly(f"{dot.name} %tmm{_B + v}, %tmm{_A + i}, %tmm{2 * i + v}")
             lookahead.move()
             for i in range(2):
@@ -107,7 +107,7 @@ class TileStrip(Strip):
 
         def to(corner: Value, pitch: Operand) -> None:
             for i, v in tiles:
-                _store_tile(2 * i + v, corner + _top(x, i) * pitch + v * LINE, pitch)
+                store_tile(2 * i + v, corner + _top(x, i) * pitch + v * LINE, pitch)
 
         def whole_rows() -> None:
             fours = x.rows // 4 * 4

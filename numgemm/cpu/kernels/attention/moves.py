@@ -1,0 +1,97 @@
+"""Moves a panel's rows between the caller's arrays, where a table finds each, and dense buffers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from numgemm.codegen.control import load, loop, store, when
+from numgemm.codegen.convert import cast, saturate
+from numgemm.codegen.values import Value, select
+from numgemm.core.dtypes import DType
+from numgemm.core.strides import round_up
+from numgemm.cpu.kernels.attention.records import ENTRY_BYTES
+from numgemm.cpu.machine.native import Piece
+from numgemm.cpu.machine.vectors import from_raw, read, transpose, write
+from numgemm.cpu.runtime.job import Frame, Words
+
+
+@dataclass(frozen=True)
+class LoadRows(Piece):
+    """Rows of `count` elements, from `offset` bytes past a table's addresses, padded to whole vectors."""
+
+    source: DType
+    dtype: DType
+    working: DType
+    is_query: bool  # if so it gets the scale's sign, so that the greatest score has the greatest weight
+
+    def emit(
+        self, at: Value, table: Value, rows: Value, offset: Value, stride: Value, count: Value, target: Value
+    ) -> None:
+        source, dtype, span = self.source, self.dtype, self.unit.bytes // self.dtype.itemsize
+        padded = round_up(count, span)
+        whole = select(stride == source.itemsize, count // span * span, 0)
+        for row in loop(0, rows):
+            start = Words(table + row * ENTRY_BYTES)[0] + offset
+            place = target + row * padded * dtype.itemsize
+            for k in loop(0, whole, span):
+                store(
+                    place + k * dtype.itemsize, cast(load(start + k * source.itemsize, source, span), dtype)
+                )
+            for k in loop(whole, count, span):
+                x = from_raw(read(start + k * stride, stride, source, span, count - k), source)
+                store(place + k * dtype.itemsize, cast(x, dtype))
+        if self.is_query:
+            scale = Frame(at).number(0, self.working)
+            with when(scale <= 0.0, likely=False):
+                for place in loop(target, target + rows * padded * dtype.itemsize, self.unit.bytes):
+                    x = cast(load(place, dtype, span), self.working)
+                    store(place, cast(x * select(scale < 0.0, -1.0, scale), dtype))
+
+
+@dataclass(frozen=True)
+class Transpose(Piece):
+    """In whole squares of vectors."""
+
+    lane: DType
+
+    def emit(
+        self, source: Value, pitch: Value, rows: Value, columns: Value, to: Value, to_pitch: Value
+    ) -> None:
+        size = self.lane.itemsize
+        lanes = self.unit.bytes // size
+        for i in loop(0, rows, lanes):
+            for j in loop(0, columns, lanes):
+                lines = [load(source + (i + r) * pitch + j * size, self.lane, lanes) for r in range(lanes)]
+                for r, line in enumerate(transpose(lines)):
+                    store(to + (j + r) * to_pitch + i * size, line)
+
+
+@dataclass(frozen=True)
+class StoreRows(Piece):
+    """Divides rows of sums by their totals. A total of 0 gives zeros."""
+
+    working: DType
+    dtype: DType
+    rounding: tuple[str, ...]  # the extensions that round to `dtype`
+
+    @property
+    def extensions(self) -> tuple[str, ...]:
+        return self.rounding
+
+    def emit(
+        self, table: Value, rows: Value, stride: Value, count: Value, sums: Value, totals: Value
+    ) -> None:
+        working, dtype, lanes = self.working, self.dtype, self.unit.bytes // self.working.itemsize
+        whole = select(stride == dtype.itemsize, count // lanes * lanes, 0)
+        for row in loop(0, rows):
+            start, total = Words(table + row * ENTRY_BYTES)[0], load(totals + row * working.itemsize, working)
+            place, share = sums + row * round_up(count, lanes) * working.itemsize, 1.0 / total
+
+            def result(k: Value, place: Value = place, share: Value = share, total: Value = total) -> Value:
+                x = load(place + k * working.itemsize, working, lanes) * share
+                return saturate(select(total.splat(lanes) == 0.0, 0.0, x), dtype)
+
+            for k in loop(0, whole, lanes):
+                store(start + k * dtype.itemsize, result(k))
+            for k in loop(whole, count, lanes):
+                write(start + k * stride, stride, result(k), count - k)

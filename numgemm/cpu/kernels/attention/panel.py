@@ -1,0 +1,73 @@
+"""How a panel of rows keeps its scores and its running state.
+
+Scores are transposed, as `[key][row]`. So a row's maximum and total need no step across lanes, and keys and
+values can be read where they lie. A wide panel has several vectors of rows for each key. A narrow one has
+so few rows that a vector holds several keys.
+
+The state is a line each of maxima, totals and factors, and then the weighted sums of the values:
+`[column][row]` in a wide panel, and `[row][column]` in a narrow one.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from numgemm.codegen.maths.exponentials import LOG2_E, quick_exp2
+from numgemm.codegen.maths.floats import FORMATS
+from numgemm.codegen.values import Value, maximum, select
+from numgemm.core.dtypes import DType
+from numgemm.cpu.machine.isa import VectorUnit
+from numgemm.cpu.runtime.job import Frame
+
+MAXIMA, TOTALS, FACTORS, SUMS = range(4)  # the lines at which they start
+
+LINES_AT_ONCE = 4  # that the softmax takes, so scores have room for a multiple of it
+
+
+class Panel(NamedTuple):
+    unit: VectorUnit
+    working: DType
+    narrow_rows: int = 0  # a power of two, and at most a vector's lanes
+
+    @property
+    def lanes(self) -> int:
+        return self.unit.bytes // self.working.itemsize
+
+    @property
+    def rows(self) -> int:
+        return self.narrow_rows or self.lanes * (self.unit.registers // 8)
+
+    @property
+    def key_bytes(self) -> int:
+        """Of one key's scores."""
+        return self.rows * self.working.itemsize
+
+    @property
+    def line_bytes(self) -> int:
+        return max(self.key_bytes, self.unit.bytes)
+
+    @property
+    def keys_in_line(self) -> int:
+        return self.line_bytes // self.key_bytes
+
+    @property
+    def lowest(self) -> float:
+        """Where maxima start. It is finite, so that a hidden score's distance from it is no NaN."""
+        return float(np.finfo(self.working).min)
+
+
+def scale_size(frame: Frame, working: DType) -> Value:
+    """What is left of the scale once the queries have its sign, which may be 0."""
+    scale = frame.number(0, working)
+    return select(scale == 0.0, 1.0, abs(scale))
+
+
+def steepness(frame: Frame, working: DType, is_scaled: Value) -> Value:
+    """What turns a difference of scores into a power of two. Adding a mask has scaled them already."""
+    return select(is_scaled, 1.0, scale_size(frame, working)) * LOG2_E
+
+
+def weight(score: Value, greatest: Value, steepness: Value) -> Value:
+    return quick_exp2(maximum((score - greatest) * steepness, -FORMATS[score.dtype].bias), bounded=True)

@@ -1,0 +1,150 @@
+"""The running softmax of a panel: it starts a state, takes in a block of scores, and merges two states."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from numgemm.codegen.control import Variable, load, loop, store, when
+from numgemm.codegen.convert import cast
+from numgemm.codegen.values import Operand, Value, constant, maximum, minimum, multiply_add, select, shuffle
+from numgemm.core.dtypes import INT32
+from numgemm.core.strides import ceil_div, round_up
+from numgemm.cpu.kernels.attention.panel import (
+    FACTORS,
+    LINES_AT_ONCE,
+    MAXIMA,
+    SUMS,
+    TOTALS,
+    Panel,
+    steepness,
+    weight,
+)
+from numgemm.cpu.kernels.attention.records import ENTRY_BYTES, POSITION, AttentionRecord
+from numgemm.cpu.machine.dots import Dot
+from numgemm.cpu.machine.native import Piece, stack
+from numgemm.cpu.runtime.job import Frame, Words
+
+
+@dataclass(frozen=True)
+class _OnPanel(Piece):
+    panel: Panel
+
+    def read(self, address: Value, line: Operand) -> Value:
+        return load(address + line * self.panel.line_bytes, self.panel.working, self.panel.lanes)
+
+    def write(self, address: Value, line: Operand, x: Value) -> None:
+        store(address + line * self.panel.line_bytes, x)
+
+    def offsets(self, rows: Value) -> Iterator[Value]:
+        """A run-time loop over the vectors of a line that hold any of `rows`."""
+        return loop(0, rows * self.panel.working.itemsize, self.unit.bytes)
+
+
+@dataclass(frozen=True)
+class Start(_OnPanel):
+    def emit(self, state: Value, size: Value) -> None:
+        panel = self.panel
+        for start in range(0, panel.line_bytes, self.unit.bytes):
+            self.write(state + start, MAXIMA, constant(panel.lowest, panel.working, panel.lanes))
+        for offset in loop(TOTALS * panel.line_bytes, size, self.unit.bytes):
+            store(state + offset, constant(0, panel.working, panel.lanes))
+
+
+@dataclass(frozen=True)
+class Softmax(_OnPanel):
+    """Replaces scores by the weights that `dot` takes, and leaves the factors that rescale the old sums.
+
+    A row sees the block's keys up to its position plus `lead`. Weights past `count` are 0.
+    """
+
+    dot: Dot
+
+    @property
+    def extensions(self) -> tuple[str, ...]:
+        return self.dot.extensions
+
+    def emit(self, at: Value, state: Value, table: Value, rows: Value, count: Value, lead: Value) -> None:
+        frame, panel = Frame(at), self.panel
+        slope = steepness(frame, panel.working, AttentionRecord.of(frame).adds_mask != 0)
+        lines = round_up(ceil_div(count, panel.keys_in_line), max(LINES_AT_ONCE, self.dot.depth_unit))
+        for offset in self.offsets(rows):
+            scores, own = frame.scratch + offset, state + offset
+            self._hide(scores, table + offset // panel.working.itemsize * ENTRY_BYTES, lines, count, lead)
+            old = self.read(own, MAXIMA)
+            greatest = self._greatest(scores, lines, old)
+            total, factor = self._exponentiate(scores, lines, greatest, slope), weight(old, greatest, slope)
+            self.write(own, MAXIMA, greatest)
+            self.write(own, TOTALS, multiply_add(self.read(own, TOTALS), factor, total))
+            self.write(own, FACTORS, factor)
+
+    def _hide(self, scores: Value, table: Value, lines: Value, count: Value, lead: Value) -> None:
+        panel = self.panel
+
+        def seen_by(row: Operand) -> Value:
+            return maximum(minimum(Words(table + row * ENTRY_BYTES)[POSITION] + lead + 1, count), 0)
+
+        first, counts = seen_by(0) // panel.keys_in_line, stack(4 * panel.lanes)
+        with when(first < lines):
+            for lane in loop(0, panel.lanes):
+                store(counts + 4 * lane, cast(seen_by(lane % panel.rows) - lane // panel.rows, INT32))
+            ends = load(counts, INT32, panel.lanes)
+            for line in loop(first, lines):
+                is_seen = cast(line * panel.keys_in_line, INT32) < ends
+                self.write(scores, line, select(is_seen, self.read(scores, line), float("-inf")))
+
+    def _across_keys(self, parts: list[Variable], combine: Callable[[Value, Value], Value]) -> Value:
+        x, distance = functools.reduce(combine, [part.value for part in parts]), self.panel.rows
+        while distance < x.lanes:
+            x, distance = combine(x, shuffle(x, [lane ^ distance for lane in range(x.lanes)])), 2 * distance
+        return x
+
+    def _greatest(self, scores: Value, lines: Value, old: Value) -> Value:
+        """It ignores NaN, which reaches the total through its own weight."""
+        parts = [Variable(old) for _ in range(LINES_AT_ONCE)]
+        for line in loop(0, lines, LINES_AT_ONCE):
+            for i, part in enumerate(parts):
+                part.value = maximum(part.value, self.read(scores, line + i))
+        return self._across_keys(parts, maximum)
+
+    def _exponentiate(self, scores: Value, lines: Value, greatest: Value, slope: Value) -> Value:
+        dot, lanes = self.dot, self.panel.lanes
+        parts = [Variable(constant(0, dot.lane, lanes)) for _ in range(LINES_AT_ONCE)]
+        for line in loop(0, lines, LINES_AT_ONCE):
+            weights = [weight(self.read(scores, line + i), greatest, slope) for i in range(LINES_AT_ONCE)]
+            for part, x in zip(parts, weights, strict=True):
+                part.value += x
+            for i in range(0, LINES_AT_ONCE, dot.group):
+                words = weights[i]
+                if dot.group == 2:
+                    both = cast(shuffle(words, range(2 * lanes), weights[i + 1]), dot.b)
+                    words = shuffle(both, [j // 2 + j % 2 * lanes for j in range(2 * lanes)])
+                self.write(scores, line // dot.group + i // dot.group, words)
+        return self._across_keys(parts, Value.__add__)
+
+
+@dataclass(frozen=True)
+class Merge(_OnPanel):
+    """Adds the state that the same rows reached on other keys."""
+
+    def emit(self, at: Value, state: Value, other: Value, rows: Value) -> None:
+        frame, panel, size = Frame(at), self.panel, self.panel.working.itemsize
+        plan, both = AttentionRecord.of(frame), (state, other)
+        slope = steepness(frame, panel.working, plan.adds_mask != 0)
+
+        def combine(offset: Value, factors: list[Value]) -> None:
+            ours, theirs = (self.read(x + offset, 0) for x in both)
+            store(state + offset, multiply_add(ours, factors[0], theirs * factors[1]))
+
+        for offset in self.offsets(rows):
+            maxima = [self.read(x + offset, MAXIMA) for x in both]
+            factors = [weight(x, maximum(*maxima), slope) for x in maxima]
+            self.write(state + offset, MAXIMA, maximum(*maxima))
+            combine(offset + TOTALS * panel.line_bytes, factors)
+            for row in range(panel.narrow_rows):
+                start = plan.sum_columns * (row * size) + SUMS * panel.line_bytes
+                for place in loop(start, start + plan.sum_columns * size, self.unit.bytes):
+                    combine(place, [factor.lane(row) for factor in factors])
+            for column in () if panel.narrow_rows else loop(0, plan.e):
+                combine(offset + (column + SUMS) * panel.line_bytes, factors)

@@ -1,0 +1,258 @@
+"""Plans attention: the shape of its panels, their kernels and scratch, and the threads' tasks.
+
+Only `prepare` sees the counts of rows and keys, so a cache that grows at each call costs little planning.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+import math
+from typing import NamedTuple
+
+from numgemm.core import cache
+from numgemm.core.dtypes import BFLOAT16, BOOL, DType
+from numgemm.core.problems import KEYS, MASK, OUT, QUERIES, VALUES, Attention, Launch
+from numgemm.core.strides import Strides, ceil_div, dense, round_up
+from numgemm.cpu.kernels.amx import TileState
+from numgemm.cpu.kernels.attention import masks, moves, products, softmax
+from numgemm.cpu.kernels.attention.driver import AttentionTask, MergeTask
+from numgemm.cpu.kernels.attention.fetching import QUEUE_BYTES
+from numgemm.cpu.kernels.attention.panel import SUMS, Panel
+from numgemm.cpu.kernels.attention.records import ENTRY_BYTES, AttentionRecord
+from numgemm.cpu.kernels.sources import Source
+from numgemm.cpu.kernels.staging import Stager
+from numgemm.cpu.machine.dots import Dot, choose_dot
+from numgemm.cpu.machine.isa import PORTABLE, InstructionSet
+from numgemm.cpu.machine.native import address
+from numgemm.cpu.machine.tuning import Tuning
+from numgemm.cpu.machine.vectors import LINE, PAGE
+from numgemm.cpu.planning.sizes import odd_lines
+from numgemm.cpu.runtime import threads
+from numgemm.cpu.runtime.job import WHOLE, Header, Pass
+
+_NARROW_ROWS = (1, 2, 4)
+_BLOCK_KEYS = 128  # a multiple of all that kernels take at once
+_NEAR_PITCH = 512  # rows that lie further apart crowd into few sets of the caches
+_TASK_ROWS = 512  # that share the staging of a block
+_TASKS_PER_THREAD = 8
+
+# The keys are split until there are so many tasks, however many threads there are.
+_ENOUGH_TASKS = 32
+_LEAST_PART = 512
+
+
+class _Kit(NamedTuple):
+    """The kernels for one shape of panel."""
+
+    panel: Panel
+    score_dot: Dot
+    value_dot: Dot
+    staged_keys: DType
+    staged_values: DType
+    pieces: dict[str, int]  # by their names in the record
+
+
+@cache.memoized
+def _kits(isa: InstructionSet, dtypes: tuple[DType, ...], working: DType) -> dict[int, _Kit]:
+    """By the rows of a narrow panel, or 0. All are compiled at once, so that no new size has to wait."""
+    threads.compile_teams()
+    address(MergeTask(PORTABLE))
+    lanes = isa.unit.bytes // working.itemsize
+    panels = [Panel(isa.unit, working, rows) for rows in (0, *_NARROW_ROWS) if rows <= lanes]
+    return {panel.narrow_rows: _kit(isa, dtypes, panel) for panel in panels}
+
+
+def _kit(isa: InstructionSet, dtypes: tuple[DType, ...], panel: Panel) -> _Kit:
+    (unit, working, _), (out, q, k, v, *mask), is_wide = panel, dtypes, not panel.narrow_rows
+    score_dot = choose_dot(isa, q, k, working, tiles=is_wide, along_k=not is_wide)
+    # Weights are rounded to bfloat16 only if the result will be.
+    value_dot = choose_dot(isa, v, out if is_wide and q == BFLOAT16 else working, working)
+    if is_wide:
+        staged = score_dot.a, value_dot.a
+        score, weigh = (
+            address((products.TileProduct if dot.uses_tiles else products.WideProduct)(unit, dot, panel))
+            for dot in (score_dot, value_dot)
+        )
+    else:
+        staged = k, v
+        score = address(products.NarrowScores(unit, score_dot, panel, k))
+        weigh = address(products.NarrowSums(unit, value_dot, panel, v))
+    rounding = choose_dot(isa, out, out, working).extensions[-1:] if out == BFLOAT16 else ()
+    pieces = {
+        "score": score,
+        "weigh": weigh,
+        "start": address(softmax.Start(unit, panel)),
+        "softmax": address(softmax.Softmax(unit, panel, value_dot)),
+        "merge": address(softmax.Merge(unit, panel)),
+        "load_queries": address(moves.LoadRows(unit, q, score_dot.a, working, True)),
+        "transpose": address(moves.Transpose(unit, working)) if is_wide else 0,
+        "store_rows": address(moves.StoreRows(unit, working, out, rounding)),
+        "survey_mask": address(masks.Survey(unit)) if mask == [BOOL] else 0,
+        "load_mask": address(moves.LoadRows(unit, mask[0], working, working, False)) if mask else 0,
+        "apply_mask": address(masks.ApplyMask(unit, working, mask == [BOOL], is_wide)) if mask else 0,
+        "stage_keys": _stager(panel, k, staged[0], True),
+        "stage_values": _stager(panel, v, staged[1], value_dot.group == 1),
+    }
+    return _Kit(panel, score_dot, value_dot, *staged, pieces)
+
+
+def _stager(panel: Panel, source: DType, staged: DType, along_rows: bool) -> int:
+    """It makes dense rows, from a source that is densest along them or across them."""
+    copying = Dot("copy", panel.unit, staged, staged, panel.working)
+    return address(Stager(panel.unit, copying, Source(source), False, along_rows))
+
+
+class _Layout(NamedTuple):
+    record: AttentionRecord
+    header: Header
+    implementation: str
+    products_per_cycle: int
+
+
+def _is_crosswise(matrix: Strides, dtype: DType) -> bool:
+    return abs(matrix[0]) == dtype.itemsize < abs(matrix[1])
+
+
+@cache.memoized
+def _layout(
+    isa: InstructionSet,
+    dtypes: tuple[DType, ...],
+    working: DType,
+    narrow_rows: int,
+    sizes: tuple[int, int],
+    matrices: tuple[Strides, Strides],
+    flags: tuple[bool, bool, bool],
+) -> _Layout:
+    panel, score_dot, value_dot, staged_k, staged_v, pieces = _kits(isa, dtypes, working)[narrow_rows]
+    (d, e), (causal, is_mask_shared, is_split), size = sizes, flags, working.itemsize
+    k, v, unit, rows, keys = dtypes[KEYS], dtypes[VALUES], isa.unit, panel.rows, _BLOCK_KEYS
+    turns, pieces = value_dot.group > 1, pieces.copy()
+    if _is_crosswise(matrices[0], k):
+        pieces["stage_keys"] = _stager(panel, k, staged_k, False)
+    if _is_crosswise(matrices[1], v):
+        pieces["stage_values"] = _stager(panel, v, staged_v, turns)
+
+    def lies_well(matrix: Strides, dtype: DType, staged: DType) -> bool:
+        is_near = bool(narrow_rows) or abs(matrix[0]) <= _NEAR_PITCH
+        return dtype == staged and matrix[1] == dtype.itemsize and is_near
+
+    query_words, sum_columns = round_up(d, score_dot.span) // score_dot.group, round_up(e, panel.lanes)
+    depth = round_up(d, score_dot.span if narrow_rows else score_dot.depth_unit)
+    columns = sum_columns if narrow_rows else e
+    key_pitch = odd_lines(depth * staged_k.itemsize)
+    value_pitch = odd_lines((keys if turns else columns) * staged_v.itemsize)
+    has_mask, state_bytes = len(dtypes) > MASK, SUMS * panel.line_bytes + sum_columns * panel.key_bytes
+    buffers = (
+        keys * panel.key_bytes,
+        max(query_words, sum_columns, keys * has_mask) * panel.key_bytes,
+        keys * panel.key_bytes * has_mask,
+        keys,
+        keys * key_pitch,
+        (sum_columns if turns else keys) * value_pitch,
+        0 if narrow_rows else QUEUE_BYTES,
+    )
+    spare, mask, seen, keys_at, values_at, queue, panels = itertools.accumulate(
+        round_up(buffer, LINE) for buffer in buffers
+    )
+    state_bytes = round_up(state_bytes, LINE)
+    record = AttentionRecord(
+        d=d,
+        e=e,
+        causal=causal,
+        adds_mask=has_mask and dtypes[MASK] != BOOL,
+        is_mask_shared=is_mask_shared,
+        is_split=is_split,
+        lanes=panel.lanes,
+        lane_bytes=size,
+        panel_rows=rows,
+        line_bytes=panel.line_bytes,
+        block_keys=keys,
+        query_words=query_words,
+        sum_columns=sum_columns,
+        score_depth=depth,
+        value_columns=columns,
+        weight_unit=value_dot.depth_unit,
+        fetches=not narrow_rows,
+        keys_in_place=lies_well(matrices[0], k, staged_k) and depth == d and not score_dot.uses_tiles,
+        key_bytes=k.itemsize,
+        staged_key_bytes=staged_k.itemsize,
+        key_pitch=key_pitch,
+        values_in_place=lies_well(matrices[1], v, staged_v) and columns == e and not turns,
+        value_bytes=v.itemsize,
+        staged_value_bytes=staged_v.itemsize,
+        value_pitch=value_pitch,
+        transposes_values=turns,
+        spare=spare,
+        mask=mask,
+        seen=seen,
+        keys=keys_at,
+        values=values_at,
+        queue=queue,
+        panels=panels,
+        panel_bytes=round_up(round_up(rows, 2) * ENTRY_BYTES + query_words * panel.key_bytes, LINE)
+        + state_bytes,
+        state_bytes=state_bytes,
+        **pieces,
+    )
+    header = Header(task=address(AttentionTask(PORTABLE)))
+    if score_dot.uses_tiles or value_dot.uses_tiles:
+        header.enter, header.leave = address(TileState(unit, False)), address(TileState(unit, True))
+    name = f"cpu {isa.name} attention {'narrow' if narrow_rows else 'wide'} {score_dot.name}"
+    return _Layout(record, header, name, min(value_dot.products_per_cycle, 2 * panel.lanes))
+
+
+def prepare(isa: InstructionSet, tuning: Tuning, problem: Attention, limit: threads.ThreadLimit) -> Launch:
+    batch, heads, m, n, d, e, working, dtypes, strides, causal = problem
+    rows, items, lanes = heads * m, math.prod(batch), isa.unit.bytes // working.itemsize
+    narrow_rows = 0 if rows > max(lanes * 3 // 4, 4) else min(rows if rows < 3 else 4, lanes)
+    part = _part_keys(items * ceil_div(rows, 4 * lanes), n)
+    flags = causal, len(strides) > MASK and strides[MASK][-3:-1] == (0, 0), part < n
+    matrices = strides[KEYS][-2:], strides[VALUES][-2:]
+    layout = _layout(isa, dtypes, working, narrow_rows, (d, e), matrices, flags)
+    cycles = items * max(rows, 4) * (n + 16) * (d + e + 16) // layout.products_per_cycle
+    divide = functools.partial(_divide, layout, problem, part)
+    return threads.launch(layout.implementation, divide, cycles >= tuning.pace.parallel_cycles, limit)
+
+
+def _part_keys(tasks: int, n: int) -> int:
+    parts = min(ceil_div(_ENOUGH_TASKS, tasks), n // _LEAST_PART)
+    return round_up(ceil_div(n, parts), _BLOCK_KEYS) if parts > 1 else WHOLE
+
+
+def _divide(layout: _Layout, problem: Attention, part: int, count: int) -> list[Pass]:
+    record, batch, heads, n = layout.record, problem.batch, problem.heads, problem.n
+    rows, parts, strides = heads * problem.m, ceil_div(n, part) or 1, list(problem.strides)
+    if not batch:  # kernels look along the batch for what to fetch
+        batch, strides = (1,), [(0, *steps) for steps in strides]
+    items, panels = math.prod(batch), ceil_div(rows, record.panel_rows)
+    cuts = ceil_div(rows, _TASK_ROWS)
+    if count > 1 and record.transpose:  # narrow panels are quick beside the reading of their keys
+        cuts = max(cuts, ceil_div(count * _TASKS_PER_THREAD, items * parts))
+    task_panels = ceil_div(panels, cuts)
+    header = Header(
+        task=layout.header.task,
+        enter=layout.header.enter,
+        leave=layout.header.leave,
+        threads=count,
+        task_items=WHOLE,
+        task_rows=task_panels * record.panel_rows,
+        task_columns=part,
+        scratch_bytes=record.panels + task_panels * record.panel_bytes + PAGE - 1 & -PAGE,
+    )
+    if parts == 1:
+        return [Pass(header, record, (*batch, heads, rows, n), strides)]
+    header.part_bytes, header.shared_slot = panels * record.state_bytes, OUT
+    header.shared_bytes = round_up(items * parts * header.part_bytes, PAGE)
+    shared = (*dense(batch, parts * header.part_bytes), 0, 0, 0)
+    merging = dataclasses.replace(
+        header,
+        task=address(MergeTask(PORTABLE)),
+        threads=count if record.transpose else 1,
+        shared_slot=QUERIES,
+    )
+    return [
+        Pass(header, record, (*batch, heads, rows, n), [shared, *strides[QUERIES:]]),
+        Pass(merging, record, (*batch, heads, rows, parts), [strides[OUT], shared, *strides[KEYS:]]),
+    ]

@@ -1,0 +1,258 @@
+"""`attention` on every back end."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import numgemm as ng
+from numgemm.core import cache
+from tests import oracle
+from tests.harness import check_attention, refused, tiers
+from tests.operands import LAYOUTS, array, attention_operands, place, poisoned, random, reseed
+
+# Heads, groups, M, N, D and E: few rows and many, short caches and long, and ragged in every way.
+SIZES = [
+    (1, 1, 1, 1, 1, 1),
+    (2, 2, 1, 37, 64, 64),
+    (4, 2, 1, 300, 32, 128),
+    (6, 2, 1, 131, 19, 45),
+    (7, 1, 1, 1500, 16, 80),
+    (2, 1, 7, 5, 3, 2),
+    (2, 2, 33, 129, 64, 17),
+    (3, 1, 50, 270, 40, 64),
+    (1, 1, 150, 70, 33, 9),
+    (1, 1, 20, 1100, 32, 32),
+]
+FEW_AND_MANY = [(4, 2, 1, 300, 32, 32), (3, 1, 1, 1100, 5, 7), (4, 2, 45, 200, 32, 21)]
+MAIN_TYPES = tiers(["float32"], every_isa=["bfloat16"])
+
+
+def flags(shape, share=0.5):
+    """True in about that share of the elements."""
+    return random(shape, "uint8") < 256 * share
+
+
+@pytest.mark.parametrize(
+    ("dtype", "cached", "result"),
+    tiers(
+        [("float32", None, None), ("float64", None, None)],
+        one_isa=[
+            ("float16", None, None),
+            ("float32", "bfloat16", None),
+            ("bfloat16", None, "float32"),
+            ("float32", None, "float64"),
+            ("float32", None, "int8"),
+        ],
+        exhaustive=[
+            ("float32", "float16", "bfloat16"),
+            ("float64", "bfloat16", None),
+            ("bfloat16", "float32", None),
+            ("float16", "float64", None),
+        ],
+        every_isa=[("bfloat16", None, None)],
+    ),
+)
+def test_sizes_and_types(backend, dtype, cached, result):
+    for sizes in SIZES:
+        operands = [place(x) for x in attention_operands(*sizes, dtype, cached)]
+        for causal in (False, True):
+            check_attention(backend, *operands, causal=causal, out_dtype=result)
+
+
+@pytest.mark.one_isa
+def test_by_hand(backend):
+    q, v = np.float32([[1, 0], [0, 0]]), np.float32([[4], [8]])
+    k = np.float32([[np.log(3), 5], [0, 7]])
+    np.testing.assert_allclose(backend.call(ng.attention, q, k, v, scale=1), [[5], [6]], 1e-6)
+    np.testing.assert_allclose(backend.call(ng.attention, q, k, v, causal=True), [[4], [6]], 1e-6)
+    np.testing.assert_allclose(backend.call(ng.attention, q[:1], k, v, causal=True, scale=1), [[5]], 1e-6)
+
+
+@pytest.mark.one_isa
+def test_batches_broadcast_and_heads_may_be_missing(backend):
+    for q, k, v in [
+        ((), (), ()),
+        ((3,), (), ()),
+        ((), (3,), (3,)),
+        ((4,), (2,), ()),
+        ((2, 1, 6), (3, 2), (2, 3, 2)),
+        ((2,), (2,), (5, 2)),
+        ((3, 2, 4), (1, 1, 4), (1, 1, 4)),
+    ]:
+        for m, n in [(1, 1030), (18, 9)]:
+            check_attention(backend, random((*q, m, 8)), random((*k, n, 8)), random((*v, n, 5)))
+
+
+@pytest.mark.one_isa
+def test_empty_axes(backend):
+    for axis in (0, 2, 3, 4, 5):
+        for m in (1, 20):
+            sizes = [4, 2, m, 6, 8, 5]
+            sizes[axis] = 0
+            check_attention(backend, *attention_operands(*sizes), causal=m > 1)
+            check_attention(backend, *attention_operands(*sizes), mask=np.ones(sizes[3], bool))
+    check_attention(backend, *attention_operands(4, 2, 3, 6, 8, 5, batch=(0,)))
+
+
+@pytest.mark.parametrize("dtype", MAIN_TYPES)
+def test_any_strides(backend, dtype):
+    for sizes in FEW_AND_MANY:
+        operands, mask = attention_operands(*sizes, dtype), flags((sizes[0], *sizes[2:4]))
+        for layout in LAYOUTS:
+            out = poisoned((sizes[0], sizes[2], sizes[5]), dtype, layout)
+            check_attention(backend, *(place(x, layout) for x in operands), mask=place(mask, layout), out=out)
+    q, k, v = random((2, 40, 3, 12, 32), dtype).transpose(2, 0, 3, 1, 4)  # as one projection leaves them
+    check_attention(backend, q, k, v, out=poisoned((2, 40, 12, 32), dtype).transpose(0, 2, 1, 3))
+
+
+@pytest.mark.parametrize("dtype", MAIN_TYPES)
+def test_bool_masks(backend, dtype):
+    for heads, groups, m, n, d, e in [*FEW_AND_MANY, (1, 1, 200, 400, 8, 8)]:
+        operands = attention_operands(heads, groups, m, n, d, e, dtype, batch=(2,))
+        distance = np.arange(n) - np.arange(n - m, n)[:, None]
+        masks = [flags(shape) for shape in [(n,), (m, 1), (m, n), (heads, 1, n), (2, 1, 1, n)]]
+        masks += [flags((2, heads, m, n), 0.02), abs(distance + 50) < 21, np.array(False)]
+        for index, mask in enumerate(masks):
+            check_attention(backend, *operands, mask=mask, causal=index % 3 == 2)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "kind"),
+    tiers(
+        [("float32", "float32")], [("bfloat16", "bfloat16"), ("float32", "float64")], [("float64", "float16")]
+    ),
+)
+def test_float_masks(backend, dtype, kind):
+    for heads, groups, m, n, d, e in FEW_AND_MANY:
+        operands = attention_operands(heads, groups, m, n, d, e, dtype)
+        for shape in [(n,), (m, 1), (heads, m, n)]:
+            mask = array(np.where(flags(shape), 3 * random(shape), -np.inf), kind)
+            check_attention(backend, *operands, mask=mask, causal=len(shape) == 3, scale=-0.3)
+
+
+@pytest.mark.one_isa
+def test_the_lowest_float_hides_keys_unless_it_hides_them_all(backend):
+    for sizes in FEW_AND_MANY:
+        q, k, v = attention_operands(*sizes)
+        mask = np.where(np.arange(sizes[3]) < 150, np.finfo(np.float32).min, np.float32(0))
+        check_attention(backend, q, k, v, mask=mask)
+        result = backend.call(ng.attention, q, k, v, mask=np.full_like(mask, mask[0]))
+        oracle.attention(0 * q, k, v).check(result)
+
+
+@pytest.mark.parametrize("dtype", MAIN_TYPES)
+def test_padding_may_hold_anything(backend, dtype):
+    for heads, groups, m, n, d, e in FEW_AND_MANY:
+        keys = np.arange(n)
+        for kept in (keys < n - 75, keys > 140, flags(n), (keys < 3) | (keys > 170), keys < 0):
+            q, k, v = attention_operands(heads, groups, m, n, d, e, dtype)
+            for x in (k, v):
+                x[:, ~kept] = array(np.resize([np.nan, np.inf, -np.inf, 3e38], x[:, ~kept].shape), dtype)
+            for mask in (kept, kept & flags((heads, m, n), 0.9)):
+                assert np.isfinite(check_attention(backend, q, k, v, mask=mask).astype(np.float32)).all()
+
+
+def test_a_row_that_sees_no_key_gives_zeros(backend):
+    for heads, groups, m, n, d, e in FEW_AND_MANY:
+        q, k, v = attention_operands(heads, groups, m, n, d, e)
+        v[:, 0] = np.nan
+        seeing = np.arange(heads * m).reshape(heads, m, 1) % 2 == 1
+        for mask in (seeing, np.where(seeing, np.float32(0), np.float32(-np.inf))):
+            result = backend.call(ng.attention, q, k, v, mask=mask)
+            assert (result[~seeing[..., 0]] == 0).all()
+            assert np.isnan(result[seeing[..., 0]]).all()
+    assert (
+        check_attention(backend, *attention_operands(2, 1, 200, 3, 8, 8), causal=True)[:, :197] == 0
+    ).all()
+
+
+@pytest.mark.parametrize("dtype", MAIN_TYPES)
+def test_scales_and_steep_scores(backend, dtype):
+    for sizes in FEW_AND_MANY:
+        q, k, v = attention_operands(*sizes, dtype)
+        for scale in (0.5, 0.25, -2.0, 0.0, 40.0, 1e-30, 3, np.float32(0.7)):
+            check_attention(backend, q, k, v, scale=scale, causal=True)
+        rising = array(np.linspace(-90, 90, sizes[3])[:, None] + 0 * k.astype(np.float32), dtype)
+        check_attention(backend, q, rising, v)  # each block brings a new maximum, or none does
+
+
+def test_nan_reaches_only_the_rows_that_see_it(backend):
+    for sizes in FEW_AND_MANY:
+        q, k, v = attention_operands(*sizes)
+        q[0, 0, 0] = k[-1, -1, 1] = np.nan
+        assert np.isnan(check_attention(backend, q, k, v, causal=True)[[0, -1], [0, -1]]).all()
+
+
+@pytest.mark.one_isa
+def test_out_may_be_any_of_the_inputs(backend):
+    for index in range(4):
+        q, k, v, mask = arrays = [random((2, 150, 150)) for _ in range(4)]
+        expected = oracle.attention(q, k, v, mask=mask)
+        assert backend.call(ng.attention, q, k, v, mask=mask, out=arrays[index]) is arrays[index]
+        expected.check(arrays[index])
+
+
+@pytest.mark.one_isa
+def test_a_repeated_call_follows_its_options(backend):
+    operands = attention_operands(2, 1, 5, 9, 8, 8)
+    for causal, scale in [(False, 0.5), (True, 0.5), (np.False_, 2.0), (np.True_, None), (False, None)] * 2:
+        check_attention(backend, *operands, causal=causal, scale=scale)
+
+
+@pytest.mark.one_isa
+def test_a_growing_cache_compiles_nothing(backend):
+    q, k, v = attention_operands(4, 2, 40, 1200, 32, 32)
+    for m in (1, 40):
+        check_attention(backend, q[:, :m], k[:, :40], v[:, :40], causal=True)
+    builds = cache.builds
+    for n in (41, 42, 128, 129, 1200):
+        check_attention(backend, q[:, :1], k[:, :n], v[:, :n], causal=True)
+    assert cache.builds == builds
+
+
+@pytest.mark.parametrize("dtype", tiers(["float32"], ["bfloat16"]))
+@given(data=st.data())
+def test_random_calls(backend, dtype, data):
+    def draw(*choices):
+        return data.draw(st.sampled_from(choices))
+
+    groups, m, n, d, e = (data.draw(st.integers(1, most)) for most in (3, draw(3, 90), draw(9, 300), 70, 70))
+    heads, batch = groups * draw(1, 2, 5), draw((), (2,))
+    reseed((heads, m, n, d, e))
+    operands = [
+        place(x, draw(*LAYOUTS)) for x in attention_operands(heads, groups, m, n, d, e, dtype, None, batch)
+    ]
+    shape = [draw(1, size) for size in (*batch, heads, m, n)]
+    mask = draw(None, flags(shape, 0.1), flags(shape, 0.9), random(shape, dtype))
+    check_attention(backend, *operands, mask=mask, causal=draw(False, True), scale=draw(None, 1.5, -0.1))
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "mentions"),
+    [
+        ({"q": np.ones((4, 3, 8), np.int32)}, TypeError, ["q", "int32"]),
+        ({"v": np.ones((2, 6, 5), bool)}, TypeError, ["v", "bool"]),
+        ({"k": np.ones(8, np.float32)}, ValueError, ["k", "2 dimensions"]),
+        ({"k": np.ones((2, 6, 7), np.float32)}, ValueError, ["query", 8, 7]),
+        ({"v": np.ones((2, 9, 5), np.float32)}, ValueError, ["6 keys", "9 values"]),
+        ({"v": np.ones((4, 6, 5), np.float32)}, ValueError, ["k has 2 heads", "v has 4"]),
+        ({"q": np.ones((3, 3, 8), np.float32)}, ValueError, ["3 heads", "multiple"]),
+        ({"q": np.ones((2, 4, 3, 8)), "k": np.ones((3, 2, 6, 8))}, ValueError, ["broadcast"]),
+        ({"mask": np.ones((3, 6), np.int64)}, TypeError, ["mask", "int64"]),
+        ({"mask": np.ones((2, 3, 6), bool)}, ValueError, ["mask", "(4, 3, 6)"]),
+        ({"mask": np.ones((2, 4, 3, 6), bool)}, ValueError, ["mask", "(4, 3, 6)"]),
+        ({"causal": "yes"}, TypeError, ["causal", "str"]),
+        ({"causal": np.ones((3, 6), bool)}, TypeError, ["causal"]),
+        ({"scale": np.ones(3, np.float32)}, TypeError, ["scale", "(3,)"]),
+        ({"scale": "big"}, TypeError, ["scale"]),
+        ({"out_dtype": "float16"}, TypeError, ["out_dtype", "float16"]),
+        ({"v": np.ones((2, 6, 4), np.float32)}, ValueError, ["out", "(4, 3, 4)"]),
+    ],
+)
+@pytest.mark.one_isa
+def test_refusals(backend, change, error, mentions):
+    arguments = dict(zip("qkv", attention_operands(4, 2, 3, 6, 8, 5), strict=True)) | change
+    out = poisoned((4, 3, 5), "float32")
+    with refused(error, *mentions, out=out):
+        backend.call(ng.attention, *[arguments.pop(name) for name in "qkv"], out=out, **arguments)
