@@ -37,14 +37,21 @@ class Search(NamedTuple):
         """The call gives values and indices."""
 
         def is_right() -> bool:
-            (queries, table, bias), rows = self.operands(), np.linspace(0, self.m - 1, min(self.m, 8), dtype=int)
-            scores = np.einsum("mk,nk->mn", queries[rows], table, dtype=np.float64) + (0 if bias is None else bias)
+            (queries, table, bias), rows = (
+                self.operands(),
+                np.linspace(0, self.m - 1, min(self.m, 8), dtype=int),
+            )
+            scores = np.einsum("mk,nk->mn", queries[rows], table, dtype=np.float64) + (
+                0 if bias is None else bias
+            )
             found = np.take_along_axis(scores, np.asarray(call()[1])[rows], 1)
             return agrees(found, -np.sort(-scores)[:, : self.k], 1e-5 * abs(scores).max())
 
         return Contender(name, call, is_right)
 
-    def case(self, contenders: Callable[..., Iterator[Contender]], target: float | None, note: str = "") -> Case:
+    def case(
+        self, contenders: Callable[..., Iterator[Contender]], target: float | None, note: str = ""
+    ) -> Case:
         name = f"top {self.k} of {self.m} x {self.depth} x {self.n} {self.dtype}{note}"
         operations, traffic = 2 * self.m * self.depth * self.n, (self.m + self.n) * self.depth
         return Case(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import dask.array as da
 import numpy as np
@@ -31,8 +31,54 @@ _DEVICE_KINDS = ("cpu", "gpu", "cuda", "sycl")
 _MOST_ARGUMENTS = 64  # Dask's optimiser takes time quadratic in those of one task
 
 
-def matmul(out: Any, a: Any, b: Any, *rest: Any) -> da.Array:
-    """Each of these takes the arguments of its function's `gather`."""
+class LazyProduct(NamedTuple):
+    """matmul's arguments, checked and chunked. A 1-D factor has been given its matrix axis."""
+
+    a: Any
+    b: Any
+    terms: Terms
+    post_ops: list[CheckedPostOp]
+    dtype: DType
+    device: Any
+    a_quantize: Any
+    request: Request
+    shapes: tuple[Shape, Shape]  # that the factors came with
+
+    def with_whole_k(self) -> LazyProduct:
+        a, b = self.a, self.b
+        if a.numblocks[-1] > 1:
+            a = a.rechunk({a.ndim - 2: "auto", a.ndim - 1: -1})
+        if isinstance(b, da.Array) and b.numblocks[-2] > 1:
+            b = b.rechunk({b.ndim - 2: -1, b.ndim - 1: "auto"})
+        return self._replace(a=a, b=b)
+
+    def map_blocks(
+        self, name: str, function: Callable[..., Any], dtype: DType, *others: Any, width: Any = None
+    ) -> Any:
+        """The function of each pair of blocks, along a new first axis with an entry for each chunk of K.
+
+        It gets a tuple of matmul's arguments, and the blocks of the `others`. `width` adjusts N's chunks.
+        """
+        a, b, rest = self.a, self.b, [*others, *self.terms, *map(chain.operand_of, self.post_ops)]
+        right: tuple[Any, Any]
+        if isinstance(b, da.Array):
+            right, new_axes = (b, (*range(-b.ndim, _M), _K, _N)), None
+        else:
+            rest = [x.rechunk({x.ndim - 1: -1}) if _shape(x) else x for x in rest]
+            right, new_axes = (_in_one_piece(b), ()), {_N: b.shape[1]}
+        options = _without_operands(self.post_ops), self.dtype, self.device, self.a_quantize
+        return blockwise(
+            name,
+            functools.partial(dask_blocks.with_arguments, function, len(others), options),
+            (_K, *range(-max(a.ndim, len(b.shape)), 0)),
+            [(a, (*range(-a.ndim, _N), _K)), right, *map(aligned, rest)],
+            dtype,
+            adjust_chunks={_K: 1} | ({_N: width} if width else {}),
+            new_axes=new_axes,
+        )
+
+
+def checked_product(out: Any, a: Any, b: Any, *rest: Any) -> LazyProduct:
     *given, post_ops, out_dtype, device, a_quantize = rest
     _check_destination(out, device)
     post_ops = _post_ops(post_ops)
@@ -43,11 +89,10 @@ def matmul(out: Any, a: Any, b: Any, *rest: Any) -> da.Array:
         a_scale=a_scale, a_zero_point=a_zero_point, b_scale=b_scale, b_zero_point=b_zero_point
     )
     request, dtype = _check_product(a, b, terms, post_ops, out_dtype, a_quantize)
-    # No type would hold the partial sums that lose their sign, and a row is quantised as a whole.
-    accumulator, needs_whole_k = (dtype, True) if a_quantize else request.accumulator(a.shape[-1])
+    shapes = a.shape, b.shape
 
     # A 1-D factor gets its matrix axis, and so does all that is shaped like the result.
-    missing = (_M,) * (len(a.shape) == 1) + (_N,) * (len(b.shape) == 1)
+    missing = _missing_axes(*shapes)
     a, b = a[None] if _M in missing else a, b[:, None] if _N in missing else b
     expand = functools.partial(_with_axes, missing)
     terms = terms._replace(
@@ -56,19 +101,27 @@ def matmul(out: Any, a: Any, b: Any, *rest: Any) -> da.Array:
         out_zero_point=expand(terms.out_zero_point),
     )
     post_ops = [chain.map_operand(op, expand) for op in post_ops]
+    return LazyProduct(a, b, terms, post_ops, dtype, device, a_quantize, request, shapes)
 
-    if needs_whole_k and isinstance(b, da.Array):
-        a, b = (
-            a.rechunk({a.ndim - 2: "auto", a.ndim - 1: -1}),
-            b.rechunk({b.ndim - 2: -1, b.ndim - 1: "auto"}),
-        )
-    if isinstance(b, da.Array) and max(a.numblocks[-1], b.numblocks[-2]) > 1:
-        zero_points = Terms(a_zero_point=a_zero_point, b_zero_point=b_zero_point)
-        partial_sums = _block_products(a, b, zero_points, [], accumulator, device)
-        result = _finish(_add_along_k(partial_sums), terms, post_ops, request, dtype, device)
+
+def _missing_axes(a: Shape, b: Shape) -> tuple[int, ...]:
+    return (_M,) * (len(a) == 1) + (_N,) * (len(b) == 1)
+
+
+def matmul(*arguments: Any) -> da.Array:
+    """Each of these takes the arguments of its function's `gather`."""
+    product = checked_product(*arguments)
+    a, b, terms, post_ops, dtype, device, a_quantize, request, shapes = product
+    # No type would hold the partial sums that lose their sign, and a row is quantised as a whole.
+    accumulator, needs_whole_k = (dtype, True) if a_quantize else request.accumulator(a.shape[-1])
+    if needs_whole_k or not isinstance(b, da.Array) or max(a.numblocks[-1], b.numblocks[-2]) == 1:
+        result = product.with_whole_k().map_blocks("matmul", dask_blocks.product, dtype)[0]
     else:
-        result = _block_products(a, b, terms, post_ops, dtype, device, a_quantize)[0]
-    return result[(..., *(0 if axis in missing else slice(None) for axis in (_M, _N)))]
+        zero_points = Terms(a_zero_point=terms.a_zero_point, b_zero_point=terms.b_zero_point)
+        bare = product._replace(terms=zero_points, post_ops=[], dtype=accumulator)
+        partial_sums = bare.map_blocks("matmul", dask_blocks.product, accumulator)
+        result = _finish(_add_along_k(partial_sums), terms, post_ops, request, dtype, device)
+    return result[(..., *(0 if axis in _missing_axes(*shapes) else slice(None) for axis in (_M, _N)))]
 
 
 def binary(
@@ -208,35 +261,6 @@ def _check_product(
     return call.request, call.program().results[0].dtype
 
 
-def _block_products(
-    a: da.Array,
-    b: Any,
-    terms: Terms,
-    post_ops: list[CheckedPostOp],
-    dtype: DType,
-    device: Any,
-    a_quantize: Any = None,
-) -> Any:
-    """The product of each pair of blocks, along a new first axis with an entry for each chunk of K."""
-    rest = [*terms, *map(chain.operand_of, post_ops)]
-    right: tuple[Any, Any]
-    if isinstance(b, da.Array):
-        right, new_axes = (b, (*range(-b.ndim, _M), _K, _N)), None
-    else:
-        a = a if a.numblocks[-1] == 1 else a.rechunk({a.ndim - 2: "auto", a.ndim - 1: -1})
-        rest = [x.rechunk({x.ndim - 1: -1}) if _shape(x) else x for x in rest]
-        right, new_axes = (_in_one_piece(b), ()), {_N: b.shape[1]}
-    return _blockwise(
-        "matmul",
-        functools.partial(dask_blocks.product, _without_operands(post_ops), (dtype, device, a_quantize)),
-        (_K, *range(-max(a.ndim, len(b.shape)), 0)),
-        [(a, (*range(-a.ndim, _N), _K)), right, *map(_aligned, rest)],
-        dtype,
-        adjust_chunks={_K: 1},
-        new_axes=new_axes,
-    )
-
-
 def _in_one_piece(b: Any) -> da.Array:
     box = np.empty((), object)
     box[()] = b
@@ -269,7 +293,7 @@ def _finish(
             dask_blocks.float_epilogue, _without_operands(steps), usual, dtype, device
         )
         arguments = [total, *map(chain.operand_of, steps)]
-    return _blockwise("epilogue", function, _aligned(total)[1], [*map(_aligned, arguments)], dtype)
+    return blockwise("epilogue", function, aligned(total)[1], [*map(aligned, arguments)], dtype)
 
 
 def _elementwise(
@@ -282,7 +306,7 @@ def _elementwise(
     function = functools.partial(function, out_dtype=dtype, device=device)
     axes = tuple(range(-max(len(_shape(x)) for x in arguments), 0))
     if len(arguments) <= _MOST_ARGUMENTS:
-        return _blockwise(name, function, axes, [*map(_aligned, arguments)], dtype)
+        return blockwise(name, function, axes, [*map(aligned, arguments)], dtype)
     places: dict[tuple[DType, Shape], list[int]] = {}
     for place, x in enumerate(arguments):
         if isinstance(x, da.Array):
@@ -293,14 +317,14 @@ def _elementwise(
     ]
     scalars = [None if isinstance(x, da.Array) else x for x in arguments]
     function = functools.partial(dask_blocks.unstacked, function, scalars, list(places.values()))
-    return _blockwise(name, function, axes, stacks, dtype, concatenate=True)
+    return blockwise(name, function, axes, stacks, dtype, concatenate=True)
 
 
-def _aligned(value: Any) -> tuple[Any, Any]:
+def aligned(value: Any) -> tuple[Any, Any]:
     return value, tuple(range(-value.ndim, 0)) if isinstance(value, da.Array) else None
 
 
-def _blockwise(
+def blockwise(
     name: str,
     function: Callable[..., Any],
     axes: tuple[int, ...],

@@ -40,10 +40,18 @@ def unstacked(function: Callable[..., Any], scalars: list[Any], places: list[lis
     return function(*(blocks.get(place, x) for place, x in enumerate(scalars)))
 
 
-def product(post_ops: list[CheckedPostOp], options: tuple[Any, ...], a: Any, b: Any, *rest: Any) -> Any:
-    terms, operands = rest[: len(Terms._fields)], rest[len(Terms._fields) :]
+def with_arguments(
+    function: Callable[..., Any], others: int, options: tuple[Any, ...], a: Any, b: Any, *rest: Any
+) -> Any:
+    """The rest are so many other blocks, and then those of matmul's terms and of the post-ops' operands."""
+    end = others + len(Terms._fields)
     b = b[()] if isinstance(b, np.ndarray) else b  # out of its box, if it has one
-    return _matmul(None, a, b, *terms, _with_operands(post_ops, operands), *options)[None]
+    post_ops = _with_operands(options[0], rest[end:])
+    return function((None, a, b, *rest[others:end], post_ops, *options[1:]), *rest[:others])
+
+
+def product(arguments: tuple[Any, ...]) -> Any:
+    return _matmul(*arguments)[None]
 
 
 def add(blocks: Any, **_: Any) -> Any:

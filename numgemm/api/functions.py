@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, SupportsIndex, Unpack, overload
@@ -33,15 +34,15 @@ from numgemm.ops import sum as sum_op
 from numgemm.ops import top_k as top_k_op
 
 
-def _or_lazy(name: str, gather: Callable[..., Any], operands: Callable[..., Any]) -> Repeats:
-    """A Dask array among `operands(arguments)` sends the call to the function `name` of `dask_arrays`."""
+def _or_lazy(
+    name: str, gather: Callable[..., Any], operands: Callable[..., Any], module: str = "dask_arrays"
+) -> Repeats:
+    """A Dask array among `operands(arguments)` sends the call to the function `name` of `module`."""
 
     def full_path(*arguments: Any) -> Any:
         dask_array = getattr(sys.modules.get("dask.array"), "Array", None)
         if dask_array is not None and any(isinstance(x, dask_array) for x in operands(arguments)):
-            from numgemm.api import dask_arrays
-
-            return getattr(dask_arrays, name)(*arguments)
+            return getattr(importlib.import_module(f"numgemm.api.{module}"), name)(*arguments)
         return gather(*arguments)
 
     return Repeats(full_path)
@@ -54,7 +55,7 @@ _sum = _or_lazy(
     "sum", sum_op.gather, lambda given: given[1] if isinstance(given[1], list | tuple) else ()
 ).run
 _quantize = Repeats(quantize_op.gather).run
-_top_k = Repeats(top_k_op.gather).run
+_top_k = _or_lazy("top_k", top_k_op.gather, lambda arguments: arguments[1:10], "dask_top_k").run
 
 
 @overload
@@ -139,8 +140,8 @@ def top_k(
     Ties go to the lower column, and NaN comes last. The product is never stored.
     """
     return _top_k(
-        None, a, b, bias, a_scale, b_scale, a_zero_point, b_zero_point, post_ops, out_dtype, device,
-        a_quantize, by_value(k), by_value(largest),
+        None, a, b, bias, a_scale, b_scale, None, a_zero_point, b_zero_point, None,
+        post_ops, out_dtype, device, a_quantize, by_value(k), by_value(largest),
     )  # fmt: skip
 
 

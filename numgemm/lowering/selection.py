@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeVar
 from numgemm.core.dtypes import INT64
 from numgemm.core.formula import loaded_slots
 from numgemm.core.problems import OUT, A, B, Selection
+from numgemm.core.strides import Shape
 from numgemm.lowering import product, product_request
 from numgemm.lowering.program import Program, Work
 from numgemm.lowering.results import destination
@@ -20,14 +21,17 @@ class Request(NamedTuple):
     largest: bool
 
 
+def result_shape(scores: Shape, kept: int) -> Shape:
+    if not scores:
+        raise ValueError("a and b are both 1-D, so their product is one number, with no row to choose from")
+    if kept > scores[-1]:
+        raise ValueError(f"k is {kept}, but a row of the product has only {scores[-1]} elements")
+    return (*scores[:-1], kept)
+
+
 def lower(program: Program, selection: Request) -> None:
     request, geometry, accumulator, found = product.prepare(program, selection.product)
-    if not geometry.result:
-        raise ValueError("a and b are both 1-D, so their product is one number, with no row to choose from")
-    *outer, length = geometry.result
-    if selection.kept > length:
-        raise ValueError(f"k is {selection.kept}, but a row of the product has only {length} elements")
-    shape = (*outer, selection.kept)
+    shape = result_shape(geometry.result, selection.kept)
     values, columns = (destination(program, None, shape, dtype) for dtype in (found.dtypes[OUT], INT64))
     if 0 in shape:
         return
