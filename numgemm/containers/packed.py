@@ -27,8 +27,8 @@ class PackedValues:
 
     __slots__ = ("_captured", "data", "dtype", "label", "layout", "shape", "site", "sums")
 
-    def __init__(self, site: Site, b: Array) -> None:
-        data, self.layout = site.pack(b)
+    def __init__(self, site: Site, b: Array, group_size: int | None) -> None:
+        data, self.layout = site.pack(b, group_size)
         self.site, self.shape, self.dtype = site, b.shape, b.dtype
         self.data = Held(site, site.keep(data))
         self.sums: Held | None = None  # of each column, once a zero point of `a` has needed them
@@ -70,7 +70,8 @@ class PackedMatrix(Stored):
         call = Call(home_of(values), device)
         if len(shape := call.shape(call.array("b", values))) != 2:
             raise ValueError(f"pack needs a 2-D b, not one of shape {shape}")
-        self._values, self._group_label = PackedValues(call.site, call.arrays[0]), str(self._group_size)
+        self._values = PackedValues(call.site, call.arrays[0], self._group_size)
+        self._group_label = str(self._group_size)
         self._scale = pickling.hold("scale", scale, call.site)
         self._zero_point = pickling.hold("zero_point", zero_point, call.site)
         self._offset = pickling.hold("offset", b.offset if isinstance(b, Quantized) else None, call.site)

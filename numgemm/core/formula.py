@@ -48,9 +48,9 @@ class Reduction(NamedTuple):
 SUM, MAXIMUM, MINIMUM = Reduction("add", 0.0), Reduction("max", -math.inf), Reduction("min", math.inf)
 
 
-def loaded_slots(formula: Formula) -> dict[int, DType]:
+def loaded_slots(formula: Formula, op: str = "load") -> dict[int, DType]:
     """The arrays that a formula reads, and their types."""
-    return {s.detail: BY_NAME[s.dtype] for s in formula if s.op == "load" and isinstance(s.detail, int)}
+    return {s.detail: BY_NAME[s.dtype] for s in formula if s.op == op and isinstance(s.detail, int)}
 
 
 def number_slots(formula: Formula) -> dict[int, DType]:

@@ -14,7 +14,7 @@ from numgemm.core.dtypes import DType
 from numgemm.core.formula import Formula
 from numgemm.core.strides import Shape, Strides
 
-OUT, A, B = 0, 1, 2
+OUT, A, B, A_SUMS = 0, 1, 2, 3
 
 NUMBER_BYTES = 8
 
@@ -49,6 +49,11 @@ class Product(NamedTuple):
     formula, which only float accumulators have, then maps each one (zero points and group scales).
     The epilogue's input is the sum, and its result has `out`'s type.
 
+    With a `group_sum`, the factors are integers and the accumulator is float32. Each group of K is summed in
+    int32, and what that formula makes of the sum is added up. Its `load` reads arrays as `b_decode` does, and
+    its `load_row` reads arrays over `(m, k // group_size)`. Slot `A_SUMS` is one of those, with the int32
+    sums of `a`'s groups.
+
     With a `b_layout`, slot `B` holds what the site's `pack` made, and its strides mean nothing.
     `symmetric` promises that `b` is `a` transposed and that the epilogue loads no array.
     """
@@ -66,6 +71,7 @@ class Product(NamedTuple):
     group_size: int = ONE_GROUP
     b_layout: Hashable = None
     symmetric: bool = False
+    group_sum: Formula = ()
 
     def with_b_strides(self, matrix: Strides) -> Product:
         """With the strides of a packed `b`, which the whole batch shares."""

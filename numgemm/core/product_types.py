@@ -32,12 +32,13 @@ def is_weight_only(a: DType, b: DType) -> bool:
 def accumulator(a: DType, b: DType, k: int, a_zero_point: bool = False, b_zero_point: bool = False) -> DType:
     if is_weight_only(a, b):
         return FLOAT32
+    if a in BYTES and (b in BYTES or b in NIBBLES):
+        return narrowest((INT32,), *_sum_range(a, b, k, a_zero_point, b_zero_point), INT64)
     if a in NIBBLES or b in NIBBLES:
         raise TypeError(
-            f"a is {a} and b is {b}, but a 4-bit type can only be b, beside a float32, float16 or bfloat16 a"
+            f"a is {a} and b is {b}, but a 4-bit type can only be b, "
+            "beside an a of float32, float16, bfloat16 or 8-bit integers"
         )
-    if a in BYTES and b in BYTES:
-        return narrowest((INT32,), *_sum_range(a, b, k, a_zero_point, b_zero_point), INT64)
     promoted = promote(a, b)
     if promoted in FLOATS:
         return promote(promoted, FLOAT32)
@@ -59,7 +60,7 @@ def exact_accumulator(
 
 def sums_type(factor: DType, k: int) -> DType:
     """Of a factor's sums along K. Casting them to any accumulator gives what it would have summed."""
-    return INT32 if factor in BYTES and k * 256 < 2**31 else INT64
+    return INT32 if factor.itemsize == 1 and k * 256 < 2**31 else INT64
 
 
 def _sum_range(a: DType, b: DType, k: int, a_zero_point: bool, b_zero_point: bool) -> tuple[int, int]:

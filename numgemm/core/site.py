@@ -72,8 +72,11 @@ class Site(ABC):
         """
 
     @abstractmethod
-    def pack(self, b: Array) -> tuple[Array, Hashable]:
-        """Copy a 2-D array, maybe empty, into the layout that suits products: (data, `b_layout`)."""
+    def pack(self, b: Array, group_size: int | None = None) -> tuple[Array, Hashable]:
+        """Copy a 2-D array, maybe empty, into the layout that suits products: (data, `b_layout`).
+
+        A product with a `group_sum` needs a `b` that was packed for its group size.
+        """
 
     @abstractmethod
     def unpack(self, data: Array, layout: Hashable, shape: Shape, dtype: DType) -> Array:

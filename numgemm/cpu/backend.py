@@ -30,8 +30,8 @@ def prepare(problem: Problem, limit: threads.ThreadLimit = None) -> Launch:
     return products.prepare(isa.current(), tuning.current(), problem, limit)
 
 
-def pack(b: HostArray) -> tuple[HostArray, Panels]:
-    return panels.pack(isa.current(), b)
+def pack(b: HostArray, group_size: int | None) -> tuple[HostArray, Panels]:
+    return panels.pack(isa.current(), b, group_size)
 
 
 def prepare_all(problem: Problem) -> None:

@@ -81,8 +81,8 @@ class NumpySite(Site):
     def prepare_all(self, problem: Problem) -> None:
         backend().prepare_all(problem)
 
-    def pack(self, b: Any) -> tuple[HostArray, Hashable]:
-        return backend().pack(b)
+    def pack(self, b: Any, group_size: int | None = None) -> tuple[HostArray, Hashable]:
+        return backend().pack(b, group_size)
 
     def unpack(self, data: Any, layout: Hashable, shape: Shape, dtype: DType) -> HostArray:
         return backend().unpack(data, layout, shape, dtype)

@@ -81,7 +81,7 @@ class GpuSite(Site):
         for family in self.families:
             family.prepare_all(self, problem)
 
-    def pack(self, b: Any) -> tuple[DeviceArray, Hashable]:
+    def pack(self, b: Any, group_size: int | None = None) -> tuple[DeviceArray, Hashable]:
         k, n = b.shape
         data = self.empty((n, packing.pitch(k, b.dtype)), UINT8)
         packing.pack(self, b, data)

@@ -9,7 +9,7 @@ from numgemm.core.cache import memoized
 from numgemm.core.dtypes import FLOAT32, INT64, INTEGERS, UINT64, DType, working_float
 from numgemm.core.formula import Formula
 from numgemm.core.problems import B
-from numgemm.lowering import stages
+from numgemm.lowering import grouped, stages
 from numgemm.lowering.exact_sums import Addend, store_sum
 from numgemm.lowering.operands import Argument, NumberPacker, Operand, Recipe, Slots
 from numgemm.lowering.product_request import Request
@@ -20,6 +20,7 @@ class ProductFormulas(NamedTuple):
     epilogue: Formula
     a_decode: Formula
     b_decode: Formula
+    group_sum: Formula
     operands: tuple[Operand, ...]  # from slot 1
     packer: NumberPacker
     matrices: frozenset[int]  # the slots that keep both matrix axes, even when a factor is 1-D
@@ -30,27 +31,29 @@ class ProductFormulas(NamedTuple):
 def formulas(request: Request, accumulator: DType, has_float64: bool) -> ProductFormulas:
     a, b, dtype = request.a, request.b, request.result_type(accumulator)
     recipe = Recipe(slots := Slots(a.values, b.values))
+    group_sum = grouped.group_sum(slots, request) if request.sums_groups else ()  # first, for `A_SUMS`
     if request.is_exact and accumulator in INTEGERS:
         epilogue = _exact_epilogue(recipe, request, accumulator, dtype)
     else:
-        working = working_float(
-            product_types.epilogue_float(a.values.dtype, b.values.dtype), dtype, has_float64
+        least = FLOAT32 if group_sum else product_types.epilogue_float(a.values.dtype, b.values.dtype)
+        epilogue = _float_epilogue(
+            recipe, request, accumulator, working_float(least, dtype, has_float64), dtype
         )
-        epilogue = _float_epilogue(recipe, request, accumulator, working, dtype)
     a_decode: Formula = ()
     b_decode: Formula = ()
     decoded: tuple[Argument | None, ...] = ()
     if accumulator not in INTEGERS:
         decoded = b.zero_point, b.scale if request.scales_inside else None, b.offset
+    if accumulator not in INTEGERS and not group_sum:
         a_decode, b_decode = (
             _decode(slots, accumulator, a.zero_point, None, None),
             _decode(slots, accumulator, *decoded),
         )
     numbered = list(enumerate(slots.operands, 1))
     return ProductFormulas(
-        (dtype, *(x.dtype for x in slots.operands)), epilogue, a_decode, b_decode,
+        (dtype, *(x.dtype for x in slots.operands)), epilogue, a_decode, b_decode, group_sum,
         tuple(slots.operands), slots.packer(),
-        frozenset(slot for slot, x in numbered if x in (*a, *b)),
+        frozenset(slot for slot, x in numbered if x in (*a, *b, request.a_group_scale)),
         frozenset(slot for slot, x in numbered if slot == B or x in decoded),
     )  # fmt: skip
 
@@ -93,14 +96,27 @@ def _float_epilogue(
 ) -> Formula:
     x, *rest = _sum_parts(recipe, request, accumulator)
     b_scale = None if request.scales_inside else request.b.scale
+    has_offset = request.b.offset is not None and not request.scales_inside
     before = [("mul", request.a.scale), ("mul", b_scale), ("add", request.bias)]
     after = [("div", request.out_scale), ("add", request.out_zero_point)]
     if request.stages or any(argument is not None for _, argument in before + after):
         x = recipe.cast(x, working)
         for part in rest:
             x = recipe.apply("add", x, recipe.cast(part, working))
+        if has_offset:
+            x = recipe.apply("add", recipe.fold(x, [before.pop(1)]), _offset_part(recipe, request, working))
         x = recipe.fold(stages.apply(recipe, recipe.fold(x, before), request.stages), after)
     return recipe.finish(recipe.store(x, dtype))
+
+
+def _offset_part(recipe: Recipe, request: Request, working: DType) -> int:
+    """`offset * sum (a - za)`."""
+    a, depth = request.a, request.depth
+    assert a.sums is not None
+    sums = recipe.read(a.sums, INT64)
+    if depth is not None:
+        sums = recipe.apply("sub", sums, recipe.fold(recipe.read(depth, INT64), [("mul", a.zero_point)]))
+    return recipe.fold(recipe.cast(sums, working), [("mul", request.b.offset)])
 
 
 def _correct_zero_points(recipe: Recipe, x: int, request: Request) -> int:

@@ -1,4 +1,4 @@
-"""Lines a matrix up with the scales that each group of its rows shares."""
+"""Lines an array up with the terms that each group along one of its axes shares."""
 
 from __future__ import annotations
 
@@ -11,22 +11,33 @@ from numgemm.lowering.program import Program
 
 
 def split_groups(
-    program: Program, size: int | None, per_row: Sequence[Operand], per_group: Sequence[Argument | None]
+    program: Program,
+    size: int | None,
+    per_element: Sequence[Argument | None],
+    per_group: Sequence[Argument | None],
+    axis: int = 0,
 ) -> Iterator[list[Any]]:
-    """Views that broadcast together, as (group, row in it, column): whole groups, then a short one."""
-    if size is None:
-        yield [*per_row, *per_group]
-        return
-    rows, columns = program.shape(per_row[0])
+    """Views that broadcast together, with `axis` split into (group, place in it).
 
-    def groups(x: Argument | None, first_row: int, count: int, height: int) -> Argument | None:
+    Whole groups come first, and then a short one. The first array gives the shape.
+    """
+    if size is None:
+        yield [*per_element, *per_group]
+        return
+    assert per_element[0] is not None
+    shape = program.shape(per_element[0])
+    axis %= len(shape)
+
+    def groups(x: Argument | None, first: int, count: int, height: int) -> Argument | None:
         if not isinstance(x, Operand):
             return x
-        down, across = stretch(program.shapes[x.place], program.strides[x.place], 2)
-        return program.view(x, (count, height, columns), (down * height, down, across), first_row * down)
+        strides = stretch(program.shapes[x.place], program.strides[x.place], len(shape))
+        sizes, step = (*shape[:axis], count, height, *shape[axis + 1 :]), strides[axis]
+        return program.view(x, sizes, (*strides[:axis], step * height, *strides[axis:]), first * step)
 
-    for first, count, height in ((0, rows // size, size), (rows // size, 1, rows % size)):
-        if count and height and columns:
-            yield [groups(x, first * size, count, height) for x in per_row] + [
+    whole, rest = divmod(shape[axis], size)
+    for first, count, height in ((0, whole, size), (whole, 1, rest)):
+        if count and height and 0 not in shape:
+            yield [groups(x, first * size, count, height) for x in per_element] + [
                 groups(x, first, count, 1) for x in per_group
             ]

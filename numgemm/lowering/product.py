@@ -9,11 +9,12 @@ from collections.abc import Container, Hashable, Sequence
 from typing import NamedTuple
 
 from numgemm.core import product_types
-from numgemm.core.dtypes import BYTES, FLOAT32, FLOAT64, INT8, INT64, INTEGERS, UINT8, DType
+from numgemm.core.dtypes import FLOAT32, FLOAT64, INT8, INT64, INTEGERS, UINT8, DType
 from numgemm.core.problems import ONE_GROUP, B, Product
 from numgemm.core.strides import Shape, Strides, broadcast, broadcasts_to, ceil_div, merge_axes, stretch
 from numgemm.lowering import elementwise, stages
 from numgemm.lowering.epilogue import ProductFormulas, formulas
+from numgemm.lowering.grouped import with_grouped_a
 from numgemm.lowering.operands import Operand, fixed_number
 from numgemm.lowering.product_request import Factor, Request
 from numgemm.lowering.program import Program, Work
@@ -65,11 +66,11 @@ def lower(program: Program, request: Request) -> None:
 def prepare(program: Program, request: Request) -> tuple[Request, Geometry, DType, ProductFormulas]:
     """Checks a product, and adds the work that must precede it. The type is its accumulator."""
     geometry = measure(program.shapes[request.a.values.place], program.shapes[request.b.values.place])
-    request = with_quantized_a(program, request)
+    _check_terms(program, request, geometry)
+    request = (with_grouped_a if request.sums_groups else with_quantized_a)(program, request)
     a, b = request.a, request.b
     accumulator, loses_sign = request.accumulator(geometry.k)
-    _check_terms(program, request, geometry)
-    if accumulator in INTEGERS and not a.zero_point is b.zero_point is None:
+    if accumulator in INTEGERS and not a.zero_point is b.zero_point is b.offset is None:
         request = _with_sums(program, request, geometry, loses_sign)
     return request, geometry, accumulator, formulas(request, accumulator, program.inputs.has_float64)
 
@@ -118,6 +119,7 @@ def problem_of(
     return Product(
         batch, m, n, k, accumulator, found.dtypes, folded, found.epilogue, found.a_decode, found.b_decode,
         min(request.group_size or ONE_GROUP, ONE_GROUP), request.b_layout, request.symmetric and is_bare,
+        found.group_sum,
     )  # fmt: skip
 
 
@@ -165,10 +167,10 @@ def _with_sums(program: Program, request: Request, geometry: Geometry, loses_sig
         request = request._replace(estimate=_inner(program, unscaled, floating))
     if a.zero_point is not None and b.sums is None:
         b = b._replace(sums=column_sums(program, b.values, k, request.b_layout))
-    if b.zero_point is not None:
+    if needs_row_sums := not b.zero_point is b.offset is None:
         ones, dtype = _ones(program, (k, 1), a.values.dtype), product_types.sums_type(a.values.dtype, k)
         a = a._replace(sums=_inner(program, Request(Factor(a.values), Factor(ones), dtype=dtype), dtype))
-    has_both = a.zero_point is not None and b.zero_point is not None
+    has_both = a.zero_point is not None and needs_row_sums
     return request._replace(a=a, b=b, depth=fixed_number(k, INT64) if has_both else None)
 
 
@@ -179,7 +181,7 @@ def column_sums(program: Program, b: Operand, k: int, layout: Hashable) -> Opera
 
 def _ones(program: Program, shape: Shape, beside: DType) -> Operand:
     """Of the type that dot instructions pair with the factor's."""
-    dtype = (UINT8 if beside == INT8 else INT8) if beside in BYTES else INT64
+    dtype = (UINT8 if beside == INT8 else INT8) if beside.itemsize == 1 else INT64
     return elementwise.fill(program, program.new(shape, dtype), 1)
 
 

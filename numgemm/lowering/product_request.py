@@ -6,13 +6,13 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from numgemm.core import product_types
-from numgemm.core.dtypes import BOOL, INTEGERS, DType
+from numgemm.core.dtypes import BOOL, FLOAT32, INTEGERS, DType
 from numgemm.lowering.operands import Argument, Operand
 from numgemm.lowering.stages import Stage
 
 
 class Factor(NamedTuple):
-    """`a` or `b`. `sums` are along K, and serve the other factor's zero point."""
+    """`a` or `b`. `sums` are along K, and serve the other factor's zero point and offset."""
 
     values: Operand
     scale: Argument | None = None
@@ -35,13 +35,23 @@ class Request(NamedTuple):
     symmetric: bool = False  # whether b is a transposed
     a_quantize: DType | None = None  # the type that `a` is quantised to first
     # Lowering adds these.
-    depth: Argument | None = None  # K, when both factors have zero points
+    depth: Argument | None = None  # K, when a's zero point meets a term of b
     estimate: Operand | None = None  # of each sum, in floats, where the accumulator loses its sign
+    a_group_scale: Operand | None = None  # what `a_quantize` finds beside a grouped b
+
+    @property
+    def has_integer_a(self) -> bool:
+        return self.a_quantize is not None or self.a.values.dtype in INTEGERS
+
+    @property
+    def sums_groups(self) -> bool:
+        """Whether each group is summed in integers, and then scaled."""
+        return self.group_size is not None and self.has_integer_a
 
     @property
     def scales_inside(self) -> bool:
         """Whether b's scale applies inside the sum, and not to the whole of it."""
-        return self.group_size is not None or self.b.offset is not None
+        return self.group_size is not None or (self.b.offset is not None and not self.has_integer_a)
 
     @property
     def is_exact(self) -> bool:
@@ -60,6 +70,8 @@ class Request(NamedTuple):
 
         Sums of 16- and 32-bit integers wrap only in an exact product whose result has their own type.
         """
+        if self.sums_groups:
+            return FLOAT32, False
         a, b = self.a.values.dtype, self.b.values.dtype
         shifted = self.a.zero_point is not None, self.b.zero_point is not None
         usual = product_types.accumulator(a, b, k, *shifted)

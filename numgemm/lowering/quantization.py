@@ -62,8 +62,13 @@ def _scale_shape(shape: Shape, per: Per, group_size: int | None) -> Shape:
 
 @memoized
 def _formula(source: Operand, dtype: DType) -> Fused:
-    recipe, is_signed = Recipe(Slots(results=2 if dtype in SIGNED else 3)), dtype in SIGNED
-    x = recipe.read(source, FLOAT32)
+    recipe = Recipe(Slots(results=2 if dtype in SIGNED else 3))
+    return recipe.fused_rows(*[(x, recipe.dtype(x)) for x in quantized_terms(recipe, source, dtype)])
+
+
+def quantized_terms(recipe: Recipe, source: Operand, dtype: DType) -> list[int]:
+    """A row's values, its scale, and the zero point of an unsigned type."""
+    x, is_signed = recipe.read(source, FLOAT32), dtype in SIGNED
     if is_signed:
         reaches = [recipe.reduce(_ABOVE, recipe.apply("abs", x))]
     else:
@@ -72,10 +77,10 @@ def _formula(source: Operand, dtype: DType) -> Fused:
     working = FLOAT64 if promote(source.dtype, FLOAT32) == FLOAT64 else FLOAT32
     values = recipe.apply("div", recipe.read(source, working), recipe.cast(scale, working))
     if is_signed:
-        return recipe.fused_rows((values, dtype), (scale, FLOAT32))
+        return [recipe.store(values, dtype), scale]
     zero_point = recipe.store(recipe.apply("div", reaches[0], scale), UINT8)
     values = recipe.apply("add", values, recipe.cast(zero_point, working))
-    return recipe.fused_rows((values, dtype), (scale, FLOAT32), (zero_point, UINT8))
+    return [recipe.store(values, dtype), scale, zero_point]
 
 
 def _scale(recipe: Recipe, reaches: list[int], steps: int) -> int:

@@ -9,7 +9,7 @@ from numgemm.calls.call import Call, Held, home_of
 from numgemm.containers.packed import PackedMatrix, PackedValues
 from numgemm.containers.quantized import Quantized, check_zero_point
 from numgemm.core.arrays import address
-from numgemm.core.dtypes import BY_NAME, FLOATS, INTEGERS, NIBBLES, UINT8, DType
+from numgemm.core.dtypes import BY_NAME, BYTES, FLOATS, INTEGERS, UINT8, DType
 from numgemm.lowering import product
 from numgemm.lowering.operands import Operand
 from numgemm.lowering.product_request import Factor, Request
@@ -83,24 +83,15 @@ def gather(
     is_shifted = narrowed == UINT8 or (
         left.values.dtype in INTEGERS and not a.zero_point is a_zero_point is None
     )
-    values, sums, layout = _gather_b(call, b.values, needs_sums=is_shifted)
+    values, sums, layout = _gather_b(call, b.values, needs_sums=is_shifted and b.group_size is None)
     own = call.term("b_scale", b.scale), call.term("b_zero_point", b.zero_point)
     right = Factor(values, *own, sums, call.term("b_offset", b.offset))
     if a.offset is not None:
         raise ValueError("a has an offset, which only b can have: pass a's dequantize()")
-    if b.offset is not None and (narrowed is not None or left.values.dtype in INTEGERS):
-        raise ValueError(
-            f"b has an offset, which needs a float a, not one of {narrowed or left.values.dtype}"
-        )
     if narrowed is not None and values.dtype not in INTEGERS:
         raise TypeError(f"a_quantize needs an integer b, not one of {values.dtype}: quantize b first")
-    if a.group_size is not None or (
-        b.group_size is not None and (narrowed is not None or left.values.dtype in INTEGERS)
-    ):
-        raise ValueError(
-            f"group_size={a.group_size or b.group_size} is only for b, beside a float a; "
-            f"here a is {left.values.dtype} and b is {values.dtype}"
-        )
+    if a.group_size is not None or b.group_size is not None:
+        _check_groups(a, b, left.values.dtype if narrowed is None else narrowed, values.dtype)
     addend = None if bias is None else call.argument("bias", bias)
     divisor = shift = None
     if not a_scale is b_scale is out_scale is a_zero_point is b_zero_point is out_zero_point is None:
@@ -142,6 +133,16 @@ def _quantized_type(a_quantize: Any, a: Factor, *terms: Any) -> DType:
     return BY_NAME[a_quantize]
 
 
+def _check_groups(a: Parts, b: Parts, a_type: DType, b_type: DType) -> None:
+    if a.group_size is not None:
+        raise ValueError(f"group_size={a.group_size} is only for b, but a has it")
+    if a_type in INTEGERS and not (a_type in BYTES and b_type in INTEGERS and b_type.itemsize == 1):
+        raise ValueError(
+            f"group_size={b.group_size} needs a float a, or an 8-bit a and a b of 8- or 4-bit integers; "
+            f"here a is {a_type} and b is {b_type}"
+        )
+
+
 def _with(name: str, factor: Factor, scale: Any, zero_point: Any) -> Factor:
     scale = either(name, "scale", factor.scale, scale)
     return factor._replace(scale=scale, zero_point=either(name, "zero_point", factor.zero_point, zero_point))
@@ -155,7 +156,7 @@ def _gather_b(call: Call, b: Any, needs_sums: bool) -> tuple[Operand, Operand | 
         call.require_reachable("b", b.site)
         return call.array("b", Held(b.site, b.unpack())), None, None
     values = call.redescribe(call.add(b.data.array), b.dtype, b.shape, (0, 0))
-    sums = b.column_sums(call.site) if needs_sums and b.dtype in INTEGERS - NIBBLES else b.sums
+    sums = b.column_sums(call.site) if needs_sums and b.dtype in INTEGERS else b.sums
     return values, None if sums is None else call.add(sums.array), b.layout
 
 

@@ -8,7 +8,7 @@ import contextlib
 import re
 from unittest import mock
 
-from numgemm.codegen.control import load, loop, store
+from numgemm.codegen.control import load, loop, store, when
 from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value, constant, shuffle
 from numgemm.core.dtypes import BFLOAT16, FLOAT32, INT8, INT16, INT32, UINT8
@@ -18,6 +18,7 @@ _OPERAND_TYPES = {
     "vpdpbusd": (UINT8, INT8),
     "vpdpwssd": (INT16, INT16),
     "dpbf16ps": (BFLOAT16, BFLOAT16),
+    "vpmaddubsw": (UINT8, INT8),
     "pmadd": (INT16, INT16),
     "sdot": (INT8, INT8),
     "udot": (UINT8, UINT8),
@@ -40,12 +41,13 @@ def _add_products(name, sums, a, b):
 
 class Emulator(native.CpuTarget):
     tiles = None
+    words = 16  # along K in a tile of an operand
 
     def round_to_bfloat16(self, x):
         return None
 
     def update(self, x, text, *operands):
-        return _add_products(text, x, *operands) if operands else x
+        return _add_products(text, x, *operands[:2]) if operands else x
 
     def call(self, name, result, *arguments):
         if not name.startswith(("llvm.x86", "llvm.aarch64")):
@@ -63,11 +65,16 @@ class Emulator(native.CpuTarget):
             if name == "tilezero":
                 store(own, constant(0, INT32, 16))
             elif name.startswith("tileloadd"):
-                store(own, load(arguments[0] + row * arguments[1], INT32, 16))
+                register = int(text[-1])  # 4 and 5 hold rows of a, and 6 and 7 words of b
+                with when(row < (self.words if register >= 6 else 16)):
+                    store(
+                        own,
+                        load(arguments[0] + row * arguments[1], INT32, 16 if register >= 6 else self.words),
+                    )
             elif name == "tilestored":
                 store(arguments[0] + row * arguments[1], load(own, INT32, 16))
             else:
-                for k in loop(0, 16):
+                for k in loop(0, self.words):
                     a, b = (
                         load(tiles[1] + row * 64 + k * 4, INT32).splat(16),
                         load(tiles[0] + k * 64, INT32, 16),
@@ -81,7 +88,8 @@ def emulated(name):
     write_function = native.write_function
 
     def for_this_processor(piece, module, function_name, features):
-        write_function(piece, module, function_name, features)
+        with mock.patch.object(Emulator, "words", getattr(piece, "trip", 64) // 4):
+            write_function(piece, module, function_name, features)
         set.clear(module.get_global(function_name).attributes)
 
     # Its own name keeps the unit's kernels apart from the real ones in the caches.

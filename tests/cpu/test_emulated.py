@@ -2,12 +2,13 @@
 
 import pytest
 
+import numgemm as ng
 from tests import specs
 from tests.backends import Backend
 from tests.cpu.emulation import emulated
 from tests.cpu.problems import launch_for
 from tests.harness import check_matmul
-from tests.operands import beside_unmapped_page, factors, place
+from tests.operands import beside_unmapped_page, factors, place, scales
 
 CPU = Backend("cpu")
 
@@ -32,3 +33,28 @@ def test_ragged_products_over_several_blocks_of_k(name, a_type, b_type, instruct
         for rows in (16, 17, 31):  # which AMX reads in place when b is narrow
             check_matmul(CPU, beside_unmapped_page(a[:rows, :128], "end"), b[:128, :40])
         assert launch_for(a, b).implementation.split()[1:] == [name, "blocked", instruction]
+
+
+@pytest.mark.parametrize(
+    ("name", "b_type", "group_size", "instruction"),
+    [
+        ("amx", "int4", 32, "tdpbssd"),
+        pytest.param("amx", "uint8", 128, "tdpbsud", marks=pytest.mark.exhaustive),
+        pytest.param("amx", "int4", None, "tdpbssd", marks=pytest.mark.exhaustive),
+        pytest.param("amx", "int8", 16, "vpdpbusd", marks=pytest.mark.exhaustive),
+        pytest.param("avx_vnni", "int4", 32, "vpdpbusd", marks=pytest.mark.exhaustive),
+        pytest.param("neon_dot", "int4", 32, "sdot", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_groups_and_nibbles_beside_bytes(name, b_type, group_size, instruction):
+    a, b = factors(37, 75, 1101, "int8", b_type)
+    b = specs.Quantized(b, scales((-(-1101 // (group_size or 1101)), 75)), None, group_size)
+    with emulated(name):
+        check_matmul(CPU, a, b)
+        for rows in (1, 37):
+            check_matmul(CPU, a[:rows], specs.Packed(b))
+        assert launch_for(a, ng.Quantized(**vars(b))).implementation.split()[1:] == [
+            name,
+            "blocked",
+            instruction,
+        ]

@@ -65,8 +65,8 @@ def accumulator(a, b, k, a_shifted=False, b_shifted=False):
     """The type that K products are summed in. An operand with a zero point is `shifted`."""
     if is_weight_only(a, b):
         return "float32"
-    if a in NIBBLES or b in NIBBLES:
-        raise TypeError(f"4-bit types are weights for narrow floats only, not {a} x {b}")
+    if a in NIBBLES or (b in NIBBLES and bits(a) > 8):
+        raise TypeError(f"4-bit types are weights for narrow floats and bytes only, not {a} x {b}")
     if a in FLOATS or b in FLOATS:
         return promote(promote(a, b), "float32")
     if bits(a) <= 8 and bits(b) <= 8:

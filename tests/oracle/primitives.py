@@ -111,6 +111,8 @@ def matmul(
     a_type, b_type, k = a.dtype.name, b.dtype.name, a.shape[-1]
     accumulator = dtypes.accumulator(a_type, b_type, k, a_zero_point is not None, b_zero_point is not None)
     requested = _requested(out, out_dtype)
+    if accumulator not in FLOATS and (group_size is not None or offset is not None):
+        accumulator = "float32"  # whose bound also covers integer sums that are scaled afterwards
     terms = [x for x in (bias, out_zero_point) if x is not None]
     plain = not terms and not post_ops and a_zero_point is None and b_zero_point is None
     a_zero_point, b_zero_point = _or_zero(a_zero_point), _or_zero(b_zero_point)
@@ -127,7 +129,7 @@ def matmul(
         elif offset is not None:
             group_scale, b_scale, offset = to_float64(b_scale), None, to_float64(offset)
         x = _float_product(a, a_zero_point, b, b_zero_point, group_scale, accumulator, _or_zero(offset))
-        keeps_type = a_type == b_type or dtypes.is_weight_only(a_type, b_type)
+        keeps_type = a_type == b_type in FLOATS or dtypes.is_weight_only(a_type, b_type)
         default = a_type if keeps_type else accumulator
         x.real = _for_result(x.real, requested)
     else:

@@ -17,6 +17,8 @@ from numgemm.cpu.machine.vectors import LINE, prefetch
 
 _A, _B = 4, 6  # the first registers of each operand's pair; the sums take 0 to 3
 
+Tiles = list[tuple[int, int]]  # the registers of sums that are in use, by their row and column
+
 
 def load_tile(register: int, address: Value, pitch: Operand, is_reused: bool) -> None:
     instruction = "tileloadd" if is_reused else "tileloaddt1"
@@ -36,6 +38,7 @@ class TileState(Piece):
     """Shapes all eight registers as 16 rows of 64 bytes, or frees them, for cheap context switches."""
 
     is_release: bool
+    depth_bytes: int = LINE  # along K in the operands' tiles, which short groups of scales make less
 
     @property
     def extensions(self) -> tuple[str, ...]:
@@ -50,6 +53,8 @@ class TileState(Piece):
         store(configuration, constant(1, UINT8))  # the palette
         store(configuration + 16, constant(LINE, UINT16, 8))
         store(configuration + 48, constant(TILE_ROWS, UINT8, 8))
+        store(configuration + 16 + 2 * _A, constant(self.depth_bytes, UINT16, 2))
+        store(configuration + 48 + _B, constant(self.depth_bytes // 4, UINT8, 2))
         target().assembly("ldtilecfg ($0)", configuration)
 
 
@@ -65,17 +70,17 @@ class TileStrip(Strip):
         for width in (2, 1):
             with repeat_while(lambda: x.columns - done.value > (width - 1) * TILE_ROWS):  # noqa: B023
                 tiles = [(i, v) for v in range(width) for i in range(self.rows // TILE_ROWS)]
-                self._compute(x, done.value, tiles, lookahead)
-                self._store(x, done.value, tiles, buffer)
+                self._tile(x, done.value, tiles, lookahead, buffer)
                 done.value += width * TILE_ROWS
         lookahead.save()
 
-    def _compute(
-        self, x: StripArguments, j: Value, tiles: list[tuple[int, int]], lookahead: Lookahead
-    ) -> None:
+    def _tile(self, x: StripArguments, j: Value, tiles: Tiles, lookahead: Lookahead, buffer: Value) -> None:
+        self._compute(x, j, tiles, lookahead)
+        self._store(x, j, tiles, buffer)
+
+    def _compute(self, x: StripArguments, j: Value, tiles: Tiles, lookahead: Lookahead) -> None:
         dot = self.dot
-        for i, v in tiles:
-            target().assembly(f"tilezero %tmm{2 * i + v}")
+        self._zero(tiles)
         following, row, size = self.sums_after(x, j, dot.nr), Variable(0), dot.nr * self.total.itemsize
 
         def claim(i: Value) -> None:
@@ -83,13 +88,7 @@ class TileStrip(Strip):
             prefetch(following + i * x.sums_pitch + (LINE - 1), level=1, size=size, to_write=True)
 
         for k in loop(0, x.depth, dot.depth_unit):
-            for i, v in tiles:
-                if i == 0:
-                    b = x.b + j * x.b_column_stride + k * (dot.nr * dot.b.itemsize) + v * LINE
-                    load_tile(_B + v, b, 2 * LINE, is_reused=False)
-                if v == 0:
-                    load_tile(_A + i, x.a + x.a_pitch * _top(x, i) + k * dot.a.itemsize, x.a_pitch, True)
-                target().assembly(f"{dot.name} %tmm{_B + v}, %tmm{_A + i}, %tmm{2 * i + v}")
+            self._add(x, j, k, tiles)
             lookahead.move()
             for i in range(2):
                 claim(minimum(row.value + i, x.rows - 1))
@@ -101,28 +100,48 @@ class TileStrip(Strip):
             for offset in loop(0, self.rows * size, LINE):
                 prefetch(self.sum_at(x, x.rows, j * self.rows) + offset, level=2)
 
-    def _store(self, x: StripArguments, j: Value, tiles: list[tuple[int, int]], buffer: Value) -> None:
-        dot, width = self.dot, tiles[-1][1] + 1
-        count = minimum(x.columns - j, dot.nr)
+    def _zero(self, tiles: Tiles) -> None:
+        for i, v in tiles:
+            target().assembly(f"tilezero %tmm{2 * i + v}")
 
-        def to(corner: Value, pitch: Operand) -> None:
-            for i, v in tiles:
-                store_tile(2 * i + v, corner + _top(x, i) * pitch + v * LINE, pitch)
+    def _add(self, x: StripArguments, j: Value, k: Value, tiles: Tiles) -> None:
+        dot = self.dot
+        for i, v in tiles:
+            if i == 0:
+                b = x.b + j * x.b_column_stride + k * (dot.nr * dot.b.itemsize) + v * LINE
+                load_tile(_B + v, b, 2 * LINE, is_reused=False)
+            if v == 0:
+                load_tile(_A + i, x.a + x.a_pitch * _top(x, i) + k * dot.a.itemsize, x.a_pitch, True)
+            target().assembly(f"{dot.name} %tmm{_B + v}, %tmm{_A + i}, %tmm{2 * i + v}")
+
+    def _copy_out(self, x: StripArguments, tiles: Tiles, corner: Value, pitch: Operand) -> None:
+        for i, v in tiles:
+            store_tile(2 * i + v, corner + _top(x, i) * pitch + v * LINE, pitch)
+
+    def _store(self, x: StripArguments, j: Value, tiles: Tiles, buffer: Value) -> None:
+        def by_way_of_buffer() -> None:
+            self._copy_out(x, tiles, buffer, 2 * LINE)
+            self._store_buffer(x, j, tiles[-1][1] + 1, buffer)
+
+        if self.total != self.lane:
+            by_way_of_buffer()
+            return
+        is_whole = (x.rows >= TILE_ROWS) & (x.columns - j >= (tiles[-1][1] + 1) * TILE_ROWS)
+        branch(
+            is_whole & ~x.accumulates,
+            lambda: self._copy_out(x, tiles, self.sum_at(x, 0, j), x.sums_pitch),
+            by_way_of_buffer,
+        )
+
+    def _store_buffer(self, x: StripArguments, j: Value, width: int, buffer: Value) -> None:
+        count = minimum(x.columns - j, self.dot.nr)
 
         def whole_rows() -> None:
             fours = x.rows // 4 * 4
             for start, stop, height in ((0, fours, 4), (fours, x.rows, 1)):
                 for top in loop(start, stop, height):
                     rows = [top + i for i in range(height)]
-                    sums = [load(buffer + i * 2 * LINE, dot.lane, width * dot.lanes) for i in rows]
+                    sums = [load(buffer + i * 2 * LINE, self.lane, width * TILE_ROWS) for i in rows]
                     self.store_whole(x, [(self.sum_at(x, i, j), s) for i, s in zip(rows, sums, strict=True)])
 
-        def by_way_of_buffer() -> None:
-            to(buffer, 2 * LINE)
-            branch(count == width * TILE_ROWS, whole_rows, lambda: self.store_buffered(x, buffer, j, count))
-
-        if self.total != dot.lane:
-            by_way_of_buffer()
-            return
-        is_direct = ~x.accumulates & (x.rows >= TILE_ROWS) & (count == width * TILE_ROWS)
-        branch(is_direct, lambda: to(self.sum_at(x, 0, j), x.sums_pitch), by_way_of_buffer)
+        branch(count == width * TILE_ROWS, whole_rows, lambda: self.store_buffered(x, buffer, j, count))

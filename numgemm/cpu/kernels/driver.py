@@ -146,6 +146,7 @@ class _BlockOfB:
 
     def _strip(self, a: Value, a_pitch: Value, i: Value, height: Value) -> None:
         frame, job, own = self.frame, self.job, self.own
+        frame.words[Frame.STRIP_ROW] = i
         kept_row = select(job.k > own.kc, i - self.rows[0], 0)  # sums wait in scratch for the next block of K
         kept = frame.scratch + own.sums_offset + kept_row * own.sums_pitch
         sums = select(own.epilogue != 0, kept, frame.element(OUT, i, self.j))

@@ -67,6 +67,6 @@ class InnerStrip(Strip):
         dot = self.dot
         a = [load(x.a + x.a_pitch * i + k * dot.a.itemsize, dot.lane, dot.lanes) for i in range(self.rows)]
         for column, place in enumerate(places):
-            b = dot.b_words(from_raw(fetch(place), self.source.dtype), self.source.flips)
+            b = dot.b_words(from_raw(fetch(place), self.source.dtype), self.source.shift)
             for row, words in zip(sums, a, strict=True):
                 row[column].value = dot.add_products(row[column].value, words, b)

@@ -41,13 +41,16 @@ class OuterStrip(Strip):
     def is_staged(self) -> bool:
         return self.source == Source.staged(self.dot) and not self.decode
 
+    def tile(self, x: StripArguments, panels: list[Value], across: int, ahead: Lookahead) -> RegisterTile:
+        return RegisterTile(self, x, panels, across, ahead)
+
     def multiply(self, x: StripArguments) -> None:
         dot, vectors = self.dot, self.dot.nr // self.dot.lanes
         starts, lookahead = self.corrections(x), Lookahead(x.frame, self.lookahead_lines)
         buffer, done, edge = stack(self.rows * vectors * dot.unit.bytes), Variable(0), Variable(x.columns)
 
         def tile(panels: list[Value], vectors: int, may_be_ragged: bool = False) -> None:
-            current = _Tile(self, x, panels, vectors, lookahead)
+            current = self.tile(x, panels, vectors, lookahead)
             js, sums = current.columns, current.compute(starts)
             places = [(i, v, total) for i, row in enumerate(sums) for v, total in enumerate(row)]
 
@@ -82,7 +85,7 @@ class OuterStrip(Strip):
         lookahead.save()
 
 
-class _Tile:
+class RegisterTile:
     """The sums of `across` vectors from each of the columns in `panels`."""
 
     def __init__(
@@ -96,6 +99,10 @@ class _Tile:
         self.k_stride, self.step = self.source.k_stride(x.b_k_stride), self.source.step(self.dot)
         self.rows_ahead, self.stream_ahead = x.hints.rows_ahead, x.hints.stream_ahead
         self.is_hot = strip.is_staged and self.width >= self.dot.nr
+        self.line = ceil_div(LINE, self.k_stride) if isinstance(self.k_stride, int) else 1  # of a panel's K
+        if self.is_hot:
+            with when(x.hints.fetches_sums != 0):
+                self._fetch_next_sums()
 
     def compute(self, starts: Sequence[Value]) -> list[list[Value]]:
         strip, x, lanes = self.strip, self.x, self.dot.lanes
@@ -113,9 +120,6 @@ class _Tile:
                 for i in range(strip.rows):
                     totals[i][v].value += scale(sums[i][v].value)
 
-        if self.is_hot:
-            with when(x.hints.fetches_sums != 0):
-                self._fetch_next_sums()
         if strip.decode or strip.scale:
             each_group(x.frame, x.start, x.depth, add_group)
         else:
@@ -126,21 +130,23 @@ class _Tile:
         return [[Variable(start.splat(self.dot.lanes)) for _ in self.columns] for start in starts]
 
     def _run(self, sums: Sums, first: Value, last: Value, decoders: Sequence[Decoder]) -> None:
-        line = ceil_div(LINE, self.k_stride) if isinstance(self.k_stride, int) else 1  # a panel's K in a line
-        trip = UNROLL * self.step if self.is_hot else line if len(self.panels) > 1 else 0
+        trip = UNROLL * self.step if self.is_hot else self.line if len(self.panels) > 1 else 0
         if trip > self.step:
             start, first = first, first + (last - first) // trip * trip
             for k in loop(start, first, trip):
-                if self.is_hot:
-                    self.lookahead.move()
-                for offset in range(0, trip, self.step):
-                    if offset % line == 0:
-                        self._fetch_ahead(k + offset)
-                    self._add(sums, k + offset, decoders)
+                self._trip(sums, k, trip, decoders)
         for k in loop(first, last, self.step):
             if not self.strip.is_staged:
                 self._fetch_ahead(k)
             self._add(sums, k, decoders)
+
+    def _trip(self, sums: Sums, k: Value, depth: int, decoders: Sequence[Decoder] = ()) -> None:
+        if self.is_hot:
+            self.lookahead.move()
+        for offset in range(0, depth, self.step):
+            if offset % self.line == 0:
+                self._fetch_ahead(k + offset)
+            self._add(sums, k + offset, decoders)
 
     def _add(self, sums: Sums, k: Value, decoders: Sequence[Decoder]) -> None:
         x, dot, rows, vectors = self.x, self.dot, len(sums), len(self.columns)

@@ -24,6 +24,7 @@ from numgemm.core.dtypes import (
     INT32,
     NIBBLES,
     SIGNED,
+    UINT8,
     UINT32,
     DType,
     bits,
@@ -49,12 +50,15 @@ _NIBBLE_EXPONENTS = [(127 + 23 - 4 * place) << 23 for place in range(4)]
 
 
 class Source(NamedTuple):
-    """A plain array with dense rows or, with `panel`, a run of panels `[K / group][panel][group]`."""
+    """A plain array with dense rows or, with `panel`, a run of panels `[K / group][panel][group]`.
+
+    In a word of eight nibbles, byte i has element i in its low half and element i + 4 in its high one.
+    """
 
     dtype: DType
     group: int = 1
     panel: int = 0
-    flips: bool = False
+    shift: int = 0  # the dot's
 
     @staticmethod
     def staged(dot: Dot) -> Source:
@@ -85,13 +89,15 @@ class Source(NamedTuple):
             return interleaving(
                 dot, self, lambda k, column, count: fetch(k, column, raw_type(self.dtype), count)
             )
-        if self.has_nibbles:
+        if self.has_nibbles and dot.lane == FLOAT32:
             raised = self.raised_words(dot, corner, column_stride)
             return lambda word, v: raised(word, v) - self.excess(word)
 
         def vector(word: int, v: int) -> Value:
             if self.group == dot.group:
-                return dot.b_words(fetch(0, v * lanes, self.dtype, lanes * self.group), self.flips)
+                return dot.b_words(fetch(0, v * lanes, self.dtype, lanes * self.group), self.shift)
+            if self.has_nibbles and dot.group == 4:
+                return self._nibbles_as_bytes(fetch(0, v * lanes, UINT32, lanes), word)
             stored = fetch(0, v * lanes, integer(self.group * bits(self.dtype), self.dtype in SIGNED), lanes)
             rows = [cast(_extract(stored, self.dtype, word * dot.group + k), dot.b) for k in range(dot.group)]
             return interleave(rows).view(dot.lane)
@@ -101,6 +107,11 @@ class Source(NamedTuple):
     @property
     def has_nibbles(self) -> bool:
         return self.dtype in NIBBLES and self.panel > 0
+
+    def _nibbles_as_bytes(self, stored: Value, word: int) -> Value:
+        raised = 8 * (self.dtype in SIGNED)
+        x = ((stored >> 4 * word ^ raised * 0x01010101) & 0x0F0F0F0F).view(UINT8)
+        return (x - (raised - self.shift)).view(INT32)
 
     def raised_words(self, dot: Dot, corner: Value, column_stride: Value) -> StepReader:
         """Floats that exceed the nibbles by exactly `excess`. Each takes one mask, and no conversion."""
@@ -113,10 +124,15 @@ class Source(NamedTuple):
             return target().update(x, "") if dot.unit.constraint else x  # or LLVM flips each nibble apart
 
         masks = [exponent | 15 << 4 * place for place, exponent in enumerate(_NIBBLE_EXPONENTS)]
-        return lambda word, v: (half(word >= 4, v) & masks[word % 4]).view(FLOAT32)
+        return lambda word, v: (half(_nibble(word) >= 4, v) & masks[_nibble(word) % 4]).view(FLOAT32)
 
     def excess(self, word: int) -> float:
-        return 2.0 ** (23 - word % 4 * 4) + 8 * (self.dtype in SIGNED)
+        return 2.0 ** (23 - _nibble(word) % 4 * 4) + 8 * (self.dtype in SIGNED)
+
+
+def _nibble(element: int) -> int:
+    """Its place in a word, from the lowest."""
+    return element % 4 * 2 + element // 4
 
 
 def interleaving(dot: Dot, source: Source, row: Callable[[int, int, int], Value]) -> StepReader:
@@ -130,14 +146,14 @@ def interleaving(dot: Dot, source: Source, row: Callable[[int, int, int], Value]
     def vector(word: int, v: int) -> Value:
         index, within = divmod(v, span // dot.lanes)
         elements = part(zipped(index), within, dot.lanes * dot.group)
-        return dot.b_words(from_raw(elements, source.dtype), source.flips)
+        return dot.b_words(from_raw(elements, source.dtype), source.shift)
 
     return vector
 
 
 def _extract(stored: Value, dtype: DType, index: int) -> Value:
     """One element of each stored word, widened to 32 bits."""
-    width, word = bits(dtype), cast(stored, INT32)
+    width, word, index = bits(dtype), cast(stored, INT32), _nibble(index) if dtype in NIBBLES else index
     if dtype == BFLOAT16:
         return (word & 0xFFFF0000 if index else word << 16).view(FLOAT32)
     if dtype == INT8 and stored.dtype == INT16 and stored.lanes == 8:  # an instruction less than shifts

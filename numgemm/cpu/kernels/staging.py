@@ -73,7 +73,7 @@ class Stager(Piece):
 
     def _words(self, raw: Value) -> Value:
         x = from_raw(raw, self.source.dtype)
-        return self.dot.b_words(x, self.source.flips) if self.is_b else self.dot.a_words(x)
+        return self.dot.b_words(x, self.source.shift) if self.is_b else self.dot.a_words(x)
 
     def _in_panel(self, block: _Copy, column: Value, k: Value) -> Value:
         dot, within = self.dot, column % self.dot.nr

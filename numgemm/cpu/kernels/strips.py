@@ -73,6 +73,11 @@ class Strip(Piece):
     def extensions(self) -> tuple[str, ...]:
         return self.dot.extensions
 
+    @property
+    def lane(self) -> DType:
+        """Of a tile's sums when it is finished."""
+        return self.dot.lane
+
     def emit(
         self,
         at: Value,
@@ -104,12 +109,15 @@ class Strip(Piece):
         return select(column + width >= x.columns, below, self.sum_at(x, 0, column + width))
 
     def corrections(self, x: StripArguments) -> list[Value]:
-        """What each row's sums start from: 0, less what flipping the sign bits of `b` adds to them."""
+        """What each row's sums start from: 0, less what shifting `b` adds to them."""
         dot = self.dot
-        if not dot.flips:
+        if not dot.shift:
             return [constant(0, dot.lane)] * self.rows
         sums = [Variable(constant(0, dot.lane, dot.lanes)) for _ in range(self.rows)]
-        shift, words = constant(0x80808080, dot.lane, dot.lanes), ceil_div(x.depth, dot.group)
+        shift, words = (
+            constant(dot.shift % 256 * 0x01010101, dot.lane, dot.lanes),
+            ceil_div(x.depth, dot.group),
+        )
         for word in loop(0, words, dot.lanes):
             for i, total in enumerate(sums):
                 a = read(x.a + x.a_pitch * i + word * 4, 4, dot.lane, dot.lanes, words - word).view(dot.lane)
@@ -142,7 +150,7 @@ class Strip(Piece):
         dot = self.dot
         for j in loop(0, count, dot.lanes):
             for i in loop(0, x.rows):
-                sums = load(buffer + (i * dot.nr + j) * dot.lane.itemsize, dot.lane, dot.lanes)
+                sums = load(buffer + (i * dot.nr + j) * dot.lane.itemsize, self.lane, dot.lanes)
                 self.store_ragged(x, self.sum_at(x, i, column + j), sums, count - j)
 
 

@@ -6,16 +6,16 @@ products to one sum. Everything else about a kernel is the same for all of them.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
 from numgemm.codegen.convert import cast
-from numgemm.codegen.values import Value, multiply_add
+from numgemm.codegen.values import Value, constant, multiply_add
 from numgemm.core.dtypes import (
     BFLOAT16,
-    BYTES,
     FLOAT32,
     FLOAT64,
     FLOATS,
@@ -23,6 +23,7 @@ from numgemm.core.dtypes import (
     INT16,
     INT32,
     INT64,
+    NIBBLES,
     UINT8,
     DType,
     value_range,
@@ -31,6 +32,9 @@ from numgemm.cpu.machine.isa import InstructionSet, VectorUnit
 from numgemm.cpu.machine.native import target
 
 TILE_ROWS = 16  # of an AMX register, each of 16 words
+
+_GROUP_WORDS = 8
+_LEAST_TILE_DEPTH = 32  # in groups that are shorter, scaling the sums takes all the time
 
 
 @dataclass(frozen=True)
@@ -43,8 +47,8 @@ class Dot:
     b: DType
     lane: DType
     extensions: tuple[str, ...] = ()
-    # `b` is shifted by 128 into the signedness that the instruction needs, and sums start corrected for it.
-    flips: bool = False
+    # Added to `b`, which gives it the signedness that the instruction needs. Sums start corrected for it.
+    shift: int = 0
 
     @cached_property
     def group(self) -> int:
@@ -65,8 +69,9 @@ class Dot:
 
     @cached_property
     def mr(self) -> int:
-        """Rows of the register tile. A 64-bit product needs spare registers for its three parts."""
-        return 2 * TILE_ROWS if self.uses_tiles else 4 if self.lane == INT64 else 6
+        """Rows of the register tile. A product in three parts needs spare registers."""
+        is_cramped = self.lane == INT64 or (self.name == "pmaddubsw" and self.unit.registers < 32)
+        return 2 * TILE_ROWS if self.uses_tiles else 4 if is_cramped else 6
 
     @cached_property
     def nr(self) -> int:
@@ -83,9 +88,13 @@ class Dot:
     def a_words(self, x: Value) -> Value:
         return cast(x, self.a).view(self.lane)
 
-    def b_words(self, x: Value, flips: bool) -> Value:
+    def b_words(self, x: Value, shift: int) -> Value:
         x = cast(x, self.b)
-        return (x ^ 0x80 if flips else x).view(self.lane)
+        return (x.view(UINT8) + shift % 256 if shift else x).view(self.lane)
+
+    def group_depth(self, group_size: int) -> int:
+        """How much of a group of scales a kernel takes in one trip of its loop."""
+        return math.gcd(group_size, self.depth_unit if self.uses_tiles else _GROUP_WORDS * self.group)
 
     def add_products(self, sums: Value, a: Value, b: Value) -> Value:
         emit = next(row.emit for row in INSTRUCTIONS if row.name == self.name and row.emit)
@@ -110,6 +119,12 @@ def _multiply(dot: Dot, sums: Value, a: Value, b: Value) -> Value:
 
 def _pmaddwd(dot: Dot, sums: Value, a: Value, b: Value) -> Value:
     return target().update(sums, "vpmaddwd $3, $4, $1; vpaddd $1, $0, $0", a, b)
+
+
+def _pmaddubsw(dot: Dot, sums: Value, a: Value, b: Value) -> Value:
+    words, ones = (b, a) if dot.a == INT8 else (a, b), constant(0x10001, INT32, dot.lanes)
+    text = "vpmaddubsw $4, $3, $1; vpmaddwd $5, $1, $1; vpaddd $1, $0, $0"
+    return target().update(sums, text, *words, ones)
 
 
 def _intrinsic(name: str, view: DType, sums: Value, *words: Value) -> Value:
@@ -138,11 +153,12 @@ class Instruction(NamedTuple):
     needs: tuple[str, ...] = ()  # of the instruction set
     brings: tuple[str, ...] = ()  # further extensions, which every processor with it has
     only_along_k: bool = False
+    only_nibbles: bool = False  # with a wider b it would saturate
 
 
 _AMX_INT8, _VNNI = ("amx-tile", "amx-int8"), (("avx512vnni",), ("avxvnni",))
 
-# Of two that are as wide, the earlier is better. vpmaddubsw is missing because it saturates.
+# Of two that are as wide, the earlier is better.
 INSTRUCTIONS = (
     Instruction("tdpbf16ps", BFLOAT16, BFLOAT16, FLOAT32, None, ("amx-tile", "amx-bf16"), ("avx512bf16",)),
     Instruction("vdpbf16ps", BFLOAT16, BFLOAT16, FLOAT32, _vdpbf16ps, ("avx512bf16",)),
@@ -156,6 +172,8 @@ INSTRUCTIONS = (
     *(Instruction("vpdpbusd", INT8, UINT8, INT32, _vnni, needs) for needs in _VNNI),
     Instruction("udot", UINT8, UINT8, INT32, _neon, ("dotprod",)),
     Instruction("sdot", INT8, INT8, INT32, _neon, ("dotprod",)),
+    Instruction("pmaddubsw", UINT8, INT8, INT32, _pmaddubsw, ("avx2",), only_nibbles=True),
+    Instruction("pmaddubsw", INT8, UINT8, INT32, _pmaddubsw, ("avx2",), only_nibbles=True),
     *(Instruction("vpdpwssd", INT16, INT16, INT32, _vnni, needs) for needs in _VNNI),
     Instruction("pmaddwd", INT16, INT16, INT32, _pmaddwd, ("avx2",)),
     *(Instruction("multiply", t, t, t, _multiply) for t in (INT32, INT64)),
@@ -176,14 +194,30 @@ def _holds(element: DType, lane: DType, dtype: DType) -> bool:
 
 
 def choose_dot(
-    isa: InstructionSet, a: DType, b: DType, accumulator: DType, tiles: bool = True, along_k: bool = False
+    isa: InstructionSet,
+    a: DType,
+    b: DType,
+    accumulator: DType,
+    tiles: bool = True,
+    along_k: bool = False,
+    group_size: int = 0,
 ) -> Dot:
-    """The widest that is exact. Sums of 8-bit products stay in 32 bits over one block of K, always."""
-    lane = INT32 if accumulator not in FLOATS and {a, b} <= BYTES else sum_type(accumulator)
+    """The widest that is exact. Sums of 8-bit products stay in 32 bits over one block of K, always.
+
+    With a `group_size`, no word reaches over two groups.
+    """
+    lane = INT32 if accumulator not in FLOATS and a.itemsize == b.itemsize == 1 else sum_type(accumulator)
+    tiles &= group_size % _LEAST_TILE_DEPTH == 0
     has, dots = {*isa.unit.features, *isa.extensions} - (set() if tiles else {"amx-tile"}), []
     for row in INSTRUCTIONS:
-        if row.lane == lane and has >= {*row.needs} and along_k >= row.only_along_k:
-            flips = not _holds(row.b, lane, b)
-            if _holds(row.a, lane, a) and (not flips or {row.b, b} <= BYTES):
-                dots.append(Dot(row.name, isa.unit, row.a, row.b, lane, row.needs + row.brings, flips))
-    return min(dots, key=lambda dot: (-dot.products_per_cycle, dot.flips))
+        suits = along_k >= row.only_along_k and (b in NIBBLES) >= row.only_nibbles
+        if suits and row.lane == lane and has >= {*row.needs} and _holds(row.a, lane, a):
+            dot = Dot(row.name, isa.unit, row.a, row.b, lane, row.needs + row.brings)
+            if _holds(row.b, lane, b):
+                dots.append(dot)
+            elif row.b.itemsize == b.itemsize == 1 and lane not in FLOATS:
+                dots.append(replace(dot, shift=value_range(row.b)[0] - value_range(b)[0]))
+    return min(
+        (dot for dot in dots if group_size % dot.group == 0),
+        key=lambda dot: (-dot.products_per_cycle, dot.name == "pmaddubsw", dot.shift != 0),
+    )

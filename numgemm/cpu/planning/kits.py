@@ -12,11 +12,12 @@ import functools
 from functools import cached_property
 from typing import NamedTuple
 
-from numgemm.core.dtypes import FLOAT32, FLOATS, HALVES, DType, raw_type
+from numgemm.core.dtypes import FLOAT32, FLOATS, HALVES, INT32, DType, raw_type
 from numgemm.core.formula import Formula
 from numgemm.core.problems import OUT, A, B
 from numgemm.cpu.kernels.amx import TileState, TileStrip
 from numgemm.cpu.kernels.driver import ProductTask
+from numgemm.cpu.kernels.grouped import GroupedStrip, GroupedTileStrip
 from numgemm.cpu.kernels.inner import InnerStrip, inner_rows
 from numgemm.cpu.kernels.outer import UNROLL, OuterStrip
 from numgemm.cpu.kernels.rows import RowKernel
@@ -46,7 +47,13 @@ class Recipe(NamedTuple):
     a_decode: Formula
     b_decode: Formula
     group_size: int
+    group_sum: Formula
     packed: Source | None  # if b is in panels
+
+    def dot(self, a: DType, b: DType, tiles: bool, along_k: bool = False) -> Dot:
+        if self.group_sum:
+            return choose_dot(self.isa, a, b, INT32, tiles, group_size=self.group_size)
+        return choose_dot(self.isa, a, b, self.accumulator, tiles, along_k)
 
 
 class StripTable:
@@ -81,13 +88,14 @@ class Kit:
             )
         else:
             tiles = route is BLOCKED and (is_deep or self.total in FLOATS)
-            dot = choose_dot(recipe.isa, self.a, self.b, recipe.accumulator, tiles, along_k=route is INNER)
+            dot = recipe.dot(self.a, self.b, tiles, along_k=route is INNER)
         self.dot, self.name = dot, f"cpu {recipe.isa.name} {route.name.lower()} {dot.name}"
 
-        self.source = source = (recipe.packed or Source(self.b))._replace(flips=dot.flips)
+        self.source = source = (recipe.packed or Source(self.b))._replace(shift=dot.shift)
         self.column_unit = STREAMS if route is INNER else max(dot.nr, source.panel)
         self._mr = TINY_ROWS if route is TINY else inner_rows(dot.unit) if route is INNER else dot.mr
-        self.divider = Divider(dot, (self._mr, max(self.column_unit, _LEAST_COLUMNS)), recipe.tuning.order)
+        units = self._mr, max(self.column_unit, _LEAST_COLUMNS)
+        self.divider = Divider(dot, self.total, units, recipe.tuning.order)
         self.row_unit = TILE_ROWS if dot.uses_tiles else 1
         self.prefetch_depth = dot.depth_unit if dot.uses_tiles else UNROLL * dot.group
         # Whether the epilogue does nothing but round, as a microkernel can.
@@ -108,6 +116,8 @@ class Kit:
         self.depth_unit = dot.span if route is INNER else dot.depth_unit
         if route is STREAM and source.panel:
             self.depth_unit = source.step(dot)
+        if recipe.group_sum:
+            self.depth_unit = self.prefetch_depth = dot.group_depth(recipe.group_size)
 
         self.staged_strips = functools.cache(self._staged_strips)
         self.stage_a, self.stage_b = functools.cache(self._stage_a), functools.cache(self._stage_b)
@@ -129,22 +139,28 @@ class Kit:
     def enter_and_leave(self) -> tuple[int, int]:
         if not self.dot.uses_tiles:
             return 0, 0
-        return native.address(TileState(self.unit, False)), native.address(TileState(self.unit, True))
+        shaping = TileState(self.unit, False, self.depth_unit * self.dot.a.itemsize)
+        return native.address(shaping), native.address(TileState(self.unit, True))
 
     def _staged_strips(self, lookahead_lines: int, rounds: bool) -> StripTable:
-        dot = self.dot
-        head = self.unit, dot, self.out if rounds else self.total, dot.mr, lookahead_lines
-        return _lasting_table(
-            TileStrip(*head) if dot.uses_tiles else OuterStrip(*head, Source.staged(dot), (), self._scale)
-        )
+        return self._strips(self.out if rounds else self.total, lookahead_lines, Source.staged(self.dot), ())
 
     @cached_property
     def converting_strips(self) -> StripTable:
         """Those that read a b in place which is not as staging would leave it."""
-        head = self.unit, self.dot, self.total, self._mr
         if self.route is INNER:
-            return _lasting_table(InnerStrip(*head, self.source))
-        return _lasting_table(OuterStrip(*head, 0, self.source, self._decode, self._scale))
+            return _lasting_table(InnerStrip(self.unit, self.dot, self.total, self._mr, self.source))
+        return self._strips(self.total, 0, self.source, self._decode)
+
+    def _strips(self, total: DType, lookahead_lines: int, source: Source, decode: Formula) -> StripTable:
+        head, uses_tiles = (self.unit, self.dot, total, self.dot.mr, lookahead_lines), self.dot.uses_tiles
+        if not (group_sum := self.recipe.group_sum):
+            return _lasting_table(
+                TileStrip(*head) if uses_tiles else OuterStrip(*head, source, decode, self._scale)
+            )
+        if uses_tiles:
+            return _lasting_table(GroupedTileStrip(*head, group_sum=group_sum, trip=self.depth_unit))
+        return _lasting_table(GroupedStrip(*head, source, group_sum=group_sum, trip=self.depth_unit))
 
     def _stage_a(self, along_k: bool) -> tuple[int, int]:
         return self._stager(Source(self.a), False, along_k, self.recipe.a_decode)

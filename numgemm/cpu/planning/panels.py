@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from numgemm.core.arrays import HostArray
-from numgemm.core.dtypes import BFLOAT16, BYTES, FLOAT32, NIBBLES, UINT8, DType, bits, raw_type
+from numgemm.core.dtypes import BFLOAT16, BYTES, FLOAT32, INT32, NIBBLES, UINT8, DType, bits, raw_type
 from numgemm.core.product_types import accumulator
 from numgemm.core.strides import Shape, Strides, round_up
 from numgemm.cpu.kernels.sources import Source
@@ -19,7 +19,7 @@ from numgemm.cpu.machine.dots import choose_dot
 from numgemm.cpu.machine.isa import InstructionSet
 from numgemm.cpu.machine.vectors import LINE
 from numgemm.cpu.planning.routes import NARROW
-from numgemm.cpu.planning.sizes import even_blocks, greatest_depth
+from numgemm.cpu.planning.sizes import even_blocks, greatest_depth, whole_groups
 
 
 class Panels(NamedTuple):
@@ -31,7 +31,9 @@ class Panels(NamedTuple):
     strides: Strides  # that find the corner of a block, as those of a plain array would
 
 
-def choose_layout(isa: InstructionSet, shape: Shape, dtype: DType) -> tuple[Panels, Shape]:
+def choose_layout(
+    isa: InstructionSet, shape: Shape, dtype: DType, group_size: int | None = None
+) -> tuple[Panels, Shape]:
     """The layout, and the padded shape."""
     (k, n), floats = shape, choose_dot(isa, FLOAT32, FLOAT32, FLOAT32)
     if n <= NARROW and dtype not in NIBBLES:
@@ -40,7 +42,10 @@ def choose_layout(isa: InstructionSet, shape: Shape, dtype: DType) -> tuple[Pane
     dot = choose_dot(isa, a, dtype, accumulator(a, dtype, 1))
     group = 8 if dtype in NIBBLES else 2 if dtype == BFLOAT16 else dot.group
     slab = even_blocks(k, greatest_depth(dot), 16) if k > greatest_depth(dot) else k
-    slab, width = round_up(max(slab, 1), max(group, dot.depth_unit)), round_up(n, max(dot.nr, floats.nr))
+    unit = choose_dot(isa, UINT8, dtype, INT32).depth_unit if dtype in NIBBLES else dot.depth_unit
+    slab, width = round_up(max(slab, 1), max(group, unit)), round_up(n, max(dot.nr, floats.nr))
+    if group_size and dtype.itemsize == 1:
+        slab = whole_groups(k, greatest_depth(dot), group_size)
     strides = (width * bits(dtype) // 8, slab * bits(dtype) // 8)
     return Panels(isa, Source(dtype, group, dot.nr), slab, strides), (round_up(k, slab), width)
 
@@ -52,8 +57,8 @@ def _by_row_and_column(data: HostArray, source: Source, slab: int, shape: Shape)
     return data.view(raw_type(source.dtype)).reshape(stored).transpose(0, 2, 4, 1, 3)
 
 
-def pack(isa: InstructionSet, b: HostArray) -> tuple[HostArray, Panels]:
-    layout, shape = choose_layout(isa, b.shape, b.dtype)
+def pack(isa: InstructionSet, b: HostArray, group_size: int | None) -> tuple[HostArray, Panels]:
+    layout, shape = choose_layout(isa, b.shape, b.dtype, group_size)
     if layout.source is None:
         return b.T.copy(), layout
     size = shape[0] * shape[1] * bits(b.dtype) // 8
@@ -62,17 +67,18 @@ def pack(isa: InstructionSet, b: HostArray) -> tuple[HostArray, Panels]:
     for index, target in enumerate(_by_row_and_column(data, layout.source, layout.slab, shape)):
         rows = b[index * layout.slab :][: layout.slab].view(raw_type(b.dtype))
         padded = np.pad(rows, [(0, layout.slab - len(rows)), (0, shape[1] - b.shape[1])])
-        target[...] = (padded[::2] & 15 | padded[1::2] << 4 if b.dtype in NIBBLES else padded).reshape(
-            target.shape
-        )
+        if b.dtype in NIBBLES:
+            halves = padded.reshape(-1, 2, 4, shape[1])
+            padded = halves[:, 0] & 15 | halves[:, 1] << 4
+        target[...] = padded.reshape(target.shape)
     return data, layout
 
 
 def unpack(data: HostArray, layout: Panels, shape: Shape, dtype: DType) -> HostArray:
     if layout.source is None:
         return data.T.copy()
-    padded = choose_layout(layout.isa, shape, dtype)[1]
+    padded = round_up(shape[0], layout.slab), layout.strides[0] * 8 // bits(dtype)
     rows = _by_row_and_column(data, layout.source, layout.slab, padded)
     if dtype in NIBBLES:
-        rows = np.stack([rows & 15, rows >> 4], axis=3)
+        rows = np.stack([rows & 15, rows >> 4], axis=2)
     return rows.reshape(padded)[: shape[0], : shape[1]].copy().view(dtype)

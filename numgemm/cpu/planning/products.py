@@ -12,9 +12,9 @@ from collections.abc import Sequence
 from typing import Any, cast
 
 from numgemm.core import cache
+from numgemm.core.dtypes import NIBBLES
 from numgemm.core.problems import A, B, Launch, Product
 from numgemm.core.strides import Strides
-from numgemm.cpu.machine.dots import choose_dot
 from numgemm.cpu.machine.isa import InstructionSet
 from numgemm.cpu.machine.tuning import Tuning
 from numgemm.cpu.planning import routes, tasks
@@ -22,7 +22,7 @@ from numgemm.cpu.planning.kits import Kit, Recipe
 from numgemm.cpu.planning.panels import Panels
 from numgemm.cpu.planning.passes import BlockedPasses, TinyPasses
 from numgemm.cpu.planning.routes import BLOCKED, INNER, STREAM, TINY, CpuRoute
-from numgemm.cpu.planning.sizes import Matrices
+from numgemm.cpu.planning.sizes import Matrices, greatest_depth, whole_groups
 from numgemm.cpu.runtime import threads
 
 
@@ -39,9 +39,11 @@ def prepare(
 
 
 def planner_for(isa: InstructionSet, tuning: Tuning, problem: Product) -> Planner:
-    _, _, _, _, accumulator, dtypes, _, epilogue, a_decode, b_decode, group_size, layout, _ = problem
+    accumulator, dtypes, _, epilogue, a_decode, b_decode, group_size, layout, _, group_sum = problem[4:]
     isa, packed = cast(Panels, layout)[:2] if layout else (isa, None)
-    return _planner(isa, tuning, accumulator, dtypes, epilogue, a_decode, b_decode, group_size, packed)
+    return _planner(
+        isa, tuning, accumulator, dtypes, epilogue, a_decode, b_decode, group_size, group_sum, packed
+    )
 
 
 @cache.memoized
@@ -54,16 +56,19 @@ class Planner:
 
     def __init__(self, recipe: Recipe) -> None:
         self._order, self._kit = recipe.tuning.order, functools.cache(functools.partial(Kit, recipe))
-        types = recipe.dtypes[A], recipe.dtypes[B], recipe.accumulator
+        types = recipe.dtypes[A], recipe.dtypes[B]
         self._itemsizes = types[0].itemsize, types[1].itemsize
-        self._is_decoded = bool(recipe.a_decode or recipe.b_decode)
-        self.bounds = routes.bounds(choose_dot(recipe.isa, *types, tiles=False), self._order)
-        dot = choose_dot(recipe.isa, *types)
+        self._is_decoded = bool(recipe.a_decode or recipe.b_decode or recipe.group_sum)
+        self.bounds = routes.bounds(recipe.dot(*types, tiles=False), self._order)
+        # Tiles keep up with memory only where they read b in place and do nothing else.
+        dot = recipe.dot(*types, tiles=not recipe.group_sum and types[1] not in NIBBLES)
         self._stream_rows = min(dot.mr, self.bounds.stream_rows)
         if packed := recipe.packed:
             # The kernel reads a group's scales once, so a group must end where a step along K does.
             fits = recipe.group_size % packed.step(dot) == 0 and packed.panel <= dot.nr
             self._stream_rows *= fits and not dot.uses_tiles
+        elif recipe.group_sum:  # the blocks of a plain b that is streamed are shallower than a group
+            self._stream_rows = 0
 
     def choose(self, problem: Product) -> tuple[CpuRoute, bool]:
         """The route, and whether it swaps the operands."""
@@ -85,6 +90,8 @@ class Planner:
         kit, slab = self._kit(route, is_swapped, k > self._order.vector_k), 0
         if layout := cast("Panels | None", problem.b_layout):
             slab, strides = layout.slab, [*strides[:B], (0,) * len(batch) + layout.strides, *strides[B + 1 :]]
+        if problem.group_sum and not kit.source.panel:
+            slab = whole_groups(k, greatest_depth(kit.dot), problem.group_size)
         if is_swapped:  # b.T @ a.T, into out.T
             m, n, strides = n, m, [(*s[:-2], s[-1], s[-2]) for s in strides]
         a, b, items = strides[kit.a_slot], strides[kit.b_slot], math.prod(batch)

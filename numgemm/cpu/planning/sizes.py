@@ -6,8 +6,10 @@ summation, so that never depends on the threads, nor on a choice that may be tim
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
+from numgemm.core.strides import round_up
 from numgemm.cpu.kernels.inner import inner_rows
 from numgemm.cpu.machine.dots import Dot
 from numgemm.cpu.machine.tuning import Order, Pace, Tuning
@@ -31,6 +33,11 @@ def greatest_depth(dot: Dot) -> int:
     return 256 * dot.group if dot.group > 1 or dot.lane.itemsize == 8 else 512
 
 
+def whole_groups(k: int, most: int, group_size: int) -> int:
+    """A depth of blocks that cut no group of scales, and that any kernel's padding fits."""
+    return min(even_blocks(k, most, math.lcm(group_size, 32)), round_up(max(k, 1), 64))
+
+
 @dataclass(slots=True)
 class Matrices:
     """A product's sizes, and how its operands lie."""
@@ -43,7 +50,7 @@ class Matrices:
     a_along_k: bool = True
     b_along_k: bool = False
     is_b_near: bool = False  # whether it is so small that the caches are likely to hold it
-    fixed_depth: int = 0  # what a packed b asks of its blocks
+    fixed_depth: int = 0  # what a packed b, or groups of integers, ask of the blocks
     epilogue_steps: int = 1
     sum_bytes: int = 4
     decodes_b: bool = False

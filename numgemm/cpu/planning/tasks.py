@@ -13,7 +13,7 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from numgemm.core.cache import MEMO_SIZE
-from numgemm.core.dtypes import FLOATS
+from numgemm.core.dtypes import FLOATS, DType
 from numgemm.core.strides import ceil_div, round_up
 from numgemm.cpu.machine.dots import Dot
 from numgemm.cpu.machine.tuning import Order
@@ -73,8 +73,8 @@ def grids(items: int, threads: int) -> tuple[Grid, ...]:
 class Divider:
     """Cuts matrices into tasks, in whole `units` of rows and columns."""
 
-    def __init__(self, dot: Dot, units: tuple[int, int], order: Order) -> None:
-        self.dot, self.units, self.order = dot, units, order
+    def __init__(self, dot: Dot, total: DType, units: tuple[int, int], order: Order) -> None:
+        self.dot, self.total, self.units, self.order = dot, total, units, order
         self._choice = functools.lru_cache(MEMO_SIZE)(self._choose)
 
     def divide(self, x: Matrices, blocks: Blocks, threads: int) -> Division:
@@ -121,7 +121,7 @@ class Divider:
             splits += [
                 p for p in (2, 4, 8, 16, _EACH_BLOCK) if 1 < ceil_div(x.k, self._depth(x, kc, p)) <= most
             ]
-        if len(splits) > 1 and self.dot.lane in FLOATS:
+        if len(splits) > 1 and self.total in FLOATS:
             # Blocks are added one by one anyway, so parts of one block each change nothing.
             same_bits = [p for p in splits if p == 1 or (p == _EACH_BLOCK and not spreads_k)]
             usual_nc = ceil_div(_USUAL_BLOCK_BYTES, kc * self.dot.b.itemsize)

@@ -193,7 +193,8 @@ class Job(_Fields):
 class Frame:
     """One thread's state, which every piece takes first."""
 
-    JOB, NUMBERS, SCRATCH, SHARED, FIRST_K, HAS_SEQUEL, LOOKAHEAD, ADDRESSES = 0, 1, 2, 3, 4, 5, 6, 11
+    JOB, NUMBERS, SCRATCH, SHARED, FIRST_K, HAS_SEQUEL, STRIP_ROW, LOOKAHEAD = range(8)
+    ADDRESSES = LOOKAHEAD + 5
 
     def __init__(self, address: Value) -> None:
         self.address = address

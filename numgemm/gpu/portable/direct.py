@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from numgemm.codegen.control import Variable, loop, repeat_while, when
 from numgemm.codegen.convert import cast
-from numgemm.codegen.values import Value, constant, minimum, select
+from numgemm.codegen.values import Operand, Value, constant, minimum, select
 from numgemm.core.dtypes import INT32, INT64
 from numgemm.core.strides import ceil_div
 from numgemm.gpu.common.arguments import divide
@@ -57,18 +57,25 @@ class DirectKernel(Kernel):
         outer, down = divide(rest, ceil_div(work.m, rows))
         top, left = down * rows, across * columns
         a, b, start, stop = work.inputs(outer)
-        sums = Sums(rows, columns, self.arithmetic.accumulator)
+        sums, turn = Sums(rows, columns, self.arithmetic.accumulator), cast(member, INT64)
 
-        def sweep(first: Value, last: Value, depth: int) -> None:
-            for k in loop(first + cast(member, INT64) * depth, last, cast(members, INT64) * depth):
-                slabs = _Slab(a, top, rows, k, depth), _Slab(b, left, columns, k, depth)
-                sums.add_outer_products(zip(*(slab.by_k() for slab in slabs), strict=True))
+        def sweep(sums: Sums, first: Value, last: Value, turn: Operand, turns: Operand) -> None:
+            middle = select(work.has_vectors(a, b, depth), last - (last - first) % depth, first)
+            for step, begin, end in (
+                [(depth, first, middle), (1, middle, last)] if depth > 1 else [(1, first, last)]
+            ):
+                for k in loop(begin + turn * step, end, turns * step):
+                    slabs = _Slab(a, top, rows, k, step), _Slab(b, left, columns, k, step)
+                    sums.add_outer_products(zip(*(slab.by_k() for slab in slabs), strict=True))
 
-        if depth > 1:
-            middle = select(work.has_vectors(a, b, depth), stop - (stop - start) % depth, start)
-            sweep(start, middle, depth)
-            start = middle
-        sweep(start, stop, 1)
+        if self.arithmetic.group_sum:  # members take turns by whole groups
+            size, integers = work.fields.group_size, Sums(rows, columns, INT32)
+            lines = [top + i for i in range(rows)], [left + j for j in range(columns)]
+            for group in loop(turn, ceil_div(stop, size), cast(members, INT64)):
+                sweep(integers, group * size, minimum(group * size + size, stop), 0, 1)
+                work.add_group(sums, integers, group, *lines)
+        else:
+            sweep(sums, start, stop, turn, cast(members, INT64))
         self._add_up(gpu, sums, member, members, select(interleaved, teams, 1))
 
         with when((member == 0) & (patch < work.fields.patches)):

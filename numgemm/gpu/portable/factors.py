@@ -16,12 +16,14 @@ from numgemm.codegen.convert import cast
 from numgemm.codegen.evaluate import evaluate
 from numgemm.codegen.target import builder
 from numgemm.codegen.values import Value, constant, minimum, multiply_add
-from numgemm.core.dtypes import BY_NAME, UINT8, DType
+from numgemm.core.dtypes import BY_NAME, INT32, UINT8, DType
 from numgemm.core.formula import Formula, loaded_slots
 from numgemm.core.problems import OUT, A, B
 from numgemm.gpu.common.arguments import COLUMNS, ROWS, Arguments, Block
 from numgemm.gpu.common.kernel import GpuTarget
 from numgemm.gpu.common.runs import assign, from_words, load_element, load_words, vector_bytes, word_cells
+
+Lines = Sequence[Value]
 
 
 class Fields(NamedTuple):
@@ -49,6 +51,7 @@ class Arithmetic:
     epilogue: Formula
     a_decode: Formula
     b_decode: Formula
+    group_sum: Formula
     paired: bool  # `b` holds two 4-bit values a byte
 
     @property
@@ -56,12 +59,17 @@ class Arithmetic:
         return BY_NAME[self.type_names[0]]
 
     @property
+    def lane(self) -> DType:
+        """The type in which elements are multiplied."""
+        return INT32 if self.group_sum else self.accumulator
+
+    @property
     def block(self) -> Block:
         return Block(self.slots, len(Fields._fields))
 
     @property
     def formulas(self) -> tuple[Formula, ...]:
-        return self.epilogue, self.a_decode, self.b_decode
+        return self.epilogue, self.a_decode, self.b_decode, self.group_sum
 
 
 class FactorReader:
@@ -97,14 +105,14 @@ class FactorReader:
         return (UINT8, max(lanes // 2, 1)) if self.paired else (self._dtype, lanes)
 
     def unpack(self, words: Sequence[Value], lanes: int, k: Value) -> list[Value]:
-        """The run that starts at `k`, in the accumulator's type."""
+        """The run that starts at `k`, in the lanes' type."""
         if not self.paired:
             elements = from_words(words, self._dtype)
         elif lanes == 1:
             elements = [(words[0] >> cast((k & 1) << 2, UINT8)).view(self._dtype)]
         else:
             elements = [half.view(self._dtype) for x in from_words(words, UINT8) for half in (x, x >> 4)]
-        return [cast(element, self._work.arithmetic.accumulator) for element in elements]
+        return [cast(element, self._work.arithmetic.lane) for element in elements]
 
     def decode(self, element: Value, line: Value, k: Value) -> Value:
         """A run lies within one group of scales, so `k` may be its first element's."""
@@ -129,11 +137,29 @@ class Work:
 
     def inputs(self, index: Value) -> tuple[FactorReader, FactorReader, Value, Value]:
         """The factors at a flat index of the outer axes, and the range of K to sum there."""
-        decoded = loaded_slots(self.arithmetic.a_decode) | loaded_slots(self.arithmetic.b_decode)
-        matrices, share = self.arguments.locate(index, [A, B, *decoded])
+        terms = [loaded_slots(f, op) for f in self.arithmetic.formulas[1:] for op in ("load", "load_row")]
+        matrices, share = self.arguments.locate(index, [A, B, *(slot for found in terms for slot in found)])
+        self._matrices = matrices
         start = minimum(share * self.fields.share, self.fields.k)
         stop = minimum(start + self.fields.share, self.fields.k)
         return FactorReader(self, A, matrices), FactorReader(self, B, matrices), start, stop
+
+    def add_group(self, totals: Sums, sums: Sums, group: Value, rows: Lines, columns: Lines) -> None:
+        """Moves one group's integer sums to the totals. It follows `inputs`."""
+        formula, arguments = self.arithmetic.group_sum, self.arguments
+
+        def read(op: str, *place: Value) -> dict[int, Value]:
+            return {
+                slot: load_element(arguments.matrix(slot, self._matrices[slot]).at(*place), dtype)
+                for slot, dtype in loaded_slots(formula, op).items()
+            }
+
+        of_rows = [read("load_row", minimum(row, self.m - 1), group) for row in rows]
+        of_columns = [read("load", group, minimum(column, self.n - 1)) for column in columns]
+        terms = [left | right for left in of_rows for right in of_columns]
+        for total, cell, own in zip(totals.cells, sums.cells, terms, strict=True):
+            total.value += evaluate(formula, lambda slot, _: own[slot], arguments.number, cell.value)  # noqa: B023
+            cell.value = 0
 
     def outputs(self, index: Value) -> dict[int, Value]:
         """The epilogue's matrices there."""

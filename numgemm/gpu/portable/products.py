@@ -43,7 +43,7 @@ def prepare_all(machine: Machine, problem: Problem) -> None:
 def _kernel(problem: Product, shape: Tile | Patch, limits: DeviceLimits) -> TiledKernel | DirectKernel:
     names = problem.accumulator.name, problem.dtypes[A].name, problem.dtypes[B].name
     paired = problem.b_layout is not None and problem.dtypes[B] in NIBBLES
-    formulas = problem.epilogue, problem.a_decode, problem.b_decode
+    formulas = problem.epilogue, problem.a_decode, problem.b_decode, problem.group_sum
     arithmetic = Arithmetic(len(problem.dtypes), names, *formulas, paired)
     if isinstance(shape, Tile):
         return TiledKernel(arithmetic, shape)
@@ -57,7 +57,7 @@ def _launch(machine: Machine, problem: Product, route: PortableRoute) -> KernelL
     a, b = (routes.order(problem, slot, shape.lanes) for slot in (A, B))
     share = ceil_div(problem.k, shares * _SHARE_MULTIPLE) * _SHARE_MULTIPLE
     share_stride = math.prod(result) * problem.accumulator.itemsize if shares > 1 else 0
-    group_size = min(problem.group_size, shares * share)  # a small divisor is quicker
+    group_size = min(problem.group_size, shares * share) or 1  # a small divisor is quicker
     fields = Fields(problem.k, group_size, a.along_k, b.along_k, a.vectors and b.vectors, share, share_stride)
     if isinstance(shape, Tile):
         name, groups = "tiled", count

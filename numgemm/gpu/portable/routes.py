@@ -92,15 +92,23 @@ def _tiles(accumulator: DType, limits: DeviceLimits) -> list[Tile]:
     return [*filter(fits, wanted)] or [*filter(fits, [NARROW])]
 
 
+def _tiles_of(problem: Product, limits: DeviceLimits) -> list[Tile]:
+    """Groups of integers need twice the registers, and must end where a step does."""
+    tiles = _tiles(problem.accumulator, limits)
+    if problem.group_sum:
+        return [t for t in tiles if t not in _LARGEST and problem.group_size % t.depth == 0]
+    return tiles
+
+
 def _has_token_kernel(problem: Product, limits: DeviceLimits) -> bool:
     return limits.is_gpu and problem.dtypes[B].itemsize <= 2 and problem.accumulator.itemsize == 4
 
 
 def reachable(problem: Product, limits: DeviceLimits) -> list[PortableRoute]:
     """A route of each kind that `choose` could give for these types."""
-    shapes: list[Tile | Patch] = [*_tiles(problem.accumulator, limits), plain_patch(limits)]
+    shapes: list[Tile | Patch] = [*_tiles_of(problem, limits), plain_patch(limits)]
     routes = [PortableRoute(shape) for shape in shapes] + [
-        PortableRoute(shape, 2) for shape in shapes if shape not in _LARGEST
+        PortableRoute(shape, 2) for shape in shapes if shape not in _LARGEST and not problem.group_sum
     ]
     return routes + [PortableRoute(TOKEN)] * _has_token_kernel(problem, limits)
 
@@ -112,10 +120,11 @@ def count(problem: Product, shape: Tile | Patch) -> int:
 
 def choose(problem: Product, limits: DeviceLimits) -> PortableRoute:
     m, n, k = problem.m, problem.n, problem.k
-    tiles = [t for t in _tiles(problem.accumulator, limits) if t not in _LARGEST or k >= _LEAST_LARGE_K]
+    tiles = [t for t in _tiles_of(problem, limits) if t not in _LARGEST or k >= _LEAST_LARGE_K]
+    shared_k = 0 if problem.group_sum else k  # a share could cut a group
     if not tiles or min(m, n) <= _SKINNY or max(m, n) <= _TINY:
         patch = plain_patch(limits)
-        shares = _shares(count(problem, patch), k * 16 // _TEAM_THREADS, limits)
+        shares = _shares(count(problem, patch), shared_k * 16 // _TEAM_THREADS, limits)
         streams = all(order(problem, slot, TOKEN.depth) == (True, True) for slot in (A, B))
         if m == shares == 1 and k >= 16 * TOKEN.depth and streams and _has_token_kernel(problem, limits):
             return PortableRoute(TOKEN)
@@ -126,7 +135,7 @@ def choose(problem: Product, limits: DeviceLimits) -> PortableRoute:
         return busiest / (_LARGE_SPEEDUP if tile in _LARGEST else 1), count(problem, tile)
 
     tile = min(tiles, key=cost)
-    return PortableRoute(tile, 1 if tile in _LARGEST else _shares(count(problem, tile), k, limits))
+    return PortableRoute(tile, 1 if tile in _LARGEST else _shares(count(problem, tile), shared_k, limits))
 
 
 def _shares(groups: int, k: int, limits: DeviceLimits) -> int:

@@ -67,7 +67,7 @@ class TiledKernel(Kernel):
         return Needs(self.tile.threads, size, formulas, local, self.tile.resident)
 
     def emit(self, gpu: GpuTarget) -> None:
-        tile, work, dtype = self.tile, Work(gpu, self.arithmetic), self.arithmetic.accumulator
+        tile, work, dtype = self.tile, Work(gpu, self.arithmetic), self.arithmetic.lane
         rest, across = divide(gpu.group(), ceil_div(work.n, tile.columns))
         outer, down = divide(rest, ceil_div(work.m, tile.rows))
         top, left = down * tile.rows, across * tile.columns
@@ -78,7 +78,25 @@ class TiledKernel(Kernel):
             _Panel(gpu, tile, dtype, b, left, tile.columns, b_offset),
         )
         y, x = _place(gpu.thread(), tile)
-        sums = Sums(tile.runs_down * tile.lanes, tile.runs_across * tile.lanes, dtype)
+        shape, group = (tile.runs_down * tile.lanes, tile.runs_across * tile.lanes), Variable(0)
+        totals = sums = Sums(*shape, dtype)
+        if self.arithmetic.group_sum:
+            totals = Sums(*shape, self.arithmetic.accumulator)
+
+        def row(i: Operand) -> Value:
+            return top + cast((y + i // tile.lanes * tile.threads_down) * tile.lanes + i % tile.lanes, INT64)
+
+        def column(j: Operand) -> Value:
+            return left + cast(
+                (x + j // tile.lanes * tile.threads_across) * tile.lanes + j % tile.lanes, INT64
+            )
+
+        def end_group(k: Value) -> None:
+            """A group of scales is a whole number of steps."""
+            with when(k >= minimum((group.value + 1) * work.fields.group_size, stop)):
+                lines = [*map(row, range(shape[0]))], [*map(column, range(shape[1]))]
+                work.add_group(totals, sums, group.value, *lines)
+                group.value += 1
 
         def multiply(buffer: Value, unroll: int) -> None:
             for k in loop(constant(0, INT32), tile.depth, unroll) if unroll < tile.depth else [0]:
@@ -100,6 +118,8 @@ class TiledKernel(Kernel):
                         stager.fetch(k)
                 with when(k > first):
                     multiply(size - buffer.value, unroll)
+                    if self.arithmetic.group_sum:
+                        end_group(k)
                 with when(k < last):
                     for stager in stagers:
                         stager.stage(k, buffer.value)
@@ -115,11 +135,10 @@ class TiledKernel(Kernel):
         matrices = work.outputs(outer)
         for run in loop(constant(0, INT32), len(sums.cells) // tile.lanes):
             i, j = divide(run, tile.runs_across)
-            row = top + cast((i // tile.lanes * tile.threads_down + y) * tile.lanes + i % tile.lanes, INT64)
-            column = left + cast((j * tile.threads_across + x) * tile.lanes, INT64)
-            with when((row < work.m) & (column < work.n)):
-                place = Run(work.arguments, matrices, row, column, tile.lanes)
-                place.store_result(self.arithmetic.epilogue, sums.run(run, tile.lanes))
+            corner = row(i), column(j * tile.lanes)
+            with when((corner[0] < work.m) & (corner[1] < work.n)):
+                place = Run(work.arguments, matrices, *corner, tile.lanes)
+                place.store_result(self.arithmetic.epilogue, totals.run(run, tile.lanes))
 
 
 def _place(thread: Value, tile: Tile) -> tuple[Value, Value]:

@@ -1,0 +1,178 @@
+"""The microkernels for integers in groups of scales.
+
+They sum one group in integer registers, as their plain kinds sum a block. A formula makes floats of those
+sums, and they are added to totals that wait on the stack. A block of K holds whole groups, and it is padded
+to a multiple of `trip`, so the loops have no ragged end.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from numgemm.codegen.control import Variable, load, loop, store, when
+from numgemm.codegen.evaluate import evaluate_terms
+from numgemm.codegen.values import Operand, Value, constant, multiply_add, select
+from numgemm.core.dtypes import FLOAT32, INT32, DType, raw_type
+from numgemm.core.formula import Formula, loaded_slots
+from numgemm.core.problems import A_SUMS
+from numgemm.cpu.kernels.amx import Tiles, TileStrip
+from numgemm.cpu.kernels.outer import OuterStrip, RegisterTile
+from numgemm.cpu.kernels.staging import each_group
+from numgemm.cpu.kernels.strips import Lookahead, StripArguments
+from numgemm.cpu.machine.native import stack
+from numgemm.cpu.machine.vectors import LINE, from_raw, prefetch, read
+from numgemm.cpu.runtime.job import COLUMNS, ROWS, Frame
+
+Terms = dict[int, Value]  # by slot
+
+
+class _Scaler:
+    """Reads the terms of a tile's groups, and applies them. The tile has `width` columns from each panel."""
+
+    def __init__(
+        self, x: StripArguments, formula: Formula, panels: list[Value], width: int, lanes: int
+    ) -> None:
+        self._x, self._formula, self._panels, self._width, self._lanes = x, formula, panels, width, lanes
+        frame, self._b_types = x.frame, loaded_slots(formula)
+        self._a_types = {A_SUMS: INT32} | loaded_slots(formula, "load_row")
+        self._corners = {slot: frame.element(slot, 0, x.column) for slot in self._b_types}
+        self._corners |= {
+            slot: frame.element(slot, frame.words[Frame.STRIP_ROW], 0) for slot in self._a_types
+        }
+        self._down = {slot: frame.job.stride(slot, ROWS) for slot in self._corners}
+        self._across = {slot: frame.job.stride(slot, COLUMNS) for slot in self._corners}
+
+    def of_row(self, row: Operand, group: Value) -> Terms:
+        return {
+            slot: load(self._corners[slot] + self._down[slot] * row + self._across[slot] * group, dtype)
+            for slot, dtype in self._a_types.items()
+        }
+
+    def of_columns(self, group: Value) -> Callable[[int], Terms]:
+        """By vector. Any branching is done here, before the sums fill the registers."""
+        places = {
+            slot: [self._dense(slot, dtype, group, j) for j in self._panels]
+            for slot, dtype in self._b_types.items()
+        }
+
+        def vector(v: int) -> Terms:
+            panel, column = divmod(v * self._lanes, self._width)
+            return {
+                slot: from_raw(load(places[slot][panel] + column * t.itemsize, raw_type(t), self._lanes), t)
+                for slot, t in self._b_types.items()
+            }
+
+        return vector
+
+    def _dense(self, slot: int, dtype: DType, group: Value, j: Value) -> Value:
+        """The address of a panel's terms. Ragged or strided ones are first copied."""
+        stride, size, left = self._across[slot], self._width * dtype.itemsize, self._x.columns - j
+        place, copy = self._corners[slot] + stride * j + self._down[slot] * group, stack(size)
+        is_dense = (stride == dtype.itemsize) & (left >= self._width)
+        prefetch(place + max(size, LINE), level=2, size=size)
+        with when(~is_dense, likely=False):
+            for column in loop(0, self._width, self._lanes):
+                terms = read(place + stride * column, stride, dtype, self._lanes, left - column)
+                store(copy + column * dtype.itemsize, terms)
+        return select(is_dense, place, copy)
+
+    def add(self, place: Value, sums: Value, terms: Terms) -> None:
+        """To the totals there."""
+        formula, total, values = self._formula, load(place, FLOAT32, self._lanes), dict[int, Value]()
+        evaluate_terms(formula, range(len(formula)), values, lambda slot, _: terms[slot], self._number, sums)
+        if formula[-1].op == "mul":
+            left, right = (values[term] for term in formula[-1].arguments)
+            store(place, multiply_add(left, right, total))
+        else:
+            store(place, total + values[len(formula) - 1])
+
+    def _number(self, slot: int, dtype: DType) -> Value:
+        return self._x.frame.number(slot, dtype)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupedStrip(OuterStrip):
+    group_sum: Formula
+    trip: int
+
+    @property
+    def lane(self) -> DType:
+        return FLOAT32
+
+    def corrections(self, x: StripArguments) -> list[Value]:
+        return []  # each group has its own
+
+    def tile(self, x: StripArguments, panels: list[Value], across: int, ahead: Lookahead) -> RegisterTile:
+        return _GroupedTile(self, x, panels, across, ahead)
+
+
+class _GroupedTile(RegisterTile):
+    strip: GroupedStrip
+
+    def compute(self, starts: Sequence[Value]) -> list[list[Value]]:
+        strip, x, dot, vectors = self.strip, self.x, self.dot, len(self.columns)
+        scaler = _Scaler(x, strip.group_sum, self.panels, self.width, dot.lanes)
+        memory = stack(strip.rows * vectors * dot.unit.bytes)
+        totals = [
+            [memory + (i * vectors + v) * dot.unit.bytes for v in range(vectors)] for i in range(strip.rows)
+        ]
+        for row in totals:
+            for place in row:
+                store(place, constant(0, FLOAT32, dot.lanes))
+
+        def add_group(group: Value, first: Value, last: Value) -> None:
+            of_columns = scaler.of_columns(group)
+            sums = self._variables([scaler.of_row(i, group)[A_SUMS] * -dot.shift for i in range(strip.rows)])
+            for k in loop(first, last, strip.trip):
+                self._trip(sums, k, strip.trip)
+            column_terms = [of_columns(v) for v in range(vectors)]
+            for i, places in enumerate(totals):
+                row_terms = scaler.of_row(i, group)
+                for place, total, terms in zip(places, sums[i], column_terms, strict=True):
+                    scaler.add(place, total.value, terms | row_terms)
+
+        each_group(x.frame, x.start, x.depth, add_group)
+        return [[load(place, FLOAT32, dot.lanes) for place in row] for row in totals]
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupedTileStrip(TileStrip):
+    """The vector units scale one group's sums while the tiles multiply the next group."""
+
+    group_sum: Formula
+    trip: int
+
+    @property
+    def lane(self) -> DType:
+        return FLOAT32
+
+    def _tile(self, x: StripArguments, j: Value, tiles: Tiles, lookahead: Lookahead, buffer: Value) -> None:
+        lanes, vectors, pitch = self.dot.lanes, tiles[-1][1] + 1, 2 * LINE
+        scaler = _Scaler(x, self.group_sum, [j], vectors * lanes, lanes)
+        sums, waiting = stack(self.rows * pitch), Variable(-1)
+        for i in loop(0, x.rows):
+            store(buffer + i * pitch, constant(0, FLOAT32, vectors * lanes))
+
+        def scale_waiting() -> None:
+            with when(waiting.value >= 0, likely=True):
+                of_columns = scaler.of_columns(waiting.value)
+                column_terms = [of_columns(v) for v in range(vectors)]
+                for i in loop(0, x.rows):
+                    row_terms = scaler.of_row(i, waiting.value)
+                    for v, terms in enumerate(column_terms):
+                        at = i * pitch + v * LINE
+                        scaler.add(buffer + at, load(sums + at, INT32, lanes), terms | row_terms)
+
+        def add_group(group: Value, first: Value, last: Value) -> None:
+            self._zero(tiles)
+            for k in loop(first, last, self.trip):
+                self._add(x, j, k, tiles)
+                lookahead.move()
+            scale_waiting()
+            self._copy_out(x, tiles, sums, pitch)
+            waiting.value = group
+
+        each_group(x.frame, x.start, x.depth, add_group)
+        scale_waiting()
+        self._store_buffer(x, j, vectors, buffer)

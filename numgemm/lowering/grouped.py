@@ -1,0 +1,74 @@
+"""8-bit activations beside weights in groups: each group is summed in integers, and then scaled.
+
+One launch before the product makes all that it needs of `a`. The sums of `a`'s groups serve the weights'
+zero points and offsets. `a`'s own zero point is taken off there, which leaves integers of 16 bits.
+"""
+
+from __future__ import annotations
+
+from numgemm.core.cache import memoized
+from numgemm.core.dtypes import FLOAT32, INT16, INT32, SIGNED, DType
+from numgemm.core.formula import SUM, Formula
+from numgemm.core.strides import ceil_div
+from numgemm.lowering import rows
+from numgemm.lowering.groups import split_groups
+from numgemm.lowering.operands import Argument, Fused, Operand, Recipe, Slots
+from numgemm.lowering.product_request import Factor, Request
+from numgemm.lowering.program import Program
+from numgemm.lowering.quantization import quantized_terms
+
+_LONGEST_GROUP = 2**15  # its sum fits 32 bits for any values and zero points
+
+
+def with_grouped_a(program: Program, request: Request) -> Request:
+    a, narrowed, size = request.a, request.a_quantize, request.group_size
+    assert size is not None
+    *outer, k = shape = program.shape(a.values)
+    if min(size, k) > _LONGEST_GROUP:
+        raise ValueError(f"beside an 8-bit a, group_size must be at most {_LONGEST_GROUP}, not {size}")
+    groups = (*outer, ceil_div(k, size))
+    is_shifted = a.zero_point is not None or (narrowed is not None and narrowed not in SIGNED)
+    dtype = INT16 if is_shifted else narrowed
+    made = [] if dtype is None else [program.new(shape, dtype)]
+    terms = [program.new(groups, t) for t in ([INT32] if narrowed is None else [INT32, FLOAT32])]
+    for x, zero_point, *results in split_groups(program, size, [a.values, a.zero_point, *made], terms, -1):
+        rows.store(program, program.shape(x), results, _formula(x, zero_point, narrowed, dtype))
+    default = FLOAT32 if narrowed is None else a.values.dtype
+    return request._replace(
+        a=Factor(made[0] if made else a.values, a.scale, None, terms[0]),
+        a_quantize=None,
+        a_group_scale=None if narrowed is None else terms[1],
+        dtype=default if request.dtype is None else request.dtype,
+    )
+
+
+@memoized
+def _formula(
+    source: Operand, zero_point: Argument | None, narrowed: DType | None, dtype: DType | None
+) -> Fused:
+    """The new values, if they have a `dtype`; their sum; and their scale, if they are quantised here."""
+    recipe = Recipe(Slots(results=1 + (dtype is not None) + (narrowed is not None)))
+    if narrowed is None:
+        x, scale = recipe.fold(recipe.read(source, INT32), [("sub", zero_point)]), []
+    else:
+        x, own_scale, *own_zero_point = quantized_terms(recipe, source, narrowed)
+        x, scale = recipe.cast(x, INT32), [(own_scale, FLOAT32)]
+        for term in own_zero_point:
+            x = recipe.apply("sub", x, recipe.cast(term, INT32))
+    values = [] if dtype is None else [(recipe.cast(x, dtype), dtype)]
+    return recipe.fused_rows(*values, (recipe.reduce(SUM, x), INT32), *scale)
+
+
+def group_sum(slots: Slots, request: Request) -> Formula:
+    """`(sum - zero_point * sum of a) * scale + offset * sum of a`, times the scale of `a`'s group."""
+    recipe, a, b = Recipe(slots), request.a, request.b
+    assert a.sums is not None
+    x, of_a = recipe.add("input", INT32), recipe.read(a.sums, INT32, per_row=True)
+    if b.zero_point is not None:
+        x = recipe.apply("sub", x, recipe.fold(of_a, [("mul", b.zero_point)]))
+    x = recipe.fold(recipe.cast(x, FLOAT32), [("mul", b.scale)])
+    if b.offset is not None:
+        x = recipe.apply("add", x, recipe.fold(recipe.cast(of_a, FLOAT32), [("mul", b.offset)]))
+    if request.a_group_scale is not None:
+        x = recipe.apply("mul", x, recipe.read(request.a_group_scale, FLOAT32, per_row=True))
+    return recipe.finish(x)
