@@ -97,7 +97,7 @@ GROUPED = ng.Quantized(B8, np.ones((2, 5), np.float32), group_size=2)
         (ValueError, ["a_scale"], {"a": ng.Quantized(A8, 2.0), "a_scale": 2.0}),
         (ValueError, ["b_zero_point"], {"b": ng.Quantized(B8, 2.0, 1), "b_zero_point": 1}),
         (ValueError, ["b_scale", "group_size"], {"b": ng.Quantized(B8, np.ones((4, 1)))}),
-        (ValueError, ["group_size", "uint8"], {"a": A8, "b": GROUPED}),
+        (ValueError, ["group_size", "int16"], {"a": A8.astype("int16"), "b": GROUPED}),
         (ValueError, ["group_size", "b"], {"a": GROUPED, "b": X.T, "out": None}),
     ]
 )
