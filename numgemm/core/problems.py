@@ -25,17 +25,12 @@ class Elementwise(NamedTuple):
     """`out = formula(arrays, numbers)` at each index of `shape`.
 
     The axes are already merged and sorted so that the last is the densest. There is at least one.
-
-    With `maximum`, the formula gives a float32 whose sign bit is clear and `out`, which may have
-    strides of 0, keeps the greatest of those and of what it held. They compare as unsigned
-    integers, so that NaN wins.
     """
 
     shape: Shape
     dtypes: tuple[DType, ...]
     strides: tuple[Strides, ...]
     formula: Formula
-    maximum: bool = False
 
 
 class Product(NamedTuple):

@@ -15,9 +15,10 @@ from numgemm.core.problems import Launch, Problem
 from numgemm.core.site import Site
 from numgemm.core.strides import Shape, dense, stretch
 from numgemm.gpu.common import packing
-from numgemm.gpu.common.family import Family, Grid, Start
+from numgemm.gpu.common.family import Family, Grid, Start, first_launch
 from numgemm.gpu.common.kernel import DeviceLimits, Kernel
-from numgemm.gpu.portable import elementwise, products, rows
+from numgemm.gpu.portable import attention, elementwise, products, rows
+from numgemm.gpu.portable.selection import Selections
 from numgemm.lowering.executable import copy_now
 
 
@@ -37,7 +38,7 @@ class GpuSite(Site):
     @property
     def families(self) -> tuple[Family, ...]:
         """In the order in which they are offered a problem."""
-        return products, elementwise, rows
+        return products, elementwise, rows, attention, Selections((products,))
 
     @abstractmethod
     def allocate(self, shape: Shape, dtype: DType) -> tuple[int, Any]:
@@ -74,8 +75,7 @@ class GpuSite(Site):
         return target
 
     def prepare(self, problem: Problem) -> Launch:
-        offers = (family.prepare(self, problem) for family in self.families)
-        return next(launch for launch in offers if launch is not None)
+        return first_launch(self.families, self, problem)
 
     def prepare_all(self, problem: Problem) -> None:
         for family in self.families:

@@ -33,6 +33,14 @@ def _grouped(site):
     ng.matmul(site.array((1, 512), "bfloat16"), b)
 
 
+def _attention(m, dtype, mask=None):
+    def call(site):
+        q, k = site.array((8, m, 128), dtype), site.array((2, 4096, 128), dtype)
+        ng.attention(q, k, k, mask=mask and site.array((m, 4096), mask))
+
+    return call
+
+
 FAMILIES = {
     **{shape: _product(shape) for shape in SHAPES},
     "halves": _product("small", "float16", "float16", post_ops=["swish", _own]),
@@ -43,6 +51,12 @@ FAMILIES = {
     ),
     "sum": lambda site: ng.sum([site.array((9,), t) for t in ("float32", "bfloat16", "uint8")], [0.1, 2, 3]),
     "reorder": lambda site: ng.reorder(site.array((2, 5, 3, 3)), "nChw8c"),
+    "softmax": lambda site: ng.softmax(site.array((9, 99), "bfloat16")),
+    "layer_norm": lambda site: ng.layer_norm(site.array((9, 99)), site.array((99,)), site.array((99,))),
+    "quantize": lambda site: ng.quantize(site.array((9, 99), "float16"), "uint8", per="row"),
+    "prefill": _attention(4096, "bfloat16", "bool"),
+    "decoding": _attention(1, "float32"),
+    "top_k": lambda site: ng.top_k(site.array((1, 8)), site.array((8, 9999)), 5),
 }
 
 

@@ -127,11 +127,13 @@ class Arguments:
     def number(self, slot: int, dtype: DType) -> Value:
         return self.gpu.parameter(self._block.axis(self._block.axes) * WORD + slot * NUMBER_BYTES, dtype)
 
-    def locate(self, index: Value, slots: Iterable[int]) -> tuple[dict[int, Value], Value]:
-        """Each slot's matrix at a flat index of the outer axes, and how often the index passed their end."""
+    def locate(
+        self, index: Value, slots: Iterable[int], first: int = ROWS + 1
+    ) -> tuple[dict[int, Value], Value]:
+        """Each slot's matrix at a flat index of the axes from `first`, and how often it passed their end."""
         addresses = {slot: Variable(self.address(slot)) for slot in slots}
         rest = Variable(index)
-        for axis in loop(ROWS + 1, self._word(self._block.rank, index.dtype)):
+        for axis in loop(first, self._word(self._block.rank, index.dtype)):
             rest.value, position = divide(rest.value, cast(self.size(axis), index.dtype))
             for slot, address in addresses.items():
                 address.value += cast(position, INT64) * self.stride(slot, axis)

@@ -6,7 +6,7 @@ last, and between them take everything. A family knows its site only as a `Machi
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple, Protocol
 
 from numgemm.core.arrays import DeviceArray
@@ -59,3 +59,8 @@ class Family(Protocol):
 
     def prepare_all(self, machine: Machine, problem: Problem) -> None:
         """Load all that `prepare` could choose for these types and formulas."""
+
+
+def first_launch(families: Iterable[Family], machine: Machine, problem: Problem) -> Launch:
+    offers = (family.prepare(machine, problem) for family in families)
+    return next(launch for launch in offers if launch is not None)

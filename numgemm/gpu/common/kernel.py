@@ -82,10 +82,6 @@ class GpuTarget(Target, ABC):
     def barrier(self) -> None:
         """Wait for the whole group, and for its writes to local memory."""
 
-    @abstractmethod
-    def atomic_maximum(self, address: Value, value: Value) -> None:
-        """Raise the uint32 at a global address to at least `value`."""
-
     def exchange(self, word: Value, distance: Value) -> Value:
         """The uint32 of the thread whose index is this one's xor `distance`. The whole warp must call it."""
         raise NotImplementedError

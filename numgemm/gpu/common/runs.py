@@ -58,6 +58,10 @@ def load_element(address: Value, dtype: DType) -> Value:
     return load(address, dtype, align=dtype.itemsize, space=GLOBAL)
 
 
+def store_element(address: Value, value: Value) -> None:
+    store(address, value, align=value.dtype.itemsize, space=GLOBAL)
+
+
 def load_words(address: Value, dtype: DType, lanes: int) -> list[Value]:
     """A run that is contiguous and aligned."""
     word, size = _word_type(dtype, lanes), vector_bytes(dtype, lanes)
@@ -153,7 +157,7 @@ class Runs:
             for is_wanted, start, run in zip(wanted, starts, runs, strict=True):
                 for lane, x in enumerate(from_words(run, raw_type(dtype))):
                     with when(is_wanted & (self._count > lane)):
-                        store(start + step * lane, x, align=dtype.itemsize, space=GLOBAL)
+                        store_element(start + step * lane, x)
 
         if self._lanes == 1:
             whole()
@@ -182,10 +186,6 @@ class Run(Runs):
         super().__init__([row], column, cast(minimum(arguments.size(COLUMNS) - column, lanes), INT32), lanes)
         self._arguments = arguments
         self._matrices = {slot: arguments.matrix(slot, address) for slot, address in matrices.items()}
-
-    def result_addresses(self) -> Iterator[Value]:
-        out = self._matrices[OUT]
-        return self._addresses(self._starts(out)[0], out.column_stride)
 
     def evaluate(self, formula: Formula, inputs: Sequence[Value] = ()) -> list[Value]:
         words = {slot: self.load(self._matrices[slot], x) for slot, x in loaded_slots(formula).items()}

@@ -23,6 +23,8 @@ from numgemm.gpu.cuda.hopper.backend import TensorCores
 from numgemm.gpu.cuda.streams import Bound
 from numgemm.gpu.cuda.toolchain import driver
 from numgemm.gpu.cuda.toolchain.compiler import numba_cuda
+from numgemm.gpu.portable import products
+from numgemm.gpu.portable.selection import SCRATCH_BYTES, Selections
 from numgemm.gpu.site import ForeignArray, GpuSite, require_readable
 
 HOPPER = (9, 0)
@@ -73,8 +75,10 @@ class CudaSite(GpuSite):
 
     @property
     def families(self) -> tuple[Family, ...]:
-        own = (TensorCores(self.gpu),) if self.gpu.capability == HOPPER else ()
-        return *own, *super().families
+        if self.gpu.capability != HOPPER:
+            return super().families
+        selections = Selections((TensorCores(self.gpu, most_copied=SCRATCH_BYTES), products))
+        return TensorCores(self.gpu), selections, *super().families
 
     def load(self, kernel: Kernel) -> object:
         return self.gpu.function(kernel)

@@ -91,8 +91,10 @@ def prepare_all(machine: Machine, problem: Problem) -> None:
 
 
 def prepare(machine: Machine, problem: Problem) -> Launch | None:
-    if not isinstance(problem, Rows):
-        return None
+    return launch(machine, problem) if isinstance(problem, Rows) else None
+
+
+def launch(machine: Machine, problem: Rows) -> Launch:
     kernel, sweeps = kernel_for(problem, machine.limits), Sweeps(problem.formula)
     fields, strides = arrange(problem, kernel, machine.limits), (*problem.strides, (0,) * len(problem.shape))
     threads, launches = 1 << (fields.member_shift + fields.team_shift), []

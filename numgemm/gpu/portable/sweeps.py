@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from numgemm.codegen.control import Variable, loop, store, when
+from numgemm.codegen.control import Variable, loop, when
 from numgemm.codegen.convert import cast
 from numgemm.codegen.evaluate import evaluate_terms
 from numgemm.codegen.values import Value, constant, minimum, select
@@ -20,8 +20,17 @@ from numgemm.core.dtypes import BOOL, BY_NAME, INT32, INT64, DType
 from numgemm.core.formula import Formula
 from numgemm.core.sweeps import Sweeps, start_of
 from numgemm.gpu.common.arguments import COLUMNS, ROWS, Arguments, Block, Strided, split
-from numgemm.gpu.common.kernel import GLOBAL, WORD, GpuTarget, Kernel, Needs
-from numgemm.gpu.common.runs import Runs, assign, from_words, load_element, to_words, vector_bytes, word_cells
+from numgemm.gpu.common.kernel import WORD, GpuTarget, Kernel, Needs
+from numgemm.gpu.common.runs import (
+    Runs,
+    assign,
+    from_words,
+    load_element,
+    store_element,
+    to_words,
+    vector_bytes,
+    word_cells,
+)
 from numgemm.gpu.common.teams import join_team
 
 
@@ -200,7 +209,7 @@ class _Row:
             self._shared[term] = self._team.reduce(op, total.value)
         with when((fields.last_stage == stage) & self._is_real & (self._member == 0)):
             for term, place in zip(terms, places(self._part), strict=True):
-                _store(place, self._shared[term])
+                store_element(place, self._shared[term])
 
     def write_elements(self, stage: int) -> None:
         writes = self.sweeps.element_writes
@@ -214,11 +223,7 @@ class _Row:
             self._gpu.barrier()  # a result may replace what the other members read
         with when(self._is_real & (self._member == 0) & (self._part == 0)):
             for term in self.sweeps.row_writes:
-                _store(self._result(term).address, self._shared[term])
+                store_element(self._result(term).address, self._shared[term])
 
     def _result(self, term: int) -> Strided:
         return self._lines[self._formula[term].detail]
-
-
-def _store(address: Value, value: Value) -> None:
-    store(address, value, align=value.dtype.itemsize, space=GLOBAL)

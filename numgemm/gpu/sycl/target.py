@@ -7,7 +7,6 @@ from typing import Any
 
 from llvmlite import ir
 
-from numgemm.codegen.control import pointer
 from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value
 from numgemm.core.dtypes import FLOAT32, INT32, INT64
@@ -54,11 +53,6 @@ class SyclTarget(GpuTarget):
 
     def barrier(self) -> None:
         self._built_in("barrier", "j", ir.VoidType(), _INT(_LOCAL_FENCE), effect="noduplicate")
-
-    def atomic_maximum(self, address: Value, value: Value) -> None:
-        self._built_in(
-            "atomic_max", "PU3AS1Vjj", _INT, pointer(address, _INT, GLOBAL), value.ir, effect="nounwind"
-        )
 
     def intrinsic(self, name: str, x: Value, *others: Value) -> Value:
         return self._maths("fma" if name == "fmuladd" else name, x, *others)

@@ -36,16 +36,19 @@ def test_each_family_compiles(family):
         assert compile_kernel(kernel, (9, 0)).cubin.startswith(b"\x7fELF")
 
 
-@pytest.mark.parametrize("family", ["large", "small", "thin", "direct", "split", "sum"])
+@pytest.mark.parametrize(
+    "family", ["large", "small", "thin", "direct", "split", "sum", "layer_norm", "quantize"]
+)
 def test_sums_and_parameters_stay_out_of_local_memory(family):
     for kernel in kernels_of(FAMILIES[family], H100):
         _assert_in_registers(kernel, (9, 0))
 
 
-@pytest.mark.parametrize("capability", [(7, 5), (8, 6), (12, 0)], ids=str)
-def test_other_generations(capability):
-    (kernel,) = kernels_of(FAMILIES["small"], H100)
-    _assert_in_registers(kernel, capability)
+@pytest.mark.parametrize("family", ["small", "softmax", "prefill", "decoding", "top_k"])
+@pytest.mark.parametrize("capability", [(7, 5), (8, 6), (9, 0), (12, 0)], ids=str)
+def test_each_generation(capability, family):
+    for kernel in kernels_of(FAMILIES[family], H100):
+        _assert_in_registers(kernel, capability)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "int8", "uint64"])

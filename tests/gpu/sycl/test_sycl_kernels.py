@@ -5,6 +5,7 @@ import pytest
 from numgemm.gpu.sycl import sites
 from tests.gpu import devices
 from tests.gpu.kernel_checks import *  # noqa: F403
+from tests.gpu.row_checks import *  # noqa: F403
 
 
 @pytest.fixture

@@ -30,13 +30,19 @@ _address = operator.attrgetter("address")
 @dataclass(frozen=True)
 class TensorCores:
     gpu: Device
+    most_copied: float = math.inf  # bytes of scratch, for factors whose addresses are aligned
 
     def prepare(self, machine: Machine, problem: Problem) -> Launch | None:
         if not isinstance(problem, Product):
             return None
         problem = plain_strides(problem)
         route = routes.choose(problem, machine.limits.units)
-        return None if route is None else TensorCoreLaunch(machine, self.gpu, problem, route)
+        if (
+            route is None
+            or sum(x.copy_bytes for x in factors(problem) if not x.in_place()) > self.most_copied
+        ):
+            return None
+        return TensorCoreLaunch(machine, self.gpu, problem, route)
 
     def prepare_all(self, machine: Machine, problem: Problem) -> None:
         if isinstance(problem, Product) and routes.has_kernel(problem):

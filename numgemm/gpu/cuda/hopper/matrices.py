@@ -58,6 +58,10 @@ class Matrix(NamedTuple):
         unit = COPY_UNIT if parts(self.dtype) == 1 else depth(self.dtype)
         return (*self.stored_batch, self.lines, parts(self.dtype) * round_up(self.k, unit))
 
+    @property
+    def copy_bytes(self) -> int:
+        return math.prod(self.copy_shape) * part_type(self.dtype).itemsize
+
     def of_copy(self) -> Tensor:
         dtype, shape = part_type(self.dtype), self.copy_shape
         *batch_strides, line, k = stretch(shape, dense(shape, dtype.itemsize), len(shape))

@@ -11,7 +11,7 @@ from numgemm.core.problems import OUT, A, B, Product
 from numgemm.core.strides import ceil_div
 from numgemm.gpu.cuda.hopper.matrices import MAX_SIZE, MAX_STRIDE, Matrix, factors, transposed
 from numgemm.gpu.cuda.hopper.splitting import TERMS
-from numgemm.gpu.cuda.hopper.tiles import BOX, HopperTile, depth, part_type, parts, tiles_for
+from numgemm.gpu.cuda.hopper.tiles import BOX, HopperTile, depth, parts, tiles_for
 
 _MAX_SPLITS = 8  # the largest cluster that every Hopper GPU schedules
 
@@ -125,7 +125,7 @@ def _copy_time(matrix: Matrix) -> float:
     if matrix.in_place():
         return 0.0
     read = math.prod(matrix.stored_batch) * matrix.lines * matrix.k * matrix.dtype.itemsize
-    return _COPY_CALL + (read + math.prod(matrix.copy_shape) * part_type(matrix.dtype).itemsize) / _COPY_RATE
+    return _COPY_CALL + (read + matrix.copy_bytes) / _COPY_RATE
 
 
 def _kernel_time(problem: Product, route: HopperRoute, units: int) -> float:

@@ -7,12 +7,11 @@ from typing import Any
 
 from llvmlite import ir
 
-from numgemm.codegen.control import pointer
 from numgemm.codegen.convert import cast
 from numgemm.codegen.target import builder as active_builder
 from numgemm.codegen.values import Value, llvm_type
 from numgemm.core.dtypes import BFLOAT16, FLOAT32, INT32, INT64, UINT16, UINT32, DType
-from numgemm.gpu.common.kernel import GLOBAL, LOCAL, GpuTarget, c_name
+from numgemm.gpu.common.kernel import LOCAL, GpuTarget, c_name
 
 _BYTE, _INT = ir.IntType(8), ir.IntType(32)
 _AMPERE = (8, 0)
@@ -55,9 +54,6 @@ class CudaTarget(GpuTarget):
 
     def barrier(self) -> None:
         self.call("llvm.nvvm.barrier0", ir.VoidType())
-
-    def atomic_maximum(self, address: Value, value: Value) -> None:
-        self.builder.atomic_rmw("umax", pointer(address, _INT, GLOBAL), value.ir, "monotonic")
 
     def exchange(self, word: Value, distance: Value) -> Value:
         return _assemble(

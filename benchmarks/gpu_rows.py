@@ -1,0 +1,97 @@
+"""Work over rows, attention and top_k on an NVIDIA GPU, beside PyTorch."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numgemm as ng
+
+from .case import Case, Contender, Probe
+from .gpu_portable import ELEMENTS, cuda_case, host_seconds, normal, torch
+
+LENGTHS = (64, 256, 1024, 4096, 32_000)
+# Batch, heads, groups, M, N and D, and whether it is causal.
+ATTENTIONS = {
+    "an encoder batch": (32, 12, 12, 512, 512, 64, False),
+    "causal prefill of 2048": (1, 32, 8, 2048, 2048, 128, True),
+    "one row against 4096 keys": (16, 32, 8, 1, 4096, 128, False),
+}
+# M, K, N and k.
+SEARCHES = [(1000, 384, 100_000, 10), (1, 128, 4_000_000, 10), (200_000, 32, 256, 1)]
+
+
+def pair(expected: Any, ours: Callable, theirs: Callable, peers: frozenset[str]) -> Iterator[Contender]:
+    """Both make a new result, since PyTorch's functions take no `out`."""
+
+    def is_right(call: Callable) -> bool:
+        result = call()
+        tolerance = max(torch().finfo(result.dtype).eps, 1e-5) * 2 * expected.abs().max()
+        return bool((result - expected).abs().max() <= tolerance)
+
+    yield Contender("numgemm", ours, partial(is_right, ours))
+    if "torch" in peers:
+        yield Contender("PyTorch", theirs, partial(is_right, theirs))
+
+
+def rows(name: str, dtype: str, length: int, peers: frozenset[str]) -> Iterator[Contender]:
+    x, function = normal(ELEMENTS // length, length, dtype=dtype), getattr(torch().nn.functional, name)
+    terms = [normal(length, dtype=dtype) for _ in range(["softmax", "rms_norm", "layer_norm"].index(name))]
+    axis, options = ((length,), {"eps": 1e-5}) if terms else (-1, {})
+    expected = function(x.float(), axis, *[term.float() for term in terms], **options)
+    ours, theirs = (
+        partial(getattr(ng, name), x, *terms, **options),
+        partial(function, x, axis, *terms, **options),
+    )
+    return pair(expected, ours, theirs, peers)
+
+
+def softmax(shape: tuple[int, ...], axis: int, peers: frozenset[str]) -> Iterator[Contender]:
+    x = normal(*shape)
+    return pair(x.double().softmax(axis), partial(ng.softmax, x, axis), partial(x.softmax, axis), peers)
+
+
+def attention(sizes: tuple, dtype: str, peers: frozenset[str]) -> Iterator[Contender]:
+    batch, heads, groups, m, n, d, causal = sizes
+    q, (k, v) = normal(batch, heads, m, d, dtype=dtype), normal(2, batch, groups, n, d, dtype=dtype)
+    theirs = partial(
+        torch().nn.functional.scaled_dot_product_attention, is_causal=causal, enable_gqa=heads != groups
+    )
+    ours = partial(ng.attention, q, k, v, causal=causal)
+    return pair(theirs(q.double(), k.double(), v.double()), ours, partial(theirs, q, k, v), peers)
+
+
+def search(sizes: tuple, dtype: str, peers: frozenset[str]) -> Iterator[Contender]:
+    m, depth, n, k = sizes
+    a, b = normal(m, depth, dtype=dtype), normal(n, depth, dtype=dtype).T
+    expected = (a.double() @ b.double()).topk(k).values
+    return pair(expected, lambda: ng.top_k(a, b, k)[0], lambda: (a @ b).topk(k).values, peers)
+
+
+def cases() -> Iterator[Case | Probe]:
+    for dtype, itemsize in (("float32", 4), ("bfloat16", 2)):
+        for name in ("softmax", "layer_norm", "rms_norm"):
+            for n in LENGTHS:
+                details = {"series": name, "traffic": 2 * itemsize * ELEMENTS, "target": 0.95}
+                yield cuda_case("gpu-rows", f"{name} {dtype} {n}", partial(rows, name, dtype, n), **details)
+        for name, sizes in ATTENTIONS.items():
+            yield cuda_case("gpu-attention", f"{name}, {dtype}", partial(attention, sizes, dtype))
+        for sizes in SEARCHES:
+            name = "{} x {} x {}, k = {}".format(*sizes)
+            yield cuda_case("gpu-top-k", f"{name}, {dtype}", partial(search, sizes, dtype))
+    for name, (shape, axis) in {
+        "one row": ((ELEMENTS,), -1),
+        "rows of 197": ((ELEMENTS // 197, 197), -1),
+        "axis 0 of 8192 x 8192": ((8192, 8192), 0),
+    }.items():
+        yield cuda_case("gpu-rows", f"softmax, {name}", partial(softmax, shape, axis), traffic=8 * ELEMENTS)
+    for name, call in {
+        "softmax": lambda x: ng.softmax(x),
+        "layer_norm": lambda x: ng.layer_norm(x, x, x),
+        "attention": lambda x: ng.attention(x, x, x),
+    }.items():
+        yield Probe(
+            "gpu-host", f"a warm {name}", partial(host_seconds, call), "seconds", 30e-6, device="cuda"
+        )
+
+
+CASES = list(cases())

@@ -1,0 +1,207 @@
+"""The family that selects from a product: block by block, through scratch that stays in the cache.
+
+All blocks have one shape, so that equal columns get equal bits. The last of a row or column of blocks
+overlaps the one before it.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from numgemm.core.arrays import shifted
+from numgemm.core.dtypes import UINT8
+from numgemm.core.formula import loaded_slots
+from numgemm.core.problems import OUT, A, B, Launch, Problem, Product, Selection
+from numgemm.core.strides import Shape, Strides, ceil_div, dense, round_up, stretch
+from numgemm.gpu.common.family import Family, Grid, Machine, Start, first_launch, floor_power_of_two
+from numgemm.gpu.common.kernel import WORD, DeviceLimits
+from numgemm.gpu.common.runs import VECTOR_BYTES
+from numgemm.gpu.portable.ranking import Lists, Merge, MergeKernel, Progress, Scores, ShortlistKernel
+from numgemm.gpu.portable.routes import plain_strides
+
+# For a block with its lists. The block's product may take as much again, for copies of its factors.
+SCRATCH_BYTES = 16 << 20
+
+_ROWS = 1024  # of a block, unless it holds whole rows
+_UNIT = 128  # a block's sides are multiples of it, to suit tiles
+_SEGMENT, _SHORT_SEGMENT = 1024, 256  # the second is for long lists, which look at it again and again
+_LONG_LIST = 64
+_FAN = 16
+
+
+class _Blocks(NamedTuple):
+    """Where everything lies in scratch. The addresses of `Lists` are offsets."""
+
+    shape: Shape  # of a block: its batch, rows and columns
+    segment: int
+    pitch: int
+    levels: list[Lists]  # the shortlists, and what each merge but the last makes of them
+    spare: Lists  # takes turns with the result in holding the best so far
+    size: int
+
+
+def _even(size: int, most: int, unit: int) -> int:
+    """The side of the fewest blocks that cover `size`, with little overlap."""
+    unit = min(unit, floor_power_of_two(most))
+    return size if size <= most else round_up(ceil_div(size, ceil_div(size, most // unit * unit)), unit)
+
+
+def _blocks_of(problem: Selection, cells: int) -> _Blocks:
+    product, kept, itemsize = problem.product, problem.kept, problem.product.dtypes[OUT].itemsize
+    room, outer = max(cells // product.n, min(_ROWS, cells // (8 * kept)), 1), [product.m]
+    outer[0] = _even(product.m, room, _UNIT)
+    for size in reversed(product.batch):  # a block's rows are neighbours in the result
+        is_whole = tuple(outer) == (*product.batch, product.m)[-len(outer) :]
+        outer.insert(0, _even(size, room // math.prod(outer), 1) if is_whole else 1)
+    rows = math.prod(outer)
+    width = _even(product.n, cells // rows, _UNIT)
+    pitch, segment = (
+        round_up(width * itemsize, VECTOR_BYTES),
+        _SHORT_SEGMENT if kept > _LONG_LIST else _SEGMENT,
+    )
+    ends = [rows * pitch]
+
+    def lists(count: int, room: int) -> Lists:
+        for size in (room * itemsize, room * WORD, WORD):
+            ends.append(round_up(ends[-1] + rows * count * size, VECTOR_BYTES))
+        return Lists(ends[-4], ends[-3], ends[-2], count, room)
+
+    levels = [lists(ceil_div(width, segment), min(kept, segment, width))]
+    while levels[-1].number > _FAN:
+        levels.append(lists(ceil_div(levels[-1].number, _FAN), min(kept, levels[-1].room * _FAN)))
+    spare = lists(1, kept if width < product.n else 0)
+    return _Blocks((*outer, width), segment, pitch, levels, spare, ends[-1])
+
+
+def _blocks(problem: Selection) -> _Blocks:
+    """The largest that fit. Only one row's spare list may pass the limit, and only if it is long itself."""
+    cells = SCRATCH_BYTES // problem.product.dtypes[OUT].itemsize
+    while True:
+        blocks = _blocks_of(problem, cells)
+        is_long = problem.kept * 4 * WORD > SCRATCH_BYTES and math.prod(blocks.shape[:-1]) == 1
+        if (blocks.spare.values if is_long else blocks.size) <= SCRATCH_BYTES:
+            return blocks
+        cells = cells * 7 // 8
+
+
+def _steps(product: Product) -> list[Strides]:
+    """How each slot moves with a block's place in the result."""
+    of_a, of_b = {A, *loaded_slots(product.a_decode)}, {B, *loaded_slots(product.b_decode)}
+    return [
+        (*strides[:-2], 0 if slot in of_b else strides[-2], 0 if slot in of_a else strides[-1])
+        for slot, strides in enumerate(plain_strides(product).strides)
+    ]
+
+
+def _block_product(product: Product, blocks: _Blocks) -> Product:
+    *batch, m, n = shape = blocks.shape
+    out = stretch(shape, (*dense(shape[:-1], blocks.pitch), product.dtypes[OUT].itemsize), len(shape))
+    strides = [
+        tuple(0 if size == 1 and step else x for size, step, x in zip(shape, steps, own, strict=True))
+        for steps, own in zip(_steps(product), product.strides, strict=True)
+    ]
+    return product._replace(batch=tuple(batch), m=m, n=n, strides=(out, *strides[A:]), symmetric=False)
+
+
+def _kernels(problem: Selection, limits: DeviceLimits) -> tuple[ShortlistKernel, MergeKernel]:
+    dtype, threads = problem.product.dtypes[OUT], floor_power_of_two(limits.threads)
+    return ShortlistKernel(dtype, min(32, threads)), MergeKernel(dtype, min(128, threads))
+
+
+@dataclass(frozen=True)
+class Selections:
+    """`products` are offered each block. Only the last, which copies nothing, gets misaligned factors."""
+
+    products: tuple[Family, ...]
+
+    def prepare(self, machine: Machine, problem: Problem) -> Launch | None:
+        return _SelectionLaunch(machine, self.products, problem) if isinstance(problem, Selection) else None
+
+    def prepare_all(self, machine: Machine, problem: Problem) -> None:
+        if isinstance(problem, Selection):
+            for family in self.products:
+                family.prepare_all(machine, problem.product)
+            for kernel in _kernels(problem, machine.limits):
+                machine.load(kernel)
+
+
+class _SelectionLaunch:
+    def __init__(self, machine: Machine, products: tuple[Family, ...], problem: Selection) -> None:
+        product, blocks = problem.product, _blocks(problem)
+        self._machine, self._problem, self._blocks = machine, problem, blocks
+        self._steps, whole = _steps(product)[A:], (*product.batch, product.m, product.n)
+        self._starts = [
+            [*range(0, size - side, side), size - side]
+            for size, side in zip(whole, blocks.shape, strict=True)
+        ]
+        self._row_steps, block = dense(whole[:-1], problem.kept), _block_product(product, blocks)
+        self._product = functools.cache(
+            lambda is_aligned: first_launch(products if is_aligned else products[-1:], machine, block)
+        )
+        moves = (zip(self._starts, steps, strict=True) for steps in self._steps[:2])
+        self._moves = math.gcd(*[math.gcd(*starts) * step for move in moves for starts, step in move])
+        name = self._product(self._moves % VECTOR_BYTES == 0).implementation
+        self.implementation = f"{name}, selecting from blocks of {'x'.join(map(str, blocks.shape))}"
+
+        (shortlist, merge), rows = _kernels(problem, machine.limits), math.prod(blocks.shape[:-1])
+        self._shortlist = machine.starter(shortlist, Grid(rows * blocks.levels[0].number))
+        self._merges: list[tuple[Start, Merge]] = []
+        if blocks.levels[0].number > 1 or blocks.spare.room:
+            for level in blocks.levels:
+                fan, count = min(level.number, _FAN), ceil_div(level.number, _FAN)
+                span = fan * level.room + (blocks.spare.room if count == 1 else 0)
+                start = machine.starter(merge, Grid(ceil_div(rows * count * span, merge.threads)))
+                self._merges.append((start, Merge(rows, fan, span)))
+
+    def __call__(self, arrays: tuple[Any, ...], numbers: bytes) -> None:
+        blocks, (values, *inputs, columns) = self._blocks, arrays
+        product = self._product(
+            math.gcd(self._moves, arrays[A].address, arrays[B].address) % VECTOR_BYTES == 0
+        )
+        scratch, itemsize = (
+            self._machine.empty((blocks.size,), UINT8),
+            self._problem.product.dtypes[OUT].itemsize,
+        )
+        *levels, spare = (x.moved(scratch.address) for x in (*blocks.levels, blocks.spare))
+        for outer in itertools.product(*self._starts[:-1]):
+            first = _offset(outer, self._row_steps)
+            addresses = values.address + first * itemsize, columns.address + first * WORD
+            result = Lists(*addresses, spare.lengths, 1, self._problem.kept)
+            for scores, progress, target in self._along_row(scratch.address, result, spare):
+                place = (*outer, scores.first_column)
+                moved = [
+                    shifted(x, _offset(place, steps)) for x, steps in zip(inputs, self._steps, strict=True)
+                ]
+                product((scratch, *moved), numbers)
+                self._select(scores, progress, [*levels[: len(self._merges)], target])
+
+    def _along_row(
+        self, address: int, result: Lists, spare: Lists
+    ) -> Iterator[tuple[Scores, Progress, Lists]]:
+        """Each block, the best before it, and where the best after it go."""
+        blocks, (_, kept, largest), starts, done = self._blocks, self._problem, self._starts[-1], 0
+        target, source = (result, spare) if len(starts) % 2 else (spare, result)
+        for start in starts:
+            scores = Scores(address, blocks.pitch, blocks.shape[-1], start, done - start, blocks.segment)
+            yield scores, Progress(source.values, source.columns, min(done, kept), kept, largest), target
+            target, source, done = source, target, start + blocks.shape[-1]
+
+    def _select(self, scores: Scores, progress: Progress, lists: list[Lists]) -> None:
+        self._shortlist(_pack(*lists[0], *progress, *scores))
+        for (start, merge), (source, target) in zip(self._merges, itertools.pairwise(lists), strict=True):
+            earlier = progress if target is lists[-1] else progress._replace(length=0)
+            start(_pack(*target, *earlier, *source, *merge))
+
+
+def _offset(place: Shape, steps: Strides) -> int:
+    return sum([index * step for index, step in zip(place, steps, strict=True)])
+
+
+def _pack(*words: int) -> bytes:
+    return struct.pack(f"={len(words)}Q", *words)

@@ -1,0 +1,310 @@
+"""The attention kernel: a group takes a tile of rows through the keys, with a running softmax.
+
+Both products go through two panels of local memory: first pieces of the queries and keys, then the weights
+and pieces of the values. The rows of all heads that share their keys lie side by side in one tile.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from numgemm.codegen.control import Variable, branch, loop, when
+from numgemm.codegen.convert import cast, saturate
+from numgemm.codegen.maths.exponentials import exp_of_negative
+from numgemm.codegen.values import Operand, Value, constant, maximum, minimum, multiply_add, select
+from numgemm.core.dtypes import BOOL, BY_NAME, INT32, INT64, UINT8, UINT32
+from numgemm.core.problems import KEYS, MASK, NUMBER_BYTES, OUT, QUERIES, VALUES
+from numgemm.core.strides import ceil_div
+from numgemm.gpu.common.arguments import COLUMNS, ROWS, Arguments, Block, Strided, divide
+from numgemm.gpu.common.kernel import GpuTarget, Kernel, Needs
+from numgemm.gpu.common.runs import (
+    VECTOR_BYTES,
+    Runs,
+    assign,
+    from_words,
+    load_element,
+    scalars,
+    store_element,
+    vector,
+)
+from numgemm.gpu.common.teams import Team
+from numgemm.gpu.portable.factors import Sums
+
+_HEADS = ROWS + 1
+_PIECES = 2  # of the values, for each group
+PEAK, TOTAL, STATISTICS = 0, 1, 2  # in scratch, they follow a row's sums
+
+
+class AttentionFields(NamedTuple):
+    """Python's integers on the host, and run-time ones in a kernel."""
+
+    n: Any
+    d: Any
+    reach: Any  # row i sees keys up to i + reach
+    part_length: Any  # the keys that a group takes; the parts are an axis outside all others
+    part_stride: Any  # in scratch; 0 if the kernel writes the result itself
+
+
+class AttentionTile(NamedTuple):
+    """A thread has `each` rows, and `lanes` keys or columns of each."""
+
+    down: int
+    across: int
+    each: int
+    lanes: int
+
+    @property
+    def threads(self) -> int:
+        return self.down * self.across
+
+    @property
+    def rows(self) -> int:
+        return self.down * self.each
+
+    @property
+    def side(self) -> int:
+        """The keys of a step, and the length of a panel's lines."""
+        return self.across * self.lanes
+
+    @property
+    def columns(self) -> int:
+        return _PIECES * self.side
+
+    @property
+    def pitch(self) -> int:
+        """The padding spreads neighbouring lines over the banks."""
+        return (self.across + 1) * VECTOR_BYTES
+
+    @property
+    def flags_start(self) -> int:
+        return (self.rows + self.side) * self.pitch
+
+    @property
+    def local_bytes(self) -> int:
+        return self.flags_start + self.side * self.down
+
+
+@dataclass(frozen=True)
+class AttentionKernel(Kernel):
+    """The block's last slot is the scratch."""
+
+    type_names: tuple[str, ...]  # of each slot
+    tile: AttentionTile
+
+    @property
+    def block(self) -> Block:
+        return Block(len(self.type_names), len(AttentionFields._fields))
+
+    @property
+    def needs(self) -> Needs:
+        size = self.block.size([]) + NUMBER_BYTES
+        return Needs(self.tile.threads, size, (), self.tile.local_bytes, resident=2)
+
+    def emit(self, gpu: GpuTarget) -> None:
+        rows = _Rows(self, gpu)
+        for key in loop(rows.start, rows.stop, self.tile.side):
+            rows.add_values(key, rows.weigh(key, rows.score(key)))
+        rows.finish()
+
+
+class _Rows:
+    """A thread's rows. Those past the last repeat it, and so do keys."""
+
+    def __init__(self, kernel: AttentionKernel, gpu: GpuTarget) -> None:
+        self._gpu, self._tile = gpu, (tile := kernel.tile)
+        self._types = [BY_NAME[name] for name in kernel.type_names]
+        self._dtype, self._scratch = self._types[-1], len(self._types) - 1
+        self._mask = self._types[MASK] if self._scratch > MASK else None
+        self._arguments = arguments = Arguments(gpu, kernel.block)
+        self._fields = fields = AttentionFields(*arguments.fields())
+        self._heads, self._e = arguments.size(_HEADS), arguments.size(COLUMNS)
+        self._count = arguments.size(ROWS) * self._heads
+        self._y, self._x = divide(gpu.thread(), tile.across)
+        self._team = Team(gpu, constant(tile.across, INT32), constant(1, INT32))
+
+        rest, across = divide(gpu.group(), ceil_div(self._e, tile.columns))
+        outer, down = divide(rest, tiles := ceil_div(self._count, tile.rows))
+        # The last rows see the most keys, so they start first.
+        self._top, self._left = (tiles - 1 - down) * tile.rows, across * tile.columns
+        self._addresses, self._part = arguments.locate(outer, range(len(self._types)), _HEADS + 1)
+        last = (minimum(self._top + tile.rows, self._count) - 1) // self._heads
+        self.start = self._part * fields.part_length
+        self.stop = minimum(minimum(self.start + fields.part_length, fields.n), last + fields.reach + 1)
+        self._places = [divide(minimum(self._row(i), self._count - 1), self._heads) for i in range(tile.each)]
+
+        self._peaks = [Variable(constant(-math.inf, self._dtype)) for _ in range(tile.each)]
+        self._totals = [Variable(constant(0, self._dtype)) for _ in range(tile.each)]  # of this thread's keys
+        self._sums = [Sums(tile.each, tile.lanes, self._dtype) for _ in range(_PIECES)]
+
+    def _row(self, i: int) -> Value:
+        return self._top + cast(self._y + i * self._tile.down, INT64)
+
+    def _line(self, slot: int, i: int) -> Strided:
+        matrix, (row, head) = self._arguments.matrix(slot, self._addresses[slot]), self._places[i]
+        address = matrix.address + row * matrix.row_stride + head * self._arguments.stride(slot, _HEADS)
+        return matrix._replace(address=address)
+
+    def _left_panel(self, i: int, column: Operand) -> Value:
+        return (self._y + i * self._tile.down) * self._tile.pitch + column * self._dtype.itemsize
+
+    def _right_panel(self, line: Value, column: Operand) -> Value:
+        return (line + self._tile.rows) * self._tile.pitch + column * self._dtype.itemsize
+
+    def _read(self, offset: Value) -> list[Value]:
+        return scalars(self._gpu.load_local(offset, self._dtype, self._tile.lanes))
+
+    def _fetch(
+        self, slot: int, matrix: Strided, rows: Sequence[Value], first: Value, length: Value
+    ) -> list[list[Value]]:
+        """This thread's run of each row, in a piece that starts at `first`. Zeros follow the row's end."""
+        lanes, dtype = self._tile.lanes, self._types[slot]
+        column = first + cast(self._x * lanes, INT64)
+        count = cast(maximum(minimum(length - column, lanes), 0), INT32)
+        words = Runs(rows, minimum(column, length - 1), count, lanes).load(matrix, dtype)
+        found = [cast(x, self._dtype) for x in from_words(words, dtype)]
+        return [
+            [select(count > lane, found[row * lanes + lane], 0.0) for lane in range(lanes)]
+            for row in range(len(rows))
+        ]
+
+    def _stage(self, slot: int, key: Value, first: Value, length: Value) -> None:
+        """A piece of the keys or values."""
+        tile, matrix = self._tile, self._arguments.matrix(slot, self._addresses[slot])
+        lines = [self._y + line for line in range(0, tile.side, tile.down)]
+        keys = [key + cast(line, INT64) for line in lines]
+        runs = self._fetch(slot, matrix, [minimum(x, self.stop - 1) for x in keys], first, length)
+        for line, each, run in zip(lines, keys, runs, strict=True):
+            if slot == VALUES:  # a weight of 0 would not hide a NaN
+                is_seen = self._is_seen(line) if self._mask == BOOL else each < self.stop
+                run = [select(is_seen, x, 0.0) for x in run]
+            self._gpu.store_local(self._right_panel(line, self._x * tile.lanes), vector(run))
+
+    def _flags(self, line: Value) -> Value:
+        """A byte for each row of threads, which says whether one of its rows sees the key."""
+        return line * self._tile.down + self._tile.flags_start
+
+    def _is_seen(self, line: Value) -> Value:
+        words = [self._gpu.load_local(self._flags(line) + at, UINT32) for at in range(0, self._tile.down, 4)]
+        return functools.reduce(operator.or_, words) != 0
+
+    def _own_keys(self) -> list[Value]:
+        return [self._x + lane * self._tile.across for lane in range(self._tile.lanes)]
+
+    def score(self, key: Value) -> list[Value]:
+        gpu, tile, d = self._gpu, self._tile, self._fields.d
+        scores = Sums(tile.each, tile.lanes, self._dtype)
+        for first in loop(0, d, tile.side):
+            gpu.barrier()
+            for i in range(tile.each):
+                (run,) = self._fetch(QUERIES, self._line(QUERIES, i), [constant(0)], first, d)
+                gpu.store_local(self._left_panel(i, self._x * tile.lanes), vector(run))
+            self._stage(KEYS, key, first, d)
+            gpu.barrier()
+            for k in loop(constant(0, INT32), cast(minimum(d - first, tile.side), INT32), tile.lanes):
+                queries = [self._read(self._left_panel(i, k)) for i in range(tile.each)]
+                keys = [self._read(self._right_panel(line, k)) for line in self._own_keys()]
+                scores.add_outer_products(
+                    zip(zip(*queries, strict=True), zip(*keys, strict=True), strict=True)
+                )
+        gpu.barrier()
+        return scores.values
+
+    def weigh(self, key: Value, scores: Sequence[Value]) -> list[Value]:
+        """Leaves the weights in the left panel, and gives what each row's earlier sums shrink by."""
+        gpu, tile, lines = self._gpu, self._tile, self._own_keys()
+        scale, masked, seen = self._arguments.number(0, self._dtype), [], []
+        for i, (query, _) in enumerate(self._places):
+            count = minimum(minimum(query + self._fields.reach + 1, self.stop) - key, tile.side)
+            sees = [line < cast(maximum(count, 0), INT32) for line in lines]
+            found = [x * scale for x in scores[i * tile.lanes : (i + 1) * tile.lanes]]
+            if self._mask is not None:
+                keys = [minimum(key + cast(line, INT64), self.stop - 1) for line in lines]
+                mask = [load_element(self._line(MASK, i).at(constant(0), x), self._mask) for x in keys]
+                if self._mask == BOOL:
+                    sees = [x & y for x, y in zip(sees, mask, strict=True)]
+                else:
+                    found = [x + cast(y, self._dtype) for x, y in zip(found, mask, strict=True)]
+            masked.append([select(is_seen, x, -math.inf) for is_seen, x in zip(sees, found, strict=True)])
+            seen.append(sees)
+        own = [
+            functools.reduce(maximum, row, peak.value) for peak, row in zip(self._peaks, masked, strict=True)
+        ]
+        peaks, factors = self._team.fold(own, lambda x, y: list(map(maximum, x, y))), []
+        for i, (peak, row) in enumerate(zip(peaks, masked, strict=True)):
+            base = select(peak == -math.inf, 0.0, peak)
+            factors.append(exp_of_negative(self._peaks[i].value - base))
+            weights = [exp_of_negative(x - base) for x in row]
+            total = multiply_add(self._totals[i].value, factors[i], functools.reduce(operator.add, weights))
+            self._peaks[i].value, self._totals[i].value = peak, total
+            for line, weight in zip(lines, weights, strict=True):
+                gpu.store_local(self._left_panel(i, line), weight)
+        if self._mask == BOOL:
+            for line, by_row in zip(lines, zip(*seen, strict=True), strict=True):
+                gpu.store_local(
+                    self._flags(line) + self._y, cast(functools.reduce(operator.or_, by_row), UINT8)
+                )
+        return factors
+
+    def add_values(self, key: Value, factors: Sequence[Value]) -> None:
+        gpu, tile = self._gpu, self._tile
+        count = cast(minimum(self.stop - key, tile.side), INT32)
+        for piece, sums in enumerate(self._sums):
+            with when((first := self._left + piece * tile.side) < self._e):
+                gpu.barrier()
+                self._stage(VALUES, key, first, self._e)
+                gpu.barrier()
+                step = Sums(tile.each, tile.lanes, self._dtype)
+                for k in loop(constant(0, INT32), count, tile.lanes):
+                    weights = [self._read(self._left_panel(i, k)) for i in range(tile.each)]
+                    values = [
+                        self._read(self._right_panel(k + j, self._x * tile.lanes)) for j in range(tile.lanes)
+                    ]
+                    step.add_outer_products(zip(zip(*weights, strict=True), values, strict=True))
+                pairs = enumerate(zip(sums.values, step.values, strict=True))
+                assign(
+                    sums.cells, [multiply_add(old, factors[i // tile.lanes], new) for i, (old, new) in pairs]
+                )
+
+    def finish(self) -> None:
+        self._gpu.barrier()
+        totals = self._team.fold([x.value for x in self._totals], lambda x, y: list(map(operator.add, x, y)))
+        for i, total in enumerate(totals):
+            with when(self._row(i) < self._count):
+                branch(
+                    self._fields.part_stride == 0,
+                    functools.partial(self._store_result, i, total),
+                    functools.partial(self._store_part, i, total),
+                )
+
+    def _columns(self, i: int) -> list[tuple[Value, Value]]:
+        """Each of this thread's columns, with row i's sum there."""
+        lanes, first = self._tile.lanes, self._left + cast(self._x * self._tile.lanes, INT64)
+        return [
+            (first + (piece * self._tile.side + lane), sums.cells[i * lanes + lane].value)
+            for piece, sums in enumerate(self._sums)
+            for lane in range(lanes)
+        ]
+
+    def _store_result(self, i: int, total: Value) -> None:
+        line = self._line(OUT, i)
+        for column, x in self._columns(i):
+            with when(column < self._e):
+                result = saturate(select(total == 0.0, 0.0, x / total), self._types[OUT])
+                store_element(line.at(constant(0), column), result)
+
+    def _store_part(self, i: int, total: Value) -> None:
+        start, size = (
+            self._line(self._scratch, i).address + self._part * self._fields.part_stride,
+            self._dtype.itemsize,
+        )
+        for column, x in self._columns(i):
+            with when(column < self._e):
+                store_element(start + column * size, x)
+        with when((self._left == 0) & (self._x == 0)):
+            store_element(start + (self._e + PEAK) * size, self._peaks[i].value)
+            store_element(start + (self._e + TOTAL) * size, total)

@@ -1,0 +1,92 @@
+"""Checks of the kernels for rows, attention and selection, at the sizes where a GPU's threads are regrouped.
+
+A module runs them as it does those of `kernel_checks`.
+"""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import numgemm as ng
+from numgemm.gpu.portable import selection
+from tests import oracle
+from tests.gpu.devices import choosing_again
+from tests.harness import assert_same_bits, check, check_attention, untouched
+from tests.operands import attention_operands, factors, in_groups, place, random, scales
+from tests.specs import Binary, Packed
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float64"])
+def test_rows_for_teams_of_every_size(gpu, dtype):
+    shapes = [(300, 1), (300, 3), (37, 24), (37, 64), (9, 200), (5, 1031), (3, 8200), (2, 3, 70_000)]
+    for shape, layout in itertools.product(shapes, ("C", "F", "padded", "reversed")):
+        x, (weight, bias) = place(random(shape, dtype), layout), random((2, shape[-1]), dtype)
+        dense = np.ascontiguousarray(x)  # only then does NumPy sum in blocks
+        check(gpu, ng.softmax, oracle.softmax(dense), x)
+        check(gpu, ng.layer_norm, oracle.layer_norm(dense, weight, bias), x, weight, bias)
+
+
+def test_a_split_row_has_the_same_bits_each_time(gpu):
+    x = random(1_000_003)
+    first = check(gpu, ng.softmax, oracle.softmax(x), x)
+    for _ in range(3):
+        assert_same_bits(gpu.call(ng.softmax, x), first)
+
+
+# Heads, groups, M, N, D and E. Both tiles, with whole and ragged pieces, and with the keys in parts.
+ATTENTIONS = [
+    (2, 1, 64, 128, 64, 128),
+    (3, 1, 50, 701, 67, 131),
+    (4, 2, 1, 1100, 128, 64),
+    (6, 2, 3, 9, 3, 1),
+]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float64"])
+def test_attention_in_each_tile(gpu, dtype):
+    for sizes, layout, causal in itertools.product(ATTENTIONS, ("C", "transposed"), (False, True)):
+        check_attention(gpu, *[place(x, layout) for x in attention_operands(*sizes, dtype)], causal=causal)
+
+
+def test_padding_reaches_no_tile(gpu):
+    for sizes in ATTENTIONS:
+        q, k, v = attention_operands(*sizes, "float32")
+        mask, is_padding = random(sizes[2:4], "uint8") < 200, random(sizes[3], "uint8") < 64
+        mask[:, is_padding], k[..., is_padding, :], v[..., is_padding, :] = False, np.nan, np.nan
+        mask[1:2] = False
+        check_attention(gpu, q, k, v, mask=mask)
+
+
+def _check_selection(gpu, a, b, k, largest=True, **terms):
+    with untouched([a, b, terms]):
+        found = gpu.call(ng.top_k, a, b, k, largest=largest, **terms)
+    oracle.check_best(oracle.matmul(a, b, **terms), k, largest, *found)
+
+
+@pytest.fixture
+def small_scratch():
+    with choosing_again() as patch:
+        patch.setattr(selection, "SCRATCH_BYTES", 1 << 15)
+        yield
+
+
+def test_selection_carries_ties_from_block_to_block(gpu, small_scratch):
+    for (m, n), largest in itertools.product([(1, 20_011), (70, 301)], (False, True)):
+        a, b = random((m, 3), "int8", limit=3), random((3, n), "int8", limit=3)
+        for k in (1, 10, 300) + (1500,) * (m == 1):
+            _check_selection(gpu, a, b, k, largest)
+
+
+def test_every_operand_moves_with_its_block(gpu, small_scratch):
+    for batch, m, n in [((2, 3), 5, 700), ((2,), 150, 333), ((7, 9), 1, 257)]:
+        a, b = random((*batch, m, 40)), random((batch[-1], 40, n))
+        post_ops = [Binary("mul", random((*batch, m, n)))]
+        _check_selection(gpu, a, b, 4, a_scale=scales((m, 1)), bias=random(n), post_ops=post_ops)
+    _check_selection(gpu, random((20, 70)), Packed(in_groups(random((70, 1001), "uint4"), 32)), 3)
+
+
+def test_lists_merge_in_several_rounds(gpu):
+    a, b = factors(2, 70_001, 16, "bfloat16")
+    for k in (3, 100, 70_001):
+        _check_selection(gpu, a, np.asfortranarray(b), k)
