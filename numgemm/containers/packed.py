@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Hashable
 from typing import Any
 
 from numgemm.calls.call import Call, Held, home_of
 from numgemm.calls.placement import site_named
 from numgemm.containers import pickling
+from numgemm.containers.columns import columns_at, lower_take
 from numgemm.containers.quantized import Quantized
 from numgemm.core.arrays import Array
 from numgemm.core.dtypes import DType
@@ -18,7 +20,7 @@ from numgemm.core.site import Site
 from numgemm.core.strides import Shape
 from numgemm.cpu.sites import NUMPY
 from numgemm.lowering import product
-from numgemm.lowering.operands import Operand
+from numgemm.lowering.operands import Argument, Operand
 from numgemm.lowering.program import Program
 
 
@@ -103,6 +105,28 @@ class PackedMatrix(Stored):
             return values
         terms = (pickling.release(term, site) for term in (self._scale, self._zero_point, self._offset))
         return Quantized(values, next(terms), next(terms), self._group_size, next(terms))
+
+    def take(self, indices: Any) -> Any:
+        """Those columns, dequantised to float32, as rows: the result has the shape `(*indices.shape, K)`."""
+        packed, site = self._values, self._values.site
+        columns, shape = columns_at(indices, packed.shape[1])
+        call, places = Call(site), site.upload(columns)
+        values = call.add(
+            site.take_packed(packed.data.array, packed.layout, packed.shape, packed.dtype, places)
+        )
+
+        def term(name: str, value: Any) -> Argument | None:
+            if type(value) is Held and value.array.shape[-1] != 1:
+                return call.add(site.take(value.array, places))
+            return call.term(name, value)
+
+        terms = term("scale", self._scale), term("zero_point", self._zero_point), term("offset", self._offset)
+        return call.ask(lower_take, (values, terms, self._group_size, shape)).run()
+
+    __array_ufunc__ = None  # so that NumPy leaves `x @ packed` to `__rmatmul__`
+
+    def __rmatmul__(self, a: Any) -> Any:
+        return sys.modules["numgemm"].matmul(a, self)  # which is in a layer above
 
     def __repr__(self) -> str:
         return f"PackedMatrix(shape={self.shape}, dtype={self.dtype}, device={self.device!r})"

@@ -93,7 +93,16 @@ def _lower_dequantize(
         program.require_broadcast(
             name, term, shape if group_size is None else grouped_shape(shape, group_size)
         )
-    result = destination(program, None, shape, FLOAT32)
+    dequantize(program, destination(program, None, shape, FLOAT32), values, terms, group_size)
+
+
+def dequantize(
+    program: Program,
+    result: Operand,
+    values: Operand,
+    terms: tuple[Argument | None, ...],
+    group_size: int | None,
+) -> None:
     for out, x, scale, zero_point, offset in split_groups(program, group_size, [result, values], terms):
         recipe = Recipe()
         y = recipe.fold(recipe.read(x, FLOAT32), [("sub", zero_point), ("mul", scale), ("add", offset)])

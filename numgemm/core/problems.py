@@ -134,7 +134,18 @@ class Selection(NamedTuple):
     largest: bool
 
 
-Problem = Elementwise | Product | Rows | Attention | Selection
+class Gather(NamedTuple):
+    """`out[i, j] = source[indices[i], j]`, in slots 0, 1 and 2. The int64 indices are in range.
+
+    Only a GPU is asked for it: the host has NumPy.
+    """
+
+    shape: Shape
+    dtypes: tuple[DType, ...]
+    strides: tuple[Strides, ...]
+
+
+Problem = Elementwise | Product | Rows | Attention | Selection | Gather
 
 
 class Launch(Protocol):

@@ -81,3 +81,11 @@ class Site(ABC):
     @abstractmethod
     def unpack(self, data: Array, layout: Hashable, shape: Shape, dtype: DType) -> Array:
         """The inverse of `pack`, as a new C-ordered array."""
+
+    @abstractmethod
+    def take(self, array: Array, columns: Array) -> Array:
+        """Those int64 entries of the last axis of a C-ordered 1-D or 2-D array. They are in range."""
+
+    @abstractmethod
+    def take_packed(self, data: Array, layout: Hashable, shape: Shape, dtype: DType, columns: Array) -> Array:
+        """`take` of what `unpack` would give, in any order in memory."""

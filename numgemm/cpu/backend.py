@@ -14,7 +14,7 @@ from numgemm.cpu.planning import attention, elementwise, panels, products, selec
 from numgemm.cpu.planning.panels import Panels
 from numgemm.cpu.runtime import threads
 
-unpack = panels.unpack
+unpack, take = panels.unpack, panels.take
 
 
 def prepare(problem: Problem, limit: threads.ThreadLimit = None) -> Launch:

@@ -11,7 +11,20 @@ from typing import NamedTuple
 import numpy as np
 
 from numgemm.core.arrays import HostArray
-from numgemm.core.dtypes import BFLOAT16, BYTES, FLOAT32, INT32, NIBBLES, UINT8, DType, bits, raw_type
+from numgemm.core.cache import memoized
+from numgemm.core.dtypes import (
+    BFLOAT16,
+    BYTES,
+    FLOAT32,
+    INT32,
+    NIBBLES,
+    UINT8,
+    UINT64,
+    DType,
+    bits,
+    integer,
+    raw_type,
+)
 from numgemm.core.product_types import accumulator
 from numgemm.core.strides import Shape, Strides, round_up
 from numgemm.cpu.kernels.sources import Source
@@ -20,6 +33,8 @@ from numgemm.cpu.machine.isa import InstructionSet
 from numgemm.cpu.machine.vectors import LINE
 from numgemm.cpu.planning.routes import NARROW
 from numgemm.cpu.planning.sizes import even_blocks, greatest_depth, whole_groups
+
+_HIGH_NIBBLES = np.uint64(28)  # moves those of a word to the low halves of four more bytes
 
 
 class Panels(NamedTuple):
@@ -82,3 +97,26 @@ def unpack(data: HostArray, layout: Panels, shape: Shape, dtype: DType) -> HostA
     if dtype in NIBBLES:
         rows = np.stack([rows & 15, rows >> 4], axis=2)
     return rows.reshape(padded)[: shape[0], : shape[1]].copy().view(dtype)
+
+
+def take(data: HostArray, layout: Panels, shape: Shape, dtype: DType, columns: HostArray) -> HostArray:
+    if layout.source is None:
+        return data[columns].T
+    word, firsts, step = _words_of_a_column(layout, shape[0])
+    starts = columns // layout.source.panel * step + columns
+    words = data.view(word).take(np.add.outer(starts, firsts))
+    if dtype in NIBBLES:
+        words = words.astype(UINT64)
+        words |= words << _HIGH_NIBBLES  # only the low half of each byte counts
+    return words.view(dtype)[:, : shape[0]].T
+
+
+@memoized
+def _words_of_a_column(layout: Panels, k: int) -> tuple[DType, HostArray, int]:
+    """The type of a word, where column 0 has its own, and how many more lie before each further panel's."""
+    assert layout.source is not None
+    dtype, group, panel = layout.source[:3]
+    size = group * bits(dtype) // 8
+    slab, row = np.divmod(np.arange(0, k, group), layout.slab)
+    firsts = slab * (layout.slab * layout.strides[0] // size) + row // group * panel
+    return integer(8 * size, signed=False), firsts, (layout.slab // group - 1) * panel

@@ -14,7 +14,7 @@ from numgemm.core import cache
 from numgemm.core.arrays import DeviceArray, HostArray
 from numgemm.core.dtypes import BFLOAT16, FLOAT16, FLOAT64, NIBBLES, DType, parse, raw_type
 from numgemm.core.errors import DeviceError
-from numgemm.core.problems import Attention, Launch, Problem, Product, Selection
+from numgemm.core.problems import Attention, Gather, Launch, Problem, Product, Selection
 from numgemm.core.site import Site
 from numgemm.core.strides import Shape
 from numgemm.gpu.common.binaries import stored_binary
@@ -177,7 +177,7 @@ def _uses_float64(problem: Problem) -> bool:
     if isinstance(problem, Product):
         steps = problem.epilogue + problem.a_decode + problem.b_decode
     else:
-        steps = () if isinstance(problem, Attention) else problem.formula
+        steps = () if isinstance(problem, Attention | Gather) else problem.formula
     return FLOAT64 in problem.dtypes or any(step.dtype == "float64" for step in steps)
 
 

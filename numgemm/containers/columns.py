@@ -1,0 +1,51 @@
+"""`PackedMatrix.take`: the site gathers stored columns and their terms, and a kernel dequantises them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from numgemm.calls.call import view
+from numgemm.containers.quantized import dequantize
+from numgemm.core.arrays import HostArray
+from numgemm.core.dtypes import BOOL, FLOAT32, INT64, INTEGERS, UINT64
+from numgemm.core.strides import Shape
+from numgemm.lowering.operands import Argument, Operand
+from numgemm.lowering.program import Program
+
+_INDEX_TYPES = INTEGERS - {BOOL}
+
+
+def columns_at(indices: Any, n: int) -> tuple[HostArray, Shape]:
+    """The int64 columns, from 0 to `n` - 1, in a row on the host, and the shape that they came in."""
+    if isinstance(indices, int | list | tuple | range):
+        host = np.asarray(indices)
+        is_integer = host.dtype in _INDEX_TYPES or not host.size
+        if not is_integer:  # NumPy has no integer type for some integers
+            host = np.asarray(indices, object)
+            is_integer = all(type(x) is int or isinstance(x, np.integer) for x in host.flat)
+        shown: Any = None if is_integer else np.asarray(indices).dtype
+    else:
+        site, array = view("indices", indices)
+        host, is_integer, shown = site.download(array), array.dtype in _INDEX_TYPES, array.dtype
+    if not is_integer:
+        raise TypeError(f"indices must be integers, not {shown}")
+    flat = host.ravel()
+    flat = flat if flat.dtype in (INT64, UINT64, object) else flat.astype(INT64)
+    # Reductions take NumPy longer than a few tokens take in all.
+    ends = flat.tolist() if len(flat) < 32 else [int(flat.min()), int(flat.max())]
+    least, most = min(ends, default=0), max(ends, default=-1)
+    if least < -n or most >= n:
+        raise IndexError(f"index {most if most >= n else least} is out of range for a matrix of {n} columns")
+    flat = flat.astype(INT64)  # a copy, which no other thread can change
+    return flat % n if least < 0 else flat, host.shape
+
+
+def lower_take(
+    program: Program, request: tuple[Operand, tuple[Argument | None, ...], int | None, Shape]
+) -> None:
+    values, terms, group_size, shape = request
+    k, count = program.shape(values)
+    program.results.append(rows := program.new((*shape, k), FLOAT32))
+    dequantize(program, program.view(rows, (k, count), (4, 4 * k)), values, terms, group_size)
