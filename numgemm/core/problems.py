@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import Any, NamedTuple, Protocol
 
+from numgemm.core.decoding import PLAIN, Decoding
 from numgemm.core.dtypes import DType
 from numgemm.core.formula import Formula
 from numgemm.core.strides import Shape, Strides
@@ -40,8 +41,8 @@ class Product(NamedTuple):
     loads, `(k, n)` for `b`, `(k // group_size, n)` for what `b_decode` loads, and `(m, n)` for the
     rest. An axis of size 1 has the stride 0. `k` may be 0.
 
-    Elements are cast to `accumulator` before they are multiplied; integer sums wrap. A decode
-    formula, which only float accumulators have, then maps each one (zero points and group scales).
+    Elements are cast to `accumulator` before they are multiplied; integer sums wrap. A `Decoding`,
+    which only float accumulators have, then maps each one.
     The epilogue's input is the sum, and its result has `out`'s type.
 
     With a `group_sum`, the factors are integers and the accumulator is float32. Each group of K is summed in
@@ -61,8 +62,8 @@ class Product(NamedTuple):
     dtypes: tuple[DType, ...]
     strides: tuple[Strides, ...]
     epilogue: Formula
-    a_decode: Formula = ()
-    b_decode: Formula = ()
+    a_decode: Decoding = PLAIN
+    b_decode: Decoding = PLAIN
     group_size: int = ONE_GROUP
     b_layout: Hashable = None
     symmetric: bool = False

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from numgemm.core import product_types
 from numgemm.core.cache import memoized
+from numgemm.core.decoding import PLAIN, Decoding
 from numgemm.core.dtypes import FLOAT32, INT64, INTEGERS, UINT64, DType, working_float
 from numgemm.core.formula import Formula
 from numgemm.core.problems import B
@@ -18,8 +19,8 @@ from numgemm.lowering.product_request import Request
 class ProductFormulas(NamedTuple):
     dtypes: tuple[DType, ...]  # of every slot, the result's first
     epilogue: Formula
-    a_decode: Formula
-    b_decode: Formula
+    a_decode: Decoding
+    b_decode: Decoding
     group_sum: Formula
     operands: tuple[Operand, ...]  # from slot 1
     packer: NumberPacker
@@ -39,15 +40,14 @@ def formulas(request: Request, accumulator: DType, has_float64: bool) -> Product
         epilogue = _float_epilogue(
             recipe, request, accumulator, working_float(least, dtype, has_float64), dtype
         )
-    a_decode: Formula = ()
-    b_decode: Formula = ()
+    a_decode = b_decode = PLAIN
     decoded: tuple[Argument | None, ...] = ()
     if accumulator not in INTEGERS:
         decoded = b.zero_point, b.scale if request.scales_inside else None, b.offset
     if accumulator not in INTEGERS and not group_sum:
         a_decode, b_decode = (
-            _decode(slots, accumulator, a.zero_point, None, None),
-            _decode(slots, accumulator, *decoded),
+            _decoding(slots, accumulator, a.zero_point),
+            _decoding(slots, accumulator, *decoded),
         )
     numbered = list(enumerate(slots.operands, 1))
     return ProductFormulas(
@@ -58,13 +58,12 @@ def formulas(request: Request, accumulator: DType, has_float64: bool) -> Product
     )  # fmt: skip
 
 
-def _decode(slots: Slots, dtype: DType, *terms: Argument | None) -> Formula:
-    if all(term is None for term in terms):
-        return ()
-    recipe = Recipe(slots)
-    return recipe.finish(
-        recipe.fold(recipe.add("input", dtype), list(zip(("sub", "mul", "add"), terms, strict=True)))
-    )
+def _decoding(slots: Slots, dtype: DType, *terms: Argument | None) -> Decoding:
+    def reading(term: Argument) -> Formula:
+        recipe = Recipe(slots)
+        return recipe.finish(recipe.read(term, dtype))
+
+    return Decoding(*(() if term is None else reading(term) for term in terms))
 
 
 def _sum_parts(recipe: Recipe, request: Request, accumulator: DType) -> list[int]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import NamedTuple, TypeVar
 
 from numgemm.core.dtypes import INT64
-from numgemm.core.formula import loaded_slots
 from numgemm.core.problems import OUT, A, B, Selection
 from numgemm.core.strides import Shape
 from numgemm.lowering import product, product_request
@@ -44,7 +43,7 @@ def lower(program: Program, selection: Request) -> None:
             dtypes=_swapped(found.dtypes),
             a_decode=found.b_decode,
             b_decode=found.a_decode,
-            b_side=frozenset({B, *loaded_slots(found.a_decode)}),
+            b_side=frozenset({B, *found.a_decode.slots}),
         )
     problem = product.problem_of(request._replace(symmetric=False), geometry, accumulator, found, strides)
     program.work.append(

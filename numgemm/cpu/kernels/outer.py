@@ -8,15 +8,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from numgemm.codegen.control import Variable, branch, load, loop, repeat_while, store, when
-from numgemm.codegen.values import Operand, Value, as_value, constant, select
+from numgemm.codegen.decoding import Decoder
+from numgemm.codegen.values import Operand, Value, as_value, constant, multiply_add, select
+from numgemm.core.decoding import PLAIN, Decoding
 from numgemm.core.dtypes import bits
-from numgemm.core.formula import Formula
 from numgemm.core.strides import ceil_div
-from numgemm.cpu.kernels.sources import Decoder, Source, StepReader, decoder
+from numgemm.cpu.kernels.sources import Source, StepReader, decoder
 from numgemm.cpu.kernels.staging import each_group
 from numgemm.cpu.kernels.strips import STREAMS, Lookahead, Strip, StripArguments
 from numgemm.cpu.machine.native import stack
-from numgemm.cpu.machine.vectors import LINE, prefetch
+from numgemm.cpu.machine.vectors import LINE, across, prefetch
 
 UNROLL = 4  # words of K in one trip of the loop
 
@@ -34,8 +35,8 @@ class OuterStrip(Strip):
 
     lookahead_lines: int
     source: Source
-    decode: Formula = ()  # maps each element of b
-    scale: Formula = ()  # multiplies the sums of each group
+    decode: Decoding = PLAIN  # maps each element of b
+    scale: Decoding = PLAIN  # applies to the sums of each group
 
     @property
     def is_staged(self) -> bool:
@@ -109,22 +110,43 @@ class RegisterTile:
         totals = self._variables(starts)
 
         def add_group(group: Value, first: Value, last: Value) -> None:
-            def read(formula: Formula, j: Value) -> Decoder:
-                return decoder(x.frame, formula, group, x.column + j, lanes, x.columns - j)
+            def read(decoding: Decoding, j: Value) -> Decoder:
+                return decoder(x.frame, decoding, group, x.column + j, lanes, x.columns - j)
 
             decoders = [read(strip.decode, j) for j in self.columns if strip.decode]
             sums = self._variables(starts) if strip.scale else totals
             self._run(sums, first, last, decoders)
+            row_sums = self._row_sums(first, last) if strip.scale.offset else []
             for v, j in enumerate(self.columns if strip.scale else ()):
-                scale = read(strip.scale, j)
+                _, scale, offset = read(strip.scale, j)
+                assert scale is not None
                 for i in range(strip.rows):
-                    totals[i][v].value += scale(sums[i][v].value)
+                    scaled = sums[i][v].value * scale
+                    totals[i][v].value += (
+                        scaled if offset is None else multiply_add(row_sums[i], offset, scaled)
+                    )
 
         if strip.decode or strip.scale:
             each_group(x.frame, x.start, x.depth, add_group)
         else:
             self._run(totals, as_value(0), x.depth, ())
         return [[total.value for total in row] for row in totals]
+
+    def _row_sums(self, first: Value, last: Value) -> list[Value]:
+        """Of `a` over a group, which is all that an offset multiplies."""
+        x, dot, whole = self.x, self.dot, last - (last - first) % self.dot.lanes
+
+        def add(sums: list[Variable], k: Value) -> None:
+            for i, total in enumerate(sums):
+                total.value += load(x.a + x.a_pitch * i + k * dot.a.itemsize, dot.a, total.value.lanes)
+
+        vectors = [Variable(constant(0, dot.a, dot.lanes)) for _ in range(self.strip.rows)]
+        for k in loop(first, whole, dot.lanes):
+            add(vectors, k)
+        sums = [Variable(across(Value.__add__, vector.value)) for vector in vectors]
+        for k in loop(whole, last):
+            add(sums, k)
+        return [total.value for total in sums]
 
     def _variables(self, starts: Sequence[Value]) -> Sums:
         return [[Variable(start.splat(self.dot.lanes)) for _ in self.columns] for start in starts]
@@ -163,8 +185,7 @@ class RegisterTile:
     def _words(self, k: Value, decoders: Sequence[Decoder]) -> StepReader:
         source, dot, column_stride = self.source, self.dot, self.x.b_column_stride
         corners = [corner + k * self.k_stride for corner in self.corners]
-        # A nibble's excess and its zero point come off together, and as exactly.
-        merges = source.has_nibbles and decoders and self.strip.decode[-1].op == "sub"
+        merges = source.has_nibbles and self.strip.decode.zero_point
         if merges:
             runs = [source.raised_words(dot, corner, column_stride) for corner in corners]
         else:
@@ -173,7 +194,7 @@ class RegisterTile:
         def vector(word: int, v: int) -> Value:
             stored = runs[v // self.across](word, v % self.across)
             if merges:
-                return stored + decoders[v](constant(-source.excess(word), dot.lane, dot.lanes))
+                return decoders[v](stored, source.excess(word))
             return decoders[v](stored) if decoders else stored
 
         return vector

@@ -13,8 +13,9 @@ from typing import NamedTuple
 
 from numgemm.codegen.control import load
 from numgemm.codegen.convert import cast
-from numgemm.codegen.evaluate import evaluate
+from numgemm.codegen.decoding import Decoder
 from numgemm.codegen.values import Value, constant
+from numgemm.core.decoding import PLAIN, Decoding
 from numgemm.core.dtypes import (
     BFLOAT16,
     BOOL,
@@ -31,7 +32,6 @@ from numgemm.core.dtypes import (
     integer,
     raw_type,
 )
-from numgemm.core.formula import Formula, loaded_slots, number_slots
 from numgemm.cpu.machine.dots import Dot
 from numgemm.cpu.machine.native import target
 from numgemm.cpu.machine.vectors import from_raw, interleave, part, prefetch, read
@@ -39,8 +39,6 @@ from numgemm.cpu.runtime.job import COLUMNS, Frame
 
 # Gives vector v of word w in one step along K.
 StepReader = Callable[[int, int], Value]
-
-Decoder = Callable[[Value], Value]
 
 # Zen 3, 256 x 1024 x 1024: scaling sums and not weights costs 1% in groups of 128, and 15% in groups of 32.
 _LONG_GROUP = 64
@@ -168,24 +166,21 @@ def _extract(stored: Value, dtype: DType, index: int) -> Value:
     return element != 0 if dtype == BOOL else element
 
 
-def split_scale(decode: Formula, group_size: int) -> tuple[Formula, Formula]:
-    """What applies to each element, and the scale that applies to a group's sums. Either may be empty."""
-    if not decode or decode[-1].op != "mul" or group_size < _LONG_GROUP:
-        return decode, ()
-    cut = decode[-1].arguments[0]
-    scale = [s._replace(arguments=tuple(term - cut for term in s.arguments)) for s in decode[cut + 1 :]]
-    return decode[: cut + 1] if cut else (), (decode[0], *scale)
+def split_scale(decode: Decoding, group_size: int) -> tuple[Decoding, Decoding]:
+    """What applies to each element, and what applies to a group's sums. Either may be plain."""
+    if group_size < _LONG_GROUP:
+        return decode, PLAIN
+    return Decoding(decode.zero_point), decode._replace(zero_point=())
 
 
-def decoder(frame: Frame, formula: Formula, row: Value, column: Value, lanes: int, count: Value) -> Decoder:
-    """Applies a decode formula to vectors. Its zero points and scales are read here, once."""
-    numbers = {slot: frame.number(slot, dtype) for slot, dtype in number_slots(formula).items()}
-    operands = {}
-    for slot, dtype in loaded_slots(formula).items():
+def decoder(frame: Frame, decoding: Decoding, row: Value, column: Value, lanes: int, count: Value) -> Decoder:
+    """With the terms of `count` columns in vectors of `lanes`, or of one column if that is 0."""
+
+    def term(slot: int, dtype: DType) -> Value:
         place, stride = frame.element(slot, row, column), frame.job.stride(slot, COLUMNS)
-        if lanes:
-            prefetch(place + stride * 4 * lanes, level=1)
-            operands[slot] = from_raw(read(place, stride, dtype, lanes, count), dtype)
-        else:
-            operands[slot] = load(place, dtype)
-    return lambda x: evaluate(formula, lambda slot, _: operands[slot], lambda slot, _: numbers[slot], x)
+        if not lanes:
+            return load(place, dtype)
+        prefetch(place + stride * 4 * lanes, level=1)
+        return from_raw(read(place, stride, dtype, lanes, count), dtype)
+
+    return Decoder.read(decoding, term, frame.number)

@@ -10,9 +10,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from numgemm.codegen.control import Variable, branch, load, loop, repeat_while, store, when
+from numgemm.codegen.decoding import Decoder
 from numgemm.codegen.values import Operand, Value, minimum, select
+from numgemm.core.decoding import Decoding
 from numgemm.core.dtypes import DType, bits, raw_type
-from numgemm.core.formula import Formula
 from numgemm.cpu.kernels.sources import Source, StepReader, decoder, interleaving
 from numgemm.cpu.machine.dots import Dot
 from numgemm.cpu.machine.native import Piece, stack
@@ -197,10 +198,10 @@ def each_group(frame: Frame, start: Value, depth: Value, body: Callable[[Value, 
 
 @dataclass(frozen=True)
 class Decode(Piece):
-    """Applies zero points, and the scales of short groups, to a staged block of floats, in place."""
+    """Decodes a staged block of floats in place, but for what applies to the sums of long groups."""
 
     dot: Dot
-    decode: Formula
+    decode: Decoding
     is_b: bool
 
     def emit(
@@ -208,7 +209,7 @@ class Decode(Piece):
     ) -> None:
         frame, dot, size = Frame(at), self.dot, self.dot.lane.itemsize
 
-        def apply(decode: Callable[[Value], Value], place: Value) -> None:
+        def apply(decode: Decoder, place: Value) -> None:
             store(place, decode(load(place, dot.lane, dot.lanes)))
 
         def decode_group(group: Value, first: Value, last: Value) -> None:

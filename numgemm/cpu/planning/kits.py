@@ -12,6 +12,7 @@ import functools
 from functools import cached_property
 from typing import NamedTuple
 
+from numgemm.core.decoding import PLAIN, Decoding
 from numgemm.core.dtypes import FLOAT32, FLOATS, HALVES, INT32, DType, raw_type
 from numgemm.core.formula import Formula
 from numgemm.core.problems import OUT, A, B
@@ -44,8 +45,8 @@ class Recipe(NamedTuple):
     accumulator: DType
     dtypes: tuple[DType, ...]
     epilogue: Formula
-    a_decode: Formula
-    b_decode: Formula
+    a_decode: Decoding
+    b_decode: Decoding
     group_size: int
     group_sum: Formula
     packed: Source | None  # if b is in panels
@@ -143,7 +144,7 @@ class Kit:
         return native.address(shaping), native.address(TileState(self.unit, True))
 
     def _staged_strips(self, lookahead_lines: int, rounds: bool) -> StripTable:
-        return self._strips(self.out if rounds else self.total, lookahead_lines, Source.staged(self.dot), ())
+        return self._strips(self.out if rounds else self.total, lookahead_lines, Source.staged(self.dot), PLAIN)
 
     @cached_property
     def converting_strips(self) -> StripTable:
@@ -152,7 +153,7 @@ class Kit:
             return _lasting_table(InnerStrip(self.unit, self.dot, self.total, self._mr, self.source))
         return self._strips(self.total, 0, self.source, self._decode)
 
-    def _strips(self, total: DType, lookahead_lines: int, source: Source, decode: Formula) -> StripTable:
+    def _strips(self, total: DType, lookahead_lines: int, source: Source, decode: Decoding) -> StripTable:
         head, uses_tiles = (self.unit, self.dot, total, self.dot.mr, lookahead_lines), self.dot.uses_tiles
         if not (group_sum := self.recipe.group_sum):
             return _lasting_table(
@@ -168,7 +169,7 @@ class Kit:
     def _stage_b(self, along_k: bool) -> tuple[int, int]:
         return self._stager(self.source, True, along_k, self._decode)
 
-    def _stager(self, source: Source, is_b: bool, along_k: bool, decode: Formula) -> tuple[int, int]:
+    def _stager(self, source: Source, is_b: bool, along_k: bool, decode: Decoding) -> tuple[int, int]:
         """The piece that copies, and the one that then decodes, or 0."""
         copy = native.address(Stager(self.unit, self.dot, source, is_b, along_k))
         return copy, native.address(Decode(self.unit, self.dot, decode, is_b)) if decode else 0

@@ -13,9 +13,11 @@ from llvmlite import ir
 
 from numgemm.codegen.control import Variable
 from numgemm.codegen.convert import cast
+from numgemm.codegen.decoding import Decoder
 from numgemm.codegen.evaluate import evaluate
 from numgemm.codegen.target import builder
 from numgemm.codegen.values import Value, constant, minimum, multiply_add
+from numgemm.core.decoding import Decoding
 from numgemm.core.dtypes import BY_NAME, INT32, UINT8, DType
 from numgemm.core.formula import Formula, loaded_slots
 from numgemm.core.problems import OUT, A, B
@@ -49,8 +51,8 @@ class Arithmetic:
     slots: int
     type_names: tuple[str, str, str]  # of the accumulator, `a` and `b`
     epilogue: Formula
-    a_decode: Formula
-    b_decode: Formula
+    a_decode: Decoding
+    b_decode: Decoding
     group_sum: Formula
     paired: bool  # `b` holds two 4-bit values a byte
 
@@ -69,7 +71,7 @@ class Arithmetic:
 
     @property
     def formulas(self) -> tuple[Formula, ...]:
-        return self.epilogue, self.a_decode, self.b_decode, self.group_sum
+        return self.epilogue, *self.a_decode, *self.b_decode, self.group_sum
 
 
 class FactorReader:
@@ -124,7 +126,7 @@ class FactorReader:
         def load(slot: int, dtype: DType) -> Value:
             return load_element(arguments.matrix(slot, self._matrices[slot]).at(*place), dtype)
 
-        return evaluate(self._decode, load, arguments.number, element)
+        return Decoder.read(self._decode, load, arguments.number)(element)
 
 
 class Work:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from numgemm.core.decoding import Decoding
 from numgemm.core.dtypes import NIBBLES
 from numgemm.core.formula import FormulaBuilder
 from numgemm.core.problems import OUT, A, B, Launch, Problem, Product
@@ -92,7 +93,8 @@ def _steps(
     )
     by_row = tuple((*strides[:-1], 0, strides[-1]) for strides in problem.strides)
     strides = _with(by_row, {A: (0,) * (len(rows) + 2), B: (*scratch[:-1], share_stride, scratch[-1])})
-    dtypes, ones = _with(problem.dtypes, {A: dtype, B: dtype}), one.finish(one.constant(1, dtype))
+    dtypes = _with(problem.dtypes, {A: dtype, B: dtype})
+    ones = Decoding(offset=one.finish(one.constant(1, dtype)))
     total = Product(rows, 1, problem.n, route.shares, dtype, dtypes, strides, problem.epilogue, ones)
     return [(partial, route), (total, PortableRoute(routes.plain_patch(limits)._replace(rows=1, depth=1)))]
 

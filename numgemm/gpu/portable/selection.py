@@ -92,7 +92,7 @@ def _blocks(problem: Selection) -> _Blocks:
 
 def _steps(product: Product) -> list[Strides]:
     """How each slot moves with a block's place in the result."""
-    of_a, of_b = {A, *loaded_slots(product.a_decode)}, {B, *loaded_slots(product.b_decode)}
+    of_a, of_b = {A, *product.a_decode.slots}, {B, *product.b_decode.slots}
     return [
         (*strides[:-2], 0 if slot in of_b else strides[-2], 0 if slot in of_a else strides[-1])
         for slot, strides in enumerate(plain_strides(product).strides)

@@ -175,7 +175,7 @@ def _bytes(array: HostArray) -> HostArray:
 def _uses_float64(problem: Problem) -> bool:
     problem = problem.product if isinstance(problem, Selection) else problem
     if isinstance(problem, Product):
-        steps = problem.epilogue + problem.a_decode + problem.b_decode
+        steps = sum((*problem.a_decode, *problem.b_decode), problem.epilogue)
     else:
         steps = () if isinstance(problem, Attention | Gather) else problem.formula
     return FLOAT64 in problem.dtypes or any(step.dtype == "float64" for step in steps)
