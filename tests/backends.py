@@ -48,7 +48,7 @@ def realize(x, move=lambda array: array, device=None):
 
 
 class Dpnp:
-    lacks = ("bfloat16", *dtypes.NIBBLES)
+    lacks = dtypes.BEYOND_NUMPY
     reverses = True
 
     def __init__(self):
@@ -96,7 +96,7 @@ class Torch:
 
 
 class Cupy:
-    lacks = ("bfloat16", *dtypes.NIBBLES)
+    lacks = dtypes.BEYOND_NUMPY
     reverses = True
 
     def __init__(self):

@@ -23,6 +23,8 @@ def reseed(key):
 
 def random(shape, dtype="float32", limit=None):
     """Normal floats, or integers over their type's whole range, cut to +-`limit` if that is given."""
+    if dtype == dtypes.FLOAT4:
+        return _generator.integers(0, 16, shape, "uint8").view(dtypes.dtype(dtype))
     if dtype in dtypes.FLOATS:
         return array(_generator.standard_normal(shape), dtype)
     low, high = dtypes.limits(dtype)
@@ -37,10 +39,10 @@ def scales(shape, typical=1.0):
 
 
 def array(values, dtype):
-    if dtype in dtypes.NIBBLES:
-        return np.array(values, np.int8).astype(dtypes.dtype(dtype))
-    if dtype == "bfloat16":
-        return np.array(values, np.float32).astype(dtypes.dtype(dtype))
+    if dtype in dtypes.BEYOND_NUMPY:
+        return np.array(values, np.float32 if dtype in dtypes.EVERY_FLOAT else np.int8).astype(
+            dtypes.dtype(dtype)
+        )
     return np.array(values, dtype)
 
 

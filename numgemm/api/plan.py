@@ -22,7 +22,7 @@ from numgemm.containers.descriptors import TensorDesc, check_array, check_plan
 from numgemm.containers.packed import PackedMatrix, PackedValues
 from numgemm.containers.quantized import Quantized, check_zero_point
 from numgemm.core.arrays import restride
-from numgemm.core.dtypes import FLOATS, DType
+from numgemm.core.dtypes import INTEGERS, DType
 from numgemm.core.formula import Step
 from numgemm.core.names import Stored
 from numgemm.cpu.sites import NUMPY
@@ -193,7 +193,7 @@ def _fill(name: str, planned: Any, given: Any, is_own: bool = False) -> Any:
             raise _no_kernel("the call has", name)
         return planned
     if type(given) in (bool, int, float):
-        if planned.dtype not in FLOATS:
+        if planned.dtype in INTEGERS:
             check_zero_point(name, given, planned.dtype)
         elif abs(given) > 65504:  # the guard takes a microsecond
             with np.errstate(over="ignore"):

@@ -20,13 +20,14 @@ from numgemm.core.dtypes import (
     INT16,
     INT32,
     INT64,
-    NIBBLES,
+    INTEGERS,
     SUPPORTED,
     UINT32,
     UINT64,
     DType,
     narrowest,
     parse_result,
+    require_use,
 )
 from numgemm.core.site import Site
 from numgemm.core.strides import Shape, Strides
@@ -137,10 +138,11 @@ class Call:
         self, name: str, value: Any, layout: Layout | None = None, shape: Shape | None = None
     ) -> Operand:
         site, array = view(name, value)
+        require_use(name, array.dtype, "weights")
         return self.add(array if site is self.site else self.bring(name, site, array), layout, shape)
 
     def argument(self, name: str, value: Any, from_host: bool = False) -> Argument:
-        """An array or a scalar, of any type but the 4-bit ones."""
+        """An array or a scalar, of any type that is not only for another use."""
         kind = type(value)
         if kind is int:
             return self.number(
@@ -149,8 +151,8 @@ class Call:
         if kind is float or kind is bool:
             return self.number(value, FLOAT64 if kind is float else BOOL, kind)
         site, array = view(name, value)
-        if array.dtype in NIBBLES and "zero_point" not in name:
-            raise TypeError(f"{name} cannot be {array.dtype}: 4-bit types are for weights only")
+        if "zero_point" not in name or array.dtype not in INTEGERS:
+            require_use(name, array.dtype, "scales" if "scale" in name else None)
         if kind is not Held and not array.shape and isinstance(array, np.ndarray):
             return self.number(array.item(), array.dtype, None)
         return self.add(array if site is self.site else self.bring(name, site, array, from_host))

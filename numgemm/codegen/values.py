@@ -14,7 +14,7 @@ _LANE_INDEX = ir.IntType(32)
 
 
 def llvm_type(dtype: DType, lanes: int = 0) -> ir.Type:
-    """A type in registers: bool is one bit, and 16-bit floats and 4-bit integers are their raw bits."""
+    """A type in registers: bool is one bit, and narrower floats and 4-bit integers are their raw bits."""
     if dtype == FLOAT32 or dtype == FLOAT64:
         element = ir.FloatType() if dtype == FLOAT32 else ir.DoubleType()
     else:
@@ -159,6 +159,10 @@ def constant(number: float, dtype: DType = INT64, lanes: int = 0) -> Value:
     if not lanes:
         return Value(literal, dtype)
     return Value(_vector_literal(element, [str(literal)] * lanes), dtype)
+
+
+def vector_of(integers: Sequence[int], dtype: DType) -> Value:
+    return Value(_vector_literal(llvm_type(dtype), [str(constant(x, dtype).ir) for x in integers]), dtype)
 
 
 def _vector_literal(element: ir.Type, lanes: list[str]) -> ir.Constant:

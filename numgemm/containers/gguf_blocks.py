@@ -12,7 +12,18 @@ import numpy as np
 
 from numgemm.containers.quantized import Quantized
 from numgemm.core.arrays import HostArray
-from numgemm.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT4, INT8, UINT4, UINT8, DType
+from numgemm.core.dtypes import (
+    BFLOAT16,
+    FLOAT4,
+    FLOAT8_E8M0,
+    FLOAT16,
+    FLOAT32,
+    INT4,
+    INT8,
+    UINT4,
+    UINT8,
+    DType,
+)
 
 _HALF = np.dtype("<f2")
 _BYTES_AT_ONCE = 1 << 18  # so that the temporaries stay in the cache
@@ -98,6 +109,12 @@ _FORMATS = {
         lambda x: (_fields(x["low"], 4, 32) | _fields(x["high"], 1, 32) * 16, *_k_terms(x)),
     ),
     "Q6_K": _Format(256, _block(low=128, high=64, terms=16, scale=_HALF), INT8, _q6_k, group_size=16),
+    "MXFP4": _Format(
+        32,
+        _block(scale=UINT8, low=16),
+        FLOAT4,
+        lambda x: (_fields(x["low"], 4, 16), x["scale"].view(FLOAT8_E8M0)),
+    ),
 }
 
 

@@ -1,4 +1,4 @@
-"""Integer values with the scales and zero points that give them meaning."""
+"""Narrow values with the scales and zero points that give them meaning."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from numgemm.calls.call import Call, Held, home_of, view
-from numgemm.core.dtypes import FLOAT32, FLOATS, INTEGERS, DType, value_range
+from numgemm.core.dtypes import FLOAT4, FLOAT8S, FLOAT32, FLOATS, INTEGERS, DType, value_range
 from numgemm.core.names import Stored
 from numgemm.core.strides import Shape, as_index, broadcasts_to, grouped_shape
 from numgemm.lowering import elementwise
@@ -16,6 +16,7 @@ from numgemm.lowering.program import Program
 from numgemm.lowering.results import destination
 
 _TERMS = ("scale", "zero_point", "offset")
+_VALUE_TYPES = INTEGERS | FLOAT8S | {FLOAT4}
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,8 +38,10 @@ class Quantized(Stored):
         values = view("values", self.values)[1]
         if isinstance(self.values, list | tuple | int):
             object.__setattr__(self, "values", values)
-        if values.dtype not in INTEGERS:
-            raise TypeError(f"values must be integers, not {values.dtype}: quantize() makes them from floats")
+        if values.dtype not in _VALUE_TYPES:
+            raise TypeError(
+                f"values must be integers or floats of 8 or 4 bits, not {values.dtype}: quantize() makes them"
+            )
         target = values.shape
         if self.group_size is not None:
             size = as_index("group_size", self.group_size, least=1)

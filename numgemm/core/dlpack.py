@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from numgemm.core.arrays import HostArray
-from numgemm.core.dtypes import BFLOAT16
+from numgemm.core.dtypes import ELEMENTS, DType
 
 # Where each kind of capsule has the code of its element type.
 _TYPE_CODE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 52}
-_UNSIGNED, _BFLOAT = 1, 4
+_UNSIGNED = 1
+_REFUSED = {element.dlpack_code: dtype for dtype, element in ELEMENTS.items() if element.dlpack_code}
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_char_p)(
@@ -21,17 +22,18 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c
 
 
 class _Exporter:
-    """NumPy refuses bfloat16, so this hands it over as uint16."""
+    """NumPy refuses bfloat16 and 8-bit floats, so this hands them over as unsigned integers."""
 
     def __init__(self, value: Any) -> None:
-        self._value, self.is_bfloat16 = value, False
+        self._value = value
+        self.hidden: DType | None = None
 
     def __dlpack__(self, **options: Any) -> Any:
         capsule = self._value.__dlpack__(**options)
         name = _capsule_name(capsule)
         code = ctypes.c_uint8.from_address(_capsule_pointer(capsule, name) + _TYPE_CODE_OFFSETS[name])
-        if code.value == _BFLOAT:
-            code.value, self.is_bfloat16 = _UNSIGNED, True
+        if code.value in _REFUSED:
+            self.hidden, code.value = _REFUSED[code.value], _UNSIGNED
         return capsule
 
 
@@ -47,4 +49,4 @@ def view(name: str, value: Any) -> HostArray:
         raise TypeError(
             f"{name} offers only DLPack, through which numgemm reads real arrays in host memory: {error}"
         ) from error
-    return array.view(BFLOAT16) if exporter.is_bfloat16 else array
+    return array if exporter.hidden is None else array.view(exporter.hidden)

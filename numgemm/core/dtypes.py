@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -16,23 +17,81 @@ INT8, INT16, INT32, INT64 = (np.dtype(f"int{bits}") for bits in (8, 16, 32, 64))
 UINT8, UINT16, UINT32, UINT64 = (np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64))
 FLOAT16, FLOAT32, FLOAT64 = (np.dtype(f"float{bits}") for bits in (16, 32, 64))
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+FLOAT8_E4M3, FLOAT8_E5M2 = np.dtype(ml_dtypes.float8_e4m3fn), np.dtype(ml_dtypes.float8_e5m2)
+FLOAT8_E8M0, FLOAT4 = np.dtype(ml_dtypes.float8_e8m0fnu), np.dtype(ml_dtypes.float4_e2m1fn)
 
-HALVES = frozenset({FLOAT16, BFLOAT16})
-FLOATS = HALVES | {FLOAT32, FLOAT64}
-NIBBLES = frozenset({INT4, UINT4})
-BYTES = frozenset({BOOL, INT8, UINT8})
-SIGNED = frozenset({INT4, INT8, INT16, INT32, INT64})
-# Everything that is not a float counts as an integer, bool included.
-INTEGERS = SIGNED | {BOOL, UINT4, UINT8, UINT16, UINT32, UINT64}
-SUPPORTED = FLOATS | INTEGERS
+
+class Element(NamedTuple):
+    """All that the package knows of a type. The sets below, and every conversion, follow from it."""
+
+    kind: Literal["unsigned", "signed", "float"]
+    bits: int  # that carry a value. A 4-bit element fills the low half of its byte
+    exponent: int = 0  # the bits of a float's two fields
+    mantissa: int = 0
+    has_infinity: bool = False
+    has_nan: bool = False  # without infinities, its only NaN is all ones
+    only_for: Literal["weights", "scales"] | None = None
+    dlpack_code: int | None = None  # of those that NumPy refuses to take through DLPack
+
+    @property
+    def bias(self) -> int:
+        return (1 << self.exponent - 1) - 1
+
+    @property
+    def magnitudes(self) -> int:
+        """A mask of a float's bits without its sign."""
+        return (1 << self.exponent + self.mantissa) - 1
+
+    @property
+    def last_number(self) -> int:
+        """The greatest magnitude that is not a NaN, as bits."""
+        return self.magnitudes - ((1 << self.mantissa) - 1 if self.has_infinity else self.has_nan)
+
+
+ELEMENTS = {
+    BOOL: Element("unsigned", 8),
+    **{t: Element("signed", 8 * t.itemsize) for t in (INT8, INT16, INT32, INT64)},
+    **{t: Element("unsigned", 8 * t.itemsize) for t in (UINT8, UINT16, UINT32, UINT64)},
+    INT4: Element("signed", 4, only_for="weights"),
+    UINT4: Element("unsigned", 4, only_for="weights"),
+    FLOAT64: Element("float", 64, 11, 52, has_infinity=True, has_nan=True),
+    FLOAT32: Element("float", 32, 8, 23, has_infinity=True, has_nan=True),
+    FLOAT16: Element("float", 16, 5, 10, has_infinity=True, has_nan=True),
+    BFLOAT16: Element("float", 16, 8, 7, has_infinity=True, has_nan=True, dlpack_code=4),
+    FLOAT8_E5M2: Element("float", 8, 5, 2, has_infinity=True, has_nan=True, dlpack_code=12),
+    FLOAT8_E4M3: Element("float", 8, 4, 3, has_nan=True, dlpack_code=10),
+    FLOAT8_E8M0: Element("float", 8, 8, 0, has_nan=True, only_for="scales", dlpack_code=14),
+    FLOAT4: Element("float", 4, 2, 1, only_for="weights"),
+}
+
+
+def _those(holds: Callable[[Element], bool]) -> frozenset[DType]:
+    return frozenset(dtype for dtype, element in ELEMENTS.items() if holds(element))
+
+
+SUPPORTED = frozenset(ELEMENTS)
+INTEGERS = _those(lambda x: x.kind != "float")  # bool included
+SIGNED = _those(lambda x: x.kind == "signed")
+BYTES = INTEGERS & _those(lambda x: x.bits == 8)
+NIBBLES = _those(lambda x: x.bits == 4)
+FLOATS = _those(lambda x: x.kind == "float" and not x.only_for)  # which any operand or result may have
+HALVES = FLOATS & _those(lambda x: x.bits == 16)
+FLOAT8S = FLOATS & _those(lambda x: x.bits == 8)
+NARROW_FLOATS = _those(lambda x: x.kind == "float" and x.bits < 32)  # which compute as float32
+BEYOND_NUMPY = frozenset(t for t in SUPPORTED if t.type.__module__ == "ml_dtypes")
 
 BY_NAME = {dtype.name: dtype for dtype in SUPPORTED}
 _SPELLINGS = {spelling: t for t in SUPPORTED for spelling in (t, t.name, t.type)}
 
 
 def bits(dtype: DType) -> int:
-    """The bits that carry a value. A 4-bit element fills the low half of its byte."""
-    return 4 if dtype in NIBBLES else 8 * dtype.itemsize
+    return ELEMENTS[dtype].bits
+
+
+@functools.cache
+def largest(dtype: DType) -> float:
+    """Its greatest finite value."""
+    return value_range(dtype)[1] if dtype in INTEGERS else float(ml_dtypes.finfo(dtype).max)
 
 
 def integer(width: int, signed: bool) -> DType:
@@ -77,17 +136,25 @@ def parse(name: str, dtype: Any) -> DType:
 
 
 def parse_result(name: str, dtype: Any) -> DType:
-    parsed = parse(name, dtype)
-    if parsed in NIBBLES:
-        raise TypeError(f"{name} cannot be {parsed}: 4-bit types are for weights only")
+    require_use(name, parsed := parse(name, dtype))
     return parsed
 
 
+def require_use(name: str, dtype: DType, use: str | None = None) -> None:
+    """Refuses a type that is only for another use."""
+    if (only_for := ELEMENTS[dtype].only_for) not in (None, use):
+        subject = "4-bit types are" if dtype in NIBBLES else "it is"
+        raise TypeError(f"{name} cannot be {dtype}: {subject} for {only_for} only")
+
+
 def promote(x: DType, y: DType) -> DType:
-    if x == y or y == BOOL:
+    if BOOL in (x, y):
+        return y if x == BOOL else x
+    if x in FLOAT8S or y in FLOAT8S:  # too coarse to hold what two of them make
+        other = y if x in FLOAT8S else x
+        return other if other in FLOATS - FLOAT8S else promote(FLOAT32, other)
+    if x == y:
         return x
-    if x == BOOL:
-        return y
     if x in FLOATS or y in FLOATS:
         # An integer needs the float of twice its width.
         size = max(t.itemsize if t in FLOATS else min(8, 2 * t.itemsize) for t in (x, y))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from numgemm.core.dtypes import (
     BYTES,
+    FLOAT8S,
     FLOAT32,
     FLOAT64,
     FLOATS,
@@ -26,18 +27,18 @@ from numgemm.core.dtypes import (
 
 
 def is_weight_only(a: DType, b: DType) -> bool:
-    return (a == FLOAT32 or a in HALVES) and (b in NIBBLES or b in (INT8, UINT8))
+    return a in FLOATS and a != FLOAT64 and (b in NIBBLES or b in (INT8, UINT8))
 
 
 def accumulator(a: DType, b: DType, k: int, a_zero_point: bool = False, b_zero_point: bool = False) -> DType:
     if is_weight_only(a, b):
         return FLOAT32
-    if a in BYTES and (b in BYTES or b in NIBBLES):
+    if a in BYTES and b in INTEGERS and b.itemsize == 1:
         return narrowest((INT32,), *_sum_range(a, b, k, a_zero_point, b_zero_point), INT64)
     if a in NIBBLES or b in NIBBLES:
         raise TypeError(
             f"a is {a} and b is {b}, but a 4-bit type can only be b, "
-            "beside an a of float32, float16, bfloat16 or 8-bit integers"
+            "beside floats of at most 32 bits or, if it is an integer type, beside 8-bit integers"
         )
     promoted = promote(a, b)
     if promoted in FLOATS:
@@ -83,4 +84,6 @@ def default_float_result(a: DType, b: DType, accumulator: DType) -> DType:
     """For a product that is not exact."""
     if accumulator in INTEGERS:
         return epilogue_float(a, b)
-    return a if a == b or is_weight_only(a, b) else accumulator
+    if a in FLOAT8S:
+        return b if b in HALVES else accumulator
+    return a if a == b or is_weight_only(a, b) or (a in HALVES and b in FLOAT8S) else accumulator

@@ -15,7 +15,7 @@ import numpy as np
 
 from numgemm.core import dlpack
 from numgemm.core.arrays import Array, DeviceArray, HostArray
-from numgemm.core.dtypes import BFLOAT16, NIBBLES, SUPPORTED, DType, parse
+from numgemm.core.dtypes import BEYOND_NUMPY, NIBBLES, SUPPORTED, DType, parse
 from numgemm.core.problems import Launch, Problem
 from numgemm.core.site import Site
 from numgemm.core.strides import Shape, dense
@@ -142,8 +142,8 @@ class TorchSite(NumpySite):
         torch = sys.modules["torch"]
         if array.dtype in NIBBLES:  # PyTorch has no such type, and NumPy's array is on the same device
             return array
-        if array.dtype == BFLOAT16:
-            return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+        if array.dtype in BEYOND_NUMPY:
+            return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
         return torch.from_numpy(array)
 
 

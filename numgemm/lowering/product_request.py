@@ -40,18 +40,21 @@ class Request(NamedTuple):
     a_group_scale: Operand | None = None  # what `a_quantize` finds beside a grouped b
 
     @property
-    def has_integer_a(self) -> bool:
-        return self.a_quantize is not None or self.a.values.dtype in INTEGERS
+    def has_integers(self) -> bool:
+        """Whether both factors are multiplied as integers."""
+        return (
+            self.a_quantize is not None or self.a.values.dtype in INTEGERS
+        ) and self.b.values.dtype in INTEGERS
 
     @property
     def sums_groups(self) -> bool:
         """Whether each group is summed in integers, and then scaled."""
-        return self.group_size is not None and self.has_integer_a
+        return self.group_size is not None and self.has_integers
 
     @property
     def scales_inside(self) -> bool:
         """Whether b's scale applies inside the sum, and not to the whole of it."""
-        return self.group_size is not None or (self.b.offset is not None and not self.has_integer_a)
+        return self.group_size is not None or (self.b.offset is not None and not self.has_integers)
 
     @property
     def is_exact(self) -> bool:

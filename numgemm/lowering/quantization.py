@@ -6,7 +6,7 @@ import math
 from typing import Literal
 
 from numgemm.core.cache import memoized
-from numgemm.core.dtypes import FLOAT32, FLOAT64, SIGNED, UINT8, DType, promote, value_range
+from numgemm.core.dtypes import ELEMENTS, FLOAT32, FLOAT64, UINT8, DType, largest, promote
 from numgemm.core.formula import Reduction
 from numgemm.core.strides import Shape, grouped_shape, merge_axes
 from numgemm.lowering import elementwise, rows
@@ -27,7 +27,7 @@ def quantize(
     shape = program.shape(x)
     slices = _scale_shape(shape, per, group_size)
     values = program.new(shape, dtype)
-    terms = [program.new(slices, FLOAT32)] + ([] if dtype in SIGNED else [program.new(slices, UINT8)])
+    terms = [program.new(slices, FLOAT32)] + ([] if _is_signed(dtype) else [program.new(slices, UINT8)])
     if per == "tensor":
         parts, axis = [[*_flattened(program, values, x), *terms]], -1
     else:
@@ -36,6 +36,10 @@ def quantize(
     for target, source, *found in parts:
         rows.store(program, program.shape(source), [target, *found], _formula(source, dtype), axis)
     return [values, *terms]
+
+
+def _is_signed(dtype: DType) -> bool:
+    return ELEMENTS[dtype].kind != "unsigned"
 
 
 def _flattened(program: Program, values: Operand, x: Operand) -> list[Operand]:
@@ -62,18 +66,18 @@ def _scale_shape(shape: Shape, per: Per, group_size: int | None) -> Shape:
 
 @memoized
 def _formula(source: Operand, dtype: DType) -> Fused:
-    recipe = Recipe(Slots(results=2 if dtype in SIGNED else 3))
+    recipe = Recipe(Slots(results=2 if _is_signed(dtype) else 3))
     return recipe.fused_rows(*[(x, recipe.dtype(x)) for x in quantized_terms(recipe, source, dtype)])
 
 
 def quantized_terms(recipe: Recipe, source: Operand, dtype: DType) -> list[int]:
     """A row's values, its scale, and the zero point of an unsigned type."""
-    x, is_signed = recipe.read(source, FLOAT32), dtype in SIGNED
+    x, is_signed = recipe.read(source, FLOAT32), _is_signed(dtype)
     if is_signed:
         reaches = [recipe.reduce(_ABOVE, recipe.apply("abs", x))]
     else:
         reaches = [recipe.apply("abs", recipe.reduce(side, x)) for side in (_BELOW, _ABOVE)]
-    scale = _scale(recipe, reaches, value_range(dtype)[1])
+    scale = _scale(recipe, reaches, largest(dtype))
     working = FLOAT64 if promote(source.dtype, FLOAT32) == FLOAT64 else FLOAT32
     values = recipe.apply("div", recipe.read(source, working), recipe.cast(scale, working))
     if is_signed:
@@ -83,7 +87,7 @@ def quantized_terms(recipe: Recipe, source: Operand, dtype: DType) -> list[int]:
     return [recipe.store(values, dtype), scale, zero_point]
 
 
-def _scale(recipe: Recipe, reaches: list[int], steps: int) -> int:
+def _scale(recipe: Recipe, reaches: list[int], steps: float) -> int:
     def constant(value: float) -> int:
         return recipe.constant(value, FLOAT32)
 

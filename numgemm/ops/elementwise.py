@@ -12,6 +12,7 @@ from numgemm.containers import blocked
 from numgemm.containers.blocked import BlockedArray
 from numgemm.core.dtypes import (
     BOOL,
+    FLOAT8S,
     FLOAT32,
     FLOAT64,
     INT16,
@@ -80,6 +81,7 @@ class ElementwiseCall(Call):
 def _promoted(operands: Sequence[Argument]) -> DType:
     weak = [x.weak for x in operands if isinstance(x, Number) and x.weak]
     strong = [x.dtype for x in operands if not (isinstance(x, Number) and x.weak)]
+    strong.sort(key=FLOAT8S.__contains__)  # last, or two of them would outvote a 16-bit float
     return functools.reduce(promote_weak, weak, functools.reduce(promote, strong, BOOL))
 
 

@@ -20,6 +20,7 @@ FORMATS = {
     "Q4_K": ("uint4", "float32", [0, 2]),
     "Q5_K": ("int8", "float32", [0, 2]),
     "Q6_K": ("int8", "float32", [208]),
+    "MXFP4": ("float4_e2m1fn", "float8_e8m0fnu", []),
 }
 
 
@@ -38,6 +39,8 @@ def random_tensor(folder, kind, k, n, **options):
     blocks = random((n * k // length, size), "uint8")
     for start in FORMATS[kind][2]:
         blocks[:, start : start + 2] = random((len(blocks), 1), "float16").view(np.uint8)
+    if kind == "MXFP4":
+        blocks[:, 0] %= 140
     return written(folder, blocks.reshape(n, -1), kind, **options)
 
 
@@ -53,7 +56,7 @@ def test_blocks_stay_narrow_and_mean_what_gguf_says(tmp_path, kind):
         np.testing.assert_array_equal(found, gguf.dequantize(tensor.data, tensor.tensor_type).T)
 
 
-@pytest.mark.parametrize("kind", tiers([], ["Q4_1"], FORMATS))
+@pytest.mark.parametrize("kind", tiers(["MXFP4"], ["Q4_1"], FORMATS))
 def test_products_with_them(backend, tmp_path, kind):
     q = ng.from_gguf(random_tensor(tmp_path, kind, 512, 45))
     b = specs.Quantized(q.values, q.scale, None, q.group_size, q.offset)

@@ -28,7 +28,7 @@ ALL_PAIRS = list(itertools.product(dtypes.ALL, repeat=2))
     ("a_type", "b_type"),
     tiers(
         every_isa=[*BYTE_PAIRS, ("bfloat16", "bfloat16")],
-        every_unit=[(t, t) for t in (*dtypes.FLOATS, "int32", "int64")],
+        every_unit=[(t, t) for t in ("float16", "bfloat16", "float32", "float64", "int32", "int64")],
         one_isa=[
             *[
                 ("bool", "bool"),

@@ -46,7 +46,16 @@ def test_groups(backend, dtype):
         check_quantize(backend, random((k, 45)), dtype, "column", group_size)
 
 
-@pytest.mark.parametrize("source", tiers([], ["bfloat16", "float64"], ["float16", "int16"]))
+@pytest.mark.parametrize("dtype", tiers([], ["float8_e4m3fn"], ["float8_e5m2", "float4_e2m1fn"]))
+def test_narrow_floats(backend, dtype):
+    x = random((70, 45))
+    x[:, 0], x[3, 1] = 0, np.nan
+    check_quantize(backend, x, dtype, "row")
+    q = check_quantize(backend, x, dtype, "column", 32)
+    oracle.dequantize(q).check(backend.call(lambda x, device=None: x.dequantize(), q))
+
+
+@pytest.mark.parametrize("source", tiers([], ["bfloat16", "float64"], ["float16", "int16", "float8_e5m2"]))
 def test_other_source_types(backend, source):
     check_quantize(backend, random((37, 45), source), "int8", "row")
 

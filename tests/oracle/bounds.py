@@ -20,7 +20,7 @@ STEP = {"float32": 2.0**-23, "float64": 2.0**-51}
 def to_float64(array):
     array = np.asarray(array)
     # Older ml_dtypes convert their types to float64 only by way of a narrower type.
-    if array.dtype.name in ("bfloat16", *dtypes.NIBBLES):
+    if array.dtype.name in dtypes.BEYOND_NUMPY:
         array = array.astype(np.float32)
     return array.astype(np.float64)
 
@@ -139,6 +139,9 @@ class Expected:
 
 
 def _store(value, dtype, direction):
+    if dtype in (*dtypes.FLOAT8S, dtypes.FLOAT4):
+        value = np.where(np.isnan(value), 0.0, value) if dtype == dtypes.FLOAT4 else value
+        return np.asarray(_round_to(np.clip(value, -dtypes.largest(dtype), dtypes.largest(dtype)), dtype))
     if dtype not in dtypes.FLOATS:
         low, high = dtypes.limits(dtype)
         return np.asarray(np.clip(np.rint(np.where(np.isnan(value), 0.0, value)), float(low), float(high)))

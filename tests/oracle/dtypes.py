@@ -3,15 +3,19 @@
 import ml_dtypes
 import numpy as np
 
-FLOATS = ("float16", "bfloat16", "float32", "float64")
+FLOAT8S = ("float8_e4m3fn", "float8_e5m2")
+FLOAT4, POWERS_OF_TWO = "float4_e2m1fn", "float8_e8m0fnu"
+FLOATS = ("float16", "bfloat16", "float32", "float64", *FLOAT8S)
 INTEGERS = ("int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64")
-NIBBLES = ("int4", "uint4")
+NIBBLES = ("int4", "uint4", FLOAT4)
 STORABLE = ("bool", *INTEGERS, *FLOATS)
 ALL = (*STORABLE, *NIBBLES)
+EVERY_FLOAT = (*FLOATS, FLOAT4, POWERS_OF_TWO)
+BEYOND_NUMPY = ("bfloat16", *FLOAT8S, POWERS_OF_TWO, *NIBBLES)
 
 
 def dtype(name):
-    return np.dtype(getattr(ml_dtypes, name) if name in ("bfloat16", *NIBBLES) else name)
+    return np.dtype(getattr(ml_dtypes, name) if name in BEYOND_NUMPY else name)
 
 
 def name_of(type_like):
@@ -19,11 +23,11 @@ def name_of(type_like):
 
 
 def bits(name):
-    return 1 if name == "bool" else int(name.lstrip("abfilnotu"))
+    return 1 if name == "bool" else int(name.partition("_")[0].lstrip("abfilnotu"))
 
 
 def is_signed(name):
-    return name.startswith("int")
+    return name.startswith(("int", "float4", "float8"))
 
 
 def limits(name):
@@ -32,8 +36,15 @@ def limits(name):
     return (-(2 ** (n - 1)), 2 ** (n - 1) - 1) if is_signed(name) else (0, 2**n - 1)
 
 
+def largest(name):
+    return float(ml_dtypes.finfo(dtype(name)).max) if name in EVERY_FLOAT else limits(name)[1]
+
+
 def promote(x, y):
     """NumPy 2's promotion; TypeError for uint64 with a signed integer."""
+    if {x, y} & {*FLOAT8S} and "bool" not in (x, y):
+        other = y if x in FLOAT8S else x
+        return "float32" if other in FLOAT8S else other if other in FLOATS else promote("float32", other)
     if x == y:
         return x
     narrow, wide = sorted((x, y), key=bits)
@@ -61,11 +72,18 @@ def is_weight_only(a, b):
     return a in FLOATS and a != "float64" and b in ("int8", "uint8", *NIBBLES)
 
 
+def float_result(a, b, accumulator):
+    """The default type of a product that is summed in floats."""
+    if {a, b} & {*FLOAT8S}:
+        return promote(a, b) if a in FLOATS and b in FLOATS else accumulator
+    return a if a == b in FLOATS or is_weight_only(a, b) else accumulator
+
+
 def accumulator(a, b, k, a_shifted=False, b_shifted=False):
     """The type that K products are summed in. An operand with a zero point is `shifted`."""
     if is_weight_only(a, b):
         return "float32"
-    if a in NIBBLES or (b in NIBBLES and bits(a) > 8):
+    if a in NIBBLES or b == FLOAT4 or (b in NIBBLES and bits(a) > 8):
         raise TypeError(f"4-bit types are weights for narrow floats and bytes only, not {a} x {b}")
     if a in FLOATS or b in FLOATS:
         return promote(promote(a, b), "float32")

@@ -129,8 +129,7 @@ def matmul(
         elif offset is not None:
             group_scale, b_scale, offset = to_float64(b_scale), None, to_float64(offset)
         x = _float_product(a, a_zero_point, b, b_zero_point, group_scale, accumulator, _or_zero(offset))
-        keeps_type = a_type == b_type in FLOATS or dtypes.is_weight_only(a_type, b_type)
-        default = a_type if keeps_type else accumulator
+        default = dtypes.float_result(a_type, b_type, accumulator)
         x.real = _for_result(x.real, requested)
     else:
         unscaled = a_scale is None and b_scale is None and out_scale is None
@@ -167,7 +166,7 @@ def _adds_integers(op, out):
 
 def _elementwise_types(operands, result):
     """The promoted type, and the float type that the work is done in."""
-    names = [x.dtype.name for x in operands if hasattr(x, "dtype")]
+    names = sorted((x.dtype.name for x in operands if hasattr(x, "dtype")), key=dtypes.FLOAT8S.__contains__)
     scalars = [x for x in operands if not hasattr(x, "dtype")]
     promoted = functools.reduce(dtypes.promote_weak, scalars, functools.reduce(dtypes.promote, names))
     wide = any(name == "float64" or (name not in FLOATS and bits(name) >= 32) for name in names)
@@ -245,7 +244,7 @@ def quantization(x, dtype, per, group_size=None):
         starts = np.arange(0, len(x), group_size)
         low, high = (extreme(extreme.reduceat(x, starts), 0) for extreme in (np.minimum, np.maximum))
     span = np.maximum(high, -low) if dtypes.is_signed(dtype) else high - low
-    scale = np.where(span == 0, 1.0, np.where(np.isfinite(span), span / dtypes.limits(dtype)[1], np.nan))
+    scale = np.where(span == 0, 1.0, np.where(np.isfinite(span), span / dtypes.largest(dtype), np.nan))
     error = np.where(np.isfinite(scale) & (span != 0), 2 * STEP["float32"] * scale, 0.0)
     return Expected.near(Approx(scale, error, "float32"), "float32"), low
 

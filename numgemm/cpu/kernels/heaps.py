@@ -13,7 +13,7 @@ import numpy as np
 from numgemm.codegen.control import Variable, load, loop, repeat_while, store, when
 from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Operand, Value, constant, minimum, select
-from numgemm.core.dtypes import FLOATS, INT64, SIGNED, DType, integer, value_range
+from numgemm.core.dtypes import ELEMENTS, FLOATS, INT64, SIGNED, DType, integer, value_range
 from numgemm.cpu.runtime.job import WORD
 
 _VACANT = 2**63 - 1  # the tag of a place that no column has taken yet
@@ -50,7 +50,8 @@ class Ranking:
         size = bits & self.greatest
         key = select((bits ^ self.reverses) < 0, -size, size)
         return Entry(
-            select(size > self._bits_of(np.inf), self.least, key), column * 2 + cast(bits < 0, INT64)
+            select(size > ELEMENTS[self.dtype].last_number, self.least, key),
+            column * 2 + cast(bits < 0, INT64),
         )
 
     def value(self, entry: Entry) -> Value:

@@ -11,14 +11,17 @@ import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
+
 from numgemm.codegen.control import load
 from numgemm.codegen.convert import cast
 from numgemm.codegen.decoding import Decoder
-from numgemm.codegen.values import Value, constant
+from numgemm.codegen.values import Value, constant, vector_of
 from numgemm.core.decoding import PLAIN, Decoding
 from numgemm.core.dtypes import (
     BFLOAT16,
     BOOL,
+    FLOAT4,
     FLOAT32,
     INT8,
     INT16,
@@ -87,6 +90,8 @@ class Source(NamedTuple):
             return interleaving(
                 dot, self, lambda k, column, count: fetch(k, column, raw_type(self.dtype), count)
             )
+        if self.dtype == FLOAT4:
+            return lambda word, v: _look_up(fetch(0, v * lanes, UINT32, lanes) >> 4 * _nibble(word))
         if self.has_nibbles and dot.lane == FLOAT32:
             raised = self.raised_words(dot, corner, column_stride)
             return lambda word, v: raised(word, v) - self.excess(word)
@@ -147,6 +152,24 @@ def interleaving(dot: Dot, source: Source, row: Callable[[int, int, int], Value]
         return dot.b_words(from_raw(elements, source.dtype), source.shift)
 
     return vector
+
+
+def _look_up(words: Value) -> Value:
+    """The 4-bit float in the lowest nibble of each word, as a float32."""
+    table = np.arange(16, dtype=UINT8).view(FLOAT4).astype(FLOAT32).view(UINT32)
+    features = target().unit.features
+
+    def permute(instruction: str, entries: list[int]) -> Value:
+        held = vector_of(entries, UINT32).view(FLOAT32)
+        return held.like(target().call(instruction, held.ir.type, held.ir, words.ir))
+
+    if "avx512f" in features:
+        return permute("llvm.x86.avx512.permvar.sf.512", table.tolist())
+    if "avx2" not in features:
+        return cast(cast(words, UINT8).view(FLOAT4), FLOAT32)
+    # The nibble brings the sign, and its other bits cancel their copies in the table.
+    marked = permute("llvm.x86.avx2.permps", [int(table[code]) ^ code << 28 for code in range(8)])
+    return (marked.view(UINT32) ^ words << 28).view(FLOAT32)
 
 
 def _extract(stored: Value, dtype: DType, index: int) -> Value:

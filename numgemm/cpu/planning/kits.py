@@ -144,7 +144,9 @@ class Kit:
         return native.address(shaping), native.address(TileState(self.unit, True))
 
     def _staged_strips(self, lookahead_lines: int, rounds: bool) -> StripTable:
-        return self._strips(self.out if rounds else self.total, lookahead_lines, Source.staged(self.dot), PLAIN)
+        return self._strips(
+            self.out if rounds else self.total, lookahead_lines, Source.staged(self.dot), PLAIN
+        )
 
     @cached_property
     def converting_strips(self) -> StripTable:

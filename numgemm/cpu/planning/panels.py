@@ -17,6 +17,7 @@ from numgemm.core.dtypes import (
     BYTES,
     FLOAT32,
     INT32,
+    INTEGERS,
     NIBBLES,
     UINT8,
     UINT64,
@@ -57,7 +58,7 @@ def choose_layout(
     dot = choose_dot(isa, a, dtype, accumulator(a, dtype, 1))
     group = 8 if dtype in NIBBLES else 2 if dtype == BFLOAT16 else dot.group
     slab = even_blocks(k, greatest_depth(dot), 16) if k > greatest_depth(dot) else k
-    unit = choose_dot(isa, UINT8, dtype, INT32).depth_unit if dtype in NIBBLES else dot.depth_unit
+    unit = choose_dot(isa, UINT8, dtype, INT32).depth_unit if dtype in NIBBLES & INTEGERS else dot.depth_unit
     slab, width = round_up(max(slab, 1), max(group, unit)), round_up(n, max(dot.nr, floats.nr))
     if group_size and dtype.itemsize == 1:
         slab = whole_groups(k, greatest_depth(dot), group_size)

@@ -10,7 +10,7 @@ from abc import abstractmethod
 from typing import Any
 
 from numgemm.core.arrays import DeviceArray, HostArray
-from numgemm.core.dtypes import BFLOAT16, NIBBLES, SUPPORTED, DType, parse, raw_type
+from numgemm.core.dtypes import BEYOND_NUMPY, BFLOAT16, NIBBLES, SUPPORTED, DType, parse, raw_type
 from numgemm.core.errors import DeviceError
 from numgemm.core.problems import Launch, Problem
 from numgemm.core.site import Site
@@ -113,6 +113,7 @@ class TorchCudaSite(CudaSite):
         self._torch = torch = sys.modules["torch"]
         self._place = torch.device("cuda", index)
         self.native = frozenset((torch.Tensor, torch.nn.Parameter))
+        self.foreign = NIBBLES | {dtype for dtype in BEYOND_NUMPY if not hasattr(torch, dtype.name)}
         self._types = {dtype: getattr(torch, self.held_as(dtype).name) for dtype in SUPPORTED}
 
     def stream(self) -> int:
@@ -146,8 +147,8 @@ class CupySite(CudaSite):
         super().__init__(index)
         self._cupy = sys.modules["cupy"]
         self.native = frozenset((self._cupy.ndarray,))
-        if int(self._cupy.__version__.partition(".")[0]) < 14:
-            self.foreign = NIBBLES | {BFLOAT16}
+        has_bfloat16 = int(self._cupy.__version__.partition(".")[0]) >= 14
+        self.foreign = BEYOND_NUMPY - {BFLOAT16} if has_bfloat16 else BEYOND_NUMPY
 
     def stream(self) -> int:
         return self._cupy.cuda.get_current_stream(self.gpu.index).ptr
@@ -189,7 +190,7 @@ class CupySite(CudaSite):
 class NumbaSite(CudaSite):
     """Numba's device arrays, and any other with `__cuda_array_interface__`. Each names its own stream."""
 
-    foreign = NIBBLES | {BFLOAT16}
+    foreign = BEYOND_NUMPY
 
     def __init__(self, index: int, handle: int, owner: Any, read_only: bool) -> None:
         super().__init__(index)

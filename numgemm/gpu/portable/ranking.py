@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from numgemm.codegen.control import Variable, loop, repeat_while, when
 from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value, constant, minimum, select
-from numgemm.core.dtypes import BOOL, FLOAT32, FLOATS, HALVES, INT32, INT64, SIGNED, DType, integer
+from numgemm.core.dtypes import BOOL, FLOAT32, FLOATS, INT32, INT64, NARROW_FLOATS, SIGNED, DType, integer
 from numgemm.gpu.common.arguments import divide
 from numgemm.gpu.common.kernel import WORD, GpuTarget, Kernel, Needs
 from numgemm.gpu.common.runs import assign, load_element, store_element
@@ -73,7 +73,7 @@ def _key(x: Value, largest: Value) -> Value:
     width = max(8 * x.dtype.itemsize, 32)
     signed, unsigned, sign = integer(width, True), integer(width, False), 1 << (width - 1)
     if x.dtype in FLOATS:
-        x = cast(x, FLOAT32) if x.dtype in HALVES else x
+        x = cast(x, FLOAT32) if x.dtype in NARROW_FLOATS else x
         raw = select(x == 0.0, 0, x.view(signed))
         key = (raw ^ ((raw >> (width - 1)) | sign)).view(unsigned)
     else:

@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 
 from numgemm.core.arrays import shifted
 from numgemm.core.dtypes import UINT8
-from numgemm.core.formula import loaded_slots
 from numgemm.core.problems import OUT, A, B, Launch, Problem, Product, Selection
 from numgemm.core.strides import Shape, Strides, ceil_div, dense, round_up, stretch
 from numgemm.gpu.common.family import Family, Grid, Machine, Start, first_launch, floor_power_of_two

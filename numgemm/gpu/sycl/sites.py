@@ -12,7 +12,7 @@ import numpy as np
 
 from numgemm.core import cache
 from numgemm.core.arrays import DeviceArray, HostArray
-from numgemm.core.dtypes import BFLOAT16, FLOAT16, FLOAT64, NIBBLES, DType, parse, raw_type
+from numgemm.core.dtypes import BEYOND_NUMPY, FLOAT16, FLOAT64, DType, parse, raw_type
 from numgemm.core.errors import DeviceError
 from numgemm.core.problems import Attention, Gather, Launch, Problem, Product, Selection
 from numgemm.core.site import Site
@@ -48,7 +48,7 @@ class SyclSite(GpuSite):
         self.queue, self._library, self._dpctl = queue, library, runtime.dpctl()
         device = queue.sycl_device
         self.device = _name(queue)
-        self._foreign = NIBBLES | {BFLOAT16} | (set() if device.has_aspect_fp16 else {FLOAT16})
+        self._foreign = BEYOND_NUMPY | (set() if device.has_aspect_fp16 else {FLOAT16})
 
     @property
     def limits(self) -> DeviceLimits:

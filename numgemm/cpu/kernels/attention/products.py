@@ -208,7 +208,7 @@ class NarrowScores(PanelProduct):
                 for j, key in enumerate(keys):
                     place = key + k * self.stored.itemsize
                     prefetch(place + x.outer_stride * _KEYS_AHEAD, level=1)
-                    words = dot.b_words(load(place, self.stored, dot.span), flips=False)
+                    words = dot.b_words(load(place, self.stored, dot.span), shift=0)
                     for total, query in zip(sums[j * rows :], queries, strict=False):
                         total.value = dot.add_products(total.value, query, words)
             for index in range(0, len(sums), dot.lanes):
