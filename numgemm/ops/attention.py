@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -100,7 +99,7 @@ def _lower(program: Program, request: _Request) -> None:
     program.work.append(Work(problem, operands, packer))
 
 
-@functools.lru_cache(maxsize=64)
+@memoized
 def _by_group(batch: Shape, heads: int, strides: tuple[Strides, ...]) -> tuple[Shape, list[Strides]]:
     """The batch with the groups merged into it, and each slot's strides along that and a group's heads."""
     out, q, k, v, *mask = strides

@@ -43,6 +43,9 @@ class Emulator(native.CpuTarget):
     tiles = None
     words = 16  # along K in a tile of an operand
 
+    def fast(self, name, x, *others):
+        return None
+
     def round_to_bfloat16(self, x):
         return None
 

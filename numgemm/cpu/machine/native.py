@@ -27,7 +27,12 @@ from numgemm.cpu.machine.processor import processor
 
 _WORD = ir.IntType(64)
 
-_AVX512_FLOAT_PARTS = {"scale": ("scalef",), "exponent": ("getexp",), "mantissa": ("getmant", 0b1111)}
+_AVX512_FLOAT_PARTS = {
+    "fraction": ("reduce", 0b1001),
+    "scale": ("scalef",),
+    "exponent": ("getexp",),
+    "mantissa": ("getmant", 0b1111),
+}
 
 
 @dataclass(frozen=True)

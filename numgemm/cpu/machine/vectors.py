@@ -53,6 +53,11 @@ def lowest_bit(word: Value) -> Value:
     return word.like(target().builder.cttz(word.ir, ir.IntType(1)(1)))
 
 
+def highest_bit(word: Value) -> Value:
+    """Its place, in a word that is not 0."""
+    return 63 - word.like(target().builder.ctlz(word.ir, ir.IntType(1)(1)))
+
+
 def across(combine: Callable[[Value, Value], Value], x: Value) -> Value:
     """Folds the lanes into a scalar, by halves."""
     while x.lanes > 1:

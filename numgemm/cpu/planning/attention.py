@@ -5,7 +5,6 @@ Only `prepare` sees the counts of rows and keys, so a cache that grows at each c
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import itertools
 import math
@@ -33,14 +32,15 @@ from numgemm.cpu.runtime import threads
 from numgemm.cpu.runtime.job import WHOLE, Header, Pass
 
 _NARROW_ROWS = (1, 2, 4)
-_BLOCK_KEYS = 128  # a multiple of all that kernels take at once
-_NEAR_PITCH = 512  # rows that lie further apart crowd into few sets of the caches
+# Multiples of all that kernels take at once. A wide panel's scores about fill the first-level cache.
+_BLOCK_KEYS, _NARROW_BLOCK_KEYS = 128, 512
 _TASK_ROWS = 512  # that share the staging of a block
 _TASKS_PER_THREAD = 8
 
 # The keys are split until there are so many tasks, however many threads there are.
-_ENOUGH_TASKS = 32
+_ENOUGH_TASKS = 48
 _LEAST_PART = 512
+_SERIAL_MERGE_BYTES = 2**16
 
 
 class _Kit(NamedTuple):
@@ -58,7 +58,6 @@ class _Kit(NamedTuple):
 def _kits(isa: InstructionSet, dtypes: tuple[DType, ...], working: DType) -> dict[int, _Kit]:
     """By the rows of a narrow panel, or 0. All are compiled at once, so that no new size has to wait."""
     threads.compile_teams()
-    address(MergeTask(PORTABLE))
     lanes = isa.unit.bytes // working.itemsize
     panels = [Panel(isa.unit, working, rows) for rows in (0, *_NARROW_ROWS) if rows <= lanes]
     return {panel.narrow_rows: _kit(isa, dtypes, panel) for panel in panels}
@@ -79,7 +78,7 @@ def _kit(isa: InstructionSet, dtypes: tuple[DType, ...], panel: Panel) -> _Kit:
         staged = k, v
         score = address(products.NarrowScores(unit, score_dot, panel, k))
         weigh = address(products.NarrowSums(unit, value_dot, panel, v))
-    rounding = choose_dot(isa, out, out, working).extensions[-1:] if out == BFLOAT16 else ()
+    rounds_natively = out == BFLOAT16 and "avx512bf16" in choose_dot(isa, out, out, working).extensions
     pieces = {
         "score": score,
         "weigh": weigh,
@@ -88,7 +87,7 @@ def _kit(isa: InstructionSet, dtypes: tuple[DType, ...], panel: Panel) -> _Kit:
         "merge": address(softmax.Merge(unit, panel)),
         "load_queries": address(moves.LoadRows(unit, q, score_dot.a, working, True)),
         "transpose": address(moves.Transpose(unit, working)) if is_wide else 0,
-        "store_rows": address(moves.StoreRows(unit, working, out, rounding)),
+        "store_rows": address(moves.StoreRows(unit, working, out, rounds_natively)),
         "survey_mask": address(masks.Survey(unit)) if mask == [BOOL] else 0,
         "load_mask": address(moves.LoadRows(unit, mask[0], working, working, False)) if mask else 0,
         "apply_mask": address(masks.ApplyMask(unit, working, mask == [BOOL], is_wide)) if mask else 0,
@@ -106,7 +105,10 @@ def _stager(panel: Panel, source: DType, staged: DType, along_rows: bool) -> int
 
 class _Layout(NamedTuple):
     record: AttentionRecord
-    header: Header
+    task: int
+    merging_task: int
+    enter: int
+    leave: int
     implementation: str
     products_per_cycle: int
 
@@ -127,7 +129,8 @@ def _layout(
 ) -> _Layout:
     panel, score_dot, value_dot, staged_k, staged_v, pieces = _kits(isa, dtypes, working)[narrow_rows]
     (d, e), (causal, is_mask_shared, is_split), size = sizes, flags, working.itemsize
-    k, v, unit, rows, keys = dtypes[KEYS], dtypes[VALUES], isa.unit, panel.rows, _BLOCK_KEYS
+    k, v, unit, rows = dtypes[KEYS], dtypes[VALUES], isa.unit, panel.rows
+    keys = _NARROW_BLOCK_KEYS if narrow_rows else _BLOCK_KEYS
     turns, pieces = value_dot.group > 1, pieces.copy()
     if _is_crosswise(matrices[0], k):
         pieces["stage_keys"] = _stager(panel, k, staged_k, False)
@@ -135,8 +138,7 @@ def _layout(
         pieces["stage_values"] = _stager(panel, v, staged_v, turns)
 
     def lies_well(matrix: Strides, dtype: DType, staged: DType) -> bool:
-        is_near = bool(narrow_rows) or abs(matrix[0]) <= _NEAR_PITCH
-        return dtype == staged and matrix[1] == dtype.itemsize and is_near
+        return dtype == staged and matrix[1] == dtype.itemsize
 
     query_words, sum_columns = round_up(d, score_dot.span) // score_dot.group, round_up(e, panel.lanes)
     depth = round_up(d, score_dot.span if narrow_rows else score_dot.depth_unit)
@@ -196,11 +198,11 @@ def _layout(
         state_bytes=state_bytes,
         **pieces,
     )
-    header = Header(task=address(AttentionTask(PORTABLE)))
-    if score_dot.uses_tiles or value_dot.uses_tiles:
-        header.enter, header.leave = address(TileState(unit, False)), address(TileState(unit, True))
+    tasks = address(AttentionTask(unit)), address(MergeTask(PORTABLE))
+    uses_tiles = score_dot.uses_tiles or value_dot.uses_tiles
+    enter, leave = (address(TileState(unit, is_release)) if uses_tiles else 0 for is_release in (False, True))
     name = f"cpu {isa.name} attention {'narrow' if narrow_rows else 'wide'} {score_dot.name}"
-    return _Layout(record, header, name, min(value_dot.products_per_cycle, 2 * panel.lanes))
+    return _Layout(record, *tasks, enter, leave, name, min(value_dot.products_per_cycle, 2 * panel.lanes))
 
 
 def prepare(isa: InstructionSet, tuning: Tuning, problem: Attention, limit: threads.ThreadLimit) -> Launch:
@@ -232,9 +234,9 @@ def _divide(layout: _Layout, problem: Attention, part: int, count: int) -> list[
         cuts = max(cuts, ceil_div(count * _TASKS_PER_THREAD, items * parts))
     task_panels = ceil_div(panels, cuts)
     header = Header(
-        task=layout.header.task,
-        enter=layout.header.enter,
-        leave=layout.header.leave,
+        task=layout.task,
+        enter=layout.enter,
+        leave=layout.leave,
         threads=count,
         task_items=WHOLE,
         task_rows=task_panels * record.panel_rows,
@@ -246,11 +248,15 @@ def _divide(layout: _Layout, problem: Attention, part: int, count: int) -> list[
     header.part_bytes, header.shared_slot = panels * record.state_bytes, OUT
     header.shared_bytes = round_up(items * parts * header.part_bytes, PAGE)
     shared = (*dense(batch, parts * header.part_bytes), 0, 0, 0)
-    merging = dataclasses.replace(
-        header,
-        task=address(MergeTask(PORTABLE)),
-        threads=count if record.transpose else 1,
+    merging = Header(
+        task=layout.merging_task,
+        threads=count if header.shared_bytes > _SERIAL_MERGE_BYTES else 1,
+        task_items=WHOLE,
+        task_rows=header.task_rows,
+        part_bytes=header.part_bytes,
         shared_slot=QUERIES,
+        shared_bytes=header.shared_bytes,
+        scratch_bytes=header.scratch_bytes,
     )
     return [
         Pass(header, record, (*batch, heads, rows, n), [shared, *strides[QUERIES:]]),

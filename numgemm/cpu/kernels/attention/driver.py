@@ -142,12 +142,12 @@ class _Attending(_Task):
         with when(~is_last | moves_on):
             first = select(is_last, 0, following)
             count = minimum(stop - first, plan.block_keys)
-            add(KEYS, first, count, maximum(plan.d * plan.key_bytes, 1), is_last)
+            add(KEYS, first, count, plan.d * plan.key_bytes, is_last)
             add(VALUES, first, count, plan.e * plan.value_bytes, is_last)
         with when(is_whole & (self.heads == 1)):
             for slot, now, size in ((OUT, is_last, plan.e), (QUERIES, is_first & moves_on, plan.d)):
                 with when(now):
-                    size = maximum(size * job.stride(slot, COLUMNS), 1)
+                    size = maximum(size * job.stride(slot, COLUMNS), 0)
                     add(slot, constant(0), self.rows, size, constant(slot) == QUERIES)
 
     def _meet(self, panel: _Place, first: Value, count: Value) -> None:

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
-from numgemm.codegen.control import loop
-from numgemm.codegen.values import Operand, Value, minimum
-from numgemm.cpu.machine.vectors import LINE, prefetch
+from numgemm.codegen.control import Variable, loop, store
+from numgemm.codegen.convert import cast
+from numgemm.codegen.values import Operand, Value, minimum, select
+from numgemm.core.dtypes import INT64
+from numgemm.core.strides import ceil_div
+from numgemm.cpu.machine.native import target
+from numgemm.cpu.machine.vectors import LINE, lane_indices, prefetch
 from numgemm.cpu.runtime.job import WORD, Frame, Words
 
 QUEUE_BYTES = 4096 * WORD
@@ -21,12 +25,16 @@ class Queue:
 
     def add(self, memory: Value, corner: Value, rows: Value, stride: Value, size: Value) -> None:
         """The lines of `rows` runs of `size` bytes, as far as there is room."""
-        lines, end = (corner % LINE + size + (LINE - 1)) // LINE, self.words[_END]
-        rows = minimum(rows, (memory + QUEUE_BYTES - end) // (lines * WORD))
-        for line in loop(0, lines):
-            for row in loop(0, rows):
-                Words(end)[row * lines + line] = corner + row * stride + line * LINE
-        self.words[_END] = end + rows * lines * WORD
+        size, rows = select(stride == size, rows * size, size), select(stride == size, 1, rows)
+        lines, lanes = ceil_div(corner % LINE + size, LINE), target().unit.bytes // WORD
+        offsets = cast(lane_indices(lanes), INT64) * LINE
+        end = Variable(self.words[_END])
+        for row in loop(0, rows):
+            count = minimum(lines, (memory + (QUEUE_BYTES - LINE) - end.value) // WORD)
+            for line in loop(0, count, lanes):
+                store(end.value + line * WORD, offsets + (corner + row * stride + line * LINE))
+            end.value += count * WORD
+        self.words[_END] = end.value
 
     def take(self, most: Operand) -> tuple[Words, Value]:
         """Some lines, and how many."""

@@ -5,29 +5,17 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from numgemm.codegen.control import Variable, branch, load, loop, store, when
-from numgemm.codegen.convert import cast
-from numgemm.codegen.target import builder
-from numgemm.codegen.values import Value, constant, llvm_type, minimum, multiply_add, select
-from numgemm.core.dtypes import BOOL, INT64, UINT8, DType, integer
+from numgemm.codegen.values import Value, constant, minimum, multiply_add, select
+from numgemm.core.dtypes import UINT8, DType
 from numgemm.core.strides import round_up
 from numgemm.cpu.kernels.attention.panel import scale_size
 from numgemm.cpu.kernels.attention.records import ENTRY_BYTES, AttentionRecord
-from numgemm.cpu.machine.native import Piece, target
-from numgemm.cpu.machine.vectors import read
+from numgemm.cpu.machine.native import Piece
+from numgemm.cpu.machine.vectors import count_bits, highest_bit, lane_bits, lowest_bit, read
 from numgemm.cpu.runtime.job import Frame, Words
 
 # What a survey finds: the range of the keys that some row sees, how many those are, and how many all see.
 FIRST, END, SEEN_BY_ANY, SEEN_BY_ALL = range(4)
-
-
-def _as_bits(flags: Value) -> Value:
-    dtype = integer(flags.lanes, signed=False)
-    return cast(Value(builder().bitcast(flags.ir, llvm_type(dtype)), dtype), INT64)
-
-
-def _count(what: str, bits: Value) -> Value:
-    zero_is_undefined = [] if what == "ctpop" else [constant(0, BOOL).ir]
-    return bits.like(target().call(f"llvm.{what}.i64", bits.ir.type, bits.ir, *zero_is_undefined))
 
 
 @dataclass(frozen=True)
@@ -46,12 +34,12 @@ class Survey(Piece):
                 flags = read(start, stride, UINT8, lanes, count - key)
                 by_any.value, by_all.value = by_any.value | flags, minimum(by_all.value, flags)
             store(seen + key, by_any.value)
-            bits = _as_bits(by_any.value != 0)
+            bits = lane_bits(by_any.value != 0)
             with when(bits != 0):
-                found[FIRST] = minimum(found[FIRST], key + _count("cttz", bits))
-                found[END] = key + 64 - _count("ctlz", bits)
-                found[SEEN_BY_ANY] += _count("ctpop", bits)
-                found[SEEN_BY_ALL] += _count("ctpop", _as_bits(by_all.value != 0))
+                found[FIRST] = minimum(found[FIRST], key + lowest_bit(bits))
+                found[END] = key + highest_bit(bits) + 1
+                found[SEEN_BY_ANY] += count_bits(bits)
+                found[SEEN_BY_ALL] += count_bits(lane_bits(by_all.value != 0))
 
 
 @dataclass(frozen=True)

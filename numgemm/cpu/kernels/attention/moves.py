@@ -72,11 +72,11 @@ class StoreRows(Piece):
 
     working: DType
     dtype: DType
-    rounding: tuple[str, ...]  # the extensions that round to `dtype`
+    rounds_natively: bool
 
     @property
     def extensions(self) -> tuple[str, ...]:
-        return self.rounding
+        return ("avx512bf16",) if self.rounds_natively else ()
 
     def emit(
         self, table: Value, rows: Value, stride: Value, count: Value, sums: Value, totals: Value

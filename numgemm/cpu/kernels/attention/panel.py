@@ -14,9 +14,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numgemm.codegen.maths.exponentials import LOG2_E, quick_exp2
-from numgemm.codegen.maths.floats import FORMATS
-from numgemm.codegen.values import Value, maximum, select
+from numgemm.codegen.maths.exponentials import LOG2_E
+from numgemm.codegen.maths.floats import FORMATS, as_exponent, nearest_integer
+from numgemm.codegen.maths.polynomials import Fit
+from numgemm.codegen.target import current
+from numgemm.codegen.values import Value, maximum, multiply_add, select
 from numgemm.core.dtypes import DType
 from numgemm.cpu.machine.isa import VectorUnit
 from numgemm.cpu.runtime.job import Frame
@@ -24,6 +26,10 @@ from numgemm.cpu.runtime.job import Frame
 MAXIMA, TOTALS, FACTORS, SUMS = range(4)  # the lines at which they start
 
 LINES_AT_ONCE = 4  # that the softmax takes, so scores have room for a multiple of it
+
+# `(2**r - 1) / r`
+_AROUND_0 = Fit(lambda r: (2**r - 1) / r, lambda r: r / 2**r, -0.5, 0.5, (5, 11))
+_ABOVE_0 = _AROUND_0._replace(low=0.0, high=1.0)
 
 
 class Panel(NamedTuple):
@@ -69,5 +75,16 @@ def steepness(frame: Frame, working: DType, is_scaled: Value) -> Value:
     return select(is_scaled, 1.0, scale_size(frame, working)) * LOG2_E
 
 
-def weight(score: Value, greatest: Value, steepness: Value) -> Value:
-    return quick_exp2(maximum((score - greatest) * steepness, -FORMATS[score.dtype].bias), bounded=True)
+def weight(score: Value, greatest: Value, steepness: Value, is_rough: bool = False) -> Value:
+    """0 where it would be subnormal, which is slow. A rough one is good enough to be rounded to bfloat16."""
+    x, bias = (score - greatest) * steepness, FORMATS[score.dtype].bias
+
+    def power(r: Value, fit: Fit) -> Value:
+        return multiply_add(r, (fit._replace(terms=(3, 3)) if is_rough else fit)(r), 1.0)
+
+    if (fraction := current().fast("fraction", x)) is not None:
+        scaled = current().fast("scale", power(fraction, _ABOVE_0), x)
+        assert scaled is not None
+        return select(x < 1 - bias, 0.0, scaled)
+    whole, shifted = nearest_integer(x := maximum(x, -bias))
+    return power(x - whole, _AROUND_0) * as_exponent(shifted)

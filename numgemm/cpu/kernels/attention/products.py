@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from numgemm.codegen.control import Variable, branch, load, loop, repeat_while, store
 from numgemm.codegen.convert import cast
-from numgemm.codegen.values import Operand, Value, constant, minimum, multiply_add
+from numgemm.codegen.values import Operand, Value, constant, maximum, minimum, multiply_add
 from numgemm.core.dtypes import DType
 from numgemm.core.strides import round_up
 from numgemm.cpu.kernels.amx import load_tile, store_tile
@@ -25,8 +25,9 @@ from numgemm.cpu.machine.vectors import LINE, prefetch, totals
 from numgemm.cpu.runtime.job import Frame
 
 _BUSY_SUMS = 8  # two multiply-adds start in a cycle, and each takes four
-_KEYS_AHEAD = 16
-_LINES_FOR_A_TILE_STEP = 8
+# Into the second-level cache. Zen 4, one row against 100 MB: 4.1 ms, and 8.1 ms into the first.
+_BYTES_AHEAD = 16384
+_LINES_FOR_A_TILE_STEP = 4
 
 
 class _Arguments(NamedTuple):
@@ -190,6 +191,11 @@ class TileProduct(PanelProduct):
         branch(x.factors != 0, add, lambda: to(corner, pitch))
 
 
+def _distance(stride: Value, row_bytes: Value) -> Value:
+    """From a row of keys or values to the one that is asked for meanwhile."""
+    return stride * (constant(_BYTES_AHEAD) // maximum(row_bytes, LINE) + 1)
+
+
 @dataclass(frozen=True)
 class NarrowScores(PanelProduct):
     """Inner products of keys with rows of queries. Both are dense, and whole vectors long."""
@@ -198,7 +204,8 @@ class NarrowScores(PanelProduct):
 
     def multiply(self, x: _Arguments) -> None:
         dot, rows = self.dot, self.panel.rows
-        height = max(dot.lanes, min(_BUSY_SUMS, 4 * dot.lanes)) // rows
+        height = max(dot.lanes, _BUSY_SUMS) // rows
+        ahead = _distance(x.outer_stride, x.depth * self.stored.itemsize)
         for first in loop(0, x.outers, height):
             # Past the edge, the last key stands in.
             keys = [x.a + minimum(first + j, x.outers - 1) * x.outer_stride for j in range(height)]
@@ -207,7 +214,7 @@ class NarrowScores(PanelProduct):
                 queries = [self.vector(x.b + (x.depth * i + k) * dot.a.itemsize) for i in range(rows)]
                 for j, key in enumerate(keys):
                     place = key + k * self.stored.itemsize
-                    prefetch(place + x.outer_stride * _KEYS_AHEAD, level=1)
+                    prefetch(place + ahead, level=2)
                     words = dot.b_words(load(place, self.stored, dot.span), shift=0)
                     for total, query in zip(sums[j * rows :], queries, strict=False):
                         total.value = dot.add_products(total.value, query, words)
@@ -224,13 +231,14 @@ class NarrowSums(PanelProduct):
 
     def multiply(self, x: _Arguments) -> None:
         dot, rows, size = self.dot, self.panel.rows, self.dot.lane.itemsize
+        ahead = _distance(x.k_stride, x.outers * self.stored.itemsize)
 
         def run(offset: Value, vectors: int) -> None:
             sums = [self.zeros(vectors) for _ in range(rows)]
             for key in loop(0, x.depth):
                 start = x.a + key * x.k_stride + offset // size * self.stored.itemsize
                 step = dot.lanes * self.stored.itemsize
-                prefetch(start + x.k_stride * _KEYS_AHEAD, level=1, size=vectors * step)
+                prefetch(start + ahead, level=2, size=vectors * step)
                 weights = [load(x.b + (key * rows + i) * size, dot.lane) for i in range(rows)]
                 for v in range(vectors):
                     values = cast(load(start + v * step, self.stored, dot.lanes), dot.lane)

@@ -11,6 +11,7 @@ from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Operand, Value, constant, maximum, minimum, multiply_add, select, shuffle
 from numgemm.core.dtypes import INT32
 from numgemm.core.strides import ceil_div, round_up
+from numgemm.cpu.kernels.attention.fetching import Queue
 from numgemm.cpu.kernels.attention.panel import (
     FACTORS,
     LINES_AT_ONCE,
@@ -24,6 +25,7 @@ from numgemm.cpu.kernels.attention.panel import (
 from numgemm.cpu.kernels.attention.records import ENTRY_BYTES, POSITION, AttentionRecord
 from numgemm.cpu.machine.dots import Dot
 from numgemm.cpu.machine.native import Piece, stack
+from numgemm.cpu.machine.vectors import prefetch
 from numgemm.cpu.runtime.job import Frame, Words
 
 
@@ -74,7 +76,10 @@ class Softmax(_OnPanel):
             self._hide(scores, table + offset // panel.working.itemsize * ENTRY_BYTES, lines, count, lead)
             old = self.read(own, MAXIMA)
             greatest = self._greatest(scores, lines, old)
-            total, factor = self._exponentiate(scores, lines, greatest, slope), weight(old, greatest, slope)
+            total, factor = (
+                self._exponentiate(frame, scores, lines, greatest, slope),
+                weight(old, greatest, slope),
+            )
             self.write(own, MAXIMA, greatest)
             self.write(own, TOTALS, multiply_add(self.read(own, TOTALS), factor, total))
             self.write(own, FACTORS, factor)
@@ -108,11 +113,21 @@ class Softmax(_OnPanel):
                 part.value = maximum(part.value, self.read(scores, line + i))
         return self._across_keys(parts, maximum)
 
-    def _exponentiate(self, scores: Value, lines: Value, greatest: Value, slope: Value) -> Value:
+    def _exponentiate(
+        self, frame: Frame, scores: Value, lines: Value, greatest: Value, slope: Value
+    ) -> Value:
         dot, lanes = self.dot, self.panel.lanes
         parts = [Variable(constant(0, dot.lane, lanes)) for _ in range(LINES_AT_ONCE)]
+        if dot.uses_tiles:  # which leave most of the time to this loop
+            wanted, count = Queue(frame).take(lines // 2)
         for line in loop(0, lines, LINES_AT_ONCE):
-            weights = [weight(self.read(scores, line + i), greatest, slope) for i in range(LINES_AT_ONCE)]
+            for i in range(LINES_AT_ONCE // 2 * dot.uses_tiles):
+                with when(line // 2 + i < count):
+                    prefetch(wanted[line // 2 + i], level=2)
+            weights = [
+                weight(self.read(scores, line + i), greatest, slope, dot.group == 2)
+                for i in range(LINES_AT_ONCE)
+            ]
             for part, x in zip(parts, weights, strict=True):
                 part.value += x
             for i in range(0, LINES_AT_ONCE, dot.group):
