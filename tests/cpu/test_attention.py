@@ -141,3 +141,13 @@ def test_the_hot_loop_keeps_its_sums_in_registers(name, triple, processor, instr
     lines = hot_loop(assembly(WideProduct, name, FLOAT32, triple, processor), instruction)
     assert sum(instruction in line for line in lines) == 24
     assert not [line for line in lines if "Spill" in line]
+
+
+def test_tensors_agree_with_pytorch():
+    torch = pytest.importorskip("torch")
+    q, k, v = map(torch.from_numpy, attention_operands(4, 2, 30, 30, 16, 8, batch=(2,)))
+    for scale in (0.1, 0.7):
+        theirs = torch.nn.functional.scaled_dot_product_attention(
+            q, k, v, is_causal=True, scale=scale, enable_gqa=True
+        )
+        torch.testing.assert_close(ng.attention(q, k, v, causal=True, scale=scale), theirs)
