@@ -56,6 +56,7 @@ test-onednn: $(VENV)/.has-test $(ONEDNN)/lib/libdnnl.so
 examples: $(VENV)/.has-examples
 	$(RUN) examples/embed.py
 	$(RUN) examples/gram.py
+	$(RUN) examples/search.py
 
 # Runs the demo as a user would get it: from a wheel, in a new environment, outside the checkout.
 wheel-check: $(VENV)/.has-dev

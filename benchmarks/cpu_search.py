@@ -11,11 +11,25 @@ import numpy as np
 import numgemm as ng
 
 from .case import Case, Contender, Probe
+from .cpu_startup import in_new_processes
 from .data import agrees, as_tensor, product_check, random
 
 # Of the peers' scores, at once. Much smaller blocks repeat too much, and larger ones leave the caches.
 BLOCK_BYTES = 16 << 20
 CACHED_COLUMNS = 1000
+
+# What the peak of the resident set gains, on a table that is far larger than anything before it.
+SCRATCH = """
+import numpy as np, numgemm as ng
+def peak():
+    return 1024 * int(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])
+queries = np.ones((96, 8), np.float32)
+ng.top_k(queries, np.ones((1000, 8), np.float32).T, 10)
+table = np.ones((10_000_000, 8), np.float32)
+before = peak()
+assert (ng.top_k(queries, table.T, 10)[0] == 8).all()
+print(peak() - before)
+"""
 
 
 class Search(NamedTuple):
@@ -134,4 +148,5 @@ CASES = [
     Search(1, 384, 100_000, 10).case(against_peers, None),
     Search(200, 128, 50_000, 1000).case(against_peers, None),
     Probe("search", "a small top_k", small_call, "seconds", 6e-6),
+    Probe("memory", "top_k on 10 million columns", partial(in_new_processes, SCRATCH), "bytes", 64e6),
 ]

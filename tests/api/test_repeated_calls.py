@@ -25,6 +25,16 @@ def no_full_path():
         yield
 
 
+def test_top_k_repeats_on_a_memory_map(tmp_path):
+    a, b = factors(2, 300, 9)
+    np.save(tmp_path / "table.npy", b.T.copy())
+    table = np.load(tmp_path / "table.npy", mmap_mode="r")
+    for bias, context in ((1.5, contextlib.nullcontext), (2.5, no_full_path)):
+        with context():
+            best = ng.top_k(a, table.T, 3, bias=bias)
+        oracle.check_best(oracle.matmul(a, b, bias=bias), 3, True, *best)
+
+
 def test_repeats_leave_out_the_full_path_whatever_their_values():
     def calls(v):
         """Each with new arrays and numbers, in every kind of argument."""

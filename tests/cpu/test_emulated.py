@@ -3,7 +3,7 @@
 import pytest
 
 import numgemm as ng
-from tests import specs
+from tests import oracle, specs
 from tests.backends import Backend
 from tests.cpu.emulation import emulated
 from tests.cpu.problems import launch_for
@@ -33,6 +33,17 @@ def test_ragged_products_over_several_blocks_of_k(name, a_type, b_type, instruct
         for rows in (16, 17, 31):  # which AMX reads in place when b is narrow
             check_matmul(CPU, beside_unmapped_page(a[:rows, :128], "end"), b[:128, :40])
         assert launch_for(a, b).implementation.split()[1:] == [name, "blocked", instruction]
+
+
+@pytest.mark.parametrize(
+    ("name", "a_type", "b_type"), [("amx", "int8", "uint8"), ("neon_dot", "uint8", "int8")]
+)
+def test_top_k(name, a_type, b_type):
+    a, b = factors(37, 1500, 1101, a_type, b_type)
+    expected = oracle.matmul(a, b)
+    with emulated(name):
+        for k in (1, 10, 40):
+            oracle.check_best(expected, k, True, *ng.top_k(a, b, k))
 
 
 @pytest.mark.parametrize(

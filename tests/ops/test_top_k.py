@@ -46,7 +46,7 @@ def test_sizes(backend, largest):
         (8, 150, 600),
     ]:
         a, b = factors(m, n, depth)
-        for k in {1, min(n, 2), min(n, 10), min(n, 17), min(n, 130), n}:
+        for k in {1, min(n, 2), min(n, 16), min(n, 17), min(n, 130), n}:
             check_top_k(backend, a, b, k, largest)
             check_top_k(backend, a, np.asfortranarray(b), k, largest)
 
@@ -70,13 +70,14 @@ def test_types(backend, a_type, b_type):
     "dtype",
     tiers(
         ["float32"],
-        ["float64", "bfloat16", "uint8", "int32", "uint64"],
-        ["float16", "bool", "int8", "int16", "uint16", "uint32", "int64"],
+        ["float64", "bfloat16", "float8_e4m3fn", "uint8", "int32", "uint64"],
+        ["float16", "float8_e5m2", "bool", "int8", "int16", "uint16", "uint32", "int64"],
     ),
 )
 def test_ties_and_extremes_of_each_result_type(backend, dtype):
     if dtype in dtypes.FLOATS:
-        pool = array([np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0, 1.0, -1.0, 2.0**-14], dtype)
+        most = 448 if dtype in dtypes.FLOAT8S else np.inf  # their store saturates
+        pool = array([np.nan, -np.nan, most, -most, 0.0, -0.0, 1.0, -1.0, 2.0**-9], dtype)
     else:
         low, high = dtypes.limits(dtype)
         pool = np.array([low, high, low + 1, high - 1, 0, high // 2, high // 2 + 1], dtype)
@@ -145,6 +146,13 @@ def test_a_quantize(backend, dtype):
 
 
 @pytest.mark.one_isa
+def test_bytes_beside_groups(backend):
+    a, table = random((14, 96), "int8"), in_groups(random((96, 700), "uint4"), 32)
+    check_top_k(backend, a, table, 5)
+    check_top_k(backend, a[:1], Packed(table), 5)
+
+
+@pytest.mark.one_isa
 @pytest.mark.parametrize(
     ("a_shape", "b_shape"),
     [
@@ -172,6 +180,9 @@ def test_a_vector_b_keeps_each_factors_terms(backend):
     check_top_k(backend, random((2, 70, 9), "int8"), random(9, "uint8"), 4, **terms)
     check_top_k(backend, random((2, 70, 9), "int8"), random(9), 4, **terms | {"b_zero_point": None})
     check_top_k(backend, random((70, 9)), random(9, "int4"), 4, b_zero_point=3)
+    check_top_k(backend, random((70, 9)), random(9, dtypes.FLOAT4), 4)
+    check_top_k(backend, random((70, 40), "int8"), random(40, "int4"), 4)
+    check_top_k(backend, np.asfortranarray(random((70, 40), "uint8")), random(40, "uint4"), 4, b_zero_point=3)
 
 
 @pytest.mark.one_isa

@@ -15,10 +15,10 @@ from dataclasses import dataclass
 from numgemm.codegen.control import Variable, branch, load, loop, repeat_while, when
 from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value, constant, maximum, minimum, select
-from numgemm.core.dtypes import FLOAT32, FLOAT64, FLOATS, INT32, INT64, DType, integer, value_range
+from numgemm.core.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT32, INT64, DType, integer, value_range
 from numgemm.core.problems import OUT, A
 from numgemm.cpu.kernels.driver import BlockedRecord
-from numgemm.cpu.kernels.heaps import Heap, Ranking
+from numgemm.cpu.kernels.shortlists import RUNGS, Heap, Ladder, Ranking, Shortlist
 from numgemm.cpu.machine.native import Piece, call
 from numgemm.cpu.machine.vectors import (
     across,
@@ -39,24 +39,22 @@ RUN = 4 * LANES  # the scores that one test covers. A row may be read so far pas
 class SieveRecord(BlockedRecord):
     """The strides of `OUT` within a matrix are those of the buffer that the `finisher` writes.
 
-    If threads share the columns, each part has heaps of its own. They lie in shared memory, in `OUT`'s place.
+    If threads share the columns, each part has its own shortlists, in shared memory that replaces `OUT`.
     """
 
     finisher: int  # the product's own epilogue, or 0 if its sums are its values
-    buffer_offset: int  # in the scratch
+    buffer_offset: int  # in the scratch, or 0 if values replace their sums
     buffer_rows: int
     kept: int
-    largest: int
-    keys_pitch: int  # from one row's heap to the next
+    keys_pitch: int  # from one row's shortlist to the next
     tags_pitch: int
-    part_step: int  # from one part's heap to the next, or 0 if there are no parts
-    tags_offset: int  # within such a heap
+    part_step: int  # from one part's shortlist to the next, or 0 if there are no parts
+    tags_offset: int  # within such a shortlist
 
 
 @record
 class MergeRecord(Record):
     kept: int
-    largest: int
     tags_offset: int
 
 
@@ -70,10 +68,8 @@ class _Scores:
         self.lowest = -math.inf if self.is_float else value_range(self.dtype)[0]
 
     def of(self, bits: Value) -> Value:
-        ranking = self.ranking
-        if not self.is_float:
-            return cast(bits ^ ranking.flips, self.dtype)
-        return cast((bits ^ (ranking.reverses & ranking.least)).view(ranking.dtype), self.dtype)
+        flipped = bits ^ self.ranking.flips
+        return cast(flipped.view(self.ranking.dtype) if self.is_float else flipped, self.dtype)
 
     def bits(self, column: Value, lanes: int = 0) -> Value:
         return load(self.address + column * self.ranking.bits.itemsize, self.ranking.bits, lanes)
@@ -98,21 +94,29 @@ class _Scores:
         self.each_run(raise_peaks)
         return maximum(peaks[0].value, peaks[1].value)
 
-    def first_with(self, score: Value) -> Value:
-        """Or, if there is none, the first of all."""
+    def best(self) -> tuple[Value, Value]:
+        """The greatest score, and its first place if it is above the lowest."""
         index_type = integer(8 * self.dtype.itemsize, signed=True)
-        count, lanes = cast(self.count, index_type), cast(lane_indices(LANES), index_type)
-        first = Variable(count.splat(LANES))
+        peaks = Variable(constant(self.lowest, self.dtype, LANES))
+        places, current = (Variable(cast(lane_indices(LANES), index_type)) for _ in range(2))
 
-        def look(j: Value, vectors: list[Value]) -> None:
-            found = count.splat(LANES)
-            for index, vector in reversed(list(enumerate(vectors))):
-                found = select(vector == score, lanes + cast(j, index_type) + index * LANES, found)
-            first.value = minimum(first.value, found)
+        def look(_: Value, vectors: list[Value]) -> None:
+            for vector in vectors:
+                places.value = select(vector > peaks.value, current.value, places.value)
+                peaks.value = maximum(peaks.value, vector)
+                current.value += LANES
 
         self.each_run(look)
-        column = cast(across(minimum, first.value), INT64)
-        return select(column < self.count, column, 0)
+        peak = across(maximum, peaks.value)
+        return peak, cast(across(minimum, select(peaks.value == peak, places.value, current.value)), INT64)
+
+    def first_number(self) -> Value:
+        """The first place that holds no NaN, or else 0."""
+        place = Variable(0)
+        for back in loop(0, self.count):
+            score = self.of(self.bits(self.count - 1 - back))
+            place.value = select(score == score, self.count - 1 - back, place.value)
+        return place.value
 
     def not_below(self, bar: Value, j: Value) -> Value:
         """A bit for each such score of a run. With NaN on either side it is set."""
@@ -130,25 +134,40 @@ def _level(peaks: Value, kept: Value, lowest: float) -> Value:
     return across(maximum, select(ranks >= cast(kept, INT32), peaks, lowest))
 
 
-def _sift(scores: _Scores, heap: Heap, column: Value) -> None:
+def _sift(scores: _Scores, best: Shortlist, column: Value, is_last: Value) -> None:
     ranking, peaks = scores.ranking, scores.peaks()
 
-    def worst() -> Value:
-        """It is NaN or the lowest while the heap has room."""
-        return scores.of(ranking.value(heap[0]))
+    def bar() -> Value:
+        """It is NaN or the lowest while there is room."""
+        return scores.of(ranking.value(best.worst()))
 
     # Columns come in order, so one that only ties with the worst has lost.
-    risen = lane_bits(~(peaks <= worst()))
-    with when((risen != 0) | heap[0].is_vacant):
+    risen = lane_bits(~(peaks <= bar()))
+    with when((risen != 0) | best.worst().is_vacant | is_last):
+        best.open()
         floor = Variable(constant(scores.lowest, scores.dtype))
-        with when(count_bits(risen) > heap.size):
-            floor.value = _level(peaks, heap.size, scores.lowest)
+        with when(count_bits(risen) > best.size):
+            floor.value = _level(peaks, best.size, scores.lowest)
         for j in loop(0, scores.count, RUN):
-            candidates = Variable(scores.not_below(maximum(floor.value, worst()), j))
+            candidates = Variable(scores.not_below(maximum(floor.value, bar()), j))
             with repeat_while(lambda: candidates.value != 0):  # noqa: B023
                 place = j + lowest_bit(candidates.value)
                 candidates.value &= candidates.value - 1
-                heap.offer(ranking.entry(scores.bits(place), column + place))
+                best.offer(ranking.entry(scores.bits(place), column + place))
+        best.close(is_last)
+
+
+def _keep_one(scores: _Scores, best: Shortlist, column: Value, is_last: Value) -> None:
+    ranking, (peak, found) = scores.ranking, scores.best()
+    place = Variable(found)
+    if scores.is_float:
+        with when(peak == scores.lowest, likely=False):
+            place.value = scores.first_number()
+    entry = ranking.entry(scores.bits(place.value), column + place.value)
+    with when(best.stored(0).is_worse_than(entry)):
+        best[0] = entry
+    with when(is_last):
+        best[0] = ranking.result(best[0])
 
 
 @dataclass(frozen=True)
@@ -156,6 +175,7 @@ class Sieve(Piece):
     """It is called as a `RowKernel` is, with each row's stretches in order."""
 
     dtype: DType
+    largest: bool
 
     def emit(
         self,
@@ -169,7 +189,7 @@ class Sieve(Piece):
     ) -> None:
         frame = Frame(at)
         job, own = frame.job, SieveRecord.of(frame)
-        ranking, kept, out = Ranking(self.dtype, own.largest), own.kept, frame.addresses[OUT]
+        ranking, kept, out = Ranking(self.dtype, self.largest), own.kept, frame.addresses[OUT]
         is_whole, part = own.part_step == 0, column // job.task_columns
         opens, closes = column == part * job.task_columns, is_whole & (column + columns == job.size(COLUMNS))
         keys, keys_pitch = out + part * own.part_step, own.keys_pitch
@@ -178,58 +198,49 @@ class Sieve(Piece):
             own.tags_pitch,
         )
 
-        def keep_best(scores: _Scores, heap: Heap) -> None:
-            place = scores.first_with(across(maximum, scores.peaks()))
-            entry = ranking.entry(scores.bits(place), column + place)
-            with when(opens | heap[0].is_worse_than(entry)):
-                heap[0] = entry
-            with when(closes):
-                heap.write_result(0, heap[0])
+        def each_row(keep: Callable[..., None], kind: type[Heap | Ladder]) -> None:
+            for i in loop(top, top + height):
+                scores = _Scores(ranking, values + (i - top) * pitch, columns)
+                keep(
+                    scores,
+                    kind(ranking, keys + i * keys_pitch, tags + i * tags_pitch, kept, opens),
+                    column,
+                    closes,
+                )
 
-        def keep_several(scores: _Scores, heap: Heap) -> None:
-            with when(opens):
-                heap.clear()
-            _sift(scores, heap, column)
-            with when(closes):
-                heap.finish()
+        def keep_several() -> None:
+            branch(kept <= RUNGS, lambda: each_row(_sift, Ladder), lambda: each_row(_sift, Heap))
 
+        has_buffer = own.buffer_offset != 0
         for top, height in blocks(row, row + rows, own.buffer_rows):
-            values, pitch = Variable(sums + (top - row) * sums_pitch), Variable(sums_pitch)
+            first_sum, pitch = sums + (top - row) * sums_pitch, job.stride(OUT, ROWS)
+            values = select(has_buffer, frame.scratch + own.buffer_offset, first_sum)
             with when(own.finisher != 0):
-                buffer = frame.scratch + own.buffer_offset
-                frame.addresses[OUT] = buffer - top * job.stride(OUT, ROWS) - column * self.dtype.itemsize
-                call(own.finisher, at, top, height, column, columns, values.value, sums_pitch)
-                frame.addresses[OUT], values.value, pitch.value = out, buffer, job.stride(OUT, ROWS)
-
-            def each_row(
-                keep: Callable[[_Scores, Heap], None], top: Value = top, height: Value = height
-            ) -> None:
-                for i in loop(top, top + height):
-                    scores = _Scores(ranking, values.value + (i - top) * pitch.value, columns)  # noqa: B023
-                    keep(scores, Heap(ranking, keys + i * keys_pitch, tags + i * tags_pitch, kept))
-
-            branch(kept == 1, lambda: each_row(keep_best), lambda: each_row(keep_several))
+                frame.addresses[OUT] = values - top * pitch - column * self.dtype.itemsize
+                call(own.finisher, at, top, height, column, columns, first_sum, sums_pitch)
+                frame.addresses[OUT] = out
+            branch(kept == 1, lambda: each_row(_keep_one, Ladder), keep_several)
 
 
 @dataclass(frozen=True)
 class MergeTask(Piece):
-    """Joins the heaps of each row's parts, which are in slot `A`. Its columns are the parts."""
+    """Joins the shortlists of each row's parts, which are in slot `A`. Its columns are the parts."""
 
     dtype: DType
+    largest: bool
 
     def emit(self, at: Value, items: Value, row: Value, rows: Value, column: Value, columns: Value) -> None:
         frame = Frame(at)
         own = MergeRecord.of(frame)
-        ranking = Ranking(self.dtype, own.largest)
+        ranking, true = Ranking(self.dtype, self.largest), constant(True, BOOL)
         for _ in frame.items(items):
             for i in loop(row, row + rows):
-                heap = Heap(
-                    ranking, frame.element(OUT, i, 0), frame.element(frame.job.slots - 1, i, 0), own.kept
-                )
-                heap.clear()
+                values, found = frame.element(OUT, i, 0), frame.element(frame.job.slots - 1, i, 0)
+                best = Heap(ranking, values, found, own.kept, is_new=true)
+                best.open()
                 for part in loop(0, columns):
                     keys = frame.element(A, i, part)
-                    theirs = Heap(ranking, keys, keys + own.tags_offset, own.kept)
+                    theirs = Heap(ranking, keys, keys + own.tags_offset, own.kept, is_new=~true)
                     for place in loop(0, own.kept):
-                        heap.offer(theirs[place])
-                heap.finish()
+                        best.offer(theirs[place])
+                best.close(is_final=true)

@@ -26,7 +26,7 @@ from numgemm.cpu.runtime import threads
 from numgemm.cpu.runtime.job import WORD, Header, Pass, extended
 
 _BUFFER_BYTES = 2**13  # of values, which go from the epilogue to the sieve through the first-level cache
-_PARTS_BYTES = 2**24  # the most that the heaps of the parts may take
+_PARTS_BYTES = 2**24  # the most that the shortlists of the parts may take
 _STEP_CYCLES = 20  # for an entry to pass one level of a heap
 _ROW_CYCLES = 60
 _TASKS_PER_THREAD = 1, 2, 4, 8
@@ -41,7 +41,7 @@ def prepare(isa: InstructionSet, tuning: Tuning, problem: Selection, limit: thre
 
 class SelectionPasses:
     def __init__(self, isa: InstructionSet, tuning: Tuning, problem: Selection) -> None:
-        product, self.kept, self.largest = problem
+        product, self.kept, largest = problem
         planner, self.dtype = products.planner_for(isa, tuning, product), product.dtypes[OUT]
         route, is_swapped = planner.choose(product)
         if route is TINY or is_swapped:  # the sieve follows strips of rows
@@ -51,12 +51,12 @@ class SelectionPasses:
         passes = planner.plan(product._replace(strides=strides), route, False)
         assert isinstance(passes, BlockedPasses)
         self.product, self.x = passes, dataclasses.replace(passes.x, itemsizes=(0, *passes.x.itemsizes[1:]))
-        self.sieve, self.merge = _pieces(passes.kit.unit, self.dtype)
+        self.sieve, self.merge = _pieces(passes.kit.unit, self.dtype, largest)
         self.tags_offset = round_up(self.kept * self.dtype.itemsize, WORD)
         self.part_step = self.tags_offset + self.kept * WORD
 
     def cycles(self, rows: int, columns: int) -> int:
-        """Of columns in random order, the j-th enters the heap with the probability `kept / j`."""
+        """Of columns in random order, the j-th enters a shortlist with the probability `kept / j`."""
         entries = self.kept * (1 + math.log(max(columns / self.kept, 1))) * (self.kept > 1)
         product = tasks.cycles(self.x, self.product.kit.dot, rows, columns, self.product.blocks.nc)
         return product + rows * (_ROW_CYCLES + self._heap_cycles(entries))
@@ -99,23 +99,24 @@ class SelectionPasses:
         main = product.main(count, extent, self.sieve, product.staged_column_bytes)
         header, parts = main.header, ceil_div(self.x.n, extent[2])
         assert isinstance(main.record, BlockedRecord)
-        pitch = odd_lines(main.record.nc * size)
+        is_wider = size > product.sum_bytes
+        pitch = odd_lines(main.record.nc * size) if is_wider else main.record.sums_pitch
         buffer_rows = min(max(_BUFFER_BYTES // pitch, 1), product.blocks.mr)
         keys_pitch = kept * size if parts == 1 else parts * self.part_step
+        main.record.fetches_sums = False  # they never leave the cache
         main.record = extended(
             main.record,
             SieveRecord,
             finisher=product.epilogue,
-            buffer_offset=header.scratch_bytes,
+            buffer_offset=header.scratch_bytes * is_wider,
             buffer_rows=buffer_rows if product.epilogue else product.blocks.mr,
             kept=kept,
-            largest=self.largest,
             keys_pitch=keys_pitch,
             tags_pitch=kept * WORD if parts == 1 else keys_pitch,
             part_step=self.part_step if parts > 1 else 0,
             tags_offset=self.tags_offset,
         )
-        header.scratch_bytes += round_up(buffer_rows * pitch + RUN * size, PAGE)
+        header.scratch_bytes += round_up(buffer_rows * pitch + RUN * size, PAGE) * is_wider
         if parts > 1:
             header.shared_slot, header.shared_bytes = (
                 OUT,
@@ -137,12 +138,12 @@ class SelectionPasses:
             shared_bytes=main.header.shared_bytes,
         )
         values = (*self._list_strides(kept * self.dtype.itemsize), 0)
-        heaps = (*self._list_strides(parts * self.part_step), self.part_step)
-        record = MergeRecord(kept=kept, largest=self.largest, tags_offset=self.tags_offset)
-        return Pass(header, record, (*main.shape[:-1], parts), [values, heaps, *main.strides[A + 1 :]])
+        lists = (*self._list_strides(parts * self.part_step), self.part_step)
+        record = MergeRecord(kept=kept, tags_offset=self.tags_offset)
+        return Pass(header, record, (*main.shape[:-1], parts), [values, lists, *main.strides[A + 1 :]])
 
 
 @functools.cache
-def _pieces(unit: VectorUnit, dtype: DType) -> tuple[int, int]:
+def _pieces(unit: VectorUnit, dtype: DType, largest: bool) -> tuple[int, int]:
     """Both at once, so that a larger table compiles nothing."""
-    return native.address(Sieve(unit, dtype)), native.address(MergeTask(PORTABLE, dtype))
+    return native.address(Sieve(unit, dtype, largest)), native.address(MergeTask(PORTABLE, dtype, largest))

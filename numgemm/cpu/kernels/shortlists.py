@@ -1,0 +1,176 @@
+"""The best entries of a row so far, which lie in the row's own values and columns until they are final.
+
+An entry is a key and a tag. The key is a signed integer as wide as the value, and grows as the value gets
+better. The tag is twice the column, plus a float's sign bit, since both zeros have the key 0.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import numpy as np
+
+from numgemm.codegen.control import Variable, load, loop, repeat_while, store, when
+from numgemm.codegen.convert import cast
+from numgemm.codegen.values import Operand, Value, constant, minimum, select, shuffle
+from numgemm.core.dtypes import BOOL, ELEMENTS, FLOATS, INT64, SIGNED, DType, integer, value_range
+from numgemm.cpu.machine.vectors import read, write
+from numgemm.cpu.runtime.job import WORD
+
+RUNGS = 16
+
+_VACANT = 2**63 - 1  # the tag of a place that no column has taken yet
+
+
+class Entry(NamedTuple):
+    key: Value
+    tag: Value
+
+    def is_worse_than(self, other: Entry) -> Value:
+        return (self.key < other.key) | ((self.key == other.key) & (self.tag > other.tag))
+
+    @property
+    def is_vacant(self) -> Value:
+        return self.tag == _VACANT
+
+
+def _either(condition: Value, x: Entry, y: Entry) -> Entry:
+    return Entry(select(condition, x.key, y.key), select(condition, x.tag, y.tag))
+
+
+class Ranking:
+    """Turns values, given as signed integers of their bits, into entries and back."""
+
+    def __init__(self, dtype: DType, largest: bool) -> None:
+        self.dtype, self.bits = dtype, integer(8 * dtype.itemsize, signed=True)
+        self.least, self.greatest = value_range(self.bits)
+        # The bits to flip in a value, so that the greater is the better. An integer is then its own key.
+        if dtype in FLOATS:
+            self.flips = 0 if largest else self.least
+        else:
+            self.flips = (0 if largest else -1) ^ (0 if dtype in SIGNED else self.least)
+
+    def entry(self, bits: Value, column: Value) -> Entry:
+        if self.dtype not in FLOATS:
+            return Entry(bits ^ self.flips, column * 2)
+        size = bits & self.greatest
+        key = select((bits ^ self.flips) < 0, -size, size)
+        return Entry(
+            select(size > ELEMENTS[self.dtype].last_number, self.least, key),
+            column * 2 + cast(bits < 0, INT64),
+        )
+
+    def value(self, entry: Entry) -> Value:
+        if self.dtype not in FLOATS:
+            return entry.key ^ self.flips
+        nan = int(np.array(np.nan, self.dtype).view(self.bits))
+        size = select(entry.key == self.least, nan, abs(entry.key))
+        return size | cast(entry.tag, self.bits) << 8 * self.dtype.itemsize - 1
+
+    def result(self, entry: Entry) -> Entry:
+        """The value and the column."""
+        return Entry(self.value(entry), entry.tag >> 1)
+
+
+class Shortlist(ABC):
+    """`size` keys and tags in memory, which hold nothing yet if it `is_new`."""
+
+    def __init__(self, ranking: Ranking, keys: Value, tags: Value, size: Value, is_new: Value) -> None:
+        self.ranking, self.keys, self.tags, self.size, self.is_new = ranking, keys, tags, size, is_new
+        self.vacancy = Entry(constant(ranking.least, ranking.bits), constant(_VACANT))
+
+    def __getitem__(self, place: Operand) -> Entry:
+        bits = self.ranking.bits
+        return Entry(load(self.keys + place * bits.itemsize, bits), load(self.tags + place * WORD, INT64))
+
+    def __setitem__(self, place: Operand, entry: Entry) -> None:
+        store(self.keys + place * self.ranking.bits.itemsize, entry.key)
+        store(self.tags + place * WORD, entry.tag)
+
+    def stored(self, place: Operand) -> Entry:
+        return _either(self.is_new, self.vacancy, self[place])
+
+    @abstractmethod
+    def worst(self) -> Entry:
+        """As it was opened, or later."""
+
+    @abstractmethod
+    def open(self) -> None: ...
+
+    @abstractmethod
+    def offer(self, entry: Entry) -> None: ...
+
+    @abstractmethod
+    def close(self, is_final: Value) -> None:
+        """A final one holds values and columns, best first."""
+
+
+class Ladder(Shortlist):
+    """At most `RUNGS` entries, in order. While it is open they are vectors, so an offer takes no branch."""
+
+    def worst(self) -> Entry:
+        return self.stored(self.size - 1)
+
+    def open(self) -> None:
+        self._rungs = [Variable(x.splat(RUNGS)) for x in self.vacancy]
+        with when(~self.is_new):
+            for rungs, address, dtype in zip(
+                self._rungs, (self.keys, self.tags), (self.ranking.bits, INT64), strict=True
+            ):
+                rungs.value = read(address, dtype.itemsize, dtype, RUNGS, self.size).view(dtype)
+
+    def offer(self, entry: Entry) -> None:
+        old = Entry(*(rungs.value for rungs in self._rungs))
+        # The entry itself stands above the first rung.
+        above = Entry(
+            *(shuffle(x, [RUNGS, *range(RUNGS - 1)], y.splat(RUNGS)) for x, y in zip(old, entry, strict=True))
+        )
+        new = _either(old.is_worse_than(entry), _either(above.is_worse_than(entry), above, entry), old)
+        self._rungs[0].value, self._rungs[1].value = new
+
+    def close(self, is_final: Value) -> None:
+        entries = Entry(*(rungs.value for rungs in self._rungs))
+        for address, x in zip(
+            (self.keys, self.tags), _either(is_final, self.ranking.result(entries), entries), strict=True
+        ):
+            write(address, x.dtype.itemsize, x, self.size)
+
+
+class Heap(Shortlist):
+    """Its first entry is its worst."""
+
+    def worst(self) -> Entry:
+        return self.stored(0)
+
+    def open(self) -> None:
+        with when(self.is_new):
+            for place in loop(0, self.size):
+                self[place] = self.vacancy
+        self.is_new = constant(False, BOOL)
+
+    def offer(self, entry: Entry) -> None:
+        with when(self[0].is_worse_than(entry)):
+            self._replace_worst(entry, self.size)
+
+    def close(self, is_final: Value) -> None:
+        with when(is_final):
+            for done in loop(1, self.size):
+                left = self.size - done
+                last, self[left] = self[left], self.ranking.result(self[0])
+                self._replace_worst(last, left)
+            self[0] = self.ranking.result(self[0])
+
+    def _replace_worst(self, entry: Entry, size: Value) -> None:
+        hole, child = Variable(0), Variable(0)
+
+        def has_worse_child() -> Value:
+            left, right = (minimum(2 * hole.value + side, size - 1) for side in (1, 2))
+            # Arithmetic, since a branch here could never be predicted.
+            child.value = left + cast(self[right].is_worse_than(self[left]), INT64)
+            return (2 * hole.value + 1 < size) & self[child.value].is_worse_than(entry)
+
+        with repeat_while(has_worse_child):
+            self[hole.value] = self[child.value]
+            hole.value = child.value
+        self[hole.value] = entry

@@ -1,0 +1,41 @@
+"""What is particular to top_k on the CPU."""
+
+import pytest
+
+import numgemm as ng
+from numgemm.core import cache
+from numgemm.core.dtypes import FLOAT32
+from numgemm.cpu.kernels.sieve import Sieve
+from numgemm.cpu.machine import isa
+from tests import oracle
+from tests.cpu.assembly import compile_for
+from tests.operands import beside_unmapped_page, factors, random
+
+
+def test_a_growing_table_and_a_new_k_compile_nothing():
+    a, table = random((14, 24)), random((9000, 24))
+    ng.top_k(a, table[:3000].T, 2)
+    builds = cache.builds
+    for n, k in [(101, 1), (640, 16), (9000, 3), (9000, 700)]:
+        oracle.check_best(oracle.matmul(a, table[:n].T), k, True, *ng.top_k(a, table[:n].T, k))
+    assert cache.builds == builds
+
+
+@pytest.mark.parametrize("side", ["start", "end"])
+def test_nothing_beyond_the_operands_is_read(side):
+    for m, n in [(1, 67), (14, 67), (14, 3)]:
+        a, b, bias = (beside_unmapped_page(x, side) for x in (*factors(m, n, 9), random(n)))
+        oracle.check_best(oracle.matmul(a, b, bias=bias), 3, True, *ng.top_k(a, b, 3, bias=bias))
+
+
+def test_tensors_give_tensors():
+    torch = pytest.importorskip("torch")
+    a, b = factors(2, 67, 9)
+    for _ in range(2):  # in full, and repeated
+        values, columns = ng.top_k(torch.from_numpy(a), torch.from_numpy(b), 3)
+        oracle.check_best(oracle.matmul(a, b), 3, True, values.numpy(), columns.numpy())
+
+
+def test_the_sieve_compiles_for_arm():
+    unit = next(x.unit for x in isa.INSTRUCTION_SETS if x.name == "neon")
+    assert "fcmgt" in compile_for(Sieve(unit, FLOAT32, True), "aarch64-unknown-linux-gnu", "neoverse-n1")
