@@ -84,6 +84,7 @@ def test_every_operand_moves_with_its_block(gpu, small_scratch):
         post_ops = [Binary("mul", random((*batch, m, n)))]
         _check_selection(gpu, a, b, 4, a_scale=scales((m, 1)), bias=random(n), post_ops=post_ops)
     _check_selection(gpu, random((20, 70)), Packed(in_groups(random((70, 1001), "uint4"), 32)), 3)
+    _check_selection(gpu, random((70, 96), "int8"), in_groups(random((96, 1001), "uint4"), 32), 3)
 
 
 def test_lists_merge_in_several_rounds(gpu):

@@ -16,7 +16,8 @@ from typing import Any, NamedTuple
 
 from numgemm.core.arrays import shifted
 from numgemm.core.dtypes import UINT8
-from numgemm.core.problems import OUT, A, B, Launch, Problem, Product, Selection
+from numgemm.core.formula import loaded_slots
+from numgemm.core.problems import A_SUMS, OUT, A, B, Launch, Problem, Product, Selection
 from numgemm.core.strides import Shape, Strides, ceil_div, dense, round_up, stretch
 from numgemm.gpu.common.family import Family, Grid, Machine, Start, first_launch, floor_power_of_two
 from numgemm.gpu.common.kernel import WORD, DeviceLimits
@@ -91,7 +92,10 @@ def _blocks(problem: Selection) -> _Blocks:
 
 def _steps(product: Product) -> list[Strides]:
     """How each slot moves with a block's place in the result."""
-    of_a, of_b = {A, *product.a_decode.slots}, {B, *product.b_decode.slots}
+    of_a = {A, *product.a_decode.slots}
+    of_b = {B, *product.b_decode.slots, *loaded_slots(product.group_sum)}
+    if product.group_sum:
+        of_a |= {A_SUMS, *loaded_slots(product.group_sum, "load_row")}
     return [
         (*strides[:-2], 0 if slot in of_b else strides[-2], 0 if slot in of_a else strides[-1])
         for slot, strides in enumerate(plain_strides(product).strides)
