@@ -93,6 +93,20 @@ CASES = [
         traffic=4096 * 4096 // 2 + 4096 // 128 * 4096 * 4,
         footprint=UNCACHED_BYTES,
     ),
+    TOKEN.case(
+        "quantized",
+        "one token, uncached float8_e4m3fn weights",
+        partial(uncached_token, "float8_e4m3fn", None),
+        traffic=4096 * 4096,
+        footprint=UNCACHED_BYTES,
+    ),
+    TOKEN.case(
+        "quantized",
+        "one token, uncached float4_e2m1fn weights in groups of 128",
+        partial(uncached_token, "float4_e2m1fn", 128),
+        traffic=4096 * 4096 // 2 + 4096 // 128 * 4096 * 4,
+        footprint=UNCACHED_BYTES,
+    ),
     Case(
         "quantized",
         "quantize per row 1024 x 1536",

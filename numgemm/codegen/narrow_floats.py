@@ -53,10 +53,13 @@ def widen(x: Value) -> Value:
 
 def _as_float16(x: Value, element: Element) -> Value:
     """Its fields in a float16's places, where they make a number that is too small by a power of two."""
-    raw, spare = (_resized(x, UINT16) << 16 - element.bits).view(INT16), _HALF.exponent - element.exponent
+    if x.dtype == FLOAT16:
+        return x
+    signed = Value(builder().sext(x.ir, llvm_type(INT16, x.lanes)), INT16)
+    spare, unit = _HALF.exponent - element.exponent, 1 << _HALF.mantissa - element.mantissa
+    raw = signed * unit if element.bits == 8 else signed << 16 - element.bits >> spare
     if not spare:
         return raw
-    raw, unit = raw >> spare, 1 << _HALF.mantissa - element.mantissa
     if not element.has_nan:
         return raw & (0x8000 | element.magnitudes * unit)
     # The one spare bit repeats the sign. Only a NaN carries into it, and so leaves it set.

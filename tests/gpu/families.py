@@ -33,6 +33,12 @@ def _grouped(site):
     ng.matmul(site.array((1, 512), "bfloat16"), b)
 
 
+def _narrow_floats(site):
+    values, scale = site.array((512, 4096), "float4_e2m1fn"), site.array((16, 4096), "float8_e8m0fnu")
+    b = ng.pack(ng.Quantized(values, scale, None, 32, site.array((16, 4096), "float8_e5m2")))
+    ng.matmul(site.array((1, 512), "float8_e4m3fn"), b, out_dtype="float8_e4m3fn")
+
+
 def _attention(m, dtype, mask=None):
     def call(site):
         q, k = site.array((8, m, 128), dtype), site.array((2, 4096, 128), dtype)
@@ -46,6 +52,7 @@ FAMILIES = {
     "halves": _product("small", "float16", "float16", post_ops=["swish", _own]),
     "layer": _layer,
     "grouped": _grouped,
+    "narrow_floats": _narrow_floats,
     "binary": lambda site: ng.binary(
         "div", site.array((9,), "int8"), 3, x_scale=0.1, post_ops=["mish", "pow", _own]
     ),

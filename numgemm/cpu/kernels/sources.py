@@ -22,6 +22,7 @@ from numgemm.core.dtypes import (
     BFLOAT16,
     BOOL,
     FLOAT4,
+    FLOAT8S,
     FLOAT32,
     INT8,
     INT16,
@@ -86,6 +87,9 @@ class Source(NamedTuple):
         def fetch(k: int, column: int, dtype: DType, count: int) -> Value:
             return load(corner + k_stride * k + self.offset(column, column_stride), dtype, count)
 
+        if self.dtype in FLOAT8S and self.panel:  # two vectors at once fill the 16-bit lanes on the way
+            pair = functools.cache(lambda i: cast(fetch(0, 2 * i * lanes, self.dtype, 2 * lanes), dot.b))
+            return lambda _, v: part(pair(v // 2), v % 2, lanes)
         if self.group == 1:
             return interleaving(
                 dot, self, lambda k, column, count: fetch(k, column, raw_type(self.dtype), count)
