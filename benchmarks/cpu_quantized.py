@@ -93,12 +93,15 @@ CASES = [
         traffic=4096 * 4096 // 2 + 4096 // 128 * 4096 * 4,
         footprint=UNCACHED_BYTES,
     ),
-    TOKEN.case(
-        "quantized",
-        "one token, uncached float8_e4m3fn weights",
-        partial(uncached_token, "float8_e4m3fn", None),
-        traffic=4096 * 4096,
-        footprint=UNCACHED_BYTES,
+    *(
+        TOKEN.case(
+            "quantized",
+            f"one token, uncached {dtype} weights",
+            partial(uncached_token, dtype, None),
+            traffic=4096 * 4096,
+            footprint=UNCACHED_BYTES,
+        )
+        for dtype in ("float8_e4m3fn", "float8_e5m2")
     ),
     TOKEN.case(
         "quantized",

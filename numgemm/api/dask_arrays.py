@@ -18,7 +18,7 @@ from numgemm.calls.post_ops import Accumulate, Binary
 from numgemm.containers.blocked import BlockedArray
 from numgemm.containers.packed import PackedMatrix
 from numgemm.core import product_types
-from numgemm.core.dtypes import DType
+from numgemm.core.dtypes import FLOAT8_E8M0, FLOAT32, DType
 from numgemm.core.strides import Shape, broadcasts_to
 from numgemm.cpu.sites import NUMPY
 from numgemm.lowering.product_request import Request
@@ -273,13 +273,20 @@ def _add_along_k(partial_sums: da.Array) -> da.Array:
     return da.reduction(partial_sums, dask_blocks.add, dask_blocks.add, meta=partial_sums._meta, **options)[0]
 
 
+def _as_operand(term: Any) -> Any:
+    """A post-op refuses the type that is only for scales."""
+    return term.astype(FLOAT32) if hasattr(term, "dtype") and term.dtype == FLOAT8_E8M0 else term
+
+
 def _finish(
     total: da.Array, terms: Terms, post_ops: list[CheckedPostOp], request: Request, dtype: DType, device: Any
 ) -> da.Array:
     """Steps 2 to 5 of `matmul`, on the sums over all of K."""
     before: list[Any] = [("mul", terms.a_scale), ("mul", terms.b_scale), ("add", terms.bias)]
     after: list[Any] = [("div", terms.out_scale), ("add", terms.out_zero_point)]
-    first, last = ([Binary(op, x) for op, x in steps if x is not None] for steps in (before, after))
+    first, last = (
+        [Binary(op, _as_operand(x)) for op, x in steps if x is not None] for steps in (before, after)
+    )
     steps = [*first, *post_ops, *last]
     if not steps and dtype == total.dtype:
         return total

@@ -250,8 +250,9 @@ def sum(
 def quantize(
     x: Any, /, dtype: DTypeLike = "int8", *, per: Per, group_size: int | None = None, device: Device = None
 ) -> Quantized:
-    """Quantise to int8, uint8, int4 or uint4, with a float32 scale `per` "tensor", "row" or "column".
+    """Quantise to 8 or 4 bits, with a float32 scale `per` "tensor", "row" or "column".
 
+    `dtype` is int8, uint8, int4, uint4, float8_e4m3fn, float8_e5m2 or float4_e2m1fn.
     Signed types are symmetric; unsigned ones get a zero point. `group_size=G`, with
     `per="column"` on a 2-D array, gives every G rows a scale of their own.
     """

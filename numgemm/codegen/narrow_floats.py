@@ -18,7 +18,6 @@ from numgemm.core.dtypes import (
     FLOAT32,
     INT16,
     INT32,
-    UINT16,
     UINT32,
     DType,
     Element,

@@ -56,7 +56,12 @@ def settle_scalars(call: Call, op: str, x: Argument, y: Argument) -> tuple[str, 
 
 @functools.cache
 def _rounding_to(dtype: DType) -> Callable[[float], float]:
-    return np.errstate(over="ignore")(lambda value: float(dtype.type(float(value))))
+    @np.errstate(over="ignore", invalid="ignore")
+    def rounded(value: float) -> float:
+        nearest = float(dtype.type(float(value)))
+        return float(value) if math.isnan(nearest) else nearest  # a type without infinities overflows to NaN
+
+    return rounded
 
 
 def _place_among_integers(value: float) -> float:

@@ -32,6 +32,7 @@ def edges(dtype):
         ("eq", 0.1, array([0.1], "bfloat16"), True),
         ("eq", array([0.1], "float16"), np.float64(0.1), False),
         ("eq", array([2048], "float16"), 2049, True),
+        ("lt", array([448], "float8_e4m3fn"), 1000, True),
         ("lt", array([1], "uint8"), 1 + 1e-9, True),
         ("lt", -1, array([5], "uint64"), True),
         ("lt", array([-1], "int8"), array([5], "uint64"), True),

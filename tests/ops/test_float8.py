@@ -61,6 +61,12 @@ def test_a_whole_layer_saturates(backend, dtype):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.parametrize("dtype", dtypes.FLOAT8S)
+def test_results_of_a_product_for_matrix_instructions(backend, dtype):
+    check_matmul(backend, *factors(300, 520, 256, "bfloat16"), out_dtype=dtype)
+
+
+@pytest.mark.exhaustive
 def test_both_factors_decoded(backend):
     for m, n, k in SHAPES:
         a, b = factors(m, n, k, "uint8", E4M3)
@@ -115,6 +121,12 @@ def test_pytorch_and_dlpack(dtype):
     assert_same_bits(ng.binary("mul", tensor, 300.0).view(torch.uint8).numpy().view(x.dtype), expected)
     halves = torch.full((1,), 0.5).to(torch.float8_e8m0fnu)
     assert (ng.Quantized(tensor, halves).dequantize() == tensor.float() / 2).all()
+
+
+def test_dask_scales_the_sum_of_its_chunks_by_powers_of_two():
+    lazy = pytest.importorskip("dask.array").from_array
+    (a, b), scale = factors(5, 6, 8, "float32", E4M3), array(scales(6), E8M0)
+    oracle.matmul(a, b, b_scale=scale).check(ng.matmul(lazy(a, 4), lazy(b, 4), b_scale=scale).compute())
 
 
 def test_types_that_have_one_use():

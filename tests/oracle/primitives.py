@@ -194,7 +194,10 @@ def _compare(op, x, y):
         return np.asarray(getattr(operator, op)(_python_ints(x), _python_ints(y)), bool)
     # Promotion is exact or ends in float64, so only a Python scalar can be rounded to less.
     scalar_type = dtypes.dtype(names[0] if names[0] in FLOATS else "float64").type
-    x, y = (to_float64(v if hasattr(v, "dtype") else scalar_type(float(v))) for v in (x, y))
+    stays = [
+        hasattr(v, "dtype") or np.isnan(scalar_type(float(v))) for v in (x, y)
+    ]  # as 1e3 is in float8_e4m3fn
+    x, y = (to_float64(v if kept else scalar_type(float(v))) for v, kept in zip((x, y), stays, strict=True))
     return np.asarray(COMPARISONS[op](x, y))
 
 

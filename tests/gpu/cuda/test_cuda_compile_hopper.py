@@ -35,7 +35,7 @@ def stand_in(dtype, shape, flipped=False):
     return Held(NUMPY, DeviceArray(next(ADDRESSES), shape, strides, BY_NAME[dtype], None))
 
 
-def problem(m, k, n, a="bfloat16", b=None, *, batch=(), flipped=(), packed=False, fused=False):
+def problem(m, k, n, a="bfloat16", b=None, *, batch=(), flipped=(), packed=False, fused=False, result=None):
     """`flipped` lists the slots that are stored transposed."""
     left = stand_in(a, (*batch, m, k), A in flipped)
     right = stand_in(b or a, (k, n) if packed else (*batch, k, n), B in flipped)
@@ -48,7 +48,12 @@ def problem(m, k, n, a="bfloat16", b=None, *, batch=(), flipped=(), packed=False
         "bias": stand_in("float32", (n,)),
         "post_ops": ["gelu", ng.Binary("add", stand_in("bfloat16", (m, n)))],
     }
-    lowered = matmul.gather(out, left, right, **(terms if fused else {})).program().work[-1].problem
+    lowered = (
+        matmul.gather(out, left, right, out_dtype=result, **(terms if fused else {}))
+        .program()
+        .work[-1]
+        .problem
+    )
     return plain_strides(lowered._replace(b_layout=packing.K_MAJOR if packed else None))
 
 
@@ -163,6 +168,7 @@ def assemble(kernel):
         (MEDIUM, problem(64, 64, 64, "float32")),
         (SMALL, problem(64, 64, 64, "float16")),
         (TINY, problem(64, 64, 64)),
+        pytest.param(LARGE, problem(64, 64, 64, result="float8_e4m3fn"), marks=pytest.mark.exhaustive),
         (TINY, problem(64, 64, 64, "bool", "int8", fused=True)),
     ],
 )
