@@ -1,16 +1,18 @@
 """`attention` on the CPU beside PyTorch's `scaled_dot_product_attention`, and the memory that it takes."""
 
-import subprocess
-import sys
+import statistics
 from collections.abc import Iterator
 from functools import partial
+from timeit import timeit
 from typing import NamedTuple
 
 import numpy as np
 
 import numgemm as ng
+from numgemm.core.cache import forgetters
 
 from .case import Case, Contender, Probe
+from .cpu_startup import PEAK, in_new_processes
 from .data import random
 
 
@@ -63,20 +65,25 @@ def contenders(layer: Layer, dtype: str, peers: frozenset[str]) -> Iterator[Cont
         yield Contender("PyTorch", theirs, lambda: is_right(theirs()[-1, -1, -1].float().numpy()))
 
 
-_GROWTH = """
-import resource, numpy as np, numgemm as ng
-q, out = np.ones((2, 32_000, 16), np.float32)
-ng.attention(q[:9], q[:9], q[:9])
-before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-ng.attention(q, q, q, causal=True, out=out)
-print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
+# As in `cpu_startup`, the operands raise the resident set above any earlier peak.
+SCRATCH = f"""
+{PEAK}
+import numpy as np, numgemm as ng
+ng.attention(*np.ones((3, 9, 9), np.float32))
+q, k, v, out = np.ones((4, 1, 32_000, 64), np.float32)
+before = peak()
+ng.attention(q, k, v, causal=True, out=out)
+print(peak() - before)
 """
 
 
-def extra_memory() -> float:
-    """How far a new process's peak rises during the call."""
-    growth = int(subprocess.check_output([sys.executable, "-c", _GROWTH]))
-    return growth * (1 if sys.platform == "darwin" else 1024)
+def new_size_seconds() -> float:
+    """What the first call on each length of a growing cache takes beyond the second."""
+    q, cache = random((8, 1, 32), "float32"), random((2, 400, 32), "float32")
+    calls = [partial(ng.attention, q, cache[:, :n], cache[:, :n], causal=True) for n in range(2, 400)]
+    for forget in forgetters:
+        forget()
+    return statistics.median(timeit(call, number=1) - timeit(call, number=1) for call in calls)
 
 
 def cases() -> Iterator[Case | Probe]:
@@ -97,7 +104,8 @@ def cases() -> Iterator[Case | Probe]:
     yield Case(
         "attention", "a small call", partial(contenders, Layer(1, 2, 2, 4, 8, 16), "float32"), limit=6e-6
     )
-    yield Probe("attention", "extra memory at 32,000 tokens", extra_memory, "bytes", 64e6)
+    yield Probe("attention", "a new size", new_size_seconds, "seconds", 25e-6)
+    yield Probe("memory", "attention at 32,000 tokens", partial(in_new_processes, SCRATCH), "bytes", 64e6)
 
 
 CASES = list(cases())

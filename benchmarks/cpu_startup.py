@@ -22,9 +22,12 @@ print(time.perf_counter() - start)
 """
 # The operands raise the resident set above any earlier peak, so what the peak gains is the scratch.
 # getrusage would not do: its peak starts from the parent's.
-SCRATCH = f"""
+PEAK = """
 def peak():
     return 1024 * int(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])
+"""
+SCRATCH = f"""
+{PEAK}
 {OPERANDS}
 {PRODUCT}
 a, b, out = (np.ones((8192, 8192), np.float32) for _ in range(3))

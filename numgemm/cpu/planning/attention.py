@@ -34,6 +34,7 @@ from numgemm.cpu.runtime.job import WHOLE, Header, Pass
 _NARROW_ROWS = (1, 2, 4)
 # Multiples of all that kernels take at once. A wide panel's scores about fill the first-level cache.
 _BLOCK_KEYS, _NARROW_BLOCK_KEYS = 128, 512
+_NARROW_BLOCK_COLUMNS = 256  # of keys and values, with which the longer block fits the second-level cache
 _TASK_ROWS = 512  # that share the staging of a block
 _TASKS_PER_THREAD = 8
 
@@ -113,8 +114,14 @@ class _Layout(NamedTuple):
     products_per_cycle: int
 
 
-def _is_crosswise(matrix: Strides, dtype: DType) -> bool:
-    return abs(matrix[0]) == dtype.itemsize < abs(matrix[1])
+_DENSE_ROWS, _CROSSWISE, _STRIDED = range(3)
+
+
+def _lie(strides: Strides, dtype: DType) -> int:
+    """All that a layout depends on: the strides themselves may change as a cache grows."""
+    if strides[-1] == dtype.itemsize:
+        return _DENSE_ROWS
+    return _CROSSWISE if abs(strides[-2]) == dtype.itemsize < abs(strides[-1]) else _STRIDED
 
 
 @cache.memoized
@@ -124,28 +131,25 @@ def _layout(
     working: DType,
     narrow_rows: int,
     sizes: tuple[int, int],
-    matrices: tuple[Strides, Strides],
+    lies: tuple[int, int],
     flags: tuple[bool, bool, bool],
 ) -> _Layout:
     panel, score_dot, value_dot, staged_k, staged_v, pieces = _kits(isa, dtypes, working)[narrow_rows]
     (d, e), (causal, is_mask_shared, is_split), size = sizes, flags, working.itemsize
     k, v, unit, rows = dtypes[KEYS], dtypes[VALUES], isa.unit, panel.rows
-    keys = _NARROW_BLOCK_KEYS if narrow_rows else _BLOCK_KEYS
+    keys = _NARROW_BLOCK_KEYS if narrow_rows and d + e <= _NARROW_BLOCK_COLUMNS else _BLOCK_KEYS
     turns, pieces = value_dot.group > 1, pieces.copy()
-    if _is_crosswise(matrices[0], k):
+    if lies[0] == _CROSSWISE:
         pieces["stage_keys"] = _stager(panel, k, staged_k, False)
-    if _is_crosswise(matrices[1], v):
+    if lies[1] == _CROSSWISE:
         pieces["stage_values"] = _stager(panel, v, staged_v, turns)
-
-    def lies_well(matrix: Strides, dtype: DType, staged: DType) -> bool:
-        return dtype == staged and matrix[1] == dtype.itemsize
 
     query_words, sum_columns = round_up(d, score_dot.span) // score_dot.group, round_up(e, panel.lanes)
     depth = round_up(d, score_dot.span if narrow_rows else score_dot.depth_unit)
     columns = sum_columns if narrow_rows else e
     key_pitch = odd_lines(depth * staged_k.itemsize)
     value_pitch = odd_lines((keys if turns else columns) * staged_v.itemsize)
-    has_mask, state_bytes = len(dtypes) > MASK, SUMS * panel.line_bytes + sum_columns * panel.key_bytes
+    has_mask = len(dtypes) > MASK
     buffers = (
         keys * panel.key_bytes,
         max(query_words, sum_columns, keys * has_mask) * panel.key_bytes,
@@ -158,7 +162,8 @@ def _layout(
     spare, mask, seen, keys_at, values_at, queue, panels = itertools.accumulate(
         round_up(buffer, LINE) for buffer in buffers
     )
-    state_bytes = round_up(state_bytes, LINE)
+    query_bytes = round_up(query_words * panel.key_bytes, LINE)
+    state_bytes = round_up(SUMS * panel.line_bytes + sum_columns * panel.key_bytes, LINE)
     record = AttentionRecord(
         d=d,
         e=e,
@@ -177,11 +182,11 @@ def _layout(
         value_columns=columns,
         weight_unit=value_dot.depth_unit,
         fetches=not narrow_rows,
-        keys_in_place=lies_well(matrices[0], k, staged_k) and depth == d and not score_dot.uses_tiles,
+        keys_in_place=lies[0] == _DENSE_ROWS and k == staged_k and depth == d and not score_dot.uses_tiles,
         key_bytes=k.itemsize,
         staged_key_bytes=staged_k.itemsize,
         key_pitch=key_pitch,
-        values_in_place=lies_well(matrices[1], v, staged_v) and columns == e and not turns,
+        values_in_place=lies[1] == _DENSE_ROWS and v == staged_v and columns == e and not turns,
         value_bytes=v.itemsize,
         staged_value_bytes=staged_v.itemsize,
         value_pitch=value_pitch,
@@ -193,8 +198,7 @@ def _layout(
         values=values_at,
         queue=queue,
         panels=panels,
-        panel_bytes=round_up(round_up(rows, 2) * ENTRY_BYTES + query_words * panel.key_bytes, LINE)
-        + state_bytes,
+        panel_bytes=round_up(rows * ENTRY_BYTES, LINE) + query_bytes + state_bytes,
         state_bytes=state_bytes,
         **pieces,
     )
@@ -211,8 +215,8 @@ def prepare(isa: InstructionSet, tuning: Tuning, problem: Attention, limit: thre
     narrow_rows = 0 if rows > max(lanes * 3 // 4, 4) else min(rows if rows < 3 else 4, lanes)
     part = _part_keys(items * ceil_div(rows, 4 * lanes), n)
     flags = causal, len(strides) > MASK and strides[MASK][-3:-1] == (0, 0), part < n
-    matrices = strides[KEYS][-2:], strides[VALUES][-2:]
-    layout = _layout(isa, dtypes, working, narrow_rows, (d, e), matrices, flags)
+    lies = _lie(strides[KEYS], dtypes[KEYS]), _lie(strides[VALUES], dtypes[VALUES])
+    layout = _layout(isa, dtypes, working, narrow_rows, (d, e), lies, flags)
     cycles = items * max(rows, 4) * (n + 16) * (d + e + 16) // layout.products_per_cycle
     divide = functools.partial(_divide, layout, problem, part)
     return threads.launch(layout.implementation, divide, cycles >= tuning.pace.parallel_cycles, limit)
@@ -241,7 +245,7 @@ def _divide(layout: _Layout, problem: Attention, part: int, count: int) -> list[
         task_items=WHOLE,
         task_rows=task_panels * record.panel_rows,
         task_columns=part,
-        scratch_bytes=record.panels + task_panels * record.panel_bytes + PAGE - 1 & -PAGE,
+        scratch_bytes=round_up(record.panels + task_panels * record.panel_bytes, PAGE),
     )
     if parts == 1:
         return [Pass(header, record, (*batch, heads, rows, n), strides)]

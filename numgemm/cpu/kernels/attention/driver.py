@@ -27,7 +27,7 @@ from numgemm.cpu.kernels.attention.records import (
     AttentionRecord,
 )
 from numgemm.cpu.machine.native import Piece, call, call_external, stack
-from numgemm.cpu.machine.vectors import blocks
+from numgemm.cpu.machine.vectors import LINE, blocks
 from numgemm.cpu.runtime.job import BATCH, COLUMNS, ROWS, WHOLE, WORD, Frame, Words
 
 
@@ -55,7 +55,7 @@ class _Task:
             table = self.frame.scratch + plan.panels + index.value * plan.panel_bytes
             own = table + plan.panel_bytes - plan.state_bytes
             state = select(plan.is_split != 0, shared + (earlier + index.value) * plan.state_bytes, own)
-            yield _Place(first, rows, table, table + round_up(plan.panel_rows, 2) * ENTRY_BYTES, state)
+            yield _Place(first, rows, table, table + round_up(plan.panel_rows * ENTRY_BYTES, LINE), state)
             index.value += 1
 
     def filled(self, panel: _Place) -> Value:
