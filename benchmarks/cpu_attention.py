@@ -89,7 +89,7 @@ def new_size_seconds() -> float:
 def cases() -> Iterator[Case | Probe]:
     for dtype in ("float32", "bfloat16"):
         for name, x in LAYERS.items():
-            pairs = x.batch * x.heads * x.m * x.n // (2 if x.causal else 1)
+            pairs = x.batch * x.heads * x.m * x.n * (2 if x.causal else 3 if x.is_padded else 4) // 4
             elements = 2 * x.batch * (x.heads * x.m + x.groups * x.n) * x.d
             yield Case(
                 "attention",
