@@ -2,6 +2,7 @@
 
 from numgemm import jitted  # noqa: F401 (it registers the @njit overload)
 from numgemm.api.functions import attention, binary, matmul, quantize, sum, top_k
+from numgemm.api.fused import fuse
 from numgemm.api.gemm import gemm
 from numgemm.api.normalise import layer_norm, rms_norm, softmax
 from numgemm.api.plan import MatmulPlan
@@ -35,6 +36,7 @@ __all__ = [
     "binary",
     "devices",
     "from_gguf",
+    "fuse",
     "gemm",
     "get_num_threads",
     "get_strides",

@@ -80,9 +80,9 @@ class LazyProduct(NamedTuple):
 
 def checked_product(out: Any, a: Any, b: Any, *rest: Any) -> LazyProduct:
     *given, post_ops, out_dtype, device, a_quantize = rest
-    _check_destination(out, device)
+    check_destination(out, device)
     post_ops = _post_ops(post_ops)
-    terms = Terms(*map(_chunked, Terms._fields, given))
+    terms = Terms(*map(chunked, Terms._fields, given))
     a, a_scale, a_zero_point = _factor("a", a, terms.a_scale, terms.a_zero_point)
     b, b_scale, b_zero_point = _factor("b", b, terms.b_scale, terms.b_zero_point)
     terms = terms._replace(
@@ -127,9 +127,9 @@ def matmul(*arguments: Any) -> da.Array:
 def binary(
     out: Any, op: str, x: Any, y: Any, x_scale: Any, y_scale: Any, post_ops: Any, out_dtype: Any, device: Any
 ) -> da.Array:
-    _check_destination(out, device)
+    check_destination(out, device)
     post_ops = _post_ops(post_ops)
-    x, y = _chunked("x", x), _chunked("y", y)
+    x, y = chunked("x", x), chunked("y", y)
     shape = result_shape(_shape(x), _shape(y))
     operands = [chain.operand_of(post_op) for post_op in post_ops]
     for place, operand in enumerate(operands):
@@ -144,8 +144,8 @@ def binary(
 
 
 def sum(out: Any, arrays: Sequence[Any], scales: Any, out_dtype: Any, device: Any) -> da.Array:
-    _check_destination(out, device)
-    arrays = [_chunked(f"arrays[{place}]", array) for place, array in enumerate(arrays)]
+    check_destination(out, device)
+    arrays = [chunked(f"arrays[{place}]", array) for place, array in enumerate(arrays)]
     for place, array in enumerate(arrays):
         if _shape(array) != _shape(arrays[0]):
             raise ValueError(
@@ -163,7 +163,7 @@ def _shape(value: Any) -> Shape:
     return value.shape if isinstance(value, da.Array) else np.shape(value)
 
 
-def _check_destination(out: Any, device: Any) -> None:
+def check_destination(out: Any, device: Any) -> None:
     # Only a worker can tell whether it has the device.
     if device is not None and not (isinstance(device, str) and device.partition(":")[0] in _DEVICE_KINDS):
         raise ValueError(f"device must be 'cpu', 'gpu', 'cuda[:index]' or 'sycl[:filter]', not {device!r}")
@@ -176,11 +176,11 @@ def _post_ops(post_ops: Any) -> list[CheckedPostOp]:
     for place, op in enumerate(chain.normalise(post_ops)):
         if isinstance(op, Accumulate):
             raise ValueError(f"post_ops[{place}] is Accumulate, but a lazy result has no out: use Binary")
-        checked.append(chain.map_operand(op, functools.partial(_chunked, f"post_ops[{place}]'s operand")))
+        checked.append(chain.map_operand(op, functools.partial(chunked, f"post_ops[{place}]'s operand")))
     return checked
 
 
-def _chunked(name: str, value: Any) -> Any:
+def chunked(name: str, value: Any) -> Any:
     """A Dask array; or a scalar, which keeps its Python type and so stays weak."""
     if value is None or type(value) in (bool, int, float):
         return value
@@ -201,7 +201,7 @@ def _chunked(name: str, value: Any) -> Any:
 
 
 def _scalar(name: str, value: Any) -> Any:
-    scale = _chunked(name, value)
+    scale = chunked(name, value)
     if math.prod(_shape(scale)) != 1:
         raise ValueError(f"{name} must be a scalar, not an array of shape {scale.shape}")
     return scale[(0,) * scale.ndim] if isinstance(scale, da.Array) else scale
@@ -225,9 +225,9 @@ def _factor(name: str, factor: Any, scale: Any, zero_point: Any) -> tuple[Any, A
     if group_size is not None:
         raise ValueError(f"group_size={group_size} is only for b, but {name} has it")
     return (
-        _chunked(name, values),
-        _chunked(f"{name}_scale", scale),
-        _chunked(f"{name}_zero_point", zero_point),
+        chunked(name, values),
+        chunked(f"{name}_scale", scale),
+        chunked(f"{name}_zero_point", zero_point),
     )
 
 
@@ -237,7 +237,7 @@ def _with_axes(missing: tuple[int, ...], term: Any) -> Any:
     return term
 
 
-def _stand_in(value: Any, shape: Shape | None = None) -> Any:
+def stand_in(value: Any, shape: Shape | None = None) -> Any:
     """An array that describes a Dask array, and takes no memory."""
     if not isinstance(value, da.Array):
         return value
@@ -251,13 +251,13 @@ def _check_product(
     if isinstance(b, PackedMatrix):  # which may lie on another device
         b = parts_of("b", b)._replace(values=np.broadcast_to(np.zeros((), b.dtype), b.shape))
     rest = (
-        *map(_stand_in, terms),
-        [chain.map_operand(op, _stand_in) for op in post_ops],
+        *map(stand_in, terms),
+        [chain.map_operand(op, stand_in) for op in post_ops],
         out_dtype,
         "cpu",
         a_quantize,
     )
-    call = gather(None, _stand_in(a), _stand_in(b), *rest)
+    call = gather(None, stand_in(a), stand_in(b), *rest)
     return call.request, call.program().results[0].dtype
 
 
@@ -308,7 +308,7 @@ def _elementwise(
 ) -> da.Array:
     # A call on empty arrays checks the types and finds the result's.
     dtype = function(
-        *(_stand_in(x, (0,) * min(len(_shape(x)), 1)) for x in arguments), out_dtype=out_dtype
+        *(stand_in(x, (0,) * min(len(_shape(x)), 1)) for x in arguments), out_dtype=out_dtype
     ).dtype
     function = functools.partial(function, out_dtype=dtype, device=device)
     axes = tuple(range(-max(len(_shape(x)) for x in arguments), 0))

@@ -1,0 +1,252 @@
+"""NumPy's elementwise functions on traced values, with NumPy 2's types."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from numgemm.calls.fusing.graph import Graph, Value, working
+from numgemm.core import dtypes
+from numgemm.core.dtypes import (
+    BFLOAT16,
+    BOOL,
+    BY_NAME,
+    FLOAT32,
+    FLOAT64,
+    FLOATS,
+    INT32,
+    SIGNED,
+    UINT8,
+    UINT64,
+    DType,
+    value_range,
+)
+
+# Takes the graph and the operands' terms, and gives the terms of one result or of two.
+Form = Callable[..., Any]
+
+_COMPARISONS = {
+    **{"greater": "gt", "greater_equal": "ge", "less": "lt", "less_equal": "le"},
+    **{"equal": "eq", "not_equal": "ne"},
+}
+_SAME_NAMES = """add sqrt cbrt exp exp2 expm1 log log2 log10 log1p logaddexp logaddexp2 sin cos tan arcsin
+    arccos arctan arctan2 sinh cosh tanh arcsinh arccosh arctanh hypot floor ceil trunc rint sign copysign
+    heaviside nextafter spacing ldexp fmod remainder floor_divide reciprocal fmin fmax gcd lcm left_shift
+    right_shift invert bitwise_and bitwise_or bitwise_xor erf expit"""
+_OPERATIONS = {
+    **{name: name for name in _SAME_NAMES.split()},
+    **{"subtract": "sub", "multiply": "mul", "divide": "div", "negative": "neg"},
+    **{"absolute": "abs", "fabs": "abs", "minimum": "min", "maximum": "max"},
+}
+_ON_BOOLS = {
+    **dict.fromkeys(("add", "maximum", "fmax", "logical_or"), "bitwise_or"),
+    **dict.fromkeys(("multiply", "minimum", "fmin", "logical_and"), "bitwise_and"),
+    **{"logical_xor": "bitwise_xor", "logical_not": "invert"},
+}
+_MAX_UNROLLED_POWER = 4  # each product may add half a unit in the last place
+
+
+def _operation(op: str) -> Form:
+    return lambda graph, *terms: graph.add(op, graph.dtype(terms[0]), *terms)
+
+
+def _with(graph: Graph, op: str, x: int, constant: float) -> int:
+    y = graph.constant(constant, graph.dtype(x))
+    return graph.test(op, x, y) if op in _COMPARISONS.values() else graph.apply(op, x, y)
+
+
+def _is_infinite(graph: Graph, x: int, op: str = "eq") -> int:
+    if graph.dtype(x) not in FLOATS:
+        return graph.test("ne" if op == "eq" else "eq", x, x)
+    return _with(graph, op, graph.apply("abs", x), math.inf)
+
+
+def _modf(graph: Graph, x: int) -> tuple[int, int]:
+    whole, zero = graph.apply("trunc", x), graph.constant(0, graph.dtype(x))
+    rest = graph.apply("select", _is_infinite(graph, x), zero, graph.apply("sub", x, whole))
+    return graph.apply("copysign", rest, x), whole
+
+
+def _frexp(graph: Graph, x: int) -> tuple[int, int]:
+    dtype = graph.dtype(x)
+
+    def scaled(exponent: int) -> int:
+        return graph.add("ldexp", dtype, x, graph.apply("neg", exponent))
+
+    is_ordinary = graph.apply("bitwise_and", _is_infinite(graph, x, "lt"), _with(graph, "ne", x, 0))
+    # Rounded, the logarithm is the exponent or one less, whatever its last bits are.
+    guess = graph.add("truncate", INT32, graph.apply("rint", graph.apply("log2", graph.apply("abs", x))))
+    is_short = graph.cast(_with(graph, "ge", graph.apply("abs", scaled(guess)), 1), INT32)
+    exponent = graph.apply(
+        "select", is_ordinary, graph.apply("add", guess, is_short), graph.constant(0, INT32)
+    )
+    return scaled(exponent), exponent
+
+
+_FORMS: dict[str, Form] = {
+    **{name: _operation(op) for name, op in _OPERATIONS.items()},
+    **dict.fromkeys(("positive", "conjugate"), lambda graph, x: x),
+    **dict.fromkeys(("degrees", "rad2deg"), lambda graph, x: _with(graph, "mul", x, 180 / math.pi)),
+    **dict.fromkeys(("radians", "deg2rad"), lambda graph, x: _with(graph, "mul", x, math.pi / 180)),
+    **dict.fromkeys(("power", "float_power"), _operation("numpy_power")),
+    "square": lambda graph, x: graph.apply("mul", x, x),
+    "isnan": lambda graph, x: graph.test("ne", x, x),
+    "isinf": _is_infinite,
+    "isfinite": lambda graph, x: _is_infinite(graph, x, "lt"),
+    "signbit": lambda graph, x: graph.test("signbit", x),
+    "bitwise_count": lambda graph, x: graph.add("bitwise_count", UINT8, x),
+    "divmod": lambda graph, x, y: (graph.apply("floor_divide", x, y), graph.apply("remainder", x, y)),
+    "modf": _modf,
+    "frexp": _frexp,
+}
+
+
+def apply(graph: Graph, ufunc: np.ufunc, *operands: Value) -> list[Value]:
+    name = ufunc.__name__
+    home = sys.modules.get("scipy.special") if name in ("erf", "expit") else np
+    if getattr(home, name, None) is not ufunc or not any(
+        name in x for x in (_FORMS, _COMPARISONS, _ON_BOOLS)
+    ):
+        graph.refuse(f"it uses {name}, which is not one of NumPy's elementwise ufuncs, erf or expit")
+    if all(x.weak for x in operands):
+        operands = tuple(map(graph.strong, operands))
+    first = operands[0]
+    if name in ("floor", "ceil", "trunc") and first.dtype not in FLOATS:  # NumPy 1 makes floats of them
+        return [first]
+    types = (BOOL,) * ufunc.nargs if name.startswith("logical") else _loop(ufunc, operands)
+    terms: Any
+    if name in _COMPARISONS:
+        terms = _compare(graph, _COMPARISONS[name], first, operands[1], *types[:2])
+    elif name == "power" and operands[1].weak:
+        terms = _scalar_power(graph, first, operands[1], types[0])
+    else:
+        form = _operation(_ON_BOOLS[name]) if types[0] == BOOL and name in _ON_BOOLS else _FORMS[name]
+        terms = form(graph, *map(graph.convert, operands, types))
+    terms = terms if isinstance(terms, tuple) else (terms,)
+    return [graph.derived(term, t, *operands) for term, t in zip(terms, types[ufunc.nin :], strict=True)]
+
+
+def _loop(ufunc: np.ufunc, operands: tuple[Value, ...]) -> tuple[DType, ...]:
+    """The types of the operands and of the results. This follows NumPy 2's rules on NumPy 1 too."""
+    given = [x.weak if x.weak in (int, float) else x.dtype for x in operands]
+    return tuple(BY_NAME[t.name] for t in ufunc.resolve_dtypes((*given, *[None] * ufunc.nout)))
+
+
+def _clamp(value: int, least: int, greatest: int) -> int:
+    return min(max(value, least), greatest)
+
+
+def _compare(graph: Graph, op: str, x: Value, y: Value, x_type: DType, y_type: DType) -> int:
+    if x_type != y_type:  # int64 and uint64. A negative number is to any uint64 as 0 is to 1
+        signed = x if x_type in SIGNED else y
+        is_negative = _with(graph, "lt", signed.term, 0)
+        stand_ins = (
+            graph.apply(
+                "select", is_negative, graph.constant(z is not signed, UINT64), graph.convert(z, UINT64)
+            )
+            for z in (x, y)
+        )
+        return graph.test(op, *stand_ins)
+    if x_type in FLOATS or int not in (x.weak, y.weak):
+        return graph.test(op, *(graph.convert(z, UINT8 if x_type == BOOL else x_type) for z in (x, y)))
+    # An integer that the type cannot hold compares with every element as with the nearest that it can.
+    scalar = x if x.weak is int else y
+    nearest = graph.python(_clamp, scalar.term, *map(graph.python_constant, value_range(x_type)))
+    inside = graph.test(
+        op, *(graph.number(nearest, x_type) if z is scalar else graph.convert(z, x_type) for z in (x, y))
+    )
+    fits = graph.python(operator.eq, nearest, scalar.term)
+    if graph.known(fits):
+        return inside
+    outside = graph.python(getattr(operator, op), *(z.term if z is scalar else nearest for z in (x, y)))
+    return graph.apply("select", graph.number(fits, BOOL), inside, graph.number(outside, BOOL))
+
+
+def _not_negative(exponent: int) -> int:
+    if exponent < 0:
+        raise ValueError(f"integers cannot be raised to the negative power {exponent}")
+    return exponent
+
+
+def _scalar_power(graph: Graph, x: Value, y: Value, dtype: DType) -> int:
+    if dtype not in FLOATS:
+        y = y._replace(term=graph.python(_not_negative, y.term))
+    base, exponent = graph.convert(x, dtype), graph.known(y.term)
+    if exponent in (0.5, -1):
+        return graph.apply("sqrt" if exponent == 0.5 else "reciprocal", base)
+    if exponent in range(1, _MAX_UNROLLED_POWER + 1):
+        return functools.reduce(functools.partial(graph.apply, "mul"), [base] * int(exponent))
+    return graph.apply("numpy_power", base, graph.convert(y, dtype))
+
+
+def _promote(x: DType, y: DType) -> DType:
+    is_mixed = UINT64 in (x, y) and (x in SIGNED or y in SIGNED)
+    return FLOAT64 if is_mixed else x if x == y else dtypes.promote(x, y)
+
+
+def _common_type(*operands: Value) -> DType:
+    strong = functools.reduce(_promote, [x.dtype for x in operands if not x.weak], BOOL)
+    return functools.reduce(dtypes.promote_weak, [x.weak for x in operands if x.weak], strong)
+
+
+def where(graph: Graph, condition: Value, x: Value, y: Value) -> Value:
+    dtype = _common_type(x, y)
+    if dtype == BFLOAT16 and float in (x.weak, y.weak):  # NumPy knows no weak float beside it
+        dtype = FLOAT64
+
+    def convert(z: Value) -> int:
+        if z.weak is int and dtype not in FLOATS:  # here alone, NumPy wraps it
+            return graph.number(graph.within(z.term, -(2**63), 2**64 - 1, dtype.name), dtype)
+        return graph.convert(z, dtype)
+
+    term = graph.apply("select", graph.convert(condition, BOOL), convert(x), convert(y))
+    return graph.derived(term, dtype, condition, x, y)
+
+
+def clip(graph: Graph, x: Value, low: Value | None, high: Value | None) -> Value:
+    x = graph.strong(x)
+    bounds = [(ufunc, z) for ufunc, z in ((np.maximum, low), (np.minimum, high)) if z is not None]
+    if low is not None and high is not None:
+        dtype = _common_type(x, low, high)
+        result = x._replace(term=graph.convert(x, dtype), dtype=FLOAT32 if dtype == BFLOAT16 else dtype)
+    else:
+        result = x
+    for ufunc, bound in bounds:
+        if bound.weak is int and x.dtype.kind in "iu":  # a bound beyond the type is no bound
+            inward, end = (max, 0) if ufunc is np.maximum else (min, 1)
+            limit = graph.python_constant(value_range(x.dtype)[end])
+            bound = bound._replace(term=graph.python(inward, bound.term, limit))
+        (result,) = apply(graph, ufunc, result, bound)
+    return result
+
+
+def parse_type(graph: Graph, name: str, given: Any) -> DType:
+    try:
+        return dtypes.parse_result(name, given)
+    except TypeError as error:
+        graph.refuse(str(error))
+
+
+def astype(graph: Graph, x: Value, given: Any) -> Value:
+    dtype = parse_type(graph, "the type of astype", given)
+    target = FLOAT32 if given is graph.own_types.get(dtype) else dtype
+    truncates = x.dtype in FLOATS and dtype not in FLOATS and dtype != BOOL
+    term = graph.add("truncate", dtype, x.term) if truncates else graph.cast(x.term, target)
+    return x._replace(term=graph.cast(term, working(dtype)), dtype=dtype)
+
+
+def store_in_place(graph: Graph, result: Value, target: Value) -> Value:
+    """What `target` holds after an operator such as `+=`, which keeps its type and shape."""
+    kinds = ["buif".index("f" if x.dtype in FLOATS else x.dtype.kind) for x in (result, target)]
+    if kinds[0] > kinds[1]:
+        raise TypeError(f"an in-place operator cannot store {result.dtype} in {target.dtype}")
+    if result.rank != target.rank:
+        raise ValueError(f"an in-place operator cannot store {result.rank} dimensions in {target.rank}")
+    term = graph.add("into", working(target.dtype), graph.convert(result, target.dtype), target.term)
+    return result._replace(term=term, dtype=target.dtype)
