@@ -56,7 +56,7 @@ def test_blocks_stay_narrow_and_mean_what_gguf_says(tmp_path, kind):
         np.testing.assert_array_equal(found, gguf.dequantize(tensor.data, tensor.tensor_type).T)
 
 
-@pytest.mark.parametrize("kind", tiers(["MXFP4"], ["Q4_1"], FORMATS))
+@pytest.mark.parametrize("kind", tiers(["MXFP4"], [], FORMATS))
 def test_products_with_them(backend, tmp_path, kind):
     q = ng.from_gguf(random_tensor(tmp_path, kind, 512, 45))
     b = specs.Quantized(q.values, q.scale, None, q.group_size, q.offset)

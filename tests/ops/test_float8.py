@@ -21,10 +21,10 @@ SHAPES = [(1, 70, 131), (3, 33, 1100), (70, 3, 37), (67, 83, 300), (2, 3, 4)]
     ("a_type", "b_type", "result"),
     tiers(
         [],
-        [("bfloat16", E4M3, "bfloat16")],
-        [(E4M3, E4M3, "float32"), (E4M3, E5M2, "float32"), (E5M2, "float16", "float16"),
-         ("float64", E5M2, "float64"), (E4M3, "int8", "float32"), (E5M2, FLOAT4, "float32"),
-         ("int32", E4M3, "float64"), ("float16", FLOAT4, "float16")],
+        [],
+        [("bfloat16", E4M3, "bfloat16"), (E4M3, E4M3, "float32"), (E4M3, E5M2, "float32"),
+         (E5M2, "float16", "float16"), ("float64", E5M2, "float64"), (E4M3, "int8", "float32"),
+         (E5M2, FLOAT4, "float32"), ("int32", E4M3, "float64"), ("float16", FLOAT4, "float16")],
     ),
 )  # fmt: skip
 def test_products_and_their_types(backend, a_type, b_type, result):
@@ -32,6 +32,11 @@ def test_products_and_their_types(backend, a_type, b_type, result):
         a, b = factors(m, n, k, a_type, b_type)
         for right in (beside_unmapped_page(b, "end"), place(b, "F"), Packed(b)):
             assert check_matmul(backend, a, right).dtype.name == result
+
+
+def test_a_token_through_packed_weights(backend):
+    a, b = factors(1, 70, 131, "bfloat16", E4M3)
+    assert check_matmul(backend, a, Packed(Quantized(b, scales(70)))).dtype == a.dtype
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ def with_offset(b, group_size, zero_point=None):
         [("bfloat16", "int8", 3), ("float16", "int4", -2), ("float64", "int16", 1)],
     ),
 )
-@pytest.mark.parametrize("group_size", tiers([32, 70], [], [None, 7, 128]))
+@pytest.mark.parametrize("group_size", tiers([70], [], [None, 7, 32, 128]))
 def test_products(backend, a_type, b_type, zero_point, group_size):
     for m, n, k in [(1, 70, 131), (3, 33, 1100), (67, 83, 300), (5, 3, 37), (3, 4, 0)]:
         a, b = factors(m, n, k, a_type, b_type)
@@ -35,7 +35,7 @@ def test_products(backend, a_type, b_type, zero_point, group_size):
             check_matmul(backend, a, right)
 
 
-@pytest.mark.parametrize("group_size", [32, 70])
+@pytest.mark.parametrize("group_size", tiers([70], [], [32]))
 def test_a_row_has_the_same_bits_among_any_others(group_size):
     a, b = factors(67, 83, 300, "float32", "uint4")
     weights = ng.pack(ng.Quantized(**vars(with_offset(b, group_size))))
