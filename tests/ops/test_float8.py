@@ -111,6 +111,20 @@ def test_functions_over_rows(backend, dtype):
 
 
 @pytest.mark.parametrize("dtype", tiers([], [E4M3], [E5M2]))
+def test_fuse_has_numpys_types_and_a_store_that_saturates(backend, dtype):
+    def function(x):
+        return (x * x) * (x * x) * x, np.clip(x, -1, 1), np.where(x > 0, x, 0.0)
+
+    x, top = array(random((3, 70)) * 8, dtype), dtypes.largest(dtype)
+    with np.errstate(all="ignore"):
+        types = [y.dtype for y in function(x)] if np.lib.NumpyVersion(np.__version__) >= "2.0.0" else None
+    found, expected = backend.call(ng.fuse(function), x), function(x.astype(np.float32))
+    assert found[0].dtype == x.dtype and types in (None, [y.dtype for y in found])
+    assert_same_bits(found[0], np.clip(expected[0], -top, top).astype(x.dtype))
+    np.testing.assert_array_equal(found[1:], expected[1:])
+
+
+@pytest.mark.parametrize("dtype", tiers([], [E4M3], [E5M2]))
 def test_pytorch_and_dlpack(dtype):
     torch = pytest.importorskip("torch")
     x = random(70, dtype)

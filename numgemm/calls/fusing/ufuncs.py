@@ -14,9 +14,10 @@ import numpy as np
 from numgemm.calls.fusing.graph import Graph, Value, working
 from numgemm.core import dtypes
 from numgemm.core.dtypes import (
-    BFLOAT16,
+    BEYOND_NUMPY,
     BOOL,
     BY_NAME,
+    FLOAT8_E5M2,
     FLOAT32,
     FLOAT64,
     FLOATS,
@@ -197,8 +198,8 @@ def _common_type(*operands: Value) -> DType:
 
 def where(graph: Graph, condition: Value, x: Value, y: Value) -> Value:
     dtype = _common_type(x, y)
-    if dtype == BFLOAT16 and float in (x.weak, y.weak):  # NumPy knows no weak float beside it
-        dtype = FLOAT64
+    if dtype in BEYOND_NUMPY and float in (x.weak, y.weak):  # NumPy knows no weak float beside these
+        dtype = FLOAT32 if dtype == FLOAT8_E5M2 else FLOAT64
 
     def convert(z: Value) -> int:
         if z.weak is int and dtype not in FLOATS:  # here alone, NumPy wraps it
@@ -214,7 +215,7 @@ def clip(graph: Graph, x: Value, low: Value | None, high: Value | None) -> Value
     bounds = [(ufunc, z) for ufunc, z in ((np.maximum, low), (np.minimum, high)) if z is not None]
     if low is not None and high is not None:
         dtype = _common_type(x, low, high)
-        result = x._replace(term=graph.convert(x, dtype), dtype=FLOAT32 if dtype == BFLOAT16 else dtype)
+        result = x._replace(term=graph.convert(x, dtype), dtype=FLOAT32 if dtype in BEYOND_NUMPY else dtype)
     else:
         result = x
     for ufunc, bound in bounds:

@@ -84,7 +84,7 @@ def pack(isa: InstructionSet, b: HostArray, group_size: int | None) -> tuple[Hos
         rows = b[index * layout.slab :][: layout.slab].view(raw_type(b.dtype))
         padded = np.pad(rows, [(0, layout.slab - len(rows)), (0, shape[1] - b.shape[1])])
         if b.dtype in NIBBLES:
-            halves = padded.reshape(-1, 2, 4, shape[1])
+            halves = padded.reshape(layout.slab // 8, 2, 4, shape[1])
             padded = halves[:, 0] & 15 | halves[:, 1] << 4
         target[...] = padded.reshape(target.shape)
     return data, layout
