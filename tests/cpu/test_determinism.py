@@ -1,5 +1,7 @@
 """Which results keep their bits."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -49,12 +51,14 @@ def test_top_k_gives_matmuls_bits_at_every_thread_count(cpu):
     ]:
         a, b = random(a_shape), np.tile(random(b_shape), 2)
         for right in (b, place(b, "transposed"), *([ng.pack(b)] if b.ndim == 2 else [])):
-            scores = ng.matmul(a, right, bias=0.5)
-            for k in (1, 9, b.shape[-1] // 3):
+            for k, bias in itertools.product(
+                (1, 9, b.shape[-1] // 3), (0.5, np.tile(random(b_shape[-1]), 2))
+            ):
+                scores = ng.matmul(a, right, bias=bias)
                 expected = oracle.best_columns(scores, k)
                 for count in (1, 2, 3, 8):
                     ng.set_num_threads(count)
-                    values, columns = ng.top_k(a, right, k, bias=0.5)
+                    values, columns = ng.top_k(a, right, k, bias=bias)
                     assert_same_bits(columns, expected)
                     assert_same_bits(values, np.take_along_axis(scores, expected, -1))
 

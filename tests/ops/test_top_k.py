@@ -109,6 +109,17 @@ def test_sorted_rows_make_every_element_a_candidate(backend):
         check_scores(backend, scores, k, largest=False)
 
 
+@pytest.mark.parametrize("dtype", tiers(["float32"], ["float64"]))
+def test_a_bias_for_each_column_may_hide_it(backend, dtype):
+    a, b = factors(14, 301, 5, dtype)
+    for hidden in (-np.inf, np.nan):
+        for shown in (0, 3, 290):
+            bias = random(301, dtype)
+            bias[: 301 - shown] = hidden
+            for k in (1, 5, 40):
+                check_top_k(backend, a, b, k, bias=bias)
+
+
 @pytest.mark.one_isa
 def test_a_whole_long_row_is_sorted(backend):
     check_scores(backend, random((1, 100_000)), 100_000)

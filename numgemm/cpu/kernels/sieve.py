@@ -12,7 +12,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from numgemm.codegen.control import Variable, branch, load, loop, repeat_while, when
+from numgemm.codegen.control import Variable, branch, load, loop, repeat_while, store, when
 from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value, constant, maximum, minimum, select
 from numgemm.core.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT32, INT64, DType, integer, value_range
@@ -28,6 +28,7 @@ from numgemm.cpu.machine.vectors import (
     lane_indices,
     lanes_below,
     lowest_bit,
+    read,
 )
 from numgemm.cpu.runtime.job import COLUMNS, ROWS, Frame, Record, record
 
@@ -43,7 +44,8 @@ class SieveRecord(BlockedRecord):
     """
 
     finisher: int  # the product's own epilogue, or 0 if its sums are its values
-    buffer_offset: int  # in the scratch, or 0 if values replace their sums
+    buffer_offset: int  # in the scratch, for values or for a bias
+    is_buffered: int  # whether the values are too wide to replace their sums
     buffer_rows: int
     kept: int
     keys_pitch: int  # from one row's shortlist to the next
@@ -61,8 +63,8 @@ class MergeRecord(Record):
 class _Scores:
     """A stretch of a row, as 32- or 64-bit numbers of which the greater is the better."""
 
-    def __init__(self, ranking: Ranking, address: Value, count: Value) -> None:
-        self.ranking, self.address, self.count = ranking, address, count
+    def __init__(self, ranking: Ranking, address: Value, count: Value, bias: Value | None) -> None:
+        self.ranking, self.address, self.count, self.bias = ranking, address, count, bias
         is_wide, self.is_float = ranking.dtype.itemsize == 8, ranking.dtype in FLOATS
         self.dtype = (FLOAT64 if is_wide else FLOAT32) if self.is_float else INT64 if is_wide else INT32
         self.lowest = -math.inf if self.is_float else value_range(self.dtype)[0]
@@ -72,7 +74,12 @@ class _Scores:
         return cast(flipped.view(self.ranking.dtype) if self.is_float else flipped, self.dtype)
 
     def bits(self, column: Value, lanes: int = 0) -> Value:
-        return load(self.address + column * self.ranking.bits.itemsize, self.ranking.bits, lanes)
+        bits, offset = self.ranking.bits, column * self.ranking.bits.itemsize
+        if self.bias is None:
+            return load(self.address + offset, bits, lanes)
+        return (
+            load(self.address + offset, self.dtype, lanes) + load(self.bias + offset, self.dtype, lanes)
+        ).view(bits)
 
     def each_run(self, body: Callable[[Value, list[Value]], None]) -> None:
         """Gives it each first column, and the vectors from there. Lanes past the end are the lowest."""
@@ -172,10 +179,15 @@ def _keep_one(scores: _Scores, best: Shortlist, column: Value, is_last: Value) -
 
 @dataclass(frozen=True)
 class Sieve(Piece):
-    """It is called as a `RowKernel` is, with each row's stretches in order."""
+    """It is called as a `RowKernel` is, with each row's stretches in order.
+
+    A Euclidean search has a bias for each column, and often a short K. Beside so little work the finisher's
+    own pass would count, so the sieve can add such a bias itself.
+    """
 
     dtype: DType
     largest: bool
+    bias_slot: int | None = None
 
     def emit(
         self,
@@ -198,9 +210,16 @@ class Sieve(Piece):
             own.tags_pitch,
         )
 
+        bias = None
+        if self.bias_slot is not None:  # a copy may be read past its end
+            bias, size = frame.scratch + own.buffer_offset, self.dtype.itemsize
+            source = frame.element(self.bias_slot, 0, column)
+            for j in loop(0, columns, LANES):
+                store(bias + j * size, read(source + j * size, size, self.dtype, LANES, columns - j))
+
         def each_row(keep: Callable[..., None], kind: type[Heap | Ladder]) -> None:
             for i in loop(top, top + height):
-                scores = _Scores(ranking, values + (i - top) * pitch, columns)
+                scores = _Scores(ranking, values + (i - top) * pitch, columns, bias)
                 keep(
                     scores,
                     kind(ranking, keys + i * keys_pitch, tags + i * tags_pitch, kept, opens),
@@ -211,10 +230,9 @@ class Sieve(Piece):
         def keep_several() -> None:
             branch(kept <= RUNGS, lambda: each_row(_sift, Ladder), lambda: each_row(_sift, Heap))
 
-        has_buffer = own.buffer_offset != 0
         for top, height in blocks(row, row + rows, own.buffer_rows):
             first_sum, pitch = sums + (top - row) * sums_pitch, job.stride(OUT, ROWS)
-            values = select(has_buffer, frame.scratch + own.buffer_offset, first_sum)
+            values = select(own.is_buffered != 0, frame.scratch + own.buffer_offset, first_sum)
             with when(own.finisher != 0):
                 frame.addresses[OUT] = values - top * pitch - column * self.dtype.itemsize
                 call(own.finisher, at, top, height, column, columns, first_sum, sums_pitch)

@@ -9,8 +9,9 @@ import dataclasses
 import functools
 import math
 
-from numgemm.core.dtypes import DType
-from numgemm.core.problems import OUT, A, Launch, Selection
+from numgemm.core.dtypes import FLOATS, DType
+from numgemm.core.formula import loaded_slots
+from numgemm.core.problems import OUT, A, Launch, Product, Selection
 from numgemm.core.strides import Strides, ceil_div, dense, round_up
 from numgemm.cpu.kernels.driver import BlockedRecord
 from numgemm.cpu.kernels.sieve import RUN, MergeRecord, MergeTask, Sieve, SieveRecord
@@ -46,12 +47,16 @@ class SelectionPasses:
         route, is_swapped = planner.choose(product)
         if route is TINY or is_swapped:  # the sieve follows strips of rows
             route = BLOCKED
+        if (bias_slot := _bias_slot(product)) is not None:
+            planner = products.planner_for(
+                isa, tuning, product := product._replace(epilogue=product.epilogue[:1])
+            )
         # As if the result were dense, so that a product whose sums are its values has no epilogue.
         strides = ((*product.strides[OUT][:-1], self.dtype.itemsize), *product.strides[A:])
         passes = planner.plan(product._replace(strides=strides), route, False)
         assert isinstance(passes, BlockedPasses)
         self.product, self.x = passes, dataclasses.replace(passes.x, itemsizes=(0, *passes.x.itemsizes[1:]))
-        self.sieve, self.merge = _pieces(passes.kit.unit, self.dtype, largest)
+        self.sieve, self.merge = _pieces(passes.kit.unit, self.dtype, largest, bias_slot)
         self.tags_offset = round_up(self.kept * self.dtype.itemsize, WORD)
         self.part_step = self.tags_offset + self.kept * WORD
 
@@ -108,7 +113,8 @@ class SelectionPasses:
             main.record,
             SieveRecord,
             finisher=product.epilogue,
-            buffer_offset=header.scratch_bytes * is_wider,
+            buffer_offset=header.scratch_bytes,
+            is_buffered=is_wider,
             buffer_rows=buffer_rows if product.epilogue else product.blocks.mr,
             kept=kept,
             keys_pitch=keys_pitch,
@@ -116,7 +122,7 @@ class SelectionPasses:
             part_step=self.part_step if parts > 1 else 0,
             tags_offset=self.tags_offset,
         )
-        header.scratch_bytes += round_up(buffer_rows * pitch + RUN * size, PAGE) * is_wider
+        header.scratch_bytes += round_up(buffer_rows * pitch + RUN * size, PAGE)
         if parts > 1:
             header.shared_slot, header.shared_bytes = (
                 OUT,
@@ -143,7 +149,20 @@ class SelectionPasses:
         return Pass(header, record, (*main.shape[:-1], parts), [values, lists, *main.strides[A + 1 :]])
 
 
+def _bias_slot(product: Product) -> int | None:
+    """If all that the epilogue does is to add a dense row of the sums' own float type."""
+    steps, dtype = product.epilogue, product.dtypes[OUT]
+    if dtype not in FLOATS or [step[:2] for step in steps] != [
+        (op, dtype.name) for op in ("input", "load", "add")
+    ]:
+        return None
+    (slot,) = loaded_slots(steps)
+    return slot if product.strides[slot][-2:] == (0, dtype.itemsize) else None
+
+
 @functools.cache
-def _pieces(unit: VectorUnit, dtype: DType, largest: bool) -> tuple[int, int]:
+def _pieces(unit: VectorUnit, dtype: DType, largest: bool, bias_slot: int | None) -> tuple[int, int]:
     """Both at once, so that a larger table compiles nothing."""
-    return native.address(Sieve(unit, dtype, largest)), native.address(MergeTask(PORTABLE, dtype, largest))
+    return native.address(Sieve(unit, dtype, largest, bias_slot)), native.address(
+        MergeTask(PORTABLE, dtype, largest)
+    )
