@@ -34,6 +34,18 @@ def test_a_split_row_has_the_same_bits_each_time(gpu):
         assert_same_bits(gpu.call(ng.softmax, x), first)
 
 
+def _statistics(x, y):
+    gap = x - y
+    return gap - gap.min(axis=-1, keepdims=True), gap.argmax(axis=-1), (gap * y).sum(axis=-1)
+
+
+def test_several_results_from_two_arrays(gpu):
+    for shape, layout in itertools.product([(300, 3), (9, 200), (3, 8200), (2, 70_000)], ("C", "F")):
+        x, y = (place(random(shape, "int32", limit=1000), layout) for _ in range(2))
+        for found, expected in zip(gpu.call(ng.fuse(_statistics), x, y), _statistics(x, y), strict=True):
+            np.testing.assert_array_equal(found, expected)
+
+
 # Heads, groups, M, N, D and E. Both tiles, with whole and ragged pieces, and with the keys in parts.
 ATTENTIONS = [
     (2, 1, 64, 128, 64, 128),

@@ -77,6 +77,8 @@ def prepare(machine: Machine, problem: Problem) -> Launch | None:
     n, count, limits = problem.n, problem.heads * problem.m, machine.limits
     tile = _tiles(problem.working, limits)[-1 if count <= _FEW_ROWS else 0]
     groups = math.prod(problem.batch) * ceil_div(count, tile.rows) * ceil_div(problem.e, tile.columns)
+    if 2 * groups <= _GROUPS_A_UNIT * limits.units:  # so that a cache that grows compiles nothing
+        rows.prepare_all(machine, _joining(problem, 2))
     wanted = min(_GROUPS_A_UNIT * limits.units // groups, n // (_LEAST_STEPS * tile.side))
     length = round_up(ceil_div(max(n, 1), max(wanted, 1)), tile.side)
     parts, kernel = ceil_div(max(n, 1), length), _kernel(problem, tile)

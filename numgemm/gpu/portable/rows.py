@@ -17,14 +17,28 @@ from numgemm.gpu.common.runs import VECTOR_BYTES
 from numgemm.gpu.portable.sweeps import SweepFields, SweepKernel
 
 _GROUP = 128  # threads, unless a team needs more
-_STEPS = 2  # that a thread takes through a row, while there are threads to add
-_LEAST_RUNS = 4  # that a team reads side by side
+_HELD_RUNS = 4  # of one array, in a thread's registers: float32 softmax gave 1.0, and 0.85 with two
+_CACHED_STEPS = 4  # through one array that is not held: with more, the rows leave the first-level cache
+_PART_STEPS = 2  # at least
+_LEAST_RUNS = 2  # that a team reads side by side
 _SIDE_BY_SIDE = 32  # rows that run down memory
 _MOST_STEPS = 256  # bounds a sum's error, and keeps a part's columns within 32 bits
 _LEAST_STEPS_TO_SPLIT = 8  # each sweep of a split row costs a launch
 _FULL_UNIT = 1024  # threads
 # Past these many steps, more lanes would spill or only take longer to compile.
 _SHORT_FORMULA, _LONG_FORMULA = 48, 100
+
+
+def _reduces_one_array(sweeps: Sweeps) -> bool:
+    first = sweeps.needed(sweeps.reductions[0]) if sweeps.reductions else []
+    return sum(sweeps.formula[term].op == "load" for term in first) == 1
+
+
+def _wanted_steps(sweeps: Sweeps, kernel: SweepKernel) -> int:
+    """That a thread takes through a row, while there are threads to add."""
+    if not sweeps.reductions:
+        return _PART_STEPS
+    return _CACHED_STEPS if _reduces_one_array(sweeps) and kernel.runs < _HELD_RUNS else 1
 
 
 def kernel_for(problem: Rows, limits: DeviceLimits) -> SweepKernel:
@@ -35,10 +49,11 @@ def kernel_for(problem: Rows, limits: DeviceLimits) -> SweepKernel:
     lanes = 2 if len(formula) > _LONG_FORMULA else min(VECTOR_BYTES // max(sizes), 8)
     is_light = len(formula) <= _SHORT_FORMULA and sum(sizes) * lanes <= 4 * VECTOR_BYTES
     is_light &= all(step.op != "library" and step.dtype != "float64" for step in formula)
-    # A processor's compiler makes vectors of neighbouring threads.
-    lanes, runs, threads = (
-        (1, 1, 64) if not limits.is_gpu else (lanes, 2, 1024) if is_light else (lanes, 1, 256)
-    )
+    lanes, runs, threads = (lanes, 2, 1024) if is_light else (lanes, 1, 256)
+    if is_light and _reduces_one_array(sweeps) and lanes * len(sweeps.terms("load")) <= 16:  # or it spills
+        runs = _HELD_RUNS
+    if not limits.is_gpu:  # a processor's compiler makes vectors of neighbouring threads
+        lanes, runs, threads = 1, 1, 64
     threads = floor_power_of_two(min(threads, limits.threads, limits.local_bytes // WORD))
     return SweepKernel(block, formula, lanes, runs, threads)
 
@@ -58,7 +73,7 @@ def arrange(problem: Rows, kernel: SweepKernel, limits: DeviceLimits) -> SweepFi
     interleaved = 0 < abs(between[-1]) < abs(along)
     spread = along != size or math.gcd(*between) % (size * kernel.lanes) != 0
     teams = min(_SIDE_BY_SIDE, ceil_power_of_two(count), group) if interleaved else 1
-    members = ceil_power_of_two(ceil_div(n, step * _STEPS))
+    members = ceil_power_of_two(ceil_div(n, step * _wanted_steps(sweeps, kernel)))
     if not interleaved:
         members = max(members, min(ceil_power_of_two(ceil_div(n, kernel.lanes)), _LEAST_RUNS))
     members = min(members, (kernel.threads if sweeps.reductions else group) // teams)
@@ -66,9 +81,9 @@ def arrange(problem: Rows, kernel: SweepKernel, limits: DeviceLimits) -> SweepFi
     bands, steps = ceil_div(count, teams), ceil_div(n, members * step)
     parts, room = ceil_div(steps, _MOST_STEPS), limits.units * _FULL_UNIT // (bands * teams * members)
     if not sweeps.reductions:
-        parts = ceil_div(steps, _STEPS) if sweeps.element_writes else 1
+        parts = ceil_div(steps, _PART_STEPS) if sweeps.element_writes else 1
     elif room > 1 and steps >= _LEAST_STEPS_TO_SPLIT:
-        parts = max(parts, min(room, steps // _STEPS))
+        parts = max(parts, min(room, steps // _PART_STEPS))
     length = round_up(ceil_div(max(n, 1), max(parts, 1)), members * step)
     shifts = members.bit_length() - 1, teams.bit_length() - 1
     return SweepFields(*shifts, interleaved, spread, bands, ceil_div(max(n, 1), length), length)

@@ -1,7 +1,8 @@
 """The kernel for a formula over rows: a team of threads sweeps a row, or one part of it.
 
-Each sweep reads the row again, and finds it in the cache. Where a row has several parts, a launch does one
-sweep and leaves each part's totals in scratch, from which later launches take them.
+A row stays in the team's registers if it fits. If not, each sweep reads it again, and finds it in the cache.
+Where a row has several parts, a launch does one sweep and leaves each part's totals in scratch, from which
+later launches take them.
 """
 
 from __future__ import annotations
@@ -32,6 +33,8 @@ from numgemm.gpu.common.runs import (
     word_cells,
 )
 from numgemm.gpu.common.teams import join_team
+
+_AHEAD = 2  # the runs that are loaded together, of what the first sweep did not load
 
 
 class SweepFields(NamedTuple):
@@ -130,6 +133,10 @@ class _Row:
         for slot, address in addresses.items():
             matrix = arguments.matrix(slot, address)
             self._lines[slot] = matrix._replace(address=matrix.at(row, self._start))
+        # The words of what the first sweep loads. They serve the later ones too, if it took just one step.
+        self._held: list[dict[int, list[Variable]]] = []
+        step_length = cast(self._members * (kernel.lanes * kernel.runs), INT64)
+        self._is_stale = (fields.part_length > step_length) | (fields.first_stage > 0)
         self._shared = {term: arguments.size(COLUMNS) for term in self.sweeps.terms("length")}
         self._share(self.sweeps.terms("load_row"))
 
@@ -151,23 +158,32 @@ class _Row:
         gap, stride = constant(1, INT32) << self._gap_shift, self._members * lanes
         first = select(self.fields.spread != 0, self._member, self._member * lanes)
         stop = select(self.fields.first_stage <= stage, self._length, 0)
+        if not stage:
+            self._held = [{slot: word_cells(x, lanes) for slot, x in loaded.items()} for _ in range(runs)]
+        held = [slot for slot in loaded if slot in self._held[0]]
+        others = [slot for slot in loaded if slot not in held]
+        is_stale = self._is_stale if stage else constant(True, BOOL)
+
+        def fetch(run: _RowRun, words: dict[int, list[Variable]], slots: Sequence[int]) -> None:
+            with when(run.column < stop):
+                for slot in slots:
+                    assign(words[slot], run.load(self._lines[slot], loaded[slot]))
+
         for column in loop(first, stop, stride * runs):
-            fetched = []
-            for at in (column + stride * i for i in range(runs)):  # all loads start before any is used
-                run = _RowRun(at, (stop - at + gap - 1) >> self._gap_shift, lanes, gap)
-                words = {slot: word_cells(dtype, lanes) for slot, dtype in loaded.items()}
-                with when(at < stop):
-                    for slot, dtype in loaded.items():
-                        assign(words[slot], run.load(self._lines[slot], dtype))
-                fetched.append((run, words))
-            for run, words in fetched:
+            starts = [column + stride * i for i in range(runs)]
+            step = [_RowRun(at, (stop - at + gap - 1) >> self._gap_shift, lanes, gap) for at in starts]
+            words = [own | {slot: word_cells(loaded[slot], lanes) for slot in others} for own in self._held]
+            with when(is_stale):
+                for run, cells in zip(step, words, strict=True):  # all loads start before any is used
+                    fetch(run, cells, held)
+            for i, (run, cells) in enumerate(zip(step, words, strict=True)):
+                for ahead in range(i, min(i + _AHEAD, runs)) if i % _AHEAD == 0 else ():
+                    fetch(step[ahead], words[ahead], others)
                 with when(run.column < stop):
-                    elements = {s: from_words([x.value for x in words[s]], t) for s, t in loaded.items()}
+                    elements = {s: from_words([x.value for x in cells[s]], t) for s, t in loaded.items()}
                     found = [
-                        self._element(
-                            terms, {s: x[lane] for s, x in elements.items()}, run.column + gap * lane
-                        )
-                        for lane in range(lanes)
+                        self._element(terms, {s: x[k] for s, x in elements.items()}, run.column + gap * k)
+                        for k in range(lanes)
                     ]
                     yield run, [[values[term] for values in found] for term in wanted]
 
