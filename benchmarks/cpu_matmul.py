@@ -27,7 +27,7 @@ MODEL_SHAPES = {
     "ResNet-50 conv1": Product(12544, 147, 64),
     "ResNet-50 res5": Product(49, 4608, 512),
 }
-# Further layers of the same models, which show whether a rule fits more than the shapes above.
+# Further layers of the same models.
 OTHER_MODEL_SHAPES = {
     "BERT-large projection": Product(384, 1024, 1024, transposed=True),
     "BERT-large attention values": Product(384, 384, 64, batch=(16,)),
@@ -41,6 +41,35 @@ OTHER_MODEL_SHAPES = {
     "ResNet-50 res2": Product(3136, 64, 256),
     "ResNet-50 res4": Product(196, 2304, 256),
     "ResNet-50 classifier": Product(16, 2048, 1000, transposed=True),
+}
+MORE_MODEL_SHAPES = {
+    "Llama 2 7B gate, 77 tokens": Product(77, 4096, 11008, transposed=True),
+    "Qwen2 7B projection, 8 sequences": Product(8, 3584, 3584),
+    "Gemma 2B MLP down, one token": Product(1, 16384, 2048),
+    "Llama 3 8B grouped decode scores": Product(4, 128, 3001, batch=(8,), transposed=True),
+    "Llama 3 8B grouped decode values": Product(4, 3001, 128, batch=(8,)),
+    "ViT-B feed-forward": Product(197, 768, 3072),
+    "ViT-B attention scores": Product(197, 64, 197, batch=(12,), transposed=True),
+    "Whisper-small encoder projection": Product(1500, 768, 768, transposed=True),
+    "MiniLM feed-forward down": Product(64, 1536, 384),
+    "DLRM bottom layer": Product(2048, 512, 256),
+    "ResNet-50 res3": Product(784, 128, 512),
+    "MobileNetV2 expansion": Product(3136, 24, 144),
+}
+# No rule was fitted to these, so they show how the rules travel. Once one is, write a new set.
+HELD_OUT_SHAPES = {
+    "Mistral 7B keys, 300 tokens": Product(300, 4096, 1024, transposed=True),
+    "Phi-3 MLP down, 5 beams": Product(5, 8192, 3072),
+    "Qwen2 1.5B gate, one token": Product(1, 1536, 8960, transposed=True),
+    "GPT-2 XL projection, 24 sequences": Product(24, 1600, 4800),
+    "Llama 2 7B decode values": Product(1, 1231, 128, batch=(32,)),
+    "BERT-base feed-forward down": Product(128, 3072, 768),
+    "BERT-base attention scores": Product(128, 64, 128, batch=(96,), transposed=True),
+    "ViT-L attention values": Product(257, 257, 64, batch=(16,)),
+    "Whisper-base feed-forward": Product(1500, 512, 2048, transposed=True),
+    "DLRM top layer, 512 samples": Product(512, 1024, 512),
+    "ResNet-18 layer 2": Product(784, 1152, 128),
+    "EfficientNet-B0 expansion": Product(784, 40, 240),
 }
 
 
@@ -101,6 +130,8 @@ CASES = [
     *type_cases(),
     *model_cases("models", MODEL_SHAPES),
     *model_cases("other-models", OTHER_MODEL_SHAPES),
+    *model_cases("more-models", MORE_MODEL_SHAPES),
+    *model_cases("held-out", HELD_OUT_SHAPES),
     Product(4, 4, 4, batch=(100_000,)).case("stacks", "100,000 of 4 x 4", target=3.0),
     Product(16, 16, 16, batch=(10_000,)).case("stacks", "10,000 of 16 x 16", target=1.5),
     *symmetric_cases(),
