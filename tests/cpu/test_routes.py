@@ -71,7 +71,7 @@ def test_scratch_memory_stays_small_for_a_large_product(terms):
 
 
 def extent(matrices, dot, threads):
-    divider = tasks.Divider(dot, dot.lane, (dot.mr, dot.nr), ZEN3.order)
+    divider = tasks.Divider(dot, dot.lane, (dot.mr, dot.nr), ZEN3)
     return divider.divide(matrices, sizes.Blocks(dot.mr, matrices.k, 256), threads).extent
 
 
@@ -104,7 +104,7 @@ def test_threads_split_the_axis_that_the_shape_asks_for(shape, cuts):
 def divisions(x, types, instruction_set, route, thread_counts):
     dot = choose_dot(instruction_set, *types)
     blocks = sizes.choose_blocks(route, dot, x, ZEN3)
-    divider = tasks.Divider(dot, dot.lane, (blocks.mr, dot.nr), ZEN3.order)
+    divider = tasks.Divider(dot, dot.lane, (blocks.mr, dot.nr), ZEN3)
     return blocks, [divider.divide(x, blocks, threads) for threads in thread_counts]
 
 

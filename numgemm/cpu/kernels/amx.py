@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from numgemm.codegen.control import Variable, branch, load, loop, repeat_while, store, when
-from numgemm.codegen.values import Operand, Value, as_value, constant, minimum
+from numgemm.codegen.values import Operand, Value, as_value, constant, maximum, minimum
 from numgemm.core.dtypes import UINT8, UINT16
 from numgemm.cpu.kernels.strips import Lookahead, Strip, StripArguments
 from numgemm.cpu.machine.dots import TILE_ROWS
@@ -58,6 +58,35 @@ class TileState(Piece):
         target().assembly("ldtilecfg ($0)", configuration)
 
 
+class Backlog:
+    """Sums that wait on the stack, and go to their places a few rows at a time while the tiles multiply."""
+
+    def __init__(self, strip: TileStrip, x: StripArguments) -> None:
+        self._strip, self._x, self.buffer = strip, x, stack(strip.rows * 2 * LINE)
+        self._row, self._column = Variable(x.rows), Variable(0)
+        self.share = x.rows * strip.dot.depth_unit // maximum(x.depth, 1) + 1  # of each step along K
+
+    def take(self, column: Value) -> None:
+        """The buffer now holds the tile from this column. A ragged one is written at once."""
+        x, count = self._x, self._x.columns - column
+
+        def keep() -> None:
+            self._row.value, self._column.value = 0, column
+
+        branch(
+            count >= self._strip.dot.nr,
+            keep,
+            lambda: self._strip.store_buffered(x, self.buffer, column, count),
+        )
+
+    def write(self, rows: Value) -> None:
+        strip, x, first = self._strip, self._x, self._row.value
+        self._row.value = last = minimum(first + rows, x.rows)
+        for i in loop(first, last):
+            sums = load(self.buffer + i * 2 * LINE, strip.lane, strip.dot.nr)
+            strip.store_whole(x, [(strip.sum_at(x, i, self._column.value), sums)])
+
+
 @dataclass(frozen=True)
 class TileStrip(Strip):
     """`rows` is 16 or 32, and `a` holds at least 16. With under 32, the second tile overlaps the first."""
@@ -66,19 +95,24 @@ class TileStrip(Strip):
 
     def multiply(self, x: StripArguments) -> None:
         lookahead, done = Lookahead(x.frame, self.lookahead_lines), Variable(0)
-        buffer = stack(self.rows * 2 * LINE)
+        backlog = Backlog(self, x)
         for width in (2, 1):
             with repeat_while(lambda: x.columns - done.value > (width - 1) * TILE_ROWS):  # noqa: B023
                 tiles = [(i, v) for v in range(width) for i in range(self.rows // TILE_ROWS)]
-                self._tile(x, done.value, tiles, lookahead, buffer)
+                self._tile(x, done.value, tiles, lookahead, backlog)
                 done.value += width * TILE_ROWS
+        backlog.write(x.rows)
         lookahead.save()
 
-    def _tile(self, x: StripArguments, j: Value, tiles: Tiles, lookahead: Lookahead, buffer: Value) -> None:
-        self._compute(x, j, tiles, lookahead)
-        self._store(x, j, tiles, buffer)
+    def _tile(
+        self, x: StripArguments, j: Value, tiles: Tiles, lookahead: Lookahead, backlog: Backlog
+    ) -> None:
+        self._compute(x, j, tiles, lookahead, backlog)
+        self._store(x, j, tiles, backlog)
 
-    def _compute(self, x: StripArguments, j: Value, tiles: Tiles, lookahead: Lookahead) -> None:
+    def _compute(
+        self, x: StripArguments, j: Value, tiles: Tiles, lookahead: Lookahead, backlog: Backlog
+    ) -> None:
         dot = self.dot
         self._zero(tiles)
         following, row, size = self.sums_after(x, j, dot.nr), Variable(0), dot.nr * self.total.itemsize
@@ -93,9 +127,11 @@ class TileStrip(Strip):
             for i in range(2):
                 claim(minimum(row.value + i, x.rows - 1))
             row.value += 2
+            backlog.write(backlog.share)
         for first in loop(row.value, x.rows, 2):
             claim(first)
             claim(first + 1)
+        backlog.write(x.rows)
         with when(x.hints.fetches_result != 0):  # this tile's share of the next strip, which is one run
             for offset in loop(0, self.rows * size, LINE):
                 prefetch(self.sum_at(x, x.rows, j * self.rows) + offset, level=2)
@@ -118,10 +154,10 @@ class TileStrip(Strip):
         for i, v in tiles:
             store_tile(2 * i + v, corner + _top(x, i) * pitch + v * LINE, pitch)
 
-    def _store(self, x: StripArguments, j: Value, tiles: Tiles, buffer: Value) -> None:
+    def _store(self, x: StripArguments, j: Value, tiles: Tiles, backlog: Backlog) -> None:
         def by_way_of_buffer() -> None:
-            self._copy_out(x, tiles, buffer, 2 * LINE)
-            self._store_buffer(x, j, tiles[-1][1] + 1, buffer)
+            self._copy_out(x, tiles, backlog.buffer, 2 * LINE)
+            backlog.take(j)
 
         if self.total != self.lane:
             by_way_of_buffer()
@@ -132,16 +168,3 @@ class TileStrip(Strip):
             lambda: self._copy_out(x, tiles, self.sum_at(x, 0, j), x.sums_pitch),
             by_way_of_buffer,
         )
-
-    def _store_buffer(self, x: StripArguments, j: Value, width: int, buffer: Value) -> None:
-        count = minimum(x.columns - j, self.dot.nr)
-
-        def whole_rows() -> None:
-            fours = x.rows // 4 * 4
-            for start, stop, height in ((0, fours, 4), (fours, x.rows, 1)):
-                for top in loop(start, stop, height):
-                    rows = [top + i for i in range(height)]
-                    sums = [load(buffer + i * 2 * LINE, self.lane, width * TILE_ROWS) for i in rows]
-                    self.store_whole(x, [(self.sum_at(x, i, j), s) for i, s in zip(rows, sums, strict=True)])
-
-        branch(count == width * TILE_ROWS, whole_rows, lambda: self.store_buffered(x, buffer, j, count))

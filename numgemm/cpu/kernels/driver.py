@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from numgemm.codegen.control import branch, choose, loop, when
+from numgemm.codegen.control import Variable, choose, loop, when
 from numgemm.codegen.values import Operand, Value, as_value, maximum, minimum, select
 from numgemm.core.problems import OUT
 from numgemm.core.strides import ceil_div, round_up
@@ -37,7 +37,9 @@ class BlockedRecord(StripRecord):
     prefetch_depth: int  # what a strip covers between two moves of the lookahead
     lookahead_rows: int  # the last rows of a task, during which the next block of b is fetched
     lookahead_bytes: int  # the most that one move covers
+    fetches_next_a: int  # whether the first half of a small matrix's strips fetch the next matrix of a
     a_in_place: int
+    spare_rows: int  # so many rows of a after a strip let it be read past its depth, where b has zeros
     a_rows: int  # staged at once
     a_pitch: int
     stage_a: int
@@ -115,7 +117,7 @@ class _BlockOfB:
         # These columns are read in place, and the rest are staged.
         is_direct = (own.direct_strips != 0) & (self.depth % own.b_depth_unit == 0)
         self.direct = select(is_direct, width - width % own.b_column_unit, 0)
-        self.moves_per_strip = maximum(width // own.nr * (self.depth // own.prefetch_depth), 1)
+        self.moves_per_strip = maximum(ceil_div(width, own.nr) * (self.depth // own.prefetch_depth), 1)
 
     def multiply(self) -> None:
         frame, own, (top, bottom) = self.frame, self.own, self.rows
@@ -126,21 +128,26 @@ class _BlockOfB:
             target = frame.scratch, own.staged_column_bytes
             stage(frame, (own.stage_b, own.decode_b), source, staged, depths, target)
         a_strides, buffer = self.a_strides, frame.scratch + own.a_offset
-        is_ready = (own.a_in_place != 0) & (self.depth == self.padded_depth)
-        turn = maximum(bottom - own.lookahead_rows, top)
+        ready_rows = self.job.size(ROWS) - select(self.depth == self.padded_depth, 0, own.spare_rows)
+        turn = Variable(maximum(bottom - own.lookahead_rows, top))
+        with when(own.fetches_next_a != 0):
+            half = round_up((bottom - top) // 2, own.mr)
+            corner = frame.element(own.a_slot, top, 0) + self.job.stride(own.a_slot, BATCH)
+            self._aim(corner, (bottom - top, self.depth), a_strides, half)
+            turn.value = top + half
         for first, count in blocks(top, bottom, own.a_rows):
             a = frame.element(own.a_slot, first, self.first_row)
-            in_place = is_ready & (count >= own.row_unit)  # AMX reads whole tiles of rows
+            # AMX reads whole tiles of rows, in the last strip too. Its strips are a power of two high.
+            has_whole_tiles = (count - 1) & (own.mr - 1) >= own.row_unit - 1
+            in_place = (own.a_in_place != 0) & (first + count <= ready_rows) & has_whole_tiles
             pitch = select(in_place, a_strides[0], own.a_pitch)
             with when(~in_place):
                 source = a, *a_strides
                 stage(frame, (own.stage_a, own.decode_a), source, (first, count), depths, (buffer, pitch))
-            with when(first <= turn):
-                branch(
-                    first + count <= turn,
-                    lambda: self._aim(a + count * a_strides[0], (count, self.depth), a_strides, count),  # noqa: B023
-                    lambda: self._aim_at_next_block(bottom - first),  # noqa: B023
-                )
+            with when((first + count <= turn.value) & (own.fetches_next_a == 0)):
+                self._aim(a + count * a_strides[0], (count, self.depth), a_strides, count)
+            with when((first <= turn.value) & (turn.value < first + count)):
+                self._aim_at_next_block(bottom - first)
             for i, height in blocks(first, first + count, own.mr):
                 self._strip(select(in_place, a, buffer) + (i - first) * pitch, pitch, i, height)
 
@@ -151,7 +158,9 @@ class _BlockOfB:
         kept = frame.scratch + own.sums_offset + kept_row * own.sums_pitch
         sums = select(own.epilogue != 0, kept, frame.element(OUT, i, self.j))
         pitch = select(own.epilogue != 0, own.sums_pitch, job.stride(OUT, ROWS))
-        skipped = select(own.symmetric != 0, maximum(i - self.j, 0) // own.nr * own.nr, 0)
+        skipped = choose(
+            own.symmetric != 0, lambda: maximum(i - self.j, 0) // own.nr * own.nr, lambda: as_value(0)
+        )
 
         def run(table: Value, b: tuple[Operand, ...], first: Value, last: Value) -> None:
             with when(first < last):

@@ -16,7 +16,7 @@ from numgemm.codegen.values import Operand, Value, constant, multiply_add, selec
 from numgemm.core.dtypes import FLOAT32, INT32, DType, raw_type
 from numgemm.core.formula import Formula, loaded_slots
 from numgemm.core.problems import A_SUMS
-from numgemm.cpu.kernels.amx import Tiles, TileStrip
+from numgemm.cpu.kernels.amx import Backlog, Tiles, TileStrip
 from numgemm.cpu.kernels.outer import OuterStrip, RegisterTile
 from numgemm.cpu.kernels.staging import each_group
 from numgemm.cpu.kernels.strips import Lookahead, StripArguments
@@ -147,8 +147,10 @@ class GroupedTileStrip(TileStrip):
     def lane(self) -> DType:
         return FLOAT32
 
-    def _tile(self, x: StripArguments, j: Value, tiles: Tiles, lookahead: Lookahead, buffer: Value) -> None:
-        lanes, vectors, pitch = self.dot.lanes, tiles[-1][1] + 1, 2 * LINE
+    def _tile(
+        self, x: StripArguments, j: Value, tiles: Tiles, lookahead: Lookahead, backlog: Backlog
+    ) -> None:
+        lanes, vectors, pitch, buffer = self.dot.lanes, tiles[-1][1] + 1, 2 * LINE, backlog.buffer
         scaler = _Scaler(x, self.group_sum, [j], vectors * lanes, lanes)
         sums, waiting = stack(self.rows * pitch), Variable(-1)
         for i in loop(0, x.rows):
@@ -175,4 +177,5 @@ class GroupedTileStrip(TileStrip):
 
         each_group(x.frame, x.start, x.depth, add_group)
         scale_waiting()
-        self._store_buffer(x, j, vectors, buffer)
+        backlog.take(j)
+        backlog.write(x.rows)  # the next tile needs the buffer from its start

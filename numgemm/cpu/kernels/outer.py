@@ -11,13 +11,13 @@ from numgemm.codegen.control import Variable, branch, load, loop, repeat_while, 
 from numgemm.codegen.decoding import Decoder
 from numgemm.codegen.values import Operand, Value, as_value, constant, multiply_add, select
 from numgemm.core.decoding import PLAIN, Decoding
-from numgemm.core.dtypes import bits
+from numgemm.core.dtypes import HALVES, bits
 from numgemm.core.strides import ceil_div
 from numgemm.cpu.kernels.sources import Source, StepReader, decoder
 from numgemm.cpu.kernels.staging import each_group
 from numgemm.cpu.kernels.strips import STREAMS, Lookahead, Strip, StripArguments
 from numgemm.cpu.machine.native import stack
-from numgemm.cpu.machine.vectors import LINE, across, prefetch
+from numgemm.cpu.machine.vectors import LINE, across, blocks, joined, prefetch
 
 UNROLL = 4  # words of K in one trip of the loop
 
@@ -56,7 +56,11 @@ class OuterStrip(Strip):
             places = [(i, v, total) for i, row in enumerate(sums) for v, total in enumerate(row)]
 
             def whole() -> None:
-                self.store_whole(x, [(self.sum_at(x, i, js[v]), s) for i, v, s in places])
+                if self.total in HALVES and vectors % 2 == 0:  # one instruction rounds two vectors
+                    pairs = [(i, v, joined(s, sums[i][v + 1])) for i, v, s in places if v % 2 == 0]
+                    self.store_whole(x, [(self.sum_at(x, i, js[v]), s) for i, v, s in pairs])
+                else:
+                    self.store_whole(x, [(self.sum_at(x, i, js[v]), s) for i, v, s in places])
 
             def ragged() -> None:
                 edge.value = js[0]
@@ -73,6 +77,8 @@ class OuterStrip(Strip):
         if not self.source.panel:  # the driver stages the ragged edge of a plain array
             for panels in sorted({ceil_div(_BUSY_SUMS, self.rows * vectors), 1}, reverse=True):
                 while_left(panels * dot.nr, panels * vectors)
+            for narrower in sorted({vectors // 2, 1}, reverse=True):
+                while_left(narrower * dot.lanes, narrower)
             return
         room = dot.unit.registers // (4 if self.source.has_nibbles or self.decode else 2)
         if (streams := min(ceil_div(room, self.rows * vectors), STREAMS)) > 1 and self.rows < 4:
@@ -157,6 +163,12 @@ class RegisterTile:
             start, first = first, first + (last - first) // trip * trip
             for k in loop(start, first, trip):
                 self._trip(sums, k, trip, decoders)
+        elif self.strip.is_staged and len(self.panels) == 1:  # a narrow tile, which is not worth unrolling
+            for start, depth in blocks(first, last, UNROLL * self.step):
+                self.lookahead.move()
+                for k in loop(start, start + depth, self.step):
+                    self._add(sums, k, decoders)
+            return
         for k in loop(first, last, self.step):
             if not self.strip.is_staged:
                 self._fetch_ahead(k)
@@ -189,7 +201,7 @@ class RegisterTile:
         if merges:
             runs = [source.raised_words(dot, corner, column_stride) for corner in corners]
         else:
-            runs = [source.words(dot, corner, self.k_stride, column_stride) for corner in corners]
+            runs = [source.words(dot, corner, self.k_stride, column_stride, self.width) for corner in corners]
 
         def vector(word: int, v: int) -> Value:
             stored = runs[v // self.across](word, v % self.across)
@@ -210,10 +222,16 @@ class RegisterTile:
         """For the lines that the step from `k` covers, a little further on."""
         source, column_stride = self.source, self.x.b_column_stride
         if not source.panel:
+            x, size = self.x, source.dtype.itemsize
+            # A block of whole rows is one run, which comes fastest in order.
+            is_run = x.b_k_stride == x.columns * size
+            corner = (
+                x.b + self.rows_ahead * self.k_stride + self.panels[0] * size * select(is_run, x.depth, 1)
+            )
+            pitch = select(is_run, self.width * size, self.k_stride)
             with when(self.rows_ahead != 0):
                 for row in range(self.step):
-                    place = self.corners[0] + (k + row + self.rows_ahead) * self.k_stride
-                    prefetch(place, level=2, size=self.width * source.dtype.itemsize)
+                    prefetch(corner + (k + row) * pitch, level=2, size=self.width * size)
             return
         ahead: Operand
         if len(self.panels) > 1 or (self.strip.rows <= 2 and source.dtype.itemsize > 1):

@@ -79,8 +79,10 @@ class Source(NamedTuple):
         within = column % self.panel
         return column_stride * (column - within) + within * self.group * bits(self.dtype) // 8
 
-    def words(self, dot: Dot, corner: Value, k_stride: Value | int, column_stride: Value) -> StepReader:
-        """One step, from the element at `corner`. Nothing is loaded until it is asked for."""
+    def words(
+        self, dot: Dot, corner: Value, k_stride: Value | int, column_stride: Value, width: int
+    ) -> StepReader:
+        """One step of `width` columns, from the element at `corner`. Nothing is loaded until it is asked for."""
         lanes = dot.lanes
 
         @functools.cache
@@ -92,7 +94,7 @@ class Source(NamedTuple):
             return lambda _, v: part(pair(v // 2), v % 2, lanes)
         if self.group == 1:
             return interleaving(
-                dot, self, lambda k, column, count: fetch(k, column, raw_type(self.dtype), count)
+                dot, self, width, lambda k, column, count: fetch(k, column, raw_type(self.dtype), count)
             )
         if self.dtype == FLOAT4:
             return lambda word, v: _look_up(fetch(0, v * lanes, UINT32, lanes) >> 4 * _nibble(word))
@@ -142,9 +144,9 @@ def _nibble(element: int) -> int:
     return element % 4 * 2 + element // 4
 
 
-def interleaving(dot: Dot, source: Source, row: Callable[[int, int, int], Value]) -> StepReader:
+def interleaving(dot: Dot, source: Source, width: int, row: Callable[[int, int, int], Value]) -> StepReader:
     """Words from plain rows. `row(k, column, count)` gives raw elements, in whole panels if it pays."""
-    span = dot.lanes if dot.group == 1 else dot.nr
+    span = dot.lanes if dot.group == 1 else min(width, dot.nr)
 
     @functools.cache
     def zipped(index: int) -> Value:

@@ -120,7 +120,7 @@ class Stager(Piece):
                 column,
                 start,
                 depth,
-                lambda k: source.words(dot, corner + k * k_stride, k_stride, block.outer_stride),
+                lambda k: source.words(dot, corner + k * k_stride, k_stride, block.outer_stride, dot.nr),
             )
 
         def ragged(column: Value, start: Value, depth: Value) -> None:
@@ -129,7 +129,10 @@ class Stager(Piece):
                 return read(block.at(column + offset, k), block.outer_stride, source.dtype, lanes, count)
 
             copy(
-                column, start, depth, lambda k: interleaving(dot, source, lambda i, *span: row(k + i, *span))
+                column,
+                start,
+                depth,
+                lambda k: interleaving(dot, source, dot.nr, lambda i, *span: row(k + i, *span)),
             )
 
         if source.panel:  # which is padded already
@@ -160,7 +163,10 @@ class Stager(Piece):
         dot, span = self.dot, self.dot.lanes * self.dot.group
         for k in loop(0, block.padded_depth, span):
             for row in loop(0, block.outers, dot.lanes):
-                strides, counts = (block.k_stride, block.outer_stride), (block.depth - k, block.outers - row)
+                strides, counts = (
+                    (block.k_stride, block.outer_stride, dot.nr),
+                    (block.depth - k, block.outers - row),
+                )
                 lines = _read_tile(block.at(row, k), strides, counts, (span, dot.lanes), self.source.dtype)
                 words = [self._words(interleave(lines[i : i + dot.group])) for i in range(0, span, dot.group)]
                 for i, vector in enumerate(transpose(words)):

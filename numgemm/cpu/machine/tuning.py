@@ -41,6 +41,10 @@ class Order:
     stream_depth: int = 8
     # Up to this many columns, a streamed block takes rows from all over K, which makes long runs of memory.
     spread_columns: int = 0
+    # Rows of b that are this short are streamed in blocks of this size.
+    # Zen 4, 8 of 4 x 3001 x 128 in float32: 0.36 ms, against 0.50 in blocks of 8 rows.
+    short_row_bytes: int = KIB
+    short_rows_block_bytes: int = 32 * KIB
     # Up to this many rows, fetching b counts, and it comes fastest in long runs of few of its rows.
     # Zen 3, 30 x 14336 x 2048 in float32: 68 GOP/s in blocks 64 deep, and 52 in blocks 512 deep.
     few_rows: int = 72
@@ -69,6 +73,16 @@ class Pace:
     many_rows: int = NEVER
     many_rows_block_bytes: int = MIB
 
+    # So much of a is taken at once, which spares short strips most of the driver's work.
+    a_chunk_bytes: int = 8 * KIB
+    # In a stack, the next matrix of a is fetched whole if it is no larger.
+    # Zen 4, 2048 of 27 x 128 x 27 in float32: 7.2 ms against 10.7.
+    stacked_a_bytes: int = 128 * KIB
+    # Tiles load fastest from the start of a line, which repays a copy of a in any wider block.
+    uncopied_columns: int = 64
+    # What tasks may cost for being smaller, on many threads. They let a quick thread relieve a slow one.
+    finer_percent: int = 8
+
     stream_ahead: int = 2048  # how many bytes ahead a kernel asks for each long run of b
     followed_row_bytes: int = NEVER  # the processor's own prefetcher follows rows of b that are so long
     far_result_bytes: int  # for each thread, of a result that its own caches cannot hold
@@ -91,20 +105,25 @@ class Tuning:
 
 _INTEL = {"uses_bfloat16_dots": False}
 _ZEN = {
-    "spread_columns": 4096,  # 64 of 1 x 2017 x 256 on Zen 3: 11 ms against 21. Emerald Rapids: 14 against 11
     "stream_ahead": 512,  # asking from afar disturbs its own prefetcher
-    "followed_row_bytes": 2048,
     # A core reaches only the 32 MiB of its own die, though glibc may count them all.
     "streamed_bytes": 48 * MIB,
     "streamed_stack_bytes": 24 * MIB,
 }
-# 2048 x 2048 x 2048 in float32 on Zen 3: 85 GOP/s with blocks of 1 MiB, and 80 with 256 KiB.
-_ZEN_AVX2 = _ZEN | {"many_rows": 768}
+_ZEN3 = _ZEN | {
+    "spread_columns": 4096,  # 64 of 1 x 2017 x 256: 11 ms against 21. Later ones lose by it
+    "followed_row_bytes": 2 * KIB,
+    "many_rows": 768,  # 2048 x 2048 x 2048 in float32: 85 GOP/s with blocks of 1 MiB, and 80 with 256 KiB
+}
+_ZEN4 = _ZEN | {"far_result_bytes": 32 * MIB}  # its third-level cache keeps up with the stores
+# 4 x 4096 x 12600 loses a quarter in float32 by asking for its rows, and is far quicker so in 8 bits.
+_ZEN5 = _ZEN4 | {"followed_row_bytes": 8 * KIB}
 
 # By LLVM's name for the processor.
 MICROARCHITECTURES: dict[str, dict[str, Any]] = {
-    **dict.fromkeys(("znver1", "znver2", "znver3"), _ZEN_AVX2),
-    **dict.fromkeys(("znver4", "znver5"), _ZEN),
+    **dict.fromkeys(("znver1", "znver2", "znver3"), _ZEN3),
+    "znver4": _ZEN4,
+    "znver5": _ZEN5,
     **dict.fromkeys(("cooperlake", "sapphirerapids", "emeraldrapids", "graniterapids"), _INTEL),
 }
 

@@ -149,6 +149,10 @@ def part(x: Value, index: int, lanes: int) -> Value:
     return x if x.lanes == lanes else shuffle(x, range(index * lanes, (index + 1) * lanes))
 
 
+def joined(first: Value, second: Value) -> Value:
+    return shuffle(first, range(2 * first.lanes), second)
+
+
 def interleave(rows: Sequence[Value]) -> Value:
     """The first lane of each row, then the second of each, and so on. There are 1, 2 or 4 rows."""
     if len(rows) == 1:

@@ -96,7 +96,8 @@ class Kit:
         self.column_unit = STREAMS if route is INNER else max(dot.nr, source.panel)
         self._mr = TINY_ROWS if route is TINY else inner_rows(dot.unit) if route is INNER else dot.mr
         units = self._mr, max(self.column_unit, _LEAST_COLUMNS)
-        self.divider = Divider(dot, self.total, units, recipe.tuning.order)
+        self.divider = Divider(dot, self.total, units, recipe.tuning)
+        self.is_exact = self.total not in FLOATS
         self.row_unit = TILE_ROWS if dot.uses_tiles else 1
         self.prefetch_depth = dot.depth_unit if dot.uses_tiles else UNROLL * dot.group
         # Whether the epilogue does nothing but round, as a microkernel can.

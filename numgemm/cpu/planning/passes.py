@@ -19,7 +19,7 @@ from numgemm.cpu.planning.kits import Kit
 from numgemm.cpu.planning.routes import BLOCKED, STREAM
 from numgemm.cpu.planning.sizes import Blocks, Matrices, odd_lines
 from numgemm.cpu.planning.tasks import Division, Extent
-from numgemm.cpu.runtime.job import Header, Pass, Record
+from numgemm.cpu.runtime.job import WHOLE, Header, Pass, Record
 
 _GATHERED_COLUMNS = 1024
 _TRANSPOSED_ROWS = 96  # of a transposed a that are staged at once, so that each of its lines is fetched once
@@ -86,7 +86,7 @@ class BlockedPasses:
         if kit.reads_b_in_place:
             table = kit.staged_strips(lines, rounds) if kit.is_b_ready else kit.converting_strips
             self.direct_strips = table.address(heights)
-        if not kit.reads_b_in_place or (kit.has_edges and (any_size or k % dot.group or x.n % dot.nr)):
+        if not kit.reads_b_in_place or (kit.has_edges and (any_size or k % dot.group or x.n % dot.lanes)):
             self.staged_strips = kit.staged_strips(lines, rounds).address(heights)
             self.stage_b = kit.stage_b(x.b_along_k)
             self.staged_column_bytes = round_up(kc, max(dot.span, kit.source.group)) * dot.b.itemsize
@@ -98,6 +98,9 @@ class BlockedPasses:
         self.a_in_place = (
             kit.is_a_ready and x.a_along_k and strides[kit.a_slot][-1] == a and not blocks.spreads_k
         )
+        # Integers past the end of a row add nothing, where floats might be NaN.
+        may_overread = kit.is_exact and kit.route is BLOCKED and strides[kit.a_slot][-2] == k * a > 0
+        self.spare_rows = ceil_div(kit.depth_unit, k) if may_overread and not any_size else WHOLE
         if any_size or not self.a_in_place or dot.uses_tiles or k % kit.depth_unit:
             self.stage_a = kit.stage_a(x.a_along_k)
 
@@ -131,17 +134,21 @@ class BlockedPasses:
         nc, sum_rows = sizes.even_blocks(columns, blocks.nc // unit * unit, unit), mr if epilogue else 0
         if epilogue and x.k > kc:
             rows = sum_rows = sizes.even_blocks(rows, sizes.waiting_rows(nc, sum_bytes), mr)
-        a_rows = mr if x.a_along_k else _TRANSPOSED_ROWS
         a_pitch = odd_lines(round_up(kc, max(dot.span, kit.depth_unit)) * dot.a.itemsize)
+        is_one_block = x.k <= kc and x.n <= nc and x.a_along_k
+        fetches_next_a = x.items > 1 and is_one_block and mr < x.m <= pace.stacked_a_bytes // a_pitch
+        a_rows = mr * (pace.a_chunk_bytes // (mr * a_pitch) or 1) if x.a_along_k else _TRANSPOSED_ROWS
         a_offset, sums_pitch = nc * staged_column_bytes + LINE - 1 & -LINE, odd_lines(nc * sum_bytes)
         sums_offset = a_offset + a_rows * a_pitch if self.stage_a[0] else a_offset
-        is_result_far = x.items * x.m * x.n * sum_bytes > pace.far_result_bytes * threads
+        result_bytes = x.items * x.m * x.n * sum_bytes // threads
         record = BlockedRecord(
             group_size=kit.recipe.group_size,
             rows_ahead=sizes.rows_ahead(x, blocks, nc, pace),
             stream_ahead=pace.stream_ahead,
-            fetches_sums=is_result_far or x.k > _SHALLOW,
-            fetches_result=is_result_far
+            fetches_next_a=fetches_next_a,
+            spare_rows=self.spare_rows,
+            fetches_sums=x.k > _SHALLOW or 2 * result_bytes > pace.far_result_bytes,
+            fetches_result=result_bytes > pace.far_result_bytes
             and (not epilogue and nc >= x.n and self.strides[OUT][-2] == x.n * sum_bytes),
             epilogue=epilogue,
             a_slot=kit.a_slot,
@@ -158,15 +165,14 @@ class BlockedPasses:
             prefetch_depth=kit.prefetch_depth,
             lookahead_rows=_LOOKAHEAD_STRIPS * mr,
             lookahead_bytes=self.lookahead_lines * LINE if x.m > mr or dot.uses_tiles else 0,
-            # Tiles load fastest from the start of a line, which repays a copy that is read a few times.
-            a_in_place=self.a_in_place and not (dot.uses_tiles and nc > 2 * dot.nr),
-            a_rows=a_rows,
+            a_in_place=self.a_in_place and not (dot.uses_tiles and nc > pace.uncopied_columns),
+            a_rows=mr if fetches_next_a else a_rows,
             a_pitch=a_pitch,
             stage_a=self.stage_a[0],
             decode_a=self.stage_a[1],
             b_is_packed=kit.source.panel > 0,
             b_depth_unit=dot.group if kit.has_edges else 1,
-            b_column_unit=dot.nr if kit.has_edges else 1,
+            b_column_unit=dot.lanes if kit.has_edges else 1,
             staged_column_bytes=staged_column_bytes,
             stage_b=self.stage_b[0],
             decode_b=self.stage_b[1],

@@ -101,6 +101,7 @@ class Planner:
             route is INNER or (route is BLOCKED and not kit.source.panel and _is_denser(b[-2], b[-1])),
             items * k * n * kit.itemsizes[2] <= self._order.near_bytes,
             slab, len(problem.epilogue), kit.total.itemsize, bool(problem.b_decode),
+            0, b[-2] == n * kit.itemsizes[2],
         )  # fmt: skip
         if route is TINY:
             return TinyPasses(kit, x, (*batch, m, n), strides)

@@ -19,6 +19,7 @@ from numgemm.cpu.planning.routes import INNER, STREAM, CpuRoute
 _WIDEST = 4096  # columns of a block
 _INNER_ROW_BYTES = 2**14  # of a, which stays in the first-level cache
 _ONE_RUN = 64  # a streamed b with so few columns is one run anyway, and its blocks are this deep
+_SCATTERED_ROWS = 32  # short ones, which the caches hold even if they lie a power of two apart
 _LONG_ROW_BYTES = PAGE // 4
 _WAITING_SUMS_BYTES = 2**21  # the most that a thread keeps of sums that wait for the next block of K
 
@@ -55,6 +56,7 @@ class Matrices:
     sum_bytes: int = 4
     decodes_b: bool = False
     staging: int = 0  # the cycles that staging takes for 16 elements of b, beyond fetching them
+    is_b_one_run: bool = False  # whether each of its rows follows on from the last
 
 
 @dataclass(slots=True)
@@ -79,8 +81,8 @@ def choose_blocks(route: CpuRoute, dot: Dot, x: Matrices, tuning: Tuning) -> Blo
         depth = min(depth, order.transposed_column_bytes // dot.b.itemsize)
     kc = x.fixed_depth or even_blocks(x.k, depth, dot.span)
     block_bytes = pace.few_strips_block_bytes if x.m <= pace.few_strips * dot.mr else pace.block_bytes
-    # Cores with tiles have twice the cache that is counted on.
-    if dot.uses_tiles and (x.m > dot.mr or not x.fixed_depth):
+    # Cores with tiles have twice the cache that is counted on. One strip needs it only for longer runs of b.
+    if dot.uses_tiles and (x.m > dot.mr or not (x.fixed_depth or x.b_along_k)):
         block_bytes *= 2
     if x.m >= pace.many_rows and dot.name == "fma":
         block_bytes = pace.many_rows_block_bytes
@@ -90,6 +92,9 @@ def choose_blocks(route: CpuRoute, dot: Dot, x: Matrices, tuning: Tuning) -> Blo
 def _streamed_blocks(dot: Dot, x: Matrices, order: Order) -> Blocks:
     if x.fixed_depth or x.n <= _ONE_RUN:
         return Blocks(dot.mr, x.fixed_depth or _ONE_RUN, _WIDEST)
+    if (row_bytes := x.n * x.itemsizes[2]) <= order.short_row_bytes:
+        depth = order.short_rows_block_bytes // row_bytes if x.is_b_one_run else _SCATTERED_ROWS
+        return Blocks(dot.mr, even_blocks(x.k, depth, order.stream_depth), _WIDEST)
     if x.is_b_near:  # Zen 3, 1 x 256 x 256: 9 us in blocks of 16 rows, and 11 in blocks of 8
         return Blocks(dot.mr, order.stream_depth * max(2, dot.group), _WIDEST)
     if not order.spread_columns:
@@ -102,7 +107,7 @@ def rows_ahead(x: Matrices, blocks: Blocks, nc: int, pace: Pace) -> int:
     row_bytes = nc * x.itemsizes[2]
     if x.is_b_near or blocks.spreads_k or row_bytes >= pace.followed_row_bytes:
         return 0
-    return blocks.kc if row_bytes >= _LONG_ROW_BYTES else 2 * blocks.kc
+    return blocks.kc if blocks.kc * row_bytes >= 2 * PAGE else 2 * blocks.kc
 
 
 def lookahead_lines(dot: Dot, x: Matrices) -> int:

@@ -16,7 +16,7 @@ from numgemm.core.cache import MEMO_SIZE
 from numgemm.core.dtypes import FLOATS, DType
 from numgemm.core.strides import ceil_div, round_up
 from numgemm.cpu.machine.dots import Dot
-from numgemm.cpu.machine.tuning import Order
+from numgemm.cpu.machine.tuning import Tuning
 from numgemm.cpu.machine.vectors import LINE
 from numgemm.cpu.planning.sizes import Blocks, Matrices
 
@@ -73,8 +73,8 @@ def grids(items: int, threads: int) -> tuple[Grid, ...]:
 class Divider:
     """Cuts matrices into tasks, in whole `units` of rows and columns."""
 
-    def __init__(self, dot: Dot, total: DType, units: tuple[int, int], order: Order) -> None:
-        self.dot, self.total, self.units, self.order = dot, total, units, order
+    def __init__(self, dot: Dot, total: DType, units: tuple[int, int], tuning: Tuning) -> None:
+        self.dot, self.total, self.units, self.order, self.pace = dot, total, units, tuning.order, tuning.pace
         self._choice = functools.lru_cache(MEMO_SIZE)(self._choose)
 
     def divide(self, x: Matrices, blocks: Blocks, threads: int) -> Division:
@@ -150,7 +150,8 @@ class Divider:
                 continue
             depth, itemsizes = self._depth(x, kc, parts), (x.sum_bytes, *x.itemsizes[1:])
             split = dataclasses.replace(x, items=ceil_div(x.k, depth), k=depth, itemsizes=itemsizes)
-            consider(split, 2 * split.items * x.m * x.n * x.sum_bytes // _BYTES_PER_CYCLE, parts)
+            traffic = 2 * _FROM_ANOTHER_CORE * split.items * x.m * x.n * x.sum_bytes  # there and back
+            consider(split, traffic // _BYTES_PER_CYCLE, parts)
         size = self.dot.b.itemsize
         staged_bytes = x.k * round_up(x.n, self.units[1]) * size
         if (
@@ -167,13 +168,16 @@ class Divider:
         return self._finer(main, nc, grid, duration, threads), parts, shares_b
 
     def _finer(self, x: Matrices, nc: int, grid: Grid, duration: int, threads: int) -> Grid:
-        """Smaller tasks let a quick thread relieve a slow one, and among more threads one is sure to be slow.
+        """Among many threads one is sure to be slow.
 
         Emerald Rapids, 2048 x 2048 x 2048 on 16 threads: 14 ms in 64 tasks, and 17 in 16.
         """
         if is_by_items(x.items, threads):
             return grid
-        limit, (rows, columns) = duration * (1 + min(threads, 16) / 200), self.piece(x, grid)
+        limit, (rows, columns) = (
+            duration * (1 + min(threads / _USUAL_THREADS, 1) * self.pace.finer_percent / 100),
+            self.piece(x, grid),
+        )
         down, across = ceil_div(x.m, rows), ceil_div(x.n, columns)
         finer = ((down * i, across * j) for i, j in ((1, 4), (4, 1), (1, 2), (2, 1)))
         return next((g for g in finer if self._duration(x, nc, g, threads) < limit), grid)
