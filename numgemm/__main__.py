@@ -1,8 +1,13 @@
-"""``python -m numgemm``: what this machine has, then checked products beside NumPy."""
+"""``python -m numgemm``: what this machine has, then checked products beside NumPy.
+
+``python -m numgemm tune`` fits the CPU's choices to this machine, in under a minute. It changes no result.
+"""
 
 from __future__ import annotations
 
+import argparse
 import functools
+import importlib
 import sys
 import time
 import timeit
@@ -73,6 +78,20 @@ def _describe(devices: list[str]) -> None:
 
 
 def main() -> int:
+    parser = argparse.ArgumentParser("python -m numgemm", description=__doc__)
+    parser.add_argument("command", nargs="?", choices=["tune"])
+    return _tune() if parser.parse_args().command else _demonstrate()
+
+
+def _tune() -> int:
+    try:
+        importlib.import_module("numgemm.api.tuner").tune()
+    except OSError as error:
+        sys.exit(f"The choices could not be stored ({error}). Set NUMBA_CACHE_DIR to a writable folder.")
+    return 0
+
+
+def _demonstrate() -> int:
     devices = ng.devices()
     _describe(devices)
     print("\n" + _ROW.format("Product", "numgemm", "NumPy", "speed-up", "result"))

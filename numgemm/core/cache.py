@@ -100,20 +100,30 @@ def stored(name: str, compile_: Callable[[], bytes]) -> bytes:
     """The bytes kept on disk under `name`, compiled anew if they are missing or damaged."""
     if _SOURCES is None:
         return compile_()
-    path = _folder() / name
+    if (code := read(name)) is not None:
+        return code
+    code = compile_()
+    if _digest_sources() == _SOURCES:  # or it was upgraded since the import, and the code may be of either
+        with contextlib.suppress(OSError):  # with nowhere to write, the next process compiles again
+            write(name, code)
+    return code
+
+
+def read(name: str) -> bytes | None:
+    """What `write` left, unless it is missing or damaged."""
     with contextlib.suppress(OSError):
-        content = path.read_bytes()
+        content = (_folder() / name).read_bytes()
         if content[:32] == _checksum(name, content[32:]):
             return content[32:]
-    code = compile_()
-    if _digest_sources() != _SOURCES:  # upgraded since the import, so the code may be of either release
-        return code
-    with contextlib.suppress(OSError):  # with nowhere to write, the next process compiles again
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as staging:
-            Path(staging, name).write_bytes(_checksum(name, code) + code)
-            Path(staging, name).replace(path)
-    return code
+    return None
+
+
+def write(name: str, content: bytes) -> Path:
+    path = _folder() / name
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as staging:
+        Path(staging, name).write_bytes(_checksum(name, content) + content)
+        return Path(staging, name).replace(path)
 
 
 def _checksum(name: str, code: bytes) -> bytes:

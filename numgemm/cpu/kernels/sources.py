@@ -82,7 +82,7 @@ class Source(NamedTuple):
     def words(
         self, dot: Dot, corner: Value, k_stride: Value | int, column_stride: Value, width: int
     ) -> StepReader:
-        """One step of `width` columns, from the element at `corner`. Nothing is loaded until it is asked for."""
+        """One step of `width` columns from `corner`. Nothing is loaded until it is asked for."""
         lanes = dot.lanes
 
         @functools.cache

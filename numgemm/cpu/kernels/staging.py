@@ -164,7 +164,7 @@ class Stager(Piece):
         for k in loop(0, block.padded_depth, span):
             for row in loop(0, block.outers, dot.lanes):
                 strides, counts = (
-                    (block.k_stride, block.outer_stride, dot.nr),
+                    (block.k_stride, block.outer_stride),
                     (block.depth - k, block.outers - row),
                 )
                 lines = _read_tile(block.at(row, k), strides, counts, (span, dot.lanes), self.source.dtype)

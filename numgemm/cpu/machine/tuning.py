@@ -14,6 +14,7 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
+from numgemm.cpu.machine import measured
 from numgemm.cpu.machine.processor import cache_bytes, processor
 from numgemm.cpu.machine.setting import Setting
 
@@ -141,9 +142,14 @@ def for_processor(name: str, level2_bytes: int, level3_bytes: int) -> Tuning:
     return Tuning(Order(transposed_column_bytes=level2 // 768), pace).but(**MICROARCHITECTURES.get(name, {}))
 
 
+def defaults() -> Tuning:
+    return for_processor(processor()[1], *cache_bytes())
+
+
 @functools.cache
 def _of_this_machine() -> Tuning:
-    return for_processor(processor()[1], *cache_bytes())
+    usual = defaults()
+    return Tuning(usual.order, dataclasses.replace(usual.pace, **measured.load(usual)))
 
 
 _setting = Setting(_of_this_machine)
