@@ -49,5 +49,6 @@ def test_the_hot_loop_has_the_right_instruction_and_spills_no_vector(name, types
 )
 def test_amx_loads_four_tiles_for_four_products(types, instruction):
     dot = choose_dot(ISAS["amx"], *types)
-    loop = hot_loop(compile_for(TileStrip(dot.unit, dot, dot.lane, dot.mr, 16), *X86), instruction)
-    assert sum(instruction in line for line in loop) == sum("tileloadd" in line for line in loop) == 4
+    assembly = compile_for(TileStrip(dot.unit, dot, dot.lane, dot.mr, 16), *X86)
+    step = max(re.split(r"^\.LBB", assembly, flags=re.M), key=lambda block: block.count(instruction))
+    assert step.count(instruction) == step.count("tileloadd") == 4
