@@ -2,6 +2,8 @@
 
 import importlib
 import importlib.util
+import time
+import timeit
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -10,7 +12,7 @@ import numpy as np
 
 import numgemm as ng
 
-from .case import Case, Contender
+from .case import Case, Contender, Probe
 from .data import agrees, random
 
 SHAPES = {"1 MB": (256, 1024), "64 MB": (16384, 1024)}
@@ -70,7 +72,23 @@ def contenders(function: Callable, shape: tuple[int, int], peers: frozenset[str]
         yield enter("torch.compile", partial(compiled, torch, torch.from_numpy(x), torch.from_numpy(y)))
 
 
-CASES = [
+def small_call() -> float:
+    call = partial(ng.fuse(partial(gated_norm, np)), *random((2, 4, 16), "float32"))
+    return min(timeit.repeat(call, number=1000, repeat=5)) / 1000
+
+
+def new_function() -> float:
+    """A constant that no cached kernel has makes it new."""
+    x, novelty = random((4, 16), "float32"), time.time() % 1
+    ng.fuse(partial(gated_norm, np))(x, x)
+    return timeit.timeit(partial(ng.fuse(lambda x: gated_norm(np, x, x) + novelty), x), number=1)
+
+
+CASES: list[Case | Probe] = [
+    Probe("fuse", "a small fused call", small_call, "seconds", 6e-6),
+    Probe("fuse", "compiling a fused function", new_function, "seconds", 1.0),
+]
+CASES += [
     Case(
         "fuse",
         f"{function.__name__} {size}",

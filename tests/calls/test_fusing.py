@@ -48,6 +48,8 @@ def check_types(function, *examples):
             returned = function(*examples)
     except TypeError:
         return
+    if IS_NUMPY_1 and "bfloat16" in str(examples) and not all(isinstance(x, np.ndarray) for x in examples):
+        return  # where it differs from NumPy 2 even with weak scalars
     expected = [x.dtype for x in (returned if isinstance(returned, tuple) else [returned])]
     assert [x.dtype for x in traced(function, *examples).results] == expected, (function, examples)
 

@@ -4,6 +4,7 @@ import itertools
 import math
 import random as python_random
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -214,6 +215,14 @@ def test_16_bit_floats_are_rounded_once(backend, dtype):
     same, scaled = run(backend, fused, x)
     assert_same_bits(same, x)
     assert_same_bits(scaled, (x.astype(np.float32) * 240_000 / 2**18).astype(x.dtype))
+
+
+@pytest.mark.one_isa
+def test_8_bit_floats_compute_in_float32(backend):
+    x = (np.arange(-12, 12).reshape(2, 12) / 4).astype(ml_dtypes.float8_e4m3fn)
+    got = backend.call(ng.fuse(lambda x: (x + 256) - 256 + x.max(-1, keepdims=True)), x, out=np.empty_like(x))
+    wide = x.astype(np.float32)
+    assert_same_bits(got, (wide + wide.max(-1, keepdims=True)).astype(x.dtype))
 
 
 ODD_SHAPES = {

@@ -113,7 +113,11 @@ class Bounded(np.lib.mixins.NDArrayOperatorsMixin):
     def __array_function__(self, function, types, arguments, keywords):
         if function not in (np.where, np.clip):
             return getattr(arguments[0], function.__name__)(*arguments[1:], **keywords)
-        plain = function(*map(_plain, arguments))
+        given = [*map(_plain, arguments)]
+        if np.__version__.startswith("1."):  # whose `where` and `clip` know no weak scalar
+            dtype = np.result_type(*[x for x in given[function is np.where :] if x is not None])
+            given = [dtype.type(x) if type(x) in (int, float) else x for x in given]
+        plain = function(*given)
         if not _is_float(plain):
             return Bounded(plain)
         real = _real(plain.dtype)

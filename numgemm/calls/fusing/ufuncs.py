@@ -136,6 +136,9 @@ def apply(graph: Graph, ufunc: np.ufunc, *operands: Value) -> list[Value]:
 def _loop(ufunc: np.ufunc, operands: tuple[Value, ...]) -> tuple[DType, ...]:
     """The types of the operands and of the results. This follows NumPy 2's rules on NumPy 1 too."""
     given = [x.weak if x.weak in (int, float) else x.dtype for x in operands]
+    narrow = next((x.dtype for x in operands if x.dtype in BEYOND_NUMPY), None)
+    if narrow is not None and ufunc is not np.ldexp:  # NumPy 1 knows no weak scalar beside these
+        given = [narrow if t is int else FLOAT32 if t is float else t for t in given]
     return tuple(BY_NAME[t.name] for t in ufunc.resolve_dtypes((*given, *[None] * ufunc.nout)))
 
 
