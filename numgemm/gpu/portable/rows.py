@@ -30,8 +30,7 @@ _SHORT_FORMULA, _LONG_FORMULA = 48, 100
 
 
 def _reduces_one_array(sweeps: Sweeps) -> bool:
-    first = sweeps.needed(sweeps.reductions[0]) if sweeps.reductions else []
-    return sum(sweeps.formula[term].op == "load" for term in first) == 1
+    return sum(sweeps.formula[term].op == "load" for term in sweeps.needed(sweeps.terms("reduce"))) == 1
 
 
 def _wanted_steps(sweeps: Sweeps, kernel: SweepKernel) -> int:
