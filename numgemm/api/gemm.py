@@ -15,6 +15,7 @@ from numgemm.calls.post_ops import Beta, PostOp, as_real
 from numgemm.containers.quantized import check_zero_point
 from numgemm.core.arrays import restride
 from numgemm.core.cache import MEMO_SIZE
+from numgemm.core.dynamo import untraced
 from numgemm.core.strides import Shape, Strides, as_index, extent, get_strides, may_overlap_itself, stretch
 from numgemm.core.tensors import note_written
 from numgemm.cpu.sites import NUMPY
@@ -32,6 +33,7 @@ class _Window(NamedTuple):
     in_bytes: dict[int, Strides]  # the strides, for each step of the buffer that has been seen
 
 
+@untraced
 def gemm(
     transa: Transpose,
     transb: Transpose,

@@ -8,11 +8,12 @@ all that the full path looked at, and no address or value.
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
+from sys import modules
 from typing import Any, NamedTuple
 
 from numgemm.api import repeat_keys
 from numgemm.calls.call import Call
-from numgemm.core import tensors
+from numgemm.core import dynamo, tensors
 from numgemm.core.arrays import address
 from numgemm.core.cache import MEMO_SIZE, forget_with_kernels
 
@@ -40,6 +41,8 @@ class Repeats:
         self._known.clear()
 
     def run(self, *arguments: Any) -> Any:
+        if "torch._dynamo" in modules and dynamo.is_on():
+            return dynamo.call_outside(self.run, *arguments)
         try:
             key, arrays, numbers = self._walk(arguments)
             run, results, export, wrap, has_tensors = self._known[key]

@@ -7,6 +7,7 @@ from typing import Any
 
 from numgemm.calls.call import Call, home_of, view
 from numgemm.core.dtypes import DType
+from numgemm.core.dynamo import untraced
 from numgemm.core.names import Stored
 from numgemm.core.site import Site
 from numgemm.core.strides import Shape, as_index
@@ -71,6 +72,7 @@ def in_layout(program: Program, x: Any, layout: Layout | None) -> Any:
     return elementwise.copy(program, x, program.new(program.shape(x), x.dtype))
 
 
+@untraced
 def reorder(x: Any, layout: str) -> Any:
     """A copy of `x` as a `BlockedArray` in `layout`, or as an ordinary array if that is `"plain"`."""
     call, plain = Call(site_holding(x)), isinstance(layout, str) and layout == "plain"

@@ -14,6 +14,7 @@ from numgemm.containers.columns import columns_at, lower_take
 from numgemm.containers.quantized import Quantized
 from numgemm.core.arrays import Array
 from numgemm.core.dtypes import DType
+from numgemm.core.dynamo import untraced
 from numgemm.core.errors import DeviceError
 from numgemm.core.names import Stored
 from numgemm.core.site import Site
@@ -63,6 +64,7 @@ class PackedMatrix(Stored):
 
     __slots__ = ("_group_label", "_group_size", "_offset", "_scale", "_values", "_zero_point")
 
+    @untraced
     def __init__(self, b: Any, *, device: Any = None) -> None:
         b = b.unpack() if isinstance(b, PackedMatrix) else b
         self._group_size: int | None
@@ -97,6 +99,7 @@ class PackedMatrix(Stored):
         arrays = [x.array for x in parts if isinstance(x, Held)]
         return sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)
 
+    @untraced
     def unpack(self) -> Any:
         """A new array with the values that were packed, or a `Quantized` if they came with scales."""
         site = self._values.site
@@ -106,6 +109,7 @@ class PackedMatrix(Stored):
         terms = (pickling.release(term, site) for term in (self._scale, self._zero_point, self._offset))
         return Quantized(values, next(terms), next(terms), self._group_size, next(terms))
 
+    @untraced
     def take(self, indices: Any) -> Any:
         """Those columns, dequantised to float32, as rows: the result has the shape `(*indices.shape, K)`."""
         packed, site = self._values, self._values.site

@@ -7,6 +7,7 @@ from typing import Any
 
 from numgemm.calls.call import Call, Held, home_of, view
 from numgemm.core.dtypes import FLOAT4, FLOAT8S, FLOAT32, FLOATS, INTEGERS, DType, value_range
+from numgemm.core.dynamo import untraced
 from numgemm.core.names import Stored
 from numgemm.core.strides import Shape, as_index, broadcasts_to, grouped_shape
 from numgemm.lowering import elementwise
@@ -35,6 +36,7 @@ class Quantized(Stored):
 
     _group_label = "None"  # for keys
 
+    @untraced
     def __post_init__(self) -> None:
         values = view("values", self.values)[1]
         if isinstance(self.values, list | tuple | int):
@@ -67,6 +69,7 @@ class Quantized(Stored):
     def dtype(self) -> DType:
         return view("values", self.values)[1].dtype
 
+    @untraced
     def dequantize(self) -> Any:
         """The float32 array that this stands for, in the library and on the device of `values`."""
         call = Call(home_of(self.values))

@@ -1,0 +1,227 @@
+"""The layer: `nn.Linear`'s behaviour, on a packed weight."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+
+from numgemm.api.functions import matmul
+from numgemm.api.signatures import Activations, DTypeLike
+from numgemm.core.dtypes import BY_NAME, INTEGERS
+from numgemm.core.strides import as_index
+from numgemm.core.tensors import are_watched, check_tensor
+from numgemm.torch import operators, stored
+from numgemm.torch.lazy_weight import LazyWeight, dequantized
+from numgemm.torch.packed_weight import PackedWeight
+
+_is_autocasting = torch._C._is_any_autocast_enabled
+
+
+class Options(NamedTuple):
+    weights: str | None
+    activations: Activations
+    group_size: int | None
+
+
+def checked_options(weights: DTypeLike, activations: Activations, group_size: int | None) -> Options:
+    name = None if weights is None else stored.type_name("weights", weights)
+    if name is not None:
+        try:
+            stored.quantized_types(name)
+        except TypeError as error:
+            raise TypeError(f"weights must be None or a type that quantize takes: {error}") from None
+    if activations is not None:
+        if not isinstance(activations, str) or activations not in ("int8", "uint8"):
+            raise ValueError(f"activations must be None, 'int8' or 'uint8', not {activations!r}")
+        if name is None or BY_NAME[name] not in INTEGERS:
+            raise ValueError(f"activations={activations!r} needs integer weights, not weights={name!r}")
+    if group_size is not None:
+        group_size = as_index("group_size", group_size, least=1)
+        if name is None:
+            raise ValueError(f"group_size={group_size} needs quantised weights, not weights=None")
+    return Options(name, activations, group_size)
+
+
+def source_types() -> tuple[type, ...]:
+    """A model cannot hold a `Conv1D` before its module has been imported."""
+    conv1d = getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None)
+    return (nn.Linear,) if conv1d is None else (nn.Linear, conv1d)
+
+
+def check_weight(name: str, weight: Any) -> None:
+    if not isinstance(weight, Tensor) or nn.parameter.is_lazy(weight):
+        raise TypeError(f"{name} must be an initialised tensor, not this {type(weight).__name__}")
+    if weight.dtype not in operators.INPUT_TYPES:
+        raise TypeError(f"{name} must be float32, bfloat16, float16 or float64, not {weight.dtype}")
+    if weight.dim() != 2:
+        raise ValueError(f"{name} must be 2-D, not of shape {tuple(weight.shape)}")
+    check_device(name, weight.device)
+    if not weight.is_meta:
+        check_tensor(name, weight.detach())
+
+
+def check_device(name: str, device: torch.device) -> None:
+    if device.type not in ("cpu", "cuda", "meta"):
+        raise ValueError(f"{name} must be on the CPU or on CUDA, not on {device}")
+
+
+class Linear(nn.Module):
+    """`x @ weight.T + bias` for inference, in `x`'s type. `Linear.from_torch` makes one."""
+
+    __module__ = "numgemm.torch"  # as pickles name it
+
+    bias: nn.Parameter | None
+
+    def __init__(
+        self, packed: PackedWeight, bias: Tensor | None, activations: Activations, is_transposed: bool
+    ) -> None:
+        super().__init__()
+        self.in_features, self.out_features = packed.form.in_features, packed.form.out_features
+        self.activations = activations
+        self._packed, self._is_transposed = packed, is_transposed
+        self.register_parameter("bias", None if bias is None else nn.Parameter(bias.detach().clone(), False))
+
+    @classmethod
+    def from_torch(
+        cls,
+        layer: nn.Module,
+        *,
+        weights: DTypeLike = None,
+        activations: Activations = None,
+        group_size: int | None = None,
+    ) -> Linear:
+        """A copy of an `nn.Linear`, or of a `Conv1D` of `transformers`.
+
+        `weights` is None to keep the layer's type, or a type that `quantize` takes. Each output feature gets
+        a scale, or one for each `group_size` inputs. `activations` is `matmul`'s `a_quantize`.
+        """
+        options = checked_options(weights, activations, group_size)
+        if not isinstance(layer, source_types()):
+            raise TypeError(f"layer must be an nn.Linear or transformers' Conv1D, not {type(layer).__name__}")
+        source: Any = layer
+        weight, is_transposed = source.weight, not isinstance(layer, nn.Linear)
+        check_weight("the layer's weight", weight)
+        packed = PackedWeight.of_floats(
+            weight.T if is_transposed else weight, options.weights, options.group_size
+        )
+        return cls(packed, source.bias, activations, is_transposed).train(layer.training)
+
+    def forward(self, input: Tensor) -> Tensor:
+        packed, bias = self._packed, self._parameters["bias"]
+        # The operator costs more than a small product does, so it runs only when somebody would see it.
+        if (
+            not is_dynamo_compiling()
+            and type(input) is Tensor
+            and input.dtype is packed.dtype
+            and not (input.requires_grad or _is_autocasting() or are_watched())
+        ):
+            try:
+                return matmul(input, packed.matrix, bias=bias, a_quantize=self.activations)
+            except (TypeError, ValueError, RuntimeError):
+                pass  # the operator serves gradients and nested tensors, or says what is wrong
+        return self._through_operator(input)
+
+    def _through_operator(self, x: Tensor) -> Tensor:
+        packed = self._packed
+        if isinstance(x, Tensor):  # and not torch.fx's proxy
+            if x.is_nested:
+                return torch.nested.as_nested_tensor([*map(self.forward, x.unbind())], layout=x.layout)
+            place = x.device.type
+            if place != "meta" and torch.is_autocast_enabled(place) and x.dtype in operators.INPUT_TYPES[:3]:
+                x = x.to(torch.get_autocast_dtype(place))
+        return torch.ops.numgemm.linear(
+            x, packed.for_operators(), packed.form_text, self.bias, self.activations
+        )
+
+    @property
+    def weight(self) -> Tensor:
+        """Of the original's shape. It is dequantised at each use of its elements."""
+        if is_dynamo_compiling():  # which drops the operator if only the type or shape is read
+            return dequantized(self._packed, self._is_transposed)
+        return LazyWeight(self._packed, self._is_transposed)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":  # as `transformers` ties weights
+            name, value = "_packed", self._packed_like(value.clone() if type(value) is LazyWeight else value)
+        super().__setattr__(name, value)
+
+    def _packed_like(self, weight: Tensor) -> PackedWeight:
+        check_weight("weight", weight)
+        if weight.shape != self.weight.shape:
+            raise ValueError(
+                f"weight must have the shape {tuple(self.weight.shape)}, not {tuple(weight.shape)}"
+            )
+        form, rows = self._packed.form, weight.T if self._is_transposed else weight
+        return PackedWeight.of_floats(rows, form.type if form.is_quantized else None, form.group_size)
+
+    def extra_repr(self) -> str:
+        form = self._packed.form
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, "
+            f"bias={self.bias is not None}, weights={form.type}, activations={self.activations}, "
+            f"group_size={form.group_size}"
+        )
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Linear:
+        like = fn(torch.empty((0, 0), dtype=self._packed.dtype, device=self._packed.device))
+        check_weight("the layer's weight", like)
+        self._packed = self._packed.to(like.device, like.dtype)
+        return super()._apply(fn, recurse)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        packed = self._packed
+        if packed.form.is_quantized:
+            parts = packed.parts() | {"format": stored.format_as_tensor(packed.form).to(packed.device)}
+            destination.update({f"{prefix}weight_{part}": tensor for part, tensor in parts.items()})
+        else:
+            destination[f"{prefix}weight"] = dequantized(packed, self._is_transposed)
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        name, form = f"{prefix}weight", self._packed.form
+        keys = {"floats": name} | {part: f"{name}_{part}" for part in (*stored.PARTS, "format")}
+        if found := {part: state_dict.pop(key) for part, key in keys.items() if key in state_dict}:
+            try:
+                self._packed = self._loaded(found, local_metadata.get("assign_to_params_buffers", False))
+            except (TypeError, ValueError) as error:
+                error_msgs.append(f"{name} cannot be loaded into a layer of {form}: {error}")
+                return
+        elif strict:
+            parts = [*stored.layout(form), "format"] if form.is_quantized else ["floats"]
+            missing_keys.extend(keys[part] for part in parts)
+        super()._load_from_state_dict(
+            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        )
+
+    def _loaded(self, found: dict[str, Any], takes_device: bool) -> PackedWeight:
+        """A quantised layer takes its own format only: quantising here would hide a wrong file."""
+        old = self._packed
+        if old.device.type == "meta" and not takes_device:
+            raise ValueError("the layer is on the meta device, so pass assign=True")
+        if "floats" in found:
+            if old.form.is_quantized:
+                raise ValueError("the state dict's weight is not quantised, so load it before accelerate")
+            check_weight("weight", weight := found["floats"])
+            return self._packed_like(weight if takes_device else weight.to(old.device, old.dtype))
+        if "format" not in found:
+            raise ValueError("the state dict lacks its weight_format")
+        if (form := stored.format_in_tensor(found["format"])) != old.form:
+            raise ValueError(f"the state dict has {form}")
+        stored.check_parts(form, found)
+        return PackedWeight.of_parts(
+            form, found, found["values"].device if takes_device else old.device, old.dtype
+        )

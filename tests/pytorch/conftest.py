@@ -1,0 +1,17 @@
+import importlib.util
+
+import pytest
+
+collect_ignore_glob = [] if importlib.util.find_spec("torch") else ["test_*.py"]
+
+
+@pytest.fixture
+def device(backend):
+    """Where the models of a test go. PyTorch's generator is seeded, and its compiler starts afresh."""
+    import torch
+
+    if backend.device not in ("cpu", "cuda"):
+        pytest.skip("numgemm.torch runs on the CPU and on CUDA")
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    return torch.empty(0, device=backend.device).device

@@ -1,0 +1,144 @@
+"""Saving, loading, copying, moving and casting layers."""
+
+import copy
+import io
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+from numgemm.torch import Linear, accelerate
+from tests.harness import refused
+from tests.pytorch.layers import GROUPS, INT8, K, N, check_layer, layer_on, mlp_on
+
+safetensors = pytest.importorskip("safetensors.torch")
+
+pytestmark = pytest.mark.one_isa
+
+EACH_KIND = pytest.mark.parametrize("options", [{}, INT8, GROUPS], ids=str)
+SAMPLES = Path(__file__).parent / "samples"
+
+
+def assert_same_state(x, y):
+    assert x.keys() == y.keys()
+    assert all(x[key].dtype == y[key].dtype and torch.equal(x[key].cpu(), y[key].cpu()) for key in x)
+
+
+@EACH_KIND
+def test_a_state_dict_passes_through_safetensors(device, options):
+    source, x = accelerate(mlp_on(device), **options), torch.randn(3, K, device=device)
+    state = source.state_dict()
+    assert all(type(tensor) is torch.Tensor and tensor.device == device for tensor in state.values())
+    for place in (device, "cpu"):
+        target = accelerate(mlp_on(place), **options)
+        target(x.to(place))
+        target.load_state_dict(loaded := safetensors.load(safetensors.save(state)))
+        for tensor in loaded.values():
+            tensor.zero_()
+        assert_same_state(target.state_dict(), state)
+        assert torch.equal(target.to(device)(x), source(x))
+
+
+def sample_model():
+    """Its weights are whole multiples of their scales."""
+    ramp = torch.tensor([[0.0, 1, 15, 7, 15], [-30, 0, -4, -6, 30]])
+    weights = {"plain": ramp, "int8": torch.tensor([[127.0, -3, 0, 1, 2], [-254, 2, 4, 6, 8]]), "uint4": ramp}
+    weights["int4"] = torch.tensor([[7.0, -1, 2, -7, 14], [-14, 2, 4, 6, -7]])
+    model = nn.ModuleDict()
+    for name in weights:
+        options = {} if name == "plain" else {"weights": name, "group_size": None if name == "int8" else 4}
+        model[name] = Linear.from_torch(nn.Linear(5, 2), **options)
+    return model, weights
+
+
+def test_the_samples_of_format_1_load(device):
+    model, weights = sample_model()
+    model.to(device).load_state_dict(safetensors.load_file(SAMPLES / "state-v1.safetensors"))
+    for opened in (model, torch.load(SAMPLES / "model-v1.pt", device, weights_only=False)):
+        for name, layer in opened.items():
+            assert torch.equal(layer.weight.cpu(), weights[name]) and layer.bias.tolist() == [1, -1]
+    assert model["int4"].state_dict()["weight_values"].tolist() == [[0xF7, 0x92, 0x07], [0x19, 0x32, 0x09]]
+
+
+def test_plain_weights_have_nn_linears_state_dict(device):
+    original, layer = nn.Linear(K, N, device=device), layer_on(device)
+    layer.load_state_dict(original.state_dict())
+    assert_same_state(layer.state_dict(), original.state_dict())
+
+
+def test_a_state_dict_of_another_kind_is_refused_and_changes_nothing(device):
+    layer = layer_on(device, **GROUPS)
+    own = layer.state_dict()
+    other = layer_on(device, **GROUPS).state_dict()
+
+    def with_format(old, new):
+        text = bytes(other["weight_format"].tolist()).replace(old, new)
+        return other | {"weight_format": torch.tensor(list(text), dtype=torch.uint8)}
+
+    for state, words in [
+        (layer_on(device, **INT8).state_dict(), ["int8", "uint4"]),
+        (layer_on(device, weights="uint4", group_size=18).state_dict(), ["group_size=18", "group_size=16"]),
+        (Linear.from_torch(nn.Linear(K + 1, N), **GROUPS).state_dict(), [str(K + 1), str(K)]),
+        (nn.Linear(K, N).state_dict(), ["not quantised", "before accelerate"]),
+        (other | {"weight_values": other["weight_values"][:, 1:]}, ["values", "shape"]),
+        (other | {"weight_scale": other["weight_scale"].half()}, ["scale", "torch.float16"]),
+        (other | {"weight_zero_point": other["weight_zero_point"] + 16}, ["zero_point", "range"]),
+        ({key: x for key, x in other.items() if "scale" not in key}, ["scale"]),
+        ({key: x for key, x in other.items() if "format" not in key}, ["weight_format"]),
+        (with_format(b'"version":1', b'"version":2'), ["version 2", "upgrade"]),
+        (with_format(b"{", b""), ["damaged"]),
+    ]:
+        with refused(RuntimeError, *words):
+            layer.load_state_dict(state, strict=False)
+        assert_same_state(layer.state_dict(), own)
+    with refused(RuntimeError, "uint4", "float32"):
+        layer_on(device).load_state_dict(own)
+    report = layer.load_state_dict({"bias": own["bias"], "extra": own["bias"]}, strict=False)
+    assert ({*report.missing_keys, "bias"}, report.unexpected_keys) == (own.keys(), ["extra"])
+
+
+@EACH_KIND
+def test_copies_are_equal_and_independent(device, options):
+    model, x = accelerate(mlp_on(device), **options), torch.randn(3, K, device=device)
+    expected = model(x)
+    torch.save(model, file := io.BytesIO())
+    copies = [copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
+    copies += [torch.load(io.BytesIO(file.getvalue()), place, weights_only=False) for place in (None, "cpu")]
+    assert copies[-1][0].weight.is_cpu
+    model.load_state_dict(accelerate(mlp_on(device), **options).state_dict())
+    assert not torch.equal(model(x), expected)
+    assert all(torch.equal(each.to(device)(x), expected) for each in copies)
+
+
+@pytest.mark.filterwarnings("ignore:Couldn.t retrieve source")
+def test_the_file_format_that_fills_tensors_last_is_refused():
+    torch.save(layer_on("cpu", **INT8), file := io.BytesIO(), _use_new_zipfile_serialization=False)
+    with pytest.raises(ValueError, match="old format"):
+        torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+def test_a_cast_leaves_values_and_scales(device):
+    layer = layer_on(device, **INT8)
+    before = layer.state_dict()
+    assert layer.half().weight.dtype == layer.bias.dtype == torch.float16
+    assert_same_state(layer.state_dict(), before | {"bias": before["bias"].half()})
+    check_layer(layer.to(torch.bfloat16), torch.randn(3, K, device=device, dtype=torch.bfloat16))
+
+
+def test_a_cast_converts_plain_weights(device):
+    layer = Linear.from_torch(original := nn.Linear(K, N, device=device))
+    assert_same_state(layer.half().state_dict(), original.half().state_dict())
+
+
+@EACH_KIND
+def test_a_model_on_the_meta_device_loads_without_float_weights(device, options):
+    source, x = accelerate(mlp_on(device), **options), torch.randn(3, K, device=device)
+    assigned, emptied = accelerate(mlp_on("meta"), **options), copy.deepcopy(source).to("meta")
+    assert assigned(x.to("meta")).shape == (3, K)
+    with refused(RuntimeError, "meta", "assign=True"):
+        assigned.load_state_dict(source.state_dict())
+    assigned.load_state_dict(source.state_dict(), assign=True)
+    emptied.to_empty(device=device).load_state_dict(source.state_dict())
+    assert torch.equal(assigned(x), source(x)) and torch.equal(emptied(x), source(x))
