@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from numgemm.api import repeat_keys
-from numgemm.api.precompile import precompile
+from numgemm.api.plan_groups import check_group_size, group_sizes
+from numgemm.api.precompile import Weights, precompile
 from numgemm.api.repeats import Repeats
-from numgemm.api.signatures import Device
+from numgemm.api.signatures import Activations, Device
 from numgemm.calls import chain
 from numgemm.calls.call import Call, Held, view
 from numgemm.calls.chain import CheckedPostOp, Traced
@@ -20,7 +21,7 @@ from numgemm.calls.post_ops import Eltwise, PostOp
 from numgemm.containers import pickling
 from numgemm.containers.descriptors import TensorDesc, check_array, check_plan
 from numgemm.containers.packed import PackedMatrix, PackedValues
-from numgemm.containers.quantized import Quantized, check_zero_point
+from numgemm.containers.quantized import Quantized, check_offset, check_zero_point
 from numgemm.core.arrays import restride
 from numgemm.core.dtypes import INTEGERS, DType
 from numgemm.core.formula import Step
@@ -34,7 +35,10 @@ class MatmulPlan(Stored):
     """A `matmul` whose calls take any `RUNTIME` sizes and any strides, and never compile.
 
     A scale, zero point or post-op operand is either a value, which the plan copies, or a
-    `TensorDesc`. Each call then passes it under the same keyword, or in `operands`.
+    `TensorDesc`. Each call then passes it under the same keyword, or in `operands`. So is `b_offset`.
+
+    A described `b_scale` with several rows is for weights in groups. They are equal, or of a power of two,
+    unless `group_size` says otherwise.
     """
 
     def __init__(
@@ -52,9 +56,12 @@ class MatmulPlan(Stored):
         b_zero_point: Any = None,
         out_zero_point: Any = None,
         post_ops: Sequence[PostOp] = (),
+        a_quantize: Activations = None,
+        b_offset: Any = None,
+        group_size: int | None = None,
     ) -> None:
         terms = Terms(bias, a_scale, b_scale, out_scale, a_zero_point, b_zero_point, out_zero_point)
-        self._build(a, b, out, terms, chain.normalise(post_ops), device)
+        self._build(a, b, out, terms, chain.normalise(post_ops), device, a_quantize, b_offset, group_size)
 
     def _build(
         self,
@@ -64,12 +71,18 @@ class MatmulPlan(Stored):
         terms: Terms,
         post_ops: list[CheckedPostOp],
         device: Any,
+        a_quantize: Activations,
+        offset: Any,
+        group_size: int | None,
     ) -> None:
         check_plan(a, b, out, terms.bias)
         site = NUMPY if device is None else site_named(device, NUMPY)
         for name, operand in (("a_zero_point", a), ("b_zero_point", b)):
             if not isinstance(getattr(terms, name), TensorDesc):
                 check_zero_point(name, getattr(terms, name), operand.dtype)
+        if offset is not None and terms.b_scale is None:
+            raise ValueError("b_offset is added to scaled values, so it needs a b_scale")
+        check_offset(np.zeros(0, offset.dtype) if isinstance(offset, TensorDesc) else offset)
 
         def keep(name: str, value: Any) -> Any:
             return value if isinstance(value, TensorDesc) else pickling.hold(name, value, site)
@@ -79,15 +92,22 @@ class MatmulPlan(Stored):
         self._terms = Terms(*map(keep, Terms._fields, terms))
         post_ops = [Eltwise(op) if isinstance(op, str) else op for op in post_ops]  # type: ignore[arg-type]
         self._post_ops = [chain.map_operand(op, lambda x: keep("a post-op's operand", x)) for op in post_ops]
-        self._accumulator, self._implementation = precompile(site, a, b, out, self._terms, self._post_ops)
+        self._a_quantize, self._offset = a_quantize, keep("b_offset", offset)
+        self._sizes = group_sizes(b, self._terms.b_scale, group_size)
+        self._group_size = None if group_size is None else self._sizes[0]
+        for size in self._sizes:
+            self._accumulator, self._implementation = precompile(
+                site, a, Weights(b, size, self._offset), out, self._terms, self._post_ops, a_quantize
+            )
         repeat_keys.walk()
         operands = list(map(chain.operand_of, self._post_ops))
         self._operands = sum(isinstance(x, TensorDesc) for x in operands)
-        is_described = self._operands or any(isinstance(x, TensorDesc) for x in self._terms[1:])
+        is_described = self._operands or offset is not None or group_size is not None
+        is_described = is_described or any(isinstance(x, TensorDesc) for x in self._terms[1:])
         # The rest of matmul's arguments, if no call brings any.
         self._rest = None if is_described else (*self._terms[1:], tuple(self._post_ops))
-        described = (a, b, out, self._terms, operands)
-        self._run = Repeats(functools.partial(_gather, described, device)).run
+        described = (a, b, out, self._terms, operands, self._offset, self._sizes)
+        self._run = Repeats(functools.partial(_gather, described, device, a_quantize)).run
 
     @property
     def accumulator_dtype(self) -> DType:
@@ -110,7 +130,7 @@ class MatmulPlan(Stored):
         operands: Sequence[Any] = (),
         **terms: Any,
     ) -> Any:
-        """Multiply arrays that fit the descriptors. `terms` are the described scales and zero points."""
+        """Multiply arrays that fit the descriptors. `terms` are the described scales and the like."""
         if terms or self._rest is None or type(operands) is not tuple or operands:
             return self._run(out, *self._arguments_of(a, b, bias, terms, operands))
         return self._run(
@@ -129,6 +149,8 @@ class MatmulPlan(Stored):
         planned, post_ops = self._terms, self._post_ops
         a = _with_arrays("a", a, planned.a_scale, planned.a_zero_point)
         b = _with_arrays("b", b, planned.b_scale, planned.b_zero_point)
+        if self._group_size or self._offset is not None or "b_offset" in terms:
+            b = self._with_groups_and_offset(b, terms.get("b_offset"))
         rest = map(_fill, Terms._fields[1:], planned[1:], map(terms.get, Terms._fields[1:]))
         if operands:
             remaining = enumerate(operands)
@@ -142,6 +164,19 @@ class MatmulPlan(Stored):
             post_ops = [chain.map_operand(op, fill_operand) for op in post_ops]
         return [a, b, _fill("bias", planned.bias, bias), *rest, post_ops]
 
+    def _with_groups_and_offset(self, b: Any, given: Any) -> Parts:
+        """matmul takes them only as parts of its `b`."""
+        parts = matmul.parts_of("b", b)
+        own, offset = parts.offset, _fill("b_offset", self._offset, given)
+        if own is not None:
+            if not isinstance(self._offset, TensorDesc):
+                raise _no_kernel("a quantized operand brings", "b_offset")
+            own = _fill("b_offset", self._offset, own, is_own=True)
+        elif offset is not None:
+            _check_term("b_offset", self._offset, offset, None)
+        size = parts.group_size if isinstance(b, Parts) else self._group_size
+        return parts._replace(group_size=size, offset=matmul.either("b", "offset", own, offset))
+
     def __repr__(self) -> str:
         return f"MatmulPlan({self._a}, {self._b}, {self._out})"
 
@@ -154,6 +189,9 @@ class MatmulPlan(Stored):
             "device": None if self._device is None else self._site.device,
             "descriptors": (self._a, self._b, self._out),
             "terms": {name: encode(value) for name, value in self._terms._asdict().items()},
+            "a_quantize": self._a_quantize,
+            "b_offset": encode(self._offset),
+            "group_size": self._group_size,
             # A user's function is stored as its traced steps, so it need not be importable.
             "post_ops": [
                 list(map(tuple, op.formula)) if isinstance(op, Traced) else chain.map_operand(op, encode)
@@ -162,7 +200,7 @@ class MatmulPlan(Stored):
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        pickling.check_version("MatmulPlan", state["version"])
+        state = pickling.migrated("MatmulPlan", state)
         terms = Terms(**{name: pickling.decode(value) for name, value in state["terms"].items()})
         post_ops = [
             Traced(tuple(Step(*step) for step in op))
@@ -170,11 +208,13 @@ class MatmulPlan(Stored):
             else chain.map_operand(op, pickling.decode)
             for op in state["post_ops"]
         ]
-        a, b, out = state["descriptors"]
-        self._build(a, b, out, terms, post_ops, state["device"])
+        (a, b, out), offset = state["descriptors"], pickling.decode(state["b_offset"])
+        self._build(
+            a, b, out, terms, post_ops, state["device"], state["a_quantize"], offset, state["group_size"]
+        )
 
 
-_TERMS = frozenset(Terms._fields[1:])
+_TERMS = frozenset((*Terms._fields[1:], "b_offset"))
 
 
 def _with_arrays(name: str, factor: Any, scale: Any, zero_point: Any) -> Any:
@@ -214,17 +254,16 @@ def _no_kernel(source: str, name: str) -> ValueError:
     )
 
 
-def _gather(described: tuple[Any, ...], device: Any, out: Any, a: Any, b: Any, *rest: Any) -> Call:
+def _gather(
+    described: tuple[Any, ...], device: Any, a_quantize: Activations, out: Any, a: Any, b: Any, *rest: Any
+) -> Call:
     """The full path of a plan's call: matmul's, once the arguments are known to fit the descriptors."""
-    *descriptors, planned, operands = described
+    *descriptors, planned, operands, offset, sizes = described
     terms, post_ops = Terms(*rest[:-1]), rest[-1]
     left, right = matmul.parts_of("a", a), matmul.parts_of("b", b)
-    if left.group_size or right.group_size:
-        raise ValueError(
-            f"a plan cannot describe group_size={left.group_size or right.group_size}: use matmul"
-        )
-    if right.offset is not None:
-        raise ValueError("a plan cannot describe the offset that b has: use matmul")
+    check_group_size(right.group_size, sizes)
+    if offset is None or isinstance(offset, TensorDesc):
+        _check_term("b_offset", offset, None, right.offset)
     for name, descriptor, value in zip(
         ("a", "b", "out"), descriptors, (left.values, right.values, out), strict=True
     ):
@@ -241,7 +280,7 @@ def _gather(described: tuple[Any, ...], device: Any, out: Any, a: Any, b: Any, *
     )
     for place, (descriptor, given) in enumerate(wanted):
         _check_term(f"operands[{place}]", descriptor, given, None)
-    return matmul.gather(out, a, b, *terms, post_ops, descriptors[2].dtype, device)  # type: ignore[call-arg]
+    return matmul.gather(out, a, b, *terms, post_ops, descriptors[2].dtype, device, a_quantize)  # type: ignore[call-arg]
 
 
 def _check_term(name: str, planned: Any, given: Any, own: Any) -> None:

@@ -27,6 +27,7 @@ from numgemm.core.dtypes import (
 
 _HALF = np.dtype("<f2")
 _BYTES_AT_ONCE = 1 << 18  # so that the temporaries stay in the cache
+_ROWS_AT_ONCE = 64  # likewise
 
 
 class _Format(NamedTuple):
@@ -45,9 +46,9 @@ def _block(**fields: Any) -> DType:
 
 def _fields(packed: HostArray, width: int, run: int) -> HostArray:
     """A byte for each field of `width` bits. Each `run` bytes give their lowest fields first."""
-    runs = np.ascontiguousarray(packed).view(np.uint64).reshape(-1, run // 8)
-    mask = np.uint64(0x0101010101010101 * ((1 << width) - 1))
     whole = f"V{run}"  # NumPy is slow along a short axis, so a run moves as one element
+    runs = packed.view(f"V{packed.shape[1]}").copy().view(np.uint64).reshape(-1, run // 8)
+    mask = np.uint64(0x0101010101010101 * ((1 << width) - 1))
     fields = [(runs >> np.uint64(shift) & mask).view(whole) for shift in range(0, 8, width)]
     return np.concatenate(fields, axis=1).view(UINT8).reshape(len(packed), -1)
 
@@ -133,8 +134,15 @@ def from_gguf(tensor: Any) -> Any:
             for part, piece in zip(parts, form.read(run[start : start + step]), strict=True):
                 part[start : start + step] = piece
     k = across * form.length
-    scale, *offset = (np.ascontiguousarray(x.reshape(n, k // form.group_size).T) for x in parts[1:])
+    scale, *offset = (_transposed(x.reshape(n, k // form.group_size)) for x in parts[1:])
     return Quantized(parts[0].view(form.dtype).reshape(n, k).T, scale, None, form.group_size, *offset)
+
+
+def _transposed(x: HostArray) -> HostArray:
+    result = np.empty(x.shape[::-1], x.dtype)
+    for start in range(0, len(x), _ROWS_AT_ONCE):
+        result[:, start : start + _ROWS_AT_ONCE] = x[start : start + _ROWS_AT_ONCE].T
+    return result
 
 
 def _blocks_of(tensor: Any) -> tuple[_Format, HostArray]:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+import pickle
 import sys
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from numgemm.calls.call import Call, Held, home_of
@@ -23,6 +24,8 @@ from numgemm.cpu.sites import NUMPY
 from numgemm.lowering import product
 from numgemm.lowering.operands import Argument, Operand
 from numgemm.lowering.program import Program
+
+_ARRAYS = ("values", "scale", "zero_point", "offset")  # of a pickle
 
 
 class PackedValues:
@@ -135,22 +138,29 @@ class PackedMatrix(Stored):
     def __repr__(self) -> str:
         return f"PackedMatrix(shape={self.shape}, dtype={self.dtype}, device={self.device!r})"
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """From protocol 5, the arrays are buffers that a pickler may hand over out of band."""
+        if protocol < 5 or type(self) is not PackedMatrix:
+            return self.__reduce__()
+        return *self._reopening(), self._state(pickle.PickleBuffer)
+
     def __getstate__(self) -> dict[str, Any]:
+        return self._state(bytes)
+
+    def _state(self, wrap: Callable[[memoryview], Any]) -> dict[str, Any]:
+        arrays = Held(self._values.site, self._values.unpack()), self._scale, self._zero_point, self._offset
         return {
             "version": pickling.FORMAT_VERSION,
             "device": self.device,
-            "values": pickling.encode(Held(self._values.site, self._values.unpack())),
-            "scale": pickling.encode(self._scale),
-            "zero_point": pickling.encode(self._zero_point),
             "group_size": self._group_size,
-            "offset": pickling.encode(self._offset),
+            **{name: pickling.encode(x, wrap) for name, x in zip(_ARRAYS, arrays, strict=True)},
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        pickling.check_version("PackedMatrix", state["version"])
-        b, scale, zero_point = (pickling.decode(state[name]) for name in ("values", "scale", "zero_point"))
+        state = pickling.migrated("PackedMatrix", state)
+        b, scale, zero_point, offset = (pickling.decode(state[name]) for name in _ARRAYS)
         if scale is not None:
-            b = Quantized(b, scale, zero_point, state["group_size"], pickling.decode(state.get("offset")))
+            b = Quantized(b, scale, zero_point, state["group_size"], offset)
         try:
             device = site_named(state["device"], NUMPY).device
         except DeviceError:  # the weights still open, and `device` says where they are

@@ -6,24 +6,41 @@ A stored array is plain data: it depends on no processor, NumPy version or array
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from numgemm.calls.call import Held, view
 from numgemm.core.arrays import HostArray
-from numgemm.core.dtypes import BY_NAME, NIBBLES, UINT8
+from numgemm.core.dtypes import BY_NAME, NIBBLES, UINT8, UINT16, bits, raw_type
 from numgemm.core.site import Site
+from numgemm.core.strides import ceil_div
+from numgemm.cpu.sites import NUMPY
+from numgemm.lowering import elementwise
+from numgemm.lowering.executable import run_now
+from numgemm.lowering.operands import Operand, Recipe
+from numgemm.lowering.program import Program
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+
+# Version 2 only adds fields, which a reader of version 1 would drop without a word.
+_ADDED_IN_2 = {
+    "PackedMatrix": {"offset": None},
+    "MatmulPlan": {"b_offset": None, "group_size": None, "a_quantize": None},
+}
+
+_PAIRS_AT_ONCE = 1 << 16  # so that the temporaries stay in the cache
 
 
-def check_version(what: str, version: int) -> None:
-    if version != FORMAT_VERSION:
+def migrated(what: str, state: dict[str, Any]) -> dict[str, Any]:
+    """The state as this release would have written it."""
+    if (version := state["version"]) not in range(1, FORMAT_VERSION + 1):
         raise ValueError(
             f"this {what} was pickled in format {version} by a newer numgemm; "
-            f"this one reads format {FORMAT_VERSION}, so upgrade it"
+            f"this one reads formats up to {FORMAT_VERSION}, so upgrade it"
         )
+    return _ADDED_IN_2[what] | state if version == 1 else state
 
 
 def hold(name: str, value: Any, site: Site) -> Any:
@@ -44,24 +61,56 @@ def _host_copy(name: str, value: Any) -> HostArray:
     return source.download(array).copy()
 
 
-def encode(value: Any) -> Any:
-    """What `hold` returned, with an array as (type, shape, little-endian bytes)."""
+def encode(value: Any, wrap: Callable[[memoryview], Any] = bytes) -> Any:
+    """What `hold` returned, with an array as (type, shape, little-endian bytes in C's order).
+
+    4-bit values lie two to a byte, the earlier in the low half.
+    """
     if value is None or type(value) in (bool, int, float):
         return value
     array = value.site.download(value.array) if type(value) is Held else np.asarray(value)
-    raw = np.ravel(array).view(f"u{array.itemsize}").astype(f"<u{array.itemsize}")
+    raw = np.ravel(array).view(f"u{array.itemsize}").astype(f"<u{array.itemsize}", copy=False)
     if array.dtype in NIBBLES:
-        pairs = np.pad(raw & 15, (0, raw.size % 2))
-        raw = pairs[::2] | pairs[1::2] << 4
-    return array.dtype.name, array.shape, raw.tobytes()
+        raw = _paired(raw)
+    return array.dtype.name, array.shape, wrap(raw.view(UINT8).data.toreadonly())
 
 
 def decode(encoded: Any) -> Any:
+    """An array may be a view of the bytes."""
     if not isinstance(encoded, tuple):
         return encoded
     name, shape, content = encoded
-    dtype = BY_NAME[name]
-    raw = np.frombuffer(content, f"<u{dtype.itemsize}").astype(f"u{dtype.itemsize}")
+    if name not in BY_NAME:
+        raise ValueError(f"the pickle holds an array of {name}, a type of a newer numgemm, so upgrade it")
+    dtype, count, raw = BY_NAME[name], math.prod(shape), np.frombuffer(content, UINT8)
+    if len(raw) != (size := ceil_div(count * bits(dtype), 8)):
+        fault = "truncated" if len(raw) < size else "too long"
+        raise ValueError(
+            f"the pickle's {shape} array of {name} is {fault}: it has {len(raw)} bytes, not {size}"
+        )
     if dtype in NIBBLES:
-        raw = np.stack([raw & 15, raw >> 4], axis=1).astype(UINT8).ravel()[: math.prod(shape)]
-    return raw.view(dtype).reshape(shape)
+        raw = _unpaired(raw)[:count]
+    return raw.view(f"<u{dtype.itemsize}").astype(raw_type(dtype), copy=False).view(dtype).reshape(shape)
+
+
+def _paired(nibbles: HostArray) -> HostArray:
+    pairs, twos = np.empty(ceil_div(len(nibbles), 2), UINT8), nibbles[: len(nibbles) & ~1].view("<u2")
+    for start in range(0, len(twos), _PAIRS_AT_ONCE):
+        some = twos[start : start + _PAIRS_AT_ONCE] & 0x0F0F
+        pairs[start : start + len(some)] = some | some >> 4
+    pairs[len(twos) :] = nibbles[2 * len(twos) :] & 15
+    return pairs
+
+
+def _unpaired(pairs: HostArray) -> HostArray:
+    twos = np.empty(len(pairs), UINT16)
+    run_now(NUMPY, _spread_pairs, twos, pairs)
+    return twos.astype("<u2", copy=False).view(UINT8)
+
+
+def _spread_pairs(program: Program, twos: Operand, pairs: Operand) -> None:
+    recipe = Recipe()
+    x = recipe.read(pairs, UINT16)
+    x = recipe.apply("bitwise_or", x, recipe.apply("mul", x, recipe.constant(16, UINT16)))
+    x = recipe.apply("bitwise_and", x, recipe.constant(0x0F0F, UINT16))
+    elementwise.store(program, twos, recipe.fused(x, UINT16))

@@ -51,7 +51,7 @@ class Quantized(Stored):
             vars(self).update(group_size=size, _group_label=str(size))
             target = grouped_shape(values.shape, size)
         check_zero_point("zero_point", self.zero_point, values.dtype)
-        _check_offset(self.offset)
+        check_offset(self.offset)
         for name in _TERMS:
             value = getattr(self, name)
             shape = () if name != "scale" and value is None else view(name, value)[1].shape
@@ -116,7 +116,7 @@ def dequantize(
         elementwise.store(program, out, recipe.fused(y, FLOAT32))
 
 
-def _check_offset(offset: Any) -> None:
+def check_offset(offset: Any) -> None:
     if offset is None or type(offset) is int:
         return
     if (dtype := view("offset", offset)[1].dtype) not in FLOATS:

@@ -22,10 +22,14 @@ class Stored:
             return None
         return tuple(getattr(self, field.name) for field in dataclasses.fields(self) if field.init)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        kind, arguments = type(self), self._arguments()
+    def _reopening(self, arguments: tuple[Any, ...] | None = None) -> tuple[Any, ...]:
+        kind = type(self)
         named = kind.__name__ if Stored.public.get(kind.__name__) is kind else kind  # a user's subclass
-        return _reopen, (named, arguments), self.__getstate__() if arguments is None else None
+        return _reopen, (named, arguments)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        arguments = self._arguments()
+        return *self._reopening(arguments), self.__getstate__() if arguments is None else None
 
 
 def _reopen(named: str | type, arguments: tuple[Any, ...] | None) -> Any:

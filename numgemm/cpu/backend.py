@@ -30,8 +30,8 @@ def prepare(problem: Problem, limit: threads.ThreadLimit = None) -> Launch:
     return products.prepare(isa.current(), tuning.current(), problem, limit)
 
 
-def pack(b: HostArray, group_size: int | None) -> tuple[HostArray, Panels]:
-    return panels.pack(isa.current(), b, group_size)
+def pack(b: HostArray, group_size: int | None, limit: threads.ThreadLimit = None) -> tuple[HostArray, Panels]:
+    return panels.pack(isa.current(), b, group_size, limit)
 
 
 def prepare_all(problem: Problem) -> None:
@@ -56,7 +56,9 @@ def _examples(problem: Product) -> Iterator[Product]:
         (256, 256, 16),
         (256, 256, 256),
     ):
-        packed = panels.choose_layout(isa.current(), (k, n), b)[0]
+        packed = panels.choose_layout(
+            isa.current(), (k, n), b, problem.group_size if problem.group_sum else None
+        )[0]
         for a_order, b_order, layout in itertools.product((1, -1), (1, -1), (None, packed)):
             # No column of the result is next to another, so it needs the epilogue.
             strides: list[Strides] = [(2**20, 2**10)] * len(problem.dtypes)

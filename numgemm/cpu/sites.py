@@ -117,6 +117,9 @@ class TorchSite(NumpySite):
     def prepare(self, problem: Problem) -> Launch:
         return backend().prepare(problem, sys.modules["torch"].get_num_threads)
 
+    def pack(self, b: Any, group_size: int | None = None) -> tuple[HostArray, Hashable]:
+        return backend().pack(b, group_size, sys.modules["torch"].get_num_threads)
+
     def allocator(self, shape: Shape, dtype: DType) -> Callable[[], Array]:
         """A tensor over NumPy's memory could not be resized."""
         if dtype in NIBBLES:

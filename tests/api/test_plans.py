@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import copy
+import dataclasses
 import itertools
 import pickle
 
@@ -13,7 +14,7 @@ import numgemm as ng
 from numgemm import RUNTIME, TensorDesc
 from numgemm.core import cache
 from tests import oracle, specs
-from tests.harness import assert_same_bits, check, refused
+from tests.harness import assert_same_bits, check, refused, tiers
 from tests.operands import factors, full, place, poisoned, random, scales
 
 ANY = (RUNTIME, RUNTIME)
@@ -228,3 +229,101 @@ def test_calls_are_checked_against_the_descriptors():
         keywords = {"a": a, "b": b, "bias": bias, "out": out} | changes
         with refused(error, *mentions, out=out):
             plan(keywords.pop("a"), keywords.pop("b"), **keywords)
+
+
+def run_like_matmul(backend, plan, a, b, a_quantize, whole=None, **keywords):
+    """The oracle has no `a_quantize`. matmul runs second, so that it compiles nothing for the plan."""
+
+    def call(*args, device=None, **kwargs):
+        with compiling_nothing():
+            return plan(*args, **kwargs)
+
+    found = backend.call(call, a, b, **keywords)
+    assert_same_bits(
+        found, backend.call(ng.matmul, a, whole or b, a_quantize=a_quantize, out_dtype="float32")
+    )
+
+
+def grouped_plan(k, groups, b_type="uint4", a_type="float32", n=RUNTIME, terms=("b_scale",), **keywords):
+    types = {"b_scale": "float32", "b_zero_point": "uint8", "b_offset": "float32"}
+    return ng.MatmulPlan(
+        TensorDesc((RUNTIME, k), a_type),
+        TensorDesc((k, n), b_type),
+        TensorDesc((RUNTIME, n), "float32"),
+        **{name: TensorDesc((groups, n), types[name]) for name in terms},
+        **keywords,
+    )
+
+
+@pytest.mark.parametrize(
+    ("a_type", "a_quantize", "b_type", "size", "term"),
+    tiers(
+        exhaustive=[
+            ("float32", None, "uint4", 32, "b_zero_point"),
+            ("float32", None, "int8", 128, "b_offset"),
+            ("float32", "int8", "uint4", 32, "b_offset"),
+            ("float32", "uint8", "int8", 16, "b_scale"),
+            ("int8", None, "uint4", 10, "b_zero_point"),
+            ("float32", "uint8", "int8", None, "b_offset"),
+        ]
+    ),
+)
+def test_quantized_weights_of_any_size_never_compile(backend, a_type, a_quantize, b_type, size, term):
+    keywords = {"a_quantize": a_quantize, "group_size": size, "device": backend.device}
+    plan = grouped_plan(RUNTIME, RUNTIME if size else 1, b_type, a_type, terms={"b_scale", term}, **keywords)
+    for m, n, k in [*SIZES, (2, 70, 2100)]:
+        (a, b), shape = factors(m, n, k, a_type, b_type), (-(-k // size) if size else 1, n)
+        zero_point = random(shape, "uint8", 15) if term == "b_zero_point" else None
+        offset = random(shape) if term == "b_offset" else None
+        weights = specs.Quantized(b, scales(shape), zero_point, size, offset)
+        for right in (weights, specs.Packed(weights), dataclasses.replace(weights, values=place(b, "F"))):
+            run_like_matmul(backend, plan, a, right, a_quantize)
+        run_like_matmul(backend, plan, place(a, "F"), specs.Packed(weights), a_quantize)
+
+
+@pytest.mark.one_isa
+def test_groups_follow_from_the_scale(backend):
+    plan = grouped_plan(70, 3, n=45, terms=("b_scale", "b_offset"), a_quantize="int8", device=backend.device)
+    for same_plan, m in itertools.product((plan, pickle.loads(pickle.dumps(plan))), (1, 1, 40)):
+        a, b = factors(m, 45, 70, "float32", "uint4")
+        weights = specs.Quantized(b, scales((3, 45)), None, 32, random((3, 45)))
+        for right in (weights, specs.Packed(weights)):
+            run_like_matmul(backend, same_plan, a, right, "int8")
+    scale, offset = weights.scale, weights.offset
+    for error, mentions, right, keywords in [
+        (ValueError, ("group_size=24", 32), ng.Quantized(b, scale, None, 24, offset), {}),
+        (ValueError, ("group_size",), b, {"b_scale": scale, "b_offset": offset}),
+        (ValueError, ("b_offset",), ng.Quantized(b, scale, None, 32), {}),
+        (ValueError, ("b_offset",), ng.Quantized(b, scale, None, 32, offset), {"b_offset": offset}),
+        (TypeError, ("b_offset", "float64"), ng.Quantized(b, scale, None, 32, offset.astype(float)), {}),
+    ]:
+        with refused(error, *mentions):
+            plan(a, right, **keywords)
+
+
+@pytest.mark.one_isa
+def test_a_plain_b_takes_the_groups_and_offset_of_the_plan(backend):
+    (a, b), scale, offset = factors(3, 45, 70, "float32", "uint4"), scales((3, 45)), random((3, 45))
+    plan = grouped_plan(70, 3, n=45, a_quantize="int8", b_offset=offset, group_size=32, device=backend.device)
+    whole = specs.Quantized(b, scale, None, 32, offset)
+    for same_plan in (plan, plan, pickle.loads(pickle.dumps(plan))):
+        run_like_matmul(backend, same_plan, a, b, "int8", whole, b_scale=scale)
+    with refused(ValueError, "group_size"):  # its blocks of K may cut a group
+        plan(a, ng.pack(b), b_scale=scale)
+    with refused(ValueError, "b_offset", "TensorDesc"):
+        plan(a, ng.Quantized(b, scale, None, 32, offset))
+
+
+def test_groups_are_validated_when_the_plan_is_made():
+    for error, mentions, arguments, keywords in [
+        (ValueError, ("group_size", "RUNTIME"), (RUNTIME, RUNTIME), {}),
+        (ValueError, ("group_size",), (70, 4 * 70), {}),
+        (ValueError, ("b_scale", "(3, 45)"), (70, 3), {"group_size": 16, "n": 45}),
+        (ValueError, ("group_size", 0), (70, 3), {"group_size": 0}),
+        (ValueError, ("group_size", "b_scale"), (70, 3), {"group_size": 32, "terms": ()}),
+        (ValueError, ("b_offset", "b_scale"), (70, 1), {"terms": ("b_offset",)}),
+        (TypeError, ("offset", "int8"), (70, 1), {"b_offset": TensorDesc((), "int8")}),
+        (ValueError, ("a_quantize", "int4"), (70, 1), {"a_quantize": "int4"}),
+    ]:
+        with refused(error, *mentions):
+            grouped_plan(*arguments, **keywords)

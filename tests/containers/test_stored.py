@@ -1,4 +1,4 @@
-"""Pickles of format 1, which every later release must open. Never make the samples again."""
+"""Pickles of each format, which every later release must open. Never make the samples again."""
 
 import pickle
 from pathlib import Path
@@ -12,8 +12,8 @@ from tests.harness import assert_same_bits, refused
 from tests.operands import array, random
 
 
-def sample(name):
-    return pickle.loads((Path(__file__).parent / "samples" / f"{name}-v1.pickle").read_bytes())
+def sample(name, version=1):
+    return pickle.loads((Path(__file__).parent / "samples" / f"{name}-v{version}.pickle").read_bytes())
 
 
 def counting(rows, columns, dtype):
@@ -52,5 +52,40 @@ def test_a_plan():
 @pytest.mark.parametrize("name", ["packed-int8", "plan"])
 def test_a_newer_format_is_refused(name):
     stored = sample(name)
-    with refused(ValueError, type(stored).__name__, 2, "upgrade"):
-        object.__new__(type(stored)).__setstate__(stored.__getstate__() | {"version": 2})
+    with refused(ValueError, type(stored).__name__, 3, "upgrade"):
+        object.__new__(type(stored)).__setstate__(stored.__getstate__() | {"version": 3})
+
+
+def with_offsets():
+    scale, offset = counting(3, 3, "float16") / 4, -counting(3, 3, "float32")
+    return specs.Quantized(counting(5, 3, "uint4"), scale, None, 2, offset)
+
+
+def test_packed_offsets(backend):
+    a = random((2, 5))
+    oracle.matmul(a, with_offsets()).check(ng.matmul(a, sample("packed-offsets", 2), device=backend.device))
+
+
+@pytest.mark.exhaustive
+def test_a_grouped_plan():
+    a, weights = random((2, 5)), with_offsets()
+    found = sample("plan-groups", 2)(a, weights.values, b_scale=weights.scale)
+    assert_same_bits(found, ng.matmul(a, ng.Quantized(**vars(weights)), a_quantize="int8"))
+
+
+def test_version_1_migrates_to_what_would_be_written_now():
+    old = sample("packed-groups").__getstate__()
+    assert (old["version"], old["offset"], old["group_size"]) == (2, None, 2)
+    assert old["values"] == ("uint4", (5, 3), bytes.fromhex("1032547698ba0c01"))
+
+
+def test_damaged_arrays_are_refused():
+    state = sample("packed-int8").__getstate__()
+    name, shape, content = state["values"]
+    for values, mention in [
+        ((name, shape, content[:-1]), "truncated"),
+        ((name, shape, content * 2), "too long"),
+        (("int3", shape, content), "int3"),
+    ]:
+        with refused(ValueError, mention):
+            object.__new__(ng.PackedMatrix).__setstate__(state | {"values": values})

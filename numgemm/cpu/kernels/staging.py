@@ -154,7 +154,7 @@ class Stager(Piece):
                     (block.outer_stride, block.k_stride),
                     (block.outers - column, block.depth - k),
                 )
-                lines = _read_tile(block.at(column, k), strides, counts, (dot.lanes, span), self.source.dtype)
+                lines = read_tile(block.at(column, k), strides, counts, (dot.lanes, span), self.source.dtype)
                 place = self._in_panel(block, column, k)
                 for word, vector in enumerate(transpose([self._words(line) for line in lines])):
                     store(place + word * dot.nr * dot.lane.itemsize, vector)
@@ -163,17 +163,14 @@ class Stager(Piece):
         dot, span = self.dot, self.dot.lanes * self.dot.group
         for k in loop(0, block.padded_depth, span):
             for row in loop(0, block.outers, dot.lanes):
-                strides, counts = (
-                    (block.k_stride, block.outer_stride),
-                    (block.depth - k, block.outers - row),
-                )
-                lines = _read_tile(block.at(row, k), strides, counts, (span, dot.lanes), self.source.dtype)
+                strides, counts = (block.k_stride, block.outer_stride), (block.depth - k, block.outers - row)
+                lines = read_tile(block.at(row, k), strides, counts, (span, dot.lanes), self.source.dtype)
                 words = [self._words(interleave(lines[i : i + dot.group])) for i in range(0, span, dot.group)]
                 for i, vector in enumerate(transpose(words)):
                     store(block.target + (row + i) * block.target_stride + k * dot.a.itemsize, vector)
 
 
-def _read_tile(
+def read_tile(
     corner: Value,
     strides: tuple[Value, Value],
     counts: tuple[Value, Value],

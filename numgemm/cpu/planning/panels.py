@@ -28,12 +28,19 @@ from numgemm.core.dtypes import (
 )
 from numgemm.core.product_types import accumulator
 from numgemm.core.strides import Shape, Strides, round_up
+from numgemm.cpu.kernels.packing import PackRecord, PackTask
 from numgemm.cpu.kernels.sources import Source
+from numgemm.cpu.machine import native
 from numgemm.cpu.machine.dots import choose_dot
 from numgemm.cpu.machine.isa import InstructionSet
 from numgemm.cpu.machine.vectors import LINE
 from numgemm.cpu.planning.routes import NARROW
 from numgemm.cpu.planning.sizes import even_blocks, greatest_depth, whole_groups
+from numgemm.cpu.runtime import threads
+from numgemm.cpu.runtime.job import Header, Pass
+
+_TASK_COLUMNS = 4096  # a multiple of any panel
+_PARALLEL_BYTES = 2**21
 
 _HIGH_NIBBLES = np.uint64(28)  # moves those of a word to the low halves of four more bytes
 
@@ -73,20 +80,25 @@ def _by_row_and_column(data: HostArray, source: Source, slab: int, shape: Shape)
     return data.view(raw_type(source.dtype)).reshape(stored).transpose(0, 2, 4, 1, 3)
 
 
-def pack(isa: InstructionSet, b: HostArray, group_size: int | None) -> tuple[HostArray, Panels]:
+def pack(
+    isa: InstructionSet, b: HostArray, group_size: int | None, limit: threads.ThreadLimit
+) -> tuple[HostArray, Panels]:
     layout, shape = choose_layout(isa, b.shape, b.dtype, group_size)
     if layout.source is None:
         return b.T.copy(), layout
     size = shape[0] * shape[1] * bits(b.dtype) // 8
     memory = np.empty(size + LINE, np.uint8)
     data = memory[-memory.ctypes.data % LINE :][:size]
-    for index, target in enumerate(_by_row_and_column(data, layout.source, layout.slab, shape)):
-        rows = b[index * layout.slab :][: layout.slab].view(raw_type(b.dtype))
-        padded = np.pad(rows, [(0, layout.slab - len(rows)), (0, shape[1] - b.shape[1])])
-        if b.dtype in NIBBLES:
-            halves = padded.reshape(layout.slab // 8, 2, 4, shape[1])
-            padded = halves[:, 0] & 15 | halves[:, 1] << 4
-        target[...] = padded.reshape(target.shape)
+    if size:
+        along_k = 0 < abs(b.strides[0]) < abs(b.strides[1])
+        task = native.address(PackTask(isa.unit, bits(b.dtype), *layout.source[1:3], along_k))
+        sizes, strides = PackRecord(k=b.shape[0], n=b.shape[1]), (layout.strides, b.strides)
+
+        def divide(count: int) -> list[Pass]:
+            header = Header(task=task, threads=count, task_rows=layout.slab, task_columns=_TASK_COLUMNS)
+            return [Pass(header, sizes, shape, strides)]
+
+        threads.launch(f"cpu {isa.name} pack", divide, size >= _PARALLEL_BYTES, limit)((data, b), b"")
     return data, layout
 
 
