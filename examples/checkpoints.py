@@ -1,0 +1,65 @@
+"""Reads a Llama model's weights, from Hugging Face or from a GGUF file, as the `b`s of `numgemm.matmul`."""
+
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import gguf
+import numpy as np
+from huggingface_hub import hf_hub_download
+from safetensors.numpy import load_file
+
+import numgemm as ng
+
+
+class Checkpoint(NamedTuple):
+    heads: int
+    groups: int  # of heads, which share their keys and values
+    rope_base: float
+    epsilon: float
+    weights: dict[str, Any]  # by their names in a GGUF file, less ".weight"
+
+
+def from_hub(model: str, dtype: str = "float32") -> Checkpoint:
+    """An integer type is quantised in groups of 32. The embeddings, which suffer most, keep 8 bits."""
+    config = json.loads(Path(hf_hub_download(model, "config.json")).read_text())
+    names, weights = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"]), {}
+    for name, tensor in load_file(hf_hub_download(model, "model.safetensors")).items():
+        name, x = names[name.removesuffix(".weight")], tensor.astype(np.float32).T
+        if x.ndim == 2 and dtype != "float32":
+            x = ng.quantize(x, dtype if name.startswith("blk") else "int8", per="column", group_size=32)
+        weights[name] = x
+    keys = "num_attention_heads", "num_key_value_heads", "rope_theta", "rms_norm_eps"
+    return Checkpoint(*(config[key] for key in keys), weights)
+
+
+def from_file(path: Path) -> Checkpoint:
+    reader = gguf.GGUFReader(path)
+    if (architecture := reader.fields["general.architecture"].contents()) != "llama":
+        raise ValueError(f"{path} holds a {architecture} model, not a llama one")
+    keys = "attention.head_count", "attention.head_count_kv", "rope.freq_base", "attention.layer_norm_rms_epsilon"
+    found = Checkpoint(*(reader.fields[f"llama.{key}"].contents() for key in keys), {})
+    for tensor in reader.tensors:
+        name = tensor.name.removesuffix(".weight")
+        x = ng.from_gguf(tensor) if len(tensor.shape) == 2 else np.array(tensor.data)
+        # llama.cpp rotates neighbouring features together, and Hugging Face the two halves of a head.
+        if heads := name.endswith("attn_q") * found.heads + name.endswith("attn_k") * found.groups:
+            x = side_by_side([x], np.arange(x.shape[1]).reshape(heads, -1, 2).swapaxes(1, 2).ravel())
+        found.weights[name] = x
+    return found
+
+
+def side_by_side(matrices: list[Any], columns: Any = slice(None)) -> Any:
+    """One matrix, with these of all their columns. Where their formats differ, it gets 8 bits."""
+    first = matrices[0]
+    if not isinstance(first, ng.Quantized):
+        return np.hstack(matrices)[:, columns]
+    if len({(x.dtype, x.group_size, x.offset is None) for x in matrices}) > 1:
+        floats = side_by_side([x.dequantize() for x in matrices], columns)
+        return ng.quantize(floats, "int8", per="column", group_size=32)
+
+    def join(part: str) -> Any:
+        parts = [getattr(x, part) for x in matrices]
+        return None if parts[0] is None else side_by_side(parts, columns)
+
+    return ng.Quantized(join("values"), join("scale"), join("zero_point"), first.group_size, join("offset"))

@@ -1,0 +1,134 @@
+"""Chats with SmolLM2-135M-Instruct, or another Llama model, in NumPy and numgemm."""
+
+import argparse
+import itertools
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from checkpoints import Checkpoint, from_file, from_hub, side_by_side
+from huggingface_hub import hf_hub_download
+from tokenizers import Tokenizer, decoders
+
+import numgemm as ng
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CHAT = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
+ONTO_OUT = (ng.Accumulate(),)
+
+
+@ng.fuse
+def rotate(x: Any, swapped: Any, cos: Any, sin: Any) -> Any:
+    return x * cos + swapped * sin
+
+
+@ng.fuse
+def swiglu(gate: Any, up: Any) -> Any:
+    return gate / (1 + np.exp(-gate)) * up
+
+
+def linear(b: ng.PackedMatrix) -> Callable[..., np.ndarray]:
+    """A function that multiplies by `b`, and may add the product to an array. Integers meet integers."""
+    narrow = "int8" if "int" in b.dtype.name else None
+    return lambda x, onto=None: ng.matmul(
+        x, b, a_quantize=narrow, post_ops=() if onto is None else ONTO_OUT, out=onto
+    )
+
+
+class Layer:
+    def __init__(self, checkpoint: Checkpoint, index: int, context: int) -> None:
+        def weight(name: str) -> Any:
+            return checkpoint.weights[f"blk.{index}.{name}"]
+
+        def joined(*names: str) -> Callable[..., np.ndarray]:
+            return linear(ng.pack(side_by_side([*map(weight, names)]) if names[1:] else weight(*names)))
+
+        self.heads, self.groups, _, self.epsilon, _ = checkpoint
+        self.attention_norm, self.feed_norm = weight("attn_norm"), weight("ffn_norm")
+        self.query_key_value, self.attention_out = joined("attn_q", "attn_k", "attn_v"), joined("attn_output")
+        self.gate_up, self.down = joined("ffn_gate", "ffn_up"), joined("ffn_down")
+        # Beside quantised weights the cache has 16 bits, as llama.cpp's does.
+        dtype = np.float16 if isinstance(weight("attn_k"), ng.Quantized) else np.float32
+        self.size = weight("attn_q").shape[1] // self.heads
+        self.keys, self.values = np.zeros((2, self.groups, context, self.size), dtype)
+        self.key_halves = self.keys.reshape(self.groups, context, 2, -1)
+
+    def __call__(self, x: np.ndarray, start: int, cos: np.ndarray, sin: np.ndarray) -> None:
+        """Updates `x`, which has a row for each token from position `start`."""
+        tokens, end, heads, groups = len(x), start + len(x), self.heads, self.groups
+        projected = self.query_key_value(ng.rms_norm(x, self.attention_norm, eps=self.epsilon))
+        halves = projected.reshape(tokens, -1, 2, self.size // 2).swapaxes(0, 1)
+        q, k = halves[:heads], halves[heads:-groups]
+        q = rotate(q, q[:, :, ::-1], cos, sin).reshape(heads, tokens, -1)
+        rotate(k, k[:, :, ::-1], cos, sin, out=self.key_halves[:, start:end])
+        self.values[:, start:end] = halves[-groups:].reshape(groups, tokens, -1)
+
+        attended = np.empty((tokens, heads, self.size), np.float32)  # storing through a view joins the heads
+        ng.attention(q, self.keys[:, :end], self.values[:, :end], causal=True, out=attended.swapaxes(0, 1))
+        self.attention_out(attended.reshape(tokens, -1), x)
+
+        hidden = self.gate_up(ng.rms_norm(x, self.feed_norm, eps=self.epsilon)).reshape(tokens, 2, -1)
+        self.down(swiglu(hidden[:, 0], hidden[:, 1]), x)
+
+
+class Model:
+    def __init__(self, checkpoint: Checkpoint, context: int) -> None:
+        weights, self.epsilon = checkpoint.weights, checkpoint.epsilon
+        depth = sum(name.endswith("attn_norm") for name in weights)
+        self.layers = [Layer(checkpoint, index, context) for index in range(depth)]
+        self.embeddings, self.norm = ng.pack(weights["token_embd"]), weights["output_norm"]
+        self.logits = linear(ng.pack(weights["output"]) if "output" in weights else self.embeddings)
+
+        size = self.layers[0].size
+        speeds = checkpoint.rope_base ** (-np.arange(0, size, 2) / size) / weights.get("rope_freqs", 1)
+        angles = np.outer(np.arange(context), speeds)[:, None]
+        self.cos, self.sin = np.float32(np.cos(angles)), np.float32(np.sin(angles) * [[-1], [1]])
+
+    def __call__(self, tokens: Sequence[int], start: int = 0) -> np.ndarray:
+        """The final state of each token. The cache must hold the `start` tokens before them."""
+        x, positions = self.embeddings.take(tokens), slice(start, start + len(tokens))
+        cos, sin = self.cos[positions], self.sin[positions]
+        for layer in self.layers:
+            layer(x, start, cos, sin)
+        return ng.rms_norm(x, self.norm, eps=self.epsilon)
+
+    def greedy(self, tokens: Sequence[int]) -> Iterator[int]:
+        """The likeliest continuation, until the context is full."""
+        start = 0
+        while start + len(tokens) <= len(self.cos):
+            best = int(self.logits(self(tokens, start)[-1]).argmax())
+            yield best
+            start, tokens = start + len(tokens), [best]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("prompt", nargs="?", default="Why is the sky blue?")
+    add("--model", default=MODEL, help="on Hugging Face; it also gives the tokenizer (default: %(default)s)")
+    add("--gguf", type=Path, help="read the weights from this file")
+    add("--weights", default="float32", choices=["float32", "int8", "int4"], help="of Hugging Face's model")
+    add("--tokens", type=int, default=128, help="the longest reply (default: %(default)s)")
+    options = parser.parse_args()
+
+    tokenizer = Tokenizer.from_file(hf_hub_download(options.model, "tokenizer.json"))
+    prompt, end = tokenizer.encode(CHAT.format(options.prompt)).ids, tokenizer.token_to_id("<|im_end|>")
+    checkpoint = from_file(options.gguf) if options.gguf else from_hub(options.model, options.weights)
+    model = Model(checkpoint, len(prompt) + max(options.tokens, 1) - 1)
+    list(itertools.islice(model.greedy(prompt), 2))  # the first calls compile
+
+    stream, times = decoders.DecodeStream(skip_special_tokens=True), [time.perf_counter()]
+    for token in model.greedy(prompt):
+        times.append(time.perf_counter())
+        if token == end:
+            break
+        print(stream.step(tokenizer, token) or "", end="", flush=True)
+    print(f"\n\nPrompt: {len(prompt)} tokens at {len(prompt) / (times[1] - times[0]):.0f} a second.")
+    if steps := len(times) - 2:
+        print(f"Reply: {steps + 1} tokens at {steps / (times[-1] - times[1]):.1f} a second.")
+
+
+if __name__ == "__main__":
+    main()
