@@ -57,6 +57,7 @@ FAMILIES = {
         "div", site.array((9,), "int8"), 3, x_scale=0.1, post_ops=["mish", "pow", _own]
     ),
     "sum": lambda site: ng.sum([site.array((9,), t) for t in ("float32", "bfloat16", "uint8")], [0.1, 2, 3]),
+    "take": lambda site: ng.pack(site.array((64, 9), "int8")).take([3, -1]),
     "reorder": lambda site: ng.reorder(site.array((2, 5, 3, 3)), "nChw8c"),
     "softmax": lambda site: ng.softmax(site.array((9, 99), "bfloat16")),
     "layer_norm": lambda site: ng.layer_norm(site.array((9, 99)), site.array((99,)), site.array((99,))),
