@@ -234,8 +234,9 @@ class RegisterTile:
                     prefetch(corner + (k + row) * pitch, level=2, size=self.width * size)
             return
         ahead: Operand
-        if len(self.panels) > 1 or (self.strip.rows <= 2 and source.dtype.itemsize > 1):
-            ahead, level = self.stream_ahead, 1
+        if len(self.panels) > 1 or self.strip.rows <= 2:
+            # Zen 4, one row against int8 in memory: 19 GB/s so, and 16 from nearer into the first level.
+            ahead, level = 4 * self.stream_ahead, 2
         elif self.strip.is_staged and self.strip.rows == self.dot.mr:
             if self.dot.unit.bytes == 32:  # Zen 3 measured no gain from it
                 return
