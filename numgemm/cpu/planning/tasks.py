@@ -22,6 +22,9 @@ from numgemm.cpu.planning.sizes import Blocks, Matrices
 
 _BYTES_PER_CYCLE = 10  # from beyond a core's own caches
 _RUN_BYTES = 512  # what starting on a piece of a row of b costs, before the processor follows it
+# What a line of the result costs that two threads write, in ordinary ones.
+# Sapphire Rapids, 784 x 128 x 512 in 8 bits on 16 threads: 40 us cut into rows, and up to 70 cut both ways.
+_CUT_LINES = 16
 _HELPING_CYCLES = 200  # for a look at another thread's tasks
 _FROM_ANOTHER_CORE = 3  # the cost of a line that it has just written, in ordinary ones
 
@@ -47,8 +50,8 @@ def cycles(x: Matrices, dot: Dot, rows: int, columns: int, nc: int) -> int:
     (out, a, b), k, rate = x.itemsizes, x.k, dot.products_per_cycle
     traffic = rows * (columns * out - k * a * (-columns // nc)) + columns * k * b
     if columns < x.n:  # a cut splits a line of the result, and each row of a plain b
-        run = 0 if x.b_along_k or x.fixed_depth else LINE if x.is_b_near else _RUN_BYTES
-        traffic += 4 * LINE * rows + run * k
+        run = 0 if x.b_along_k or x.fixed_depth else LINE if x.is_b_near else min(_RUN_BYTES, x.n * b // 4)
+        traffic += _CUT_LINES * LINE * rows + run * k
     products = rows * columns * (k + x.epilogue_steps * rate // 32) // rate
     return products + columns * k * x.staging // 16 + traffic // _BYTES_PER_CYCLE + 20
 
