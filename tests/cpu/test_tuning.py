@@ -63,7 +63,7 @@ def test_rows_of_integers_are_read_past_their_ends_but_not_past_the_array(k):
     with emulated("avx_vnni"), tuning.forced(UNKNOWN.but(a_chunk_bytes=0, tiny_dot_products=0)):
         assert record_for(a, b).spare_rows < 100
         check_matmul(CPU, a, b)
-    a, b = guarded(factors(100, 40, k, "int8", "uint8"))
+    a, b = guarded(factors(100, 64, k, "int8", "uint8"))
     with emulated("amx"):
         check_matmul(CPU, a, b)
 
