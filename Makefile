@@ -53,7 +53,9 @@ test-cuda: $(VENV)/.has-test $(VENV)/.has-dev $(VENV)/.has-cuda
 test-onednn: $(VENV)/.has-test $(ONEDNN)/lib/libdnnl.so
 	$(WITH_ONEDNN) $(RUN) -m pytest $(PYTEST_FLAGS) tests/onednn
 
-examples: $(VENV)/.has-examples
+examples: $(VENV)/.has-examples $(VENV)/.has-test $(VENV)/.has-dev
+	$(RUN) -m pytest --exhaustive tests/test_generation.py
+	$(RUN) examples/generate.py --weights int8 --tokens 24
 	$(RUN) examples/embed.py
 	$(RUN) examples/gram.py
 	$(RUN) examples/search.py

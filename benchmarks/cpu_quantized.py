@@ -58,6 +58,20 @@ def uncached_token(
         yield from map(numpy_float32, "CF")
 
 
+def grouped_prefill(product: Product, peers: frozenset[str]) -> Iterator[Contender]:
+    x, w = product.operands()
+    for name, dtype, group_size in [
+        ("numgemm", "int4", 128),
+        *[("numgemm int8", "int8", None)] * bool(peers),
+    ]:
+        weights = ng.quantize(w, dtype, per="column", group_size=group_size)
+        call, expected = (
+            partial(ng.matmul, x, ng.pack(weights), a_quantize="int8"),
+            x[0] @ weights.dequantize(),
+        )
+        yield Contender(name, call, lambda f=call, y=expected: np.corrcoef(f()[0], y)[0, 1] > 0.999)
+
+
 def quantize_rows(shape: tuple[int, int], peers: frozenset[str]) -> Iterator[Contender]:
     x = random(shape, "float32")
 
@@ -109,6 +123,9 @@ CASES = [
         partial(uncached_token, "float4_e2m1fn", 128),
         traffic=4096 * 4096 // 2 + 4096 // 128 * 4096 * 4,
         footprint=UNCACHED_BYTES,
+    ),
+    Product(256, 4096, 14336).case(
+        "quantized", "a_quantize, int4 in groups of 128", grouped_prefill, target=0.7
     ),
     Case(
         "quantized",

@@ -18,7 +18,7 @@ _KEYS = "hidden_size intermediate_size num_hidden_layers num_attention_heads num
 
 
 def model_file(size: str, kind: str) -> Path:
-    """ "135M" is SmolLM2 itself. As in llama.cpp's own files of it, the embeddings keep 8 bits."""
+    """The size "135M" is SmolLM2 itself. As in llama.cpp's own files of it, the embeddings keep 8 bits."""
     import gguf
 
     if (path := FOLDER / f"{size}-{kind}.gguf").exists():

@@ -37,7 +37,12 @@ def from_file(path: Path) -> Checkpoint:
     reader = gguf.GGUFReader(path)
     if (architecture := reader.fields["general.architecture"].contents()) != "llama":
         raise ValueError(f"{path} holds a {architecture} model, not a llama one")
-    keys = "attention.head_count", "attention.head_count_kv", "rope.freq_base", "attention.layer_norm_rms_epsilon"
+    keys = (
+        "attention.head_count",
+        "attention.head_count_kv",
+        "rope.freq_base",
+        "attention.layer_norm_rms_epsilon",
+    )
     found = Checkpoint(*(reader.fields[f"llama.{key}"].contents() for key in keys), {})
     for tensor in reader.tensors:
         name = tensor.name.removesuffix(".weight")

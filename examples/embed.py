@@ -13,10 +13,10 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from encoder import MODES, Affine, FusedEncoder, Layer, normalise, numpy_encoder
+from encoder import MODES, Affine, FusedEncoder, Layer, numpy_encoder
 from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
-from tokenizers import Padding, Tokenizer, Truncation
+from tokenizers import Tokenizer
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 DEPTH = 6
@@ -59,19 +59,24 @@ def read_layer(tensors: Tensors, index: int) -> Layer:
 
 def tokenize(sentences: list[str], length: int) -> tuple[np.ndarray, np.ndarray]:
     """The token ids, and which of them are not padding."""
-    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).compile()
-    encodings = tokenizer.encode_batch(sentences, padding=Padding(), truncation=Truncation(max_length=length))
+    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
+    tokenizer.enable_padding()
+    tokenizer.enable_truncation(length)
+    encodings = tokenizer.encode_batch(sentences)
     return np.array([e.ids for e in encodings]), np.array([e.attention_mask for e in encodings], bool)
+
+
+def final_states(tensors: Tensors, encoder: Callable, ids: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    x = tensors["embeddings.word_embeddings.weight"][ids]
+    places = tensors["embeddings.position_embeddings.weight"][: ids.shape[1]]
+    x += places + tensors["embeddings.token_type_embeddings.weight"][0]
+    norm = Affine(tensors["embeddings.LayerNorm.weight"], tensors["embeddings.LayerNorm.bias"])
+    return encoder(x.reshape(ids.size, -1), norm, mask).reshape(x.shape)
 
 
 def embed(tensors: Tensors, encoder: Callable, ids: np.ndarray, mask: np.ndarray) -> np.ndarray:
     """A unit vector for each sentence: the mean of its tokens' final states."""
-    x = tensors["embeddings.word_embeddings.weight"][ids]
-    x += tensors["embeddings.position_embeddings.weight"][: ids.shape[1]]
-    x += tensors["embeddings.token_type_embeddings.weight"][0]
-    norm = Affine(tensors["embeddings.LayerNorm.weight"], tensors["embeddings.LayerNorm.bias"])
-    states = encoder(normalise(x.reshape(ids.size, -1), norm), mask).reshape(x.shape)
-    totals = (states * mask[..., None]).sum(axis=1)
+    totals = (mask[:, None].astype(np.float32) @ final_states(tensors, encoder, ids, mask))[:, 0]
     return totals / np.linalg.norm(totals, axis=1, keepdims=True)
 
 

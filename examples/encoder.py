@@ -46,12 +46,13 @@ def normalise(x: np.ndarray, norm: Affine) -> np.ndarray:
     return centred / np.sqrt((centred * centred).mean(-1, keepdims=True) + EPSILON) * norm.weight + norm.bias
 
 
-def numpy_encoder(layers: list[Layer], x: np.ndarray, mask: np.ndarray) -> np.ndarray:
+def numpy_encoder(layers: list[Layer], x: np.ndarray, first_norm: Affine, mask: np.ndarray) -> np.ndarray:
     """`x` has a row for each token of each sentence, and `mask` says which of them are not padding."""
 
     def dense(x: np.ndarray, affine: Affine) -> np.ndarray:
         return x @ affine.weight + affine.bias
 
+    x = normalise(x, first_norm)
     for layer in layers:
         query, key, value = split_heads(dense(x, layer.query_key_value), len(mask), 3)
         scores = query @ key.swapaxes(-1, -2) / math.sqrt(key.shape[-1]) + padding_penalty(mask)
@@ -65,18 +66,19 @@ def numpy_encoder(layers: list[Layer], x: np.ndarray, mask: np.ndarray) -> np.nd
 
 
 class Mode(NamedTuple):
-    """How a dense layer's weights are converted, once, and its input, at each call."""
+    """How a dense layer's weights are converted, once, and what its input becomes."""
 
     weights: Callable[[np.ndarray], Any] = np.asarray
-    activations: Callable[[np.ndarray], Any] = np.asarray
+    activations: str = "float32"
+    a_quantize: str | None = None
 
 
 int8_columns = partial(ng.quantize, dtype="int8", per="column")
 MODES = {
     "float32": Mode(),
-    "bfloat16": Mode(lambda w: w.astype(ml_dtypes.bfloat16), lambda x: ng.sum([x], out_dtype="bfloat16")),
+    "bfloat16": Mode(lambda w: w.astype(ml_dtypes.bfloat16), "bfloat16"),
     "int8-weights": Mode(int8_columns),
-    "int8": Mode(int8_columns, partial(ng.quantize, dtype="uint8", per="row")),
+    "int8": Mode(int8_columns, a_quantize="uint8"),
 }
 
 
@@ -88,38 +90,26 @@ class FusedEncoder:
             return Affine(ng.pack(mode.weights(dense.weight), device=device), dense.bias)
 
         self.layers = [Layer(*map(pack, layer[:4]), *layer[4:]) for layer in layers]
-        self.convert = mode.activations
-        self.matmul, self.binary = partial(ng.matmul, device=device), partial(ng.binary, device=device)
+        self.mode, self.device = mode, device
 
-    def __call__(self, x: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    def __call__(self, x: np.ndarray, first_norm: Affine, mask: np.ndarray) -> np.ndarray:
+        x, keys = self.normalise(x, first_norm), mask[:, None, None]
+        context = np.empty_like(x)
+        heads = split_heads(context, len(mask), 1)[0]  # storing through a view joins the heads at no cost
         for layer in self.layers:
-            context = self.attend(self.dense(x, layer.query_key_value), mask)
-            x = self.dense(context, layer.attention_out, ng.Binary("add", x))
+            query, key, value = split_heads(self.dense(x, layer.query_key_value), len(mask), 3)
+            ng.attention(query, key, value, mask=keys, out=heads, device=self.device)
+            x = self.dense(context, layer.attention_out, ng.Binary("add", x), dtype="float32")
             x = self.normalise(x, layer.attention_norm)
-            x = self.dense(self.dense(x, layer.up, "gelu"), layer.down, ng.Binary("add", x))
+            x = self.dense(self.dense(x, layer.up, "gelu"), layer.down, ng.Binary("add", x), dtype="float32")
             x = self.normalise(x, layer.out_norm)
         return x
 
-    def dense(self, x: np.ndarray, affine: Affine, *post_ops: Any) -> np.ndarray:
-        weight, bias = affine
-        return self.matmul(self.convert(x), weight, bias=bias, post_ops=post_ops, out_dtype="float32")
-
-    def attend(self, projections: np.ndarray, mask: np.ndarray) -> np.ndarray:
-        query, key, value = split_heads(projections, len(mask), 3)
-        scale = 1 / math.sqrt(key.shape[-1])
-        scores = self.matmul(query, key.swapaxes(-1, -2), a_scale=scale, bias=padding_penalty(mask))
-        weights = self.binary("sub", scores, scores.max(-1, keepdims=True), post_ops=["exp"], out=scores)
-        totals = self.matmul(weights, np.ones((mask.shape[1], 1), np.float32))
-        # Storing through a view joins the heads again at no cost.
-        context = np.empty((len(projections), HEADS * value.shape[-1]), np.float32)
-        heads = split_heads(context, len(mask), 1)[0]
-        self.matmul(weights, value, post_ops=[ng.Binary("div", totals)], out=heads)
-        return context
+    def dense(self, x: np.ndarray, affine: Affine, *post_ops: Any, dtype: str | None = None) -> np.ndarray:
+        (weight, bias), narrow = affine, self.mode.a_quantize
+        return ng.matmul(
+            x, weight, bias=bias, a_quantize=narrow, post_ops=post_ops, out_dtype=dtype, device=self.device
+        )
 
     def normalise(self, x: np.ndarray, norm: Affine) -> np.ndarray:
-        average = np.full((x.shape[1], 1), 1 / x.shape[1], np.float32)
-        mean = self.matmul(x, average)
-        squares = self.binary("sub", x, mean, post_ops=["square"])
-        deviation = self.matmul(squares, average, bias=EPSILON, post_ops=["sqrt"])
-        steps = [ng.Binary("div", deviation), ng.Binary("mul", norm.weight), ng.Binary("add", norm.bias)]
-        return self.binary("sub", x, mean, post_ops=steps, out=x)
+        return ng.layer_norm(x, *norm, eps=EPSILON, out_dtype=self.mode.activations, device=self.device)
