@@ -126,6 +126,8 @@ def _quantized_type(a_quantize: Any, a: Factor, *terms: Any) -> DType:
         raise ValueError(f"a_quantize must be None, 'int8' or 'uint8', not {a_quantize!r}")
     if a.values.dtype not in FLOATS:
         raise TypeError(f"a_quantize needs an a of floats, not one of {a.values.dtype}")
+    if a.scale is not None:
+        raise ValueError("a_quantize finds a's scales itself, but a is quantized: pass its dequantize()")
     if any(term is not None for term in terms):
         raise ValueError(
             "a_quantize finds a's scales and zero points itself: leave out a_scale and a_zero_point"

@@ -194,3 +194,10 @@ def test_what_a_quantize_refuses():
     ]:
         with refused(error, "a_quantize", *mentions):
             ng.matmul(left, right, **({"a_quantize": "int8"} | terms))
+
+
+def test_a_quantize_refuses_an_a_that_brings_a_scale():
+    a, b = ng.Quantized(random((3, 8), "float8_e4m3fn"), 0.5), random((8, 5), "int8")
+    for weights in (b, ng.Quantized(b, scales((2, 5)), group_size=4)):
+        with refused(ValueError, "a_quantize", "dequantize()"):
+            ng.matmul(a, weights, a_quantize="int8")
