@@ -29,6 +29,7 @@ from numgemm.ops.matmul import Parts
 Reader = Callable[[Any], Any]
 
 _new = tuple.__new__  # a named tuple's own constructor is a Python function
+_IMMUTABLE = (int, np.generic)
 
 
 def _sketch(site: Site, array: Array) -> Sketch:
@@ -118,9 +119,11 @@ _READERS = _Readers(
 )
 
 
-def by_value(option: Any) -> Label:
+def by_value(option: Any) -> tuple[Any, ...]:
     """For a size, such as `group_size`, which the key must hold. The full path takes its first item."""
-    return Label((option, type(option).__name__))
+    if isinstance(option, _IMMUTABLE):
+        return Label((option, type(option).__name__))
+    return option, object()  # a tensor's value can change under its hash, and no walk reads an `object`
 
 
 @functools.cache

@@ -203,3 +203,16 @@ def test_a_plain_product_sees_an_overlap_behind_a_reversed_view(backend):
     for first in (200, 200, 1, 99, 100):
         check_matmul(backend, memory[:100][::-1], b, out=memory[first : first + 100])
         check_matmul(backend, memory[first : first + 100], b, out=memory[:100][::-1])
+
+
+def test_a_size_that_is_changed_in_place_is_read_again():
+    class Size:  # as a 0-D tensor is: hashed by its identity
+        def __index__(self):
+            return self.value
+
+    x, size = random((6, 6)), Size()
+    for size.value in (2, 3):
+        assert ng.top_k(x, x, size)[0].shape == (6, size.value)
+        assert ng.quantize(x, per="column", group_size=size).group_size == size.value
+    for size.value in (0, 1):
+        np.testing.assert_array_equal(ng.softmax(x, size), ng.softmax(x, size.value))
