@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import importlib
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, SupportsIndex, Unpack, overload
 
+from numgemm.api.lazy import or_lazy
 from numgemm.api.repeat_keys import by_value
 from numgemm.api.repeats import Repeats
 from numgemm.api.signatures import (
@@ -33,29 +32,12 @@ from numgemm.ops import quantize as quantize_op
 from numgemm.ops import sum as sum_op
 from numgemm.ops import top_k as top_k_op
 
-
-def _or_lazy(
-    name: str, gather: Callable[..., Any], operands: Callable[..., Any], module: str = "dask_arrays"
-) -> Repeats:
-    """A Dask array among `operands(arguments)` sends the call to the function `name` of `module`."""
-
-    def full_path(*arguments: Any) -> Any:
-        dask_array = getattr(sys.modules.get("dask.array"), "Array", None)
-        if dask_array is not None and any(isinstance(x, dask_array) for x in operands(arguments)):
-            return getattr(importlib.import_module(f"numgemm.api.{module}"), name)(*arguments)
-        return gather(*arguments)
-
-    return Repeats(full_path)
-
-
 _attention = Repeats(attention_op.gather).run
-_matmul = _or_lazy("matmul", matmul_op.gather, lambda arguments: arguments[1:10]).run
-_binary = _or_lazy("binary", binary_op.gather, lambda arguments: arguments[2:4]).run
-_sum = _or_lazy(
-    "sum", sum_op.gather, lambda given: given[1] if isinstance(given[1], list | tuple) else ()
-).run
+_matmul = or_lazy("matmul", matmul_op.gather, lambda arguments: arguments[1:10]).run
+_binary = or_lazy("binary", binary_op.gather, lambda arguments: arguments[2:4]).run
+_sum = or_lazy("sum", sum_op.gather, lambda given: given[1] if isinstance(given[1], list | tuple) else ()).run
 _quantize = Repeats(quantize_op.gather).run
-_top_k = _or_lazy("top_k", top_k_op.gather, lambda arguments: arguments[1:10], "dask_top_k").run
+_top_k = or_lazy("top_k", top_k_op.gather, lambda arguments: arguments[1:10], "dask_top_k").run
 
 
 @overload
@@ -97,6 +79,7 @@ def matmul(
     Either operand may be a `Quantized`, and `b` a `PackedMatrix`. Products of 8-bit integers are
     exact. The result is in `a`'s library and on its device, wherever `device` has the work run.
     `a_quantize="int8"` or `"uint8"` first quantises each row of a float `a`, for an integer `b`.
+    Beside a `b` in groups, each row has a scale for each group.
 
     A post-op is an `Eltwise`, `Binary`, `Accumulate` or `Prelu`, a function of one float, or one of
     the names abs, clip, elu, exp, gelu, gelu_erf, gelu_tanh, hardsigmoid, hardswish, linear, log, logistic,

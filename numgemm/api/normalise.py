@@ -4,14 +4,18 @@ from __future__ import annotations
 
 from typing import Any, Unpack, overload
 
+from numgemm.api.lazy import or_lazy
 from numgemm.api.repeat_keys import by_value
-from numgemm.api.repeats import Repeats
 from numgemm.api.signatures import Device, DTypeLike, LibraryArray, NDArray, Out, ResultOptions
 from numgemm.ops import normalise
 
 _softmax, _layer_norm, _rms_norm = (
-    Repeats(gather).run
-    for gather in (normalise.gather_softmax, normalise.gather_layer_norm, normalise.gather_rms_norm)
+    or_lazy(name, gather, lambda arguments: arguments[1:4], "dask_normalise").run
+    for name, gather in (
+        ("softmax", normalise.gather_softmax),
+        ("layer_norm", normalise.gather_layer_norm),
+        ("rms_norm", normalise.gather_rms_norm),
+    )
 )
 
 

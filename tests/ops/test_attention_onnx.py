@@ -5,24 +5,14 @@ import pytest
 
 import numgemm as ng
 from tests import oracle
+from tests.ops.onnx_cases import node_cases
 
 _LACKING = {"softcap", "left_window_size", "right_window_size", "nonpad_kv_seqlen"}
 
 
-def node_cases():
-    """Importing an operator's module records its cases, where ONNX's own collector would make all."""
-    pytest.importorskip("onnx.backend.test.case.node.attention")
-    import onnx
-    from onnx.backend.test.case.node import _NodeTestCases
-
-    for case in _NodeTestCases:
-        node, (inputs, outputs) = case.model.graph.node[0], case.data_sets[0]
-        if node.op_type == "Attention":
-            given = dict(zip(filter(None, node.input), inputs, strict=True))
-            given |= {x.name: onnx.helper.get_attribute_value(x) for x in node.attribute}
-            # In 16 bits the reference rounds at every step.
-            if not _LACKING & given.keys() and given["Q"].dtype == np.float32:
-                yield case, given, outputs[0]
+def applies(given):
+    """In 16 bits the reference rounds at every step."""
+    return not _LACKING & given.keys() and given["Q"].dtype == np.float32
 
 
 def by_head(x, heads):
@@ -31,7 +21,7 @@ def by_head(x, heads):
 
 @pytest.mark.one_isa
 def test_node_cases(backend):
-    cases = list(node_cases())
+    cases = [case for case in node_cases("attention", "Attention") if applies(case[1])]
     assert len(cases) > 30
     for case, given, expected in cases:
         q = by_head(given["Q"], given.get("q_num_heads"))
