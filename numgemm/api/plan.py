@@ -15,7 +15,7 @@ from numgemm.api.repeats import Repeats
 from numgemm.api.signatures import Activations, Device
 from numgemm.calls import chain
 from numgemm.calls.call import Call, Held, view
-from numgemm.calls.chain import CheckedPostOp, Traced
+from numgemm.calls.chain import CheckedPostOp, TracedPostOp
 from numgemm.calls.placement import site_named
 from numgemm.calls.post_ops import Eltwise, PostOp
 from numgemm.containers import pickling
@@ -194,7 +194,9 @@ class MatmulPlan(Stored):
             "group_size": self._group_size,
             # A user's function is stored as its traced steps, so it need not be importable.
             "post_ops": [
-                list(map(tuple, op.formula)) if isinstance(op, Traced) else chain.map_operand(op, encode)
+                list(map(tuple, op.formula))
+                if isinstance(op, TracedPostOp)
+                else chain.map_operand(op, encode)
                 for op in self._post_ops
             ],
         }
@@ -203,7 +205,7 @@ class MatmulPlan(Stored):
         state = pickling.migrated("MatmulPlan", state)
         terms = Terms(**{name: pickling.decode(value) for name, value in state["terms"].items()})
         post_ops = [
-            Traced(tuple(Step(*step) for step in op))
+            TracedPostOp(tuple(Step(*step) for step in op))
             if isinstance(op, list)
             else chain.map_operand(op, pickling.decode)
             for op in state["post_ops"]

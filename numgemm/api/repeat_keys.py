@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from numgemm.calls.call import Held
-from numgemm.calls.chain import Traced
+from numgemm.calls.chain import TracedPostOp
 from numgemm.calls.placement import site_of
 from numgemm.calls.post_ops import Accumulate, Beta, Binary, Eltwise, Prelu
 from numgemm.containers.packed import PackedMatrix, PackedValues
@@ -111,7 +111,7 @@ _READERS = _Readers(
         Parts: lambda x: (str(x.group_size), x.values, x.scale, x.zero_point, x.offset),
         Prelu: attrgetter("slope"),
         Quantized: attrgetter("_group_label", "values", "scale", "zero_point", "offset"),
-        Traced: attrgetter("label", "constants"),
+        TracedPostOp: attrgetter("label", "constants"),
         np.memmap: np.asarray,
         np.ndarray: _read_scalar,  # a 0-D one
         type: _as_label,

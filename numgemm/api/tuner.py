@@ -25,7 +25,7 @@ _CLEAR = 1.02
 _SAMPLE_SECONDS = 0.003
 _DEADLINE_SECONDS = 45  # no round starts later
 
-Work = Callable[[], object]
+Workload = Callable[[], object]
 Clock = Callable[[], float]
 
 
@@ -33,7 +33,7 @@ class Trial(NamedTuple):
     choice: str  # a field of `Pace`
     subject: str
     values: tuple[int, ...]
-    workloads: tuple[Callable[[], Work], ...]  # each makes its arrays only when its turn comes
+    workloads: tuple[Callable[[], Workload], ...]  # each makes its arrays only when its turn comes
 
 
 class Gain(NamedTuple):
@@ -41,7 +41,7 @@ class Gain(NamedTuple):
     speed_up: float
 
 
-def _product(m: int, k: int, n: int, dtype: str = "float32", b_is: str = "plain", items: int = 1) -> Work:
+def _product(m: int, k: int, n: int, dtype: str = "float32", b_is: str = "plain", items: int = 1) -> Workload:
     a, b = np.ones((items, m, k), dtype), np.ones((items, k, n), dtype)
     if b_is == "transposed":
         b = b.reshape(items, n, k).swapaxes(1, 2)
@@ -49,12 +49,12 @@ def _product(m: int, k: int, n: int, dtype: str = "float32", b_is: str = "plain"
     return partial(matmul, a, weights, out=matmul(a, weights))
 
 
-def _addition(size: int) -> Work:
+def _addition(size: int) -> Workload:
     x, y, out = np.ones((3, size // 12), np.float32)
     return partial(binary, "add", x, y, out=out)
 
 
-def _products(*cases: tuple) -> tuple[Callable[[], Work], ...]:
+def _products(*cases: tuple) -> tuple[Callable[[], Workload], ...]:
     return tuple(partial(_product, *case) for case in cases)
 
 
@@ -110,7 +110,7 @@ TRIALS = (
 )
 
 
-def _seconds(work: Work, record: Tuning, clock: Clock) -> float:
+def _seconds(work: Workload, record: Tuning, clock: Clock) -> float:
     with tuning.forced(record):
         work()  # which plans it, and fills the caches
         times: list[float] = []
@@ -128,7 +128,7 @@ def _clear_speed_up(rounds: list[list[float]]) -> float:
     return statistics.median(means) if means[1] > _CLEAR and worst > 1 / _CLEAR else 1.0
 
 
-def _run(trial: Trial, record: Tuning, clock: Clock, deadline: float, progress: Work) -> Gain | None:
+def _run(trial: Trial, record: Tuning, clock: Clock, deadline: float, progress: Workload) -> Gain | None:
     """The contenders take turns, so that a change in the machine's load meets them all."""
     usual, works = getattr(record.pace, trial.choice), [make() for make in trial.workloads]
     records = {value: record.but(**{trial.choice: value}) for value in (usual, *trial.values)}

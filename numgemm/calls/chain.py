@@ -18,7 +18,7 @@ MAX_POST_OPS = 32
 
 
 @dataclass(frozen=True)
-class Traced:
+class TracedPostOp:
     """A user's function, as it was when it was traced.
 
     Its constants become run-time numbers, so that a closure over a new value compiles nothing.
@@ -40,7 +40,7 @@ class Traced:
 
 
 # A name stands for an `Eltwise` with its defaults.
-CheckedPostOp = str | Eltwise | Binary | Accumulate | Prelu | Traced
+CheckedPostOp = str | Eltwise | Binary | Accumulate | Prelu | TracedPostOp
 
 
 def normalise(post_ops: Any) -> list[CheckedPostOp]:
@@ -57,7 +57,7 @@ def _checked(op: Any) -> CheckedPostOp:
     if isinstance(op, CheckedPostOp):
         return op
     if callable(op) and not isinstance(op, type):
-        return Traced(trace(op))
+        return TracedPostOp(trace(op))
     raise TypeError(f"post_ops must hold names, Eltwise, Binary, Accumulate, Prelu or functions, not {op!r}")
 
 
@@ -90,7 +90,7 @@ def gather(
             stage = Stage("binary", op.op, (argument(f"post_ops[{place}]'s operand", op.operand),))
         elif isinstance(op, Prelu):
             stage = Stage("prelu", None, (argument(f"post_ops[{place}]'s slope", op.slope),))
-        elif isinstance(op, Traced):
+        elif isinstance(op, TracedPostOp):
             stage = Stage("function", op.blank, tuple(map(call.number, op.constants)))
         elif (old := call.old_out()) is None:
             raise ValueError(f"post_ops[{place}] is Accumulate, which adds to out: pass out=")

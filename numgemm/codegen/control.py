@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterator
 from llvmlite import ir
 
 from numgemm.codegen.target import builder
-from numgemm.codegen.values import Operand, Value, as_value, llvm_type, unify
+from numgemm.codegen.values import Value, ValueLike, as_value, llvm_type, unify
 from numgemm.core.dtypes import BOOL, UINT8, DType
 
 
 class Variable:
     """A value that loops and branches may change. LLVM keeps it in a register."""
 
-    def __init__(self, initial: Operand) -> None:
+    def __init__(self, initial: ValueLike) -> None:
         self._initial = as_value(initial)
         with builder().goto_entry_block():
             self._cell = builder().alloca(self._initial.ir.type)
@@ -26,7 +26,7 @@ class Variable:
         return self._initial.like(builder().load(self._cell))
 
     @value.setter
-    def value(self, value: Operand) -> None:
+    def value(self, value: ValueLike) -> None:
         builder().store(unify(self._initial, value)[1].ir, self._cell)
 
 
@@ -86,7 +86,7 @@ def repeat_while(condition: Callable[[], Value]) -> Iterator[None]:
     builder().position_at_end(end)
 
 
-def loop(start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Value]:
+def loop(start: ValueLike, stop: ValueLike, step: ValueLike = 1) -> Iterator[Value]:
     """`for i in loop(...)` emits its body once, as a run-time loop over `range(start, stop, step)`."""
     first, limit, _ = unify(start, stop, step)
     index = Variable(first)

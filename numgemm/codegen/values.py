@@ -58,11 +58,11 @@ class Value:
     def lane(self, index: int) -> Value:
         return self.like(builder().extract_element(self.ir, _LANE_INDEX(index)))
 
-    def _arithmetic(self, other: Operand, on_floats: str, on_integers: str, swap: bool = False) -> Value:
+    def _arithmetic(self, other: ValueLike, on_floats: str, on_integers: str, swap: bool = False) -> Value:
         x, y = unify(other, self) if swap else unify(self, other)
         return x.like(getattr(builder(), on_floats if x.is_float else on_integers)(x.ir, y.ir))
 
-    def _compare(self, other: Operand, op: str) -> Value:
+    def _compare(self, other: ValueLike, op: str) -> Value:
         x, y = unify(self, other)
         if x.is_float:
             compare = builder().fcmp_unordered if op == "!=" else builder().fcmp_ordered
@@ -70,45 +70,45 @@ class Value:
             compare = builder().icmp_signed if x.dtype in SIGNED else builder().icmp_unsigned
         return Value(compare(op, x.ir, y.ir), BOOL)
 
-    def __add__(self, other: Operand) -> Value:
+    def __add__(self, other: ValueLike) -> Value:
         if type(other) is int and other == 0 and not self.is_float:
             return self
         return self._arithmetic(other, "fadd", "add")
 
-    def __mul__(self, other: Operand) -> Value:
+    def __mul__(self, other: ValueLike) -> Value:
         return self if type(other) is int and other == 1 else self._arithmetic(other, "fmul", "mul")
 
-    def __sub__(self, other: Operand) -> Value:
+    def __sub__(self, other: ValueLike) -> Value:
         return self._arithmetic(other, "fsub", "sub")
 
-    def __rsub__(self, other: Operand) -> Value:
+    def __rsub__(self, other: ValueLike) -> Value:
         return self._arithmetic(other, "fsub", "sub", swap=True)
 
-    def __truediv__(self, other: Operand) -> Value:
+    def __truediv__(self, other: ValueLike) -> Value:
         return self._arithmetic(other, "fdiv", "")
 
-    def __rtruediv__(self, other: Operand) -> Value:
+    def __rtruediv__(self, other: ValueLike) -> Value:
         return self._arithmetic(other, "fdiv", "", swap=True)
 
-    def __floordiv__(self, other: Operand) -> Value:
+    def __floordiv__(self, other: ValueLike) -> Value:
         return self._arithmetic(other, "", "udiv")
 
-    def __mod__(self, other: Operand) -> Value:
+    def __mod__(self, other: ValueLike) -> Value:
         return self._arithmetic(other, "", "urem")
 
-    def __and__(self, other: Operand) -> Value:
+    def __and__(self, other: ValueLike) -> Value:
         return self._arithmetic(other, "", "and_")
 
-    def __or__(self, other: Operand) -> Value:
+    def __or__(self, other: ValueLike) -> Value:
         return self._arithmetic(other, "", "or_")
 
-    def __xor__(self, other: Operand) -> Value:
+    def __xor__(self, other: ValueLike) -> Value:
         return self._arithmetic(other, "", "xor")
 
-    def __lshift__(self, other: Operand) -> Value:
+    def __lshift__(self, other: ValueLike) -> Value:
         return self._arithmetic(other, "", "shl")
 
-    def __rshift__(self, other: Operand) -> Value:
+    def __rshift__(self, other: ValueLike) -> Value:
         return self._arithmetic(other, "", "ashr" if self.dtype in SIGNED else "lshr")
 
     def __invert__(self) -> Value:
@@ -122,22 +122,22 @@ class Value:
             return active.get().intrinsic("fabs", self)
         return maximum(self, -self) if self.dtype in SIGNED else self
 
-    def __lt__(self, other: Operand) -> Value:
+    def __lt__(self, other: ValueLike) -> Value:
         return self._compare(other, "<")
 
-    def __le__(self, other: Operand) -> Value:
+    def __le__(self, other: ValueLike) -> Value:
         return self._compare(other, "<=")
 
-    def __gt__(self, other: Operand) -> Value:
+    def __gt__(self, other: ValueLike) -> Value:
         return self._compare(other, ">")
 
-    def __ge__(self, other: Operand) -> Value:
+    def __ge__(self, other: ValueLike) -> Value:
         return self._compare(other, ">=")
 
-    def __eq__(self, other: Operand) -> Value:  # type: ignore[override]
+    def __eq__(self, other: ValueLike) -> Value:  # type: ignore[override]
         return self._compare(other, "==")
 
-    def __ne__(self, other: Operand) -> Value:  # type: ignore[override]
+    def __ne__(self, other: ValueLike) -> Value:  # type: ignore[override]
         return self._compare(other, "!=")
 
     def __bool__(self) -> bool:
@@ -146,7 +146,7 @@ class Value:
     __radd__, __rmul__ = __add__, __mul__
 
 
-Operand = Value | int | float
+ValueLike = Value | int | float
 
 
 def constant(number: float, dtype: DType = INT64, lanes: int = 0) -> Value:
@@ -172,7 +172,7 @@ def _vector_literal(element: ir.Type, lanes: list[str]) -> ir.Constant:
     return literal
 
 
-def unify(*operands: Operand) -> list[Value]:
+def unify(*operands: ValueLike) -> list[Value]:
     """The operands as values of one type and width. Python numbers alone become int64."""
     values = [operand for operand in operands if isinstance(operand, Value)]
     dtype = values[0].dtype if values else INT64
@@ -182,28 +182,28 @@ def unify(*operands: Operand) -> list[Value]:
     return [x.splat(lanes) if isinstance(x, Value) else constant(x, dtype, lanes) for x in operands]
 
 
-def as_value(operand: Operand) -> Value:
+def as_value(operand: ValueLike) -> Value:
     return operand if isinstance(operand, Value) else constant(operand)
 
 
-def select(condition: Value, if_true: Operand, if_false: Operand) -> Value:
+def select(condition: Value, if_true: ValueLike, if_false: ValueLike) -> Value:
     x, y = (value.splat(condition.lanes or value.lanes) for value in unify(if_true, if_false))
     return x.like(builder().select(condition.ir, x.ir, y.ir))
 
 
-def minimum(x: Operand, limit: Operand) -> Value:
+def minimum(x: ValueLike, limit: ValueLike) -> Value:
     """The lesser of the two. A NaN in `x` passes through; one in `limit` is ignored."""
     x, limit = unify(x, limit)
     return select(limit < x, limit, x)
 
 
-def maximum(x: Operand, limit: Operand) -> Value:
+def maximum(x: ValueLike, limit: ValueLike) -> Value:
     """The greater of the two. A NaN in `x` passes through; one in `limit` is ignored."""
     x, limit = unify(x, limit)
     return select(limit > x, limit, x)
 
 
-def multiply_add(x: Operand, y: Operand, z: Operand) -> Value:
+def multiply_add(x: ValueLike, y: ValueLike, z: ValueLike) -> Value:
     """`x * y + z`, fused where the machine can."""
     x, y, z = unify(x, y, z)
     return active.get().intrinsic("fmuladd", x, y, z) if x.is_float else x * y + z

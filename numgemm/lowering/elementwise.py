@@ -10,11 +10,11 @@ from numgemm.core.problems import OUT, Elementwise
 from numgemm.core.strides import Shape, Strides, merge_axes, stretch
 from numgemm.lowering import layout as layouts
 from numgemm.lowering.layout import Layout
-from numgemm.lowering.operands import Fused, Operand, Recipe
+from numgemm.lowering.operands import BoundFormula, Operand, Recipe
 from numgemm.lowering.program import Program, Work
 
 
-def store(program: Program, out: Operand, fused: Fused) -> None:
+def store(program: Program, out: Operand, fused: BoundFormula) -> None:
     """Store the formula's result at each index of `out`. Blocked operands share one layout."""
     operands, shapes, shape = (out, *fused.operands), program.shapes, program.shapes[out.place]
     if 0 in shape:
@@ -31,7 +31,7 @@ def _add(
     shape: Shape,
     operands: Sequence[Operand],
     strides: list[Strides],
-    fused: Fused,
+    fused: BoundFormula,
 ) -> None:
     leader = strides[OUT]  # follow the result through memory
     order = sorted(range(len(shape)), key=lambda axis: -abs(leader[axis]))
@@ -43,7 +43,9 @@ def _add(
     program.work.append(Work(problem, operands, fused.packer))
 
 
-def _store_blocked(program: Program, layout: Layout, operands: Sequence[Operand], fused: Fused) -> None:
+def _store_blocked(
+    program: Program, layout: Layout, operands: Sequence[Operand], fused: BoundFormula
+) -> None:
     out = operands[OUT]
     for box in layouts.boxes(layout, program.shape(out)):
         if box.padding and not out.layout:
@@ -70,13 +72,13 @@ def _digit_strides(program: Program, operand: Operand, layout: Layout, is_result
 
 
 @memoized
-def _constant(value: int, dtype: DType) -> Fused:
+def _constant(value: int, dtype: DType) -> BoundFormula:
     recipe = Recipe()
     return recipe.fused(recipe.constant(value, FLOAT32), dtype)
 
 
 @memoized
-def _identity(source: Operand) -> Fused:
+def _identity(source: Operand) -> BoundFormula:
     recipe = Recipe()
     return recipe.fused(recipe.read(source, source.dtype), source.dtype)
 

@@ -10,7 +10,7 @@ from numgemm.core.dtypes import BY_NAME, DType
 from numgemm.core.formula import Formula
 from numgemm.core.sweeps import Sweeps
 from numgemm.lowering import elementwise, rows
-from numgemm.lowering.operands import Argument, Fused, Operand, Recipe, Slots
+from numgemm.lowering.operands import Argument, BoundFormula, Operand, Recipe, Slots
 from numgemm.lowering.program import Program
 from numgemm.lowering.results import destination
 from numgemm.lowering.traces import Result, Scalars, Trace, common_shape, shapes_of
@@ -126,7 +126,7 @@ class _Lowering:
         shape, strides = self.program.shapes[x.place], self.program.strides[x.place]
         return self.program.view(x, shape + (1,) * added, strides + (0,) * added)
 
-    def _fused(self, wanted: Sequence[Use], dtypes: Sequence[DType], over_rows: bool) -> Fused:
+    def _fused(self, wanted: Sequence[Use], dtypes: Sequence[DType], over_rows: bool) -> BoundFormula:
         recipe = Recipe(Slots(results=len(wanted)))
         terms: dict[Use, int] = {}
         for use in uses(self.steps, wanted, self.stored):

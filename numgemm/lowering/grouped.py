@@ -12,7 +12,7 @@ from numgemm.core.formula import SUM, Formula
 from numgemm.core.strides import ceil_div
 from numgemm.lowering import rows
 from numgemm.lowering.groups import split_groups
-from numgemm.lowering.operands import Argument, Fused, Operand, Recipe, Slots
+from numgemm.lowering.operands import Argument, BoundFormula, Operand, Recipe, Slots
 from numgemm.lowering.product_request import Factor, Request
 from numgemm.lowering.program import Program
 from numgemm.lowering.quantization import quantized_terms
@@ -45,7 +45,7 @@ def with_grouped_a(program: Program, request: Request) -> Request:
 @memoized
 def _formula(
     source: Operand, zero_point: Argument | None, narrowed: DType | None, dtype: DType | None
-) -> Fused:
+) -> BoundFormula:
     """The new values, if they have a `dtype`; their sum; and their scale, if they are quantised here."""
     recipe = Recipe(Slots(results=1 + (dtype is not None) + (narrowed is not None)))
     if narrowed is None:

@@ -102,7 +102,7 @@ class Slots:
         return NumberPacker(list(self.numbers))
 
 
-class Fused(NamedTuple):
+class BoundFormula(NamedTuple):
     """A formula, with the arrays in its slots after the results, and the packer of its numbers."""
 
     formula: Formula
@@ -133,11 +133,13 @@ class Recipe(FormulaBuilder):
             x = x if argument is None else self.apply(op, x, self.read(argument, self.dtype(x)))
         return x
 
-    def fused(self, result: int, dtype: DType) -> Fused:
+    def fused(self, result: int, dtype: DType) -> BoundFormula:
         """With `result` stored as `dtype`."""
-        return Fused(self.finish(self.store(result, dtype)), tuple(self.slots.operands), self.slots.packer())
+        return BoundFormula(
+            self.finish(self.store(result, dtype)), tuple(self.slots.operands), self.slots.packer()
+        )
 
-    def fused_rows(self, *results: tuple[int, DType]) -> Fused:
+    def fused_rows(self, *results: tuple[int, DType]) -> BoundFormula:
         """With each term stored as its type, in the slot of its position."""
         writes = [self.add("write", t, self.store(x, t), detail=slot) for slot, (x, t) in enumerate(results)]
-        return Fused(self.finish(writes[-1]), tuple(self.slots.operands), self.slots.packer())
+        return BoundFormula(self.finish(writes[-1]), tuple(self.slots.operands), self.slots.packer())

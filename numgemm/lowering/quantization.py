@@ -11,7 +11,7 @@ from numgemm.core.formula import Reduction
 from numgemm.core.strides import Shape, grouped_shape, merge_axes
 from numgemm.lowering import elementwise, rows
 from numgemm.lowering.groups import split_groups
-from numgemm.lowering.operands import Fused, Operand, Recipe, Slots
+from numgemm.lowering.operands import BoundFormula, Operand, Recipe, Slots
 from numgemm.lowering.program import Program
 
 Per = Literal["tensor", "row", "column"]
@@ -65,7 +65,7 @@ def _scale_shape(shape: Shape, per: Per, group_size: int | None) -> Shape:
 
 
 @memoized
-def _formula(source: Operand, dtype: DType) -> Fused:
+def _formula(source: Operand, dtype: DType) -> BoundFormula:
     recipe = Recipe(Slots(results=2 if _is_signed(dtype) else 3))
     return recipe.fused_rows(*[(x, recipe.dtype(x)) for x in quantized_terms(recipe, source, dtype)])
 

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 from numgemm.core.problems import Rows
 from numgemm.core.strides import Shape, merge_axes, stretch
-from numgemm.lowering.operands import Fused, Operand
+from numgemm.lowering.operands import BoundFormula, Operand
 from numgemm.lowering.program import Program, Work
 
 
 def store(
-    program: Program, shape: Shape, results: Sequence[Operand], fused: Fused, axis: int | None = -1
+    program: Program, shape: Shape, results: Sequence[Operand], fused: BoundFormula, axis: int | None = -1
 ) -> None:
     """Every array broadcasts to `shape`, and those with one element for each row have size 1 along `axis`.
 

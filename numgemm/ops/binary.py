@@ -14,7 +14,7 @@ from numgemm.core.formula import COMPARISONS
 from numgemm.core.strides import Shape, broadcast
 from numgemm.lowering import elementwise, stages
 from numgemm.lowering.layout import Layout
-from numgemm.lowering.operands import Argument, Fused, Operand, Recipe
+from numgemm.lowering.operands import Argument, BoundFormula, Operand, Recipe
 from numgemm.lowering.program import Program
 from numgemm.lowering.results import destination
 from numgemm.lowering.stages import Stage
@@ -69,11 +69,11 @@ def _lower(program: Program, request: _Request) -> None:
     fused, dtype = _formula(request, program.inputs.has_float64)
     result = destination(program, out, shape, dtype, request.layout if out is None else out.layout)
     operands = tuple([in_layout(program, x, request.layout) for x in fused.operands])
-    elementwise.store(program, result, Fused(fused.formula, operands, fused.packer))
+    elementwise.store(program, result, BoundFormula(fused.formula, operands, fused.packer))
 
 
 @memoized
-def _formula(request: _Request, has_float64: bool) -> tuple[Fused, DType]:
+def _formula(request: _Request, has_float64: bool) -> tuple[BoundFormula, DType]:
     op, operands, scales, chained, _, wanted, _ = request
     recipe = Recipe()
     if request.is_plain_comparison:

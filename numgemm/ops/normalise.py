@@ -14,7 +14,7 @@ from numgemm.core.dtypes import FLOAT32, FLOATS, INT64, DType, promote, working_
 from numgemm.core.formula import MAXIMUM, SUM
 from numgemm.core.strides import as_index
 from numgemm.lowering import rows
-from numgemm.lowering.operands import Argument, Fused, Operand, Recipe
+from numgemm.lowering.operands import Argument, BoundFormula, Operand, Recipe
 from numgemm.lowering.program import Program
 from numgemm.lowering.results import destination
 
@@ -113,7 +113,7 @@ def _lower(program: Program, request: _Request) -> None:
 
 
 @memoized
-def _formula(request: _Request, has_float64: bool) -> Fused:
+def _formula(request: _Request, has_float64: bool) -> BoundFormula:
     recipe, working = Recipe(), working_float(promote(request.x.dtype, FLOAT32), request.dtype, has_float64)
     y = request.build(recipe, *(recipe.read(x, working) for x in (request.x, *request.eps)))
     for op, term in (("mul", request.weight), ("add", request.bias)):

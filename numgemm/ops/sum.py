@@ -12,7 +12,7 @@ from numgemm.core.cache import memoized
 from numgemm.core.dtypes import DType
 from numgemm.lowering import elementwise
 from numgemm.lowering.layout import Layout
-from numgemm.lowering.operands import Argument, Fused, Operand, Recipe
+from numgemm.lowering.operands import Argument, BoundFormula, Operand, Recipe
 from numgemm.lowering.program import Program
 from numgemm.lowering.results import destination
 from numgemm.ops.elementwise import ElementwiseCall, check_python_integers, read_scaled, sum_types
@@ -92,7 +92,7 @@ def _lower(program: Program, request: _Request) -> None:
 
 
 @memoized
-def _formula(terms: tuple[Term, ...], working: DType, dtype: DType) -> Fused:
+def _formula(terms: tuple[Term, ...], working: DType, dtype: DType) -> BoundFormula:
     recipe = Recipe()
     scaled = (read_scaled(recipe, *term, working) for term in terms)
     return recipe.fused(functools.reduce(functools.partial(recipe.apply, "add"), scaled), dtype)

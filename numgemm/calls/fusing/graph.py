@@ -25,7 +25,7 @@ from numgemm.cpu.sites import NUMPY
 DEFAULT_TYPES: dict[type, DType] = {bool: BOOL, int: INT64, float: FLOAT64}
 
 
-class Value(NamedTuple):
+class Node(NamedTuple):
     term: int  # a Python scalar's is worked out on the host; any other has the type `working(dtype)`
     dtype: DType
     rank: int = 0
@@ -59,17 +59,17 @@ class Graph(FormulaBuilder):
     def steps(self) -> Formula:
         return tuple(self._steps)
 
-    def array(self, index: int, dtype: DType, rank: int) -> Value:
-        return Value(self.cast(self.add("load", dtype, detail=index), working(dtype)), dtype, rank)
+    def array(self, index: int, dtype: DType, rank: int) -> Node:
+        return Node(self.cast(self.add("load", dtype, detail=index), working(dtype)), dtype, rank)
 
-    def scalar(self, index: int, dtype: DType, weak: type | None) -> Value:
+    def scalar(self, index: int, dtype: DType, weak: type | None) -> Node:
         term = self.add("python_argument", dtype, detail=index)
-        return Value(term, dtype, weak=weak) if weak else Value(self.number(term, dtype), dtype)
+        return Node(term, dtype, weak=weak) if weak else Node(self.number(term, dtype), dtype)
 
-    def literal(self, value: Any) -> Value:
+    def literal(self, value: Any) -> Node:
         """A number or an array that is no argument."""
         if (kind := type(value)) in DEFAULT_TYPES:
-            return Value(self.python_constant(value), DEFAULT_TYPES[kind], weak=kind)
+            return Node(self.python_constant(value), DEFAULT_TYPES[kind], weak=kind)
         if not isinstance(value, np.ndarray | np.generic | list | tuple | int | float):
             self.refuse(f"it uses a {kind.__name__} as a number or a NumPy array")
         try:
@@ -78,7 +78,7 @@ class Graph(FormulaBuilder):
         except TypeError as error:
             self.refuse(str(error))
         if not array.shape:
-            return Value(self.number(self.python_constant(array.item()), array.dtype), array.dtype)
+            return Node(self.number(self.python_constant(array.item()), array.dtype), array.dtype)
         alike = ((x.dtype, x.shape, x.tobytes()) for x in self.captured)
         own = array.dtype, array.shape, array.tobytes()
         index = next((i for i, x in enumerate(alike) if x == own), len(self.captured))
@@ -100,7 +100,7 @@ class Graph(FormulaBuilder):
             return self.add("python", FLOAT64, term, *others, detail=function)
         return self.python_constant(function(*values))
 
-    def length(self, x: Value) -> int:
+    def length(self, x: Node) -> int:
         return self.add("python_length", INT64, x.term)
 
     def number(self, term: int, dtype: DType) -> int:
@@ -113,7 +113,7 @@ class Graph(FormulaBuilder):
     def within(self, term: int, least: int, greatest: int, name: str) -> int:
         return self.python(_within, term, *map(self.python_constant, (least, greatest, name)))
 
-    def convert(self, x: Value, dtype: DType) -> int:
+    def convert(self, x: Node, dtype: DType) -> int:
         """As an operand of an operation on `dtype`."""
         if not x.weak:
             return self.cast(x.term, working(dtype))
@@ -125,12 +125,12 @@ class Graph(FormulaBuilder):
             return self.number(self.within(x.term, *value_range(dtype), dtype.name), dtype)
         return self.number(x.term, dtype)
 
-    def strong(self, x: Value) -> Value:
-        return Value(self.convert(x, x.dtype), x.dtype) if x.weak else x
+    def strong(self, x: Node) -> Node:
+        return Node(self.convert(x, x.dtype), x.dtype) if x.weak else x
 
-    def derived(self, term: int, dtype: DType, *operands: Value) -> Value:
+    def derived(self, term: int, dtype: DType, *operands: Node) -> Node:
         """The result of an elementwise operation."""
         reduced = [x.rank for x in operands if x.is_reduced]
         if reduced and any(x.rank > max(reduced) for x in operands):
             self.refuse("it broadcasts a reduction back without keepdims=True")
-        return Value(term, dtype, max(x.rank for x in operands), bool(reduced))
+        return Node(term, dtype, max(x.rank for x in operands), bool(reduced))

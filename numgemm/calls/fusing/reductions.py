@@ -7,14 +7,14 @@ from collections.abc import Callable
 from typing import Any
 
 from numgemm.calls.fusing import ufuncs
-from numgemm.calls.fusing.graph import Graph, Value, working
+from numgemm.calls.fusing.graph import Graph, Node, working
 from numgemm.core.dtypes import BOOL, FLOAT64, FLOATS, INT64, UINT8, UINT64, DType
 from numgemm.core.formula import MAXIMUM, MINIMUM, SUM, Reduction
 
 Reduced = tuple[int, DType]
 
 
-def _sum(graph: Graph, x: Value, dtype: Any = None) -> Reduced:
+def _sum(graph: Graph, x: Node, dtype: Any = None) -> Reduced:
     if dtype is not None:
         x = ufuncs.astype(graph, x, dtype)
     wide = x.dtype if x.dtype in FLOATS else UINT64 if x.dtype.kind == "u" else INT64
@@ -22,7 +22,7 @@ def _sum(graph: Graph, x: Value, dtype: Any = None) -> Reduced:
     return graph.cast(graph.reduce(SUM, graph.convert(x, wide)), working(result)), result
 
 
-def _as_floats(graph: Graph, x: Value, given: Any) -> Reduced:
+def _as_floats(graph: Graph, x: Node, given: Any) -> Reduced:
     usual = x.dtype if x.dtype in FLOATS else FLOAT64
     dtype = usual if given is None else ufuncs.parse_type(graph, "dtype", given)
     if dtype not in FLOATS:
@@ -34,12 +34,12 @@ def _average(graph: Graph, term: int, count: int) -> int:
     return graph.apply("div", graph.reduce(SUM, term), graph.number(count, graph.dtype(term)))
 
 
-def _mean(graph: Graph, x: Value, dtype: Any = None) -> Reduced:
+def _mean(graph: Graph, x: Node, dtype: Any = None) -> Reduced:
     term, result = _as_floats(graph, x, dtype)
     return _average(graph, term, graph.length(x)), result
 
 
-def _var(graph: Graph, x: Value, dtype: Any = None, ddof: Value | None = None) -> Reduced:
+def _var(graph: Graph, x: Node, dtype: Any = None, ddof: Node | None = None) -> Reduced:
     (term, result), count = _as_floats(graph, x, dtype), graph.length(x)
     deviation = graph.apply("sub", term, _average(graph, term, count))
     if ddof is not None:
@@ -49,24 +49,24 @@ def _var(graph: Graph, x: Value, dtype: Any = None, ddof: Value | None = None) -
     return _average(graph, graph.apply("mul", deviation, deviation), count), result
 
 
-def _std(graph: Graph, x: Value, **options: Any) -> Reduced:
+def _std(graph: Graph, x: Node, **options: Any) -> Reduced:
     term, dtype = _var(graph, x, **options)
     return graph.apply("sqrt", term), dtype
 
 
-def _comparable(graph: Graph, x: Value) -> int:
+def _comparable(graph: Graph, x: Node) -> int:
     return graph.convert(x, UINT8 if x.dtype == BOOL else x.dtype)
 
 
-def _extreme(reduction: Reduction) -> Callable[[Graph, Value], Reduced]:
+def _extreme(reduction: Reduction) -> Callable[[Graph, Node], Reduced]:
     return lambda graph, x: (
         graph.cast(graph.reduce(reduction, _comparable(graph, x)), working(x.dtype)),
         x.dtype,
     )
 
 
-def _place_of(reduction: Reduction) -> Callable[[Graph, Value], Reduced]:
-    def first_place(graph: Graph, x: Value) -> Reduced:
+def _place_of(reduction: Reduction) -> Callable[[Graph, Node], Reduced]:
+    def first_place(graph: Graph, x: Node) -> Reduced:
         term = _comparable(graph, x)
         wins = graph.test("eq", term, graph.reduce(reduction, term))
         if x.dtype in FLOATS:  # a row with a NaN has it as its extreme, which equals nothing
@@ -90,9 +90,7 @@ REDUCTIONS: dict[str, tuple[Callable[..., Reduced], str]] = {
 }
 
 
-def reduce(
-    graph: Graph, name: str, x: Value, axis: Any = None, keepdims: Any = False, **options: Any
-) -> Value:
+def reduce(graph: Graph, name: str, x: Node, axis: Any = None, keepdims: Any = False, **options: Any) -> Node:
     axes = range(x.rank) if axis is None else axis if type(axis) is tuple else [axis]
     if not x.rank or [*map(operator.index, axes)] not in ([-1], [x.rank - 1]):
         graph.refuse(
@@ -102,5 +100,5 @@ def reduce(
         graph.refuse(f"it takes the {name} over another axis than the last, which a reduction has taken away")
     term, dtype = REDUCTIONS[name][0](graph, x, **options)
     if keepdims:
-        return Value(term, dtype, x.rank)
-    return Value(graph.apply("drop", term), dtype, x.rank - 1, is_reduced=True)
+        return Node(term, dtype, x.rank)
+    return Node(graph.apply("drop", term), dtype, x.rank - 1, is_reduced=True)

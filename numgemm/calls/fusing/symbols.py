@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from numgemm.calls.fusing import reductions, ufuncs
-from numgemm.calls.fusing.graph import DEFAULT_TYPES, Graph, Value
+from numgemm.calls.fusing.graph import DEFAULT_TYPES, Graph, Node
 from numgemm.calls.fusing.reductions import REDUCTIONS
 from numgemm.core.dtypes import BOOL, DType
 
@@ -43,7 +43,7 @@ _REFUSALS = {
 }
 
 
-def value_of(graph: Graph, x: Any) -> Value:
+def value_of(graph: Graph, x: Any) -> Node:
     if not isinstance(x, Symbol):
         return graph.literal(x)
     if x._graph is not graph:
@@ -51,7 +51,7 @@ def value_of(graph: Graph, x: Any) -> Value:
     return x._value
 
 
-def symbol(graph: Graph, value: Value, is_argument: bool = False) -> Symbol:
+def symbol(graph: Graph, value: Node, is_argument: bool = False) -> Symbol:
     return (Symbol if value.weak else ArraySymbol)(graph, value, is_argument)
 
 
@@ -70,7 +70,7 @@ def _python_power(x: Any, y: Any) -> Any:
     return result
 
 
-def on_scalars(graph: Graph, function: Callable[..., Any], *operands: Value) -> Symbol:
+def on_scalars(graph: Graph, function: Callable[..., Any], *operands: Node) -> Symbol:
     """A function of Python's, which will run on the host at each call."""
     if function is operator.__pow__:
         if (graph.known(operands[1].term) or 0) < 0:
@@ -83,7 +83,7 @@ def on_scalars(graph: Graph, function: Callable[..., Any], *operands: Value) -> 
     if kind not in DEFAULT_TYPES:
         graph.refuse(f"it uses {function.__name__}, which does not give one number")
     term = graph.python(function, *[x.term for x in operands])
-    return Symbol(graph, Value(term, DEFAULT_TYPES[kind], weak=kind))
+    return Symbol(graph, Node(term, DEFAULT_TYPES[kind], weak=kind))
 
 
 def _operator(name: str, ufunc: Any) -> Callable[..., Any]:
@@ -120,7 +120,7 @@ class Symbol:
 
     __slots__ = ("_graph", "_is_argument", "_value")
 
-    def __init__(self, graph: Graph, value: Value, is_argument: bool = False) -> None:
+    def __init__(self, graph: Graph, value: Node, is_argument: bool = False) -> None:
         self._graph, self._value, self._is_argument = graph, value, is_argument
 
     @property  # type: ignore[misc]
@@ -197,7 +197,7 @@ class _Shape:
         graph = _graph_of(self._x)
         if isinstance(axis, slice) or operator.index(axis) not in (-1, len(self) - 1):
             graph.refuse(f"it reads shape[{axis}]: only shape[-1] is known")
-        return Symbol(graph, Value(graph.length(value_of(graph, self._x)), DEFAULT_TYPES[int], weak=int))
+        return Symbol(graph, Node(graph.length(value_of(graph, self._x)), DEFAULT_TYPES[int], weak=int))
 
     def _refuse(self, *arguments: Any) -> NoReturn:
         _graph_of(self._x).refuse("it uses a whole shape: only shape[-1] is known")

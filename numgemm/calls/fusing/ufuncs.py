@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from numgemm.calls.fusing.graph import Graph, Value, working
+from numgemm.calls.fusing.graph import Graph, Node, working
 from numgemm.core import dtypes
 from numgemm.core.dtypes import (
     BEYOND_NUMPY,
@@ -108,7 +108,7 @@ _FORMS: dict[str, Form] = {
 }
 
 
-def apply(graph: Graph, ufunc: np.ufunc, *operands: Value) -> list[Value]:
+def apply(graph: Graph, ufunc: np.ufunc, *operands: Node) -> list[Node]:
     name = ufunc.__name__
     home = sys.modules.get("scipy.special") if name in ("erf", "expit") else np
     if getattr(home, name, None) is not ufunc or not any(
@@ -133,7 +133,7 @@ def apply(graph: Graph, ufunc: np.ufunc, *operands: Value) -> list[Value]:
     return [graph.derived(term, t, *operands) for term, t in zip(terms, types[ufunc.nin :], strict=True)]
 
 
-def _loop(ufunc: np.ufunc, operands: tuple[Value, ...]) -> tuple[DType, ...]:
+def _loop(ufunc: np.ufunc, operands: tuple[Node, ...]) -> tuple[DType, ...]:
     """The types of the operands and of the results. This follows NumPy 2's rules on NumPy 1 too."""
     given = [x.weak if x.weak in (int, float) else x.dtype for x in operands]
     narrow = next((x.dtype for x in operands if x.dtype in BEYOND_NUMPY), None)
@@ -146,7 +146,7 @@ def _clamp(value: int, least: int, greatest: int) -> int:
     return min(max(value, least), greatest)
 
 
-def _compare(graph: Graph, op: str, x: Value, y: Value, x_type: DType, y_type: DType) -> int:
+def _compare(graph: Graph, op: str, x: Node, y: Node, x_type: DType, y_type: DType) -> int:
     if x_type != y_type:  # int64 and uint64. A negative number is to any uint64 as 0 is to 1
         signed = x if x_type in SIGNED else y
         is_negative = _with(graph, "lt", signed.term, 0)
@@ -178,7 +178,7 @@ def _not_negative(exponent: int) -> int:
     return exponent
 
 
-def _scalar_power(graph: Graph, x: Value, y: Value, dtype: DType) -> int:
+def _scalar_power(graph: Graph, x: Node, y: Node, dtype: DType) -> int:
     if dtype not in FLOATS:
         y = y._replace(term=graph.python(_not_negative, y.term))
     base, exponent = graph.convert(x, dtype), graph.known(y.term)
@@ -194,17 +194,17 @@ def _promote(x: DType, y: DType) -> DType:
     return FLOAT64 if is_mixed else x if x == y else dtypes.promote(x, y)
 
 
-def _common_type(*operands: Value) -> DType:
+def _common_type(*operands: Node) -> DType:
     strong = functools.reduce(_promote, [x.dtype for x in operands if not x.weak], BOOL)
     return functools.reduce(dtypes.promote_weak, [x.weak for x in operands if x.weak], strong)
 
 
-def where(graph: Graph, condition: Value, x: Value, y: Value) -> Value:
+def where(graph: Graph, condition: Node, x: Node, y: Node) -> Node:
     dtype = _common_type(x, y)
     if dtype in BEYOND_NUMPY and float in (x.weak, y.weak):  # NumPy knows no weak float beside these
         dtype = FLOAT32 if dtype == FLOAT8_E5M2 else FLOAT64
 
-    def convert(z: Value) -> int:
+    def convert(z: Node) -> int:
         if z.weak is int and dtype not in FLOATS:  # here alone, NumPy wraps it
             return graph.number(graph.within(z.term, -(2**63), 2**64 - 1, dtype.name), dtype)
         return graph.convert(z, dtype)
@@ -213,7 +213,7 @@ def where(graph: Graph, condition: Value, x: Value, y: Value) -> Value:
     return graph.derived(term, dtype, condition, x, y)
 
 
-def clip(graph: Graph, x: Value, low: Value | None, high: Value | None) -> Value:
+def clip(graph: Graph, x: Node, low: Node | None, high: Node | None) -> Node:
     x = graph.strong(x)
     bounds = [(ufunc, z) for ufunc, z in ((np.maximum, low), (np.minimum, high)) if z is not None]
     if low is not None and high is not None:
@@ -237,7 +237,7 @@ def parse_type(graph: Graph, name: str, given: Any) -> DType:
         graph.refuse(str(error))
 
 
-def astype(graph: Graph, x: Value, given: Any) -> Value:
+def astype(graph: Graph, x: Node, given: Any) -> Node:
     dtype = parse_type(graph, "the type of astype", given)
     target = FLOAT32 if given is graph.own_types.get(dtype) else dtype
     truncates = x.dtype in FLOATS and dtype not in FLOATS and dtype != BOOL
@@ -245,7 +245,7 @@ def astype(graph: Graph, x: Value, given: Any) -> Value:
     return x._replace(term=graph.cast(term, working(dtype)), dtype=dtype)
 
 
-def store_in_place(graph: Graph, result: Value, target: Value) -> Value:
+def store_in_place(graph: Graph, result: Node, target: Node) -> Node:
     """What `target` holds after an operator such as `+=`, which keeps its type and shape."""
     kinds = ["buif".index("f" if x.dtype in FLOATS else x.dtype.kind) for x in (result, target)]
     if kinds[0] > kinds[1]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from numgemm.codegen.convert import cast
 from numgemm.codegen.target import current
-from numgemm.codegen.values import Operand, Value, maximum, minimum, multiply_add, select, unify
+from numgemm.codegen.values import Value, ValueLike, maximum, minimum, multiply_add, select, unify
 from numgemm.core.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType
 
 
@@ -34,7 +34,7 @@ def bits(x: Value) -> Value:
     return x.view(FORMATS[x.dtype].raw)
 
 
-def fma(x: Operand, y: Operand, z: Operand) -> Value:
+def fma(x: ValueLike, y: ValueLike, z: ValueLike) -> Value:
     """`x * y + z`, rounded once on every machine."""
     return current().intrinsic("fma", *unify(x, y, z))
 
@@ -51,7 +51,7 @@ def floor(x: Value) -> Value:
     return current().intrinsic("floor", x)
 
 
-def clamp(x: Value, low: Operand, high: Operand) -> Value:
+def clamp(x: Value, low: ValueLike, high: ValueLike) -> Value:
     return minimum(maximum(x, low), high)
 
 

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from numgemm.codegen.maths.precise import DIGITS
-from numgemm.codegen.values import Operand, Value, multiply_add, unify
+from numgemm.codegen.values import Value, ValueLike, multiply_add, unify
 from numgemm.core.dtypes import FLOAT64
 
 Function = Callable[[Decimal], Decimal]
@@ -23,7 +23,7 @@ Function = Callable[[Decimal], Decimal]
 _LONGEST_CHAIN = 8
 
 
-def _horner(x: Value, coefficients: Sequence[Operand]) -> Value:
+def _horner(x: Value, coefficients: Sequence[ValueLike]) -> Value:
     total = coefficients[-1]
     for coefficient in reversed(coefficients[:-1]):
         total = multiply_add(x, total, coefficient)

@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from numgemm.codegen.control import Variable, branch, load, loop, repeat_while, store, when
-from numgemm.codegen.values import Operand, Value, as_value, constant, maximum, minimum
+from numgemm.codegen.values import Value, ValueLike, as_value, constant, maximum, minimum
 from numgemm.core.dtypes import UINT8, UINT16
 from numgemm.cpu.kernels.strips import Lookahead, Strip, StripArguments
 from numgemm.cpu.machine.dots import TILE_ROWS
@@ -20,12 +20,12 @@ _A, _B = 4, 6  # the first registers of each operand's pair; the sums take 0 to 
 Tiles = list[tuple[int, int]]  # the registers of sums that are in use, by their row and column
 
 
-def load_tile(register: int, address: Value, pitch: Operand, is_reused: bool) -> None:
+def load_tile(register: int, address: Value, pitch: ValueLike, is_reused: bool) -> None:
     instruction = "tileloadd" if is_reused else "tileloaddt1"
     target().assembly(f"{instruction} ($0,$1), %tmm{register}", address, as_value(pitch))
 
 
-def store_tile(register: int, address: Value, pitch: Operand) -> None:
+def store_tile(register: int, address: Value, pitch: ValueLike) -> None:
     target().assembly(f"tilestored %tmm{register}, ($0,$1)", address, as_value(pitch))
 
 
@@ -150,7 +150,7 @@ class TileStrip(Strip):
                 load_tile(_A + i, x.a + x.a_pitch * _top(x, i) + k * dot.a.itemsize, x.a_pitch, True)
             target().assembly(f"{dot.name} %tmm{_B + v}, %tmm{_A + i}, %tmm{2 * i + v}")
 
-    def _copy_out(self, x: StripArguments, tiles: Tiles, corner: Value, pitch: Operand) -> None:
+    def _copy_out(self, x: StripArguments, tiles: Tiles, corner: Value, pitch: ValueLike) -> None:
         for i, v in tiles:
             store_tile(2 * i + v, corner + _top(x, i) * pitch + v * LINE, pitch)
 

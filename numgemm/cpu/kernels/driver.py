@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from numgemm.codegen.control import Variable, choose, loop, when
-from numgemm.codegen.values import Operand, Value, as_value, maximum, minimum, select
+from numgemm.codegen.values import Value, ValueLike, as_value, maximum, minimum, select
 from numgemm.core.problems import OUT
 from numgemm.core.strides import ceil_div, round_up
 from numgemm.cpu.kernels.strips import Lookahead, StripRecord
@@ -162,7 +162,7 @@ class _BlockOfB:
             own.symmetric != 0, lambda: maximum(i - self.j, 0) // own.nr * own.nr, lambda: as_value(0)
         )
 
-        def run(table: Value, b: tuple[Operand, ...], first: Value, last: Value) -> None:
+        def run(table: Value, b: tuple[ValueLike, ...], first: Value, last: Value) -> None:
             with when(first < last):
                 kernel = Words(table)[ceil_div(height, own.row_unit) - 1]
                 place = (sums + first * own.sum_bytes, pitch)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from numgemm.codegen.control import Variable, load, loop, store, when
 from numgemm.codegen.evaluate import evaluate_terms
-from numgemm.codegen.values import Operand, Value, constant, multiply_add, select
+from numgemm.codegen.values import Value, ValueLike, constant, multiply_add, select
 from numgemm.core.dtypes import FLOAT32, INT32, DType, raw_type
 from numgemm.core.formula import Formula, loaded_slots
 from numgemm.core.problems import A_SUMS
@@ -43,7 +43,7 @@ class _Scaler:
         self._down = {slot: frame.job.stride(slot, ROWS) for slot in self._corners}
         self._across = {slot: frame.job.stride(slot, COLUMNS) for slot in self._corners}
 
-    def of_row(self, row: Operand, group: Value) -> Terms:
+    def of_row(self, row: ValueLike, group: Value) -> Terms:
         return {
             slot: load(self._corners[slot] + self._down[slot] * row + self._across[slot] * group, dtype)
             for slot, dtype in self._a_types.items()

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from numgemm.codegen.control import Variable, branch, load, loop, repeat_while, store, when
 from numgemm.codegen.decoding import Decoder
-from numgemm.codegen.values import Operand, Value, as_value, constant, multiply_add, select
+from numgemm.codegen.values import Value, ValueLike, as_value, constant, multiply_add, select
 from numgemm.core.decoding import PLAIN, Decoding
 from numgemm.core.dtypes import HALVES, bits
 from numgemm.core.strides import ceil_div
@@ -233,7 +233,7 @@ class RegisterTile:
                 for row in range(self.step):
                     prefetch(corner + (k + row) * pitch, level=2, size=self.width * size)
             return
-        ahead: Operand
+        ahead: ValueLike
         if len(self.panels) > 1 or self.strip.rows <= 2:
             # Zen 4, one row against int8 in memory: 19 GB/s so, and 16 from nearer into the first level.
             ahead, level = 4 * self.stream_ahead, 2

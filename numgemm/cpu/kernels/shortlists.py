@@ -13,7 +13,7 @@ import numpy as np
 
 from numgemm.codegen.control import Variable, load, loop, repeat_while, store, when
 from numgemm.codegen.convert import cast
-from numgemm.codegen.values import Operand, Value, constant, minimum, select, shuffle
+from numgemm.codegen.values import Value, ValueLike, constant, minimum, select, shuffle
 from numgemm.core.dtypes import BOOL, ELEMENTS, FLOATS, INT64, SIGNED, DType, integer, value_range
 from numgemm.cpu.machine.vectors import read, write
 from numgemm.cpu.runtime.job import WORD
@@ -80,15 +80,15 @@ class Shortlist(ABC):
         self.ranking, self.keys, self.tags, self.size, self.is_new = ranking, keys, tags, size, is_new
         self.vacancy = Entry(constant(ranking.least, ranking.bits), constant(_VACANT))
 
-    def __getitem__(self, place: Operand) -> Entry:
+    def __getitem__(self, place: ValueLike) -> Entry:
         bits = self.ranking.bits
         return Entry(load(self.keys + place * bits.itemsize, bits), load(self.tags + place * WORD, INT64))
 
-    def __setitem__(self, place: Operand, entry: Entry) -> None:
+    def __setitem__(self, place: ValueLike, entry: Entry) -> None:
         store(self.keys + place * self.ranking.bits.itemsize, entry.key)
         store(self.tags + place * WORD, entry.tag)
 
-    def stored(self, place: Operand) -> Entry:
+    def stored(self, place: ValueLike) -> Entry:
         return _either(self.is_new, self.vacancy, self[place])
 
     @abstractmethod

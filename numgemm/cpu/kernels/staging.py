@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from numgemm.codegen.control import Variable, branch, load, loop, repeat_while, store, when
 from numgemm.codegen.decoding import Decoder
-from numgemm.codegen.values import Operand, Value, minimum, select
+from numgemm.codegen.values import Value, ValueLike, minimum, select
 from numgemm.core.decoding import Decoding
 from numgemm.core.dtypes import DType, bits, raw_type
 from numgemm.cpu.kernels.sources import Source, StepReader, decoder, interleaving
@@ -44,7 +44,7 @@ class _Copy:
     target: Value
     target_stride: Value  # bytes for each outer index
 
-    def at(self, outer: Operand, k: Operand) -> Value:
+    def at(self, outer: ValueLike, k: ValueLike) -> Value:
         return self.address + self.outer_stride * outer + self.k_stride * k
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from numgemm.codegen.control import Variable, branch, load, loop, store, when
 from numgemm.codegen.convert import cast
-from numgemm.codegen.values import Operand, Value, constant, select
+from numgemm.codegen.values import Value, ValueLike, constant, select
 from numgemm.core.dtypes import HALVES, DType
 from numgemm.core.strides import ceil_div
 from numgemm.cpu.kernels.staging import GroupRecord
@@ -100,7 +100,7 @@ class Strip(Piece):
     @abstractmethod
     def multiply(self, x: StripArguments) -> None: ...
 
-    def sum_at(self, x: StripArguments, row: Operand, column: Value) -> Value:
+    def sum_at(self, x: StripArguments, row: ValueLike, column: Value) -> Value:
         return x.sums + x.sums_pitch * row + column * self.total.itemsize
 
     def sums_after(self, x: StripArguments, column: Value, width: int) -> Value:

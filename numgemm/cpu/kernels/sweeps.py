@@ -22,7 +22,7 @@ from numgemm.core.formula import Formula, Reduction, number_slots
 from numgemm.core.strides import round_up
 from numgemm.core.sweeps import start_of
 from numgemm.cpu.kernels.sweep_layout import SweepLayout
-from numgemm.cpu.kernels.tiles import Tile
+from numgemm.cpu.kernels.tiles import ArrayTile
 from numgemm.cpu.machine.native import Piece, call
 from numgemm.cpu.machine.vectors import blocks, lane_indices, part
 from numgemm.cpu.runtime.job import COLUMNS, ROWS, WORD, Frame, Record, record
@@ -164,7 +164,9 @@ class _RowBlock:
                     for row in self._row_vectors():
                         self._add_to_total(term, row, load(totals(term, segment, row), held, lanes))
 
-    def _evaluate(self, wanted: Iterable[int], values: Values, tiles: dict[int, Tile], *at: Value) -> None:
+    def _evaluate(
+        self, wanted: Iterable[int], values: Values, tiles: dict[int, ArrayTile], *at: Value
+    ) -> None:
         values.update(dict.fromkeys(self.layout.terms("length"), self.length))
         terms = self.layout.needed(wanted, values)
         evaluate_terms(
@@ -183,7 +185,7 @@ class _RowBlock:
 
     # The sweeps.
 
-    def _tile(self, term: int, column: Value, columns: Value) -> Tile:
+    def _tile(self, term: int, column: Value, columns: Value) -> ArrayTile:
         layout, slot, dtype = self.layout, self.layout.slot(term), self.layout.dtype(term)
         order = -1 if self.across else 1
         strides = self.frame.job.stride(slot, ROWS), self.frame.job.stride(slot, COLUMNS)
@@ -193,7 +195,8 @@ class _RowBlock:
             + self.record.tile_bytes * layout.tiles[term]
         )
         corner, shape = self.frame.element(slot, self.row, column), (self.rows, columns)
-        return Tile(dtype, self.lanes, corner, strides[::order], shape[::order], buffer, self._copier(dtype))  # type: ignore[arg-type]
+        copier = self._copier(dtype)
+        return ArrayTile(dtype, self.lanes, corner, strides[::order], shape[::order], buffer, copier)  # type: ignore[arg-type]
 
     def _sweep(self, index: int) -> None:
         layout, sweep = self.layout, self.layout.sweeps[index]
@@ -210,7 +213,13 @@ class _RowBlock:
                 tiles[layout.slot(term)].unstage()
 
     def _elements(
-        self, index: int, tiles: dict[int, Tile], shared: Values, line: Value, offset: Value, column: Value
+        self,
+        index: int,
+        tiles: dict[int, ArrayTile],
+        shared: Values,
+        line: Value,
+        offset: Value,
+        column: Value,
     ) -> Values:
         """The sweep's targets for one vector. `column` is that of its first lane."""
         layout, sweep, values = self.layout, self.layout.sweeps[index], dict(shared)
@@ -263,7 +272,7 @@ class _RowBlock:
         self,
         results: Values,
         sums: dict[int, Variable],
-        tiles: dict[int, Tile],
+        tiles: dict[int, ArrayTile],
         *at: Value,
         mask: Value | None,
     ) -> None:
@@ -274,7 +283,7 @@ class _RowBlock:
             else:
                 tiles[self.layout.slot(term)].store(*at, x, mask)  # type: ignore[call-arg]
 
-    def _across(self, index: int, tiles: dict[int, Tile], column: Value, columns: Value) -> None:
+    def _across(self, index: int, tiles: dict[int, ArrayTile], column: Value, columns: Value) -> None:
         for row in loop(0, self.rows, self.lanes):
             shared = {x: self._row_value(x, row, self.lanes) for x in self.layout.sweeps[index].row_terms}
             sums = self._accumulators(index)
@@ -284,7 +293,7 @@ class _RowBlock:
             for term, total in sums.items():
                 self._add_to_total(term, row, total.value)
 
-    def _along(self, index: int, tiles: dict[int, Tile], column: Value, columns: Value) -> None:
+    def _along(self, index: int, tiles: dict[int, ArrayTile], column: Value, columns: Value) -> None:
         sweep, lanes = self.layout.sweeps[index], self.lanes
         # The last vector ends with the row, so it repeats some elements of the one before.
         last, whole = maximum(columns - lanes, 0), columns - columns % lanes
@@ -318,7 +327,7 @@ class _RowBlock:
                     x = self._combine(term, part(x, 0, x.lanes // 2), part(x, 1, x.lanes // 2))
                 self._add_to_total(term, row, x.lane(0))
 
-    def _fetch_ahead(self, index: int, tiles: dict[int, Tile], row: Value, offset: Value) -> None:
+    def _fetch_ahead(self, index: int, tiles: dict[int, ArrayTile], row: Value, offset: Value) -> None:
         """Earlier sweeps ask for the lines that would stall the last one, and the next block's first."""
         layout = self.layout
         if index == len(layout.reductions) - 1:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from numgemm.codegen.control import in_memory, load, loop, store, when
-from numgemm.codegen.values import Operand, Value, maximum, select
+from numgemm.codegen.values import Value, ValueLike, maximum, select
 from numgemm.core.dtypes import DType, raw_type
 from numgemm.cpu.machine.native import Piece, call
 from numgemm.cpu.machine.vectors import prefetch
@@ -40,7 +40,7 @@ class CopyTile(Piece):
                         store(end + (i + j) * target_step, element)
 
 
-class Tile:
+class ArrayTile:
     """Lines of one array. One that is strided, or shorter than a vector, passes through `buffer`."""
 
     def __init__(
@@ -82,5 +82,5 @@ class Tile:
         bits = in_memory(x.splat(self._lanes)).view(raw)
         store(place, bits if mask is None else select(mask, bits, load(place, raw, self._lanes)))
 
-    def fetch(self, line: Value, offset: Value, ahead: Operand, to_write: bool = False) -> None:
+    def fetch(self, line: Value, offset: Value, ahead: ValueLike, to_write: bool = False) -> None:
         prefetch(self._at(line, offset) + ahead, 2, self._lanes * self.dtype.itemsize, to_write)

@@ -18,7 +18,7 @@ from numba.core.registry import cpu_target
 
 from numgemm.codegen.control import pointer
 from numgemm.codegen.target import Target, builder, current
-from numgemm.codegen.values import Operand, Value, as_value, llvm_type, shuffle
+from numgemm.codegen.values import Value, ValueLike, as_value, llvm_type, shuffle
 from numgemm.core import cache
 from numgemm.core.dtypes import BFLOAT16, INT64
 from numgemm.core.formula import Formula, is_private
@@ -109,13 +109,13 @@ def target() -> CpuTarget:
     return cast(CpuTarget, current())
 
 
-def call(address: Value, *arguments: Operand) -> Value:
+def call(address: Value, *arguments: ValueLike) -> Value:
     """Call the piece, or the function of words, at a run-time address."""
     signature = ir.FunctionType(_WORD, [_WORD] * len(arguments))
     return Value(builder().call(pointer(address, signature), [as_value(x).ir for x in arguments]), INT64)
 
 
-def call_external(name: str, *arguments: Operand) -> Value:
+def call_external(name: str, *arguments: ValueLike) -> Value:
     """Call a function of C, or of Python's C API, whose arguments and result fit in words."""
     return Value(target().call(name, _WORD, *(as_value(argument).ir for argument in arguments)), INT64)
 

@@ -9,7 +9,7 @@ from llvmlite import ir
 
 from numgemm.codegen.control import branch, choose, in_memory, load, loop, pointer, store
 from numgemm.codegen.convert import cast
-from numgemm.codegen.values import Operand, Value, as_value, constant, llvm_type, maximum, minimum, shuffle
+from numgemm.codegen.values import Value, ValueLike, as_value, constant, llvm_type, maximum, minimum, shuffle
 from numgemm.core.dtypes import BOOL, INT32, INT64, UINT8, DType, integer, raw_type
 from numgemm.cpu.machine.native import stack, target
 
@@ -19,7 +19,7 @@ PAGE = 4096
 _I32 = ir.IntType(32)
 
 
-def blocks(start: Operand, stop: Value, size: Operand) -> Iterator[tuple[Value, Value]]:
+def blocks(start: ValueLike, stop: Value, size: ValueLike) -> Iterator[tuple[Value, Value]]:
     """A run-time loop over the start and length of each block."""
     for first in loop(start, stop, size):
         yield first, minimum(stop - first, size)
@@ -65,7 +65,7 @@ def across(combine: Callable[[Value, Value], Value], x: Value) -> Value:
     return x.lane(0)
 
 
-def read(address: Value, stride: Operand, dtype: DType, lanes: int, count: Operand) -> Value:
+def read(address: Value, stride: ValueLike, dtype: DType, lanes: int, count: ValueLike) -> Value:
     """`count` elements `stride` bytes apart, as `raw_type`. The other lanes are 0, and are not read."""
     raw, size, count = raw_type(dtype), dtype.itemsize, maximum(minimum(count, lanes), 0)
 
@@ -89,7 +89,7 @@ def read(address: Value, stride: Operand, dtype: DType, lanes: int, count: Opera
     return choose((as_value(stride) == size) & (count == lanes), lambda: load(address, raw, lanes), partial)
 
 
-def write(address: Value, stride: Operand, x: Value, count: Operand) -> None:
+def write(address: Value, stride: ValueLike, x: Value, count: ValueLike) -> None:
     """The first `count` lanes of `x`, `stride` bytes apart."""
     x = in_memory(x)
     raw, size, count = raw_type(x.dtype), x.dtype.itemsize, minimum(count, x.lanes)
@@ -112,7 +112,7 @@ def write(address: Value, stride: Operand, x: Value, count: Operand) -> None:
     branch((as_value(stride) == size) & (count == x.lanes), lambda: store(address, x), partial)
 
 
-def _maskable(stride: Operand, count: Value, size: int, lanes: int) -> Value | None:
+def _maskable(stride: ValueLike, count: Value, size: int, lanes: int) -> Value | None:
     grain = target().unit.mask_bytes
     if not grain or size * lanes < 16:
         return None

@@ -23,7 +23,7 @@ from typing import Any, TypeVar, dataclass_transform
 
 from numgemm.codegen.control import load, loop, pointer, store
 from numgemm.codegen.target import builder
-from numgemm.codegen.values import Operand, Value, as_value, llvm_type
+from numgemm.codegen.values import Value, ValueLike, as_value, llvm_type
 from numgemm.core.dtypes import INT64, DType
 from numgemm.core.problems import NUMBER_BYTES
 from numgemm.core.strides import Shape, Strides
@@ -135,25 +135,25 @@ class Words:
     def __init__(self, address: Value) -> None:
         self.address = address
 
-    def __getitem__(self, index: Operand) -> Value:
+    def __getitem__(self, index: ValueLike) -> Value:
         return load(self.address + index * WORD, INT64)
 
-    def __setitem__(self, index: Operand, value: Operand) -> None:
+    def __setitem__(self, index: ValueLike, value: ValueLike) -> None:
         store(self.address + index * WORD, as_value(value))
 
     # The rest are for words that other threads touch meanwhile.
 
-    def _pointer(self, index: Operand) -> Any:
+    def _pointer(self, index: ValueLike) -> Any:
         return pointer(self.address + index * WORD, llvm_type(INT64))
 
-    def read(self, index: Operand) -> Value:
+    def read(self, index: ValueLike) -> Value:
         return Value(builder().load_atomic(self._pointer(index), "seq_cst", WORD), INT64)
 
-    def publish(self, index: Operand, value: Operand) -> None:
+    def publish(self, index: ValueLike, value: ValueLike) -> None:
         """Whoever reads it also sees all that this thread wrote before."""
         builder().store_atomic(as_value(value).ir, self._pointer(index), "release", WORD)
 
-    def update(self, index: Operand, op: str, value: Operand) -> Value:
+    def update(self, index: ValueLike, op: str, value: ValueLike) -> Value:
         """One of LLVM's atomic operations. It gives the old word."""
         return Value(builder().atomic_rmw(op, self._pointer(index), as_value(value).ir, "seq_cst"), INT64)
 
@@ -170,7 +170,7 @@ class _Fields:
     def __getattr__(self, field: str) -> Value:
         return self.words[self._names.index(field)]
 
-    def set(self, field: str, value: Operand) -> None:
+    def set(self, field: str, value: ValueLike) -> None:
         self.words[self._names.index(field)] = value
 
 
@@ -180,13 +180,13 @@ class Job(_Fields):
     def __init__(self, address: Value) -> None:
         super().__init__(Header, address)
 
-    def axis(self, axis: Operand) -> Words:
+    def axis(self, axis: ValueLike) -> Words:
         return Words(self.words.address + self.axes_offset + (self.slots + 1) * WORD * axis)
 
-    def size(self, axis: Operand) -> Value:
+    def size(self, axis: ValueLike) -> Value:
         return self.axis(axis)[0]
 
-    def stride(self, slot: Operand, axis: Operand) -> Value:
+    def stride(self, slot: ValueLike, axis: ValueLike) -> Value:
         return self.axis(axis)[slot + 1]
 
 
@@ -224,11 +224,11 @@ class Frame:
     def number(self, slot: int, dtype: DType) -> Value:
         return load(self.words[self.NUMBERS] + slot * NUMBER_BYTES, dtype)
 
-    def element(self, slot: Operand, row: Operand, column: Operand) -> Value:
+    def element(self, slot: ValueLike, row: ValueLike, column: ValueLike) -> Value:
         job = self.job
         return self.addresses[slot] + job.stride(slot, ROWS) * row + job.stride(slot, COLUMNS) * column
 
-    def advance(self, axis: Operand, by: Operand) -> None:
+    def advance(self, axis: ValueLike, by: ValueLike) -> None:
         for slot in loop(0, self.job.slots):
             self.addresses[slot] = self.addresses[slot] + self.job.stride(slot, axis) * by
 

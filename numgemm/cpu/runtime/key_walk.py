@@ -18,7 +18,7 @@ import numpy as np
 
 from numgemm.codegen.control import Variable, branch, load, loop, store, when
 from numgemm.codegen.convert import cast
-from numgemm.codegen.values import Operand, Value, constant, maximum, minimum, select
+from numgemm.codegen.values import Value, ValueLike, constant, maximum, minimum, select
 from numgemm.core.arrays import Label, Sketch
 from numgemm.core.dtypes import BOOL, INT32, INT64
 from numgemm.cpu.machine import native
@@ -57,7 +57,7 @@ class _State(Words):
     def fail_if(self, condition: Value) -> None:
         self[_HAS_FAILED] = self[_HAS_FAILED] | cast(condition, INT64)
 
-    def note(self, word: Operand) -> None:
+    def note(self, word: ValueLike) -> None:
         """The last word of a full key is written again and again, and the walk fails."""
         length = self[_LENGTH]
         self[_KEY + length] = word

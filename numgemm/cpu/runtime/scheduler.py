@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from numgemm.codegen.control import Variable, branch, choose, loop, pointer, repeat_while, when
 from numgemm.codegen.target import builder
-from numgemm.codegen.values import Operand, Value, constant, llvm_type, minimum, select
+from numgemm.codegen.values import Value, ValueLike, constant, llvm_type, minimum, select
 from numgemm.core.dtypes import INT64
 from numgemm.core.strides import ceil_div, round_up
 from numgemm.cpu.machine.native import Piece, call, call_external, stack
@@ -20,7 +20,7 @@ from numgemm.cpu.runtime.teams import LAUNCH
 _JOB, _NUMBERS, _ADDRESSES, _MEMORY, _COUNTERS = range(5)
 
 
-def run_job(job: Job, addresses: Words, numbers: Operand, memory: Value, team: Value) -> Value:
+def run_job(job: Job, addresses: Words, numbers: ValueLike, memory: Value, team: Value) -> Value:
     """Emits a launch, and gives whether it ran. With no `memory`, it allocates what it needs.
 
     Only a job for several threads needs a `team`.
@@ -73,7 +73,7 @@ class Worker(Piece):
         for axis in loop(BATCH + 1, job.axes):
             total.value *= job.size(axis)
 
-        def begin(item: Operand, part: Value) -> None:
+        def begin(item: ValueLike, part: Value) -> None:
             for slot in loop(0, job.slots):
                 frame.addresses[slot] = Words(brief[_ADDRESSES])[slot] + job.stride(slot, BATCH) * item
             words[Frame.FIRST_K] = part * job.task_depth

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from numgemm.codegen.control import Variable, choose, loop
 from numgemm.codegen.convert import cast
-from numgemm.codegen.values import Operand, Value, constant
+from numgemm.codegen.values import Value, ValueLike, constant
 from numgemm.core.dtypes import INT64, UINT8, DType
 from numgemm.core.formula import Formula, number_slots
 from numgemm.core.problems import NUMBER_BYTES
@@ -109,7 +109,7 @@ class Arguments:
     def __init__(self, gpu: GpuTarget, block: Block, size_type: DType = INT64) -> None:
         self.gpu, self._block, self._size_type = gpu, block, size_type
 
-    def _word(self, index: Operand, dtype: DType = INT64) -> Value:
+    def _word(self, index: ValueLike, dtype: DType = INT64) -> Value:
         return self.gpu.parameter(index * WORD, dtype)
 
     def fields(self) -> list[Value]:
@@ -118,10 +118,10 @@ class Arguments:
     def address(self, slot: int) -> Value:
         return self._word(self._block.address(slot))
 
-    def size(self, axis: Operand) -> Value:
+    def size(self, axis: ValueLike) -> Value:
         return self._word(self._block.axis(axis), self._size_type)
 
-    def stride(self, slot: int, axis: Operand) -> Value:
+    def stride(self, slot: int, axis: ValueLike) -> Value:
         return self._word(self._block.axis(axis) + (1 + slot))
 
     def number(self, slot: int, dtype: DType) -> Value:
@@ -143,7 +143,7 @@ class Arguments:
         return Strided(address, self.stride(slot, ROWS), self.stride(slot, COLUMNS))
 
 
-def divide(x: Value, y: Operand) -> tuple[Value, Value]:
+def divide(x: Value, y: ValueLike) -> tuple[Value, Value]:
     quotient = x // y
     return quotient, x - quotient * y
 

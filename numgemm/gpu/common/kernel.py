@@ -14,7 +14,7 @@ from llvmlite import ir
 
 from numgemm.codegen.evaluate import OPERATIONS
 from numgemm.codegen.target import Target
-from numgemm.codegen.values import Operand, Value, as_value, llvm_type
+from numgemm.codegen.values import Value, ValueLike, as_value, llvm_type
 from numgemm.core.dtypes import BOOL, INT64, UINT8, DType
 from numgemm.core.formula import Formula
 
@@ -90,22 +90,22 @@ class GpuTarget(Target, ABC):
         """One step of a reduction."""
         return OPERATIONS[op](x, y)
 
-    def parameter(self, offset: Operand, dtype: DType = INT64) -> Value:
+    def parameter(self, offset: ValueLike, dtype: DType = INT64) -> Value:
         if dtype == BOOL:
             return self.parameter(offset, UINT8) != 0
         return self._load(self.parameters, offset, dtype, 0)
 
-    def load_local(self, offset: Operand, dtype: DType, lanes: int = 0) -> Value:
+    def load_local(self, offset: ValueLike, dtype: DType, lanes: int = 0) -> Value:
         return self._load(self.local_memory, offset, dtype, lanes)
 
-    def store_local(self, offset: Operand, value: Value) -> None:
+    def store_local(self, offset: ValueLike, value: Value) -> None:
         place = self._pointer(self.local_memory, offset, value.ir.type)
         self.builder.store(value.ir, place, align=value.dtype.itemsize * max(value.lanes, 1))
 
-    def _load(self, base: ir.Value, offset: Operand, dtype: DType, lanes: int) -> Value:
+    def _load(self, base: ir.Value, offset: ValueLike, dtype: DType, lanes: int) -> Value:
         place = self._pointer(base, offset, llvm_type(dtype, lanes))
         return Value(self.builder.load(place, align=dtype.itemsize * max(lanes, 1)), dtype)
 
-    def _pointer(self, base: ir.Value, offset: Operand, type_: ir.Type) -> ir.Value:
+    def _pointer(self, base: ir.Value, offset: ValueLike, type_: ir.Type) -> ir.Value:
         byte = self.builder.gep(base, [as_value(offset).ir], inbounds=True)
         return self.builder.bitcast(byte, type_.as_pointer(base.type.addrspace))

@@ -11,13 +11,13 @@ from typing import NamedTuple
 
 from numgemm.codegen.control import Variable, loop, repeat_while, when
 from numgemm.codegen.convert import cast
-from numgemm.codegen.values import Operand, Value, constant, minimum, select
+from numgemm.codegen.values import Value, ValueLike, constant, minimum, select
 from numgemm.core.dtypes import INT32, INT64
 from numgemm.core.strides import ceil_div
 from numgemm.gpu.common.arguments import divide
 from numgemm.gpu.common.kernel import GpuTarget, Kernel, Needs
 from numgemm.gpu.common.runs import Run, assign
-from numgemm.gpu.portable.factors import Arithmetic, FactorReader, Sums, Work
+from numgemm.gpu.portable.factors import Arithmetic, FactorReader, Sums, ThreadProduct
 
 
 class Patch(NamedTuple):
@@ -45,7 +45,7 @@ class DirectKernel(Kernel):
         return Needs(self.threads, size, formulas, sums * self.arithmetic.accumulator.itemsize, resident=2)
 
     def emit(self, gpu: GpuTarget) -> None:
-        work, (rows, columns, depth), thread = Work(gpu, self.arithmetic), self.patch, gpu.thread()
+        work, (rows, columns, depth), thread = ThreadProduct(gpu, self.arithmetic), self.patch, gpu.thread()
         shift = cast(work.fields.team_shift, INT32)
         members, teams = constant(1, INT32) << shift, constant(self.threads, INT32) >> shift
         # Neighbouring threads follow the larger factor's memory: along K, or from patch to patch.
@@ -59,7 +59,7 @@ class DirectKernel(Kernel):
         a, b, start, stop = work.inputs(outer)
         sums, turn = Sums(rows, columns, self.arithmetic.accumulator), cast(member, INT64)
 
-        def sweep(sums: Sums, first: Value, last: Value, turn: Operand, turns: Operand) -> None:
+        def sweep(sums: Sums, first: Value, last: Value, turn: ValueLike, turns: ValueLike) -> None:
             middle = select(work.has_vectors(a, b, depth), last - (last - first) % depth, first)
             for step, begin, end in (
                 [(depth, first, middle), (1, middle, last)] if depth > 1 else [(1, first, last)]

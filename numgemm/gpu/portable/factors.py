@@ -75,7 +75,7 @@ class Arithmetic:
 
 
 class FactorReader:
-    def __init__(self, work: Work, slot: int, matrices: dict[int, Value]) -> None:
+    def __init__(self, work: ThreadProduct, slot: int, matrices: dict[int, Value]) -> None:
         arithmetic, arguments, is_a = work.arithmetic, work.arguments, slot == A
         self._work, self._slot, self._matrices = work, slot, matrices
         self._decode = arithmetic.a_decode if is_a else arithmetic.b_decode
@@ -129,7 +129,7 @@ class FactorReader:
         return Decoder.read(self._decode, load, arguments.number)(element)
 
 
-class Work:
+class ThreadProduct:
     """A product as one thread sees it."""
 
     def __init__(self, gpu: GpuTarget, arithmetic: Arithmetic) -> None:

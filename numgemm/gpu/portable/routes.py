@@ -49,7 +49,7 @@ class PortableRoute(NamedTuple):
     shares: int = 1
 
 
-class Order(NamedTuple):
+class FactorOrder(NamedTuple):
     """How a factor lies in memory."""
 
     along_k: bool
@@ -64,14 +64,14 @@ def plain_strides(problem: Product) -> Product:
     return problem.with_b_strides((dtype.itemsize, packing.pitch(problem.k, dtype)))
 
 
-def order(problem: Product, slot: int, lanes: int) -> Order:
+def order(problem: Product, slot: int, lanes: int) -> FactorOrder:
     """`vectors` says whether the strides and sizes allow runs of `lanes`."""
     dtype, (down, across) = problem.dtypes[slot], problem.strides[slot][-2:]
     lines, line, k = (problem.m, down, across) if slot == A else (problem.n, across, down)
     along_k = line == 0 or 0 < abs(k) <= abs(line)
     near, far = (k, line) if along_k else (line, k)
     whole = (along_k or lines % lanes == 0) and (problem.group_size % lanes == 0 or slot == A)
-    return Order(along_k, whole and near == dtype.itemsize and far % vector_bytes(dtype, lanes) == 0)
+    return FactorOrder(along_k, whole and near == dtype.itemsize and far % vector_bytes(dtype, lanes) == 0)
 
 
 def plain_patch(limits: DeviceLimits) -> Patch:

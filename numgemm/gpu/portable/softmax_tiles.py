@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from numgemm.codegen.control import Variable, branch, loop, when
 from numgemm.codegen.convert import cast, saturate
 from numgemm.codegen.maths.exponentials import exp_of_negative
-from numgemm.codegen.values import Operand, Value, constant, maximum, minimum, multiply_add, select
+from numgemm.codegen.values import Value, ValueLike, constant, maximum, minimum, multiply_add, select
 from numgemm.core.dtypes import BOOL, BY_NAME, INT32, INT64, UINT8, UINT32
 from numgemm.core.problems import KEYS, MASK, NUMBER_BYTES, OUT, QUERIES, VALUES
 from numgemm.core.strides import ceil_div
@@ -149,10 +149,10 @@ class _Rows:
         address = matrix.address + row * matrix.row_stride + head * self._arguments.stride(slot, _HEADS)
         return matrix._replace(address=address)
 
-    def _left_panel(self, i: int, column: Operand) -> Value:
+    def _left_panel(self, i: int, column: ValueLike) -> Value:
         return (self._y + i * self._tile.down) * self._tile.pitch + column * self._dtype.itemsize
 
-    def _right_panel(self, line: Value, column: Operand) -> Value:
+    def _right_panel(self, line: Value, column: ValueLike) -> Value:
         return (line + self._tile.rows) * self._tile.pitch + column * self._dtype.itemsize
 
     def _read(self, offset: Value) -> list[Value]:

@@ -11,13 +11,13 @@ from typing import NamedTuple
 
 from numgemm.codegen.control import Variable, branch, loop, when
 from numgemm.codegen.convert import cast
-from numgemm.codegen.values import Operand, Value, constant, minimum, select
+from numgemm.codegen.values import Value, ValueLike, constant, minimum, select
 from numgemm.core.dtypes import INT32, INT64, DType
 from numgemm.core.strides import ceil_div
 from numgemm.gpu.common.arguments import divide
 from numgemm.gpu.common.kernel import GpuTarget, Kernel, Needs
 from numgemm.gpu.common.runs import VECTOR_BYTES, Run, assign, scalars, vector
-from numgemm.gpu.portable.factors import Arithmetic, FactorReader, Sums, Work
+from numgemm.gpu.portable.factors import Arithmetic, FactorReader, Sums, ThreadProduct
 
 # The sweep that reads single elements takes misaligned factors and the end of K. Its loop stays short.
 _RAGGED_UNROLL = 4
@@ -67,7 +67,7 @@ class TiledKernel(Kernel):
         return Needs(self.tile.threads, size, formulas, local, self.tile.resident)
 
     def emit(self, gpu: GpuTarget) -> None:
-        tile, work, dtype = self.tile, Work(gpu, self.arithmetic), self.arithmetic.lane
+        tile, work, dtype = self.tile, ThreadProduct(gpu, self.arithmetic), self.arithmetic.lane
         rest, across = divide(gpu.group(), ceil_div(work.n, tile.columns))
         outer, down = divide(rest, ceil_div(work.m, tile.rows))
         top, left = down * tile.rows, across * tile.columns
@@ -83,10 +83,10 @@ class TiledKernel(Kernel):
         if self.arithmetic.group_sum:
             totals = Sums(*shape, self.arithmetic.accumulator)
 
-        def row(i: Operand) -> Value:
+        def row(i: ValueLike) -> Value:
             return top + cast((y + i // tile.lanes * tile.threads_down) * tile.lanes + i % tile.lanes, INT64)
 
-        def column(j: Operand) -> Value:
+        def column(j: ValueLike) -> Value:
             return left + cast(
                 (x + j // tile.lanes * tile.threads_across) * tile.lanes + j % tile.lanes, INT64
             )
@@ -160,7 +160,7 @@ class _Panel(NamedTuple):
     lines: int
     start: int
 
-    def offset(self, buffer: Value, k: Operand, line: Value) -> Value:
+    def offset(self, buffer: Value, k: ValueLike, line: Value) -> Value:
         return (
             buffer + line * self.dtype.itemsize + (k * self.tile.pitch(self.lines, self.dtype) + self.start)
         )
@@ -169,7 +169,7 @@ class _Panel(NamedTuple):
         each = min(lanes, VECTOR_BYTES // self.dtype.itemsize)
         return ((lane, each) for lane in range(0, lanes, each))
 
-    def read(self, buffer: Value, k: Operand, thread: Value, runs: int) -> list[Value]:
+    def read(self, buffer: Value, k: ValueLike, thread: Value, runs: int) -> list[Value]:
         first, values = self.offset(buffer, k, thread * self.tile.lanes), []
         for line in range(0, self.lines, self.lines // runs):
             for lane, count in self._pieces(self.tile.lanes):

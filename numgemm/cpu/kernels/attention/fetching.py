@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from numgemm.codegen.control import Variable, loop, store
 from numgemm.codegen.convert import cast
-from numgemm.codegen.values import Operand, Value, minimum, select
+from numgemm.codegen.values import Value, ValueLike, minimum, select
 from numgemm.core.dtypes import INT64
 from numgemm.core.strides import ceil_div
 from numgemm.cpu.machine.native import target
@@ -36,14 +36,14 @@ class Queue:
             end.value += count * WORD
         self.words[_END] = end.value
 
-    def take(self, most: Operand) -> tuple[Words, Value]:
+    def take(self, most: ValueLike) -> tuple[Words, Value]:
         """Some lines, and how many."""
         first = self.words[_NEXT]
         count = minimum((self.words[_END] - first) // WORD, most)
         self.words[_NEXT] = first + count * WORD
         return Words(first), count
 
-    def fetch(self, most: Operand) -> None:
+    def fetch(self, most: ValueLike) -> None:
         lines, count = self.take(most)
         for index in loop(0, count):
             prefetch(lines[index], level=2)

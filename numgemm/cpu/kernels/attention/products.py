@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from numgemm.codegen.control import Variable, branch, load, loop, repeat_while, store
 from numgemm.codegen.convert import cast
-from numgemm.codegen.values import Operand, Value, constant, maximum, minimum, multiply_add
+from numgemm.codegen.values import Value, ValueLike, constant, maximum, minimum, multiply_add
 from numgemm.core.dtypes import DType
 from numgemm.core.strides import round_up
 from numgemm.cpu.kernels.amx import load_tile, store_tile
@@ -123,7 +123,7 @@ class WideProduct(PanelProduct):
                     total.value = dot.add_products(total.value, a, words)
 
         words = x.depth // dot.group
-        count: Operand = 0
+        count: ValueLike = 0
         if fetches:
             lines, count = Queue(x.frame).take(words)
             for word in loop(0, count):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from numgemm.codegen.control import Variable, load, loop, store, when
 from numgemm.codegen.convert import cast
-from numgemm.codegen.values import Operand, Value, constant, maximum, minimum, multiply_add, select, shuffle
+from numgemm.codegen.values import Value, ValueLike, constant, maximum, minimum, multiply_add, select, shuffle
 from numgemm.core.dtypes import INT32
 from numgemm.core.strides import ceil_div, round_up
 from numgemm.cpu.kernels.attention.fetching import Queue
@@ -33,10 +33,10 @@ from numgemm.cpu.runtime.job import Frame, Words
 class _OnPanel(Piece):
     panel: Panel
 
-    def read(self, address: Value, line: Operand) -> Value:
+    def read(self, address: Value, line: ValueLike) -> Value:
         return load(address + line * self.panel.line_bytes, self.panel.working, self.panel.lanes)
 
-    def write(self, address: Value, line: Operand, x: Value) -> None:
+    def write(self, address: Value, line: ValueLike, x: Value) -> None:
         store(address + line * self.panel.line_bytes, x)
 
     def offsets(self, rows: Value) -> Iterator[Value]:
@@ -87,7 +87,7 @@ class Softmax(_OnPanel):
     def _hide(self, scores: Value, table: Value, lines: Value, count: Value, lead: Value) -> None:
         panel = self.panel
 
-        def seen_by(row: Operand) -> Value:
+        def seen_by(row: ValueLike) -> Value:
             return maximum(minimum(Words(table + row * ENTRY_BYTES)[POSITION] + lead + 1, count), 0)
 
         first, counts = seen_by(0) // panel.keys_in_line, stack(4 * panel.lanes)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from numgemm.codegen.control import Variable, branch, loop, when
 from numgemm.codegen.convert import cast
-from numgemm.codegen.values import Operand, Value, constant, minimum, select
+from numgemm.codegen.values import Value, ValueLike, constant, minimum, select
 from numgemm.core.dtypes import FLOAT32, FLOATS, HALVES, INT32, INT64, UINT32, DType
 from numgemm.core.problems import A, B
 from numgemm.gpu.common.arguments import Strided
@@ -119,13 +119,13 @@ class Consumer:
         return to_words(elements)
 
     def _start(
-        self, sums: Sequence[Variable], variant: Variant, factors: Sequence[Sequence[Value]], keep: Operand
+        self, sums: Sequence[Variable], variant: Variant, factors: Sequence[Sequence[Value]], keep: ValueLike
     ) -> list[Value]:
         self._ring.wait_until_filled()
         return ptx.start_products(_read(sums), *variant.spelling, factors, keep)
 
     def _run_step(
-        self, sums: Sequence[Variable], variant: Variant, factors: Sequence[Sequence[Value]], keep: Operand
+        self, sums: Sequence[Variable], variant: Variant, factors: Sequence[Sequence[Value]], keep: ValueLike
     ) -> None:
         assign(sums, ptx.wait_for_products(self._start(sums, variant, factors, keep)))
         self._release(self._ring.emptied)

@@ -10,7 +10,7 @@ import functools
 from collections.abc import Sequence
 
 from numgemm.codegen.control import Variable, choose, load, loop, store, when
-from numgemm.codegen.values import Operand, Value, constant, minimum, multiply_add
+from numgemm.codegen.values import Value, ValueLike, constant, minimum, multiply_add
 from numgemm.core.dtypes import FLOAT32, HALVES, INT32, DType
 from numgemm.core.formula import Formula, loaded_slots
 from numgemm.core.problems import OUT, A, B
@@ -37,7 +37,7 @@ class Staging:
         group = (column >> 2) ^ (column >> 5) ^ ((row & 3) << 1)
         return self._start + row * (4 * BOX) + group * VECTOR_BYTES + (column & 3) * 4
 
-    def position(self, index: Operand) -> tuple[Value, Value]:
+    def position(self, index: ValueLike) -> tuple[Value, Value]:
         """The row and column of one of this thread's sums, as wgmma lays them out."""
         lane, place = self._schedule.lane, constant(0, INT32) + index
         return (lane >> 2) + (place & 2) * 4, (place >> 2) * 8 + (lane & 3) * 2 + (place & 1)

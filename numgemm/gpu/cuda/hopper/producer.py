@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from numgemm.codegen.control import branch, loop, when
-from numgemm.codegen.values import Operand, Value, select
+from numgemm.codegen.values import Value, ValueLike, select
 from numgemm.core.dtypes import HALVES, DType
 from numgemm.core.problems import A, B
 from numgemm.gpu.cuda.hopper import ptx
@@ -51,7 +51,7 @@ class Producer:
         sides = {A: (place.row, tile.rows, sizes.a_k_major), B: (place.column, tile.columns, sizes.b_k_major)}
         first, lines, k_major = sides[slot]
         for part, index in itertools.product(range(count), range(0, lines // BOX, 1 + to_pair)):
-            box: Operand = self.schedule.rank + index if to_pair else index
+            box: ValueLike = self.schedule.rank + index if to_pair else index
             k, line = (step * count + part) * depth(self.dtype), first + box * BOX
             if self.dtype in HALVES:
                 k, line = select(k_major != 0, k, line), select(k_major != 0, line, k)

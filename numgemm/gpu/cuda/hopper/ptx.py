@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from llvmlite import ir
 
 from numgemm.codegen.target import builder
-from numgemm.codegen.values import Operand, Value, constant, llvm_type
+from numgemm.codegen.values import Value, ValueLike, constant, llvm_type
 from numgemm.core.dtypes import BFLOAT16, FLOAT32, INT32, INT64, UINT32, DType
 
 _CONSTRAINTS = {INT32: "r", UINT32: "r", INT64: "l", FLOAT32: "f"}
@@ -16,7 +16,7 @@ _CONSTRAINTS = {INT32: "r", UINT32: "r", INT64: "l", FLOAT32: "f"}
 
 def _emit(
     text: str,
-    *operands: Operand,
+    *operands: ValueLike,
     results: Sequence[DType] = (),
     updated: Sequence[Value] = (),
     pure: bool = False,
@@ -99,7 +99,7 @@ def wait_for_previous_kernel() -> None:
     _emit("griddepcontrol.wait;")
 
 
-def init_barrier(barrier: Value, arrivals: Operand) -> None:
+def init_barrier(barrier: Value, arrivals: ValueLike) -> None:
     _emit("mbarrier.init.shared::cta.b64 [{0}], {1};", barrier, arrivals)
 
 
@@ -107,7 +107,7 @@ def publish_barriers() -> None:
     _emit("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;")
 
 
-def expect_bytes(barrier: Value, count: Operand) -> None:
+def expect_bytes(barrier: Value, count: ValueLike) -> None:
     _emit("mbarrier.arrive.expect_tx.shared::cta.b64 _, [{0}], {1};", barrier, count)
 
 
@@ -140,7 +140,7 @@ def copy_box(to: Value, tensor_map: Value, at: Sequence[Value], barrier: Value, 
 
 
 def start_products(
-    sums: Sequence[Value], types: str, options: str, factors: Sequence[Sequence[Value]], keep: Operand
+    sums: Sequence[Value], types: str, options: str, factors: Sequence[Sequence[Value]], keep: ValueLike
 ) -> list[Value]:
     """Start `sums = (sums if keep else 0) + a @ b + ...`.
 
