@@ -15,20 +15,10 @@ from numgemm.core.dtypes import DType
 from numgemm.ops import normalise
 
 
-def _lazily(
-    name: str,
-    gather: Callable[..., Call],
-    out: Any,
-    x: Any,
-    weight: Any,
-    bias: Any,
-    eps: Any,
-    axis: Any,
-    out_dtype: Any,
-    device: Any,
-) -> da.Array:
+def _lazily(name: str, gather: Callable[..., Call], out: Any, *arguments: Any) -> da.Array:
+    *given, eps, axis, out_dtype, device = arguments
     check_destination(out, device)
-    x, weight, bias = map(chunked, ("x", "weight", "bias"), (x, weight, bias))
+    x, weight, bias = map(chunked, ("x", "weight", "bias"), given)
     check = gather(None, *map(stand_in, (x, weight, bias)), eps, axis, out_dtype, None)
     dtype, along = check.program().results[0].dtype, check.request.axis
     rows = da.moveaxis(x, along, -1)  # only softmax has an axis, and it has no weights
