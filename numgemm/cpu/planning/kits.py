@@ -37,7 +37,7 @@ from numgemm.cpu.planning.tasks import Divider
 _LEAST_COLUMNS = 16  # of a task
 
 
-class Recipe(NamedTuple):
+class ProductKind(NamedTuple):
     """A `Product` without its sizes and strides, on a machine."""
 
     isa: InstructionSet
@@ -77,40 +77,40 @@ _lasting_table = functools.cache(StripTable)  # jobs hold its address
 
 
 class Kit:
-    def __init__(self, recipe: Recipe, route: CpuRoute, is_swapped: bool, is_deep: bool) -> None:
-        self.recipe, self.route, self.is_swapped, self.tuning = recipe, route, is_swapped, recipe.tuning
+    def __init__(self, kind: ProductKind, route: CpuRoute, is_swapped: bool, is_deep: bool) -> None:
+        self.kind, self.route, self.is_swapped, self.tuning = kind, route, is_swapped, kind.tuning
         self.a_slot, self.b_slot = (B, A) if is_swapped else (A, B)
-        self.out, self.a, self.b = (recipe.dtypes[slot] for slot in (OUT, self.a_slot, self.b_slot))
+        self.out, self.a, self.b = (kind.dtypes[slot] for slot in (OUT, self.a_slot, self.b_slot))
         self.itemsizes = self.out.itemsize, self.a.itemsize, self.b.itemsize
-        self.total, self.unit = sum_type(recipe.accumulator), recipe.isa.unit
+        self.total, self.unit = sum_type(kind.accumulator), kind.isa.unit
         if route is TINY:
             dot = Dot(
                 "fma" if self.total in FLOATS else "multiply", self.unit, self.total, self.total, self.total
             )
         else:
             tiles = route is BLOCKED and (is_deep or self.total in FLOATS)
-            dot = recipe.dot(self.a, self.b, tiles, along_k=route is INNER)
-        self.dot, self.name = dot, f"cpu {recipe.isa.name} {route.name.lower()} {dot.name}"
+            dot = kind.dot(self.a, self.b, tiles, along_k=route is INNER)
+        self.dot, self.name = dot, f"cpu {kind.isa.name} {route.name.lower()} {dot.name}"
 
-        self.source = source = (recipe.packed or Source(self.b))._replace(shift=dot.shift)
+        self.source = source = (kind.packed or Source(self.b))._replace(shift=dot.shift)
         self.column_unit = STREAMS if route is INNER else max(dot.nr, source.panel)
         self._mr = TINY_ROWS if route is TINY else inner_rows(dot.unit) if route is INNER else dot.mr
         units = self._mr, max(self.column_unit, _LEAST_COLUMNS)
-        self.divider = Divider(dot, self.total, units, recipe.tuning)
+        self.divider = Divider(dot, self.total, units, kind.tuning)
         self.is_exact = self.total not in FLOATS
         self.row_unit = TILE_ROWS if dot.uses_tiles else 1
         self.prefetch_depth = dot.depth_unit if dot.uses_tiles else UNROLL * dot.group
         # Whether the epilogue does nothing but round, as a microkernel can.
         self.only_rounds = (
             route is BLOCKED
-            and [step.op for step in recipe.epilogue] == ["input", "store"]
-            and (recipe.accumulator == FLOAT32 and self.out in HALVES)
+            and [step.op for step in kind.epilogue] == ["input", "store"]
+            and (kind.accumulator == FLOAT32 and self.out in HALVES)
         )
         # Wide integers wrap alike whatever their sign.
         is_alike = self.a.itemsize == dot.a.itemsize >= 4 and not {self.a, dot.a} & FLOATS
-        self.is_a_ready = (self.a == dot.a or is_alike) and not recipe.a_decode
+        self.is_a_ready = (self.a == dot.a or is_alike) and not kind.a_decode
 
-        self._decode, self._scale = split_scale(recipe.b_decode, recipe.group_size)
+        self._decode, self._scale = split_scale(kind.b_decode, kind.group_size)
         self.is_b_ready = source == Source.staged(dot) and not self._decode
         self.reads_b_in_place = route is not BLOCKED or self.is_b_ready
         # The blocks of a plain b that is streamed have ragged edges, which are staged.
@@ -118,8 +118,8 @@ class Kit:
         self.depth_unit = dot.span if route is INNER else dot.depth_unit
         if route is STREAM and source.panel:
             self.depth_unit = source.step(dot)
-        if recipe.group_sum:
-            self.depth_unit = self.prefetch_depth = dot.group_depth(recipe.group_size)
+        if kind.group_sum:
+            self.depth_unit = self.prefetch_depth = dot.group_depth(kind.group_size)
 
         self.staged_strips = functools.cache(self._staged_strips)
         self.stage_a, self.stage_b = functools.cache(self._stage_a), functools.cache(self._stage_b)
@@ -135,7 +135,7 @@ class Kit:
     def epilogue(self) -> int:
         # The bfloat16 dots flush subnormal numbers already, as the instruction that rounds to bfloat16 does.
         rounds_natively = "avx512bf16" in self.dot.extensions
-        return native.address(RowKernel(self.unit, self.recipe.epilogue, rounds_natively=rounds_natively))
+        return native.address(RowKernel(self.unit, self.kind.epilogue, rounds_natively=rounds_natively))
 
     @cached_property
     def enter_and_leave(self) -> tuple[int, int]:
@@ -158,7 +158,7 @@ class Kit:
 
     def _strips(self, total: DType, lookahead_lines: int, source: Source, decode: Decoding) -> StripTable:
         head, uses_tiles = (self.unit, self.dot, total, self.dot.mr, lookahead_lines), self.dot.uses_tiles
-        if not (group_sum := self.recipe.group_sum):
+        if not (group_sum := self.kind.group_sum):
             return _lasting_table(
                 TileStrip(*head) if uses_tiles else OuterStrip(*head, source, decode, self._scale)
             )
@@ -167,7 +167,7 @@ class Kit:
         return _lasting_table(GroupedStrip(*head, source, group_sum=group_sum, trip=self.depth_unit))
 
     def _stage_a(self, along_k: bool) -> tuple[int, int]:
-        return self._stager(Source(self.a), False, along_k, self.recipe.a_decode)
+        return self._stager(Source(self.a), False, along_k, self.kind.a_decode)
 
     def _stage_b(self, along_k: bool) -> tuple[int, int]:
         return self._stager(self.source, True, along_k, self._decode)

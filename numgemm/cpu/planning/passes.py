@@ -142,7 +142,7 @@ class BlockedPasses:
         sums_offset = a_offset + a_rows * a_pitch if self.stage_a[0] else a_offset
         result_bytes = x.items * x.m * x.n * sum_bytes // threads
         record = BlockedRecord(
-            group_size=kit.recipe.group_size,
+            group_size=kit.kind.group_size,
             rows_ahead=sizes.rows_ahead(x, blocks, nc, pace),
             stream_ahead=pace.stream_ahead,
             fetches_next_a=fetches_next_a,
@@ -224,7 +224,7 @@ class BlockedPasses:
             shared_bytes=shared_bytes,
         )
         record = StageRecord(
-            group_size=kit.recipe.group_size,
+            group_size=kit.kind.group_size,
             slot=kit.b_slot,
             stage=self.stage_b[0],
             decode=self.stage_b[1],

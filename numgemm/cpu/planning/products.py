@@ -18,7 +18,7 @@ from numgemm.core.strides import Strides
 from numgemm.cpu.machine.isa import InstructionSet
 from numgemm.cpu.machine.tuning import Tuning
 from numgemm.cpu.planning import routes, tasks
-from numgemm.cpu.planning.kits import Kit, Recipe
+from numgemm.cpu.planning.kits import Kit, ProductKind
 from numgemm.cpu.planning.panels import Panels
 from numgemm.cpu.planning.passes import BlockedPasses, TinyPasses
 from numgemm.cpu.planning.routes import BLOCKED, INNER, STREAM, TINY, CpuRoute
@@ -47,27 +47,27 @@ def planner_for(isa: InstructionSet, tuning: Tuning, problem: Product) -> Planne
 
 
 @cache.memoized
-def _planner(*recipe: Any) -> Planner:
-    return Planner(Recipe(*recipe))
+def _planner(*kind: Any) -> Planner:
+    return Planner(ProductKind(*kind))
 
 
 class Planner:
     """For products of any sizes and strides that have the same types and formulas."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        self._order, self._kit = recipe.tuning.order, functools.cache(functools.partial(Kit, recipe))
-        types = recipe.dtypes[A], recipe.dtypes[B]
+    def __init__(self, kind: ProductKind) -> None:
+        self._order, self._kit = kind.tuning.order, functools.cache(functools.partial(Kit, kind))
+        types = kind.dtypes[A], kind.dtypes[B]
         self._itemsizes = types[0].itemsize, types[1].itemsize
-        self._is_decoded = bool(recipe.a_decode or recipe.b_decode or recipe.group_sum)
-        self.bounds = routes.bounds(recipe.dot(*types, tiles=False), self._order)
+        self._is_decoded = bool(kind.a_decode or kind.b_decode or kind.group_sum)
+        self.bounds = routes.bounds(kind.dot(*types, tiles=False), self._order)
         # Tiles keep up with memory only where they read b in place and do nothing else.
-        dot = recipe.dot(*types, tiles=not recipe.group_sum and types[1] not in NIBBLES)
+        dot = kind.dot(*types, tiles=not kind.group_sum and types[1] not in NIBBLES)
         self._stream_rows = min(dot.mr, self.bounds.stream_rows)
-        if packed := recipe.packed:
+        if packed := kind.packed:
             # The kernel reads a group's scales once, so a group must end where a step along K does.
-            fits = recipe.group_size % packed.step(dot) == 0 and packed.panel <= dot.nr
+            fits = kind.group_size % packed.step(dot) == 0 and packed.panel <= dot.nr
             self._stream_rows *= fits and not dot.uses_tiles
-        elif recipe.group_sum:  # the blocks of a plain b that is streamed are shallower than a group
+        elif kind.group_sum:  # the blocks of a plain b that is streamed are shallower than a group
             self._stream_rows = 0
 
     def choose(self, problem: Product) -> tuple[CpuRoute, bool]:
