@@ -1,1 +1,1 @@
-"""The CPU back end. docs/architecture.md has its map."""
+"""The CPU back end. docs/cpu.md has its map."""
