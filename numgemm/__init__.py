@@ -1,6 +1,7 @@
 """Fast, exact, fused matrix products and elementwise operations on CPUs and GPUs."""
 
 from numgemm import jitted  # noqa: F401 (it registers the @njit overload)
+from numgemm.api.contractions import einsum, tensordot, transpose
 from numgemm.api.functions import attention, binary, matmul, quantize, sum, top_k
 from numgemm.api.fused import fuse
 from numgemm.api.gemm import gemm
@@ -35,6 +36,7 @@ __all__ = [
     "attention",
     "binary",
     "devices",
+    "einsum",
     "from_gguf",
     "fuse",
     "gemm",
@@ -49,5 +51,7 @@ __all__ = [
     "set_num_threads",
     "softmax",
     "sum",
+    "tensordot",
     "top_k",
+    "transpose",
 ]

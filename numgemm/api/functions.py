@@ -27,13 +27,13 @@ from numgemm.containers.quantized import Quantized
 from numgemm.lowering.quantization import Per
 from numgemm.ops import attention as attention_op
 from numgemm.ops import binary as binary_op
-from numgemm.ops import matmul as matmul_op
+from numgemm.ops import contraction
 from numgemm.ops import quantize as quantize_op
 from numgemm.ops import sum as sum_op
 from numgemm.ops import top_k as top_k_op
 
 _attention = Repeats(attention_op.gather).run
-_matmul = or_lazy("matmul", matmul_op.gather, lambda arguments: arguments[1:10]).run
+_matmul = or_lazy("matmul", contraction.gather_matmul, lambda arguments: arguments[1:10]).run
 _binary = or_lazy("binary", binary_op.gather, lambda arguments: arguments[2:4]).run
 _sum = or_lazy("sum", sum_op.gather, lambda given: given[1] if isinstance(given[1], list | tuple) else ()).run
 _quantize = Repeats(quantize_op.gather).run
@@ -68,7 +68,7 @@ def matmul(
     out: Any = None,
     device: Device = None,
 ) -> Any:
-    """The matrix product, with `np.matmul`'s shapes, for every real dtype.
+    """The matrix product, with `np.matmul`'s shapes, for every real dtype, complex64 and complex128.
 
     1. `acc = sum over k of (a - a_zero_point) * (b - b_zero_point)`
     2. `x = acc * a_scale * b_scale + bias`

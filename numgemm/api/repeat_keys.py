@@ -51,7 +51,7 @@ def _read_tensor(x: Any) -> Any:
     shape, start, size, is_cpu = x.shape, x.data_ptr(), x.itemsize, x.is_cpu
     if x.requires_grad and sys.modules["torch"].is_grad_enabled():
         raise ValueError("it needs gradients")
-    label = x.dtype, x.is_neg(), None if is_cpu else x.device
+    label = x.dtype, x.is_neg(), x.is_conj(), None if is_cpu else x.device
     if not shape and is_cpu:
         return Label(label), x.item()
     skipped = x.storage_offset() * size  # a storage that was freed starts at 0

@@ -164,19 +164,19 @@ def _with_sums(program: Program, request: Request, geometry: Geometry, loses_sig
         left, right = (Factor(x.values, None, x.zero_point) for x in (a, b))
         unscaled = Request(left, right, dtype=FLOAT32, b_layout=request.b_layout)
         floating = FLOAT64 if program.inputs.has_float64 else FLOAT32
-        request = request._replace(estimate=_inner(program, unscaled, floating))
+        request = request._replace(estimate=bare(program, unscaled, floating))
     if a.zero_point is not None and b.sums is None:
         b = b._replace(sums=column_sums(program, b.values, k, request.b_layout))
     if needs_row_sums := not b.zero_point is b.offset is None:
         ones, dtype = _ones(program, (k, 1), a.values.dtype), product_types.sums_type(a.values.dtype, k)
-        a = a._replace(sums=_inner(program, Request(Factor(a.values), Factor(ones), dtype=dtype), dtype))
+        a = a._replace(sums=bare(program, Request(Factor(a.values), Factor(ones), dtype=dtype), dtype))
     has_both = a.zero_point is not None and needs_row_sums
     return request._replace(a=a, b=b, depth=fixed_number(k, INT64) if has_both else None)
 
 
 def column_sums(program: Program, b: Operand, k: int, layout: Hashable) -> Operand:
     ones, dtype = _ones(program, (1, k), b.dtype), product_types.sums_type(b.dtype, k)
-    return _inner(program, Request(Factor(ones), Factor(b), dtype=dtype, b_layout=layout), dtype)
+    return bare(program, Request(Factor(ones), Factor(b), dtype=dtype, b_layout=layout), dtype)
 
 
 def _ones(program: Program, shape: Shape, beside: DType) -> Operand:
@@ -185,10 +185,10 @@ def _ones(program: Program, shape: Shape, beside: DType) -> Operand:
     return elementwise.fill(program, program.new(shape, dtype), 1)
 
 
-def _inner(program: Program, request: Request, accumulator: DType) -> Operand:
-    """A product that another needs."""
+def bare(program: Program, request: Request, accumulator: DType, out: Operand | None = None) -> Operand:
+    """A product that other work needs, in the accumulator that this chooses. It checks nothing."""
     geometry = measure(program.shape(request.a.values), program.shape(request.b.values))
     found = formulas(request, accumulator, program.inputs.has_float64)
-    out = program.new(geometry.result, found.dtypes[0])
+    out = out or program.new(geometry.result, found.dtypes[0])
     _multiply(program, request, geometry, accumulator, found, out)
     return out

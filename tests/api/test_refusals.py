@@ -73,7 +73,7 @@ GROUPED = ng.Quantized(B8, np.ones((2, 5), np.float32), group_size=2)
         (ValueError, ["batch", (2, 3, 4), (3, 4, 5)], {"a": np.ones((2, 3, 4)), "b": np.ones((3, 4, 5))}),
         (ValueError, [12], {"a": np.ones((1,) * 11 + (3, 4)), "out": None}),
         (ValueError, ["a", "rectangular"], {"a": [[1, 2], [3]]}),
-        (TypeError, ["a", "complex64"], {"a": A.astype(np.complex64)}),
+        (TypeError, ["out", "complex", "float32"], {"a": A.astype(np.complex64)}),
         (TypeError, ["b", "object"], {"b": B.astype(object)}),
         (TypeError, ["b", "U1"], {"b": B.astype("U1")}),
         (TypeError, ["b", "datetime64[s]"], {"b": B8.astype("datetime64[s]")}),

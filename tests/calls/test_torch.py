@@ -152,8 +152,8 @@ def test_tensors_that_are_not_plain_memory():
     x = torch.ones(2, 2)
     with refused(TypeError, "a", "sparse"):
         ng.matmul(x.to_sparse(), x)
-    with refused(TypeError, "b", "torch.complex64"):
-        ng.matmul(x, x.to(torch.complex64))
+    with refused(TypeError, "y", "torch.complex64"):
+        ng.binary("add", x, x.to(torch.complex64))
     ng.matmul(x, x.clone())
     freed = x.clone()
     freed.untyped_storage().resize_(0)

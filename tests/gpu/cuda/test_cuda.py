@@ -172,8 +172,8 @@ def test_each_failure_is_clear_and_the_next_call_works(torch, cupy, cuda):
         ng.matmul(ONES, ONES, device="cuda:99")
     with refused(ValueError, "b", "cpu", "cuda:0"):
         ng.matmul(x, ONES)
-    with refused(TypeError, "b", "complex64"):
-        ng.matmul(x, x.to(torch.complex64))
+    with refused(TypeError, "y", "complex64"):
+        ng.binary("add", x, x.to(torch.complex64))
     with refused(ValueError, "a", "aligned"):
         ng.matmul(cupy.ndarray(3, "float32", cupy.zeros(4, "float32").data + 1), x)
     freed = x.clone()

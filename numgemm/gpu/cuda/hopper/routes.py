@@ -57,7 +57,8 @@ def has_kernel(problem: Product) -> bool:
     a, b = problem.dtypes[A], problem.dtypes[B]
     if a in BYTES and b in BYTES:
         return problem.accumulator == INT32
-    return a == b and (a in HALVES or a == FLOAT32) and not (problem.a_decode or problem.b_decode)
+    is_plain = problem.accumulator == FLOAT32 and not (problem.a_decode or problem.b_decode)
+    return a == b and (a in HALVES or a == FLOAT32) and is_plain
 
 
 def choose(problem: Product, units: int) -> HopperRoute | None:

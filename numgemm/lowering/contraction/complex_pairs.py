@@ -1,0 +1,48 @@
+"""Complex products on the real kernels. A complex tensor is a real one with one more label, of size 2.
+
+Beside a real factor, that label is a free one like any other. Two complex factors make one real product
+with four times the multiplications.
+"""
+
+from __future__ import annotations
+
+from numgemm.lowering.contraction import pairs
+from numgemm.lowering.contraction.tensors import Space, Tensor, among, without
+
+# Along these lie the real and the imaginary part. The second tells one factor's from the other's.
+PART, OTHER_PART = "0", "1"
+
+
+def multiply(space: Space, a: Tensor, b: Tensor, kept: str, target: Tensor | None) -> Tensor:
+    """As `pairs.multiply`, for factors that may be complex. `kept` has `PART` if either is."""
+    if PART not in a.strides or PART not in b.strides:
+        return pairs.multiply(space, a, b, kept, target)
+    free = without(among(a.order + without(b.order, a.strides), kept), PART)
+    target = target or space.new(free + PART)
+    smaller, larger = sorted((b, a), key=lambda x: space.count(x.strides))
+    for x, y in ((larger, smaller), (smaller, larger)):
+        lies_along_k = without(without(x.order, PART)[-1:], kept)
+        if lies_along_k and space.count(y.strides) <= space.count(x.strides) + space.count(target.strides):
+            return pairs.multiply(space, _relabelled(x), _expanded(space, y, x, target), kept, target)
+    products = pairs.multiply(space, _relabelled(a), b, kept + OTHER_PART, None)
+    by_real, by_imaginary = (space.at(products, OTHER_PART, index) for index in (0, 1))
+    for index, op in enumerate(("sub", "add")):
+        terms = space.at(by_real, PART, index), space.at(by_imaginary, PART, 1 - index)
+        space.combine(op, *terms, space.at(target, PART, index))
+    return target
+
+
+def _relabelled(x: Tensor) -> Tensor:
+    return x._replace(strides={label.replace(PART, OTHER_PART): step for label, step in x.strides.items()})
+
+
+def _expanded(space: Space, y: Tensor, beside: Tensor, target: Tensor) -> Tensor:
+    """`y` and `1j * y`, so that the parts of the factor `beside` it are summed as a piece of K."""
+    shared, free = among(beside.order, y.strides), without(among(target.order, y.strides), beside.strides)
+    batch, k = without(among(shared, target.strides), PART), without(shared, target.strides)
+    both = space.new(batch + k + OTHER_PART + free + PART, y.operand.dtype)
+    space.copy(y, space.at(both, OTHER_PART, 0))
+    turned = space.at(both, OTHER_PART, 1)
+    for index in (0, 1):
+        space.copy(space.at(y, PART, 1 - index), space.at(turned, PART, index), negated=index == 0)
+    return both

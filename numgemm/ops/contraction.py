@@ -1,0 +1,114 @@
+"""The full paths of `einsum`, `tensordot` and a complex `matmul`, which are all contractions."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from numgemm.calls import complex_views
+from numgemm.calls.call import Call, home_of, view
+from numgemm.calls.complex_views import as_parts, is_complex, part_type
+from numgemm.containers.packed import PackedMatrix
+from numgemm.containers.quantized import Quantized
+from numgemm.core.dtypes import require_use
+from numgemm.core.strides import MAX_DIMENSIONS, Shape, broadcasts_to
+from numgemm.lowering import contraction, product
+from numgemm.lowering.contraction import Request, Term
+from numgemm.lowering.contraction.complex_pairs import PART
+from numgemm.lowering.contraction.tensors import without
+from numgemm.ops import matmul, subscripts
+from numgemm.ops.subscripts import LETTERS, Axes
+
+
+class _Contraction(Call):
+    """Until it is asked, a term's labels only say whether it is complex."""
+
+    def __init__(self, out: Any, operands: Mapping[str, Any], out_dtype: Any, device: Any) -> None:
+        values = list(operands.values())
+        super().__init__(home_of(next((x for x in values if getattr(x, "ndim", 0)), values[0])), device)
+        self._part = PART if any(map(is_complex, values)) else ""
+        if self._part:
+            self.wrap = complex_views.from_parts
+            out, out_dtype = _complex_destination(out, out_dtype)
+        self._out, self._dtype = self.destination(out, out_dtype)
+        takes_weights = len(values) == 2 and not self._part
+        self.terms = [self.labelled(*each, "weights" if takes_weights else None) for each in operands.items()]
+
+    def labelled(self, name: str, value: Any, use: str | None = None) -> Term:
+        if isinstance(value, Quantized | PackedMatrix):
+            raise TypeError(f"{name} is a {type(value).__name__}, which only a real matmul takes")
+        part = PART if is_complex(value) else ""
+        site, array = view(name, as_parts(name, value) if part else value)
+        require_use(name, array.dtype, use)
+        if (rank := len(array.shape) - len(part)) > MAX_DIMENSIONS:
+            raise ValueError(f"{name} has {rank} dimensions: at most {MAX_DIMENSIONS}")
+        return Term(name, self.add(self.bring(name, site, array, from_host=not rank)), part)
+
+    def extents(self, term: Term) -> Shape:
+        return self.shape(term.operand)[: -1 if term.labels else None]
+
+    def contract(self, labels: Sequence[str], result: str, bias: Term | None = None) -> Call:
+        terms = [x._replace(labels=own + x.labels) for x, own in zip(self.terms, labels, strict=True)]
+        request = Request(tuple(terms), result + self._part, self._out, self._dtype, bias)
+        return self.ask(contraction.lower, request)
+
+
+def _complex_destination(out: Any, out_dtype: Any) -> tuple[Any, Any]:
+    """`out` and `out_dtype`, as those of the parts."""
+    if out_dtype is not None and part_type(out_dtype) is None:
+        raise TypeError(f"out_dtype must be complex64 or complex128 for a complex product, not {out_dtype}")
+    if out is None:
+        return None, None if out_dtype is None else part_type(out_dtype)
+    held = getattr(out, "dtype", type(out).__name__)
+    if part_type(held) is None:
+        raise TypeError(f"out must be an array of complex64 or complex128 for a complex product, not {held}")
+    if out_dtype is not None and part_type(out_dtype) != part_type(held):
+        raise TypeError(f"out_dtype is {out_dtype}, but out holds {held}")
+    return as_parts("out", out, to_write=True), None
+
+
+def gather_einsum(out: Any, text: str, operands: tuple[Any, ...], out_dtype: Any, device: Any) -> Call:
+    if not operands:
+        raise ValueError("einsum needs at least one operand")
+    call = _Contraction(out, {f"operands[{i}]": x for i, x in enumerate(operands)}, out_dtype, device)
+    return call.contract(*subscripts.parse(text, [len(call.extents(term)) for term in call.terms]))
+
+
+def gather_tensordot(out: Any, a: Any, b: Any, by_value: tuple[Axes], out_dtype: Any, device: Any) -> Call:
+    call, axes = _Contraction(out, {"a": a, "b": b}, out_dtype, device), by_value[0]
+    left, right = map(call.extents, call.terms)
+    if isinstance(axes, int):
+        if axes > min(len(left), len(right)):
+            raise ValueError(f"axes is {axes}, but a has the shape {left} and b has {right}")
+        axes = tuple(range(-axes, 0)), tuple(range(axes))
+    of_a = subscripts.distinct_axes("a", axes[0], len(left))
+    of_b = subscripts.distinct_axes("b", axes[1], len(right))
+    if [left[i] for i in of_a] != [right[i] for i in of_b]:
+        raise ValueError(f"a of shape {left} and b of shape {right} disagree on the summed axes, {axes}")
+    paired, x = dict(zip(of_b, of_a, strict=True)), LETTERS[: len(left)]
+    y = "".join([LETTERS[paired.get(axis, len(left) + axis)] for axis in range(len(right))])
+    return call.contract((x, y), without(x, y) + without(y, x))
+
+
+def gather_matmul(out: Any, a: Any, b: Any, bias: Any, *rest: Any) -> Call:
+    """Real operands take `matmul.gather`, whose arguments these are."""
+    if not is_complex(a) and not is_complex(b):
+        return matmul.gather(out, a, b, bias, *rest)
+    *terms, post_ops, out_dtype, device, a_quantize = rest
+    chained = None if isinstance(post_ops, list | tuple) and not post_ops else post_ops
+    names = *matmul.Terms._fields[1:], "post_ops", "a_quantize"
+    for name, value in zip(names, (*terms, chained, a_quantize), strict=True):
+        if value is not None:
+            raise TypeError(f"a complex product takes no {name}: only bias, out_dtype, out and device")
+    call = _Contraction(out, {"a": a, "b": b}, out_dtype, device)
+    left, right = map(call.extents, call.terms)
+    geometry = product.measure(left, right)
+    m, n = "m" * geometry.has_m, "n" * geometry.has_n
+    labels, result = subscripts.parse(f"...{m}k,...k{n}->...{m}{n}", (len(left), len(right)))
+    if bias is None:
+        return call.contract(labels, result)
+    addend = call.labelled("bias", bias)
+    if not broadcasts_to(shape := call.extents(addend), geometry.result):
+        raise ValueError(f"bias of shape {shape} does not broadcast to the result, {geometry.result}")
+    own = result[len(result) - len(shape) :] + addend.labels
+    return call.contract(labels, result, addend._replace(labels=own))
