@@ -1,11 +1,13 @@
 """The choice of a portable kernel, which needs no device."""
 
 import hypothesis
+import numpy as np
 import pytest
 from hypothesis import strategies as st
 
 import numgemm as ng
 from numgemm.gpu.common.kernel import DeviceLimits
+from numgemm.gpu.cuda.hopper.routes import has_kernel
 from tests.cpu.problems import problem_for
 from tests.gpu.devices import H100, INTEL_GPU
 from tests.gpu.recording import RecordingSite
@@ -61,3 +63,9 @@ def test_prepare_all_covers_every_shape(limits, dtype, batch, m, k, n):
     compiled = set(site.kernels)
     site.prepare(_problem(site, batch, m, k, n, dtype))
     assert set(site.kernels) == compiled
+
+
+def test_tensor_cores_leave_sums_in_float64():
+    """einsum asks for them where a third operand is float64."""
+    problem = problem_for(*np.ones((2, 256, 256), np.float32))
+    assert has_kernel(problem) and not has_kernel(problem._replace(accumulator=np.dtype("float64")))
