@@ -14,6 +14,9 @@ from numgemm.containers.packed import PackedMatrix
 from numgemm.torch import operators, stored
 from numgemm.torch.stored import Format, Parts
 
+# PyTorch 2.11's exporter passes only constants to a function that it does not trace.
+_by_label: weakref.WeakValueDictionary[str, PackedWeight] = weakref.WeakValueDictionary()
+
 
 class PackedWeight:
     """`dtype` is the float type that it shows. On the meta device it has no `matrix`."""
@@ -25,6 +28,8 @@ class PackedWeight:
         self.handle = operators.new_handle(matrix, device, dtype)
         self.device = self.handle.device
         self._exported: weakref.WeakValueDictionary[str, Tensor] = weakref.WeakValueDictionary()
+        self._label = str(id(self))
+        _by_label[self._label] = self
 
     @classmethod
     def of_floats(cls, rows: Tensor, quantized_to: str | None, group_size: int | None) -> PackedWeight:
@@ -64,9 +69,9 @@ class PackedWeight:
         return self.of_parts(self.form, self.parts(torch.device("cpu")), device, dtype)
 
     def for_operators(self) -> list[Tensor]:
-        if not torch.compiler.is_exporting():
+        if not torch.compiler._is_exporting_flag:  # to PyTorch 2.11's compiler, `is_exporting()` always holds
             return [self.handle]
-        return [_exported_part(self, index) for index in range(_count_parts(self.form_text))]
+        return [_exported_part(self._label, index) for index in range(_count_parts(self.form_text))]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> PackedWeight:
         return self
@@ -83,9 +88,9 @@ def _count_parts(form: str) -> int:
 
 
 @torch.compiler.assume_constant_result
-def _exported_part(weight: PackedWeight, index: int) -> Tensor:
+def _exported_part(label: str, index: int) -> Tensor:
     """A real tensor, made out of the exporter's sight. Every use in a program gets the same one."""
-    part = stored.PARTS[index]
+    weight, part = _by_label[label], stored.PARTS[index]
     if (found := weight._exported.get(part)) is None:
         with _disable_current_modes(), torch._C.DisableTorchFunction():
             found = weight._exported[part] = weight.parts()[part]
