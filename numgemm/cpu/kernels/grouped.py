@@ -100,6 +100,11 @@ class GroupedStrip(OuterStrip):
     def lane(self) -> DType:
         return FLOAT32
 
+    @property
+    def streamed_sums(self) -> int:
+        # Zen 4, one row against 4 bits in memory: 27 GB/s from one panel of four vectors, and 26 from two.
+        return 4 if self.source.has_nibbles else super().streamed_sums
+
     def corrections(self, x: StripArguments) -> list[Value]:
         return []  # each group has its own
 

@@ -42,6 +42,11 @@ class OuterStrip(Strip):
     def is_staged(self) -> bool:
         return self.source == Source.staged(self.dot) and not self.decode
 
+    @property
+    def streamed_sums(self) -> int:
+        """With few rows, so many registers are filled by reading several panels side by side."""
+        return self.dot.unit.registers // (4 if self.source.has_nibbles or self.decode else 2)
+
     def tile(self, x: StripArguments, panels: list[Value], across: int, ahead: Lookahead) -> RegisterTile:
         return RegisterTile(self, x, panels, across, ahead)
 
@@ -80,8 +85,7 @@ class OuterStrip(Strip):
             for narrower in sorted({vectors // 2, 1}, reverse=True):
                 while_left(narrower * dot.lanes, narrower)
             return
-        room = dot.unit.registers // (4 if self.source.has_nibbles or self.decode else 2)
-        if (streams := min(ceil_div(room, self.rows * vectors), STREAMS)) > 1 and self.rows < 4:
+        if (streams := min(ceil_div(self.streamed_sums, self.rows * vectors), STREAMS)) > 1 and self.rows < 4:
             spacing = x.columns // (streams * dot.nr) * dot.nr
             for j in loop(0, spacing, dot.nr):
                 tile([j + spacing * stream for stream in range(streams)], vectors)
