@@ -80,7 +80,18 @@ def _describe(devices: list[str]) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser("python -m numgemm", description=__doc__)
     parser.add_argument("command", nargs="?", choices=["tune"])
-    return _tune() if parser.parse_args().command else _demonstrate()
+    parser.add_argument("--device", help="check and time a GPU beside its own array library: sycl or cuda")
+    options = parser.parse_args()
+    if options.command and options.device:
+        parser.error("tune is for the CPU, and takes no --device")
+    return _tune() if options.command else _report(options.device) if options.device else _demonstrate()
+
+
+def _report(device: str) -> int:
+    try:
+        return int(not importlib.import_module("numgemm.api.device_report").report(device))
+    except (ng.DeviceError, ValueError) as error:
+        sys.exit(str(error))
 
 
 def _tune() -> int:

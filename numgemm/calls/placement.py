@@ -35,6 +35,11 @@ def site_of(value: Any) -> Site:
     if torch is not None and isinstance(value, torch.Tensor):
         if value.is_cuda:
             return _runtime("cuda").site_of(value)
+        if value.is_xpu:
+            raise DeviceError(
+                f"PyTorch tensors on {value.device} are not read directly: "
+                "pass dpnp.from_dlpack(tensor), and take the result back with torch.from_dlpack"
+            )
         if not value.is_cpu:
             raise DeviceError(f"PyTorch tensors must be on the CPU or on CUDA, not on {value.device}")
         return TORCH

@@ -161,5 +161,7 @@ def test_tensors_that_are_not_plain_memory():
         ng.matmul(x, freed)
     with refused(ng.DeviceError, "meta"):
         ng.matmul(x.to("meta"), x)
+    with refused(ng.DeviceError, "dpnp.from_dlpack"):
+        ng.matmul(x.as_subclass(type("OnAnIntelGpu", (torch.Tensor,), {"is_xpu": True})), x)
     with refused(ValueError, "out", "overlap"):
         ng.matmul(x, x, out=torch.ones(2).expand(2, 2))

@@ -47,7 +47,7 @@ class SyclSite(GpuSite):
         self.writable = writable
         self.queue, self._library, self._dpctl = queue, library, runtime.dpctl()
         device = queue.sycl_device
-        self.device = _name(queue)
+        self.device, self.buffer_limit = _name(queue), device.max_mem_alloc_size  # 4 GB on Arc
         self._foreign = BEYOND_NUMPY | (set() if device.has_aspect_fp16 else {FLOAT16})
 
     @property
@@ -84,10 +84,13 @@ class SyclSite(GpuSite):
         self._require_float64(dtype == FLOAT64)
         held = raw_type(dtype) if dtype in self._foreign else dtype
         size = math.prod(shape) * dtype.itemsize
-        try:
-            memory = self._dpctl.memory.MemoryUSMDevice(
-                min(max(size, dtype.itemsize), 2**62), queue=self.queue
+        if size > self.buffer_limit:
+            raise MemoryError(
+                f"an array of shape {shape} and type {dtype} takes {size:,} bytes, "
+                f"but {self.device} allows {self.buffer_limit:,} in one buffer: split the work"
             )
+        try:
+            memory = self._dpctl.memory.MemoryUSMDevice(max(size, dtype.itemsize), queue=self.queue)
         except self._dpctl.memory.USMAllocationError as error:
             raise self.exhausted(shape, dtype) from error
         return memory._pointer, self._dpctl.tensor.usm_ndarray(shape, held, buffer=memory)

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import numgemm as ng
+from numgemm.api import device_report
 from numgemm.gpu.sycl import compiler, runtime, sites
 from numgemm.gpu.sycl.compiler import compile_kernel
 from tests.gpu import devices
@@ -113,7 +114,7 @@ def test_each_failure_is_clear_and_the_next_call_works(dpnp):
         ng.matmul(ONES, ONES, device="sycl:level_zero:gpu:99")
     with refused(ValueError, "b", "cpu"):
         ng.matmul(x, ONES)
-    with refused(MemoryError, "bytes"):
+    with refused(MemoryError, "bytes", "one buffer"):
         ng.binary("add", dpnp.broadcast_to(x[0, 0], (2**25, 2**25)), 1)
     out = dpnp.zeros_like(x)
     ng.matmul(x, x, out=out)
@@ -187,3 +188,11 @@ def test_finding_the_cpu_device_hides_no_other_driver(dpnp, tmp_path):
     environment = {"OCL_ICD_VENDORS": str(tmp_path), "OCL_ICD_ENABLE_TRACE": "1"}
     run = _python("import numgemm; print(numgemm.devices())", environment)
     assert "sycl:opencl:cpu" in run.stdout and "add vendor libanother_driver.so" in run.stderr
+
+
+def test_the_report_checks_results(dpnp, capsys, monkeypatch):
+    assert device_report.report("sycl", 256)
+    assert capsys.readouterr().out.count("| right |") == 7
+    monkeypatch.setattr(device_report, "softmax", lambda x: x)
+    assert not device_report.report("sycl", 256)
+    assert capsys.readouterr().out.count("| WRONG |") == 1
