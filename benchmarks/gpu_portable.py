@@ -10,6 +10,7 @@ from unittest import mock
 import numpy as np
 
 import numgemm as ng
+from numgemm.gpu.site import GpuSite
 
 from .case import Case, Contender, Probe
 from .data import blank, product_check, random
@@ -66,7 +67,7 @@ def product(shape: tuple, peers: frozenset[str]) -> Iterator[Contender]:
     calls = {"numgemm": partial(ng.matmul, a, b), "cuBLAS": partial(torch().matmul, a, b)}
     ours, *others = entries(a.double() @ b.double(), a.dtype, calls, peers)
     # The first call chooses the kernel, and later ones repeat that choice.
-    with mock.patch("numgemm.gpu.cuda.sites.HOPPER", None):
+    with mock.patch("numgemm.gpu.cuda.sites.CudaSite.families", GpuSite.families):
         forget_choices()
         ours.call()
     yield ours

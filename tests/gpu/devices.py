@@ -7,6 +7,7 @@ import pytest
 from numgemm.core import cache
 from numgemm.gpu.common.kernel import DeviceLimits
 from numgemm.gpu.portable import routes
+from numgemm.gpu.site import GpuSite
 from tests import backends
 
 H100 = DeviceLimits(units=132, threads=1024, local_bytes=227 * 1024)
@@ -42,5 +43,5 @@ def on_route(route):
     """Every product takes this route of the portable kernels, on Hopper too."""
     with choosing_again() as patch:
         patch.setattr(routes, "choose", lambda problem, limits: route)
-        patch.setattr("numgemm.gpu.cuda.sites.HOPPER", None)
+        patch.setattr("numgemm.gpu.cuda.sites.CudaSite.families", GpuSite.families)
         yield

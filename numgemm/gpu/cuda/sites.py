@@ -18,7 +18,7 @@ from numgemm.core.strides import Shape, Strides, dense
 from numgemm.core.tensors import check_tensor, plain_empty
 from numgemm.gpu.common.family import Family, Grid, Start
 from numgemm.gpu.common.kernel import DeviceLimits, Kernel
-from numgemm.gpu.cuda import graphs, launcher, streams
+from numgemm.gpu.cuda import graphs, launcher, mma, streams
 from numgemm.gpu.cuda.hopper.backend import TensorCores
 from numgemm.gpu.cuda.streams import Bound
 from numgemm.gpu.cuda.toolchain import driver
@@ -75,8 +75,8 @@ class CudaSite(GpuSite):
 
     @property
     def families(self) -> tuple[Family, ...]:
-        if self.gpu.capability != HOPPER:
-            return super().families
+        if not self.gpu.capability == self.gpu.own_capability == HOPPER:
+            return mma.family(self.gpu.capability), *super().families
         selections = Selections((TensorCores(self.gpu, most_copied=SCRATCH_BYTES), products))
         return TensorCores(self.gpu), selections, *super().families
 

@@ -11,8 +11,9 @@ import numgemm as ng
 from numgemm.gpu.cuda.toolchain import driver
 from tests import backends, specs
 from tests.gpu.cuda.hopper_routes import ROUTES, forced
+from tests.gpu.cuda.layers import check_quantised_layer
 from tests.harness import assert_same_bits, check_matmul
-from tests.operands import array, factors, place, poisoned, random, scales
+from tests.operands import array, factors, place, poisoned, random
 
 if "cuda:0" not in ng.devices() or driver.device(0).capability != (9, 0):
     pytest.skip("needs a Hopper GPU", allow_module_level=True)
@@ -100,12 +101,7 @@ def test_fused_operands_of_every_shape(cuda, route):
 @on_routes(MAIN_ROUTES)
 def test_quantised_layer(cuda, route):
     for m, n in [(140, 272), (33, 75)]:
-        a, b = factors(m, n, 400, "uint8", "int8")
-        check_matmul(
-            cuda, a, specs.Packed(b), a_scale=scales((m, 1), 0.01), b_scale=scales(n, 0.001),
-            a_zero_point=random((m, 1), "uint8"), b_zero_point=random(n, "int8"), bias=random(n),
-            post_ops=["relu"], out_scale=0.05, out_zero_point=3, out_dtype="int8",
-        )  # fmt: skip
+        check_quantised_layer(cuda, m, n)
 
 
 @on_routes(["large", "split_3"])

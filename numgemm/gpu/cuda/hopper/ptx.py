@@ -1,71 +1,35 @@
-"""All of the inline PTX. Addresses in shared memory are int32, and those in global memory int64."""
+"""Hopper's inline PTX. Addresses in shared memory are int32, and those in global memory int64."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
 
-from llvmlite import ir
-
-from numgemm.codegen.target import builder
-from numgemm.codegen.values import Value, ValueLike, constant, llvm_type
-from numgemm.core.dtypes import BFLOAT16, FLOAT32, INT32, INT64, UINT32, DType
-
-_CONSTRAINTS = {INT32: "r", UINT32: "r", INT64: "l", FLOAT32: "f"}
-
-
-def _emit(
-    text: str,
-    *operands: ValueLike,
-    results: Sequence[DType] = (),
-    updated: Sequence[Value] = (),
-    pure: bool = False,
-) -> list[Value]:
-    """In `text`, `{0}`... are the operands and `$0`... the results, or the values updated in place.
-
-    Unless it is pure, it stays in order with all other accesses to memory.
-    """
-    dtypes = [*results, *(value.dtype for value in updated)]
-    inputs = [x if isinstance(x, Value) else constant(x, INT32) for x in operands]
-    constraints = [
-        *(f"={_CONSTRAINTS[dtype]}" for dtype in dtypes),
-        *(_CONSTRAINTS[value.dtype] for value in inputs),
-        *map(str, range(len(updated))),
-        *([] if pure else ["~{memory}"]),
-    ]
-    for index in range(len(inputs)):
-        text = text.replace(f"{{{index}}}", f"${len(dtypes) + index}")
-    types = [llvm_type(dtype) for dtype in dtypes]
-    returned = ir.LiteralStructType(types) if len(types) > 1 else types[0] if types else ir.VoidType()
-    arguments = [value.ir for value in (*inputs, *updated)]
-    signature = ir.FunctionType(returned, [argument.type for argument in arguments])
-    assembly = ir.InlineAsm(signature, text, ",".join(constraints), side_effect=not pure)
-    call = builder().call(assembly, arguments, attrs=("readnone",) if pure else ("convergent",))
-    if len(dtypes) == 1:
-        return [Value(call, dtypes[0])]
-    return [Value(builder().extract_value(call, index), dtype) for index, dtype in enumerate(dtypes)]
+from numgemm.codegen.values import Value, ValueLike
+from numgemm.core.dtypes import BFLOAT16, INT32, INT64, UINT32, DType
+from numgemm.gpu.cuda.toolchain.assembly import emit
 
 
 def uniform(value: Value) -> Value:
     """A value that is the same across the warp, in a way that the assembler can see."""
-    return _emit("shfl.sync.idx.b32 $0, {0}, 0, 31, -1;", value, results=[INT32])[0]
+    return emit("shfl.sync.idx.b32 $0, {0}, 0, 31, -1;", value, results=[INT32])[0]
 
 
 def opaque(value: Value) -> Value:
     """The same int64, but what is computed from it is not lifted out of loops, where it would spill."""
-    return _emit("mov.b64 $0, {0};", value, results=[INT64])[0]
+    return emit("mov.b64 $0, {0};", value, results=[INT64])[0]
 
 
 def is_elected() -> Value:
     """True in one lane of the warp, all of whose lanes must come here."""
     text = "{ .reg .pred chosen; elect.sync _|chosen, -1; selp.b32 $0, 1, 0, chosen; }"
-    return _emit(text, results=[INT32])[0] != 0
+    return emit(text, results=[INT32])[0] != 0
 
 
 def pack_halves(low: Value, high: Value, dtype: DType) -> Value:
     """Two float32 values, rounded to a 16-bit type, in one word."""
     name = "bf16x2" if dtype == BFLOAT16 else "f16x2"
-    return _emit(f"cvt.rn.{name}.f32 $0, {{1}}, {{0}};", low, high, results=[UINT32], pure=True)[0]
+    return emit(f"cvt.rn.{name}.f32 $0, {{1}}, {{0}};", low, high, results=[UINT32], pure=True)[0]
 
 
 def load_from_block(address: Value, rank: Value, dtype: DType) -> list[Value]:
@@ -74,41 +38,41 @@ def load_from_block(address: Value, rank: Value, dtype: DType) -> list[Value]:
         "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, {0}, {1}; "
         "ld.shared::cluster.v4.b32 {$0, $1, $2, $3}, [remote]; }"
     )
-    return _emit(text, address, rank, results=[dtype] * 4)
+    return emit(text, address, rank, results=[dtype] * 4)
 
 
 def set_registers(count: int, grow: bool) -> None:
-    _emit(f"setmaxnreg.{'inc' if grow else 'dec'}.sync.aligned.u32 {count};")
+    emit(f"setmaxnreg.{'inc' if grow else 'dec'}.sync.aligned.u32 {count};")
 
 
 def sync_warp() -> None:
-    _emit("bar.warp.sync -1;")
+    emit("bar.warp.sync -1;")
 
 
 def sync_cluster(ordered: bool = True) -> None:
     """Wait for every thread of the cluster, and if `ordered` for their writes."""
-    _emit(f"barrier.cluster.arrive{'' if ordered else '.relaxed'}; barrier.cluster.wait;")
+    emit(f"barrier.cluster.arrive{'' if ordered else '.relaxed'}; barrier.cluster.wait;")
 
 
 def let_next_kernel_start() -> None:
-    _emit("griddepcontrol.launch_dependents;")
+    emit("griddepcontrol.launch_dependents;")
 
 
 def wait_for_previous_kernel() -> None:
     """These kernels may start early, and must come here before they touch global memory."""
-    _emit("griddepcontrol.wait;")
+    emit("griddepcontrol.wait;")
 
 
 def init_barrier(barrier: Value, arrivals: ValueLike) -> None:
-    _emit("mbarrier.init.shared::cta.b64 [{0}], {1};", barrier, arrivals)
+    emit("mbarrier.init.shared::cta.b64 [{0}], {1};", barrier, arrivals)
 
 
 def publish_barriers() -> None:
-    _emit("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;")
+    emit("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;")
 
 
 def expect_bytes(barrier: Value, count: ValueLike) -> None:
-    _emit("mbarrier.arrive.expect_tx.shared::cta.b64 _, [{0}], {1};", barrier, count)
+    emit("mbarrier.arrive.expect_tx.shared::cta.b64 _, [{0}], {1};", barrier, count)
 
 
 def arrive_at_block(barrier: Value, rank: Value) -> None:
@@ -116,7 +80,7 @@ def arrive_at_block(barrier: Value, rank: Value) -> None:
         "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, {0}, {1}; "
         "mbarrier.arrive.shared::cluster.b64 _, [remote]; }"
     )
-    _emit(text, barrier, rank)
+    emit(text, barrier, rank)
 
 
 def wait_for_barrier(barrier: Value, parity: Value) -> None:
@@ -124,11 +88,11 @@ def wait_for_barrier(barrier: Value, parity: Value) -> None:
         "{ .reg .pred done; RETRY: "
         "mbarrier.try_wait.parity.shared::cta.b64 done, [{0}], {1}; @!done bra RETRY; }"
     )
-    _emit(text, barrier, parity)
+    emit(text, barrier, parity)
 
 
 def prefetch_map(tensor_map: Value) -> None:
-    _emit("prefetch.tensormap [{0}];", tensor_map)
+    emit("prefetch.tensormap [{0}];", tensor_map)
 
 
 def copy_box(to: Value, tensor_map: Value, at: Sequence[Value], barrier: Value, to_pair: bool) -> None:
@@ -136,7 +100,7 @@ def copy_box(to: Value, tensor_map: Value, at: Sequence[Value], barrier: Value, 
     copy = "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
     operands = "[{0}], [{1}, {{3}, {4}, {5}}], [{2}]"
     text = f"{copy}.multicast::cluster {operands}, 3;" if to_pair else f"{copy} {operands};"
-    _emit(text, to, tensor_map, barrier, *at)
+    emit(text, to, tensor_map, barrier, *at)
 
 
 def start_products(
@@ -160,13 +124,13 @@ def start_products(
         "{ .reg .pred keep; setp.ne.u32 keep, {0}, 0; wgmma.fence.sync.aligned; "
         f"{' '.join(products)} wgmma.commit_group.sync.aligned; }}"
     )
-    return _emit(text, keep, *itertools.chain(*factors), updated=sums)
+    return emit(text, keep, *itertools.chain(*factors), updated=sums)
 
 
 def wait_for_older_products() -> None:
-    _emit("wgmma.wait_group.sync.aligned 1;")
+    emit("wgmma.wait_group.sync.aligned 1;")
 
 
 def wait_for_products(sums: Sequence[Value]) -> list[Value]:
     """Passing the sums through keeps their readers after the wait."""
-    return _emit("wgmma.wait_group.sync.aligned 0;", updated=sums)
+    return emit("wgmma.wait_group.sync.aligned 0;", updated=sums)

@@ -77,7 +77,8 @@ def numba_cuda() -> Any:
             del vars(np)["row_stack"]
 
 
-def compile_kernel(kernel: Kernel, capability: Capability) -> Compiled:
+def compile_kernel(kernel: Kernel, capability: Capability, runs_on: Capability | None = None) -> Compiled:
+    """The code is that of `capability`. `runs_on` assembles it for a later GPU."""
     cuda, needs = numba_cuda(), kernel.needs
     suffix = ("a",) if needs.exact_architecture else ()
 
@@ -107,7 +108,7 @@ def compile_kernel(kernel: Kernel, capability: Capability) -> Compiled:
         cc=capability + suffix,
         launch_bounds=(needs.threads, needs.resident),
     )
-    return _link(code, "sm_" + "".join(map(str, capability + suffix)))
+    return _link(code, "sm_" + "".join(map(str, (runs_on or capability) + suffix)))
 
 
 def _annotate(entry: ir.Function, capability: Capability) -> None:

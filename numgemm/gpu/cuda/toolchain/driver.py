@@ -20,6 +20,7 @@ from numgemm.core.errors import DeviceError
 from numgemm.gpu.common.binaries import stored_binary
 from numgemm.gpu.common.kernel import DeviceLimits, Kernel
 from numgemm.gpu.cuda.toolchain.compiler import INSTALL, Capability, compile_kernel, cuda_release, toolchain
+from numgemm.gpu.cuda.toolchain.generations import SHARED_BYTES, held_capability
 
 _OUT_OF_MEMORY = 2
 _MULTIPROCESSORS, _MAJOR, _MINOR, _THREADS, _SHARED_BYTES = 16, 75, 76, 1, 97  # CUdevice_attribute
@@ -138,10 +139,11 @@ class Device:
     """One GPU and its primary context, which PyTorch, CuPy and Numba share."""
 
     def __init__(self, index: int) -> None:
-        self.index, self.capability = index, usable_capability(index)
+        self.index, self.own_capability = index, usable_capability(index)
+        self.capability = held_capability(self.own_capability)
         units, threads, shared = (_attribute(index, x) for x in (_MULTIPROCESSORS, _THREADS, _SHARED_BYTES))
-        self.limits = DeviceLimits(units, threads, shared)
-        self.architecture = "sm_{}{}".format(*self.capability)
+        self.limits = DeviceLimits(units, threads, min(shared, SHARED_BYTES.get(self.capability, shared)))
+        self.architecture = "sm_{}{}".format(*self.own_capability)
         self.context = _query("cuDevicePrimaryCtxRetain", _query("cuDeviceGet", index), kind=c_void_p)
 
     @contextlib.contextmanager
@@ -164,9 +166,10 @@ class Device:
         return cache.once((self, kernel), lambda: self._load(kernel))
 
     def _load(self, kernel: Kernel) -> c_void_p:
-        cubin = stored_binary(
-            kernel, self.architecture, toolchain(), lambda: compile_kernel(kernel, self.capability).cubin
-        )
+        def compile_() -> bytes:
+            return compile_kernel(kernel, self.capability, self.own_capability).cubin
+
+        cubin = stored_binary(kernel, self.architecture, (toolchain(), self.capability), compile_)
         with self.current():
             module = _query("cuModuleLoadData", cubin, kind=c_void_p)
             function = _query("cuModuleEnumerateFunctions", 1, module, kind=c_void_p)

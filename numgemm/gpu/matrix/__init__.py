@@ -1,0 +1,1 @@
+"""Products on matrix instructions, which a runtime describes in a table."""
