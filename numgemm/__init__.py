@@ -1,6 +1,6 @@
 """Fast, exact, fused matrix products and elementwise operations on CPUs and GPUs."""
 
-from numgemm import jitted  # noqa: F401 (it registers the @njit overload)
+from numgemm import jitted
 from numgemm.api.contractions import einsum, tensordot, transpose
 from numgemm.api.functions import attention, binary, matmul, quantize, sum, top_k
 from numgemm.api.fused import fuse
@@ -55,3 +55,5 @@ __all__ = [
     "top_k",
     "transpose",
 ]
+
+jitted.refuse_all_but_matmul([globals()[name] for name in __all__])

@@ -1,14 +1,15 @@
 """`matmul` inside `@numba.njit`: checks the shapes, allocates the result and calls the CPU back end.
 
 Numba may cache this code with its caller's, where it outlives the process and this release. So it
-holds no address and nothing of the back end, only `_SYMBOL` and the call that `cpu.callers` documents.
+holds no address and nothing of the back end, only `_SYMBOL`, the text that describes a call, and the
+call that `cpu.callers` documents.
 """
 
 from __future__ import annotations
 
 import ctypes
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -16,13 +17,15 @@ from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.core.errors import TypingError
-from numba.extending import intrinsic, overload, register_jitable
+from numba.extending import intrinsic, overload, register_jitable, typeof_impl
 from numba.np.numpy_support import as_dtype
 
 from numgemm.api.functions import matmul
+from numgemm.calls import chain
+from numgemm.core.dtypes import BY_NAME, DType, parse_result
 from numgemm.cpu.statuses import DONE, FAILED, TOO_DEEP
 
-_SYMBOL = "numgemm_matmul_for_types_v1"
+_SYMBOL, _FIRST_SYMBOL = "numgemm_matmul_for_text_v2", "numgemm_matmul_for_types_v1"
 _WORD = ir.IntType(64)
 
 # Any operand, as a stack of matrices: its address, three sizes, three strides and the size of an element.
@@ -34,13 +37,28 @@ def _callers() -> Any:
     return importlib.import_module("numgemm.cpu.callers")
 
 
+def _signature(text: str) -> Any:
+    """The text has a word for the type of each of a call's seven stacks, and then the post-ops' names."""
+    words = text.split()
+    out, *inputs = (None if word == "--" else BY_NAME[np.dtype(word).name] for word in words[:7])
+    return _callers().Signature(out, tuple(inputs), tuple(map(chain.named_stage, words[7:])))
+
+
 # It returns nothing, since ctypes would return garbage after an exception such as Ctrl-C.
+@ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.POINTER(ctypes.c_int64))
+def _find_state(text: bytes, place: ctypes._Pointer[ctypes.c_int64]) -> None:
+    place[0] = _callers().state_for(_signature(text.decode()))
+
+
 @ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.POINTER(ctypes.c_int64))
-def _find_state(code: int, place: ctypes._Pointer[ctypes.c_int64]) -> None:
-    place[0] = _callers().state_for(code)
+def _find_state_by_code(code: int, place: ctypes._Pointer[ctypes.c_int64]) -> None:
+    """For callers that the first release cached. The code has two letters each for a, b, bias and out."""
+    a, b, bias, out = (code.to_bytes(8)[i : i + 2] for i in range(0, 8, 2))
+    _find_state(b" ".join([out, a, b, bias, b"-- -- --"]), place)
 
 
 binding.add_symbol(_SYMBOL, ctypes.cast(_find_state, ctypes.c_void_p).value)
+binding.add_symbol(_FIRST_SYMBOL, ctypes.cast(_find_state_by_code, ctypes.c_void_p).value)
 
 
 def _as_stack(axes: tuple[int, ...]) -> Any:
@@ -69,30 +87,31 @@ def _as_stack(axes: tuple[int, ...]) -> Any:
     return intrinsic(describe)
 
 
-@intrinsic
-def _run(typing_context: Any, code: Any, stacks: Any) -> Any:
+def _runner(text: str) -> Any:
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
         known = cgutils.add_global_variable(builder.module, _WORD, "numgemm_state")
         known.linkage, known.initializer = "internal", _WORD(0)
         with builder.if_then(
             cgutils.is_null(builder, builder.load_atomic(known, "acquire", 8)), likely=False
         ):
-            finder = ir.FunctionType(ir.VoidType(), [_WORD, known.type])
-            builder.call(
-                cgutils.get_or_insert_function(builder.module, finder, _SYMBOL), [arguments[0], known]
-            )
+            letters = context.insert_const_string(builder.module, text)
+            finder = ir.FunctionType(ir.VoidType(), [letters.type, known.type])
+            builder.call(cgutils.get_or_insert_function(builder.module, finder, _SYMBOL), [letters, known])
         state, status = (
             builder.load_atomic(known, "acquire", 8),
             cgutils.alloca_once_value(builder, _WORD(FAILED)),
         )
         with builder.if_then(cgutils.is_not_null(builder, state), likely=True):
             entry = ir.FunctionType(ir.VoidType(), [_WORD] * 3).as_pointer()
-            places = (cgutils.alloca_once_value(builder, arguments[1]), status)
+            places = (cgutils.alloca_once_value(builder, arguments[0]), status)
             function = builder.load(builder.inttoptr(state, entry.as_pointer()))
             builder.call(function, [state, *(builder.ptrtoint(place, _WORD) for place in places)])
         return builder.load(status)
 
-    return types.int64(types.int64, stacks), generate
+    def run(typing_context: Any, stacks: Any) -> Any:
+        return types.int64(stacks), generate
+
+    return intrinsic(run)
 
 
 @register_jitable
@@ -111,6 +130,24 @@ def _result_sizes(a: Stack, b: Stack, bias: Stack) -> tuple[int, int, int]:
 
 
 @register_jitable
+def _stretches(x: Stack, batch: int, m: int, n: int) -> bool:
+    return (x[1] == 1 or x[1] == batch) and (x[2] == 1 or x[2] == m) and (x[3] == 1 or x[3] == n)
+
+
+@register_jitable
+def _checked_sizes(inputs: tuple[Stack, ...]) -> tuple[int, int, int]:
+    a, b, bias, a_scale, b_scale, out_scale = inputs
+    batch, m, n = _result_sizes(a, b, bias)
+    if not _stretches(a_scale, batch, m, 1):
+        raise ValueError("a_scale does not broadcast to (batch, M, 1)", a_scale[1:4], (batch, m, 1))
+    if not _stretches(b_scale, batch, 1, n):
+        raise ValueError("b_scale does not broadcast to (batch, 1, N)", b_scale[1:4], (batch, 1, n))
+    if not _stretches(out_scale, batch, m, n):
+        raise ValueError("out_scale does not broadcast to (batch, M, N)", out_scale[1:4], (batch, m, n))
+    return batch, m, n
+
+
+@register_jitable
 def _span(x: Stack) -> tuple[int, int]:
     low = high = x[0]
     for axis in range(1, 4):
@@ -120,9 +157,12 @@ def _span(x: Stack) -> tuple[int, int]:
 
 
 @register_jitable
-def _meet(x: Stack, y: Stack) -> bool:
-    first, second = _span(x), _span(y)
-    return first[0] < second[1] and second[0] < first[1]
+def _meets_any(x: Stack, others: tuple[Stack, ...]) -> bool:
+    (low, high), meets = _span(x), False
+    for other in others:
+        start, end = _span(other)
+        meets |= low < end and start < high
+    return meets
 
 
 @register_jitable
@@ -148,6 +188,21 @@ def _check_status(status: int) -> None:
         raise RuntimeError("matmul did not run: compiling was interrupted, or memory ran out")
 
 
+@register_jitable
+def _check_list(post_ops: list[str], names: tuple[str, ...]) -> None:
+    """A list's type tells only what it held at first."""
+    is_same = len(post_ops) == len(names)
+    for place in range(len(names)):
+        is_same = is_same and post_ops[place] == names[place]
+    if not is_same:
+        raise ValueError("inside @njit, post_ops must be constant, but this list was changed")
+
+
+@register_jitable
+def _check_nothing(post_ops: Any, names: tuple[str, ...]) -> None:
+    pass
+
+
 def _is_absent(x: Any) -> bool:
     return x is None or isinstance(x, types.NoneType | types.Omitted)
 
@@ -158,53 +213,132 @@ def _element_type(name: str, x: Any, dimensions: range, may_be_number: bool = Fa
     is_real = isinstance(element, types.Boolean | types.Integer | types.Float)
     if not is_real or not (x.ndim in dimensions if is_array else may_be_number):
         wanted = " or ".join(map(str, dimensions))
-        raise TypingError(f"inside @njit, {name} must be a real array of {wanted} dimensions, not {x}")
+        number = "a real number or " * may_be_number
+        raise TypeError(f"{name} must be {number}a real array of {wanted} dimensions, not {x}")
     return as_dtype(element)
 
 
-@overload(matmul)
-def _matmul(a, b, bias=None, out=None):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN202
-    operand_types = _element_type("a", a, range(1, 4)), _element_type("b", b, range(1, 4))
-    axes = (0,) * (max(a.ndim, b.ndim) == 3) + (1,) * (a.ndim > 1) + (2,) * (b.ndim > 1)
-    bias_type = None if _is_absent(bias) else _element_type("bias", bias, range(len(axes) + 1), True)
-    out_type = None if _is_absent(out) else _element_type("out", out, range(len(axes), len(axes) + 1))
-    if out_type is not None and not out.mutable:
-        raise TypingError("out is read-only")
-    try:
-        code, dtype = _callers().describe_types(*operand_types, bias_type, out_type)
-    except TypeError as error:
-        raise TypingError(str(error)) from None
-    return _implement(code, dtype.type, axes, b.ndim == 1, out_type is not None)
+def _term_type(name: str, x: Any, rank: int) -> Any:
+    return None if _is_absent(x) else _element_type(name, x, range(rank + 1), may_be_number=True)
 
 
-def _implement(
-    code: int, dtype: type, axes: tuple[int, ...], b_is_column: bool, has_out: bool
+def _chosen_type(out: Any, out_dtype: Any, rank: int) -> DType | None:
+    held = None if _is_absent(out) else _element_type("out", out, range(rank, rank + 1))
+    if held is not None and not out.mutable:
+        raise TypeError("out is read-only")
+    if _is_absent(out_dtype):
+        return held
+    if isinstance(out_dtype, types.DTypeSpec) and isinstance(out_dtype.dtype, types.Number | types.Boolean):
+        given: Any = as_dtype(out_dtype.dtype)
+    elif isinstance(out_dtype, types.StringLiteral):
+        given = out_dtype.literal_value
+    elif isinstance(out_dtype, types.Function):  # as `float` is
+        given = out_dtype.typing_key
+    else:
+        raise TypeError(f"out_dtype must be a real type or its name as a constant, not {out_dtype}")
+    dtype = parse_result("out_dtype", given)
+    if dtype.kind not in "biu" and dtype.name not in ("float32", "float64"):
+        raise TypeError(f"out_dtype cannot be {dtype}: Numba has no such real arrays")
+    if held is not None and held != dtype:
+        raise TypeError(f"out_dtype is {dtype}, but out holds {held}")
+    return dtype
+
+
+def _names(post_ops: Any) -> tuple[str, ...]:
+    names = [None]
+    if _is_absent(post_ops):
+        names = []
+    elif isinstance(post_ops, types.BaseTuple):
+        names = [getattr(op, "literal_value", None) for op in post_ops.types]  # type: ignore[attr-defined]
+    elif isinstance(post_ops, types.List):
+        names = post_ops.initial_value or names
+    if not all(isinstance(name, str) for name in names):
+        raise TypeError(f"post_ops must be constant names, such as ('relu',), not {post_ops}")
+    return tuple(map(str, chain.normalise(names)))
+
+
+# Not strict, so that it can take the keywords that it refuses.
+@overload(matmul, strict=False)
+def _matmul(
+    a: Any,
+    b: Any,
+    bias: Any = None,
+    out: Any = None,
+    out_dtype: Any = None,
+    a_scale: Any = None,
+    b_scale: Any = None,
+    out_scale: Any = None,
+    post_ops: Any = None,
+    **others: Any,
 ) -> Callable[..., Any]:
-    as_a, as_b, as_result = (
-        _as_stack((0, 1, 2)),
-        _as_stack((1,) if b_is_column else (0, 1, 2)),
-        _as_stack(axes),
-    )
+    try:
+        if others:
+            raise TypeError(f"matmul does not support {', '.join(others)}")
+        factors = _element_type("a", a, range(1, 4)), _element_type("b", b, range(1, 4))
+        is_batched = max(a.ndim, b.ndim) == 3
+        axes = (0,) * is_batched + (1,) * (a.ndim > 1) + (2,) * (b.ndim > 1)
+        dtypes = (
+            _chosen_type(out, out_dtype, len(axes)),
+            *factors,
+            _term_type("bias", bias, len(axes)),
+            _term_type("a_scale", a_scale, 2 + is_batched),
+            _term_type("b_scale", b_scale, 2 + is_batched),
+            _term_type("out_scale", out_scale, len(axes)),
+        )
+        names = _names(post_ops)
+        text = " ".join([*("--" if dtype is None else dtype.str[1:] for dtype in dtypes), *names])
+        dtype = _callers().result_type(_signature(text)).type
+    except (TypeError, ValueError) as error:
+        raise TypingError(f"inside @njit, {error}") from None
+
+    run, as_matrices, as_result = _runner(text), _as_stack((0, 1, 2)), _as_stack(axes)
+    as_b = _as_stack((1,)) if b.ndim == 1 else as_matrices
+    check_names = _check_list if isinstance(post_ops, types.List) else _check_nothing
     rank, (first, second, third) = len(axes), (*axes, 0, 0, 0)[:3]
 
-    # Numba wants these to have the overload's own signature, annotations included.
-    def into_new(a, b, bias=None, out=None):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN202
-        inputs = (as_a(a), as_b(b), as_result(bias))
-        sizes = _result_sizes(*inputs)
+    def into_new(
+        a: Any, b: Any, bias: Any = None, out: Any = None, out_dtype: Any = None,
+        a_scale: Any = None, b_scale: Any = None, out_scale: Any = None, post_ops: Any = None,
+    ) -> Any:  # fmt: skip
+        check_names(post_ops, names)
+        scales = as_matrices(a_scale), as_matrices(b_scale), as_result(out_scale)
+        inputs = (as_matrices(a), as_b(b), as_result(bias), *scales)
+        sizes = _checked_sizes(inputs)
         result = np.empty((sizes[first], sizes[second], sizes[third])[:rank], dtype)
-        _check_status(_run(code, (as_result(result), *inputs)))
+        _check_status(run((as_result(result), *inputs)))
         return result[()]
 
-    def into_out(a, b, bias=None, out=None):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN202
-        inputs, target = (as_a(a), as_b(b), as_result(bias)), as_result(out)
-        _check_out(target, _result_sizes(*inputs))
-        if _meet(target, inputs[0]) or _meet(target, inputs[1]) or _meet(target, inputs[2]):
+    def into_out(
+        a: Any, b: Any, bias: Any = None, out: Any = None, out_dtype: Any = None,
+        a_scale: Any = None, b_scale: Any = None, out_scale: Any = None, post_ops: Any = None,
+    ) -> Any:  # fmt: skip
+        check_names(post_ops, names)
+        scales = as_matrices(a_scale), as_matrices(b_scale), as_result(out_scale)
+        inputs, target = (as_matrices(a), as_b(b), as_result(bias), *scales), as_result(out)
+        _check_out(target, _checked_sizes(inputs))
+        if _meets_any(target, inputs):
             result = np.empty(out.shape, dtype)
-            _check_status(_run(code, (as_result(result), *inputs)))
+            _check_status(run((as_result(result), *inputs)))
             for index, value in np.ndenumerate(result):
                 out[index] = value
         else:
-            _check_status(_run(code, (target, *inputs)))
+            _check_status(run((target, *inputs)))
         return out
 
-    return into_out if has_out else into_new
+    return into_new if _is_absent(out) else into_out
+
+
+def refuse_all_but_matmul(public: Iterable[Any]) -> None:
+    """Has Numba name what it cannot compile, where it would only say that it knows no such thing."""
+    for x in public:
+        if callable(x) and x is not matmul and not (isinstance(x, type) and issubclass(x, Exception | tuple)):
+            _refuse(x)
+
+
+def _refuse(function: Any) -> None:
+    @overload(function)
+    def unsupported(*arguments: Any, **keywords: Any) -> None:
+        raise TypingError(f"inside @njit, numgemm.{function.__name__} is not supported: only matmul is")
+
+    if isinstance(function, type):  # so that an instance gets as far as matmul, which names the argument
+        typeof_impl.register(function, lambda value, context: types.Opaque(f"numgemm.{function.__name__}"))

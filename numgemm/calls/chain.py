@@ -53,7 +53,7 @@ def normalise(post_ops: Any) -> list[CheckedPostOp]:
 
 def _checked(op: Any) -> CheckedPostOp:
     if isinstance(op, str):
-        _named(op)
+        named_stage(op)
     if isinstance(op, CheckedPostOp):
         return op
     if callable(op) and not isinstance(op, type):
@@ -62,7 +62,7 @@ def _checked(op: Any) -> CheckedPostOp:
 
 
 @functools.cache
-def _named(name: str) -> Stage:
+def named_stage(name: str) -> Stage:
     op = Eltwise(name)  # type: ignore[arg-type]
     return Stage("eltwise", op._function, tuple(map(fixed_number, op._numbers)))
 
@@ -83,7 +83,7 @@ def gather(
     stages = []
     for place, op in enumerate(normalise(post_ops)):
         if isinstance(op, str):
-            stage = _named(op)
+            stage = named_stage(op)
         elif isinstance(op, Eltwise):
             stage = Stage("eltwise", op._function, tuple(map(call.number, op._numbers)))
         elif isinstance(op, Binary):

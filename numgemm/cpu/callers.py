@@ -1,8 +1,9 @@
 """Serves `matmul` to compiled callers, with no Python on the way once a kind of call has been seen.
 
 A caller asks `state_for` once, and then calls the address in the state's first word with the
-state, four `jitted.Stack`s (out, a, b, bias) and the place of a status. Callers are cached on
-disk across releases, so that much must never change.
+state, some `jitted.Stack`s and the place of a status. The stacks are those of out, a, b, bias, a_scale,
+b_scale and out_scale, as far as the last that it has. Callers are cached on disk across releases, so that
+much must never change.
 
 Calls that take one route through one layout share a job, which fits any sizes. Python makes it
 when it is first needed.
@@ -14,13 +15,12 @@ import ctypes
 import functools
 import struct
 from dataclasses import dataclass
-
-import numpy as np
+from typing import NamedTuple
 
 from numgemm.codegen.control import Variable, load, loop, store, when
 from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value, constant, select
-from numgemm.core.dtypes import BY_NAME, INT64, UINT8, DType
+from numgemm.core.dtypes import INT64, UINT8, DType
 from numgemm.core.problems import OUT, A, B, Product
 from numgemm.core.strides import dense as dense_strides
 from numgemm.cpu.machine import isa, native, tuning
@@ -35,13 +35,14 @@ from numgemm.cpu.statuses import DONE, FAILED, TOO_DEEP
 from numgemm.lowering import product
 from numgemm.lowering.operands import Operand
 from numgemm.lowering.product_request import Factor, Request
-from numgemm.lowering.program import Inputs
+from numgemm.lowering.program import Inputs, Work
 from numgemm.lowering.results import lower
+from numgemm.lowering.stages import Stage
 
-_BIAS, _SLOTS, _STACK_WORDS = 3, 4, 8
+_STACK_WORDS = 8
 
 # The words of a state. The jobs follow, at the index of their kind.
-_DISPATCH, _LEARN, _CODE, _GREATEST_K, _REFUSES_DEEPER, _BOUNDS = range(6)
+_DISPATCH, _LEARN, _NUMBERS, _GREATEST_K, _REFUSES_DEEPER, _BOUNDS = range(6)
 _JOBS = _BOUNDS + len(RouteBounds._fields)
 
 # The bits of a kind: which axes of out, a and b are dense, whether K is past the greatest, and the rule.
@@ -49,34 +50,38 @@ _DEEP, _RULE, _KINDS = 6, 7, 1 << 10
 
 _LARGE = 2**20
 
-Types = tuple[DType, DType, DType | None, DType | None]
+_Learner = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.POINTER(ctypes.c_int64))
 
 
-def _reduce(types: Types, k: int) -> Product:
-    a, b, bias, out = types
-    shapes, operands = (
-        [(2, k), (k, 2), (2, 2)],
-        [Operand(*x) for x in enumerate((a, b, a if bias is None else bias))],
+class Signature(NamedTuple):
+    """What is known of a call when its caller compiles."""
+
+    out: DType | None
+    inputs: tuple[DType | None, ...]  # in the order of their stacks
+    stages: tuple[Stage, ...] = ()
+
+
+def _lower(signature: Signature, k: int) -> tuple[Product, Work]:
+    """A scalar is an array whose strides are 0, so the only numbers are the post-ops' own."""
+    shapes = (2, k), (k, 2), (2, 2), (2, 1), (1, 2), (2, 2)
+    operands = [
+        None if dtype is None else Operand(place, dtype) for place, dtype in enumerate(signature.inputs)
+    ]
+    a, b, bias, a_scale, b_scale, out_scale = operands
+    assert a is not None and b is not None
+    strides = tuple(
+        dense_strides(shape, (x or a).dtype.itemsize) for shape, x in zip(shapes, operands, strict=True)
     )
-    strides = tuple(dense_strides(shape, x.dtype.itemsize) for shape, x in zip(shapes, operands, strict=True))
     request = Request(
-        Factor(operands[0]), Factor(operands[1]), None if bias is None else operands[2], dtype=out
+        Factor(a, a_scale), Factor(b, b_scale), bias, signature.stages, out_scale, dtype=signature.out
     )
-    problem = lower(product.lower, request, Inputs(tuple(shapes), strides)).work[-1].problem
-    assert isinstance(problem, Product)
-    return problem
+    (work,) = lower(product.lower, request, Inputs(shapes, strides)).work
+    assert isinstance(work.problem, Product)
+    return work.problem, work
 
 
-def describe_types(*types: DType | None) -> tuple[int, DType]:
-    """The number that stands for the types of a, b, bias and out, and the type of the result."""
-    letters = "".join("--" if dtype is None else dtype.str[1:] for dtype in types)
-    return int.from_bytes(letters.encode()), _reduce(types, 2).dtypes[OUT]  # type: ignore[arg-type]
-
-
-def _types(code: int) -> Types:
-    letters = code.to_bytes(8).decode()
-    pairs = [letters[i : i + 2] for i in range(0, 8, 2)]
-    return tuple(None if pair == "--" else BY_NAME[np.dtype(pair).name] for pair in pairs)  # type: ignore[return-value]
+def result_type(signature: Signature) -> DType:
+    return _lower(signature, 2)[0].dtypes[OUT]
 
 
 _kept: list[object] = []  # what native code holds the addresses of
@@ -88,16 +93,19 @@ def _keep(content: bytes) -> int:
 
 
 @functools.cache
-def state_for(code: int) -> int:
-    types = _types(code)
-    problem, deep = _reduce(types, 2), _reduce(types, 2**33)
+def state_for(signature: Signature) -> int:
+    (problem, (_, operands, packer)), (deep, _) = _lower(signature, 2), _lower(signature, 2**33)
     greatest = 0
     for bit in reversed(range(62)):
-        if _reduce(types, greatest | 1 << bit).accumulator == problem.accumulator:
+        if _lower(signature, greatest | 1 << bit)[0].accumulator == problem.accumulator:
             greatest |= 1 << bit
-    learn = ctypes.cast(_learn, ctypes.c_void_p).value
-    refuses_deeper = deep.dtypes[OUT] != problem.dtypes[OUT]
-    words = native.address(Dispatch(isa.PORTABLE)), learn, code, greatest, refuses_deeper
+    _kept.append(learner := _Learner(functools.partial(_learn, problem, deep)))
+    dispatch = Dispatch(isa.PORTABLE, (OUT, *(1 + x.place for x in operands[1:])))
+    learn, refuses_deeper = (
+        ctypes.cast(learner, ctypes.c_void_p).value,
+        deep.dtypes[OUT] != problem.dtypes[OUT],
+    )
+    words = native.address(dispatch), learn, _keep(packer([])), greatest, refuses_deeper
     return _keep(struct.pack(f"={_JOBS}q{_KINDS * WORD}x", *words, *_planner(problem).bounds))
 
 
@@ -105,9 +113,8 @@ def _planner(problem: Product) -> products.Planner:
     return products.planner_for(isa.current(), tuning.current(), problem)
 
 
-@ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.POINTER(ctypes.c_int64))
-def _learn(code: int, kind: int, place: ctypes._Pointer[ctypes.c_int64]) -> None:
-    problem = _reduce(_types(code), 2**33 if kind >> _DEEP & 1 else 2)
+def _learn(shallow: Product, deep: Product, kind: int, place: ctypes._Pointer[ctypes.c_int64]) -> None:
+    problem = deep if kind >> _DEEP & 1 else shallow
     planner, (route, is_swapped) = _planner(problem), routes.OUTCOMES[kind >> _RULE]
     bounds = planner.bounds
     few = {CpuRoute.INNER: bounds.inner_rows, CpuRoute.STREAM: bounds.stream_rows}.get(route, _LARGE)
@@ -118,24 +125,26 @@ def _learn(code: int, kind: int, place: ctypes._Pointer[ctypes.c_int64]) -> None
     )
     example = problem._replace(m=m, n=n, k=_LARGE, strides=strides)
     (only,) = planner.plan(example, route, is_swapped, any_size=True).divide(1)
-    only.header.task_items, only.strides = WHOLE, [(0, 0)] * _SLOTS  # each call has axes of its own
+    only.header.task_items, only.strides = WHOLE, [(0, 0)] * len(strides)  # each call has axes of its own
     place[0] = _keep(write_job([only], threads.worker())[0])
 
 
 @dataclass(frozen=True)
 class Dispatch(Piece):
+    places: tuple[int, ...]  # of each slot, among the stacks
+
     def emit(self, state_address: Value, stacks: Value, status: Value) -> None:
         state, x = (
             Words(state_address),
-            [Words(stacks + slot * _STACK_WORDS * WORD) for slot in range(_SLOTS)],
+            [Words(stacks + place * _STACK_WORDS * WORD) for place in self.places],
         )
         items, m, n, k = x[OUT][1], x[OUT][2], x[OUT][3], x[A][3]
         strides = [[operand[4 + axis] for axis in range(3)] for operand in x]
         # A batch that shares one b is more rows of one product.
-        folds = strides[B][0] == 0
-        for slot in (OUT, A, _BIAS):
+        folds, others = strides[B][0] == 0, [slot for slot in range(len(x)) if slot != B]
+        for slot in others:
             folds &= (m == 1) | (strides[slot][0] == m * strides[slot][1])
-        for slot in (OUT, A, _BIAS):
+        for slot in others:
             strides[slot][1] = select(folds & (m == 1), *strides[slot][:2])
         items, m = select(folds, 1, items), select(folds, items * m, m)
 
@@ -155,14 +164,14 @@ class Dispatch(Piece):
         result = Variable(select(is_deep & (state[_REFUSES_DEEPER] != 0), TOO_DEEP, DONE))
         with when((result.value == DONE) & (items * m * n > 0)):
             with when(state[_JOBS + kind] == 0, likely=False):
-                call(state[_LEARN], state[_CODE], kind, state_address + (_JOBS + kind) * WORD)
+                call(state[_LEARN], kind, state_address + (_JOBS + kind) * WORD)
             result.value = constant(FAILED)
             with when(state[_JOBS + kind] != 0):
                 job = _fill_job(state[_JOBS + kind], (items, m, n), k, strides, is_swapped != 0)
-                addresses = Words(stack(_SLOTS * WORD))
+                addresses = Words(stack(len(x) * WORD))
                 for slot, operand in enumerate(x):
                     addresses[slot] = operand[0]
-                ran = run_job(job, addresses, 0, constant(0), constant(0))
+                ran = run_job(job, addresses, state[_NUMBERS], constant(0), constant(0))
                 result.value = select(ran, DONE, FAILED)
         store(status, result.value)
 
@@ -171,13 +180,13 @@ def _fill_job(
     learnt: Value, sizes: tuple[Value, Value, Value], k: Value, strides: list[list[Value]], is_swapped: Value
 ) -> Job:
     size = Job(learnt).axes_offset
-    job = Job(stack_words(size // WORD + 3 * (_SLOTS + 1)).address)
+    job = Job(stack_words(size // WORD + 3 * (len(strides) + 1)).address)
     for offset in loop(0, size, LINE):  # the last line may run into the axes
         store(job.words.address + offset, load(learnt + offset, UINT8, LINE))
     job.set("k", k)
     batch, rows, columns = ([size, *(s[axis] for s in strides)] for axis, size in enumerate(sizes))
     for axis, plain, swapped in ((COLUMNS, columns, rows), (ROWS, rows, columns), (BATCH, batch, batch)):
         words = job.axis(axis)
-        for index in range(_SLOTS + 1):
+        for index in range(len(strides) + 1):
             words[index] = select(is_swapped, swapped[index], plain[index])
     return job

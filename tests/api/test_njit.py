@@ -3,6 +3,7 @@
 import numba
 import numpy as np
 import pytest
+from numba.core.errors import TypingError
 
 import numgemm as ng
 from tests import oracle
@@ -100,3 +101,93 @@ def test_inside_prange():
     a, b, out = random((12, 150, 140)), random((12, 140, 130)), poisoned((12, 150, 130), "float32")
     products(a, b, out)
     oracle.matmul(a, b).check(out)
+
+
+@numba.njit
+def scaled(a, b, a_scale, b_scale, out_scale, out):
+    return ng.matmul(
+        a, b, bias=0.5, out=out, out_dtype=np.float32, a_scale=a_scale, b_scale=b_scale, out_scale=out_scale,
+        post_ops=("hardswish", "relu"),
+    )  # fmt: skip
+
+
+def check_scaled(a, b, a_scale, b_scale, out_scale, out=None):
+    terms = {"bias": 0.5, "a_scale": a_scale, "b_scale": b_scale, "out_scale": out_scale}
+    expected = oracle.matmul(a, b, post_ops=["hardswish", "relu"], out_dtype="float32", **terms)
+    expected.check(scaled(a, b, a_scale, b_scale, out_scale, out))
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "k"),
+    tiers([(3, 5, 7)], exhaustive=[(1, 131, 70), (131, 2, 70), (150, 131, 700), (3, 3, 0), (2, 2, 140_000)]),
+)
+def test_scales_and_post_ops(m, n, k):
+    a, b = random((2, m, k), "uint8"), random((k, n), "int8")
+    for rows, columns in [((2, m, 1), (1, 1, n)), ((1, m, 1), (2, 1, n))]:  # only the first folds the batch
+        check_scaled(a, b, random(rows), random(columns), 0.3)
+    for name, rows, columns in [("a_scale", (1, 1, n + 1), (1, 1, n)), ("b_scale", (1, m, 1), (1, 2, n))]:
+        with pytest.raises(ValueError, match=name):
+            scaled(a, b, random(rows), random(columns), 0.3, None)
+
+
+@pytest.mark.exhaustive
+def test_scales_beside_vectors_and_on_out():
+    check_scaled(random((4, 9)), random(9), random((4, 1)), 2, random(4))
+    check_scaled(random(9), random((3, 9, 5)), np.array(0.5), random((3, 1, 5)), random((3, 5)))
+    a, b, out = random((90, 9)), random((9, 90)), random((90, 90))
+    check_scaled(a, b, out[::-1, :1], None, None, out)
+    with untouched([out]), pytest.raises(ValueError, match="out_scale"):
+        scaled(a, b, None, None, random(7), out)
+
+
+@pytest.mark.exhaustive
+def test_every_spelling_gives_the_python_calls_result():
+    def spellings(a, b):
+        return (
+            ng.matmul(a, b, out_dtype="int8", out_scale=300.0, post_ops=["relu"]),
+            ng.matmul(a, b, out_dtype=a.dtype, b_scale=0.01, post_ops=["abs", "sqrt", "gelu"]),
+            ng.matmul(a, b, out_dtype=float, post_ops=()),
+            ng.matmul(a, b, a_scale=0.25),
+        )
+
+    a, b = factors(5, 7, 9, "uint8", "int8")
+    for ours, theirs in zip(numba.njit(spellings)(a, b), spellings(a, b), strict=True):
+        np.testing.assert_array_equal(ours, theirs, strict=True)
+
+
+@pytest.mark.exhaustive
+def test_a_list_of_post_ops_that_changed_is_refused():
+    @numba.njit
+    def changing(a):
+        names = ["relu"]
+        names[0] = "tanh"
+        return ng.matmul(a, a, post_ops=names)
+
+    with pytest.raises(ValueError, match="post_ops must be constant"):
+        changing(np.ones((2, 2)))
+
+
+@pytest.mark.parametrize(
+    ("function", "make", "words"),
+    [
+        (lambda a, x: ng.matmul(a, a, a_zero_point=x), int, "matmul does not support a_zero_point"),
+        (lambda a, x: ng.matmul(a, a, post_ops=(x,)), lambda: "relu", "post_ops must be constant names"),
+        (
+            lambda a, x: ng.matmul(a, a, post_ops=(x,)),
+            lambda: ng.Eltwise("relu"),
+            "post_ops must be constant",
+        ),
+        (lambda a, x: ng.matmul(a, a, post_ops=("rellu",)), int, "post_ops has no Eltwise .* 'rellu'"),
+        (lambda a, x: ng.matmul(a, a, out_dtype="float16"), int, "out_dtype cannot be float16"),
+        (lambda a, x: ng.matmul(a, a, out_dtype=np.complex64), int, ".*complex64"),
+        (lambda a, x: ng.matmul(a, a, out=a, out_dtype=np.int8), int, "out_dtype is int8, but out holds"),
+        (lambda a, x: ng.matmul(a, x), lambda: np.ones((2, 2), complex), "b must be a real array.*complex"),
+        (lambda a, x: ng.matmul(a, x), lambda: ng.pack(random((2, 2))), "b must be .*PackedMatrix"),
+        (lambda a, x: ng.softmax(a, axis=0), int, "numgemm.softmax is not supported"),
+        (lambda a, x: ng.einsum("ii", a), int, "numgemm.einsum is not supported"),
+        (lambda a, x: ng.Eltwise("relu", 0.1), int, "numgemm.Eltwise is not supported"),
+    ],
+)
+def test_what_is_not_supported_is_named(function, make, words):
+    with pytest.raises(TypingError, match=f"inside @njit, {words}"):
+        numba.njit(function)(np.ones((2, 2)), make())
