@@ -12,7 +12,7 @@ from torch.compiler import is_dynamo_compiling
 
 from numgemm.api.functions import matmul
 from numgemm.api.signatures import Activations, DTypeLike
-from numgemm.core.dtypes import BY_NAME, INTEGERS
+from numgemm.core.dtypes import BY_NAME, INTEGERS, NIBBLES
 from numgemm.core.strides import as_index
 from numgemm.core.tensors import are_watched, check_tensor
 from numgemm.torch import operators, stored
@@ -53,11 +53,16 @@ def source_types() -> tuple[type, ...]:
     return (nn.Linear,) if conv1d is None else (nn.Linear, conv1d)
 
 
-def check_weight(name: str, weight: Any) -> None:
+def check_weight(name: str, weight: Any, stored_as: str | None = None) -> None:
     if not isinstance(weight, Tensor) or nn.parameter.is_lazy(weight):
         raise TypeError(f"{name} must be an initialised tensor, not this {type(weight).__name__}")
     if weight.dtype not in operators.INPUT_TYPES:
         raise TypeError(f"{name} must be float32, bfloat16, float16 or float64, not {weight.dtype}")
+    if weight.dtype is torch.float64 and stored_as is not None and BY_NAME[stored_as] in NIBBLES:
+        raise TypeError(
+            f"{name} is float64, but {stored_as} weights need a layer of at most 32 bits: "
+            f"call .float() first, or choose 8-bit weights"
+        )
     if weight.dim() != 2:
         raise ValueError(f"{name} must be 2-D, not of shape {tuple(weight.shape)}")
     check_device(name, weight.device)
@@ -105,7 +110,7 @@ class Linear(nn.Module):
             raise TypeError(f"layer must be an nn.Linear or transformers' Conv1D, not {type(layer).__name__}")
         source: Any = layer
         weight, is_transposed = source.weight, not isinstance(layer, nn.Linear)
-        check_weight("the layer's weight", weight)
+        check_weight("the layer's weight", weight, options.weights)
         packed = PackedWeight.of_floats(
             weight.T if is_transposed else weight, options.weights, options.group_size
         )

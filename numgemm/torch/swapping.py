@@ -32,7 +32,7 @@ def accelerate(
     options = checked_options(weights, activations, group_size)
     places = _places(model, [skip] if isinstance(skip, str) else list(skip))
     for names in places:
-        _check_layer(names[0] or "model", model.get_submodule(names[0]))
+        _check_layer(names[0] or "model", model.get_submodule(names[0]), options.weights)
     for names in places:  # one at a time, so that each old weight is freed before the next is packed
         old = model.get_submodule(names[0])
         new = Linear.from_torch(old, **options._asdict())
@@ -63,7 +63,7 @@ def _places(model: nn.Module, patterns: list[str]) -> list[list[str]]:
     return list(places.values())
 
 
-def _check_layer(name: str, layer: Any) -> None:
+def _check_layer(name: str, layer: Any, weights: str | None) -> None:
     if "forward" in vars(layer):
         raise ValueError(f"{name} has had its forward replaced, which would be lost: name it in skip")
     if "weight" in vars(layer) or "bias" in vars(layer):
@@ -71,7 +71,7 @@ def _check_layer(name: str, layer: Any) -> None:
             f"{name} has a weight or bias that is no parameter, as after pruning or weight_norm: "
             f"make that permanent, or name it in skip"
         )
-    check_weight(f"the weight of {name}", layer.weight)
+    check_weight(f"the weight of {name}", layer.weight, weights)
 
 
 def _inherit(new: Linear, old: nn.Module) -> None:

@@ -99,3 +99,13 @@ def test_pytorchs_encoder_calls_the_layers(device, skip, monkeypatch):
     with torch.no_grad():
         assert_close(model(x), twin(x))
         assert_close(*(each(x, src_key_padding_mask=padding)[~padding] for each in (model, twin)))
+
+
+@pytest.mark.parametrize("weights", ["int4", "uint4", "float4_e2m1fn"])
+def test_4_bit_weights_refuse_a_float64_layer_before_any_swap(weights):
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8).double())
+    with refused(TypeError, "1", "float64", weights):
+        accelerate(model, weights=weights)
+    assert all(type(layer) is nn.Linear for layer in model)
+    with refused(TypeError, "float64", weights):
+        Linear.from_torch(model[1], weights=weights)

@@ -47,11 +47,12 @@ def test_formats(device, weights, group_size, step):
 @pytest.mark.parametrize("options", [{}, INT8, GROUPS], ids=str)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64], ids=str)
 def test_the_result_has_the_inputs_type(device, dtype, options):
-    layer = layer_on(device, False, dtype, **options)
+    is_refused = (dtype, options) == (torch.float64, GROUPS)  # as in matmul
+    layer = layer_on(device, False, torch.float32 if is_refused else dtype, **options).to(dtype)
     assert layer.weight.dtype == dtype and layer.bias is None
     x = torch.randn(K, 3, device=device, dtype=dtype).T
     check_layer(layer, x.float())
-    if (dtype, options) == (torch.float64, GROUPS):  # as in matmul
+    if is_refused:
         with refused(TypeError, "float64", "uint4"):
             layer(x)
     else:
