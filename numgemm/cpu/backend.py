@@ -37,6 +37,8 @@ def pack(b: HostArray, group_size: int | None, limit: threads.ThreadLimit = None
 def prepare_all(problem: Problem) -> None:
     if not isinstance(problem, Product):
         prepare(problem)
+        if isinstance(problem, Elementwise):
+            elementwise.box_pieces(isa.current(), problem.dtypes)
         return
     threads.compile_teams()
     for example in _examples(problem):
@@ -49,6 +51,7 @@ def _examples(problem: Product) -> Iterator[Product]:
     may_be_symmetric = a == b and len(problem.dtypes) == B + 1
     for m, n, k in (
         (2, 2, 2),
+        (1, 1, 256),
         (2, 256, 256),
         (256, 2, 256),
         (32, 256, 256),

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 
 from numgemm.core import cache
-from numgemm.core.formula import Formula
+from numgemm.core.dtypes import DType
+from numgemm.core.formula import Formula, loaded_slots
 from numgemm.core.problems import Elementwise, Launch
 from numgemm.core.strides import ceil_div, round_up
+from numgemm.cpu.kernels.boxes import BoxRecord, BoxTask
 from numgemm.cpu.kernels.rows import ElementwiseRecord, ElementwiseTask, RowKernel
 from numgemm.cpu.machine import native
 from numgemm.cpu.machine.isa import PORTABLE, InstructionSet
 from numgemm.cpu.machine.tuning import Tuning
+from numgemm.cpu.machine.vectors import PAGE
+from numgemm.cpu.planning import boxes
+from numgemm.cpu.planning.sizes import odd_lines
 from numgemm.cpu.runtime.job import WHOLE, Header, Pass
 from numgemm.cpu.runtime.threads import ThreadLimit, launch
 
-# An operand that runs down the columns is read in strips whose lines stay in the first-level cache.
-_STRIP_COLUMNS = 128
+_FEW_ELEMENTS = 2048  # which repay no staging
 _COLUMN_UNIT = 256
 _TASKS_PER_THREAD = 4
 
@@ -27,28 +32,59 @@ def _pieces(isa: InstructionSet, formula: Formula) -> tuple[int, int, str]:
     return native.address(task), native.address(kernel), f"cpu {isa.name} elementwise"
 
 
+@cache.memoized
+def box_pieces(isa: InstructionSet, dtypes: tuple[DType, ...]) -> tuple[int, int]:
+    return native.address(BoxTask(PORTABLE)), ctypes.addressof(boxes.movers(isa.unit, dtypes))
+
+
+def _box_record(kernel: int, movers: int, plan: boxes.Boxes, problem: Elementwise) -> BoxRecord:
+    staged, read, repeated = (
+        sum(1 << slot for slot in slots)
+        for slots in (plan.staged, loaded_slots(problem.formula), plan.repeated)
+    )
+    return BoxRecord(
+        kernel=kernel,
+        streams=False,
+        movers=movers,
+        staged=staged,
+        read=staged & read,
+        repeated=repeated,
+        is_flat=plan.is_flat,
+        box_items=plan.box[0],
+        box_rows=plan.box[1],
+        box_columns=plan.box[2],
+        box_bytes=odd_lines(math.prod(plan.box) * max(dtype.itemsize for dtype in problem.dtypes)),
+    )
+
+
 def prepare(isa: InstructionSet, tuning: Tuning, problem: Elementwise, limit: ThreadLimit) -> Launch:
     shape, dtypes, strides, formula = problem[:4]
     task, kernel, name = _pieces(isa, formula)
-    *outer, items, rows, columns = (1, 1, *shape)
-    size, traffic, is_crosswise = math.prod(shape), 0, False
+    size, traffic = math.prod(shape), 0
     for dtype, steps in zip(dtypes, strides, strict=True):
         traffic += size * dtype.itemsize * all(steps)  # broadcast operands add next to nothing
-        is_crosswise |= rows > 1 and 0 < abs(steps[-2]) < abs(steps[-1])
     record = ElementwiseRecord(kernel=kernel, streams=traffic > tuning.pace.streamed_bytes)
+    cycles, scratch_bytes, units = traffic // 24 + size * len(formula) // 32, 0, (1, _COLUMN_UNIT)
+    if size > _FEW_ELEMENTS and (plan := boxes.choose(shape, [x.itemsize for x in dtypes], strides)):
+        task, movers = box_pieces(isa, dtypes)
+        shape, strides, units, name = plan.shape, tuple(plan.strides), plan.box[1:], name + " in boxes"
+        record = _box_record(kernel, movers, plan, problem)
+        scratch_bytes = round_up(record.box_bytes * (max(plan.staged, default=0) + 1), PAGE)
+        cycles += size * (len(plan.staged) - len(plan.repeated)) // 4
+    *outer, items, rows, columns = (1, 1, *shape)
 
     def divide(threads: int) -> list[Pass]:
-        header = Header(task=task, threads=threads, task_items=WHOLE)
+        header = Header(task=task, threads=threads, task_items=WHOLE, scratch_bytes=scratch_bytes)
         if threads > 1:
             wanted = threads * _TASKS_PER_THREAD
             wanted = ceil_div(wanted, math.prod(outer))
             header.task_items, wanted = ceil_div(items, wanted), ceil_div(wanted, items)
-            header.task_rows, wanted = ceil_div(rows, wanted), ceil_div(wanted, rows)
-            header.task_columns = round_up(ceil_div(columns, wanted), _COLUMN_UNIT)
-        if is_crosswise:
-            header.task_columns = _STRIP_COLUMNS
+            header.task_rows, wanted = (
+                round_up(ceil_div(rows, wanted), units[0]),
+                ceil_div(wanted, ceil_div(rows, units[0])),
+            )
+            header.task_columns = round_up(ceil_div(columns, wanted), units[1])
         return [Pass(header, record, shape, strides)]
 
-    cycles = traffic // 24 + size * len(formula) // 32
     is_parallel = cycles >= tuning.pace.parallel_cycles
     return launch(name, divide, is_parallel, limit)

@@ -17,6 +17,7 @@ from numgemm.core.dtypes import FLOAT32, FLOATS, HALVES, INT32, DType, raw_type
 from numgemm.core.formula import Formula
 from numgemm.core.problems import OUT, A, B
 from numgemm.cpu.kernels.amx import TileState, TileStrip
+from numgemm.cpu.kernels.dot_products import DotsTask
 from numgemm.cpu.kernels.driver import ProductTask
 from numgemm.cpu.kernels.grouped import GroupedStrip, GroupedTileStrip
 from numgemm.cpu.kernels.inner import InnerStrip, inner_rows
@@ -31,7 +32,7 @@ from numgemm.cpu.machine import native
 from numgemm.cpu.machine.dots import TILE_ROWS, Dot, choose_dot, sum_type
 from numgemm.cpu.machine.isa import PORTABLE, InstructionSet
 from numgemm.cpu.machine.tuning import Tuning
-from numgemm.cpu.planning.routes import BLOCKED, INNER, STREAM, TINY, CpuRoute
+from numgemm.cpu.planning.routes import BLOCKED, DOTS, INNER, STREAM, TINY, CpuRoute
 from numgemm.cpu.planning.tasks import Divider
 
 _LEAST_COLUMNS = 16  # of a task
@@ -83,7 +84,7 @@ class Kit:
         self.out, self.a, self.b = (kind.dtypes[slot] for slot in (OUT, self.a_slot, self.b_slot))
         self.itemsizes = self.out.itemsize, self.a.itemsize, self.b.itemsize
         self.total, self.unit = sum_type(kind.accumulator), kind.isa.unit
-        if route is TINY:
+        if route in (TINY, DOTS):
             dot = Dot(
                 "fma" if self.total in FLOATS else "multiply", self.unit, self.total, self.total, self.total
             )
@@ -126,9 +127,9 @@ class Kit:
 
     @cached_property
     def task(self) -> int:
-        is_tiny = self.route is TINY
+        whole = {TINY: TinyTask, DOTS: DotsTask}.get(self.route)
         return native.address(
-            TinyTask(self.unit, self.a, self.b, self.total) if is_tiny else ProductTask(PORTABLE)
+            whole(self.unit, self.a, self.b, self.total) if whole else ProductTask(PORTABLE)
         )
 
     @cached_property

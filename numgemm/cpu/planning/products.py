@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import Any, cast
 
 from numgemm.core import cache
-from numgemm.core.dtypes import NIBBLES
+from numgemm.core.dtypes import FLOATS, NIBBLES
 from numgemm.core.problems import A, B, Launch, Product
 from numgemm.core.strides import Strides
 from numgemm.cpu.machine.isa import InstructionSet
@@ -21,7 +21,7 @@ from numgemm.cpu.planning import routes, tasks
 from numgemm.cpu.planning.kits import Kit, ProductKind
 from numgemm.cpu.planning.panels import Panels
 from numgemm.cpu.planning.passes import BlockedPasses, TinyPasses
-from numgemm.cpu.planning.routes import BLOCKED, INNER, STREAM, TINY, CpuRoute
+from numgemm.cpu.planning.routes import BLOCKED, DOTS, INNER, STREAM, TINY, CpuRoute
 from numgemm.cpu.planning.sizes import Matrices, greatest_depth, whole_groups
 from numgemm.cpu.runtime import threads
 
@@ -59,6 +59,7 @@ class Planner:
         types = kind.dtypes[A], kind.dtypes[B]
         self._itemsizes = types[0].itemsize, types[1].itemsize
         self._is_decoded = bool(kind.a_decode or kind.b_decode or kind.group_sum)
+        self._sums_floats = kind.accumulator in FLOATS
         self.bounds = routes.bounds(kind.dot(*types, tiles=False), self._order)
         # Tiles keep up with memory only where they read b in place and do nothing else.
         dot = kind.dot(*types, tiles=not kind.group_sum and types[1] not in NIBBLES)
@@ -80,6 +81,12 @@ class Planner:
         if layout or self._is_decoded:
             return STREAM if m <= self._stream_rows and (layout or b_is_dense[1]) else BLOCKED, False
         a_is_dense = a[-2] == a_size or m == 1, a[-1] == a_size or k == 1
+        if (
+            m == n == 1
+            and self._sums_floats
+            and routes.is_dot(math.prod(problem.batch), k, a_is_dense[1] and b_is_dense[0])
+        ):
+            return DOTS, False
         return routes.OUTCOMES[routes.conditions(m, n, k, a_is_dense, b_is_dense, self.bounds).index(True)]
 
     def plan(
@@ -103,7 +110,7 @@ class Planner:
             slab, len(problem.epilogue), kit.total.itemsize, bool(problem.b_decode),
             0, b[-2] == n * kit.itemsizes[2],
         )  # fmt: skip
-        if route is TINY:
+        if route is TINY or route is DOTS:
             return TinyPasses(kit, x, (*batch, m, n), strides)
         return BlockedPasses(
             kit, x, (*batch, m, n), strides, problem.symmetric and route is BLOCKED, any_size

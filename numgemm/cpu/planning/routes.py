@@ -16,6 +16,7 @@ NARROW = 4  # columns of a packed b that is kept transposed
 _TINY_SIDE = 32  # the most that K and N may be, for the tiny task's scratch
 _FEW_PRODUCTS = 128  # which repay no staging, whatever the layout
 _DEEP = 8  # K for each row, from which adding up the lanes of inner products costs little
+_LONGEST_DOT = 2**15
 
 
 class CpuRoute(IntEnum):
@@ -23,9 +24,10 @@ class CpuRoute(IntEnum):
     INNER = 1  # few rows; b is dense along K and is read in place
     STREAM = 2  # few rows; b is dense along N, or packed, and is converted in registers
     BLOCKED = 3  # blocks of b are staged, unless they were packed as the kernel reads them
+    DOTS = 4  # one row and one column
 
 
-TINY, INNER, STREAM, BLOCKED = CpuRoute
+TINY, INNER, STREAM, BLOCKED, DOTS = CpuRoute
 
 # What each of `conditions` leads to: a route, and whether it swaps the operands.
 OUTCOMES = ((TINY, False), (INNER, False), (INNER, True), (STREAM, False), (STREAM, True), (BLOCKED, False))
@@ -43,6 +45,11 @@ def bounds(dot: Dot, order: Order) -> RouteBounds:
     if dot.group == 1:
         return RouteBounds(order.tiny_products, order.inner_rows, order.stream_rows)
     return RouteBounds(order.tiny_dot_products, dot.mr, order.stream_rows)
+
+
+def is_dot(items: int, k: int, is_dense: bool) -> bool:
+    """Whether `DOTS` suits these dot products of floats. Threads share the K of one long dense one."""
+    return k >= _DEEP and (k <= _LONGEST_DOT or items > 1 or not is_dense)
 
 
 def conditions(m: Any, n: Any, k: Any, a_is_dense: Any, b_is_dense: Any, bounds: Any) -> tuple[Any, ...]:

@@ -21,7 +21,7 @@ from numgemm.cpu.machine.tuning import Tuning
 from numgemm.cpu.machine.vectors import PAGE
 from numgemm.cpu.planning import products, tasks
 from numgemm.cpu.planning.passes import BlockedPasses
-from numgemm.cpu.planning.routes import BLOCKED, TINY
+from numgemm.cpu.planning.routes import BLOCKED, DOTS, TINY
 from numgemm.cpu.planning.sizes import odd_lines
 from numgemm.cpu.runtime import threads
 from numgemm.cpu.runtime.job import WORD, Header, Pass, extended
@@ -45,7 +45,7 @@ class SelectionPasses:
         product, self.kept, largest = problem
         planner, self.dtype = products.planner_for(isa, tuning, product), product.dtypes[OUT]
         route, is_swapped = planner.choose(product)
-        if route is TINY or is_swapped:  # the sieve follows strips of rows
+        if route in (TINY, DOTS) or is_swapped:  # the sieve follows strips of rows
             route = BLOCKED
         if (bias_slot := _bias_slot(product)) is not None:
             planner = products.planner_for(

@@ -1,0 +1,91 @@
+"""Elementwise work that passes through scratch in boxes, and batches of dot products."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import numgemm as ng
+from tests.cpu.problems import launch_for
+from tests.harness import check_binary, check_matmul, tiers
+from tests.operands import LAYOUTS, beside_unmapped_page, place, poisoned, random
+from tests.specs import Accumulate
+
+SHAPES = [
+    ((90, 71, 3), (3,)),
+    ((3001, 2), (3001, 1)),
+    ((5, 1001, 5), (5, 1, 5)),
+    ((701, 4, 3), (701, 1, 3)),
+    ((2, 301, 3, 7), (2, 1, 3, 1)),
+    ((101, 100), (100,)),
+    ((67, 531), (67, 531)),
+    ((19, 9, 37), (19, 9, 37)),
+    ((3, 20011), (3, 1)),
+    ((5003,), (5003,)),
+    ((131, 23), (131, 1)),
+    ((41, 3, 70), (1, 3, 70)),
+]
+TYPES = tiers(
+    one_isa=[("float32", "float32"), ("uint8", "uint8")],
+    exhaustive=[("float64", "float16"), ("int16", "bool"), ("bfloat16", "float32")],
+)
+
+
+@pytest.mark.parametrize(("x_type", "y_type"), TYPES)
+def test_short_rows_and_mixed_layouts(backend, x_type, y_type):
+    for (x_shape, y_shape), layout in itertools.product(SHAPES, LAYOUTS):
+        x, y = random(x_shape, x_type), random(y_shape, y_type)
+        dtype = check_binary(backend, "add", place(x, layout), y).dtype.name
+        check_binary(backend, "add", x, place(y, layout), out=poisoned(x_shape, dtype, layout))
+
+
+@pytest.mark.one_isa
+def test_a_staged_result_is_read_before_it_is_written(backend):
+    for x_shape, y_shape in SHAPES:
+        out = place(random(x_shape), "stepped")
+        x, y = random(x_shape), random(y_shape)
+        check_binary(backend, "add", x, y, post_ops=[Accumulate()], out=out)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "uint8"])
+@pytest.mark.parametrize("side", ["start", "end"])
+def test_boxes_stay_inside_their_arrays(dtype, side):
+    for x_shape, y_shape in SHAPES:
+        x, y, out = (beside_unmapped_page(random(s, dtype) // 2, side) for s in (x_shape, y_shape, x_shape))
+        spread = beside_unmapped_page(np.repeat(x, 2, -1), side)[..., int(side == "end") :: 2]
+        for first in (x, spread, beside_unmapped_page(x.T, side).T):
+            out[...] = 255
+            np.testing.assert_array_equal(ng.binary("add", first, y, out=out), x + y)
+
+
+@pytest.mark.parametrize(
+    ("a_type", "b_type"),
+    tiers(
+        every_unit=[("float32", "float32")],
+        exhaustive=[
+            ("float64", "float64"),
+            ("float16", "float16"),
+            ("bfloat16", "int8"),
+            ("bool", "float32"),
+        ],
+    ),
+)
+def test_dot_products(backend, a_type, b_type):
+    for items, k in [(1, 8), (1, 10_001), (7, 63), (7, 64), (3001, 100)]:
+        a, b = random((items, 1, k), a_type), random((items, k, 1), b_type)
+        check_matmul(backend, place(a, "padded"), place(b, "unaligned"))
+        check_matmul(backend, place(a, "reversed"), place(b, "stepped"))
+    check_matmul(backend, a, b, bias=random((items, 1, 1)))
+
+
+@pytest.mark.parametrize("side", ["start", "end"])
+def test_dot_products_stay_inside_their_arrays(side):
+    for k in (9, 64, 100):
+        a, b = (beside_unmapped_page(random(s, "int8").astype("f4"), side) for s in ((5, 1, k), (5, k, 1)))
+        assert " dots " in launch_for(a, b).implementation
+        np.testing.assert_array_equal(ng.matmul(a, b), a @ b)
+
+
+def test_top_k_of_one_dot_product():
+    values, indices = ng.top_k(np.ones((1, 100), "f4"), np.ones((100, 1), "f4"), 1)
+    assert (values.item(), indices.item()) == (100, 0)
