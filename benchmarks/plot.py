@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from .report import geometric_mean, grouped, title
+from .report import CROWD, geometric_mean, grouped, title
 from .timing import Result
 
 TICKS = [0.125, 0.25, 0.5, 0.7, 1, 1.5, 2, 3, 5, 10, 20]
@@ -18,13 +18,14 @@ def _row_label(result: Result) -> str:
 def _draw_panel(axes: Any, results: list[Result], rows: list[str], series: list[str]) -> None:
     axes.axvspan(1e-3, 1, color="#fbeeee", zorder=0)
     axes.axvline(1, color="black", linewidth=1)
+    ranked = sorted(results, key=lambda result: result.ratio)
     variants = grouped(results, lambda result: (result.series, result.name.endswith("packed")))
     for (name, packed), members in variants.items():
         index = series.index(name)
         offset = 0.6 * ((index + 0.5) / len(series) - 0.5)
         axes.scatter(
             [result.ratio for result in members],
-            [rows.index(_row_label(result)) + offset for result in members],
+            [rows.index(_row_label(r)) + offset if rows else ranked.index(r) for r in members],
             edgecolors=f"C{index}",
             facecolors="white" if packed else f"C{index}",
             label=f"{name} packed" if packed else name,
@@ -40,7 +41,7 @@ def _draw_panel(axes: Any, results: list[Result], rows: list[str], series: list[
     axes.set_yticks(range(len(rows)), rows)
     axes.set_yticks([row + 0.5 for row in range(len(rows))], minor=True)
     axes.tick_params(axis="y", which="both", length=0)
-    axes.set_ylim(len(rows) - 0.5, -0.5)
+    axes.set_ylim(len(rows or results) - 0.5, -0.5)
     axes.grid(axis="x", color="0.85")
     axes.grid(axis="y", which="minor", color="0.85")
 
@@ -52,8 +53,9 @@ def draw(path: Path, setting: list[str], results: list[Result]) -> None:
     results = [result for result in results if result.peers]
     groups = list(grouped(results, lambda result: result.group).values())
     rows = [list(dict.fromkeys(map(_row_label, group))) for group in groups]
+    rows = [labels if len(labels) < CROWD else [] for labels in rows]  # a crowd is ranked, without names
     panels = [list(grouped(group, title).values()) for group in groups]
-    heights = [0.36 * len(labels) + 0.7 for labels in rows]
+    heights = [0.36 * (len(labels) or 14) + 0.7 for labels in rows]
     figure = Figure((2.5 + 5 * max(map(len, panels)), sum(heights) + 1), layout="constrained")
     limits = min(0.6, *(r.ratio / 1.1 for r in results)), max(2, *(r.ratio * 1.1 for r in results))
     strips = figure.subfigures(len(groups), 1, squeeze=False, height_ratios=heights)[:, 0]

@@ -10,6 +10,7 @@ from pathlib import Path
 from .timing import Result
 
 _COLUMNS = "{:<50} {:>9} {:>12} {:>11} {:>6} {:>9} {:<4}  {}"
+CROWD = 100  # cases in a section, from which the worst ten are named and the plot names none
 
 
 def grouped(results: list[Result], key: Callable[[Result], Hashable]) -> dict[Hashable, list[Result]]:
@@ -78,6 +79,9 @@ def summary(results: list[Result]) -> Iterator[str]:
         series = grouped(section, lambda result: result.series)
         if len(series) > 1:
             yield from (_summary_line(f"  {name}", members) for name, members in series.items())
+        if len(section) >= CROWD:
+            yield "  The worst ten:"
+            yield from map(row, sorted(section, key=lambda result: result.ratio)[:10])
     yield f"{sum(result.misses_target for result in results)} of {len(results)} figures miss their target"
 
 
