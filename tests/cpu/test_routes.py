@@ -163,6 +163,8 @@ def test_amx_is_left_alone_when_the_system_refuses_it(is_granted, best):
 def test_a_plan_has_compiled_every_route(a_type, b_type, out_type):
     any_size = (ng.RUNTIME, ng.RUNTIME)
     plan = ng.MatmulPlan(*(ng.TensorDesc(any_size, dtype) for dtype in (a_type, b_type, out_type)))
+    for order in "CF":  # `pack` has kernels of its own, which are not the plan's to compile
+        ng.pack(np.ones((70, 40), b_type, order))
     builds, lengths = cache.builds, (1, 3, 5, 12, 40, 300)
     for m, n, k, a_order, b_order in itertools.product(lengths, lengths, (1, 9, 70, 1100), "CF", "CFP"):
         a, b = np.ones((m, k), a_type, a_order), np.ones((k, n), b_type, b_order.replace("P", "C"))
