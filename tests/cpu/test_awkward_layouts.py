@@ -80,8 +80,10 @@ def test_dot_products(backend, a_type, b_type):
 
 @pytest.mark.parametrize("side", ["start", "end"])
 def test_dot_products_stay_inside_their_arrays(side):
-    for k in (9, 64, 100):
-        a, b = (beside_unmapped_page(random(s, "int8").astype("f4"), side) for s in ((5, 1, k), (5, k, 1)))
+    for k in (9, 64, 65, 100, 2049):
+        a, b = (
+            beside_unmapped_page(random(s, "int8", 50).astype("f4"), side) for s in ((5, 1, k), (5, k, 1))
+        )
         assert " dots " in launch_for(a, b).implementation
         np.testing.assert_array_equal(ng.matmul(a, b), a @ b)
 
