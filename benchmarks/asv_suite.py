@@ -4,8 +4,9 @@ from .case import Case, Probe, all_cases, is_present
 
 _TABLE = {f"{case.group}: {case.name}": case for case in all_cases()}
 _TIMED = {name: case for name, case in _TABLE.items() if isinstance(case, Case)}
-# The other models' shapes only check that tuning generalises, so they are not tracked.
-_ON_CPU = [name for name, case in _TIMED.items() if case.device == "cpu" and "other" not in case.group]
+# These groups only check that tuning generalises, so they are not tracked.
+_UNTRACKED = ("other-", "more-", "held-out")
+_ON_CPU = [name for name, case in _TIMED.items() if case.device == "cpu" and not name.startswith(_UNTRACKED)]
 
 
 def _names_of_probes(unit: str) -> list[str]:
