@@ -41,20 +41,18 @@ def formulas(request: Request, accumulator: DType, has_float64: bool) -> Product
             recipe, request, accumulator, working_float(least, dtype, has_float64), dtype
         )
     a_decode = b_decode = PLAIN
-    decoded: tuple[Argument | None, ...] = ()
+    inside: tuple[Argument | None, ...] = ()  # b's terms that apply within the sum
     if accumulator not in INTEGERS:
-        decoded = b.zero_point, b.scale if request.scales_inside else None, b.offset
-    if accumulator not in INTEGERS and not group_sum:
-        a_decode, b_decode = (
-            _decoding(slots, accumulator, a.zero_point),
-            _decoding(slots, accumulator, *decoded),
-        )
+        inside = b.zero_point, b.scale if request.scales_inside else None, b.offset
+        if not group_sum:
+            a_decode = _decoding(slots, accumulator, a.zero_point)
+            b_decode = _decoding(slots, accumulator, *inside)
     numbered = list(enumerate(slots.operands, 1))
     return ProductFormulas(
         (dtype, *(x.dtype for x in slots.operands)), epilogue, a_decode, b_decode, group_sum,
         tuple(slots.operands), slots.packer(),
         frozenset(slot for slot, x in numbered if x in (*a, *b, request.a_group_scale)),
-        frozenset(slot for slot, x in numbered if slot == B or x in decoded),
+        frozenset(slot for slot, x in numbered if slot == B or x in inside),
     )  # fmt: skip
 
 
@@ -96,26 +94,27 @@ def _float_epilogue(
     x, *rest = _sum_parts(recipe, request, accumulator)
     b_scale = None if request.scales_inside else request.b.scale
     has_offset = request.b.offset is not None and not request.scales_inside
-    before = [("mul", request.a.scale), ("mul", b_scale), ("add", request.bias)]
+    before = [("mul", request.a.scale), ("mul", None if has_offset else b_scale), ("add", request.bias)]
     after = [("div", request.out_scale), ("add", request.out_zero_point)]
-    if request.stages or any(argument is not None for _, argument in before + after):
+    if request.stages or has_offset or any(argument is not None for _, argument in before + after):
         x = recipe.cast(x, working)
         for part in rest:
             x = recipe.apply("add", x, recipe.cast(part, working))
         if has_offset:
-            x = recipe.apply("add", recipe.fold(x, [before.pop(1)]), _offset_part(recipe, request, working))
+            x = _scaled_and_offset(recipe, x, request)
         x = recipe.fold(stages.apply(recipe, recipe.fold(x, before), request.stages), after)
     return recipe.finish(recipe.store(x, dtype))
 
 
-def _offset_part(recipe: Recipe, request: Request, working: DType) -> int:
-    """`offset * sum (a - za)`."""
-    a, depth = request.a, request.depth
+def _scaled_and_offset(recipe: Recipe, x: int, request: Request) -> int:
+    """`x * b's scale + offset * sum (a - za)`, which `a`'s scale then multiplies as a whole."""
+    a, b, depth = request.a, request.b, request.depth
     assert a.sums is not None
+    x = recipe.fold(x, [("mul", b.scale)])
     sums = recipe.read(a.sums, INT64)
     if depth is not None:
         sums = recipe.apply("sub", sums, recipe.fold(recipe.read(depth, INT64), [("mul", a.zero_point)]))
-    return recipe.fold(recipe.cast(sums, working), [("mul", request.b.offset)])
+    return recipe.apply("add", x, recipe.fold(recipe.cast(sums, recipe.dtype(x)), [("mul", b.offset)]))
 
 
 def _correct_zero_points(recipe: Recipe, x: int, request: Request) -> int:
