@@ -11,8 +11,8 @@ from pydoc_data.topics import topics
 from typing import Any
 
 from .case import Case, Contender
+from .gguf_files import SMOL
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT, STEPS, WINDOW, WINDOWS = 32, 16, 512, 8
 FORMATS = {
     "int8": {"weights": "int8"},
@@ -30,8 +30,8 @@ def original() -> tuple[Any, Any]:
 
     transformers.logging.disable_progress_bar()
     text = "\n".join(topics[name] for name in ("execmodel", "objects", "exceptions", "compound"))[:30_000]
-    tokens = transformers.AutoTokenizer.from_pretrained(MODEL)(text, return_tensors="pt").input_ids
-    return transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32), tokens
+    tokens = transformers.AutoTokenizer.from_pretrained(SMOL)(text, return_tensors="pt").input_ids
+    return transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32), tokens
 
 
 def accelerated(name: str) -> Any:
