@@ -6,6 +6,7 @@ VENV ?= .venv/default
 SYCL_VENV ?= .venv/sycl
 ONEDNN ?= .venv/onednn
 NEWEST ?= .venv/python3.14
+OCLOC ?= .venv/ocloc
 
 RUN = $(VENV)/bin/python
 PYTEST_FLAGS ?= -n 2
@@ -15,7 +16,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # conda-forge's oneDNN needs a newer libstdc++ than the one NumPy would load from the system.
 WITH_ONEDNN = ONEDNN_LIBRARY=$(abspath $(ONEDNN))/lib/libdnnl.so LD_PRELOAD=$(abspath $(ONEDNN))/lib/libstdc++.so.6
 
-.PHONY: demo test lint test-newest-python test-sycl test-cuda-compile test-cuda test-onednn examples wheel-check bench asv-quick
+.PHONY: demo test lint test-newest-python test-sycl test-intel-compile test-cuda-compile test-cuda test-onednn examples wheel-check bench asv-quick
 
 demo: $(VENV)/.has-numgemm
 	$(RUN) -m numgemm
@@ -42,13 +43,16 @@ test-sycl: $(SYCL_VENV)/.has-pinned-stack
 	$(SYCL_VENV)/bin/python -m pytest $(PYTEST_FLAGS) --backend sycl -m shared --ignore=tests/gpu
 	$(SYCL_VENV)/bin/python -m pytest $(PYTEST_FLAGS) --backend sycl tests/gpu/sycl
 
+test-intel-compile: $(VENV)/.has-test $(OCLOC)/.unpacked
+	OCLOC_ROOT=$(abspath $(OCLOC)) $(RUN) -m pytest $(PYTEST_FLAGS) -rP tests/gpu/intel
+
 test-cuda-compile: $(VENV)/.has-test $(VENV)/.has-cuda
-	$(RUN) -m pytest $(PYTEST_FLAGS) tests/gpu --ignore=tests/gpu/sycl
+	$(RUN) -m pytest $(PYTEST_FLAGS) tests/gpu --ignore=tests/gpu/sycl --ignore=tests/gpu/intel
 
 test-cuda: $(VENV)/.has-test $(VENV)/.has-dev $(VENV)/.has-cuda
 	$(RUN) -m $(INSTALL) cupy-cuda13x
 	$(RUN) -m pytest $(PYTEST_FLAGS) --backend cuda -m shared --ignore=tests/gpu
-	$(RUN) -m pytest $(PYTEST_FLAGS) --backend cuda tests/gpu --ignore=tests/gpu/sycl
+	$(RUN) -m pytest $(PYTEST_FLAGS) --backend cuda tests/gpu --ignore=tests/gpu/sycl --ignore=tests/gpu/intel
 
 test-onednn: $(VENV)/.has-test $(ONEDNN)/lib/libdnnl.so
 	$(WITH_ONEDNN) $(RUN) -m pytest $(PYTEST_FLAGS) tests/onednn
@@ -98,3 +102,13 @@ $(NEWEST)/.has-test: pyproject.toml
 
 $(ONEDNN)/lib/libdnnl.so:
 	micromamba create --yes --quiet --prefix $(abspath $(ONEDNN)) --channel conda-forge "onednn=3.*=omp*"
+
+# Intel's GPU compiler, from Debian 12. With lists of its own apt needs no root, and no program sees the unpacked driver.
+$(OCLOC)/.unpacked: APT = apt-get -qq -o Debug::NoLocking=true -o Dir::State::Lists=$(abspath $(OCLOC))/apt/lists -o Dir::Cache=$(abspath $(OCLOC))/apt
+$(OCLOC)/.unpacked:
+	mkdir -p $(OCLOC)/apt/lists/partial $(OCLOC)/apt/archives/partial
+	-$(APT) update
+	$(APT) install --download-only --reinstall --no-install-recommends intel-opencl-icd
+	set -e; for package in $(OCLOC)/apt/archives/*.deb; do dpkg -x $$package $(OCLOC); done
+	rm -r $(OCLOC)/apt
+	touch $@

@@ -1,6 +1,7 @@
 """Opens the devices of these tests, and steers the choice of kernels."""
 
 import contextlib
+import types
 
 import pytest
 
@@ -8,10 +9,33 @@ from numgemm.core import cache
 from numgemm.gpu.common.kernel import DeviceLimits
 from numgemm.gpu.portable import routes
 from numgemm.gpu.site import GpuSite
+from numgemm.gpu.sycl.generations import limits_of
 from tests import backends
 
 H100 = DeviceLimits(units=132, threads=1024, local_bytes=227 * 1024)
-INTEL_GPU = DeviceLimits(units=12, threads=256, local_bytes=64 * 1024, registers=128)
+
+
+def reported(engines, threads, local_kb, sub_groups, is_gpu=True):
+    """The limits of a device of which dpctl says this."""
+    sizes = {
+        "max_work_group_size": threads,
+        "max_work_item_sizes1d": (threads,),
+        "sub_group_sizes": sub_groups,
+    }
+    return limits_of(
+        types.SimpleNamespace(
+            max_compute_units=engines, local_mem_size=local_kb << 10, is_gpu=is_gpu, **sizes
+        )
+    )
+
+
+# By ocloc's names: Iris Xe, Arc A770 and Max 1100.
+INTEL_GPUS = {
+    "tgllp": reported(96, 512, 64, [8, 16, 32]),
+    "acm-g10": reported(512, 1024, 64, [8, 16, 32]),
+    "pvc": reported(448, 1024, 128, [16, 32]),
+}
+INTEL_GPU = INTEL_GPUS["tgllp"]
 
 
 def opened(request, name):

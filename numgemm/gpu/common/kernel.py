@@ -32,6 +32,7 @@ class DeviceLimits(NamedTuple):
     local_bytes: int  # for a group
     registers: int = 255  # 32-bit words for a thread
     is_gpu: bool = True
+    sub_group: int = 0  # on an Intel GPU, the threads that run abreast: 8 or 16
 
 
 class Needs(NamedTuple):
@@ -44,6 +45,7 @@ class Needs(NamedTuple):
     resident: int = 1  # groups that must fit on a multiprocessor at once, which caps the registers
     exact_architecture: bool = False  # for instructions that only this compute capability has
     starts_early: bool = False  # it may set up while the previous kernel ends, and waits for that itself
+    sub_group: int = 0  # on SYCL, the threads that must run abreast, if the device's own number will not do
 
 
 class Kernel(ABC):

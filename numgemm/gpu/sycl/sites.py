@@ -23,10 +23,11 @@ from numgemm.gpu.common.kernel import DeviceLimits, Kernel
 from numgemm.gpu.site import ForeignArray, GpuSite, require_readable
 from numgemm.gpu.sycl import runtime
 from numgemm.gpu.sycl.compiler import compile_kernel, toolchain
+from numgemm.gpu.sycl.generations import limits_of
+from numgemm.gpu.sycl.sub_groups import fitted, with_sub_group
 
 # Without it, an Intel GPU may be 2.5 units in the last place off, and quantised values would differ.
-_BUILD_OPTIONS = "-cl-fp32-correctly-rounded-divide-sqrt"
-_REGISTERS = 128  # of an Intel GPU, when it runs eight threads abreast
+BUILD_OPTIONS = "-cl-fp32-correctly-rounded-divide-sqrt"
 # The runtime counts threads in 32 bits.
 MOST_THREADS = 2**31 - 1
 
@@ -52,11 +53,7 @@ class SyclSite(GpuSite):
 
     @property
     def limits(self) -> DeviceLimits:
-        device = self.queue.sycl_device
-        threads = min(device.max_work_group_size, device.max_work_item_sizes1d[0])
-        # An Intel GPU counts each of a core's 8 or 16 vector engines, and a group occupies a core.
-        units = max(device.max_compute_units // 8, 1) if device.is_gpu else device.max_compute_units
-        return DeviceLimits(units, threads, device.local_mem_size, _REGISTERS, device.is_gpu)
+        return limits_of(self.queue.sycl_device)
 
     @property
     def has_float64(self) -> bool:
@@ -120,6 +117,7 @@ class SyclSite(GpuSite):
             )
 
     def load(self, kernel: Kernel) -> Any:
+        kernel = fitted(kernel, self.limits)
         return cache.once(
             (self.queue.sycl_context, self.queue.sycl_device, kernel), lambda: self._build(kernel)
         )
@@ -146,12 +144,12 @@ class SyclSite(GpuSite):
     def _build(self, kernel: Kernel) -> Any:
         def compile_() -> bytes:
             name, module = compile_kernel(kernel, self.queue)
-            return name.encode() + b"\0" + module
+            return name.encode() + b"\0" + with_sub_group(module, kernel.needs.sub_group)
 
         name, _, module = stored_binary(kernel, "spv", toolchain(), compile_).partition(b"\0")
         programs = self._dpctl.program
         try:
-            program = programs.create_program_from_spirv(self.queue, module, _BUILD_OPTIONS)
+            program = programs.create_program_from_spirv(self.queue, module, BUILD_OPTIONS)
         except programs.SyclProgramCompilationError as error:
             raise DeviceError(f"the driver of {self.device} could not build a kernel") from error
         entry = program.get_sycl_kernel(name.decode())
