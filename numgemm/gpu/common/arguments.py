@@ -110,13 +110,14 @@ class Arguments:
         self.gpu, self._block, self._size_type = gpu, block, size_type
 
     def _word(self, index: ValueLike, dtype: DType = INT64) -> Value:
-        return self.gpu.parameter(index * WORD, dtype)
+        fixed = range(self._block.field(0) * WORD, self._block.axis(self._block.axes) * WORD)
+        return self.gpu.fixed_parameter(fixed, index * WORD, dtype)
 
     def fields(self) -> list[Value]:
         return [self._word(self._block.field(i), self._size_type) for i in range(self._block.fields)]
 
     def address(self, slot: int) -> Value:
-        return self._word(self._block.address(slot))
+        return self.gpu.parameter(self._block.address(slot) * WORD)
 
     def size(self, axis: ValueLike) -> Value:
         return self._word(self._block.axis(axis), self._size_type)

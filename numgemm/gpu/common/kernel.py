@@ -1,7 +1,7 @@
 """What a GPU kernel is, and the machine that it is written against.
 
 A kernel runs as a row of groups of threads, and takes one argument: a block of bytes that holds its
-addresses, sizes and numbers. Each runtime wraps `Kernel.emit` in an entry that Numba compiles.
+addresses, sizes and numbers. Each runtime wraps `Kernel.emit` in an entry, and compiles that.
 """
 
 from __future__ import annotations
@@ -96,6 +96,10 @@ class GpuTarget(Target, ABC):
         if dtype == BOOL:
             return self.parameter(offset, UINT8) != 0
         return self._load(self.parameters, offset, dtype, 0)
+
+    def fixed_parameter(self, part: range, offset: ValueLike, dtype: DType) -> Value:
+        """One within a `part` of the block that stays the same from call to call."""
+        return self.parameter(offset, dtype)
 
     def load_local(self, offset: ValueLike, dtype: DType, lanes: int = 0) -> Value:
         return self._load(self.local_memory, offset, dtype, lanes)

@@ -1,0 +1,90 @@
+"""Compiles a kernel to SPIR-V with llvmlite. This needs no device and none of Intel's packages.
+
+The parameter block reaches a kernel in two parts. Addresses and numbers change from call to call, so they
+are the kernel's arguments, one for each word that it reads. Sizes and strides do not, and they are indexed
+at run time, for which an Intel GPU would copy an argument to each thread's private memory. They are read
+from a table on the device, which all launches with those sizes share.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from llvmlite import binding, ir
+
+from numgemm.codegen.values import Value, ValueLike, llvm_type
+from numgemm.core.dtypes import BOOL, INT64, DType
+from numgemm.gpu.common.kernel import GLOBAL, WORD, Kernel, Needs
+from numgemm.gpu.sycl.target import SyclTarget
+
+_TRIPLE = "spirv64-unknown-unknown"
+_LONG = ir.IntType(64)
+# Every OpenCL device takes 1024 bytes of arguments.
+MOST_WORDS = 1024 // WORD - 2
+
+
+class Module(NamedTuple):
+    """Its entry takes the table, the first group's index, and then `words`."""
+
+    code: bytes
+    entry: str
+    words: tuple[int, ...]  # indices into the block
+    table: tuple[int, int]  # the bytes of the block that the table must hold, in their places: start and stop
+
+
+class _Target(SyclTarget):
+    def __init__(self, builder: ir.IRBuilder, needs: Needs) -> None:
+        table, first_group = builder.function.args
+        super().__init__(builder, None, table, first_group, needs.local_bytes)
+        self.words: dict[int, ir.Argument] = {}
+        self.parts: set[range] = set()
+        self._whole = range(needs.parameter_bytes)
+
+    def parameter(self, offset: ValueLike, dtype: DType = INT64) -> Value:
+        if dtype == BOOL:
+            return super().parameter(offset, dtype)
+        if not isinstance(offset, int) or (
+            offset // WORD not in self.words and len(self.words) >= MOST_WORDS
+        ):
+            return self.fixed_parameter(self._whole, offset, dtype)
+        builder, (word, byte) = self.builder, divmod(offset, WORD)
+        if word not in self.words:
+            self.words[word] = ir.Argument(builder.function, _LONG)
+            builder.function.args += (self.words[word],)
+        bits = builder.lshr(self.words[word], _LONG(8 * byte)) if byte else self.words[word]
+        return Value(
+            builder.bitcast(builder.trunc(bits, ir.IntType(8 * dtype.itemsize)), llvm_type(dtype)), dtype
+        )
+
+    def fixed_parameter(self, part: range, offset: ValueLike, dtype: DType) -> Value:
+        self.parts.add(part)
+        return super().parameter(offset, dtype)
+
+
+def compile_kernel(kernel: Kernel) -> Module:
+    module = ir.Module()
+    module.triple = _TRIPLE
+    signature = ir.FunctionType(ir.VoidType(), [ir.IntType(8).as_pointer(GLOBAL), _LONG])
+    entry = ir.Function(module, signature, f"numgemm_{type(kernel).__name__}")  # what profilers show
+    entry.calling_convention = "spir_kernel"
+    entry.args[0].add_attribute("noalias")
+    variables, body = entry.append_basic_block(), entry.append_basic_block()
+    ir.IRBuilder(variables).branch(body)
+    target = _Target(ir.IRBuilder(body), kernel.needs)
+    with target.emitting():
+        kernel.emit(target)
+    target.builder.ret_void()
+    parts = target.parts or {range(0)}
+    table = min(part.start for part in parts), max(part.stop for part in parts)
+    return Module(_assemble(module), entry.name, tuple(target.words), table)
+
+
+def _assemble(module: ir.Module) -> bytes:
+    """It is not optimised, since every driver does that for its own device."""
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    parsed = binding.parse_assembly(str(module))
+    parsed.verify()
+    # A SPIR-V machine keeps the types of its last module, and crashes on a later one.
+    machine = binding.Target.from_triple(_TRIPLE).create_target_machine(opt=0, codemodel="default")
+    return machine.emit_object(parsed)
