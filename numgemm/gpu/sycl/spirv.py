@@ -8,12 +8,17 @@ from a table on the device, which all launches with those sizes share.
 
 from __future__ import annotations
 
+import subprocess
+import sys
+from pathlib import Path
 from typing import NamedTuple
 
-from llvmlite import binding, ir
+import llvmlite
+from llvmlite import ir
 
 from numgemm.codegen.values import Value, ValueLike, llvm_type
 from numgemm.core.dtypes import BOOL, INT64, DType
+from numgemm.core.errors import DeviceError
 from numgemm.gpu.common.kernel import GLOBAL, WORD, Kernel, Needs
 from numgemm.gpu.sycl.target import SyclTarget
 
@@ -21,6 +26,20 @@ _TRIPLE = "spirv64-unknown-unknown"
 _LONG = ir.IntType(64)
 # Every OpenCL device takes 1024 bytes of arguments.
 MOST_WORDS = 1024 // WORD - 2
+
+# Each module gets a new process. LLVM's SPIR-V back end remembers the labels of earlier modules by their
+# addresses, even in a new target machine. Where one recurs, it writes invalid code, which crashes the driver.
+_TRANSLATOR = """
+import sys
+sys.path.append(sys.argv[1])
+from llvmlite import binding
+binding.initialize_all_targets()
+binding.initialize_all_asmprinters()
+module = binding.parse_assembly(sys.stdin.read())
+module.verify()
+machine = binding.Target.from_triple(module.triple).create_target_machine(opt=0, codemodel="default")
+sys.stdout.buffer.write(machine.emit_object(module))
+"""
 
 
 class Module(NamedTuple):
@@ -81,10 +100,10 @@ def compile_kernel(kernel: Kernel) -> Module:
 
 def _assemble(module: ir.Module) -> bytes:
     """It is not optimised, since every driver does that for its own device."""
-    binding.initialize_all_targets()
-    binding.initialize_all_asmprinters()
-    parsed = binding.parse_assembly(str(module))
-    parsed.verify()
-    # A SPIR-V machine keeps the types of its last module, and crashes on a later one.
-    machine = binding.Target.from_triple(_TRIPLE).create_target_machine(opt=0, codemodel="default")
-    return machine.emit_object(parsed)
+    command = [sys.executable, "-P", "-c", _TRANSLATOR, str(Path(llvmlite.__file__).parents[1])]
+    run = subprocess.run(command, input=str(module).encode(), capture_output=True)
+    if run.returncode:
+        raise DeviceError(
+            f"a kernel could not be translated to SPIR-V: {run.stderr.decode(errors='replace')}"
+        )
+    return run.stdout
