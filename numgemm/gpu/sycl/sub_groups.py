@@ -25,6 +25,7 @@ class InSubGroups(Kernel):
         return self.kernel.needs._replace(sub_group=self.size)
 
     def emit(self, gpu: GpuTarget) -> None:
+        gpu.warp = max(self.size, 1)
         self.kernel.emit(gpu)
 
 

@@ -54,6 +54,10 @@ class SyclTarget(GpuTarget):
     def barrier(self) -> None:
         self._built_in("barrier", "j", ir.VoidType(), _INT(_LOCAL_FENCE), effect="noduplicate")
 
+    def exchange(self, word: Value, distance: Value) -> Value:
+        arguments = word.ir, distance.ir
+        return word.like(self._built_in("sub_group_shuffle_xor", "jj", _INT, *arguments, effect="convergent"))
+
     def intrinsic(self, name: str, x: Value, *others: Value) -> Value:
         return self._maths("fma" if name == "fmuladd" else name, x, *others)
 

@@ -7,12 +7,9 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from llvmlite import binding, ir
-
-from numgemm.gpu.common.kernel import GLOBAL
 from numgemm.gpu.sycl.sites import BUILD_OPTIONS
+from numgemm.gpu.sycl.spirv import compile_kernel
 from numgemm.gpu.sycl.sub_groups import fitted, with_sub_group
-from numgemm.gpu.sycl.target import SyclTarget
 from tests.gpu.devices import INTEL_GPUS
 
 ROOT = Path(os.environ.get("OCLOC_ROOT", ".venv/ocloc")).absolute()
@@ -47,28 +44,10 @@ class Built(NamedTuple):
         return max(bodies, key=lambda body: sum(bool(re.search(operation, x)) for x in body))
 
 
-def _spir_v(kernel):
-    binding.initialize_all_targets()
-    binding.initialize_all_asmprinters()
-    module = ir.Module()
-    module.triple = "spirv64-unknown-unknown"
-    signature = ir.FunctionType(ir.VoidType(), [ir.IntType(8).as_pointer(GLOBAL), ir.IntType(64)])
-    function = ir.Function(module, signature, "entry")
-    function.calling_convention = "spir_kernel"
-    entry, body = function.append_basic_block(), function.append_basic_block()
-    ir.IRBuilder(entry).branch(body)
-    target = SyclTarget(ir.IRBuilder(body), None, *function.args, kernel.needs.local_bytes)
-    with target.emitting():
-        kernel.emit(target)
-    target.builder.ret_void()
-    machine = binding.Target.from_triple(module.triple).create_target_machine(opt=0, codemodel="default")
-    return machine.emit_object(binding.parse_assembly(str(module)))
-
-
 def build(kernel, device):
     """As the driver of a device in `INTEL_GPUS` would."""
     kernel = fitted(kernel, INTEL_GPUS[device])
-    return assemble(with_sub_group(_spir_v(kernel), kernel.needs.sub_group), device)
+    return assemble(with_sub_group(compile_kernel(kernel).code, kernel.needs.sub_group), device)
 
 
 def assemble(module, device):
@@ -87,6 +66,6 @@ def assemble(module, device):
             capture_output=True,
             text=True,
         )
-        assert run.returncode == 0, run.stdout + run.stderr
+        assert run.returncode == 0, run
         last = max(Path(folder).glob("*.asm"), key=lambda path: path.stat().st_mtime_ns)
         return Built(module, run.stdout + run.stderr, f"// {last.name}\n{last.read_text()}")
