@@ -14,6 +14,7 @@ from numgemm.containers.descriptors import RUNTIME, TensorDesc
 from numgemm.containers.gguf_blocks import from_gguf
 from numgemm.containers.packed import PackedMatrix, pack
 from numgemm.containers.quantized import Quantized
+from numgemm.core import opencl as _opencl
 from numgemm.core.errors import DeviceError
 from numgemm.core.names import _reopen  # noqa: F401 (pickles name it)
 from numgemm.core.strides import get_strides
@@ -57,3 +58,4 @@ __all__ = [
 ]
 
 jitted.refuse_all_but_matmul([globals()[name] for name in __all__])
+_opencl.announce_cpu_device()  # now, since dpnp may look for devices before numgemm does

@@ -16,6 +16,8 @@ from tests import specs
 from tests.operands import memory_of
 from tests.oracle import dtypes
 
+SYCL_AS_GPU = "sycl-as-gpu"
+
 
 def leaves(x):
     """Every array and scalar in a nest of arguments."""
@@ -53,7 +55,7 @@ class Dpnp:
 
     def __init__(self):
         self.dpnp = importlib.import_module("dpnp")
-        self.tensor = importlib.import_module("dpctl.tensor")
+        self.tensor = self.dpnp.empty(0).get_array().__array_namespace__()
         self.array_type = self.dpnp.ndarray
 
     def upload(self, memory):
@@ -205,14 +207,14 @@ def expand(options):
     """The back ends that the --backend options name. ValueError for an unknown one."""
     cpus = [f"cpu:{name}" for name in instruction_sets()]
     names = [name for option in options for name in (cpus if option == "cpu" else [option])]
-    known = ["cpu", *cpus, "sycl", "cuda"]
+    known = ["cpu", *cpus, "sycl", SYCL_AS_GPU, "cuda"]
     if unknown := [name for name in names if name not in known]:
         raise ValueError(f"no back end {unknown[0]!r} here: choose from {', '.join(known)}")
     return list(dict.fromkeys(names))
 
 
 def _open_device(name):
-    # This raises if the device is missing. It also loads Intel's runtime, which must precede dpnp.
+    # This raises if the device is missing. It also loads Intel's runtime, which the pinned dpnp needs.
     ng.matmul(np.ones((1, 1), np.float32), np.ones((1, 1), np.float32), device=name)
     if name == "sycl":
         return Backend(
@@ -236,6 +238,11 @@ def opened(name):
     if name.startswith("cpu:"):
         with forced(name.removeprefix("cpu:")):
             yield Backend("cpu")
+    elif name == SYCL_AS_GPU:
+        devices = importlib.import_module("tests.gpu.devices")
+        with opened("sycl") as backend, devices.choosing_again() as patch:
+            patch.setattr("numgemm.gpu.sycl.sites.SyclSite.limits", devices.INTEL_GPU)
+            yield dataclasses.replace(backend, label=f"{backend.label} with a GPU's kernels")
     else:
         if name not in _devices:
             _devices[name] = _open_device(name)

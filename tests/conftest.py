@@ -3,6 +3,7 @@
     pytest                                  every instruction set that this processor can run
     pytest --backend cpu:avx2               one of them
     pytest --backend sycl -m shared         dpnp arrays on the default SYCL device: a GPU, or else the CPU
+    pytest --backend sycl-as-gpu -m shared  the same, with the kernels that an Intel GPU would get
     pytest --backend cuda -m shared         PyTorch or CuPy arrays on an NVIDIA GPU
 
 Compiling takes most of the time, so without --exhaustive the marks say where a test runs:
@@ -40,7 +41,7 @@ def pytest_addoption(parser):
         "--backend",
         action="append",
         metavar="NAME",
-        help="cpu (the default), cpu:<instruction set>, sycl or cuda; may be repeated",
+        help="cpu (the default), cpu:<instruction set>, sycl, sycl-as-gpu or cuda; may be repeated",
     )
     parser.addoption(
         "--exhaustive",

@@ -42,7 +42,7 @@ def as_parts(name: str, value: Any, to_write: bool = False) -> Any:
         part = _PARTS[value.dtype.name]
         return cupy.ndarray((*value.shape, 2), part, value.data, (*value.strides, part.itemsize))
     if hasattr(type(value), "__sycl_usm_array_interface__"):
-        strides = (*[2 * step for step in value.strides], 1)
+        strides = (*[2 * step for step in _usm_array(value).strides], 1)
         offset = 2 * value.__sycl_usm_array_interface__.get("offset", 0)
         return _usm_view(value, (*value.shape, 2), _PARTS[value.dtype.name], strides, offset)
     is_masked = isinstance(value, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ()))
@@ -63,10 +63,13 @@ def from_parts(parts: Any) -> Any:
     return parts.view(dtype).reshape(parts.shape[:-1])[()]
 
 
+def _usm_array(value: Any) -> Any:
+    """Its strides count elements, which dpnp's own no longer do."""
+    return value.get_array() if hasattr(value, "get_array") else value
+
+
 def _usm_view(value: Any, shape: Any, dtype: DType, strides: Any, offset: int) -> Any:
-    usm_ndarray = sys.modules["dpctl.tensor"].usm_ndarray
-    is_dpnp = not isinstance(value, usm_ndarray)
-    memory = (value.get_array() if is_dpnp else value).usm_data
-    view = usm_ndarray(shape, dtype, buffer=memory, strides=strides, offset=offset)
+    array = _usm_array(value)
+    view = type(array)(shape, dtype, buffer=array.usm_data, strides=strides, offset=offset)
     view.flags["W"] = value.flags["W"]
-    return type(value)._create_from_usm_ndarray(view) if is_dpnp else view
+    return view if value is array else type(value)._create_from_usm_ndarray(view)

@@ -55,7 +55,7 @@ def site_of(value: Any) -> Site:
 def site_named(device: Any, home: Site) -> Site:
     """Where to run work on the arrays of `home` when the caller passes `device`."""
     library = type(device).__module__.partition(".")[0]
-    if library == "dpctl":
+    if library in ("dpctl", "dpnp"):
         return _runtime("sycl").site_named(device, home)
     if library != "torch" and not isinstance(device, str):
         raise TypeError(f"device must be a string such as 'cpu' or 'gpu', or a dpctl device, not {device!r}")
@@ -79,7 +79,7 @@ def _first_gpu() -> str:
             return name
     raise DeviceError(
         "device='gpu' found no usable GPU: install numgemm's `cuda` extra for NVIDIA GPUs "
-        "or its `sycl` extra for Intel GPUs, and the GPU's driver. "
+        "or its `dpnp` extra for Intel GPUs, and the GPU's driver. "
         "device='cuda' or device='sycl' says what is wrong with each"
     )
 

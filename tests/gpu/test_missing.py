@@ -1,8 +1,6 @@
 """What a user is told when a runtime is not there."""
 
 import ctypes
-import importlib.util
-import sys
 
 import pytest
 
@@ -13,11 +11,10 @@ from numgemm.gpu.sycl import runtime
 from tests.harness import refused
 
 
-@pytest.mark.parametrize(("version", "mention"), [((3, 11, 0), "not installed"), ((3, 13, 1), "3.13")])
-def test_without_numba_dpex(monkeypatch, version, mention):
+@pytest.mark.parametrize(("installed", "mention"), [({}, "dpctl is not"), ({"dpctl": "0.19.0"}, "0.19.0")])
+def test_without_either_sycl_stack(monkeypatch, installed, mention):
     monkeypatch.setattr(runtime, "dpctl", runtime.dpctl.__wrapped__)
-    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    monkeypatch.setattr(sys, "version_info", version)
+    monkeypatch.setattr(runtime, "installed_version", installed.get)
     with refused(ng.DeviceError, "sycl", "pip install", mention):
         ng.matmul([1.0], [1.0], device="sycl")
     assert not any(name.startswith("sycl") for name in ng.devices())

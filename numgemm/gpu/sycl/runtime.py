@@ -1,23 +1,26 @@
-"""Loads Intel's runtime from its wheels, which do not find their own libraries."""
+"""Imports Intel's packages, of either stack.
+
+The current stack is dpctl from 0.22, whose kernels llvmlite compiles. The pinned one is dpctl 0.17 with
+numba-dpex, whose wheels do not find their own libraries.
+"""
 
 from __future__ import annotations
 
 import ctypes
 import functools
 import importlib
-import importlib.util
 import os
+import re
 import sys
-from pathlib import Path
 from typing import Any
 
-from llvmlite import binding
-
+from numgemm.core import opencl
 from numgemm.core.errors import DeviceError
+from numgemm.gpu.common.binaries import installed_version
 
-INSTALL = "SYCL devices need numgemm's `sycl` extra (pip install '.[sycl]'), on x86-64 Linux"
+INSTALL = "SYCL devices need numgemm's `dpnp` or `sycl` extra (pip install '.[dpnp]'), on x86-64 Linux"
 
-_NEWEST_PYTHON = (3, 11)
+_FIRST_CURRENT = [0, 22]
 
 # In the order of their dependencies.
 _LIBRARIES = ("intlc.so.5", "imf.so", "svml.so", "irng.so", "OpenCL.so.1", "sycl.so.7", "tbb.so.12")
@@ -28,32 +31,44 @@ _MKL = (
 )
 
 
+def is_pinned() -> bool:
+    if (version := installed_version("dpctl")) is None:
+        raise DeviceError(f"{INSTALL}: dpctl is not installed")
+    if [*map(int, re.findall(r"\d+", version))] >= _FIRST_CURRENT:
+        return False
+    if installed_version("numba-dpex") is None:
+        raise DeviceError(f"{INSTALL}: dpctl {version} is older than 0.22, and numba-dpex is not installed")
+    return True
+
+
 @functools.cache
 def dpctl() -> Any:
-    """The module, with its devices in sight. After this, `import dpnp` works too."""
-    if importlib.util.find_spec("numba_dpex") is None:
-        if sys.version_info[:2] > _NEWEST_PYTHON:
-            running = "{}.{}".format(*sys.version_info)
-            raise DeviceError(f"{INSTALL}, and numba-dpex supports Python 3.11 at most: this is {running}")
-        raise DeviceError(f"{INSTALL}: numba-dpex is not installed")
+    """The module. After this, `import dpnp` works on the pinned stack too."""
+    needs_libraries = is_pinned() and "dpctl" not in sys.modules
     try:
-        if "dpctl" not in sys.modules:
-            _load_libraries(Path(sys.prefix, "lib"))
-        for name in ("dpctl.memory", "dpctl.program", "dpctl.tensor"):
+        if needs_libraries:
+            _load_libraries()
+        for name in ("dpctl.memory", "dpctl.program", "dpctl.utils", _tensor_name()):
             importlib.import_module(name)
     except (ImportError, OSError) as error:
         raise DeviceError(f"{INSTALL}: {error}") from error
     return sys.modules["dpctl"]
 
 
-def _load_libraries(folder: Path) -> None:
-    # The wheel's .icd file names a path that does not exist. The loader adds this to the system's drivers.
-    os.environ.setdefault("OCL_ICD_FILENAMES", str(folder / "libintelocl.so"))
-    # On processors that it does not know, the CPU device aborts unless it is told the instruction set.
-    features = binding.get_host_cpu_features()
-    if features.get("sse4a") and features.get("avx2"):  # only AMD's have SSE4a
-        os.environ.setdefault("CL_CONFIG_CPU_TARGET_ARCH", "skx" if features.get("avx512f") else "core-avx2")
+@functools.cache
+def tensor() -> Any:
+    """The module of `usm_ndarray`."""
+    dpctl()
+    return sys.modules[_tensor_name()]
+
+
+def _tensor_name() -> str:
+    return "dpctl.tensor" if is_pinned() else "dpnp.tensor"
+
+
+def _load_libraries() -> None:
+    folder = opencl.wheel_libraries()
     for name in _LIBRARIES:
-        ctypes.CDLL(str(folder / f"lib{name}"))
+        ctypes.CDLL(f"{folder}/lib{name}")
     for name in _MKL:
-        ctypes.CDLL(str(folder / f"libmkl_{name}"), os.RTLD_LAZY | os.RTLD_GLOBAL)
+        ctypes.CDLL(f"{folder}/libmkl_{name}", os.RTLD_LAZY | os.RTLD_GLOBAL)

@@ -1,8 +1,7 @@
-"""The sites on SYCL queues: dpnp's arrays and dpctl's."""
+"""The sites on SYCL queues: dpnp's arrays, and the `usm_ndarray`s that they wrap."""
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import importlib
 import math
@@ -10,26 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from numgemm.core import cache
 from numgemm.core.arrays import DeviceArray, HostArray
 from numgemm.core.dtypes import BEYOND_NUMPY, FLOAT16, FLOAT64, DType, parse, raw_type
 from numgemm.core.errors import DeviceError
 from numgemm.core.problems import Attention, Gather, Launch, Problem, Product, Selection
 from numgemm.core.site import Site
 from numgemm.core.strides import Shape
-from numgemm.gpu.common.binaries import stored_binary
 from numgemm.gpu.common.family import Grid, Start
 from numgemm.gpu.common.kernel import DeviceLimits, Kernel
 from numgemm.gpu.site import ForeignArray, GpuSite, require_readable
-from numgemm.gpu.sycl import runtime
-from numgemm.gpu.sycl.compiler import compile_kernel, toolchain
+from numgemm.gpu.sycl import lifetimes, runtime
 from numgemm.gpu.sycl.generations import limits_of
-from numgemm.gpu.sycl.sub_groups import fitted, with_sub_group
-
-# Without it, an Intel GPU may be 2.5 units in the last place off, and quantised values would differ.
-BUILD_OPTIONS = "-cl-fp32-correctly-rounded-divide-sqrt"
-# The runtime counts threads in 32 bits.
-MOST_THREADS = 2**31 - 1
+from numgemm.gpu.sycl.launcher import launcher
+from numgemm.gpu.sycl.sub_groups import fitted
 
 
 class SyclArray(ForeignArray):
@@ -39,16 +31,14 @@ class SyclArray(ForeignArray):
 
 
 class SyclSite(GpuSite):
-    """`library` is "dpnp" or "dpctl", or "numpy" where `device=` copies operands from elsewhere.
-
-    A launch waits for its kernel, as each operation of these versions of dpnp and dpctl does.
-    """
+    """`library` is "dpnp" or "tensor", or "numpy" where `device=` copies operands from elsewhere."""
 
     def __init__(self, queue: Any, library: str, writable: bool = True) -> None:
         self.writable = writable
         self.queue, self._library, self._dpctl = queue, library, runtime.dpctl()
         device = queue.sycl_device
         self.device, self.buffer_limit = _name(queue), device.max_mem_alloc_size  # 4 GB on Arc
+        self._launcher = launcher(queue, self.device)
         self._foreign = BEYOND_NUMPY | (set() if device.has_aspect_fp16 else {FLOAT16})
 
     @property
@@ -86,16 +76,27 @@ class SyclSite(GpuSite):
                 f"an array of shape {shape} and type {dtype} takes {size:,} bytes, "
                 f"but {self.device} allows {self.buffer_limit:,} in one buffer: split the work"
             )
-        try:
-            memory = self._dpctl.memory.MemoryUSMDevice(max(size, dtype.itemsize), queue=self.queue)
-        except self._dpctl.memory.USMAllocationError as error:
-            raise self.exhausted(shape, dtype) from error
-        return memory._pointer, self._dpctl.tensor.usm_ndarray(shape, held, buffer=memory)
+        for _ in range(2):
+            try:
+                memory = self._dpctl.memory.MemoryUSMDevice(max(size, dtype.itemsize), queue=self.queue)
+                return memory._pointer, runtime.tensor().usm_ndarray(shape, held, buffer=memory)
+            except self._dpctl.memory.USMAllocationError:
+                lifetimes.release_all()  # earlier calls may hold arrays that their caller has dropped
+        raise self.exhausted(shape, dtype)
+
+    def empty(self, shape: Shape, dtype: DType) -> DeviceArray:
+        lifetimes.note_if_scratch(array := super().empty(shape, dtype))
+        return array
+
+    def keep(self, array: Any) -> DeviceArray:
+        self.queue.wait()  # dpctl does not promise that one thread's work follows another's
+        return array
 
     def write(self, target: DeviceArray, source: HostArray) -> None:
-        self._memory(target, source.nbytes).copy_from_host(_bytes(source))
+        self._launcher.write(self._memory(target, source.nbytes), _bytes(source), target.owner)
 
     def read(self, target: HostArray, source: DeviceArray) -> None:
+        source.owner.sycl_queue.wait()
         self._memory(source, target.nbytes).copy_to_host(_bytes(target))
 
     def _memory(self, array: DeviceArray, size: int) -> Any:
@@ -103,7 +104,7 @@ class SyclSite(GpuSite):
 
     def prepare(self, problem: Problem) -> Launch:
         self._require_float64(_uses_float64(problem))
-        return super().prepare(problem)
+        return lifetimes.HoldingLaunch(super().prepare(problem))
 
     def prepare_all(self, problem: Problem) -> None:
         self._require_float64(_uses_float64(problem))
@@ -116,49 +117,11 @@ class SyclSite(GpuSite):
                 f"use float32 operands or integers of at most 8 bits, or pass device='cpu'"
             )
 
-    def load(self, kernel: Kernel) -> Any:
-        kernel = fitted(kernel, self.limits)
-        return cache.once(
-            (self.queue.sycl_context, self.queue.sycl_device, kernel), lambda: self._build(kernel)
-        )
+    def load(self, kernel: Kernel) -> object:
+        return self._launcher.load(fitted(kernel, self.limits))
 
     def starter(self, kernel: Kernel, grid: Grid) -> Start:
-        queue, needs, groups, entry = self.queue, kernel.needs, grid.groups, self.load(kernel)
-        size, word = ctypes.c_longlong(needs.parameter_bytes), ctypes.c_longlong(1)
-        threads = grid.threads or needs.threads
-        most = MOST_THREADS // threads
-
-        def start(block: bytes) -> None:
-            memory = self._dpctl.memory.MemoryUSMDevice(needs.parameter_bytes, queue=queue)
-            memory.copy_from_host(block[: needs.parameter_bytes])
-            for first in range(0, groups, most):
-                # numba-dpex passes an array as its size, item size, data, shape and strides.
-                arguments = [size, word, memory, size, word, ctypes.c_longlong(first)]
-                try:
-                    queue.submit(entry, arguments, [min(groups - first, most) * threads], [threads])
-                except self._dpctl.SyclKernelSubmitError as error:
-                    raise DeviceError(f"the driver of {self.device} refused to run a kernel") from error
-
-        return start
-
-    def _build(self, kernel: Kernel) -> Any:
-        def compile_() -> bytes:
-            name, module = compile_kernel(kernel, self.queue)
-            return name.encode() + b"\0" + with_sub_group(module, kernel.needs.sub_group)
-
-        name, _, module = stored_binary(kernel, "spv", toolchain(), compile_).partition(b"\0")
-        programs = self._dpctl.program
-        try:
-            program = programs.create_program_from_spirv(self.queue, module, BUILD_OPTIONS)
-        except programs.SyclProgramCompilationError as error:
-            raise DeviceError(f"the driver of {self.device} could not build a kernel") from error
-        entry = program.get_sycl_kernel(name.decode())
-        if entry.work_group_size < kernel.needs.threads:  # such a launch would silently run nothing
-            raise DeviceError(
-                f"{self.device} can run {entry.work_group_size} threads of a kernel "
-                f"that needs {kernel.needs.threads}"
-            )
-        return entry
+        return self._launcher.starter(fitted(kernel, self.limits), grid)
 
 
 class _Span:
@@ -183,7 +146,7 @@ def _uses_float64(problem: Problem) -> bool:
 
 
 def _usm_array(value: Any) -> Any:
-    tensor = runtime.dpctl().tensor
+    tensor = runtime.tensor()
     if isinstance(value, tensor.usm_ndarray):
         return value
     return value.get_array() if hasattr(value, "get_array") else tensor.asarray(value, copy=False)
@@ -203,7 +166,7 @@ def _name(queue: Any) -> str:
 
 def _default_queue(device: Any) -> Any:
     """The queue that dpnp puts a device's arrays on."""
-    return runtime.dpctl().tensor.Device.create_device(device).sycl_queue
+    return runtime.tensor().Device.create_device(device).sycl_queue
 
 
 _site = functools.lru_cache(maxsize=64)(SyclSite)
@@ -212,7 +175,7 @@ _site = functools.lru_cache(maxsize=64)(SyclSite)
 def site_of(value: Any) -> Site:
     if type(value) is SyclArray:
         return value.site
-    array, library = _usm_array(value), "dpnp" if type(value).__module__.startswith("dpnp") else "dpctl"
+    array, library = _usm_array(value), "dpnp" if hasattr(value, "get_array") else "tensor"
     return _site(array.sycl_queue, library, array.flags.writable)
 
 
@@ -222,7 +185,7 @@ def site_named(device: Any, home: Site) -> Site:
         if device == "sycl" and isinstance(home, SyclSite):
             return home
         device = _select(device)
-    elif isinstance(device, dpctl.tensor.Device):
+    elif isinstance(device, runtime.tensor().Device):
         device = device.sycl_queue
     if isinstance(device, dpctl.SyclQueue):
         return home if isinstance(home, SyclSite) and home.queue == device else _site(device, "numpy")

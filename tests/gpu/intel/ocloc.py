@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from numgemm.gpu.sycl.sites import BUILD_OPTIONS
+from numgemm.gpu.sycl.launcher import BUILD_OPTIONS
 from numgemm.gpu.sycl.spirv import compile_kernel
 from numgemm.gpu.sycl.sub_groups import fitted, with_sub_group
 from tests.gpu.devices import INTEL_GPUS

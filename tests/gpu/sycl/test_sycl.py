@@ -12,8 +12,7 @@ import pytest
 
 import numgemm as ng
 from numgemm.api import device_report
-from numgemm.gpu.sycl import compiler, runtime, sites
-from numgemm.gpu.sycl.compiler import compile_kernel
+from numgemm.gpu.sycl import compiler, launcher, runtime, sites, spirv
 from tests.gpu import devices
 from tests.gpu.families import FAMILIES, kernels_of
 from tests.harness import refused
@@ -33,7 +32,14 @@ def dpctl(dpnp):
     return runtime.dpctl()
 
 
-def _declares_float64(module):
+@pytest.fixture
+def pinned(dpnp):
+    if not runtime.is_pinned():
+        pytest.skip("numba-dpex compiles only for the pinned stack")
+
+
+def _declares_float64(kernel):
+    module = compiler.compile_kernel(kernel, runtime.dpctl().SyclQueue())[1]
     words, capability, float64 = np.frombuffer(module, "<u4")[5:], 2 << 16 | 17, 10
     count = np.argmax(words[::2] != capability)  # the capabilities follow the header
     assert count
@@ -41,22 +47,23 @@ def _declares_float64(module):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_narrow_types_need_no_float64(dpctl, family):
+def test_narrow_types_need_no_float64(pinned, family):
     for kernel in kernels_of(FAMILIES[family], devices.INTEL_GPU):
-        assert not _declares_float64(compile_kernel(kernel, dpctl.SyclQueue())[1])
+        assert not _declares_float64(kernel)
 
 
-def test_float64_shows_in_spir_v(dpctl):
+def test_float64_shows_in_spir_v(pinned):
     (kernel,) = kernels_of(lambda site: ng.binary("add", site.array((2,), "float64"), 1), devices.INTEL_GPU)
-    assert _declares_float64(compile_kernel(kernel, dpctl.SyclQueue())[1])
+    assert _declares_float64(kernel)
 
 
 def test_results_stay_in_their_library_and_on_their_queue(dpnp, dpctl):
     queue, (a, b) = dpctl.SyclQueue(property="in_order"), factors(5, 6, 7)
-    for library, kind in ((dpnp, dpnp.ndarray), (dpctl.tensor, dpctl.tensor.usm_ndarray)):
+    for library, kind in ((dpnp, dpnp.ndarray), (runtime.tensor(), runtime.tensor().usm_ndarray)):
         result = ng.matmul(library.asarray(a, sycl_queue=queue), library.asarray(b, sycl_queue=queue))
         assert type(result) is kind and result.sycl_queue == queue
         np.testing.assert_allclose(library.asnumpy(result), a @ b, atol=1e-5)
+        assert type(turned := ng.transpose(result)) is kind and turned.shape == result.shape[::-1]
 
 
 @pytest.mark.parametrize("usm_type", ["device", "shared", "host"])
@@ -69,11 +76,11 @@ def test_views_are_read_and_written_in_place(dpnp, usm_type):
     np.testing.assert_array_equal(ng.binary("add", there[3, 2:], 0, device="cpu").asnumpy(), x[3, 2:])
 
 
-def test_every_way_to_name_the_device(dpctl):
+def test_every_way_to_name_the_device(dpnp, dpctl):
     device = dpctl.select_default_device()
     listed = [name for name in ng.devices() if name.startswith("sycl")]
     assert f"sycl:{device.filter_string}" in listed
-    for name in ("sycl", "sycl:cpu", *listed, device, dpctl.SyclQueue(device)):
+    for name in ("sycl", "sycl:cpu", *listed, device, dpctl.SyclQueue(device), dpnp.empty(1).device):
         result = ng.matmul(ONES, ONES, device=name)
         assert type(result) is np.ndarray and (result == 3).all()
 
@@ -97,8 +104,19 @@ def test_a_queue_in_another_context_is_another_device(dpnp, dpctl):
 def test_more_threads_than_one_submission_holds(dpnp):
     x = random(5000)
     with devices.choosing_again() as patch:
-        patch.setattr(sites, "MOST_THREADS", 1000)
+        patch.setattr(launcher, "MOST_THREADS", 1000)
         np.testing.assert_array_equal(ng.binary("add", dpnp.asarray(x), 1).asnumpy(), x + 1)
+
+
+def test_more_addresses_and_numbers_than_the_arguments_hold(dpnp):
+    arrays, scales = [random(50, "int16") for _ in range(5)], [2, 3, 5, 7, 11]
+    with devices.choosing_again() as patch:
+        patch.setattr(spirv, "MOST_WORDS", 2)
+        patch.setattr(launcher, "stored_binary", lambda *key_and_compiler: key_and_compiler[-1]())
+        for _ in range(2):
+            result = ng.sum([*map(dpnp.asarray, arrays)], scales, out_dtype="float32").asnumpy()
+            np.testing.assert_array_equal(result, np.dot(scales, arrays))
+            arrays, scales = arrays[::-1], [scale + 1 for scale in scales]
 
 
 def test_threads_may_share_a_queue(dpnp):
@@ -161,14 +179,22 @@ def _python(script, environment):
 
 def test_a_new_process_needs_no_variables_and_reuses_spir_v(dpnp, tmp_path):
     script = (
-        "import sys, numpy, numgemm; x = numpy.ones(3, 'f4');"
-        "print(numgemm.matmul(x, x, device='sycl'), 'numba_dpex' in sys.modules)"
+        "import sys, numpy, numgemm; from numgemm.gpu.sycl import compiler, spirv; {};"
+        "x = numpy.ones(3, 'f4'); print(numgemm.matmul(x, x, device='sycl'))"
     )
-    runs = [_python(script, {"NUMBA_CACHE_DIR": str(tmp_path)}).stdout for _ in range(2)]
-    assert [run.split() for run in runs] == [["3.0", "True"], ["3.0", "False"]]
+    for step in ("pass", "del compiler.compile_kernel, spirv.compile_kernel"):
+        assert _python(script.format(step), {"NUMBA_CACHE_DIR": str(tmp_path)}).stdout == "3.0\n"
 
 
-def test_another_translator_or_setting_has_its_own_spir_v(dpnp, tmp_path, monkeypatch):
+@pytest.mark.parametrize("imports", ["numgemm, dpnp", "dpnp, numgemm"])
+def test_either_import_order_and_an_exit_with_work_in_flight(dpnp, imports):
+    if runtime.is_pinned():
+        pytest.skip("the pinned dpnp cannot be imported before its libraries are loaded")
+    script = f"import {imports}; x = dpnp.ones((512, 512), dtype='f4'); print(numgemm.matmul(x, x)[0, 0]);"
+    assert _python(script + "numgemm.matmul(x, numgemm.matmul(x, x))", {}).stdout == "512.\n"
+
+
+def test_another_translator_or_setting_has_its_own_spir_v(pinned, tmp_path, monkeypatch):
     described = compiler.toolchain()
     monkeypatch.setattr("numba_dpex.core.config.DPEX_OPT", 0)
     changed = compiler.toolchain()

@@ -1,0 +1,77 @@
+"""Keeps arrays alive until the device has finished with them.
+
+dpctl's own way, `_submit_keep_args_alive`, is a task on the queue that takes the GIL. dpnp holds the GIL
+while it waits for such tasks, as after a barrier, and the process then hangs. So a thread drops the arrays.
+It polls, since a wait for an event can hold a lock that every submission needs.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+import threading
+import time
+from typing import Any
+
+from numgemm.core.problems import Launch
+
+_POLL_SECONDS = 0.001
+
+# Events, and what each keeps alive.
+_pending: queue.SimpleQueue[tuple[Any, object]] = queue.SimpleQueue()
+
+
+def _release() -> None:
+    while True:
+        event, objects = _pending.get()
+        if isinstance(event, threading.Event):
+            event.set()
+        else:
+            with contextlib.suppress(ValueError):  # dpctl has no status for work that failed
+                while event.execution_status.name != "complete":
+                    time.sleep(_POLL_SECONDS)
+        del event, objects
+
+
+_releaser, _starting = threading.Thread(target=_release, name="numgemm-sycl", daemon=True), threading.Lock()
+
+
+def hold(objects: object, event: Any) -> None:
+    if _releaser.ident is None:
+        with _starting:
+            if _releaser.ident is None:
+                _releaser.start()
+    _pending.put((event, objects))
+
+
+def release_all() -> None:
+    """Waits until all that is held now has been dropped."""
+    if _releaser.is_alive():
+        _pending.put((reached := threading.Event(), None))
+        reached.wait()
+
+
+class _InUse(threading.local):
+    arrays: tuple[Any, ...] = ()  # of the launch that this thread is making, and its scratch
+
+
+in_use = _InUse()
+
+
+class HoldingLaunch:
+    """A family gives its kernels only addresses. This tells them which arrays those lie in."""
+
+    def __init__(self, launch: Launch) -> None:
+        self.implementation, self._launch = launch.implementation, launch
+
+    def __call__(self, arrays: tuple[Any, ...], numbers: bytes) -> None:
+        outer, in_use.arrays = in_use.arrays, arrays
+        try:
+            self._launch(arrays, numbers)
+        finally:
+            in_use.arrays = outer
+
+
+def note_if_scratch(array: Any) -> None:
+    if in_use.arrays:
+        in_use.arrays = (*in_use.arrays, array)
