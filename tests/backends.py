@@ -55,7 +55,7 @@ class Dpnp:
 
     def __init__(self):
         self.dpnp = importlib.import_module("dpnp")
-        self.tensor = self.dpnp.empty(0).get_array().__array_namespace__()
+        self.tensor = importlib.import_module("numgemm.gpu.sycl.runtime").tensor()
         self.array_type = self.dpnp.ndarray
 
     def upload(self, memory):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from typing import Any, SupportsIndex, Unpack, overload
 
@@ -91,6 +92,6 @@ def transpose(a: Any, axes: Sequence[SupportsIndex] | None = None) -> Any:
         raise ValueError(f"axes {axes} must name each of the {rank} dimensions of a")
     if is_tensor(a):
         return a.permute(order)
-    if type(a).__name__ == "usm_ndarray":
-        return a.__array_namespace__().permute_dims(a, order)
+    if type(a).__name__ == "usm_ndarray":  # of dpnp.tensor, or of dpctl.tensor before that
+        return sys.modules[type(a).__module__.rpartition(".")[0]].permute_dims(a, order)
     return np.transpose(a, order)

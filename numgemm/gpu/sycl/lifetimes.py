@@ -7,7 +7,6 @@ It polls, since a wait for an event can hold a lock that every submission needs.
 
 from __future__ import annotations
 
-import contextlib
 import queue
 import threading
 import time
@@ -21,15 +20,21 @@ _POLL_SECONDS = 0.001
 _pending: queue.SimpleQueue[tuple[Any, object]] = queue.SimpleQueue()
 
 
+def _poll(event: Any) -> None:
+    try:
+        while event.execution_status.name != "complete":
+            time.sleep(_POLL_SECONDS)
+    except ValueError:  # dpctl has no status for work that failed
+        event.wait()
+
+
 def _release() -> None:
     while True:
         event, objects = _pending.get()
         if isinstance(event, threading.Event):
             event.set()
         else:
-            with contextlib.suppress(ValueError):  # dpctl has no status for work that failed
-                while event.execution_status.name != "complete":
-                    time.sleep(_POLL_SECONDS)
+            _poll(event)
         del event, objects
 
 

@@ -64,6 +64,7 @@ def test_results_stay_in_their_library_and_on_their_queue(dpnp, dpctl):
         assert type(result) is kind and result.sycl_queue == queue
         np.testing.assert_allclose(library.asnumpy(result), a @ b, atol=1e-5)
         assert type(turned := ng.transpose(result)) is kind and turned.shape == result.shape[::-1]
+    assert type(ng.transpose(dpnp.ones((2, 3)).get_array())) is runtime.tensor().usm_ndarray
 
 
 @pytest.mark.parametrize("usm_type", ["device", "shared", "host"])
