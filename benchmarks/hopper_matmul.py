@@ -1,5 +1,6 @@
 """Tensor-core products beside cuBLAS, which PyTorch calls. The targets are for an H100 or an H200."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -76,6 +77,42 @@ def fused_layer(product: Product, peers: frozenset[str], compiled: bool = False)
         yield Contender(name, theirs, lambda: agrees(theirs(), expected, roundings=3))
 
 
+def float8(product: Product, peers: frozenset[str], fast: bool = False) -> Iterator[Contender]:
+    a, b = (x.to(torch().float8_e4m3fn) for x in operands(replace(product, dtype="float32")))
+    scale, expected = torch().full((), 0.5, device="cuda"), a.double() @ b.double() / 4
+    out = blank(expected, "bfloat16")
+    ours = partial(ng.matmul, a, b, a_scale=scale, b_scale=scale, out=out)
+    yield Contender("numgemm", ours, partial(agrees, out, expected))
+    if "torch" in peers:
+        options = {"out_dtype": out.dtype, "use_fast_accum": fast}
+        theirs = partial(torch()._scaled_mm, a, b.T.contiguous().T, scale, scale, **options)
+        yield Contender("cuBLAS", theirs, lambda: agrees(theirs(), expected, roundings=4))
+
+
+def sprinkled(x: Any, value: float, share: float = 0.001) -> Any:
+    return x.masked_fill(torch().rand_like(x) < share, value)
+
+
+# What becomes of normal factors, and the target.
+UNUSUAL: dict[str, tuple[Callable, float | None]] = {
+    "0.1% NaN": (lambda a, b: (sprinkled(a, math.nan), b), 0.7),
+    "0.1% infinite": (lambda a, b: (sprinkled(a, math.inf), b), 0.7),
+    "near 1e15": (lambda a, b: (a * 1e15, b * 1e15), 0.7),
+    "a few of 1e36": (lambda a, b: (sprinkled(a, 1e36, 1e-6), b), None),
+}
+
+
+def unusual(change: Callable, product: Product, peers: frozenset[str]) -> Iterator[Contender]:
+    a, b = change(*operands(product))
+    expected = (a.double() @ b.double()).float()
+    tolerance = TOLERANCES["float32"] * expected.nan_to_num(0, 0, 0).abs().max().item()
+    torch().backends.cuda.matmul.allow_tf32 = False
+    for name, multiply in [("numgemm", ng.matmul), ("cuBLAS", torch().matmul)][: 1 + ("torch" in peers)]:
+        out = torch().zeros_like(expected)
+        is_right = partial(torch().allclose, out, expected, rtol=0, atol=tolerance, equal_nan=True)
+        yield Contender(name, partial(multiply, a, b, out=out), is_right)
+
+
 def case(
     group: str, name: str, product: Product, contenders: Callable = against_cublas, **fields: Any
 ) -> Case:
@@ -93,6 +130,12 @@ def large_cases() -> Iterator[Case]:
             yield large(f"{n} {dtype}", square(n, dtype), target=target)
     for n, target in [(1024, None), (2048, None), (4096, 1.5), (8192, 1.5)]:
         yield large(f"{n} float32", square(n, "float32"), target=target)
+    for name, (change, target) in UNUSUAL.items():
+        yield large(f"4096 float32, {name}", square(4096, "float32"), partial(unusual, change), target=target)
+    bytes_ = Product(8192, 8192, 8192, "int8", transposed=True)
+    yield large("8192 fp8", bytes_, float8, target=0.9)
+    yield large("8192 fp8, against fast accumulation", bytes_, partial(float8, fast=True))
+    yield large("8192 fp8, b in C order", replace(bytes_, transposed=False), float8)
     for name, product in [
         ("", square(8192, "int8")),
         (", b transposed", Product(8192, 8192, 8192, "int8", transposed=True)),

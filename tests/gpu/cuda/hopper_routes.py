@@ -9,12 +9,15 @@ import contextlib
 import zlib
 from unittest import mock
 
+import numpy as np
 import pytest
 
 from numgemm.core import cache
 from numgemm.core.problems import A
 from numgemm.gpu.cuda.hopper import routes, tiles
 from numgemm.gpu.cuda.hopper.routes import HopperRoute
+from tests.oracle import primitives
+from tests.oracle.dtypes import FLOAT8S
 
 ROUTES = {
     "large": HopperRoute(tiles.LARGE),
@@ -68,7 +71,31 @@ def pytest_addoption(parser):
     parser.addoption("--hopper-route", choices=[*ROUTES, "all"], default="all")
 
 
+def cublas_error(a, b):
+    """Its largest, on fp8 matrices, without fast accumulation. It cannot take two of e5m2."""
+    torch = pytest.importorskip("torch")
+
+    def on_gpu(x, name):
+        padded = np.pad(np.nan_to_num(x.astype(np.float32)), [(0, -size % 16) for size in x.shape])
+        return torch.tensor(padded, device="cuda").contiguous().to(getattr(torch, name))
+
+    left, one = on_gpu(a, a.dtype.name), torch.ones((), device="cuda")
+    right = on_gpu(b.T, b.dtype.name if a.dtype.name == FLOAT8S[0] else FLOAT8S[0]).T
+    found = torch._scaled_mm(left, right, one, one, out_dtype=torch.float32, use_fast_accum=False)
+    return (found - left.double() @ right.double()).abs().max().item()
+
+
 @pytest.fixture(autouse=True)
-def _forced_route(request):
+def _forced_route(request, monkeypatch):
+    """The suite's fp8 products are small, so only here do they meet the tensor cores and their bound."""
+    in_float32 = primitives._float_product
+
+    def float_product(a, a_zero_point, b, *terms):
+        product = in_float32(a, a_zero_point, b, *terms)
+        if {a.dtype.name, b.dtype.name} <= set(FLOAT8S):
+            product.error += 2 * cublas_error(a, b)
+        return product
+
+    monkeypatch.setattr(primitives, "_float_product", float_product)
     with forced(request.config.getoption("hopper_route")):
         yield

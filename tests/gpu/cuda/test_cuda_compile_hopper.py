@@ -15,14 +15,17 @@ from numgemm.core.problems import OUT, A, B
 from numgemm.core.strides import dense
 from numgemm.cpu.sites import NUMPY
 from numgemm.gpu.common import packing
-from numgemm.gpu.cuda.hopper import backend, routes, tiles
+from numgemm.gpu.cuda.hopper import backend, ranges, routes, tiles
 from numgemm.gpu.cuda.hopper.matrices import factors, transposed
 from numgemm.gpu.cuda.hopper.repack import Repack
 from numgemm.gpu.cuda.hopper.routes import HopperRoute
 from numgemm.gpu.cuda.hopper.tiles import LARGE, MEDIUM, SMALL, TINY, WIDE
 from numgemm.gpu.cuda.toolchain.compiler import compile_kernel
+from numgemm.gpu.portable import products
 from numgemm.gpu.portable.routes import plain_strides
 from numgemm.ops import matmul
+from tests.gpu.devices import H100
+from tests.gpu.recording import RecordingSite
 
 ADDRESSES = itertools.count(1 << 44, 1 << 44)
 UNITS = 132  # an H100's
@@ -63,6 +66,7 @@ def problem(m, k, n, a="bfloat16", b=None, *, batch=(), flipped=(), packed=False
         (problem(8192, 8192, 8192), HopperRoute(LARGE, pair=2)),
         (problem(8192, 8192, 8192, "uint8", "int8"), HopperRoute(LARGE, pair=2)),
         (problem(8192, 8192, 8192, flipped=[OUT]), HopperRoute(LARGE, pair=2, transposes=True)),
+        (problem(8192, 8192, 8192, "float8_e4m3fn", "float8_e5m2"), HopperRoute(LARGE, pair=2)),
         (problem(3072, 3072, 3072), HopperRoute(WIDE)),
         (problem(4096, 4096, 4096, "float32"), HopperRoute(MEDIUM, pair=2)),
         (problem(1024, 1024, 1024, "float16"), HopperRoute(SMALL)),
@@ -90,6 +94,7 @@ def test_routes(described, route):
         pytest.param(problem(8, 8, 8, batch=(10**5,)), id="tiny matrices"),
         pytest.param(problem(4, 4096, 4096, "int8"), id="a copy for few rows"),
         pytest.param(problem(256, 256, 256, "float32"), id="small float32"),
+        pytest.param(problem(256, 256, 256, "float8_e4m3fn", packed=True), id="small fp8"),
         pytest.param(problem(1, 4096, 4096, "float32", packed=True), id="one float32 row"),
     ],
 )
@@ -169,6 +174,8 @@ def assemble(kernel):
         (SMALL, problem(64, 64, 64, "float16")),
         (TINY, problem(64, 64, 64)),
         pytest.param(LARGE, problem(64, 64, 64, result="float8_e4m3fn"), marks=pytest.mark.exhaustive),
+        (LARGE, problem(64, 64, 64, "float8_e4m3fn", fused=True)),
+        pytest.param(TINY, problem(64, 64, 64, "float8_e5m2", "float8_e4m3fn"), marks=pytest.mark.exhaustive),
         (TINY, problem(64, 64, 64, "bool", "int8", fused=True)),
     ],
 )
@@ -182,3 +189,12 @@ def test_products_compile(tile, described):
 @pytest.mark.parametrize("dtype", ["bool", "int8", "bfloat16", "float32"])
 def test_copies_compile(dtype):
     assert assemble(Repack(BY_NAME[dtype])) <= 40
+
+
+def test_the_kernels_around_a_float32_product_compile():
+    site, described = RecordingSite(H100), problem(4096, 4096, 4096, "float32")
+    ranges.Sampler(site, described)
+    products.prepare(ranges.Standby(site), described)
+    assert [type(kernel) for kernel in site.kernels] == [ranges.Sample, ranges.IfOutOfRange]
+    for kernel in site.kernels:
+        assemble(kernel)

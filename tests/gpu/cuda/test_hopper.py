@@ -8,18 +8,23 @@ import numpy as np
 import pytest
 
 import numgemm as ng
+from numgemm.core.dtypes import BY_NAME
+from numgemm.gpu.cuda.hopper import routes
 from numgemm.gpu.cuda.toolchain import driver
 from tests import backends, specs
 from tests.gpu.cuda.hopper_routes import ROUTES, forced
 from tests.gpu.cuda.layers import check_quantised_layer
+from tests.gpu.devices import choosing_again
 from tests.harness import assert_same_bits, check_matmul
-from tests.operands import array, factors, place, poisoned, random
+from tests.operands import array, factors, place, poisoned, random, scales
+from tests.oracle.dtypes import FLOAT8S
 
 if "cuda:0" not in ng.devices() or driver.device(0).capability != (9, 0):
     pytest.skip("needs a Hopper GPU", allow_module_level=True)
 
 torch = pytest.importorskip("torch")
 
+E4M3, E5M2 = FLOAT8S
 MAIN_ROUTES = ["large_pairs", "wide", "medium_transposed", "small", "split_3", "gathering"]
 FLOAT32_ROUTES = ["medium", "medium_pairs", "medium_transposed"]
 TYPES = [("bfloat16",) * 2, ("float16",) * 2, ("uint8", "int8")]
@@ -142,6 +147,52 @@ def test_parts_of_k_add_up_in_a_fixed_order(route):
     assert all(torch.equal(first, other) for other in others)
 
 
+def whole_numbers(shape, dtype):
+    """So small that the tensor cores sum 128 products of them exactly, even in fp8."""
+    return array(random(shape, "int8", limit=4), dtype)
+
+
+@on_routes()
+@pytest.mark.parametrize("types", [(E4M3, E4M3), (E4M3, E5M2), (E5M2, E4M3), (E5M2, E5M2)], ids="-".join)
+def test_float8_orders_and_edges(cuda, route, types):
+    for m, n, k in [(272, 304, 1040), (131, 261, 203), (1, 70, 528), (9, 5, 1)]:
+        a, b = whole_numbers((m, k), types[0]), whole_numbers((k, n), types[1])
+        for a_layout, b_layout in itertools.product(("C", "transposed"), repeat=2):
+            check_matmul(cuda, place(a, a_layout), place(b, b_layout))
+        check_matmul(cuda, a, specs.Packed(b))
+
+
+@on_routes(MAIN_ROUTES)
+def test_float8_layer(cuda, route):
+    a, b = whole_numbers((2, 140, 400), E5M2), whole_numbers((400, 272), E4M3)
+    a[0, 3, 5], a[1, 70, 399], b[130, 200] = np.inf, np.nan, np.nan
+    terms = {"bias": random(272), "post_ops": [specs.Binary("add", random((140, 272), "bfloat16")), "relu"]}
+    weights = specs.Packed(specs.Quantized(b, scales(272, 0.1)))
+    check_matmul(cuda, a, weights, a_scale=scales((140, 1), 0.1), out_dtype="bfloat16", **terms)
+
+
+@on_routes(["large_pairs", "split_3", "gathering"])
+@pytest.mark.parametrize("dtype", [E4M3, E5M2])
+def test_every_pair_of_float8_values(cuda, route, dtype):
+    a, b = (np.arange(256, dtype=np.uint8).view(BY_NAME[name]) for name in (dtype, E4M3))
+    check_matmul(cuda, a[:, None], b[None])
+
+
+@on_routes(["large_pairs", "wide", "small", "split_3", "gathering"])
+@pytest.mark.parametrize("kind", ["normal", "positive"])
+@pytest.mark.parametrize("types", [(E4M3, E4M3), (E5M2, E4M3)], ids="-".join)
+def test_float8_is_as_accurate_as_cublas(route, kind, types):
+    torch.manual_seed(0)
+    one = torch.ones((), device="cuda")
+    for k in (128, 1040, 16384):
+        a, b = (DISTRIBUTIONS[kind](512, k).to(getattr(torch, name)) for name in types)
+        exact = a.double() @ b.T.double()
+        ours = ng.matmul(a, b.T) - exact
+        theirs = torch._scaled_mm(a, b.T, one, one, out_dtype=torch.float32, use_fast_accum=False) - exact
+        assert ours.norm() <= 2 * theirs.norm()
+        assert ours.abs().max() <= 2 * theirs.abs().max()
+
+
 @on_routes(FLOAT32_ROUTES)
 def test_float32_edges(cuda, route):
     for m, n, k in [(272, 304, 1040), (131, 261, 203), (1, 70, 64), (9, 5, 1)]:
@@ -162,7 +213,8 @@ DISTRIBUTIONS = {
 
 @pytest.mark.parametrize("kind", DISTRIBUTIONS)
 @pytest.mark.parametrize(
-    "shape", [(4096, 4096, 128), (2048, 2048, 256), (2048, 2048, 4096), (1024, 1024, 32768)]
+    "shape",
+    [(4096, 4096, 128), (2048, 2048, 512), (2048, 2048, 4096), (1024, 1024, 32768), (1536, 1536, 65536)],
 )
 def test_float32_is_as_accurate_as_cublas(kind, shape):
     (m, n, k), _ = shape, torch.manual_seed(0)
@@ -212,8 +264,55 @@ def test_float32_extremes(cuda, route):
     check_matmul(cuda, a, specs.Packed(b))
 
 
+def took_tensor_cores(cuda, a, b):
+    """Their bits differ from those of the portable kernels, which stand by."""
+    ours = cuda.call(ng.matmul, a, b)
+    with choosing_again() as patch:
+        patch.setattr(routes, "choose", lambda problem, units: None)
+        return not np.array_equal(ours, cuda.call(ng.matmul, a, b), equal_nan=True)
+
+
+@on_routes(FLOAT32_ROUTES)
+@pytest.mark.parametrize(
+    "sizes",
+    [(1, 1), (1e15, 1e15), (1e15, 1), (1e-3, 1e33), (1e36, 1e-36), (1e-40, 1e5), (1e-15, 1e-15)],
+    ids=str,
+)
+def test_float32_of_any_size_stays_on_the_tensor_cores(cuda, route, sizes):
+    a, b = (place(x * np.float32(size)) for x, size in zip(factors(140, 154, 150), sizes, strict=True))
+    a[3, 5], a[3, 100], a[4, 5], a[70, 149], a[80, 0] = np.inf, -np.inf, -np.inf, np.nan, 0
+    b[5, 9], b[5, 10], b[0, 153], b[149, 20] = 0, np.inf, np.inf, np.nan
+    check_matmul(cuda, a, b)
+    check_matmul(cuda, a, specs.Packed(b))
+    assert took_tensor_cores(cuda, a, b)
+
+
+@on_routes(FLOAT32_ROUTES)
+@pytest.mark.parametrize(("usual", "stray"), [(1, 1e36), (1e15, 1e-30), (1e30, 1e-44)])
+def test_float32_out_of_range_goes_to_the_portable_kernels(cuda, route, usual, stray):
+    for shape, side in itertools.product([(140, 154, 150), (70, 60, 3000)], (0, 1)):
+        pair = factors(*shape)
+        pair[side][...] *= usual
+        pair[side][-1, -1], pair[side][0, 0] = stray, 1e-30
+        check_matmul(cuda, *pair, post_ops=[specs.Accumulate(0.5)], out=place(random(shape[:2])))
+        assert not took_tensor_cores(cuda, *pair)
+
+
+def test_a_graph_chooses_by_the_data_of_each_replay():
+    a, b = (torch.randint(-3, 4, (2048, 2048), device="cuda").float() for _ in range(2))
+    ng.matmul(a, b)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = ng.matmul(a, b)
+    a[7] = 0
+    for value, scale in [(2.0**120, 1), (1, 2.0**60), (math.inf, 1), (2.0**-140, 1), (1, 2.0**-60)]:
+        a *= scale
+        a[7, 9] = value
+        graph.replay()
+        torch.testing.assert_close(result, (a.double() @ b.double()).float(), rtol=0, atol=0, equal_nan=True)
+
+
 @on_routes()
-@pytest.mark.parametrize("dtype", ["bfloat16", "int8", "float32"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "int8", "float32", E4M3])
 def test_stress(route, dtype):
     """Ragged products, back to back so that they overlap. Small integers make every sum exact."""
     generator, kind = np.random.default_rng(0), getattr(torch, dtype)
@@ -231,7 +330,8 @@ def test_stress(route, dtype):
         m, n, k = (int(2 ** generator.uniform(3, 11.7)) for _ in range(3))
         batch = int(generator.choice([1, 1, 3]))
         a, b = operand(batch, m, k), operand(batch, k, n)
-        outs = torch.full((4, batch, m, n), 77, dtype=torch.int32 if dtype == "int8" else kind, device="cuda")
+        result = {"int8": torch.int32, E4M3: torch.float32}.get(dtype, kind)
+        outs = torch.full((4, batch, m, n), 77, dtype=result, device="cuda")
         for out in outs:
             ng.matmul(a, b, out=out)
         wrong.append(((batch, m, n, k), (outs != (a.double() @ b.double()).to(outs.dtype)).sum()))

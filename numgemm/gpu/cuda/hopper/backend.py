@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
+import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,8 +13,8 @@ from typing import Any
 from numgemm.core.arrays import DeviceArray
 from numgemm.core.dtypes import FLOAT32
 from numgemm.core.problems import OUT, A, B, Launch, Problem, Product
-from numgemm.gpu.common.family import Grid, Machine
-from numgemm.gpu.cuda.hopper import parameters, repack, routes
+from numgemm.gpu.common.family import Grid, Machine, first_launch
+from numgemm.gpu.cuda.hopper import parameters, ranges, repack, routes
 from numgemm.gpu.cuda.hopper.consumer import Variant, variants
 from numgemm.gpu.cuda.hopper.kernel import TensorCoreProduct
 from numgemm.gpu.cuda.hopper.matrices import Matrix, Tensor, factors, transposed, transposed_slots
@@ -22,6 +23,7 @@ from numgemm.gpu.cuda.hopper.tensor_maps import CALLS_KEPT, encoder
 from numgemm.gpu.cuda.hopper.tiles import BOX, VECTOR_BYTES, HopperTile, part_type, parts, tiles_for
 from numgemm.gpu.cuda.launcher import resident_clusters
 from numgemm.gpu.cuda.toolchain.driver import Device
+from numgemm.gpu.portable import products
 from numgemm.gpu.portable.routes import plain_strides
 
 _address = operator.attrgetter("address")
@@ -42,7 +44,8 @@ class TensorCores:
             or sum(x.copy_bytes for x in factors(problem) if not x.in_place()) > self.most_copied
         ):
             return None
-        return TensorCoreLaunch(machine, self.gpu, problem, route)
+        launch = _Float32Launch if problem.dtypes[A] == FLOAT32 else TensorCoreLaunch
+        return launch(machine, self.gpu, problem, route)
 
     def prepare_all(self, machine: Machine, problem: Problem) -> None:
         if isinstance(problem, Product) and routes.has_kernel(problem):
@@ -50,6 +53,9 @@ class TensorCores:
                 machine.load(kernel_for(problem, tile))
             for slot in (A, B):
                 machine.load(repack.Repack(problem.dtypes[slot]))
+            if problem.dtypes[A] == FLOAT32:
+                machine.load(ranges.Sample())
+                products.prepare_all(ranges.Standby(machine), problem)
 
 
 def kernel_for(problem: Product, tile: HopperTile) -> TensorCoreProduct:
@@ -60,15 +66,16 @@ def kernel_for(problem: Product, tile: HopperTile) -> TensorCoreProduct:
 class _Copier:
     """Makes the copy of a factor that TMA reads in its place."""
 
-    def __init__(self, machine: Machine, matrix: Matrix) -> None:
+    def __init__(self, machine: Machine, matrix: Matrix, slot: int) -> None:
         blocks, self._described = repack.describe(matrix)
+        self._described += struct.pack("=q", slot)
         self._start = machine.starter(repack.Repack(matrix.dtype), Grid(blocks))
         self._allocate = functools.partial(machine.empty, matrix.copy_shape, part_type(matrix.dtype))
         self._pack = repack.BLOCK.pack_addresses
 
-    def __call__(self, source: int) -> DeviceArray:
+    def __call__(self, source: int, record: bytes) -> DeviceArray:
         copy = self._allocate()
-        self._start(self._pack(copy.address, source) + self._described)
+        self._start(self._pack(copy.address, source) + self._described + record)
         return copy
 
 
@@ -87,7 +94,7 @@ class _Arrangement:
                 continue
             tensor = matrix.in_place() if aligned[self._order[slot] - A] else None
             if tensor is None:
-                self.copiers[self._order[slot]] = _Copier(machine, matrix)
+                self.copiers[self._order[slot]] = _Copier(machine, matrix, self._order[slot])
             tensors[slot] = tensor or matrix.of_copy()
         self._encoders = {slot: encoder(gpu, tensor) for slot, tensor in tensors.items()}
 
@@ -102,7 +109,11 @@ class _Arrangement:
         self._fixed = parameters.fixed_part(problem, sizes, steps)
         self._pack = parameters.block_for(kernel.slots).pack_addresses
         shared_bytes = route.tile.shared_bytes(problem.dtypes[A], sizes.stages)
-        self.start = machine.starter(kernel, Grid(sizes.clusters * cluster, cluster, shared_bytes))
+        grid = Grid(sizes.clusters * cluster, cluster, shared_bytes)
+        is_split = problem.dtypes[A] == FLOAT32
+        self.start = (
+            ranges.recorded_starter(machine, kernel, grid) if is_split else machine.starter(kernel, grid)
+        )
 
     def block(self, addresses: Sequence[int], copies: dict[int, int], numbers: bytes) -> bytes:
         ordered = [addresses[slot] for slot in self._order]
@@ -110,10 +121,12 @@ class _Arrangement:
         packed = self._pack(*ordered, *parameters.MAP_ADDRESSES)
         return b"".join((maps[0], maps[-1], packed, self._fixed, numbers))
 
-    def copy_and_start(self, addresses: Sequence[int], numbers: bytes) -> None:
+    def copy_and_start(self, addresses: Sequence[int], numbers: bytes, record: bytes = b"") -> None:
         # The copies live until the product is in the stream.
-        made = {slot: copier(addresses[slot]) for slot, copier in self.copiers.items()}
-        self.start(self.block(addresses, {slot: copy.address for slot, copy in made.items()}, numbers))
+        made = {slot: copier(addresses[slot], record) for slot, copier in self.copiers.items()}
+        self.start(
+            self.block(addresses, {slot: copy.address for slot, copy in made.items()}, numbers + record)
+        )
 
 
 class TensorCoreLaunch:
@@ -121,7 +134,7 @@ class TensorCoreLaunch:
         arrange = functools.cache(functools.partial(_Arrangement, machine, gpu, problem, route))
 
         @functools.lru_cache(CALLS_KEPT)
-        def bind(numbers: bytes, *addresses: int) -> Callable[[], None]:
+        def bind(numbers: bytes, *addresses: int) -> Callable[..., None]:
             arranged = arrange(addresses[A] % VECTOR_BYTES == 0, addresses[B] % VECTOR_BYTES == 0)
             if arranged.copiers:
                 return functools.partial(arranged.copy_and_start, addresses, numbers)
@@ -136,6 +149,20 @@ class TensorCoreLaunch:
 
     def __call__(self, arrays: tuple[Any, ...], numbers: bytes) -> None:
         self._bind(numbers, *map(_address, arrays))()
+
+
+class _Float32Launch(TensorCoreLaunch):
+    """Launches the product for the tensor cores and for the portable kernels: see `ranges`."""
+
+    def __init__(self, machine: Machine, gpu: Device, problem: Product, route: HopperRoute) -> None:
+        super().__init__(machine, gpu, problem, route)
+        standby = first_launch([products], ranges.Standby(machine), problem)
+        self._sample, self._standby = ranges.Sampler(machine, problem), standby
+
+    def __call__(self, arrays: tuple[Any, ...], numbers: bytes) -> None:
+        _alive, record = self._sample(arrays[A].address, arrays[B].address)
+        self._bind(numbers, *map(_address, arrays))(record)
+        self._standby(arrays, numbers + record)
 
 
 def _sizes(

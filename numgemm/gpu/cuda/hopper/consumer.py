@@ -10,7 +10,7 @@ from typing import NamedTuple
 from numgemm.codegen.control import Variable, branch, loop, when
 from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value, ValueLike, constant, minimum, select
-from numgemm.core.dtypes import FLOAT32, FLOATS, HALVES, INT32, INT64, UINT32, DType
+from numgemm.core.dtypes import FLOAT8S, FLOAT32, FLOATS, HALVES, INT32, INT64, UINT32, DType
 from numgemm.core.problems import A, B
 from numgemm.gpu.common.arguments import Strided
 from numgemm.gpu.common.runs import assign, load_element, to_words
@@ -20,7 +20,14 @@ from numgemm.gpu.cuda.hopper.schedule import Ring, Schedule
 from numgemm.gpu.cuda.hopper.tiles import BOX_BYTES, LINE_BYTES, WARP_ROWS, HopperTile, depth, part_type
 
 _SLICES = 4  # wgmma instructions in one step of K
-_PTX_TYPES = {"bfloat16": "bf16", "float16": "f16", "int8": "s8", "uint8": "u8", "bool": "u8"}
+_PTX_TYPES = {
+    "bfloat16": "bf16", "float16": "f16", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2",
+    "int8": "s8", "uint8": "u8", "bool": "u8",
+}  # fmt: skip
+_MOST_SUMS = 192  # that a thread's registers hold
+_STEPS_IN_SUBTOTAL = 32  # of a float32 product, so that few additions round at the size of the total
+
+Factors = Sequence[Sequence[Value]]  # see `ptx.start_products`
 
 
 class Variant(NamedTuple):
@@ -37,6 +44,8 @@ class Variant(NamedTuple):
         types = ".".join(_PTX_TYPES[part_type(dtype).name] for dtype in (self.a, self.b))
         if self.a not in FLOATS:
             return f"k32.s32.{types}", ""
+        if self.a in FLOAT8S:
+            return f"k32.f32.{types}", ", 1, 1"
         orders = [self.b_k_major] if self.gathers else [self.a_k_major, self.b_k_major]
         return f"k16.f32.{types}", ", 1, 1" + "".join(f", {int(not k_major)}" for k_major in orders)
 
@@ -69,6 +78,10 @@ class Consumer:
                 self._multiply_gathered(variant, index)
             elif variant.a == FLOAT32:
                 self._multiply_parts(variant)
+            elif variant.a in FLOAT8S:
+                self._multiply_promoting(
+                    variant, self._sums, self._schedule.first_step, self._schedule.end_step
+                )
             else:
                 self._multiply(variant)
 
@@ -79,8 +92,10 @@ class Consumer:
         schedule, ring, sums = self._schedule, self._ring, self._sums
         previous = Variable(ring.emptied)
         for step in loop(schedule.first_step, schedule.end_step):
-            factors = self._factors(variant, [(0, 0)])
-            assign(sums, self._start(sums, variant, factors, keep=step - schedule.first_step))
+            factors = self._factors(variant)
+            ring.wait_until_filled()
+            keep = step - schedule.first_step
+            assign(sums, ptx.start_products(_read(sums), *variant.spelling, factors, keep))
             ptx.wait_for_older_products()
             with when(step > schedule.first_step):
                 self._release(previous.value)
@@ -90,23 +105,51 @@ class Consumer:
         self._release(previous.value)
 
     def _multiply_parts(self, variant: Variant) -> None:
-        of_step = [Variable(zero) for zero in self._zeros]
+        schedule, subtotals = self._schedule, [Variable(zero) for zero in self._zeros]
         assign(self._sums, self._zeros)
-        for _ in loop(self._schedule.first_step, self._schedule.end_step):
-            self._run_step(of_step, variant, self._factors(variant, splitting.TERMS), keep=0)
-            assign(self._sums, [total.value + x.value for total, x in zip(self._sums, of_step, strict=True)])
+        for first in loop(schedule.first_step, schedule.end_step, _STEPS_IN_SUBTOTAL):
+            end = minimum(first + _STEPS_IN_SUBTOTAL, schedule.end_step)
+            self._multiply_promoting(variant, subtotals, first, end)
+            _add(self._sums, _read(subtotals))
+
+    def _multiply_promoting(
+        self,
+        variant: Variant,
+        totals: Sequence[Variable],
+        first: Value,
+        end: Value,
+        gathered: Callable[[Value], Factors] | None = None,
+    ) -> None:
+        """The tensor cores start each step from zero, and ordinary additions collect the steps.
+
+        One warpgroup adds while the other multiplies. A wide tile goes by halves, for want of registers.
+        """
+        count = len(totals) if 2 * len(totals) <= _MOST_SUMS else len(totals) // 2
+        of_step = [Variable(zero) for zero in self._zeros[:count]]
+        assign(totals, self._zeros)
+        for step in loop(first, end):
+            for start in range(0, len(totals), count):
+                factors = gathered(step) if gathered else self._factors(variant, column=2 * start)
+                self._run(of_step, variant, factors, 0, start == 0, start + count == len(totals))
+                _add(totals[start : start + count], _read(of_step))
 
     def _multiply_gathered(self, variant: Variant, index: Value) -> None:
         schedule, place = self._schedule, self._schedule.place(index)
         (a,) = self._parameters.matrices(place.batch, [A])
         row = place.row + schedule.warp * WARP_ROWS + (schedule.lane >> 2)
-        for step in loop(schedule.first_step, schedule.end_step):
+
+        def factors(step: Value) -> Factors:
             start, each = step * depth(variant.a), depth(variant.a) // _SLICES
-            factors = [
+            return [
                 (*self._gather(a, variant.a, row, start + each * i), b)
-                for i, (_, b) in enumerate(self._factors(variant, [(0, 0)]))
+                for i, (_, b) in enumerate(self._factors(variant))
             ]
-            self._run_step(self._sums, variant, factors, keep=step - schedule.first_step)
+
+        if variant.a in FLOAT8S:
+            self._multiply_promoting(variant, self._sums, schedule.first_step, schedule.end_step, factors)
+        else:
+            for step in loop(schedule.first_step, schedule.end_step):
+                self._run(self._sums, variant, factors(step), keep=step - schedule.first_step)
 
     def _gather(self, a: Strided, dtype: DType, row: Value, start: Value) -> list[Value]:
         """This thread's words of a slice: of two rows 8 apart, at two places 16 bytes apart."""
@@ -118,18 +161,21 @@ class Consumer:
             elements.append(select(k < sizes.k, x, 0))
         return to_words(elements)
 
-    def _start(
-        self, sums: Sequence[Variable], variant: Variant, factors: Sequence[Sequence[Value]], keep: ValueLike
-    ) -> list[Value]:
-        self._ring.wait_until_filled()
-        return ptx.start_products(_read(sums), *variant.spelling, factors, keep)
-
-    def _run_step(
-        self, sums: Sequence[Variable], variant: Variant, factors: Sequence[Sequence[Value]], keep: ValueLike
+    def _run(
+        self,
+        sums: Sequence[Variable],
+        variant: Variant,
+        factors: Factors,
+        keep: ValueLike,
+        opens_stage: bool = True,
+        closes_stage: bool = True,
     ) -> None:
-        assign(sums, ptx.wait_for_products(self._start(sums, variant, factors, keep)))
-        self._release(self._ring.emptied)
-        self._ring.advance()
+        if opens_stage:
+            self._ring.wait_until_filled()
+        assign(sums, ptx.wait_for_products(ptx.start_products(_read(sums), *variant.spelling, factors, keep)))
+        if closes_stage:
+            self._release(self._ring.emptied)
+            self._ring.advance()
 
     def _release(self, emptied: Value) -> None:
         """Tell each producer that writes to the stage that this warp has read it."""
@@ -137,14 +183,15 @@ class Consumer:
         with when(schedule.lane < schedule.pair):
             ptx.arrive_at_block(emptied, schedule.rank ^ schedule.lane)
 
-    def _factors(self, variant: Variant, terms: Sequence[tuple[int, int]]) -> list[tuple[Value, Value]]:
-        """The descriptors of each slice of this stage, for some pairs of parts."""
+    def _factors(self, variant: Variant, column: int = 0) -> list[tuple[Value, Value]]:
+        """The descriptors of each slice of this stage. A `column` needs a `b` whose K is contiguous."""
+        terms = splitting.TERMS if variant.a == FLOAT32 else [(0, 0)]
         b = (self._ring.data & 0x3FFFF) >> 4
         a = b + (self._schedule.warp >> 2) * (BOX_BYTES >> 4)
         return [
             (
                 _descriptor(a, self._tile.offset(A, a_part), variant.a_k_major, index),
-                _descriptor(b, self._tile.offset(B, b_part), variant.b_k_major, index),
+                _descriptor(b, self._tile.offset(B, b_part) + column * LINE_BYTES, variant.b_k_major, index),
             )
             for a_part, b_part in terms
             for index in range(_SLICES)
@@ -167,6 +214,10 @@ def _switch(index: Value, cases: Sequence[Callable[[], None]], first: int = 0) -
         cases[first]()
     else:
         branch(index == first, cases[first], lambda: _switch(index, cases, first + 1))
+
+
+def _add(totals: Sequence[Variable], values: Sequence[Value]) -> None:
+    assign(totals, [total.value + x for total, x in zip(totals, values, strict=True)])
 
 
 def _read(variables: Sequence[Variable]) -> list[Value]:

@@ -10,14 +10,14 @@ import functools
 from collections.abc import Sequence
 
 from numgemm.codegen.control import Variable, choose, load, loop, store, when
-from numgemm.codegen.values import Value, ValueLike, constant, minimum, multiply_add
-from numgemm.core.dtypes import FLOAT32, HALVES, INT32, DType
+from numgemm.codegen.values import Value, ValueLike, constant, minimum
+from numgemm.core.dtypes import HALVES, INT32, DType
 from numgemm.core.formula import Formula, loaded_slots
-from numgemm.core.problems import OUT, A, B
+from numgemm.core.problems import OUT
 from numgemm.gpu.common.arguments import Strided
 from numgemm.gpu.common.kernel import LOCAL
 from numgemm.gpu.common.runs import Runs, evaluate_runs, load_element, scalars, to_words, vector
-from numgemm.gpu.cuda.hopper import ptx, splitting
+from numgemm.gpu.cuda.hopper import ptx
 from numgemm.gpu.cuda.hopper.parameters import Parameters
 from numgemm.gpu.cuda.hopper.schedule import Place, Ring, Schedule
 from numgemm.gpu.cuda.hopper.tiles import BOX, STAGING_BYTES, VECTOR_BYTES, WARP_ROWS
@@ -78,7 +78,7 @@ class Epilogue:
         self._m, self._n = parameters.sizes.m, parameters.sizes.n
         self._top = place.row + schedule.warp * WARP_ROWS
 
-    def run(self, sums: Sequence[Value], formula: Formula, out: DType, from_parts: bool) -> None:
+    def run(self, sums: Sequence[Value], formula: Formula, out: DType) -> None:
         staging, lane = Staging(self._schedule, self._ring, sums[0].dtype), self._schedule.lane
         loaded, chunks = loaded_slots(formula), len(sums) // _SHARE
         width = 8 if out.itemsize < 4 else 4  # of a run
@@ -108,36 +108,16 @@ class Epilogue:
                     operands = {s: runs.load(x, loaded[s]) for s, x in zip(loaded, sources, strict=True)}
                     if chunks > 1:
                         with when(first == 0):
-                            self._stage(staging, sums, offset, from_parts)
+                            self._stage(staging, sums, offset)
                     inputs = [x for row in rows for x in staging.read(row, column, width)]
                     runs.store(target, self._results(formula, out, inputs, operands), out, runs.inside)
 
-    def _stage(self, staging: Staging, sums: Sequence[Value], offset: Value, from_parts: bool) -> None:
+    def _stage(self, staging: Staging, sums: Sequence[Value], offset: Value) -> None:
         ptx.sync_warp()
         for first in range(0, len(sums), _SHARE):
             with when(offset == first // _SHARE * BOX):
-                chunk = sums[first : first + _SHARE]
-                staging.write([splitting.lowered(x) for x in chunk] if from_parts else chunk)
-        if from_parts:
-            # Zero times a finite sum is zero.
-            witness = functools.reduce(lambda seen, x: multiply_add(x, 0.0, seen), sums, constant(0, FLOAT32))
-            with when(splitting.is_lost(witness), likely=False):
-                self._recompute_lost(staging, self._place.column + offset)
+                staging.write(sums[first : first + _SHARE])
         ptx.sync_warp()
-
-    def _recompute_lost(self, staging: Staging, left: Value) -> None:
-        a, b = self._parameters.matrices(self._place.batch, [A, B])
-        for index in loop(constant(0, INT32), _SHARE):
-            row, column = staging.position(index)
-            address, row, column = staging.address(row, column), self._top + row, left + column
-            lost = splitting.is_lost(load(address, FLOAT32, align=4, space=LOCAL))
-            with when(lost & (row < self._m) & (column < self._n)):
-                store(
-                    address,
-                    splitting.plain_sum(a, b, row, column, self._parameters.sizes.k),
-                    align=4,
-                    space=LOCAL,
-                )
 
     def _results(
         self, formula: Formula, out: DType, inputs: Sequence[Value], operands: dict[int, list[Value]]

@@ -10,18 +10,20 @@ parameters, so that a plan has few kernels to compile.
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import dataclass
 
 from numgemm.codegen.control import branch, when
 from numgemm.core.dtypes import FLOAT32, DType
 from numgemm.core.formula import Formula
 from numgemm.core.problems import A, B
-from numgemm.gpu.common.kernel import GpuTarget, Kernel, Needs
+from numgemm.gpu.common.kernel import WORD, GpuTarget, Kernel, Needs
 from numgemm.gpu.cuda.hopper import ptx
 from numgemm.gpu.cuda.hopper.consumer import Consumer, variants
 from numgemm.gpu.cuda.hopper.epilogue import Epilogue
 from numgemm.gpu.cuda.hopper.parameters import Parameters, block_for
 from numgemm.gpu.cuda.hopper.producer import Producer
+from numgemm.gpu.cuda.hopper.ranges import Record
 from numgemm.gpu.cuda.hopper.schedule import Ring, Schedule
 from numgemm.gpu.cuda.hopper.tiles import HopperTile
 
@@ -42,7 +44,7 @@ class TensorCoreProduct(Kernel):
         tile, dtype = self.tile, self.factors[0]
         return Needs(
             tile.threads,
-            block_for(self.slots).size([self.epilogue]),
+            block_for(self.slots).size([self.epilogue]) + WORD * (dtype == FLOAT32),
             (self.epilogue,),
             local_bytes=tile.shared_bytes(dtype, tile.stages(dtype, residents=1)),
             resident=tile.max_residents,
@@ -53,6 +55,7 @@ class TensorCoreProduct(Kernel):
     def emit(self, gpu: GpuTarget) -> None:
         tile, dtype, parameters = self.tile, self.factors[0], Parameters(gpu, self.slots)
         schedule, ring = Schedule(parameters, tile, dtype), Ring(parameters, tile, dtype)
+        record = Record(gpu, self.needs) if dtype == FLOAT32 else None
 
         def produce() -> None:
             if tile.trades_registers:
@@ -68,8 +71,11 @@ class TensorCoreProduct(Kernel):
             consumer = Consumer(parameters, schedule, ring, tile, variants(tile, *self.factors))
             for index in schedule.tiles():
                 sums = consumer.multiply(index)
+                if record:
+                    lowering = record.lowering
+                    sums = [x * lowering * lowering for x in sums]
                 epilogue = Epilogue(parameters, schedule, ring, schedule.place(index))
-                epilogue.run(sums, self.epilogue, self.out, from_parts=dtype == FLOAT32)
+                epilogue.run(sums, self.epilogue, self.out)
 
         with when(gpu.thread() == 32):
             ptx.prefetch_map(parameters.tensor_map(A))
@@ -80,7 +86,8 @@ class TensorCoreProduct(Kernel):
             ptx.sync_cluster(ordered=False)
         ptx.let_next_kernel_start()
         ptx.wait_for_previous_kernel()
-        branch(schedule.warp < tile.consumer_warps, consume, produce)
+        with when(record.is_in_range) if record else contextlib.nullcontext():
+            branch(schedule.warp < tile.consumer_warps, consume, produce)
         # No block may leave while another can still reach into its shared memory.
         with when(schedule.pair * schedule.splits > 1):
             ptx.sync_cluster(ordered=False)

@@ -26,6 +26,10 @@ def is_elected() -> Value:
     return emit(text, results=[INT32])[0] != 0
 
 
+def largest_in_warp(value: Value) -> Value:
+    return emit("redux.sync.max.s32 $0, {0}, -1;", value, results=[INT32])[0]
+
+
 def pack_halves(low: Value, high: Value, dtype: DType) -> Value:
     """Two float32 values, rounded to a 16-bit type, in one word."""
     name = "bf16x2" if dtype == BFLOAT16 else "f16x2"

@@ -11,10 +11,11 @@ from numgemm.codegen.values import minimum, select
 from numgemm.core.dtypes import FLOAT32, INT32, INT64, DType
 from numgemm.core.strides import MAX_DIMENSIONS, ceil_div, dense
 from numgemm.gpu.common.arguments import COLUMNS, ROWS, Arguments, Block, divide
-from numgemm.gpu.common.kernel import GpuTarget, Kernel, Needs
+from numgemm.gpu.common.kernel import WORD, GpuTarget, Kernel, Needs
 from numgemm.gpu.common.runs import load_element, store_words, to_words
 from numgemm.gpu.cuda.hopper import ptx, splitting
 from numgemm.gpu.cuda.hopper.matrices import COPY_UNIT, Matrix
+from numgemm.gpu.cuda.hopper.ranges import Record
 from numgemm.gpu.cuda.hopper.tiles import LINE_BYTES, VECTOR_BYTES, depth, part_type, parts
 
 _THREADS = 256
@@ -50,7 +51,8 @@ class Repack(Kernel):
 
     @property
     def needs(self) -> Needs:
-        return Needs(_THREADS, BLOCK.size([]), resident=6, starts_early=True)
+        size = BLOCK.size([]) + 2 * WORD * (self.dtype == FLOAT32)
+        return Needs(_THREADS, size, resident=6, starts_early=True)
 
     def emit(self, gpu: GpuTarget) -> None:
         arguments = Arguments(gpu, BLOCK)
@@ -71,7 +73,10 @@ class Repack(Kernel):
             for place in range(length):
                 x = load_element(select(left > place, start + k_stride * place, start), self.dtype)
                 elements.append(select(left > place, x, 0))
-            pieces = splitting.split(elements) if self.dtype == FLOAT32 else [to_words(elements)]
+            if self.dtype == FLOAT32:
+                pieces = splitting.split(elements, Record(gpu, self.needs))
+            else:
+                pieces = [to_words(elements)]
             whole_steps = line * units * COPY_UNIT + first - first % step
             target = copy + (whole_steps * len(pieces) + first % step) * part_type(self.dtype).itemsize
             for part, piece in enumerate(pieces):

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from numgemm.core.dtypes import BYTES, FLOAT32, HALVES, INT32
+from numgemm.core.dtypes import BYTES, FLOAT8S, FLOAT32, HALVES, INT32
 from numgemm.core.problems import OUT, A, B, Product
 from numgemm.core.strides import ceil_div
 from numgemm.gpu.cuda.hopper.matrices import MAX_SIZE, MAX_STRIDE, Matrix, factors, transposed
@@ -22,6 +22,8 @@ _LINE_RATE = 720  # lines that it gets from L2 while all the others do too
 _LEAST_STEP, _GATHERED_STEP = 0.1, 0.7
 _COPY_RATE = 2e6  # bytes read or written
 _COPY_CALL = 18.0  # on the host, for its scratch and its launch: measured at 13 to 26
+_RANGE_CALLS = 15.0  # for float32's record and the two launches around its product
+_LAUNCH = 2.0
 _PORTABLE_RATE = 17e6  # multiplications
 
 
@@ -58,7 +60,7 @@ def has_kernel(problem: Product) -> bool:
     if a in BYTES and b in BYTES:
         return problem.accumulator == INT32
     is_plain = problem.accumulator == FLOAT32 and not (problem.a_decode or problem.b_decode)
-    return a == b and (a in HALVES or a == FLOAT32) and is_plain
+    return is_plain and ({a, b} <= FLOAT8S or (a == b and (a in HALVES or a == FLOAT32)))
 
 
 def choose(problem: Product, units: int) -> HopperRoute | None:
@@ -81,7 +83,10 @@ def choose(problem: Product, units: int) -> HopperRoute | None:
     portable = (
         math.prod(problem.batch) * max(problem.m, BOX) * max(problem.n, BOX) * problem.k / _PORTABLE_RATE
     )
-    if copies(best) and portable < time(best):
+    if copies(best) and portable < time(best) + _RANGE_CALLS * (problem.dtypes[A] == FLOAT32):
+        return None
+    # fp8 sums keep fewer bits on the tensor cores, which gains nothing where a launch takes longer.
+    if problem.dtypes[A] in FLOAT8S and portable < _LAUNCH:
         return None
     return best._replace(transposes=transposes)
 

@@ -7,53 +7,39 @@ terms, and ordinary additions collect the steps.
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from collections.abc import Sequence
 
-from numgemm.codegen.control import Variable, repeat_while
-from numgemm.codegen.values import Value, constant, minimum, multiply_add, select
-from numgemm.core.dtypes import BFLOAT16, FLOAT32, INT32
-from numgemm.gpu.common.arguments import Strided
-from numgemm.gpu.common.runs import load_element
+from numgemm.codegen.control import when
+from numgemm.codegen.values import Value, maximum, minimum
+from numgemm.core.dtypes import BFLOAT16, FLOAT32
 from numgemm.gpu.cuda.hopper import ptx
-
-# Lifts float32's last bit, 2**-149, to the least normal bfloat16. With a subnormal part, an H100 kept
-# only 19 bits of a product.
-_LIFT = 2.0**23
+from numgemm.gpu.cuda.hopper.ranges import Record
 
 # (part of a, part of b), where part 0 is the largest.
 TERMS = ((2, 0), (0, 2), (1, 1), (1, 0), (0, 1), (0, 0))
 
-_LOADS_IN_FLIGHT = 8
 
+def split(elements: Sequence[Value], record: Record) -> list[list[Value]]:
+    """The words of each part.
 
-def split(elements: Sequence[Value]) -> list[list[Value]]:
-    """The words of each part."""
-    rest, parts = [x * _LIFT for x in elements], []
-    for _ in range(3):
-        words = [ptx.pack_halves(rest[i], rest[i + 1], BFLOAT16) for i in range(0, len(rest), 2)]
+    Only the last part of an infinity is infinite. It meets only the other factor's first part, which has
+    that element's sign and is zero only if the element is. So the tensor cores give IEEE's result.
+    """
+    lift, least, most = record.lift, record.least, record.most
+    rest, parts = [x * lift for x in elements], []
+    strays = [
+        ((abs(lifted) > most) & (abs(x) < math.inf)) | ((abs(lifted) < least) & (x != 0))
+        for x, lifted in zip(elements, rest, strict=True)
+    ]
+    with when(functools.reduce(operator.or_, strays), likely=False):
+        record.mark_out_of_range()
+    for is_last in (False, False, True):
+        kept = rest if is_last else [minimum(maximum(x, -most), most) for x in rest]
+        words = [ptx.pack_halves(kept[i], kept[i + 1], BFLOAT16) for i in range(0, len(kept), 2)]
         taken = [half.view(FLOAT32) for word in words for half in (word << 16, word & 0xFFFF0000)]
         rest = [x - part for x, part in zip(rest, taken, strict=True)]
         parts.append(words)
     return parts
-
-
-def lowered(total: Value) -> Value:
-    return total * _LIFT**-2
-
-
-def is_lost(total: Value) -> Value:
-    """An infinity, a NaN or an overflow of the lifted values: parts cannot tell these apart."""
-    return ~(abs(total) < math.inf)
-
-
-def plain_sum(a: Strided, b: Strided, row: Value, column: Value, k: Value) -> Value:
-    """One element of the product from the float32 operands themselves."""
-    total, done = Variable(constant(0, FLOAT32)), Variable(constant(0, INT32))
-    with repeat_while(lambda: (done.value < k) & (total.value == total.value)):
-        for offset in range(_LOADS_IN_FLIGHT):
-            index = minimum(done.value + offset, k - 1)
-            x, y = load_element(a.at(row, index), FLOAT32), load_element(b.at(index, column), FLOAT32)
-            total.value = select(done.value + offset < k, multiply_add(x, y, total.value), total.value)
-        done.value += _LOADS_IN_FLIGHT
-    return total.value
