@@ -5,31 +5,59 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value, llvm_type
-from numgemm.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, INT32, UINT8, UINT32
+from numgemm.core.dtypes import (
+    BFLOAT16,
+    FLOAT8_E4M3,
+    FLOAT8_E5M2,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    INT8,
+    INT32,
+    UINT8,
+    UINT32,
+)
 from numgemm.gpu.common.kernel import GpuTarget
 from numgemm.gpu.cuda.toolchain.assembly import emit
 from numgemm.gpu.cuda.toolchain.compiler import Capability
 from numgemm.gpu.matrix.family import MatrixProducts
-from numgemm.gpu.matrix.instructions import Instruction
+from numgemm.gpu.matrix.instructions import WORDS, Instruction, Spread
+from numgemm.gpu.matrix.kernel import MatrixTile
 
-_TURING, _AMPERE = (7, 5), (8, 0)
-_NAMES = {FLOAT32: "f32", INT32: "s32", FLOAT16: "f16", BFLOAT16: "bf16", INT8: "s8", UINT8: "u8"}
+_TURING, _AMPERE, _ADA, _HOPPER = (7, 5), (8, 0), (8, 9), (9, 0)
+_QUICK_FLOAT64 = (_AMPERE, _HOPPER, (10, 0))  # the others run these instructions no quicker than plain ones
+
+_NAMES = {FLOAT64: "f64", FLOAT32: "f32", INT32: "s32", FLOAT16: "f16", BFLOAT16: "bf16"}
+_NAMES |= {INT8: "s8", UINT8: "u8", FLOAT8_E4M3: "e4m3", FLOAT8_E5M2: "e5m2"}
 _BYTES = [(INT32, a, b) for a in (INT8, UINT8) for b in (INT8, UINT8)]
+_FLOAT8S = [(FLOAT32, a, b) for a in (FLOAT8_E4M3, FLOAT8_E5M2) for b in (FLOAT8_E4M3, FLOAT8_E5M2)]
+_DOUBLES = [(FLOAT64, FLOAT64, FLOAT64)]
 
-# The blocks in a fragment's registers, as the PTX manual's "Matrix Fragments" sections give them.
+# The blocks of a fragment and how they are spread, as the PTX manual's "Matrix Fragments" sections give them.
 _ONE, _TALL, _DEEP = ((0, 0),), ((0, 0), (1, 0)), ((0, 0), (0, 1))
 _SQUARE = ((0, 0), (1, 0), (0, 1), (1, 1))
+_NARROW = Spread(8, 4, 8), WORDS, WORDS
+_WIDE = Spread(8, 4, 16), Spread(8, 4, 8), Spread(8, 4, 8)
 
 # The least capability, the shape, the types, and the fragments of `a`, `b` and the sums. The best is first.
 _TABLE = (
-    (_AMPERE, "m16n8k16", [(FLOAT32, x, x) for x in (FLOAT16, BFLOAT16)], (_SQUARE, _DEEP, _TALL)),
-    (_AMPERE, "m16n8k32", _BYTES, (_SQUARE, _DEEP, _TALL)),
-    (_TURING, "m16n8k8", [(FLOAT32, FLOAT16, FLOAT16)], (_TALL, _ONE, _TALL)),
-    (_TURING, "m8n8k16", _BYTES, (_ONE, _ONE, _ONE)),
+    (_HOPPER, "m16n8k4", _DOUBLES, _WIDE, (_TALL, _ONE, _TALL)),
+    (_ADA, "m16n8k32", _FLOAT8S, _NARROW, (_SQUARE, _DEEP, _TALL)),
+    (_AMPERE, "m8n8k4", _DOUBLES, _WIDE, (_ONE, _ONE, _ONE)),
+    (_AMPERE, "m16n8k16", [(FLOAT32, x, x) for x in (FLOAT16, BFLOAT16)], _NARROW, (_SQUARE, _DEEP, _TALL)),
+    (_AMPERE, "m16n8k32", _BYTES, _NARROW, (_SQUARE, _DEEP, _TALL)),
+    (_TURING, "m16n8k8", [(FLOAT32, FLOAT16, FLOAT16)], _NARROW, (_TALL, _ONE, _TALL)),
+    (_TURING, "m8n8k16", _BYTES, _NARROW, (_ONE, _ONE, _ONE)),
+)
+
+_TILES = (
+    (MatrixTile(128, 256, 2, 4, stages=3), MatrixTile(128, 128, 2, 4, stages=3)),
+    (MatrixTile(64, 64, 2, 2, stages=3, resident=2),),
+    (MatrixTile(16, 64, 1, 4, stages=4, resident=4),),
 )
 
 
@@ -47,9 +75,6 @@ class Mma(Instruction):
         types = ".".join(_NAMES[dtype] for dtype in (*self.types, self.types[0]))
         text = f"mma.sync.aligned.{self.shape}.row.col.{types} {total}, {left}, {right}, {total};"
         return emit(text, *a, *b, updated=sums)
-
-    def place_of_sums(self, lane: Value) -> tuple[Value, Value]:
-        return lane // 4, lane % 4 * 2
 
     def load_blocks(self, gpu: GpuTarget, offset: Value, transposes: bool) -> list[Value]:
         name = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposes}.shared.b16"
@@ -69,9 +94,16 @@ class Mma(Instruction):
 @functools.cache
 def family(capability: Capability) -> MatrixProducts:
     instructions = [
-        Mma(types, a, b, sums, capability >= _AMPERE, shape)
-        for least, shape, all_types, (a, b, sums) in _TABLE
+        Mma(types, spreads, a, b, sums, capability >= _AMPERE, shape)
+        for least, shape, all_types, spreads, (a, b, sums) in _TABLE
         for types in all_types
-        if capability >= least
+        if capability >= least and (types not in _DOUBLES or capability in _QUICK_FLOAT64)
     ]
-    return MatrixProducts("sm_{}{} mma".format(*capability), tuple(instructions))
+    return MatrixProducts("sm_{}{} mma".format(*capability), tuple(instructions), _TILES)
+
+
+@functools.cache
+def beside_wgmma() -> MatrixProducts:
+    """The one type that Hopper's own instructions lack."""
+    whole = family(_HOPPER)
+    return replace(whole, instructions=tuple(x for x in whole.instructions if x.types in _DOUBLES))

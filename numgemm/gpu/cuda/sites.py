@@ -78,7 +78,7 @@ class CudaSite(GpuSite):
         if not self.gpu.capability == self.gpu.own_capability == HOPPER:
             return mma.family(self.gpu.capability), *super().families
         selections = Selections((TensorCores(self.gpu, most_copied=SCRATCH_BYTES), products))
-        return TensorCores(self.gpu), selections, *super().families
+        return TensorCores(self.gpu), mma.beside_wgmma(), selections, *super().families
 
     def load(self, kernel: Kernel) -> object:
         return self.gpu.function(kernel)

@@ -1,87 +1,125 @@
-"""The family of matrix instructions: which products it takes, and with which tile."""
+"""The family of matrix instructions: it turns a product and its route into launches."""
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
-from numgemm.core.problems import A, B, Launch, Problem, Product
-from numgemm.core.strides import ceil_div
+from numgemm.core.problems import OUT, A, B, Launch, Problem, Product
 from numgemm.gpu.common.arguments import KernelLaunch
 from numgemm.gpu.common.family import Grid, Machine
 from numgemm.gpu.common.kernel import DeviceLimits
+from numgemm.gpu.common.repack import Copier, Lines, Repack
+from numgemm.gpu.common.runs import VECTOR_BYTES
+from numgemm.gpu.matrix import routes
 from numgemm.gpu.matrix.instructions import Instruction
 from numgemm.gpu.matrix.kernel import MatrixKernel, MatrixTile
-from numgemm.gpu.portable import routes
-
-# A device gets the first of these that fits its local memory, and the small one.
-LARGE = (MatrixTile(128, 256, 2, 4, stages=3), MatrixTile(128, 128, 2, 4, stages=3))
-SMALL = MatrixTile(64, 64, 2, 2, stages=3, resident=2)
-
-# Estimates: neither has been fitted.
-_SMALL_COST = 1.6  # for each sum, against a large tile
-_MOST_SHARES = 16  # where the portable kernels would split K further, this one leaves the device idle
-
-_MOST = 2**30  # sizes and indices are int32
-
-
-def tiles(instruction: Instruction, limits: DeviceLimits) -> list[MatrixTile]:
-    """A step that comes through registers has arrived before the next starts, so two stages do."""
-    every = [x if instruction.copies_ahead else x._replace(stages=2) for x in (*LARGE, SMALL)]
-    fitting = [tile for tile in every if tile.local_bytes <= limits.local_bytes]
-    return fitting[:-1][:1] + fitting[-1:]
-
-
-def _count(problem: Product, tile: MatrixTile) -> int:
-    return math.prod(problem.batch) * ceil_div(problem.m, tile.rows) * ceil_div(problem.n, tile.columns)
-
-
-def choose(problem: Product, instruction: Instruction, limits: DeviceLimits) -> MatrixTile | None:
-    """None for the portable kernels."""
-    if not problem.k or max(problem.m, problem.n, problem.k, _count(problem, SMALL)) > _MOST:
-        return None
-    shape, shares = routes.choose(problem, limits)
-    if isinstance(shape, routes.Patch) or shares > _MOST_SHARES:
-        return None
-
-    def cost(tile: MatrixTile) -> float:
-        busiest = ceil_div(_count(problem, tile), limits.units) * tile.rows * tile.columns
-        return busiest * (_SMALL_COST if tile.rows == SMALL.rows else 1)
-
-    return min(tiles(instruction, limits), key=cost, default=None)
-
-
-def _orders(instruction: Instruction) -> list[bool]:
-    """Blocks can be transposed on their way to registers only if their elements have 16 bits."""
-    return [True, False] if instruction.types[A].itemsize == 2 else [True]
+from numgemm.gpu.matrix.routes import MatrixRoute
+from numgemm.gpu.portable import products
+from numgemm.gpu.portable.routes import plain_strides
 
 
 @dataclass(frozen=True)
 class MatrixProducts:
     name: str
     instructions: tuple[Instruction, ...]  # the best first
+    sizes: tuple[tuple[MatrixTile, ...], ...]  # a device gets the first tile of each size that fits it
 
-    def _instruction(self, problem: Product) -> Instruction | None:
-        if problem.a_decode or problem.b_decode or problem.group_sum:
+    def tiles(self, instruction: Instruction, limits: DeviceLimits) -> list[MatrixTile]:
+        # A step that comes through registers has arrived before the next starts, so two stages do.
+        stages = {} if instruction.copies_ahead else {"stages": 2}
+        sizes = [[tile._replace(**stages) for tile in size] for size in self.sizes]
+        fitting = [[tile for tile in size if tile.fits(instruction, limits)] for size in sizes]
+        return [size[0] for size in fitting if size]
+
+    def instruction_for(self, problem: Problem) -> Instruction | None:
+        if not isinstance(problem, Product) or problem.a_decode or problem.b_decode or problem.group_sum:
             return None
         types = problem.accumulator, problem.dtypes[A], problem.dtypes[B]
         return next((x for x in self.instructions if x.types == types), None)
 
     def prepare(self, machine: Machine, problem: Problem) -> Launch | None:
-        if not isinstance(problem, Product) or not (instruction := self._instruction(problem)):
+        if not isinstance(problem, Product) or not (instruction := self.instruction_for(problem)):
             return None
-        problem = routes.plain_strides(problem)
-        if not (tile := choose(problem, instruction, machine.limits)):
-            return None
-        a, b = (routes.order(problem, x, 1).along_k or False not in _orders(instruction) for x in (A, B))
-        kernel = MatrixKernel(instruction, tile, (a, b), problem.epilogue, len(problem.dtypes))
-        fixed = kernel.block.encode([problem.k], (*problem.batch, problem.m, problem.n), problem.strides)
-        name = f"{machine.device} {self.name} {tile.rows}x{tile.columns}"
-        return KernelLaunch(name, machine.starter(kernel, Grid(_count(problem, tile))), kernel.block, fixed)
+        product, tiles = plain_strides(problem), self.tiles(instruction, machine.limits)
+
+        def choose(*aligned: bool) -> MatrixRoute | None:
+            return routes.choose(product, instruction, tiles, machine.limits, aligned)
+
+        def arrange(*aligned: bool) -> Launch | None:
+            route = choose(*aligned)
+            return self.launch(machine, product, route) if route else products.prepare(machine, problem)
+
+        return choose(True, True) and _ByAlignment(arrange)
+
+    def launch(self, machine: Machine, problem: Product, route: MatrixRoute) -> Launch:
+        """`problem` has plain strides."""
+        instruction, (tile, shares, copies) = self.instruction_for(problem), route
+        assert instruction is not None
+        factors = Lines.of(problem)
+        a, b = (x.copied() if is_copied else x for x, is_copied in zip(factors, copies, strict=True))
+        along_k = routes.along_k(a, instruction, tile.rows), routes.along_k(b, instruction, tile.columns)
+        kernel = MatrixKernel(instruction, tile, along_k, problem.epilogue, len(problem.dtypes))
+        start = machine.starter(kernel, Grid(routes.count(problem, tile) * shares))
+        shape = (*problem.batch, problem.m, problem.n)
+        share_stride = math.prod(shape) * problem.accumulator.itemsize if shares > 1 else 0
+        fields = (
+            routes.readable_k(a),
+            routes.readable_k(b),
+            routes.share_length(problem, shares),
+            share_stride,
+        )
+
+        def into(result: Product) -> Launch:
+            read = (
+                (*a.batch_strides, a.line_stride, a.k_stride),
+                (*b.batch_strides, b.k_stride, b.line_stride),
+            )
+            fixed = kernel.block.encode(
+                fields, shape, (result.strides[OUT], *read, *problem.strides[B + 1 :])
+            )
+            name = f"{machine.device} {self.name} {tile.rows}x{tile.columns}"
+            return KernelLaunch(name, start, kernel.block, fixed)
+
+        launch = products.in_shares(machine, problem, shares, into) if shares > 1 else into(problem)
+        copied = itertools.compress(zip((A, B), factors, strict=True), copies)
+        copiers = {slot: Copier(machine, Repack(x.dtype), x) for slot, x in copied}
+        return _AfterCopies(copiers, launch) if copiers else launch
 
     def prepare_all(self, machine: Machine, problem: Problem) -> None:
-        if isinstance(problem, Product) and (instruction := self._instruction(problem)):
-            orders = _orders(instruction)
-            for tile, a, b in itertools.product(tiles(instruction, machine.limits), orders, orders):
+        if not isinstance(problem, Product) or not (instruction := self.instruction_for(problem)):
+            return
+        for tile in self.tiles(instruction, machine.limits):
+            for a, b in itertools.product(
+                *(routes.orders(instruction, x) for x in (tile.rows, tile.columns))
+            ):
                 machine.load(MatrixKernel(instruction, tile, (a, b), problem.epilogue, len(problem.dtypes)))
+        for slot in (A, B):
+            machine.load(Repack(problem.dtypes[slot]))
+
+
+class _ByAlignment:
+    """Only a call shows whether the factors' addresses are aligned."""
+
+    def __init__(self, arrange: Callable[..., Any]) -> None:
+        self._arranged = functools.cache(arrange)
+        self.implementation = self._arranged(True, True).implementation
+
+    def __call__(self, arrays: tuple[Any, ...], numbers: bytes) -> None:
+        aligned = arrays[A].address % VECTOR_BYTES == 0, arrays[B].address % VECTOR_BYTES == 0
+        self._arranged(*aligned)(arrays, numbers)
+
+
+class _AfterCopies:
+    def __init__(self, copiers: dict[int, Copier], launch: Launch) -> None:
+        self._copiers, self._launch = copiers, launch
+        copied = " and ".join("a" if slot == A else "b" for slot in copiers)
+        self.implementation = f"{launch.implementation}, {copied} repacked"
+
+    def __call__(self, arrays: tuple[Any, ...], numbers: bytes) -> None:
+        copies = {slot: copier(arrays[slot].address) for slot, copier in self._copiers.items()}
+        self._launch(tuple(copies.get(slot, x) for slot, x in enumerate(arrays)), numbers)

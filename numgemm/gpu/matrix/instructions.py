@@ -1,8 +1,8 @@
 """What the matrix kernel needs to know of an instruction, and what it asks of the runtime that has it.
 
-A warp multiplies small matrices, called fragments, that are spread over its threads' registers. They are
-made of blocks, of which each thread holds one word. A block of a factor is 8 lines (rows of `a`, or
-columns of `b`) by 16 bytes of K, and a block of sums is 8 x 8, in two words.
+A warp (Intel's sub-group) multiplies small matrices, called fragments, that are spread over its threads'
+registers. They are made of blocks, of which each thread holds one piece. A block of a factor is a few lines
+(rows of `a`, or columns of `b`) by a few bytes of K, and a block of sums is a few rows by a few columns.
 """
 
 from __future__ import annotations
@@ -10,15 +10,35 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from numgemm.codegen.values import Value
-from numgemm.core.dtypes import DType
+from numgemm.core.dtypes import FLOAT8S, DType
+from numgemm.core.problems import OUT, A
 from numgemm.gpu.common.kernel import GpuTarget
 
-WARP = 32
-BLOCK_LINES = 8
-
 Blocks = tuple[tuple[int, int], ...]
+
+
+class Spread(NamedTuple):
+    """How a block lies in a warp: each of its `lines` is cut into pieces for `threads` neighbours."""
+
+    lines: int
+    threads: int
+    piece_bytes: int
+
+    @property
+    def line_bytes(self) -> int:
+        return self.threads * self.piece_bytes
+
+    def place(self, lane: Value) -> tuple[Value, Value]:
+        """The line and the first byte of a thread's piece."""
+        return lane // self.threads, lane % self.threads * self.piece_bytes
+
+
+# The blocks that `load_blocks` reads, and the warp that holds them.
+WARP, BLOCK_LINES = 32, 8
+WORDS = Spread(BLOCK_LINES, WARP // BLOCK_LINES, 4)
 
 
 @dataclass(frozen=True)
@@ -26,32 +46,48 @@ class Instruction(ABC):
     """`sums += a @ b`. Offsets count bytes of local memory."""
 
     types: tuple[DType, DType, DType]  # of the sums, `a` and `b`
-    a_blocks: Blocks  # for each register: which block of lines, and which of K
+    spreads: tuple[Spread, Spread, Spread]  # likewise
+    a_blocks: Blocks  # for each piece: which block of lines, and which of K
     b_blocks: Blocks
     sum_blocks: Blocks  # which block of rows, and which of columns
-    copies_ahead: bool  # whether the GPU has `start_copy`
+    copies_ahead: bool  # whether the GPU has `start_copy` and `await_copies`
+
+    @property
+    def warp(self) -> int:
+        return self.spreads[A].lines * self.spreads[A].threads
 
     @property
     def extent(self) -> tuple[int, int, int]:
-        """In blocks: the rows, the columns and K."""
+        """In blocks: the rows, the columns and `a`'s K."""
         (rows, k), (columns, _) = max(self.a_blocks), max(self.b_blocks)
         return rows + 1, columns + 1, k + 1
+
+    @property
+    def transposes(self) -> bool:
+        """Whether fragments can be read from lines that lie side by side, and not along K."""
+        return self.types[A].itemsize == (2 if self.spreads[A] == WORDS else 8)
+
+    @property
+    def sums_coarsely(self) -> bool:
+        """Whether it may keep as few as 13 bits of a sum, and so must start from zero every 128 of K."""
+        return self.types[A] in FLOAT8S
+
+    def place_of_sums(self, lane: Value) -> tuple[Value, Value]:
+        """The row and the first column of a thread's sums in a block."""
+        row, byte = self.spreads[OUT].place(lane)
+        return row, byte // self.types[OUT].itemsize
 
     @abstractmethod
     def multiply(self, sums: Sequence[Value], a: Sequence[Value], b: Sequence[Value]) -> list[Value]: ...
 
-    @abstractmethod
-    def place_of_sums(self, lane: Value) -> tuple[Value, Value]:
-        """The row and the first column of a thread's two sums in a block."""
-
-    @abstractmethod
     def load_blocks(self, gpu: GpuTarget, offset: Value, transposes: bool) -> list[Value]:
-        """A word of each of four blocks. Each 8 threads give the offsets of one block's rows."""
+        """A word of each of four blocks of `WORDS`. Each 8 threads give the offsets of one block's rows."""
+        raise NotImplementedError
 
-    @abstractmethod
     def start_copy(self, gpu: GpuTarget, offset: Value, source: Value, size: Value, wanted: Value) -> None:
         """If `wanted`, fill 16 bytes of local memory with `size` bytes of global memory, and then zeros."""
+        raise NotImplementedError
 
-    @abstractmethod
     def await_copies(self, pending: int) -> None:
         """Close a batch of this thread's copies, and wait for all but the last `pending` batches."""
+        raise NotImplementedError

@@ -7,10 +7,13 @@ that a block lies in all the banks. What is outside the factor is staged as zero
 
 from __future__ import annotations
 
+from typing import Any
+
 from numgemm.codegen.control import Variable, loop, when
 from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value, constant, select
-from numgemm.core.dtypes import INT32, INT64, DType, raw_type
+from numgemm.core.dtypes import INT32, INT64, UINT32, DType, integer, raw_type
+from numgemm.core.problems import B
 from numgemm.gpu.common.arguments import Strided
 from numgemm.gpu.common.kernel import GpuTarget
 from numgemm.gpu.common.runs import (
@@ -22,10 +25,11 @@ from numgemm.gpu.common.runs import (
     vector,
     word_cells,
 )
-from numgemm.gpu.matrix.instructions import BLOCK_LINES, WARP, Instruction
+from numgemm.gpu.matrix.instructions import BLOCK_LINES, WARP, WORDS, Instruction
 
 STEP_BYTES = 128  # of each line, in one stage
-SLICES = 4  # of a step, each two blocks deep
+SLICES = 4  # of a step
+SLICE_BYTES = STEP_BYTES // SLICES
 
 
 class Panel:
@@ -43,10 +47,11 @@ class Panel:
         lines: int,
         threads: int,
         start: int,
+        slot: int = B,
     ) -> None:
         self._gpu, self._instruction, self._dtype, self._along_k = gpu, instruction, dtype, along_k
         self._threads, self._start, self._lanes = threads, start, VECTOR_BYTES // dtype.itemsize
-        self._depth = STEP_BYTES // dtype.itemsize
+        self._depth, self._spread = STEP_BYTES // dtype.itemsize, instruction.spreads[slot]
         self._rows, width = (lines, self._depth) if along_k else (self._depth, lines)
         self._chunks = width // self._lanes
         self._row_stride, self._stride = matrix[1:] if along_k else matrix[:0:-1]
@@ -57,7 +62,7 @@ class Panel:
         whole = self._left()[1] % self._lanes == 0
         self._has_vectors = aligned & whole & (self._stride == dtype.itemsize)
         self._row, self._chunk = gpu.thread() // self._chunks, gpu.thread() % self._chunks
-        self._gap = threads // self._chunks  # rows between a thread's chunks: a multiple of 8
+        self._gap = threads // self._chunks  # rows between a thread's chunks, which are all mixed alike
         runs = 0 if instruction.copies_ahead else self._rows // self._gap
         self._held = [word_cells(dtype, self._lanes) for _ in range(runs)]
 
@@ -65,8 +70,11 @@ class Panel:
         """The rows, and the elements of each, from this step's corner to the factor's end."""
         return (self._lines, self._k_left.value) if self._along_k else (self._k_left.value, self._lines)
 
-    def _offset(self, row: Value, chunk: Value) -> Value:
-        return (row * self._chunks + (chunk ^ (row % BLOCK_LINES))) * VECTOR_BYTES
+    def _offset(self, row: Any, chunk: Any) -> Any:
+        """Of values, or of Python's integers."""
+        period = min(self._spread.lines, STEP_BYTES // self._spread.line_bytes)
+        mixed = chunk ^ (row % period * (self._spread.line_bytes // VECTOR_BYTES))
+        return (row * self._chunks + mixed) * VECTOR_BYTES
 
     def _own_offset(self, stage: Value, run: int) -> Value:
         first = stage + self._offset(self._row, self._chunk)
@@ -117,10 +125,12 @@ class Panel:
         self._k_left.value -= self._depth
 
     def blocks(self, stage: Value, first: Value, lines: int, slice_: int, lines_first: bool) -> list[Value]:
-        """A slice of a warp's lines: for each block of lines, its two blocks of K.
+        """A slice of a warp's lines: for each block of lines, its blocks of K.
 
         `lines_first` is the order in which the instruction wants them in neighbouring registers.
         """
+        if self._spread != WORDS:
+            return self._pieces(stage, first, lines, slice_)
         lane = self._gpu.thread() % WARP
         row, minor, major = lane % BLOCK_LINES, lane // BLOCK_LINES % 2, lane // (2 * BLOCK_LINES)
         line, k = (minor, major) if lines_first else (major, minor)
@@ -134,3 +144,28 @@ class Panel:
             four = self._instruction.load_blocks(self._gpu, offset, not self._along_k)
             words += [four[i] for i in (0, 2, 1, 3)] if lines_first else four
         return words
+
+    def _pieces(self, stage: Value, first: Value, lines: int, slice_: int) -> list[Value]:
+        """`blocks`, where each thread reads its own pieces."""
+        spread, size, pieces = self._spread, self._dtype.itemsize, []
+
+        def offset(line: Any, byte: Any) -> Any:
+            row, byte = (line, byte) if self._along_k else (byte // size, line * size)
+            return self._offset(row, byte // VECTOR_BYTES) + byte % VECTOR_BYTES
+
+        own_line, own_byte = spread.place(self._gpu.thread() % self._instruction.warp)
+        corner = offset(first + own_line, own_byte)
+        for line in range(0, lines, spread.lines):
+            for byte in range(slice_ * SLICE_BYTES, (slice_ + 1) * SLICE_BYTES, spread.line_bytes):
+                # Offsets combine by xor, which is an addition beyond the bits that are mixed.
+                far, near = divmod(offset(line, byte), STEP_BYTES)
+                at = stage + (corner ^ near) + (self._start + far * STEP_BYTES)
+                pieces.append(self._gpu.load_local(at, *self._piece_type()))
+        return pieces
+
+    def _piece_type(self) -> tuple[DType, int]:
+        """With its lanes. A piece is one element, or raw bits."""
+        size = self._spread.piece_bytes
+        if size > max(self._dtype.itemsize, UINT32.itemsize):
+            return UINT32, size // UINT32.itemsize
+        return self._dtype if size == self._dtype.itemsize else integer(8 * size, signed=False), 0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from numgemm.core.decoding import Decoding
@@ -99,8 +100,16 @@ def _steps(
     return [(partial, route), (total, PortableRoute(routes.plain_patch(limits)._replace(rows=1, depth=1)))]
 
 
+def in_shares(
+    machine: Machine, problem: Product, shares: int, partial: Callable[[Product], Launch]
+) -> Launch:
+    """For another family's kernel, which `partial` sets to sum each share of K into scratch."""
+    first, last = _steps(problem, PortableRoute(routes.SINGLE, shares), machine.limits)
+    return _SplitLaunch(machine, last[0], partial(first[0]), _launch(machine, *last))
+
+
 class _SplitLaunch:
-    def __init__(self, machine: Machine, total: Product, *launches: KernelLaunch) -> None:
+    def __init__(self, machine: Machine, total: Product, *launches: Launch) -> None:
         self._machine, (self._partial, self._total) = machine, launches
         self._scratch = (total.k, *total.batch, total.n), total.accumulator
         self.implementation = f"{self._partial.implementation}, K in {total.k} parts"

@@ -8,9 +8,9 @@ from llvmlite import ir
 
 from numgemm.codegen.target import builder
 from numgemm.codegen.values import Value, ValueLike, constant, llvm_type
-from numgemm.core.dtypes import FLOAT32, INT32, INT64, UINT32, DType
+from numgemm.core.dtypes import FLOAT32, FLOAT64, INT32, INT64, UINT32, DType
 
-_CONSTRAINTS = {INT32: "r", UINT32: "r", INT64: "l", FLOAT32: "f"}
+_CONSTRAINTS = {INT32: "r", UINT32: "r", INT64: "l", FLOAT32: "f", FLOAT64: "d"}
 
 
 def emit(

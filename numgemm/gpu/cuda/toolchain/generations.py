@@ -12,7 +12,8 @@ VARIABLE = "NUMGEMM_CUDA_CAPABILITY"
 SHARED_BYTES = {
     capability: kilobytes * 1024
     for capability, kilobytes in {
-        (7, 5): 64, (8, 0): 163, (8, 6): 99, (8, 9): 99, (9, 0): 227, (10, 0): 227, (12, 0): 99
+        (7, 5): 64, (8, 0): 163, (8, 6): 99, (8, 7): 163, (8, 9): 99, (9, 0): 227,
+        (10, 0): 227, (10, 3): 227, (11, 0): 227, (12, 0): 99, (12, 1): 99,
     }.items()
 }  # fmt: skip
 

@@ -1,0 +1,148 @@
+"""Copies a factor with any strides into scratch, where its lines are aligned and run along K."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from numgemm.codegen.control import when
+from numgemm.codegen.convert import cast
+from numgemm.codegen.values import Value, minimum, select
+from numgemm.core.arrays import DeviceArray
+from numgemm.core.dtypes import INT32, INT64, DType
+from numgemm.core.problems import A, B, Product
+from numgemm.core.strides import MAX_DIMENSIONS, Shape, Strides, ceil_div, dense, round_up, stretch
+from numgemm.gpu.common.arguments import COLUMNS, ROWS, Arguments, Block, divide
+from numgemm.gpu.common.family import Grid, Machine
+from numgemm.gpu.common.kernel import GpuTarget, Kernel, Needs
+from numgemm.gpu.common.runs import VECTOR_BYTES, load_element, store_words, to_words
+
+UNIT = 32  # elements of K that neighbouring threads copy, and so whole sectors of memory
+
+_THREADS = 256
+_COPY, _SOURCE = 0, 1
+# Its rows are the lines, and its columns run along K.
+_BLOCK = Block(slots=2, fields=4, axes=MAX_DIMENSIONS)
+
+
+@dataclass(frozen=True)
+class Lines:
+    """`a`, whose lines are its rows, or `b`, whose lines are its columns."""
+
+    dtype: DType
+    batch: Shape
+    lines: int
+    k: int
+    batch_strides: Strides
+    line_stride: int
+    k_stride: int
+    is_packed: bool = False
+
+    @classmethod
+    def of(cls, problem: Product) -> tuple[Self, Self]:
+        *a_batch, a_line, a_k = problem.strides[A]
+        *b_batch, b_k, b_line = problem.strides[B]
+        packed = problem.b_layout is not None
+        return (
+            cls(problem.dtypes[A], problem.batch, problem.m, problem.k, tuple(a_batch), a_line, a_k),
+            cls(problem.dtypes[B], problem.batch, problem.n, problem.k, tuple(b_batch), b_line, b_k, packed),
+        )
+
+    @property
+    def stored_batch(self) -> Shape:
+        """`batch`, with 1 where the matrix is broadcast."""
+        return tuple(n if stride else 1 for n, stride in zip(self.batch, self.batch_strides, strict=True))
+
+    @property
+    def is_broadcast(self) -> bool:
+        return (self.lines > 1 and not self.line_stride) or (self.k > 1 and not self.k_stride)
+
+    @property
+    def padded_k(self) -> int:
+        """A copy's lines are padded with zeros."""
+        return round_up(self.k, UNIT)
+
+    @property
+    def copy_type(self) -> DType:
+        return self.dtype
+
+    @property
+    def copy_shape(self) -> Shape:
+        return (*self.stored_batch, self.lines, self.padded_k)
+
+    @property
+    def copy_bytes(self) -> int:
+        return math.prod(self.copy_shape) * self.copy_type.itemsize
+
+    def copied(self) -> Self:
+        dtype, shape = self.copy_type, self.copy_shape
+        *batch_strides, line, k = stretch(shape, dense(shape, dtype.itemsize), len(shape))
+        return type(self)(dtype, self.batch, self.lines, shape[-1], tuple(batch_strides), line, k)
+
+
+@dataclass(frozen=True)
+class Repack(Kernel):
+    dtype: DType
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(_THREADS, _BLOCK.size([]), resident=4)
+
+    @property
+    def run_length(self) -> int:
+        """The elements that one thread copies."""
+        return VECTOR_BYTES // self.dtype.itemsize
+
+    def emit(self, gpu: GpuTarget) -> None:
+        arguments = Arguments(gpu, _BLOCK)
+        count, shift, units, bands = arguments.fields()
+        lines, k = arguments.size(ROWS), arguments.size(COLUMNS)
+        line_stride, k_stride = arguments.stride(_SOURCE, ROWS), arguments.stride(_SOURCE, COLUMNS)
+        unit, inside_unit = divide(
+            (gpu.group() * _THREADS + cast(gpu.thread(), INT64)) * self.run_length, UNIT
+        )
+        band, along = divide(unit >> shift, units)
+        matrix, band = divide(band, bands)
+        line, first = (band << shift) + (unit - (unit >> shift << shift)), along * UNIT + inside_unit
+        self.before_reading()
+        with when((unit < count) & (line < lines)):
+            copy, source = arguments.locate(cast(matrix, INT32), [_COPY, _SOURCE])[0].values()
+            start = source + line * line_stride + minimum(first, k - 1) * k_stride
+            left, elements = cast(k - first, INT32), []
+            for place in range(self.run_length):
+                x = load_element(select(left > place, start + k_stride * place, start), self.dtype)
+                elements.append(select(left > place, x, 0))
+            self.store(copy + line * arguments.stride(_COPY, ROWS), first, elements)
+
+    def before_reading(self) -> None:
+        """For a kernel that starts early."""
+
+    def store(self, line: Value, first: Value, elements: Sequence[Value]) -> None:
+        """`line` is the address of their line in the copy."""
+        store_words(line + first * self.dtype.itemsize, to_words(elements))
+
+
+class Copier:
+    """Given a factor's address, it starts the copy. That must live until its reader is launched."""
+
+    def __init__(self, machine: Machine, kernel: Repack, matrix: Lines) -> None:
+        # Units follow the source through memory: along K, or across bands of 2**shift lines.
+        across = matrix.k == 1 or 0 < abs(matrix.line_stride) < abs(matrix.k_stride)
+        shift = min((matrix.lines - 1).bit_length(), 6) if across else 0
+        units, bands = matrix.padded_k // UNIT, ceil_div(matrix.lines, 1 << shift)
+        count = math.prod(matrix.stored_batch) * bands * units << shift
+        shape = (*matrix.stored_batch, matrix.lines, matrix.k)
+        source = (*matrix.batch_strides, matrix.line_stride, matrix.k_stride)
+        strides = dense(matrix.copy_shape, matrix.copy_type.itemsize), source
+        self._fixed = _BLOCK.encode((count, shift, units, bands), shape, strides)
+        self._start = machine.starter(kernel, Grid(ceil_div(count * UNIT // kernel.run_length, _THREADS)))
+        self._allocate = functools.partial(machine.empty, matrix.copy_shape, matrix.copy_type)
+        self._pack = _BLOCK.pack_addresses
+
+    def __call__(self, source: int) -> DeviceArray:
+        copy = self._allocate()
+        self._start(self._pack(copy.address, source) + self._fixed)
+        return copy
