@@ -105,3 +105,9 @@ class FormulaBuilder:
 
 
 _NAMES = {dtype: name for name, dtype in BY_NAME.items()}  # `dtype.name` takes microseconds
+
+
+def identity(dtype: DType) -> Formula:
+    """The epilogue that stores sums as they are."""
+    formula = FormulaBuilder()
+    return formula.finish(formula.add("input", dtype))

@@ -142,7 +142,8 @@ class Copier:
         self._allocate = functools.partial(machine.empty, matrix.copy_shape, matrix.copy_type)
         self._pack = _BLOCK.pack_addresses
 
-    def __call__(self, source: int) -> DeviceArray:
+    def __call__(self, source: int, more: bytes = b"") -> DeviceArray:
+        """`more` follows the usual parameters."""
         copy = self._allocate()
-        self._start(self._pack(copy.address, source) + self._fixed)
+        self._start(self._pack(copy.address, source) + self._fixed + more)
         return copy

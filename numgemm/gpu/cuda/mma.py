@@ -54,11 +54,19 @@ _TABLE = (
     (_TURING, "m8n8k16", _BYTES, _NARROW, (_ONE, _ONE, _ONE)),
 )
 
-_TILES = (
-    (MatrixTile(128, 256, 2, 4, stages=3), MatrixTile(128, 128, 2, 4, stages=3)),
-    (MatrixTile(64, 64, 2, 2, stages=3, resident=2),),
-    (MatrixTile(16, 64, 1, 4, stages=4, resident=4),),
-)
+
+def _tiles(capability: Capability) -> tuple[tuple[MatrixTile, ...], ...]:
+    # A step that comes through registers has arrived before the next starts, so two stages do.
+    stages, deep = (3, 6) if capability >= _AMPERE else (2, 2)
+    # 10.x and 11.0 widen fp8 to float16 in registers, which leaves fewer for the sums.
+    lesser = (
+        MatrixTile(128, 64, 4, 2, stages) if capability[0] in (10, 11) else MatrixTile(128, 128, 2, 4, stages)
+    )
+    return (
+        (MatrixTile(128, 256, 2, 4, stages), lesser),
+        (MatrixTile(64, 64, 2, 2, stages, resident=2),),
+        (MatrixTile(16, 64, 1, 4, deep, resident=3),),
+    )
 
 
 def _shared(gpu: GpuTarget, offset: Value) -> Value:
@@ -99,7 +107,7 @@ def family(capability: Capability) -> MatrixProducts:
         for types in all_types
         if capability >= least and (types not in _DOUBLES or capability in _QUICK_FLOAT64)
     ]
-    return MatrixProducts("sm_{}{} mma".format(*capability), tuple(instructions), _TILES)
+    return MatrixProducts("sm_{}{} mma".format(*capability), tuple(instructions), _tiles(capability))
 
 
 @functools.cache

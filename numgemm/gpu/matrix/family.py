@@ -30,10 +30,7 @@ class MatrixProducts:
     sizes: tuple[tuple[MatrixTile, ...], ...]  # a device gets the first tile of each size that fits it
 
     def tiles(self, instruction: Instruction, limits: DeviceLimits) -> list[MatrixTile]:
-        # A step that comes through registers has arrived before the next starts, so two stages do.
-        stages = {} if instruction.copies_ahead else {"stages": 2}
-        sizes = [[tile._replace(**stages) for tile in size] for size in self.sizes]
-        fitting = [[tile for tile in size if tile.fits(instruction, limits)] for size in sizes]
+        fitting = [[tile for tile in size if tile.fits(instruction, limits)] for size in self.sizes]
         return [size[0] for size in fitting if size]
 
     def instruction_for(self, problem: Problem) -> Instruction | None:

@@ -17,11 +17,11 @@ from numgemm.codegen.control import Variable, branch, loop, when
 from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value, constant, minimum, select
 from numgemm.core.dtypes import INT32, INT64
-from numgemm.core.formula import Formula, FormulaBuilder, loaded_slots
+from numgemm.core.formula import Formula, identity, loaded_slots
 from numgemm.core.problems import OUT, A, B
 from numgemm.core.strides import ceil_div
 from numgemm.gpu.common.arguments import COLUMNS, ROWS, Arguments, Block, Strided, divide
-from numgemm.gpu.common.kernel import WORD, DeviceLimits, GpuTarget, Kernel, Needs
+from numgemm.gpu.common.kernel import DeviceLimits, GpuTarget, Kernel, Needs
 from numgemm.gpu.common.runs import VECTOR_BYTES, Run, assign, scalars, vector
 from numgemm.gpu.matrix.instructions import Instruction
 from numgemm.gpu.matrix.panels import SLICE_BYTES, SLICES, STEP_BYTES, Panel
@@ -86,7 +86,8 @@ class MatrixKernel(Kernel):
     def needs(self) -> Needs:
         tile, formulas = self.tile, (self.epilogue,)
         threads, local_bytes = tile.warps * self.instruction.warp, tile.local_bytes(self.instruction)
-        return Needs(threads, self.block.size(formulas), formulas, local_bytes, tile.resident)
+        size = self.block.size(formulas)
+        return Needs(threads, size, formulas, local_bytes, tile.resident, sub_group=self.instruction.warp)
 
     def emit(self, gpu: GpuTarget) -> None:
         _Group(self, gpu).run()
@@ -245,7 +246,7 @@ class _Group:
     def _finish(self) -> None:
         tile, epilogue, dtype = self._tile, self._kernel.epilogue, self._instruction.types[OUT]
         matrices, share = self._arguments.locate(self._outer, [OUT, *loaded_slots(epilogue)])
-        share_stride = self._gpu.parameter(self._kernel.block.field(3) * WORD)
+        share_stride = Arguments(self._gpu, self._kernel.block).fields()[-1]
         matrices[OUT] += cast(share, INT64) * share_stride
         lanes = VECTOR_BYTES // dtype.itemsize
         first, column = divide(self._gpu.thread() * lanes, tile.columns)
@@ -258,10 +259,5 @@ class _Group:
                     formula, scalars(sums)
                 )
 
-        plain = FormulaBuilder()
         with when(left < self._n):
-            branch(
-                share_stride == 0,
-                lambda: store(epilogue),
-                lambda: store(plain.finish(plain.add("input", dtype))),
-            )
+            branch(share_stride == 0, lambda: store(epilogue), lambda: store(identity(dtype)))

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from numgemm.core.problems import A, Product
@@ -14,9 +15,23 @@ from numgemm.gpu.common.runs import VECTOR_BYTES
 from numgemm.gpu.matrix.instructions import Instruction
 from numgemm.gpu.matrix.kernel import MatrixTile
 from numgemm.gpu.matrix.panels import STEP_BYTES
+from numgemm.gpu.portable import routes as portable
 
 _MOST = 2**30  # sizes and indices are int32
 _LEAST_ACROSS = 64  # lines that must lie side by side to fill the banks of local memory
+_SHARES = (1, 2, 3, 4, 8, 16, 32, 64, 128)
+
+# Fitted to every route's time on 80 shapes, on an H200. Times are microseconds, and rates are for one
+# multiprocessor and microsecond.
+_PRODUCT_RATE, _WIDE_RATE = 47_000, 22_000  # sums through one step of K, and the same in float64
+_LINE_RATE = 1100  # lines through one step
+_GATHER_RATE = 7400  # elements that are read one by one
+_STORE_RATE = 10_000  # sums through a plain epilogue
+_MEMORY_RATE, _COPY_RATE, _SHARE_RATE = 34_000, 11_000, 15_000  # bytes
+_START, _LATENCY, _GATHER_WAIT = 1.2, 0.83, 0.079  # of a group; of a step; of each line that a warp gathers
+_DIRECT_START, _DIRECT_RATE = 2.6, 45_000  # the portable kernels' rates are multiplications
+_TILED_START, _TILED_RATE = 7.4, 130_000
+_LAUNCH = 6.0  # of a further kernel: 3.2 on the device, and a little for what it costs the host
 
 
 class MatrixRoute(NamedTuple):
@@ -69,14 +84,73 @@ def choose(
     """None for the portable kernels. `aligned` is about the addresses of `a` and `b`."""
     if not problem.k or max(problem.m, problem.n, problem.k, *(count(problem, x) for x in tiles)) > _MOST:
         return None
-    if min(problem.m, problem.n) <= 8 or max(problem.m, problem.n) <= 24:
-        return None
-    tile = min(
-        tiles,
-        key=lambda t: ceil_div(count(problem, t), limits.units) * t.rows * t.columns * (1 + 64 / t.rows),
-    )
-    a, b = (
-        not (ok and has_chunks(x, along_k(x, instruction, lines))) and not x.is_broadcast
-        for x, lines, ok in zip(Lines.of(problem), tile[:2], aligned, strict=True)
-    )
-    return MatrixRoute(tile, 1, (a, b))
+    times: dict[MatrixRoute | None, float] = {None: _portable_time(problem, limits)}
+    for tile in tiles:
+        times |= _estimates(problem, instruction, tile, limits, aligned)
+    return min(times, key=times.__getitem__)
+
+
+def _estimates(
+    problem: Product,
+    instruction: Instruction,
+    tile: MatrixTile,
+    limits: DeviceLimits,
+    aligned: Sequence[bool],
+) -> Iterator[tuple[MatrixRoute, float]]:
+    """The routes on one tile, each with its time."""
+    sides = zip(Lines.of(problem), (tile.rows, tile.columns), aligned, strict=True)
+    ways = [_ways(factor, instruction, lines, is_aligned, limits) for factor, lines, is_aligned in sides]
+    tiles, memory = count(problem, tile), _memory_time(problem, limits)
+    wanted = [n for n in _SHARES if n == 1 or n * tiles <= 2 * limits.units * tile.resident]
+    for shares in sorted({ceil_div(problem.k, share_length(problem, n)) for n in wanted}):
+        busiest, summing = ceil_div(tiles * shares, limits.units), _sum_time(problem, shares, limits)
+        for a, b in itertools.product(*ways):
+            kernel = math.hypot(_group_time(problem, tile, shares, busiest, a.gathered + b.gathered), memory)
+            yield MatrixRoute(tile, shares, (a.copies, b.copies)), a.time + b.time + kernel + summing
+
+
+class _Way(NamedTuple):
+    """How a factor reaches its panel."""
+
+    gathered: int = 0  # the lines that are read element by element
+    copies: bool = False
+    time: float = 0.0
+
+
+def _ways(
+    factor: Lines, instruction: Instruction, lines: int, aligned: bool, limits: DeviceLimits
+) -> list[_Way]:
+    if aligned and has_chunks(factor, along_k(factor, instruction, lines)):
+        return [_Way()]
+    copy = _Way(copies=True, time=_LAUNCH + factor.copy_bytes / (_COPY_RATE * limits.units))
+    return [_Way(gathered=lines), *[copy] * (not factor.is_broadcast)]
+
+
+def _group_time(problem: Product, tile: MatrixTile, shares: int, groups: int, gathered: int) -> float:
+    """Of the groups on one multiprocessor, which share its work and wait for memory side by side."""
+    size, sums = problem.dtypes[A].itemsize, tile.rows * tile.columns
+    steps = share_length(problem, shares) * size // STEP_BYTES
+    step = sums / (_WIDE_RATE if size == 8 else _PRODUCT_RATE) + (tile.rows + tile.columns) / _LINE_RATE
+    working = groups * (steps * (step + gathered * STEP_BYTES / size / _GATHER_RATE) + sums / _STORE_RATE)
+    wait = _LATENCY / tile.stages + gathered / tile.warps * _GATHER_WAIT
+    return math.hypot(working, ceil_div(groups, tile.resident) * (steps * wait + _START))
+
+
+def _memory_time(problem: Product, limits: DeviceLimits) -> float:
+    read = sum(math.prod(x.stored_batch) * x.lines * x.k * x.dtype.itemsize for x in Lines.of(problem))
+    return read / (_MEMORY_RATE * limits.units)
+
+
+def _sum_time(problem: Product, shares: int, limits: DeviceLimits) -> float:
+    written = shares * math.prod(problem.batch) * problem.m * problem.n * problem.accumulator.itemsize
+    return _LAUNCH + written / (_SHARE_RATE * limits.units) if shares > 1 else 0
+
+
+def _portable_time(problem: Product, limits: DeviceLimits) -> float:
+    shape, shares = portable.choose(problem, limits)
+    start, rate = _DIRECT_START, _DIRECT_RATE
+    if not isinstance(shape, portable.Patch):
+        start, rate = _TILED_START, _TILED_RATE * 4 // problem.accumulator.itemsize
+    products = portable.count(problem, shape) * shape.rows * shape.columns * problem.k
+    working = math.hypot(products / (rate * limits.units), _memory_time(problem, limits))
+    return start + working + _sum_time(problem, shares, limits)

@@ -8,7 +8,7 @@ from typing import Any
 
 from numgemm.core.decoding import Decoding
 from numgemm.core.dtypes import NIBBLES
-from numgemm.core.formula import FormulaBuilder
+from numgemm.core.formula import FormulaBuilder, identity
 from numgemm.core.problems import OUT, A, B, Launch, Problem, Product
 from numgemm.core.strides import ceil_div, dense
 from numgemm.gpu.common import packing
@@ -86,11 +86,11 @@ def _steps(
         return [(problem, route)]
     dtype, rows = problem.accumulator, (*problem.batch, problem.m)
     share_stride, *scratch = dense((route.shares, *rows, problem.n), dtype.itemsize)
-    identity, one = FormulaBuilder(), FormulaBuilder()
+    one = FormulaBuilder()
     partial = problem._replace(
         dtypes=_with(problem.dtypes, {OUT: dtype}),
         strides=_with(problem.strides, {OUT: tuple(scratch)}),
-        epilogue=identity.finish(identity.add("input", dtype)),
+        epilogue=identity(dtype),
     )
     by_row = tuple((*strides[:-1], 0, strides[-1]) for strides in problem.strides)
     strides = _with(by_row, {A: (0,) * (len(rows) + 2), B: (*scratch[:-1], share_stride, scratch[-1])})

@@ -15,10 +15,10 @@ from numgemm.core.errors import DeviceError
 from numgemm.core.problems import Attention, Gather, Launch, Problem, Product, Selection
 from numgemm.core.site import Site
 from numgemm.core.strides import Shape
-from numgemm.gpu.common.family import Grid, Start
+from numgemm.gpu.common.family import Family, Grid, Start
 from numgemm.gpu.common.kernel import DeviceLimits, Kernel
 from numgemm.gpu.site import ForeignArray, GpuSite, require_readable
-from numgemm.gpu.sycl import lifetimes, runtime
+from numgemm.gpu.sycl import lifetimes, proof, runtime
 from numgemm.gpu.sycl.generations import limits_of
 from numgemm.gpu.sycl.launcher import launcher
 from numgemm.gpu.sycl.sub_groups import fitted
@@ -44,6 +44,10 @@ class SyclSite(GpuSite):
     @property
     def limits(self) -> DeviceLimits:
         return limits_of(self.queue.sycl_device)
+
+    @property
+    def families(self) -> tuple[Family, ...]:
+        return *proof.families(self.queue.sycl_device, self.limits.sub_group), *super().families
 
     @property
     def has_float64(self) -> bool:

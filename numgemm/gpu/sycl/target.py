@@ -36,9 +36,7 @@ class SyclTarget(GpuTarget):
             )
             self.local_memory = builder.bitcast(shared, _BYTE.as_pointer(LOCAL))
 
-    def _built_in(
-        self, name: str, codes: str, result: ir.Type, *arguments: ir.Value, effect: str = ""
-    ) -> Any:
+    def built_in(self, name: str, codes: str, result: ir.Type, *arguments: ir.Value, effect: str = "") -> Any:
         call = self.call(f"_Z{len(name)}{name}{codes}", result, *arguments)
         call.cconv = call.callee.calling_convention = "spir_func"
         for attribute in ("nounwind", effect or "readnone"):
@@ -46,17 +44,17 @@ class SyclTarget(GpuTarget):
         return call
 
     def thread(self) -> Value:
-        return cast(Value(self._built_in("get_local_id", "j", _LONG, _INT(0)), INT64), INT32)
+        return cast(Value(self.built_in("get_local_id", "j", _LONG, _INT(0)), INT64), INT32)
 
     def group(self) -> Value:
-        return self._first_group + Value(self._built_in("get_group_id", "j", _LONG, _INT(0)), INT64)
+        return self._first_group + Value(self.built_in("get_group_id", "j", _LONG, _INT(0)), INT64)
 
     def barrier(self) -> None:
-        self._built_in("barrier", "j", ir.VoidType(), _INT(_LOCAL_FENCE), effect="noduplicate")
+        self.built_in("barrier", "j", ir.VoidType(), _INT(_LOCAL_FENCE), effect="noduplicate")
 
     def exchange(self, word: Value, distance: Value) -> Value:
         arguments = word.ir, distance.ir
-        return word.like(self._built_in("sub_group_shuffle_xor", "jj", _INT, *arguments, effect="convergent"))
+        return word.like(self.built_in("sub_group_shuffle_xor", "jj", _INT, *arguments, effect="convergent"))
 
     def intrinsic(self, name: str, x: Value, *others: Value) -> Value:
         return self._maths("fma" if name == "fmuladd" else name, x, *others)
@@ -66,4 +64,4 @@ class SyclTarget(GpuTarget):
 
     def _maths(self, name: str, x: Value, *others: Value) -> Value:
         codes = ("f" if x.dtype == FLOAT32 else "d") * (1 + len(others))
-        return x.like(self._built_in(name, codes, x.ir.type, x.ir, *(other.ir for other in others)))
+        return x.like(self.built_in(name, codes, x.ir.type, x.ir, *(other.ir for other in others)))

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -17,7 +18,7 @@ from numgemm.cpu.sites import NUMPY
 from numgemm.gpu.common import packing
 from numgemm.gpu.cuda.hopper import backend, ranges, routes, tiles
 from numgemm.gpu.cuda.hopper.matrices import factors, transposed
-from numgemm.gpu.cuda.hopper.repack import Repack
+from numgemm.gpu.cuda.hopper.repack import HopperRepack
 from numgemm.gpu.cuda.hopper.routes import HopperRoute
 from numgemm.gpu.cuda.hopper.tiles import LARGE, MEDIUM, SMALL, TINY, WIDE
 from numgemm.gpu.cuda.toolchain.compiler import compile_kernel
@@ -120,7 +121,7 @@ def test_every_candidate_can_run(m, k, n, dtype, flipped, units):
 
 
 def test_a_tensor_reaches_each_matrix_of_a_batch():
-    a = factors(problem(5, 64, 7))[0]._replace(batch=(2, 4, 3), batch_strides=(64_000, 0, 1920))
+    a = replace(factors(problem(5, 64, 7))[0], batch=(2, 4, 3), batch_strides=(64_000, 0, 1920))
     tensor = a.in_place()
     for index in itertools.product(*map(range, a.batch)):
         coordinate = sum(i * step for i, step in zip(index, tensor.batch_steps, strict=True))
@@ -146,8 +147,8 @@ def test_a_tensor_reaches_each_matrix_of_a_batch():
 )
 def test_what_tma_cannot_address_is_copied(change):
     a = factors(problem(5, 64, 7))[0]
-    assert a.in_place() and a._replace(**change).in_place() is None
-    assert a._replace(**change).of_copy().sizes[:2] == (64, 5)
+    assert a.in_place() and replace(a, **change).in_place() is None
+    assert replace(a, **change).of_copy().sizes[:2] == (64, 5)
 
 
 def test_transposing_swaps_the_factors():
@@ -188,7 +189,7 @@ def test_products_compile(tile, described):
 
 @pytest.mark.parametrize("dtype", ["bool", "int8", "bfloat16", "float32"])
 def test_copies_compile(dtype):
-    assert assemble(Repack(BY_NAME[dtype])) <= 40
+    assert assemble(HopperRepack(BY_NAME[dtype])) <= 40
 
 
 def test_the_kernels_around_a_float32_product_compile():

@@ -1,8 +1,11 @@
 """The matrix kernel's routes and cubins for each generation, which need no GPU."""
 
+import re
+
 import pytest
 
 import numgemm as ng
+from numgemm.gpu.common.repack import Repack
 from numgemm.gpu.cuda import mma
 from numgemm.gpu.cuda.toolchain.compiler import compile_kernel
 from numgemm.gpu.cuda.toolchain.generations import SHARED_BYTES, VARIABLE, held_capability
@@ -10,7 +13,7 @@ from numgemm.gpu.matrix.kernel import MatrixKernel
 from tests.gpu.devices import H100
 from tests.gpu.recording import RecordingSite
 
-LARGE, SMALL = (4096, 4096, 4096), (300, 64, 300)
+LARGE, SMALL, THIN = (4096, 4096, 4096), (640, 64, 640), (16, 4096, 14336)
 
 
 class Generation(RecordingSite):
@@ -23,14 +26,18 @@ class Generation(RecordingSite):
         return mma.family(self.capability), *super().families
 
     def prepare(self, problem):
-        self.problem = problem
-        return super().prepare(problem)
+        self.problem, self.launch = problem, super().prepare(problem)
+        return self.launch
 
 
-def kernel_for(capability, shape, dtype, **options):
+def called(capability, shape, dtype, **options):
     site, (m, k, n) = Generation(capability), shape
     ng.matmul(site.array((m, k), dtype), site.array((k, n), dtype), **options)
-    return site.kernels[0]
+    return site
+
+
+def kernel_for(*arguments, **options):
+    return called(*arguments, **options).kernels[0]
 
 
 @pytest.mark.parametrize(
@@ -39,8 +46,16 @@ def kernel_for(capability, shape, dtype, **options):
         ((7, 5), LARGE, "float16", None),
         ((7, 5), SMALL, "int8", (9, 0)),
         ((8, 0), LARGE, "bfloat16", None),
-        ((8, 9), LARGE, "uint8", None),
-        ((12, 0), SMALL, "float16", None),
+        ((8, 0), LARGE, "float64", None),
+        ((8, 6), THIN, "bfloat16", None),
+        ((8, 7), LARGE, "int8", None),
+        ((8, 9), LARGE, "float8_e4m3fn", None),
+        ((9, 0), LARGE, "float64", None),
+        ((10, 0), LARGE, "float64", None),
+        ((10, 3), LARGE, "float8_e5m2", None),
+        ((11, 0), SMALL, "float16", None),
+        ((12, 0), LARGE, "float8_e4m3fn", None),
+        ((12, 1), LARGE, "uint8", None),
     ],
     ids=str,
 )
@@ -57,8 +72,9 @@ def test_each_generation_compiles_without_spills(capability, shape, dtype, runs_
         ((7, 5), LARGE, "bfloat16"),
         ((8, 0), LARGE, "float32"),
         ((8, 0), LARGE, "bool"),
-        ((8, 0), (1, 4096, 4096), "float16"),
-        ((8, 0), (64, 8192, 64), "float16"),
+        ((8, 6), LARGE, "float8_e4m3fn"),
+        *((capability, LARGE, "float64") for capability in [(7, 5), (8, 6), (8, 9), (10, 3), (12, 0)]),
+        ((8, 0), (1, 4096, 4096), "int8"),
         ((8, 0), (64, 2**31, 2**14), "int8"),
     ],
     ids=str,
@@ -67,12 +83,38 @@ def test_what_is_left_to_the_portable_kernels(capability, shape, dtype):
     assert not isinstance(kernel_for(capability, shape, dtype), MatrixKernel)
 
 
+@pytest.mark.parametrize(
+    ("shape", "dtype", "route"),
+    [
+        (LARGE, "bfloat16", "128x256"),
+        ((4096, 4095, 4096), "bfloat16", "128x256, a repacked"),
+        ((4096, 4096, 4095), "bfloat16", "128x256, b repacked"),
+        (LARGE, "int8", "128x256, b repacked"),
+        ((63, 63, 63), "bfloat16", r"\d+x64"),
+        ((64, 65536, 64), "bfloat16", r"\d+x64, K in \d+ parts"),
+        (THIN, "bfloat16", r"16x\d+(, K in \d+ parts)?"),
+    ],
+    ids=str,
+)
+def test_routes(shape, dtype, route):
+    assert re.fullmatch(f"recorder sm_80 mma {route}", called((8, 0), shape, dtype).launch.implementation)
+
+
+def test_a_misaligned_address_is_repacked_when_it_comes():
+    site = Generation((8, 0))
+    a, b, out = (site.array((4096, 4096), "float16") for _ in range(3))
+    ng.matmul(a, b, out=out)
+    assert Repack(a.dtype) not in site.kernels
+    site.launch((out.array, a.array._replace(address=a.array.address + 2), b.array), b"")
+    assert Repack(a.dtype) in site.kernels
+
+
 @pytest.mark.parametrize("dtype", ["float16", "int8"])
 def test_a_plan_loads_the_kernels_of_other_shapes(dtype):
     site = Generation((8, 0))
     ng.matmul(site.array((2, 2), dtype), site.array((2, 2), dtype))
     site.prepare_all(site.problem)
-    assert {kernel_for((8, 0), shape, dtype) for shape in (LARGE, SMALL)} <= set(site.kernels)
+    assert {kernel_for((8, 0), shape, dtype) for shape in (LARGE, SMALL, THIN)} <= set(site.kernels)
 
 
 @pytest.mark.parametrize(("value", "held"), [("", (8, 7)), ("8.7", (8, 7)), ("7.5", (7, 5))])

@@ -2,70 +2,93 @@
 
 import itertools
 
+import numpy as np
 import pytest
 
+import numgemm as ng
 from numgemm.gpu.cuda.toolchain import driver
 from numgemm.gpu.cuda.toolchain.generations import SHARED_BYTES
-from numgemm.gpu.matrix import family
-from tests import specs
-from tests.gpu.cuda.layers import check_quantised_layer
+from tests.gpu import matrix_checks as checks
 from tests.gpu.devices import choosing_again, opened
 from tests.harness import check_matmul
-from tests.operands import factors, place, poisoned, random
+from tests.operands import factors, full, place, random
+from tests.oracle.dtypes import FLOAT8S
 
-TILES = {"7.5-large": ((7, 5), 0), "7.5-small": ((7, 5), 1), "8.0-large": ((8, 0), 0)}
-TILES |= {"8.0-small": ((8, 0), 1), "8.9-large": ((8, 9), 0)}
+LARGE, SMALL, THIN = range(3)
+SIZES = {"large": LARGE, "small": SMALL, "thin": THIN}
 
 
-@pytest.fixture(params=TILES)
-def cuda(request):
-    backend, (capability, which), taken = opened(request, "cuda"), TILES[request.param], []
-    gpu = driver.device(0)
+@pytest.fixture
+def cuda(request, capability):
+    backend, gpu = opened(request, "cuda"), driver.device(0)
+    capability = tuple(map(int, capability.split(".")))
     if capability > gpu.capability or SHARED_BYTES[capability] > gpu.limits.local_bytes:
         pytest.skip("beyond this GPU")
-
-    def choose(problem, instruction, limits):
-        taken.append(family.tiles(instruction, limits)[which])
-        return taken[-1]
-
     with choosing_again() as patch:
         patch.setattr(gpu, "capability", capability)
         patch.setattr(gpu, "limits", gpu.limits._replace(local_bytes=SHARED_BYTES[capability]))
-        patch.setattr(family, "choose", choose)
         yield backend
-    assert taken
 
 
-@pytest.mark.parametrize("types", [("float16",) * 2, ("uint8", "int8")], ids="-".join)
-def test_orders_and_edges(cuda, types):
-    # Multiples of 16 are read in chunks, and the others element by element.
-    for m, n, k in [(272, 304, 1040), (1168, 272, 80), (131, 261, 203), (1, 70, 528), (70, 1, 16), (9, 5, 1)]:
-        a, b = factors(m, n, k, *types)
-        for a_layout, b_layout in itertools.product(("C", "transposed"), repeat=2):
-            check_matmul(cuda, place(a, a_layout), place(b, b_layout))
-        check_matmul(cuda, a, specs.Packed(b))
+@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize(
+    ("capability", "a_type", "b_type"),
+    [
+        ("7.5", "float16", "float16"),
+        ("7.5", "uint8", "int8"),
+        ("8.0", "bfloat16", "bfloat16"),
+        ("8.0", "uint8", "int8"),
+        ("8.0", "float64", "float64"),
+        ("8.9", *FLOAT8S),
+        ("9.0", "float64", "float64"),
+    ],
+)
+def test_orders_and_edges(cuda, size, a_type, b_type):
+    checks.check_orders_and_edges(cuda, SIZES[size], a_type, b_type)
 
 
-def test_signs(cuda):
-    for types in [("int8", "int8"), ("uint8", "uint8"), ("int8", "uint8")]:
-        check_matmul(cuda, *factors(150, 272, 400, *types))
+@pytest.mark.parametrize("capability", ["7.5", "8.9"])
+def test_each_pair_of_8_bit_types(cuda, capability):
+    kinds = [("int8", "uint8"), *[FLOAT8S] * (capability == "8.9")]
+    for _ in checks.steered(SMALL, [(1, False)]):
+        for a_type, b_type in itertools.chain(*(itertools.product(x, x) for x in kinds)):
+            check_matmul(cuda, checks.values((150, 400), a_type), checks.values((400, 272), b_type))
 
 
-def test_strides_and_batches(cuda):
-    a, b = factors(72, 136, 200, "float16")
-    for layout in ("padded", "padded_transposed", "stepped", "reversed"):
-        check_matmul(cuda, place(a, layout), place(b, layout), out=poisoned((72, 136), "float16", layout))
-    wide_a, wide_b = factors(72, 144, 208, "float16")
-    check_matmul(cuda, wide_a[:, 1:201], wide_b[:200, :136])
-    check_matmul(cuda, wide_a[:, :200], wide_b[:200, 3:139])
-    for k, (a_batch, b_batch) in itertools.product((136, 37), [((5,), (5,)), ((2, 1, 3), (4, 1))]):
-        check_matmul(cuda, random((*a_batch, 40, k), "float16"), random((*b_batch, k, 24), "float16"))
+@pytest.mark.parametrize("capability", ["8.9"])
+def test_small_fp8_terms_outlast_a_large_one(cuda):
+    a, b = full((64, 4096), 1, FLOAT8S[0]), full((4096, 64), 1, FLOAT8S[0])
+    a[:, :128], b[:128] = 256, 256
+    for _ in checks.steered(SMALL, [(1, False)]):
+        check_matmul(cuda, a, b)
 
 
-def test_fused_layers(cuda):
-    dtype = "bfloat16" if driver.device(0).capability >= (8, 0) else "float16"
-    for m, n in [(140, 272), (33, 75)]:
-        post_ops = ["gelu", specs.Binary("add", random((2, m, n), dtype))]
-        a, b = random((2, m, 400), dtype), random((2, 400, n), dtype)
-        check_matmul(cuda, a, b, bias=random(n), post_ops=post_ops)
-        check_quantised_layer(cuda, m, n)
+@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize(
+    ("capability", "dtype"), [("7.5", "float16"), ("8.9", "float16"), ("9.0", "float64")]
+)
+def test_strides_and_batches(cuda, size, dtype):
+    checks.check_strides_and_batches(cuda, SIZES[size], dtype)
+
+
+@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize(("capability", "dtype"), [("7.5", "float16"), ("8.0", "bfloat16")])
+def test_fused_layers(cuda, size, dtype):
+    checks.check_fused_layers(cuda, SIZES[size], dtype)
+
+
+@pytest.mark.parametrize(("capability", "dtype"), [("8.0", "bfloat16"), ("8.0", "int8"), ("9.0", "float64")])
+def test_the_routes_that_are_chosen(cuda, dtype):
+    for m, n, k in [(1168, 1040, 1031), (12, 2064, 2048), (70, 80, 20_000)]:
+        a, b = factors(m, n, k, dtype)
+        check_matmul(cuda, a, b)
+        # The same strides from an address that is not aligned.
+        check_matmul(cuda, random(m * k + 1, dtype)[1:].reshape(m, k), place(b, "transposed"))
+
+
+@pytest.mark.parametrize("capability", ["9.0"])
+def test_complex_products(cuda):
+    a, b = (random((*shape, 2), "float64").view("complex128")[..., 0] for shape in [(300, 201), (201, 260)])
+    for _ in checks.steered(LARGE):
+        for x, y in itertools.product((a, np.asfortranarray(a)), (b, np.asfortranarray(b), b.real)):
+            np.testing.assert_allclose(cuda.call(ng.matmul, x, y), a @ y, rtol=0, atol=1e-11)

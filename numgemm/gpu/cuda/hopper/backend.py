@@ -10,17 +10,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from numgemm.core.arrays import DeviceArray
 from numgemm.core.dtypes import FLOAT32
 from numgemm.core.problems import OUT, A, B, Launch, Problem, Product
 from numgemm.gpu.common.family import Grid, Machine, first_launch
-from numgemm.gpu.cuda.hopper import parameters, ranges, repack, routes
+from numgemm.gpu.common.repack import Copier
+from numgemm.gpu.cuda.hopper import parameters, ranges, routes
 from numgemm.gpu.cuda.hopper.consumer import Variant, variants
 from numgemm.gpu.cuda.hopper.kernel import TensorCoreProduct
-from numgemm.gpu.cuda.hopper.matrices import Matrix, Tensor, factors, transposed, transposed_slots
+from numgemm.gpu.cuda.hopper.matrices import Tensor, factors, transposed, transposed_slots
+from numgemm.gpu.cuda.hopper.repack import HopperRepack
 from numgemm.gpu.cuda.hopper.routes import HopperRoute
 from numgemm.gpu.cuda.hopper.tensor_maps import CALLS_KEPT, encoder
-from numgemm.gpu.cuda.hopper.tiles import BOX, VECTOR_BYTES, HopperTile, part_type, parts, tiles_for
+from numgemm.gpu.cuda.hopper.tiles import BOX, VECTOR_BYTES, HopperTile, parts, tiles_for
 from numgemm.gpu.cuda.launcher import resident_clusters
 from numgemm.gpu.cuda.toolchain.driver import Device
 from numgemm.gpu.portable import products
@@ -52,7 +53,7 @@ class TensorCores:
             for tile in tiles_for(problem.dtypes[A]):
                 machine.load(kernel_for(problem, tile))
             for slot in (A, B):
-                machine.load(repack.Repack(problem.dtypes[slot]))
+                machine.load(HopperRepack(problem.dtypes[slot]))
             if problem.dtypes[A] == FLOAT32:
                 machine.load(ranges.Sample())
                 products.prepare_all(ranges.Standby(machine), problem)
@@ -63,22 +64,6 @@ def kernel_for(problem: Product, tile: HopperTile) -> TensorCoreProduct:
     return TensorCoreProduct(tile, (a, b), problem.dtypes[OUT], problem.epilogue, len(problem.dtypes))
 
 
-class _Copier:
-    """Makes the copy of a factor that TMA reads in its place."""
-
-    def __init__(self, machine: Machine, matrix: Matrix, slot: int) -> None:
-        blocks, self._described = repack.describe(matrix)
-        self._described += struct.pack("=q", slot)
-        self._start = machine.starter(repack.Repack(matrix.dtype), Grid(blocks))
-        self._allocate = functools.partial(machine.empty, matrix.copy_shape, part_type(matrix.dtype))
-        self._pack = repack.BLOCK.pack_addresses
-
-    def __call__(self, source: int, record: bytes) -> DeviceArray:
-        copy = self._allocate()
-        self._start(self._pack(copy.address, source) + self._described + record)
-        return copy
-
-
 class _Arrangement:
     """A route, for one answer to which of the factors' addresses are aligned."""
 
@@ -87,14 +72,14 @@ class _Arrangement:
     ) -> None:
         self._order = transposed_slots(problem) if route.transposes else list(range(len(problem.dtypes)))
         problem = transposed(problem) if route.transposes else problem
-        self.copiers: dict[int, _Copier] = {}  # by the caller's slot
+        self.copiers: dict[int, Copier] = {}  # by the caller's slot
         tensors: dict[int, Tensor] = {}  # by the kernel's
         for slot, matrix in zip((A, B), factors(problem), strict=True):
             if slot == A and route.gathers:
                 continue
             tensor = matrix.in_place() if aligned[self._order[slot] - A] else None
             if tensor is None:
-                self.copiers[self._order[slot]] = _Copier(machine, matrix, self._order[slot])
+                self.copiers[self._order[slot]] = Copier(machine, HopperRepack(matrix.dtype), matrix)
             tensors[slot] = tensor or matrix.of_copy()
         self._encoders = {slot: encoder(gpu, tensor) for slot, tensor in tensors.items()}
 
@@ -123,7 +108,10 @@ class _Arrangement:
 
     def copy_and_start(self, addresses: Sequence[int], numbers: bytes, record: bytes = b"") -> None:
         # The copies live until the product is in the stream.
-        made = {slot: copier(addresses[slot], record) for slot, copier in self.copiers.items()}
+        made = {
+            slot: copier(addresses[slot], struct.pack("=q", slot) + record)
+            for slot, copier in self.copiers.items()
+        }
         self.start(
             self.block(addresses, {slot: copy.address for slot, copy in made.items()}, numbers + record)
         )

@@ -7,13 +7,12 @@ from typing import NamedTuple
 
 from numgemm.core.dtypes import BOOL, HALVES, DType
 from numgemm.core.problems import A, B, Product
-from numgemm.core.strides import Shape, Strides, dense, round_up, stretch
+from numgemm.core.strides import Shape, Strides, round_up
+from numgemm.gpu.common.repack import Lines
 from numgemm.gpu.cuda.hopper.tiles import BOX, LINE_BYTES, VECTOR_BYTES, depth, part_type, parts
 
 MAX_SIZE = 2**31 - 1024  # coordinates are int32, and tiles reach past the edge
 MAX_STRIDE = 2**40 - 1
-
-COPY_UNIT = 32  # elements of K that neighbouring threads copy, and so whole sectors of memory
 
 
 class Tensor(NamedTuple):
@@ -31,41 +30,23 @@ class Tensor(NamedTuple):
         return LINE_BYTES // self.itemsize, min(self.sizes[1], BOX) if self.k_major else BOX, 1
 
 
-class Matrix(NamedTuple):
-    """`a`, whose lines are its rows, or `b`, whose lines are its columns."""
-
-    dtype: DType
-    batch: Shape
-    lines: int
-    k: int
-    batch_strides: Strides
-    line_stride: int
-    k_stride: int
-    is_packed: bool = False
+class Matrix(Lines):
+    """With parts, each step of K in a copy holds all of them, one after the other."""
 
     @property
-    def stored_batch(self) -> Shape:
-        """`batch`, with 1 where the matrix is broadcast."""
-        return tuple(n if stride else 1 for n, stride in zip(self.batch, self.batch_strides, strict=True))
+    def padded_k(self) -> int:
+        return super().padded_k if parts(self.dtype) == 1 else round_up(self.k, depth(self.dtype))
 
     @property
-    def is_broadcast(self) -> bool:
-        return (self.lines > 1 and not self.line_stride) or (self.k > 1 and not self.k_stride)
+    def copy_type(self) -> DType:
+        return part_type(self.dtype)
 
     @property
     def copy_shape(self) -> Shape:
-        """Lines are padded with zeros. With parts, each step of K holds all of them, one after the other."""
-        unit = COPY_UNIT if parts(self.dtype) == 1 else depth(self.dtype)
-        return (*self.stored_batch, self.lines, parts(self.dtype) * round_up(self.k, unit))
-
-    @property
-    def copy_bytes(self) -> int:
-        return math.prod(self.copy_shape) * part_type(self.dtype).itemsize
+        return (*self.stored_batch, self.lines, parts(self.dtype) * self.padded_k)
 
     def of_copy(self) -> Tensor:
-        dtype, shape = part_type(self.dtype), self.copy_shape
-        *batch_strides, line, k = stretch(shape, dense(shape, dtype.itemsize), len(shape))
-        tensor = Matrix(dtype, self.batch, self.lines, shape[-1], tuple(batch_strides), line, k)._tensor(True)
+        tensor = self.copied()._tensor(True)
         assert tensor is not None
         return tensor
 
@@ -93,14 +74,7 @@ class Matrix(NamedTuple):
         return Tensor(size, k_major, sizes, (pitch, unit), steps)
 
 
-def factors(problem: Product) -> tuple[Matrix, Matrix]:
-    *a_batch, a_line, a_k = problem.strides[A]
-    *b_batch, b_k, b_line = problem.strides[B]
-    packed = problem.b_layout is not None
-    return (
-        Matrix(problem.dtypes[A], problem.batch, problem.m, problem.k, tuple(a_batch), a_line, a_k),
-        Matrix(problem.dtypes[B], problem.batch, problem.n, problem.k, tuple(b_batch), b_line, b_k, packed),
-    )
+factors = Matrix.of
 
 
 def transposed_slots(problem: Product) -> list[int]:

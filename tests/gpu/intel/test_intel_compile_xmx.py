@@ -1,0 +1,50 @@
+"""Intel's compiler turns the matrix kernel into `dpas` instructions, for Arc and for Max."""
+
+import re
+
+import pytest
+
+import numgemm as ng
+from numgemm.gpu.common.repack import Repack
+from numgemm.gpu.matrix.family import MatrixProducts
+from numgemm.gpu.matrix.kernel import MatrixKernel
+from numgemm.gpu.matrix.panels import STEP_BYTES
+from numgemm.gpu.sycl import xmx
+from tests.gpu.devices import INTEL_GPUS
+from tests.gpu.intel.ocloc import build
+from tests.gpu.recording import RecordingSite
+
+# The types of `a` and `b`, and the assembler's names for them.
+TYPES = {"float16": "hf", "bfloat16": "bf", "int8": "b", "uint8": "ub"}
+PAIRS = [("float16",) * 2, ("bfloat16",) * 2, *((a, b) for a in ("int8", "uint8") for b in ("int8", "uint8"))]
+
+
+class WithXmx(RecordingSite):
+    @property
+    def families(self):
+        width = self.limits.sub_group
+        return MatrixProducts("xmx", xmx.instructions(width), xmx.TILES[width]), *super().families
+
+
+@pytest.mark.parametrize("device", ["acm-g10", "pvc"])
+@pytest.mark.parametrize("pair", PAIRS, ids="-".join)
+def test_the_inner_loop_has_dpas_and_nothing_spills(device, pair):
+    site = WithXmx(INTEL_GPUS[device])
+    layer = {"bias": site.array((4096,)), "post_ops": ["gelu"]}
+    if pair == ("uint8", "int8"):
+        layer |= {"a_zero_point": 3, "b_scale": site.array((4096,)), "out_dtype": "int8"}
+    for m in (4096, 20) if "int8" not in pair[:1] else (4096,):
+        ng.matmul(site.array((m, 4096), pair[0]), site.array((4096, 4096), pair[1]), **layer)
+    kernels = [x for x in dict.fromkeys(site.kernels) if isinstance(x, MatrixKernel | Repack)]
+    assert {type(x) for x in kernels} == {MatrixKernel, Repack}
+    for kernel in kernels:
+        built = build(kernel, device)
+        assert built.sub_group == site.limits.sub_group and not built.spilled, built.log
+        if isinstance(kernel, MatrixKernel):
+            found = [x for x in built.inner_loop(r"\bdpas") if "dpas.8x8" in x]
+            rows, columns = kernel.tile.warp_shape
+            assert len(found) == rows // 8 * columns // built.sub_group * STEP_BYTES // 32
+            # The assembler names `b` first.
+            assert all(re.findall(r":(\w+)", x)[2:4] == [TYPES[t] for t in pair[::-1]] for x in found), found[
+                0
+            ]
