@@ -25,6 +25,15 @@ jobs:
         if: matrix.target == 'test-onednn' || matrix.target == 'test-newest-python'
       - run: make ${{ matrix.target }}
 
+  intel-compile:
+    name: test-intel-compile
+    runs-on: ubuntu-latest
+    container: python:3.11-bookworm # what spills depends on the release of Intel's compiler
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - run: make test-intel-compile
+
   other-systems:
     name: test on ${{ matrix.os }}
     runs-on: ${{ matrix.os }}

@@ -18,7 +18,7 @@ def _own(x):
     return math.sin(x) * 0.1 if x > 0 else math.floor(x) % 3.0
 
 
-def _product(shape, a_type="float32", b_type="float32", **options):
+def product(shape, a_type="float32", b_type="float32", **options):
     m, k, n = SHAPES[shape]
     return lambda site: ng.matmul(site.array((m, k), a_type), site.array((k, n), b_type), **options)
 
@@ -39,7 +39,7 @@ def _narrow_floats(site):
     ng.matmul(site.array((1, 512), "float8_e4m3fn"), b, out_dtype="float8_e4m3fn")
 
 
-def _attention(m, dtype, mask=None):
+def attention(m, dtype, mask=None):
     def call(site):
         q, k = site.array((8, m, 128), dtype), site.array((2, 4096, 128), dtype)
         ng.attention(q, k, k, mask=mask and site.array((m, 4096), mask))
@@ -48,8 +48,8 @@ def _attention(m, dtype, mask=None):
 
 
 FAMILIES = {
-    **{shape: _product(shape) for shape in SHAPES},
-    "halves": _product("small", "float16", "float16", post_ops=["swish", _own]),
+    **{shape: product(shape) for shape in SHAPES},
+    "halves": product("small", "float16", "float16", post_ops=["swish", _own]),
     "layer": _layer,
     "grouped": _grouped,
     "narrow_floats": _narrow_floats,
@@ -62,8 +62,8 @@ FAMILIES = {
     "softmax": lambda site: ng.softmax(site.array((9, 99), "bfloat16")),
     "layer_norm": lambda site: ng.layer_norm(site.array((9, 99)), site.array((99,)), site.array((99,))),
     "quantize": lambda site: ng.quantize(site.array((9, 99), "float16"), "uint8", per="row"),
-    "prefill": _attention(4096, "bfloat16", "bool"),
-    "decoding": _attention(1, "float32"),
+    "prefill": attention(4096, "bfloat16", "bool"),
+    "decoding": attention(1, "float32"),
     "top_k": lambda site: ng.top_k(site.array((1, 8)), site.array((8, 9999)), 5),
 }
 

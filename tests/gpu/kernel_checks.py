@@ -10,43 +10,38 @@ import numpy as np
 import pytest
 
 import numgemm as ng
-from numgemm.gpu.portable.routes import (
-    LARGE,
-    LARGE_WIDE,
-    NARROW,
-    SMALL,
-    SQUARE,
-    THIN,
-    TOKEN,
-    WIDE,
-    PortableRoute,
-)
+from numgemm.gpu.portable import routes as shapes
 from tests import oracle
 from tests.gpu.devices import on_route
 from tests.harness import assert_same_bits, check_binary, check_matmul
-from tests.operands import factors, place, poisoned, random, scales
+from tests.operands import factors, in_groups, place, poisoned, random, scales
 from tests.specs import Accumulate, Binary, Packed, Quantized
 
+# The shape on NVIDIA's GPUs, and that on Intel's. A "-split" after a name shares K among three groups.
 ROUTES = {
-    "large": PortableRoute(LARGE),
-    "small": PortableRoute(SMALL),
-    "thin": PortableRoute(THIN),
-    "large-wide": PortableRoute(LARGE_WIDE),
-    "wide": PortableRoute(WIDE),
-    "narrow": PortableRoute(NARROW),
-    "direct": PortableRoute(SQUARE),
-    "small-split": PortableRoute(SMALL, 3),
-    "direct-split": PortableRoute(SQUARE, 3),
+    "large": (shapes.LARGE, shapes.LEAN_LARGE),
+    "small": (shapes.SMALL, shapes.LEAN_SMALL),
+    "thin": (shapes.THIN, shapes.LEAN_THIN),
+    "narrow": (shapes.NARROW, shapes.NARROW),
+    "direct": (shapes.SQUARE, shapes.SQUARE),
+    "token": (shapes.TOKEN, shapes.LEAN_TOKEN),
+    "large-wide": (shapes.LARGE_WIDE, shapes.LEAN_WIDE),
+    "wide": (shapes.WIDE, shapes.LEAN_WIDE),
+    "direct-wide": (shapes.SQUARE, shapes.LEAN_SQUARE),
 }
-FLOAT32_ROUTES = [name for name in ROUTES if "wide" not in name]
+FLOAT32_ROUTES = ["large", "small", "thin", "narrow", "direct", "small-split", "direct-split"]
 # Whole vectors and steps; whole vectors and a ragged K; nothing whole; less than one step; no K at all.
 SHAPES = [(128, 256, 64), (132, 68, 44), (131, 67, 53), (1, 4, 3), (5, 3, 0), (4, 8, 1000)]
 
 
 def routes(*names):
-    return pytest.mark.parametrize(
-        "route", [pytest.param(ROUTES[name], id=name) for name in names or FLOAT32_ROUTES]
-    )
+    return pytest.mark.parametrize("route", names or FLOAT32_ROUTES, indirect=True)
+
+
+@pytest.fixture
+def route(request, gpu):
+    name, split, _ = request.param.partition("-split")
+    return shapes.PortableRoute(ROUTES[name][gpu.device.startswith("sycl")], 3 if split else 1)
 
 
 @routes()
@@ -90,7 +85,7 @@ def test_the_most_operands_and_axes(gpu, route):
         check_matmul(gpu, a, b, bias=random(3), a_scale=scales((2, 1)), post_ops=post_ops)
 
 
-@routes("large-wide", "wide", "direct")
+@routes("large-wide", "wide", "direct-wide")
 @pytest.mark.parametrize("types", [("float64", "float16"), ("int64", "bool")], ids="-".join)
 def test_wide_and_narrow_types(gpu, route, types):
     with on_route(route):
@@ -108,9 +103,18 @@ def test_grouped_4_bit_weights(gpu, route, packed):
             check_matmul(gpu, random((m, k), "bfloat16"), Packed(b) if packed else b)
 
 
+@routes("small", "direct")
+@pytest.mark.parametrize("a_type", ["int8", "uint8"])
+def test_groups_of_integers(gpu, route, a_type):
+    with on_route(route):
+        for m, n, k in [(70, 68, 128), (5, 67, 53)]:
+            check_matmul(gpu, random((m, k), a_type), Packed(in_groups(random((k, n), "uint4"), 32)))
+
+
+@routes("token")
 @pytest.mark.parametrize(("a_type", "b_type"), [("bfloat16", "int4"), ("float32", "int8"), ("uint8", "int8")])
-def test_one_token_times_packed_weights(gpu, a_type, b_type):
-    with on_route(PortableRoute(TOKEN)):
+def test_one_token_times_packed_weights(gpu, route, a_type, b_type):
+    with on_route(route):
         for (n, k), layout in itertools.product([(64, 1024), (7, 1003)], ("C", "padded")):
             a, b = factors(1, n, k, a_type, b_type)
             if a_type != "uint8":

@@ -9,7 +9,7 @@ import numgemm as ng
 from numgemm.gpu.common.kernel import DeviceLimits
 from numgemm.gpu.cuda.hopper.routes import has_kernel
 from tests.cpu.problems import problem_for
-from tests.gpu.devices import H100, INTEL_GPU
+from tests.gpu.devices import H100, INTEL_GPU, reported
 from tests.gpu.recording import RecordingSite
 
 SIZES = st.sampled_from([1, 2, 7, 9, 24, 25, 64, 100, 1000, 4096, 70001])
@@ -69,3 +69,17 @@ def test_tensor_cores_leave_sums_in_float64():
     """einsum asks for them where a third operand is float64."""
     problem = problem_for(*np.ones((2, 256, 256), np.float32))
     assert has_kernel(problem) and not has_kernel(problem._replace(accumulator=np.dtype("float64")))
+
+
+@pytest.mark.parametrize(
+    ("described", "expected"),
+    [
+        ((96, 512, 64, [8, 16, 32]), (6, 256, 8)),  # Iris Xe
+        ((160, 1024, 128, [16, 32]), (20, 512, 16)),  # Arc B580
+        ((40, 1024, 64, [32, 64]), (40, 1024, 0)),  # of no known width
+        ((2, 8192, 32, [8, 16], False), (2, 8192, 0)),  # a processor
+    ],
+)
+def test_a_sycl_device_is_known_by_its_narrowest_sub_group(described, expected):
+    limits = reported(*described)
+    assert (limits.units, limits.threads, limits.sub_group) == expected

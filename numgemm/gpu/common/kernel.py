@@ -34,6 +34,11 @@ class DeviceLimits(NamedTuple):
     is_gpu: bool = True
     sub_group: int = 0  # on an Intel GPU, the threads that run abreast: 8 or 16
 
+    @property
+    def is_lean(self) -> bool:
+        """Whether threads have too few registers for the shapes that were tuned on NVIDIA's GPUs."""
+        return self.registers <= 128
+
 
 class Needs(NamedTuple):
     """What a kernel asks of the compiler and the launch."""
@@ -87,6 +92,14 @@ class GpuTarget(Target, ABC):
     def exchange(self, word: Value, distance: Value) -> Value:
         """The uint32 of the thread whose index is this one's xor `distance`. The whole warp must call it."""
         raise NotImplementedError
+
+    def anew(self, x: Value, counter: Value) -> Value:
+        """The integer `x`, as if it followed from `counter`: no compiler works with it ahead of that.
+
+        So a loop can work its addresses out again in each turn, where keeping them would spill. `counter`
+        is an int64 that stems from a parameter and is never negative.
+        """
+        return x
 
     def combine(self, op: str, x: Value, y: Value) -> Value:
         """One step of a reduction."""

@@ -30,9 +30,11 @@ _LEAST_STEPS = 2  # of a part
 
 
 def _tiles(working: DType, limits: DeviceLimits) -> list[AttentionTile]:
-    """For many rows, and for few. A fourth row for each thread would spill."""
+    """For many rows, and for few. One more row for each thread would spill."""
     lanes = VECTOR_BYTES // working.itemsize
     tiles = [AttentionTile(16, 16, 3, lanes), AttentionTile(8, 16, 1, lanes)]
+    if limits.is_lean:
+        tiles = [AttentionTile(16, 16, 2, lanes), AttentionTile(16, 16, 1, lanes)]
     fitting = [x for x in tiles if x.threads <= limits.threads and x.local_bytes <= limits.local_bytes]
     return fitting if fitting and limits.is_gpu else [AttentionTile(8, 8, 2, lanes)]
 

@@ -82,6 +82,7 @@ class FactorReader:
         self.is_encoded = bool(self._decode)
         self.paired = arithmetic.paired and not is_a
         self._dtype = BY_NAME[arithmetic.type_names[slot]]
+        self.is_short = arithmetic.lane == INT32 and self._dtype.itemsize == 1 and not self.is_encoded
         self._line_stride = arguments.stride(slot, ROWS if is_a else COLUMNS)
         self._k_stride = arguments.stride(slot, COLUMNS if is_a else ROWS)
         self.lines = arguments.size(ROWS if is_a else COLUMNS)

@@ -97,7 +97,10 @@ def _steps(
     dtypes = _with(problem.dtypes, {A: dtype, B: dtype})
     ones = Decoding(offset=one.finish(one.constant(1, dtype)))
     total = Product(rows, 1, problem.n, route.shares, dtype, dtypes, strides, problem.epilogue, ones)
-    return [(partial, route), (total, PortableRoute(routes.plain_patch(limits)._replace(rows=1, depth=1)))]
+    return [
+        (partial, route),
+        (total, PortableRoute(routes.plain_patch(dtype, limits)._replace(rows=1, depth=1))),
+    ]
 
 
 def in_shares(

@@ -26,9 +26,15 @@ THIN = Tile(4, 32, 2, 1, lanes=4, depth=16, unroll=16, resident=4)  # 30 x 14336
 # For 64-bit sums. At 4096^3 in float64 they took 6.3 and 8.7 ms.
 LARGE_WIDE = Tile(8, 16, 4, 4, lanes=2, depth=8, unroll=8, resident=2)
 WIDE = Tile(16, 16, 2, 2, lanes=2, depth=8, unroll=8, resident=2)
-_LARGEST = (LARGE, LARGE_WIDE)
 SQUARE = Patch(4, 4, depth=4)
 TOKEN = Patch(1, 4, depth=16)  # one row times 4096 x 16384 int4 weights: 29 us on an H200
+
+# For Intel's GPUs, whose threads have half the registers. None of these has been timed.
+LEAN_LARGE = Tile(16, 16, 2, 2, lanes=4, depth=16, unroll=8, buffers=1)
+LEAN_SMALL, LEAN_THIN, LEAN_WIDE = (tile._replace(unroll=4, buffers=1) for tile in (SMALL, THIN, WIDE))
+LEAN_SQUARE = Patch(2, 2, depth=2)  # for 64-bit sums
+LEAN_TOKEN = TOKEN._replace(columns=2)
+_LARGEST = (LARGE, LARGE_WIDE, LEAN_LARGE)
 
 # For a processor, whose compiler makes vectors of neighbouring threads, and for a device with small groups.
 NARROW = Tile(8, 8, 4, 4, lanes=1, depth=8, unroll=1)
@@ -74,21 +80,22 @@ def order(problem: Product, slot: int, lanes: int) -> FactorOrder:
     return FactorOrder(along_k, whole and near == dtype.itemsize and far % vector_bytes(dtype, lanes) == 0)
 
 
-def plain_patch(limits: DeviceLimits) -> Patch:
-    return SQUARE if limits.is_gpu else SINGLE
+def plain_patch(accumulator: DType, limits: DeviceLimits) -> Patch:
+    if not limits.is_gpu:
+        return SINGLE
+    return LEAN_SQUARE if limits.is_lean and accumulator.itemsize > 4 else SQUARE
 
 
 def _tiles(accumulator: DType, limits: DeviceLimits) -> list[Tile]:
     def fits(tile: Tile) -> bool:
-        words = tile.rows * tile.columns // tile.threads * accumulator.itemsize // 4
-        local_bytes = 2 * tile.buffer_bytes(accumulator)
-        return (
-            tile.threads <= limits.threads and local_bytes <= limits.local_bytes and words < limits.registers
-        )
+        return tile.threads <= limits.threads and tile.local_bytes(accumulator) <= limits.local_bytes
 
-    wanted = (
-        [] if not limits.is_gpu else [LARGE, SMALL, THIN] if accumulator.itemsize == 4 else [LARGE_WIDE, WIDE]
-    )
+    if not limits.is_gpu:
+        wanted = []
+    elif accumulator.itemsize == 4:
+        wanted = [LEAN_LARGE, LEAN_SMALL, LEAN_THIN] if limits.is_lean else [LARGE, SMALL, THIN]
+    else:
+        wanted = [LEAN_WIDE] if limits.is_lean else [LARGE_WIDE, WIDE]
     return [*filter(fits, wanted)] or [*filter(fits, [NARROW])]
 
 
@@ -100,17 +107,21 @@ def _tiles_of(problem: Product, limits: DeviceLimits) -> list[Tile]:
     return tiles
 
 
+def _token(limits: DeviceLimits) -> PortableRoute:
+    return PortableRoute(LEAN_TOKEN if limits.is_lean else TOKEN)
+
+
 def _has_token_kernel(problem: Product, limits: DeviceLimits) -> bool:
     return limits.is_gpu and problem.dtypes[B].itemsize <= 2 and problem.accumulator.itemsize == 4
 
 
 def reachable(problem: Product, limits: DeviceLimits) -> list[PortableRoute]:
     """A route of each kind that `choose` could give for these types."""
-    shapes: list[Tile | Patch] = [*_tiles_of(problem, limits), plain_patch(limits)]
+    shapes: list[Tile | Patch] = [*_tiles_of(problem, limits), plain_patch(problem.accumulator, limits)]
     routes = [PortableRoute(shape) for shape in shapes] + [
         PortableRoute(shape, 2) for shape in shapes if shape not in _LARGEST and not problem.group_sum
     ]
-    return routes + [PortableRoute(TOKEN)] * _has_token_kernel(problem, limits)
+    return routes + [_token(limits)] * _has_token_kernel(problem, limits)
 
 
 def count(problem: Product, shape: Tile | Patch) -> int:
@@ -123,11 +134,11 @@ def choose(problem: Product, limits: DeviceLimits) -> PortableRoute:
     tiles = [t for t in _tiles_of(problem, limits) if t not in _LARGEST or k >= _LEAST_LARGE_K]
     shared_k = 0 if problem.group_sum else k  # a share could cut a group
     if not tiles or min(m, n) <= _SKINNY or max(m, n) <= _TINY:
-        patch = plain_patch(limits)
+        patch = plain_patch(problem.accumulator, limits)
         shares = _shares(count(problem, patch), shared_k * 16 // _TEAM_THREADS, limits)
         streams = all(order(problem, slot, TOKEN.depth) == (True, True) for slot in (A, B))
         if m == shares == 1 and k >= 16 * TOKEN.depth and streams and _has_token_kernel(problem, limits):
-            return PortableRoute(TOKEN)
+            return _token(limits)
         return PortableRoute(patch, shares)
 
     def cost(tile: Tile) -> tuple[float, int]:

@@ -51,6 +51,8 @@ def kernel_for(problem: Rows, limits: DeviceLimits) -> SweepKernel:
     lanes, runs, threads = (lanes, 2, 1024) if is_light else (lanes, 1, 256)
     if is_light and _reduces_one_array(sweeps) and lanes * len(sweeps.terms("load")) <= 16:  # or it spills
         runs = _HELD_RUNS
+    if limits.is_lean:  # more would spill
+        runs = min(runs, 2, 8 // lanes)
     if not limits.is_gpu:  # a processor's compiler makes vectors of neighbouring threads
         lanes, runs, threads = 1, 1, 64
     threads = floor_power_of_two(min(threads, limits.threads, limits.local_bytes // WORD))

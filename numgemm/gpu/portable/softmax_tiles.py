@@ -6,6 +6,7 @@ and pieces of the values. The rows of all heads that share their keys lie side b
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
 import operator
@@ -108,7 +109,8 @@ class AttentionKernel(Kernel):
     def emit(self, gpu: GpuTarget) -> None:
         rows = _Rows(self, gpu)
         for key in loop(rows.start, rows.stop, self.tile.side):
-            rows.add_values(key, rows.weigh(key, rows.score(key)))
+            now = rows.anew(key)
+            now.add_values(key, now.weigh(key, now.score(key)))
         rows.finish()
 
 
@@ -140,6 +142,13 @@ class _Rows:
         self._peaks = [Variable(constant(-math.inf, self._dtype)) for _ in range(tile.each)]
         self._totals = [Variable(constant(0, self._dtype)) for _ in range(tile.each)]  # of this thread's keys
         self._sums = [Sums(tile.each, tile.lanes, self._dtype) for _ in range(_PIECES)]
+
+    def anew(self, key: Value) -> _Rows:
+        """The same rows, whose many addresses last only for this step."""
+        rows, anew = copy.copy(self), functools.partial(self._gpu.anew, counter=key)
+        rows._y, rows._x = anew(self._y), anew(self._x)
+        rows._places = [(anew(row), anew(head)) for row, head in self._places]
+        return rows
 
     def _row(self, i: int) -> Value:
         return self._top + cast(self._y + i * self._tile.down, INT64)

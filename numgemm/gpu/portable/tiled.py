@@ -1,10 +1,12 @@
 """The tiled product: a group stages lines of both factors in local memory, and each thread sums a block.
 
-While one step of K is multiplied, the next is on its way from global memory to the other buffer.
+While one step of K is multiplied, the next is on its way from global memory to the other buffer. A thread
+without the registers to carry it uses one buffer, and leaves it to other groups to fill the wait.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,7 +14,7 @@ from typing import NamedTuple
 from numgemm.codegen.control import Variable, branch, loop, when
 from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value, ValueLike, constant, minimum, select
-from numgemm.core.dtypes import INT32, INT64, DType
+from numgemm.core.dtypes import INT16, INT32, INT64, DType
 from numgemm.core.strides import ceil_div
 from numgemm.gpu.common.arguments import divide
 from numgemm.gpu.common.kernel import GpuTarget, Kernel, Needs
@@ -34,6 +36,7 @@ class Tile(NamedTuple):
     depth: int  # the elements of K in one step
     unroll: int
     resident: int = 1
+    buffers: int = 2
 
     @property
     def threads(self) -> int:
@@ -54,6 +57,9 @@ class Tile(NamedTuple):
     def buffer_bytes(self, dtype: DType) -> int:
         return self.depth * (self.pitch(self.rows, dtype) + self.pitch(self.columns, dtype))
 
+    def local_bytes(self, dtype: DType) -> int:
+        return self.buffers * self.buffer_bytes(dtype)
+
 
 @dataclass(frozen=True)
 class TiledKernel(Kernel):
@@ -62,7 +68,7 @@ class TiledKernel(Kernel):
 
     @property
     def needs(self) -> Needs:
-        formulas, local = self.arithmetic.formulas, 2 * self.tile.buffer_bytes(self.arithmetic.accumulator)
+        formulas, local = self.arithmetic.formulas, self.tile.local_bytes(self.arithmetic.accumulator)
         size = self.arithmetic.block.size(formulas)
         return Needs(self.tile.threads, size, formulas, local, self.tile.resident)
 
@@ -83,10 +89,10 @@ class TiledKernel(Kernel):
         if self.arithmetic.group_sum:
             totals = Sums(*shape, self.arithmetic.accumulator)
 
-        def row(i: ValueLike) -> Value:
+        def row(i: ValueLike, y: Value = y) -> Value:
             return top + cast((y + i // tile.lanes * tile.threads_down) * tile.lanes + i % tile.lanes, INT64)
 
-        def column(j: ValueLike) -> Value:
+        def column(j: ValueLike, x: Value = x) -> Value:
             return left + cast(
                 (x + j // tile.lanes * tile.threads_across) * tile.lanes + j % tile.lanes, INT64
             )
@@ -94,12 +100,13 @@ class TiledKernel(Kernel):
         def end_group(k: Value) -> None:
             """A group of scales is a whole number of steps."""
             with when(k >= minimum((group.value + 1) * work.fields.group_size, stop)):
-                lines = [*map(row, range(shape[0]))], [*map(column, range(shape[1]))]
-                work.add_group(totals, sums, group.value, *lines)
+                rows = [row(i, gpu.anew(y, k)) for i in range(shape[0])]
+                columns = [column(j, gpu.anew(x, k)) for j in range(shape[1])]
+                work.add_group(totals, sums, group.value, rows, columns)
                 group.value += 1
 
-        def multiply(buffer: Value, unroll: int) -> None:
-            for k in loop(constant(0, INT32), tile.depth, unroll) if unroll < tile.depth else [0]:
+        def multiply(buffer: Value, unroll: int, depth: ValueLike = tile.depth) -> None:
+            for k in loop(constant(0, INT32), depth, unroll) if unroll < tile.depth else [0]:
                 sums.add_outer_products(
                     (
                         panels[0].read(buffer, k + i, y, tile.runs_down),
@@ -126,14 +133,33 @@ class TiledKernel(Kernel):
                 buffer.value = size - buffer.value
                 gpu.barrier()
 
+        def copy(k: Value, lanes: int) -> None:
+            for panel in panels:
+                panel.copy(k, stop, lanes)
+
+        def take_turns(middle: Value) -> None:
+            """Its loops have run-time lengths, or Intel's compiler would unroll them and spill."""
+            for k in loop(start, stop, tile.depth):
+                branch(k < middle, *(functools.partial(copy, k, lanes) for lanes in (tile.lanes, 1)))
+                gpu.barrier()
+                multiply(constant(0, INT32), tile.unroll, cast(minimum(stop - k, tile.depth), INT32))
+                if self.arithmetic.group_sum:
+                    end_group(k + tile.depth)
+                gpu.barrier()
+
+        middle = start  # whole runs can be read up to here
         if tile.lanes > 1:
             middle = select(work.has_vectors(a, b, tile.lanes), stop - (stop - start) % tile.depth, start)
-            sweep(start, middle, tile.lanes, tile.unroll)
-            start = middle
-        sweep(start, stop, 1, min(tile.unroll, _RAGGED_UNROLL))
+        if tile.buffers == 1:
+            take_turns(middle)
+        else:
+            if tile.lanes > 1:
+                sweep(start, middle, tile.lanes, tile.unroll)
+            sweep(middle, stop, 1, min(tile.unroll, _RAGGED_UNROLL))
 
         matrices = work.outputs(outer)
-        for run in loop(constant(0, INT32), len(sums.cells) // tile.lanes):
+        first = gpu.anew(constant(0, INT32), stop)  # so that it stays a loop
+        for run in loop(first, len(sums.cells) // tile.lanes):
             i, j = divide(run, tile.runs_across)
             corner = row(i), column(j * tile.lanes)
             with when((corner[0] < work.m) & (corner[1] < work.n)):
@@ -165,6 +191,12 @@ class _Panel(NamedTuple):
             buffer + line * self.dtype.itemsize + (k * self.tile.pitch(self.lines, self.dtype) + self.start)
         )
 
+    def place(self, index: Value) -> tuple[Value, Value]:
+        """The line and k of a step's element, counted as they lie in the factor's memory."""
+        along_k, depth = self.factor.along_k, self.tile.depth
+        line = select(along_k, index // depth, index % self.lines)
+        return line, select(along_k, index % depth, index // self.lines)
+
     def _pieces(self, lanes: int) -> Iterator[tuple[int, int]]:
         each = min(lanes, VECTOR_BYTES // self.dtype.itemsize)
         return ((lane, each) for lane in range(0, lanes, each))
@@ -175,15 +207,48 @@ class _Panel(NamedTuple):
             for lane, count in self._pieces(self.tile.lanes):
                 offset = first + (line + lane) * self.dtype.itemsize
                 values += scalars(self.gpu.load_local(offset, self.dtype, count if count > 1 else 0))
+        if self.tile.buffers == 1 and self.factor.is_short:  # Intel's GPUs multiply 32 by 16 bits in one step
+            return [cast(cast(x, INT16), INT32) for x in values]
         return values
 
-    def write_across(self, offset: Value, values: list[Value]) -> None:
+    def _write_across(self, offset: Value, values: list[Value]) -> None:
         for lane, count in self._pieces(len(values)):
             self.gpu.store_local(offset + lane * self.dtype.itemsize, vector(values[lane : lane + count]))
 
-    def write_along_k(self, offset: Value, values: list[Value]) -> None:
+    def _write_along_k(self, offset: Value, values: list[Value]) -> None:
         for lane, value in enumerate(values):
             self.gpu.store_local(offset + lane * self.tile.pitch(self.lines, self.dtype), value)
+
+    def decoded(self, values: list[Value], line: Value, k: Value) -> list[Value]:
+        """Of a run that lies inside the factor."""
+        across = cast(~self.factor.along_k, INT64)
+        return [self.factor.decode(x, line + across * lane, k) for lane, x in enumerate(values)]
+
+    def copy(self, step: Value, stop: Value, lanes: int) -> None:
+        """Fills the only buffer with a step, a run at a time, and keeps nothing in registers for the next."""
+        gpu, tile, factor = self.gpu, self.tile, self.factor
+        for index in loop(
+            gpu.anew(gpu.thread(), step) * lanes, self.lines * tile.depth, tile.threads * lanes
+        ):
+            line, k = self.place(index)
+            at = self.first_line + cast(line, INT64), step + cast(k, INT64)
+            cells = [Variable(constant(0, self.dtype)) for _ in range(lanes)]
+            with when((at[0] < factor.lines) & (at[1] < stop)):
+                words = factor.fetch(factor.address(*at), lanes)
+                assign(cells, self.decoded(factor.unpack(words, lanes, at[1]), *at))
+            self.write([(self.offset(constant(0, INT32), k, line), [cell.value for cell in cells])])
+
+    def write(self, runs: list[tuple[Value, list[Value]]]) -> None:
+        """Each is an offset and its values."""
+        if len(runs[0][1]) == 1:
+            for run in runs:
+                self._write_across(*run)
+        else:
+            branch(
+                self.factor.along_k,
+                lambda: [self._write_along_k(*run) for run in runs],
+                lambda: [self._write_across(*run) for run in runs],
+            )
 
 
 class _Stager:
@@ -198,13 +263,9 @@ class _Stager:
         count = panel.lines * tile.depth // (tile.threads * lanes)
         self._words = [factor.word_cells(lanes) for _ in range(count)]
 
-        def place(index: Value) -> tuple[Value, Value]:
-            line = select(factor.along_k, index // tile.depth, index % panel.lines)
-            return line, select(factor.along_k, index % tile.depth, index // panel.lines)
-
         # One address and a stride that all threads share, since an address for each run would spill.
-        line, k = place(panel.gpu.thread() * lanes)
-        line_gap, k_gap = place(constant(tile.threads * lanes, INT32))
+        line, k = panel.place(panel.gpu.thread() * lanes)
+        line_gap, k_gap = panel.place(constant(tile.threads * lanes, INT32))
         self._places = [(line + line_gap * run, k + k_gap * run) for run in range(count)]
         start = factor.address(panel.first_line + cast(line, INT64), first + cast(k, INT64))
         self._address, self._gap = Variable(start), factor.distance(cast(line_gap, INT64), cast(k_gap, INT64))
@@ -231,8 +292,7 @@ class _Stager:
             return values
         cells = [Variable(value) for value in values]
         with when(self._is_inside(step, line, k)):
-            first, across = self._panel.first_line + cast(line, INT64), cast(~factor.along_k, INT64)
-            assign(cells, [factor.decode(x, first + across * lane, whole_k) for lane, x in enumerate(values)])
+            assign(cells, self._panel.decoded(values, self._panel.first_line + cast(line, INT64), whole_k))
         return [cell.value for cell in cells]
 
     def stage(self, step: Value, buffer: Value) -> None:
@@ -241,12 +301,4 @@ class _Stager:
             (panel.offset(buffer, k, line), self._values(step, line, k, words))
             for (line, k), words in zip(self._places, self._words, strict=True)
         ]
-        if self._lanes == 1:
-            for run in runs:
-                panel.write_across(*run)
-        else:
-            branch(
-                panel.factor.along_k,
-                lambda: [panel.write_along_k(*run) for run in runs],
-                lambda: [panel.write_across(*run) for run in runs],
-            )
+        panel.write(runs)

@@ -56,6 +56,10 @@ class SyclTarget(GpuTarget):
         arguments = word.ir, distance.ir
         return word.like(self.built_in("sub_group_shuffle_xor", "jj", _INT, *arguments, effect="convergent"))
 
+    def anew(self, x: Value, counter: Value) -> Value:
+        """Intel's compiler hoists all that it can. It cannot tell that this adds 0."""
+        return x + cast(counter >> 63, x.dtype)
+
     def intrinsic(self, name: str, x: Value, *others: Value) -> Value:
         return self._maths("fma" if name == "fmuladd" else name, x, *others)
 

@@ -21,13 +21,17 @@ WIDE = {
 }
 
 
-def _assert_in_registers(kernel, capability):
+# These spill a few words on some generation. "thin" and "layer_norm" were slower on an H100 without.
+SPILLING = {"small", "thin", "layer_norm", "quantize", "prefill"}
+
+
+def _assert_in_registers(kernel, capability, may_spill=False):
     """An array in local memory shows as stack that no spill accounts for."""
     report = compile_kernel(kernel, capability).report
     stack, spilled = map(
         int, re.search(r"(\d+) bytes stack frame, (\d+) bytes spill stores", report).groups()
     )
-    assert stack <= -(-spilled // 8) * 8 <= 64, report
+    assert stack <= -(-spilled // 8) * 8 <= 64 * may_spill, report
 
 
 @pytest.mark.parametrize("family", FAMILIES | WIDE)
@@ -41,14 +45,14 @@ def test_each_family_compiles(family):
 )
 def test_sums_and_parameters_stay_out_of_local_memory(family):
     for kernel in kernels_of(FAMILIES[family], H100):
-        _assert_in_registers(kernel, (9, 0))
+        _assert_in_registers(kernel, (9, 0), family in SPILLING)
 
 
 @pytest.mark.parametrize("family", ["small", "softmax", "prefill", "decoding", "top_k"])
 @pytest.mark.parametrize("capability", [(7, 5), (8, 6), (9, 0), (12, 0)], ids=str)
 def test_each_generation(capability, family):
     for kernel in kernels_of(FAMILIES[family], H100):
-        _assert_in_registers(kernel, capability)
+        _assert_in_registers(kernel, capability, family in SPILLING)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "int8", "uint64"])

@@ -7,8 +7,9 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
+from numgemm.gpu.common.binaries import installed_version
+from numgemm.gpu.sycl import compiler, runtime, spirv
 from numgemm.gpu.sycl.launcher import BUILD_OPTIONS
-from numgemm.gpu.sycl.spirv import compile_kernel
 from numgemm.gpu.sycl.sub_groups import fitted, with_sub_group
 from tests.gpu.devices import INTEL_GPUS
 
@@ -44,10 +45,17 @@ class Built(NamedTuple):
         return max(bodies, key=lambda body: sum(bool(re.search(operation, x)) for x in body))
 
 
+def _spir_v(kernel):
+    """By the compiler that this environment's users get."""
+    if installed_version("numba-dpex"):
+        return compiler.compile_kernel(kernel, runtime.dpctl().SyclQueue())[1]
+    return spirv.compile_kernel(kernel).code
+
+
 def build(kernel, device):
     """As the driver of a device in `INTEL_GPUS` would."""
     kernel = fitted(kernel, INTEL_GPUS[device])
-    return assemble(with_sub_group(compile_kernel(kernel).code, kernel.needs.sub_group), device)
+    return assemble(with_sub_group(_spir_v(kernel), kernel.needs.sub_group), device)
 
 
 def assemble(module, device):
@@ -67,5 +75,6 @@ def assemble(module, device):
             text=True,
         )
         assert run.returncode == 0, run
+        # A kernel that spills much is built a second time.
         last = max(Path(folder).glob("*.asm"), key=lambda path: path.stat().st_mtime_ns)
         return Built(module, run.stdout + run.stderr, f"// {last.name}\n{last.read_text()}")

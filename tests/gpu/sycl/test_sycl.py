@@ -15,6 +15,7 @@ from numgemm.api import device_report
 from numgemm.gpu.sycl import compiler, launcher, runtime, sites, spirv
 from tests.gpu import devices
 from tests.gpu.families import FAMILIES, kernels_of
+from tests.gpu.spir_v import declares_float64
 from tests.harness import refused
 from tests.operands import factors, random
 
@@ -39,11 +40,7 @@ def pinned(dpnp):
 
 
 def _declares_float64(kernel):
-    module = compiler.compile_kernel(kernel, runtime.dpctl().SyclQueue())[1]
-    words, capability, float64 = np.frombuffer(module, "<u4")[5:], 2 << 16 | 17, 10
-    count = np.argmax(words[::2] != capability)  # the capabilities follow the header
-    assert count
-    return float64 in words[1 : 2 * count : 2]
+    return declares_float64(compiler.compile_kernel(kernel, runtime.dpctl().SyclQueue())[1])
 
 
 @pytest.mark.parametrize("family", FAMILIES)
