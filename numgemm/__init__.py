@@ -1,6 +1,7 @@
 """Fast, exact, fused matrix products and elementwise operations on CPUs and GPUs."""
 
-from numgemm import jitted
+from numgemm import jitted  # noqa: F401 (it teaches Numba matmul)
+from numgemm.api import njit_refusals as _njit_refusals
 from numgemm.api.contractions import einsum, tensordot, transpose
 from numgemm.api.functions import attention, binary, matmul, quantize, sum, top_k
 from numgemm.api.fused import fuse
@@ -57,5 +58,5 @@ __all__ = [
     "transpose",
 ]
 
-jitted.refuse_all_but_matmul([globals()[name] for name in __all__])
 _opencl.announce_cpu_device()  # now, since dpnp may look for devices before numgemm does
+_njit_refusals.refuse(__name__, [globals()[name] for name in __all__ if name != "matmul"])

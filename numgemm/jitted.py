@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import ctypes
 import importlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.core.errors import TypingError
-from numba.extending import intrinsic, overload, register_jitable, typeof_impl
+from numba.extending import intrinsic, overload, register_jitable
 from numba.np.numpy_support import as_dtype
 
 from numgemm.api.functions import matmul
@@ -326,19 +326,3 @@ def _matmul(
         return out
 
     return into_new if _is_absent(out) else into_out
-
-
-def refuse_all_but_matmul(public: Iterable[Any]) -> None:
-    """Has Numba name what it cannot compile, where it would only say that it knows no such thing."""
-    for x in public:
-        if callable(x) and x is not matmul and not (isinstance(x, type) and issubclass(x, Exception | tuple)):
-            _refuse(x)
-
-
-def _refuse(function: Any) -> None:
-    @overload(function)
-    def unsupported(*arguments: Any, **keywords: Any) -> None:
-        raise TypingError(f"inside @njit, numgemm.{function.__name__} is not supported: only matmul is")
-
-    if isinstance(function, type):  # so that an instance gets as far as matmul, which names the argument
-        typeof_impl.register(function, lambda value, context: types.Opaque(f"numgemm.{function.__name__}"))

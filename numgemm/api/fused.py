@@ -13,6 +13,8 @@ from typing import Any
 
 from numba import cloudpickle
 
+from numgemm.api import njit_refusals
+from numgemm.api.lazy import any_is_lazy
 from numgemm.api.repeats import Repeats
 from numgemm.api.signatures import Device, DTypeLike
 from numgemm.calls.fusing.scope import with_traced_math
@@ -71,6 +73,9 @@ class Fused:
         return fuse, (_ByValue(self._traces.function),)
 
 
+njit_refusals.refuse_instances(Fused, "a fused function")
+
+
 class _ByValue:
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
@@ -80,8 +85,7 @@ class _ByValue:
 
 
 def _full_path(traces: Traces, *arguments: Any) -> Any:
-    dask_array = getattr(sys.modules.get("dask.array"), "Array", ())
-    if any(isinstance(x, dask_array) for x in arguments[4:]):
+    if any_is_lazy(arguments[4:]):
         from numgemm.api import dask_fused
 
         return dask_fused.call(traces, *arguments)

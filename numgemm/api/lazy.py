@@ -4,10 +4,15 @@ from __future__ import annotations
 
 import importlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from numgemm.api.repeats import Repeats
+
+
+def any_is_lazy(operands: Iterable[Any]) -> bool:
+    dask_array = getattr(sys.modules.get("dask.array"), "Array", None)
+    return dask_array is not None and any(isinstance(x, dask_array) for x in operands)
 
 
 def or_lazy(
@@ -16,8 +21,7 @@ def or_lazy(
     """A Dask array among `operands(arguments)` sends the call to the function `name` of `module`."""
 
     def full_path(*arguments: Any) -> Any:
-        dask_array = getattr(sys.modules.get("dask.array"), "Array", None)
-        if dask_array is not None and any(isinstance(x, dask_array) for x in operands(arguments)):
+        if any_is_lazy(operands(arguments)):
             return getattr(importlib.import_module(f"numgemm.api.{module}"), name)(*arguments)
         return gather(*arguments)
 

@@ -167,6 +167,13 @@ def test_a_list_of_post_ops_that_changed_is_refused():
         changing(np.ones((2, 2)))
 
 
+doubled = ng.fuse(lambda x: x * 2)
+
+
+def plan():
+    return ng.MatmulPlan(*[ng.TensorDesc((2, 2), "float32")] * 3)
+
+
 @pytest.mark.parametrize(
     ("function", "make", "words"),
     [
@@ -186,8 +193,35 @@ def test_a_list_of_post_ops_that_changed_is_refused():
         (lambda a, x: ng.softmax(a, axis=0), int, "numgemm.softmax is not supported"),
         (lambda a, x: ng.einsum("ii", a), int, "numgemm.einsum is not supported"),
         (lambda a, x: ng.Eltwise("relu", 0.1), int, "numgemm.Eltwise is not supported"),
+        (lambda a, x: doubled(a, out=a), int, "a fused function is not supported"),
+        (lambda a, x: x(a), lambda: doubled, "a fused function is not supported"),
+        (lambda a, x: ng.matmul(a, a, post_ops=(doubled,)), int, "post_ops must be constant names"),
+        (lambda a, x: a @ x, lambda: ng.pack(random((2, 2))), "a numgemm.PackedMatrix is not supported"),
+        (lambda a, x: x(a, a), plan, "a numgemm.MatmulPlan is not supported"),
+        (lambda a, x: x.values, lambda: ng.Quantized(np.int8([1]), 0.5), "a numgemm.Quantized is not"),
     ],
 )
 def test_what_is_not_supported_is_named(function, make, words):
     with pytest.raises(TypingError, match=f"inside @njit, {words}"):
         numba.njit(function)(np.ones((2, 2)), make())
+
+
+@pytest.mark.parametrize("package", ["numgemm", "numgemm.torch"])
+def test_every_other_public_name_is_refused(package):
+    module = pytest.importorskip(package)
+    for name in sorted(set(module.__all__) - {"matmul", "RUNTIME", "DeviceError"}):
+        function = getattr(module, name)
+        with pytest.raises(TypingError, match=f"inside @njit, {package}.{name} is not supported"):
+            numba.njit(lambda x: function(x))(1)  # noqa: B023
+
+
+def test_object_mode_still_reaches_them():
+    multiply = plan()
+
+    @numba.njit
+    def outside(a):
+        with numba.objmode(result="float32[:, ::1]"):
+            result = doubled(multiply(a, a))
+        return result
+
+    assert (outside(np.ones((2, 2), np.float32)) == 4).all()
