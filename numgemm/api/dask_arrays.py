@@ -14,6 +14,7 @@ from numgemm.api import dask_blocks
 from numgemm.calls import chain
 from numgemm.calls.call import view
 from numgemm.calls.chain import CheckedPostOp
+from numgemm.calls.placement import check_device_name
 from numgemm.calls.post_ops import Accumulate, Binary
 from numgemm.containers.blocked import BlockedArray
 from numgemm.containers.packed import PackedMatrix
@@ -27,7 +28,6 @@ from numgemm.ops.matmul import Terms, either, gather, parts_of
 
 # Blockwise names the result's axes by their places from the end, so that broadcast operands line up.
 _M, _N, _K = -2, -1, 0
-_DEVICE_KINDS = ("cpu", "gpu", "cuda", "sycl")
 _MOST_ARGUMENTS = 64  # Dask's optimiser takes time quadratic in those of one task
 
 
@@ -164,9 +164,8 @@ def _shape(value: Any) -> Shape:
 
 
 def check_destination(out: Any, device: Any) -> None:
-    # Only a worker can tell whether it has the device.
-    if device is not None and not (isinstance(device, str) and device.partition(":")[0] in _DEVICE_KINDS):
-        raise ValueError(f"device must be 'cpu', 'gpu', 'cuda[:index]' or 'sycl[:filter]', not {device!r}")
+    if device is not None:
+        check_device_name(device)
     if out is not None:
         raise TypeError("out cannot be given with Dask operands, whose result is lazy: use dask.array.store")
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import dask.array as da
 import numpy as np
 
-from numgemm.api import dask_blocks
+from numgemm.api.dask_arrays import aligned, blockwise
 from numgemm.core.dtypes import DType
 
 
@@ -31,25 +31,20 @@ def by_blocks(
     Those axes broadcast, and every result has them all. Each Dask argument comes with its last axis whole,
     but for those whose places are `outer_only`, which lack it. Without `whole_rows` all axes are outer.
     """
-    pairs: list[Any] = []
-    for place, x in enumerate(arguments):
-        if not isinstance(x, da.Array):
-            pairs += x, None
-        elif whole_rows and x.ndim and place not in outer_only:
-            pairs += _with_whole_rows(x), (*range(1 - x.ndim, 0), place)  # rows may differ in length
-        else:
-            pairs += x, tuple(range(-x.ndim, 0))
-    outer = tuple(sorted({axis for axes in pairs[1::2] for axis in axes or () if axis < 0}))
-    task = functools.partial(dask_blocks.on_one_thread, functools.partial(_on_blocks, function))
-    meta = np.empty((0,) * len(outer), results[0].dtype)
-    together = da.blockwise(task, outer, *pairs, token=f"numgemm-{name}", dtype=meta.dtype, meta=meta)
+    pairs = [
+        (_with_whole_rows(x), (*range(1 - x.ndim, 0), place))  # rows may differ in length
+        if isinstance(x, da.Array) and whole_rows and x.ndim and place not in outer_only
+        else aligned(x)
+        for place, x in enumerate(arguments)
+    ]
+    outer = tuple(sorted({axis for _, axes in pairs for axis in axes or () if axis < 0}))
+    together = blockwise(name, functools.partial(_on_blocks, function), outer, pairs, results[0].dtype)
     picked = []
     for index, (dtype, length) in enumerate(results):
         new_axes = {} if length is None else {0: length}
         axes = (*outer, *new_axes)
-        pick, meta = functools.partial(_pick, index, len(axes)), np.empty((0,) * len(axes), dtype)
-        options = {"token": f"numgemm-{name}-result", "dtype": dtype, "meta": meta, "new_axes": new_axes}
-        picked.append(da.blockwise(pick, axes, together, outer, **options))
+        pick = functools.partial(_pick, index, len(axes))
+        picked.append(blockwise(f"{name}-result", pick, axes, [(together, outer)], dtype, new_axes=new_axes))
     return picked
 
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from numgemm.core.errors import DeviceError
 from numgemm.core.site import Site
+from numgemm.core.tensors import is_tensor
 from numgemm.cpu.sites import NUMPY, TORCH
 
 _RUNTIMES = ("cuda", "sycl")
@@ -31,8 +32,7 @@ def site_of(value: Any) -> Site:
     """Where an array lives. Whatever no other library claims is NumPy's."""
     if type(value) is np.ndarray:
         return NUMPY
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(value, torch.Tensor):
+    if is_tensor(value):
         if value.is_cuda:
             return _runtime("cuda").site_of(value)
         if value.is_xpu:
@@ -68,8 +68,18 @@ def site_named(device: Any, home: Site) -> Site:
         name = _first_gpu()
     runtime = name.partition(":")[0]
     if runtime not in _RUNTIMES:
-        raise ValueError(f"device must be 'cpu', 'gpu', 'cuda[:index]' or 'sycl[:filter]', not {device!r}")
+        raise _misnamed(device)
     return _runtime(runtime).site_named(name, home)
+
+
+def check_device_name(device: Any) -> None:
+    """For a device of another machine, which alone can tell whether it has one."""
+    if not isinstance(device, str) or not (device in ("cpu", "gpu") or device.partition(":")[0] in _RUNTIMES):
+        raise _misnamed(device)
+
+
+def _misnamed(device: Any) -> ValueError:
+    return ValueError(f"device must be 'cpu', 'gpu', 'cuda[:index]' or 'sycl[:filter]', not {device!r}")
 
 
 @functools.cache

@@ -10,16 +10,13 @@ from collections.abc import Callable
 from typing import Any
 
 from numgemm.calls.fusing.symbols import accepting_scalars
+from numgemm.calls.tracing.scope import read_code
 
 _FUNCTIONS = {name: accepting_scalars(x) for name, x in vars(math).items() if inspect.isbuiltin(x)}
 _REPLACEMENTS: dict[int, Any] = {
     id(math): types.SimpleNamespace(**(vars(math) | _FUNCTIONS)),
     **{id(getattr(math, name)): replacement for name, replacement in _FUNCTIONS.items()},
 }
-
-
-def _names(code: types.CodeType) -> set[str]:
-    return set(code.co_names).union(*[_names(x) for x in code.co_consts if isinstance(x, types.CodeType)])
 
 
 def _cell(cell: types.CellType) -> types.CellType:
@@ -35,7 +32,7 @@ def with_traced_math(function: Callable[..., Any]) -> Callable[..., Any]:
     if not isinstance(function, types.FunctionType):
         return function
     scope = function.__globals__
-    found = {name: id(scope.get(name)) for name in _names(function.__code__)}
+    found = {name: id(scope.get(name)) for name in read_code(function.__code__).names}
     replaced = {name: _REPLACEMENTS[key] for name, key in found.items() if key in _REPLACEMENTS}
     cells = tuple(map(_cell, function.__closure__ or ()))
     copy = types.FunctionType(

@@ -56,8 +56,8 @@ class _Reading(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def _read(code: types.CodeType) -> _Reading:
-    inner = [_read(constant) for constant in code.co_consts if isinstance(constant, types.CodeType)]
+def read_code(code: types.CodeType) -> _Reading:
+    inner = [read_code(constant) for constant in code.co_consts if isinstance(constant, types.CodeType)]
     tests_identity = any(
         this.opname == "IS_OP"
         and (last.opname, last.argval, this.is_jump_target) != ("LOAD_CONST", None, False)
@@ -149,7 +149,7 @@ class Scope:
         return call
 
     def _rebuild(self, function: types.FunctionType) -> types.FunctionType:
-        reading, original = _read(function.__code__), function.__globals__
+        reading, original = read_code(function.__code__), function.__globals__
         self._tracer.must_be_eager |= reading.tests_identity
         names = self._modules.setdefault(id(original), {"__builtins__": self._builtins})
         for name in (*reading.names, "__name__"):
