@@ -17,6 +17,7 @@ A back end that is named and missing is an error, so that no run passes by skipp
 """
 
 import collections
+import gc
 
 import hypothesis
 import pytest
@@ -32,6 +33,9 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("numgemm")
+
+# By default a tenth of the time goes to walking the objects of PyTorch, Dask and Numba again and again.
+gc.set_threshold(50_000, 20, 100)
 
 BACKENDS = pytest.StashKey[list[str]]()
 

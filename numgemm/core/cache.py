@@ -103,10 +103,16 @@ def stored(name: str, compile_: Callable[[], bytes]) -> bytes:
     if (code := read(name)) is not None:
         return code
     code = compile_()
-    if _digest_sources() == _SOURCES:  # or it was upgraded since the import, and the code may be of either
+    if _are_of_one_release(tuple([name for name in list(sys.modules) if name.startswith("numgemm")])):
         with contextlib.suppress(OSError):  # with nowhere to write, the next process compiles again
             write(name, code)
     return code
+
+
+@functools.lru_cache(maxsize=1)
+def _are_of_one_release(imported: tuple[str, ...]) -> bool:
+    """After an upgrade, a late import brings code of another. So each new import needs a new look."""
+    return _digest_sources() == _SOURCES
 
 
 def read(name: str) -> bytes | None:

@@ -80,6 +80,19 @@ def test_a_process_that_outlives_an_upgrade_writes_nothing(tmp_path):
     assert not files(tmp_path / "cache")
 
 
+def test_an_upgrade_is_noticed_at_a_later_import(tmp_path):
+    script = """
+        import os, pathlib
+        multiply(2)
+        before = set(pathlib.Path(os.environ["NUMBA_CACHE_DIR"]).rglob("*"))
+        pathlib.Path(ng.__file__).with_name("late.py").touch()
+        import numgemm.late
+        ng.binary("add", np.ones(2), 1.0)
+        assert before and set(pathlib.Path(os.environ["NUMBA_CACHE_DIR"]).rglob("*")) == before
+    """
+    run(script, path=copy_of_package(tmp_path).parent, NUMBA_CACHE_DIR=tmp_path / "cache")
+
+
 def test_other_settings_of_the_compiler_keep_their_own_files(cache):
     before = files(cache)
     run(SCRIPT, NUMBA_CACHE_DIR=cache, NUMBA_OPT=1)

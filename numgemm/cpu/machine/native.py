@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 from llvmlite import binding, ir
+from numba.core.codegen import JITCodeLibrary, JITCPUCodegen
 from numba.core.registry import cpu_target
 
 from numgemm.codegen.control import pointer
@@ -144,6 +145,19 @@ def write_function(piece: Piece, module: ir.Module, name: str, processor_feature
         builder().ret(_WORD(0) if result is None else result.ir)
 
 
+class _Library(JITCodeLibrary):
+    """Runs LLVM's optimiser once. Numba's three runs serve to prune reference counts, which pieces lack."""
+
+    if hasattr(JITCPUCodegen, "_pass_builder"):  # in older releases the first two runs are short
+
+        def _optimize_functions(self, module: binding.ModuleRef) -> None:
+            pass
+
+        def _optimize_final_module(self) -> None:
+            passes = self.codegen._pass_builder()
+            passes.getModulePassManager().run(self._final_module, passes)
+
+
 def address(piece: Piece) -> int:
     return cache.once(piece, lambda: _load(piece))[0]
 
@@ -155,7 +169,7 @@ def _load(piece: Piece) -> tuple[int, Any]:
     libraries = []
 
     def compile_() -> bytes:
-        library = context.codegen().create_library(name)
+        library = _Library(context.codegen(), name)
         library.enable_object_caching()
         module = library.create_ir_module(name)
         with context.push_code_library(library):  # Numba's `math` functions link themselves into it
