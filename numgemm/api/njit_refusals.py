@@ -23,7 +23,7 @@ register_model(_Instance)(models.OpaqueModel)
 class _Attributes(AttributeTemplate):
     key = _Instance
 
-    def generic_resolve(self, instance: _Instance, name: str) -> NoReturn:
+    def generic_resolve(self, instance: _Instance, name: str) -> NoReturn:  # type: ignore[override]
         """A call comes here too, for `__call__`."""
         raise _unsupported(instance.name)
 
