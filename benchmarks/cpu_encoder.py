@@ -32,7 +32,7 @@ def onnx_runtime(mode: str, ids: np.ndarray) -> Callable[[], np.ndarray]:
 
 def encoders(mode: str, sentences: int, tokens: int, peers: frozenset[str]) -> Iterator[Contender]:
     embed = example("embed")
-    tensors = embed.load_file(embed.hf_hub_download(embed.MODEL, "model.safetensors"))
+    tensors = embed.real_tensors()
     layers = [embed.read_layer(tensors, index) for index in range(embed.DEPTH)]
     ids, mask = embed.tokenize([" ".join(embed.SENTENCES[i:] * 8) for i in range(sentences)], tokens)
     expected = embed.final_states(tensors, partial(embed.numpy_encoder, layers), ids[:1], mask[:1]).ravel()

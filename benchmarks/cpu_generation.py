@@ -66,10 +66,8 @@ def jobs(size: str, kind: str, is_decoding: bool, peers: frozenset[str]) -> Iter
 
 def perplexity(logits: Callable[[list[int]], np.ndarray]) -> float:
     """On the start of Python's language reference."""
-    generate = example("generate")
-    tokenizer = generate.Tokenizer.from_file(generate.hf_hub_download(SMOL, "tokenizer.json"))
-    tokens, losses = tokenizer.encode("\n".join(topics.values())).ids[: WINDOWS * CONTEXT], []
-    for window in np.reshape(tokens, (WINDOWS, CONTEXT)):
+    tokens, losses = example("generate").read_prompt("\n".join(topics.values()), SMOL)[0], []
+    for window in np.reshape(tokens[: WINDOWS * CONTEXT], (WINDOWS, CONTEXT)):
         chances = ng.softmax(logits(window.tolist())[:-1])
         losses.append(-np.log(chances[np.arange(CONTEXT - 1), window[1:]]))
     return float(np.exp(np.mean(losses)))

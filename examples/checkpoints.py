@@ -1,13 +1,10 @@
-"""Reads a Llama model's weights, from Hugging Face or from a GGUF file, as the `b`s of `numgemm.matmul`."""
+"""A Llama model's weights as the `b`s of `numgemm.matmul`: from Hugging Face, from a GGUF file, or random."""
 
 import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import gguf
 import numpy as np
-from huggingface_hub import hf_hub_download
-from safetensors.numpy import load_file
 
 import numgemm as ng
 
@@ -20,20 +17,44 @@ class Checkpoint(NamedTuple):
     weights: dict[str, Any]  # by their names in a GGUF file, less ".weight"
 
 
-def from_hub(model: str, dtype: str = "float32") -> Checkpoint:
+def converted(name: str, x: np.ndarray, dtype: str) -> Any:
     """An integer type is quantised in groups of 32. The embeddings, which suffer most, keep 8 bits."""
+    if x.ndim == 1 or dtype == "float32":
+        return x
+    return ng.quantize(x, dtype if name.startswith("blk") else "int8", per="column", group_size=32)
+
+
+def at_random(dtype: str = "float32", depth: int = 30) -> Checkpoint:
+    """With the shapes of SmolLM2-135M."""
+    width, shared, hidden, generator = 576, 192, 1536, np.random.default_rng(0)
+    layer = {"attn_q": (width, width), "attn_k": (width, shared), "attn_v": (width, shared)}
+    layer |= {"attn_output": (width, width), "attn_norm": (width,), "ffn_norm": (width,)}
+    layer |= {"ffn_gate": (width, hidden), "ffn_up": (width, hidden), "ffn_down": (hidden, width)}
+    shapes = {f"blk.{index}.{name}": shape for index in range(depth) for name, shape in layer.items()}
+    weights = {}
+    for name, shape in (shapes | {"token_embd": (width, 49_152), "output_norm": (width,)}).items():
+        x = generator.standard_normal(shape, np.float32) / shape[0] ** 0.5
+        weights[name] = converted(name, x + 1 if name.endswith("norm") else x, dtype)
+    return Checkpoint(9, 3, 100_000, 1e-5, weights)
+
+
+def from_hub(model: str, dtype: str = "float32") -> Checkpoint:
+    import gguf
+    from huggingface_hub import hf_hub_download
+    from safetensors.numpy import load_file
+
     config = json.loads(Path(hf_hub_download(model, "config.json")).read_text())
     names, weights = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"]), {}
     for name, tensor in load_file(hf_hub_download(model, "model.safetensors")).items():
-        name, x = names[name.removesuffix(".weight")], tensor.astype(np.float32).T
-        if x.ndim == 2 and dtype != "float32":
-            x = ng.quantize(x, dtype if name.startswith("blk") else "int8", per="column", group_size=32)
-        weights[name] = x
+        name = names[name.removesuffix(".weight")]
+        weights[name] = converted(name, tensor.astype(np.float32).T, dtype)
     keys = "num_attention_heads", "num_key_value_heads", "rope_theta", "rms_norm_eps"
     return Checkpoint(*(config[key] for key in keys), weights)
 
 
 def from_file(path: Path) -> Checkpoint:
+    import gguf
+
     reader = gguf.GGUFReader(path)
     if (architecture := reader.fields["general.architecture"].contents()) != "llama":
         raise ValueError(f"{path} holds a {architecture} model, not a llama one")

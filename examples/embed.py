@@ -13,10 +13,8 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+from arrays import library, on_host
 from encoder import MODES, Affine, FusedEncoder, Layer, numpy_encoder
-from huggingface_hub import hf_hub_download
-from safetensors.numpy import load_file
-from tokenizers import Tokenizer
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 DEPTH = 6
@@ -36,6 +34,34 @@ CLAUSES = [
 SENTENCES = [f"{first}, and {second}." for first, second in itertools.permutations(CLAUSES, 2)][:32]
 
 Tensors = dict[str, np.ndarray]
+
+
+def real_tensors() -> Tensors:
+    from huggingface_hub import hf_hub_download
+    from safetensors.numpy import load_file
+
+    return load_file(hf_hub_download(MODEL, "model.safetensors"))
+
+
+def random_tensors() -> Tensors:
+    """With the model's names and shapes."""
+    width, hidden, generator, tensors = 384, 1536, np.random.default_rng(0), {}
+    layer = {f"attention.self.{name}": (width, width) for name in ("query", "key", "value")}
+    layer |= {"attention.output.dense": (width, width), "attention.output.LayerNorm": (width,)}
+    layer |= {
+        "intermediate.dense": (hidden, width),
+        "output.dense": (width, hidden),
+        "output.LayerNorm": (width,),
+    }
+    shapes = {
+        f"encoder.layer.{index}.{name}": shape for index in range(DEPTH) for name, shape in layer.items()
+    }
+    for name, rows in {"word": 30_522, "position": 512, "token_type": 2}.items():
+        shapes[f"embeddings.{name}_embeddings"] = rows, width
+    for name, shape in (shapes | {"embeddings.LayerNorm": (width,)}).items():
+        weight, bias = (0.02 * generator.standard_normal(size, np.float32) for size in (shape, shape[0]))
+        tensors |= {f"{name}.weight": weight + 1 if name.endswith("Norm") else weight, f"{name}.bias": bias}
+    return tensors
 
 
 def read_layer(tensors: Tensors, index: int) -> Layer:
@@ -59,11 +85,20 @@ def read_layer(tensors: Tensors, index: int) -> Layer:
 
 def tokenize(sentences: list[str], length: int) -> tuple[np.ndarray, np.ndarray]:
     """The token ids, and which of them are not padding."""
+    from huggingface_hub import hf_hub_download
+    from tokenizers import Tokenizer
+
     tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
     tokenizer.enable_padding()
     tokenizer.enable_truncation(length)
     encodings = tokenizer.encode_batch(sentences)
     return np.array([e.ids for e in encodings]), np.array([e.attention_mask for e in encodings], bool)
+
+
+def as_bytes(sentences: list[str], length: int) -> tuple[np.ndarray, np.ndarray]:
+    """`tokenize` for random weights."""
+    ids = np.array([list(x.encode()[:length].ljust(length, b"\0")) for x in sentences])
+    return ids, ids != 0
 
 
 def final_states(tensors: Tensors, encoder: Callable, ids: np.ndarray, mask: np.ndarray) -> np.ndarray:
@@ -76,8 +111,19 @@ def final_states(tensors: Tensors, encoder: Callable, ids: np.ndarray, mask: np.
 
 def embed(tensors: Tensors, encoder: Callable, ids: np.ndarray, mask: np.ndarray) -> np.ndarray:
     """A unit vector for each sentence: the mean of its tokens' final states."""
-    totals = (mask[:, None].astype(np.float32) @ final_states(tensors, encoder, ids, mask))[:, 0]
+    states = final_states(tensors, encoder, ids, mask).astype(np.float32, copy=False)
+    totals = on_host((mask[:, None].astype(np.float32) @ states)[:, 0])
     return totals / np.linalg.norm(totals, axis=1, keepdims=True)
+
+
+def fused(
+    tensors: Tensors, mode: str, device: str, ids: np.ndarray, mask: np.ndarray
+) -> Callable[[], np.ndarray]:
+    """`embed`, with all that it reads on the device."""
+    encoder = FusedEncoder([read_layer(tensors, index) for index in range(DEPTH)], MODES[mode], device)
+    move = library(device).asarray
+    tables = {name: move(x) for name, x in tensors.items() if name.startswith("embeddings")}
+    return partial(embed, tables, encoder, move(ids), move(mask))
 
 
 def measure(run: Callable[[], np.ndarray], repeats: int) -> tuple[np.ndarray, float]:
@@ -91,7 +137,8 @@ def parse_options() -> argparse.Namespace:
     add = parser.add_argument
     add("file", nargs="?", type=Path, help="sentences, one a line (default: 32 built-in ones)")
     add("--mode", action="append", choices=MODES, help="may be repeated (default: all)")
-    add("--device", default="cpu", help="one of numgemm.devices() (default: %(default)s)")
+    add("--random", action="store_true", help="download nothing: random weights, and bytes for tokens")
+    add("--device", default="cpu", help="one of numgemm.devices(); cuda needs CuPy (default: %(default)s)")
     add("--tokens", type=int, default=32, help="cut sentences to this length (default: %(default)s)")
     add("--repeats", type=int, default=5, help="report the best of this many runs (default: %(default)s)")
     return parser.parse_args()
@@ -100,10 +147,11 @@ def parse_options() -> argparse.Namespace:
 def main() -> None:
     options = parse_options()
     sentences = options.file.read_text().splitlines() if options.file else SENTENCES
-    tensors = load_file(hf_hub_download(MODEL, "model.safetensors"))
+    tensors = random_tensors() if options.random else real_tensors()
     layers = [read_layer(tensors, index) for index in range(DEPTH)]
-    ids, mask = tokenize(sentences, options.tokens)
-    print(f"{MODEL}: {ids.shape[0]} sentences of {ids.shape[1]} tokens, on {options.device}\n")
+    ids, mask = (as_bytes if options.random else tokenize)(sentences, options.tokens)
+    name = "Random weights" if options.random else MODEL
+    print(f"{name}: {ids.shape[0]} sentences of {ids.shape[1]} tokens, on {options.device}\n")
 
     row = "{:<14} {:>7.1f} ms {:>8.2f}x {:>12.6f}".format
     print(f"{'mode':<14} {'time':>10} {'speed-up':>9} {'mean cosine':>12}")
@@ -113,8 +161,7 @@ def main() -> None:
     print(row("NumPy float32", baseline * 1e3, 1, 1), flush=True)
     failures = []
     for mode in options.mode or MODES:
-        encoder = FusedEncoder(layers, MODES[mode], options.device)
-        embeddings, seconds = measure(partial(embed, tensors, encoder, ids, mask), options.repeats)
+        embeddings, seconds = measure(fused(tensors, mode, options.device, ids, mask), options.repeats)
         cosine = (embeddings * expected).sum(axis=1).mean()
         print(row(mode, seconds * 1e3, baseline / seconds, cosine), flush=True)
         if not cosine >= AGREEMENT[mode]:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
+from arrays import library
 from scipy.special import erf
 
 import numgemm as ng
@@ -83,13 +84,16 @@ MODES = {
 
 
 class FusedEncoder:
-    """The weights stay on `device`. Activations are NumPy arrays, so a GPU gets a copy at each call."""
+    """The weights stay on `device`, and on an NVIDIA GPU so do the activations. Others get copies."""
 
     def __init__(self, layers: list[Layer], mode: Mode, device: str = "cpu") -> None:
         def pack(dense: Affine) -> Affine:
-            return Affine(ng.pack(mode.weights(dense.weight), device=device), dense.bias)
+            return Affine(ng.pack(mode.weights(dense.weight), device=device), move(dense.bias))
 
-        self.layers = [Layer(*map(pack, layer[:4]), *layer[4:]) for layer in layers]
+        move = library(device).asarray
+        self.layers = [
+            Layer(*map(pack, x[:4]), *(Affine(*map(move, norm)) for norm in x[4:])) for x in layers
+        ]
         self.mode, self.device = mode, device
 
     def __call__(self, x: np.ndarray, first_norm: Affine, mask: np.ndarray) -> np.ndarray:

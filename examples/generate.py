@@ -1,4 +1,4 @@
-"""Chats with SmolLM2-135M-Instruct, or another Llama model, in NumPy and numgemm."""
+"""Chats with SmolLM2-135M-Instruct, or another Llama model, in numgemm and NumPy, or CuPy on a GPU."""
 
 import argparse
 import itertools
@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from checkpoints import Checkpoint, from_file, from_hub, side_by_side
-from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer, decoders
+from arrays import library
+from checkpoints import Checkpoint, at_random, from_file, from_hub, side_by_side
 
 import numgemm as ng
 
@@ -29,7 +28,7 @@ def swiglu(gate: Any, up: Any) -> Any:
     return gate / (1 + np.exp(-gate)) * up
 
 
-def linear(b: ng.PackedMatrix) -> Callable[..., np.ndarray]:
+def linear(b: ng.PackedMatrix) -> Callable[..., Any]:
     """A function that multiplies by `b`, and may add the product to an array. Integers meet integers."""
     narrow = "int8" if "int" in b.dtype.name else None
     return lambda x, onto=None: ng.matmul(
@@ -38,24 +37,27 @@ def linear(b: ng.PackedMatrix) -> Callable[..., np.ndarray]:
 
 
 class Layer:
-    def __init__(self, checkpoint: Checkpoint, index: int, context: int) -> None:
+    def __init__(self, checkpoint: Checkpoint, index: int, context: int, device: str) -> None:
         def weight(name: str) -> Any:
             return checkpoint.weights[f"blk.{index}.{name}"]
 
-        def joined(*names: str) -> Callable[..., np.ndarray]:
-            return linear(ng.pack(side_by_side([*map(weight, names)]) if names[1:] else weight(*names)))
+        def joined(*names: str) -> Callable[..., Any]:
+            return linear(
+                ng.pack(side_by_side([*map(weight, names)]) if names[1:] else weight(*names), device=device)
+            )
 
+        self.xp = xp = library(device)
         self.heads, self.groups, _, self.epsilon, _ = checkpoint
-        self.attention_norm, self.feed_norm = weight("attn_norm"), weight("ffn_norm")
+        self.attention_norm, self.feed_norm = xp.asarray(weight("attn_norm")), xp.asarray(weight("ffn_norm"))
         self.query_key_value, self.attention_out = joined("attn_q", "attn_k", "attn_v"), joined("attn_output")
         self.gate_up, self.down = joined("ffn_gate", "ffn_up"), joined("ffn_down")
         # Beside quantised weights the cache has 16 bits, as llama.cpp's does.
         dtype = np.float16 if isinstance(weight("attn_k"), ng.Quantized) else np.float32
         self.size = weight("attn_q").shape[1] // self.heads
-        self.keys, self.values = np.zeros((2, self.groups, context, self.size), dtype)
+        self.keys, self.values = xp.zeros((2, self.groups, context, self.size), dtype)
         self.key_halves = self.keys.reshape(self.groups, context, 2, -1)
 
-    def __call__(self, x: np.ndarray, start: int, cos: np.ndarray, sin: np.ndarray) -> None:
+    def __call__(self, x: Any, start: int, cos: Any, sin: Any) -> None:
         """Updates `x`, which has a row for each token from position `start`."""
         tokens, end, heads, groups = len(x), start + len(x), self.heads, self.groups
         projected = self.query_key_value(ng.rms_norm(x, self.attention_norm, eps=self.epsilon))
@@ -65,7 +67,8 @@ class Layer:
         rotate(k, k[:, :, ::-1], cos, sin, out=self.key_halves[:, start:end])
         self.values[:, start:end] = halves[-groups:].reshape(groups, tokens, -1)
 
-        attended = np.empty((tokens, heads, self.size), np.float32)  # storing through a view joins the heads
+        # Storing through a view joins the heads.
+        attended = self.xp.empty((tokens, heads, self.size), np.float32)
         ng.attention(q, self.keys[:, :end], self.values[:, :end], causal=True, out=attended.swapaxes(0, 1))
         self.attention_out(attended.reshape(tokens, -1), x)
 
@@ -74,22 +77,33 @@ class Layer:
 
 
 class Model:
-    def __init__(self, checkpoint: Checkpoint, context: int) -> None:
+    def __init__(self, checkpoint: Checkpoint, context: int, device: str = "cpu") -> None:
+        self.xp = xp = library(device)
         weights, self.epsilon = checkpoint.weights, checkpoint.epsilon
         depth = sum(name.endswith("attn_norm") for name in weights)
-        self.layers = [Layer(checkpoint, index, context) for index in range(depth)]
-        self.embeddings, self.norm = ng.pack(weights["token_embd"]), weights["output_norm"]
-        self.logits = linear(ng.pack(weights["output"]) if "output" in weights else self.embeddings)
+        self.layers = [Layer(checkpoint, index, context, device) for index in range(depth)]
+        self.embeddings, self.norm = (
+            ng.pack(weights["token_embd"], device=device),
+            xp.asarray(weights["output_norm"]),
+        )
+        self.logits = linear(
+            ng.pack(weights["output"], device=device) if "output" in weights else self.embeddings
+        )
 
         size = self.layers[0].size
         speeds = checkpoint.rope_base ** (-np.arange(0, size, 2) / size) / weights.get("rope_freqs", 1)
         angles = np.outer(np.arange(context), speeds)[:, None]
-        self.cos, self.sin = np.float32(np.cos(angles)), np.float32(np.sin(angles) * [[-1], [1]])
+        self.cos, self.sin = (
+            xp.asarray(x, np.float32) for x in (np.cos(angles), np.sin(angles) * [[-1], [1]])
+        )
 
-    def __call__(self, tokens: Sequence[int], start: int = 0) -> np.ndarray:
+    def __call__(self, tokens: Sequence[int], start: int = 0) -> Any:
         """The final state of each token. The cache must hold the `start` tokens before them."""
-        x, positions = self.embeddings.take(tokens), slice(start, start + len(tokens))
-        cos, sin = self.cos[positions], self.sin[positions]
+        return self.transform(self.xp.asarray(self.embeddings.take(tokens)), start)
+
+    def transform(self, x: Any, start: int) -> Any:
+        """From their embeddings, which it overwrites."""
+        cos, sin = self.cos[start : start + len(x)], self.sin[start : start + len(x)]
         for layer in self.layers:
             layer(x, start, cos, sin)
         return ng.rms_norm(x, self.norm, eps=self.epsilon)
@@ -103,28 +117,50 @@ class Model:
             start, tokens = start + len(tokens), [best]
 
 
+def read_prompt(text: str, model: str | None) -> tuple[list[int], int | None, Callable[[int], str]]:
+    """Its tokens, the token that ends a reply, and what spells a reply. With no model, these are numbers."""
+    if model is None:
+        return list(text.encode()), None, "{} ".format
+    from huggingface_hub import hf_hub_download
+    from tokenizers import Tokenizer, decoders
+
+    tokenizer = Tokenizer.from_file(hf_hub_download(model, "tokenizer.json"))
+    stream = decoders.DecodeStream(skip_special_tokens=True)
+    return (
+        tokenizer.encode(text).ids,
+        tokenizer.token_to_id("<|im_end|>"),
+        lambda token: stream.step(tokenizer, token) or "",
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("prompt", nargs="?", default="Why is the sky blue?")
     add("--model", default=MODEL, help="on Hugging Face; it also gives the tokenizer (default: %(default)s)")
     add("--gguf", type=Path, help="read the weights from this file")
-    add("--weights", default="float32", choices=["float32", "int8", "int4"], help="of Hugging Face's model")
+    add("--random", action="store_true", help="download nothing: random weights, and bytes for tokens")
+    add("--weights", default="float32", choices=["float32", "int8", "int4"], help="unless a file gives them")
+    add("--device", default="cpu", choices=["cpu", "cuda"], help="cuda needs CuPy (default: %(default)s)")
     add("--tokens", type=int, default=128, help="the longest reply (default: %(default)s)")
     options = parser.parse_args()
 
-    tokenizer = Tokenizer.from_file(hf_hub_download(options.model, "tokenizer.json"))
-    prompt, end = tokenizer.encode(CHAT.format(options.prompt)).ids, tokenizer.token_to_id("<|im_end|>")
-    checkpoint = from_file(options.gguf) if options.gguf else from_hub(options.model, options.weights)
-    model = Model(checkpoint, len(prompt) + max(options.tokens, 1) - 1)
+    prompt, end, spell = read_prompt(CHAT.format(options.prompt), None if options.random else options.model)
+    if options.gguf:
+        checkpoint = from_file(options.gguf)
+    else:
+        checkpoint = (
+            at_random(options.weights) if options.random else from_hub(options.model, options.weights)
+        )
+    model = Model(checkpoint, len(prompt) + max(options.tokens, 1) - 1, options.device)
     list(itertools.islice(model.greedy(prompt), 2))  # the first calls compile
 
-    stream, times = decoders.DecodeStream(skip_special_tokens=True), [time.perf_counter()]
+    times = [time.perf_counter()]
     for token in model.greedy(prompt):
         times.append(time.perf_counter())
         if token == end:
             break
-        print(stream.step(tokenizer, token) or "", end="", flush=True)
+        print(spell(token), end="", flush=True)
     print(f"\n\nPrompt: {len(prompt)} tokens at {len(prompt) / (times[1] - times[0]):.0f} a second.")
     if steps := len(times) - 2:
         print(f"Reply: {steps + 1} tokens at {steps / (times[-1] - times[1]):.1f} a second.")

@@ -11,10 +11,9 @@ from pathlib import Path
 
 import faiss
 import numpy as np
-from embed import DEPTH, MODEL, embed, measure, read_layer, tokenize
+from embed import DEPTH, MODEL, embed, measure, read_layer, real_tensors, tokenize
 from encoder import MODES, FusedEncoder
 from huggingface_hub import hf_hub_download
-from safetensors.numpy import load_file
 from scipy.sparse import csr_array
 
 import numgemm as ng
@@ -28,7 +27,7 @@ def embedded_words() -> tuple[np.ndarray, np.ndarray]:
     """The commonest words of the model's own vocabulary, and a unit vector for each."""
     vocabulary = json.loads(Path(hf_hub_download(MODEL, "tokenizer.json")).read_bytes())["model"]["vocab"]
     words = [word for word in vocabulary if word.isascii() and word.isalpha() and len(word) > 3][:WORDS]
-    tensors = load_file(hf_hub_download(MODEL, "model.safetensors"))
+    tensors = real_tensors()
     encoder = FusedEncoder([read_layer(tensors, index) for index in range(DEPTH)], MODES["float32"])
     batches = (tokenize(words[start : start + 1000], length=8) for start in range(0, WORDS, 1000))
     return np.array(words), np.concatenate([embed(tensors, encoder, *batch) for batch in batches])
