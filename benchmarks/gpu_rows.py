@@ -1,4 +1,4 @@
-"""Work over rows, attention and top_k on an NVIDIA GPU, beside PyTorch."""
+"""Work over rows, and attention, on an NVIDIA GPU, beside PyTorch."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -16,8 +16,6 @@ ATTENTIONS = {
     "causal prefill of 2048": (1, 32, 8, 2048, 2048, 128, True),
     "one row against 4096 keys": (16, 32, 8, 1, 4096, 128, False),
 }
-# M, K, N and k.
-SEARCHES = [(1000, 384, 100_000, 10), (1, 128, 4_000_000, 10), (200_000, 32, 256, 1)]
 
 
 def pair(expected: Any, ours: Callable, theirs: Callable, peers: frozenset[str]) -> Iterator[Contender]:
@@ -60,13 +58,6 @@ def attention(sizes: tuple, dtype: str, peers: frozenset[str]) -> Iterator[Conte
     return pair(theirs(q.double(), k.double(), v.double()), ours, partial(theirs, q, k, v), peers)
 
 
-def search(sizes: tuple, dtype: str, peers: frozenset[str]) -> Iterator[Contender]:
-    m, depth, n, k = sizes
-    a, b = normal(m, depth, dtype=dtype), normal(n, depth, dtype=dtype).T
-    expected = (a.double() @ b.double()).topk(k).values
-    return pair(expected, lambda: ng.top_k(a, b, k)[0], lambda: (a @ b).topk(k).values, peers)
-
-
 def cases() -> Iterator[Case | Probe]:
     for dtype, itemsize in (("float32", 4), ("bfloat16", 2)):
         for name in ("softmax", "layer_norm", "rms_norm"):
@@ -75,9 +66,6 @@ def cases() -> Iterator[Case | Probe]:
                 yield cuda_case("gpu-rows", f"{name} {dtype} {n}", partial(rows, name, dtype, n), **details)
         for name, sizes in ATTENTIONS.items():
             yield cuda_case("gpu-attention", f"{name}, {dtype}", partial(attention, sizes, dtype))
-        for sizes in SEARCHES:
-            name = "{} x {} x {}, k = {}".format(*sizes)
-            yield cuda_case("gpu-top-k", f"{name}, {dtype}", partial(search, sizes, dtype))
     for name, (shape, axis) in {
         "one row": ((ELEMENTS,), -1),
         "rows of 197": ((ELEMENTS // 197, 197), -1),

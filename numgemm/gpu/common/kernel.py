@@ -101,6 +101,10 @@ class GpuTarget(Target, ABC):
         """
         return x
 
+    def any_in_warp(self, condition: Value) -> Value:
+        """The whole warp must call it."""
+        raise NotImplementedError
+
     def combine(self, op: str, x: Value, y: Value) -> Value:
         """One step of a reduction."""
         return OPERATIONS[op](x, y)

@@ -7,6 +7,7 @@ import functools
 import math
 import sys
 from abc import abstractmethod
+from dataclasses import replace
 from typing import Any
 
 from numgemm.core.arrays import DeviceArray, HostArray
@@ -23,6 +24,7 @@ from numgemm.gpu.cuda.hopper.backend import TensorCores
 from numgemm.gpu.cuda.streams import Bound
 from numgemm.gpu.cuda.toolchain import driver
 from numgemm.gpu.cuda.toolchain.compiler import numba_cuda
+from numgemm.gpu.matrix.selection.family import MatrixSelections
 from numgemm.gpu.portable import products
 from numgemm.gpu.portable.selection import SCRATCH_BYTES, Selections
 from numgemm.gpu.site import ForeignArray, GpuSite, require_readable
@@ -74,11 +76,23 @@ class CudaSite(GpuSite):
         return Bound(owner, self.stream())
 
     @property
+    def _is_hopper(self) -> bool:
+        return self.gpu.capability == self.gpu.own_capability == HOPPER
+
+    def _products(self, most_copied: float) -> tuple[Family, ...]:
+        """On tensor cores."""
+        if self._is_hopper:
+            return TensorCores(self.gpu, most_copied), replace(mma.beside_wgmma(), most_copied=most_copied)
+        return (replace(mma.family(self.gpu.capability), most_copied=most_copied),)
+
+    @property
     def families(self) -> tuple[Family, ...]:
-        if not self.gpu.capability == self.gpu.own_capability == HOPPER:
-            return mma.family(self.gpu.capability), *super().families
-        selections = Selections((TensorCores(self.gpu, most_copied=SCRATCH_BYTES), products))
-        return TensorCores(self.gpu), mma.beside_wgmma(), selections, *super().families
+        return (
+            *self._products(math.inf),
+            MatrixSelections(mma.family(self.gpu.capability), has_quicker_products=self._is_hopper),
+            Selections((*self._products(SCRATCH_BYTES), products)),
+            *super().families,
+        )
 
     def load(self, kernel: Kernel) -> object:
         return self.gpu.function(kernel)

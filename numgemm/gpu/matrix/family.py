@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from numgemm.core.problems import OUT, A, B, Launch, Problem, Product
@@ -28,6 +28,8 @@ class MatrixProducts:
     name: str
     instructions: tuple[Instruction, ...]  # the best first
     sizes: tuple[tuple[MatrixTile, ...], ...]  # a device gets the first tile of each size that fits it
+    _: KW_ONLY
+    most_copied: float = math.inf  # bytes of scratch, for factors whose addresses are aligned
 
     def tiles(self, instruction: Instruction, limits: DeviceLimits) -> list[MatrixTile]:
         fitting = [[tile for tile in size if tile.fits(instruction, limits)] for size in self.sizes]
@@ -51,7 +53,10 @@ class MatrixProducts:
             route = choose(*aligned)
             return self.launch(machine, product, route) if route else products.prepare(machine, problem)
 
-        return choose(True, True) and _ByAlignment(arrange)
+        if not (usual := choose(True, True)):
+            return None
+        copied = sum(x.copy_bytes for x in itertools.compress(Lines.of(product), usual.copies))
+        return _ByAlignment(arrange) if copied <= self.most_copied else None
 
     def launch(self, machine: Machine, problem: Product, route: MatrixRoute) -> Launch:
         """`problem` has plain strides."""

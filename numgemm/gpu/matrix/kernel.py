@@ -29,6 +29,8 @@ from numgemm.gpu.matrix.panels import SLICE_BYTES, SLICES, STEP_BYTES, Panel
 _BAND = 8  # rows of tiles that run together, and share their columns of `b` in the cache
 _MIXED_ROWS, _MIXED_COLUMNS = 4, 8  # of sums in local memory
 
+Sums = dict[tuple[int, int], list[Variable]]  # a thread's own, in each block of rows and of columns
+
 
 class MatrixTile(NamedTuple):
     """Sizes are powers of two."""
@@ -93,6 +95,18 @@ class MatrixKernel(Kernel):
         _Group(self, gpu).run()
 
 
+def multiply_slice(instruction: Instruction, sums: Sums, a: Sequence[Value], b: Sequence[Value]) -> None:
+    """`a` and `b` are what their panels' `blocks` gave."""
+    rows, columns, depth = instruction.extent
+    a_depth, b_depth = (SLICE_BYTES // instruction.spreads[slot].line_bytes for slot in (A, B))
+    corners = range(0, len(a) // a_depth, rows), range(0, len(b) // b_depth, columns)
+    for k, row, column in itertools.product(range(0, a_depth, depth), *corners):
+        cells = [cell for i, j in instruction.sum_blocks for cell in sums[row + i, column + j]]
+        left = [a[a_depth * (row + i) + k + j] for i, j in instruction.a_blocks]
+        right = [b[b_depth * (column + i) + k * b_depth // a_depth + j] for i, j in instruction.b_blocks]
+        assign(cells, instruction.multiply([cell.value for cell in cells], left, right))
+
+
 class _Group:
     def __init__(self, kernel: MatrixKernel, gpu: GpuTarget) -> None:
         self._kernel, self._gpu, self._tile, self._instruction = kernel, gpu, kernel.tile, kernel.instruction
@@ -112,7 +126,7 @@ class _Group:
         self._sum_shape = rows, columns = spread.lines, spread.line_bytes // dtype.itemsize
         blocks = list(itertools.product(range(height // rows), range(width // columns)))
 
-        def zeros() -> dict[tuple[int, int], list[Variable]]:
+        def zeros() -> Sums:
             return {
                 x: [Variable(constant(0, dtype)) for _ in range(columns // spread.threads)] for x in blocks
             }
@@ -186,14 +200,14 @@ class _Group:
                 if slice_ < parts:
                     for panel in panels:
                         panel.fetch(written.value, slice_, parts)
-                self._multiply(*ready)
+                multiply_slice(self._instruction, self._sums, *ready)
                 ready = coming
             for cells, words in zip(carried, ready, strict=True):
                 assign(cells, words)
 
         def plain_step() -> None:
             for slice_ in range(SLICES):
-                self._multiply(*fragments(slice_))
+                multiply_slice(self._instruction, self._sums, *fragments(slice_))
             for panel in panels:
                 panel.fetch(written.value)
             turn()
@@ -217,16 +231,6 @@ class _Group:
         yield
         for total, cell in pairs:
             total.value += cell.value
-
-    def _multiply(self, a: Sequence[Value], b: Sequence[Value]) -> None:
-        instruction, (rows, columns, depth) = self._instruction, self._instruction.extent
-        a_depth, b_depth = (SLICE_BYTES // instruction.spreads[slot].line_bytes for slot in (A, B))
-        corners = range(0, len(a) // a_depth, rows), range(0, len(b) // b_depth, columns)
-        for k, row, column in itertools.product(range(0, a_depth, depth), *corners):
-            cells = [cell for i, j in instruction.sum_blocks for cell in self._sums[row + i, column + j]]
-            left = [a[a_depth * (row + i) + k + j] for i, j in instruction.a_blocks]
-            right = [b[b_depth * (column + i) + k * b_depth // a_depth + j] for i, j in instruction.b_blocks]
-            assign(cells, instruction.multiply([cell.value for cell in cells], left, right))
 
     def _offset(self, row: Value, column: Value, below: int = 0) -> Value:
         """Of a sum, `below` rows further down. Neighbouring rows of a block lie in different banks."""

@@ -5,6 +5,7 @@ A list holds values and their columns, best first. No two elements tie, since th
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -38,7 +39,7 @@ class Lists(NamedTuple):
 
 
 class Progress(NamedTuple):
-    """The best of the columns before this block: a list for each row, with room for `kept`."""
+    """The best of the blocks so far: a list for each row, with room for `kept`."""
 
     values: Any
     columns: Any
@@ -48,7 +49,7 @@ class Progress(NamedTuple):
 
 
 class Scores(NamedTuple):
-    """A block of the product. Earlier blocks have covered its first `seen` columns."""
+    """A block of the product. Another block covers its first `seen` columns."""
 
     address: Any
     pitch: Any
@@ -58,17 +59,21 @@ class Scores(NamedTuple):
     segment: Any
 
 
-def _parameters(gpu: GpuTarget, *kinds: Any) -> list[Any]:
-    """The block of these kernels is just the words of some tuples."""
+def read_words(gpu: GpuTarget, *kinds: Any) -> list[Any]:
+    """From a block that starts with the words of some tuples."""
     words = (gpu.parameter(index * WORD) for index in range(_size(*kinds) // WORD))
     return [kind(*(next(words) for _ in kind._fields)) for kind in kinds]
+
+
+def pack_words(*words: int) -> bytes:
+    return struct.pack(f"={len(words)}Q", *words)
 
 
 def _size(*kinds: Any) -> int:
     return sum(len(kind._fields) for kind in kinds) * WORD
 
 
-def _key(x: Value, largest: Value) -> Value:
+def rank_key(x: Value, largest: Value) -> Value:
     """An unsigned integer that is greater for a better value. NaN's is 0."""
     width = max(8 * x.dtype.itemsize, 32)
     signed, unsigned, sign = integer(width, True), integer(width, False), 1 << (width - 1)
@@ -105,7 +110,7 @@ class _RankingKernel(Kernel):
 class ShortlistKernel(_RankingKernel):
     """A group takes a segment. Each thread offers its best element, and only the winner looks again.
 
-    The list ends at the first that the earlier columns keep out, so most segments are read just once.
+    The list ends at the first that the earlier blocks keep out, so most segments are read just once.
     """
 
     @property
@@ -113,7 +118,7 @@ class ShortlistKernel(_RankingKernel):
         return Needs(self.threads, _size(Lists, Progress, Scores), local_bytes=2 * WORD * self.threads)
 
     def emit(self, gpu: GpuTarget) -> None:
-        lists, progress, scores = _parameters(gpu, Lists, Progress, Scores)
+        lists, progress, scores = read_words(gpu, Lists, Progress, Scores)
         dtype, team = self.dtype, Team(gpu, constant(self.threads, INT32), constant(1, INT32))
         row, segment = divide(gpu.group(), lists.number)
         first = scores.seen + segment * scores.segment
@@ -124,10 +129,11 @@ class ShortlistKernel(_RankingKernel):
             return load_element(line + cast(column, INT64) * dtype.itemsize, dtype)
 
         none = [constant(0, integer(max(8 * dtype.itemsize, 32), False)), constant(_NO_COLUMN, INT32)]
-        is_full, bar = progress.length == progress.kept, Variable(none[0])
+        is_full, bar = progress.length == progress.kept, [Variable(none[0]), Variable(0)]
         with when(is_full):
-            worst = load_element(progress.values + ((row + 1) * progress.kept - 1) * dtype.itemsize, dtype)
-            bar.value = _key(worst, progress.largest)
+            last = (row + 1) * progress.kept - 1
+            worst = rank_key(load_element(progress.values + last * dtype.itemsize, dtype), progress.largest)
+            assign(bar, (worst, load_element(progress.columns + last * WORD, INT64)))
         offer, taken = [Variable(x) for x in none], [Variable(~none[0]), Variable(constant(-1, INT32))]
         must_look, goes_on, count = (
             Variable(constant(True, BOOL)),
@@ -140,15 +146,16 @@ class ShortlistKernel(_RankingKernel):
                 for start in loop(gpu.thread(), length, self.threads * _LOADS_IN_FLIGHT):
                     columns = [start + i * self.threads for i in range(_LOADS_IN_FLIGHT)]
                     for column, x in [(at, element(minimum(at, length - 1))) for at in columns]:
-                        found, best = (_key(x, progress.largest), column), [cell.value for cell in offer]
+                        found, best = (rank_key(x, progress.largest), column), [cell.value for cell in offer]
                         is_left = (column < length) & _beats([cell.value for cell in taken], found)
                         assign(offer, _chosen(is_left & _beats(found, best), found, best))
             key, column = team.fold([cell.value for cell in offer], lambda x, y: _chosen(_beats(x, y), x, y))
-            enters = (column != _NO_COLUMN) & (~is_full | (key > bar.value))
+            in_row = scores.first_column + first + cast(column, INT64)
+            enters = (column != _NO_COLUMN) & (~is_full | _beats((key, in_row), [cell.value for cell in bar]))
             must_look.value = enters & (column == offer[1].value)
             with when(must_look.value):
                 place = gpu.group() * lists.room + count.value
-                _put(lists, place, element(column), scores.first_column + first + cast(column, INT64))
+                _put(lists, place, element(column), in_row)
             assign(taken, (key, column))
             count.value += cast(enters, INT64)
             goes_on.value = enters & (count.value < lists.room)
@@ -170,7 +177,7 @@ class MergeKernel(_RankingKernel):
         return Needs(self.threads, _size(Lists, Progress, Lists, Merge))
 
     def emit(self, gpu: GpuTarget) -> None:
-        merged, progress, lists, merge = _parameters(gpu, Lists, Progress, Lists, Merge)
+        merged, progress, lists, merge = read_words(gpu, Lists, Progress, Lists, Merge)
         size = self.dtype.itemsize
         target, index = divide(gpu.group() * self.threads + cast(gpu.thread(), INT64), merge.span)
         row, bundle = divide(target, merged.number)
@@ -190,7 +197,10 @@ class MergeKernel(_RankingKernel):
 
         def entry(addresses: Sequence[Value], place: Value) -> tuple[Value, list[Value]]:
             value = load_element(addresses[0] + place * size, self.dtype)
-            return value, [_key(value, progress.largest), load_element(addresses[1] + place * WORD, INT64)]
+            return value, [
+                rank_key(value, progress.largest),
+                load_element(addresses[1] + place * WORD, INT64),
+            ]
 
         with when(row < merge.rows):
             with when(index == 0):
@@ -201,15 +211,17 @@ class MergeKernel(_RankingKernel):
             own = minimum(index // lists.room, fan)
             (*addresses, length), place = source(own), index - own * lists.room
             with when(place < length):
-                (value, mine), rank, other = entry(addresses, place), Variable(place), Variable(0)
-                with repeat_while(lambda: (other.value <= fan) & (rank.value < merged.room)):
-                    *theirs, count = source(other.value)
-                    low, high = Variable(0), Variable(select(other.value == own, 0, count))
+                (value, mine), rank, turn = entry(addresses, place), Variable(place), Variable(0)
+                with repeat_while(lambda: (turn.value <= fan) & (rank.value < merged.room)):
+                    # From both ends, where a sorted row has the lists that end the count.
+                    other = select((turn.value & 1) == 0, fan - (turn.value >> 1), turn.value >> 1)
+                    *theirs, count = source(other)
+                    low, high = Variable(0), Variable(select(other == own, 0, count))
                     with repeat_while(lambda: low.value < high.value):
                         middle = (low.value + high.value) >> 1
                         is_beaten = _beats(entry(theirs, middle)[1], mine)
                         assign((low, high), _chosen(is_beaten, (middle + 1, high.value), (low.value, middle)))
                     rank.value += low.value
-                    other.value += 1
+                    turn.value += 1
                 with when(rank.value < merged.room):
                     _put(merged, target * merged.room + rank.value, value, mine[1])

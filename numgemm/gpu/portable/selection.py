@@ -9,7 +9,6 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -19,10 +18,11 @@ from numgemm.core.dtypes import UINT8
 from numgemm.core.formula import loaded_slots
 from numgemm.core.problems import A_SUMS, OUT, A, B, Launch, Problem, Product, Selection
 from numgemm.core.strides import Shape, Strides, ceil_div, dense, round_up, stretch
-from numgemm.gpu.common.family import Family, Grid, Machine, Start, first_launch, floor_power_of_two
+from numgemm.gpu.common.family import Family, Grid, Machine, first_launch, floor_power_of_two
 from numgemm.gpu.common.kernel import WORD, DeviceLimits
 from numgemm.gpu.common.runs import VECTOR_BYTES
-from numgemm.gpu.portable.ranking import Lists, Merge, MergeKernel, Progress, Scores, ShortlistKernel
+from numgemm.gpu.portable.merging import Merges, Scratch, merge_kernel
+from numgemm.gpu.portable.ranking import Lists, Progress, Scores, ShortlistKernel, pack_words
 from numgemm.gpu.portable.routes import plain_strides
 
 # For a block with its lists. The block's product may take as much again, for copies of its factors.
@@ -32,7 +32,6 @@ _ROWS = 1024  # of a block, unless it holds whole rows
 _UNIT = 128  # a block's sides are multiples of it, to suit tiles
 _SEGMENT, _SHORT_SEGMENT = 1024, 256  # the second is for long lists, which look at it again and again
 _LONG_LIST = 64
-_FAN = 16
 
 
 class _Blocks(NamedTuple):
@@ -41,9 +40,15 @@ class _Blocks(NamedTuple):
     shape: Shape  # of a block: its batch, rows and columns
     segment: int
     pitch: int
-    levels: list[Lists]  # the shortlists, and what each merge but the last makes of them
+    levels: list[Lists]  # from the shortlists
     spare: Lists  # takes turns with the result in holding the best so far
-    size: int
+    scratch: Scratch
+
+
+def scattering_hop(count: int) -> int:
+    """Hops of this length around a row reach all its parts. In that order, a sorted row is like any other."""
+    golden = round(count * (math.sqrt(5) - 1) / 2)
+    return next(hop for hop in itertools.count(golden) if math.gcd(hop, count) == 1)
 
 
 def _even(size: int, most: int, unit: int) -> int:
@@ -65,18 +70,10 @@ def _blocks_of(problem: Selection, cells: int) -> _Blocks:
         round_up(width * itemsize, VECTOR_BYTES),
         _SHORT_SEGMENT if kept > _LONG_LIST else _SEGMENT,
     )
-    ends = [rows * pitch]
-
-    def lists(count: int, room: int) -> Lists:
-        for size in (room * itemsize, room * WORD, WORD):
-            ends.append(round_up(ends[-1] + rows * count * size, VECTOR_BYTES))
-        return Lists(ends[-4], ends[-3], ends[-2], count, room)
-
-    levels = [lists(ceil_div(width, segment), min(kept, segment, width))]
-    while levels[-1].number > _FAN:
-        levels.append(lists(ceil_div(levels[-1].number, _FAN), min(kept, levels[-1].room * _FAN)))
-    spare = lists(1, kept if width < product.n else 0)
-    return _Blocks((*outer, width), segment, pitch, levels, spare, ends[-1])
+    scratch = Scratch(rows, product.dtypes[OUT], rows * pitch)
+    levels = scratch.levels(ceil_div(width, segment), min(kept, segment, width), kept)
+    spare = scratch.lists(1, kept if width < product.n else 0)
+    return _Blocks((*outer, width), segment, pitch, levels, spare, scratch)
 
 
 def _blocks(problem: Selection) -> _Blocks:
@@ -85,7 +82,7 @@ def _blocks(problem: Selection) -> _Blocks:
     while True:
         blocks = _blocks_of(problem, cells)
         is_long = problem.kept * 4 * WORD > SCRATCH_BYTES and math.prod(blocks.shape[:-1]) == 1
-        if (blocks.spare.values if is_long else blocks.size) <= SCRATCH_BYTES:
+        if (blocks.spare.values if is_long else blocks.scratch.size) <= SCRATCH_BYTES:
             return blocks
         cells = cells * 7 // 8
 
@@ -112,9 +109,8 @@ def _block_product(product: Product, blocks: _Blocks) -> Product:
     return product._replace(batch=tuple(batch), m=m, n=n, strides=(out, *strides[A:]), symmetric=False)
 
 
-def _kernels(problem: Selection, limits: DeviceLimits) -> tuple[ShortlistKernel, MergeKernel]:
-    dtype, threads = problem.product.dtypes[OUT], floor_power_of_two(limits.threads)
-    return ShortlistKernel(dtype, min(32, threads)), MergeKernel(dtype, min(128, threads))
+def _shortlist_kernel(problem: Selection, limits: DeviceLimits) -> ShortlistKernel:
+    return ShortlistKernel(problem.product.dtypes[OUT], min(32, floor_power_of_two(limits.threads)))
 
 
 @dataclass(frozen=True)
@@ -130,8 +126,8 @@ class Selections:
         if isinstance(problem, Selection):
             for family in self.products:
                 family.prepare_all(machine, problem.product)
-            for kernel in _kernels(problem, machine.limits):
-                machine.load(kernel)
+            machine.load(_shortlist_kernel(problem, machine.limits))
+            machine.load(merge_kernel(problem.product.dtypes[OUT], machine.limits))
 
 
 class _SelectionLaunch:
@@ -152,15 +148,10 @@ class _SelectionLaunch:
         name = self._product(self._moves % VECTOR_BYTES == 0).implementation
         self.implementation = f"{name}, selecting from blocks of {'x'.join(map(str, blocks.shape))}"
 
-        (shortlist, merge), rows = _kernels(problem, machine.limits), math.prod(blocks.shape[:-1])
-        self._shortlist = machine.starter(shortlist, Grid(rows * blocks.levels[0].number))
-        self._merges: list[tuple[Start, Merge]] = []
-        if blocks.levels[0].number > 1 or blocks.spare.room:
-            for level in blocks.levels:
-                fan, count = min(level.number, _FAN), ceil_div(level.number, _FAN)
-                span = fan * level.room + (blocks.spare.room if count == 1 else 0)
-                start = machine.starter(merge, Grid(ceil_div(rows * count * span, merge.threads)))
-                self._merges.append((start, Merge(rows, fan, span)))
+        lists = blocks.scratch.rows * blocks.levels[0].number
+        self._shortlist = machine.starter(_shortlist_kernel(problem, machine.limits), Grid(lists))
+        self._levels = blocks.levels if blocks.levels[0].number > 1 or blocks.spare.room else []
+        self._merges = Merges(machine, blocks.scratch, self._levels, blocks.spare.room)
 
     def __call__(self, arrays: tuple[Any, ...], numbers: bytes) -> None:
         blocks, (values, *inputs, columns) = self._blocks, arrays
@@ -168,10 +159,10 @@ class _SelectionLaunch:
             math.gcd(self._moves, arrays[A].address, arrays[B].address) % VECTOR_BYTES == 0
         )
         scratch, itemsize = (
-            self._machine.empty((blocks.size,), UINT8),
+            self._machine.empty((blocks.scratch.size,), UINT8),
             self._problem.product.dtypes[OUT].itemsize,
         )
-        *levels, spare = (x.moved(scratch.address) for x in (*blocks.levels, blocks.spare))
+        *levels, spare = (x.moved(scratch.address) for x in (*self._levels, blocks.spare))
         for outer in itertools.product(*self._starts[:-1]):
             first = _offset(outer, self._row_steps)
             addresses = values.address + first * itemsize, columns.address + first * WORD
@@ -182,7 +173,9 @@ class _SelectionLaunch:
                     shifted(x, _offset(place, steps)) for x, steps in zip(inputs, self._steps, strict=True)
                 ]
                 product((scratch, *moved), numbers)
-                self._select(scores, progress, [*levels[: len(self._merges)], target])
+                lists = [*levels, target]
+                self._shortlist(pack_words(*lists[0], *progress, *scores))
+                self._merges(progress, lists)
 
     def _along_row(
         self, address: int, result: Lists, spare: Lists
@@ -190,21 +183,14 @@ class _SelectionLaunch:
         """Each block, the best before it, and where the best after it go."""
         blocks, (_, kept, largest), starts, done = self._blocks, self._problem, self._starts[-1], 0
         target, source = (result, spare) if len(starts) % 2 else (spare, result)
-        for start in starts:
-            scores = Scores(address, blocks.pitch, blocks.shape[-1], start, done - start, blocks.segment)
+        width, hop = blocks.shape[-1], scattering_hop(len(starts))
+        for turn in range(len(starts)):
+            index = (turn * hop - 1) % len(starts)
+            seen = index * width - starts[index]
+            scores = Scores(address, blocks.pitch, width, starts[index], seen, blocks.segment)
             yield scores, Progress(source.values, source.columns, min(done, kept), kept, largest), target
-            target, source, done = source, target, start + blocks.shape[-1]
-
-    def _select(self, scores: Scores, progress: Progress, lists: list[Lists]) -> None:
-        self._shortlist(_pack(*lists[0], *progress, *scores))
-        for (start, merge), (source, target) in zip(self._merges, itertools.pairwise(lists), strict=True):
-            earlier = progress if target is lists[-1] else progress._replace(length=0)
-            start(_pack(*target, *earlier, *source, *merge))
+            target, source, done = source, target, done + width - seen
 
 
 def _offset(place: Shape, steps: Strides) -> int:
     return sum([index * step for index, step in zip(place, steps, strict=True)])
-
-
-def _pack(*words: int) -> bytes:
-    return struct.pack(f"={len(words)}Q", *words)

@@ -60,6 +60,9 @@ class CudaTarget(GpuTarget):
             "shfl.sync.bfly.b32 $0, $1, $2, 31, -1;", UINT32, word, distance, effect="convergent"
         )
 
+    def any_in_warp(self, condition: Value) -> Value:
+        return condition.like(self.call("llvm.nvvm.vote.any.sync", condition.ir.type, _INT(-1), condition.ir))
+
     def combine(self, op: str, x: Value, y: Value) -> Value:
         if op in ("max", "min") and x.dtype == FLOAT32 and self._capability >= _AMPERE:
             return _assemble(f"{op}.NaN.f32 $0, $1, $2;", FLOAT32, x, y)

@@ -1,0 +1,1 @@
+"""`top_k` on matrix instructions, while the scores are in registers."""

@@ -1,0 +1,60 @@
+"""Lays out each row's lists in scratch, and merges them, level by level, into one."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+from numgemm.core.dtypes import DType
+from numgemm.core.strides import ceil_div, round_up
+from numgemm.gpu.common.family import Grid, Machine, Start, floor_power_of_two
+from numgemm.gpu.common.kernel import WORD, DeviceLimits
+from numgemm.gpu.common.runs import VECTOR_BYTES
+from numgemm.gpu.portable.ranking import Lists, Merge, MergeKernel, Progress, pack_words
+
+FAN = 16
+
+
+class Scratch:
+    """It grows by the lists that it gives, whose addresses are offsets."""
+
+    def __init__(self, rows: int, dtype: DType, size: int = 0) -> None:
+        self.rows, self.dtype, self.size = rows, dtype, size
+
+    def lists(self, number: int, room: int) -> Lists:
+        starts = []
+        for size in (room * self.dtype.itemsize, room * WORD, WORD):
+            starts.append(self.size)
+            self.size = round_up(self.size + self.rows * number * size, VECTOR_BYTES)
+        values, columns, lengths = starts
+        return Lists(values, columns, lengths, number, room)
+
+    def levels(self, number: int, room: int, kept: int) -> list[Lists]:
+        """These lists, and what each merge but the last makes of them."""
+        levels = [self.lists(number, room)]
+        while levels[-1].number > FAN:
+            levels.append(self.lists(ceil_div(levels[-1].number, FAN), min(kept, levels[-1].room * FAN)))
+        return levels
+
+
+def merge_kernel(dtype: DType, limits: DeviceLimits) -> MergeKernel:
+    return MergeKernel(dtype, min(128, floor_power_of_two(limits.threads)))
+
+
+class Merges:
+    """The last also takes in the best of earlier work, of which there may be `earlier`."""
+
+    def __init__(self, machine: Machine, scratch: Scratch, levels: Sequence[Lists], earlier: int = 0) -> None:
+        kernel = merge_kernel(scratch.dtype, machine.limits)
+        self._steps: list[tuple[Start, Merge]] = []
+        for level in levels:
+            fan, count = min(level.number, FAN), ceil_div(level.number, FAN)
+            span = fan * level.room + (earlier if count == 1 else 0)
+            start = machine.starter(kernel, Grid(ceil_div(scratch.rows * count * span, kernel.threads)))
+            self._steps.append((start, Merge(scratch.rows, fan, span)))
+
+    def __call__(self, progress: Progress, lists: Sequence[Lists]) -> None:
+        """`lists` are the levels, at their addresses, and then the result."""
+        for (start, merge), (source, target) in zip(self._steps, itertools.pairwise(lists), strict=True):
+            earlier = progress if target is lists[-1] else progress._replace(length=0)
+            start(pack_words(*target, *earlier, *source, *merge))
