@@ -34,7 +34,7 @@ _RESERVED_BYTES = 1024  # of local memory, for each group
 _WAVES = 4
 _RETURNS = 0.1  # how many lists of a random table may be expected to prove too short
 
-# Times on an H100, in units of one score's at two steps of K.
+# Times on an H200, in units of one score's at two steps of K.
 _ENTRY, _LEVEL, _LAUNCH = 20, 4, 40_000
 
 
