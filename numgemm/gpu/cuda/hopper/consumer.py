@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from numgemm.codegen.control import Variable, branch, loop, when
 from numgemm.codegen.convert import cast
-from numgemm.codegen.values import Value, ValueLike, constant, minimum, select
+from numgemm.codegen.values import Value, constant, minimum, select
 from numgemm.core.dtypes import FLOAT8S, FLOAT32, FLOATS, HALVES, INT32, INT64, UINT32, DType
 from numgemm.core.problems import A, B
 from numgemm.gpu.common.arguments import Strided
@@ -17,7 +17,7 @@ from numgemm.gpu.common.runs import assign, load_element, to_words
 from numgemm.gpu.cuda.hopper import ptx, splitting
 from numgemm.gpu.cuda.hopper.parameters import Parameters
 from numgemm.gpu.cuda.hopper.schedule import Ring, Schedule
-from numgemm.gpu.cuda.hopper.tiles import BOX_BYTES, LINE_BYTES, WARP_ROWS, HopperTile, depth, part_type
+from numgemm.gpu.cuda.hopper.tiles import BOX, BOX_BYTES, LINE_BYTES, WARP_ROWS, HopperTile, depth, part_type
 
 _SLICES = 4  # wgmma instructions in one step of K
 _PTX_TYPES = {
@@ -124,13 +124,23 @@ class Consumer:
 
         One warpgroup adds while the other multiplies. A wide tile goes by halves, for want of registers.
         """
-        count = len(totals) if 2 * len(totals) <= _MOST_SUMS else len(totals) // 2
-        of_step = [Variable(zero) for zero in self._zeros[:count]]
+        ring, count = self._ring, len(totals) if 2 * len(totals) <= _MOST_SUMS else len(totals) // 2
+        # An fp8 step is so short that the wait for the next is best done while the products run.
+        looks_ahead = variant.a in FLOAT8S and self._tile.rows > BOX
         assign(totals, self._zeros)
+        of_step = [Variable(zero) for zero in self._zeros[:count]]
+        if looks_ahead:
+            ring.wait_until_filled()
         for step in loop(first, end):
             for start in range(0, len(totals), count):
                 factors = gathered(step) if gathered else self._factors(variant, column=2 * start)
-                self._run(of_step, variant, factors, 0, start == 0, start + count == len(totals))
+                if start == 0 and not looks_ahead:
+                    ring.wait_until_filled()
+                started = ptx.start_products(_read(of_step), *variant.spelling, factors, keep=0)
+                if start + count < len(totals):
+                    assign(of_step, ptx.wait_for_products(started))
+                else:
+                    assign(of_step, self._finish_step(started, step + 1 < end if looks_ahead else None))
                 _add(totals[start : start + count], _read(of_step))
 
     def _multiply_gathered(self, variant: Variant, index: Value) -> None:
@@ -149,7 +159,10 @@ class Consumer:
             self._multiply_promoting(variant, self._sums, schedule.first_step, schedule.end_step, factors)
         else:
             for step in loop(schedule.first_step, schedule.end_step):
-                self._run(self._sums, variant, factors(step), keep=step - schedule.first_step)
+                gathered, keep = factors(step), step - schedule.first_step
+                self._ring.wait_until_filled()
+                started = ptx.start_products(_read(self._sums), *variant.spelling, gathered, keep)
+                assign(self._sums, self._finish_step(started))
 
     def _gather(self, a: Strided, dtype: DType, row: Value, start: Value) -> list[Value]:
         """This thread's words of a slice: of two rows 8 apart, at two places 16 bytes apart."""
@@ -161,21 +174,15 @@ class Consumer:
             elements.append(select(k < sizes.k, x, 0))
         return to_words(elements)
 
-    def _run(
-        self,
-        sums: Sequence[Variable],
-        variant: Variant,
-        factors: Factors,
-        keep: ValueLike,
-        opens_stage: bool = True,
-        closes_stage: bool = True,
-    ) -> None:
-        if opens_stage:
-            self._ring.wait_until_filled()
-        assign(sums, ptx.wait_for_products(ptx.start_products(_read(sums), *variant.spelling, factors, keep)))
-        if closes_stage:
-            self._release(self._ring.emptied)
-            self._ring.advance()
+    def _finish_step(self, started: Sequence[Value], waits_for_next: Value | None = None) -> list[Value]:
+        emptied = self._ring.emptied
+        self._ring.advance()
+        if waits_for_next is not None:
+            with when(waits_for_next):
+                self._ring.wait_until_filled()
+        sums = ptx.wait_for_products(started)
+        self._release(emptied)
+        return sums
 
     def _release(self, emptied: Value) -> None:
         """Tell each producer that writes to the stage that this warp has read it."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from numgemm.codegen.control import Variable, loop, when
 from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value, constant, minimum, select
-from numgemm.core.dtypes import INT32, DType
+from numgemm.core.dtypes import FLOAT8S, INT32, DType
 from numgemm.core.strides import ceil_div
 from numgemm.gpu.cuda.hopper import ptx
 from numgemm.gpu.cuda.hopper.parameters import Parameters
@@ -59,6 +59,8 @@ class Ring:
     def __init__(self, parameters: Parameters, tile: HopperTile, dtype: DType) -> None:
         gpu = parameters.gpu
         self._start = Value(gpu.builder.ptrtoint(gpu.local_memory, constant(0, INT32).ir.type), INT32)
+        if dtype in FLOAT8S:  # else the assembler works it out again in each step, which cost 3%
+            self._start = ptx.uniform(self._start)
         self._stages, self._stage_bytes = parameters.sizes.stages, tile.stage_bytes(dtype)
         self.staging = self._start + self._stages * self._stage_bytes
         self._barriers = self.staging + tile.consumer_warps * STAGING_BYTES
