@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -25,7 +25,7 @@ UNIT = 32  # elements of K that neighbouring threads copy, and so whole sectors 
 _THREADS = 256
 _COPY, _SOURCE = 0, 1
 # Its rows are the lines, and its columns run along K.
-_BLOCK = Block(slots=2, fields=4, axes=MAX_DIMENSIONS)
+BLOCK = Block(slots=2, fields=4, axes=MAX_DIMENSIONS)
 
 
 @dataclass(frozen=True)
@@ -89,20 +89,41 @@ class Repack(Kernel):
 
     @property
     def needs(self) -> Needs:
-        return Needs(_THREADS, _BLOCK.size([]), resident=4)
+        return Needs(_THREADS, BLOCK.size([]), resident=4)
 
     @property
     def run_length(self) -> int:
         """The elements that one thread copies."""
         return VECTOR_BYTES // self.dtype.itemsize
 
+    def describe(self, matrix: Lines) -> tuple[int, bytes]:
+        """The number of groups, and the parameters that follow the addresses of the copy and the source."""
+        # Units follow the source through memory: along K, or across bands of 2**shift lines.
+        across = matrix.k == 1 or 0 < abs(matrix.line_stride) < abs(matrix.k_stride)
+        shift = min((matrix.lines - 1).bit_length(), 6) if across else 0
+        units, bands = matrix.padded_k // UNIT, ceil_div(matrix.lines, 1 << shift)
+        count = math.prod(matrix.stored_batch) * bands * units << shift
+        shape = (*matrix.stored_batch, matrix.lines, matrix.k)
+        source = (*matrix.batch_strides, matrix.line_stride, matrix.k_stride)
+        strides = dense(matrix.copy_shape, matrix.copy_type.itemsize), source
+        groups = ceil_div(count * UNIT // self.run_length, _THREADS)
+        return groups, BLOCK.encode((count, shift, units, bands), shape, strides)
+
     def emit(self, gpu: GpuTarget) -> None:
-        arguments = Arguments(gpu, _BLOCK)
+        def store(line: Value, first: Value, elements: Sequence[Value]) -> None:
+            store_words(line + first * self.dtype.itemsize, to_words(elements))
+
+        self.copy(Arguments(gpu, BLOCK), gpu.group(), store)
+
+    def copy(
+        self, arguments: Arguments, group: Value, store: Callable[[Value, Value, list[Value]], None]
+    ) -> None:
+        """`store` takes the address of a line in the copy, the place of a run in it, and that run."""
         count, shift, units, bands = arguments.fields()
         lines, k = arguments.size(ROWS), arguments.size(COLUMNS)
         line_stride, k_stride = arguments.stride(_SOURCE, ROWS), arguments.stride(_SOURCE, COLUMNS)
         unit, inside_unit = divide(
-            (gpu.group() * _THREADS + cast(gpu.thread(), INT64)) * self.run_length, UNIT
+            (group * _THREADS + cast(arguments.gpu.thread(), INT64)) * self.run_length, UNIT
         )
         band, along = divide(unit >> shift, units)
         matrix, band = divide(band, bands)
@@ -115,35 +136,22 @@ class Repack(Kernel):
             for place in range(self.run_length):
                 x = load_element(select(left > place, start + k_stride * place, start), self.dtype)
                 elements.append(select(left > place, x, 0))
-            self.store(copy + line * arguments.stride(_COPY, ROWS), first, elements)
+            store(copy + line * arguments.stride(_COPY, ROWS), first, elements)
 
     def before_reading(self) -> None:
         """For a kernel that starts early."""
-
-    def store(self, line: Value, first: Value, elements: Sequence[Value]) -> None:
-        """`line` is the address of their line in the copy."""
-        store_words(line + first * self.dtype.itemsize, to_words(elements))
 
 
 class Copier:
     """Given a factor's address, it starts the copy. That must live until its reader is launched."""
 
     def __init__(self, machine: Machine, kernel: Repack, matrix: Lines) -> None:
-        # Units follow the source through memory: along K, or across bands of 2**shift lines.
-        across = matrix.k == 1 or 0 < abs(matrix.line_stride) < abs(matrix.k_stride)
-        shift = min((matrix.lines - 1).bit_length(), 6) if across else 0
-        units, bands = matrix.padded_k // UNIT, ceil_div(matrix.lines, 1 << shift)
-        count = math.prod(matrix.stored_batch) * bands * units << shift
-        shape = (*matrix.stored_batch, matrix.lines, matrix.k)
-        source = (*matrix.batch_strides, matrix.line_stride, matrix.k_stride)
-        strides = dense(matrix.copy_shape, matrix.copy_type.itemsize), source
-        self._fixed = _BLOCK.encode((count, shift, units, bands), shape, strides)
-        self._start = machine.starter(kernel, Grid(ceil_div(count * UNIT // kernel.run_length, _THREADS)))
+        groups, self._fixed = kernel.describe(matrix)
+        self._start = machine.starter(kernel, Grid(groups))
         self._allocate = functools.partial(machine.empty, matrix.copy_shape, matrix.copy_type)
-        self._pack = _BLOCK.pack_addresses
+        self._pack = BLOCK.pack_addresses
 
-    def __call__(self, source: int, more: bytes = b"") -> DeviceArray:
-        """`more` follows the usual parameters."""
+    def __call__(self, source: int) -> DeviceArray:
         copy = self._allocate()
-        self._start(self._pack(copy.address, source) + self._fixed + more)
+        self._start(self._pack(copy.address, source) + self._fixed)
         return copy

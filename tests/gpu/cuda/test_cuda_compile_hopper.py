@@ -18,7 +18,7 @@ from numgemm.cpu.sites import NUMPY
 from numgemm.gpu.common import packing
 from numgemm.gpu.cuda.hopper import backend, ranges, routes, tiles
 from numgemm.gpu.cuda.hopper.matrices import factors, transposed
-from numgemm.gpu.cuda.hopper.repack import HopperRepack
+from numgemm.gpu.cuda.hopper.repack import HopperRepack, Split
 from numgemm.gpu.cuda.hopper.routes import HopperRoute
 from numgemm.gpu.cuda.hopper.tiles import LARGE, MEDIUM, SMALL, TINY, WIDE
 from numgemm.gpu.cuda.toolchain.compiler import compile_kernel
@@ -189,7 +189,7 @@ def test_products_compile(tile, described):
 
 @pytest.mark.parametrize("dtype", ["bool", "int8", "bfloat16", "float32"])
 def test_copies_compile(dtype):
-    assert assemble(HopperRepack(BY_NAME[dtype])) <= 40
+    assert assemble(Split() if dtype == "float32" else HopperRepack(BY_NAME[dtype])) <= 40
 
 
 def test_the_kernels_around_a_float32_product_compile():

@@ -214,7 +214,7 @@ DISTRIBUTIONS = {
 @pytest.mark.parametrize("kind", DISTRIBUTIONS)
 @pytest.mark.parametrize(
     "shape",
-    [(4096, 4096, 128), (2048, 2048, 512), (2048, 2048, 4096), (1024, 1024, 32768), (1536, 1536, 65536)],
+    [(4096, 4096, 128), (2048, 2048, 256), (2048, 2048, 4096), (1024, 1024, 32768), (1536, 1536, 65536)],
 )
 def test_float32_is_as_accurate_as_cublas(kind, shape):
     (m, n, k), _ = shape, torch.manual_seed(0)

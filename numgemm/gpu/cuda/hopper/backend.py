@@ -10,15 +10,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from numgemm.core.dtypes import FLOAT32
+from numgemm.core.dtypes import FLOAT32, UINT8
 from numgemm.core.problems import OUT, A, B, Launch, Problem, Product
 from numgemm.gpu.common.family import Grid, Machine, first_launch
 from numgemm.gpu.common.repack import Copier
 from numgemm.gpu.cuda.hopper import parameters, ranges, routes
 from numgemm.gpu.cuda.hopper.consumer import Variant, variants
 from numgemm.gpu.cuda.hopper.kernel import TensorCoreProduct
-from numgemm.gpu.cuda.hopper.matrices import Tensor, factors, transposed, transposed_slots
-from numgemm.gpu.cuda.hopper.repack import HopperRepack
+from numgemm.gpu.cuda.hopper.matrices import Matrix, Tensor, factors, transposed, transposed_slots
+from numgemm.gpu.cuda.hopper.repack import HopperRepack, Split, Splitter
 from numgemm.gpu.cuda.hopper.routes import HopperRoute
 from numgemm.gpu.cuda.hopper.tensor_maps import CALLS_KEPT, encoder
 from numgemm.gpu.cuda.hopper.tiles import BOX, VECTOR_BYTES, HopperTile, parts, tiles_for
@@ -52,11 +52,13 @@ class TensorCores:
         if isinstance(problem, Product) and routes.has_kernel(problem):
             for tile in tiles_for(problem.dtypes[A]):
                 machine.load(kernel_for(problem, tile))
-            for slot in (A, B):
-                machine.load(HopperRepack(problem.dtypes[slot]))
             if problem.dtypes[A] == FLOAT32:
                 machine.load(ranges.Sample())
+                machine.load(Split())
                 products.prepare_all(ranges.Standby(machine), problem)
+            else:
+                for slot in (A, B):
+                    machine.load(HopperRepack(problem.dtypes[slot]))
 
 
 def kernel_for(problem: Product, tile: HopperTile) -> TensorCoreProduct:
@@ -72,14 +74,15 @@ class _Arrangement:
     ) -> None:
         self._order = transposed_slots(problem) if route.transposes else list(range(len(problem.dtypes)))
         problem = transposed(problem) if route.transposes else problem
-        self.copiers: dict[int, Copier] = {}  # by the caller's slot
+        self._machine = machine
+        self.copied: dict[int, Matrix] = {}  # by the caller's slot
         tensors: dict[int, Tensor] = {}  # by the kernel's
         for slot, matrix in zip((A, B), factors(problem), strict=True):
             if slot == A and route.gathers:
                 continue
             tensor = matrix.in_place() if aligned[self._order[slot] - A] else None
             if tensor is None:
-                self.copiers[self._order[slot]] = Copier(machine, HopperRepack(matrix.dtype), matrix)
+                self.copied[self._order[slot]] = matrix
             tensors[slot] = tensor or matrix.of_copy()
         self._encoders = {slot: encoder(gpu, tensor) for slot, tensor in tensors.items()}
 
@@ -106,15 +109,14 @@ class _Arrangement:
         packed = self._pack(*ordered, *parameters.MAP_ADDRESSES)
         return b"".join((maps[0], maps[-1], packed, self._fixed, numbers))
 
-    def copy_and_start(self, addresses: Sequence[int], numbers: bytes, record: bytes = b"") -> None:
+    @functools.cached_property
+    def _copiers(self) -> dict[int, Copier]:
+        return {slot: Copier(self._machine, HopperRepack(x.dtype), x) for slot, x in self.copied.items()}
+
+    def copy_and_start(self, addresses: Sequence[int], numbers: bytes) -> None:
         # The copies live until the product is in the stream.
-        made = {
-            slot: copier(addresses[slot], struct.pack("=q", slot) + record)
-            for slot, copier in self.copiers.items()
-        }
-        self.start(
-            self.block(addresses, {slot: copy.address for slot, copy in made.items()}, numbers + record)
-        )
+        made = {slot: copier(addresses[slot]) for slot, copier in self._copiers.items()}
+        self.start(self.block(addresses, {slot: copy.address for slot, copy in made.items()}, numbers))
 
 
 class TensorCoreLaunch:
@@ -122,35 +124,47 @@ class TensorCoreLaunch:
         arrange = functools.cache(functools.partial(_Arrangement, machine, gpu, problem, route))
 
         @functools.lru_cache(CALLS_KEPT)
-        def bind(numbers: bytes, *addresses: int) -> Callable[..., None]:
+        def bind(numbers: bytes, *addresses: int) -> Callable[[], None]:
             arranged = arrange(addresses[A] % VECTOR_BYTES == 0, addresses[B] % VECTOR_BYTES == 0)
-            if arranged.copiers:
+            if arranged.copied:
                 return functools.partial(arranged.copy_and_start, addresses, numbers)
             return functools.partial(arranged.start, arranged.block(addresses, {}, numbers))
 
         self._bind = bind
-        copied = " and ".join("a" if slot == A else "b" for slot in sorted(arrange(True, True).copiers))
-        how = "split in three" if problem.dtypes[A] == FLOAT32 else "repacked"
-        self.implementation = f"{machine.device} sm_90a wgmma {route}" + (
-            f", {copied} {how}" if copied else ""
-        )
+        copied = " and ".join("a" if slot == A else "b" for slot in sorted(arrange(True, True).copied))
+        self.implementation = _name(machine, route) + (f", {copied} repacked" if copied else "")
 
     def __call__(self, arrays: tuple[Any, ...], numbers: bytes) -> None:
         self._bind(numbers, *map(_address, arrays))()
 
 
-class _Float32Launch(TensorCoreLaunch):
-    """Launches the product for the tensor cores and for the portable kernels: see `ranges`."""
+class _Float32Launch:
+    """Launches the product for the tensor cores and for the portable kernels: see `ranges`.
+
+    The host's time bounds a product of middling size, so one allocation holds the record and both copies.
+    """
 
     def __init__(self, machine: Machine, gpu: Device, problem: Product, route: HopperRoute) -> None:
-        super().__init__(machine, gpu, problem, route)
-        standby = first_launch([products], ranges.Standby(machine), problem)
-        self._sample, self._standby = ranges.Sampler(machine, problem), standby
+        self._product = _Arrangement(machine, gpu, problem, route, False, False)
+        a, b = self._product.copied[A], self._product.copied[B]
+        self._sample, self._split = ranges.Sampler(machine, problem), Splitter(machine, a, b)
+        self._standby = first_launch([products], ranges.Standby(machine), problem)
+        self._b_offset = ranges.RECORD_BYTES + a.copy_bytes
+        self._allocate = functools.partial(machine.empty, (self._b_offset + b.copy_bytes,), UINT8)
+        self.implementation = f"{_name(machine, route)}, a and b split in three"
 
     def __call__(self, arrays: tuple[Any, ...], numbers: bytes) -> None:
-        _alive, record = self._sample(arrays[A].address, arrays[B].address)
-        self._bind(numbers, *map(_address, arrays))(record)
+        scratch, addresses = self._allocate(), [*map(_address, arrays)]
+        record = struct.pack("=Q", scratch.address)
+        copies = {A: scratch.address + ranges.RECORD_BYTES, B: scratch.address + self._b_offset}
+        self._sample(addresses[A], addresses[B], record)
+        self._split(copies, addresses, record)
+        self._product.start(self._product.block(addresses, copies, numbers + record))
         self._standby(arrays, numbers + record)
+
+
+def _name(machine: Machine, route: HopperRoute) -> str:
+    return f"{machine.device} sm_90a wgmma {route}"
 
 
 def _sizes(

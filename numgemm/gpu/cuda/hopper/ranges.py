@@ -8,12 +8,11 @@ portable kernels take the product. All this passes through a record on the devic
 from __future__ import annotations
 
 import math
-import struct
 from dataclasses import dataclass
 
 from numgemm.codegen.control import when
 from numgemm.codegen.convert import cast
-from numgemm.codegen.values import Value, ValueLike, constant, maximum, select
+from numgemm.codegen.values import Value, constant, maximum, select
 from numgemm.core.arrays import DeviceArray
 from numgemm.core.dtypes import FLOAT32, INT32, INT64, DType
 from numgemm.core.problems import A, B, Product
@@ -35,16 +34,16 @@ _SCATTERS = 0xD1B54A33, 0xABC98389, 0x8CB92BA7  # fractions of 2**32 whose multi
 
 # The record's words. The flag has a cache line to itself, since many warps may write it as others read.
 _LIFTS, _LEAST_LIFTED, _MOST_LIFTED, _LOWERING, _OUT_OF_RANGE = 0, 2, 3, 4, 32
+RECORD_BYTES = 256
 
 
 class Record:
-    """Its address is the last word of a kernel's parameters. A copy has its factor's slot before that."""
+    """Its address is the last word of a kernel's parameters."""
 
     def __init__(self, gpu: GpuTarget, needs: Needs) -> None:
-        self._gpu, self._size = gpu, needs.parameter_bytes
-        self._address = gpu.parameter(self._size - WORD)
+        self._address = gpu.parameter(needs.parameter_bytes - WORD)
 
-    def _read(self, word: ValueLike) -> Value:
+    def _read(self, word: int) -> Value:
         return load_element(self._address + word * FLOAT32.itemsize, FLOAT32)
 
     def write(self, word: int, value: Value) -> None:
@@ -58,9 +57,8 @@ class Record:
     def is_in_range(self) -> Value:
         return self._read(_OUT_OF_RANGE) == 0
 
-    @property
-    def lift(self) -> Value:
-        return self._read(self._gpu.parameter(self._size - 2 * WORD) + (_LIFTS - A))
+    def lift(self, slot: int) -> Value:
+        return self._read(_LIFTS + slot - A)
 
     @property
     def least(self) -> Value:
@@ -129,21 +127,17 @@ class Sample(Kernel):
 
 
 class Sampler:
-    """Makes the record for a call."""
+    """Fills the record for a call."""
 
     def __init__(self, machine: Machine, problem: Product) -> None:
         most = (124 - problem.k.bit_length()) // 2  # no sum of such elements' parts overflows
         fields, shape = (math.prod(problem.batch), problem.k, most), (*problem.batch, problem.m, problem.n)
         self._described = _SAMPLE_BLOCK.encode(fields, shape, problem.strides[: B + 1])
-        self._machine, self._start = machine, machine.starter(Sample(), Grid(1))
+        self._start = machine.starter(Sample(), Grid(1))
         self._pack = _SAMPLE_BLOCK.pack_addresses
 
-    def __call__(self, a: int, b: int) -> tuple[DeviceArray, bytes]:
-        """The record, and its address as a parameter."""
-        record = self._machine.empty((_OUT_OF_RANGE + 1,), FLOAT32)
-        address = struct.pack("=Q", record.address)
-        self._start(self._pack(0, a, b) + self._described + address)
-        return record, address
+    def __call__(self, a: int, b: int, record: bytes) -> None:
+        self._start(self._pack(0, a, b) + self._described + record)
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,23 @@
-"""Hopper's copy of a factor: it starts early, and splits float32 into parts."""
+"""Hopper's copies of factors, which start early."""
 
 from __future__ import annotations
 
-import typing
+import functools
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from numgemm.codegen.target import current
+from numgemm.codegen.control import branch
 from numgemm.codegen.values import Value
-from numgemm.core.dtypes import FLOAT32
+from numgemm.core.dtypes import FLOAT32, DType
+from numgemm.core.problems import A, B
+from numgemm.gpu.common.arguments import Arguments
+from numgemm.gpu.common.family import Grid, Machine
 from numgemm.gpu.common.kernel import WORD, GpuTarget, Needs
-from numgemm.gpu.common.repack import Repack
+from numgemm.gpu.common.repack import BLOCK, Repack
 from numgemm.gpu.common.runs import store_words
 from numgemm.gpu.cuda.hopper import ptx, splitting
+from numgemm.gpu.cuda.hopper.matrices import Matrix
 from numgemm.gpu.cuda.hopper.ranges import Record
 from numgemm.gpu.cuda.hopper.tiles import LINE_BYTES, VECTOR_BYTES, depth, part_type
 
@@ -21,23 +26,54 @@ from numgemm.gpu.cuda.hopper.tiles import LINE_BYTES, VECTOR_BYTES, depth, part_
 class HopperRepack(Repack):
     @property
     def needs(self) -> Needs:
-        plain = super().needs
-        size = plain.parameter_bytes + 2 * WORD * (self.dtype == FLOAT32)
-        return plain._replace(parameter_bytes=size, resident=6, starts_early=True)
-
-    @property
-    def run_length(self) -> int:
-        return VECTOR_BYTES // part_type(self.dtype).itemsize
+        return super().needs._replace(resident=6, starts_early=True)
 
     def before_reading(self) -> None:
         ptx.let_next_kernel_start()
         ptx.wait_for_previous_kernel()
 
-    def store(self, line: Value, first: Value, elements: Sequence[Value]) -> None:
-        if self.dtype != FLOAT32:
-            return super().store(line, first, elements)
-        pieces = splitting.split(elements, Record(typing.cast(GpuTarget, current()), self.needs))
-        inside = first % depth(self.dtype)
-        target = line + ((first - inside) * len(pieces) + inside) * part_type(self.dtype).itemsize
-        for part, piece in enumerate(pieces):
-            store_words(target + part * LINE_BYTES, piece)
+
+@dataclass(frozen=True)
+class Split(HopperRepack):
+    """Makes the parts of both float32 factors, since a second launch would cost the host as much again.
+
+    Its parameters are those of each copy, the number of groups for `a`, and the record's address.
+    """
+
+    dtype: DType = FLOAT32
+
+    @property
+    def needs(self) -> Needs:
+        return super().needs._replace(parameter_bytes=2 * BLOCK.size([]) + 2 * WORD)
+
+    @property
+    def run_length(self) -> int:
+        return VECTOR_BYTES // part_type(self.dtype).itemsize
+
+    def emit(self, gpu: GpuTarget) -> None:
+        record, size = Record(gpu, self.needs), BLOCK.size([])
+
+        def store(slot: int, line: Value, first: Value, elements: Sequence[Value]) -> None:
+            pieces, inside = splitting.split(elements, record, slot), first % depth(self.dtype)
+            target = line + ((first - inside) * len(pieces) + inside) * part_type(self.dtype).itemsize
+            for part, piece in enumerate(pieces):
+                store_words(target + part * LINE_BYTES, piece)
+
+        def copy(slot: int, group: Value) -> None:
+            arguments = Arguments(gpu, BLOCK._replace(head=(slot - A) * size // WORD))
+            self.copy(arguments, group, functools.partial(store, slot))
+
+        group, of_a = gpu.group(), gpu.parameter(2 * size)
+        branch(group < of_a, lambda: copy(A, group), lambda: copy(B, group - of_a))
+
+
+class Splitter:
+    def __init__(self, machine: Machine, a: Matrix, b: Matrix) -> None:
+        (of_a, self._a), (of_b, self._b) = Split().describe(a), Split().describe(b)
+        self._b += struct.pack("=q", of_a)
+        self._start, self._pack = machine.starter(Split(), Grid(of_a + of_b)), BLOCK.pack_addresses
+
+    def __call__(self, copies: dict[int, int], sources: Sequence[int], record: bytes) -> None:
+        """The addresses are by slot."""
+        a, b = self._pack(copies[A], sources[A]), self._pack(copies[B], sources[B])
+        self._start(b"".join((a, self._a, b, self._b, record)))

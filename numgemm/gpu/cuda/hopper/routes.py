@@ -22,7 +22,6 @@ _LINE_RATE = 720  # lines that it gets from L2 while all the others do too
 _LEAST_STEP, _GATHERED_STEP = 0.1, 0.7
 _COPY_RATE = 2e6  # bytes read or written
 _COPY_CALL = 18.0  # on the host, for its scratch and its launch: measured at 13 to 26
-_RANGE_CALLS = 15.0  # for float32's record and the two launches around its product
 _LAUNCH = 2.0
 _PORTABLE_RATE = 17e6  # multiplications
 
@@ -83,7 +82,7 @@ def choose(problem: Product, units: int) -> HopperRoute | None:
     portable = (
         math.prod(problem.batch) * max(problem.m, BOX) * max(problem.n, BOX) * problem.k / _PORTABLE_RATE
     )
-    if copies(best) and portable < time(best) + _RANGE_CALLS * (problem.dtypes[A] == FLOAT32):
+    if copies(best) and portable < time(best):
         return None
     # fp8 sums keep fewer bits on the tensor cores, which gains nothing where a launch takes longer.
     if problem.dtypes[A] in FLOAT8S and portable < _LAUNCH:

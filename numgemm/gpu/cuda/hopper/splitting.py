@@ -22,13 +22,13 @@ from numgemm.gpu.cuda.hopper.ranges import Record
 TERMS = ((2, 0), (0, 2), (1, 1), (1, 0), (0, 1), (0, 0))
 
 
-def split(elements: Sequence[Value], record: Record) -> list[list[Value]]:
+def split(elements: Sequence[Value], record: Record, slot: int) -> list[list[Value]]:
     """The words of each part.
 
     Only the last part of an infinity is infinite. It meets only the other factor's first part, which has
     that element's sign and is zero only if the element is. So the tensor cores give IEEE's result.
     """
-    lift, least, most = record.lift, record.least, record.most
+    lift, least, most = record.lift(slot), record.least, record.most
     rest, parts = [x * lift for x in elements], []
     strays = [
         ((abs(lifted) > most) & (abs(x) < math.inf)) | ((abs(lifted) < least) & (x != 0))
