@@ -1,6 +1,7 @@
 """Work over rows, and attention, on an NVIDIA GPU, beside PyTorch."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,8 +15,15 @@ LENGTHS = (64, 256, 1024, 4096, 32_000)
 ATTENTIONS = {
     "an encoder batch": (32, 12, 12, 512, 512, 64, False),
     "causal prefill of 2048": (1, 32, 8, 2048, 2048, 128, True),
+    "causal prefill of 4 x 2048": (4, 32, 32, 2048, 2048, 128, True),
     "one row against 4096 keys": (16, 32, 8, 1, 4096, 128, False),
 }
+DECODINGS = {
+    f"{batch} x {groups} groups of {n} keys": (batch, 32, groups, 1, n, 128, False)
+    for batch, groups in [(1, 8), (1, 32), (16, 8)]
+    for n in (1000, 4096, 32_000)
+}
+COLD_BYTES = 150_000_000  # three times an H100's second-level cache
 
 
 def pair(expected: Any, ours: Callable, theirs: Callable, peers: frozenset[str]) -> Iterator[Contender]:
@@ -48,14 +56,33 @@ def softmax(shape: tuple[int, ...], axis: int, peers: frozenset[str]) -> Iterato
     return pair(x.double().softmax(axis), partial(ng.softmax, x, axis), partial(x.softmax, axis), peers)
 
 
+def replay(graph: Any, result: Any, *operands: Any) -> Any:
+    """A graph does not keep its operands alive, so they come along."""
+    graph.replay()
+    return result
+
+
 def attention(sizes: tuple, dtype: str, peers: frozenset[str]) -> Iterator[Contender]:
+    """Device time: a graph replays the call on enough copies of the keys to keep them out of the cache."""
     batch, heads, groups, m, n, d, causal = sizes
-    q, (k, v) = normal(batch, heads, m, d, dtype=dtype), normal(2, batch, groups, n, d, dtype=dtype)
+    q, first = normal(batch, heads, m, d, dtype=dtype), normal(2, batch, groups, n, d, dtype=dtype)
+    caches = [first, *[first.clone() for _ in range(COLD_BYTES // first.nbytes)]]
+    ours = partial(ng.attention, causal=causal)
     theirs = partial(
         torch().nn.functional.scaled_dot_product_attention, is_causal=causal, enable_gqa=heads != groups
     )
-    ours = partial(ng.attention, q, k, v, causal=causal)
-    return pair(theirs(q.double(), k.double(), v.double()), ours, partial(theirs, q, k, v), peers)
+
+    def replayed(function: Callable) -> Callable:
+        function(q, *first)
+        with torch().cuda.graph(graph := torch().cuda.CUDAGraph()):
+            results = [function(q, *cache) for cache in caches]
+        return partial(replay, graph, results[-1], q, caches)
+
+    expected = torch().stack(
+        [theirs(x.double(), k.double(), v.double()) for x, k, v in zip(q, *first, strict=True)]
+    )
+    for contender in pair(expected, replayed(ours), replayed(theirs), peers):
+        yield replace(contender, repeats=len(caches))
 
 
 def cases() -> Iterator[Case | Probe]:
@@ -66,6 +93,10 @@ def cases() -> Iterator[Case | Probe]:
                 yield cuda_case("gpu-rows", f"{name} {dtype} {n}", partial(rows, name, dtype, n), **details)
         for name, sizes in ATTENTIONS.items():
             yield cuda_case("gpu-attention", f"{name}, {dtype}", partial(attention, sizes, dtype))
+    for name, sizes in DECODINGS.items():
+        yield cuda_case(
+            "gpu-attention", f"decoding, {name}", partial(attention, sizes, "bfloat16"), target=0.8
+        )
     for name, (shape, axis) in {
         "one row": ((ELEMENTS,), -1),
         "rows of 197": ((ELEMENTS // 197, 197), -1),

@@ -13,6 +13,7 @@ from numba.np.numpy_support import from_dtype
 from numgemm.codegen.emitting import active
 from numgemm.codegen.emitting import builder as builder
 from numgemm.codegen.values import Value
+from numgemm.core.dtypes import DType
 
 
 def current() -> Target:
@@ -66,4 +67,8 @@ class Target:
 
     def round_to_bfloat16(self, x: Value) -> Value | None:
         """Of a float32, if there is an instruction."""
+        return None
+
+    def round_pair(self, low: Value, high: Value, dtype: DType) -> Value | None:
+        """Two float32 values as the halves of a uint32, if there is an instruction."""
         return None

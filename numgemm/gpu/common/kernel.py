@@ -105,6 +105,12 @@ class GpuTarget(Target, ABC):
         """The whole warp must call it."""
         raise NotImplementedError
 
+    def await_earlier_kernels(self) -> None:
+        """A kernel that `starts_early` must come here before it touches global memory."""
+
+    def let_next_kernel_start(self) -> None:
+        """If that one `starts_early`."""
+
     def combine(self, op: str, x: Value, y: Value) -> Value:
         """One step of a reduction."""
         return OPERATIONS[op](x, y)

@@ -12,6 +12,7 @@ from numgemm.core.errors import DeviceError
 from numgemm.gpu.common.family import Grid, Start
 from numgemm.gpu.common.kernel import Kernel, Needs
 from numgemm.gpu.cuda.toolchain import driver
+from numgemm.gpu.cuda.toolchain.target import STARTS_EARLY
 
 _CLUSTER_DIMENSION, _PROGRAMMATIC_STREAM_SERIALIZATION = 4, 6  # CUlaunchAttributeID
 _MOST_GROUPS = 2**31 - 1
@@ -46,7 +47,8 @@ def starter(gpu: driver.Device, kernel: Kernel, grid: Grid, stream: Callable[[],
     """Launches the kernel on whichever stream `stream` names at the time."""
     function, context, library = gpu.function(kernel), gpu.context, driver.library()
     push, pop, launch = library.cuCtxPushCurrent_v2, library.cuCtxPopCurrent_v2, library.cuLaunchKernelEx
-    configure = functools.lru_cache(_STREAMS_KEPT)(functools.partial(_configure, kernel.needs, grid))
+    needs = kernel.needs if gpu.capability >= STARTS_EARLY else kernel.needs._replace(starts_early=False)
+    configure = functools.lru_cache(_STREAMS_KEPT)(functools.partial(_configure, needs, grid))
     groups = grid.groups
 
     def start(block: bytes) -> None:

@@ -22,8 +22,10 @@ from numgemm.core.dtypes import (
     UINT32,
 )
 from numgemm.gpu.common.kernel import GpuTarget
+from numgemm.gpu.cuda.hopper.attention import on_warpgroups
 from numgemm.gpu.cuda.toolchain.assembly import emit
 from numgemm.gpu.cuda.toolchain.compiler import Capability
+from numgemm.gpu.matrix.attention.family import MatrixAttention
 from numgemm.gpu.matrix.family import MatrixProducts
 from numgemm.gpu.matrix.instructions import WORDS, Instruction, Spread
 from numgemm.gpu.matrix.kernel import MatrixTile
@@ -115,3 +117,11 @@ def beside_wgmma() -> MatrixProducts:
     """The one type that Hopper's own instructions lack."""
     whole = family(_HOPPER)
     return replace(whole, instructions=tuple(x for x in whole.instructions if x.types in _DOUBLES))
+
+
+@functools.cache
+def attention(capability: Capability, has_wgmma: bool = False) -> MatrixAttention:
+    products = family(capability)
+    if has_wgmma:
+        return MatrixAttention("sm_90", products.instructions, on_warpgroups)
+    return MatrixAttention(products.name, products.instructions)

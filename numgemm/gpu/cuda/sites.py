@@ -88,6 +88,7 @@ class CudaSite(GpuSite):
     @property
     def families(self) -> tuple[Family, ...]:
         return (
+            mma.attention(self.gpu.capability, self._is_hopper),
             *self._products(math.inf),
             MatrixSelections(mma.family(self.gpu.capability), has_quicker_products=self._is_hopper),
             Selections((*self._products(SCRATCH_BYTES), products)),

@@ -1,24 +1,20 @@
-"""The family of attention. With few rows, groups share the keys, and a formula joins their parts."""
+"""The family of attention. With few rows, groups share the keys, and a second kernel joins their parts."""
 
 from __future__ import annotations
 
 import math
 from typing import Any
 
-from numgemm.core.arrays import shifted
-from numgemm.core.dtypes import DType
-from numgemm.core.formula import MAXIMUM, SUM, Formula, FormulaBuilder
-from numgemm.core.problems import OUT, Attention, Launch, Problem, Rows
-from numgemm.core.strides import Shape, ceil_div, dense, round_up
-from numgemm.gpu.common.arguments import KernelLaunch, ScratchLaunch
-from numgemm.gpu.common.family import Grid, Machine
+from numgemm.core.cache import memoized
+from numgemm.core.dtypes import UINT8, DType
+from numgemm.core.problems import OUT, Attention, Launch, Problem
+from numgemm.core.strides import Shape, Strides, ceil_div, dense, round_up
+from numgemm.gpu.common.arguments import Block, KernelLaunch, ScratchLaunch
+from numgemm.gpu.common.family import Grid, Machine, Start
 from numgemm.gpu.common.kernel import DeviceLimits
 from numgemm.gpu.common.runs import VECTOR_BYTES
-from numgemm.gpu.portable import rows
+from numgemm.gpu.portable.joining import FIRST_SUM, JOINED, JoinKernel
 from numgemm.gpu.portable.softmax_tiles import (
-    PEAK,
-    STATISTICS,
-    TOTAL,
     AttentionFields,
     AttentionKernel,
     AttentionTile,
@@ -43,68 +39,81 @@ def _kernel(problem: Attention, tile: AttentionTile) -> AttentionKernel:
     return AttentionKernel(tuple(dtype.name for dtype in (*problem.dtypes, problem.working)), tile)
 
 
-def _joining_formula(working: DType, result: DType) -> Formula:
-    """Over the parts of one element. It loads their sums, peaks and totals."""
-    recipe = FormulaBuilder()
-    sums, peaks, totals = (recipe.add("load", working, detail=slot) for slot in (1, 2, 3))
-    zero, peak = recipe.constant(0, working), recipe.reduce(MAXIMUM, peaks)
-    base = recipe.apply("select", recipe.test("eq", peak, recipe.constant(-math.inf, working)), zero, peak)
-    weights = recipe.apply("exp_of_negative", recipe.apply("sub", peaks, base))
-    weighted, total = (recipe.reduce(SUM, recipe.apply("mul", x, weights)) for x in (sums, totals))
-    mean = recipe.apply("select", recipe.test("eq", total, zero), zero, recipe.apply("div", weighted, total))
-    return recipe.finish(recipe.add("write", result, recipe.store(mean, result), detail=OUT))
+@memoized
+def _joining(machine: Machine, shape: Shape, parts: int, kernel: JoinKernel, strides: Strides) -> Launch:
+    """Into a result of that shape and those strides. It serves many lengths of a cache that grows."""
+    part_stride, *scratch = _scratch_strides(shape, parts, kernel.working)
+    runs = math.prod(shape[:-1]) * ceil_div(shape[-1], JOINED)
+    fixed = kernel.block.encode((parts, part_stride), shape, (strides, tuple(scratch)))
+    start = machine.starter(kernel, Grid(ceil_div(runs, kernel.needs.threads)))
+    return KernelLaunch("", start, kernel.block, fixed)
 
 
-def _scratch_shape(problem: Attention, parts: int) -> Shape:
-    return parts, *problem.batch, problem.heads, problem.m, problem.e + STATISTICS
+def _scratch_strides(shape: Shape, parts: int, working: DType) -> Strides:
+    return dense((parts, *shape[:-1], FIRST_SUM + round_up(shape[-1], JOINED)), working.itemsize)
 
 
-def _joining(problem: Attention, parts: int) -> Rows:
-    part, *outer, column = dense(_scratch_shape(problem, parts), problem.working.itemsize)
-    strides = (*problem.strides[OUT], 0), (*outer, column, part), (*outer, 0, part), (*outer, 0, part)
-    shape, result = (*problem.batch, problem.heads, problem.m, problem.e, parts), problem.dtypes[OUT]
-    return Rows(shape, (result, *[problem.working] * 3), strides, _joining_formula(problem.working, result))
+def load_joining(machine: Machine, working: DType, result: DType) -> None:
+    machine.load(JoinKernel(working, result))
 
 
 def prepare_all(machine: Machine, problem: Problem) -> None:
     if isinstance(problem, Attention):
         for tile in _tiles(problem.working, machine.limits):
             machine.load(_kernel(problem, tile))
-        rows.prepare_all(machine, _joining(problem, 2))
+        load_joining(machine, problem.working, problem.dtypes[OUT])
 
 
 def prepare(machine: Machine, problem: Problem) -> Launch | None:
     if not isinstance(problem, Attention):
         return None
-    n, count, limits = problem.n, problem.heads * problem.m, machine.limits
+    n, count, limits = max(problem.n, 1), problem.heads * problem.m, machine.limits
     tile = _tiles(problem.working, limits)[-1 if count <= _FEW_ROWS else 0]
     groups = math.prod(problem.batch) * ceil_div(count, tile.rows) * ceil_div(problem.e, tile.columns)
     if 2 * groups <= _GROUPS_A_UNIT * limits.units:  # so that a cache that grows compiles nothing
-        rows.prepare_all(machine, _joining(problem, 2))
+        load_joining(machine, problem.working, problem.dtypes[OUT])
     wanted = min(_GROUPS_A_UNIT * limits.units // groups, n // (_LEAST_STEPS * tile.side))
-    length = round_up(ceil_div(max(n, 1), max(wanted, 1)), tile.side)
-    parts, kernel = ceil_div(max(n, 1), length), _kernel(problem, tile)
-    part_stride, *scratch = dense(_scratch_shape(problem, parts), problem.working.itemsize)
-    reach = n - problem.m if problem.causal else n
+    length = round_up(ceil_div(n, max(wanted, 1)), tile.side)
+    name = f"portable attention {tile.rows}x{tile.side}"
+    start = machine.starter(kernel := _kernel(problem, tile), Grid(groups * ceil_div(n, length)))
+    return launch(machine, problem, name, start, kernel.block, length)
+
+
+def launch(
+    machine: Machine,
+    problem: Attention,
+    name: str,
+    start: Start,
+    block: Block,
+    length: int,
+    *more_fields: int,
+) -> Launch:
+    """Of a kernel whose groups each take a part of the keys of that length."""
+    n, shape = problem.n, (*problem.batch, problem.heads, problem.m, problem.e)
+    parts, reach = ceil_div(max(n, 1), length), n - problem.m if problem.causal else n
+    part_stride, *scratch = _scratch_strides(shape, parts, problem.working)
     fields = AttentionFields(n, problem.d, reach, length, part_stride if parts > 1 else 0)
-    shape = (*problem.batch, problem.heads, problem.m, problem.e)
-    fixed = kernel.block.encode(fields, shape, (*problem.strides, tuple(scratch)))
-    name = f"{machine.device} portable attention {tile.rows}x{tile.side}"
-    launch = KernelLaunch(name, machine.starter(kernel, Grid(groups * parts)), kernel.block, fixed)
-    return (
-        ScratchLaunch(machine, [launch], 0) if parts == 1 else _SplitLaunch(machine, problem, parts, launch)
+    fixed = block.encode((*fields, *more_fields), shape, (*problem.strides, tuple(scratch)))
+    first = KernelLaunch(f"{machine.device} {name}", start, block, fixed)
+    if parts == 1:
+        return ScratchLaunch(machine, [first], 0)
+    join = _joining(
+        machine, shape, parts, JoinKernel(problem.working, problem.dtypes[OUT]), problem.strides[OUT]
     )
+    return _SplitLaunch(machine, first, join, parts, part_stride)
 
 
 class _SplitLaunch:
-    def __init__(self, machine: Machine, problem: Attention, parts: int, launch: KernelLaunch) -> None:
-        self.implementation = f"{launch.implementation}, keys in {parts} parts"
-        self._machine, self._launch = machine, launch
-        self._join = rows.launch(machine, _joining(problem, parts))
-        self._scratch = _scratch_shape(problem, parts), problem.working
-        self._offsets = [(problem.e + column) * problem.working.itemsize for column in (PEAK, TOTAL)]
+    def __init__(self, machine: Machine, first: Launch, join: Launch, parts: int, part_bytes: int) -> None:
+        self.implementation = f"{first.implementation}, keys in {parts} parts"
+        self._machine, self._launch, self._join, self._scratch = (
+            machine,
+            first,
+            join,
+            ((parts * part_bytes,), UINT8),
+        )
 
     def __call__(self, arrays: tuple[Any, ...], numbers: bytes) -> None:
         scratch = self._machine.empty(*self._scratch)
         self._launch((*arrays, scratch), numbers)
-        self._join((arrays[OUT], scratch, *[shifted(scratch, offset) for offset in self._offsets]), b"")
+        self._join((arrays[OUT], scratch), b"")

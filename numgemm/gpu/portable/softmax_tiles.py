@@ -35,10 +35,10 @@ from numgemm.gpu.common.runs import (
 )
 from numgemm.gpu.common.teams import Team
 from numgemm.gpu.portable.factors import Sums
+from numgemm.gpu.portable.joining import FIRST_SUM, PEAK, TOTAL
 
-_HEADS = ROWS + 1
+HEADS = ROWS + 1
 _PIECES = 2  # of the values, for each group
-PEAK, TOTAL, STATISTICS = 0, 1, 2  # in scratch, they follow a row's sums
 
 
 class AttentionFields(NamedTuple):
@@ -124,7 +124,7 @@ class _Rows:
         self._mask = self._types[MASK] if self._scratch > MASK else None
         self._arguments = arguments = Arguments(gpu, kernel.block)
         self._fields = fields = AttentionFields(*arguments.fields())
-        self._heads, self._e = arguments.size(_HEADS), arguments.size(COLUMNS)
+        self._heads, self._e = arguments.size(HEADS), arguments.size(COLUMNS)
         self._count = arguments.size(ROWS) * self._heads
         self._y, self._x = divide(gpu.thread(), tile.across)
         self._team = Team(gpu, constant(tile.across, INT32), constant(1, INT32))
@@ -133,7 +133,7 @@ class _Rows:
         outer, down = divide(rest, tiles := ceil_div(self._count, tile.rows))
         # The last rows see the most keys, so they start first.
         self._top, self._left = (tiles - 1 - down) * tile.rows, across * tile.columns
-        self._addresses, self._part = arguments.locate(outer, range(len(self._types)), _HEADS + 1)
+        self._addresses, self._part = arguments.locate(outer, range(len(self._types)), HEADS + 1)
         last = (minimum(self._top + tile.rows, self._count) - 1) // self._heads
         self.start = self._part * fields.part_length
         self.stop = minimum(minimum(self.start + fields.part_length, fields.n), last + fields.reach + 1)
@@ -155,7 +155,7 @@ class _Rows:
 
     def _line(self, slot: int, i: int) -> Strided:
         matrix, (row, head) = self._arguments.matrix(slot, self._addresses[slot]), self._places[i]
-        address = matrix.address + row * matrix.row_stride + head * self._arguments.stride(slot, _HEADS)
+        address = matrix.address + row * matrix.row_stride + head * self._arguments.stride(slot, HEADS)
         return matrix._replace(address=address)
 
     def _left_panel(self, i: int, column: ValueLike) -> Value:
@@ -313,7 +313,7 @@ class _Rows:
         )
         for column, x in self._columns(i):
             with when(column < self._e):
-                store_element(start + column * size, x)
+                store_element(start + (column + FIRST_SUM) * size, x)
         with when((self._left == 0) & (self._x == 0)):
-            store_element(start + (self._e + PEAK) * size, self._peaks[i].value)
-            store_element(start + (self._e + TOTAL) * size, total)
+            store_element(start + PEAK * size, self._peaks[i].value)
+            store_element(start + TOTAL * size, total)

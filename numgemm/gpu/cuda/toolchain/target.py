@@ -12,9 +12,11 @@ from numgemm.codegen.target import builder as active_builder
 from numgemm.codegen.values import Value, llvm_type
 from numgemm.core.dtypes import BFLOAT16, FLOAT32, INT32, INT64, UINT16, UINT32, DType
 from numgemm.gpu.common.kernel import LOCAL, GpuTarget, c_name
+from numgemm.gpu.cuda.toolchain.assembly import emit
 
 _BYTE, _INT = ir.IntType(8), ir.IntType(32)
 _AMPERE = (8, 0)
+STARTS_EARLY = (9, 0)  # the first capability whose kernels can
 
 
 def _assemble(text: str, result: DType, *operands: Value, effect: str = "readnone") -> Value:
@@ -63,6 +65,14 @@ class CudaTarget(GpuTarget):
     def any_in_warp(self, condition: Value) -> Value:
         return condition.like(self.call("llvm.nvvm.vote.any.sync", condition.ir.type, _INT(-1), condition.ir))
 
+    def await_earlier_kernels(self) -> None:
+        if self._capability >= STARTS_EARLY:
+            emit("griddepcontrol.wait;")
+
+    def let_next_kernel_start(self) -> None:
+        if self._capability >= STARTS_EARLY:
+            emit("griddepcontrol.launch_dependents;")
+
     def combine(self, op: str, x: Value, y: Value) -> Value:
         if op in ("max", "min") and x.dtype == FLOAT32 and self._capability >= _AMPERE:
             return _assemble(f"{op}.NaN.f32 $0, $1, $2;", FLOAT32, x, y)
@@ -73,6 +83,12 @@ class CudaTarget(GpuTarget):
             return None
         # The conversion of a single value would wait for the unit that takes powers and roots.
         return cast(_assemble("cvt.rn.bf16x2.f32 $0, $1, $1;", UINT32, x), UINT16).view(BFLOAT16)
+
+    def round_pair(self, low: Value, high: Value, dtype: DType) -> Value | None:
+        if self._capability < _AMPERE:
+            return None
+        name = "bf16x2" if dtype == BFLOAT16 else "f16x2"
+        return _assemble(f"cvt.rn.{name}.f32 $0, $2, $1;", UINT32, low, high)
 
     def intrinsic(self, name: str, x: Value, *others: Value) -> Value:
         if name in ("fma", "fmuladd"):

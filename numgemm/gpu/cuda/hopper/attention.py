@@ -1,0 +1,156 @@
+"""Attention's two products on wgmma, which reads queries, keys and values straight from shared memory.
+
+Its sums and its `a` lie in a warp's registers as those of `mma` do, so the rest of the kernel is the same.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from numgemm.codegen.control import Variable
+from numgemm.codegen.convert import cast
+from numgemm.codegen.values import Value, llvm_type
+from numgemm.core.dtypes import BFLOAT16, BOOL, INT32, INT64, UINT32
+from numgemm.core.problems import MASK, A
+from numgemm.core.strides import round_up
+from numgemm.gpu.common.kernel import Needs
+from numgemm.gpu.common.runs import VECTOR_BYTES, assign
+from numgemm.gpu.cuda.hopper import ptx
+from numgemm.gpu.cuda.hopper.tiles import LINE_BYTES
+from numgemm.gpu.cuda.toolchain.assembly import emit
+from numgemm.gpu.matrix.attention.group import WarpTile
+from numgemm.gpu.matrix.attention.kernel import MatrixAttentionKernel
+from numgemm.gpu.matrix.attention.lines import SQUARE, Lines, rounded_pairs
+from numgemm.gpu.matrix.attention.products import ALONG_ROW, Pairs, Products, Rows, across, zeros
+from numgemm.gpu.matrix.instructions import BLOCK_LINES
+
+_CHUNKS = LINE_BYTES // VECTOR_BYTES
+_ROWS = 64  # of one instruction, which four warps run together
+
+
+class _SwizzledTile(WarpTile):
+    @property
+    def line_bytes(self) -> int:
+        return round_up(2 * self.width, LINE_BYTES)
+
+
+class _SwizzledLines(Lines):
+    """In boxes that hold 128 bytes of every line, whose chunks are mixed with the line's number."""
+
+    def _offset(self, line: Any, chunk: Any) -> Any:
+        line = self._place(line)
+        corner = (chunk // _CHUNKS * self._lines + line) * LINE_BYTES
+        return corner + ((chunk ^ line) % _CHUNKS) * VECTOR_BYTES
+
+    def _own_offset(self, start: Value, down: int, across: int) -> Value:
+        further = self._offset(down, across)
+        own = self._offset(self._line, self._chunk) ^ further % LINE_BYTES
+        return start + own + (further - further % LINE_BYTES)
+
+
+def _in_order(rows: Pairs) -> list[Variable]:
+    """Two blocks of rows, as the instruction lists its sums."""
+    return [row[pair + i] for pair in range(0, len(rows[0]), 2) for row in rows for i in range(2)]
+
+
+class _Products(Products):
+    layout, in_turns = _SwizzledLines, False
+
+    def _place_of_row(self, row: Any) -> Any:
+        """A warp's squares of rows belong to different instructions."""
+        each = self._group.tile.warp_rows
+        within = row % (4 * each)
+        return row - within + within % each // SQUARE * _ROWS + within // each * SQUARE + row % SQUARE
+
+    def share_lines(self) -> None:
+        emit("fence.proxy.async.shared::cta;")
+        super().share_lines()
+
+    def _descriptor(self, start: Value, offset: int, between_boxes: int = VECTOR_BYTES) -> Value:
+        """Its fields count 16 bytes: the address, and the distances between boxes and groups of 8 lines."""
+        gpu = self._group.gpu
+        address = Value(gpu.builder.ptrtoint(gpu.local_memory, llvm_type(INT32)), INT32) + start
+        low = (address >> 4) + ((offset >> 4) + (between_boxes >> 4 << 16))
+        return cast(low.view(UINT32), INT64) | ((BLOCK_LINES * LINE_BYTES >> 4) << 32 | 1 << 62)
+
+    def _start(
+        self, cells: Sequence[Variable], options: str, factors: Sequence[Sequence[Value]], keep: int
+    ) -> None:
+        name = "bf16" if self._group.design.scoring.types[A] == BFLOAT16 else "f16"
+        sums = [cell.value for cell in cells]
+        assign(cells, ptx.start_products(sums, f"k16.f32.{name}.{name}", options, factors, keep))
+
+    def _finish(self, rows: Pairs) -> None:
+        cells = [cell for row in rows for cell in row]
+        assign(cells, ptx.wait_for_products([cell.value for cell in cells]))
+
+    def score(self, start: Value, meanwhile: Callable[[], None]) -> Pairs:
+        group, tile = self._group, self._group.tile
+        scores, span = zeros(len(group.own_rows), group.run), 4 * tile.warp_rows
+        top = ptx.uniform(group.warp_top // span) * (span * LINE_BYTES)
+        slices = [divmod(2 * k, LINE_BYTES) for k in range(0, tile.width, SQUARE)]
+        for square in range(tile.warp_rows // SQUARE):
+            factors = [
+                [
+                    self._descriptor(top, (box * tile.rows + square * _ROWS) * LINE_BYTES + at),
+                    self._descriptor(start, box * tile.side * LINE_BYTES + at),
+                ]
+                for box, at in slices
+            ]
+            self._start(_in_order(scores[2 * square : 2 * square + 2]), ", 1, 1, 0, 0", factors, keep=0)
+        meanwhile()
+        self._finish(scores)
+        return scores
+
+    def add_values(self, start: Value, sums: Pairs, weights: Rows, kept: Sequence[Value]) -> None:
+        side, dtype = self._group.tile.side, self._group.design.weighing.types[A]
+        columns = [row[:-2] for row in sums]
+        for first in range(0, len(sums), 2):
+            upper, lower = (rounded_pairs(row, dtype) for row in weights[first : first + 2])
+            factors = [
+                [
+                    *(upper[key], lower[key], upper[key + 1], lower[key + 1]),
+                    self._descriptor(start, key * BLOCK_LINES * LINE_BYTES, side * LINE_BYTES),
+                ]
+                for key in range(0, len(upper), 2)
+            ]
+            self._start(_in_order(columns[first : first + 2]), ", 1, 1, 1", factors, keep=1)
+        for row, own in zip(sums, weights, strict=True):
+            row[-1].value += functools.reduce(operator.add, own)
+        self._finish(columns)
+
+    def total(self, sums: Sequence[Variable]) -> Value:
+        return across(self._group.gpu, sums[-1].value, ALONG_ROW, operator.add)
+
+
+class WarpgroupAttentionKernel(MatrixAttentionKernel):
+    products = _Products
+
+    @property
+    def needs(self) -> Needs:
+        return super().needs._replace(exact_architecture=True)
+
+
+def _tile(width: int, has_mask: bool) -> WarpTile:
+    """One group's softmax runs beside another's products, if there are the registers for both."""
+    if width <= 64:
+        return _SwizzledTile(width, 32, 4, 1, 64, 2, 2 if has_mask else 3)
+    if width <= 128 and has_mask:
+        return _SwizzledTile(width, 32, 4, 1, 32, 2, 2)
+    return _SwizzledTile(width, 16, 8, 1, 64, 2, 2 if width <= 128 else 1)
+
+
+def on_warpgroups(kernel: MatrixAttentionKernel) -> MatrixAttentionKernel:
+    """What replaces a kernel for many rows. Values that a bool mask hides are cleared in registers."""
+    if kernel.terms > 1 or BOOL.name in kernel.type_names or len(set(kernel.type_names[:4])) > 1:
+        return kernel
+    return WarpgroupAttentionKernel(
+        kernel.scoring,
+        kernel.weighing,
+        1,
+        kernel.type_names,
+        _tile(kernel.tile.width, len(kernel.type_names) > MASK + 1),
+    )

@@ -1,0 +1,133 @@
+"""The family of attention on matrix instructions: which calls it takes, and how it shares them out."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from numgemm.core.cache import memoized
+from numgemm.core.dtypes import BFLOAT16, FLOAT8_E4M3, FLOAT8_E5M2, FLOAT32, HALVES, DType
+from numgemm.core.problems import MASK, Attention, Launch, Problem
+from numgemm.core.strides import ceil_div, round_up
+from numgemm.gpu.common.arguments import Block
+from numgemm.gpu.common.family import Grid, Machine, Start
+from numgemm.gpu.common.kernel import DeviceLimits
+from numgemm.gpu.matrix.attention.group import WarpTile
+from numgemm.gpu.matrix.attention.kernel import MatrixAttentionKernel
+from numgemm.gpu.matrix.instructions import Instruction
+from numgemm.gpu.portable import attention
+
+_WIDTHS = (32, 48, 64, 80, 96, 128, 160, 192, 256)
+_BYTES = FLOAT8_E4M3, FLOAT8_E5M2  # either 16-bit type holds them exactly
+_EXACT_TERMS = 3  # of bfloat16, for a float32
+
+_BAND_BYTES = 8 << 20  # of keys and values, which should stay in the cache
+_FEW_ROWS = 32
+_FEW_KEYS = 1024  # up to which the thin tile is the quicker way to fill an idle device
+_ROUNDS = range(1, 6)
+_FULL_ENOUGH = 0.6  # this share of the multiprocessors draws all that memory gives
+_START_STEPS, _JOIN_STEPS = 1, 2  # what a group's start and end cost, and the joining of parts
+
+_MOST = 2**30  # sizes and indices are int32
+
+
+def tiles(width: int, is_direct: bool, has_mask: bool, limits: DeviceLimits) -> list[WarpTile]:
+    """For many rows, and for few. Keys that come through registers leave too few for 32 rows a warp."""
+    tall = [WarpTile(width, 16, 4, 1, side, 1, 2) for side in (64, 32) if side * width <= 64 * 192]
+    tall.append(WarpTile(width, 16, 2, 1, 16, 1, 2))
+    if is_direct and width <= 64 and not has_mask:
+        tall.insert(0, WarpTile(width, 32, 4, 1, 64, 1, 3))
+    elif is_direct and 64 < width <= 128:
+        tall.insert(0, WarpTile(width, 32, 4, 1, *((32, 2) if has_mask else (64, 1)), 2))
+    thin = [WarpTile(width, 16, 1, shares, 16 * shares, 1, 2) for shares in (4, 2)]
+    if is_direct:
+        thin.insert(0, replace(thin[0], stages=2))
+    return [x for both in (tall, thin) for x in [x for x in both if x.local_bytes <= limits.local_bytes][:1]]
+
+
+def choose(problem: Attention, tall: WarpTile, thin: WarpTile, units: int) -> tuple[WarpTile, int]:
+    """The tile, and into how many parts to split the keys."""
+    count, matrices = problem.heads * problem.m, math.prod(problem.batch)
+    is_few = count <= _FEW_ROWS or (4 * matrices * ceil_div(count, tall.rows) <= units and problem.n <= _FEW_KEYS)
+    tile = thin if is_few else tall
+    groups, steps = matrices * ceil_div(count, tile.rows), ceil_div(max(problem.n, 1), tile.side)
+    is_streaming = is_few and tile.stages > 1  # one such group keeps a multiprocessor's loads going
+    return tile, _parts(groups, steps, units if is_streaming else units * tile.resident)
+
+
+@memoized
+def _parts(groups: int, steps: int, slots: int) -> int:
+    """The fewest that keep that many slots about equally busy."""
+
+    def cost(parts: int) -> int:
+        rounds = ceil_div(groups * parts, slots)
+        return rounds * (ceil_div(steps, parts) + _START_STEPS) + _JOIN_STEPS * (parts > 1)
+
+    rounds = _ROUNDS[:1] if slots // groups * groups >= _FULL_ENOUGH * slots else _ROUNDS
+    return min([1, *[min(max(x * slots // groups, 1), steps) for x in rounds]], key=cost)
+
+
+class _Loaded(NamedTuple):
+    """A cache that grows brings a new problem at every step, so this keeps what they have in common."""
+
+    block: Block
+    starter: Callable[[int], Start]  # for a number of groups
+
+
+def _load(machine: Machine, kernel: MatrixAttentionKernel) -> _Loaded:
+    machine.load(kernel)
+    return _Loaded(kernel.block, functools.lru_cache(lambda groups: machine.starter(kernel, Grid(groups))))
+
+
+@memoized
+def _kernels(
+    machine: Machine, family: MatrixAttention, dtypes: tuple[DType, ...], size: int
+) -> dict[WarpTile, _Loaded]:
+    """Loads the kernels of all lengths, for heads of this size. There are none for what it does not take."""
+    (result, q, k, v), by_type = dtypes[:MASK], {x.types: x for x in reversed(family.instructions)}
+    is_rounded = q == v == result  # else the weights keep all their bits, which float16 lacks the range for
+    weights = v if is_rounded else BFLOAT16
+    scoring, weighing = by_type.get((FLOAT32, q, q)), by_type.get((FLOAT32, weights, weights))
+    if not (scoring and weighing and q in HALVES and k in (q, *_BYTES) and v in (weights, *_BYTES)):
+        return {}
+    width, names = next(x for x in _WIDTHS if x >= size), tuple(x.name for x in (*dtypes, FLOAT32))
+    is_direct, terms = is_rounded and k == q and scoring.copies_ahead, 1 if is_rounded else _EXACT_TERMS
+    found = tiles(width, is_direct, len(dtypes) > MASK, machine.limits)
+    tall, thin = (MatrixAttentionKernel(scoring, weighing, terms, names, tile) for tile in found)
+    attention.load_joining(machine, FLOAT32, result)
+    return {kernel.tile: _load(machine, kernel) for kernel in (family.improve(tall), thin)}
+
+
+@dataclass(frozen=True, eq=False)
+class MatrixAttention:
+    name: str
+    instructions: tuple[Instruction, ...]  # the best first
+    improve: Callable[[MatrixAttentionKernel], MatrixAttentionKernel] = lambda kernel: kernel  # for many rows
+
+    def _kernels(self, machine: Machine, problem: Attention) -> dict[WarpTile, _Loaded]:
+        size = max(problem.d, problem.e)
+        if problem.working != FLOAT32 or size > _WIDTHS[-1]:
+            return {}
+        return _kernels(machine, self, problem.dtypes, size)
+
+    def prepare(self, machine: Machine, problem: Problem) -> Launch | None:
+        if not isinstance(problem, Attention):
+            return None
+        count, matrices, n = problem.heads * problem.m, math.prod(problem.batch), max(problem.n, 1)
+        if max(count * matrices, 2 * n) >= _MOST or not (kernels := self._kernels(machine, problem)):
+            return None
+        tall, thin = kernels
+        tile, parts = choose(problem, tall, thin, machine.limits.units)
+        length = round_up(ceil_div(n, parts), tile.side)
+        matrices *= ceil_div(n, length)
+        band = min(ceil_div(_BAND_BYTES, 4 * tile.width * length), matrices)
+        name, groups = f"{self.name} attention {tile.rows}x{tile.side}", matrices * ceil_div(count, tile.rows)
+        block, starter = kernels[tile]
+        return attention.launch(machine, problem, name, starter(groups), block, length, matrices, band)
+
+    def prepare_all(self, machine: Machine, problem: Problem) -> None:
+        if isinstance(problem, Attention):
+            self._kernels(machine, problem)

@@ -1,0 +1,93 @@
+"""The sums pass through local memory, where the warps' shares meet and rows become runs."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+
+from numgemm.codegen.control import branch, loop, when
+from numgemm.codegen.convert import cast, saturate
+from numgemm.codegen.maths.exponentials import LOG2_E, quick_exp2
+from numgemm.codegen.values import Value, ValueLike, constant, maximum, minimum, select
+from numgemm.core.dtypes import BOOL, FLOAT32, INT64
+from numgemm.core.problems import OUT
+from numgemm.gpu.common.arguments import Strided
+from numgemm.gpu.common.runs import (
+    Runs,
+    scalars,
+    store_element,
+    to_words,
+    vector,
+)
+from numgemm.gpu.matrix.attention.group import SUM_BYTES, Group
+from numgemm.gpu.matrix.attention.lines import LANES
+from numgemm.gpu.matrix.attention.products import Products
+from numgemm.gpu.matrix.attention.softmax import Softmax
+from numgemm.gpu.matrix.instructions import BLOCK_LINES
+from numgemm.gpu.portable.joining import FIRST_SUM, PEAK, TOTAL
+
+_TEAM = 8  # the threads that store one row
+
+
+def store_rows(group: Group, softmax: Softmax, products: Products) -> None:
+    gpu, tile = group.gpu, group.tile
+    corner = (group.share * tile.rows + group.own_rows[0]) * tile.sums_pitch + group.column * SUM_BYTES
+    for index, (sums, peak) in enumerate(zip(softmax.sums, softmax.peaks, strict=True)):
+        floats = [cell.value for cell in sums[:-2]] + [peak.value, products.total(sums)]
+        for pair in range(len(floats) // 2):
+            offset = (index * tile.sums_pitch + pair * SUM_BYTES) * BLOCK_LINES
+            gpu.store_local(corner + offset, vector(floats[2 * pair : 2 * pair + 2]))
+    gpu.barrier()
+
+    addresses, rows = group.locate([OUT, group.scratch])[0], minimum(group.count - group.top, tile.rows)
+    for own in loop(gpu.thread() // _TEAM, rows, tile.threads // _TEAM):
+        row = _Row(group, own, softmax.late_scale)
+        branch(
+            group.fields.part_stride == 0,
+            functools.partial(row.store_result, addresses[OUT]),
+            functools.partial(row.store_part, addresses[group.scratch]),
+        )
+
+
+class _Row:
+    def __init__(self, group: Group, index: Value, scale: Value) -> None:
+        self._group, self._row, tile = group, group.top + index, group.tile
+        self._starts = [(index + share * tile.rows) * tile.sums_pitch for share in range(tile.shares)]
+        peaks, totals = self._read(tile.width, 2)
+        peak = functools.reduce(maximum, peaks)
+        base = select(peak == -math.inf, 0.0, peak)
+        self._factors = [quick_exp2((x - base) * (scale * LOG2_E)) if tile.shares > 1 else 1 for x in peaks]
+        self._peak, self._total = peak * scale, self._joined(totals)
+
+    def _read(self, column: ValueLike, lanes: int) -> list[tuple[Value, ...]]:
+        """For each column, what each share found."""
+        runs = [self._group.gpu.load_local(x + column * SUM_BYTES, FLOAT32, lanes) for x in self._starts]
+        return list(zip(*map(scalars, runs), strict=True))
+
+    def _joined(self, shares: Sequence[Value]) -> Value:
+        return functools.reduce(operator.add, map(operator.mul, shares, self._factors))
+
+    def _store(self, line: Strided, convert: Callable[[Value], Value]) -> None:
+        e, half = self._group.e, LANES // 2
+        for column in loop(self._group.gpu.thread() % _TEAM * LANES, e, _TEAM * LANES):
+            run = [
+                convert(self._joined(x)) for x in self._read(column, half) + self._read(column + half, half)
+            ]
+            runs = Runs([constant(0)], column, e - column, LANES)
+            runs.store(line, to_words(run), run[0].dtype, [constant(True, BOOL)])
+
+    def store_result(self, address: Value) -> None:
+        is_blind, inverse, dtype = self._total == 0.0, 1.0 / self._total, self._group.types[OUT]
+        line = self._group.line(OUT, address, self._row)
+        self._store(line, lambda x: saturate(select(is_blind, 0.0, x * inverse), dtype))
+
+    def store_part(self, address: Value) -> None:
+        group = self._group
+        address += cast(group.part, INT64) * cast(group.fields.part_stride, INT64)
+        line = group.line(group.scratch, address, self._row)
+        self._store(line._replace(address=line.address + FIRST_SUM * SUM_BYTES), lambda x: x)
+        with when(group.gpu.thread() % _TEAM == 0):
+            store_element(line.address + PEAK * SUM_BYTES, self._peak)
+            store_element(line.address + TOTAL * SUM_BYTES, self._total)

@@ -1,0 +1,71 @@
+"""The kernel that joins what attention found in each part of the keys."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass
+
+from numgemm.codegen.control import Variable, loop
+from numgemm.codegen.convert import cast, saturate
+from numgemm.codegen.maths.exponentials import exp_of_negative
+from numgemm.codegen.values import constant, maximum, minimum, multiply_add, select
+from numgemm.core.dtypes import INT32, DType
+from numgemm.core.problems import OUT
+from numgemm.core.strides import ceil_div
+from numgemm.gpu.common.arguments import COLUMNS, ROWS, Arguments, Block, divide
+from numgemm.gpu.common.kernel import GpuTarget, Kernel, Needs
+from numgemm.gpu.common.runs import Runs, assign, load_words, to_words
+
+PEAK, TOTAL, FIRST_SUM = 0, 1, 4  # the columns of a row in scratch
+JOINED = 4  # the sums that a thread takes, to a multiple of which those rows are padded
+
+_SCRATCH = 1
+_THREADS = 64
+_AHEAD = 8  # the parts that are loaded together
+
+
+@dataclass(frozen=True)
+class JoinKernel(Kernel):
+    working: DType
+    result: DType
+
+    @property
+    def block(self) -> Block:
+        """Its fields are the number of parts, and their stride in scratch."""
+        return Block(2, 2)
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(_THREADS, self.block.size([]), starts_early=True)
+
+    def emit(self, gpu: GpuTarget) -> None:
+        arguments, dtype = Arguments(gpu, self.block), self.working
+        (parts, stride), e = arguments.fields(), arguments.size(COLUMNS)
+        row, run = divide(gpu.group() * _THREADS + cast(gpu.thread(), e.dtype), ceil_div(e, JOINED))
+        addresses, excess = arguments.locate(row, [OUT, _SCRATCH], ROWS)
+        column, peak = run * JOINED, Variable(constant(-math.inf, dtype))
+        cells = [Variable(constant(0, dtype)) for _ in range(1 + JOINED)]  # the total, and the sums
+        gpu.await_earlier_kernels()
+        gpu.let_next_kernel_start()
+
+        for first in loop(0, parts, _AHEAD):
+            peaks, found = [], []
+            for part in (first + index for index in range(_AHEAD)):
+                start = addresses[_SCRATCH] + minimum(part, parts - 1) * stride
+                head = [x.view(dtype) for x in load_words(start, dtype, 2)]
+                sums = load_words(start + (column + FIRST_SUM) * dtype.itemsize, dtype, JOINED)
+                peaks.append(select(part < parts, head[PEAK], -math.inf))
+                found.append([head[TOTAL], *[x.view(dtype) for x in sums]])
+            old, peak.value = peak.value, functools.reduce(maximum, peaks, peak.value)
+            base = select(peak.value == -math.inf, 0.0, peak.value)
+            shrink = exp_of_negative(old - base)
+            assign(cells, [cell.value * shrink for cell in cells])
+            for own, terms in zip(peaks, found, strict=True):
+                weight = exp_of_negative(own - base)
+                assign(cells, [multiply_add(x, weight, y.value) for x, y in zip(terms, cells, strict=True)])
+
+        total, *sums = [cell.value for cell in cells]
+        means = [saturate(select(total == 0.0, 0.0, x / total), self.result) for x in sums]
+        runs = Runs([constant(0)], column, cast(minimum(e - column, JOINED), INT32), JOINED)
+        runs.store(arguments.matrix(OUT, addresses[OUT]), to_words(means), self.result, [excess == 0])

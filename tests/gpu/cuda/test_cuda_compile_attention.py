@@ -1,0 +1,84 @@
+"""The routes and cubins of attention on tensor cores, for each generation. They need no GPU."""
+
+import pytest
+
+import numgemm as ng
+from numgemm.gpu.cuda import mma
+from numgemm.gpu.cuda.toolchain.compiler import compile_kernel
+from numgemm.gpu.cuda.toolchain.generations import SHARED_BYTES
+from numgemm.gpu.matrix.attention.kernel import MatrixAttentionKernel
+from tests.gpu.cuda import test_cuda_compile_mma
+
+
+class Generation(test_cuda_compile_mma.Generation):
+    @property
+    def families(self):
+        return mma.attention(self.capability, self.capability == (9, 0)), *super().families
+
+    def attend(self, d, dtype, cached=None, mask=None, m=4096, n=4096, **options):
+        """The kernels on tensor cores that were loaded: for many rows, and for few."""
+        q, k = self.array((32, m, d), dtype), self.array((8, n, d), cached or dtype)
+        ng.attention(q, k, k, mask=mask and self.array((m, n), mask), **options)
+        return [x for x in dict.fromkeys(self.kernels) if isinstance(x, MatrixAttentionKernel)]
+
+
+def assert_no_spills(kernel, capability):
+    pytest.importorskip("numba_cuda")
+    report = compile_kernel(kernel, capability).report
+    assert " 0 bytes stack frame, 0 bytes spill stores" in report and "serialized" not in report
+
+
+@pytest.mark.parametrize(
+    ("capability", "which", "call"),
+    [
+        ((7, 5), 0, (128, "float16")),
+        ((8, 0), 1, (80, "float16", "float8_e4m3fn", "bool")),
+        ((9, 0), 0, (128, "bfloat16")),
+        ((12, 0), 0, (128, "bfloat16")),
+    ],
+    ids=str,
+)
+def test_each_generation_compiles_without_spills(capability, which, call):
+    assert_no_spills(Generation(capability).attend(*call)[which], capability)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("capability", SHARED_BYTES, ids=str)
+@pytest.mark.parametrize(("d", "mask"), [(128, None), (256, "bool")])
+def test_the_largest_tiles_compile_without_spills(capability, d, mask):
+    for kernel in Generation(capability).attend(d, "float16", mask=mask):
+        assert_no_spills(kernel, capability)
+
+
+@pytest.mark.parametrize("capability", SHARED_BYTES, ids=str)
+def test_both_tiles_fit_for_every_head_size(capability):
+    for d in range(8, 257, 8):
+        for mask in (None, "bool"):
+            tall, thin = Generation(capability).attend(d, "float16", mask=mask)
+            assert max(tall.needs.local_bytes, thin.needs.local_bytes) <= SHARED_BYTES[capability]
+
+
+def test_the_first_call_loads_the_kernels_of_all_lengths():
+    (site := Generation((9, 0))).attend(64, "bfloat16", m=1, n=1)
+    loaded = set(site.kernels)
+    for m, n in [(1, 30_000), (9, 500), (3000, 3000)]:
+        site.attend(64, "bfloat16", m=m, n=n)
+    assert set(site.kernels) == loaded
+
+
+@pytest.mark.parametrize(
+    ("capability", "call", "options"),
+    [
+        ((7, 5), (64, "bfloat16"), {}),
+        ((7, 5), (64, "float16", "float8_e5m2"), {}),
+        ((8, 0), (64, "float32", "bfloat16"), {}),
+        ((8, 0), (64, "bfloat16", "float16"), {}),
+        ((8, 0), (64, "float16"), {"out_dtype": "float32"}),
+        ((8, 0), (64, "bfloat16"), {"out_dtype": "float64"}),
+        ((8, 0), (264, "bfloat16"), {}),
+        ((8, 0), (64, "bfloat16"), {"n": 2**31}),
+    ],
+    ids=str,
+)
+def test_what_is_left_to_the_portable_kernel(capability, call, options):
+    assert not Generation(capability).attend(*call, **options)

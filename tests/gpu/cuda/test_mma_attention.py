@@ -1,0 +1,113 @@
+"""Attention on tensor cores against the oracle, on each generation that this GPU can stand in for."""
+
+import numpy as np
+import pytest
+
+import numgemm as ng
+from numgemm.core import cache
+from numgemm.gpu.cuda.toolchain import driver
+from numgemm.gpu.cuda.toolchain.generations import SHARED_BYTES
+from numgemm.gpu.matrix.attention import family
+from tests.gpu.devices import choosing_again, opened
+from tests.harness import check_attention
+from tests.operands import array, attention_operands, place, poisoned, random
+
+# Heads, groups, M and N.
+SIZES = [(4, 2, 1, 300), (3, 1, 7, 5), (2, 2, 150, 70), (6, 2, 50, 270), (1, 1, 200, 200)]
+
+
+@pytest.fixture(params=["7.5", "8.0", "own"])
+def cuda(request):
+    """Every call runs with each tile, with its keys whole and in parts."""
+    backend, gpu, choice, taken = opened(request, "cuda"), driver.device(0), [0, 1], []
+    capability = gpu.capability if request.param == "own" else tuple(map(int, request.param.split(".")))
+    shared = SHARED_BYTES.get(capability, gpu.limits.local_bytes)
+    if capability > gpu.capability or shared > gpu.limits.local_bytes:
+        pytest.skip("beyond this GPU")
+
+    def choose(problem, tall, thin, units):
+        taken.append(problem)
+        return (tall, thin)[choice[0]], choice[1]
+
+    def check(q, k, v, **options):
+        for choice[:] in [(0, 1), (0, 2), (1, 1), (1, 3)]:
+            taken.clear()
+            with choosing_again() as patch:
+                patch.setattr(gpu, "capability", capability)
+                patch.setattr(gpu, "limits", gpu.limits._replace(local_bytes=shared))
+                patch.setattr(family, "choose", choose)
+                result = check_attention(backend, q, k, v, **options)
+            assert taken
+        return result.astype(np.float32)
+
+    check.dtype = "bfloat16" if capability > (8, 0) else "float16"
+    return check
+
+
+def flags(shape, share=0.5):
+    return random(shape, "uint8") < 256 * share
+
+
+@pytest.mark.parametrize(
+    ("d", "e"), [(32, 32), (40, 40), (64, 17), (80, 80), (19, 96), (128, 128), (256, 136)]
+)
+def test_head_sizes(cuda, d, e):
+    for index, sizes in enumerate(SIZES):
+        cuda(*map(place, attention_operands(*sizes, d, e, cuda.dtype)), causal=index != 3)
+    cuda(*attention_operands(2, 1, 3, 0, d, e, cuda.dtype))
+
+
+def test_strides_and_batches(cuda):
+    operands = attention_operands(4, 2, 45, 200, 64, 64, cuda.dtype)
+    for layout in ("transposed", "padded", "stepped"):
+        cuda(*[place(x, layout) for x in operands], out=poisoned((4, 45, 64), cuda.dtype, layout))
+    q, k, v = random((2, 140, 3, 3, 64), cuda.dtype).transpose(2, 0, 3, 1, 4)
+    cuda(q, k, v, out=poisoned((2, 140, 3, 64), cuda.dtype).transpose(0, 2, 1, 3), causal=True)
+    k[:, :, 77:] = v[:, :, 77:] = np.nan
+    cuda(q[:, None, :, 76:77], k[:, :1, :77], v[0, :1, :77])
+
+
+def test_masks(cuda):
+    for heads, groups, m, n in [*SIZES[:4], (2, 1, 40, 192)]:
+        q, k, v = attention_operands(heads, groups, m, n, 64, 64, cuda.dtype)
+        for shape in [(m, 1), (heads, m, n)]:
+            added = array(np.where(flags(shape), 3 * random(shape), -np.inf), cuda.dtype)
+            cuda(q, k, v, mask=added, causal=len(shape) == 3, scale=-0.3)
+        cuda(q, k, v, mask=flags((m, n), 0.02), causal=True, scale=-0.3)
+        kept = flags(n) & (np.arange(n) // 64 != 1)
+        k[:, ~kept], v[:, ~kept] = np.inf, np.nan
+        for mask in (kept, kept & flags((heads, m, n), 0.9)):
+            assert np.isfinite(cuda(q, k, v, mask=mask)).all()
+
+
+def test_steep_scores_and_nan(cuda):
+    q, k, v = attention_operands(4, 2, 45, 300, 64, 64, cuda.dtype)
+    for scale in (0.0, -2.0, 1e-30, 3.0, 40.0, 1e12):
+        cuda(q, k, v, scale=scale, causal=True)
+    cuda(q, array(np.linspace(-90, 90, 300)[:, None] + 0 * k.astype(np.float32), cuda.dtype), v)
+    q[0, 0, 0] = k[-1, -1, 1] = np.nan
+    assert np.isnan(cuda(q, k, v, causal=True)[[0, -1], [0, -1]]).all()
+    v[:, 0] = np.nan
+    assert (cuda(q, k[:, :3], v[:, :3], causal=True)[:, :42] == 0).all()
+
+
+@pytest.mark.parametrize("cuda", ["own"], indirect=True)
+def test_other_results_and_narrow_caches_keep_the_weights_whole(cuda):
+    if cuda.dtype != "bfloat16":
+        pytest.skip("beyond this GPU")
+    q, k, v = attention_operands(2, 1, 20, 9000, 64, 64, "bfloat16")
+    for scale in (None, 1e-3):
+        cuda(q, k, abs(v), scale=scale, out_dtype="float32")
+    cuda(q, k[:, :64], array(np.eye(64), "bfloat16"), scale=1.0, out_dtype="float32")
+    for dtype, cached in [("bfloat16", "float8_e4m3fn"), ("float16", "float8_e5m2")]:
+        for d in (64, 52):
+            cuda(*attention_operands(4, 2, 45, 300, d, d, dtype, cached), causal=True)
+
+
+def test_new_lengths_compile_nothing(request):
+    backend, (q, k, v) = opened(request, "cuda"), attention_operands(4, 2, 600, 1200, 96, 96, "float16")
+    backend.call(ng.attention, q[:, :1], k[:, :1], v[:, :1])
+    builds = cache.builds
+    for m, n in [(1, 1200), (600, 600), (30, 129)]:
+        check_attention(backend, q[:, :m], k[:, :n], v[:, :n], causal=True)
+    assert cache.builds == builds
