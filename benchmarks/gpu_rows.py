@@ -1,5 +1,7 @@
 """Work over rows, and attention, on an NVIDIA GPU, beside PyTorch."""
 
+import statistics
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -8,6 +10,7 @@ from typing import Any
 import numgemm as ng
 
 from .case import Case, Contender, Probe
+from .gpu_matrix import COLD_BYTES, replay
 from .gpu_portable import ELEMENTS, cuda_case, host_seconds, normal, torch
 
 LENGTHS = (64, 256, 1024, 4096, 32_000)
@@ -23,7 +26,6 @@ DECODINGS = {
     for batch, groups in [(1, 8), (1, 32), (16, 8)]
     for n in (1000, 4096, 32_000)
 }
-COLD_BYTES = 150_000_000  # three times an H100's second-level cache
 
 
 def pair(expected: Any, ours: Callable, theirs: Callable, peers: frozenset[str]) -> Iterator[Contender]:
@@ -56,12 +58,6 @@ def softmax(shape: tuple[int, ...], axis: int, peers: frozenset[str]) -> Iterato
     return pair(x.double().softmax(axis), partial(ng.softmax, x, axis), partial(x.softmax, axis), peers)
 
 
-def replay(graph: Any, result: Any, *operands: Any) -> Any:
-    """A graph does not keep its operands alive, so they come along."""
-    graph.replay()
-    return result
-
-
 def attention(sizes: tuple, dtype: str, peers: frozenset[str]) -> Iterator[Contender]:
     """Device time: a graph replays the call on enough copies of the keys to keep them out of the cache."""
     batch, heads, groups, m, n, d, causal = sizes
@@ -76,13 +72,24 @@ def attention(sizes: tuple, dtype: str, peers: frozenset[str]) -> Iterator[Conte
         function(q, *first)
         with torch().cuda.graph(graph := torch().cuda.CUDAGraph()):
             results = [function(q, *cache) for cache in caches]
-        return partial(replay, graph, results[-1], q, caches)
+        return lambda: replay(graph, q, caches) or results[-1]
 
     expected = torch().stack(
         [theirs(x.double(), k.double(), v.double()) for x, k, v in zip(q, *first, strict=True)]
     )
     for contender in pair(expected, replayed(ours), replayed(theirs), peers):
         yield replace(contender, repeats=len(caches))
+
+
+def growing_cache_seconds() -> float:
+    """Each call has a length that none had before."""
+    q, (k, v) = normal(32, 1, 128, dtype="bfloat16"), normal(2, 8, 2200, 128, dtype="bfloat16")
+    views, samples = [(k[:, :n], v[:, :n]) for n in range(2000, 2200)], []
+    for cache in views:
+        start = time.perf_counter()
+        ng.attention(q, *cache)
+        samples.append(time.perf_counter() - start)
+    return statistics.median(samples)
 
 
 def cases() -> Iterator[Case | Probe]:
@@ -111,6 +118,9 @@ def cases() -> Iterator[Case | Probe]:
         yield Probe(
             "gpu-host", f"a warm {name}", partial(host_seconds, call), "seconds", 30e-6, device="cuda"
         )
+    yield Probe(
+        "gpu-host", "attention, a new length", growing_cache_seconds, "seconds", 200e-6, device="cuda"
+    )
 
 
 CASES = list(cases())

@@ -26,6 +26,7 @@ from numgemm.gpu.cuda.hopper.attention import on_warpgroups
 from numgemm.gpu.cuda.toolchain.assembly import emit
 from numgemm.gpu.cuda.toolchain.compiler import Capability
 from numgemm.gpu.matrix.attention.family import MatrixAttention
+from numgemm.gpu.matrix.attention.kernel import MatrixAttentionKernel
 from numgemm.gpu.matrix.family import MatrixProducts
 from numgemm.gpu.matrix.instructions import WORDS, Instruction, Spread
 from numgemm.gpu.matrix.kernel import MatrixTile
@@ -119,9 +120,17 @@ def beside_wgmma() -> MatrixProducts:
     return replace(whole, instructions=tuple(x for x in whole.instructions if x.types in _DOUBLES))
 
 
+def _in_short_steps(kernel: MatrixAttentionKernel) -> MatrixAttentionKernel:
+    """Blackwell's code takes more registers, and would spill."""
+    tile = kernel.tile
+    return replace(kernel, tile=replace(tile, side=32, stages=2)) if tile.warp_rows == 32 else kernel
+
+
 @functools.cache
 def attention(capability: Capability, has_wgmma: bool = False) -> MatrixAttention:
     products = family(capability)
     if has_wgmma:
         return MatrixAttention("sm_90", products.instructions, on_warpgroups)
-    return MatrixAttention(products.name, products.instructions)
+    return MatrixAttention(
+        products.name, products.instructions, _in_short_steps if capability[0] >= 10 else None
+    )

@@ -51,7 +51,9 @@ def tiles(width: int, is_direct: bool, has_mask: bool, limits: DeviceLimits) -> 
 def choose(problem: Attention, tall: WarpTile, thin: WarpTile, units: int) -> tuple[WarpTile, int]:
     """The tile, and into how many parts to split the keys."""
     count, matrices = problem.heads * problem.m, math.prod(problem.batch)
-    is_few = count <= _FEW_ROWS or (4 * matrices * ceil_div(count, tall.rows) <= units and problem.n <= _FEW_KEYS)
+    is_few = count <= _FEW_ROWS or (
+        4 * matrices * ceil_div(count, tall.rows) <= units and problem.n <= _FEW_KEYS
+    )
     tile = thin if is_few else tall
     groups, steps = matrices * ceil_div(count, tile.rows), ceil_div(max(problem.n, 1), tile.side)
     is_streaming = is_few and tile.stages > 1  # one such group keeps a multiprocessor's loads going
@@ -98,14 +100,16 @@ def _kernels(
     found = tiles(width, is_direct, len(dtypes) > MASK, machine.limits)
     tall, thin = (MatrixAttentionKernel(scoring, weighing, terms, names, tile) for tile in found)
     attention.load_joining(machine, FLOAT32, result)
-    return {kernel.tile: _load(machine, kernel) for kernel in (family.improve(tall), thin)}
+    return {
+        kernel.tile: _load(machine, kernel) for kernel in (family.adapt(tall) if family.adapt else tall, thin)
+    }
 
 
 @dataclass(frozen=True, eq=False)
 class MatrixAttention:
     name: str
     instructions: tuple[Instruction, ...]  # the best first
-    improve: Callable[[MatrixAttentionKernel], MatrixAttentionKernel] = lambda kernel: kernel  # for many rows
+    adapt: Callable[[MatrixAttentionKernel], MatrixAttentionKernel] | None  # the kernel for many rows
 
     def _kernels(self, machine: Machine, problem: Attention) -> dict[WarpTile, _Loaded]:
         size = max(problem.d, problem.e)

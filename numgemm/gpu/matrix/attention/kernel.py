@@ -79,7 +79,9 @@ def _sweep(group: Group, softmax: Softmax, products: Products) -> None:
         land(KEYS, written.value)
         products.share_lines()
         coming = [VALUES] if in_turns else [KEYS, VALUES]
-        scores = products.score(own + starts[KEYS], functools.partial(fetch, coming, key + ahead, written.value))
+        scores = products.score(
+            own + starts[KEYS], functools.partial(fetch, coming, key + ahead, written.value)
+        )
         if in_turns:
             land(VALUES, written.value)
             products.share_lines()

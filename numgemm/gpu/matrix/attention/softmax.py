@@ -76,8 +76,8 @@ class Softmax:
             for row, words in zip(scores, mask, strict=True):
                 for cell, x in zip(row, from_words(words, group.types[MASK]), strict=True):
                     cell.value = multiply_add(cell.value, self._early_scale, cast(x, FLOAT32))
-        is_edge = key + self._tile.side > group.end_of(group.top)
-        with when(is_edge if is_scaled else is_edge | ~self._waits, likely=False):
+        last_whole = group.end_of(group.top) - self._tile.side  # the last step whose keys all rows see
+        with when(key > (last_whole if is_scaled else select(self._waits, last_whole, -1)), likely=False):
             for row, own in zip(scores, group.own_rows, strict=True):
                 count = self._gpu.load_local(self._end_offset(own), INT32) - key - group.own_key
                 for index, cell in enumerate(row):
