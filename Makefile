@@ -2,7 +2,9 @@
 PYTHON ?= python3
 # numba-dpex has no wheels past Python 3.11.
 SYCL_PYTHON ?= python3.11
+DPNP_PYTHON ?= $(PYTHON)
 VENV ?= .venv/default
+DPNP_VENV ?= .venv/dpnp
 SYCL_VENV ?= .venv/sycl
 ONEDNN ?= .venv/onednn
 NEWEST ?= .venv/python3.14
@@ -16,7 +18,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # conda-forge's oneDNN needs a newer libstdc++ than the one NumPy would load from the system.
 WITH_ONEDNN = ONEDNN_LIBRARY=$(abspath $(ONEDNN))/lib/libdnnl.so LD_PRELOAD=$(abspath $(ONEDNN))/lib/libstdc++.so.6
 
-.PHONY: demo test lint test-newest-python test-sycl test-intel-compile test-cuda-compile test-cuda test-onednn examples wheel-check bench asv-quick
+.PHONY: demo test lint test-newest-python test-dpnp test-sycl test-intel-compile test-cuda-compile test-cuda test-onednn examples wheel-check bench asv-quick
 
 demo: $(VENV)/.has-numgemm
 	$(RUN) -m numgemm
@@ -36,12 +38,19 @@ test-newest-python: $(VENV)/.has-test $(NEWEST)/.has-test
 		tests/process/test_cache.py tests/process/test_neighbours.py tests/api/test_repeated_calls.py \
 		tests/calls/test_user_functions.py tests/api/test_njit.py tests/containers/test_stored.py tests/calls/test_array_likes.py
 
-# The first line fails where the device is missing, so that the tests cannot pass by being skipped.
+# For either SYCL stack. The first line fails where the device is missing, so that the tests cannot pass by being skipped.
+define test_on_sycl
+$1/bin/python -c "import numgemm as ng; ng.matmul([[1.0]], [[1.0]], device='sycl')"
+$1/bin/python -m pytest $(PYTEST_FLAGS) $2 -m shared --ignore=tests/gpu
+$1/bin/python -m pytest $(PYTEST_FLAGS) --backend sycl tests/gpu/sycl
+endef
+
+test-dpnp: $(DPNP_VENV)/.has-current-stack
+	$(call test_on_sycl,$(DPNP_VENV),--backend sycl --backend sycl-as-gpu)
+
 test-sycl: $(SYCL_VENV)/.has-pinned-stack
-	$(SYCL_VENV)/bin/python -c "import numgemm as ng; ng.matmul([[1.0]], [[1.0]], device='sycl')"
 	$(SYCL_VENV)/bin/python -m pytest $(PYTEST_FLAGS) --ignore=tests/gpu
-	$(SYCL_VENV)/bin/python -m pytest $(PYTEST_FLAGS) --backend sycl -m shared --ignore=tests/gpu
-	$(SYCL_VENV)/bin/python -m pytest $(PYTEST_FLAGS) --backend sycl tests/gpu/sycl
+	$(call test_on_sycl,$(SYCL_VENV),--backend sycl)
 
 test-intel-compile: $(VENV)/.has-test $(OCLOC)/.unpacked
 	OCLOC_ROOT=$(abspath $(OCLOC)) $(RUN) -m pytest $(PYTEST_FLAGS) -rP tests/gpu/intel
@@ -88,6 +97,11 @@ $(VENV)/.has-numgemm: pyproject.toml
 
 $(VENV)/.has-%: $(VENV)/.has-numgemm
 	$(RUN) -m $(INSTALL) --editable ".[$*]"
+	touch $@
+
+$(DPNP_VENV)/.has-current-stack: pyproject.toml
+	$(DPNP_PYTHON) -m venv $(DPNP_VENV)
+	$(DPNP_VENV)/bin/python -m $(INSTALL) --editable ".[dpnp,test]"
 	touch $@
 
 $(SYCL_VENV)/.has-pinned-stack: pyproject.toml

@@ -1,9 +1,10 @@
 """The portable GPU kernels beside PyTorch on an NVIDIA GPU, and beside dpnp on a SYCL device."""
 
 import importlib
+import itertools
 import time
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from typing import Any
 from unittest import mock
 
@@ -136,7 +137,7 @@ def host_seconds(call: Callable[[Any], object]) -> float:
 
 
 def sycl_product(size: int, peers: frozenset[str]) -> Iterator[Contender]:
-    ng.devices()  # loads the runtime that dpnp needs
+    ng.devices()  # loads the runtime that the pinned dpnp needs
     dpnp = importlib.import_module("dpnp")
     a, b = (random((size, size), "float32", seed) for seed in (0, 1))
     operands = dpnp.asarray(a), dpnp.asarray(b)
@@ -145,6 +146,25 @@ def sycl_product(size: int, peers: frozenset[str]) -> Iterator[Contender]:
         yield Contender(
             name, partial(function, *operands, out=out), lambda out=out: product_check(a, b, out.asnumpy())()
         )
+
+
+def sycl_small_add(dtype: str, has_out: bool, peers: frozenset[str]) -> Iterator[Contender]:
+    """So small that the time is the host's and the driver's. dpnp hands float32 to oneMKL, but not int32."""
+    ng.devices()
+    dpnp = importlib.import_module("dpnp")
+    x = dpnp.ones((8, 8), dtype=dtype)
+    for name, function in {"numgemm": partial(ng.binary, "add"), "dpnp": dpnp.add}.items():
+        call = partial(function, x, x, out=dpnp.zeros_like(x) if has_out else None)
+        yield Contender(name, call, lambda call=call: (call().asnumpy() == 2).all())
+
+
+def sycl_wait() -> None:
+    default_queue().wait()
+
+
+@cache
+def default_queue() -> Any:
+    return importlib.import_module("dpnp").empty(0).sycl_queue
 
 
 def cases() -> Iterator[Case | Probe]:
@@ -175,7 +195,11 @@ def cases() -> Iterator[Case | Probe]:
         yield Probe(
             "gpu-host", f"a warm {name}", partial(host_seconds, call), "seconds", 30e-6, device="cuda"
         )
-    yield Case("sycl", "float32 1024^3", partial(sycl_product, 1024), operations=2 * 1024**3, device="sycl")
+    on_sycl = {"device": "sycl", "synchronize": sycl_wait}
+    yield Case("sycl", "float32 1024^3", partial(sycl_product, 1024), operations=2 * 1024**3, **on_sycl)
+    for dtype, has_out in itertools.product(("float32", "int32"), (False, True)):
+        name = f"a warm add of {dtype}{' with out' * has_out}"
+        yield Case("sycl-host", name, partial(sycl_small_add, dtype, has_out), target=0.5, **on_sycl)
 
 
 CASES = list(cases())

@@ -13,14 +13,14 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [lint, test, test-newest-python, test-onednn, test-cuda-compile, examples, wheel-check, asv-quick, test-sycl]
+        target: [lint, test, test-newest-python, test-onednn, test-cuda-compile, examples, wheel-check, asv-quick, test-dpnp, test-sycl]
     steps:
       - uses: actions/checkout@v4
         with:
           fetch-depth: 0 # the tests rebuild past releases
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          python-version: ${{ matrix.target == 'test-dpnp' && '3.14' || '3.11' }}
       - uses: mamba-org/setup-micromamba@v2
         if: matrix.target == 'test-onednn' || matrix.target == 'test-newest-python'
       - run: make ${{ matrix.target }}

@@ -91,12 +91,11 @@ class Launcher:
         event = queue.submit_async(entry, [table.memory, *values], *sizes, earlier)
         self._follow(manager, event, (table, owners))
         for other in others:  # an event of its own, since dpnp reads an array once its queue is empty
-            barrier = other.submit_barrier([event])
-            managers[other].add_event_pair(barrier, barrier)
+            managers[other].add_event_pair((), other.submit_barrier([event]))
 
     def _follow(self, manager: Any, event: Any, held: tuple[Any, ...]) -> None:
         """Later work waits for the event, and `held` lives until then."""
-        manager.add_event_pair(event, event)
+        manager.add_event_pair((), event)
         lifetimes.hold(held, event)
 
     @functools.cached_property

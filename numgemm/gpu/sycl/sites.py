@@ -58,7 +58,7 @@ class SyclSite(GpuSite):
             return value.array
         array = _usm_array(value)
         dtype = parse(f"the dtype of {name}", array.dtype)
-        strides = tuple(dtype.itemsize * stride for stride in array.strides)
+        strides = tuple([dtype.itemsize * stride for stride in array.strides])
         return require_readable(name, DeviceArray(array._pointer, array.shape, strides, dtype, array))
 
     def export(self, array: Any) -> Any:
