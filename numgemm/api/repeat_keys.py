@@ -66,6 +66,12 @@ def _read_cupy(x: Any) -> Sketch:
     )
 
 
+def _read_dpnp(x: Any) -> Sketch:
+    array = x.get_array()
+    size, label = array.itemsize, (array.dtype, array.sycl_queue, array.flags.writable)
+    return _new(Sketch, (array._pointer, array.shape, array.strides, size, size, ENDLESS, label, array))
+
+
 def _read_device_array(x: Any) -> Sketch:
     if (site := site_of(x)).device == "cpu":
         raise TypeError("only the full path reads it")
@@ -87,6 +93,8 @@ class _Readers(dict[type, Reader]):
             reader = _read_tensor
         elif name == "cupy.ndarray":
             reader = _read_cupy
+        elif name == "dpnp.dpnp_array.dpnp_array":
+            reader = _read_dpnp
         elif hasattr(kind, "__cuda_array_interface__") or hasattr(kind, "__sycl_usm_array_interface__"):
             reader = _refuse if hasattr(kind, "__torch_function__") else _read_device_array
         else:

@@ -61,6 +61,8 @@ def test_results_stay_in_their_library_and_on_their_queue(dpnp, dpctl):
         assert type(result) is kind and result.sycl_queue == queue
         np.testing.assert_allclose(library.asnumpy(result), a @ b, atol=1e-5)
         assert type(turned := ng.transpose(result)) is kind and turned.shape == result.shape[::-1]
+    elsewhere = ng.matmul(dpnp.asarray(a), dpnp.asarray(b))  # it must not repeat the call above
+    assert elsewhere.sycl_queue == dpnp.empty(1).sycl_queue
     assert type(ng.transpose(dpnp.ones((2, 3)).get_array())) is runtime.tensor().usm_ndarray
 
 
