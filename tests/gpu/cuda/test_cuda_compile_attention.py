@@ -82,3 +82,9 @@ def test_the_first_call_loads_the_kernels_of_all_lengths():
 )
 def test_what_is_left_to_the_portable_kernel(capability, call, options):
     assert not Generation(capability).attend(*call, **options)
+
+
+@pytest.mark.parametrize(("m", "n", "is_split"), [(1, 4096, True), (1, 100, False), (1200, 4096, False)])
+def test_keys_are_split_only_where_they_leave_the_device_idle(m, n, is_split):
+    (site := Generation((9, 0))).attend(128, "bfloat16", m=m, n=n)
+    assert ("parts" in site.launch.implementation) == is_split

@@ -27,7 +27,7 @@ _EXACT_TERMS = 3  # of bfloat16, for a float32
 _BAND_BYTES = 8 << 20  # of keys and values, which should stay in the cache
 _FEW_ROWS = 32
 _FEW_KEYS = 1024  # up to which the thin tile is the quicker way to fill an idle device
-_ROUNDS = range(1, 6)
+_MOST_ROUNDS = 5
 _FULL_ENOUGH = 0.6  # this share of the multiprocessors draws all that memory gives
 _START_STEPS, _JOIN_STEPS = 1, 2  # what a group's start and end cost, and the joining of parts
 
@@ -56,19 +56,21 @@ def choose(problem: Attention, tall: WarpTile, thin: WarpTile, units: int) -> tu
     )
     tile = thin if is_few else tall
     groups, steps = matrices * ceil_div(count, tile.rows), ceil_div(max(problem.n, 1), tile.side)
-    is_streaming = is_few and tile.stages > 1  # one such group keeps a multiprocessor's loads going
-    return tile, _parts(groups, steps, units if is_streaming else units * tile.resident)
+    if not is_few:  # its parts take much scratch, so they only fill an idle device
+        return tile, _parts(groups, steps, units * tile.resident, 1)
+    # With two stages, one group keeps a multiprocessor's loads going.
+    return tile, _parts(groups, steps, units if tile.stages > 1 else units * tile.resident, _MOST_ROUNDS)
 
 
 @memoized
-def _parts(groups: int, steps: int, slots: int) -> int:
+def _parts(groups: int, steps: int, slots: int, most_rounds: int) -> int:
     """The fewest that keep that many slots about equally busy."""
 
     def cost(parts: int) -> int:
         rounds = ceil_div(groups * parts, slots)
         return rounds * (ceil_div(steps, parts) + _START_STEPS) + _JOIN_STEPS * (parts > 1)
 
-    rounds = _ROUNDS[:1] if slots // groups * groups >= _FULL_ENOUGH * slots else _ROUNDS
+    rounds = [1] if slots // groups * groups >= _FULL_ENOUGH * slots else range(1, most_rounds + 1)
     return min([1, *[min(max(x * slots // groups, 1), steps) for x in rounds]], key=cost)
 
 
