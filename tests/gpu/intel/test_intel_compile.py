@@ -18,7 +18,17 @@ from tests.gpu.intel.calls import CALLS, RARE_CALLS
 from tests.gpu.intel.ocloc import build
 from tests.gpu.spir_v import declares_float64
 
-FAMILY_KERNELS = {"Tiled", "Direct", "Elementwise", "Sweep", "Attention", "Shortlist", "Merge", "Gather"}
+FAMILY_KERNELS = {
+    "Tiled",
+    "Direct",
+    "Elementwise",
+    "Sweep",
+    "Attention",
+    "Join",
+    "Shortlist",
+    "Merge",
+    "Gather",
+}
 HAS_FLOAT64 = {"pvc"}
 FLOAT32_MAD = r"\bmad .*:f\b"
 
