@@ -73,6 +73,17 @@ def _summary_line(label: str, results: list[Result]) -> str:
     )
 
 
+def _shares(results: list[Result]) -> Iterator[str]:
+    lasting = [result for result in results if min(result.peers.values()) >= 10e-6]
+    for name, members in {**grouped(lasting, lambda result: result.series), "all": lasting}.items():
+        ratios = [result.ratio for result in members]
+        yield (
+            f"  {name}, from 10 us: {len(ratios)} cases, geometric mean {geometric_mean(members):.2f}, "
+            f"{sum(r >= 0.9 for r in ratios)} at 0.9 or more, {sum(r < 0.6 for r in ratios)} under 0.6, "
+            f"worst {min(ratios):.2f}"
+        )
+
+
 def summary(results: list[Result]) -> Iterator[str]:
     for label, section in grouped([result for result in results if result.peers], title).items():
         yield _summary_line(label, section)
@@ -80,6 +91,7 @@ def summary(results: list[Result]) -> Iterator[str]:
         if len(series) > 1:
             yield from (_summary_line(f"  {name}", members) for name, members in series.items())
         if len(section) >= CROWD:
+            yield from _shares(section)
             yield "  The worst ten:"
             yield from map(row, sorted(section, key=lambda result: result.ratio)[:10])
     yield f"{sum(result.misses_target for result in results)} of {len(results)} figures miss their target"

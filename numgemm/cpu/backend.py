@@ -39,8 +39,10 @@ def prepare_all(problem: Problem) -> None:
         prepare(problem)
         if isinstance(problem, Elementwise):
             elementwise.box_pieces(isa.current(), problem.dtypes)
+            elementwise.strided_task(isa.current(), problem.formula)
         return
     threads.compile_teams()
+    products.planner_for(isa.current(), tuning.current(), problem).compile_direct()
     for example in _examples(problem):
         products.prepare(isa.current(), tuning.current(), example, None, any_size=True)
 

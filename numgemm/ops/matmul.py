@@ -15,7 +15,7 @@ from numgemm.lowering.operands import Operand
 from numgemm.lowering.product_request import Factor, Request
 
 # Below this size, mirroring half of x.T @ x saves nothing.
-_LEAST_SYMMETRIC = 128
+_LEAST_SYMMETRIC = 48
 
 
 class Terms(NamedTuple):

@@ -47,6 +47,7 @@ def test_repeats_leave_out_the_full_path_whatever_their_values():
         yield "matmul", (left, Packed(right)), {"bias": v}
         yield "matmul", floats, terms | {"post_ops": chain, "out": random((5, 7))}
         yield "matmul", (square := random((6, 6)), square), {"out": square}
+        yield "matmul", (random(9), random(9)), {"out": np.zeros((), "f4")}
         yield "binary", ("add", x, v), {"y_scale": v / 9, "out": x}
         yield "binary", ("lt", random(40, "float16"), v / 4), {}
         yield "sum", ([x, x + 1, x], [v, 2 * v, 3 * v]), {}

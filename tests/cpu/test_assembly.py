@@ -6,6 +6,7 @@ import pytest
 
 from numgemm.core.dtypes import BFLOAT16, FLOAT32, FLOAT64, INT8, INT32, UINT8
 from numgemm.cpu.kernels.amx import TileStrip
+from numgemm.cpu.kernels.direct import OuterPatch
 from numgemm.cpu.kernels.outer import UNROLL, OuterStrip
 from numgemm.cpu.kernels.sources import Source
 from numgemm.cpu.machine.dots import choose_dot
@@ -42,6 +43,18 @@ def test_the_hot_loop_has_the_right_instruction_and_spills_no_vector(name, types
     products = [line for line in loop if instruction in line and register in line]
     assert len(products) == UNROLL * dot.mr * dot.nr // dot.lanes
     assert not [line for line in loop if re.search(r"mm\d.*%r[sb]p|%r[sb]p.*mm\d|\bq\d+,.*\[(sp|x29)", line)]
+
+
+@pytest.mark.parametrize(
+    ("name", "instruction"), [("avx2", "vfmadd"), ("avx512", "vfmadd"), ("neon", "fmla")]
+)
+def test_a_whole_patch_spills_no_vector(name, instruction):
+    dot = choose_dot(ISAS[name], *FLOATS)
+    lanes = (dot.lanes,) * (dot.nr // dot.lanes)
+    patch = OuterPatch(dot.unit, *FLOATS, dot.mr, lanes, is_ragged=name != "neon")
+    loop = hot_loop(compile_for(patch, *(ARM if name == "neon" else X86)), instruction)
+    assert sum(instruction in line for line in loop) == dot.mr * len(lanes)
+    assert not [line for line in loop if re.search(r"mm\d.*%rsp|%rsp.*mm\d|\bq\d+,.*\[sp", line)]
 
 
 @pytest.mark.parametrize(

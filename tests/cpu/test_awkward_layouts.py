@@ -1,11 +1,13 @@
 """Elementwise work that passes through scratch in boxes, and batches of dot products."""
 
 import itertools
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import numgemm as ng
+from numgemm.cpu.planning import boxes, elementwise
 from tests.cpu.problems import launch_for
 from tests.harness import check_binary, check_matmul, tiers
 from tests.operands import LAYOUTS, beside_unmapped_page, place, poisoned, random
@@ -24,6 +26,8 @@ SHAPES = [
     ((5003,), (5003,)),
     ((131, 23), (131, 1)),
     ((41, 3, 70), (1, 3, 70)),
+    ((37, 311, 2), (37, 1, 2)),
+    ((601, 4), (601, 1)),
 ]
 TYPES = tiers(
     one_isa=[("float32", "float32"), ("uint8", "uint8")],
@@ -45,6 +49,35 @@ def test_a_staged_result_is_read_before_it_is_written(backend):
         out = place(random(x_shape), "stepped")
         x, y = random(x_shape), random(y_shape)
         check_binary(backend, "add", x, y, post_ops=[Accumulate()], out=out)
+
+
+@pytest.mark.parametrize("length", [16, 17, 33, 48, 49, 65, 4099])
+def test_overlapping_vectors_add_once_in_place(length):
+    for start in range(3):
+        x, y = random((3, length + 7))[:, start : start + length], random((3, 1))
+        expected = x + y
+        np.testing.assert_array_equal(ng.binary("add", x, y, out=x), expected)
+
+
+@pytest.mark.parametrize("side", ["start", "end"])
+@pytest.mark.parametrize("step", [2, 3, -1])
+def test_large_strided_inputs_are_read_where_they_lie(step, side):
+    for shape in [(3001, 67), (1, 200_003), (3, 65_539)]:
+        spread = beside_unmapped_page(random((shape[0], (shape[1] - 1) * abs(step) + 1)), side)[:, ::step]
+        for y in (random(shape), random((shape[0], 1))):
+            expected, out = spread + y, y if y.shape == shape else poisoned(shape, "float32")
+            np.testing.assert_array_equal(ng.binary("add", spread, y, out=out), expected)
+        assert boxes.suits_strided_task(shape, [4] * 3, [out.strides, spread.strides, (0, 0)])
+
+
+def test_a_strided_task_that_is_narrower_than_a_vector():
+    x, y = random(2 * (683 * 256 + 3))[::2], random(683 * 256 + 3)
+    expected = x + y
+    ng.set_num_threads(2)
+    with mock.patch.object(elementwise, "_TASKS_PER_THREAD", 10**6):
+        ng.binary("add", x, y, out=y)
+    ng.set_num_threads(None)
+    np.testing.assert_array_equal(y, expected)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "uint8"])

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import numgemm as ng
+from numgemm.cpu.machine import tuning
 from tests import backends, oracle
 from tests.harness import assert_same_bits, tiers
 from tests.operands import factors, in_groups, place, random
@@ -40,6 +41,13 @@ def test_the_same_bits_at_every_thread_count(cpu):
                 assert_same_bits(ng.matmul(a, right), serial)
 
 
+@pytest.fixture
+def _routes_of_top_k():
+    with tuning.forced(tuning.current().but(uses_direct_routes=False)):
+        yield
+
+
+@pytest.mark.usefixtures("_routes_of_top_k")
 def test_top_k_gives_matmuls_bits_at_every_thread_count(cpu):
     """Threads share the columns, the rows, both, and the batch. Each table has every column twice."""
     for a_shape, b_shape in [

@@ -14,7 +14,7 @@ from tests.harness import assert_same_bits, check_binary, check_matmul
 from tests.operands import beside_unmapped_page, factors, place, poisoned, random
 
 CPU = Backend("cpu")
-UNKNOWN = tuning.for_processor("generic", 0, 0)
+UNKNOWN = tuning.for_processor("generic", 0, 0).but(uses_direct_routes=False)
 TYPES = pytest.mark.parametrize("types", [("float32",), ("uint8", "int8")], ids="-".join)
 
 
@@ -39,7 +39,7 @@ def test_the_record_follows_the_caches_and_then_the_table():
 @TYPES
 @pytest.mark.parametrize("name", ["generic", "znver3", "znver5"])
 def test_few_rows_and_a_b_that_is_not_near(name, types):
-    with tuning.forced(tuning.for_processor(name, 0, 0)):
+    with tuning.forced(tuning.for_processor(name, 0, 0).but(uses_direct_routes=False)):
         for side, m, n, k in [("end", 1, 1043, 1601), ("start", 3, 4096, 411), ("end", 2, 4101, 403)]:
             a, b = guarded(factors(m, n, k, *types), side)
             assert record_for(a, b).spreads_k == (name == "znver3" and n <= 4096)

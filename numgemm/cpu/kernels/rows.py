@@ -1,26 +1,30 @@
 """The kernel that evaluates a formula over rows of elements: epilogues, and all elementwise work.
 
 Its hot loop knows only contiguous vectors. Whatever is broadcast, strided or ragged passes through
-a vector on the stack, so one copy of the formula serves every layout.
+a vector on the stack, so one copy of the formula serves every layout. Only a short one has further copies.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 
-from numgemm.codegen.control import Variable, branch, load, loop, repeat_while, store, when
+from numgemm.codegen.control import Variable, branch, choose, load, loop, repeat_while, store, when
 from numgemm.codegen.evaluate import evaluate
 from numgemm.codegen.target import builder
-from numgemm.codegen.values import Value, maximum, minimum, select
+from numgemm.codegen.values import Value, constant, maximum, minimum, select
 from numgemm.core.dtypes import BY_NAME, DType, raw_type
 from numgemm.core.formula import Formula, loaded_slots, number_slots
 from numgemm.core.problems import OUT
 from numgemm.cpu.machine.native import Piece, call, stack, target
-from numgemm.cpu.machine.vectors import LINE, prefetch, read, stream, write
+from numgemm.cpu.machine.vectors import LINE, from_raw, gathered, prefetch, read, spaced, stream, write
 from numgemm.cpu.runtime.job import COLUMNS, ROWS, Frame, Record, record
 
 # Past this many steps, a formula has enough to do in one register's worth of lanes.
 _LONG_FORMULA = 40
+# Up to this many, the ends of rows cost more than the steps, so dense rows get a loop of their own.
+SHORT_FORMULA = 12
+STRIDED_LANES = 16
 
 _AHEAD = 2048  # bytes. Zen 3, adding 3 MB arrays: 139 us, against 149 with no prefetch
 
@@ -117,7 +121,13 @@ class RowKernel(Piece):
                 total,
             ).splat(lanes)
 
-        for i in loop(0, rows):
+        left = rows
+        if sum_type is None and len(self.steps) <= SHORT_FORMULA:
+            is_plain = is_simple & ~streams & (columns >= lanes // 2)
+            for i in loop(0, select(is_plain, rows, 0)):
+                self._plain_row(inputs, out, numbers, i, columns, columns >= long_row)
+            left = select(is_plain, 0, rows)
+        for i in loop(0, left):
             for cursor in inputs.values():
                 cursor.start_row(i)
             out.start_row(i, is_read=False)
@@ -144,6 +154,40 @@ class RowKernel(Piece):
         with when(streams):
             builder().fence("seq_cst")  # streamed stores keep no order of their own
 
+    def _plain_row(
+        self,
+        inputs: dict[int, _Cursor],
+        out: _Cursor,
+        numbers: dict[int, Value],
+        i: Value,
+        columns: Value,
+        aligns: Value,
+    ) -> None:
+        """The vectors at its ends overlap the others. They are computed first, as `out` may be an input."""
+        lanes, size = out.lanes // 2, out.dtype.itemsize
+        for cursor in inputs.values():
+            cursor.start_row(i)
+        out.start_row(i, is_read=False)
+        firsts = {slot: select(x.is_broadcast, x.buffer, x.row) for slot, x in inputs.items()}
+
+        def result(j: Value, lanes: int) -> Value:
+            def vector(slot: int, dtype: DType) -> Value:
+                return load(firsts[slot] + j * inputs[slot].stride, dtype, lanes)
+
+            return evaluate(self.steps, vector, lambda slot, _: numbers[slot], None).splat(lanes)
+
+        ends = [(j, result(j, lanes)) for j in (constant(0), columns - lanes)]
+        done = Variable(select(aligns, lanes - out.row // size % lanes, lanes))
+        with repeat_while(lambda: done.value + 2 * lanes < columns):
+            if self.unit.bytes < LINE:  # Zen 4 loses by it
+                prefetch(out.row + done.value * size + _AHEAD, level=1)
+            store(out.row + done.value * size, result(done.value, 2 * lanes))
+            done.value += 2 * lanes
+        with when(done.value + lanes < columns):
+            store(out.row + done.value * size, result(done.value, lanes))
+        for j, x in ends:
+            store(out.row + j * size, x)
+
 
 def _store_or_stream(out: _Cursor, trip: Value, x: Value, streams: Value) -> None:
     align = min(x.lanes * x.dtype.itemsize, target().unit.bytes)
@@ -154,6 +198,56 @@ def _store_or_stream(out: _Cursor, trip: Value, x: Value, streams: Value) -> Non
         store(out.vector(trip), x)
 
     branch(is_streamed, lambda: stream(out.vector(trip), x, align), through_the_caches)
+
+
+@dataclass(frozen=True)
+class StridedTask(Piece):
+    """Reads strided inputs where they lie, so that all arrays stream at once. The result's rows are dense."""
+
+    steps: Formula
+
+    @property
+    def formula(self) -> Formula:
+        return self.steps
+
+    def emit(self, at: Value, items: Value, row: Value, rows: Value, column: Value, columns: Value) -> None:
+        frame = Frame(at)
+        narrow = partial(call, ElementwiseRecord.of(frame).kernel, at, row, rows, column, columns, 0, 0)
+        for _ in frame.items(items):
+            branch(columns < STRIDED_LANES, narrow, lambda: self._rows(frame, row, rows, column, columns))
+
+    def _rows(self, frame: Frame, row: Value, rows: Value, column: Value, columns: Value) -> None:
+        lanes = STRIDED_LANES
+        numbers = {slot: frame.number(slot, dtype) for slot, dtype in number_slots(self.steps).items()}
+        arrays = {
+            slot: (
+                frame.element(slot, row, column),
+                *(frame.job.stride(slot, axis) for axis in (ROWS, COLUMNS)),
+            )
+            for slot in (OUT, *loaded_slots(self.steps))
+        }
+
+        def place(slot: int, i: Value, j: Value) -> Value:
+            corner, pitch, step = arrays[slot]
+            return corner + i * pitch + j * step
+
+        def result(i: Value, j: Value) -> Value:
+            def vector(slot: int, dtype: DType) -> Value:
+                start, step, raw = place(slot, i, j), arrays[slot][2], raw_type(dtype)
+                way = partial(gathered, start, step, raw, lanes)
+                for near in (0, 2, 1):
+                    way = partial(
+                        choose, step == near * raw.itemsize, partial(spaced, start, raw, lanes, near), way
+                    )
+                return from_raw(way(), dtype)
+
+            return evaluate(self.steps, vector, lambda slot, _: numbers[slot], None).splat(lanes)
+
+        for i in loop(0, rows):
+            last = result(i, columns - lanes)  # first, as the result may be an input
+            for j in loop(0, columns - lanes, lanes):
+                store(place(OUT, i, j), result(i, j))
+            store(place(OUT, i, columns - lanes), last)
 
 
 @dataclass(frozen=True)

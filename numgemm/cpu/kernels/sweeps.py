@@ -35,10 +35,10 @@ Values = dict[int, Value]
 
 @record
 class SweepRecord(Record):
-    copy_1: int  # a `CopyTile` for each size of element
-    copy_2: int
-    copy_4: int
-    copy_8: int
+    copy_1: int = 0  # a `MoveTile` for each size of element that the formula has
+    copy_2: int = 0
+    copy_4: int = 0
+    copy_8: int = 0
     block_rows: int
     chunk: int  # the columns that are staged, and summed in their own type, at once
     # In the scratch: the arrays of rows' values, then the staged tiles, then the kept elements.

@@ -2,20 +2,41 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
-from numgemm.codegen.control import in_memory, load, loop, store, when
-from numgemm.codegen.values import Value, ValueLike, maximum, select
+from numgemm.codegen.control import Variable, in_memory, load, loop, store, when
+from numgemm.codegen.values import Value, ValueLike, constant, maximum, minimum, select
 from numgemm.core.dtypes import DType, raw_type
 from numgemm.cpu.machine.native import Piece, call
-from numgemm.cpu.machine.vectors import prefetch
+from numgemm.cpu.machine.vectors import picked, prefetch, spaced, transpose
 
 _UNROLL = 4
+_SHORT_LINE = 16  # elements, which do not repay a loop along them
+_NEAR_STEPS = 6  # fewer elements than this are woven together, or picked apart, in whole vectors
+
+
+class _Lines(NamedTuple):
+    corner: Value
+    pitch: Value
+    step: Value
+
+    def turned(self, turns: Value) -> _Lines:
+        return _Lines(self.corner, *_swapped(turns, self.pitch, self.step))
+
+
+def _swapped(swaps: Value, x: Value, y: Value) -> tuple[Value, Value]:
+    return select(swaps, y, x), select(swaps, x, y)
 
 
 @dataclass(frozen=True)
-class CopyTile(Piece):
-    """Copies `lines` of `count` elements. Each side has a pitch between lines and a step along them."""
+class MoveTile(Piece):
+    """Copies `lines` of `count` elements, by vectors wherever the layouts allow.
+
+    Each side has a pitch between lines and a step along them.
+    """
 
     raw: DType
 
@@ -30,14 +51,78 @@ class CopyTile(Piece):
         lines: Value,
         count: Value,
     ) -> None:
+        size = self.raw.itemsize
+        turns = (target_pitch == size) & ((target_step != size) | (count == 1))
+        old, new = _Lines(source, source_pitch, source_step), _Lines(target, target_pitch, target_step)
+        old, new, (lines, count) = old.turned(turns), new.turned(turns), _swapped(turns, lines, count)
+        tile, least, most = (old, new, lines, count), 16 // size, self.unit.bytes // size
+        # Narrow elements cross the halves of a wide vector slowly.
+        near, mixed = (_NEAR_STEPS, most) if size >= 4 else (_NEAR_STEPS - 1, least)
+        ways = [
+            ((old.step == step * size) & (count >= lanes), partial(self._by_vectors, *tile, step, lanes))
+            for step in range(near)
+            for lanes in (sorted({most, least}, reverse=True) if step < 3 else [mixed])
+        ]
+        weaves = (old.pitch == size) & (new.pitch == count * size) & (lines >= mixed)
+        ways[:0] = [
+            (weaves & (count == n), partial(self._weave, old, new, lines, n, mixed)) for n in range(2, near)
+        ]
+        ways += [
+            ((old.pitch == size) & (minimum(lines, count) >= side), partial(self._by_squares, *tile, side))
+            for side in (16, 8, 4, 2)
+            if least <= side <= max(least, min(most, 8))
+        ]
+        done = Variable(0)
+        for suits, way in ways:
+            with when((new.step == size) & suits & (done.value == 0)):
+                way()
+                done.value = constant(1)
+        with when(done.value == 0):
+            turns = (count < _SHORT_LINE) & (count < lines)
+            self._by_elements(old.turned(turns), new.turned(turns), *_swapped(turns, lines, count))
+
+    def _by_vectors(
+        self, old: _Lines, new: _Lines, lines: Value, count: Value, step: int, lanes: int
+    ) -> None:
+        size = self.raw.itemsize
+        for i in loop(0, lines):
+            for j in _overlapping(count, lanes):
+                x = spaced(old.corner + i * old.pitch + j * (step * size), self.raw, lanes, step)
+                store(new.corner + i * new.pitch + j * size, x)
+
+    def _weave(self, old: _Lines, new: _Lines, lines: Value, count: int, lanes: int) -> None:
+        """Few dense columns become one run."""
+        size = self.raw.itemsize
+        for i in _overlapping(lines, lanes):
+            columns = [load(old.corner + i * size + old.step * j, self.raw, lanes) for j in range(count)]
+            for first in range(0, count * lanes, lanes):
+                x = picked(columns, [(n % count, n // count) for n in range(first, first + lanes)])
+                store(new.corner + (i * count + first) * size, x)
+
+    def _by_squares(self, old: _Lines, new: _Lines, lines: Value, count: Value, side: int) -> None:
+        size = self.raw.itemsize
+        for j in _overlapping(count, side):
+            for i in _overlapping(lines, side):
+                corner = old.corner + i * size + j * old.step
+                square = transpose([load(corner + old.step * n, self.raw, side) for n in range(side)])
+                for n, line in enumerate(square):
+                    store(new.corner + (i + n) * new.pitch + j * size, line)
+
+    def _by_elements(self, old: _Lines, new: _Lines, lines: Value, count: Value) -> None:
         whole = count // _UNROLL * _UNROLL
         for line in loop(0, lines):
-            start, end = source + line * source_pitch, target + line * target_pitch
+            start, end = old.corner + line * old.pitch, new.corner + line * new.pitch
             for first, last, unroll in ((0, whole, _UNROLL), (whole, count, 1)):
                 for i in loop(first, last, unroll):
-                    elements = [load(start + (i + j) * source_step, self.raw) for j in range(unroll)]
+                    elements = [load(start + (i + j) * old.step, self.raw) for j in range(unroll)]
                     for j, element in enumerate(elements):
-                        store(end + (i + j) * target_step, element)
+                        store(end + (i + j) * new.step, element)
+
+
+def _overlapping(size: Value, side: int) -> Iterator[Value]:
+    """The last block steps back, so as to end at the edge."""
+    for first in loop(0, size, side):
+        yield minimum(first, size - side)
 
 
 class ArrayTile:

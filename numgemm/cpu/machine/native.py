@@ -51,6 +51,11 @@ class Piece(ABC):
         return ()
 
     @property
+    def attributes(self) -> tuple[str, ...]:
+        """LLVM's, of the function."""
+        return ()
+
+    @property
     @abstractmethod
     def emit(self) -> Callable[..., Value | None]:
         """A method that writes the body, given a `Value` for each argument. It may return a word."""
@@ -137,7 +142,8 @@ def write_function(piece: Piece, module: ir.Module, name: str, processor_feature
     on = [f"+{feature}" for feature in (*unit.features, *piece.extensions)]
     if features := ",".join(filter(None, [processor_features, *off, *on])):
         set.add(function.attributes, f'"target-features"="{features}"')  # llvmlite's `add` knows no such name
-    function.attributes.add("nounwind")
+    for attribute in ("nounwind", *piece.attributes):
+        function.attributes.add(attribute)
     entry, body = function.append_basic_block("entry"), function.append_basic_block("body")
     ir.IRBuilder(entry).branch(body)
     with CpuTarget(ir.IRBuilder(body), cpu_target.target_context, piece).emitting():

@@ -27,6 +27,7 @@ class Order:
     """Choices that may change a result's last bits. Depths count words of K."""
 
     uses_bfloat16_dots: bool = True  # on vectors, where two fused multiply-adds may be quicker
+    uses_direct_routes: bool = True
 
     # Routes win up to these sizes.
     tiny_products: int = 2**15
@@ -37,6 +38,7 @@ class Order:
     vector_k: int = 32
 
     near_bytes: int = 1536 * KIB  # of a b that the caches are likely to hold
+    far_bytes: int = 8 * MIB  # of operands that no cache is likely to hold
     # More rows of b than this, a power of two apart, evict each other from the first-level cache.
     # Zen 3, 4 x 4096 x 4096 in float32: 39 GOP/s with 8, and 24 with 16.
     stream_depth: int = 8

@@ -78,15 +78,29 @@ def read(address: Value, stride: ValueLike, dtype: DType, lanes: int, count: Val
 
     def masked() -> Value:
         grain, mask = _mask(count, size, lanes)
-        zeros = constant(0, grain, mask.lanes).ir
-        place = pointer(address, zeros.type)
-        return Value(_masked("load", zeros.type, zeros.type, place, _I32(1), mask.ir, zeros), grain).view(raw)
+        return load_where(address, grain, mask).view(raw)
 
     def partial() -> Value:
         maskable = _maskable(stride, count, size, lanes)
         return one_by_one() if maskable is None else choose(maskable, masked, one_by_one)
 
     return choose((as_value(stride) == size) & (count == lanes), lambda: load(address, raw, lanes), partial)
+
+
+def spaced(address: Value, raw: DType, lanes: int, step: int) -> Value:
+    """Elements that are `step` apart, picked out of whole vectors. It reads nothing past the last."""
+    if not step:
+        return load(address, raw).splat(lanes)
+    starts = [min(n * lanes, (lanes - 1) * step + 1 - lanes) for n in range(step)]
+    vectors = [load(address + start * raw.itemsize, raw, lanes) for start in starts]
+    return picked(vectors, [(i // lanes, i - starts[i // lanes]) for i in range(0, lanes * step, step)])
+
+
+def gathered(address: Value, stride: Value, raw: DType, lanes: int) -> Value:
+    x = constant(0, raw, lanes)
+    for lane in range(lanes):
+        x = x.like(target().builder.insert_element(x.ir, load(address + stride * lane, raw).ir, _I32(lane)))
+    return x
 
 
 def write(address: Value, stride: ValueLike, x: Value, count: ValueLike) -> None:
@@ -102,14 +116,26 @@ def write(address: Value, stride: ValueLike, x: Value, count: ValueLike) -> None
 
     def masked() -> None:
         grain, mask = _mask(count, size, x.lanes)
-        bits = x.view(grain).ir
-        _masked("store", bits.type, ir.VoidType(), bits, pointer(address, bits.type), _I32(1), mask.ir)
+        store_where(address, x.view(grain), mask)
 
     def partial() -> None:
         maskable = _maskable(stride, count, size, x.lanes)
         one_by_one() if maskable is None else branch(maskable, masked, one_by_one)
 
     branch((as_value(stride) == size) & (count == x.lanes), lambda: store(address, x), partial)
+
+
+def load_where(address: Value, dtype: DType, mask: Value) -> Value:
+    """The other lanes are 0, and are not read. A unit without masks tests each lane."""
+    raw = raw_type(dtype)
+    zeros = constant(0, raw, mask.lanes).ir
+    place = pointer(address, zeros.type)
+    return Value(_masked("load", zeros.type, zeros.type, place, _I32(1), mask.ir, zeros), raw).view(dtype)
+
+
+def store_where(address: Value, x: Value, mask: Value) -> None:
+    bits = x.view(raw_type(x.dtype)).ir
+    _masked("store", bits.type, ir.VoidType(), bits, pointer(address, bits.type), _I32(1), mask.ir)
 
 
 def _maskable(stride: ValueLike, count: Value, size: int, lanes: int) -> Value | None:
@@ -147,6 +173,14 @@ def prefetch(address: Value, level: int, size: int = 1, to_write: bool = False) 
 
 def part(x: Value, index: int, lanes: int) -> Value:
     return x if x.lanes == lanes else shuffle(x, range(index * lanes, (index + 1) * lanes))
+
+
+def picked(vectors: Sequence[Value], sources: Sequence[tuple[int, int]]) -> Value:
+    """Each lane comes from the vector, and the lane of it, that its source names."""
+    x = shuffle(vectors[0], [lane for _, lane in sources])
+    for n, vector in enumerate(vectors[1:], 1):
+        x = shuffle(x, [x.lanes + lane if m == n else i for i, (m, lane) in enumerate(sources)], vector)
+    return x
 
 
 def joined(first: Value, second: Value) -> Value:

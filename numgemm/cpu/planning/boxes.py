@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from numgemm.core.dtypes import DType, raw_type
+from numgemm.core.problems import OUT
 from numgemm.core.strides import Shape, Strides
-from numgemm.cpu.kernels.boxes import MoveTile
-from numgemm.cpu.kernels.tiles import CopyTile
+from numgemm.cpu.kernels.rows import STRIDED_LANES
+from numgemm.cpu.kernels.tiles import MoveTile
 from numgemm.cpu.machine import native
-from numgemm.cpu.machine.isa import PORTABLE, VectorUnit
+from numgemm.cpu.machine.isa import VectorUnit
+from numgemm.cpu.machine.vectors import LINE
 
 _MOST_SLOTS = 63  # each has a bit of a word
 _BOX_BYTES, _CROSSWISE_BYTES, _CROSSWISE_ROWS = 2**13, 2**16, 64
 _SHORT_ROW_BYTES = 768  # copying it costs less than the kernel's ragged end
 _SHORT_AXIS = 8
+_STREAMING_BYTES = 2**21  # of arrays that a core's own caches cannot hold
 
 
 class Boxes(NamedTuple):
@@ -26,50 +30,80 @@ class Boxes(NamedTuple):
     box: tuple[int, int, int]
     staged: list[int]
     repeated: list[int]
-    is_flat: bool
+    joined: int  # see `BoxRecord`
 
 
-def choose(shape: Shape, sizes: list[int], strides: Sequence[Strides]) -> Boxes | None:
-    """For arrays with items of these `sizes`. None if the kernel does well on them where they lie."""
+def suits_strided_task(shape: Shape, sizes: list[int], strides: Sequence[Strides]) -> bool:
+    """Where memory is the limit, and each row uses up the lines that it fetches."""
+    steps = [abs(s[-1]) for size, s in zip(sizes, strides, strict=True) if s[-1] not in (0, size)]
+    is_near = 0 < max(steps, default=0) <= LINE // 2 and strides[OUT][-1] == sizes[OUT] and min(sizes) >= 4
+    is_along = all(s[-1] == 0 or all(abs(s[-1]) <= abs(step) for step in s if step) for s in strides)
+    return (
+        is_near
+        and is_along
+        and shape[-1] >= STRIDED_LANES
+        and math.prod(shape) * sum(sizes) > _STREAMING_BYTES
+    )
+
+
+def choose(
+    shape: Shape, sizes: list[int], strides: Sequence[Strides], is_short_formula: bool
+) -> Boxes | None:
+    """For arrays with items of these `sizes`. None if the kernel does well on them where they lie.
+
+    A short formula is quick at the ends of rows.
+    """
     strided = [slot for slot, size in enumerate(sizes) if strides[slot][-1] not in (0, size)]
     widest = max(sizes)
-    is_short = shape[-1] * widest <= _SHORT_ROW_BYTES
+    shape, strides, area = (1, 1, *shape), [(0, 0, *steps) for steps in strides], _BOX_BYTES // widest
+    # Joining rows pays for longer ones where it stages nothing more for each box.
+    is_free = all(s[-2] in (0, s[-1] * shape[-1]) or slot in strided for slot, s in enumerate(strides))
+    is_short = shape[-1] * widest <= (
+        LINE * (4 if is_free else 2) - 1 if is_short_formula else _SHORT_ROW_BYTES
+    )
     if len(sizes) > _MOST_SLOTS or not (strided or is_short):
         return None
-    shape, strides, area = (1, 1, *shape), [(0, 0, *steps) for steps in strides], _BOX_BYTES // widest
-    height, last = max(area // shape[-1], 1), len(shape) - 1
+    height, last, depth = max(area // shape[-1], 1), len(shape) - 1, 1
     for steps in [strides[slot] for slot in strided]:
         axes = [axis for axis in range(last) if steps[axis] and (shape[axis] >= _SHORT_AXIS or not is_short)]
         densest = min([last, *axes], key=lambda axis: abs(steps[axis]))
-        if densest != last:  # it becomes the rows, so that a box uses all of each line that it fetches
-            order = [*(axis for axis in range(last) if axis != densest), densest, last]
+        if densest != last:  # it joins the box, which then uses all of each line that it fetches
+            order = [axis for axis in range(last + 1) if axis != densest]
+            if is_short and densest != last - 1:
+                order.insert(-2, densest)
+                depth, area = min(2 * LINE // widest, shape[densest]), _CROSSWISE_BYTES // widest
+            else:
+                order.insert(-1, densest)
+                area, height = (
+                    min(_CROSSWISE_BYTES // widest, max(area, _CROSSWISE_ROWS * shape[-1])),
+                    _CROSSWISE_ROWS,
+                )
             shape, strides = tuple(shape[i] for i in order), [tuple(s[i] for i in order) for s in strides]
-            area = min(_CROSSWISE_BYTES // widest, max(area, _CROSSWISE_ROWS * shape[-1]))
-            height = _CROSSWISE_ROWS
             break
     if is_short:
-        return _flat(shape, sizes, strides, area)
+        return _joined(shape, sizes, strides, area, depth)
     height = min(height, shape[-2])
-    return Boxes(shape, strides, (1, height, min(area // height, shape[-1])), strided, [], False)
+    return Boxes(shape, strides, (1, height, min(area // height, shape[-1])), strided, [], 0)
 
 
-def _flat(shape: Shape, sizes: list[int], strides: Sequence[Strides], area: int) -> Boxes:
+def _joined(shape: Shape, sizes: list[int], strides: Sequence[Strides], area: int, depth: int) -> Boxes:
     """Boxes of whole rows, in which an array stays in place if it is one run or one element."""
     items, rows, columns = shape[-3:]
-    depth = min(area // (rows * columns), items) if 4 * rows * columns <= area else 1
+    height = min(area // (depth * columns) or 1, rows)
+    depth = min(max(area // (height * columns), depth), items) if height == rows else depth
+    joins_items = depth > 1 and height == rows and rows * columns * max(sizes) <= _SHORT_ROW_BYTES
     staged = [
         slot
         for slot, (size, (*_, item, pitch, step)) in enumerate(zip(sizes, strides, strict=True))
-        if step not in (0, size) or pitch != step * columns or (depth > 1 and item != pitch * rows)
+        if step not in (0, size) or pitch != step * columns or (joins_items and item != pitch * rows)
     ]
-    height = min(area // columns, rows)
     repeated = [slot for slot in staged if strides[slot][-2] == 0 and height < rows]
-    return Boxes(shape, strides, (depth, height, columns), staged, repeated, True)
+    return Boxes(shape, strides, (depth, height, columns), staged, repeated, 1 + joins_items)
 
 
 @functools.cache  # jobs hold its address
 def movers(unit: VectorUnit, dtypes: tuple[DType, ...]) -> ctypes.Array[ctypes.c_int64]:
     words: list[int] = []
     for raw in map(raw_type, dtypes):
-        words += raw.itemsize, native.address(MoveTile(unit, raw)), native.address(CopyTile(PORTABLE, raw))
+        words += raw.itemsize, native.address(MoveTile(unit, raw))
     return (ctypes.c_int64 * len(words))(*words)

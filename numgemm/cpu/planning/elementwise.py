@@ -11,7 +11,7 @@ from numgemm.core.formula import Formula, loaded_slots
 from numgemm.core.problems import Elementwise, Launch
 from numgemm.core.strides import ceil_div, round_up
 from numgemm.cpu.kernels.boxes import BoxRecord, BoxTask
-from numgemm.cpu.kernels.rows import ElementwiseRecord, ElementwiseTask, RowKernel
+from numgemm.cpu.kernels.rows import SHORT_FORMULA, ElementwiseRecord, ElementwiseTask, RowKernel, StridedTask
 from numgemm.cpu.machine import native
 from numgemm.cpu.machine.isa import PORTABLE, InstructionSet
 from numgemm.cpu.machine.tuning import Tuning
@@ -33,6 +33,11 @@ def _pieces(isa: InstructionSet, formula: Formula) -> tuple[int, int, str]:
 
 
 @cache.memoized
+def strided_task(isa: InstructionSet, formula: Formula) -> int:
+    return native.address(StridedTask(isa.unit, formula))
+
+
+@cache.memoized
 def box_pieces(isa: InstructionSet, dtypes: tuple[DType, ...]) -> tuple[int, int]:
     return native.address(BoxTask(PORTABLE)), ctypes.addressof(boxes.movers(isa.unit, dtypes))
 
@@ -49,7 +54,7 @@ def _box_record(kernel: int, movers: int, plan: boxes.Boxes, problem: Elementwis
         staged=staged,
         read=staged & read,
         repeated=repeated,
-        is_flat=plan.is_flat,
+        joined=plan.joined,
         box_items=plan.box[0],
         box_rows=plan.box[1],
         box_columns=plan.box[2],
@@ -65,9 +70,15 @@ def prepare(isa: InstructionSet, tuning: Tuning, problem: Elementwise, limit: Th
         traffic += size * dtype.itemsize * all(steps)  # broadcast operands add next to nothing
     record = ElementwiseRecord(kernel=kernel, streams=traffic > tuning.pace.streamed_bytes)
     cycles, scratch_bytes, units = traffic // 24 + size * len(formula) // 32, 0, (1, _COLUMN_UNIT)
-    if size > _FEW_ELEMENTS and (plan := boxes.choose(shape, [x.itemsize for x in dtypes], strides)):
+    item_unit = 1
+    sizes, is_short_formula = [dtype.itemsize for dtype in dtypes], len(formula) <= SHORT_FORMULA
+    if is_short_formula and boxes.suits_strided_task(shape, sizes, strides):
+        task, name = strided_task(isa, formula), name + " strided"
+        cycles += size // 2
+    elif size > _FEW_ELEMENTS and (plan := boxes.choose(shape, sizes, strides, is_short_formula)):
         task, movers = box_pieces(isa, dtypes)
         shape, strides, units, name = plan.shape, tuple(plan.strides), plan.box[1:], name + " in boxes"
+        item_unit = plan.box[0]
         record = _box_record(kernel, movers, plan, problem)
         scratch_bytes = round_up(record.box_bytes * (max(plan.staged, default=0) + 1), PAGE)
         cycles += size * (len(plan.staged) - len(plan.repeated)) // 4
@@ -78,7 +89,8 @@ def prepare(isa: InstructionSet, tuning: Tuning, problem: Elementwise, limit: Th
         if threads > 1:
             wanted = threads * _TASKS_PER_THREAD
             wanted = ceil_div(wanted, math.prod(outer))
-            header.task_items, wanted = ceil_div(items, wanted), ceil_div(wanted, items)
+            header.task_items = round_up(ceil_div(items, wanted), item_unit)
+            wanted = ceil_div(wanted, ceil_div(items, item_unit))
             header.task_rows, wanted = (
                 round_up(ceil_div(rows, wanted), units[0]),
                 ceil_div(wanted, ceil_div(rows, units[0])),

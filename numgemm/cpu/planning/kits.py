@@ -17,6 +17,7 @@ from numgemm.core.dtypes import FLOAT32, FLOATS, HALVES, INT32, DType, raw_type
 from numgemm.core.formula import Formula
 from numgemm.core.problems import OUT, A, B
 from numgemm.cpu.kernels.amx import TileState, TileStrip
+from numgemm.cpu.kernels.direct import DirectTask, InnerPatch, OuterPatch
 from numgemm.cpu.kernels.dot_products import DotsTask
 from numgemm.cpu.kernels.driver import ProductTask
 from numgemm.cpu.kernels.grouped import GroupedStrip, GroupedTileStrip
@@ -27,15 +28,18 @@ from numgemm.cpu.kernels.side_tasks import GatherTask, MirrorTask, StageTask
 from numgemm.cpu.kernels.sources import Source, split_scale
 from numgemm.cpu.kernels.staging import Decode, Stager
 from numgemm.cpu.kernels.strips import STREAMS, Strip
+from numgemm.cpu.kernels.tiles import MoveTile
 from numgemm.cpu.kernels.tiny import TINY_ROWS, TinyTask
 from numgemm.cpu.machine import native
 from numgemm.cpu.machine.dots import TILE_ROWS, Dot, choose_dot, sum_type
 from numgemm.cpu.machine.isa import PORTABLE, InstructionSet
 from numgemm.cpu.machine.tuning import Tuning
-from numgemm.cpu.planning.routes import BLOCKED, DOTS, INNER, STREAM, TINY, CpuRoute
+from numgemm.cpu.planning.routes import BLOCKED, DIRECT, DIRECT_INNER, DOTS, INNER, STREAM, TINY, CpuRoute
 from numgemm.cpu.planning.tasks import Divider
 
 _LEAST_COLUMNS = 16  # of a task
+_INNER_PATCH = 4  # rows, and columns where there are registers for them
+MODEST_BYTES = 32  # a wider vector may take two turns, and a narrower one is no quicker
 
 
 class ProductKind(NamedTuple):
@@ -84,7 +88,7 @@ class Kit:
         self.out, self.a, self.b = (kind.dtypes[slot] for slot in (OUT, self.a_slot, self.b_slot))
         self.itemsizes = self.out.itemsize, self.a.itemsize, self.b.itemsize
         self.total, self.unit = sum_type(kind.accumulator), kind.isa.unit
-        if route in (TINY, DOTS):
+        if route in (TINY, DOTS, *DIRECT):
             dot = Dot(
                 "fma" if self.total in FLOATS else "multiply", self.unit, self.total, self.total, self.total
             )
@@ -95,8 +99,10 @@ class Kit:
 
         self.source = source = (kind.packed or Source(self.b))._replace(shift=dot.shift)
         self.column_unit = STREAMS if route is INNER else max(dot.nr, source.panel)
-        self._mr = TINY_ROWS if route is TINY else inner_rows(dot.unit) if route is INNER else dot.mr
-        units = self._mr, max(self.column_unit, _LEAST_COLUMNS)
+        self.mr = TINY_ROWS if route is TINY else inner_rows(dot.unit) if route is INNER else dot.mr
+        if route is DIRECT_INNER:
+            self.mr, self.column_unit = _INNER_PATCH, _INNER_PATCH if self.unit.registers > 16 else 2
+        units = self.mr, max(self.column_unit, _LEAST_COLUMNS)
         self.divider = Divider(dot, self.total, units, kind.tuning)
         self.is_exact = self.total not in FLOATS
         self.row_unit = TILE_ROWS if dot.uses_tiles else 1
@@ -124,9 +130,12 @@ class Kit:
 
         self.staged_strips = functools.cache(self._staged_strips)
         self.stage_a, self.stage_b = functools.cache(self._stage_a), functools.cache(self._stage_b)
+        self.patch, self.mover = functools.cache(self._patch), functools.cache(self._mover)
 
     @cached_property
     def task(self) -> int:
+        if self.route in DIRECT:
+            return native.address(DirectTask(PORTABLE))
         whole = {TINY: TinyTask, DOTS: DotsTask}.get(self.route)
         return native.address(
             whole(self.unit, self.a, self.b, self.total) if whole else ProductTask(PORTABLE)
@@ -145,6 +154,20 @@ class Kit:
         shaping = TileState(self.unit, False, self.depth_unit * self.dot.a.itemsize)
         return native.address(shaping), native.address(TileState(self.unit, True))
 
+    def _patch(self, rows: int, columns: int) -> int:
+        head, lanes, size = (self.unit, self.a, self.b, self.total, rows), self.dot.lanes, self.total.itemsize
+        if self.route is DIRECT_INNER:
+            # So few sums wait for memory, and narrower vectors cross fewer lines and are added up sooner.
+            lanes = min(lanes, MODEST_BYTES // size) if 1 in (rows, columns) else lanes
+            return native.address(InnerPatch(*head, (lanes,) * columns, True))
+        whole, rest = divmod(columns - 1, lanes)
+        last = max(1 << rest.bit_length(), min(lanes, (MODEST_BYTES if whole else 16) // size))
+        is_ragged = rest + 1 < last or self.unit.mask_bytes == 1  # whose masks cost nothing
+        return native.address(OuterPatch(*head, (lanes,) * whole + (last,), is_ragged))
+
+    def _mover(self, dtype: DType) -> int:
+        return native.address(MoveTile(self.unit, raw_type(dtype)))
+
     def _staged_strips(self, lookahead_lines: int, rounds: bool) -> StripTable:
         return self._strips(
             self.out if rounds else self.total, lookahead_lines, Source.staged(self.dot), PLAIN
@@ -154,7 +177,7 @@ class Kit:
     def converting_strips(self) -> StripTable:
         """Those that read a b in place which is not as staging would leave it."""
         if self.route is INNER:
-            return _lasting_table(InnerStrip(self.unit, self.dot, self.total, self._mr, self.source))
+            return _lasting_table(InnerStrip(self.unit, self.dot, self.total, self.mr, self.source))
         return self._strips(self.total, 0, self.source, self._decode)
 
     def _strips(self, total: DType, lookahead_lines: int, source: Source, decode: Decoding) -> StripTable:

@@ -6,6 +6,7 @@ share K leave their sums to a pass after it, and a symmetric product is mirrored
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from numgemm.core.problems import OUT
@@ -58,7 +59,80 @@ class TinyPasses:
         return [Pass(header, self.record, self.shape, self.strides)]
 
 
-class BlockedPasses:
+class DividedPasses(ABC):
+    """For the routes whose threads may share K."""
+
+    blocks: Blocks
+    epilogue: int
+
+    def __init__(
+        self, kit: Kit, x: Matrices, shape: Shape, strides: Sequence[Strides], symmetric: bool
+    ) -> None:
+        self.kit, self.x, self.shape, self.strides, self.task = kit, x, shape, strides, kit.task
+        self.symmetric, self.sum_bytes = symmetric, x.sum_bytes
+
+    @abstractmethod
+    def main(self, threads: int, extent: Extent, epilogue: int) -> Pass: ...
+
+    def divide(self, threads: int) -> list[Pass]:
+        # Half the tasks of a symmetric product are empty, and the rest are uneven.
+        shares = 4 * threads if self.symmetric and threads > 1 else threads
+        passes = self._multiplying(threads, self.kit.divider.divide(self.x, self.blocks, shares))
+        return [*passes, self._mirror(threads)] if self.symmetric else passes
+
+    def _multiplying(self, threads: int, division: Division) -> list[Pass]:
+        extent, depth, _ = division
+        if depth < self.x.k:
+            return self._sharing_k(threads, extent, depth)
+        return [self.main(threads, extent, self._epilogue(extent))]
+
+    def _epilogue(self, extent: Extent) -> int:
+        """Sums that are often updated wait in scratch, or their lines would bounce between threads."""
+        if self.epilogue or self.x.k <= _MANY_UPDATES * self.blocks.kc:
+            return self.epilogue
+        is_contested = extent[2] < self.x.n and extent[2] * self.sum_bytes <= PAGE
+        return self.kit.epilogue if is_contested or self.kit.route is STREAM else 0
+
+    def _share(self, main: Pass, slot: int, strides: Strides, size: int) -> None:
+        """Have shared memory take the place of an array."""
+        main.header.shared_slot, main.header.shared_bytes = slot, size
+        main.strides = [
+            *self.strides[:slot],
+            (0,) * (len(self.shape) - 2) + strides,
+            *self.strides[slot + 1 :],
+        ]
+
+    def _sharing_k(self, threads: int, extent: Extent, depth: int) -> list[Pass]:
+        kit, m, n, size, parts = self.kit, self.x.m, self.x.n, self.sum_bytes, ceil_div(self.x.k, depth)
+        pitch = odd_lines(n * size)
+        part_bytes = odd_lines(m * pitch + GATHERED_BYTES)
+        shared_bytes = round_up(parts * part_bytes, PAGE)
+        main = self.main(threads, extent, 0)
+        main.header.task_depth, main.header.part_bytes = depth, part_bytes
+        self._share(main, OUT, (pitch, size), shared_bytes)
+        threads = threads if parts * m * n * size // 4 >= kit.tuning.pace.parallel_cycles else 1
+        rows = ceil_div(m, threads)
+        columns = min(ceil_div(n, threads // ceil_div(m, rows)), _GATHERED_COLUMNS)
+        header = Header(
+            task=kit.gathering_task,
+            threads=threads,
+            task_rows=rows,
+            task_columns=round_up(columns, GATHERED_BYTES // size),
+            part_bytes=part_bytes,
+            shared_bytes=shared_bytes,
+            scratch_bytes=_GATHERED_COLUMNS * size + PAGE,
+        )
+        record = GatherRecord(epilogue=kit.epilogue, parts=parts, sums_pitch=pitch, symmetric=self.symmetric)
+        return [main, Pass(header, record, self.shape, self.strides)]
+
+    def _mirror(self, threads: int) -> Pass:
+        kit, m, n = self.kit, self.x.m, self.x.n
+        threads = threads if m * n >= kit.tuning.pace.parallel_cycles else 1
+        header = Header(task=kit.mirroring_task, threads=threads, task_rows=MIRROR_TILE)
+        return Pass(header, Record(), (m, n), self.strides[:1])
+
+
+class BlockedPasses(DividedPasses):
     """For every route that `ProductTask` drives. Making one compiles the pieces of its main pass.
 
     With `any_size`, they also serve any smaller matrices of the same layout.
@@ -67,8 +141,8 @@ class BlockedPasses:
     def __init__(
         self, kit: Kit, x: Matrices, shape: Shape, strides: Sequence[Strides], symmetric: bool, any_size: bool
     ) -> None:
-        self.kit, self.x, self.shape, self.strides, self.task = kit, x, shape, strides, kit.task
-        self.symmetric, self.any_size, self.state = symmetric, any_size, kit.enter_and_leave
+        super().__init__(kit, x, shape, strides, symmetric)
+        self.any_size, self.state = any_size, kit.enter_and_leave
         dot, (out, a, b), m, k = kit.dot, x.itemsizes, x.m, x.k
         self.blocks = blocks = sizes.choose_blocks(kit.route, dot, x, kit.tuning)
         mr, kc = blocks.mr, blocks.kc
@@ -104,33 +178,17 @@ class BlockedPasses:
         if any_size or not self.a_in_place or dot.uses_tiles or k % kit.depth_unit:
             self.stage_a = kit.stage_a(x.a_along_k)
 
-    def divide(self, threads: int) -> list[Pass]:
-        x = self.x
+    def _multiplying(self, threads: int, division: Division) -> list[Pass]:
         if self.any_size:
-            extent, depth, shares_b = Division((x.items, x.m, x.n), x.k, False)
-        else:
-            # Half the tasks of a symmetric product are empty, and the rest are uneven.
-            shares = 4 * threads if self.symmetric and threads > 1 else threads
-            extent, depth, shares_b = self.kit.divider.divide(x, self.blocks, shares)
-        if shares_b:
-            passes = self._sharing_b(threads, extent)
-        elif depth < x.k:
-            passes = self._sharing_k(threads, extent, depth)
-        else:
-            passes = [self.main(threads, extent, self._epilogue(extent), self.staged_column_bytes)]
-        return [*passes, self._mirror(threads)] if self.symmetric else passes
+            division = Division((self.x.items, self.x.m, self.x.n), self.x.k, False)
+        if division.shares_b:
+            return self._sharing_b(threads, division.extent)
+        return super()._multiplying(threads, division)
 
-    def _epilogue(self, extent: Extent) -> int:
-        """Sums that are often updated wait in scratch, or their lines would bounce between threads."""
-        if self.epilogue or self.x.k <= _MANY_UPDATES * self.blocks.kc:
-            return self.epilogue
-        is_contested = extent[2] < self.x.n and extent[2] * self.sum_bytes <= PAGE
-        return self.kit.epilogue if is_contested or self.kit.route is STREAM else 0
-
-    def main(self, threads: int, extent: Extent, epilogue: int, staged_column_bytes: int) -> Pass:
+    def main(self, threads: int, extent: Extent, epilogue: int, stages_b: bool = True) -> Pass:
         kit, x, blocks, sum_bytes = self.kit, self.x, self.blocks, self.sum_bytes
         dot, pace, unit, mr, kc = kit.dot, kit.tuning.pace, kit.column_unit, blocks.mr, blocks.kc
-        items, rows, columns = extent
+        (items, rows, columns), staged_column_bytes = extent, self.staged_column_bytes * stages_b
         nc, sum_rows = sizes.even_blocks(columns, blocks.nc // unit * unit, unit), mr if epilogue else 0
         if epilogue and x.k > kc:
             rows = sum_rows = sizes.even_blocks(rows, sizes.waiting_rows(nc, sum_bytes), mr)
@@ -195,15 +253,6 @@ class BlockedPasses:
         )
         return Pass(header, record, self.shape, self.strides)
 
-    def _share(self, main: Pass, slot: int, strides: Strides, size: int) -> None:
-        """Have shared memory take the place of an array."""
-        main.header.shared_slot, main.header.shared_bytes = slot, size
-        main.strides = [
-            *self.strides[:slot],
-            (0,) * (len(self.shape) - 2) + strides,
-            *self.strides[slot + 1 :],
-        ]
-
     def _sharing_b(self, threads: int, extent: Extent) -> list[Pass]:
         """All of b is staged as `pack` would lay it out."""
         kit, n, k, kc, column_bytes = self.kit, self.x.n, self.x.k, self.blocks.kc, self.staged_column_bytes
@@ -232,37 +281,8 @@ class BlockedPasses:
             row_bytes=kit.dot.nr * (column_bytes // kc),
             depth_unit=kit.depth_unit,
         )
-        main = self.main(threads, extent, self._epilogue(extent), 0)
+        main = self.main(threads, extent, self._epilogue(extent), stages_b=False)
         assert isinstance(main.record, BlockedRecord)
         main.record.direct_strips, main.record.b_is_packed = self.staged_strips, True
         self._share(main, kit.b_slot, (k_stride, column_bytes), shared_bytes)
         return [Pass(header, record, (kc, n), [strides[-2:] for strides in self.strides]), main]
-
-    def _sharing_k(self, threads: int, extent: Extent, depth: int) -> list[Pass]:
-        kit, m, n, size, parts = self.kit, self.x.m, self.x.n, self.sum_bytes, ceil_div(self.x.k, depth)
-        pitch = odd_lines(n * size)
-        part_bytes = odd_lines(m * pitch + GATHERED_BYTES)
-        shared_bytes = round_up(parts * part_bytes, PAGE)
-        main = self.main(threads, extent, 0, self.staged_column_bytes)
-        main.header.task_depth, main.header.part_bytes = depth, part_bytes
-        self._share(main, OUT, (pitch, size), shared_bytes)
-        threads = threads if parts * m * n * size // 4 >= kit.tuning.pace.parallel_cycles else 1
-        rows = ceil_div(m, threads)
-        columns = min(ceil_div(n, threads // ceil_div(m, rows)), _GATHERED_COLUMNS)
-        header = Header(
-            task=kit.gathering_task,
-            threads=threads,
-            task_rows=rows,
-            task_columns=round_up(columns, GATHERED_BYTES // size),
-            part_bytes=part_bytes,
-            shared_bytes=shared_bytes,
-            scratch_bytes=_GATHERED_COLUMNS * size + PAGE,
-        )
-        record = GatherRecord(epilogue=kit.epilogue, parts=parts, sums_pitch=pitch, symmetric=self.symmetric)
-        return [main, Pass(header, record, self.shape, self.strides)]
-
-    def _mirror(self, threads: int) -> Pass:
-        kit, m, n = self.kit, self.x.m, self.x.n
-        threads = threads if m * n >= kit.tuning.pace.parallel_cycles else 1
-        header = Header(task=kit.mirroring_task, threads=threads, task_rows=MIRROR_TILE)
-        return Pass(header, Record(), (m, n), self.strides[:1])

@@ -7,6 +7,7 @@ whatever does not depend on sizes is worked out once, in a `Planner` and its kit
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, cast
@@ -17,11 +18,11 @@ from numgemm.core.problems import A, B, Launch, Product
 from numgemm.core.strides import Strides
 from numgemm.cpu.machine.isa import InstructionSet
 from numgemm.cpu.machine.tuning import Tuning
-from numgemm.cpu.planning import routes, tasks
+from numgemm.cpu.planning import direct, routes, tasks
 from numgemm.cpu.planning.kits import Kit, ProductKind
 from numgemm.cpu.planning.panels import Panels
-from numgemm.cpu.planning.passes import BlockedPasses, TinyPasses
-from numgemm.cpu.planning.routes import BLOCKED, DOTS, INNER, STREAM, TINY, CpuRoute
+from numgemm.cpu.planning.passes import BlockedPasses, DividedPasses, TinyPasses
+from numgemm.cpu.planning.routes import BLOCKED, DIRECT, DOTS, INNER, STREAM, TINY, Choice, CpuRoute
 from numgemm.cpu.planning.sizes import Matrices, greatest_depth, whole_groups
 from numgemm.cpu.runtime import threads
 
@@ -30,8 +31,9 @@ def prepare(
     isa: InstructionSet, tuning: Tuning, problem: Product, limit: threads.ThreadLimit, any_size: bool = False
 ) -> Launch:
     planner = planner_for(isa, tuning, problem)
-    passes = planner.plan(problem, *planner.choose(problem), any_size)
-    kit, x, symmetric = passes.kit, passes.x, problem.symmetric and passes.kit.route is BLOCKED
+    choice = planner.choose_usual(problem) if any_size else planner.choose(problem)
+    passes = planner.plan(problem, *choice, any_size)
+    kit, x, symmetric = passes.kit, passes.x, problem.symmetric and choice[0] in (BLOCKED, *DIRECT)
     if any_size:  # compile the side tasks too
         _ = kit.staging_task, kit.gathering_task, problem.symmetric and kit.mirroring_task
     is_parallel = x.items * tasks.cycles(x, kit.dot, x.m, x.n, x.n) >= tuning.pace.parallel_cycles
@@ -60,6 +62,9 @@ class Planner:
         self._itemsizes = types[0].itemsize, types[1].itemsize
         self._is_decoded = bool(kind.a_decode or kind.b_decode or kind.group_sum)
         self._sums_floats = kind.accumulator in FLOATS
+        self._may_be_direct = self._sums_floats and not self._is_decoded and min(self._itemsizes) >= 4
+        self._may_be_direct &= self._order.uses_direct_routes
+        self._lanes = kind.isa.unit.bytes // kind.accumulator.itemsize
         self.bounds = routes.bounds(kind.dot(*types, tiles=False), self._order)
         # Tiles keep up with memory only where they read b in place and do nothing else.
         dot = kind.dot(*types, tiles=not kind.group_sum and types[1] not in NIBBLES)
@@ -71,8 +76,14 @@ class Planner:
         elif kind.group_sum:  # the blocks of a plain b that is streamed are shallower than a group
             self._stream_rows = 0
 
-    def choose(self, problem: Product) -> tuple[CpuRoute, bool]:
-        """The route, and whether it swaps the operands."""
+    def choose(self, problem: Product) -> Choice:
+        usual = self.choose_usual(problem)
+        if self._may_be_direct and problem.k and not problem.b_layout:
+            return direct.choose(problem, usual, self._lanes, self._order)
+        return usual
+
+    def choose_usual(self, problem: Product) -> Choice:
+        """Among the routes that serve every type."""
         m, n, k, layout = problem.m, problem.n, problem.k, cast("Panels | None", problem.b_layout)
         if layout and not layout.source:
             return (BLOCKED, False) if self._is_decoded else (INNER, True)
@@ -89,9 +100,17 @@ class Planner:
             return DOTS, False
         return routes.OUTCOMES[routes.conditions(m, n, k, a_is_dense, b_is_dense, self.bounds).index(True)]
 
+    def compile_direct(self) -> None:
+        """Every piece that a product of any size may need there."""
+        for route, is_swapped in routes.DIRECT_CHOICES if self._may_be_direct else ():
+            kit = self._kit(route, is_swapped, False)
+            _ = kit.task, kit.epilogue, kit.gathering_task, [kit.mover(t) for t in (kit.a, kit.b, kit.total)]
+            for rows, columns in itertools.product(range(kit.mr), range(kit.column_unit)):
+                kit.patch(rows + 1, columns + 1)
+
     def plan(
         self, problem: Product, route: CpuRoute, is_swapped: bool, any_size: bool = False
-    ) -> TinyPasses | BlockedPasses:
+    ) -> TinyPasses | DividedPasses:
         batch, m, n, k = problem[:4]
         strides: Sequence[Strides] = problem.strides
         kit, slab = self._kit(route, is_swapped, k > self._order.vector_k), 0
@@ -110,6 +129,8 @@ class Planner:
             slab, len(problem.epilogue), kit.total.itemsize, bool(problem.b_decode),
             0, b[-2] == n * kit.itemsizes[2],
         )  # fmt: skip
+        if route in DIRECT:
+            return direct.DirectPasses(kit, x, (*batch, m, n), strides, problem.symmetric)
         if route is TINY or route is DOTS:
             return TinyPasses(kit, x, (*batch, m, n), strides)
         return BlockedPasses(

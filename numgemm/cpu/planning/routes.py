@@ -25,11 +25,17 @@ class CpuRoute(IntEnum):
     STREAM = 2  # few rows; b is dense along N, or packed, and is converted in registers
     BLOCKED = 3  # blocks of b are staged, unless they were packed as the kernel reads them
     DOTS = 4  # one row and one column
+    DIRECT_OUTER = 5  # floats with a short side, read in place by vectors along N
+    DIRECT_INNER = 6  # likewise, along K
 
 
-TINY, INNER, STREAM, BLOCKED, DOTS = CpuRoute
+TINY, INNER, STREAM, BLOCKED, DOTS, DIRECT_OUTER, DIRECT_INNER = CpuRoute
+DIRECT = DIRECT_OUTER, DIRECT_INNER
 
-# What each of `conditions` leads to: a route, and whether it swaps the operands.
+Choice = tuple[CpuRoute, bool]  # and whether it swaps the operands
+DIRECT_CHOICES = (DIRECT_OUTER, False), (DIRECT_OUTER, True), (DIRECT_INNER, False)
+
+# What each of `conditions` leads to.
 OUTCOMES = ((TINY, False), (INNER, False), (INNER, True), (STREAM, False), (STREAM, True), (BLOCKED, False))
 
 

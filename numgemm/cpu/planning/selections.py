@@ -44,7 +44,7 @@ class SelectionPasses:
     def __init__(self, isa: InstructionSet, tuning: Tuning, problem: Selection) -> None:
         product, self.kept, largest = problem
         planner, self.dtype = products.planner_for(isa, tuning, product), product.dtypes[OUT]
-        route, is_swapped = planner.choose(product)
+        route, is_swapped = planner.choose_usual(product)
         if route in (TINY, DOTS) or is_swapped:  # the sieve follows strips of rows
             route = BLOCKED
         if (bias_slot := _bias_slot(product)) is not None:
@@ -101,7 +101,7 @@ class SelectionPasses:
 
     def _main(self, count: int, extent: tasks.Extent) -> Pass:
         product, kept, size = self.product, self.kept, self.dtype.itemsize
-        main = product.main(count, extent, self.sieve, product.staged_column_bytes)
+        main = product.main(count, extent, self.sieve)
         header, parts = main.header, ceil_div(self.x.n, extent[2])
         assert isinstance(main.record, BlockedRecord)
         is_wider = size > product.sum_bytes

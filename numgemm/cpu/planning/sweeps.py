@@ -16,9 +16,9 @@ from numgemm.core.problems import Launch, Rows
 from numgemm.core.strides import ceil_div, round_up
 from numgemm.cpu.kernels.sweep_layout import SweepLayout
 from numgemm.cpu.kernels.sweeps import SweepRecord, SweepTask
-from numgemm.cpu.kernels.tiles import CopyTile
+from numgemm.cpu.kernels.tiles import MoveTile
 from numgemm.cpu.machine import native
-from numgemm.cpu.machine.isa import PORTABLE, InstructionSet
+from numgemm.cpu.machine.isa import InstructionSet
 from numgemm.cpu.machine.tuning import KIB, Tuning
 from numgemm.cpu.machine.vectors import LINE, PAGE
 from numgemm.cpu.runtime.job import WHOLE, WORD, Header, Pass
@@ -43,11 +43,13 @@ class _Kernels(NamedTuple):
 
 @cache.memoized
 def _kernels(isa: InstructionSet, formula: Formula) -> _Kernels:
-    layout, sizes = SweepLayout(formula, isa.unit), (1, 2, 4, 8)
+    layout = SweepLayout(formula, isa.unit)
+    sizes = {layout.dtype(term).itemsize for term in (*layout.tiles, *layout.row_arrays)}
+    sizes |= {layout.held(term).itemsize for term in layout.terms("reduce")}
     return _Kernels(
         layout,
         [native.address(SweepTask(isa.unit, formula, across)) for across in (False, True)],
-        {f"copy_{size}": native.address(CopyTile(PORTABLE, integer(8 * size, False))) for size in sizes},
+        {f"copy_{size}": native.address(MoveTile(isa.unit, integer(8 * size, False))) for size in sizes},
         [(layout.slot(term), layout.dtype(term).itemsize) for term in layout.tiles],
         sum(sweep.steps for sweep in layout.sweeps),
     )

@@ -171,7 +171,11 @@ class WalkValue(Piece):
 
         actions: dict[type, Callable[[], object]] = {
             type(None): lambda: None,
-            np.ndarray: lambda: branch(_int32(fields.address + _RANK * WORD) > 0, numpy_array, by_its_reader),
+            np.ndarray: lambda: branch(
+                (_int32(fields.address + _RANK * WORD) > 0) | (state[_IN_OUT] != 0),
+                numpy_array,
+                by_its_reader,
+            ),
             int: integer,
             tuple: items,
             list: lambda: state.walk_and_release(call_external("PyList_AsTuple", x), depth),
@@ -230,7 +234,7 @@ Walked = tuple[Hashable, list[Any], list[Any]] | tuple[()]
 def walker(readers: Mapping[type, Callable[[Any], Any]]) -> Callable[[tuple[Any, ...]], Walked]:
     """A function from a call's arguments, with `out` first, to (key, arrays, numbers), or to () if it cannot.
 
-    A value of any other type, and a 0-D array, is walked as whatever its reader returns. What a reader raises
+    A value of any other type, and a 0-D input, is walked as whatever its reader returns. What a reader raises
     passes through.
     """
     address = native.address(WalkValue(PORTABLE, 2 if np.__version__.startswith("1.") else 3))

@@ -63,7 +63,9 @@ if sys.platform != "win32":
 
 
 def for_this_call() -> int:
-    threads = min(_chosen or _default(), _threadpoolctl_limit, _calling_thread.limit)
+    if (threads := _chosen or _default()) == 1:
+        return 1
+    threads = min(threads, _threadpoolctl_limit, _calling_thread.limit)
     # `numba.get_num_threads` would start Numba's pool, which resets PyTorch's count.
     if numba_pool._is_initialized and (lowered := numba_pool._get_num_threads()) < _NUMBA_THREADS:  # type: ignore[attr-defined]
         return min(threads, lowered)

@@ -92,7 +92,7 @@ def _parallel(divide: Divide, limit: ThreadLimit) -> Callable[[tuple[Any, ...], 
 
     def start(arrays: tuple[Any, ...], numbers: bytes) -> None:
         threads = thread_count.for_this_call()
-        if (threads := min(threads, limit()) if limit else threads) > 1:
+        if threads > 1 and (threads := min(threads, limit()) if limit else threads) > 1:
             job, memory = job_for(threads)
             if (borrowed := openmp.team_of(threads)) and not run(job, memory, borrowed, arrays, numbers):
                 return
@@ -101,6 +101,7 @@ def _parallel(divide: Divide, limit: ThreadLimit) -> Callable[[tuple[Any, ...], 
                     team.grow(threads)
                 if not run(job, memory, team.address, arrays, numbers):
                     return
-        run(*job_for(1), 0, arrays, numbers)
+        job, memory = job_for(1)
+        run(job, memory, 0, arrays, numbers)
 
     return start
