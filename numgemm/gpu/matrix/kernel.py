@@ -191,7 +191,7 @@ class _Group:
 
         def step_reading_ahead() -> None:
             # Copies are spread among the products, but loads into registers need all the time they can get.
-            parts = SLICES - 1 if self._instruction.copies_ahead else 1
+            parts = SLICES // 2 if self._instruction.copies_ahead else 1
             ready = [[cell.value for cell in cells] for cells in carried]
             for slice_ in range(SLICES):
                 if slice_ == SLICES - 1:

@@ -13,6 +13,7 @@ from numgemm.gpu.sycl import xmx
 from tests.gpu.devices import INTEL_GPUS
 from tests.gpu.intel.ocloc import build
 from tests.gpu.recording import RecordingSite
+from tests.gpu.spir_v import declares_float64
 
 # The types of `a` and `b`, and the assembler's names for them.
 TYPES = {"float16": "hf", "bfloat16": "bf", "int8": "b", "uint8": "ub"}
@@ -40,6 +41,7 @@ def test_the_inner_loop_has_dpas_and_nothing_spills(device, pair):
     for kernel in kernels:
         built = build(kernel, device)
         assert built.sub_group == site.limits.sub_group and not built.spilled, built.log
+        assert not declares_float64(built.module)
         if isinstance(kernel, MatrixKernel):
             found = [x for x in built.inner_loop(r"\bdpas") if "dpas.8x8" in x]
             rows, columns = kernel.tile.warp_shape
