@@ -35,11 +35,11 @@ _TABLE = {
 TILES = {
     8: (
         (MatrixTile(128, 64, 8, 4, stages=2, reads_ahead=False),),
-        (MatrixTile(32, 64, 4, 8, stages=2, reads_ahead=False),),
+        (MatrixTile(32, 64, 4, 8, stages=2, resident=2, reads_ahead=False),),
     ),
     16: (
         (MatrixTile(128, 128, 8, 4, stages=2, reads_ahead=False),),
-        (MatrixTile(32, 64, 4, 4, stages=2, reads_ahead=False),),
+        (MatrixTile(32, 64, 4, 4, stages=2, resident=2, reads_ahead=False),),
     ),
 }
 

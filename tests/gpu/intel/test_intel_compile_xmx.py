@@ -12,6 +12,7 @@ from numgemm.gpu.matrix.panels import STEP_BYTES
 from numgemm.gpu.sycl import xmx
 from tests.gpu.devices import INTEL_GPUS
 from tests.gpu.intel.ocloc import build
+from tests.gpu.matrix_checks import steered
 from tests.gpu.recording import RecordingSite
 from tests.gpu.spir_v import declares_float64
 
@@ -34,8 +35,9 @@ def test_the_inner_loop_has_dpas_and_nothing_spills(device, pair):
     layer = {"bias": site.array((4096,)), "post_ops": ["gelu"]}
     if pair == ("uint8", "int8"):
         layer |= {"a_zero_point": 3, "b_scale": site.array((4096,)), "out_dtype": "int8"}
-    for m in (4096, 20) if "int8" not in pair[:1] else (4096,):
-        ng.matmul(site.array((m, 4096), pair[0]), site.array((4096, 4096), pair[1]), **layer)
+    for size in (0,) if pair[0] == "int8" else (0, 1):
+        for _ in steered(size, [(1, True)]):
+            ng.matmul(site.array((4096, 4096), pair[0]), site.array((4096, 4096), pair[1]), **layer)
     kernels = [x for x in dict.fromkeys(site.kernels) if isinstance(x, MatrixKernel | Repack)]
     assert {type(x) for x in kernels} == {MatrixKernel, Repack}
     for kernel in kernels:
@@ -50,3 +52,11 @@ def test_the_inner_loop_has_dpas_and_nothing_spills(device, pair):
             assert all(re.findall(r":(\w+)", x)[2:4] == [TYPES[t] for t in pair[::-1]] for x in found), found[
                 0
             ]
+
+
+@pytest.mark.parametrize("device", ["acm-g10", "pvc"])
+def test_which_tile_is_chosen(device):
+    for m, (tile,) in zip((4096, 20), xmx.TILES[INTEL_GPUS[device].sub_group], strict=True):
+        site = WithXmx(INTEL_GPUS[device])
+        ng.matmul(site.array((m, 4096), "bfloat16"), site.array((4096, 4096), "bfloat16"))
+        assert site.kernels[0].tile == tile
