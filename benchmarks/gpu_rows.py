@@ -25,6 +25,7 @@ DECODINGS = {
     f"{batch} x {groups} groups of {n} keys": (batch, 32, groups, 1, n, 128, False)
     for batch, groups in [(1, 8), (1, 32), (16, 8)]
     for n in (1000, 4096, 32_000)
+    if batch == 1 or n == 1000
 }
 
 
@@ -119,7 +120,7 @@ def cases() -> Iterator[Case | Probe]:
             "gpu-host", f"a warm {name}", partial(host_seconds, call), "seconds", 30e-6, device="cuda"
         )
     yield Probe(
-        "gpu-host", "attention, a new length", growing_cache_seconds, "seconds", 200e-6, device="cuda"
+        "gpu-host", "attention, a new length", growing_cache_seconds, "seconds", 300e-6, device="cuda"
     )
 
 

@@ -13,7 +13,7 @@ from typing import Any
 from numgemm.codegen.control import Variable
 from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value, llvm_type
-from numgemm.core.dtypes import BFLOAT16, BOOL, INT32, INT64, UINT32
+from numgemm.core.dtypes import BFLOAT16, INT32, INT64, UINT32
 from numgemm.core.problems import MASK, A
 from numgemm.core.strides import round_up
 from numgemm.gpu.common.kernel import Needs
@@ -134,23 +134,16 @@ class WarpgroupAttentionKernel(MatrixAttentionKernel):
         return super().needs._replace(exact_architecture=True)
 
 
-def _tile(width: int, has_mask: bool) -> WarpTile:
+def _tile(width: int) -> WarpTile:
     """One group's softmax runs beside another's products, if there are the registers for both."""
     if width <= 64:
-        return _SwizzledTile(width, 32, 4, 1, 64, 2, 2 if has_mask else 3)
-    if width <= 128 and has_mask:
-        return _SwizzledTile(width, 32, 4, 1, 32, 2, 2)
+        return _SwizzledTile(width, 32, 4, 1, 64, 2, 3)
     return _SwizzledTile(width, 16, 8, 1, 64, 2, 2 if width <= 128 else 1)
 
 
 def on_warpgroups(kernel: MatrixAttentionKernel) -> MatrixAttentionKernel:
-    """What replaces a kernel for many rows. Values that a bool mask hides are cleared in registers."""
-    if kernel.terms > 1 or BOOL.name in kernel.type_names or len(set(kernel.type_names[:4])) > 1:
+    """What replaces a kernel for many rows of one type. With a mask it would be no quicker."""
+    *arrays, _ = names = kernel.type_names
+    if len(arrays) > MASK or len(set(arrays)) > 1:
         return kernel
-    return WarpgroupAttentionKernel(
-        kernel.scoring,
-        kernel.weighing,
-        1,
-        kernel.type_names,
-        _tile(kernel.tile.width, len(kernel.type_names) > MASK + 1),
-    )
+    return WarpgroupAttentionKernel(kernel.scoring, kernel.weighing, 1, names, _tile(kernel.tile.width))
