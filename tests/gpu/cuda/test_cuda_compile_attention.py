@@ -44,7 +44,7 @@ def test_each_generation_compiles_without_spills(capability, which, call):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("capability", SHARED_BYTES, ids=str)
-@pytest.mark.parametrize(("d", "mask"), [(128, None), (256, "bool")])
+@pytest.mark.parametrize(("d", "mask"), [(64, None), (128, None), (256, "bool")])
 def test_the_largest_tiles_compile_without_spills(capability, d, mask):
     for kernel in Generation(capability).attend(d, "float16", mask=mask):
         assert_no_spills(kernel, capability)

@@ -39,7 +39,8 @@ def tiles(width: int, is_direct: bool, has_mask: bool, limits: DeviceLimits) -> 
     tall = [WarpTile(width, 16, 4, 1, side, 1, 2) for side in (64, 32) if side * width <= 64 * 192]
     tall.append(WarpTile(width, 16, 2, 1, 16, 1, 2))
     if is_direct and width <= 64 and not has_mask:
-        tall.insert(0, WarpTile(width, 32, 4, 1, 64, 1, 3))
+        has_room = limits.local_bytes >= 3 * WarpTile(64, 32, 4, 1, 64, 1, 3).local_bytes
+        tall.insert(0, WarpTile(width, 32, 4, 1, 64, 1, 3 if has_room else 2))
     elif is_direct and 64 < width <= 128:
         tall.insert(0, WarpTile(width, 32, 4, 1, *((32, 2) if has_mask else (64, 1)), 2))
     thin = [WarpTile(width, 16, 1, shares, 16 * shares, 1, 2) for shares in (4, 2)]
