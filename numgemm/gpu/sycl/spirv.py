@@ -51,6 +51,12 @@ class Module(NamedTuple):
     table: tuple[int, int]  # the bytes of the block that the table must hold, in their places: start and stop
 
 
+class _Builder(ir.IRBuilder):
+    def trunc(self, value: ir.Value, type_: ir.Type, name: str = "") -> ir.Value:
+        """LLVM's back end folds a widening of this into an `and` of unlike widths, which is invalid."""
+        return self.or_(super().trunc(value, type_), ir.Constant(type_, None), name)
+
+
 class _Target(SyclTarget):
     def __init__(self, builder: ir.IRBuilder, needs: Needs) -> None:
         table, first_group = builder.function.args
@@ -89,7 +95,7 @@ def compile_kernel(kernel: Kernel) -> Module:
     entry.args[0].add_attribute("noalias")
     variables, body = entry.append_basic_block(), entry.append_basic_block()
     ir.IRBuilder(variables).branch(body)
-    target = _Target(ir.IRBuilder(body), kernel.needs)
+    target = _Target(_Builder(body), kernel.needs)
     with target.emitting():
         kernel.emit(target)
     target.builder.ret_void()
