@@ -6,14 +6,14 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from numgemm.codegen.control import when
 from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value, minimum, select
 from numgemm.core.arrays import DeviceArray
 from numgemm.core.dtypes import INT32, INT64, DType
-from numgemm.core.problems import A, B, Product
+from numgemm.core.problems import A, B, Launch, Product
 from numgemm.core.strides import MAX_DIMENSIONS, Shape, Strides, ceil_div, dense, round_up, stretch
 from numgemm.gpu.common.arguments import COLUMNS, ROWS, Arguments, Block, divide
 from numgemm.gpu.common.family import Grid, Machine
@@ -155,3 +155,26 @@ class Copier:
         copy = self._allocate()
         self._start(self._pack(copy.address, source) + self._fixed)
         return copy
+
+
+class ByAlignment:
+    """Only a call shows whether the factors' addresses are aligned."""
+
+    def __init__(self, arrange: Callable[..., Any]) -> None:
+        self._arranged = functools.cache(arrange)
+        self.implementation = self._arranged(True, True).implementation
+
+    def __call__(self, arrays: tuple[Any, ...], numbers: bytes) -> None:
+        aligned = arrays[A].address % VECTOR_BYTES == 0, arrays[B].address % VECTOR_BYTES == 0
+        self._arranged(*aligned)(arrays, numbers)
+
+
+class AfterCopies:
+    def __init__(self, copiers: dict[int, Copier], launch: Launch) -> None:
+        self._copiers, self._launch = copiers, launch
+        copied = " and ".join("a" if slot == A else "b" for slot in copiers)
+        self.implementation = f"{launch.implementation}, {copied} repacked"
+
+    def __call__(self, arrays: tuple[Any, ...], numbers: bytes) -> None:
+        copies = {slot: copier(arrays[slot].address) for slot, copier in self._copiers.items()}
+        self._launch(tuple(copies.get(slot, x) for slot, x in enumerate(arrays)), numbers)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from numgemm.codegen.convert import cast
-from numgemm.codegen.values import Value, llvm_type
+from numgemm.codegen.values import Value
 from numgemm.core.dtypes import (
     BFLOAT16,
     FLOAT8_E4M3,
@@ -23,7 +23,7 @@ from numgemm.core.dtypes import (
 )
 from numgemm.gpu.common.kernel import GpuTarget
 from numgemm.gpu.cuda.hopper.attention import on_warpgroups
-from numgemm.gpu.cuda.toolchain.assembly import emit
+from numgemm.gpu.cuda.toolchain.assembly import emit, shared_start
 from numgemm.gpu.cuda.toolchain.compiler import Capability
 from numgemm.gpu.matrix.attention.family import MatrixAttention
 from numgemm.gpu.matrix.attention.kernel import MatrixAttentionKernel
@@ -72,10 +72,6 @@ def _tiles(capability: Capability) -> tuple[tuple[MatrixTile, ...], ...]:
     )
 
 
-def _shared(gpu: GpuTarget, offset: Value) -> Value:
-    return Value(gpu.builder.ptrtoint(gpu.local_memory, llvm_type(INT32)), INT32) + offset
-
-
 @dataclass(frozen=True)
 class Mma(Instruction):
     shape: str
@@ -89,14 +85,14 @@ class Mma(Instruction):
 
     def load_blocks(self, gpu: GpuTarget, offset: Value, transposes: bool) -> list[Value]:
         name = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposes}.shared.b16"
-        return emit(name + " {$0, $1, $2, $3}, [{0}];", _shared(gpu, offset), results=[UINT32] * 4)
+        return emit(name + " {$0, $1, $2, $3}, [{0}];", shared_start(gpu) + offset, results=[UINT32] * 4)
 
     def start_copy(self, gpu: GpuTarget, offset: Value, source: Value, size: Value, wanted: Value) -> None:
         text = (
             "{ .reg .pred wanted; setp.ne.u32 wanted, {3}, 0; "
             "@wanted cp.async.cg.shared.global [{0}], [{1}], 16, {2}; }"
         )
-        emit(text, _shared(gpu, offset), source, size, cast(wanted, INT32))
+        emit(text, shared_start(gpu) + offset, source, size, cast(wanted, INT32))
 
     def await_copies(self, pending: int) -> None:
         emit(f"cp.async.commit_group; cp.async.wait_group {pending};")

@@ -19,7 +19,8 @@ from numgemm.core.strides import Shape, Strides, dense
 from numgemm.core.tensors import check_tensor, plain_empty
 from numgemm.gpu.common.family import Family, Grid, Start
 from numgemm.gpu.common.kernel import DeviceLimits, Kernel
-from numgemm.gpu.cuda import graphs, launcher, mma, streams
+from numgemm.gpu.cuda import graphs, launcher, mma, streams, weights
+from numgemm.gpu.cuda.hopper import weights as hopper_weights
 from numgemm.gpu.cuda.hopper.backend import TensorCores
 from numgemm.gpu.cuda.streams import Bound
 from numgemm.gpu.cuda.toolchain import driver
@@ -81,9 +82,11 @@ class CudaSite(GpuSite):
 
     def _products(self, most_copied: float) -> tuple[Family, ...]:
         """On tensor cores."""
+        gpu = self.gpu
         if self._is_hopper:
-            return TensorCores(self.gpu, most_copied), replace(mma.beside_wgmma(), most_copied=most_copied)
-        return (replace(mma.family(self.gpu.capability), most_copied=most_copied),)
+            families: tuple[Any, ...] = TensorCores(gpu), mma.beside_wgmma(), hopper_weights.family(gpu)
+            return tuple(replace(x, most_copied=most_copied) for x in families)
+        return tuple(replace(x.family(gpu.capability), most_copied=most_copied) for x in (mma, weights))
 
     @property
     def families(self) -> tuple[Family, ...]:

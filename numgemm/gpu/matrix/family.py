@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
-from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
 
 from numgemm.core.problems import OUT, A, B, Launch, Problem, Product
 from numgemm.gpu.common.arguments import KernelLaunch
 from numgemm.gpu.common.family import Grid, Machine
 from numgemm.gpu.common.kernel import DeviceLimits
-from numgemm.gpu.common.repack import Copier, Lines, Repack
-from numgemm.gpu.common.runs import VECTOR_BYTES
+from numgemm.gpu.common.repack import AfterCopies, ByAlignment, Copier, Lines, Repack
 from numgemm.gpu.matrix import routes
 from numgemm.gpu.matrix.instructions import Instruction
 from numgemm.gpu.matrix.kernel import MatrixKernel, MatrixTile
@@ -56,7 +52,7 @@ class MatrixProducts:
         if not (usual := choose(True, True)):
             return None
         copied = sum(x.copy_bytes for x in itertools.compress(Lines.of(product), usual.copies))
-        return _ByAlignment(arrange) if copied <= self.most_copied else None
+        return ByAlignment(arrange) if copied <= self.most_copied else None
 
     def launch(self, machine: Machine, problem: Product, route: MatrixRoute) -> Launch:
         """`problem` has plain strides."""
@@ -90,7 +86,7 @@ class MatrixProducts:
         launch = products.in_shares(machine, problem, shares, into) if shares > 1 else into(problem)
         copied = itertools.compress(zip((A, B), factors, strict=True), copies)
         copiers = {slot: Copier(machine, Repack(x.dtype), x) for slot, x in copied}
-        return _AfterCopies(copiers, launch) if copiers else launch
+        return AfterCopies(copiers, launch) if copiers else launch
 
     def prepare_all(self, machine: Machine, problem: Problem) -> None:
         if not isinstance(problem, Product) or not (instruction := self.instruction_for(problem)):
@@ -102,26 +98,3 @@ class MatrixProducts:
                 machine.load(MatrixKernel(instruction, tile, (a, b), problem.epilogue, len(problem.dtypes)))
         for slot in (A, B):
             machine.load(Repack(problem.dtypes[slot]))
-
-
-class _ByAlignment:
-    """Only a call shows whether the factors' addresses are aligned."""
-
-    def __init__(self, arrange: Callable[..., Any]) -> None:
-        self._arranged = functools.cache(arrange)
-        self.implementation = self._arranged(True, True).implementation
-
-    def __call__(self, arrays: tuple[Any, ...], numbers: bytes) -> None:
-        aligned = arrays[A].address % VECTOR_BYTES == 0, arrays[B].address % VECTOR_BYTES == 0
-        self._arranged(*aligned)(arrays, numbers)
-
-
-class _AfterCopies:
-    def __init__(self, copiers: dict[int, Copier], launch: Launch) -> None:
-        self._copiers, self._launch = copiers, launch
-        copied = " and ".join("a" if slot == A else "b" for slot in copiers)
-        self.implementation = f"{launch.implementation}, {copied} repacked"
-
-    def __call__(self, arrays: tuple[Any, ...], numbers: bytes) -> None:
-        copies = {slot: copier(arrays[slot].address) for slot, copier in self._copiers.items()}
-        self._launch(tuple(copies.get(slot, x) for slot, x in enumerate(arrays)), numbers)

@@ -111,6 +111,12 @@ def in_shares(
     return _SplitLaunch(machine, last[0], partial(first[0]), _launch(machine, *last))
 
 
+def load_adding(machine: Machine, problem: Product) -> None:
+    """The kernel that ends `in_shares`."""
+    total, route = _steps(problem, PortableRoute(routes.SINGLE, 2), machine.limits)[-1]
+    machine.load(_kernel(total, route.shape, machine.limits))
+
+
 class _SplitLaunch:
     def __init__(self, machine: Machine, total: Product, *launches: Launch) -> None:
         self._machine, (self._partial, self._total) = machine, launches

@@ -12,15 +12,15 @@ from typing import Any
 
 from numgemm.codegen.control import Variable
 from numgemm.codegen.convert import cast
-from numgemm.codegen.values import Value, llvm_type
-from numgemm.core.dtypes import BFLOAT16, INT32, INT64, UINT32
+from numgemm.codegen.values import Value
+from numgemm.core.dtypes import BFLOAT16, INT64, UINT32
 from numgemm.core.problems import MASK, A
 from numgemm.core.strides import round_up
 from numgemm.gpu.common.kernel import Needs
 from numgemm.gpu.common.runs import VECTOR_BYTES, assign
 from numgemm.gpu.cuda.hopper import ptx
 from numgemm.gpu.cuda.hopper.tiles import LINE_BYTES
-from numgemm.gpu.cuda.toolchain.assembly import emit
+from numgemm.gpu.cuda.toolchain.assembly import emit, shared_start
 from numgemm.gpu.matrix.attention.group import WarpTile
 from numgemm.gpu.matrix.attention.kernel import MatrixAttentionKernel
 from numgemm.gpu.matrix.attention.lines import SQUARE, Lines, rounded_pairs
@@ -71,8 +71,7 @@ class _Products(Products):
 
     def _descriptor(self, start: Value, offset: int, between_boxes: int = VECTOR_BYTES) -> Value:
         """Its fields count 16 bytes: the address, and the distances between boxes and groups of 8 lines."""
-        gpu = self._group.gpu
-        address = Value(gpu.builder.ptrtoint(gpu.local_memory, llvm_type(INT32)), INT32) + start
+        address = shared_start(self._group.gpu) + start
         low = (address >> 4) + ((offset >> 4) + (between_boxes >> 4 << 16))
         return cast(low.view(UINT32), INT64) | ((BLOCK_LINES * LINE_BYTES >> 4) << 32 | 1 << 62)
 

@@ -84,7 +84,7 @@ class _Arrangement:
             if tensor is None:
                 self.copied[self._order[slot]] = matrix
             tensors[slot] = tensor or matrix.of_copy()
-        self._encoders = {slot: encoder(gpu, tensor) for slot, tensor in tensors.items()}
+        self._encoders = {slot: encoder(gpu, tensor, tensor.box) for slot, tensor in tensors.items()}
 
         kernel, cluster = kernel_for(problem, route.tile), route.pair * route.splits
         room = (

@@ -8,18 +8,25 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from numgemm.codegen.control import Variable, branch, loop, when
-from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value, constant, minimum, select
-from numgemm.core.dtypes import FLOAT8S, FLOAT32, FLOATS, HALVES, INT32, INT64, UINT32, DType
+from numgemm.core.dtypes import FLOAT8S, FLOAT32, FLOATS, HALVES, INT32, DType
 from numgemm.core.problems import A, B
 from numgemm.gpu.common.arguments import Strided
 from numgemm.gpu.common.runs import assign, load_element, to_words
 from numgemm.gpu.cuda.hopper import ptx, splitting
 from numgemm.gpu.cuda.hopper.parameters import Parameters
 from numgemm.gpu.cuda.hopper.schedule import Ring, Schedule
-from numgemm.gpu.cuda.hopper.tiles import BOX, BOX_BYTES, LINE_BYTES, WARP_ROWS, HopperTile, depth, part_type
+from numgemm.gpu.cuda.hopper.tiles import (
+    BOX,
+    BOX_BYTES,
+    LINE_BYTES,
+    SLICES,
+    WARP_ROWS,
+    HopperTile,
+    depth,
+    part_type,
+)
 
-_SLICES = 4  # wgmma instructions in one step of K
 _PTX_TYPES = {
     "bfloat16": "bf16", "float16": "f16", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2",
     "int8": "s8", "uint8": "u8", "bool": "u8",
@@ -149,7 +156,7 @@ class Consumer:
         row = place.row + schedule.warp * WARP_ROWS + (schedule.lane >> 2)
 
         def factors(step: Value) -> Factors:
-            start, each = step * depth(variant.a), depth(variant.a) // _SLICES
+            start, each = step * depth(variant.a), depth(variant.a) // SLICES
             return [
                 (*self._gather(a, variant.a, row, start + each * i), b)
                 for i, (_, b) in enumerate(self._factors(variant))
@@ -197,23 +204,14 @@ class Consumer:
         a = b + (self._schedule.warp >> 2) * (BOX_BYTES >> 4)
         return [
             (
-                _descriptor(a, self._tile.offset(A, a_part), variant.a_k_major, index),
-                _descriptor(b, self._tile.offset(B, b_part) + column * LINE_BYTES, variant.b_k_major, index),
+                ptx.descriptor(a, self._tile.offset(A, a_part), variant.a_k_major, index),
+                ptx.descriptor(
+                    b, self._tile.offset(B, b_part) + column * LINE_BYTES, variant.b_k_major, index
+                ),
             )
             for a_part, b_part in terms
-            for index in range(_SLICES)
+            for index in range(SLICES)
         ]
-
-
-def _descriptor(start: Value, offset: int, k_major: bool, index: int) -> Value:
-    """wgmma's description of slice `index` of K, in boxes that lie `offset` bytes after `start`.
-
-    `start` and the fields count 16 bytes: the address (bit 0), the distance between boxes where K is
-    not contiguous (bit 16), and that between groups of 8 lines (bit 32). Bit 62 is the 128-byte swizzle.
-    """
-    offset += index * (LINE_BYTES if k_major else BOX_BYTES) // _SLICES
-    low = start + ((offset >> 4) + ((1 if k_major else BOX_BYTES >> 4) << 16))
-    return cast(low.view(UINT32), INT64) | ((8 * LINE_BYTES >> 4) << 32 | 1 << 62)
 
 
 def _switch(index: Value, cases: Sequence[Callable[[], None]], first: int = 0) -> None:

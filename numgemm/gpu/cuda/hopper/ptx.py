@@ -5,8 +5,10 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
+from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value, ValueLike
 from numgemm.core.dtypes import BFLOAT16, INT32, INT64, UINT32, DType
+from numgemm.gpu.cuda.hopper.tiles import BOX_BYTES, LINE_BYTES, SLICES
 from numgemm.gpu.cuda.toolchain.assembly import emit
 
 
@@ -53,6 +55,10 @@ def sync_warp() -> None:
     emit("bar.warp.sync -1;")
 
 
+def sync_first_threads(count: int) -> None:
+    emit(f"bar.sync 1, {count};")
+
+
 def sync_cluster(ordered: bool = True) -> None:
     """Wait for every thread of the cluster, and if `ordered` for their writes."""
     emit(f"barrier.cluster.arrive{'' if ordered else '.relaxed'}; barrier.cluster.wait;")
@@ -77,6 +83,13 @@ def publish_barriers() -> None:
 
 def expect_bytes(barrier: Value, count: ValueLike) -> None:
     emit("mbarrier.arrive.expect_tx.shared::cta.b64 _, [{0}], {1};", barrier, count)
+
+
+def arrive_once_a_warp(barrier: Value) -> None:
+    """For all of its lanes' reads and writes."""
+    text = "{ .reg .pred chosen; elect.sync _|chosen, -1; @chosen mbarrier.arrive.shared::cta.b64 _, [{0}]; }"
+    sync_warp()
+    emit(text, barrier)
 
 
 def arrive_at_block(barrier: Value, rank: Value) -> None:
@@ -105,6 +118,17 @@ def copy_box(to: Value, tensor_map: Value, at: Sequence[Value], barrier: Value, 
     operands = "[{0}], [{1}, {{3}, {4}, {5}}], [{2}]"
     text = f"{copy}.multicast::cluster {operands}, 3;" if to_pair else f"{copy} {operands};"
     emit(text, to, tensor_map, barrier, *at)
+
+
+def descriptor(start: Value, offset: int, k_major: bool, index: int) -> Value:
+    """wgmma's description of slice `index` of K, in boxes that lie `offset` bytes after `start`.
+
+    `start` and the fields count 16 bytes: the address (bit 0), the distance between boxes where K is
+    not contiguous (bit 16), and that between groups of 8 lines (bit 32). Bit 62 is the 128-byte swizzle.
+    """
+    offset += index * (LINE_BYTES if k_major else BOX_BYTES) // SLICES
+    low = start + ((offset >> 4) + ((1 if k_major else BOX_BYTES >> 4) << 16))
+    return cast(low.view(UINT32), INT64) | ((8 * LINE_BYTES >> 4) << 32 | 1 << 62)
 
 
 def start_products(

@@ -13,6 +13,7 @@ from numgemm.core.strides import ceil_div
 from numgemm.gpu.cuda.hopper import ptx
 from numgemm.gpu.cuda.hopper.parameters import Parameters
 from numgemm.gpu.cuda.hopper.tiles import MAX_STAGES, STAGING_BYTES, HopperTile, depth
+from numgemm.gpu.cuda.toolchain.assembly import shared_start
 
 # Tiles go down bands of this many rows, so that the blocks that run together share operands in L2.
 _BAND_ROWS = 2048
@@ -58,7 +59,7 @@ class Ring:
 
     def __init__(self, parameters: Parameters, tile: HopperTile, dtype: DType) -> None:
         gpu = parameters.gpu
-        self._start = Value(gpu.builder.ptrtoint(gpu.local_memory, constant(0, INT32).ir.type), INT32)
+        self._start = shared_start(gpu)
         if dtype in FLOAT8S:  # else the assembler works it out again in each step, which cost 3%
             self._start = ptx.uniform(self._start)
         self._stages, self._stage_bytes = parameters.sizes.stages, tile.stage_bytes(dtype)

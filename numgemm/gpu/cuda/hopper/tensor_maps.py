@@ -7,22 +7,24 @@ import functools
 from collections.abc import Callable
 from ctypes import byref, c_uint, c_uint64, c_void_p
 
+from numgemm.core.strides import Shape
 from numgemm.gpu.cuda.hopper.matrices import Tensor
 from numgemm.gpu.cuda.hopper.parameters import MAP_BYTES
 from numgemm.gpu.cuda.toolchain import driver
 
 _UNSIGNED = {1: 0, 2: 1}  # CUtensorMapDataType, by size
-_NO_INTERLEAVE, _SWIZZLE_128, _FETCH_256, _FILL_WITH_ZEROS = 0, 3, 3, 0
+_SWIZZLES = {64: 2, 128: 3}  # CUtensorMapSwizzle, by the bytes of a box's line
+_NO_INTERLEAVE, _FETCH_256, _FILL_WITH_ZEROS = 0, 3, 0
 _MAP_ALIGNMENT = 128
 
 CALLS_KEPT = 64  # for each launch: a model's layers share one, and differ in their addresses
 
 
-def encoder(gpu: driver.Device, tensor: Tensor) -> Callable[[int], bytes]:
+def encoder(gpu: driver.Device, tensor: Tensor, box: Shape) -> Callable[[int], bytes]:
     """Gives the tensor map of `tensor` at an aligned address."""
     sizes, strides = (c_uint64 * 3)(*tensor.sizes), (c_uint64 * 2)(*tensor.strides)
-    options = _NO_INTERLEAVE, _SWIZZLE_128, _FETCH_256, _FILL_WITH_ZEROS
-    layout = sizes, strides, (c_uint * 3)(*tensor.box), (c_uint * 3)(1, 1, 1), *options
+    options = _NO_INTERLEAVE, _SWIZZLES[box[0] * tensor.itemsize], _FETCH_256, _FILL_WITH_ZEROS
+    layout = sizes, strides, (c_uint * 3)(*box), (c_uint * 3)(1, 1, 1), *options
 
     @functools.lru_cache(CALLS_KEPT)
     def encode(address: int) -> bytes:

@@ -9,8 +9,14 @@ from llvmlite import ir
 from numgemm.codegen.target import builder
 from numgemm.codegen.values import Value, ValueLike, constant, llvm_type
 from numgemm.core.dtypes import FLOAT32, FLOAT64, INT32, INT64, UINT32, DType
+from numgemm.gpu.common.kernel import GpuTarget
 
 _CONSTRAINTS = {INT32: "r", UINT32: "r", INT64: "l", FLOAT32: "f", FLOAT64: "d"}
+
+
+def shared_start(gpu: GpuTarget) -> Value:
+    """The address that instructions on shared memory know its first byte by."""
+    return Value(gpu.builder.ptrtoint(gpu.local_memory, llvm_type(INT32)), INT32)
 
 
 def emit(

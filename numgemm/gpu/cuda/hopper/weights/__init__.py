@@ -1,0 +1,25 @@
+"""Quantised weights on Hopper: its tiles, and what fills and multiplies each."""
+
+from __future__ import annotations
+
+import functools
+
+from numgemm.gpu.cuda import mma
+from numgemm.gpu.cuda.hopper.weights.boxes import Boxes
+from numgemm.gpu.cuda.hopper.weights.multiplier import WarpGroupMultiplier
+from numgemm.gpu.cuda.hopper.weights.relay import Relay
+from numgemm.gpu.cuda.toolchain.driver import Device
+from numgemm.gpu.cuda.weights import TILES, WarpMultiplier
+from numgemm.gpu.matrix.weights.family import WeightProducts
+from numgemm.gpu.matrix.weights.kernel import WeightTile
+
+_FEW_ROWS = (*TILES[:2], WeightTile(16, 32, 1, 8), WeightTile(32, 32, 2, 4))
+_MANY_ROWS = tuple(WeightTile(rows, 128, 8) for rows in (32, 64, 96, 128, 256))
+
+
+@functools.cache
+def family(gpu: Device) -> WeightProducts:
+    instructions = mma.family((9, 0)).instructions
+    kinds = (_FEW_ROWS, Boxes(gpu), WarpMultiplier), (_MANY_ROWS, Relay(gpu), WarpGroupMultiplier)
+    choices = [(tile, way, tuple(map(kind, instructions))) for tiles, way, kind in kinds for tile in tiles]
+    return WeightProducts("sm_90a weights", tuple(choices))

@@ -1,0 +1,174 @@
+"""TMA fills the stages, and the blocks of a cluster share K."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from numgemm.codegen.control import Variable, branch, choose, loop, when
+from numgemm.codegen.convert import cast
+from numgemm.codegen.values import Value, constant, llvm_type
+from numgemm.core.dtypes import INT32, INT64, UINT8, DType
+from numgemm.core.problems import OUT, A, B, Launch
+from numgemm.gpu.common.kernel import WORD, Needs
+from numgemm.gpu.common.repack import Lines
+from numgemm.gpu.common.runs import VECTOR_BYTES, vector
+from numgemm.gpu.cuda.hopper import ptx
+from numgemm.gpu.cuda.hopper.matrices import Matrix, Tensor
+from numgemm.gpu.cuda.hopper.parameters import MAP_ADDRESSES, MAP_BYTES
+from numgemm.gpu.cuda.hopper.tensor_maps import encoder
+from numgemm.gpu.cuda.hopper.tiles import BARRIER_BYTES
+from numgemm.gpu.cuda.toolchain.assembly import shared_start
+from numgemm.gpu.cuda.toolchain.driver import Device
+from numgemm.gpu.matrix.instructions import WARP
+from numgemm.gpu.matrix.routes import readable_k
+from numgemm.gpu.matrix.weights.stages import Sheet
+from numgemm.gpu.matrix.weights.transport import Course, Described, Ending, Ring, Transport, in_lockstep
+
+
+class BoxCopies:
+    """One thread asks for each plane of a sheet as a box. A source's address is its last coordinate."""
+
+    def __init__(self, course: Course, fillers: int) -> None:
+        self._course, gpu = course, course.gpu
+        self._barriers = shared_start(gpu) + course.stages * course.stage_bytes
+        self._maps = Value(gpu.builder.ptrtoint(gpu.parameters, llvm_type(INT64)), INT64)
+        self.warp = ptx.uniform(gpu.thread() >> 5)
+        with when(gpu.thread() < course.stages):
+            ptx.init_barrier(self.filled(gpu.thread()), fillers)
+            ptx.init_barrier(self.emptied(gpu.thread()), course.threads // WARP)
+            ptx.publish_barriers()
+        with when(gpu.thread() == WARP):
+            ptx.prefetch_map(self._maps)
+            ptx.prefetch_map(self._maps + MAP_BYTES)
+        gpu.barrier()
+        ptx.let_next_kernel_start()
+        ptx.wait_for_previous_kernel()
+
+    def filled(self, step: Value) -> Value:
+        return self._barriers + step % self._course.stages * 16
+
+    def emptied(self, step: Value) -> Value:
+        return self.filled(step) + 8
+
+    def parity(self, step: Value) -> Value:
+        return step // self._course.stages & 1
+
+    def stage(self, step: Value) -> Value:
+        return step % self._course.stages * self._course.stage_bytes
+
+    def start(self, step: Value) -> None:
+        """A whole warp comes here."""
+        course, shared = self._course, shared_start(self._course.gpu) + self.stage(step)
+        with when(ptx.is_elected()):
+            ptx.expect_bytes(self.filled(step), sum(x.sheet.end - x.sheet.start for x in course.sources))
+            for index, source in reversed(list(enumerate(course.sources))):
+                sheet, batch = source.sheet, cast(source.address, INT32)
+                first = source.first_byte + step * (sheet.chunks * VECTOR_BYTES)
+                for byte in range(0, sheet.chunks * VECTOR_BYTES, sheet.span * VECTOR_BYTES):
+                    to, at = (
+                        shared + (sheet.start + byte * sheet.lines),
+                        (first + byte, source.first_line, batch),
+                    )
+                    ptx.copy_box(to, self._maps + index * MAP_BYTES, at, self.filled(step), False)
+
+
+class _BoxRing(Ring):
+    def __init__(self, course: Course) -> None:
+        self._course, self._copies = course, BoxCopies(course, fillers=1)
+        self._fetched, self._awaited = Variable(constant(0, INT32)), Variable(constant(0, INT32))
+
+    def fetch(self, stage: Value) -> None:
+        with when((self._copies.warp == 0) & (self._fetched.value < self._course.steps)):
+            self._copies.start(self._fetched.value)
+        self._fetched.value += 1
+
+    def end_fetch(self) -> None:
+        pass
+
+    def await_step(self) -> None:
+        ptx.wait_for_barrier(
+            self._copies.filled(self._awaited.value), self._copies.parity(self._awaited.value)
+        )
+        self._awaited.value += 1
+
+    def close(self) -> None:
+        pass
+
+
+class ClusterEnding(Ending):
+    """The blocks of a cluster each take some rows, and add up all their shares of those in the order of K."""
+
+    def __init__(self, course: Course) -> None:
+        self._gpu, self._threads = course.gpu, course.threads
+        self.rank, self.ranks = cast(course.gpu.group(), INT32) % course.shares, course.shares
+
+    def barrier(self) -> None:
+        ptx.sync_first_threads(self._threads)
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        branch(self.ranks > 1, ptx.sync_cluster, self.barrier)
+        yield
+        with when(self.ranks > 1):  # no block may leave while another reads it
+            ptx.sync_cluster(ordered=False)
+
+    def read(self, offsets: Sequence[Value], dtype: DType) -> Value:
+        def of_all() -> Value:
+            total, start = Variable(constant(0, dtype, 4 * len(offsets))), shared_start(self._gpu)
+            for rank in loop(constant(0, INT32), self.ranks):
+                total.value += vector(
+                    [x for at in offsets for x in ptx.load_from_block(start + at, rank, dtype)]
+                )
+            return total.value
+
+        return choose(self.ranks > 1, of_all, functools.partial(super().read, offsets, dtype))
+
+
+def _bytes_of(factor: Lines) -> Tensor | None:
+    size, strides = readable_k(factor) * factor.dtype.itemsize, (factor.batch_strides, factor.line_stride, 1)
+    return Matrix(UINT8, factor.batch, factor.lines, size, *strides).in_place()
+
+
+@dataclass(frozen=True)
+class Boxes(Transport):
+    gpu: Device = field(compare=False, repr=False)
+
+    head: ClassVar[int] = 2 * MAP_BYTES // WORD
+    own_bytes: ClassVar[int] = BARRIER_BYTES
+    clusters: ClassVar[bool] = True
+
+    def adapt(self, needs: Needs) -> Needs:
+        return needs._replace(starts_early=True, exact_architecture=True)
+
+    def can_read(self, factor: Lines) -> bool:
+        return factor.k_stride == factor.dtype.itemsize and _bytes_of(factor) is not None
+
+    def run(self, course: Course) -> None:
+        in_lockstep(course, _BoxRing(course), ClusterEnding(course))
+
+    def launch(self, described: Described, factors: Sequence[Lines], sheets: Sequence[Sheet]) -> Launch:
+        return _BoxLaunch(self.gpu, described, factors, sheets)
+
+
+class _BoxLaunch:
+    def __init__(
+        self, gpu: Device, described: Described, factors: Sequence[Lines], sheets: Sequence[Sheet]
+    ) -> None:
+        self.implementation, self._start, block, fields, shape, strides = described
+        strides, self._encoders = list(strides), []
+        for slot, factor, sheet in zip((A, B), factors, sheets, strict=True):
+            tensor = _bytes_of(factor)
+            assert tensor is not None
+            self._encoders.append(encoder(gpu, tensor, (sheet.span * VECTOR_BYTES, sheet.lines, 1)))
+            strides[slot] = (*tensor.batch_steps, 0, 0)
+        self._fixed, self._pack = block.encode(fields, shape, strides), block.pack_addresses
+        self._slots = block.slots
+
+    def __call__(self, arrays: tuple[Any, ...], numbers: bytes) -> None:
+        (a, b), others = self._encoders, [array.address for array in arrays[B + 1 : self._slots]]
+        addresses = self._pack(arrays[OUT].address, *MAP_ADDRESSES, *others)
+        self._start(b"".join((a(arrays[A].address), b(arrays[B].address), addresses, self._fixed, numbers)))

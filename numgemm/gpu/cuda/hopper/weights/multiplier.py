@@ -1,0 +1,48 @@
+"""`wgmma`, with the weights from registers. It reads a sheet of activations as it would TMA's boxes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar
+
+from numgemm.codegen.values import Value
+from numgemm.core.problems import A, B
+from numgemm.core.strides import ceil_div
+from numgemm.gpu.common.kernel import GpuTarget
+from numgemm.gpu.common.runs import assign
+from numgemm.gpu.cuda.hopper import ptx
+from numgemm.gpu.cuda.hopper.consumer import Variant
+from numgemm.gpu.cuda.hopper.tiles import LINE_BYTES
+from numgemm.gpu.cuda.toolchain.assembly import shared_start
+from numgemm.gpu.cuda.weights import WarpMultiplier
+from numgemm.gpu.matrix.weights.multiplier import Piece, Sums
+
+
+@dataclass(frozen=True)
+class WarpGroupMultiplier(WarpMultiplier):
+    """Four warps multiply their strips at once. They decode half of a piece while the other runs."""
+
+    times: ClassVar[tuple[float, float]] = 0.33, 0.0034
+
+    def start(self, gpu: GpuTarget, sums: Sums, piece: Piece, before: Callable[[], None]) -> None:
+        sheet, types, slices = piece.sheet, self.instruction.types, piece.blocks[::2]
+        start = ((shared_start(gpu) + piece.stage & 0x3FFFF) >> 4) + piece.first_chunk * sheet.lines
+        spelling, half = Variant(types[A], types[B], gathers=True).spelling, ceil_div(len(slices), 2)
+
+        def operands(strip: int, block: int, chunk: int) -> tuple[Value, ...]:
+            plane = sheet.start + chunk // sheet.span * sheet.lines * LINE_BYTES
+            b = ptx.descriptor(start, plane, True, chunk % sheet.span // 2)
+            return *piece.weights(strip, block), *piece.weights(strip, block + 1), b
+
+        for first in range(0, len(slices), half):
+            factors = [[operands(strip, *x) for x in slices[first:][:half]] for strip in range(len(sums))]
+            if not first:
+                before()
+            for cells, own in zip(sums, factors, strict=True):
+                keep = int(piece.keeps_sums or first > 0)
+                assign(cells, ptx.start_products([cell.value for cell in cells], *spelling, own, keep))
+
+    def end(self, sums: Sums) -> None:
+        cells = [cell for strip in sums for cell in strip]
+        assign(cells, ptx.wait_for_products([cell.value for cell in cells]))

@@ -1,0 +1,114 @@
+"""Chooses the tile and the shares of K. These are pure functions, and need no GPU."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from numgemm.core.dtypes import HALVES
+from numgemm.core.problems import Product
+from numgemm.core.strides import ceil_div
+from numgemm.gpu.common.kernel import DeviceLimits
+from numgemm.gpu.common.repack import Lines
+from numgemm.gpu.matrix.weights.kernel import WeightKernel, WeightTile
+from numgemm.gpu.matrix.weights.multiplier import STRIP
+from numgemm.gpu.matrix.weights.stages import RATIO_BITS
+
+_MOST_SUMS = 128  # in a thread's registers
+_MOST_STAGES, _ENOUGH_STAGES = 6, 3
+_MOST_SHARES = 8
+_RESERVED_BYTES = 1024  # of local memory, for each further resident group
+_MOST = 2**27  # sizes, and the bytes of a line, are int32
+
+# Microseconds on one multiprocessor of an H200, for 128 x 128 weights.
+_SQUARE = 128
+_FETCHING_TIME = 0.0015  # of a row of activations once more, for a narrower tile
+_DIRECT_TIME, _TILED_TIME = 0.5, 0.13  # for each row, on the portable kernels
+# For each group, and for each of its results.
+_GROUP_TIME, _RESULT_TIME = 2.2, 5e-5
+_CLUSTER_TIME, _LAUNCH_TIME = 1.5, 3.0
+_COPY_CALL = 10.0  # much of it on the host
+_BYTE_TIME = 7e-5  # of scratch, read or written
+
+
+class WeightRoute(NamedTuple):
+    kernel: WeightKernel
+    shares: int = 1
+
+
+def fitted(kernel: WeightKernel, limits: DeviceLimits) -> WeightKernel | None:
+    """With as many stages as there is room for; and if those are few, with smaller ones or more room."""
+    tile, scaling = kernel.tile, kernel.scaling
+    strips = tile.columns // tile.warps_across // STRIP
+    if (strips * (1 + scaling.by_piece) + scaling.sums_rows) * tile.rows // 2 > _MOST_SUMS:
+        return None
+    most = _MOST_STAGES if kernel.multiplier.instruction.copies_ahead else 2
+    fitting = [x for x in (_staged(x, limits, most) for x in _variants(kernel)) if x]
+    return max(fitting, key=lambda x: min(x.tile.stages, _ENOUGH_STAGES), default=None)
+
+
+def _variants(kernel: WeightKernel) -> Iterator[WeightKernel]:
+    tile, unpacking = kernel.tile, kernel.scaling.unpacking
+    can_halve = unpacking.target in HALVES and (tile.warps_deep > 1 or not unpacking.paired)
+    can_halve &= kernel.piece < tile.unit or not kernel.scaling.needs_whole_groups
+    for resident in range(tile.resident, 0, -1):
+        for unit in (tile.unit, tile.unit // 2)[: 1 + can_halve]:
+            own = tile._replace(resident=resident, unit=unit)
+            yield dataclasses.replace(kernel, tile=own, piece=min(kernel.piece, unit))
+
+
+def _staged(kernel: WeightKernel, limits: DeviceLimits, most: int) -> WeightKernel | None:
+    room = (limits.local_bytes + _RESERVED_BYTES) // kernel.tile.resident - _RESERVED_BYTES
+    stages = min((room - kernel.transport.own_bytes) // kernel.layout.size, most)
+    kernel = dataclasses.replace(kernel, tile=kernel.tile._replace(stages=stages))
+    return kernel if stages >= 2 and kernel.needs.local_bytes <= room else None
+
+
+def count(problem: Product, tile: WeightTile) -> int:
+    return math.prod(problem.batch) * ceil_div(problem.m, tile.rows) * ceil_div(problem.n, tile.columns)
+
+
+def choose(
+    problem: Product, kernels: Sequence[WeightKernel], limits: DeviceLimits, copied: Sequence[Lines]
+) -> WeightRoute | None:
+    """None for the portable kernels."""
+    pieces = ceil_div(problem.k, piece := min(x.piece for x in kernels))
+    ratio = problem.group_size // piece if problem.group_size < problem.k else 1
+    largest = max(problem.m, problem.n, problem.k, *(count(problem, x.tile) for x in kernels))
+    if (
+        not problem.k
+        or largest > _MOST
+        or pieces * ratio >> RATIO_BITS
+        or any(x.is_broadcast for x in copied)
+    ):
+        return None
+    routes = [
+        WeightRoute(kernel, shares)
+        for kernel in kernels
+        for shares in range(1, _MOST_SHARES + 1)
+        if shares == 1 or count(problem, kernel.tile) < limits.units * kernel.tile.resident
+    ]
+    time, best = min(((_time(problem, x, limits.units), x) for x in routes), key=lambda x: x[0])
+    time += sum(_COPY_CALL + 2 * x.copy_bytes * _BYTE_TIME / limits.units for x in copied)
+    squares = math.prod(problem.batch) * problem.n * problem.k / _SQUARE**2
+    rows = min(max(problem.m, 2) * _DIRECT_TIME, max(problem.m, 32) * _TILED_TIME)
+    return best if time < _LAUNCH_TIME + squares * rows / limits.units else None
+
+
+def _time(problem: Product, route: WeightRoute, units: int) -> float:
+    (kernel, shares), tile = route, route.kernel.tile
+    decoding, row = kernel.multiplier.times
+    row += max(_SQUARE / tile.columns - 1, 0) * _FETCHING_TIME
+    squares = ceil_div(problem.k, shares * tile.step) * tile.step * tile.columns / _SQUARE**2
+    group = squares * (decoding + tile.rows * kernel.parts * row)
+    group += _GROUP_TIME / tile.resident + tile.rows * tile.columns * _RESULT_TIME
+    groups, adding = count(problem, tile) * shares, 0.0
+    if shares > 1 and kernel.transport.clusters:
+        # A cluster lies within one group of multiprocessors, so large ones cannot use them all.
+        group, units = group + _CLUSTER_TIME, units if shares == 2 else units * 3 // 4
+    elif shares > 1:
+        scratch = shares * math.prod(problem.batch) * problem.m * problem.n * 4
+        adding = _LAUNCH_TIME + 2 * scratch * _BYTE_TIME / units
+    return ceil_div(groups, units) * group + adding + _GROUP_TIME * (1 - 1 / tile.resident)

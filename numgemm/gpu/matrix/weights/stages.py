@@ -1,0 +1,109 @@
+"""What a stage in local memory holds: a step of both factors' lines, and the terms of their groups."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from numgemm.codegen.convert import cast
+from numgemm.codegen.values import Value, minimum, select
+from numgemm.core.dtypes import INT32, INT64, UINT32, DType
+from numgemm.gpu.common.arguments import Strided, divide
+from numgemm.gpu.common.family import ceil_power_of_two
+from numgemm.gpu.common.kernel import GpuTarget
+from numgemm.gpu.common.runs import VECTOR_BYTES, load_element, scalars, vector
+
+BANK_CHUNKS = 8  # of 16 bytes, which cover local memory's banks once
+RATIO_BITS = 30  # of the fixed-point number that turns a piece's index into its group's
+
+
+class Sheet(NamedTuple):
+    """Lines of chunks, in planes that are 8 chunks wide at most.
+
+    A chunk's place is mixed with its line's number, so that 8 neighbouring lines lie in all the banks.
+    """
+
+    start: int
+    lines: int
+    chunks: int
+
+    @property
+    def span(self) -> int:
+        return min(self.chunks, BANK_CHUNKS)
+
+    @property
+    def end(self) -> int:
+        return self.start + self.lines * self.chunks * VECTOR_BYTES
+
+    def corner(self, line: Value, chunk: Value) -> Value:
+        plane, chunk = divide(chunk, self.span)
+        mixed = chunk ^ (line * self.span // BANK_CHUNKS % self.span)
+        return ((plane * self.lines + line) * self.span + mixed) * VECTOR_BYTES
+
+    def beyond(self, corner: Value, lines: int, chunks: int) -> Value:
+        """The offset of a chunk, from a corner. `lines` is a multiple of 8, and the chunks do not carry."""
+        planes, chunks = divmod(chunks, self.span)
+        distance = (planes * self.lines + lines) * self.span * VECTOR_BYTES
+        return (corner ^ chunks * VECTOR_BYTES) + (self.start + distance)
+
+
+class Table(NamedTuple):
+    """A few words for each piece of a step and each line."""
+
+    start: int
+    lines: int
+    pieces: int
+    words: int
+
+    @property
+    def entries(self) -> int:
+        return self.lines * self.pieces if self.words else 0
+
+    @property
+    def entry_words(self) -> int:
+        return ceil_power_of_two(self.words)
+
+    @property
+    def end(self) -> int:
+        return self.start + self.entries * self.entry_words * 4
+
+    def offset(self, piece: Value, line: Value) -> Value:
+        return (piece * self.lines + line) * (self.entry_words * 4)
+
+    def read(self, gpu: GpuTarget, corner: Value, pieces: int, lines: int) -> list[Value]:
+        if not self.words:
+            return []
+        offset = corner + (self.start + (pieces * self.lines + lines) * self.entry_words * 4)
+        return scalars(gpu.load_local(offset, UINT32, self.entry_words * (self.words > 1)))[: self.words]
+
+
+@dataclass
+class TermFeed:
+    """Fills a table by way of registers. Pieces past the last get zeros."""
+
+    gpu: GpuTarget
+    table: Table
+    sources: dict[int, tuple[Strided, DType]]  # with lines for rows, from the first, and groups for columns
+    words: Callable[[dict[int, Value]], list[Value]]  # of an entry, from its elements in those slots
+    lines: Value
+    pieces: tuple[Value, Value]  # the first, and where they end
+    groups_a_piece: Value  # in fixed point
+
+    def _piece(self, step: Value, piece: Value) -> Value:
+        return self.pieces[0] + step * self.table.pieces + piece
+
+    def load(self, step: Value, piece: Value, line: Value) -> list[Value]:
+        """The elements of an entry."""
+        piece = minimum(self._piece(step, piece), self.pieces[1] - 1)
+        x, y = (cast(x.view(UINT32), INT64) for x in (piece, self.groups_a_piece))
+        place = minimum(line, self.lines - 1), cast(x * y >> RATIO_BITS, INT32)
+        return [load_element(matrix.at(*place), dtype) for matrix, dtype in self.sources.values()]
+
+    def store(self, stage: Value, step: Value, piece: Value, line: Value, elements: list[Value]) -> None:
+        table, is_inside = self.table, self._piece(step, piece) < self.pieces[1]
+        words = self.words(dict(zip(self.sources, elements, strict=True)))
+        words = [
+            select(is_inside, x.view(UINT32), 0) for x in words + words[: table.entry_words - len(words)]
+        ]
+        self.gpu.store_local(stage + table.offset(piece, line) + table.start, vector(words))

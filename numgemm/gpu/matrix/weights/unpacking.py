@@ -1,0 +1,120 @@
+"""From stored weights to the instruction's words, exactly and without their scales.
+
+Four threads read the same 16 bytes of a column, and each picks the elements that the instruction expects of
+it. So the weights need no special order, and the activations stay as they are.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from numgemm.codegen.convert import cast
+from numgemm.codegen.values import Value, constant
+from numgemm.core.dtypes import (
+    ELEMENTS,
+    HALVES,
+    INT32,
+    INTEGERS,
+    NIBBLES,
+    SIGNED,
+    UINT16,
+    UINT32,
+    DType,
+    bits,
+)
+from numgemm.gpu.common.kernel import GpuTarget
+from numgemm.gpu.common.runs import scalars
+from numgemm.gpu.matrix.weights.multiplier import Multiplier
+
+_BOTH = 0x10001  # repeats a half in a word
+_SIGNS = 0x8000 * _BOTH
+
+
+class Unpacking(NamedTuple):
+    stored: DType
+    paired: bool  # two a byte
+    target: DType  # a 16-bit float or a byte
+
+    @property
+    def chunk_blocks(self) -> int:
+        """The blocks of K that 16 stored bytes make."""
+        return self.target.itemsize << self.paired
+
+    @property
+    def exponent(self) -> int:
+        """The words hold the weights times 2 to this."""
+        if self.target not in HALVES:
+            return 8 - bits(self.stored)
+        return 1 - ELEMENTS[self.target].mantissa if self.stored in INTEGERS else 0
+
+    @property
+    def _excess(self) -> int:
+        """What makes a signed integer unsigned."""
+        return 1 << bits(self.stored) - 1 if self.stored in SIGNED else 0
+
+    def _power(self, exponent: int) -> int:
+        """The bits of 2 to `exponent`."""
+        half = ELEMENTS[self.target]
+        return half.bias + exponent << half.mantissa
+
+    @property
+    def ones(self) -> Value:
+        """A word of weights that are 1."""
+        return constant(self._power(self.exponent) * _BOTH, UINT32)
+
+    def addend(self, zero_point: Value) -> Value:
+        """The word that takes a float32 zero point off integers."""
+        half = cast((zero_point + self._excess) * -(2.0**self.exponent), self.target)
+        return cast(half.view(UINT16), UINT32) * _BOTH
+
+    def read(self, gpu: GpuTarget, offset: Value) -> list[Value]:
+        """A chunk; or this thread's word of it, where it is one block."""
+        if self.chunk_blocks == 1:
+            return [gpu.load_local(offset + gpu.thread() % 4 * 4, UINT32)]
+        return scalars(gpu.load_local(offset, UINT32, 4))
+
+    def pick(self, gpu: GpuTarget, multiplier: Multiplier, chunk: list[Value], block: int) -> Value:
+        """This thread's bytes of one block, repeated to fill a word."""
+        place = gpu.thread() % 4
+        if self.chunk_blocks == 1:
+            return chunk[0]
+        if self.chunk_blocks == 2:
+            return multiplier.permute(chunk[2 * block], chunk[2 * block + 1], place * 0x2222 + 0x1100)
+        shift = 0 if self.stored in INTEGERS else 4  # both floats go to the top of their halves
+        return multiplier.permute(chunk[block] << shift, chunk[block], place * 0x1111 + 0x4400)
+
+    def decode(self, multiplier: Multiplier, word: Value, addend: Value | None) -> Value:
+        if self.target not in HALVES:
+            if self.paired:
+                return (word & 0x000F000F) << 4 | word & 0xF000F000
+            return word << 4 & 0xF0F0F0F0 if self.stored in NIBBLES else word
+        if self.stored not in INTEGERS:
+            return self._float(multiplier, word << 4 if self.stored in NIBBLES and not self.paired else word)
+        # A small integer's bits are those of a subnormal float, which one multiplication makes normal.
+        bias, high = ELEMENTS[self.target].bias, 4 * self.paired
+        spread = 1 | 1 << 16 + high
+        subnormals = (word ^ self._excess * spread) & ((1 << bits(self.stored)) - 1) * spread
+        lift = constant(self._power(bias) | self._power(bias - high) << 16, UINT32)
+        if addend is None:
+            negative = self._power(self.exponent + bits(self.stored) - 1) | 0x8000
+            addend = constant(negative * _BOTH if self._excess else 0, UINT32)
+        return multiplier.multiply_add_pairs(subnormals, lift, addend)
+
+    def _float(self, multiplier: Multiplier, word: Value) -> Value:
+        """Of elements at the top of each half."""
+        element, half = ELEMENTS[self.stored], ELEMENTS[self.target]
+        below, shift = 16 - element.bits, half.exponent - element.exponent
+        magnitudes = word & (element.magnitudes << below) * _BOTH
+        fields = magnitudes >> shift | word & _SIGNS
+        if not shift:
+            return fields
+        if element.has_nan:  # only an infinity or a NaN carries into the sign's place
+            ordinary = element.last_number - element.has_infinity
+            carries = magnitudes + (element.magnitudes - ordinary << below) * _BOTH & _SIGNS
+            fields |= carries - (carries >> half.exponent)
+        lift = constant(self._power(half.bias - element.bias) * _BOTH, UINT32)
+        return multiplier.multiply_add_pairs(fields, lift, constant(_SIGNS, UINT32))
+
+    def restored(self, total: Value) -> Value:
+        """A sum of products with the words, as if with the weights."""
+        return total >> self.exponent if total.dtype == INT32 else total * 2.0**-self.exponent
