@@ -17,6 +17,7 @@ from numgemm.gpu.matrix.weights.multiplier import STRIP
 from numgemm.gpu.matrix.weights.stages import RATIO_BITS
 
 _MOST_SUMS = 128  # in a thread's registers
+_BURDEN = 32  # the sums that make way for each thing that needs more of those
 _MOST_STAGES, _ENOUGH_STAGES = 6, 3
 _MOST_SHARES = 8
 _RESERVED_BYTES = 1024  # of local memory, for each further resident group
@@ -40,11 +41,13 @@ class WeightRoute(NamedTuple):
 
 def fitted(kernel: WeightKernel, limits: DeviceLimits) -> WeightKernel | None:
     """With as many stages as there is room for; and if those are few, with smaller ones or more room."""
-    tile, scaling = kernel.tile, kernel.scaling
+    tile, scaling, copies_ahead = kernel.tile, kernel.scaling, kernel.multiplier.instruction.copies_ahead
     strips = tile.columns // tile.warps_across // STRIP
-    if (strips * (1 + scaling.by_piece) + scaling.sums_rows) * tile.rows // 2 > _MOST_SUMS:
+    sums = (strips * (1 + scaling.by_piece) + scaling.sums_rows) * tile.rows // 2
+    burdens = kernel.parts > 1, scaling.sums_rows, scaling.needs_whole_groups, not copies_ahead
+    if sums + sum(burdens) * _BURDEN > _MOST_SUMS:
         return None
-    most = _MOST_STAGES if kernel.multiplier.instruction.copies_ahead else 2
+    most = _MOST_STAGES if copies_ahead else 2
     fitting = [x for x in (_staged(x, limits, most) for x in _variants(kernel)) if x]
     return max(fitting, key=lambda x: min(x.tile.stages, _ENOUGH_STAGES), default=None)
 
