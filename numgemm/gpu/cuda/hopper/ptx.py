@@ -22,6 +22,11 @@ def opaque(value: Value) -> Value:
     return emit("mov.b64 $0, {0};", value, results=[INT64])[0]
 
 
+def pinned(words: Sequence[Value]) -> list[Value]:
+    """The same words, which NVVM must have worked out by here."""
+    return emit("", updated=words) if words else []
+
+
 def is_elected() -> Value:
     """True in one lane of the warp, all of whose lanes must come here."""
     text = "{ .reg .pred chosen; elect.sync _|chosen, -1; selp.b32 $0, 1, 0, chosen; }"

@@ -10,7 +10,9 @@ from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value, select
 from numgemm.core.dtypes import BFLOAT16, FLOAT8S, FLOAT16, FLOAT32, INT16, UINT32, DType
 from numgemm.core.strides import Shape, round_up
-from numgemm.gpu.common.repack import Lines, Repack
+from numgemm.gpu.common.arguments import Arguments
+from numgemm.gpu.common.kernel import GpuTarget
+from numgemm.gpu.common.repack import BLOCK, Lines, Repack
 from numgemm.gpu.common.runs import store_words, to_words
 
 # The type of the parts, and their number. Beside groups, an int16 is a byte less its zero point.
@@ -40,7 +42,10 @@ class ConvertedLines(Lines):
 
 @dataclass(frozen=True)
 class Conversion(Repack):
-    def store(self, line: Value, first: Value, elements: Sequence[Value]) -> None:
+    def emit(self, gpu: GpuTarget) -> None:
+        self.copy(Arguments(gpu, BLOCK), gpu.group(), self._store)
+
+    def _store(self, line: Value, first: Value, elements: Sequence[Value]) -> None:
         (dtype, count), rest = parts_of(self.dtype), [cast(x, FLOAT32) for x in elements]
         start = line + (first // _PLANE * (_PLANE * count) + first % _PLANE) * _HALF_BYTES
         for part in range(count):

@@ -140,7 +140,7 @@ class _Group:
         self._pieces = tile.unit // kernel.piece
         self._piece_blocks = kernel.piece * kernel.scaling.unpacking.target.itemsize // VECTOR_BYTES
         # Words that need no decoding cannot be read ahead, since running products would hold their registers.
-        blocks = range(max(self._piece_blocks // 2, 2) if kernel.scaling.unpacking.chunk_blocks > 1 else 0)
+        blocks = range(self._piece_blocks if kernel.scaling.unpacking.chunk_blocks > 1 else 0)
         reads = [*blocks, *[None] * kernel.scaling.has_addend]
         self._first_reads = [*itertools.product(range(0, width, BLOCK_LINES), reads)]
 
@@ -248,13 +248,13 @@ class _Group:
 
     def _end(self, stage: Value, piece: int) -> None:
         scaling, number = self._scaling, self._arguments.number
+        columns = [
+            [self._terms(stage, piece, True, x + gap) for gap in (0, BLOCK_LINES)] for x in self._strips
+        ]
         self._multiplier.end(self._sums)
         if not scaling.by_piece:
             return
         sums = [[cell.value for cell in strip] for strip in self._sums]
-        columns = [
-            [self._terms(stage, piece, True, x + gap) for gap in (0, BLOCK_LINES)] for x in self._strips
-        ]
         for top in range(0, self._tile.rows, BLOCK_LINES):
             rows = [self._terms(stage, piece, False, top + row) for row in (0, 1)]
             for strip, half, row in itertools.product(range(len(columns)), (0, 1), (0, 1)):

@@ -109,8 +109,10 @@ def _time(problem: Product, route: WeightRoute, units: int) -> float:
     group += _GROUP_TIME / tile.resident + tile.rows * tile.columns * _RESULT_TIME
     groups, adding = count(problem, tile) * shares, 0.0
     if shares > 1 and kernel.transport.clusters:
-        # A cluster lies within one group of multiprocessors, so large ones cannot use them all.
-        group, units = group + _CLUSTER_TIME, units if shares == 2 else units * 3 // 4
+        # A cluster lies within one group of multiprocessors, so large ones cannot use them all. Its groups
+        # may also share one that has room for several.
+        group = group * tile.resident + _CLUSTER_TIME
+        units = max(units if shares == 2 else units * 3 // 4, 1)
     elif shares > 1:
         scratch = shares * math.prod(problem.batch) * problem.m * problem.n * 4
         adding = _LAUNCH_TIME + 2 * scratch * _BYTE_TIME / units

@@ -26,6 +26,8 @@ _KEPT_ADDRESSES = 4  # of terms, that a filler has registers for
 
 @dataclass(frozen=True)
 class Relay(Boxes):
+    pins: bool = True
+
     def adapt(self, needs: Needs) -> Needs:
         return super().adapt(needs)._replace(threads=needs.threads + _WARP_GROUP)
 
@@ -54,7 +56,10 @@ class Relay(Boxes):
 
         def peek(step: Value) -> list[Value]:
             ptx.wait_for_barrier(copies.filled(step), copies.parity(step))
-            return course.peek(copies.stage(step))
+            words = ptx.pinned(course.peek(copies.stage(step)))
+            if self.pins:  # this wait is over, but its branch keeps ptxas from putting that work off
+                ptx.wait_for_barrier(copies.filled(step), copies.parity(step))
+            return words
 
         def multiply() -> None:
             ptx.set_registers(_MULTIPLIER_REGISTERS, grow=True)
