@@ -60,7 +60,7 @@ def test_overlapping_vectors_add_once_in_place(length):
 
 
 @pytest.mark.parametrize("side", ["start", "end"])
-@pytest.mark.parametrize("step", [2, 3, -1])
+@pytest.mark.parametrize("step", [2, 3, 4, -1])
 def test_large_strided_inputs_are_read_where_they_lie(step, side):
     for shape in [(3001, 67), (1, 200_003), (3, 65_539)]:
         spread = beside_unmapped_page(random((shape[0], (shape[1] - 1) * abs(step) + 1)), side)[:, ::step]

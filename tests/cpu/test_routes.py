@@ -36,7 +36,7 @@ def untouched(shape, order="C", dtype="float32"):
         (untouched((1, 1024)), untouched((1024, 1024), "F"), CpuRoute.INNER, False),
         (untouched((1024, 1024)), untouched((1024, 1)), CpuRoute.INNER, True),
         (untouched((1024, 1024), "F"), untouched((1024, 2)), CpuRoute.STREAM, True),
-        (untouched((9000, 3)), untouched((3, 3)), CpuRoute.DIRECT_OUTER, False),
+        (untouched((9000, 13)), untouched((13, 13)), CpuRoute.DIRECT_OUTER, False),
         (untouched((9000, 3), "F"), untouched((3, 1)), CpuRoute.DIRECT_OUTER, True),
         (untouched((3, 9000), "F"), untouched((9000, 15)), CpuRoute.DIRECT_OUTER, False),
         (untouched((3000, 100)), untouched((100, 1)), CpuRoute.DIRECT_INNER, False),

@@ -17,7 +17,7 @@ from numgemm.core.dtypes import BY_NAME, DType, raw_type
 from numgemm.core.formula import Formula, loaded_slots, number_slots
 from numgemm.core.problems import OUT
 from numgemm.cpu.machine.native import Piece, call, stack, target
-from numgemm.cpu.machine.vectors import LINE, from_raw, gathered, prefetch, read, spaced, stream, write
+from numgemm.cpu.machine.vectors import LINE, from_raw, prefetch, read, spaced, stream, write
 from numgemm.cpu.runtime.job import COLUMNS, ROWS, Frame, Record, record
 
 # Past this many steps, a formula has enough to do in one register's worth of lanes.
@@ -25,6 +25,7 @@ _LONG_FORMULA = 40
 # Up to this many, the ends of rows cost more than the steps, so dense rows get a loop of their own.
 SHORT_FORMULA = 12
 STRIDED_LANES = 16
+STRIDED_STEPS = 4, 3, -1, 0, 2, 1  # in elements. The last is looked for first
 
 _AHEAD = 2048  # bytes. Zen 3, adding 3 MB arrays: 139 us, against 149 with no prefetch
 
@@ -163,7 +164,7 @@ class RowKernel(Piece):
         columns: Value,
         aligns: Value,
     ) -> None:
-        """The vectors at its ends overlap the others. They are computed first, as `out` may be an input."""
+        """Vectors overlap at its ends. They are computed before either is stored: `out` may be an input."""
         lanes, size = out.lanes // 2, out.dtype.itemsize
         for cursor in inputs.values():
             cursor.start_row(i)
@@ -176,17 +177,21 @@ class RowKernel(Piece):
 
             return evaluate(self.steps, vector, lambda slot, _: numbers[slot], None).splat(lanes)
 
-        ends = [(j, result(j, lanes)) for j in (constant(0), columns - lanes)]
-        done = Variable(select(aligns, lanes - out.row // size % lanes, lanes))
-        with repeat_while(lambda: done.value + 2 * lanes < columns):
+        def run(*starts: Value, lanes: int = lanes) -> None:
+            for j, x in [(j, result(j, lanes)) for j in starts]:
+                store(out.row + j * size, x)
+            done.value = starts[-1] + lanes
+
+        done = Variable(0)
+        with when(aligns):
+            run(constant(0), lanes - out.row // size % lanes)
+        with repeat_while(lambda: done.value + 3 * lanes <= columns):
             if self.unit.bytes < LINE:  # Zen 4 loses by it
                 prefetch(out.row + done.value * size + _AHEAD, level=1)
-            store(out.row + done.value * size, result(done.value, 2 * lanes))
-            done.value += 2 * lanes
-        with when(done.value + lanes < columns):
-            store(out.row + done.value * size, result(done.value, lanes))
-        for j, x in ends:
-            store(out.row + j * size, x)
+            run(done.value, lanes=2 * lanes)
+        with when(done.value + 2 * lanes <= columns):
+            run(done.value)
+        run(done.value, columns - lanes)
 
 
 def _store_or_stream(out: _Cursor, trip: Value, x: Value, streams: Value) -> None:
@@ -234,8 +239,8 @@ class StridedTask(Piece):
         def result(i: Value, j: Value) -> Value:
             def vector(slot: int, dtype: DType) -> Value:
                 start, step, raw = place(slot, i, j), arrays[slot][2], raw_type(dtype)
-                way = partial(gathered, start, step, raw, lanes)
-                for near in (0, 2, 1):
+                way = partial(spaced, start, raw, lanes, STRIDED_STEPS[0])
+                for near in STRIDED_STEPS[1:]:
                     way = partial(
                         choose, step == near * raw.itemsize, partial(spaced, start, raw, lanes, near), way
                     )

@@ -15,7 +15,7 @@ from numgemm.cpu.machine.vectors import picked, prefetch, spaced, transpose
 
 _UNROLL = 4
 _SHORT_LINE = 16  # elements, which do not repay a loop along them
-_NEAR_STEPS = 6  # fewer elements than this are woven together, or picked apart, in whole vectors
+NEAR_STEPS = 6  # fewer elements than this are woven together, or picked apart, in whole vectors
 
 
 class _Lines(NamedTuple):
@@ -57,11 +57,11 @@ class MoveTile(Piece):
         old, new, (lines, count) = old.turned(turns), new.turned(turns), _swapped(turns, lines, count)
         tile, least, most = (old, new, lines, count), 16 // size, self.unit.bytes // size
         # Narrow elements cross the halves of a wide vector slowly.
-        near, mixed = (_NEAR_STEPS, most) if size >= 4 else (_NEAR_STEPS - 1, least)
+        near, mixed = (NEAR_STEPS, most) if size >= 4 else (NEAR_STEPS - 1, least)
         ways = [
             ((old.step == step * size) & (count >= lanes), partial(self._by_vectors, *tile, step, lanes))
-            for step in range(near)
-            for lanes in (sorted({most, least}, reverse=True) if step < 3 else [mixed])
+            for step in range(-1, near)
+            for lanes in (sorted({most, least}, reverse=True) if 0 <= step < 3 else [mixed])
         ]
         weaves = (old.pitch == size) & (new.pitch == count * size) & (lines >= mixed)
         ways[:0] = [

@@ -91,16 +91,11 @@ def spaced(address: Value, raw: DType, lanes: int, step: int) -> Value:
     """Elements that are `step` apart, picked out of whole vectors. It reads nothing past the last."""
     if not step:
         return load(address, raw).splat(lanes)
+    if step == -1:
+        return shuffle(load(address - (lanes - 1) * raw.itemsize, raw, lanes), range(lanes)[::-1])
     starts = [min(n * lanes, (lanes - 1) * step + 1 - lanes) for n in range(step)]
     vectors = [load(address + start * raw.itemsize, raw, lanes) for start in starts]
     return picked(vectors, [(i // lanes, i - starts[i // lanes]) for i in range(0, lanes * step, step)])
-
-
-def gathered(address: Value, stride: Value, raw: DType, lanes: int) -> Value:
-    x = constant(0, raw, lanes)
-    for lane in range(lanes):
-        x = x.like(target().builder.insert_element(x.ir, load(address + stride * lane, raw).ir, _I32(lane)))
-    return x
 
 
 def write(address: Value, stride: ValueLike, x: Value, count: ValueLike) -> None:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from numgemm.core.dtypes import DType, raw_type
 from numgemm.core.problems import OUT
 from numgemm.core.strides import Shape, Strides
-from numgemm.cpu.kernels.rows import STRIDED_LANES
+from numgemm.cpu.kernels.rows import STRIDED_LANES, STRIDED_STEPS
 from numgemm.cpu.kernels.tiles import MoveTile
 from numgemm.cpu.machine import native
 from numgemm.cpu.machine.isa import VectorUnit
@@ -35,8 +35,8 @@ class Boxes(NamedTuple):
 
 def suits_strided_task(shape: Shape, sizes: list[int], strides: Sequence[Strides]) -> bool:
     """Where memory is the limit, and each row uses up the lines that it fetches."""
-    steps = [abs(s[-1]) for size, s in zip(sizes, strides, strict=True) if s[-1] not in (0, size)]
-    is_near = 0 < max(steps, default=0) <= LINE // 2 and strides[OUT][-1] == sizes[OUT] and min(sizes) >= 4
+    steps = {s[-1] / size for size, s in zip(sizes, strides, strict=True)}
+    is_near = {0, 1} < {0, *steps} <= {*STRIDED_STEPS} and strides[OUT][-1] == sizes[OUT] and min(sizes) >= 4
     is_along = all(s[-1] == 0 or all(abs(s[-1]) <= abs(step) for step in s if step) for s in strides)
     return (
         is_near

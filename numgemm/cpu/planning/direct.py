@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from numgemm.core.problems import OUT, B, Product
 from numgemm.core.strides import Shape, Strides, ceil_div, round_up
 from numgemm.cpu.kernels.direct import DirectRecord
+from numgemm.cpu.kernels.tiles import NEAR_STEPS
 from numgemm.cpu.kernels.tiny import TINY_ROWS
 from numgemm.cpu.machine.tuning import KIB, Order
 from numgemm.cpu.machine.vectors import LINE, PAGE
@@ -64,9 +65,10 @@ def choose(problem: Product, usual: Choice, lanes: int, order: Order) -> Choice:
 
 
 def _outer_cycles(m: int, n: int, k: int, lanes: int, grain: int, moved: float, is_out_dense: bool) -> float:
-    vectors, strips = round_up(n, grain) / lanes, ceil_div(m, 6)
+    vectors, strips = max(round_up(n, grain) / lanes, 0.8), ceil_div(m, 6)
     cycles = vectors * (k * (0.8 * m + strips) + 0.5 * m) + 6 * strips * ceil_div(n, 4 * lanes)
-    return cycles if n == 1 else cycles + 0.45 * moved + (0 if is_out_dense else m * n + _MOVE / 2)
+    stored = m * n * (1 if m < NEAR_STEPS else 2) + _MOVE  # few rows are woven into a strided result
+    return cycles if n == 1 else cycles + 0.45 * moved + (0 if is_out_dense else stored / 2)
 
 
 def _inner_cycles(m: int, n: int, k: int, lanes: int, moved: float) -> float:
