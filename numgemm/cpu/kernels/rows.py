@@ -171,14 +171,14 @@ class RowKernel(Piece):
         out.start_row(i, is_read=False)
         firsts = {slot: select(x.is_broadcast, x.buffer, x.row) for slot, x in inputs.items()}
 
-        def result(j: Value, lanes: int) -> Value:
+        def result(j: Value) -> Value:
             def vector(slot: int, dtype: DType) -> Value:
                 return load(firsts[slot] + j * inputs[slot].stride, dtype, lanes)
 
             return evaluate(self.steps, vector, lambda slot, _: numbers[slot], None).splat(lanes)
 
-        def run(*starts: Value, lanes: int = lanes) -> None:
-            for j, x in [(j, result(j, lanes)) for j in starts]:
+        def run(*starts: Value) -> None:
+            for j, x in [(j, result(j)) for j in starts]:
                 store(out.row + j * size, x)
             done.value = starts[-1] + lanes
 
@@ -188,7 +188,8 @@ class RowKernel(Piece):
         with repeat_while(lambda: done.value + 3 * lanes <= columns):
             if self.unit.bytes < LINE:  # Zen 4 loses by it
                 prefetch(out.row + done.value * size + _AHEAD, level=1)
-            run(done.value, lanes=2 * lanes)
+            for _ in range(2):  # LLVM may store the halves of one wide vector backwards, which is slow
+                run(done.value)
         with when(done.value + 2 * lanes <= columns):
             run(done.value)
         run(done.value, columns - lanes)
