@@ -20,13 +20,16 @@ unexport PYTHONDONTWRITEBYTECODE
 # conda-forge's oneDNN needs a newer libstdc++ than the one NumPy would load from the system.
 WITH_ONEDNN = ONEDNN_LIBRARY=$(abspath $(ONEDNN))/lib/libdnnl.so LD_PRELOAD=$(abspath $(ONEDNN))/lib/libstdc++.so.6
 
-.PHONY: demo test lint test-newest-python test-dpnp test-sycl test-intel-compile test-cuda-compile test-cuda test-onednn examples wheel-check bench asv-quick
+.PHONY: demo test test-slow lint test-newest-python test-dpnp test-sycl test-intel-compile test-cuda-compile test-cuda test-onednn examples wheel-check bench asv-quick
 
 demo: $(VENV)/.has-numgemm
 	$(RUN) -m numgemm
 
 test: $(VENV)/.has-test $(VENV)/.has-dev
-	$(RUN) -m pytest $(PYTEST_FLAGS) --ignore=tests/gpu
+	$(RUN) -m pytest $(PYTEST_FLAGS) --ignore=tests/gpu -m "not slow"
+
+test-slow: $(VENV)/.has-test $(VENV)/.has-dev
+	$(RUN) -m pytest $(PYTEST_FLAGS) --ignore=tests/gpu -m slow
 
 lint: $(VENV)/.has-dev
 	$(RUN) -m ruff check .

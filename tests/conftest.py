@@ -13,6 +13,9 @@ Compiling takes most of the time, so without --exhaustive the marks say where a 
     one_isa       on the best set only
     exhaustive    nowhere
 
+`make test` leaves those marked `slow` to `make test-slow`. Most repeat a quicker test with other types.
+A test with no mark is slow on all but the best set.
+
 A back end that is named and missing is an error, so that no run passes by skipping.
 """
 
@@ -60,6 +63,7 @@ def pytest_configure(config):
     config.addinivalue_line(
         "markers", "every_isa: runs on each instruction set, not just on each vector unit"
     )
+    config.addinivalue_line("markers", "slow: run by make test-slow, and not by make test")
     config.addinivalue_line("markers", "exhaustive: runs only with --exhaustive")
     try:
         config.stash[BACKENDS] = backends.expand(config.getoption("backend") or ["cpu"])
@@ -77,12 +81,20 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("backend", cases, indirect=True)
 
 
+@pytest.hookimpl(tryfirst=True)  # -m must see the marks
 def pytest_collection_modifyitems(config, items):
     cpus = [name for name in config.stash[BACKENDS] if name.startswith("cpu:")]
     best_of_unit = {backends.instruction_sets()[name.removeprefix("cpu:")].unit: name for name in cpus[::-1]}
 
+    def backend_of(item):
+        return item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+
+    for item in items:
+        if backend_of(item) in cpus[1:] and not item.get_closest_marker("every_isa"):
+            item.add_marker(pytest.mark.slow)
+
     def costly(item):
-        name = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+        name = backend_of(item)
         if item.get_closest_marker("exhaustive"):
             return True
         if name not in cpus or item.get_closest_marker("every_isa"):

@@ -8,22 +8,30 @@ import pytest
 
 import numgemm as ng
 from tests import oracle
-from tests.backends import leaves
+from tests.backends import instruction_sets, leaves
 from tests.operands import memory_of, poisoned
 
 
-def tiers(every_unit=(), one_isa=(), exhaustive=(), *, every_isa=()):
+def tiers(every_unit=(), one_isa=(), exhaustive=(), *, every_isa=(), slow=()):
     """Parameters by how often they run: see conftest.py. Each is listed once, in its most frequent tier."""
     marked = {}
     for cases, marks in (
         (every_isa, pytest.mark.every_isa),
         (every_unit, ()),
         (one_isa, pytest.mark.one_isa),
+        (slow, (pytest.mark.one_isa, pytest.mark.slow)),
         (exhaustive, pytest.mark.exhaustive),
     ):
         for case in cases:
             marked.setdefault(case, pytest.param(*case if isinstance(case, tuple) else [case], marks=marks))
     return list(marked.values())
+
+
+def best_of_units():
+    """The best instruction set of each vector unit, with its marks: see conftest.py."""
+    names = {isa.unit: name for name, isa in reversed(instruction_sets().items())}.values()
+    best = next(iter(instruction_sets()))
+    return [(name, () if name == best else pytest.mark.slow) for name in names]
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [lint, test, test-newest-python, test-onednn, test-cuda-compile, examples, wheel-check, asv-quick, test-dpnp, test-sycl]
+        target: [lint, test, test-slow, test-newest-python, test-onednn, test-cuda-compile, examples, wheel-check, asv-quick, test-dpnp, test-sycl]
     steps:
       - uses: actions/checkout@v4
         with:

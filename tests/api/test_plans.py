@@ -131,6 +131,7 @@ def test_a_runtime_k_may_widen_the_accumulator(backend):
 
 
 @pytest.mark.one_isa
+@pytest.mark.slow
 def test_a_wide_result_widens_16_bit_sums(backend):
     descriptors = (TensorDesc(ANY, t) for t in ("uint16", "uint8", "int64"))
     plan = ng.MatmulPlan(*descriptors, a_zero_point=65535, device=backend.device)

@@ -18,14 +18,14 @@ from numgemm.ops import attention
 from tests import backends
 from tests.cpu.assembly import compile_for, hot_loop
 from tests.cpu.emulation import emulated
-from tests.harness import assert_same_bits, check_attention
+from tests.harness import assert_same_bits, best_of_units, check_attention
 from tests.operands import array, attention_operands, beside_unmapped_page, place, poisoned, random
 
 CPU = backends.Backend("cpu")
 
 # Each unit's best set in float32, and the best of all in bfloat16.
-_BEST = {x.unit: name for name, x in reversed(backends.instruction_sets().items())}.values()
-CASES = [*((name, "float32") for name in _BEST), (next(iter(backends.instruction_sets())), "bfloat16")]
+CASES = [pytest.param((name, "float32"), marks=marks) for name, marks in best_of_units()]
+CASES.append((next(iter(backends.instruction_sets())), "bfloat16"))
 
 
 @pytest.fixture(params=CASES, ids="-".join)

@@ -8,14 +8,12 @@ import pytest
 import numgemm as ng
 from numgemm.cpu.machine import tuning
 from tests import backends, oracle
-from tests.harness import assert_same_bits, tiers
+from tests.harness import assert_same_bits, best_of_units, tiers
 from tests.operands import factors, in_groups, place, random
 from tests.specs import Packed
 
 
-@pytest.fixture(
-    params={isa.unit: name for name, isa in reversed(backends.instruction_sets().items())}.values()
-)
+@pytest.fixture(params=[pytest.param(name, marks=marks) for name, marks in best_of_units()])
 def cpu(request):
     """These promises are about one CPU. This is the best instruction set of each vector unit."""
     with backends.opened(f"cpu:{request.param}") as backend:

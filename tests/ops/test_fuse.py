@@ -49,7 +49,7 @@ def gated(x, gate):
     return y / np.sqrt((y * y).mean(axis=-1, keepdims=True) + 1e-6)
 
 
-@pytest.mark.parametrize("dtype", tiers(["float32"], ["float16", "bfloat16"], ["float64"]))
+@pytest.mark.parametrize("dtype", tiers(["float32"], ["float16"], ["float64"], slow=["bfloat16"]))
 def test_any_shape_and_layout(backend, dtype):
     fused = ng.fuse(gated)
     for layout, shape in zip(itertools.cycle(LAYOUTS), itertools.product((1, 3, 70), (1, 2, 17, 130, 5000))):
@@ -394,7 +394,7 @@ def expression(generator, forms, depth):
     return form.format(*operands)
 
 
-@pytest.mark.parametrize("seed", tiers(range(2), range(8), range(120)))
+@pytest.mark.parametrize("seed", tiers(range(2), range(3), range(120), slow=range(8)))
 def test_random_expressions(backend, seed):
     generator = python_random.Random(seed)
     forms, types, a = [

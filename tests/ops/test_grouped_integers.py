@@ -27,8 +27,9 @@ def weights(b, group_size, zero_point=False, offset=False, scale_type="float32")
     ("a_type", "b_type", "group_size", "has_terms"),
     tiers(
         [("int8", "uint4", 64, True)],
-        [("int8", "int8", 16, False), ("uint8", "int4", None, False)],
-        [
+        [("uint8", "int4", None, False)],
+        slow=[("int8", "int8", 16, False)],
+        exhaustive=[
             *[("int8", "uint8", size, True) for size in (1, 6, 12, 2048, None)],
             *[(a, "int4", size, False) for a in ("int8", "uint8", "bool") for size in (4, 7, 96, None)],
             ("uint8", "uint8", 32, True),

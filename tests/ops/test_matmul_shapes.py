@@ -15,7 +15,7 @@ from tests.specs import Packed
 PAIRS = tiers(
     every_isa=[("uint8", "int8")],
     every_unit=[("float32", "float32")],
-    one_isa=[("float64", "float64"), ("bfloat16", "bfloat16"), ("float32", "int4")],
+    slow=[("float64", "float64"), ("bfloat16", "bfloat16"), ("float32", "int4")],
     exhaustive=[
         *[(t, t) for t in ("float16", "int8", "uint8", "bool", "int16", "int32", "int64")],
         *[("int8", "uint8"), ("float32", "int8"), ("bfloat16", "uint4"), ("float16", "uint8")],

@@ -123,7 +123,7 @@ def test_floats_are_not_cast_to_the_type_of_the_weights(backend):
 
 
 @pytest.mark.parametrize(
-    ("a_type", "b_type"), tiers([("float32", "int8")], [("bfloat16", "uint8")], WEIGHT_ONLY)
+    ("a_type", "b_type"), tiers([("float32", "int8")], [], WEIGHT_ONLY, slow=[("bfloat16", "uint8")])
 )
 def test_weights_with_a_scale_for_each_column(backend, a_type, b_type):
     for m, n, k in SHAPES:
@@ -134,7 +134,7 @@ def test_weights_with_a_scale_for_each_column(backend, a_type, b_type):
 
 
 @pytest.mark.parametrize(
-    ("a_type", "b_type"), tiers([("float32", "uint4")], [("float32", "int4")], WEIGHT_ONLY)
+    ("a_type", "b_type"), tiers([("float32", "uint4")], [], WEIGHT_ONLY, slow=[("float32", "int4")])
 )
 @pytest.mark.parametrize("group_size", [1, 7, 32, 70, 128, 1000])
 def test_weights_in_groups(backend, a_type, b_type, group_size):

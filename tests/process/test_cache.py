@@ -8,7 +8,7 @@ import pytest
 
 from tests.process.harness import PACKAGE, finish, run, start
 
-SCRIPT = "multiply(70)"
+SCRIPT = "assert (ng.binary('add', np.ones(70), 2.0) == 3).all()"  # which compiles sooner than a product
 
 
 def files(folder):
@@ -52,8 +52,10 @@ def test_damaged_files_are_replaced(cache):
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names an x86 processor")
 def test_another_processor_keeps_its_own_files(cache):
     before = files(cache)
-    run(SCRIPT, NUMBA_CACHE_DIR=cache, NUMBA_CPU_NAME="x86-64", NUMBA_CPU_FEATURES="")
+    other = {"NUMBA_CACHE_DIR": cache, "NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": ""}
+    run(SCRIPT, **other)
     assert files(cache).items() > before.items()
+    run("multiply(70)", **other)
 
 
 def test_another_version_keeps_its_own_files(cache, tmp_path):
@@ -69,25 +71,25 @@ def test_two_releases_in_zip_files_keep_their_own_files(tmp_path):
     for release in ("first", "second"):
         (package / "cpu" / "note.py").write_text(f"# the {release} release")
         archive = shutil.make_archive(tmp_path / release, "zip", package.parent)
-        run("multiply(2); assert '.zip' in ng.__file__", path=archive, NUMBA_CACHE_DIR=cache)
+        run(f"{SCRIPT}; assert '.zip' in ng.__file__", path=archive, NUMBA_CACHE_DIR=cache)
         counts.append(len(files(cache)))
     assert counts[1] == 2 * counts[0] > 0
 
 
 def test_a_process_that_outlives_an_upgrade_writes_nothing(tmp_path):
-    script = "open(ng.__file__, 'a').write('# a later release'); multiply(2)"
+    script = f"open(ng.__file__, 'a').write('# a later release'); {SCRIPT}"
     run(script, path=copy_of_package(tmp_path).parent, NUMBA_CACHE_DIR=tmp_path / "cache")
     assert not files(tmp_path / "cache")
 
 
 def test_an_upgrade_is_noticed_at_a_later_import(tmp_path):
-    script = """
+    script = f"""
         import os, pathlib
-        multiply(2)
+        {SCRIPT}
         before = set(pathlib.Path(os.environ["NUMBA_CACHE_DIR"]).rglob("*"))
         pathlib.Path(ng.__file__).with_name("late.py").touch()
         import numgemm.late
-        ng.binary("add", np.ones(2), 1.0)
+        ng.binary("mul", np.ones(2), 1.0)
         assert before and set(pathlib.Path(os.environ["NUMBA_CACHE_DIR"]).rglob("*")) == before
     """
     run(script, path=copy_of_package(tmp_path).parent, NUMBA_CACHE_DIR=tmp_path / "cache")

@@ -38,6 +38,7 @@ def run_program(folder, script, **options):
     return run(script, prelude=prelude, cwd=folder, **options)
 
 
+@pytest.mark.slow
 def test_the_release(folder):
     assert run_program(folder, "print(call_compiled_code())") == "1", "Numba's cached caller was not used"
     assert run_program(folder, "reopen()").split() == [
