@@ -61,6 +61,11 @@ class Lines:
         return (self.lines > 1 and not self.line_stride) or (self.k > 1 and not self.k_stride)
 
     @property
+    def readable_k(self) -> int:
+        """A packed matrix has zeros up to the end of a chunk."""
+        return self.line_stride // self.dtype.itemsize if self.is_packed else self.k
+
+    @property
     def padded_k(self) -> int:
         """A copy's lines are padded with zeros."""
         return round_up(self.k, UNIT)
@@ -81,6 +86,11 @@ class Lines:
         dtype, shape = self.copy_type, self.copy_shape
         *batch_strides, line, k = stretch(shape, dense(shape, dtype.itemsize), len(shape))
         return type(self)(dtype, self.batch, self.lines, shape[-1], tuple(batch_strides), line, k)
+
+
+def strides_of(a: Lines, b: Lines) -> tuple[Strides, Strides]:
+    """As a product lists them."""
+    return (*a.batch_strides, a.line_stride, a.k_stride), (*b.batch_strides, b.k_stride, b.line_stride)
 
 
 @dataclass(frozen=True)
@@ -128,7 +138,9 @@ class Repack(Kernel):
         band, along = divide(unit >> shift, units)
         matrix, band = divide(band, bands)
         line, first = (band << shift) + (unit - (unit >> shift << shift)), along * UNIT + inside_unit
-        self.before_reading()
+        if self.needs.starts_early:
+            arguments.gpu.let_next_kernel_start()
+            arguments.gpu.await_earlier_kernels()
         with when((unit < count) & (line < lines)):
             copy, source = arguments.locate(cast(matrix, INT32), [_COPY, _SOURCE])[0].values()
             start = source + line * line_stride + minimum(first, k - 1) * k_stride
@@ -137,9 +149,6 @@ class Repack(Kernel):
                 x = load_element(select(left > place, start + k_stride * place, start), self.dtype)
                 elements.append(select(left > place, x, 0))
             store(copy + line * arguments.stride(_COPY, ROWS), first, elements)
-
-    def before_reading(self) -> None:
-        """For a kernel that starts early."""
 
 
 class Copier:

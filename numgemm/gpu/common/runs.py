@@ -15,7 +15,7 @@ from llvmlite import ir
 from numgemm.codegen.control import Variable, branch, in_memory, load, store, when
 from numgemm.codegen.convert import cast
 from numgemm.codegen.evaluate import evaluate
-from numgemm.codegen.target import builder
+from numgemm.codegen.target import builder, current
 from numgemm.codegen.values import Value, constant, llvm_type, minimum, select
 from numgemm.core.dtypes import BOOL, INT32, DType, integer, raw_type
 from numgemm.core.formula import Formula, loaded_slots
@@ -77,6 +77,15 @@ def store_words(address: Value, words: Sequence[Value]) -> None:
         store(
             address + piece * size, vector(words[piece * each : (piece + 1) * each]), align=size, space=GLOBAL
         )
+
+
+def rounded_pairs(floats: Sequence[Value], dtype: DType) -> list[Value]:
+    """Words that each hold two float32 values in a 16-bit type."""
+    words = []
+    for low, high in zip(floats[::2], floats[1::2], strict=True):
+        word = current().round_pair(low, high, dtype)
+        words += to_words([cast(low, dtype), cast(high, dtype)]) if word is None else [word]
+    return words
 
 
 def from_words(words: Sequence[Value], dtype: DType) -> list[Value]:

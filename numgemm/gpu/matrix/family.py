@@ -10,7 +10,8 @@ from numgemm.core.problems import OUT, A, B, Launch, Problem, Product
 from numgemm.gpu.common.arguments import KernelLaunch
 from numgemm.gpu.common.family import Grid, Machine
 from numgemm.gpu.common.kernel import DeviceLimits
-from numgemm.gpu.common.repack import AfterCopies, ByAlignment, Copier, Lines, Repack
+from numgemm.gpu.common.repack import AfterCopies, ByAlignment, Copier, Lines, Repack, strides_of
+from numgemm.gpu.common.tiling import count_tiles
 from numgemm.gpu.matrix import routes
 from numgemm.gpu.matrix.instructions import Instruction
 from numgemm.gpu.matrix.kernel import MatrixKernel, MatrixTile
@@ -62,24 +63,14 @@ class MatrixProducts:
         a, b = (x.copied() if is_copied else x for x, is_copied in zip(factors, copies, strict=True))
         along_k = routes.along_k(a, instruction, tile.rows), routes.along_k(b, instruction, tile.columns)
         kernel = MatrixKernel(instruction, tile, along_k, problem.epilogue, len(problem.dtypes))
-        start = machine.starter(kernel, Grid(routes.count(problem, tile) * shares))
+        start = machine.starter(kernel, Grid(count_tiles(problem, tile) * shares))
         shape = (*problem.batch, problem.m, problem.n)
         share_stride = math.prod(shape) * problem.accumulator.itemsize if shares > 1 else 0
-        fields = (
-            routes.readable_k(a),
-            routes.readable_k(b),
-            routes.share_length(problem, shares),
-            share_stride,
-        )
+        fields = a.readable_k, b.readable_k, routes.share_length(problem, shares), share_stride
 
         def into(result: Product) -> Launch:
-            read = (
-                (*a.batch_strides, a.line_stride, a.k_stride),
-                (*b.batch_strides, b.k_stride, b.line_stride),
-            )
-            fixed = kernel.block.encode(
-                fields, shape, (result.strides[OUT], *read, *problem.strides[B + 1 :])
-            )
+            strides = result.strides[OUT], *strides_of(a, b), *problem.strides[B + 1 :]
+            fixed = kernel.block.encode(fields, shape, strides)
             name = f"{machine.device} {self.name} {tile.rows}x{tile.columns}"
             return KernelLaunch(name, start, kernel.block, fixed)
 

@@ -23,10 +23,11 @@ from numgemm.core.strides import ceil_div
 from numgemm.gpu.common.arguments import COLUMNS, ROWS, Arguments, Block, Strided, divide
 from numgemm.gpu.common.kernel import DeviceLimits, GpuTarget, Kernel, Needs
 from numgemm.gpu.common.runs import VECTOR_BYTES, Run, assign, scalars, vector
+from numgemm.gpu.common.tiling import banded_corner
 from numgemm.gpu.matrix.instructions import Instruction
 from numgemm.gpu.matrix.panels import SLICE_BYTES, SLICES, STEP_BYTES, Panel
 
-_BAND = 8  # rows of tiles that run together, and share their columns of `b` in the cache
+_BAND = 8  # rows of tiles that run together
 _MIXED_ROWS, _MIXED_COLUMNS = 4, 8  # of sums in local memory
 
 Sums = dict[tuple[int, int], list[Variable]]  # a thread's own, in each block of rows and of columns
@@ -116,9 +117,7 @@ class _Group:
 
         downs, acrosses = ceil_div(self._m, tile.rows), ceil_div(self._n, tile.columns)
         self._outer, index = divide(cast(gpu.group(), INT32), downs * acrosses)
-        band, index = divide(index, acrosses * _BAND)
-        across, down = divide(index, minimum(downs - band * _BAND, _BAND))
-        self._top, self._left = (band * _BAND + down) * tile.rows, across * tile.columns
+        self._top, self._left = banded_corner(index, downs, acrosses, tile, _BAND)
 
         down, across = divide(gpu.thread() // kernel.instruction.warp, tile.warps_across)
         self._warp_corner = down * height, across * width

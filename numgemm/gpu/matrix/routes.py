@@ -12,6 +12,7 @@ from numgemm.core.strides import ceil_div
 from numgemm.gpu.common.kernel import DeviceLimits
 from numgemm.gpu.common.repack import Lines
 from numgemm.gpu.common.runs import VECTOR_BYTES
+from numgemm.gpu.common.tiling import count_tiles
 from numgemm.gpu.matrix.instructions import Instruction
 from numgemm.gpu.matrix.kernel import MatrixTile
 from numgemm.gpu.matrix.panels import STEP_BYTES
@@ -50,23 +51,14 @@ def along_k(factor: Lines, instruction: Instruction, lines: int) -> bool:
     return is_denser or False not in orders(instruction, lines)
 
 
-def readable_k(factor: Lines) -> int:
-    """A packed matrix has zeros up to the end of a chunk."""
-    return factor.line_stride // factor.dtype.itemsize if factor.is_packed else factor.k
-
-
 def has_chunks(factor: Lines, is_along_k: bool) -> bool:
     """Whether a panel can read it 16 bytes at a time, if its address is aligned."""
-    axes = (readable_k(factor), factor.k_stride), (factor.lines, factor.line_stride)
+    axes = (factor.readable_k, factor.k_stride), (factor.lines, factor.line_stride)
     (width, step), (_, pitch) = axes if is_along_k else axes[::-1]
     return (
         step == factor.dtype.itemsize
         and not math.gcd(width * step, pitch, *factor.batch_strides) % VECTOR_BYTES
     )
-
-
-def count(problem: Product, tile: MatrixTile) -> int:
-    return math.prod(problem.batch) * ceil_div(problem.m, tile.rows) * ceil_div(problem.n, tile.columns)
 
 
 def share_length(problem: Product, shares: int) -> int:
@@ -82,7 +74,8 @@ def choose(
     aligned: Sequence[bool],
 ) -> MatrixRoute | None:
     """None for the portable kernels. `aligned` is about the addresses of `a` and `b`."""
-    if not problem.k or max(problem.m, problem.n, problem.k, *(count(problem, x) for x in tiles)) > _MOST:
+    largest = max(problem.m, problem.n, problem.k, *(count_tiles(problem, x) for x in tiles))
+    if not problem.k or largest > _MOST:
         return None
     times: dict[MatrixRoute | None, float] = {None: _portable_time(problem, limits)}
     for tile in tiles:
@@ -100,7 +93,7 @@ def _estimates(
     """The routes on one tile, each with its time."""
     sides = zip(Lines.of(problem), (tile.rows, tile.columns), aligned, strict=True)
     ways = [_ways(factor, instruction, lines, is_aligned, limits) for factor, lines, is_aligned in sides]
-    tiles, memory = count(problem, tile), _memory_time(problem, limits)
+    tiles, memory = count_tiles(problem, tile), _memory_time(problem, limits)
     wanted = [n for n in _SHARES if n == 1 or n * tiles <= 2 * limits.units * tile.resident]
     for shares in sorted({ceil_div(problem.k, share_length(problem, n)) for n in wanted}):
         busiest, summing = ceil_div(tiles * shares, limits.units), _sum_time(problem, shares, limits)
@@ -151,6 +144,6 @@ def _portable_time(problem: Product, limits: DeviceLimits) -> float:
     start, rate = _DIRECT_START, _DIRECT_RATE
     if not isinstance(shape, portable.Patch):
         start, rate = _TILED_START, _TILED_RATE * 4 // problem.accumulator.itemsize
-    products = portable.count(problem, shape) * shape.rows * shape.columns * problem.k
+    products = count_tiles(problem, shape) * shape.rows * shape.columns * problem.k
     working = math.hypot(products / (rate * limits.units), _memory_time(problem, limits))
     return start + working + _sum_time(problem, shares, limits)

@@ -25,7 +25,7 @@ from numgemm.gpu.common.arguments import COLUMNS, ROWS, Arguments, Block
 from numgemm.gpu.common.kernel import GpuTarget
 from numgemm.gpu.common.runs import assign, from_words, load_element, load_words, vector_bytes, word_cells
 
-Lines = Sequence[Value]
+Indices = Sequence[Value]
 
 
 class Fields(NamedTuple):
@@ -147,7 +147,7 @@ class ThreadProduct:
         stop = minimum(start + self.fields.share, self.fields.k)
         return FactorReader(self, A, matrices), FactorReader(self, B, matrices), start, stop
 
-    def add_group(self, totals: Sums, sums: Sums, group: Value, rows: Lines, columns: Lines) -> None:
+    def add_group(self, totals: Sums, sums: Sums, group: Value, rows: Indices, columns: Indices) -> None:
         """Moves one group's integer sums to the totals. It follows `inputs`."""
         formula, arguments = self.arithmetic.group_sum, self.arguments
 

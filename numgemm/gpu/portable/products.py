@@ -15,6 +15,7 @@ from numgemm.gpu.common import packing
 from numgemm.gpu.common.arguments import KernelLaunch
 from numgemm.gpu.common.family import Grid, Machine
 from numgemm.gpu.common.kernel import DeviceLimits
+from numgemm.gpu.common.tiling import count_tiles
 from numgemm.gpu.portable import routes
 from numgemm.gpu.portable.direct import DirectKernel, Patch
 from numgemm.gpu.portable.factors import Arithmetic, Fields
@@ -55,7 +56,7 @@ def _kernel(problem: Product, shape: Tile | Patch, limits: DeviceLimits) -> Tile
 def _launch(machine: Machine, problem: Product, route: PortableRoute) -> KernelLaunch:
     """The results for the shares of K lie back to back."""
     (shape, shares), result = route, (*problem.batch, problem.m, problem.n)
-    kernel, count = _kernel(problem, shape, machine.limits), shares * routes.count(problem, shape)
+    kernel, count = _kernel(problem, shape, machine.limits), shares * count_tiles(problem, shape)
     a, b = (routes.order(problem, slot, shape.lanes) for slot in (A, B))
     share = ceil_div(problem.k, shares * _SHARE_MULTIPLE) * _SHARE_MULTIPLE
     share_stride = math.prod(result) * problem.accumulator.itemsize if shares > 1 else 0

@@ -5,7 +5,6 @@ The figures are ratios to cuBLAS in float32 on an H100 or H200, for M x K x N.
 
 from __future__ import annotations
 
-import math
 from typing import NamedTuple
 
 from numgemm.core.dtypes import DType
@@ -15,6 +14,7 @@ from numgemm.gpu.common import packing
 from numgemm.gpu.common.family import floor_power_of_two
 from numgemm.gpu.common.kernel import DeviceLimits
 from numgemm.gpu.common.runs import vector_bytes
+from numgemm.gpu.common.tiling import count_tiles
 from numgemm.gpu.portable.direct import Patch
 from numgemm.gpu.portable.tiled import Tile
 
@@ -124,29 +124,26 @@ def reachable(problem: Product, limits: DeviceLimits) -> list[PortableRoute]:
     return routes + [_token(limits)] * _has_token_kernel(problem, limits)
 
 
-def count(problem: Product, shape: Tile | Patch) -> int:
-    """The tiles or patches that cover the result."""
-    return math.prod(problem.batch) * ceil_div(problem.m, shape.rows) * ceil_div(problem.n, shape.columns)
-
-
 def choose(problem: Product, limits: DeviceLimits) -> PortableRoute:
     m, n, k = problem.m, problem.n, problem.k
     tiles = [t for t in _tiles_of(problem, limits) if t not in _LARGEST or k >= _LEAST_LARGE_K]
     shared_k = 0 if problem.group_sum else k  # a share could cut a group
     if not tiles or min(m, n) <= _SKINNY or max(m, n) <= _TINY:
         patch = plain_patch(problem.accumulator, limits)
-        shares = _shares(count(problem, patch), shared_k * 16 // _TEAM_THREADS, limits)
+        shares = _shares(count_tiles(problem, patch), shared_k * 16 // _TEAM_THREADS, limits)
         streams = all(order(problem, slot, TOKEN.depth) == (True, True) for slot in (A, B))
         if m == shares == 1 and k >= 16 * TOKEN.depth and streams and _has_token_kernel(problem, limits):
             return _token(limits)
         return PortableRoute(patch, shares)
 
     def cost(tile: Tile) -> tuple[float, int]:
-        busiest = ceil_div(count(problem, tile), limits.units) * tile.rows * tile.columns
-        return busiest / (_LARGE_SPEEDUP if tile in _LARGEST else 1), count(problem, tile)
+        busiest = ceil_div(count_tiles(problem, tile), limits.units) * tile.rows * tile.columns
+        return busiest / (_LARGE_SPEEDUP if tile in _LARGEST else 1), count_tiles(problem, tile)
 
     tile = min(tiles, key=cost)
-    return PortableRoute(tile, 1 if tile in _LARGEST else _shares(count(problem, tile), shared_k, limits))
+    return PortableRoute(
+        tile, 1 if tile in _LARGEST else _shares(count_tiles(problem, tile), shared_k, limits)
+    )
 
 
 def _shares(groups: int, k: int, limits: DeviceLimits) -> int:
@@ -163,7 +160,7 @@ def team_size(problem: Product, patch: Patch, shares: int, along_k: bool, limits
     """Enough threads for each patch to fill the device, and to read whole stretches of memory together."""
     threads, steps = patch_threads(patch, problem.accumulator, limits), problem.k // (shares * patch.depth)
     # 8 x 4096 x 4096 gave 1.3 with two groups for each multiprocessor, 0.9 with one and 0.8 with four.
-    wanted = min(2 * limits.units * threads // (shares * count(problem, patch)), steps)
+    wanted = min(2 * limits.units * threads // (shares * count_tiles(problem, patch)), steps)
     if along_k:
         wanted = max(wanted, min(8, steps // 4))
     else:

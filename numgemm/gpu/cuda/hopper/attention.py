@@ -11,19 +11,18 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from numgemm.codegen.control import Variable
-from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value
-from numgemm.core.dtypes import BFLOAT16, INT64, UINT32
+from numgemm.core.dtypes import BFLOAT16
 from numgemm.core.problems import MASK, A
 from numgemm.core.strides import round_up
 from numgemm.gpu.common.kernel import Needs
-from numgemm.gpu.common.runs import VECTOR_BYTES, assign
+from numgemm.gpu.common.runs import VECTOR_BYTES, assign, rounded_pairs
 from numgemm.gpu.cuda.hopper import ptx
 from numgemm.gpu.cuda.hopper.tiles import LINE_BYTES
 from numgemm.gpu.cuda.toolchain.assembly import emit, shared_start
 from numgemm.gpu.matrix.attention.group import WarpTile
 from numgemm.gpu.matrix.attention.kernel import MatrixAttentionKernel
-from numgemm.gpu.matrix.attention.lines import SQUARE, Lines, rounded_pairs
+from numgemm.gpu.matrix.attention.lines import SQUARE, StagedLines
 from numgemm.gpu.matrix.attention.products import ALONG_ROW, Pairs, Products, Rows, across, zeros
 from numgemm.gpu.matrix.instructions import BLOCK_LINES
 
@@ -37,7 +36,7 @@ class _SwizzledTile(WarpTile):
         return round_up(2 * self.width, LINE_BYTES)
 
 
-class _SwizzledLines(Lines):
+class _SwizzledLines(StagedLines):
     """In boxes that hold 128 bytes of every line, whose chunks are mixed with the line's number."""
 
     def _offset(self, line: Any, chunk: Any) -> Any:
@@ -70,10 +69,7 @@ class _Products(Products):
         super().share_lines()
 
     def _descriptor(self, start: Value, offset: int, between_boxes: int = VECTOR_BYTES) -> Value:
-        """Its fields count 16 bytes: the address, and the distances between boxes and groups of 8 lines."""
-        address = shared_start(self._group.gpu) + start
-        low = (address >> 4) + ((offset >> 4) + (between_boxes >> 4 << 16))
-        return cast(low.view(UINT32), INT64) | ((BLOCK_LINES * LINE_BYTES >> 4) << 32 | 1 << 62)
+        return ptx.descriptor((shared_start(self._group.gpu) + start) >> 4, offset, between_boxes)
 
     def _start(
         self, cells: Sequence[Variable], options: str, factors: Sequence[Sequence[Value]], keep: int

@@ -204,8 +204,8 @@ class Consumer:
         a = b + (self._schedule.warp >> 2) * (BOX_BYTES >> 4)
         return [
             (
-                ptx.descriptor(a, self._tile.offset(A, a_part), variant.a_k_major, index),
-                ptx.descriptor(
+                ptx.slice_descriptor(a, self._tile.offset(A, a_part), variant.a_k_major, index),
+                ptx.slice_descriptor(
                     b, self._tile.offset(B, b_part) + column * LINE_BYTES, variant.b_k_major, index
                 ),
             )

@@ -16,7 +16,15 @@ from numgemm.core.formula import Formula, loaded_slots
 from numgemm.core.problems import OUT
 from numgemm.gpu.common.arguments import Strided
 from numgemm.gpu.common.kernel import LOCAL
-from numgemm.gpu.common.runs import Runs, evaluate_runs, load_element, scalars, to_words, vector
+from numgemm.gpu.common.runs import (
+    Runs,
+    evaluate_runs,
+    load_element,
+    rounded_pairs,
+    scalars,
+    to_words,
+    vector,
+)
 from numgemm.gpu.cuda.hopper import ptx
 from numgemm.gpu.cuda.hopper.parameters import Parameters
 from numgemm.gpu.cuda.hopper.schedule import Place, Ring, Schedule
@@ -129,7 +137,7 @@ class Epilogue:
         formula = formula[: last.arguments[0] + 1] if in_pairs else formula
         results = evaluate_runs(formula, operands, self._parameters, inputs)
         if in_pairs:
-            return [ptx.pack_halves(results[i], results[i + 1], out) for i in range(0, len(results), 2)]
+            return rounded_pairs(results, out)
         return to_words(results)
 
 

@@ -84,8 +84,8 @@ class TensorCoreProduct(Kernel):
         gpu.barrier()
         with when(schedule.pair > 1):
             ptx.sync_cluster(ordered=False)
-        ptx.let_next_kernel_start()
-        ptx.wait_for_previous_kernel()
+        gpu.let_next_kernel_start()
+        gpu.await_earlier_kernels()
         with when(record.is_in_range) if record else contextlib.nullcontext():
             branch(schedule.warp < tile.consumer_warps, consume, produce)
         # No block may leave while another can still reach into its shared memory.

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value, ValueLike
-from numgemm.core.dtypes import BFLOAT16, INT32, INT64, UINT32, DType
-from numgemm.gpu.cuda.hopper.tiles import BOX_BYTES, LINE_BYTES, SLICES
+from numgemm.core.dtypes import INT32, INT64, UINT32, DType
+from numgemm.gpu.cuda.hopper.tiles import BOX_BYTES, LINE_BYTES, SLICES, VECTOR_BYTES
 from numgemm.gpu.cuda.toolchain.assembly import emit
 
 
@@ -37,12 +37,6 @@ def largest_in_warp(value: Value) -> Value:
     return emit("redux.sync.max.s32 $0, {0}, -1;", value, results=[INT32])[0]
 
 
-def pack_halves(low: Value, high: Value, dtype: DType) -> Value:
-    """Two float32 values, rounded to a 16-bit type, in one word."""
-    name = "bf16x2" if dtype == BFLOAT16 else "f16x2"
-    return emit(f"cvt.rn.{name}.f32 $0, {{1}}, {{0}};", low, high, results=[UINT32], pure=True)[0]
-
-
 def load_from_block(address: Value, rank: Value, dtype: DType) -> list[Value]:
     """Four words from the shared memory of a block in this cluster."""
     text = (
@@ -67,15 +61,6 @@ def sync_first_threads(count: int) -> None:
 def sync_cluster(ordered: bool = True) -> None:
     """Wait for every thread of the cluster, and if `ordered` for their writes."""
     emit(f"barrier.cluster.arrive{'' if ordered else '.relaxed'}; barrier.cluster.wait;")
-
-
-def let_next_kernel_start() -> None:
-    emit("griddepcontrol.launch_dependents;")
-
-
-def wait_for_previous_kernel() -> None:
-    """These kernels may start early, and must come here before they touch global memory."""
-    emit("griddepcontrol.wait;")
 
 
 def init_barrier(barrier: Value, arrivals: ValueLike) -> None:
@@ -125,15 +110,20 @@ def copy_box(to: Value, tensor_map: Value, at: Sequence[Value], barrier: Value, 
     emit(text, to, tensor_map, barrier, *at)
 
 
-def descriptor(start: Value, offset: int, k_major: bool, index: int) -> Value:
-    """wgmma's description of slice `index` of K, in boxes that lie `offset` bytes after `start`.
+def descriptor(start: Value, offset: int, between_boxes: int = VECTOR_BYTES) -> Value:
+    """wgmma's description of a factor that lies `offset` bytes after `start`.
 
     `start` and the fields count 16 bytes: the address (bit 0), the distance between boxes where K is
     not contiguous (bit 16), and that between groups of 8 lines (bit 32). Bit 62 is the 128-byte swizzle.
     """
-    offset += index * (LINE_BYTES if k_major else BOX_BYTES) // SLICES
-    low = start + ((offset >> 4) + ((1 if k_major else BOX_BYTES >> 4) << 16))
+    low = start + ((offset >> 4) + (between_boxes >> 4 << 16))
     return cast(low.view(UINT32), INT64) | ((8 * LINE_BYTES >> 4) << 32 | 1 << 62)
+
+
+def slice_descriptor(start: Value, offset: int, k_major: bool, index: int) -> Value:
+    """Of slice `index` of K, in TMA's boxes."""
+    offset += index * (LINE_BYTES if k_major else BOX_BYTES) // SLICES
+    return descriptor(start, offset, VECTOR_BYTES if k_major else BOX_BYTES)
 
 
 def start_products(

@@ -100,8 +100,8 @@ class Sample(Kernel):
             return cast(fraction * cast(size, INT64) >> 32, INT32)
 
         matrices, _ = arguments.locate(scattered(0, 0, count), [A, B])
-        ptx.let_next_kernel_start()
-        ptx.wait_for_previous_kernel()
+        gpu.let_next_kernel_start()
+        gpu.await_earlier_kernels()
         lifts = []
         for slot, sizes in {A: (arguments.size(ROWS), k), B: (k, arguments.size(COLUMNS))}.items():
             matrix, largest = arguments.matrix(slot, matrices[slot]), constant(0, FLOAT32)
@@ -150,8 +150,8 @@ class IfOutOfRange(Kernel):
         return needs._replace(parameter_bytes=needs.parameter_bytes + WORD, starts_early=True)
 
     def emit(self, gpu: GpuTarget) -> None:
-        ptx.let_next_kernel_start()
-        ptx.wait_for_previous_kernel()
+        gpu.let_next_kernel_start()
+        gpu.await_earlier_kernels()
         with when(~Record(gpu, self.needs).is_in_range):
             self.kernel.emit(gpu)
 

@@ -16,7 +16,7 @@ from numgemm.gpu.common.family import Grid, Machine
 from numgemm.gpu.common.kernel import WORD, GpuTarget, Needs
 from numgemm.gpu.common.repack import BLOCK, Repack
 from numgemm.gpu.common.runs import store_words
-from numgemm.gpu.cuda.hopper import ptx, splitting
+from numgemm.gpu.cuda.hopper import splitting
 from numgemm.gpu.cuda.hopper.matrices import Matrix
 from numgemm.gpu.cuda.hopper.ranges import Record
 from numgemm.gpu.cuda.hopper.tiles import LINE_BYTES, VECTOR_BYTES, depth, part_type
@@ -27,10 +27,6 @@ class HopperRepack(Repack):
     @property
     def needs(self) -> Needs:
         return super().needs._replace(resident=6, starts_early=True)
-
-    def before_reading(self) -> None:
-        ptx.let_next_kernel_start()
-        ptx.wait_for_previous_kernel()
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from numgemm.codegen.control import when
 from numgemm.codegen.values import Value, maximum, minimum
 from numgemm.core.dtypes import BFLOAT16, FLOAT32
-from numgemm.gpu.cuda.hopper import ptx
+from numgemm.gpu.common.runs import rounded_pairs
 from numgemm.gpu.cuda.hopper.ranges import Record
 
 # (part of a, part of b), where part 0 is the largest.
@@ -38,7 +38,7 @@ def split(elements: Sequence[Value], record: Record, slot: int) -> list[list[Val
         record.mark_out_of_range()
     for is_last in (False, False, True):
         kept = rest if is_last else [minimum(maximum(x, -most), most) for x in rest]
-        words = [ptx.pack_halves(kept[i], kept[i + 1], BFLOAT16) for i in range(0, len(kept), 2)]
+        words = rounded_pairs(kept, BFLOAT16)
         taken = [half.view(FLOAT32) for word in words for half in (word << 16, word & 0xFFFF0000)]
         rest = [x - part for x, part in zip(rest, taken, strict=True)]
         parts.append(words)

@@ -13,7 +13,7 @@ from numgemm.core.problems import QUERIES, VALUES
 from numgemm.core.strides import ceil_div
 from numgemm.gpu.common.arguments import COLUMNS, ROWS, Arguments, Block, Strided, divide
 from numgemm.gpu.common.kernel import GpuTarget
-from numgemm.gpu.matrix.attention.lines import Source, pitch
+from numgemm.gpu.matrix.attention.lines import LineSource, pitch
 from numgemm.gpu.matrix.instructions import BLOCK_LINES, WARP, Instruction
 from numgemm.gpu.portable.softmax_tiles import HEADS, AttentionFields
 
@@ -121,7 +121,7 @@ class Group:
         within = key % self.warp_keys
         return key - within + within % self.run // 2 * BLOCK_LINES + within // self.run * 2 + key % 2
 
-    def source(self, slot: int) -> Source:
+    def source(self, slot: int) -> LineSource:
         arguments, length = self.arguments, self.e if slot == VALUES else self.fields.d
         bits = self.addresses[slot] | arguments.stride(slot, ROWS) | arguments.stride(slot, HEADS)
-        return Source(self.types[slot], length, arguments.stride(slot, COLUMNS), bits)
+        return LineSource(self.types[slot], length, arguments.stride(slot, COLUMNS), bits)

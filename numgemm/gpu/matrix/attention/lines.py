@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 from numgemm.codegen.control import loop, when
 from numgemm.codegen.convert import cast
-from numgemm.codegen.target import current
 from numgemm.codegen.values import Value, constant, minimum, select
 from numgemm.core.dtypes import FLOAT32, INT32, INT64, DType, raw_type
 from numgemm.core.problems import A
@@ -24,6 +23,7 @@ from numgemm.gpu.common.runs import (
     from_words,
     load_element,
     load_words,
+    rounded_pairs,
     to_words,
     vector,
     word_cells,
@@ -39,30 +39,21 @@ def pitch(width: int) -> int:
     return (width // LANES + 1) * VECTOR_BYTES
 
 
-def rounded_pairs(floats: Sequence[Value], dtype: DType) -> list[Value]:
-    """Words that each hold two float32 values in a 16-bit type."""
-    words = []
-    for low, high in zip(floats[::2], floats[1::2], strict=True):
-        word = current().round_pair(low, high, dtype)
-        words += to_words([cast(low, dtype), cast(high, dtype)]) if word is None else [word]
-    return words
-
-
-class Source(NamedTuple):
+class LineSource(NamedTuple):
     dtype: DType
     length: Value  # of each line, in elements
     stride: Value  # between them
     address_bits: Value  # every line's address is a sum of the numbers that were or-ed into this
 
 
-class Lines:
+class StagedLines:
     """`place` permutes the bits of a line's number, and so says where in local memory it lies."""
 
     def __init__(
         self,
         gpu: GpuTarget,
         instruction: Instruction,
-        source: Source,
+        source: LineSource,
         *,
         shape: tuple[int, int],
         threads: int,

@@ -19,9 +19,10 @@ from numgemm.gpu.common.kernel import GpuTarget
 from numgemm.gpu.common.runs import (
     assign,
     from_words,
+    rounded_pairs,
 )
 from numgemm.gpu.matrix.attention.group import Group
-from numgemm.gpu.matrix.attention.lines import SQUARE, Lines, rounded_pairs
+from numgemm.gpu.matrix.attention.lines import SQUARE, StagedLines
 from numgemm.gpu.matrix.instructions import BLOCK_LINES, Instruction
 
 ALONG_ROW, ALONG_COLUMN = (1, 2), (4, 8, 16)  # the distances between a block's threads
@@ -54,7 +55,7 @@ def across(gpu: GpuTarget, x: Value, distances: Iterable[int], join: Callable[..
 class Products:
     """The queries lie at the start of local memory, and a warp's keys or values at `start`."""
 
-    layout = Lines
+    layout = StagedLines
     # Whether keys and values each arrive while the other is multiplied. If not, both are copied straight
     # into the second of two stages, which spares a barrier.
     in_turns = True

@@ -15,7 +15,7 @@ from numgemm.gpu.common.family import Grid, Machine
 from numgemm.gpu.common.repack import Lines
 from numgemm.gpu.matrix.family import MatrixProducts
 from numgemm.gpu.matrix.instructions import WORDS, Instruction
-from numgemm.gpu.matrix.routes import along_k, readable_k
+from numgemm.gpu.matrix.routes import along_k
 from numgemm.gpu.matrix.selection import routes
 from numgemm.gpu.matrix.selection.kernel import SelectionKernel, SelectionTile
 from numgemm.gpu.matrix.selection.routes import SelectionRoute
@@ -72,7 +72,7 @@ class _Passes:
         self.implementation = f"{machine.device} {name} {tile.rows}x{tile.columns}, lists of {room}"
         self._machine, self._problem, self._pack = machine, problem, kernel.block.pack_addresses
         tiles, shape = ceil_div(product.n, tile.columns), (*product.batch, product.m, product.n)
-        fields = *map(readable_k, Lines.of(product)), shares, scattering_hop(tiles)
+        fields = *(x.readable_k for x in Lines.of(product)), shares, scattering_hop(tiles)
         self._fixed = kernel.block.encode(fields, shape, product.strides)
 
         scratch, self._passes = Scratch(math.prod(shape[:-1]), product.dtypes[OUT]), []

@@ -27,11 +27,11 @@ from numgemm.core.strides import ceil_div
 from numgemm.gpu.common.family import Grid, Machine
 from numgemm.gpu.common.kernel import DeviceLimits
 from numgemm.gpu.common.packing import K_MAJOR
-from numgemm.gpu.common.repack import AfterCopies, ByAlignment, Copier, Lines, Repack
-from numgemm.gpu.matrix.routes import readable_k
+from numgemm.gpu.common.repack import AfterCopies, ByAlignment, Copier, Lines, Repack, strides_of
+from numgemm.gpu.common.tiling import count_tiles
 from numgemm.gpu.matrix.weights import routes
 from numgemm.gpu.matrix.weights.activations import CONVERSIONS, Conversion, ConvertedLines, parts_of
-from numgemm.gpu.matrix.weights.kernel import Fields, WeightKernel, WeightTile
+from numgemm.gpu.matrix.weights.kernel import WeightFields, WeightKernel, WeightTile
 from numgemm.gpu.matrix.weights.multiplier import Multiplier
 from numgemm.gpu.matrix.weights.scaling import FloatScaling, IntegerScaling, Scaling
 from numgemm.gpu.matrix.weights.stages import RATIO_BITS
@@ -104,21 +104,20 @@ class WeightProducts:
         share = ceil_div(problem.k, shares * tile.step) * tile.step
         shares = ceil_div(problem.k, share)
         cluster = shares if kernel.transport.clusters else 1
-        fields = Fields(
+        fields = WeightFields(
             problem.k,
-            a_bytes=readable_k(a) * a.dtype.itemsize,
-            b_bytes=readable_k(b) * b.dtype.itemsize,
+            a_bytes=a.readable_k * a.dtype.itemsize,
+            b_bytes=b.readable_k * b.dtype.itemsize,
             shares=shares,
             share=share,
             share_stride=math.prod(shape) * problem.accumulator.itemsize if shares > cluster else 0,
             groups_a_piece=ceil_div(1 << RATIO_BITS, pieces) if problem.group_size < problem.k else 0,
         )
-        read = (*a.batch_strides, a.line_stride, a.k_stride), (*b.batch_strides, b.k_stride, b.line_stride)
 
         def into(result: Product) -> Launch:
             own = dataclasses.replace(kernel, epilogue=result.epilogue)
-            start = machine.starter(own, Grid(routes.count(problem, tile) * shares, cluster))
-            strides = result.strides[OUT], *read, *problem.strides[B + 1 :]
+            start = machine.starter(own, Grid(count_tiles(problem, tile) * shares, cluster))
+            strides = result.strides[OUT], *strides_of(a, b), *problem.strides[B + 1 :]
             name = f"{machine.device} {self.name} {tile.rows}x{tile.columns}" + f", K in {shares} parts" * (
                 cluster > 1
             )

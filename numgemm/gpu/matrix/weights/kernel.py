@@ -23,14 +23,15 @@ from numgemm.core.strides import ceil_div, round_up
 from numgemm.gpu.common.arguments import COLUMNS, ROWS, Arguments, Block, Strided, divide
 from numgemm.gpu.common.kernel import GpuTarget, Kernel, Needs
 from numgemm.gpu.common.runs import VECTOR_BYTES, Run, scalars
+from numgemm.gpu.common.tiling import banded_corner
 from numgemm.gpu.matrix.instructions import BLOCK_LINES, WARP
 from numgemm.gpu.matrix.weights.multiplier import STRIP, Multiplier, Piece
 from numgemm.gpu.matrix.weights.scaling import OF_COLUMNS, OF_ROWS, Scaling, Words
 from numgemm.gpu.matrix.weights.stages import BANK_CHUNKS, Sheet, Table, TermFeed
-from numgemm.gpu.matrix.weights.transport import Course, Ending, Source, Transport
+from numgemm.gpu.matrix.weights.transport import Course, Ending, Transport, Window
 
 _CHUNKS_AHEAD = 2  # that are on their way to registers while one is decoded
-_BAND = 16  # rows of tiles that run together, and share their weights in the cache
+_BAND = 16  # rows of tiles that run together
 _STAGE_ALIGNMENT = 1024  # the period of a sheet's mixing
 _SUM_PADDING = 4  # of each row of sums, which puts a warp's in different banks
 
@@ -55,7 +56,7 @@ class WeightTile(NamedTuple):
         return self.warps_deep * self.unit
 
 
-class Fields(NamedTuple):
+class WeightFields(NamedTuple):
     """Python's integers on the host, and run-time ones in the kernel."""
 
     k: Any
@@ -93,7 +94,7 @@ class WeightKernel(Kernel):
 
     @property
     def block(self) -> Block:
-        return Block(self.slots, len(Fields._fields), head=self.transport.head)
+        return Block(self.slots, len(WeightFields._fields), head=self.transport.head)
 
     @property
     def layout(self) -> Layout:
@@ -122,15 +123,13 @@ class _Group:
         self._kernel, self._gpu, self._tile, self._layout = kernel, gpu, kernel.tile, kernel.layout
         self._multiplier, self._scaling = kernel.multiplier, kernel.scaling
         self._arguments = arguments = Arguments(gpu, kernel.block, INT32)
-        tile, self._fields = kernel.tile, Fields(*arguments.fields())
+        tile, self._fields = kernel.tile, WeightFields(*arguments.fields())
         self._m, self._n = arguments.size(ROWS), arguments.size(COLUMNS)
 
         downs, acrosses = ceil_div(self._m, tile.rows), ceil_div(self._n, tile.columns)
         index, self._share = divide(cast(gpu.group(), INT32), self._fields.shares)
         self._outer, index = divide(index, downs * acrosses)
-        band, index = divide(index, acrosses * _BAND)
-        across, down = divide(index, minimum(downs - band * _BAND, _BAND))
-        self._top, self._left = (band * _BAND + down) * tile.rows, across * tile.columns
+        self._top, self._left = banded_corner(index, downs, acrosses, tile, _BAND)
 
         # This thread's first column and row in the tile, and its warp's unit of a step.
         width, instruction = tile.columns // tile.warps_across, kernel.multiplier.instruction
@@ -157,7 +156,7 @@ class _Group:
         addresses, _ = arguments.locate(self._outer, slots)
         start = self._share * fields.share
         stop = minimum(start + fields.share, fields.k)
-        steps, sources, feeds = ceil_div(stop - start, tile.step), [], []
+        steps, windows, feeds = ceil_div(stop - start, tile.step), [], []
         for slot, side, sheet, table, size, first, lines, axes in (
             (A, OF_ROWS, layout.a, layout.of_rows, fields.a_bytes, self._top, self._m, (ROWS, COLUMNS)),
             (
@@ -173,7 +172,7 @@ class _Group:
         ):
             skipped, own = (x * (sheet.chunks * VECTOR_BYTES) for x in (start // tile.step, steps))
             stretch = first, lines - first, skipped, minimum(size - skipped, own)
-            sources.append(Source(sheet, addresses[slot], arguments.stride(slot, axes[0]), *stretch))
+            windows.append(Window(sheet, addresses[slot], arguments.stride(slot, axes[0]), *stretch))
             terms = {}
             for term, dtype in scaling.slots(side).items():
                 stride, gap = (arguments.stride(term, axis) for axis in axes)
@@ -183,7 +182,7 @@ class _Group:
             feeds.append(TermFeed(gpu, table, terms, words, lines - first, pieces, fields.groups_a_piece))
         ring = tile.threads, tile.stages, layout.size, steps
         work = self._peek, self._start, functools.partial(self._end, piece=self._pieces - 1), self._finish
-        return Course(gpu, self._multiplier.instruction, *ring, sources, feeds, fields.shares, *work)
+        return Course(gpu, self._multiplier.instruction, *ring, windows, feeds, fields.shares, *work)
 
     def _reader(self, stage: Value) -> Callable[[int, int | None], Value]:
         """Gives one of this thread's columns' bytes of a block, or with None its first piece's addend."""

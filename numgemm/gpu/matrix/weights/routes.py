@@ -12,7 +12,8 @@ from numgemm.core.problems import Product
 from numgemm.core.strides import ceil_div
 from numgemm.gpu.common.kernel import DeviceLimits
 from numgemm.gpu.common.repack import Lines
-from numgemm.gpu.matrix.weights.kernel import WeightKernel, WeightTile
+from numgemm.gpu.common.tiling import count_tiles
+from numgemm.gpu.matrix.weights.kernel import WeightKernel
 from numgemm.gpu.matrix.weights.multiplier import STRIP
 from numgemm.gpu.matrix.weights.stages import RATIO_BITS
 
@@ -69,17 +70,13 @@ def _staged(kernel: WeightKernel, limits: DeviceLimits, most: int) -> WeightKern
     return kernel if stages >= 2 and kernel.needs.local_bytes <= room else None
 
 
-def count(problem: Product, tile: WeightTile) -> int:
-    return math.prod(problem.batch) * ceil_div(problem.m, tile.rows) * ceil_div(problem.n, tile.columns)
-
-
 def choose(
     problem: Product, kernels: Sequence[WeightKernel], limits: DeviceLimits, copied: Sequence[Lines]
 ) -> WeightRoute | None:
     """None for the portable kernels."""
     pieces = ceil_div(problem.k, piece := min(x.piece for x in kernels))
     ratio = problem.group_size // piece if problem.group_size < problem.k else 1
-    largest = max(problem.m, problem.n, problem.k, *(count(problem, x.tile) for x in kernels))
+    largest = max(problem.m, problem.n, problem.k, *(count_tiles(problem, x.tile) for x in kernels))
     if (
         not problem.k
         or largest > _MOST
@@ -91,7 +88,7 @@ def choose(
         WeightRoute(kernel, shares)
         for kernel in kernels
         for shares in range(1, _MOST_SHARES + 1)
-        if shares == 1 or count(problem, kernel.tile) < limits.units * kernel.tile.resident
+        if shares == 1 or count_tiles(problem, kernel.tile) < limits.units * kernel.tile.resident
     ]
     time, best = min(((_time(problem, x, limits.units), x) for x in routes), key=lambda x: x[0])
     time += sum(_COPY_CALL + 2 * x.copy_bytes * _BYTE_TIME / limits.units for x in copied)
@@ -107,7 +104,7 @@ def _time(problem: Product, route: WeightRoute, units: int) -> float:
     squares = ceil_div(problem.k, shares * tile.step) * tile.step * tile.columns / _SQUARE**2
     group = squares * (decoding + tile.rows * kernel.parts * row)
     group += _GROUP_TIME / tile.resident + tile.rows * tile.columns * _RESULT_TIME
-    groups, adding = count(problem, tile) * shares, 0.0
+    groups, adding = count_tiles(problem, tile) * shares, 0.0
     if shares > 1 and kernel.transport.clusters:
         # A cluster lies within one group of multiprocessors, so large ones cannot use them all. Its groups
         # may also share one that has room for several.

@@ -26,7 +26,7 @@ from numgemm.gpu.matrix.routes import has_chunks
 from numgemm.gpu.matrix.weights.stages import Sheet, TermFeed
 
 
-class Source(NamedTuple):
+class Window(NamedTuple):
     """The part of a factor that a group reads."""
 
     sheet: Sheet
@@ -67,7 +67,7 @@ class Course(NamedTuple):
     stages: int
     stage_bytes: int
     steps: Value
-    sources: Sequence[Source]  # `a` and `b`
+    windows: Sequence[Window]  # `a` and `b`
     terms: Sequence[TermFeed]
     shares: Value  # of K, which neighbouring groups take
     # Each of these three takes a step's stage.
@@ -77,11 +77,11 @@ class Course(NamedTuple):
     finish: Callable[[Ending], None]
 
 
-class Ring:
+class Filler:
     """One thread's part in filling the stages, step after step."""
 
     def __init__(self, course: Course) -> None:
-        self._course, self._feeds = course, [_Feed(course, source) for source in course.sources]
+        self._course, self._feeds = course, [_Feed(course, window) for window in course.windows]
         self._held: list[tuple[Value, Value, list[Variable]]] = []
 
     def fetch(self, stage: Value) -> None:
@@ -105,15 +105,15 @@ class Ring:
 
 
 class _Feed:
-    def __init__(self, course: Course, source: Source) -> None:
-        self._course, self._sheet, self._stride = course, source.sheet, source.stride
+    def __init__(self, course: Course, window: Window) -> None:
+        self._course, self._sheet, self._stride = course, window.sheet, window.stride
         rest, chunk = divide(course.gpu.thread(), self._sheet.span)
         plane, line = divide(rest, self._sheet.lines)
         self._chunk = chunk = plane * self._sheet.span + chunk
         self._own = self._sheet.corner(line, chunk) + self._sheet.start
-        start = source.address + cast(source.first_line + line, INT64) * source.stride
-        self._address = Variable(start + cast(source.first_byte + chunk * VECTOR_BYTES, INT64))
-        self._lines, self._bytes = source.lines - line, Variable(source.bytes - chunk * VECTOR_BYTES)
+        start = window.address + cast(window.first_line + line, INT64) * window.stride
+        self._address = Variable(start + cast(window.first_byte + chunk * VECTOR_BYTES, INT64))
+        self._lines, self._bytes = window.lines - line, Variable(window.bytes - chunk * VECTOR_BYTES)
 
     def fetch(self, stage: Value) -> list[tuple[Value, Value, list[Variable]]]:
         """What comes through registers: its offset, whether to store it, and its words."""
@@ -140,7 +140,7 @@ class _Feed:
         return held
 
 
-def in_lockstep(course: Course, ring: Ring, ending: Ending) -> None:
+def in_lockstep(course: Course, filler: Filler, ending: Ending) -> None:
     """Terms wait in registers for a step, so that no thread waits for their loads."""
     gpu, size, ahead = course.gpu, course.stage_bytes, course.stages - 1
     thread, last = gpu.thread() % course.threads, ahead * size
@@ -161,25 +161,25 @@ def in_lockstep(course: Course, ring: Ring, ending: Ending) -> None:
     first_steps = [constant(step, INT32) for step in range(course.stages)]
     *early, coming = map(load, first_steps)
     for stage in loop(constant(0, INT32), last, size):
-        ring.fetch(stage)
-        ring.end_fetch()
+        filler.fetch(stage)
+        filler.end_fetch()
     for step, loaded in zip(first_steps, early, strict=False):
         store(step * size, step, loaded)
     waiting = [[Variable(x) for x in elements] for elements in coming]
     read, written = Variable(constant(0, INT32)), Variable(constant(last, INT32))
     for step in loop(constant(0, INT32), course.steps):
         gpu.barrier()
-        ring.fetch(written.value)
+        filler.fetch(written.value)
         store(written.value, step + ahead, [[cell.value for cell in cells] for cells in waiting])
         for cells, elements in zip(waiting, load(step + course.stages), strict=True):
             assign(cells, elements)
-        ring.await_step()
+        filler.await_step()
         course.start(read.value, ())
         course.end(read.value)
-        ring.end_fetch()
+        filler.end_fetch()
         written.value = read.value
         read.value = select(read.value == last, 0, read.value + size)
-    ring.close()
+    filler.close()
     course.finish(ending)
 
 
@@ -208,7 +208,7 @@ class Transport:
         return has_chunks(factor, True)
 
     def run(self, course: Course) -> None:
-        in_lockstep(course, Ring(course), Ending(course.gpu))
+        in_lockstep(course, Filler(course), Ending(course.gpu))
 
     def launch(self, described: Described, factors: Sequence[Lines], sheets: Sequence[Sheet]) -> Launch:
         name, start, block = described[:3]

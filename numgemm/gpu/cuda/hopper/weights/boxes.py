@@ -24,13 +24,12 @@ from numgemm.gpu.cuda.hopper.tiles import BARRIER_BYTES
 from numgemm.gpu.cuda.toolchain.assembly import shared_start
 from numgemm.gpu.cuda.toolchain.driver import Device
 from numgemm.gpu.matrix.instructions import WARP
-from numgemm.gpu.matrix.routes import readable_k
 from numgemm.gpu.matrix.weights.stages import Sheet
-from numgemm.gpu.matrix.weights.transport import Course, Described, Ending, Ring, Transport, in_lockstep
+from numgemm.gpu.matrix.weights.transport import Course, Described, Ending, Filler, Transport, in_lockstep
 
 
 class BoxCopies:
-    """One thread asks for each plane of a sheet as a box. A source's address is its last coordinate."""
+    """One thread asks for each plane of a sheet as a box. A window's address is its last coordinate."""
 
     def __init__(self, course: Course, fillers: int) -> None:
         self._course, gpu = course, course.gpu
@@ -45,8 +44,8 @@ class BoxCopies:
             ptx.prefetch_map(self._maps)
             ptx.prefetch_map(self._maps + MAP_BYTES)
         gpu.barrier()
-        ptx.let_next_kernel_start()
-        ptx.wait_for_previous_kernel()
+        gpu.let_next_kernel_start()
+        gpu.await_earlier_kernels()
 
     def filled(self, step: Value) -> Value:
         return self._barriers + step % self._course.stages * 16
@@ -64,19 +63,19 @@ class BoxCopies:
         """A whole warp comes here."""
         course, shared = self._course, shared_start(self._course.gpu) + self.stage(step)
         with when(ptx.is_elected()):
-            ptx.expect_bytes(self.filled(step), sum(x.sheet.end - x.sheet.start for x in course.sources))
-            for index, source in reversed(list(enumerate(course.sources))):
-                sheet, batch = source.sheet, cast(source.address, INT32)
-                first = source.first_byte + step * (sheet.chunks * VECTOR_BYTES)
+            ptx.expect_bytes(self.filled(step), sum(x.sheet.end - x.sheet.start for x in course.windows))
+            for index, window in reversed(list(enumerate(course.windows))):
+                sheet, batch = window.sheet, cast(window.address, INT32)
+                first = window.first_byte + step * (sheet.chunks * VECTOR_BYTES)
                 for byte in range(0, sheet.chunks * VECTOR_BYTES, sheet.span * VECTOR_BYTES):
                     to, at = (
                         shared + (sheet.start + byte * sheet.lines),
-                        (first + byte, source.first_line, batch),
+                        (first + byte, window.first_line, batch),
                     )
                     ptx.copy_box(to, self._maps + index * MAP_BYTES, at, self.filled(step), False)
 
 
-class _BoxRing(Ring):
+class _BoxFiller(Filler):
     def __init__(self, course: Course) -> None:
         self._course, self._copies = course, BoxCopies(course, fillers=1)
         self._fetched, self._awaited = Variable(constant(0, INT32)), Variable(constant(0, INT32))
@@ -129,7 +128,7 @@ class ClusterEnding(Ending):
 
 
 def _bytes_of(factor: Lines) -> Tensor | None:
-    size, strides = readable_k(factor) * factor.dtype.itemsize, (factor.batch_strides, factor.line_stride, 1)
+    size, strides = factor.readable_k * factor.dtype.itemsize, (factor.batch_strides, factor.line_stride, 1)
     return Matrix(UINT8, factor.batch, factor.lines, size, *strides).in_place()
 
 
@@ -148,7 +147,7 @@ class Boxes(Transport):
         return factor.k_stride == factor.dtype.itemsize and _bytes_of(factor) is not None
 
     def run(self, course: Course) -> None:
-        in_lockstep(course, _BoxRing(course), ClusterEnding(course))
+        in_lockstep(course, _BoxFiller(course), ClusterEnding(course))
 
     def launch(self, described: Described, factors: Sequence[Lines], sheets: Sequence[Sheet]) -> Launch:
         return _BoxLaunch(self.gpu, described, factors, sheets)

@@ -32,7 +32,7 @@ class WarpGroupMultiplier(WarpMultiplier):
 
         def operands(strip: int, block: int, chunk: int) -> tuple[Value, ...]:
             plane = sheet.start + chunk // sheet.span * sheet.lines * LINE_BYTES
-            b = ptx.descriptor(start, plane, True, chunk % sheet.span // 2)
+            b = ptx.slice_descriptor(start, plane, True, chunk % sheet.span // 2)
             return *piece.weights(strip, block), *piece.weights(strip, block + 1), b
 
         for first in range(0, len(slices), half):
