@@ -4,28 +4,20 @@ import pytest
 
 import numgemm as ng
 from numgemm.gpu.cuda import mma
-from numgemm.gpu.cuda.toolchain.compiler import compile_kernel
 from numgemm.gpu.cuda.toolchain.generations import SHARED_BYTES
 from numgemm.gpu.matrix.attention.kernel import MatrixAttentionKernel
-from tests.gpu.cuda import test_cuda_compile_mma
+from tests.gpu.cuda.generations import Generation, assert_no_spills
 
 
-class Generation(test_cuda_compile_mma.Generation):
-    @property
-    def families(self):
-        return mma.attention(self.capability, self.capability == (9, 0)), *super().families
+class Attending(Generation):
+    def __init__(self, capability):
+        super().__init__(capability, mma.attention(capability, capability == (9, 0)))
 
     def attend(self, d, dtype, cached=None, mask=None, m=4096, n=4096, **options):
         """The kernels on tensor cores that were loaded: for many rows, and for few."""
         q, k = self.array((32, m, d), dtype), self.array((8, n, d), cached or dtype)
         ng.attention(q, k, k, mask=mask and self.array((m, n), mask), **options)
         return [x for x in dict.fromkeys(self.kernels) if isinstance(x, MatrixAttentionKernel)]
-
-
-def assert_no_spills(kernel, capability):
-    pytest.importorskip("numba_cuda")
-    report = compile_kernel(kernel, capability).report
-    assert " 0 bytes stack frame, 0 bytes spill stores" in report and "serialized" not in report
 
 
 @pytest.mark.parametrize(
@@ -39,14 +31,14 @@ def assert_no_spills(kernel, capability):
     ids=str,
 )
 def test_each_generation_compiles_without_spills(capability, which, call):
-    assert_no_spills(Generation(capability).attend(*call)[which], capability)
+    assert_no_spills(Attending(capability).attend(*call)[which], capability)
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("capability", SHARED_BYTES, ids=str)
 @pytest.mark.parametrize(("d", "mask"), [(64, None), (128, None), (256, "bool")])
 def test_the_largest_tiles_compile_without_spills(capability, d, mask):
-    for kernel in Generation(capability).attend(d, "float16", mask=mask):
+    for kernel in Attending(capability).attend(d, "float16", mask=mask):
         assert_no_spills(kernel, capability)
 
 
@@ -54,12 +46,12 @@ def test_the_largest_tiles_compile_without_spills(capability, d, mask):
 def test_both_tiles_fit_for_every_head_size(capability):
     for d in range(8, 257, 8):
         for mask in (None, "bool"):
-            tall, thin = Generation(capability).attend(d, "float16", mask=mask)
+            tall, thin = Attending(capability).attend(d, "float16", mask=mask)
             assert max(tall.needs.local_bytes, thin.needs.local_bytes) <= SHARED_BYTES[capability]
 
 
 def test_the_first_call_loads_the_kernels_of_all_lengths():
-    (site := Generation((9, 0))).attend(64, "bfloat16", m=1, n=1)
+    (site := Attending((9, 0))).attend(64, "bfloat16", m=1, n=1)
     loaded = set(site.kernels)
     for m, n in [(1, 30_000), (9, 500), (3000, 3000)]:
         site.attend(64, "bfloat16", m=m, n=n)
@@ -81,10 +73,10 @@ def test_the_first_call_loads_the_kernels_of_all_lengths():
     ids=str,
 )
 def test_what_is_left_to_the_portable_kernel(capability, call, options):
-    assert not Generation(capability).attend(*call, **options)
+    assert not Attending(capability).attend(*call, **options)
 
 
 @pytest.mark.parametrize(("m", "n", "is_split"), [(1, 4096, True), (1, 100, False), (1200, 4096, False)])
 def test_keys_are_split_only_where_they_leave_the_device_idle(m, n, is_split):
-    (site := Generation((9, 0))).attend(128, "bfloat16", m=m, n=n)
+    (site := Attending((9, 0))).attend(128, "bfloat16", m=m, n=n)
     assert ("parts" in site.launch.implementation) == is_split

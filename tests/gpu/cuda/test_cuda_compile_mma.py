@@ -7,31 +7,19 @@ import pytest
 import numgemm as ng
 from numgemm.gpu.common.repack import Repack
 from numgemm.gpu.cuda import mma
-from numgemm.gpu.cuda.toolchain.compiler import compile_kernel
-from numgemm.gpu.cuda.toolchain.generations import SHARED_BYTES, VARIABLE, held_capability
+from numgemm.gpu.cuda.toolchain.generations import VARIABLE, held_capability
 from numgemm.gpu.matrix.kernel import MatrixKernel
-from tests.gpu.devices import H100
-from tests.gpu.recording import RecordingSite
+from tests.gpu.cuda.generations import Generation, assert_no_spills
 
 LARGE, SMALL, THIN = (4096, 4096, 4096), (640, 64, 640), (16, 4096, 14336)
 
 
-class Generation(RecordingSite):
-    def __init__(self, capability):
-        super().__init__(H100._replace(local_bytes=SHARED_BYTES[capability]))
-        self.capability = capability
-
-    @property
-    def families(self):
-        return mma.family(self.capability), *super().families
-
-    def prepare(self, problem):
-        self.problem, self.launch = problem, super().prepare(problem)
-        return self.launch
+def multiplying(capability):
+    return Generation(capability, mma.family(capability))
 
 
 def called(capability, shape, dtype, **options):
-    site, (m, k, n) = Generation(capability), shape
+    site, (m, k, n) = multiplying(capability), shape
     ng.matmul(site.array((m, k), dtype), site.array((k, n), dtype), **options)
     return site
 
@@ -60,10 +48,9 @@ def kernel_for(*arguments, **options):
     ids=str,
 )
 def test_each_generation_compiles_without_spills(capability, shape, dtype, runs_on):
-    pytest.importorskip("numba_cuda")
     kernel = kernel_for(capability, shape, dtype, post_ops=["gelu"])
-    assert isinstance(kernel, MatrixKernel) and kernel.needs.local_bytes <= SHARED_BYTES[capability]
-    assert " 0 bytes stack frame, 0 bytes spill stores" in compile_kernel(kernel, capability, runs_on).report
+    assert isinstance(kernel, MatrixKernel)
+    assert_no_spills(kernel, capability, runs_on)
 
 
 @pytest.mark.parametrize(
@@ -101,7 +88,7 @@ def test_routes(shape, dtype, route):
 
 
 def test_a_misaligned_address_is_repacked_when_it_comes():
-    site = Generation((8, 0))
+    site = multiplying((8, 0))
     a, b, out = (site.array((4096, 4096), "float16") for _ in range(3))
     ng.matmul(a, b, out=out)
     assert Repack(a.dtype) not in site.kernels
@@ -111,7 +98,7 @@ def test_a_misaligned_address_is_repacked_when_it_comes():
 
 @pytest.mark.parametrize("dtype", ["float16", "int8"])
 def test_a_plan_loads_the_kernels_of_other_shapes(dtype):
-    site = Generation((8, 0))
+    site = multiplying((8, 0))
     ng.matmul(site.array((2, 2), dtype), site.array((2, 2), dtype))
     site.prepare_all(site.problem)
     assert {kernel_for((8, 0), shape, dtype) for shape in (LARGE, SMALL, THIN)} <= set(site.kernels)

@@ -6,19 +6,17 @@ import pytest
 
 import numgemm as ng
 from numgemm.gpu.cuda import mma
-from numgemm.gpu.cuda.toolchain.compiler import compile_kernel
 from numgemm.gpu.matrix.selection import routes
 from numgemm.gpu.matrix.selection.family import MatrixSelections
 from numgemm.gpu.matrix.selection.kernel import SelectionKernel
-from tests.gpu.cuda.test_cuda_compile_mma import Generation
+from tests.gpu.cuda.generations import Generation, assert_no_spills
 
 
 class Selecting(Generation):
     most_allocated = 0
 
-    @property
-    def families(self):
-        return MatrixSelections(mma.family(self.capability)), *super().families
+    def __init__(self, capability):
+        super().__init__(capability, MatrixSelections(mma.family(capability)))
 
     def starter(self, kernel, grid):
         assert (grid.local_bytes or 0) <= kernel.needs.local_bytes <= self.limits.local_bytes
@@ -41,10 +39,9 @@ def kernels_for(site, m, n, k, dtype, **options):
     ids=str,
 )
 def test_each_tile_compiles_without_spills(capability, m, dtype):
-    pytest.importorskip("numba_cuda")
     site = Selecting(capability)
     (kernel,) = set(kernels_for(site, m, 10**5, 1, dtype, bias=site.array((10**5,))))
-    assert " 0 bytes stack frame, 0 bytes spill stores" in compile_kernel(kernel, capability).report
+    assert_no_spills(kernel, capability)
 
 
 @pytest.mark.parametrize("capability", [(7, 5), (9, 0)], ids=str)

@@ -7,28 +7,17 @@ from numgemm.gpu.cuda import weights
 from numgemm.gpu.cuda.hopper import weights as hopper_weights
 from numgemm.gpu.cuda.hopper.parameters import MAP_BYTES
 from numgemm.gpu.cuda.hopper.weights import boxes
-from numgemm.gpu.cuda.toolchain.compiler import compile_kernel
-from numgemm.gpu.cuda.toolchain.generations import SHARED_BYTES
 from numgemm.gpu.matrix.weights.kernel import WeightKernel
-from tests.gpu.devices import H100
-from tests.gpu.recording import RecordingSite
+from tests.gpu.cuda.generations import Generation, assert_no_spills
 from tests.harness import tiers
 
 HOPPER = (9, 0)
 
 
-class Generation(RecordingSite):
+class WithWeights(Generation):
     def __init__(self, capability):
-        super().__init__(H100._replace(local_bytes=SHARED_BYTES[capability]))
-        self._family = hopper_weights.family(None) if capability == HOPPER else weights.family(capability)
-
-    @property
-    def families(self):
-        return self._family, *super().families
-
-    def prepare(self, problem):
-        self.problem, self.launch = problem, super().prepare(problem)
-        return self.launch
+        family = hopper_weights.family(None) if capability == HOPPER else weights.family(capability)
+        super().__init__(capability, family)
 
     @property
     def weight_kernels(self):
@@ -41,19 +30,13 @@ def no_driver(monkeypatch):
 
 
 def called(capability, shape, a_type, b_type, group_size=None, offset=False):
-    site, (m, k, n) = Generation(capability), shape
+    site, (m, k, n) = WithWeights(capability), shape
     terms = (-(-k // group_size) if group_size else 1, n)
     zero_point = site.array(terms, "uint8") if b_type.startswith("uint") else None
     offset = site.array(terms) if offset else None
     b = ng.pack(ng.Quantized(site.array((k, n), b_type), site.array(terms), zero_point, group_size, offset))
     ng.matmul(site.array((m, k), a_type), b, post_ops=["gelu"])
     return site
-
-
-def assert_in_registers(kernel, capability):
-    assert kernel.needs.local_bytes <= SHARED_BYTES[capability]
-    report = compile_kernel(kernel, capability).report
-    assert " 0 bytes stack frame, 0 bytes spill stores" in report and "serialized" not in report, kernel.tile
 
 
 @pytest.mark.parametrize(
@@ -75,17 +58,15 @@ def assert_in_registers(kernel, capability):
     ids=str,
 )
 def test_each_generation_compiles_without_spills(capability, rows, form):
-    pytest.importorskip("numba_cuda")
     (kernel,) = called(capability, (rows, 4096, 14336), *form).weight_kernels
-    assert_in_registers(kernel, capability)
+    assert_no_spills(kernel, capability)
 
 
 @pytest.mark.parametrize("capability", tiers(exhaustive=[((8, 0),), (HOPPER,)]), ids=str)
 def test_every_tile_compiles_without_spills(capability):
-    pytest.importorskip("numba_cuda")
     site = called(capability, (1, 4096, 4096), "bfloat16", "uint4", 128)
-    for kernel in site.families[0].kernels(site.problem, site.limits):
-        assert_in_registers(kernel, capability)
+    for kernel in site.family.kernels(site.problem, site.limits):
+        assert_no_spills(kernel, capability)
 
 
 @pytest.mark.parametrize(

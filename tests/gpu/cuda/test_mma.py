@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 
 import numgemm as ng
-from numgemm.gpu.cuda.toolchain import driver
-from numgemm.gpu.cuda.toolchain.generations import SHARED_BYTES
 from tests.gpu import matrix_checks as checks
-from tests.gpu.devices import choosing_again, opened
+from tests.gpu.cuda.generations import held_to
+from tests.gpu.devices import opened
 from tests.harness import check_matmul
 from tests.operands import factors, full, place, random
 from tests.oracle.dtypes import FLOAT8S
@@ -20,13 +19,8 @@ SIZES = {"large": LARGE, "small": SMALL, "thin": THIN}
 
 @pytest.fixture
 def cuda(request, capability):
-    backend, gpu = opened(request, "cuda"), driver.device(0)
-    capability = tuple(map(int, capability.split(".")))
-    if capability > gpu.capability or SHARED_BYTES[capability] > gpu.limits.local_bytes:
-        pytest.skip("beyond this GPU")
-    with choosing_again() as patch:
-        patch.setattr(gpu, "capability", capability)
-        patch.setattr(gpu, "limits", gpu.limits._replace(local_bytes=SHARED_BYTES[capability]))
+    backend = opened(request, "cuda")
+    with held_to(tuple(map(int, capability.split(".")))):
         yield backend
 
 

@@ -6,9 +6,9 @@ import pytest
 import numgemm as ng
 from numgemm.core import cache
 from numgemm.gpu.cuda.toolchain import driver
-from numgemm.gpu.cuda.toolchain.generations import SHARED_BYTES
 from numgemm.gpu.matrix.attention import family
-from tests.gpu.devices import choosing_again, opened
+from tests.gpu.cuda.generations import held_to
+from tests.gpu.devices import opened
 from tests.harness import check_attention
 from tests.operands import array, attention_operands, place, poisoned, random
 
@@ -21,9 +21,6 @@ def cuda(request):
     """Every call runs with each tile, with its keys whole and in parts."""
     backend, gpu, choice, taken = opened(request, "cuda"), driver.device(0), [0, 1], []
     capability = gpu.capability if request.param == "own" else tuple(map(int, request.param.split(".")))
-    shared = SHARED_BYTES.get(capability, gpu.limits.local_bytes)
-    if capability > gpu.capability or shared > gpu.limits.local_bytes:
-        pytest.skip("beyond this GPU")
 
     def choose(problem, tall, thin, units):
         taken.append(problem)
@@ -32,9 +29,7 @@ def cuda(request):
     def check(q, k, v, **options):
         for choice[:] in [(0, 1), (0, 2), (1, 1), (1, 3)]:
             taken.clear()
-            with choosing_again() as patch:
-                patch.setattr(gpu, "capability", capability)
-                patch.setattr(gpu, "limits", gpu.limits._replace(local_bytes=shared))
+            with held_to(capability) as patch:
                 patch.setattr(family, "choose", choose)
                 result = check_attention(backend, q, k, v, **options)
             assert taken

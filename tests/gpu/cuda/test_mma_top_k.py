@@ -5,10 +5,10 @@ import itertools
 import numpy as np
 import pytest
 
-from numgemm.gpu.cuda.toolchain import driver
 from numgemm.gpu.matrix.selection import routes
 from tests import oracle
-from tests.gpu.devices import choosing_again, opened
+from tests.gpu.cuda.generations import held_to
+from tests.gpu.devices import opened
 from tests.harness import assert_same_bits
 from tests.operands import array, factors, place, random, scales
 from tests.ops.test_top_k import check_top_k
@@ -27,9 +27,6 @@ ROUTES = {
 def cuda(request):
     """Lists are as short as they may be, so that most selections need their second pass."""
     backend, (capability, which), taken = opened(request, "cuda"), ROUTES[request.param], []
-    gpu = driver.device(0)
-    if capability > gpu.capability:
-        pytest.skip("beyond this GPU")
 
     def choose(problem, instruction, limits):
         tile = routes.tiles(instruction)[which]
@@ -37,8 +34,7 @@ def cuda(request):
         taken.append(routes.SelectionRoute(tile, shares, -(-problem.kept // shares)))
         return taken[-1]
 
-    with choosing_again() as patch:
-        patch.setattr(gpu, "capability", capability)
+    with held_to(capability) as patch:
         patch.setattr(routes, "choose", choose)
         yield backend
     assert taken

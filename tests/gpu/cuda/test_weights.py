@@ -8,8 +8,8 @@ import pytest
 
 import numgemm as ng
 from numgemm.gpu.cuda.toolchain import driver
-from numgemm.gpu.cuda.toolchain.generations import SHARED_BYTES
 from numgemm.gpu.matrix.weights import routes
+from tests.gpu.cuda.generations import held_to
 from tests.gpu.devices import choosing_again, opened
 from tests.harness import check_matmul
 from tests.operands import array, factors, place, poisoned, random, scales
@@ -22,12 +22,8 @@ STORED = ["int8", "uint8", "int4", "uint4", FP8, "float8_e5m2", FP4]
 
 @pytest.fixture(params=[(7, 5), (8, 0), (8, 9), (9, 0)], ids="{0[0]}.{0[1]}".format)
 def cuda(request):
-    backend, capability, gpu = opened(request, "cuda"), request.param, driver.device(0)
-    if capability > gpu.capability or SHARED_BYTES[capability] > gpu.limits.local_bytes:
-        pytest.skip("beyond this GPU")
-    with choosing_again() as patch:
-        patch.setattr(gpu, "capability", capability)
-        patch.setattr(gpu, "limits", gpu.limits._replace(local_bytes=SHARED_BYTES[capability]))
+    backend = opened(request, "cuda")
+    with held_to(request.param):
         yield backend
 
 
