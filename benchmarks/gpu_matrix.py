@@ -5,16 +5,15 @@ NUMGEMM_CUDA_CAPABILITY=8.0 python -m benchmarks gpu-matrix
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 
 import numgemm as ng
 
 from .case import Contender
 from .gpu_portable import torch
+from .graphs import COLD_BYTES, captured
 from .hopper_matmul import agrees, blank, case, operands
 from .products import Product
 
-COLD_BYTES = 150_000_000  # three times an H100's second-level cache
 MOST_CALLS = 8
 
 HELD = {
@@ -41,11 +40,6 @@ WIDE = {
 }
 
 
-def replay(graph: Any, *operands: Any) -> None:
-    """A graph does not keep its operands alive, so they come along."""
-    graph.replay()
-
-
 def replayed(product: Product, peers: frozenset[str]) -> Iterator[Contender]:
     """A graph repeats the call on copies of `b`, which keep large weights out of the cache."""
     a, b = operands(product)
@@ -56,13 +50,9 @@ def replayed(product: Product, peers: frozenset[str]) -> Iterator[Contender]:
     def contender(name: str, multiply: Callable) -> Contender:
         multiply(a, b, out=blank(expected, product.dtype))
         out = blank(expected, product.dtype)
-        with torch().cuda.graph(graph := torch().cuda.CUDAGraph()):
-            for copy in copies:
-                multiply(a, copy, out=out)
+        replay = captured(partial(multiply, a, out=out), copies)
         parts = [torch().view_as_real(x) if x.is_complex() else x for x in (out, expected)]
-        return Contender(
-            name, partial(replay, graph, a, copies), partial(agrees, *parts), repeats=len(copies)
-        )
+        return Contender(name, replay, partial(agrees, *parts), repeats=len(copies))
 
     yield contender("numgemm", ng.matmul)
     if "torch" in peers:

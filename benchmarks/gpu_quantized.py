@@ -7,8 +7,8 @@ from typing import Any
 import numgemm as ng
 
 from .case import Case, Contender
-from .gpu_matrix import COLD_BYTES, replay
 from .gpu_portable import torch
+from .graphs import COLD_BYTES, captured
 from .hopper_matmul import case, random
 from .products import Product
 
@@ -28,13 +28,13 @@ LEAST_CALLS = 8  # in a graph, whose own launch would otherwise count
 
 def contender(name: str, multiply: Callable, a: Any, weights: list[Any], expected: Any) -> Contender:
     multiply(a, weights[0])
-    with torch().cuda.graph(graph := torch().cuda.CUDAGraph()):
-        results = [multiply(a, b) for b in weights * -(-LEAST_CALLS // len(weights))]
+    weights = weights * -(-LEAST_CALLS // len(weights))
+    replay = captured(partial(multiply, a), weights)
 
     def is_right() -> bool:
-        return bool((results[-1] - expected).norm() < 0.02 * expected.norm())
+        return bool((replay() - expected).norm() < 0.02 * expected.norm())
 
-    return Contender(name, partial(replay, graph, a, weights), is_right, repeats=len(results))
+    return Contender(name, replay, is_right, repeats=len(weights))
 
 
 def contenders(form: tuple, product: Product, peers: frozenset[str]) -> Iterator[Contender]:

@@ -10,8 +10,8 @@ from typing import Any
 import numgemm as ng
 
 from .case import Case, Contender, Probe
-from .gpu_matrix import COLD_BYTES, replay
 from .gpu_portable import ELEMENTS, cuda_case, host_seconds, normal, torch
+from .graphs import COLD_BYTES, captured
 
 LENGTHS = (64, 256, 1024, 4096, 32_000)
 # Batch, heads, groups, M, N and D, and whether it is causal.
@@ -71,9 +71,7 @@ def attention(sizes: tuple, dtype: str, peers: frozenset[str]) -> Iterator[Conte
 
     def replayed(function: Callable) -> Callable:
         function(q, *first)
-        with torch().cuda.graph(graph := torch().cuda.CUDAGraph()):
-            results = [function(q, *cache) for cache in caches]
-        return lambda: replay(graph, q, caches) or results[-1]
+        return captured(lambda cache: function(q, *cache), caches)
 
     expected = torch().stack(
         [theirs(x.double(), k.double(), v.double()) for x, k, v in zip(q, *first, strict=True)]
