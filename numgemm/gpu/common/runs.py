@@ -23,7 +23,7 @@ from numgemm.core.problems import OUT
 from numgemm.gpu.common.arguments import COLUMNS, Arguments, Strided
 from numgemm.gpu.common.kernel import GLOBAL
 
-VECTOR_BYTES = 16
+VECTOR_BYTES = 16  # the widest access, and what TMA needs addresses and strides to be multiples of
 
 
 def vector_bytes(dtype: DType, lanes: int) -> int:

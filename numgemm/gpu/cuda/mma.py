@@ -22,7 +22,6 @@ from numgemm.core.dtypes import (
     UINT32,
 )
 from numgemm.gpu.common.kernel import GpuTarget
-from numgemm.gpu.cuda.hopper.attention import on_warpgroups
 from numgemm.gpu.cuda.toolchain.assembly import emit, shared_start
 from numgemm.gpu.cuda.toolchain.compiler import Capability
 from numgemm.gpu.matrix.attention.family import MatrixAttention
@@ -123,10 +122,8 @@ def _in_short_steps(kernel: MatrixAttentionKernel) -> MatrixAttentionKernel:
 
 
 @functools.cache
-def attention(capability: Capability, has_wgmma: bool = False) -> MatrixAttention:
+def attention(capability: Capability) -> MatrixAttention:
     products = family(capability)
-    if has_wgmma:
-        return MatrixAttention("sm_90", products.instructions, on_warpgroups)
     return MatrixAttention(
         products.name, products.instructions, _in_short_steps if capability[0] >= 10 else None
     )

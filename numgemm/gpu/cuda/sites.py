@@ -20,6 +20,7 @@ from numgemm.core.tensors import check_tensor, plain_empty
 from numgemm.gpu.common.family import Family, Grid, Start
 from numgemm.gpu.common.kernel import DeviceLimits, Kernel
 from numgemm.gpu.cuda import graphs, launcher, mma, streams, weights
+from numgemm.gpu.cuda.hopper import attention as hopper_attention
 from numgemm.gpu.cuda.hopper import weights as hopper_weights
 from numgemm.gpu.cuda.hopper.backend import TensorCores
 from numgemm.gpu.cuda.streams import Bound
@@ -91,7 +92,7 @@ class CudaSite(GpuSite):
     @property
     def families(self) -> tuple[Family, ...]:
         return (
-            mma.attention(self.gpu.capability, self._is_hopper),
+            hopper_attention.family() if self._is_hopper else mma.attention(self.gpu.capability),
             *self._products(math.inf),
             MatrixSelections(mma.family(self.gpu.capability), has_quicker_products=self._is_hopper),
             Selections((*self._products(SCRATCH_BYTES), products)),

@@ -4,6 +4,7 @@ import pytest
 
 import numgemm as ng
 from numgemm.gpu.cuda import mma
+from numgemm.gpu.cuda.hopper import attention as hopper_attention
 from numgemm.gpu.cuda.toolchain.generations import SHARED_BYTES
 from numgemm.gpu.matrix.attention.kernel import MatrixAttentionKernel
 from tests.gpu.cuda.generations import Generation, assert_no_spills
@@ -11,7 +12,8 @@ from tests.gpu.cuda.generations import Generation, assert_no_spills
 
 class Attending(Generation):
     def __init__(self, capability):
-        super().__init__(capability, mma.attention(capability, capability == (9, 0)))
+        family = hopper_attention.family() if capability == (9, 0) else mma.attention(capability)
+        super().__init__(capability, family)
 
     def attend(self, d, dtype, cached=None, mask=None, m=4096, n=4096, **options):
         """The kernels on tensor cores that were loaded: for many rows, and for few."""

@@ -17,9 +17,11 @@ from numgemm.core.problems import MASK, A
 from numgemm.core.strides import round_up
 from numgemm.gpu.common.kernel import Needs
 from numgemm.gpu.common.runs import VECTOR_BYTES, assign, rounded_pairs
+from numgemm.gpu.cuda import mma
 from numgemm.gpu.cuda.hopper import ptx
 from numgemm.gpu.cuda.hopper.tiles import LINE_BYTES
 from numgemm.gpu.cuda.toolchain.assembly import emit, shared_start
+from numgemm.gpu.matrix.attention.family import MatrixAttention
 from numgemm.gpu.matrix.attention.group import WarpTile
 from numgemm.gpu.matrix.attention.kernel import MatrixAttentionKernel
 from numgemm.gpu.matrix.attention.lines import SQUARE, StagedLines
@@ -136,9 +138,14 @@ def _tile(width: int) -> WarpTile:
     return _SwizzledTile(width, 16, 8, 1, 64, 2, 2 if width <= 128 else 1)
 
 
-def on_warpgroups(kernel: MatrixAttentionKernel) -> MatrixAttentionKernel:
+def _on_warpgroups(kernel: MatrixAttentionKernel) -> MatrixAttentionKernel:
     """What replaces a kernel for many rows of one type. With a mask it would be no quicker."""
     *arrays, _ = names = kernel.type_names
     if len(arrays) > MASK or len(set(arrays)) > 1:
         return kernel
     return WarpgroupAttentionKernel(kernel.scoring, kernel.weighing, 1, names, _tile(kernel.tile.width))
+
+
+@functools.cache
+def family() -> MatrixAttention:
+    return MatrixAttention("sm_90", mma.family((9, 0)).instructions, _on_warpgroups)

@@ -14,6 +14,7 @@ from numgemm.core.dtypes import FLOAT32, UINT8
 from numgemm.core.problems import OUT, A, B, Launch, Problem, Product
 from numgemm.gpu.common.family import Grid, Machine, first_launch
 from numgemm.gpu.common.repack import Copier
+from numgemm.gpu.common.runs import VECTOR_BYTES
 from numgemm.gpu.cuda.hopper import parameters, ranges, routes
 from numgemm.gpu.cuda.hopper.consumer import Variant, variants
 from numgemm.gpu.cuda.hopper.kernel import TensorCoreProduct
@@ -21,7 +22,7 @@ from numgemm.gpu.cuda.hopper.matrices import Matrix, Tensor, factors, transposed
 from numgemm.gpu.cuda.hopper.repack import HopperRepack, Split, Splitter
 from numgemm.gpu.cuda.hopper.routes import HopperRoute
 from numgemm.gpu.cuda.hopper.tensor_maps import CALLS_KEPT, encoder
-from numgemm.gpu.cuda.hopper.tiles import BOX, VECTOR_BYTES, HopperTile, parts, tiles_for
+from numgemm.gpu.cuda.hopper.tiles import BOX, HopperTile, parts, tiles_for
 from numgemm.gpu.cuda.launcher import resident_clusters
 from numgemm.gpu.cuda.toolchain.driver import Device
 from numgemm.gpu.portable import products

@@ -17,6 +17,7 @@ from numgemm.core.problems import OUT
 from numgemm.gpu.common.arguments import Strided
 from numgemm.gpu.common.kernel import LOCAL
 from numgemm.gpu.common.runs import (
+    VECTOR_BYTES,
     Runs,
     evaluate_runs,
     load_element,
@@ -28,7 +29,7 @@ from numgemm.gpu.common.runs import (
 from numgemm.gpu.cuda.hopper import ptx
 from numgemm.gpu.cuda.hopper.parameters import Parameters
 from numgemm.gpu.cuda.hopper.schedule import Place, Ring, Schedule
-from numgemm.gpu.cuda.hopper.tiles import BOX, STAGING_BYTES, VECTOR_BYTES, WARP_ROWS
+from numgemm.gpu.cuda.hopper.tiles import BOX, STAGING_BYTES, WARP_ROWS
 
 _SHARE = WARP_ROWS * BOX // 32  # a thread's part of the staging area, in sums
 

@@ -9,7 +9,8 @@ from numgemm.core.dtypes import BOOL, HALVES, DType
 from numgemm.core.problems import A, B, Product
 from numgemm.core.strides import Shape, Strides, round_up
 from numgemm.gpu.common.repack import Lines
-from numgemm.gpu.cuda.hopper.tiles import BOX, LINE_BYTES, VECTOR_BYTES, depth, part_type, parts
+from numgemm.gpu.common.runs import VECTOR_BYTES
+from numgemm.gpu.cuda.hopper.tiles import BOX, LINE_BYTES, depth, part_type, parts
 
 MAX_SIZE = 2**31 - 1024  # coordinates are int32, and tiles reach past the edge
 MAX_STRIDE = 2**40 - 1

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value, ValueLike
 from numgemm.core.dtypes import INT32, INT64, UINT32, DType
-from numgemm.gpu.cuda.hopper.tiles import BOX_BYTES, LINE_BYTES, SLICES, VECTOR_BYTES
+from numgemm.gpu.common.runs import VECTOR_BYTES
+from numgemm.gpu.cuda.hopper.tiles import BOX_BYTES, LINE_BYTES, SLICES
 from numgemm.gpu.cuda.toolchain.assembly import emit
 
 

@@ -15,11 +15,11 @@ from numgemm.gpu.common.arguments import Arguments
 from numgemm.gpu.common.family import Grid, Machine
 from numgemm.gpu.common.kernel import WORD, GpuTarget, Needs
 from numgemm.gpu.common.repack import BLOCK, Repack
-from numgemm.gpu.common.runs import store_words
+from numgemm.gpu.common.runs import VECTOR_BYTES, store_words
 from numgemm.gpu.cuda.hopper import splitting
 from numgemm.gpu.cuda.hopper.matrices import Matrix
 from numgemm.gpu.cuda.hopper.ranges import Record
-from numgemm.gpu.cuda.hopper.tiles import LINE_BYTES, VECTOR_BYTES, depth, part_type
+from numgemm.gpu.cuda.hopper.tiles import LINE_BYTES, depth, part_type
 
 
 @dataclass(frozen=True)

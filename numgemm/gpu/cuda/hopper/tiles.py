@@ -12,7 +12,6 @@ BOX = 64
 LINE_BYTES = 128
 BOX_BYTES = BOX * LINE_BYTES
 SLICES = 4  # wgmma instructions in one step of K
-VECTOR_BYTES = 16  # the widest access, and what TMA needs addresses and strides to be multiples of
 
 # A warp holds 16 rows of a tile, and passes them to the epilogue 64 columns at a time.
 WARP_ROWS = 16
