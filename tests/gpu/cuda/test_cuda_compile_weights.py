@@ -109,3 +109,11 @@ def test_a_plan_loads_the_kernels_of_other_shapes(capability):
     for shape in [(16, 14336, 2048), (64, 14336, 1024), (2048, 4096, 4096)]:
         other = called(capability, shape, *form)
         assert other.weight_kernels and set(other.kernels) <= set(site.kernels)
+
+
+@pytest.mark.parametrize("group_size", [192, 1000])
+def test_a_plan_loads_the_kernels_of_a_single_group(group_size):
+    form = "bfloat16", "uint4", group_size
+    site = called((8, 0), (2, 2048, 2), *form)
+    site.prepare_all(site.problem)
+    assert set(called((8, 0), (4096, group_size, 4096), *form).weight_kernels) <= set(site.kernels)

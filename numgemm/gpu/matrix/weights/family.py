@@ -145,8 +145,8 @@ def _copy_kernel(slot: int, dtype: DType) -> Repack:
 
 
 def _piece(problem: Product) -> int:
-    is_one_group = problem.group_size >= problem.k and not problem.group_sum
-    return _MOST_PIECE if is_one_group else math.gcd(problem.group_size, _MOST_PIECE)
+    """K has no say, since a plan compiles before it knows K."""
+    return math.gcd(problem.group_size, _MOST_PIECE)
 
 
 def _scaling(problem: Product) -> Scaling | None:
