@@ -15,7 +15,7 @@ from tests.specs import Packed
 
 def check(kind, a, b, **terms):
     real, expected = realize([a, b]), oracle.matmul(a, b, **terms)
-    others = {"pooled_bytes": 0} if kind == "k" else {"parts_bytes": 0}
+    others = {"pooled_bytes": 0} if kind == "k" else {"parts_bytes": 0, "uses_direct_routes": False}
     with tuning.forced(tuning.current().but(pass_cycles=-(10**12), **others)):
         assert sharing(passes_for(*real, 16, **terms)) == kind
         results = []
