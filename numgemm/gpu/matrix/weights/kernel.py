@@ -143,6 +143,10 @@ class _Group:
         reads = [*blocks, *[None] * kernel.scaling.has_addend]
         self._first_reads = [*itertools.product(range(0, width, BLOCK_LINES), reads)]
 
+        self._ones: tuple[Value, ...] = ()
+        if kernel.scaling.sums_rows:
+            self._ones = kernel.multiplier.four_times(gpu, kernel.scaling.unpacking.ones, self._fields)
+
         def zeros(dtype: Any, strips: int) -> list[list[Variable]]:
             return [[Variable(constant(0, dtype)) for _ in range(tile.rows // 2)] for _ in range(strips)]
 
@@ -221,7 +225,7 @@ class _Group:
         @functools.cache
         def weights(strip: int, block: int) -> tuple[Value, ...]:
             if strip == len(self._strips):
-                return scaling.unpacking.ones, scaling.unpacking.ones
+                return self._ones[block % 2 * 2 :][:2]
             words = []
             for column in (self._strips[strip], self._strips[strip] + BLOCK_LINES):
                 word = known[column, block] if (column, block) in known else read(column, block)

@@ -53,6 +53,10 @@ class Multiplier(ABC):
     def multiply_add_pairs(self, x: Value, y: Value, z: Value) -> Value:
         """On words of two of the instruction's 16-bit floats, subnormals included."""
 
+    def four_times(self, gpu: GpuTarget, word: Value, sizes: Sequence[Value]) -> tuple[Value, ...]:
+        """A constant as the weights of two blocks. No compiler knows `sizes`, which are not negative."""
+        return (word,) * 4
+
     def start(self, gpu: GpuTarget, sums: Sums, piece: Piece, before: Callable[[], None]) -> None:
         """`before` comes before the sums change, and as late as it can."""
         instruction, (tall, _, depth), sheet = self.instruction, self.instruction.extent, piece.sheet

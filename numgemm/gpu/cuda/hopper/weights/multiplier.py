@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
 from numgemm.codegen.values import Value
+from numgemm.core.dtypes import UINT32
 from numgemm.core.problems import A, B
 from numgemm.core.strides import ceil_div
 from numgemm.gpu.common.kernel import GpuTarget
@@ -24,6 +25,10 @@ class WarpGroupMultiplier(WarpMultiplier):
     """Four warps multiply their strips at once. They decode half of a piece while the other runs."""
 
     times: ClassVar[tuple[float, float]] = 0.33, 0.0034
+
+    def four_times(self, gpu: GpuTarget, word: Value, sizes: Sequence[Value]) -> tuple[Value, ...]:
+        """If the words look equal, ptxas may fill three of their registers after a product has started."""
+        return tuple(word | (gpu.thread() + size).view(UINT32) >> 31 for size in sizes[:4])
 
     def start(self, gpu: GpuTarget, sums: Sums, piece: Piece, before: Callable[[], None]) -> None:
         sheet, types, slices = piece.sheet, self.instruction.types, piece.blocks[::2]
