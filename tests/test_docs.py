@@ -1,4 +1,4 @@
-"""Runs the Python examples of the manual. Those of a page share their variables.
+"""Runs the Python examples of the manual, and follows its links. A page's examples share their variables.
 
 `<!-- needs: gpu -->` on the line before an example leaves it out.
 """
@@ -9,7 +9,9 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parent.parent
+import numgemm as ng
+
+ROOT = Path(__file__).resolve().parent.parent
 EXAMPLE = re.compile(r"(<!-- needs: gpu -->\s*)?^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
@@ -22,10 +24,46 @@ def script_of(page):
     return script
 
 
-PAGES = [page for page in [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md"))] if script_of(page)]
+def prose_of(page):
+    return re.sub(r"^ *```.*?```", "", page.read_text(), flags=re.MULTILINE | re.DOTALL)
+
+
+def links_of(page):
+    """The file and the anchor of each link within the repository."""
+    links = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose_of(page))
+    return [((page.parent / path).resolve() if path else page, anchor) for path, anchor in links]
+
+
+def anchors_of(page):
+    """As GitHub makes them from headings."""
+    text = prose_of(page)
+    headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
+    made = {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+    return made | set(re.findall(r'<a id="(.*?)">', text))
+
+
+PAGES = [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md"))]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    broken = [
+        f"{target.name}#{anchor}"
+        for target, anchor in links_of(page)
+        if not target.exists() or (anchor and anchor not in anchors_of(target))
+    ]
+    assert not broken
+
+
+def test_the_readme_leads_to_every_page():
+    assert set(ROOT.glob("docs/*.md")) <= {target for target, _ in links_of(ROOT / "README.md")}
+
+
+def test_the_reference_lists_every_public_name():
+    assert set(ng.__all__) <= set(re.findall(r"`(\w+)`", prose_of(ROOT / "docs" / "reference.md")))
+
+
+@pytest.mark.parametrize("page", list(filter(script_of, PAGES)), ids=lambda page: page.name)
 def test_examples(page, tmp_path, monkeypatch):
     script = tmp_path / f"{page.stem}_examples.py"
     script.write_text(script_of(page))
