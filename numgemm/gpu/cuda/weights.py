@@ -11,8 +11,8 @@ from numgemm.core.problems import A
 from numgemm.gpu.cuda import mma
 from numgemm.gpu.cuda.toolchain.assembly import emit
 from numgemm.gpu.cuda.toolchain.compiler import Capability
+from numgemm.gpu.matrix.weights.design import WeightTile
 from numgemm.gpu.matrix.weights.family import WeightProducts
-from numgemm.gpu.matrix.weights.kernel import WeightTile
 from numgemm.gpu.matrix.weights.multiplier import Multiplier
 from numgemm.gpu.matrix.weights.transport import Transport
 

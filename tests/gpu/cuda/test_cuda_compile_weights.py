@@ -49,6 +49,7 @@ def called(capability, shape, a_type, b_type, group_size=None, offset=False):
         ((8, 6), 64, ("float32", "int4", 32, True)),
         ((8, 9), 2048, ("float16", "float8_e4m3fn")),
         (HOPPER, 1, ("bfloat16", "uint4", 32, True)),
+        (HOPPER, 2048, ("bfloat16", "uint4", 32, True)),
         (HOPPER, 256, ("bfloat16", "int8")),
         (HOPPER, 2048, ("bfloat16", "uint4", 128)),
         (HOPPER, 2048, ("int8", "uint4", 32, True)),
@@ -74,7 +75,9 @@ def test_every_tile_compiles_without_spills(capability):
     [
         ((1, 4096, 14336), "8x64"),
         ((16, 14336, 4096), "16x32"),
-        ((192, 4096, 14336), "96x128"),
+        ((192, 14336, 4096), "96x128, K in 2 parts"),
+        ((384, 4096, 14336), "192x128"),
+        ((2048, 4096, 14336), "256x128"),
         ((256, 14336, 4096), "128x128, K in 2 parts"),
     ],
     ids=str,

@@ -76,11 +76,8 @@ def expect_bytes(barrier: Value, count: ValueLike) -> None:
     emit("mbarrier.arrive.expect_tx.shared::cta.b64 _, [{0}], {1};", barrier, count)
 
 
-def arrive_once_a_warp(barrier: Value) -> None:
-    """For all of its lanes' reads and writes."""
-    text = "{ .reg .pred chosen; elect.sync _|chosen, -1; @chosen mbarrier.arrive.shared::cta.b64 _, [{0}]; }"
-    sync_warp()
-    emit(text, barrier)
+def arrive(barrier: Value) -> None:
+    emit("mbarrier.arrive.shared::cta.b64 _, [{0}];", barrier)
 
 
 def arrive_at_block(barrier: Value, rank: Value) -> None:

@@ -163,7 +163,7 @@ class Device:
 
     def function(self, kernel: Kernel) -> c_void_p:
         """The kernel's `CUfunction`, compiled and loaded on first use."""
-        return cache.once((self, kernel), lambda: self._load(kernel))
+        return cache.once((self, self.capability, kernel), lambda: self._load(kernel))
 
     def _load(self, kernel: Kernel) -> c_void_p:
         def compile_() -> bytes:

@@ -31,7 +31,8 @@ from numgemm.gpu.common.repack import AfterCopies, ByAlignment, Copier, Lines, R
 from numgemm.gpu.common.tiling import count_tiles
 from numgemm.gpu.matrix.weights import routes
 from numgemm.gpu.matrix.weights.activations import CONVERSIONS, Conversion, ConvertedLines, parts_of
-from numgemm.gpu.matrix.weights.kernel import WeightFields, WeightKernel, WeightTile
+from numgemm.gpu.matrix.weights.design import WeightFields, WeightTile
+from numgemm.gpu.matrix.weights.kernel import WeightKernel
 from numgemm.gpu.matrix.weights.multiplier import Multiplier
 from numgemm.gpu.matrix.weights.scaling import FloatScaling, IntegerScaling, Scaling
 from numgemm.gpu.matrix.weights.stages import RATIO_BITS

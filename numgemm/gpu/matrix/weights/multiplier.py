@@ -33,6 +33,7 @@ class Piece(NamedTuple):
     weights: Weights
     sheet: Sheet  # of the activations
     stage: Value
+    first_row: int
     first_chunk: Value
     blocks: Sequence[tuple[int, int]]  # a block of the weights, and the chunk from the first that it meets
     keeps_sums: bool
@@ -65,13 +66,15 @@ class Multiplier(ABC):
 
         @functools.cache
         def four_blocks(rows: int, first: int) -> list[Value]:
-            return instruction.load_blocks(gpu, sheet.beyond(own, rows, first), False)
+            return instruction.load_blocks(gpu, sheet.beyond(own, piece.first_row + rows, first), False)
 
         before()
         if not piece.keeps_sums:
             for cell in itertools.chain(*sums):
                 cell.value = 0
-        for k, rows in itertools.product(range(0, len(blocks), depth), range(0, sheet.lines, BLOCK_LINES)):
+        for k, rows in itertools.product(
+            range(0, len(blocks), depth), range(0, 2 * len(sums[0]), BLOCK_LINES)
+        ):
             wanted = (divmod(blocks[k + j][1], 4) for _, j in instruction.b_blocks)
             right = [four_blocks(rows, 4 * four)[one] for four, one in wanted]
             for strip, half in itertools.product(range(len(sums)), range(0, 2, tall)):

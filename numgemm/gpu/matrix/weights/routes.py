@@ -17,7 +17,7 @@ from numgemm.gpu.matrix.weights.kernel import WeightKernel
 from numgemm.gpu.matrix.weights.multiplier import STRIP
 from numgemm.gpu.matrix.weights.stages import RATIO_BITS
 
-_MOST_SUMS = 128  # in a thread's registers
+_MOST_SUMS, _MOST_IN_PASSES = 128, 160  # in a thread's registers
 _BURDEN = 32  # the sums that make way for each thing that needs more of those
 _MOST_STAGES, _ENOUGH_STAGES = 6, 3
 _MOST_SHARES = 8
@@ -26,6 +26,7 @@ _MOST = 2**27  # sizes, and the bytes of a line, are int32
 
 # Microseconds on one multiprocessor of an H200, for 128 x 128 weights.
 _SQUARE = 128
+_PASS_TIME = 0.06  # for each but the first
 _FETCHING_TIME = 0.0015  # of a row of activations once more, for a narrower tile
 _DIRECT_TIME, _TILED_TIME = 0.5, 0.13  # for each row, on the portable kernels
 # For each group, and for each of its results.
@@ -44,9 +45,11 @@ def fitted(kernel: WeightKernel, limits: DeviceLimits) -> WeightKernel | None:
     """With as many stages as there is room for; and if those are few, with smaller ones or more room."""
     tile, scaling, copies_ahead = kernel.tile, kernel.scaling, kernel.multiplier.instruction.copies_ahead
     strips = tile.columns // tile.warps_across // STRIP
-    sums = (strips * (1 + scaling.by_piece) + scaling.sums_rows) * tile.rows // 2
+    if not scaling.by_piece:
+        kernel = dataclasses.replace(kernel, tile=(tile := tile._replace(passes=1)))
+    sums = (strips * scaling.by_piece + (strips + scaling.sums_rows) / tile.passes) * tile.rows / 2
     burdens = kernel.parts > 1, scaling.sums_rows, scaling.needs_whole_groups, not copies_ahead
-    if sums + sum(burdens) * _BURDEN > _MOST_SUMS:
+    if sums + sum(burdens) * _BURDEN > (_MOST_SUMS if tile.passes == 1 else _MOST_IN_PASSES):
         return None
     most = _MOST_STAGES if copies_ahead else 2
     fitting = [x for x in (_staged(x, limits, most) for x in _variants(kernel)) if x]
@@ -102,7 +105,7 @@ def _time(problem: Product, route: WeightRoute, units: int) -> float:
     decoding, row = kernel.multiplier.times
     row += max(_SQUARE / tile.columns - 1, 0) * _FETCHING_TIME
     squares = ceil_div(problem.k, shares * tile.step) * tile.step * tile.columns / _SQUARE**2
-    group = squares * (decoding + tile.rows * kernel.parts * row)
+    group = squares * (decoding + (tile.passes - 1) * _PASS_TIME + tile.rows * kernel.parts * row)
     group += _GROUP_TIME / tile.resident + tile.rows * tile.columns * _RESULT_TIME
     groups, adding = count_tiles(problem, tile) * shares, 0.0
     if shares > 1 and kernel.transport.clusters:

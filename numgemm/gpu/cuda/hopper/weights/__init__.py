@@ -10,11 +10,12 @@ from numgemm.gpu.cuda.hopper.weights.multiplier import WarpGroupMultiplier
 from numgemm.gpu.cuda.hopper.weights.relay import Relay
 from numgemm.gpu.cuda.toolchain.driver import Device
 from numgemm.gpu.cuda.weights import TILES, WarpMultiplier
+from numgemm.gpu.matrix.weights.design import WeightTile
 from numgemm.gpu.matrix.weights.family import WeightProducts
-from numgemm.gpu.matrix.weights.kernel import WeightTile
 
 _FEW_ROWS = (*TILES[:2], WeightTile(16, 32, 1, 8), WeightTile(32, 32, 2, 4))
-_MANY_ROWS = tuple(WeightTile(rows, 128, 8) for rows in (32, 64, 96, 128, 256))
+_PASSES = {32: 1, 64: 1, 96: 1, 128: 1, 192: 2, 256: 4}  # by a tile's rows
+_MANY_ROWS = tuple(WeightTile(rows, 128, 8, passes=passes) for rows, passes in _PASSES.items())
 
 
 @functools.cache

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 from numgemm.codegen.control import Variable, branch, choose, loop, when
 from numgemm.codegen.convert import cast
-from numgemm.codegen.values import Value, constant, llvm_type
+from numgemm.codegen.values import Value, constant, llvm_type, minimum
 from numgemm.core.dtypes import INT32, INT64, UINT8, DType
 from numgemm.core.problems import OUT, A, B, Launch
 from numgemm.gpu.common.kernel import WORD, Needs
@@ -31,14 +31,16 @@ from numgemm.gpu.matrix.weights.transport import Course, Described, Ending, Fill
 class BoxCopies:
     """One thread asks for each plane of a sheet as a box. A window's address is its last coordinate."""
 
-    def __init__(self, course: Course, fillers: int) -> None:
+    def __init__(self, course: Course, fillers: int, readers: int = 1) -> None:
         self._course, gpu = course, course.gpu
         self._barriers = shared_start(gpu) + course.stages * course.stage_bytes
         self._maps = Value(gpu.builder.ptrtoint(gpu.parameters, llvm_type(INT64)), INT64)
+        a, b = (minimum(x.first_line + x.lines, x.sheet.lines) * x.sheet.chunks for x in course.windows)
+        self._step_bytes = (a + b) * VECTOR_BYTES
         self.warp = ptx.uniform(gpu.thread() >> 5)
         with when(gpu.thread() < course.stages):
             ptx.init_barrier(self.filled(gpu.thread()), fillers)
-            ptx.init_barrier(self.emptied(gpu.thread()), course.threads // WARP)
+            ptx.init_barrier(self.emptied(gpu.thread()), readers)
             ptx.publish_barriers()
         with when(gpu.thread() == WARP):
             ptx.prefetch_map(self._maps)
@@ -63,7 +65,7 @@ class BoxCopies:
         """A whole warp comes here."""
         course, shared = self._course, shared_start(self._course.gpu) + self.stage(step)
         with when(ptx.is_elected()):
-            ptx.expect_bytes(self.filled(step), sum(x.sheet.end - x.sheet.start for x in course.windows))
+            ptx.expect_bytes(self.filled(step), self._step_bytes)
             for index, window in reversed(list(enumerate(course.windows))):
                 sheet, batch = window.sheet, cast(window.address, INT32)
                 first = window.first_byte + step * (sheet.chunks * VECTOR_BYTES)
@@ -162,7 +164,9 @@ class _BoxLaunch:
         for slot, factor, sheet in zip((A, B), factors, sheets, strict=True):
             tensor = _bytes_of(factor)
             assert tensor is not None
-            self._encoders.append(encoder(gpu, tensor, (sheet.span * VECTOR_BYTES, sheet.lines, 1)))
+            # TMA is slow to fill lines with zeros. Stale ones only reach sums that are never stored.
+            box = sheet.span * VECTOR_BYTES, min(sheet.lines, factor.lines), 1
+            self._encoders.append(encoder(gpu, tensor, box))
             strides[slot] = (*tensor.batch_steps, 0, 0)
         self._fixed, self._pack = block.encode(fields, shape, strides), block.pack_addresses
         self._slots = block.slots

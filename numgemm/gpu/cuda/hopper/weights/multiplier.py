@@ -36,7 +36,7 @@ class WarpGroupMultiplier(WarpMultiplier):
         spelling, half = Variant(types[A], types[B], gathers=True).spelling, ceil_div(len(slices), 2)
 
         def operands(strip: int, block: int, chunk: int) -> tuple[Value, ...]:
-            plane = sheet.start + chunk // sheet.span * sheet.lines * LINE_BYTES
+            plane = sheet.start + (chunk // sheet.span * sheet.lines + piece.first_row) * LINE_BYTES
             b = ptx.slice_descriptor(start, plane, True, chunk % sheet.span // 2)
             return *piece.weights(strip, block), *piece.weights(strip, block + 1), b
 

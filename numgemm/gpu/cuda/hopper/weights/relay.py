@@ -21,20 +21,19 @@ from numgemm.gpu.matrix.weights.transport import Course
 
 _WARP_GROUP = 128  # threads
 _FILLER_REGISTERS, _MULTIPLIER_REGISTERS = 56, 224  # all 384 threads start with 168
-_KEPT_ADDRESSES = 4  # of terms, that a filler has registers for
+_KEPT_ADDRESSES = 8  # of terms, that a filler has registers for
 
 
 @dataclass(frozen=True)
 class Relay(Boxes):
-    pins: bool = True
-
     def adapt(self, needs: Needs) -> Needs:
         return super().adapt(needs)._replace(threads=needs.threads + _WARP_GROUP)
 
     def run(self, course: Course) -> None:
-        copies, lane = BoxCopies(course, fillers=2), course.gpu.thread() % WARP
+        copies, lane = BoxCopies(course, 1 + WARP, course.threads), course.gpu.thread() % WARP
         multipliers, turns = course.threads // WARP, min(_WARP_GROUP // WARP, course.stages)
         places = [(x, at) for x in course.terms if x.table.words for at in range(0, x.table.lines, WARP)]
+        keeps_addresses = sum(len(feed.sources) for feed, _ in places) <= _KEPT_ADDRESSES
         pieces = course.terms[0].table.pieces
 
         def fill() -> None:
@@ -42,9 +41,7 @@ class Relay(Boxes):
             first = copies.warp - multipliers
             for step in loop(first, select(first < turns, course.steps, 0), turns):
                 for piece in loop(constant(0, INT32), pieces if places else 1):
-                    own = (
-                        lane if len(places) <= _KEPT_ADDRESSES else cast(ptx.opaque(cast(lane, INT64)), INT32)
-                    )
+                    own = lane if keeps_addresses else cast(ptx.opaque(cast(lane, INT64)), INT32)
                     entries = [(feed, own + at) for feed, at in places]
                     loaded = [feed.load(step, piece, line) for feed, line in entries]
                     with when(piece == 0):
@@ -52,13 +49,13 @@ class Relay(Boxes):
                         copies.start(step)
                     for (feed, line), elements in zip(entries, loaded, strict=True):
                         feed.store(copies.stage(step), step, piece, line, elements)
-                ptx.arrive_once_a_warp(copies.filled(step))
+                ptx.arrive(copies.filled(step))
 
         def peek(step: Value) -> list[Value]:
             ptx.wait_for_barrier(copies.filled(step), copies.parity(step))
             words = ptx.pinned(course.peek(copies.stage(step)))
-            if self.pins:  # this wait is over, but its branch keeps ptxas from putting that work off
-                ptx.wait_for_barrier(copies.filled(step), copies.parity(step))
+            # This wait is over, but its branch keeps ptxas from putting that work off.
+            ptx.wait_for_barrier(copies.filled(step), copies.parity(step))
             return words
 
         def multiply() -> None:
@@ -69,7 +66,7 @@ class Relay(Boxes):
                 course.start(copies.stage(step), [cell.value for cell in peeked])
                 coming = peek(minimum(step + 1, course.steps - 1))
                 course.end(copies.stage(step))
-                ptx.arrive_once_a_warp(copies.emptied(step))
+                ptx.arrive(copies.emptied(step))
                 assign(peeked, coming)
             course.finish(ClusterEnding(course))
 
