@@ -80,19 +80,6 @@ def forget_choices() -> None:
         forget()
 
 
-def token(weights: str, group_size: int | None, peers: frozenset[str]) -> Iterator[Contender]:
-    """Beside the same weights in bfloat16."""
-    x = normal(1, 4096, dtype="bfloat16")
-    quantized = ng.quantize(normal(4096, 16384), weights, per="column", group_size=group_size)
-    w = quantized.dequantize()
-    plain = w.T.contiguous().to(x.dtype).T
-    calls = {
-        "numgemm": partial(ng.matmul, x, ng.pack(quantized)),
-        "cuBLAS": partial(torch().matmul, x, plain),
-    }
-    return entries(x.double() @ w.double(), x.dtype, calls, peers)
-
-
 def addition(dtype: str, y_shape: tuple[int, ...], peers: frozenset[str]) -> Iterator[Contender]:
     rows = 4 * ELEMENTS // getattr(torch(), dtype).itemsize // 4096
     x, y = normal(rows, 4096, dtype=dtype), normal(*(y_shape or (rows, 4096)), dtype=dtype)
@@ -174,8 +161,6 @@ def cases() -> Iterator[Case | Probe]:
         yield cuda_case(
             "portable", f"float32 {name}", partial(product, shape), operations=operations, target=target
         )
-    for name, arguments in {"int8": ("int8", None), "int4 in groups of 128": ("int4", 128)}.items():
-        yield cuda_case("gpu-weights", f"one token, {name}", partial(token, *arguments))
     size = 4 * ELEMENTS
     for name, contenders, passes, target in [
         ("add float32", partial(addition, "float32", ()), 3, 0.95),

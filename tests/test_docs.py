@@ -38,8 +38,7 @@ def anchors_of(page):
     """As GitHub makes them from headings."""
     text = prose_of(page)
     headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
-    made = {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
-    return made | set(re.findall(r'<a id="(.*?)">', text))
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 PAGES = [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md"))]
