@@ -1,1 +1,1 @@
-"""Intel's GPUs and CPU device: numba-dpex compiles kernels to SPIR-V, and dpctl launches them."""
+"""Intel's GPUs and CPU device: llvmlite or numba-dpex compiles kernels to SPIR-V, and dpctl launches them."""
