@@ -12,8 +12,6 @@ OCLOC ?= .venv/ocloc
 
 RUN = $(VENV)/bin/python
 PYTEST_FLAGS ?= -n 2
-# A GPU's kernels are slow to build for the CPU device. AS_GPU_TESTS=tests runs the whole shared suite with them.
-AS_GPU_TESTS ?= tests/ops/test_matmul_shapes.py tests/ops/test_sum.py
 # Most of PyTorch and the GPU stacks is never imported, so modules are compiled as they are first used.
 INSTALL = pip install -qq --no-compile
 unexport PYTHONDONTWRITEBYTECODE
@@ -47,12 +45,12 @@ test-newest-python: $(VENV)/.has-test $(NEWEST)/.has-test
 define test_on_sycl
 $1/bin/python -c "import numgemm as ng; ng.matmul([[1.0]], [[1.0]], device='sycl')"
 $1/bin/python -m pytest $(PYTEST_FLAGS) --backend sycl -m shared --ignore=tests/gpu
+$1/bin/python -m pytest $(PYTEST_FLAGS) --backend sycl-as-gpu -m shared --ignore=tests/gpu
 $1/bin/python -m pytest $(PYTEST_FLAGS) --backend sycl tests/gpu/sycl
 endef
 
 test-dpnp: $(DPNP_VENV)/.has-current-stack
 	$(call test_on_sycl,$(DPNP_VENV))
-	$(DPNP_VENV)/bin/python -m pytest $(PYTEST_FLAGS) --backend sycl-as-gpu -m shared --ignore=tests/gpu $(AS_GPU_TESTS)
 
 test-sycl: $(SYCL_VENV)/.has-pinned-stack
 	$(SYCL_VENV)/bin/python -m pytest $(PYTEST_FLAGS) --ignore=tests/gpu
