@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from dataclasses import KW_ONLY, dataclass
@@ -43,6 +44,7 @@ class MatrixProducts:
             return None
         product, tiles = plain_strides(problem), self.tiles(instruction, machine.limits)
 
+        @functools.cache
         def choose(*aligned: bool) -> MatrixRoute | None:
             return routes.choose(product, instruction, tiles, machine.limits, aligned)
 

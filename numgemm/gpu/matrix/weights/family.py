@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -82,20 +83,21 @@ class WeightProducts:
                 if x.dtype != x.copy_type or not (is_aligned and kernels[0].transport.can_read(x))
             }
 
-        def choose(copies: dict[int, Lines]) -> routes.WeightRoute | None:
-            return routes.choose(product, kernels, machine.limits, [*copies.values()])
+        @functools.cache
+        def choose(*aligned: bool) -> routes.WeightRoute | None:
+            return routes.choose(product, kernels, machine.limits, [*copied(*aligned).values()])
 
         def arrange(*aligned: bool) -> Launch | None:
-            if not (route := choose(copies := copied(*aligned))):
+            if not (route := choose(*aligned)):
                 return products.prepare(machine, problem)
+            copies = copied(*aligned)
             a, b = (x.copied() if slot in copies else x for slot, x in factors.items())
             launch = self._launch(machine, product, route, a, b)
             copiers = {slot: Copier(machine, _copy_kernel(slot, x.dtype), x) for slot, x in copies.items()}
             return AfterCopies(copiers, launch) if copiers else launch
 
-        usual = copied(True, True)
-        is_taken = sum(x.copy_bytes for x in usual.values()) <= self.most_copied and choose(usual)
-        return ByAlignment(arrange) if is_taken else None
+        scratch = sum(x.copy_bytes for x in copied(True, True).values())
+        return ByAlignment(arrange) if scratch <= self.most_copied and choose(True, True) else None
 
     def _launch(
         self, machine: Machine, problem: Product, route: routes.WeightRoute, a: Lines, b: Lines
