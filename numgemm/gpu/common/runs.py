@@ -70,6 +70,15 @@ def load_words(address: Value, dtype: DType, lanes: int) -> list[Value]:
     return [x for at in offsets for x in scalars(load(address + at, word, count, align=size, space=GLOBAL))]
 
 
+def gather_words(address: Value, stride: Value, count: Value, dtype: DType, lanes: int) -> list[Value]:
+    """A run with any stride, of which the first `count`, at least one, are read. The rest are zeros."""
+    elements = []
+    for lane in range(lanes):
+        elements.append(select(count > lane, load_element(address, raw_type(dtype)), 0))
+        address += select(count > lane + 1, stride, 0)
+    return to_words(elements)
+
+
 def store_words(address: Value, words: Sequence[Value]) -> None:
     size = vector_bytes(words[0].dtype, len(words))
     each = size // words[0].dtype.itemsize

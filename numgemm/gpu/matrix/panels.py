@@ -12,16 +12,15 @@ from typing import Any
 from numgemm.codegen.control import Variable, loop, when
 from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value, constant, select
-from numgemm.core.dtypes import INT32, INT64, UINT32, DType, integer, raw_type
+from numgemm.core.dtypes import INT32, INT64, UINT32, DType, integer
 from numgemm.core.problems import B
 from numgemm.gpu.common.arguments import Strided
 from numgemm.gpu.common.kernel import GpuTarget
 from numgemm.gpu.common.runs import (
     VECTOR_BYTES,
     assign,
-    load_element,
+    gather_words,
     load_words,
-    to_words,
     vector,
     word_cells,
 )
@@ -90,11 +89,8 @@ class Panel:
                 count, words = width - chunk * self._lanes, word_cells(self._dtype, self._lanes)
                 with when((row < rows) & (count > 0)):
                     matrix = Strided(self._address.value, self._row_stride, self._stride)
-                    address, elements = matrix.at(row, chunk * self._lanes), []
-                    for lane in range(self._lanes):
-                        elements.append(select(count > lane, load_element(address, raw_type(self._dtype)), 0))
-                        address += select(count > lane + 1, self._stride, 0)
-                    assign(words, to_words(elements))
+                    address = matrix.at(row, chunk * self._lanes)
+                    assign(words, gather_words(address, self._stride, count, self._dtype, self._lanes))
                 offset = stage + self._offset(row, chunk) + self._start
                 self._gpu.store_local(offset, vector([word.value for word in words]))
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from numgemm.codegen.control import loop, when
 from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value, constant, minimum, select
-from numgemm.core.dtypes import FLOAT32, INT32, INT64, DType, raw_type
+from numgemm.core.dtypes import FLOAT32, INT32, INT64, DType
 from numgemm.core.problems import A
 from numgemm.gpu.common.arguments import divide
 from numgemm.gpu.common.family import ceil_power_of_two
@@ -21,10 +21,9 @@ from numgemm.gpu.common.runs import (
     VECTOR_BYTES,
     assign,
     from_words,
-    load_element,
+    gather_words,
     load_words,
     rounded_pairs,
-    to_words,
     vector,
     word_cells,
 )
@@ -118,11 +117,8 @@ class StagedLines:
             (chunk, line), words = divide(index, self._lines), word_cells(dtype, LANES)
             left = minimum(length - chunk * LANES, LANES)
             with when((line < count) & (left > 0)):
-                at, elements = address(line, 0) + cast(chunk * LANES, INT64) * stride, []
-                for lane in range(LANES):
-                    elements.append(select(left > lane, load_element(at, raw_type(dtype)), 0))
-                    at += select(left > lane + 1, stride, 0)
-                assign(words, to_words(elements))
+                at = address(line, 0) + cast(chunk * LANES, INT64) * stride
+                assign(words, gather_words(at, stride, left, dtype, LANES))
             self._store(start + self._offset(line, chunk), [word.value for word in words])
 
     def land(self, start: Value) -> None:
