@@ -22,7 +22,7 @@ from numgemm.core.dtypes import (
     UINT32,
 )
 from numgemm.gpu.common.kernel import GpuTarget
-from numgemm.gpu.cuda.toolchain.assembly import emit, shared_start
+from numgemm.gpu.cuda.toolchain.assembly import PTX_TYPES, emit, shared_start
 from numgemm.gpu.cuda.toolchain.compiler import Capability
 from numgemm.gpu.matrix.attention.family import MatrixAttention
 from numgemm.gpu.matrix.attention.kernel import MatrixAttentionKernel
@@ -33,8 +33,6 @@ from numgemm.gpu.matrix.kernel import MatrixTile
 _TURING, _AMPERE, _ADA, _HOPPER = (7, 5), (8, 0), (8, 9), (9, 0)
 _QUICK_FLOAT64 = (_AMPERE, _HOPPER, (10, 0))  # the others run these instructions no quicker than plain ones
 
-_NAMES = {FLOAT64: "f64", FLOAT32: "f32", INT32: "s32", FLOAT16: "f16", BFLOAT16: "bf16"}
-_NAMES |= {INT8: "s8", UINT8: "u8", FLOAT8_E4M3: "e4m3", FLOAT8_E5M2: "e5m2"}
 _BYTES = [(INT32, a, b) for a in (INT8, UINT8) for b in (INT8, UINT8)]
 _FLOAT8S = [(FLOAT32, a, b) for a in (FLOAT8_E4M3, FLOAT8_E5M2) for b in (FLOAT8_E4M3, FLOAT8_E5M2)]
 _DOUBLES = [(FLOAT64, FLOAT64, FLOAT64)]
@@ -78,7 +76,7 @@ class Mma(Instruction):
     def multiply(self, sums: Sequence[Value], a: Sequence[Value], b: Sequence[Value]) -> list[Value]:
         names = (f"${index}" for index in itertools.count())
         total, left, right = ("{" + ", ".join(itertools.islice(names, len(x))) + "}" for x in (sums, a, b))
-        types = ".".join(_NAMES[dtype] for dtype in (*self.types, self.types[0]))
+        types = ".".join(PTX_TYPES[dtype.name] for dtype in (*self.types, self.types[0]))
         text = f"mma.sync.aligned.{self.shape}.row.col.{types} {total}, {left}, {right}, {total};"
         return emit(text, *a, *b, updated=sums)
 

@@ -6,10 +6,10 @@ import functools
 from dataclasses import dataclass
 
 from numgemm.codegen.values import Value
-from numgemm.core.dtypes import BFLOAT16, UINT32
+from numgemm.core.dtypes import UINT32
 from numgemm.core.problems import A
 from numgemm.gpu.cuda import mma
-from numgemm.gpu.cuda.toolchain.assembly import emit
+from numgemm.gpu.cuda.toolchain.assembly import PTX_TYPES, emit
 from numgemm.gpu.cuda.toolchain.compiler import Capability
 from numgemm.gpu.matrix.weights.design import WeightTile
 from numgemm.gpu.matrix.weights.family import WeightProducts
@@ -32,8 +32,8 @@ class WarpMultiplier(Multiplier):
         return emit("prmt.b32 $0, {0}, {1}, {2};", low, high, selector, results=[UINT32], pure=True)[0]
 
     def multiply_add_pairs(self, x: Value, y: Value, z: Value) -> Value:
-        name = "bf16x2" if self.instruction.types[A] == BFLOAT16 else "f16x2"
-        return emit(f"fma.rn.{name} $0, {{0}}, {{1}}, {{2}};", x, y, z, results=[UINT32], pure=True)[0]
+        name = PTX_TYPES[self.instruction.types[A].name]
+        return emit(f"fma.rn.{name}x2 $0, {{0}}, {{1}}, {{2}};", x, y, z, results=[UINT32], pure=True)[0]
 
 
 @functools.cache

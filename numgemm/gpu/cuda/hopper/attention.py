@@ -12,7 +12,6 @@ from typing import Any
 
 from numgemm.codegen.control import Variable
 from numgemm.codegen.values import Value
-from numgemm.core.dtypes import BFLOAT16
 from numgemm.core.problems import MASK, A
 from numgemm.core.strides import round_up
 from numgemm.gpu.common.kernel import Needs
@@ -20,7 +19,7 @@ from numgemm.gpu.common.runs import VECTOR_BYTES, assign, rounded_pairs
 from numgemm.gpu.cuda import mma
 from numgemm.gpu.cuda.hopper import ptx
 from numgemm.gpu.cuda.hopper.tiles import LINE_BYTES
-from numgemm.gpu.cuda.toolchain.assembly import emit, shared_start
+from numgemm.gpu.cuda.toolchain.assembly import PTX_TYPES, emit, shared_start
 from numgemm.gpu.matrix.attention.family import MatrixAttention
 from numgemm.gpu.matrix.attention.group import WarpTile
 from numgemm.gpu.matrix.attention.kernel import MatrixAttentionKernel
@@ -76,7 +75,7 @@ class _Products(Products):
     def _start(
         self, cells: Sequence[Variable], options: str, factors: Sequence[Sequence[Value]], keep: int
     ) -> None:
-        name = "bf16" if self._group.design.scoring.types[A] == BFLOAT16 else "f16"
+        name = PTX_TYPES[self._group.design.scoring.types[A].name]
         sums = [cell.value for cell in cells]
         assign(cells, ptx.start_products(sums, f"k16.f32.{name}.{name}", options, factors, keep))
 

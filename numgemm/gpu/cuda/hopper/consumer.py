@@ -26,11 +26,8 @@ from numgemm.gpu.cuda.hopper.tiles import (
     depth,
     part_type,
 )
+from numgemm.gpu.cuda.toolchain.assembly import PTX_TYPES
 
-_PTX_TYPES = {
-    "bfloat16": "bf16", "float16": "f16", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2",
-    "int8": "s8", "uint8": "u8", "bool": "u8",
-}  # fmt: skip
 _MOST_SUMS = 192  # that a thread's registers hold
 _STEPS_IN_SUBTOTAL = 32  # of a float32 product, so that few additions round at the size of the total
 
@@ -48,7 +45,7 @@ class Variant(NamedTuple):
 
     @property
     def spelling(self) -> tuple[str, str]:
-        types = ".".join(_PTX_TYPES[part_type(dtype).name] for dtype in (self.a, self.b))
+        types = ".".join(PTX_TYPES[part_type(dtype).name] for dtype in (self.a, self.b))
         if self.a not in FLOATS:
             return f"k32.s32.{types}", ""
         if self.a in FLOAT8S:

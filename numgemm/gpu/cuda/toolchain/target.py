@@ -12,7 +12,7 @@ from numgemm.codegen.target import builder as active_builder
 from numgemm.codegen.values import Value, llvm_type
 from numgemm.core.dtypes import BFLOAT16, FLOAT32, INT32, INT64, UINT16, UINT32, DType
 from numgemm.gpu.common.kernel import LOCAL, GpuTarget, c_name
-from numgemm.gpu.cuda.toolchain.assembly import emit
+from numgemm.gpu.cuda.toolchain.assembly import PTX_TYPES, emit
 
 _BYTE, _INT = ir.IntType(8), ir.IntType(32)
 _AMPERE = (8, 0)
@@ -87,8 +87,7 @@ class CudaTarget(GpuTarget):
     def round_pair(self, low: Value, high: Value, dtype: DType) -> Value | None:
         if self._capability < _AMPERE:
             return None
-        name = "bf16x2" if dtype == BFLOAT16 else "f16x2"
-        return _assemble(f"cvt.rn.{name}.f32 $0, $2, $1;", UINT32, low, high)
+        return _assemble(f"cvt.rn.{PTX_TYPES[dtype.name]}x2.f32 $0, $2, $1;", UINT32, low, high)
 
     def intrinsic(self, name: str, x: Value, *others: Value) -> Value:
         if name in ("fma", "fmuladd"):
