@@ -30,7 +30,7 @@ from numgemm.gpu.matrix.family import MatrixProducts
 from numgemm.gpu.matrix.instructions import WORDS, Instruction, Spread
 from numgemm.gpu.matrix.kernel import MatrixTile
 
-_TURING, _AMPERE, _ADA, _HOPPER = (7, 5), (8, 0), (8, 9), (9, 0)
+_TURING, _AMPERE, _ORIN, _ADA, _HOPPER = (7, 5), (8, 0), (8, 7), (8, 9), (9, 0)
 _QUICK_FLOAT64 = (_AMPERE, _HOPPER, (10, 0))  # the others run these instructions no quicker than plain ones
 
 _BYTES = [(INT32, a, b) for a in (INT8, UINT8) for b in (INT8, UINT8)]
@@ -119,9 +119,13 @@ def _in_short_steps(kernel: MatrixAttentionKernel) -> MatrixAttentionKernel:
     return replace(kernel, tile=replace(tile, side=32, stages=2)) if tile.warp_rows == 32 else kernel
 
 
+def _in_fewer_groups(kernel: MatrixAttentionKernel) -> MatrixAttentionKernel:
+    """Orin has the memory for three, but its code would spill with a third of the registers."""
+    return replace(kernel, tile=replace(kernel.tile, resident=min(kernel.tile.resident, 2)))
+
+
 @functools.cache
 def attention(capability: Capability) -> MatrixAttention:
     products = family(capability)
-    return MatrixAttention(
-        products.name, products.instructions, _in_short_steps if capability[0] >= 10 else None
-    )
+    adapt = _in_short_steps if capability[0] >= 10 else _in_fewer_groups if capability == _ORIN else None
+    return MatrixAttention(products.name, products.instructions, adapt)
