@@ -21,7 +21,7 @@ from numgemm.core.names import _reopen  # noqa: F401 (pickles name it)
 from numgemm.core.strides import get_strides
 from numgemm.cpu.runtime.thread_count import get_num_threads, set_num_threads
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "RUNTIME",
