@@ -4,6 +4,7 @@ PYTHON ?= python3
 SYCL_PYTHON ?= python3.11
 DPNP_PYTHON ?= $(PYTHON)
 VENV ?= .venv/default
+CUDA12_VENV ?= .venv/cuda12
 DPNP_VENV ?= .venv/dpnp
 SYCL_VENV ?= .venv/sycl
 ONEDNN ?= .venv/onednn
@@ -18,7 +19,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # conda-forge's oneDNN needs a newer libstdc++ than the one NumPy would load from the system.
 WITH_ONEDNN = ONEDNN_LIBRARY=$(abspath $(ONEDNN))/lib/libdnnl.so LD_PRELOAD=$(abspath $(ONEDNN))/lib/libstdc++.so.6
 
-.PHONY: demo test test-slow lint test-newest-python test-dpnp test-sycl test-intel-compile test-cuda-compile test-cuda test-onednn examples wheel-check bench asv-quick
+.PHONY: demo test test-slow lint test-newest-python test-dpnp test-sycl test-intel-compile test-cuda-compile test-cuda12-compile test-cuda test-onednn examples wheel-check bench asv-quick
 
 demo: $(VENV)/.has-numgemm
 	$(RUN) -m numgemm
@@ -62,8 +63,16 @@ test-intel-compile: $(VENV)/.has-test $(OCLOC)/.unpacked
 test-cuda-compile: $(VENV)/.has-test $(VENV)/.has-cuda
 	$(RUN) -m pytest $(PYTEST_FLAGS) tests/gpu --ignore=tests/gpu/sycl --ignore=tests/gpu/intel
 
+# A sample of each kind of kernel, but for compute capability 11.0, which came with CUDA 13.
+# The first line fails where the tests would be skipped.
+test-cuda12-compile: $(CUDA12_VENV)/.has-cuda12-stack
+	$(CUDA12_VENV)/bin/python -c "from cuda.bindings import nvjitlink; assert nvjitlink.version()[0] == 12"
+	$(CUDA12_VENV)/bin/python -m pytest $(PYTEST_FLAGS) tests/gpu/test_missing.py tests/gpu/cuda \
+		-k "test_missing or each_family or products_compile or compiles_without_spills" \
+		--deselect "tests/gpu/cuda/test_cuda_compile_mma.py::test_each_generation_compiles_without_spills[(11, 0)"
+
 test-cuda: $(VENV)/.has-test $(VENV)/.has-dev $(VENV)/.has-cuda
-	$(RUN) -m $(INSTALL) cupy-cuda13x
+	$(RUN) -m $(INSTALL) cupy-cuda13x "numba-cuda[cu13]"
 	$(RUN) -m pytest $(PYTEST_FLAGS) --backend cuda -m shared --ignore=tests/gpu
 	$(RUN) -m pytest $(PYTEST_FLAGS) --backend cuda tests/gpu --ignore=tests/gpu/sycl --ignore=tests/gpu/intel
 
@@ -106,6 +115,11 @@ $(VENV)/.has-%: $(VENV)/.has-numgemm
 $(DPNP_VENV)/.has-current-stack: pyproject.toml
 	$(DPNP_PYTHON) -m venv $(DPNP_VENV)
 	$(DPNP_VENV)/bin/python -m $(INSTALL) --editable ".[dpnp,test]"
+	touch $@
+
+$(CUDA12_VENV)/.has-cuda12-stack: pyproject.toml
+	$(PYTHON) -m venv $(CUDA12_VENV)
+	$(CUDA12_VENV)/bin/python -m $(INSTALL) --editable ".[cuda12,test]"
 	touch $@
 
 $(SYCL_VENV)/.has-pinned-stack: pyproject.toml

@@ -23,7 +23,7 @@ from numgemm.containers.packed import pack
 from numgemm.core.errors import DeviceError
 from numgemm.cpu.sites import NUMPY
 
-_PACKAGES = ("numgemm", "numba", "numpy", "numba-cuda", "numba-dpex", "dpctl", "dpnp")
+_PACKAGES = ("numgemm", "numba", "numpy", "cuda-bindings", "numba-dpex", "dpctl", "dpnp")
 _LONGEST_CALL_SECONDS = 0.5  # of those that are repeated
 
 

@@ -1,12 +1,13 @@
 """What a user is told when a runtime is not there."""
 
-import ctypes
+import sys
+import types
 
 import pytest
 
 import numgemm as ng
 from numgemm.gpu.cuda import sites
-from numgemm.gpu.cuda.toolchain import driver
+from numgemm.gpu.cuda.toolchain import compiler, driver
 from numgemm.gpu.sycl import runtime
 from tests.harness import refused
 
@@ -20,13 +21,15 @@ def test_without_either_sycl_stack(monkeypatch, installed, mention):
     assert not any(name.startswith("sycl") for name in ng.devices())
 
 
-def test_without_nvidias_driver(monkeypatch):
-    def missing(name, *options):
-        raise OSError(f"{name}: cannot open shared object file")
+def _no_driver(flags):
+    raise RuntimeError("Failed to dlopen libcuda.so.1")
 
+
+@pytest.mark.parametrize("module", [None, types.SimpleNamespace(cuInit=_no_driver)])
+def test_without_nvidias_bindings_or_driver(monkeypatch, module):
     ng.devices()  # loads whichever other runtime there is
     monkeypatch.setattr(driver, "library", driver.library.__wrapped__)
-    monkeypatch.setattr(ctypes, "CDLL", missing)
+    monkeypatch.setitem(sys.modules, "cuda.bindings.driver", module)
     with refused(ng.DeviceError, "cuda", "pip install", "driver"):
         ng.matmul([1.0], [1.0], device="cuda")
     assert not any(name.startswith("cuda") for name in ng.devices())
@@ -36,16 +39,11 @@ class OneGpuDriver:
     """Answers the questions that come before a context is made."""
 
     def __init__(self, capability, version):
-        def answer(find):
-            def function(result, *arguments):
-                result._obj.value = find(*arguments)
-                return 0
-
-            return function
-
-        self.cuDeviceGetCount, self.cuCtxGetDevice = answer(lambda: 1), answer(lambda: 0)
-        self.cuDeviceGet, self.cuDriverGetVersion = answer(lambda index: index), answer(lambda: version)
-        self.cuDeviceGetAttribute = answer(lambda which, device: capability[which - 75])
+        self.CUdevice_attribute = known = compiler.bindings("driver").CUdevice_attribute
+        major = known.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
+        self.cuDeviceGetCount, self.cuCtxGetDevice = lambda: (0, 1), lambda: (0, 0)
+        self.cuDeviceGet, self.cuDriverGetVersion = lambda index: (0, index), lambda: (0, version)
+        self.cuDeviceGetAttribute = lambda which, device: (0, capability[which != major])
 
 
 @pytest.mark.parametrize(
@@ -57,7 +55,8 @@ class OneGpuDriver:
     ],
 )
 def test_old_hardware_and_old_drivers(monkeypatch, capability, version, mentions):
-    pytest.importorskip("numba_cuda")
+    pytest.importorskip("cuda.bindings")
+    monkeypatch.setattr(driver, "cuda_release", lambda: 13)
     monkeypatch.setattr(driver, "library", lambda: OneGpuDriver((7, 5), 13000))
     assert "cuda:0" in ng.devices()
     monkeypatch.setattr(driver, "library", lambda: OneGpuDriver(capability, version))

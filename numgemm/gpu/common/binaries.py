@@ -16,10 +16,10 @@ from numgemm.core import cache
 from numgemm.core.formula import is_private
 from numgemm.gpu.common.kernel import Kernel
 
-# Those of Numba's settings that reach the code that numba-cuda or numba-dpex makes.
+# Those of Numba's settings that reach the code that numba-dpex makes.
 _SETTINGS = (
     "OPT", "DEBUG", "DEBUGINFO_DEFAULT", "BOUNDSCHECK", "EXTEND_VARIABLE_LIFETIMES", "LOOP_VECTORIZE",
-    "SLP_VECTORIZE", "CUDA_DEBUGINFO_DEFAULT", "FORCE_CUDA_CC", "CUDA_DEFAULT_PTX_CC",
+    "SLP_VECTORIZE",
 )  # fmt: skip
 
 

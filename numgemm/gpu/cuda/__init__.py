@@ -1,1 +1,1 @@
-"""NVIDIA GPUs: numba-cuda compiles kernels to cubins, and the driver launches them."""
+"""NVIDIA GPUs: NVVM and nvJitLink compile kernels to cubins, and the driver launches them."""

@@ -9,12 +9,10 @@ from __future__ import annotations
 import collections
 import ctypes
 import threading
-from ctypes import byref, c_int, c_uint, c_void_p
+from ctypes import c_int, c_void_p
 from typing import Any
 
 from numgemm.gpu.cuda.toolchain import driver
-
-_NO_DESTRUCTOR_SYNC, _MOVE = 1, 1  # CUuserObject_flags, CUuserObjectRetain_flags
 
 # The driver reports a graph's end from a thread of its own, even while Python exits, so it cannot run
 # Python code. It releases one of the interpreter's raw locks instead.
@@ -33,10 +31,12 @@ class Graph:
         self.pool: Any = None  # CuPy's, from which the graph's calls share their scratch
         self.lock = c_void_p(_new_lock())
         _acquire(self.lock, 0)
-        token, one = c_void_p(), c_uint(1)
+        cuda, on_end = driver.library(), ctypes.cast(_release, c_void_p).value
         with gpu.current():
-            driver.call("cuUserObjectCreate", byref(token), self.lock, _release, one, _NO_DESTRUCTOR_SYNC)
-            driver.call("cuGraphRetainUserObject", c_void_p(handle), token, one, _MOVE)
+            no_sync = cuda.CUuserObject_flags.CU_USER_OBJECT_NO_DESTRUCTOR_SYNC
+            token = driver.call("cuUserObjectCreate", self.lock.value, on_end, 1, no_sync)
+            move = cuda.CUuserObjectRetain_flags.CU_GRAPH_USER_OBJECT_MOVE
+            driver.call("cuGraphRetainUserObject", handle, token, 1, move)
 
 
 _graphs: collections.OrderedDict[int, Graph] = collections.OrderedDict()

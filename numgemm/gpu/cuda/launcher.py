@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 from collections.abc import Callable
-from ctypes import byref, c_char_p, c_int, c_uint, c_void_p
+from ctypes import byref, c_char_p, c_void_p
 from typing import Any
 
 from numgemm.core.errors import DeviceError
@@ -14,47 +13,47 @@ from numgemm.gpu.common.kernel import Kernel, Needs
 from numgemm.gpu.cuda.toolchain import driver
 from numgemm.gpu.cuda.toolchain.target import STARTS_EARLY
 
-_CLUSTER_DIMENSION, _PROGRAMMATIC_STREAM_SERIALIZATION = 4, 6  # CUlaunchAttributeID
 _MOST_GROUPS = 2**31 - 1
 _STREAMS_KEPT = 8
 
 
-class _Attribute(ctypes.Structure):
-    _fields_ = (("id", c_int), ("padding", c_int), ("value", c_uint * 16))
-
-
-class _Configuration(ctypes.Structure):
-    _fields_ = (
-        ("grid", c_uint * 3),
-        ("block", c_uint * 3),
-        ("shared_bytes", c_uint),
-        ("stream", c_void_p),
-        ("attributes", ctypes.POINTER(_Attribute)),
-        ("count", c_uint),
-    )
-
-
 def _configure(needs: Needs, grid: Grid, stream: int) -> Any:
-    listed = [_Attribute(_PROGRAMMATIC_STREAM_SERIALIZATION, 0, (1,))] * needs.starts_early
-    listed += [_Attribute(_CLUSTER_DIMENSION, 0, (grid.cluster, 1, 1))] * (grid.cluster > 1)
-    shared_bytes = needs.local_bytes if grid.local_bytes is None else grid.local_bytes
-    sizes = (grid.groups, 1, 1), (grid.threads or needs.threads, 1, 1)
-    attributes = (_Attribute * len(listed))(*listed)
-    return byref(_Configuration(*sizes, shared_bytes, stream, attributes, len(listed)))
+    cuda, attributes = driver.library(), []
+    if needs.starts_early:
+        attributes.append(early := cuda.CUlaunchAttribute())
+        early.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        early.value.programmaticStreamSerializationAllowed = 1
+    if grid.cluster > 1:
+        attributes.append(cluster := cuda.CUlaunchAttribute())
+        cluster.id, sides = (
+            cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
+            cluster.value.clusterDim,
+        )
+        sides.x, sides.y, sides.z = grid.cluster, 1, 1
+    launch = cuda.CUlaunchConfig()
+    launch.gridDimX, launch.gridDimY, launch.gridDimZ = grid.groups, 1, 1
+    launch.blockDimX, launch.blockDimY, launch.blockDimZ = grid.threads or needs.threads, 1, 1
+    launch.sharedMemBytes = needs.local_bytes if grid.local_bytes is None else grid.local_bytes
+    launch.hStream, launch.attrs, launch.numAttrs = stream, attributes, len(attributes)
+    return launch
 
 
 def starter(gpu: driver.Device, kernel: Kernel, grid: Grid, stream: Callable[[], int]) -> Start:
     """Launches the kernel on whichever stream `stream` names at the time."""
-    function, context, library = gpu.function(kernel), gpu.context, driver.library()
-    push, pop, launch = library.cuCtxPushCurrent_v2, library.cuCtxPopCurrent_v2, library.cuLaunchKernelEx
+    function, context = c_void_p(gpu.function(kernel)), c_void_p(gpu.context)
+    push, pop, launch = map(driver.by_address, ("cuCtxPushCurrent", "cuCtxPopCurrent", "cuLaunchKernelEx"))
     needs = kernel.needs if gpu.capability >= STARTS_EARLY else kernel.needs._replace(starts_early=False)
-    configure = functools.lru_cache(_STREAMS_KEPT)(functools.partial(_configure, needs, grid))
     groups = grid.groups
+
+    @functools.lru_cache(_STREAMS_KEPT)
+    def configure(stream: int) -> tuple[c_void_p, Any]:
+        configuration = _configure(needs, grid, stream)
+        return c_void_p(configuration.getPtr()), configuration
 
     def start(block: bytes) -> None:
         if groups > _MOST_GROUPS:
             raise DeviceError(f"the work needs {groups} groups, and a CUDA grid holds {_MOST_GROUPS}")
-        configuration, parameters = configure(stream()), byref(c_char_p(block))
+        (configuration, _), parameters = configure(stream()), byref(c_char_p(block))
         status = push(context)
         if not status:
             try:
@@ -70,8 +69,7 @@ def starter(gpu: driver.Device, kernel: Kernel, grid: Grid, stream: Callable[[],
 @functools.cache
 def resident_clusters(gpu: driver.Device, kernel: Kernel, cluster: int) -> int:
     """Fewer than the multiprocessors could hold, where the size of their groups is no multiple of it."""
-    count, function = c_int(), gpu.function(kernel)
+    function = gpu.function(kernel)
     configuration = _configure(kernel.needs._replace(starts_early=False), Grid(cluster, cluster), 0)
     with gpu.current():
-        driver.call("cuOccupancyMaxActiveClusters", byref(count), function, configuration)
-    return count.value
+        return driver.call("cuOccupancyMaxActiveClusters", function, configuration)

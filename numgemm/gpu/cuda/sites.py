@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import math
 import sys
 from abc import abstractmethod
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from numgemm.core.arrays import DeviceArray, HostArray
 from numgemm.core.dtypes import BEYOND_NUMPY, BFLOAT16, NIBBLES, SUPPORTED, DType, parse, raw_type
@@ -17,6 +18,7 @@ from numgemm.core.problems import Launch, Problem
 from numgemm.core.site import Site
 from numgemm.core.strides import Shape, Strides, dense
 from numgemm.core.tensors import check_tensor, plain_empty
+from numgemm.gpu.common.binaries import installed_version
 from numgemm.gpu.common.family import Family, Grid, Start
 from numgemm.gpu.common.kernel import DeviceLimits, Kernel
 from numgemm.gpu.cuda import graphs, launcher, mma, streams, weights
@@ -25,7 +27,6 @@ from numgemm.gpu.cuda.hopper import weights as hopper_weights
 from numgemm.gpu.cuda.hopper.backend import TensorCores
 from numgemm.gpu.cuda.streams import Bound
 from numgemm.gpu.cuda.toolchain import driver
-from numgemm.gpu.cuda.toolchain.compiler import numba_cuda
 from numgemm.gpu.matrix.selection.family import MatrixSelections
 from numgemm.gpu.portable import products
 from numgemm.gpu.portable.selection import SCRATCH_BYTES, Selections
@@ -40,6 +41,25 @@ class CudaArray(ForeignArray):
         """It names the stream that made it, whichever is current now."""
         stream = self.array.owner.stream or streams.DEFAULT
         return self.raw.__cuda_array_interface__ | {"version": 3, "stream": stream}
+
+
+class BareArray:
+    """The result for an operand of an unknown library, where numba-cuda is not there to make one."""
+
+    def __init__(self, gpu: driver.Device, shape: Shape, dtype: DType, stream: int) -> None:
+        self.shape, self.dtype, self.ndim = shape, dtype, len(shape)
+        self._memory = driver.Memory(gpu, math.prod(shape) * dtype.itemsize)
+        self.__cuda_array_interface__ = {
+            "version": 3,
+            "data": (self._memory.address, False),
+            "shape": shape,
+            "typestr": dtype.str,
+            "stream": stream or streams.DEFAULT,
+        }
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
+        site = cast(CudaSite, site_of(self))
+        return ForeignArray(site, site.view("the array", self), self).__array__(dtype, copy)
 
 
 class CudaSite(GpuSite):
@@ -239,18 +259,24 @@ class NumbaSite(CudaSite):
         )
 
     def allocate(self, shape: Shape, dtype: DType) -> tuple[int, Any]:
-        cuda, graph = numba_cuda(), graphs.recording(self.gpu, self._handle)
+        graph = graphs.recording(self.gpu, self._handle)
         try:
-            with cuda.gpus[self.gpu.index], self.gpu.current() if graph else contextlib.nullcontext():
-                stream = self._owner or (self._handle and cuda.external_stream(self._handle))
-                array = cuda.device_array(shape, self.held_as(dtype), stream=stream)
+            array = self._new_array(shape, self.held_as(dtype), graph is not None)
         except Exception as error:  # whose class depends on Numba's memory manager
-            if "OUT_OF_MEMORY" in str(error):
+            if isinstance(error, MemoryError) or "OUT_OF_MEMORY" in str(error):
                 raise self.exhausted(shape, dtype) from error
             raise
         if graph:
             graph.owners.append(array)
         return array.__cuda_array_interface__["data"][0] or 0, self.bind(array)
+
+    def _new_array(self, shape: Shape, dtype: DType, is_captured: bool) -> Any:
+        if self._owner is None and not installed_version("numba-cuda"):
+            return BareArray(self.gpu, shape, dtype, self._handle)
+        cuda = importlib.import_module("numba.cuda")
+        with cuda.gpus[self.gpu.index], self.gpu.current() if is_captured else contextlib.nullcontext():
+            stream = self._owner or (self._handle and cuda.external_stream(self._handle))
+            return cuda.device_array(shape, dtype, stream=stream)
 
 
 class DriverSite(CudaSite):
@@ -313,7 +339,6 @@ def site_named(device: str, home: Site) -> Site:
 def device_names(gpus_only: bool) -> list[str]:
     try:
         count = driver.device_count()
-        numba_cuda()
     except DeviceError:
         return []
     names = []

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import numgemm as ng
-from numgemm.gpu.cuda.toolchain.compiler import numba_cuda
 from tests.gpu import devices
 from tests.harness import refused
 from tests.operands import factors
@@ -31,7 +30,7 @@ def cupy(request):
 @pytest.fixture
 def cuda(request):
     devices.opened(request, "cuda")
-    return numba_cuda()
+    return pytest.importorskip("numba.cuda")
 
 
 def test_results_are_of_the_first_operands_library(torch, cupy, cuda):
@@ -56,6 +55,14 @@ def test_any_array_with_cudas_interface(cupy):
     assert (ng.matmul(x, x).copy_to_host() == 3).all()
     with refused(ValueError, "out", "read-only"):
         ng.binary("add", there, 1, out=x)
+
+
+def test_such_an_array_without_numba_cuda(cupy, monkeypatch):
+    monkeypatch.setattr("numgemm.gpu.cuda.sites.installed_version", lambda package: None)
+    there = cupy.asarray(ONES)
+    x = types.SimpleNamespace(__cuda_array_interface__=there.__cuda_array_interface__)
+    result = ng.matmul(ng.matmul(x, x), x)
+    assert (np.asarray(result) == 9).all() and (cupy.asarray(result) == 9).all()
 
 
 def test_device_moves_operands_both_ways(torch):

@@ -26,7 +26,7 @@ def compiles(monkeypatch, tmp_path):
     return compiles
 
 
-@pytest.mark.parametrize("package", ["numba-cuda", "nvidia-nvvm", "nvidia-nvjitlink"])
+@pytest.mark.parametrize("package", ["cuda-bindings", "nvidia-nvvm", "nvidia-nvjitlink"])
 def test_another_wheel(compiles, monkeypatch, tmp_path, package):
     folder = tmp_path / f"{package.replace('-', '_')}-99.dist-info"
     folder.mkdir()
@@ -53,7 +53,6 @@ def test_another_toolkit(compiles, monkeypatch, tmp_path, variable, name):
         assert compiles() and not compiles()
 
 
-@pytest.mark.parametrize(("setting", "value"), [("OPT", 0), ("CUDA_DEBUGINFO_DEFAULT", 1)])
-def test_another_setting(compiles, monkeypatch, setting, value):
-    monkeypatch.setattr(numba.config, setting, value)
+def test_another_setting(compiles, monkeypatch):
+    monkeypatch.setattr(numba.config, "OPT", 0)
     assert compiles()

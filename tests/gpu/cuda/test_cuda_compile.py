@@ -13,7 +13,7 @@ from tests.codegen.test_integer_operations import NAMES, bit_count
 from tests.gpu.devices import H100
 from tests.gpu.families import FAMILIES, kernels_of
 
-pytest.importorskip("numba_cuda")
+pytest.importorskip("cuda.bindings")
 
 WIDE = {
     "float64": lambda site: ng.matmul(*[site.array((4096, 4096), "float64")] * 2, post_ops=["gelu"]),

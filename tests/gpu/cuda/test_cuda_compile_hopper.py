@@ -158,7 +158,7 @@ def test_transposing_swaps_the_factors():
 
 
 def assemble(kernel):
-    pytest.importorskip("numba_cuda")
+    pytest.importorskip("cuda.bindings")
     report = compile_kernel(kernel, (9, 0)).report
     assert " 0 bytes stack frame, 0 bytes spill stores" in report
     # The assembler says so when it serialises wgmma or ignores setmaxnreg.

@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 
 import numgemm as ng
-from numgemm.gpu.cuda.toolchain.compiler import numba_cuda
 from tests.gpu import devices
 from tests.harness import refused
 
@@ -27,7 +26,7 @@ class Gpu:
 
     def __init__(self):
         self.torch, self.cupy = map(pytest.importorskip, ("torch", "cupy"))
-        self.cuda = numba_cuda()
+        self.cuda = pytest.importorskip("numba.cuda")
         self.streams = [self.cupy.cuda.Stream(non_blocking=True) for _ in range(3)]
 
     def finish(self):

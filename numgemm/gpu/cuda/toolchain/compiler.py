@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import os
 import sys
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 from llvmlite import ir
-from numba import types
 
 from numgemm.core.errors import DeviceError
 from numgemm.core.strides import ceil_div
@@ -22,14 +21,25 @@ from numgemm.gpu.cuda.toolchain.target import CudaTarget
 
 Capability = tuple[int, int]
 
-INSTALL = "NVIDIA GPUs need numgemm's `cuda` extra (pip install '.[cuda]') and NVIDIA's driver"
+INSTALL = (
+    "NVIDIA GPUs need NVIDIA's driver, and numgemm's `cuda` extra (pip install '.[cuda]') "
+    "or, for CUDA 12, its `cuda12` extra"
+)
 
 _PACKAGES = (
-    "numba-cuda", "cuda-bindings", "nvidia-nvvm", "nvidia-nvjitlink",
+    "cuda-bindings", "nvidia-nvvm", "nvidia-nvjitlink",
     "nvidia-cuda-nvcc-cu12", "nvidia-nvjitlink-cu12",
 )  # fmt: skip
 # NVVM, libdevice and nvJitLink, in a toolkit or a conda environment.
 _FILES = ("nvvm/lib*/*", "nvvm/bin/**/*.dll", "lib*/libnvJitLink.so*", "bin/**/nvJitLink*.dll")
+_LIBDEVICE = "nvvm/libdevice/libdevice.10.bc"
+
+# NVVM's specification fixes both.
+_TRIPLE = "nvptx64-nvidia-cuda"
+_DATA_LAYOUT = (
+    "e-p:64:64:64-i1:8:8-i8:8:8-i16:16:16-i32:32:32-i64:64:64-i128:128:128-f32:32:32-f64:64:64-"
+    "v16:16:16-v32:32:32-v64:64:64-v128:128:128-n16:32:64"
+)
 
 
 class Compiled(NamedTuple):
@@ -47,7 +57,7 @@ def cuda_release() -> int:
 
 @functools.cache
 def toolchain() -> Hashable:
-    """Describes every compiler that numba-cuda could find: in wheels, and in the places it searches."""
+    """Describes every compiler that the bindings could find: in wheels, and in the places it searches."""
     named = [os.environ.get(name) for name in ("CONDA_PREFIX", "CUDA_HOME", "CUDA_PATH")]
     roots = [sys.prefix, os.path.join(sys.prefix, "Library"), *filter(None, named), "/usr/local/cuda"]
     searched = filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep))
@@ -59,86 +69,116 @@ def toolchain() -> Hashable:
     return tuple(map(installed_version, _PACKAGES)), files
 
 
-@functools.cache
-def numba_cuda() -> Any:
-    """The module `numba.cuda`."""
-    # numba-cuda 0.30 overloads `np.row_stack`, which NumPy 2.5 removed, when it loads its registries.
-    lent = not hasattr(np, "row_stack")
-    if lent:
-        vars(np)["row_stack"] = lambda arrays: np.vstack(arrays)
+def bindings(name: str) -> Any:
+    """A module of `cuda.bindings`. Importing one is slow, so none is imported before it is needed."""
     try:
-        importlib.import_module("numba_cuda")
-        importlib.import_module("numba.cuda.descriptor").cuda_target.target_context.refresh()
-        return importlib.import_module("numba.cuda")
+        return importlib.import_module(f"cuda.bindings.{name}")
     except ImportError as error:
         raise DeviceError(f"{INSTALL}: {error}") from error
-    finally:
-        if lent:
-            del vars(np)["row_stack"]
+
+
+@functools.cache
+def _libdevice() -> bytes:
+    """NVIDIA's maths library, from the toolkit or the wheel whose NVVM the bindings use."""
+    load = importlib.import_module("cuda.pathfinder").load_nvidia_dynamic_lib
+    try:
+        nvvm, _ = Path(load("nvvm").abs_path).resolve(), load("nvJitLink")
+    except RuntimeError as error:
+        raise DeviceError(f"{INSTALL}: {error}") from error
+    for folder in nvvm.parents:
+        if (folder / _LIBDEVICE).is_file():
+            return (folder / _LIBDEVICE).read_bytes()
+    raise DeviceError(f"{INSTALL}: no folder above {nvvm} holds {_LIBDEVICE}")
+
+
+def entry_name(kernel: Kernel) -> str:
+    """The name of a cubin's function, which profilers show."""
+    return f"numgemm_{type(kernel).__name__}"
 
 
 def compile_kernel(kernel: Kernel, capability: Capability, runs_on: Capability | None = None) -> Compiled:
     """The code is that of `capability`. `runs_on` assembles it for a later GPU."""
-    cuda, needs = numba_cuda(), kernel.needs
-    suffix = ("a",) if needs.exact_architecture else ()
-
-    @importlib.import_module("numba.cuda.extending").intrinsic
-    def body(typing_context: Any, block: Any) -> Any:
-        def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> Any:
-            _annotate(builder.function, capability)
-            target = CudaTarget(builder, context, arguments[0], capability)
-            with target.emitting():
-                kernel.emit(target)
-            return context.get_dummy_value()
-
-        return types.void(block), generate
-
-    def entry(block: Any) -> None:
-        body(block)
-
-    entry.__qualname__ = f"numgemm_{type(kernel).__name__}"  # what profilers show
-    block_type = types.CPointer(types.UniTuple(types.uint64, ceil_div(needs.parameter_bytes, WORD)))
+    suffix = "a" if kernel.needs.exact_architecture else ""
     # Through LTO-IR, since PTX is linked as relocatable code, for which `setmaxnreg` is ignored.
-    code, _ = cuda.compile(
-        entry,
-        types.void(block_type),
-        device=False,
-        abi="numba",
-        output="ltoir",
-        cc=capability + suffix,
-        launch_bounds=(needs.threads, needs.resident),
-    )
-    return _link(code, "sm_" + "".join(map(str, (runs_on or capability) + suffix)))
+    code = _to_lto_ir(_write_module(kernel, capability), "compute_{}{}{}".format(*capability, suffix))
+    return _link(code, "sm_{}{}{}".format(*(runs_on or capability), suffix))
 
 
-def _annotate(entry: ir.Function, capability: Capability) -> None:
-    """Pass the block by value, as CUDA C++'s `const __grid_constant__` does. Numba cannot spell that."""
-    module, integer = entry.module, ir.IntType(32)
-    block = entry.args[1]  # after Numba's return slot, which it drops later
-    # NVVM reads LLVM 7's dialect, which llvmlite no longer writes, and a newer one from Blackwell on.
-    by_value = f"byval({block.type.pointee})" if capability >= (10, 0) else "byval"
+def _write_module(kernel: Kernel, capability: Capability) -> ir.Module:
+    module, needs, integer = ir.Module(), kernel.needs, ir.IntType(32)
+    module.triple, module.data_layout = _TRIPLE, _DATA_LAYOUT
+    words = ir.ArrayType(ir.IntType(8 * WORD), ceil_div(needs.parameter_bytes, WORD))
+    entry = ir.Function(module, ir.FunctionType(ir.VoidType(), [words.as_pointer()]), entry_name(kernel))
+    # The block is passed by value, as CUDA C++'s `const __grid_constant__` passes one. NVVM reads
+    # LLVM 7's dialect, which llvmlite no longer writes, and a newer one from Blackwell on.
+    (block,), by_value = entry.args, f"byval({words})" if capability >= (10, 0) else "byval"
     block.attributes._to_list = lambda _: [by_value, "align 64"]
-    marked = [entry, "grid_constant", module.add_metadata([integer(1)])]
-    module.add_named_metadata("nvvm.annotations", marked)
+    annotations = {
+        "grid_constant": module.add_metadata([integer(1)]),
+        "kernel": integer(1),
+        "maxntidx": integer(needs.threads),
+        "minctasm": integer(needs.resident),
+    }
+    for name, value in annotations.items():
+        module.add_named_metadata("nvvm.annotations", [entry, name, value])
+    # The linker would drop a kernel that nothing refers to.
+    references = ir.Constant.literal_array([entry.bitcast(ir.IntType(8).as_pointer())])
+    used = ir.GlobalVariable(module, references.type, "llvm.used")
+    used.linkage, used.section, used.initializer = "appending", "llvm.metadata", references
+
+    variables, body = entry.append_basic_block(), entry.append_basic_block()
+    ir.IRBuilder(variables).branch(body)
+    target = CudaTarget(ir.IRBuilder(body), block, capability)
+    with target.emitting():
+        kernel.emit(target)
+    target.builder.ret_void()
+    return module
+
+
+def _to_lto_ir(module: ir.Module, architecture: str) -> bytes:
+    nvvm, libdevice = bindings("nvvm"), _libdevice()
+    module.add_named_metadata("nvvmir.version", [*map(ir.IntType(32), nvvm.ir_version())])
+    text, options = str(module).encode(), ["-opt=3", "-gen-lto", f"-arch={architecture}"]
+    program = nvvm.create_program()
+    try:
+        with _explained(nvvm.nvvmError, architecture, nvvm, program, "program_log"):
+            nvvm.add_module_to_program(program, text, len(text), "numgemm")
+            nvvm.verify_program(program, len(options), options)
+            nvvm.lazy_add_module_to_program(program, libdevice, len(libdevice), "libdevice")
+            nvvm.compile_program(program, len(options), options)
+        return _fetch(nvvm, program, "compiled_result")
+    finally:
+        nvvm.destroy_program(program)
 
 
 def _link(code: bytes, architecture: str) -> Compiled:
-    nvjitlink = importlib.import_module("cuda.bindings.nvjitlink")
+    nvjitlink = bindings("nvjitlink")
     # Only what a formula fuses is fused, so that an element's bits do not depend on the path that made it.
     options = [f"-arch={architecture}", "-lto", "-fma=0", "-Xptxas=-v", "-verbose", "-no-cache"]
     linker = nvjitlink.create(len(options), options)
-
-    def fetch(what: str) -> bytes:
-        content = bytearray(getattr(nvjitlink, f"get_{what}_size")(linker))
-        getattr(nvjitlink, f"get_{what}")(linker, content)
-        return bytes(content)
-
     try:
-        nvjitlink.add_data(linker, nvjitlink.InputType.LTOIR, code, len(code), "numgemm")
-        nvjitlink.complete(linker)
-        return Compiled(fetch("linked_cubin"), fetch("info_log").decode().rstrip("\0"))
-    except nvjitlink.nvJitLinkError as error:
-        log = fetch("error_log").decode().rstrip("\0")
-        raise DeviceError(f"a kernel could not be built for {architecture}: {log}") from error
+        with _explained(nvjitlink.nvJitLinkError, architecture, nvjitlink, linker, "error_log"):
+            nvjitlink.add_data(linker, nvjitlink.InputType.LTOIR, code, len(code), "numgemm")
+            nvjitlink.complete(linker)
+        return Compiled(_fetch(nvjitlink, linker, "linked_cubin"), _log(nvjitlink, linker, "info_log"))
     finally:
         nvjitlink.destroy(linker)
+
+
+def _fetch(compiler: Any, handle: int, what: str) -> bytes:
+    content = bytearray(getattr(compiler, f"get_{what}_size")(handle))
+    getattr(compiler, f"get_{what}")(handle, content)
+    return bytes(content)
+
+
+def _log(compiler: Any, handle: int, what: str) -> str:
+    return _fetch(compiler, handle, what).decode().rstrip("\0")
+
+
+@contextlib.contextmanager
+def _explained(failure: Any, architecture: str, compiler: Any, handle: int, log: str) -> Iterator[None]:
+    try:
+        yield
+    except failure as error:
+        reason = _log(compiler, handle, log)
+        raise DeviceError(f"a kernel could not be built for {architecture}: {reason}") from error

@@ -1,7 +1,4 @@
-"""The few calls into NVIDIA's driver that are needed, through ctypes.
-
-A launch through Numba takes 118 us with CuPy arrays, and one through the driver 6.
-"""
+"""NVIDIA's driver, through `cuda.bindings`: devices, their memory and events. Handles are plain integers."""
 
 from __future__ import annotations
 
@@ -11,7 +8,6 @@ import functools
 import os
 import weakref
 from collections.abc import Callable, Iterator
-from ctypes import byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
 from typing import Any, NamedTuple
 
 from numgemm.core import cache
@@ -19,67 +15,84 @@ from numgemm.core.arrays import HostArray
 from numgemm.core.errors import DeviceError
 from numgemm.gpu.common.binaries import stored_binary
 from numgemm.gpu.common.kernel import DeviceLimits, Kernel
-from numgemm.gpu.cuda.toolchain.compiler import INSTALL, Capability, compile_kernel, cuda_release, toolchain
+from numgemm.gpu.cuda.toolchain.compiler import (
+    INSTALL,
+    Capability,
+    bindings,
+    compile_kernel,
+    cuda_release,
+    entry_name,
+    toolchain,
+)
 from numgemm.gpu.cuda.toolchain.generations import SHARED_BYTES, held_capability
 
-_OUT_OF_MEMORY = 2
-_MULTIPROCESSORS, _MAJOR, _MINOR, _THREADS, _SHARED_BYTES = 16, 75, 76, 1, 97  # CUdevice_attribute
-_DYNAMIC_SHARED_BYTES = 8  # CUfunction_attribute
-_MEMORY_TYPE, _DEVICE_ORDINAL = 2, 9  # CUpointer_attribute
-_RELAXED = 2  # CUstreamCaptureMode
-_NON_BLOCKING, _NO_TIMING = 1, 2  # CUstream_flags, CUevent_flags
-
 _LEAST_CAPABILITY = (7, 5)
-_LEAST_DRIVER = (12, 4)  # which brought `cuModuleEnumerateFunctions`
+_LEAST_DRIVER = (12, 4)  # which brought `cuFuncLoad`
 
 
 @functools.cache
 def library() -> Any:
-    """The initialised driver. Its functions take Python integers as C ints: wrap anything wider."""
+    """The module `cuda.bindings.driver`, once the driver is initialised."""
+    cuda = bindings("driver")
     try:
-        driver = ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
-    except OSError as error:
+        (status,) = cuda.cuInit(0)
+    except RuntimeError as error:
         raise DeviceError(f"{INSTALL}: {error}") from None
-    if status := driver.cuInit(0):
-        raise DeviceError(f"{INSTALL}: the driver found no usable GPU ({_describe(driver, status)})")
-    return driver
+    if status:
+        raise DeviceError(f"{INSTALL}: the driver found no usable GPU ({_describe(cuda, status)})")
+    return cuda
 
 
-def _describe(driver: Any, status: int) -> str:
-    text = c_char_p()
-    driver.cuGetErrorString(status, byref(text))
-    return text.value.decode() if text.value else f"error {status}"
+def _describe(cuda: Any, status: int) -> str:
+    with contextlib.suppress(ValueError):  # a later driver may have codes that the bindings lack
+        if text := cuda.cuGetErrorString(cuda.CUresult(status))[1]:
+            return text.decode()
+    return f"error {int(status)}"
 
 
 def check(status: int, doing: str) -> None:
     if status:
-        kind = MemoryError if status == _OUT_OF_MEMORY else DeviceError
-        raise kind(f"CUDA failed in {doing}: {_describe(library(), status)}")
+        cuda = library()
+        kind = MemoryError if status == cuda.CUresult.CUDA_ERROR_OUT_OF_MEMORY else DeviceError
+        raise kind(f"CUDA failed in {doing}: {_describe(cuda, status)}")
 
 
-def call(name: str, *arguments: Any) -> None:
-    check(getattr(library(), name)(*arguments), name)
+def call(name: str, *arguments: Any) -> Any:
+    """Gives the first of the function's results, if it has any."""
+    status, *results = getattr(library(), name)(*arguments)
+    check(status, name)
+    return results[0] if results else None
 
 
-def _query(name: str, *arguments: Any, kind: Any = c_int) -> Any:
-    """Call a function whose first argument receives its result."""
-    result = kind()
-    call(name, byref(result), *arguments)
-    return result
+@functools.cache
+def address_of(name: str) -> int:
+    """Of a function, in the form that it had in the oldest driver that numgemm supports."""
+    version = 1000 * _LEAST_DRIVER[0] + 10 * _LEAST_DRIVER[1]
+    legacy = library().CUdriverProcAddress_flags.CU_GET_PROC_ADDRESS_LEGACY_STREAM
+    if not (address := call("cuGetProcAddress", name.encode(), version, int(legacy))):
+        raise DeviceError(f"NVIDIA's driver lacks {name}, so update it")
+    return int(address)
+
+
+@functools.cache
+def by_address(name: str) -> Any:
+    """A function without the bindings' conversions. It takes integers as C ints: wrap anything wider."""
+    return ctypes.CFUNCTYPE(ctypes.c_int)(address_of(name))
 
 
 def device_count() -> int:
-    return _query("cuDeviceGetCount").value
+    return call("cuDeviceGetCount")
 
 
 def current_index() -> int:
     """The device that this thread's libraries have chosen, or the first."""
-    index = c_int()
-    return 0 if library().cuCtxGetDevice(byref(index)) else index.value
+    status, index = library().cuCtxGetDevice()
+    return 0 if status else int(index)
 
 
 def index_holding(address: int) -> int:
-    return _query("cuPointerGetAttribute", _DEVICE_ORDINAL, c_void_p(address)).value
+    ordinal = library().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+    return int(call("cuPointerGetAttribute", ordinal, address))
 
 
 class Capture(NamedTuple):
@@ -91,33 +104,33 @@ def capture_of(stream: int) -> Capture | None:
     """None if work on the stream runs, and is not recorded in a graph."""
     if not stream:  # the default stream cannot be captured
         return None
-    driver, handle, status = library(), c_void_p(stream), c_int()
-    # This fails only where no capture can be, and then leaves the status at 0.
-    driver.cuStreamIsCapturing(handle, byref(status))
-    if not status.value:
+    # This fails only where no capture can be.
+    failure, status = library().cuStreamIsCapturing(stream)
+    if failure or not status:
         return None
-    number, graph = c_uint64(), c_void_p()
-    call("cuStreamGetCaptureInfo_v3", handle, byref(status), byref(number), byref(graph), None, None, None)
-    if not graph.value:
+    failure, status, number, graph, *_ = library().cuStreamGetCaptureInfo(stream)
+    check(failure, "cuStreamGetCaptureInfo")
+    if status != library().CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_ACTIVE:
         raise DeviceError("the stream is in the capture of a CUDA graph that an earlier error has ruined")
-    return Capture(number.value, graph.value)
+    return Capture(int(number), int(graph))
 
 
-def _attribute(index: int, which: int) -> int:
-    return _query("cuDeviceGetAttribute", which, _query("cuDeviceGet", index)).value
+def _attributes(index: int, *names: str) -> list[int]:
+    known, handle = library().CUdevice_attribute, call("cuDeviceGet", index)
+    return [call("cuDeviceGetAttribute", getattr(known, f"CU_DEVICE_ATTRIBUTE_{x}"), handle) for x in names]
 
 
 def usable_capability(index: int) -> Capability:
     """Raises `DeviceError` unless kernels can run on that device. It makes no context."""
     if not 0 <= index < device_count():
         raise DeviceError(f"there is no device cuda:{index}: this machine has {device_count()} NVIDIA GPU(s)")
-    capability = _attribute(index, _MAJOR), _attribute(index, _MINOR)
-    if capability < _LEAST_CAPABILITY:
+    major, minor = _attributes(index, "COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR")
+    if (capability := (major, minor)) < _LEAST_CAPABILITY:
         raise DeviceError(
             f"cuda:{index} has compute capability {_dotted(capability)}, "
             f"and numgemm needs {_dotted(_LEAST_CAPABILITY)} or later"
         )
-    found = divmod(_query("cuDriverGetVersion").value // 10, 100)
+    found = divmod(call("cuDriverGetVersion") // 10, 100)
     if found < (needed := max(_LEAST_DRIVER, (cuda_release(), 0))):
         raise DeviceError(
             f"NVIDIA's driver is too old: it supports CUDA {_dotted(found)}, "
@@ -141,10 +154,12 @@ class Device:
     def __init__(self, index: int) -> None:
         self.index, self.own_capability = index, usable_capability(index)
         self.capability = held_capability(self.own_capability)
-        units, threads, shared = (_attribute(index, x) for x in (_MULTIPROCESSORS, _THREADS, _SHARED_BYTES))
+        units, threads, shared = _attributes(
+            index, "MULTIPROCESSOR_COUNT", "MAX_THREADS_PER_BLOCK", "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"
+        )
         self.limits = DeviceLimits(units, threads, min(shared, SHARED_BYTES.get(self.capability, shared)))
         self.architecture = "sm_{}{}".format(*self.own_capability)
-        self.context = _query("cuDevicePrimaryCtxRetain", _query("cuDeviceGet", index), kind=c_void_p)
+        self.context = int(call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", index)))
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
@@ -152,62 +167,63 @@ class Device:
 
         Memory may be allocated and freed in the block, although a graph is being captured.
         """
-        mode = byref(c_int(_RELAXED))
-        call("cuCtxPushCurrent_v2", self.context)
+        # Not every release of the bindings lets this function be told the mode.
+        exchange = by_address("cuThreadExchangeStreamCaptureMode")
+        mode = ctypes.byref(ctypes.c_int(library().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+        call("cuCtxPushCurrent", self.context)
         try:
-            call("cuThreadExchangeStreamCaptureMode", mode)
+            check(exchange(mode), "cuThreadExchangeStreamCaptureMode")
             yield
         finally:
-            call("cuThreadExchangeStreamCaptureMode", mode)
-            call("cuCtxPopCurrent_v2", None)
+            exchange(mode)
+            call("cuCtxPopCurrent")
 
-    def function(self, kernel: Kernel) -> c_void_p:
+    def function(self, kernel: Kernel) -> int:
         """The kernel's `CUfunction`, compiled and loaded on first use."""
         return cache.once((self, self.capability, kernel), lambda: self._load(kernel))
 
-    def _load(self, kernel: Kernel) -> c_void_p:
+    def _load(self, kernel: Kernel) -> int:
         def compile_() -> bytes:
             return compile_kernel(kernel, self.capability, self.own_capability).cubin
 
         cubin = stored_binary(kernel, self.architecture, (toolchain(), self.capability), compile_)
+        shared_bytes = library().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         with self.current():
-            module = _query("cuModuleLoadData", cubin, kind=c_void_p)
-            function = _query("cuModuleEnumerateFunctions", 1, module, kind=c_void_p)
+            module = call("cuModuleLoadData", cubin)
+            function = call("cuModuleGetFunction", module, entry_name(kernel).encode())
             call("cuFuncLoad", function)
-            call("cuFuncSetAttribute", function, _DYNAMIC_SHARED_BYTES, kernel.needs.local_bytes)
-        return function
+            call("cuFuncSetAttribute", function, shared_bytes, kernel.needs.local_bytes)
+        return int(function)
 
     def write(self, destination: int, source: HostArray, stream: int) -> None:
         """Copy a C-ordered array, which is free again on return."""
         with self.current():
             # The driver reads pageable memory at once, but pinned memory only when the stream gets there.
-            if not library().cuPointerGetAttribute(
-                byref(c_int()), _MEMORY_TYPE, c_void_p(source.ctypes.data)
-            ):
-                source = source.copy()
-            arguments = _copy_arguments(destination, source.ctypes.data, source.nbytes, stream)
-            call("cuMemcpyHtoDAsync_v2", *arguments)
+            memory_type = library().CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE
+            is_pageable, _ = library().cuPointerGetAttribute(memory_type, source.ctypes.data)
+            source = source if is_pageable else source.copy()
+            call("cuMemcpyHtoDAsync", destination, source.ctypes.data, source.nbytes, stream)
 
     def snapshot(self, source: HostArray) -> Memory:
         """A copy that is complete on return. It touches no stream that a capture could involve."""
         memory = Memory(self, source.nbytes)
         with self.current():
-            stream = _query("cuStreamCreate", _NON_BLOCKING, kind=c_void_p)
+            stream = int(call("cuStreamCreate", library().CUstream_flags.CU_STREAM_NON_BLOCKING))
             try:
-                self.write(memory.address, source, stream.value)
+                self.write(memory.address, source, stream)
                 call("cuStreamSynchronize", stream)
             finally:
-                call("cuStreamDestroy_v2", stream)
+                call("cuStreamDestroy", stream)
         return memory
 
     def copy(self, destination: int, source: int, size: int, stream: int) -> None:
         with self.current():
-            call("cuMemcpyDtoDAsync_v2", *_copy_arguments(destination, source, size, stream))
+            call("cuMemcpyDtoDAsync", destination, source, size, stream)
 
     def read(self, destination: int, source: int, size: int, stream: int) -> None:
         with self.current():
-            call("cuMemcpyDtoHAsync_v2", *_copy_arguments(destination, source, size, stream))
-            call("cuStreamSynchronize", c_void_p(stream))
+            call("cuMemcpyDtoHAsync", destination, source, size, stream)
+            call("cuStreamSynchronize", stream)
 
 
 class Memory:
@@ -215,9 +231,8 @@ class Memory:
 
     def __init__(self, gpu: Device, size: int) -> None:
         with gpu.current():
-            address = _query("cuMemAlloc_v2", c_size_t(min(max(size, 1), 2**62)), kind=c_void_p)
-        self.address: int = address.value
-        self.release = _destroy_with(self, gpu, "cuMemFree_v2", address)
+            self.address = int(call("cuMemAlloc", min(max(size, 1), 2**62)))
+        self.release = _destroy_with(self, gpu, "cuMemFree", self.address)
 
 
 class Event:
@@ -226,21 +241,21 @@ class Event:
     def __init__(self, gpu: Device, stream: int) -> None:
         self._gpu = gpu
         with gpu.current():
-            self._handle = _query("cuEventCreate", _NO_TIMING, kind=c_void_p)
-            _destroy_with(self, gpu, "cuEventDestroy_v2", self._handle)
-            call("cuEventRecord", self._handle, c_void_p(stream))
+            self._handle = int(call("cuEventCreate", library().CUevent_flags.CU_EVENT_DISABLE_TIMING))
+            _destroy_with(self, gpu, "cuEventDestroy", self._handle)
+            call("cuEventRecord", self._handle, stream)
 
     def hold_up(self, stream: int) -> None:
         """What `stream` gets from now on waits for it. The host does not."""
         with self._gpu.current():
-            call("cuStreamWaitEvent", c_void_p(stream), self._handle, 0)
+            call("cuStreamWaitEvent", stream, self._handle, 0)
 
     def wait(self) -> None:
         with self._gpu.current():
             call("cuEventSynchronize", self._handle)
 
 
-def _destroy_with(holder: object, gpu: Device, destructor: str, handle: c_void_p) -> Callable[[], object]:
+def _destroy_with(holder: object, gpu: Device, destructor: str, handle: int) -> Callable[[], object]:
     """The handle goes when `holder` does, or when the returned function is called."""
     process = os.getpid()
 
@@ -252,7 +267,3 @@ def _destroy_with(holder: object, gpu: Device, destructor: str, handle: c_void_p
     finalizer = weakref.finalize(holder, destroy)
     finalizer.atexit = False
     return finalizer
-
-
-def _copy_arguments(destination: int, source: int, size: int, stream: int) -> tuple[Any, ...]:
-    return c_void_p(destination), c_void_p(source), c_size_t(size), c_void_p(stream)

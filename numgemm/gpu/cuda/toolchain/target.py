@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 from llvmlite import ir
 
@@ -33,10 +32,8 @@ class CudaTarget(GpuTarget):
     converts_float16 = True
     warp = 32
 
-    def __init__(
-        self, builder: ir.IRBuilder, context: Any, block: ir.Value, capability: tuple[int, int]
-    ) -> None:
-        super().__init__(builder, context)
+    def __init__(self, builder: ir.IRBuilder, block: ir.Value, capability: tuple[int, int]) -> None:
+        super().__init__(builder, None)
         self._capability = capability
         self.parameters = builder.bitcast(block, _BYTE.as_pointer())
         # An external array of no length is the dynamic shared memory, which may pass 48 KB.
