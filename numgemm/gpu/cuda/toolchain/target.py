@@ -7,8 +7,7 @@ from collections.abc import Callable
 from llvmlite import ir
 
 from numgemm.codegen.convert import cast
-from numgemm.codegen.target import builder as active_builder
-from numgemm.codegen.values import Value, llvm_type
+from numgemm.codegen.values import Value
 from numgemm.core.dtypes import BFLOAT16, FLOAT32, INT32, INT64, UINT16, UINT32, DType
 from numgemm.gpu.common.kernel import LOCAL, GpuTarget, c_name
 from numgemm.gpu.cuda.toolchain.assembly import PTX_TYPES, emit
@@ -16,16 +15,6 @@ from numgemm.gpu.cuda.toolchain.assembly import PTX_TYPES, emit
 _BYTE, _INT = ir.IntType(8), ir.IntType(32)
 _AMPERE = (8, 0)
 STARTS_EARLY = (9, 0)  # the first capability whose kernels can
-
-
-def _assemble(text: str, result: DType, *operands: Value, effect: str = "readnone") -> Value:
-    """One PTX instruction on 32-bit values."""
-    constraints = ",".join(
-        "f" if dtype == FLOAT32 else "r" for dtype in (result, *(x.dtype for x in operands))
-    )
-    signature = ir.FunctionType(llvm_type(result), [x.ir.type for x in operands])
-    assembly = ir.InlineAsm(signature, text, f"={constraints}", side_effect=effect != "readnone")
-    return Value(active_builder().call(assembly, [x.ir for x in operands], attrs=(effect,)), result)
 
 
 class CudaTarget(GpuTarget):
@@ -55,9 +44,7 @@ class CudaTarget(GpuTarget):
         self.call("llvm.nvvm.barrier0", ir.VoidType())
 
     def exchange(self, word: Value, distance: Value) -> Value:
-        return _assemble(
-            "shfl.sync.bfly.b32 $0, $1, $2, 31, -1;", UINT32, word, distance, effect="convergent"
-        )
+        return emit("shfl.sync.bfly.b32 $0, $1, $2, 31, -1;", word, distance, results=[UINT32])[0]
 
     def any_in_warp(self, condition: Value) -> Value:
         return condition.like(self.call("llvm.nvvm.vote.any.sync", condition.ir.type, _INT(-1), condition.ir))
@@ -72,19 +59,21 @@ class CudaTarget(GpuTarget):
 
     def combine(self, op: str, x: Value, y: Value) -> Value:
         if op in ("max", "min") and x.dtype == FLOAT32 and self._capability >= _AMPERE:
-            return _assemble(f"{op}.NaN.f32 $0, $1, $2;", FLOAT32, x, y)
+            return emit(f"{op}.NaN.f32 $0, $1, $2;", x, y, results=[FLOAT32], pure=True)[0]
         return super().combine(op, x, y)
 
     def round_to_bfloat16(self, x: Value) -> Value | None:
         if x.lanes or self._capability < _AMPERE:
             return None
         # The conversion of a single value would wait for the unit that takes powers and roots.
-        return cast(_assemble("cvt.rn.bf16x2.f32 $0, $1, $1;", UINT32, x), UINT16).view(BFLOAT16)
+        (pair,) = emit("cvt.rn.bf16x2.f32 $0, $1, $1;", x, results=[UINT32], pure=True)
+        return cast(pair, UINT16).view(BFLOAT16)
 
     def round_pair(self, low: Value, high: Value, dtype: DType) -> Value | None:
         if self._capability < _AMPERE:
             return None
-        return _assemble(f"cvt.rn.{PTX_TYPES[dtype.name]}x2.f32 $0, $2, $1;", UINT32, low, high)
+        text = f"cvt.rn.{PTX_TYPES[dtype.name]}x2.f32 $0, $2, $1;"
+        return emit(text, low, high, results=[UINT32], pure=True)[0]
 
     def intrinsic(self, name: str, x: Value, *others: Value) -> Value:
         if name in ("fma", "fmuladd"):
