@@ -58,7 +58,7 @@ class BareArray:
         }
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
-        site = cast(CudaSite, site_of(self))
+        site = cast(NumbaSite, site_of(self))
         return ForeignArray(site, site.view("the array", self), self).__array__(dtype, copy)
 
 
