@@ -8,14 +8,15 @@ from typing import Any, SupportsIndex, Unpack, overload
 
 import numpy as np
 
+from numgemm.api.lazy import door
 from numgemm.api.repeat_keys import by_value
-from numgemm.api.repeats import Repeats
 from numgemm.api.signatures import Device, DTypeLike, HostLike, LibraryArray, NDArray, Out, ResultOptions
 from numgemm.core.tensors import is_tensor
-from numgemm.ops import contraction
+from numgemm.ops import contraction, pairing
 from numgemm.ops.subscripts import distinct_axes, from_lists, integers, plain_axes
 
-_einsum, _tensordot = Repeats(contraction.gather_einsum).run, Repeats(contraction.gather_tensordot).run
+_einsum = door(contraction.gather_einsum, pairing.einsum, "dask_contractions.einsum")
+_tensordot = door(contraction.gather_tensordot, pairing.tensordot, "dask_contractions.tensordot")
 
 AxesLike = SupportsIndex | Sequence[SupportsIndex | Sequence[SupportsIndex]]
 

@@ -7,24 +7,29 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import dask
 import dask.array as da
 import numpy as np
 
 from numgemm.api import dask_blocks
+from numgemm.api.lazy import any_is_lazy
 from numgemm.calls import chain
-from numgemm.calls.call import view
+from numgemm.calls.array_types import admit, is_lazy, unwrapped
+from numgemm.calls.call import shape_and_type, view_as_stored
 from numgemm.calls.chain import CheckedPostOp
+from numgemm.calls.complex_views import is_complex
 from numgemm.calls.placement import check_device_name
 from numgemm.calls.post_ops import Accumulate, Binary
 from numgemm.containers.blocked import BlockedArray
 from numgemm.containers.packed import PackedMatrix
+from numgemm.containers.quantized import Quantized
 from numgemm.core import product_types
 from numgemm.core.dtypes import FLOAT8_E8M0, FLOAT32, DType
 from numgemm.core.strides import Shape, broadcasts_to
-from numgemm.cpu.sites import NUMPY
 from numgemm.lowering.product_request import Request
 from numgemm.ops.binary import result_shape
-from numgemm.ops.matmul import Terms, either, gather, parts_of
+from numgemm.ops.matmul import Parts, Terms, either, gather, parts_of
+from numgemm.ops.sum import check_list
 
 # Blockwise names the result's axes by their places from the end, so that broadcast operands line up.
 _M, _N, _K = -2, -1, 0
@@ -120,7 +125,7 @@ def matmul(*arguments: Any) -> da.Array:
         zero_points = Terms(a_zero_point=terms.a_zero_point, b_zero_point=terms.b_zero_point)
         bare = product._replace(terms=zero_points, post_ops=[], dtype=accumulator)
         partial_sums = bare.map_blocks("matmul", dask_blocks.product, accumulator)
-        result = _finish(_add_along_k(partial_sums), terms, post_ops, request, dtype, device)
+        result = _finish(add_along_k(partial_sums), terms, post_ops, request, dtype, device)
     return result[(..., *(0 if axis in _missing_axes(*shapes) else slice(None) for axis in (_M, _N)))]
 
 
@@ -145,12 +150,14 @@ def binary(
 
 def sum(out: Any, arrays: Sequence[Any], scales: Any, out_dtype: Any, device: Any) -> da.Array:
     check_destination(out, device)
+    check_list(arrays)
     arrays = [chunked(f"arrays[{place}]", array) for place, array in enumerate(arrays)]
     for place, array in enumerate(arrays):
         if _shape(array) != _shape(arrays[0]):
             raise ValueError(
                 f"arrays[{place}] has the shape {_shape(array)}, but arrays[0] has {_shape(arrays[0])}"
             )
+    scales = unwrapped(scales)
     if not isinstance(scales, list | tuple | None) and len(_shape(scales)) != 1:
         raise ValueError(f"scales must hold one number for each array, but has the shape {_shape(scales)}")
     listed = None if scales is None else [_scalar(f"scales[{i}]", scale) for i, scale in enumerate(scales)]
@@ -179,19 +186,27 @@ def _post_ops(post_ops: Any) -> list[CheckedPostOp]:
     return checked
 
 
-def chunked(name: str, value: Any) -> Any:
+def chunked(name: str, value: Any, takes_complex: bool = False) -> Any:
     """A Dask array; or a scalar, which keeps its Python type and so stays weak."""
     if value is None or type(value) in (bool, int, float):
         return value
     if isinstance(value, PackedMatrix | BlockedArray):
         raise TypeError(f"{name} cannot be a {type(value).__name__} beside Dask arrays: pass a plain array")
+    site, value = admit(name, value)
+    if site.device != "cpu":
+        raise TypeError(f"{name} is on {site.device}, but Dask's blocks are on the host: copy it there first")
+    if isinstance(value, list | tuple) and any_is_lazy(value):
+        return da.stack([da.asarray(chunked(f"an item of {name}", x, takes_complex)) for x in value])
+    is_exempt = takes_complex and is_complex(value)
     if not isinstance(value, da.Array):
-        site, array = view(name, value)
-        host = site.download(array)
+        host = np.asarray(value) if is_exempt else site.download(view_as_stored(name, value)[1])
+        if isinstance(value, np.memmap) and host.ndim:  # `from_array` would copy it
+            return da.from_delayed(dask.delayed(host, traverse=False), host.shape, host.dtype)
         return da.from_array(host, chunks=-1) if host.ndim else host[()]
     if any(map(math.isnan, value.shape)):
         raise ValueError(f"{name} has the unknown shape {value.shape}: call its compute_chunk_sizes()")
-    NUMPY.view(name, value._meta)  # refuses blocks of a type that the workers would
+    if not is_exempt:
+        shape_and_type(name, value)  # refuses blocks of a type that the workers would
     # Dask misaligns an axis of one element or none if it has several chunks, as filtering can leave.
     for axis, sizes in enumerate(value.chunks):
         if len(sizes) > 1 and value.shape[axis] <= 1:
@@ -249,6 +264,8 @@ def _check_product(
     """Validates the whole product, and gives its description and its result's type."""
     if isinstance(b, PackedMatrix):  # which may lie on another device
         b = parts_of("b", b)._replace(values=np.broadcast_to(np.zeros((), b.dtype), b.shape))
+    elif isinstance(b, Quantized):
+        b = Parts(*[stand_in(unwrapped(x)) if is_lazy(x) else x for x in parts_of("b", b)])
     rest = (
         *map(stand_in, terms),
         [chain.map_operand(op, stand_in) for op in post_ops],
@@ -261,15 +278,23 @@ def _check_product(
 
 
 def _in_one_piece(b: Any) -> da.Array:
-    box = np.empty((), object)
-    box[()] = b
-    return da.from_array(box, (), name=False)
+    if not any_is_lazy([b]):
+        return da.from_array(dask_blocks.boxed(b), (), name=False)
+    whole = dask.delayed(Quantized)(*map(unwrapped, parts_of("b", b)))
+    return da.from_delayed(dask.delayed(dask_blocks.boxed)(whole), (), object)
 
 
-def _add_along_k(partial_sums: da.Array) -> da.Array:
+def add_along_k(partial_sums: da.Array, axes: int = 1) -> da.Array:
+    """Over so many of the first axes, which have one element in each chunk."""
     # Dask's own sum would first concatenate the blocks that it adds.
-    options = {"axis": 0, "keepdims": True, "dtype": partial_sums.dtype, "concatenate": False}
-    return da.reduction(partial_sums, dask_blocks.add, dask_blocks.add, meta=partial_sums._meta, **options)[0]
+    options = {
+        "axis": tuple(range(axes)),
+        "keepdims": True,
+        "dtype": partial_sums.dtype,
+        "concatenate": False,
+    }
+    total = da.reduction(partial_sums, dask_blocks.add, dask_blocks.add, meta=partial_sums._meta, **options)
+    return total[(0,) * axes]
 
 
 def _as_operand(term: Any) -> Any:
@@ -333,7 +358,7 @@ def aligned(value: Any) -> tuple[Any, Any]:
 def blockwise(
     name: str,
     function: Callable[..., Any],
-    axes: tuple[int, ...],
+    axes: tuple[int | str, ...],
     arguments: list[tuple[Any, Any]],
     dtype: DType,
     **options: Any,

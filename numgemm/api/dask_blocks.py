@@ -40,6 +40,12 @@ def unstacked(function: Callable[..., Any], scalars: list[Any], places: list[lis
     return function(*(blocks.get(place, x) for place, x in enumerate(scalars)))
 
 
+def boxed(b: Any) -> Any:
+    box = np.empty((), object)
+    box[()] = b
+    return box
+
+
 def with_arguments(
     function: Callable[..., Any], others: int, options: tuple[Any, ...], a: Any, b: Any, *rest: Any
 ) -> Any:
@@ -55,7 +61,7 @@ def product(arguments: tuple[Any, ...]) -> Any:
 
 
 def add(blocks: Any, **_: Any) -> Any:
-    return functools.reduce(np.add, blocks) if isinstance(blocks, list) else blocks
+    return functools.reduce(np.add, map(add, blocks)) if isinstance(blocks, list) else blocks
 
 
 def exact_epilogue(dtype: DType, device: Any, total: Any, *terms: Any) -> Any:

@@ -19,7 +19,7 @@ from numgemm.cpu.sites import NUMPY
 from numgemm.lowering import fusion
 from numgemm.lowering.fusion import Role
 from numgemm.lowering.traces import Scalars, Trace, shapes_of
-from numgemm.ops.fuse import Traces, gather_arguments, kind_of, label, result_types
+from numgemm.ops.fuse import Traces, check_labels, gather_arguments, kind_of, label, result_types
 
 
 def call(traces: Traces, out: Any, out_dtype: Any, device: Any, names: Sequence[str], *given: Any) -> Any:
@@ -28,6 +28,7 @@ def call(traces: Traces, out: Any, out_dtype: Any, device: Any, names: Sequence[
     check = Call(NUMPY)
     described = gather_arguments(check, names, [*map(stand_in, values)])
     traced, order = traces.find([kind_of(check, x) for x in described], names)
+    check_labels(traced, order, names, given)
     values = [values[i] for i in order] + [
         chunked("an array that it closes over", x) for x in traced.captured
     ]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, SupportsIndex, Unpack, overload
 
-from numgemm.api.lazy import or_lazy
+from numgemm.api.lazy import door
 from numgemm.api.repeat_keys import by_value
 from numgemm.api.repeats import Repeats
 from numgemm.api.signatures import (
@@ -27,17 +27,17 @@ from numgemm.containers.quantized import Quantized
 from numgemm.lowering.quantization import Per
 from numgemm.ops import attention as attention_op
 from numgemm.ops import binary as binary_op
-from numgemm.ops import contraction
+from numgemm.ops import contraction, pairing
 from numgemm.ops import quantize as quantize_op
 from numgemm.ops import sum as sum_op
 from numgemm.ops import top_k as top_k_op
 
-_attention = Repeats(attention_op.gather).run
-_matmul = or_lazy("matmul", contraction.gather_matmul, lambda arguments: arguments[1:10]).run
-_binary = or_lazy("binary", binary_op.gather, lambda arguments: arguments[2:4]).run
-_sum = or_lazy("sum", sum_op.gather, lambda given: given[1] if isinstance(given[1], list | tuple) else ()).run
+_attention = door(attention_op.gather, pairing.attention)
+_matmul = door(contraction.gather_matmul, pairing.matmul, "dask_arrays.matmul")
+_binary = door(binary_op.gather, pairing.binary, "dask_arrays.binary")
+_sum = door(sum_op.gather, pairing.sum, "dask_arrays.sum")
 _quantize = Repeats(quantize_op.gather).run
-_top_k = or_lazy("top_k", top_k_op.gather, lambda arguments: arguments[1:10], "dask_top_k").run
+_top_k = door(top_k_op.gather, pairing.matmul, "dask_top_k.top_k")
 
 
 @overload

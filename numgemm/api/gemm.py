@@ -10,7 +10,7 @@ import numpy as np
 
 from numgemm.api.functions import matmul
 from numgemm.api.signatures import Device, Out
-from numgemm.calls.call import Held, view, view_to_write
+from numgemm.calls.call import Held, shape_and_type, view_as_stored, view_to_write
 from numgemm.calls.post_ops import Beta, PostOp, as_real
 from numgemm.containers.quantized import check_zero_point
 from numgemm.core.arrays import restride
@@ -152,7 +152,7 @@ def _masked(name: str, buffer: Any, mask: int, offset: int, shape: Shape) -> Any
     mask, offset = as_index(f"{name}_mask", mask), as_index(f"offset_{name}", offset)
     if mask >> len(shape):
         raise ValueError(f"{name}_mask is {mask:#b}, which names an axis that the shape {shape} lacks")
-    if not mask and not offset and not view(name, buffer)[1].shape:
+    if not mask and not offset and not shape_and_type(name, buffer)[0]:
         return buffer
     return _cut(name, buffer, _masked_window(mask, shape), offset)
 
@@ -166,7 +166,7 @@ def _cut(name: str, buffer: Any, window: _Window, offset: int) -> Any:
     shape, strides, low, high, in_bytes = window
     if type(offset) is not int or offset < 0:
         offset = as_index(f"offset_{name}", offset)
-    site, flat = view_to_write(name, buffer) if name == "c" else view(name, buffer)
+    site, flat = view_to_write(name, buffer) if name == "c" else view_as_stored(name, buffer)
     if len(held := flat.shape) != 1:
         raise ValueError(f"{name} must be a flat 1-D buffer, not an array of shape {held}")
     if high and (offset + low < 0 or offset + high > held[0]):

@@ -1,28 +1,40 @@
-"""Sends a call with Dask operands to its lazy form. Dask is never imported for any other call."""
+"""The door of a function's full path, for operands with labels and for Dask's, which make the call lazy.
+
+A repeated call never comes here. Dask is never imported for any other call.
+"""
 
 from __future__ import annotations
 
 import importlib
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from numgemm.api.repeats import Repeats
+from numgemm.calls.array_types import is_lazy
+from numgemm.calls.labels import Paired, require_agreement
+from numgemm.ops.pairing import foreign_operands, has_labels
 
 
-def any_is_lazy(operands: Iterable[Any]) -> bool:
-    dask_array = getattr(sys.modules.get("dask.array"), "Array", None)
-    return dask_array is not None and any(isinstance(x, dask_array) for x in operands)
+def any_is_lazy(arguments: Sequence[Any]) -> bool:
+    return "dask.array" in sys.modules and any(map(is_lazy, foreign_operands(arguments)))
 
 
-def or_lazy(
-    name: str, gather: Callable[..., Any], operands: Callable[..., Any], module: str = "dask_arrays"
-) -> Repeats:
-    """A Dask array among `operands(arguments)` sends the call to the function `name` of `module`."""
+def check_labels(pairing: Callable[..., Iterable[Paired]], arguments: Sequence[Any]) -> None:
+    if "pandas" in sys.modules and has_labels(foreign_operands(arguments)):  # xarray imports pandas
+        require_agreement(pairing(*arguments))
+
+
+def door(
+    gather: Callable[..., Any], pairing: Callable[..., Iterable[Paired]], lazy_form: str | None = None
+) -> Callable[..., Any]:
+    """Runs a function. A Dask array among its arguments sends them to `lazy_form`, a "module.name" here."""
 
     def full_path(*arguments: Any) -> Any:
-        if any_is_lazy(operands(arguments)):
+        check_labels(pairing, arguments)
+        if lazy_form and any_is_lazy(arguments[1:]):
+            module, name = lazy_form.split(".")
             return getattr(importlib.import_module(f"numgemm.api.{module}"), name)(*arguments)
         return gather(*arguments)
 
-    return Repeats(full_path)
+    return Repeats(full_path).run

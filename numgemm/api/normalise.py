@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any, Unpack, overload
 
-from numgemm.api.lazy import or_lazy
+from numgemm.api.lazy import door
 from numgemm.api.repeat_keys import by_value
 from numgemm.api.signatures import Device, DTypeLike, LibraryArray, NDArray, Out, ResultOptions
-from numgemm.ops import normalise
+from numgemm.ops import normalise, pairing
 
 _softmax, _layer_norm, _rms_norm = (
-    or_lazy(name, gather, lambda arguments: arguments[1:4], "dask_normalise").run
+    door(gather, pairing.normalise, f"dask_normalise.{name}")
     for name, gather in (
         ("softmax", normalise.gather_softmax),
         ("layer_norm", normalise.gather_layer_norm),

@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from numgemm.api import repeat_keys
+from numgemm.api.lazy import check_labels
 from numgemm.api.plan_groups import check_group_size, group_sizes
 from numgemm.api.precompile import Weights, precompile
 from numgemm.api.repeats import Repeats
 from numgemm.api.signatures import Activations, Device
 from numgemm.calls import chain
-from numgemm.calls.call import Call, Held, view
+from numgemm.calls.call import Call, Held, shape_and_type, view
 from numgemm.calls.chain import CheckedPostOp, TracedPostOp
 from numgemm.calls.placement import site_named
 from numgemm.calls.post_ops import Eltwise, PostOp
@@ -27,7 +28,7 @@ from numgemm.core.dtypes import INTEGERS, DType
 from numgemm.core.formula import Step
 from numgemm.core.names import Stored
 from numgemm.cpu.sites import NUMPY
-from numgemm.ops import matmul
+from numgemm.ops import matmul, pairing
 from numgemm.ops.matmul import Parts, Terms
 
 
@@ -270,8 +271,10 @@ def _gather(
         ("a", "b", "out"), descriptors, (left.values, right.values, out), strict=True
     ):
         if name != "out" or out is not None:
-            array = value if isinstance(value, PackedValues) else view(name, value)[1]
-            check_array(name, descriptor, array.shape, array.dtype.newbyteorder("="))
+            is_packed = isinstance(value, PackedValues)
+            check_array(
+                name, descriptor, *((value.shape, value.dtype) if is_packed else shape_and_type(name, value))
+            )
     own = Terms(None, left.scale, right.scale, None, left.zero_point, right.zero_point)
     for name, descriptor, given, brought in zip(Terms._fields, planned, terms, own, strict=True):
         _check_term(name, descriptor, given, brought)
@@ -282,6 +285,7 @@ def _gather(
     )
     for place, (descriptor, given) in enumerate(wanted):
         _check_term(f"operands[{place}]", descriptor, given, None)
+    check_labels(pairing.matmul, (out, a, b, *rest))
     return matmul.gather(out, a, b, *terms, post_ops, descriptors[2].dtype, device, a_quantize)  # type: ignore[call-arg]
 
 
@@ -295,6 +299,6 @@ def _check_term(name: str, planned: Any, given: Any, own: Any) -> None:
             f"the plan describes {name} as {planned.shape} {planned.dtype}, but the call has none"
         )
     else:
-        array = view(name, given if own is None else own)[1]
+        shape, dtype = shape_and_type(name, given if own is None else own)
         is_free = own is not None or type(given) is Held
-        check_array(name, planned, planned.shape if is_free else array.shape, array.dtype)
+        check_array(name, planned, planned.shape if is_free else shape, dtype)

@@ -6,11 +6,13 @@ find the same arrays and numbers by walking the arguments, with no further check
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from numgemm.calls.array_types import admit, is_lazy, is_xarray, unwrapped
 from numgemm.calls.placement import site_named, site_of
 from numgemm.core.arrays import Array, DeviceArray, address, may_overlap
 from numgemm.core.dlpack import offers_only_dlpack
@@ -26,6 +28,7 @@ from numgemm.core.dtypes import (
     UINT64,
     DType,
     narrowest,
+    native,
     parse_result,
     require_use,
 )
@@ -39,6 +42,9 @@ from numgemm.lowering.operands import Argument, Number, Operand
 from numgemm.lowering.program import Inputs, Overlap, Program
 from numgemm.lowering.results import Lowering, lower, require_distinct_elements
 
+# An array in the other byte order is copied up to this size, which spares compiling kernels for that order.
+MOST_BYTES_CONVERTED = 2**20
+
 
 class Held:
     """An array that the package holds at a site. It stands wherever a caller's array does."""
@@ -50,21 +56,42 @@ class Held:
 
 
 def home_of(value: Any) -> Site:
-    return value.site if type(value) is Held else site_of(value)
+    return value.site if type(value) is Held else site_of(unwrapped(value))
 
 
-def view(name: str, value: Any) -> tuple[Site, Array]:
+def view_as_stored(name: str, value: Any) -> tuple[Site, Array]:
+    """Where every operand comes in. A NumPy array may come back in the other byte order."""
     if type(value) is np.ndarray and value.dtype in SUPPORTED:
         return NUMPY, value
     if type(value) is Held:
         return value.site, value.array
-    site = site_of(value)
+    site, value = admit(name, value)
     return site, site.view(name, value)
+
+
+def view(name: str, value: Any) -> tuple[Site, Array]:
+    """In the machine's byte order, which may take a copy."""
+    site, array = view_as_stored(name, value)
+    return site, in_native_order(array)
+
+
+def in_native_order(array: Any) -> Any:
+    return array if array.dtype.isnative else array.astype(native(array.dtype))
+
+
+def shape_and_type(name: str, value: Any) -> tuple[Shape, DType]:
+    """It converts no array's bytes, and computes no Dask array."""
+    if type(value) is not np.ndarray and is_lazy(value):
+        return value.shape, shape_and_type(name, admit(name, value)[1]._meta)[1]
+    array = view_as_stored(name, value)[1]
+    return array.shape, native(array.dtype)
 
 
 def view_to_write(name: str, value: Any) -> tuple[Site, Array]:
     """Never a copy, so a NumPy array may come back in the other byte order."""
-    site, array = view(name, value)
+    site, array = view_as_stored(name, value)
+    if array is not value and is_xarray(value):
+        raise TypeError(f"{name} must be an array that can be written to: pass this xarray object's .data")
     if site is NUMPY and array is not value and type(value) is not Held:
         if isinstance(value, np.ndarray):
             array = np.asarray(value)
@@ -76,15 +103,17 @@ def view_to_write(name: str, value: Any) -> tuple[Site, Array]:
 
 
 def move(array: Array, source: Site, target: Site) -> Array:
-    return array if source.device == target.device else target.upload(source.download(array))
+    if source.device == target.device:
+        return array
+    return target.upload(in_native_order(source.download(array)))
 
 
 class Call:
     """Collects the arrays and numbers of a call, and describes each."""
 
     __slots__ = (
-        "_lowering", "_outs", "request", "_returns", "arrays", "executable", "home", "may_move", "numbers",
-        "operands", "repeatable", "shapes", "site", "strides", "wrap",
+        "_lowering", "_outs", "request", "_returns", "_swapped", "arrays", "executable", "home", "may_move",
+        "numbers", "operands", "repeatable", "shapes", "site", "strides", "wrap",
     )  # fmt: skip
 
     def __init__(self, home: Site, device: Any = None) -> None:
@@ -99,11 +128,18 @@ class Call:
         self.repeatable = self.site is home  # false too once an array's elements have decided anything
         self.wrap: Callable[..., Any] | None = None  # makes the caller's result from the new arrays
         self._outs: list[Operand] = []
+        self._swapped: tuple[int, ...] = ()
         self._returns: list[tuple[Any, Site, Array]] = []
 
     def add(self, array: Array, layout: Layout | None = None, shape: Shape | None = None) -> Operand:
         """An array at the working site. `shape` is the logical one of a blocked array."""
-        self.operands.append(operand := Operand(len(self.arrays), array.dtype, layout))
+        if not (dtype := array.dtype).isnative:
+            dtype = native(dtype)
+            if math.prod(array.shape) * dtype.itemsize <= MOST_BYTES_CONVERTED:
+                array = in_native_order(array)
+            else:
+                self._swapped += (len(self.arrays),)
+        self.operands.append(operand := Operand(len(self.arrays), dtype, layout))
         self.arrays.append(array)
         self.shapes.append(array.shape if shape is None else shape)
         self.strides.append(array.strides)
@@ -137,8 +173,8 @@ class Call:
     def array(
         self, name: str, value: Any, layout: Layout | None = None, shape: Shape | None = None
     ) -> Operand:
-        site, array = view(name, value)
-        require_use(name, array.dtype, "weights")
+        site, array = view_as_stored(name, value)
+        require_use(name, native(array.dtype), "weights")
         return self.add(array if site is self.site else self.bring(name, site, array), layout, shape)
 
     def argument(self, name: str, value: Any, from_host: bool = False) -> Argument:
@@ -150,11 +186,11 @@ class Call:
             )
         if kind is float or kind is bool:
             return self.number(value, FLOAT64 if kind is float else BOOL, kind)
-        site, array = view(name, value)
-        if "zero_point" not in name or array.dtype not in INTEGERS:
-            require_use(name, array.dtype, "scales" if "scale" in name else None)
+        site, array = view_as_stored(name, value)
+        if (dtype := native(array.dtype)) not in INTEGERS or "zero_point" not in name:
+            require_use(name, dtype, "scales" if "scale" in name else None)
         if kind is not Held and not array.shape and isinstance(array, np.ndarray):
-            return self.number(array.item(), array.dtype, None)
+            return self.number(array.item(), dtype, None)
         return self.add(array if site is self.site else self.bring(name, site, array, from_host))
 
     def term(self, name: str, value: Any) -> Argument | None:
@@ -174,15 +210,15 @@ class Call:
             return None, dtype
         site, target = view_to_write("out", out)
         self.require_reachable("out", site)
-        native, array = parse_result("the dtype of out", target.dtype), target
-        if dtype is not None and dtype != native:
-            raise TypeError(f"out_dtype is {dtype}, but out holds {native}")
+        held, array = parse_result("the dtype of out", target.dtype), target
+        if dtype is not None and dtype != held:
+            raise TypeError(f"out_dtype is {dtype}, but out holds {held}")
         if site.device != self.site.device or target.dtype not in SUPPORTED:
-            require_distinct_elements(target.shape, target.strides, native)
-            array = self.site.empty(target.shape, native)
+            require_distinct_elements(target.shape, target.strides, held)
+            array = self.site.empty(target.shape, held)
         self._outs.append(self.add(array, layout, shape))
         self._returns.append((out, site, target))
-        return self._outs[-1], native
+        return self._outs[-1], held
 
     def old_out(self) -> Operand | None:
         """What `out` holds before the call."""
@@ -207,7 +243,8 @@ class Call:
                     overlaps.append(
                         Overlap(operand, out, array is target or address(array) == address(target))
                     )
-        return Inputs(tuple(self.shapes), tuple(self.strides), tuple(overlaps), self.site.has_float64)
+        shapes, strides = tuple(self.shapes), tuple(self.strides)
+        return Inputs(shapes, strides, tuple(overlaps), self.site.has_float64, self._swapped)
 
     def program(self) -> Program:
         """Checks the call, and runs nothing."""

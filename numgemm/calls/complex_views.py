@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from numgemm.calls.array_types import admit
 from numgemm.core.dtypes import FLOAT32, FLOAT64, DType
 from numgemm.core.tensors import check_tensor, is_tensor
 
@@ -33,6 +34,9 @@ def is_complex(value: Any) -> bool:
 
 def as_parts(name: str, value: Any, to_write: bool = False) -> Any:
     """What has no such view comes back as it is, and its site refuses it."""
+    given, (site, value) = value, admit(name, value)
+    if to_write and value is not given:
+        return given
     if is_tensor(value):
         check_tensor(name, value)
         if to_write and value.is_conj():
@@ -45,9 +49,7 @@ def as_parts(name: str, value: Any, to_write: bool = False) -> Any:
         strides = (*[2 * step for step in _usm_array(value).strides], 1)
         offset = 2 * value.__sycl_usm_array_interface__.get("offset", 0)
         return _usm_view(value, (*value.shape, 2), _PARTS[value.dtype.name], strides, offset)
-    is_masked = isinstance(value, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ()))
-    is_on_gpu = isinstance(getattr(value, "__cuda_array_interface__", None), dict)
-    if is_masked or is_on_gpu or (to_write and not isinstance(value, np.ndarray)):
+    if site.device != "cpu" or (to_write and not isinstance(value, np.ndarray)):
         return value
     array = np.asarray(value)
     return array[..., None].view(array.real.dtype)

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Literal, get_args
 
 import numpy as np
 
+from numgemm.calls.array_types import require_plain_arithmetic
 from numgemm.core.dtypes import SUPPORTED
 from numgemm.core.names import Stored
 from numgemm.core.strides import as_index
@@ -43,6 +44,7 @@ _ALIASES = {"softplus": "soft_relu", "sigmoid": "logistic", "silu": "swish", "ge
 def as_real(name: str, value: Any) -> float:
     if type(value) is float:
         return value
+    require_plain_arithmetic(name, value)
     scalar = isinstance(value, np.generic | np.ndarray) and not value.shape and value.dtype in SUPPORTED
     if not scalar and not isinstance(value, int | float):
         raise TypeError(f"{name} must be a real number, not {value!r}")

@@ -24,6 +24,8 @@ from numgemm.core.dtypes import (
     UINT64,
     DType,
     largest,
+    native,
+    raw_type,
     value_range,
 )
 
@@ -32,6 +34,8 @@ def cast(x: Value, dtype: DType) -> Value:
     """Integers wrap and floats round to nearest. A float that becomes an integer must fit in it."""
     if x.dtype == dtype:
         return x
+    if not x.dtype.isnative:
+        return cast(swap_bytes(x).view(native(x.dtype)), dtype)
     if x.dtype in NARROW_FLOATS:
         return cast(widen(x), dtype)
     if x.dtype in NIBBLES:
@@ -54,6 +58,12 @@ def cast(x: Value, dtype: DType) -> Value:
     else:
         op = ("sext" if x.dtype in SIGNED else "zext") if wider else "trunc"
     return Value(getattr(builder(), op)(x.ir, llvm_type(dtype, x.lanes)), dtype)
+
+
+def swap_bytes(x: Value) -> Value:
+    raw = x.view(raw_type(x.dtype))
+    name = f"llvm.bswap.{f'v{x.lanes}' if x.lanes else ''}i{8 * x.dtype.itemsize}"
+    return raw.like(current().call(name, raw.ir.type, raw.ir)).view(x.dtype)
 
 
 def saturate(x: Value, dtype: DType) -> Value:

@@ -11,7 +11,7 @@ import operator
 from collections.abc import Callable
 
 from numgemm.codegen.activations import ACTIVATIONS
-from numgemm.codegen.convert import cast
+from numgemm.codegen.convert import cast, swap_bytes
 from numgemm.codegen.maths import (
     error_function,
     exponentials,
@@ -75,6 +75,7 @@ OPERATIONS: dict[str, Operation] = {
     "sign": _sign,
     "multiply_add": multiply_add,
     "select": select,
+    "swap_bytes": swap_bytes,
     "fmod": _by_kind(remainders.fmod, integers.fmod),
     "remainder": _by_kind(remainders.remainder, integers.remainder),
     "floor_divide": _by_kind(remainders.floor_divide, integers.floor_divide),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from numgemm.calls.call import Call, home_of, view
+from numgemm.calls.call import Call, home_of, shape_and_type
 from numgemm.core.dtypes import DType
 from numgemm.core.dynamo import untraced
 from numgemm.core.names import Stored
@@ -33,7 +33,7 @@ class BlockedArray(Stored):
 
     @property
     def dtype(self) -> DType:
-        return view("data", self.data)[1].dtype
+        return shape_and_type("data", self.data)[1]
 
     def __array__(self, *arguments: Any, **keywords: Any) -> Any:
         raise TypeError(f"this BlockedArray is in the layout {self.layout}: use reorder(x, 'plain') first")
@@ -51,7 +51,7 @@ def _parse(tag: Any, shape: Shape) -> Layout:
 def layout_of(name: str, x: BlockedArray) -> Layout:
     """Also checks `data`, whose owner could have reshaped it."""
     layout = _parse(x.layout, x.shape)
-    expected, actual = layouts.physical_shape(layout, x.shape), view(name, x.data)[1].shape
+    expected, actual = layouts.physical_shape(layout, x.shape), shape_and_type(name, x.data)[0]
     if actual != expected:
         raise ValueError(f"{name} has the shape {actual}, but {x.layout} holds {x.shape} as {expected}")
     return layout

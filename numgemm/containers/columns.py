@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from numgemm.calls.array_types import admit
 from numgemm.calls.call import view
 from numgemm.containers.quantized import dequantize
 from numgemm.core.arrays import HostArray
@@ -20,7 +21,7 @@ _INDEX_TYPES = INTEGERS - {BOOL}
 def columns_at(indices: Any, n: int) -> tuple[HostArray, Shape]:
     """The int64 columns, from 0 to `n` - 1, in a row on the host, and the shape that they came in."""
     if isinstance(indices, int | list | tuple | range):
-        host = np.asarray(indices)
+        host = np.asarray(admit("indices", indices)[1])
         is_integer = host.dtype in _INDEX_TYPES or not host.size
         if not is_integer:  # NumPy has no integer type for some integers
             host = np.asarray(indices, object)

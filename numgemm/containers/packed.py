@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from numgemm.calls.call import Call, Held, home_of
+from numgemm.calls.call import Call, Held, home_of, in_native_order
 from numgemm.calls.placement import site_named
 from numgemm.containers import pickling
 from numgemm.containers.columns import columns_at, lower_take
@@ -77,7 +77,7 @@ class PackedMatrix(Stored):
         call = Call(home_of(values), device)
         if len(shape := call.shape(call.array("b", values))) != 2:
             raise ValueError(f"pack needs a 2-D b, not one of shape {shape}")
-        self._values = PackedValues(call.site, call.arrays[0], self._group_size)
+        self._values = PackedValues(call.site, in_native_order(call.arrays[0]), self._group_size)
         self._group_label = str(self._group_size)
         self._scale = pickling.hold("scale", scale, call.site)
         self._zero_point = pickling.hold("zero_point", zero_point, call.site)

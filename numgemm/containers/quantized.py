@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import sys
 from dataclasses import dataclass
 from typing import Any
 
-from numgemm.calls.call import Call, Held, home_of, view
+from numgemm.calls.array_types import is_lazy
+from numgemm.calls.call import Call, Held, home_of, shape_and_type, view
+from numgemm.calls.labels import Paired, require_agreement
 from numgemm.core.dtypes import FLOAT4, FLOAT8S, FLOAT32, FLOATS, INTEGERS, DType, value_range
 from numgemm.core.dynamo import untraced
 from numgemm.core.names import Stored
@@ -38,36 +41,40 @@ class Quantized(Stored):
 
     @untraced
     def __post_init__(self) -> None:
-        values = view("values", self.values)[1]
         if isinstance(self.values, list | tuple | int):
-            object.__setattr__(self, "values", values)
-        if values.dtype not in _VALUE_TYPES:
+            object.__setattr__(self, "values", view("values", self.values)[1])
+        whole, dtype = shape_and_type("values", self.values)
+        if dtype not in _VALUE_TYPES:
             raise TypeError(
-                f"values must be integers or floats of 8 or 4 bits, not {values.dtype}: quantize() makes them"
+                f"values must be integers or floats of 8 or 4 bits, not {dtype}: quantize() makes them"
             )
-        target = values.shape
+        target = whole
         if self.group_size is not None:
             size = as_index("group_size", self.group_size, least=1)
             vars(self).update(group_size=size, _group_label=str(size))
-            target = grouped_shape(values.shape, size)
-        check_zero_point("zero_point", self.zero_point, values.dtype)
+            target = grouped_shape(whole, size)
+        check_zero_point("zero_point", self.zero_point, dtype)
         check_offset(self.offset)
         for name in _TERMS:
             value = getattr(self, name)
-            shape = () if name != "scale" and value is None else view(name, value)[1].shape
+            shape = () if name != "scale" and value is None else shape_and_type(name, value)[0]
             if not broadcasts_to(shape, target):
                 raise ValueError(
                     f"{name} of shape {shape} does not broadcast to {target}, "
-                    f"for values of shape {values.shape} and group_size={self.group_size}"
+                    f"for values of shape {whole} and group_size={self.group_size}"
                 )
+        if "pandas" in sys.modules:
+            keys = None if self.group_size is None else ("groups", -1)
+            terms = [Paired(name, getattr(self, name), keys) for name in _TERMS]
+            require_agreement([Paired("values", self.values), *terms])
 
     @property
     def shape(self) -> Shape:
-        return view("values", self.values)[1].shape
+        return shape_and_type("values", self.values)[0]
 
     @property
     def dtype(self) -> DType:
-        return view("values", self.values)[1].dtype
+        return shape_and_type("values", self.values)[1]
 
     @untraced
     def dequantize(self) -> Any:
@@ -76,11 +83,6 @@ class Quantized(Stored):
         values = call.array("values", self.values)
         terms = tuple(call.term(name, getattr(self, name)) for name in _TERMS)
         return call.ask(_lower_dequantize, (values, terms, self.group_size)).run()
-
-    def _arguments(self) -> tuple[Any, ...] | None:
-        arguments = super()._arguments()
-        # Without an offset, the pickle is one that every release opens.
-        return arguments[:4] if arguments and len(arguments) == 5 and self.offset is None else arguments
 
 
 def unchecked(group_size: int | None, values: Any, scale: Any, zero_point: Any = None) -> Quantized:
@@ -119,7 +121,7 @@ def dequantize(
 def check_offset(offset: Any) -> None:
     if offset is None or type(offset) is int:
         return
-    if (dtype := view("offset", offset)[1].dtype) not in FLOATS:
+    if (dtype := shape_and_type("offset", offset)[1]) not in FLOATS:
         raise TypeError(f"offset must hold floats, not {dtype}: an integer to subtract is a zero_point")
 
 
@@ -132,11 +134,14 @@ def check_zero_point(name: str, zero_point: Any, operand: DType | None) -> bool:
     if isinstance(zero_point, int):
         least = most = zero_point
     else:
-        site, array = (None, zero_point.array) if type(zero_point) is Held else view(name, zero_point)
-        if array.dtype not in INTEGERS:
-            shown = array.dtype if array.shape else f"{zero_point!r}, a {array.dtype}"
+        shape, dtype = shape_and_type(name, zero_point)
+        if dtype not in INTEGERS:
+            shown = dtype if shape else f"{zero_point!r}, a {dtype}"
             raise TypeError(f"{name} must be an integer or an array of integers, not {shown}")
-        if site is None or site.device != "cpu" or operand in (None, array.dtype) or 0 in array.shape:
+        if operand in (None, dtype) or 0 in shape or type(zero_point) is Held or is_lazy(zero_point):
+            return False
+        site, array = view(name, zero_point)
+        if site.device != "cpu":
             return False
         host = site.download(array)
         least, most = int(host.min()), int(host.max())
@@ -144,4 +149,4 @@ def check_zero_point(name: str, zero_point: Any, operand: DType | None) -> bool:
     if least < low or most > high:
         outside = least if least < low else most
         raise ValueError(f"{name} holds {outside}, outside {operand}'s range of {low} to {high}")
-    return not isinstance(zero_point, int) and bool(array.shape)
+    return not isinstance(zero_point, int) and bool(shape)

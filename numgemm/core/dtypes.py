@@ -84,8 +84,13 @@ BY_NAME = {dtype.name: dtype for dtype in SUPPORTED}
 _SPELLINGS = {spelling: t for t in SUPPORTED for spelling in (t, t.name, t.type)}
 
 
+def native(dtype: DType) -> DType:
+    """The same type in the machine's byte order."""
+    return dtype if dtype.isnative else BY_NAME[dtype.name]
+
+
 def bits(dtype: DType) -> int:
-    return ELEMENTS[dtype].bits
+    return ELEMENTS[native(dtype)].bits
 
 
 @functools.cache
@@ -109,7 +114,7 @@ def value_range(dtype: DType) -> tuple[int, int]:
     if dtype == BOOL:
         return 0, 1
     span = 1 << bits(dtype)
-    return (-span // 2, span // 2 - 1) if dtype in SIGNED else (0, span - 1)
+    return (-span // 2, span // 2 - 1) if native(dtype) in SIGNED else (0, span - 1)
 
 
 def narrowest(candidates: tuple[DType, ...], least: int, greatest: int, otherwise: DType) -> DType:

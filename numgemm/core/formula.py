@@ -8,7 +8,7 @@ It holds types and operations, never sizes or values, so it is also the key of i
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 from numgemm.core.dtypes import BOOL, BY_NAME, DType
@@ -61,6 +61,16 @@ def number_slots(formula: Formula) -> dict[int, DType]:
 def is_private(formula: Formula) -> bool:
     """Whether it holds a user's function. Such kernels are never cached on disk."""
     return any(step.op == "traced" for step in formula)
+
+
+def expanded(formula: Formula, steps_for: Callable[[Step, int], list[Step]]) -> Formula:
+    """With each step replaced by `steps_for(step, term)`, which start at `term` and end in its value."""
+    steps: list[Step] = []
+    terms: list[int] = []
+    for step in formula:
+        steps += steps_for(step._replace(arguments=tuple([terms[x] for x in step.arguments])), len(steps))
+        terms.append(len(steps) - 1)
+    return tuple(steps)
 
 
 class FormulaBuilder:

@@ -41,9 +41,7 @@ class NumpySite(Site):
     device = "cpu"
 
     def view(self, name: str, value: Any) -> HostArray:
-        masked = sys.modules.get("numpy.ma")
-        if masked is not None and isinstance(value, masked.MaskedArray):
-            raise TypeError(f"{name} is a masked array, whose mask would be lost: pass its .filled()")
+        """One of NumPy's own types stays in the other byte order."""
         try:
             array = dlpack.view(name, value) if dlpack.offers_only_dlpack(value) else np.asarray(value)
         except ValueError as error:
@@ -54,7 +52,19 @@ class NumpySite(Site):
             raise TypeError(f"{name} is a sparse {type(value).__name__}: pass a dense array")
         if array.dtype == object and not array.shape:
             raise TypeError(f"{name} must be an array or a number, not this {type(value).__name__} object")
-        return array.astype(parse(f"the dtype of {name}", array.dtype))  # from the other byte order
+        if array.dtype == object and hasattr(value, "dtypes"):
+            kinds = ", ".join(sorted(set(map(str, np.ravel(value.dtypes)))))
+            raise TypeError(
+                f"{name} has columns of {kinds}, and NumPy holds nullable or mixed types only as objects: "
+                f"pass its .to_numpy(dtype=float, na_value=np.nan)"
+            )
+        if array.dtype == object:
+            raise TypeError(
+                f"{name} has the dtype object, as it holds Python objects or integers past 64 bits: "
+                f"convert it with np.asarray({name}, float)"
+            )
+        dtype = parse(f"the dtype of {name}", array.dtype)
+        return array.astype(dtype) if dtype in BEYOND_NUMPY else array
 
     def export(self, array: Any) -> Any:
         if type(array) is DeviceArray:  # beside a tensor, whose site allocated it

@@ -32,6 +32,7 @@ class Inputs(NamedTuple):
     strides: tuple[Strides, ...]
     overlaps: tuple[Overlap, ...] = ()
     has_float64: bool = True  # of the device
+    swapped: tuple[int, ...] = ()  # the places of those in the other byte order
 
 
 class Work(NamedTuple):
@@ -48,6 +49,7 @@ class Program:
         self.new_arrays: dict[int, tuple[Shape, DType]] = {}  # by place, with their physical shapes
         self.views: dict[int, tuple[int, int]] = {}  # the array that each lies in, and how many bytes in
         self.results: list[Operand] = []  # the new arrays that the caller gets
+        self.outs: list[Operand] = []  # the caller's arrays that get a result
         self.detours: list[tuple[Operand, Operand]] = []  # each new array that stands in for an `out`
 
     def shape(self, argument: Argument) -> Shape:

@@ -7,7 +7,7 @@ from typing import Any
 
 from numgemm.core.dtypes import DType
 from numgemm.core.strides import MAX_DIMENSIONS, Shape, Strides, may_overlap_itself, stretch
-from numgemm.lowering import elementwise
+from numgemm.lowering import byte_order, elementwise
 from numgemm.lowering.layout import Layout, physical_shape
 from numgemm.lowering.operands import Operand
 from numgemm.lowering.program import Inputs, Overlap, Program
@@ -21,6 +21,12 @@ def lower(lowering: Lowering, request: Any, inputs: Inputs) -> Program:
     lowering(program, request)
     for stand_in, out in program.detours:
         elementwise.copy(program, stand_in, out)
+    if (written := program.results + program.outs) and all([0 in program.shapes[x.place] for x in written]):
+        # Work that only leads to empty results could still be endless, or need more memory than there is.
+        program.work.clear()
+        program.new_arrays = {x.place: program.new_arrays[x.place] for x in program.results}
+    if inputs.swapped:
+        byte_order.swap_on_loading(program)
     return program
 
 
@@ -49,6 +55,7 @@ def destination(
         return result
     if program.shapes[out.place] != shape:
         raise ValueError(f"out has the shape {program.shapes[out.place]}, but the result has {shape}")
+    program.outs.append(out)
     physical = physical_shape(layout, shape) if layout else shape
     require_distinct_elements(physical, program.strides[out.place], out.dtype)
     for overlap in program.inputs.overlaps:

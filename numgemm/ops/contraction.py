@@ -6,18 +6,17 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from numgemm.calls import complex_views
-from numgemm.calls.call import Call, home_of, view
+from numgemm.calls.call import Call, home_of, view_as_stored
 from numgemm.calls.complex_views import as_parts, is_complex, part_type
 from numgemm.containers.packed import PackedMatrix
 from numgemm.containers.quantized import Quantized
-from numgemm.core.dtypes import require_use
+from numgemm.core.dtypes import native, require_use
 from numgemm.core.strides import MAX_DIMENSIONS, Shape, broadcasts_to
 from numgemm.lowering import contraction, product
 from numgemm.lowering.contraction import Request, Term
 from numgemm.lowering.contraction.complex_pairs import PART
-from numgemm.lowering.contraction.tensors import without
 from numgemm.ops import matmul, subscripts
-from numgemm.ops.subscripts import LETTERS, Axes
+from numgemm.ops.subscripts import Axes
 
 
 class _Contraction(Call):
@@ -38,8 +37,8 @@ class _Contraction(Call):
         if isinstance(value, Quantized | PackedMatrix):
             raise TypeError(f"{name} is a {type(value).__name__}, which only a real matmul takes")
         part = PART if is_complex(value) else ""
-        site, array = view(name, as_parts(name, value) if part else value)
-        require_use(name, array.dtype, use)
+        site, array = view_as_stored(name, as_parts(name, value) if part else value)
+        require_use(name, native(array.dtype), use)
         if (rank := len(array.shape) - len(part)) > MAX_DIMENSIONS:
             raise ValueError(f"{name} has {rank} dimensions: at most {MAX_DIMENSIONS}")
         return Term(name, self.add(self.bring(name, site, array, from_host=not rank)), part)
@@ -75,19 +74,8 @@ def gather_einsum(out: Any, text: str, operands: tuple[Any, ...], out_dtype: Any
 
 
 def gather_tensordot(out: Any, a: Any, b: Any, by_value: tuple[Axes], out_dtype: Any, device: Any) -> Call:
-    call, axes = _Contraction(out, {"a": a, "b": b}, out_dtype, device), by_value[0]
-    left, right = map(call.extents, call.terms)
-    if isinstance(axes, int):
-        if axes > min(len(left), len(right)):
-            raise ValueError(f"axes is {axes}, but a has the shape {left} and b has {right}")
-        axes = tuple(range(-axes, 0)), tuple(range(axes))
-    of_a = subscripts.distinct_axes("a", axes[0], len(left))
-    of_b = subscripts.distinct_axes("b", axes[1], len(right))
-    if [left[i] for i in of_a] != [right[i] for i in of_b]:
-        raise ValueError(f"a of shape {left} and b of shape {right} disagree on the summed axes, {axes}")
-    paired, x = dict(zip(of_b, of_a, strict=True)), LETTERS[: len(left)]
-    y = "".join([LETTERS[paired.get(axis, len(left) + axis)] for axis in range(len(right))])
-    return call.contract((x, y), without(x, y) + without(y, x))
+    call = _Contraction(out, {"a": a, "b": b}, out_dtype, device)
+    return call.contract(*subscripts.of_tensordot(by_value[0], *map(call.extents, call.terms)))
 
 
 def gather_matmul(out: Any, a: Any, b: Any, bias: Any, *rest: Any) -> Call:

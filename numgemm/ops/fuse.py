@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import itertools
+import sys
 import types
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -13,11 +14,13 @@ import numpy as np
 from numgemm.calls import fusing
 from numgemm.calls.call import Call, view_to_write
 from numgemm.calls.fusing import Kind, Traced
+from numgemm.calls.labels import is_labelled
 from numgemm.core.arrays import Array, address, may_overlap
 from numgemm.core.dtypes import DType
 from numgemm.lowering import fusion
 from numgemm.lowering.operands import Argument, Number, Operand
 from numgemm.lowering.program import Program
+from numgemm.ops import pairing
 from numgemm.ops.elementwise import first_home
 
 _OPTIONS = ("out", "out_dtype", "device")
@@ -56,6 +59,7 @@ class Traces:
         outs = _gather_outs(call, out, out_dtype)
         arguments = gather_arguments(call, names, values)
         traced, order = self.find([kind_of(call, x) for x in arguments], names)
+        check_labels(traced, order, names, values)
         captured = [call.argument("an array that it closes over", x, from_host=True) for x in traced.captured]
 
         count = len(traced.trace.results)
@@ -75,6 +79,12 @@ class Traces:
 
 def label(index: int, names: Sequence[str], count: int) -> str:
     return names[index - count] if index >= count - len(names) else f"argument {index + 1}"
+
+
+def check_labels(traced: Traced, order: Sequence[int], names: Sequence[str], values: Sequence[Any]) -> None:
+    if "pandas" in sys.modules and any(map(is_labelled, pairing.foreign_operands(values))):
+        shown = [label(i, names, len(values)) for i in order]
+        pairing.check_fused(traced.trace, shown, [values[i] for i in order])
 
 
 def gather_arguments(call: Call, names: Sequence[str], values: Sequence[Any]) -> list[Argument | None]:

@@ -6,7 +6,7 @@ import string
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from numgemm.core.strides import as_index
+from numgemm.core.strides import Shape, as_index
 from numgemm.lowering.contraction.tensors import without
 
 LETTERS = string.ascii_uppercase + string.ascii_lowercase  # as NumPy numbers them
@@ -72,6 +72,21 @@ def plain_axes(axes: Any) -> Axes:
     if len(sides := [integers(side) for side in axes]) != 2 or len(sides[0]) != len(sides[1]):
         raise ValueError(f"axes must be an integer, or as many axes of a as of b, not {axes!r}")
     return sides[0], sides[1]
+
+
+def of_tensordot(axes: Axes, left: Shape, right: Shape) -> tuple[list[str], str]:
+    """As `parse`, for operands of these shapes."""
+    if isinstance(axes, int):
+        if axes > min(len(left), len(right)):
+            raise ValueError(f"axes is {axes}, but a has the shape {left} and b has {right}")
+        axes = tuple(range(-axes, 0)), tuple(range(axes))
+    of_a = distinct_axes("a", axes[0], len(left))
+    of_b = distinct_axes("b", axes[1], len(right))
+    if [left[i] for i in of_a] != [right[i] for i in of_b]:
+        raise ValueError(f"a of shape {left} and b of shape {right} disagree on the summed axes, {axes}")
+    paired, x = dict(zip(of_b, of_a, strict=True)), LETTERS[: len(left)]
+    y = "".join([LETTERS[paired.get(axis, len(left) + axis)] for axis in range(len(right))])
+    return [x, y], without(x, y) + without(y, x)
 
 
 def _is_sequence(x: Any) -> bool:

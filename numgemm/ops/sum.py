@@ -32,7 +32,7 @@ class _Request(NamedTuple):
     layout: Layout | None
 
 
-def gather(out: Any, arrays: Any, scales: Any, out_dtype: Any, device: Any) -> Call:
+def check_list(arrays: Any) -> None:
     if not isinstance(arrays, Sequence) or isinstance(arrays, str | bytes):
         kind = type(arrays).__name__
         raise TypeError(
@@ -40,6 +40,10 @@ def gather(out: Any, arrays: Any, scales: Any, out_dtype: Any, device: Any) -> C
         )
     if not arrays:
         raise ValueError("arrays must hold at least one array, but is empty")
+
+
+def gather(out: Any, arrays: Any, scales: Any, out_dtype: Any, device: Any) -> Call:
+    check_list(arrays)
     call = ElementwiseCall(arrays, out, out_dtype, device)
     named = {f"arrays[{i}]": call.operand(f"arrays[{i}]", x) for i, x in enumerate(arrays)}
     operands = tuple(named.values())

@@ -155,6 +155,8 @@ def test_expression_mode():
             (ng.binary("add", lazy, 2, x_scale=lazy[0, 3:4]), 3 * x + 2),
             (ng.sum([lazy, x], lazy[0, 1:3]), 3 * x),
             (ng.sum([lazy] * 70), 70 * x),
+            (ng.tensordot(lazy, x, 1), x @ x),
+            (ng.einsum("ij,ij", lazy, lazy), (x * x).sum()),
         ]:
             assert result.shape == right.shape and np.array_equal(result.compute(), right)
     """

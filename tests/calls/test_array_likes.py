@@ -76,10 +76,14 @@ def test_dlpack_of_another_device_is_refused():
         ng.matmul(np.ones(3), Elsewhere())
 
 
-def test_labels_are_ignored():
+def test_a_frame_of_nullable_floats_is_refused_with_its_remedy():
     pandas = pytest.importorskip("pandas")
-    x, y = pandas.Series([1.0, 2.0], ["a", "b"]), pandas.Series([10.0, 20.0], ["b", "a"])
-    assert ng.binary("add", x, y).tolist() == [11, 22]
+    frame = pandas.DataFrame([[1.5, 2], [3, None]], dtype="Float64")
+    with refused(TypeError, "a", "Float64", "nullable", "to_numpy"):
+        ng.matmul(frame, np.ones(2))
+    np.testing.assert_array_equal(
+        ng.matmul(frame.to_numpy(dtype=float, na_value=np.nan), np.ones(2)), [3.5, np.nan]
+    )
 
 
 def test_a_sparse_array_is_refused():

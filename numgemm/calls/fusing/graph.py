@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from numgemm.calls.call import view
 from numgemm.core.arrays import HostArray
 from numgemm.core.dtypes import (
     BOOL,
@@ -20,7 +21,6 @@ from numgemm.core.dtypes import (
     value_range,
 )
 from numgemm.core.formula import Formula, FormulaBuilder
-from numgemm.cpu.sites import NUMPY
 
 DEFAULT_TYPES: dict[type, DType] = {bool: BOOL, int: INT64, float: FLOAT64}
 
@@ -73,7 +73,7 @@ class Graph(FormulaBuilder):
         if not isinstance(value, np.ndarray | np.generic | list | tuple | int | float):
             self.refuse(f"it uses a {kind.__name__} as a number or a NumPy array")
         try:
-            array = NUMPY.view(f"a {kind.__name__} that it uses", value)
+            array: Any = view(f"a {kind.__name__} that it uses", value)[1]
             require_use("what it closes over", array.dtype)
         except TypeError as error:
             self.refuse(str(error))

@@ -114,7 +114,7 @@ class Kit:
             and (kind.accumulator == FLOAT32 and self.out in HALVES)
         )
         # Wide integers wrap alike whatever their sign.
-        is_alike = self.a.itemsize == dot.a.itemsize >= 4 and not {self.a, dot.a} & FLOATS
+        is_alike = self.a.itemsize == dot.a.itemsize >= 4 and not {self.a, dot.a} & FLOATS and self.a.isnative
         self.is_a_ready = (self.a == dot.a or is_alike) and not kind.a_decode
 
         self._decode, self._scale = split_scale(kind.b_decode, kind.group_size)

@@ -41,7 +41,7 @@ class Request(NamedTuple):
 def lower(program: Program, request: Request) -> None:
     terms, labels, out, _, bias = request
     sizes = _sizes(program, terms)
-    accumulator, dtype = _types(request, math.prod([sizes[label] for label in without(sizes, labels)]))
+    accumulator, dtype = _types(request, sizes)
     space, shape = Space(program, sizes | {OTHER_PART: 2}, accumulator), tuple([sizes[x] for x in labels])
     if out and PART in labels and program.shape(out) != shape:
         raise ValueError(f"out has the shape {program.shape(out)[:-1]}, but the result has {shape[:-1]}")
@@ -75,9 +75,14 @@ def _sizes(program: Program, terms: Sequence[Term]) -> dict[str, int]:
     return {label: size for label, (size, _) in found.items()}
 
 
-def _types(request: Request, k: int) -> tuple[DType, DType]:
-    """Of the accumulator and of the result. `k` products make each element."""
+def types_of(program: Program, request: Request) -> tuple[DType, DType]:
+    """Of the accumulator and of the result, or of their parts."""
+    return _types(request, _sizes(program, request.terms))
+
+
+def _types(request: Request, sizes: dict[str, int]) -> tuple[DType, DType]:
     terms, labels, _, wanted, _ = request
+    k = math.prod([sizes[label] for label in without(sizes, labels)])  # products make each element
     # Promotion is not associative, so it takes the types in an order of its own.
     types = sorted([x.operand.dtype for x in terms], key=lambda t: (t not in FLOATS, -t.itemsize, t.name))
     if len(terms) <= 2 and PART not in labels:

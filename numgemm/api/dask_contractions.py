@@ -1,0 +1,82 @@
+"""`einsum` and `tensordot` on Dask arrays: one contraction for each combination of blocks, and their sum."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import dask.array as da
+import numpy as np
+
+from numgemm.api.dask_arrays import add_along_k, aligned, blockwise, check_destination, chunked, stand_in
+from numgemm.api.repeats import Repeats
+from numgemm.calls.call import Call
+from numgemm.core.dtypes import DType
+from numgemm.lowering.contraction import types_of
+from numgemm.lowering.contraction.complex_pairs import PART
+from numgemm.lowering.contraction.tensors import without
+from numgemm.ops import contraction
+
+_einsum = Repeats(contraction.gather_einsum).run
+
+
+def einsum(out: Any, text: str, operands: Sequence[Any], out_dtype: Any, device: Any) -> da.Array:
+    """Each of these takes the arguments of its function's `gather`."""
+    check_destination(out, device)
+    arrays = [chunked(f"operands[{place}]", x, takes_complex=True) for place, x in enumerate(operands)]
+    check = contraction.gather_einsum(None, text, tuple(map(stand_in, arrays)), out_dtype, None)
+    return _contract(check, arrays, device)
+
+
+def tensordot(out: Any, a: Any, b: Any, axes: Any, out_dtype: Any, device: Any) -> da.Array:
+    check_destination(out, device)
+    a, b = chunked("a", a, takes_complex=True), chunked("b", b, takes_complex=True)
+    check = contraction.gather_tensordot(None, stand_in(a), stand_in(b), axes, out_dtype, None)
+    return _contract(check, [a, b], device)
+
+
+def _contract(check: Call, arrays: Sequence[Any], device: Any) -> da.Array:
+    request = check.request
+    # The types are those of the whole contraction, so integers get the bits that they would in memory.
+    accumulator, dtype = types_of(check.program(), request)
+    if PART in request.labels:
+        accumulator, dtype = (np.result_type(part, np.complex64) for part in (accumulator, dtype))
+    labels, result = [without(term.labels, PART) for term in request.terms], without(request.labels, PART)
+    summed = tuple(dict.fromkeys(without("".join(labels), result)))
+    pairs = list(map(_indexed, arrays, labels))
+
+    def by_blocks(block_type: DType) -> da.Array:
+        text = f"{','.join(labels)}->{result}"
+        function = functools.partial(_block, text, len(summed), block_type, device)
+        one_each = dict.fromkeys(summed, 1)
+        return blockwise("einsum", function, (*summed, *result), pairs, block_type, adjust_chunks=one_each)
+
+    whole = by_blocks(dtype)
+    if math.prod(whole.numblocks[: len(summed)]) == 1:
+        return whole[(0,) * len(summed)]
+    total = add_along_k(by_blocks(accumulator), len(summed))
+    if dtype == accumulator:
+        return total
+    store = functools.partial(_stored, dtype, device)
+    return blockwise("store", store, aligned(total)[1], [aligned(total)], dtype)
+
+
+def _indexed(x: Any, labels: str) -> tuple[Any, Any]:
+    """Dask aligns the chunks of different arrays, but not those of a diagonal's two axes."""
+    if not isinstance(x, da.Array):
+        return x, None
+    chunks = tuple([x.chunks[labels.index(label)] for label in labels])
+    return x if chunks == x.chunks else x.rechunk(chunks), tuple(labels)
+
+
+# The rest runs on the workers.
+
+
+def _block(text: str, summed: int, dtype: DType, device: Any, *blocks: Any) -> Any:
+    return np.asarray(_einsum(None, text, blocks, dtype, device))[(None,) * summed]
+
+
+def _stored(dtype: DType, device: Any, total: Any) -> Any:
+    return _einsum(None, "...", (total,), dtype, device)

@@ -1,0 +1,121 @@
+"""Which axes of its operands each function pairs up. Each takes the arguments of the function's `gather`."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from numgemm.calls import chain
+from numgemm.calls.call import view
+from numgemm.calls.labels import Paired, is_labelled, labelled_axes, require_agreement
+from numgemm.calls.post_ops import Binary, Prelu
+from numgemm.containers.quantized import Quantized
+from numgemm.core.strides import Shape
+from numgemm.lowering.traces import Trace
+from numgemm.ops import subscripts
+from numgemm.ops.matmul import Parts, Terms, parts_of
+
+_BATCH = range(-64, -2)  # the keys of the axes before a matrix's
+
+
+def _shape(name: str, value: Any) -> Shape:
+    return tuple(value.shape if hasattr(value, "shape") else view(name, value)[1].shape)
+
+
+def _post_ops(post_ops: Any, keys: Sequence[Hashable] | None = None) -> Iterator[Paired]:
+    for place, op in enumerate(post_ops if isinstance(post_ops, list | tuple) else ()):
+        yield Paired(f"post_ops[{place}]'s operand", chain.operand_of(op), keys)
+
+
+def matmul(out: Any, a: Any, b: Any, *rest: Any) -> Iterator[Paired]:
+    terms, left, right = Terms(*rest[: len(Terms._fields)]), parts_of("a", a), parts_of("b", b)
+    m, n = "m" * (len(_shape("a", left.values)) > 1), "n" * (len(_shape("b", right.values)) > 1)
+    yield Paired("a", left.values, (*_BATCH, "m", "k"))
+    yield Paired("b", right.values, (*_BATCH, "k", *n))
+    for name, keys, own in (("a", (*_BATCH, "m", None), left), ("b", (*_BATCH, None, "n"), right)):
+        for term in ("scale", "zero_point", "offset"):
+            for value in (getattr(own, term), getattr(terms, f"{name}_{term}", None)):
+                yield Paired(f"{name}_{term}", value, keys)
+    for name in ("bias", "out_scale", "out_zero_point"):
+        yield Paired(name, getattr(terms, name), (*_BATCH, *m, *n))
+    yield from _post_ops(rest[len(Terms._fields)], (*_BATCH, *m, *n))
+
+
+def binary(out: Any, op: Any, x: Any, y: Any, *rest: Any) -> Iterator[Paired]:
+    yield from (Paired("x", x), Paired("y", y), *_post_ops(rest[2]))
+
+
+def sum(out: Any, arrays: Any, *rest: Any) -> Iterator[Paired]:
+    for place, x in enumerate(arrays if isinstance(arrays, Sequence) else ()):
+        yield Paired(f"arrays[{place}]", x)
+
+
+def normalise(out: Any, x: Any, weight: Any, bias: Any, *rest: Any) -> Iterator[Paired]:
+    yield from (Paired("x", x), Paired("weight", weight), Paired("bias", bias))
+
+
+def attention(out: Any, q: Any, k: Any, v: Any, mask: Any, *rest: Any) -> Iterator[Paired]:
+    batch, heads = _BATCH[:-1], _shape("q", q)[-3:-2]
+    groups = "heads" if heads in (_shape("k", k)[-3:-2], _shape("v", v)[-3:-2]) else "groups"
+    yield Paired("q", q, (*batch, "heads", "m", "d"))
+    yield Paired("k", k, (*batch, groups, "n", "d"))
+    yield Paired("v", v, (*batch, groups, "n", "e"))
+    yield Paired("mask", mask, (*batch, "heads", "m", "n"))
+
+
+def einsum(out: Any, text: str, operands: Sequence[Any], *rest: Any) -> Iterator[Paired]:
+    names = [f"operands[{place}]" for place in range(len(operands))]
+    letters, _ = subscripts.parse(text, [len(shape) for shape in map(_shape, names, operands)])
+    return map(Paired, names, operands, letters)
+
+
+def tensordot(out: Any, a: Any, b: Any, axes: tuple[subscripts.Axes], *rest: Any) -> Iterator[Paired]:
+    letters, _ = subscripts.of_tensordot(axes[0], _shape("a", a), _shape("b", b))
+    return map(Paired, "ab", (a, b), letters)
+
+
+def foreign_operands(arguments: Sequence[Any], depth: int = 64) -> list[Any]:
+    """All in a call's arguments that could be labelled or lazy, also inside lists, post-ops and weights."""
+    found = []
+    for x in arguments:
+        if type(x) in _ORDINARY:
+            continue
+        if isinstance(x, Quantized | Parts):
+            found += foreign_operands((x.values, x.scale, x.zero_point, x.offset), depth)
+        elif isinstance(x, Binary | Prelu):
+            found += foreign_operands((chain.operand_of(x),), depth)
+        elif not isinstance(x, list | tuple):
+            found.append(x)
+        elif depth:
+            found += foreign_operands(x, depth - 1)
+    return found
+
+
+_ORDINARY = frozenset((type(None), np.ndarray, bool, int, float, str))
+
+
+def has_labels(foreign: Sequence[Any]) -> bool:
+    """Whether there are two labelled arrays that could disagree."""
+    return len(foreign) > 1 and len([*filter(is_labelled, foreign)]) > 1
+
+
+def check_fused(trace: Trace, names: Sequence[str], values: Sequence[Any]) -> None:
+    """Arguments pair up where they meet in a step, and none that has labels may be reduced."""
+    labelled = {place for place, x in enumerate(values) if labelled_axes(x)}
+    sources: dict[int, frozenset[int]] = {}
+    for term in trace.live():
+        op, _, operands, detail = trace.steps[term]
+        own = {detail} & labelled if op == "load" else ()
+        behind = () if op == "python_length" else itertools.chain(*map(sources.__getitem__, operands))
+        sources[term] = frozenset((*own, *behind))  # type: ignore[arg-type]
+        if op == "reduce" and sources[term]:
+            place = min(sources[term])
+            raise TypeError(
+                f"the function reduces {names[place]}, a {type(values[place]).__name__}. Its library skips "
+                f"NaN and may have another ddof, while a fused function follows NumPy: pass its .to_numpy()"
+            )
+    for result in trace.results:
+        require_agreement(Paired(names[place], values[place]) for place in sorted(sources[result.term]))
