@@ -10,6 +10,7 @@ from numgemm.core import cache
 from tests import oracle
 from tests.harness import check_attention, refused, tiers
 from tests.operands import LAYOUTS, array, attention_operands, place, poisoned, random, reseed
+from tests.oracle.bounds import to_float64
 
 # Heads, groups, M, N, D and E: few rows and many, short caches and long, and ragged in every way.
 SIZES = [
@@ -176,6 +177,74 @@ def test_scales_and_steep_scores(backend, dtype):
             check_attention(backend, q, k, v, scale=scale, causal=True)
         rising = array(np.linspace(-90, 90, sizes[3])[:, None] + 0 * k.astype(np.float32), dtype)
         check_attention(backend, q, rising, v)  # each block brings a new maximum, or none does
+
+
+WIDE_RANGES = tiers(["float32"], ["float64"], every_isa=["bfloat16"])
+
+
+def top_of(dtype):
+    """A power of two, of which the type holds 15."""
+    return 2.0 ** (1020 if dtype == "float64" else 124)
+
+
+def check_scaled_values(backend, factor, q, k, v, **options):
+    """The oracle gets the ordinary values, so that it cannot overflow itself. `factor` is a power of two."""
+    result = backend.call(ng.attention, q, k, array(to_float64(v) * factor, v.dtype.name), **options)
+    oracle.attention(q, k, v, **options).check(array(to_float64(result) / factor, v.dtype.name))
+
+
+@pytest.mark.parametrize("dtype", WIDE_RANGES)
+def test_equal_keys_give_their_value_however_large_or_small(backend, dtype):
+    extremes = [1e308, -1e305, 1e-307] if dtype == "float64" else [1e36, -3e38, 1e-37]
+    for m, n in [(1, 2), (1, 1000), (40, 1000), (3, 20_000)]:
+        for value in extremes:
+            q, k, v = (array(np.full((rows, 16), x), dtype) for rows, x in [(m, 1), (n, 1), (n, value)])
+            result = backend.call(ng.attention, q, k, v)
+            np.testing.assert_allclose(to_float64(result), to_float64(v[0, 0]), 1e-5)
+
+
+@pytest.mark.parametrize("dtype", WIDE_RANGES)
+def test_values_whose_sum_would_overflow(backend, dtype):
+    for heads, groups, m, n, d, e in [*FEW_AND_MANY, (2, 1, 20, 1100, 8, 40)]:
+        q, k, v = attention_operands(heads, groups, m, n, d, e, dtype, batch=(2,))
+        v = array(np.clip(to_float64(v), -4, 4) + np.resize([8, 0, -8], e), dtype)
+        factors = np.resize([top_of(dtype)] * 3 + [1.0], e)
+        check_scaled_values(backend, factors, q, k, v, causal=True)
+        if dtype == "float32":
+            mask = np.where(flags((heads, m, n)), random((m, n)), np.float32(-np.inf))
+            check_scaled_values(backend, factors, q, k, place(v, "transposed"), mask=mask, scale=-0.3)
+        kept = flags(n) & (np.arange(n) > n // 2)
+        k[..., ~kept, :] = v[..., ~kept, :] = np.nan
+        check_scaled_values(backend, factors, q, k, v, mask=kept & flags((heads, m, 1), 0.8))
+
+
+@pytest.mark.parametrize("dtype", WIDE_RANGES)
+def test_huge_values_with_no_weight_leave_no_trace(backend, dtype):
+    for m in (1, 40):
+        q, k, v = attention_operands(2, 1, m, 600, 8, 8, dtype)
+        q[..., 0], k[..., 0], k[:, :500, 0] = 1, 0, -3000
+        expected = oracle.attention(q, k[:, 500:], v[:, 500:])
+        v[:, :500] = 8 * top_of(dtype)
+        expected.check(backend.call(ng.attention, q, k, v))
+
+
+@pytest.mark.parametrize("dtype", WIDE_RANGES)
+def test_products_that_only_the_scale_brings_into_range(backend, dtype):
+    root = top_of(dtype) ** 0.5 * 2
+    for sizes in FEW_AND_MANY:
+        q, k, v = attention_operands(*sizes, dtype)
+        for q_signed, k_signed in [(q, k), (abs(q) + 1, -abs(k) - 1)]:  # the second's all fall to -inf
+            q_signed, k_signed = array(q_signed, dtype), array(k_signed, dtype)
+            large = [array(to_float64(x) * root, dtype) for x in (q_signed, k_signed)]
+            for scale in (1.25, -1.0):
+                result = backend.call(ng.attention, *large, v, scale=scale / root**2)
+                oracle.attention(q_signed, k_signed, v, scale=scale).check(result)
+    q, k = (array(np.full((rows, 64), root / 2), dtype) for rows in (3, 5))  # with the default scale
+    v = random((5, 8), dtype)
+    for sign in (1, -1):
+        oracle.attention(q[:, :0], k[:, :0], v).check(
+            backend.call(ng.attention, q, array(sign * to_float64(k), dtype), v)
+        )
 
 
 def test_nan_reaches_only_the_rows_that_see_it(backend):

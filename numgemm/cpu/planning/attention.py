@@ -10,12 +10,13 @@ import itertools
 import math
 from typing import NamedTuple
 
+from numgemm.codegen.attention import can_overflow
 from numgemm.core import cache
 from numgemm.core.dtypes import BFLOAT16, BOOL, DType
 from numgemm.core.problems import KEYS, MASK, OUT, QUERIES, VALUES, Attention, Launch
 from numgemm.core.strides import Strides, ceil_div, dense, round_up
 from numgemm.cpu.kernels.amx import TileState
-from numgemm.cpu.kernels.attention import masks, moves, products, softmax
+from numgemm.cpu.kernels.attention import masks, means, moves, products, softmax
 from numgemm.cpu.kernels.attention.driver import AttentionTask, MergeTask
 from numgemm.cpu.kernels.attention.fetching import QUEUE_BYTES
 from numgemm.cpu.kernels.attention.panel import SUMS, Panel
@@ -85,6 +86,8 @@ def _kit(isa: InstructionSet, dtypes: tuple[DType, ...], panel: Panel) -> _Kit:
         "weigh": weigh,
         "start": address(softmax.Start(unit, panel)),
         "softmax": address(softmax.Softmax(unit, panel, value_dot)),
+        "divide": address(means.Divide(unit, panel)),
+        "mend_row": address(means.MendRow(unit, working, dtypes)) if can_overflow(working, v) else 0,
         "merge": address(softmax.Merge(unit, panel)),
         "load_queries": address(moves.LoadRows(unit, q, score_dot.a, working, True)),
         "transpose": address(moves.Transpose(unit, working)) if is_wide else 0,

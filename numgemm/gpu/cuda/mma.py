@@ -21,6 +21,7 @@ from numgemm.core.dtypes import (
     UINT8,
     UINT32,
 )
+from numgemm.core.problems import A
 from numgemm.gpu.common.kernel import GpuTarget
 from numgemm.gpu.cuda.toolchain.assembly import PTX_TYPES, emit, shared_start
 from numgemm.gpu.cuda.toolchain.compiler import Capability
@@ -79,6 +80,13 @@ class Mma(Instruction):
         types = ".".join(PTX_TYPES[dtype.name] for dtype in (*self.types, self.types[0]))
         text = f"mma.sync.aligned.{self.shape}.row.col.{types} {total}, {left}, {right}, {total};"
         return emit(text, *a, *b, updated=sums)
+
+    def multiply_add_pairs(self, x: Value, y: Value, z: Value) -> Value:
+        name = PTX_TYPES[self.types[A].name]
+        return emit(f"fma.rn.{name}x2 $0, {{0}}, {{1}}, {{2}};", x, y, z, results=[UINT32], pure=True)[0]
+
+    def permute(self, low: Value, high: Value, selector: Value) -> Value:
+        return emit("prmt.b32 $0, {0}, {1}, {2};", low, high, selector, results=[UINT32], pure=True)[0]
 
     def load_blocks(self, gpu: GpuTarget, offset: Value, transposes: bool) -> list[Value]:
         name = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposes}.shared.b16"

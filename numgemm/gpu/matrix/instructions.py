@@ -80,6 +80,14 @@ class Instruction(ABC):
     @abstractmethod
     def multiply(self, sums: Sequence[Value], a: Sequence[Value], b: Sequence[Value]) -> list[Value]: ...
 
+    def multiply_add_pairs(self, x: Value, y: Value, z: Value) -> Value:
+        """`x * y + z` on words of two of the instruction's 16-bit floats, subnormals included."""
+        raise NotImplementedError
+
+    def permute(self, low: Value, high: Value, selector: Value) -> Value:
+        """A word of four of these eight bytes. Each hexadecimal digit of `selector` names one."""
+        raise NotImplementedError
+
     def load_blocks(self, gpu: GpuTarget, offset: Value, transposes: bool) -> list[Value]:
         """A word of each of four blocks of `WORDS`. Each 8 threads give the offsets of one block's rows."""
         raise NotImplementedError

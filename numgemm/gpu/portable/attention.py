@@ -13,12 +13,9 @@ from numgemm.gpu.common.arguments import Block, KernelLaunch, ScratchLaunch
 from numgemm.gpu.common.family import Grid, Machine, Start
 from numgemm.gpu.common.kernel import DeviceLimits
 from numgemm.gpu.common.runs import VECTOR_BYTES
-from numgemm.gpu.portable.joining import FIRST_SUM, JOINED, JoinKernel
-from numgemm.gpu.portable.softmax_tiles import (
-    AttentionFields,
-    AttentionKernel,
-    AttentionTile,
-)
+from numgemm.gpu.portable.joining import FIRST_MEAN, JOINED, JoinKernel
+from numgemm.gpu.portable.means import AttentionFields
+from numgemm.gpu.portable.softmax_tiles import AttentionKernel, AttentionTile
 
 _FEW_ROWS = 24  # up to which the thin tile wastes less
 _GROUPS_A_UNIT = 4
@@ -50,7 +47,7 @@ def _joining(machine: Machine, shape: Shape, parts: int, kernel: JoinKernel, str
 
 
 def _scratch_strides(shape: Shape, parts: int, working: DType) -> Strides:
-    return dense((parts, *shape[:-1], FIRST_SUM + round_up(shape[-1], JOINED)), working.itemsize)
+    return dense((parts, *shape[:-1], FIRST_MEAN + round_up(shape[-1], JOINED)), working.itemsize)
 
 
 def load_joining(machine: Machine, working: DType, result: DType) -> None:

@@ -1,11 +1,16 @@
-"""The kernel that joins what attention found in each part of the keys."""
+"""The kernel that joins what attention found in each part of the keys.
+
+A part leaves each row's peak, its total and its means. It leaves no sums, since those could overflow.
+"""
 
 from __future__ import annotations
 
 import functools
 import math
+import operator
 from dataclasses import dataclass
 
+from numgemm.codegen.attention import share_of
 from numgemm.codegen.control import Variable, loop
 from numgemm.codegen.convert import cast, saturate
 from numgemm.codegen.maths.exponentials import exp_of_negative
@@ -17,8 +22,8 @@ from numgemm.gpu.common.arguments import COLUMNS, ROWS, Arguments, Block, divide
 from numgemm.gpu.common.kernel import GpuTarget, Kernel, Needs
 from numgemm.gpu.common.runs import Runs, assign, load_words, to_words
 
-PEAK, TOTAL, FIRST_SUM = 0, 1, 4  # the columns of a row in scratch
-JOINED = 4  # the sums that a thread takes, to a multiple of which those rows are padded
+PEAK, TOTAL, FIRST_MEAN = 0, 1, 4  # the columns of a row in scratch
+JOINED = 4  # the means that a thread takes, to a multiple of which those rows are padded
 
 _SCRATCH = 1
 _THREADS = 64
@@ -45,27 +50,30 @@ class JoinKernel(Kernel):
         row, run = divide(gpu.group() * _THREADS + cast(gpu.thread(), e.dtype), ceil_div(e, JOINED))
         addresses, excess = arguments.locate(row, [OUT, _SCRATCH], ROWS)
         column, peak = run * JOINED, Variable(constant(-math.inf, dtype))
-        cells = [Variable(constant(0, dtype)) for _ in range(1 + JOINED)]  # the total, and the sums
+        total, *means = (Variable(constant(0, dtype)) for _ in range(1 + JOINED))
         gpu.await_earlier_kernels()
         gpu.let_next_kernel_start()
 
         for first in loop(0, parts, _AHEAD):
-            peaks, found = [], []
+            peaks, totals, found = [], [], []
             for part in (first + index for index in range(_AHEAD)):
                 start = addresses[_SCRATCH] + minimum(part, parts - 1) * stride
                 head = [x.view(dtype) for x in load_words(start, dtype, 2)]
-                sums = load_words(start + (column + FIRST_SUM) * dtype.itemsize, dtype, JOINED)
+                words = load_words(start + (column + FIRST_MEAN) * dtype.itemsize, dtype, JOINED)
                 peaks.append(select(part < parts, head[PEAK], -math.inf))
-                found.append([head[TOTAL], *[x.view(dtype) for x in sums]])
+                totals.append(head[TOTAL])
+                found.append([x.view(dtype) for x in words])
             old, peak.value = peak.value, functools.reduce(maximum, peaks, peak.value)
             base = select(peak.value == -math.inf, 0.0, peak.value)
-            shrink = exp_of_negative(old - base)
-            assign(cells, [cell.value * shrink for cell in cells])
-            for own, terms in zip(peaks, found, strict=True):
-                weight = exp_of_negative(own - base)
-                assign(cells, [multiply_add(x, weight, y.value) for x, y in zip(terms, cells, strict=True)])
+            earlier = total.value * exp_of_negative(old - base)
+            weights = [x * exp_of_negative(own - base) for x, own in zip(totals, peaks, strict=True)]
+            total.value = functools.reduce(operator.add, weights, earlier)
+            inverse = share_of(constant(1, dtype), total.value)
+            assign(means, [cell.value * (earlier * inverse) for cell in means])
+            for weight, terms in zip(weights, found, strict=True):
+                pairs = zip(terms, means, strict=True)
+                assign(means, [multiply_add(x, weight * inverse, cell.value) for x, cell in pairs])
 
-        total, *sums = [cell.value for cell in cells]
-        means = [saturate(select(total == 0.0, 0.0, x / total), self.result) for x in sums]
+        results = [saturate(cell.value, self.result) for cell in means]
         runs = Runs([constant(0)], column, cast(minimum(e - column, JOINED), INT32), JOINED)
-        runs.store(arguments.matrix(OUT, addresses[OUT]), to_words(means), self.result, [excess == 0])
+        runs.store(arguments.matrix(OUT, addresses[OUT]), to_words(results), self.result, [excess == 0])

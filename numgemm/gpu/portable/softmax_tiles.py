@@ -12,8 +12,9 @@ import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from numgemm.codegen.attention import is_finite, share_of, split_scale
 from numgemm.codegen.control import Variable, branch, loop, when
 from numgemm.codegen.convert import cast, saturate
 from numgemm.codegen.maths.exponentials import exp_of_negative
@@ -35,20 +36,10 @@ from numgemm.gpu.common.runs import (
 )
 from numgemm.gpu.common.teams import Team
 from numgemm.gpu.portable.factors import Sums
-from numgemm.gpu.portable.joining import FIRST_SUM, PEAK, TOTAL
+from numgemm.gpu.portable.joining import FIRST_MEAN, PEAK, TOTAL
+from numgemm.gpu.portable.means import HEADS, AttentionFields, mend, needs_mending
 
-HEADS = ROWS + 1
 _PIECES = 2  # of the values, for each group
-
-
-class AttentionFields(NamedTuple):
-    """Python's integers on the host, and run-time ones in a kernel."""
-
-    n: Any
-    d: Any
-    reach: Any  # row i sees keys up to i + reach
-    part_length: Any  # the keys that a group takes; the parts are an axis outside all others
-    part_stride: Any  # in scratch; 0 if the kernel writes the result itself
 
 
 class AttentionTile(NamedTuple):
@@ -134,6 +125,7 @@ class _Rows:
         # The last rows see the most keys, so they start first.
         self._top, self._left = (tiles - 1 - down) * tile.rows, across * tile.columns
         self._addresses, self._part = arguments.locate(outer, range(len(self._types)), HEADS + 1)
+        self._early_scale, self._late_scale = split_scale(arguments.number(0, self._dtype))
         last = (minimum(self._top + tile.rows, self._count) - 1) // self._heads
         self.start = self._part * fields.part_length
         self.stop = minimum(minimum(self.start + fields.part_length, fields.n), last + fields.reach + 1)
@@ -150,7 +142,7 @@ class _Rows:
         rows._places = [(anew(row), anew(head)) for row, head in self._places]
         return rows
 
-    def _row(self, i: int) -> Value:
+    def _row(self, i: ValueLike) -> Value:
         return self._top + cast(self._y + i * self._tile.down, INT64)
 
     def _line(self, slot: int, i: int) -> Strided:
@@ -211,7 +203,8 @@ class _Rows:
             gpu.barrier()
             for i in range(tile.each):
                 (run,) = self._fetch(QUERIES, self._line(QUERIES, i), [constant(0)], first, d)
-                gpu.store_local(self._left_panel(i, self._x * tile.lanes), vector(run))
+                scaled = [x * self._early_scale for x in run]
+                gpu.store_local(self._left_panel(i, self._x * tile.lanes), vector(scaled))
             self._stage(KEYS, key, first, d)
             gpu.barrier()
             for k in loop(constant(0, INT32), cast(minimum(d - first, tile.side), INT32), tile.lanes):
@@ -226,7 +219,7 @@ class _Rows:
     def weigh(self, key: Value, scores: Sequence[Value]) -> list[Value]:
         """Leaves the weights in the left panel, and gives what each row's earlier sums shrink by."""
         gpu, tile, lines = self._gpu, self._tile, self._own_keys()
-        scale, masked, seen = self._arguments.number(0, self._dtype), [], []
+        scale, masked, seen = self._late_scale, [], []
         for i, (query, _) in enumerate(self._places):
             count = minimum(minimum(query + self._fields.reach + 1, self.stop) - key, tile.side)
             sees = [line < cast(maximum(count, 0), INT32) for line in lines]
@@ -282,38 +275,41 @@ class _Rows:
     def finish(self) -> None:
         self._gpu.barrier()
         totals = self._team.fold([x.value for x in self._totals], lambda x, y: list(map(operator.add, x, y)))
+        faults, width = constant(0, INT32), _PIECES * self._tile.lanes
         for i, total in enumerate(totals):
+            own = slice(i * self._tile.lanes, (i + 1) * self._tile.lanes)
+            means = [share_of(x, total) for sums in self._sums for x in sums.values[own]]
+            for index, x in enumerate(means, i * width):
+                faults |= cast(is_finite(total) & ~is_finite(x), INT32) << index
             with when(self._row(i) < self._count):
                 branch(
                     self._fields.part_stride == 0,
-                    functools.partial(self._store_result, i, total),
-                    functools.partial(self._store_part, i, total),
+                    functools.partial(self._store_result, i, means),
+                    functools.partial(self._store_part, i, means, total),
                 )
+        if needs_mending(self._types):
+            for bit in loop(constant(0, INT32), select(faults != 0, constant(len(totals) * width, INT32), 0)):
+                with when(faults >> bit & 1 != 0):
+                    place = self._row(bit // width), self._column(bit % width)
+                    mend(self._arguments, self._types, self._addresses, self._part, *place)
 
-    def _columns(self, i: int) -> list[tuple[Value, Value]]:
-        """Each of this thread's columns, with row i's sum there."""
-        lanes, first = self._tile.lanes, self._left + cast(self._x * self._tile.lanes, INT64)
-        return [
-            (first + (piece * self._tile.side + lane), sums.cells[i * lanes + lane].value)
-            for piece, sums in enumerate(self._sums)
-            for lane in range(lanes)
-        ]
+    def _column(self, index: ValueLike) -> Value:
+        """Of one of this thread's sums in a row."""
+        lanes = self._tile.lanes
+        return self._left + cast(self._x * lanes + (index // lanes * self._tile.side + index % lanes), INT64)
 
-    def _store_result(self, i: int, total: Value) -> None:
+    def _store_result(self, i: int, means: Sequence[Value]) -> None:
         line = self._line(OUT, i)
-        for column, x in self._columns(i):
-            with when(column < self._e):
-                result = saturate(select(total == 0.0, 0.0, x / total), self._types[OUT])
-                store_element(line.at(constant(0), column), result)
+        for index, x in enumerate(means):
+            with when((column := self._column(index)) < self._e):
+                store_element(line.at(constant(0), column), saturate(x, self._types[OUT]))
 
-    def _store_part(self, i: int, total: Value) -> None:
-        start, size = (
-            self._line(self._scratch, i).address + self._part * self._fields.part_stride,
-            self._dtype.itemsize,
-        )
-        for column, x in self._columns(i):
-            with when(column < self._e):
-                store_element(start + (column + FIRST_SUM) * size, x)
+    def _store_part(self, i: int, means: Sequence[Value], total: Value) -> None:
+        start = self._line(self._scratch, i).address + self._part * self._fields.part_stride
+        size = self._dtype.itemsize
+        for index, x in enumerate(means):
+            with when((column := self._column(index)) < self._e):
+                store_element(start + (column + FIRST_MEAN) * size, x)
         with when((self._left == 0) & (self._x == 0)):
             store_element(start + PEAK * size, self._peaks[i].value)
             store_element(start + TOTAL * size, total)

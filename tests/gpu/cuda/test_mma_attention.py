@@ -86,6 +86,16 @@ def test_steep_scores_and_nan(cuda):
     assert (cuda(q, k[:, :3], v[:, :3], causal=True)[:, :42] == 0).all()
 
 
+def test_sums_that_would_overflow(cuda):
+    if cuda.dtype != "bfloat16":
+        pytest.skip("float16's cannot")
+    for d in (64, 128):
+        q, k, v = (x.astype(np.float32) for x in attention_operands(4, 2, 45, 300, d, d, "bfloat16"))
+        v = (v.clip(-4, 4) + 8) * np.resize([2.0**124, 1.0, -(2.0**124)], d)
+        cuda(*(array(x, "bfloat16") for x in (q, k, v)), causal=True)
+        cuda(*(array(x * 2.0**64, "bfloat16") for x in (q, k)), array(v, "bfloat16"), scale=-(2.0**-130))
+
+
 @pytest.mark.parametrize("cuda", ["own"], indirect=True)
 def test_other_results_and_narrow_caches_keep_the_weights_whole(cuda):
     if cuda.dtype != "bfloat16":

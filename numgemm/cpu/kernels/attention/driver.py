@@ -79,11 +79,11 @@ class _Task:
 
     def finish(self, panel: _Place) -> None:
         plan = self.plan
-        sums, totals = (panel.state + line * plan.line_bytes for line in (SUMS, TOTALS))
+        means = panel.state + SUMS * plan.line_bytes
         with when(plan.transpose != 0):
             pitch = plan.sum_columns * plan.lane_bytes
-            call(plan.transpose, sums, plan.line_bytes, plan.e, panel.rows, self.spare, pitch)
-        row = self.job.stride(OUT, COLUMNS), plan.e, select(plan.transpose != 0, self.spare, sums), totals
+            call(plan.transpose, means, plan.line_bytes, plan.e, panel.rows, self.spare, pitch)
+        row = self.job.stride(OUT, COLUMNS), plan.e, select(plan.transpose != 0, self.spare, means)
         call(plan.store_rows, panel.table + RESULT * WORD, panel.rows, *row)
 
 
@@ -115,9 +115,21 @@ class _Attending(_Task):
                 self._queue_lines(first == start, first + count, stop)
             for panel in self.panels(shared):
                 self._meet(panel, first, count)
-        with when(plan.is_split == 0):
-            for panel in self.panels(shared):
+        for panel in self.panels(shared):
+            has_faults = call(plan.divide, frame.address, panel.state, panel.rows) != 0
+            with when(has_faults & (plan.mend_row != 0), likely=False):
+                self._mend(panel, start, stop)
+            with when(plan.is_split == 0):
                 self.finish(panel)
+
+    def _mend(self, panel: _Place, start: Value, stop: Value) -> None:
+        plan, is_wide = self.plan, self.plan.transpose != 0
+        means, totals = (panel.state + line * plan.line_bytes for line in (SUMS, TOTALS))
+        pitch = select(is_wide, 1, plan.sum_columns) * plan.lane_bytes
+        step = select(is_wide, plan.line_bytes, plan.lane_bytes)
+        for row in loop(0, panel.rows):
+            own = panel.table + row * ENTRY_BYTES, totals + row * plan.lane_bytes, means + row * pitch
+            call(plan.mend_row, self.frame.address, *own, step, start, stop, self.lead)
 
     def _begin(self, panel: _Place) -> None:
         plan, rows, is_wide = self.plan, self.filled(panel), self.plan.transpose != 0
@@ -240,7 +252,7 @@ class AttentionTask(Piece):
 
 @dataclass(frozen=True)
 class MergeTask(Piece):
-    """Adds up the states of the parts of the keys, in order. They are in the queries' slot."""
+    """Merges the states of the parts of the keys, in order. They are in the queries' slot."""
 
     def emit(self, at: Value, heads: Value, row: Value, rows: Value, _: Value, parts: Value) -> None:
         task = _Task(frame := Frame(at), heads, row, rows)

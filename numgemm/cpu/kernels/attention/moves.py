@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from numgemm.codegen.control import load, loop, store, when
+from numgemm.codegen.attention import split_scale
+from numgemm.codegen.control import load, loop, store
 from numgemm.codegen.convert import cast, saturate
 from numgemm.codegen.values import Value, select
-from numgemm.core.dtypes import DType
+from numgemm.core.dtypes import BFLOAT16, FLOAT32, UINT32, DType
 from numgemm.core.strides import round_up
 from numgemm.cpu.kernels.attention.records import ENTRY_BYTES
 from numgemm.cpu.machine.native import Piece
@@ -22,7 +23,7 @@ class LoadRows(Piece):
     source: DType
     dtype: DType
     working: DType
-    is_query: bool  # if so it gets the scale's sign, so that the greatest score has the greatest weight
+    is_query: bool  # if so it takes its part of the scale
 
     def emit(
         self, at: Value, table: Value, rows: Value, offset: Value, stride: Value, count: Value, target: Value
@@ -41,11 +42,19 @@ class LoadRows(Piece):
                 x = from_raw(read(start + k * stride, stride, source, span, count - k), source)
                 store(place + k * dtype.itemsize, cast(x, dtype))
         if self.is_query:
-            scale = Frame(at).number(0, self.working)
-            with when(scale <= 0.0, likely=False):
-                for place in loop(target, target + rows * padded * dtype.itemsize, self.unit.bytes):
-                    x = cast(load(place, dtype, span), self.working)
-                    store(place, cast(x * select(scale < 0.0, -1.0, scale), dtype))
+            factor, _ = split_scale(Frame(at).number(0, self.working))
+            for place in loop(target, target + rows * padded * dtype.itemsize, self.unit.bytes):
+                store(place, _times_power(load(place, dtype, span), factor))
+
+
+def _times_power(x: Value, factor: Value) -> Value:
+    """`x` has the factor's type, or is bfloat16. A power of two leaves that nothing to round."""
+    if x.dtype == factor.dtype:
+        return x * factor
+    assert x.dtype == BFLOAT16
+    pairs = x.view(UINT32)
+    low, high = ((half.view(FLOAT32) * factor).view(UINT32) for half in (pairs << 16, pairs & 0xFFFF0000))
+    return low >> 16 | high & 0xFFFF0000
 
 
 @dataclass(frozen=True)
@@ -68,7 +77,7 @@ class Transpose(Piece):
 
 @dataclass(frozen=True)
 class StoreRows(Piece):
-    """Divides rows of sums by their totals. A total of 0 gives zeros."""
+    """Rounds rows of means to the result's type."""
 
     working: DType
     dtype: DType
@@ -78,18 +87,15 @@ class StoreRows(Piece):
     def extensions(self) -> tuple[str, ...]:
         return ("avx512bf16",) if self.rounds_natively else ()
 
-    def emit(
-        self, table: Value, rows: Value, stride: Value, count: Value, sums: Value, totals: Value
-    ) -> None:
+    def emit(self, table: Value, rows: Value, stride: Value, count: Value, means: Value) -> None:
         working, dtype, lanes = self.working, self.dtype, self.unit.bytes // self.working.itemsize
         whole = select(stride == dtype.itemsize, count // lanes * lanes, 0)
         for row in loop(0, rows):
-            start, total = Words(table + row * ENTRY_BYTES)[0], load(totals + row * working.itemsize, working)
-            place, share = sums + row * round_up(count, lanes) * working.itemsize, 1.0 / total
+            start = Words(table + row * ENTRY_BYTES)[0]
+            place = means + row * round_up(count, lanes) * working.itemsize
 
-            def result(k: Value, place: Value = place, share: Value = share, total: Value = total) -> Value:
-                x = load(place + k * working.itemsize, working, lanes) * share
-                return saturate(select(total.splat(lanes) == 0.0, 0.0, x), dtype)
+            def result(k: Value, place: Value = place) -> Value:
+                return saturate(load(place + k * working.itemsize, working, lanes), dtype)
 
             for k in loop(0, whole, lanes):
                 store(start + k * dtype.itemsize, result(k))

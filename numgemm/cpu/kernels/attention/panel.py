@@ -5,7 +5,8 @@ values can be read where they lie. A wide panel has several vectors of rows for 
 so few rows that a vector holds several keys.
 
 The state is a line each of maxima, totals and factors, and then the weighted sums of the values:
-`[column][row]` in a wide panel, and `[row][column]` in a narrow one.
+`[column][row]` in a wide panel, and `[row][column]` in a narrow one. After a task's last key, the sums
+become means.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from numgemm.codegen.attention import split_scale
 from numgemm.codegen.maths.exponentials import LOG2_E
 from numgemm.codegen.maths.floats import FORMATS, as_exponent, nearest_integer
 from numgemm.codegen.maths.polynomials import Fit
@@ -65,9 +67,8 @@ class Panel(NamedTuple):
 
 
 def scale_size(frame: Frame, working: DType) -> Value:
-    """What is left of the scale once the queries have its sign, which may be 0."""
-    scale = frame.number(0, working)
-    return select(scale == 0.0, 1.0, abs(scale))
+    """What is left of the scale once the queries have taken their part."""
+    return split_scale(frame.number(0, working))[1]
 
 
 def steepness(frame: Frame, working: DType, is_scaled: Value) -> Value:

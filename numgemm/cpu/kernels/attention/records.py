@@ -34,6 +34,8 @@ class AttentionRecord(Record):
     score: int
     softmax: int
     weigh: int
+    divide: int
+    mend_row: int
     merge: int
     store_rows: int
 

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from numgemm.codegen.attention import share_of
 from numgemm.codegen.control import Variable, load, loop, store, when
 from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value, ValueLike, constant, maximum, minimum, multiply_add, select, shuffle
@@ -141,7 +142,7 @@ class Softmax(_OnPanel):
 
 @dataclass(frozen=True)
 class Merge(_OnPanel):
-    """Adds the state that the same rows reached on other keys."""
+    """Takes in the means that the same rows reached on other keys. Their sums could overflow."""
 
     def emit(self, at: Value, state: Value, other: Value, rows: Value) -> None:
         frame, panel, size = Frame(at), self.panel, self.panel.working.itemsize
@@ -154,9 +155,13 @@ class Merge(_OnPanel):
 
         for offset in self.offsets(rows):
             maxima = [self.read(x + offset, MAXIMA) for x in both]
-            factors = [weight(x, maximum(*maxima), slope) for x in maxima]
+            totals = [
+                self.read(x + offset, TOTALS) * weight(own, maximum(*maxima), slope)
+                for x, own in zip(both, maxima, strict=True)
+            ]
+            factors = [share_of(x, totals[0] + totals[1]) for x in totals]
             self.write(state + offset, MAXIMA, maximum(*maxima))
-            combine(offset + TOTALS * panel.line_bytes, factors)
+            self.write(state + offset, TOTALS, totals[0] + totals[1])
             for row in range(panel.narrow_rows):
                 start = plan.sum_columns * (row * size) + SUMS * panel.line_bytes
                 for place in loop(start, start + plan.sum_columns * size, self.unit.bytes):

@@ -6,16 +6,17 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from numgemm.codegen.attention import can_overflow, split_scale
 from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value, minimum
-from numgemm.core.dtypes import BY_NAME, INT32, INT64
-from numgemm.core.problems import QUERIES, VALUES
+from numgemm.core.dtypes import BY_NAME, FLOAT32, INT32, INT64
+from numgemm.core.problems import KEYS, QUERIES, VALUES
 from numgemm.core.strides import ceil_div
 from numgemm.gpu.common.arguments import COLUMNS, ROWS, Arguments, Block, Strided, divide
 from numgemm.gpu.common.kernel import GpuTarget
 from numgemm.gpu.matrix.attention.lines import LineSource, pitch
 from numgemm.gpu.matrix.instructions import BLOCK_LINES, WARP, Instruction
-from numgemm.gpu.portable.softmax_tiles import HEADS, AttentionFields
+from numgemm.gpu.portable.means import HEADS, AttentionFields
 
 QUAD = 4  # the neighbouring threads that hold one row of a block
 SUM_BYTES = 4
@@ -54,8 +55,12 @@ class WarpTile:
         return (self.rows + 2 * self.stages * self.side) * self.line_bytes
 
     @property
+    def scale_start(self) -> int:
+        return self.ends_start + self.rows * INT32.itemsize
+
+    @property
     def local_bytes(self) -> int:
-        return max(self.ends_start + self.rows * INT32.itemsize, self.shares * self.rows * self.sums_pitch)
+        return max(self.scale_start + FLOAT32.itemsize, self.shares * self.rows * self.sums_pitch)
 
 
 @dataclass(frozen=True)
@@ -86,6 +91,10 @@ class Group:
         self.fields = fields = AttentionFields(*usual)
         self._heads, self.e = arguments.size(HEADS), arguments.size(COLUMNS)
         self.count = arguments.size(ROWS) * self._heads
+        # The scale of the scores, and its part for the queries if their products could overflow.
+        self.query_scale, self.scale = None, arguments.number(0, FLOAT32)
+        if can_overflow(FLOAT32, self.types[QUERIES], self.types[KEYS]):
+            self.query_scale, self.scale = split_scale(self.scale)
 
         # The last rows see the most keys, so in each band of matrices they start first.
         tiles = ceil_div(self.count, tile.rows)

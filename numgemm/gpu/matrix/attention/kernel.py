@@ -73,6 +73,10 @@ def _sweep(group: Group, softmax: Softmax, products: Products) -> None:
         fetch([KEYS], group.start + ahead, written.value)
     else:
         fetch([KEYS, VALUES], group.start, zero)
+    if group.query_scale is not None:
+        land(KEYS, written.value)  # the queries were sent before these, so they have arrived too
+        gpu.barrier()
+        lines[QUERIES].scale(tile.rows * line_bytes, group.query_scale)
 
     for key in loop(group.start, group.stop, tile.side):
         own, mask = read.value + group.share * (group.warp_keys * line_bytes), softmax.load_mask(key)
@@ -92,4 +96,3 @@ def _sweep(group: Group, softmax: Softmax, products: Products) -> None:
             read.value = select(read.value == ahead * line_bytes, 0, read.value + size)
     if instruction.copies_ahead:
         instruction.await_copies(0)
-    gpu.barrier()

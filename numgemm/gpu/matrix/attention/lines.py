@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from numgemm.codegen.control import loop, when
 from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value, constant, minimum, select
-from numgemm.core.dtypes import FLOAT32, INT32, INT64, DType
+from numgemm.core.dtypes import FLOAT32, INT32, INT64, UINT32, DType
 from numgemm.core.problems import A
 from numgemm.gpu.common.arguments import divide
 from numgemm.gpu.common.family import ceil_power_of_two
@@ -24,6 +24,7 @@ from numgemm.gpu.common.runs import (
     gather_words,
     load_words,
     rounded_pairs,
+    scalars,
     vector,
     word_cells,
 )
@@ -126,6 +127,16 @@ class StagedLines:
         for (down, across), cells in zip(self._held, self._cells, strict=False):
             with when(self._wants(across)):
                 self._store(self._own_offset(start, down, across), [cell.value for cell in cells])
+
+    def scale(self, size: int, power_of_two: Value) -> None:
+        """Multiplies the first `size` bytes of local memory, once all threads' chunks are there."""
+        gpu, instruction = self._gpu, self._instruction
+        (factor,) = rounded_pairs([power_of_two] * 2, instruction.types[A])
+        for first in range(0, size, self._threads * VECTOR_BYTES):
+            with when((offset := gpu.thread() % self._threads * VECTOR_BYTES + first) < size):
+                words = scalars(gpu.load_local(offset, UINT32, 4))
+                scaled = [instruction.multiply_add_pairs(x, factor, constant(0, UINT32)) for x in words]
+                gpu.store_local(offset, vector(scaled))
 
     def square(self, start: Value, line: int, column: int, order: str) -> dict[tuple[int, int], Value]:
         """Four blocks, by their block of lines and of columns, in the order that the instruction wants.

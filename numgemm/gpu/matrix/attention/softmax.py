@@ -39,12 +39,23 @@ class Softmax:
         self.peaks = [Variable(constant(-math.inf, FLOAT32)) for _ in group.own_rows]
 
         # A positive scale keeps the order of scores, so it can wait and join the exponential's own factor.
-        scale, (least, most) = group.arguments.number(0, FLOAT32), _MODEST_SCALES
+        scale, (least, most) = group.scale, _MODEST_SCALES
         self._waits = (scale > least) & (scale < most) & constant(self._mask in (None, BOOL), BOOL)
-        self._early_scale, self.late_scale = select(self._waits, 1.0, scale), select(self._waits, scale, 1.0)
+        self._early_scale, self._late_scale = select(self._waits, 1.0, scale), select(self._waits, scale, 1.0)
+        if group.query_scale is not None and self._mask in (None, BOOL):
+            # Only a huge scale is then early, and that is whole. As a parameter, it takes no register.
+            self._early_scale = select(self._waits, 1.0, abs(group.arguments.number(0, FLOAT32)))
 
         for row in loop(self._gpu.thread(), self._tile.rows, self._tile.threads):
             self._gpu.store_local(self._end_offset(row), group.end_of(group.top + row))
+
+        if group.query_scale is not None:
+            self._gpu.store_local(self._tile.scale_start, self._late_scale)
+
+    def late_scale(self) -> Value:
+        """One that had to be worked out lies in local memory, since a register for it would spill."""
+        is_stored = self._group.query_scale is not None
+        return self._gpu.load_local(self._tile.scale_start, FLOAT32) if is_stored else self._late_scale
 
     def _end_offset(self, row: Value) -> Value:
         return row * INT32.itemsize + self._tile.ends_start
@@ -89,7 +100,7 @@ class Softmax:
                     cell.value = select(x, cell.value, -math.inf)
 
     def _weigh(self, scores: Pairs) -> Rows:
-        gpu, factor = self._gpu, self.late_scale * LOG2_E
+        gpu, factor = self._gpu, self.late_scale() * LOG2_E
         greater = functools.partial(gpu.combine, "max")
         tops = [
             across(gpu, functools.reduce(greater, [x.value for x in row]), ALONG_ROW, greater)

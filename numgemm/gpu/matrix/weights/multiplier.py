@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
@@ -40,19 +39,11 @@ class Piece(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Multiplier(ABC):
+class Multiplier:
     instruction: Instruction
 
     # Microseconds for 128 x 128 weights on one multiprocessor of an H200, and more for each row.
     times: ClassVar[tuple[float, float]] = 0.25, 0.008
-
-    @abstractmethod
-    def permute(self, low: Value, high: Value, selector: Value) -> Value:
-        """A word of four of these eight bytes. Each hexadecimal digit of `selector` names one."""
-
-    @abstractmethod
-    def multiply_add_pairs(self, x: Value, y: Value, z: Value) -> Value:
-        """On words of two of the instruction's 16-bit floats, subnormals included."""
 
     def four_times(self, gpu: GpuTarget, word: Value, sizes: Sequence[Value]) -> tuple[Value, ...]:
         """A constant as the weights of two blocks. No compiler knows `sizes`, which are not negative."""
@@ -82,5 +73,5 @@ class Multiplier(ABC):
                 left = [piece.weights(strip, blocks[k + j][0])[half + i] for i, j in instruction.a_blocks]
                 assign(cells, instruction.multiply([cell.value for cell in cells], left, right))
 
-    def end(self, sums: Sums) -> None:  # noqa: B027
+    def end(self, sums: Sums) -> None:
         """Waits for the products that were started."""

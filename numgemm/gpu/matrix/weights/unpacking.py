@@ -24,7 +24,7 @@ from numgemm.core.dtypes import (
 )
 from numgemm.gpu.common.kernel import GpuTarget
 from numgemm.gpu.common.runs import scalars
-from numgemm.gpu.matrix.weights.multiplier import Multiplier
+from numgemm.gpu.matrix.instructions import Instruction
 
 _BOTH = 0x10001  # repeats a half in a word
 _SIGNS = 0x8000 * _BOTH
@@ -73,23 +73,23 @@ class Unpacking(NamedTuple):
             return [gpu.load_local(offset + gpu.thread() % 4 * 4, UINT32)]
         return scalars(gpu.load_local(offset, UINT32, 4))
 
-    def pick(self, gpu: GpuTarget, multiplier: Multiplier, chunk: list[Value], block: int) -> Value:
+    def pick(self, gpu: GpuTarget, instruction: Instruction, chunk: list[Value], block: int) -> Value:
         """This thread's bytes of one block, repeated to fill a word."""
         place = gpu.thread() % 4
         if self.chunk_blocks == 1:
             return chunk[0]
         if self.chunk_blocks == 2:
-            return multiplier.permute(chunk[2 * block], chunk[2 * block + 1], place * 0x2222 + 0x1100)
+            return instruction.permute(chunk[2 * block], chunk[2 * block + 1], place * 0x2222 + 0x1100)
         shift = 0 if self.stored in INTEGERS else 4  # both floats go to the top of their halves
-        return multiplier.permute(chunk[block] << shift, chunk[block], place * 0x1111 + 0x4400)
+        return instruction.permute(chunk[block] << shift, chunk[block], place * 0x1111 + 0x4400)
 
-    def decode(self, multiplier: Multiplier, word: Value, addend: Value | None) -> Value:
+    def decode(self, instruction: Instruction, word: Value, addend: Value | None) -> Value:
         if self.target not in HALVES:
             if self.paired:
                 return (word & 0x000F000F) << 4 | word & 0xF000F000
             return word << 4 & 0xF0F0F0F0 if self.stored in NIBBLES else word
         if self.stored not in INTEGERS:
-            return self._float(multiplier, word << 4 if self.stored in NIBBLES and not self.paired else word)
+            return self._float(instruction, word << 4 if self.stored in NIBBLES and not self.paired else word)
         # A small integer's bits are those of a subnormal float, which one multiplication makes normal.
         bias, high = ELEMENTS[self.target].bias, 4 * self.paired
         spread = 1 | 1 << 16 + high
@@ -98,9 +98,9 @@ class Unpacking(NamedTuple):
         if addend is None:
             negative = self._power(self.exponent + bits(self.stored) - 1) | 0x8000
             addend = constant(negative * _BOTH if self._excess else 0, UINT32)
-        return multiplier.multiply_add_pairs(subnormals, lift, addend)
+        return instruction.multiply_add_pairs(subnormals, lift, addend)
 
-    def _float(self, multiplier: Multiplier, word: Value) -> Value:
+    def _float(self, instruction: Instruction, word: Value) -> Value:
         """Of elements at the top of each half."""
         element, half = ELEMENTS[self.stored], ELEMENTS[self.target]
         below, shift = 16 - element.bits, half.exponent - element.exponent
@@ -113,7 +113,7 @@ class Unpacking(NamedTuple):
             carries = magnitudes + (element.magnitudes - ordinary << below) * _BOTH & _SIGNS
             fields |= carries - (carries >> half.exponent)
         lift = constant(self._power(half.bias - element.bias) * _BOTH, UINT32)
-        return multiplier.multiply_add_pairs(fields, lift, constant(_SIGNS, UINT32))
+        return instruction.multiply_add_pairs(fields, lift, constant(_SIGNS, UINT32))
 
     def restored(self, total: Value) -> Value:
         """A sum of products with the words, as if with the weights."""

@@ -91,7 +91,7 @@ class Warp:
                 return self._of_column(stage, 0, column)[0]
             chunk, place = divmod(block, unpacking.chunk_blocks)
             words, *_ = (stored(column, x) for x in range(chunk, min(chunk + _CHUNKS_AHEAD + 1, chunks)))
-            return unpacking.pick(gpu, self._multiplier, words, place)
+            return unpacking.pick(gpu, self._multiplier.instruction, words, place)
 
         return read
 
@@ -113,7 +113,9 @@ class Warp:
             words, piece = [], block // self._piece_blocks
             for column in (self.strips[strip], self.strips[strip] + BLOCK_LINES):
                 word = known[column, block] if (column, block) in known else read(column, block)
-                words.append(scaling.unpacking.decode(self._multiplier, word, addend(column, piece)))
+                words.append(
+                    scaling.unpacking.decode(self._multiplier.instruction, word, addend(column, piece))
+                )
             return tuple(words)
 
         return weights

@@ -9,9 +9,10 @@ from numgemm.gpu.cuda.hopper.weights.boxes import Boxes
 from numgemm.gpu.cuda.hopper.weights.multiplier import WarpGroupMultiplier
 from numgemm.gpu.cuda.hopper.weights.relay import Relay
 from numgemm.gpu.cuda.toolchain.driver import Device
-from numgemm.gpu.cuda.weights import TILES, WarpMultiplier
+from numgemm.gpu.cuda.weights import TILES
 from numgemm.gpu.matrix.weights.design import WeightTile
 from numgemm.gpu.matrix.weights.family import WeightProducts
+from numgemm.gpu.matrix.weights.multiplier import Multiplier
 
 _FEW_ROWS = (*TILES[:2], WeightTile(16, 32, 1, 8), WeightTile(32, 32, 2, 4))
 _PASSES = {32: 1, 64: 1, 96: 1, 128: 1, 192: 2, 256: 4}  # by a tile's rows
@@ -21,6 +22,6 @@ _MANY_ROWS = tuple(WeightTile(rows, 128, 8, passes=passes) for rows, passes in _
 @functools.cache
 def family(gpu: Device) -> WeightProducts:
     instructions = mma.family((9, 0)).instructions
-    kinds = (_FEW_ROWS, Boxes(gpu), WarpMultiplier), (_MANY_ROWS, Relay(gpu), WarpGroupMultiplier)
+    kinds = (_FEW_ROWS, Boxes(gpu), Multiplier), (_MANY_ROWS, Relay(gpu), WarpGroupMultiplier)
     choices = [(tile, way, tuple(map(kind, instructions))) for tiles, way, kind in kinds for tile in tiles]
     return WeightProducts("sm_90a weights", tuple(choices))

@@ -16,12 +16,11 @@ from numgemm.gpu.cuda.hopper import ptx
 from numgemm.gpu.cuda.hopper.consumer import Variant
 from numgemm.gpu.cuda.hopper.tiles import LINE_BYTES
 from numgemm.gpu.cuda.toolchain.assembly import shared_start
-from numgemm.gpu.cuda.weights import WarpMultiplier
-from numgemm.gpu.matrix.weights.multiplier import Piece, Sums
+from numgemm.gpu.matrix.weights.multiplier import Multiplier, Piece, Sums
 
 
 @dataclass(frozen=True)
-class WarpGroupMultiplier(WarpMultiplier):
+class WarpGroupMultiplier(Multiplier):
     """Four warps multiply their strips at once. They decode half of a piece while the other runs."""
 
     times: ClassVar[tuple[float, float]] = 0.33, 0.0034
