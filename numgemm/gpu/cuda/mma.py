@@ -28,8 +28,8 @@ from numgemm.gpu.cuda.toolchain.compiler import Capability
 from numgemm.gpu.matrix.attention.family import MatrixAttention
 from numgemm.gpu.matrix.attention.kernel import MatrixAttentionKernel
 from numgemm.gpu.matrix.family import MatrixProducts
-from numgemm.gpu.matrix.instructions import WORDS, Instruction, Spread
 from numgemm.gpu.matrix.kernel import MatrixTile
+from numgemm.gpu.tiles.instructions import WORDS, Instruction, Spread
 
 _TURING, _AMPERE, _ORIN, _ADA, _HOPPER = (7, 5), (8, 0), (8, 7), (8, 9), (9, 0)
 _QUICK_FLOAT64 = (_AMPERE, _HOPPER, (10, 0))  # the others run these instructions no quicker than plain ones

@@ -12,13 +12,13 @@ from numgemm.gpu.common.arguments import KernelLaunch
 from numgemm.gpu.common.family import Grid, Machine
 from numgemm.gpu.common.kernel import DeviceLimits
 from numgemm.gpu.common.repack import AfterCopies, ByAlignment, Copier, Lines, Repack, strides_of
-from numgemm.gpu.common.tiling import count_tiles
 from numgemm.gpu.matrix import routes
-from numgemm.gpu.matrix.instructions import Instruction
 from numgemm.gpu.matrix.kernel import MatrixKernel, MatrixTile
 from numgemm.gpu.matrix.routes import MatrixRoute
 from numgemm.gpu.portable import products
 from numgemm.gpu.portable.routes import plain_strides
+from numgemm.gpu.tiles.instructions import Instruction
+from numgemm.gpu.tiles.schedules import count_tiles
 
 
 @dataclass(frozen=True)

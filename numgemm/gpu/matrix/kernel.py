@@ -23,9 +23,9 @@ from numgemm.core.strides import ceil_div
 from numgemm.gpu.common.arguments import COLUMNS, ROWS, Arguments, Block, Strided, divide
 from numgemm.gpu.common.kernel import DeviceLimits, GpuTarget, Kernel, Needs
 from numgemm.gpu.common.runs import VECTOR_BYTES, Run, assign, scalars, vector
-from numgemm.gpu.common.tiling import banded_corner
-from numgemm.gpu.matrix.instructions import Instruction
 from numgemm.gpu.matrix.panels import SLICE_BYTES, SLICES, STEP_BYTES, Panel
+from numgemm.gpu.tiles.instructions import Instruction
+from numgemm.gpu.tiles.schedules import banded_corner
 
 _BAND = 8  # rows of tiles that run together
 _MIXED_ROWS, _MIXED_COLUMNS = 4, 8  # of sums in local memory

@@ -24,7 +24,7 @@ from numgemm.gpu.common.runs import (
     vector,
     word_cells,
 )
-from numgemm.gpu.matrix.instructions import BLOCK_LINES, WARP, WORDS, Instruction
+from numgemm.gpu.tiles.instructions import BLOCK_LINES, WARP, WORDS, Instruction
 
 STEP_BYTES = 128  # of each line, in one stage
 SLICES = 4  # of a step

@@ -12,11 +12,11 @@ from numgemm.core.strides import ceil_div
 from numgemm.gpu.common.kernel import DeviceLimits
 from numgemm.gpu.common.repack import Lines
 from numgemm.gpu.common.runs import VECTOR_BYTES
-from numgemm.gpu.common.tiling import count_tiles
-from numgemm.gpu.matrix.instructions import Instruction
 from numgemm.gpu.matrix.kernel import MatrixTile
 from numgemm.gpu.matrix.panels import STEP_BYTES
 from numgemm.gpu.portable import routes as portable
+from numgemm.gpu.tiles.instructions import Instruction
+from numgemm.gpu.tiles.schedules import count_tiles
 
 _MOST = 2**30  # sizes and indices are int32
 _LEAST_ACROSS = 64  # lines that must lie side by side to fill the banks of local memory

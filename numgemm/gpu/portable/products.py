@@ -15,12 +15,12 @@ from numgemm.gpu.common import packing
 from numgemm.gpu.common.arguments import KernelLaunch
 from numgemm.gpu.common.family import Grid, Machine
 from numgemm.gpu.common.kernel import DeviceLimits
-from numgemm.gpu.common.tiling import count_tiles
 from numgemm.gpu.portable import routes
 from numgemm.gpu.portable.direct import DirectKernel, Patch
 from numgemm.gpu.portable.factors import Arithmetic, Fields
 from numgemm.gpu.portable.routes import PortableRoute
 from numgemm.gpu.portable.tiled import Tile, TiledKernel
+from numgemm.gpu.tiles.schedules import count_tiles
 
 _SHARE_MULTIPLE = 16  # keeps the runs of every share aligned
 

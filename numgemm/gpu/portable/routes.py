@@ -14,9 +14,9 @@ from numgemm.gpu.common import packing
 from numgemm.gpu.common.family import floor_power_of_two
 from numgemm.gpu.common.kernel import DeviceLimits
 from numgemm.gpu.common.runs import vector_bytes
-from numgemm.gpu.common.tiling import count_tiles
 from numgemm.gpu.portable.direct import Patch
 from numgemm.gpu.portable.tiled import Tile
+from numgemm.gpu.tiles.schedules import count_tiles
 
 # At 4096^3, 16 x 8 sums a thread gave 0.86 (0.83 at depth 16), 8 x 8 gave 0.78, 8 x 4 0.75 and 4 x 4 0.60.
 LARGE = Tile(8, 16, 4, 2, lanes=4, depth=8, unroll=8, resident=2)

@@ -21,12 +21,12 @@ from numgemm.core.formula import identity
 from numgemm.core.problems import OUT, A, B, Launch, Problem, Product
 from numgemm.gpu.common.family import Family, Machine, first_launch
 from numgemm.gpu.matrix.family import MatrixProducts
-from numgemm.gpu.matrix.instructions import Instruction
 from numgemm.gpu.matrix.routes import MatrixRoute
 from numgemm.gpu.portable import products
 from numgemm.gpu.site import GpuSite
 from numgemm.gpu.sycl import xmx
 from numgemm.gpu.sycl.lifetimes import HoldingLaunch
+from numgemm.gpu.tiles.instructions import Instruction
 
 # M, N and K. Each passes the edge of a tile; the first is read in chunks, and the second element by element.
 _SHAPES = (136, 144, 400), (37, 131, 75)

@@ -15,10 +15,10 @@ from numgemm.codegen.values import Value
 from numgemm.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, INT32, UINT8
 from numgemm.core.problems import OUT, A, B
 from numgemm.gpu.common.runs import scalars, vector
-from numgemm.gpu.matrix.instructions import Instruction, Spread
 from numgemm.gpu.matrix.kernel import MatrixTile
 from numgemm.gpu.sycl import runtime
 from numgemm.gpu.sycl.target import SyclTarget
+from numgemm.gpu.tiles.instructions import Instruction, Spread
 
 _K_BYTES = 32
 _NAMES = {FLOAT16: "f16", BFLOAT16: "bf16", INT8: "i8", UINT8: "u8"}

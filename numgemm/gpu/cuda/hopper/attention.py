@@ -25,7 +25,7 @@ from numgemm.gpu.matrix.attention.group import WarpTile
 from numgemm.gpu.matrix.attention.kernel import MatrixAttentionKernel
 from numgemm.gpu.matrix.attention.lines import SQUARE, StagedLines
 from numgemm.gpu.matrix.attention.products import ALONG_ROW, Pairs, Products, Rows, across, zeros
-from numgemm.gpu.matrix.instructions import BLOCK_LINES
+from numgemm.gpu.tiles.instructions import BLOCK_LINES
 
 _CHUNKS = LINE_BYTES // VECTOR_BYTES
 _ROWS = 64  # of one instruction, which four warps run together

@@ -17,8 +17,8 @@ from numgemm.gpu.common.family import Grid, Machine, Start
 from numgemm.gpu.common.kernel import DeviceLimits
 from numgemm.gpu.matrix.attention.group import WarpTile
 from numgemm.gpu.matrix.attention.kernel import MatrixAttentionKernel
-from numgemm.gpu.matrix.instructions import Instruction
 from numgemm.gpu.portable import attention
+from numgemm.gpu.tiles.instructions import Instruction
 
 _WIDTHS = (32, 48, 64, 80, 96, 128, 160, 192, 256)
 _BYTES = FLOAT8_E4M3, FLOAT8_E5M2  # either 16-bit type holds them exactly

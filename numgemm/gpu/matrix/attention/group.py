@@ -15,8 +15,8 @@ from numgemm.core.strides import ceil_div
 from numgemm.gpu.common.arguments import COLUMNS, ROWS, Arguments, Block, Strided, divide
 from numgemm.gpu.common.kernel import GpuTarget
 from numgemm.gpu.matrix.attention.lines import LineSource, pitch
-from numgemm.gpu.matrix.instructions import BLOCK_LINES, WARP, Instruction
 from numgemm.gpu.portable.means import HEADS, AttentionFields
+from numgemm.gpu.tiles.instructions import BLOCK_LINES, WARP, Instruction
 
 QUAD = 4  # the neighbouring threads that hold one row of a block
 SUM_BYTES = 4

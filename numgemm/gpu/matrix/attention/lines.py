@@ -28,7 +28,7 @@ from numgemm.gpu.common.runs import (
     vector,
     word_cells,
 )
-from numgemm.gpu.matrix.instructions import BLOCK_LINES, WARP, Instruction
+from numgemm.gpu.tiles.instructions import BLOCK_LINES, WARP, Instruction
 
 LANES = 8  # the elements of a chunk
 SQUARE = 2 * BLOCK_LINES  # the side of the four blocks that are loaded together

@@ -23,7 +23,7 @@ from numgemm.gpu.common.runs import (
 )
 from numgemm.gpu.matrix.attention.group import Group
 from numgemm.gpu.matrix.attention.lines import SQUARE, StagedLines
-from numgemm.gpu.matrix.instructions import BLOCK_LINES, Instruction
+from numgemm.gpu.tiles.instructions import BLOCK_LINES, Instruction
 
 ALONG_ROW, ALONG_COLUMN = (1, 2), (4, 8, 16)  # the distances between a block's threads
 

@@ -26,9 +26,9 @@ from numgemm.gpu.matrix.attention.group import SUM_BYTES, Group
 from numgemm.gpu.matrix.attention.lines import LANES
 from numgemm.gpu.matrix.attention.products import Products
 from numgemm.gpu.matrix.attention.softmax import Softmax
-from numgemm.gpu.matrix.instructions import BLOCK_LINES
 from numgemm.gpu.portable.joining import FIRST_MEAN, PEAK, TOTAL
 from numgemm.gpu.portable.means import mend, needs_mending
+from numgemm.gpu.tiles.instructions import BLOCK_LINES
 
 _TEAM = 8  # the threads that store one row
 

@@ -14,7 +14,6 @@ from numgemm.core.strides import ceil_div
 from numgemm.gpu.common.family import Grid, Machine
 from numgemm.gpu.common.repack import Lines
 from numgemm.gpu.matrix.family import MatrixProducts
-from numgemm.gpu.matrix.instructions import WORDS, Instruction
 from numgemm.gpu.matrix.routes import along_k
 from numgemm.gpu.matrix.selection import routes
 from numgemm.gpu.matrix.selection.kernel import SelectionKernel, SelectionTile
@@ -23,6 +22,7 @@ from numgemm.gpu.portable.merging import Merges, Scratch
 from numgemm.gpu.portable.ranking import Lists, Progress, pack_words
 from numgemm.gpu.portable.routes import plain_strides
 from numgemm.gpu.portable.selection import scattering_hop
+from numgemm.gpu.tiles.instructions import WORDS, Instruction
 
 _NO_LISTS = Lists(0, 0, 0, 0, 0)
 

@@ -23,10 +23,10 @@ from numgemm.core.strides import ceil_div, round_up
 from numgemm.gpu.common.arguments import COLUMNS, ROWS, Arguments, Block, Strided, divide
 from numgemm.gpu.common.kernel import WORD, GpuTarget, Kernel, Needs
 from numgemm.gpu.common.runs import load_element
-from numgemm.gpu.matrix.instructions import BLOCK_LINES, WARP, Instruction
 from numgemm.gpu.matrix.kernel import Sums, multiply_slice
 from numgemm.gpu.matrix.panels import SLICES, STEP_BYTES, Panel
 from numgemm.gpu.matrix.selection.shortlists import HEAD, SHARERS, Band, Shortlists, column_of
+from numgemm.gpu.tiles.instructions import BLOCK_LINES, WARP, Instruction
 
 
 class SelectionTile(NamedTuple):

@@ -19,9 +19,9 @@ from numgemm.gpu.common.arguments import divide
 from numgemm.gpu.common.kernel import WORD, GpuTarget
 from numgemm.gpu.common.runs import assign, load_element, store_element
 from numgemm.gpu.common.teams import Team
-from numgemm.gpu.matrix.instructions import BLOCK_LINES, WARP
 from numgemm.gpu.matrix.selection.order import Order, empty_below, is_empty
 from numgemm.gpu.portable.ranking import Lists, Progress, read_words
+from numgemm.gpu.tiles.instructions import BLOCK_LINES, WARP
 
 SHARERS = WARP // BLOCK_LINES
 HEAD = Lists, Lists, Progress

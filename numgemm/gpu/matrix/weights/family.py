@@ -29,7 +29,6 @@ from numgemm.gpu.common.family import Grid, Machine
 from numgemm.gpu.common.kernel import DeviceLimits
 from numgemm.gpu.common.packing import K_MAJOR
 from numgemm.gpu.common.repack import AfterCopies, ByAlignment, Copier, Lines, Repack, strides_of
-from numgemm.gpu.common.tiling import count_tiles
 from numgemm.gpu.matrix.weights import routes
 from numgemm.gpu.matrix.weights.activations import CONVERSIONS, Conversion, ConvertedLines, parts_of
 from numgemm.gpu.matrix.weights.design import WeightFields, WeightTile
@@ -41,6 +40,7 @@ from numgemm.gpu.matrix.weights.transport import Described, Transport
 from numgemm.gpu.matrix.weights.unpacking import Unpacking
 from numgemm.gpu.portable import products
 from numgemm.gpu.portable.routes import plain_strides
+from numgemm.gpu.tiles.schedules import count_tiles
 
 _STORED = NIBBLES | FLOAT8S | {INT8, UINT8}
 _LEAST_PIECE, _MOST_PIECE = 16, 128

@@ -20,13 +20,13 @@ from numgemm.core.strides import ceil_div
 from numgemm.gpu.common.arguments import COLUMNS, ROWS, Arguments, Strided, divide
 from numgemm.gpu.common.kernel import GpuTarget, Kernel, Needs
 from numgemm.gpu.common.runs import VECTOR_BYTES, Run, scalars
-from numgemm.gpu.common.tiling import banded_corner
-from numgemm.gpu.matrix.instructions import BLOCK_LINES
 from numgemm.gpu.matrix.weights.design import Design, WeightFields
 from numgemm.gpu.matrix.weights.scaling import OF_COLUMNS, OF_ROWS
 from numgemm.gpu.matrix.weights.stages import TermFeed
 from numgemm.gpu.matrix.weights.transport import Course, Ending, Window
 from numgemm.gpu.matrix.weights.warp import Warp
+from numgemm.gpu.tiles.instructions import BLOCK_LINES
+from numgemm.gpu.tiles.schedules import banded_corner
 
 _BAND = 16  # rows of tiles that run together
 _SUM_PADDING = 4  # of each row of sums, which puts a warp's in different banks

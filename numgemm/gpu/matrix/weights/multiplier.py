@@ -17,8 +17,8 @@ from numgemm.codegen.control import Variable
 from numgemm.codegen.values import Value
 from numgemm.gpu.common.kernel import GpuTarget
 from numgemm.gpu.common.runs import assign
-from numgemm.gpu.matrix.instructions import BLOCK_LINES, WARP, Instruction
 from numgemm.gpu.matrix.weights.stages import Sheet
+from numgemm.gpu.tiles.instructions import BLOCK_LINES, WARP, Instruction
 
 STRIP = 2 * BLOCK_LINES  # columns of the weights
 

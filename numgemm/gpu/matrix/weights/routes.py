@@ -12,10 +12,10 @@ from numgemm.core.problems import Product
 from numgemm.core.strides import ceil_div
 from numgemm.gpu.common.kernel import DeviceLimits
 from numgemm.gpu.common.repack import Lines
-from numgemm.gpu.common.tiling import count_tiles
 from numgemm.gpu.matrix.weights.kernel import WeightKernel
 from numgemm.gpu.matrix.weights.multiplier import STRIP
 from numgemm.gpu.matrix.weights.stages import RATIO_BITS
+from numgemm.gpu.tiles.schedules import count_tiles
 
 _MOST_SUMS, _MOST_IN_PASSES = 128, 160  # in a thread's registers
 _BURDEN = 32  # the sums that make way for each thing that needs more of those

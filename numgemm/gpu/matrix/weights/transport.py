@@ -21,9 +21,9 @@ from numgemm.gpu.common.family import Start
 from numgemm.gpu.common.kernel import GpuTarget, Needs
 from numgemm.gpu.common.repack import Lines
 from numgemm.gpu.common.runs import VECTOR_BYTES, assign, load_words, scalars, vector, word_cells
-from numgemm.gpu.matrix.instructions import Instruction
 from numgemm.gpu.matrix.routes import has_chunks
 from numgemm.gpu.matrix.weights.stages import Sheet, TermFeed
+from numgemm.gpu.tiles.instructions import Instruction
 
 
 class Window(NamedTuple):

@@ -24,7 +24,7 @@ from numgemm.core.dtypes import (
 )
 from numgemm.gpu.common.kernel import GpuTarget
 from numgemm.gpu.common.runs import scalars
-from numgemm.gpu.matrix.instructions import Instruction
+from numgemm.gpu.tiles.instructions import Instruction
 
 _BOTH = 0x10001  # repeats a half in a word
 _SIGNS = 0x8000 * _BOTH

@@ -17,11 +17,11 @@ from numgemm.core.problems import OUT
 from numgemm.gpu.common.arguments import divide
 from numgemm.gpu.common.kernel import GpuTarget
 from numgemm.gpu.common.runs import VECTOR_BYTES
-from numgemm.gpu.matrix.instructions import BLOCK_LINES, WARP
 from numgemm.gpu.matrix.weights.design import Design
 from numgemm.gpu.matrix.weights.multiplier import STRIP, Piece, Sums, Weights
 from numgemm.gpu.matrix.weights.scaling import Words
 from numgemm.gpu.matrix.weights.stages import BANK_CHUNKS, Table
+from numgemm.gpu.tiles.instructions import BLOCK_LINES, WARP
 
 _CHUNKS_AHEAD = 2  # that are on their way to registers while one is decoded
 

@@ -23,9 +23,9 @@ from numgemm.gpu.cuda.hopper.tensor_maps import encoder
 from numgemm.gpu.cuda.hopper.tiles import BARRIER_BYTES
 from numgemm.gpu.cuda.toolchain.assembly import shared_start
 from numgemm.gpu.cuda.toolchain.driver import Device
-from numgemm.gpu.matrix.instructions import WARP
 from numgemm.gpu.matrix.weights.stages import Sheet
 from numgemm.gpu.matrix.weights.transport import Course, Described, Ending, Filler, Transport, in_lockstep
+from numgemm.gpu.tiles.instructions import WARP
 
 
 class BoxCopies:

@@ -16,8 +16,8 @@ from numgemm.gpu.common.kernel import Needs
 from numgemm.gpu.common.runs import assign
 from numgemm.gpu.cuda.hopper import ptx
 from numgemm.gpu.cuda.hopper.weights.boxes import BoxCopies, Boxes, ClusterEnding
-from numgemm.gpu.matrix.instructions import WARP
 from numgemm.gpu.matrix.weights.transport import Course
+from numgemm.gpu.tiles.instructions import WARP
 
 _WARP_GROUP = 128  # threads
 _FILLER_REGISTERS, _MULTIPLIER_REGISTERS = 56, 224  # all 384 threads start with 168
