@@ -13,10 +13,15 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 def is_on() -> bool:
     """Whether this code is being traced, or the functions that it calls would be. Dynamo must be loaded."""
     torch = sys.modules["torch"]
-    return (
-        torch.compiler.is_dynamo_compiling()
-        or torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None
-    )
+    try:
+        return (
+            torch.compiler.is_dynamo_compiling()
+            or torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None
+        )
+    except AttributeError:  # PyTorch 2.5 shows its callback only to the code that replaces it
+        replace = torch._C._dynamo.eval_frame.set_eval_frame
+        replace(callback := replace(None))
+        return callback is not None
 
 
 def call_outside(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:

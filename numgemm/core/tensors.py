@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from typing import Any
 
@@ -22,6 +23,16 @@ def _may_have_tangents() -> bool:
     return sys.modules["torch"].autograd.forward_ad._current_level >= 0
 
 
+def has_tangent(tensor: Any) -> bool:
+    """Within a dispatch mode's operator, autograd has had its turn, and PyTorch fails if it is asked."""
+    torch = sys.modules["torch"]
+    return (
+        _may_have_tangents()
+        and not torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.ADInplaceOrView)
+        and torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
+    )
+
+
 def are_watched() -> bool:
     """Whether a tracer, a transform or a mode is at work, so that a plain tensor may not be what it seems."""
     core = sys.modules["torch"]._C
@@ -39,6 +50,11 @@ def is_tensor(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
+def why_read_only(kind: type) -> str | None:
+    """A view of a layer's weight is a tensor whose hook only refuses writes."""
+    return getattr(kind, "_numgemm_refusal", None)
+
+
 def plain_empty(shape: Shape, dtype: Any, device: Any) -> Any:
     """A transform or a mode would make a tensor with no memory."""
     torch = sys.modules["torch"]
@@ -46,6 +62,24 @@ def plain_empty(shape: Shape, dtype: Any, device: Any) -> Any:
         return torch.empty(size=shape, dtype=dtype, device=device)
     with torch._C._DisableFuncTorch(), torch._C._DisableTorchDispatch():
         return torch.empty(size=shape, dtype=dtype, device=device)
+
+
+def out_of_memory(message: str) -> MemoryError:
+    """For a full NVIDIA GPU. Batch finders catch PyTorch's class, or look for its first words."""
+    if "torch" not in sys.modules:
+        return MemoryError(message)
+    return _out_of_memory_type()(f"CUDA out of memory. {message}")
+
+
+@functools.cache
+def _out_of_memory_type() -> type[MemoryError]:
+    class OutOfMemoryError(sys.modules["torch"].cuda.OutOfMemoryError, MemoryError):  # type: ignore[misc, name-defined]
+        __qualname__ = "OutOfMemoryError"
+
+        def __reduce__(self) -> tuple[Any, ...]:
+            return out_of_memory, (str(self).removeprefix("CUDA out of memory. "),)
+
+    return OutOfMemoryError
 
 
 def _hidden_meaning(tensor: Any) -> str | None:
@@ -65,7 +99,7 @@ def _hidden_meaning(tensor: Any) -> str | None:
         return f"a {'nested' if tensor.is_nested else str(tensor.layout)[6:]} tensor: pass a dense one"
     if tensor.is_neg() or tensor._is_zerotensor():
         return f"lazily {'negated' if tensor.is_neg() else 'zero'}: pass its clone()"
-    if _may_have_tangents() and torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None:
+    if has_tangent(tensor):
         return (
             "a dual tensor, and numgemm records no gradients: its tangent would be lost, so pass its primal"
         )

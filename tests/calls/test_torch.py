@@ -67,11 +67,18 @@ def test_a_tensor_that_requires_grad_is_refused_while_grad_is_on():
 
 
 def test_autograd_notices_a_tensor_that_was_overwritten():
-    ones, flat = torch.ones(2, 2), torch.ones(4)
+    ones, flat, square = torch.ones(2, 2), torch.ones(4), ng.TensorDesc((2, 2), "float32")
+    doubled, plan = ng.fuse(lambda x: x * 2), ng.MatmulPlan(square, square, square)
     writers = [
         lambda x: ng.matmul(ones, ones, out=x),
         lambda x: ng.matmul(x, x, out=x),
         lambda x: ng.gemm("N", "N", 2, 2, 2, flat, 2, flat, 2, x.view(4), 2),
+        lambda x: ng.binary("add", ones, ones, out=x),
+        lambda x: ng.binary("add", ones.numpy(), 1.0, out=x),
+        lambda x: ng.sum([ones, ones], out=x),
+        lambda x: ng.einsum("ij,jk", ones, ones, out=x),
+        lambda x: doubled(ones, out=x),
+        lambda x: plan(ones, ones, out=x),
     ]
     for write in writers * 2:
         x = torch.ones(2, 2)

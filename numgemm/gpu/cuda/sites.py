@@ -17,7 +17,7 @@ from numgemm.core.errors import DeviceError
 from numgemm.core.problems import Launch, Problem
 from numgemm.core.site import Site
 from numgemm.core.strides import Shape, Strides, dense
-from numgemm.core.tensors import check_tensor, plain_empty
+from numgemm.core.tensors import check_tensor, out_of_memory, plain_empty
 from numgemm.gpu.common.binaries import installed_version
 from numgemm.gpu.common.family import Family, Grid, Start
 from numgemm.gpu.common.kernel import DeviceLimits, Kernel
@@ -171,7 +171,7 @@ class TorchCudaSite(CudaSite):
         try:  # in a capture, PyTorch draws on a pool that belongs to the graph
             tensor = plain_empty(shape, self._types[dtype], self._place)
         except self._torch.cuda.OutOfMemoryError as error:
-            raise self.exhausted(shape, dtype) from error
+            raise out_of_memory(str(self.exhausted(shape, dtype))) from error
         return tensor.data_ptr(), tensor
 
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from numgemm.core import cache
 from numgemm.core.arrays import HostArray
 from numgemm.core.errors import DeviceError
+from numgemm.core.tensors import out_of_memory
 from numgemm.gpu.common.binaries import stored_binary
 from numgemm.gpu.common.kernel import DeviceLimits, Kernel
 from numgemm.gpu.cuda.toolchain.compiler import (
@@ -53,7 +54,7 @@ def _describe(cuda: Any, status: int) -> str:
 def check(status: int, doing: str) -> None:
     if status:
         cuda = library()
-        kind = MemoryError if status == cuda.CUresult.CUDA_ERROR_OUT_OF_MEMORY else DeviceError
+        kind = out_of_memory if status == cuda.CUresult.CUDA_ERROR_OUT_OF_MEMORY else DeviceError
         raise kind(f"CUDA failed in {doing}: {_describe(cuda, status)}")
 
 
