@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from numgemm.core.arrays import DeviceArray
 from numgemm.core.problems import Launch
+from numgemm.gpu.cuda import graphs
 from numgemm.gpu.cuda.toolchain import driver
 
 # `__cuda_array_interface__` calls the default stream 1, where the libraries say 0. Stream 2 is a
@@ -34,7 +35,7 @@ class Kept:
 
     def __init__(self, gpu: driver.Device, owner: Any, stream: int) -> None:
         self._gpu, self._owner, self._is_guarded = gpu, owner, False
-        self._written = None if driver.capture_of(stream) else driver.Event(gpu, stream)
+        self._written = None if graphs.recording(gpu, stream) else driver.Event(gpu, stream)
         self.readers = {stream} - {PER_THREAD}  # streams that need no more ordering
 
     def admit(self, stream: int) -> None:
@@ -98,13 +99,32 @@ class OrderedLaunch:
         self._launch, self._gpu, self._stream, self._native = launch.__call__, gpu, stream, native
 
     def __call__(self, arrays: tuple[Any, ...], numbers: bytes) -> None:
-        native = self._native
+        native, stream = self._native, None
         for array in arrays:
             if (kind := type(owner := array.owner)) in native:
                 continue
-            if kind is Kept and self._stream() in owner.readers:
-                continue
+            if kind is Kept:
+                if stream is None:
+                    stream = self._stream()
+                    is_captured = stream and driver.capture_of(stream)
+                if stream in owner.readers and not is_captured:
+                    continue
             if kind is not Bound or owner.stream not in (None, self._stream()):
-                with borrowed(self._gpu, self._stream(), arrays):
-                    return self._launch(arrays, numbers)
+                return self._launch_with_others(arrays, numbers)
         self._launch(arrays, numbers)
+
+    def _launch_with_others(self, arrays: tuple[Any, ...], numbers: bytes) -> None:
+        stream = self._stream()
+        if (graph := graphs.recording(self._gpu, stream)) and graph.holds_constants:
+            graph.owners.extend(self._constants(arrays))
+        with borrowed(self._gpu, stream, arrays):
+            self._launch(arrays, numbers)
+
+    def _constants(self, arrays: tuple[Any, ...]) -> Iterator[Any]:
+        """The memory that the capturing library's pool knows nothing of, and a layer's bias beside it."""
+        parameter = getattr(sys.modules.get("torch.nn"), "Parameter", None)
+        for array in arrays:
+            if type(array.owner) is parameter:
+                yield array.owner.untyped_storage()  # since `Module.to` gives a parameter another
+            elif type(array.owner) not in self._native:
+                yield array.owner

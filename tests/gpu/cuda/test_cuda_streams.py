@@ -4,9 +4,11 @@ Each call runs once before the stream is kept busy, since loading a kernel may w
 """
 
 import contextlib
+import functools
 import gc
 import time
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -250,6 +252,39 @@ def test_a_capture_survives_a_refused_download_and_freed_weights(gpu, library):
     replay, result = gpu.capture(library, stream, call)
     replay()
     assert (gpu.read(result) == 64).all()
+
+
+@libraries
+@pytest.mark.parametrize("constant", ["packed", "plan"])
+def test_a_graph_keeps_its_constants_until_it_goes(gpu, library, constant):
+    stream = gpu.streams[0]
+    a = gpu.array(library, ones(64, 64, dtype="int8"), stream)
+    with gpu.on(stream, library):
+        if constant == "packed":
+            packed = ng.pack(ng.Quantized(a, 3 * ones(64), -ones(64, dtype="int8")))
+            call, held = functools.partial(ng.matmul, a, packed, a_zero_point=3), packed._scale.array.owner
+            expected, held = 64 * -2 * 2 * 3, weakref.ref(held)
+            del packed
+        else:
+            square, result = ng.TensorDesc((64, 64), "int8"), ng.TensorDesc((64, 64), "float32")
+            call = ng.MatmulPlan(square, square, result, b_scale=3 * ones(1, 64), device="cuda")
+            call, expected, held = functools.partial(call, a, a), 64 * 3, lambda: None
+        call()
+    replay, result = gpu.capture(library, stream, call)
+    del call
+    gc.collect()
+    gpu.cuda.current_context().memory_manager.deallocations.clear()
+    others = gpu.bystanders(library, stream), [ng.pack(9 * ones(1, 64), device="cuda") for _ in range(50)]
+    gpu.finish()
+    replay()
+    assert (gpu.read(result) == expected).all()
+    del replay, others
+    for _ in range(50):  # the driver reports a graph's end from a thread of its own
+        gpu.finish()
+        gc.collect()
+        if held() is None:
+            break
+    assert held() is None
 
 
 def _on_two_streams(gpu, library, values):
