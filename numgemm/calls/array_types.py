@@ -15,7 +15,7 @@ import numpy as np
 
 from numgemm.calls.placement import site_of
 from numgemm.core.site import Site
-from numgemm.core.tensors import check_tensor, is_tensor
+from numgemm.core.tensors import check_tensor, is_tensor, why_read_only
 from numgemm.cpu.sites import NUMPY
 
 # The types whose arithmetic numgemm follows, and how to get one from an instance of a subclass.
@@ -105,7 +105,7 @@ def _admit_part(name: str, part: Any) -> None:
 def require_plain_arithmetic(name: str, value: Any) -> None:
     kind: type = type(value)
     if base := _base_of(kind):
-        if not _overrides_arithmetic(kind):
+        if not _overrides_arithmetic(kind) or why_read_only(kind):
             return
     elif not _holds(value, "unit", "units", "mask"):
         return

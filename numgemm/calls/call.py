@@ -34,7 +34,7 @@ from numgemm.core.dtypes import (
 )
 from numgemm.core.site import Site
 from numgemm.core.strides import Shape, Strides
-from numgemm.core.tensors import note_written
+from numgemm.core.tensors import note_written, why_read_only
 from numgemm.cpu.sites import NUMPY, TORCH
 from numgemm.lowering.executable import Executable, copy_now, executable
 from numgemm.lowering.layout import Layout
@@ -92,6 +92,8 @@ def view_to_write(name: str, value: Any) -> tuple[Site, Array]:
     site, array = view_as_stored(name, value)
     if array is not value and is_xarray(value):
         raise TypeError(f"{name} must be an array that can be written to: pass this xarray object's .data")
+    if reason := why_read_only(type(value)):
+        raise ValueError(f"{name} is read-only: {reason}")
     if site is NUMPY and array is not value and type(value) is not Held:
         if isinstance(value, np.ndarray):
             array = np.asarray(value)

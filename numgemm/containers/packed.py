@@ -13,7 +13,7 @@ from numgemm.calls.placement import site_named
 from numgemm.containers import pickling
 from numgemm.containers.columns import columns_at, lower_take
 from numgemm.containers.quantized import Quantized
-from numgemm.core.arrays import Array
+from numgemm.core.arrays import Array, restride
 from numgemm.core.dtypes import DType
 from numgemm.core.dynamo import untraced
 from numgemm.core.errors import DeviceError
@@ -22,6 +22,7 @@ from numgemm.core.site import Site
 from numgemm.core.strides import Shape
 from numgemm.cpu.sites import NUMPY
 from numgemm.lowering import product
+from numgemm.lowering.executable import copy_now
 from numgemm.lowering.operands import Argument, Operand
 from numgemm.lowering.program import Program
 
@@ -166,6 +167,25 @@ class PackedMatrix(Stored):
         except DeviceError:  # the weights still open, and `device` says where they are
             device = "cpu"
         PackedMatrix.__init__(self, b, device=device)
+
+
+def sum_columns(matrix: PackedMatrix) -> None:
+    """Now, and not in the first product that needs the sums."""
+    matrix._values.column_sums(matrix._values.site)
+
+
+def overwrite(target: PackedMatrix, source: PackedMatrix) -> None:
+    """For a `target` on a GPU that its owner shows to nobody. `source` has its shape, types and device."""
+    site = target._values.site
+    if target._values.sums is not None:
+        sum_columns(source)
+    for old, new in zip(_held(target), _held(source), strict=True):
+        if type(old) is Held:  # both are C-ordered, but one may have a leading axis of 1
+            copy_now(site, restride(new.array, old.array.shape, old.array.strides), old.array)
+
+
+def _held(matrix: PackedMatrix) -> tuple[Any, ...]:
+    return matrix._values.data, matrix._values.sums, matrix._scale, matrix._zero_point, matrix._offset
 
 
 def pack(b: Any, *, device: Any = None) -> PackedMatrix:

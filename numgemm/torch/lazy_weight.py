@@ -6,12 +6,14 @@ the `__torch_function__` and calls its layers, where it would otherwise multiply
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from numgemm.torch import operators
 from numgemm.torch.packed_weight import PackedWeight
@@ -24,7 +26,12 @@ _NEED_NO_ELEMENTS = {
     *(getattr(Tensor, name).__get__ for name in _PROPERTIES.split()),
     *(getattr(Tensor, name) for name in _METHODS.split()),
 }
-_READ_ONLY = "the weight of a numgemm.torch.Linear cannot be changed in place: assign to layer.weight"
+_READ_ONLY = (
+    "the weight of a numgemm.torch.Linear cannot be changed in place, nor through a view: "
+    "change its clone(), and assign that to layer.weight"
+)
+_FROZEN = "the weight of a numgemm.torch.Linear is frozen, and can get no gradient"
+_UNCOUNTED_WRITES = (Tensor.apply_, Tensor.map_, Tensor.map2_)  # which leave a tensor's version as it was
 
 
 def dequantized(packed: PackedWeight, is_transposed: bool) -> Tensor:
@@ -62,17 +69,66 @@ class LazyWeight(Tensor):
         return _on_elements(func, args, kwargs or {})
 
 
+class WeightView(Tensor):
+    """What would be a view of an `nn.Linear`'s weight. It views a copy, in which a write would be lost."""
+
+    _numgemm_refusal = _READ_ONLY  # for numgemm's own `out=`
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()  # which counts its changes in inference mode too
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        torch._C.TensorBase.data.__set__(self, value)  # type: ignore[attr-defined]
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.detach().clone().requires_grad_(self.requires_grad)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.__deepcopy__({}).__reduce_ex__(protocol)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _on_elements(function, args, kwargs or {})
+
+
 def _on_elements(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    copies: list[tuple[Tensor, int]] = []
+    copies: list[Tensor] = []
 
     def elements(weight: LazyWeight) -> Tensor:
         with torch.inference_mode(False):  # whose tensors do not count their changes
-            copy = dequantized(*weight._source)
-        copies.append((copy, copy._version))
-        return copy
+            copies.append(dequantized(*weight._source))
+        return copies[-1]
 
-    args, kwargs = tree_map_only(LazyWeight, elements, (args, kwargs))
-    result = function(*args, **kwargs)
-    if any(copy._version != version for copy, version in copies):
+    if function in _UNCOUNTED_WRITES and isinstance(args[0], LazyWeight | WeightView):
         raise RuntimeError(_READ_ONLY)
-    return result
+    args, kwargs = tree_map_only(LazyWeight, elements, (args, kwargs))
+    views = [x for x in tree_leaves((args, kwargs)) if type(x) is WeightView]
+    guarded = copies + views
+    with torch._C.DisableTorchFunctionSubclass() if views else contextlib.nullcontext():
+        versions = [x._version for x in guarded]
+        result = function(*args, **kwargs)
+        if versions != [x._version for x in guarded]:
+            raise RuntimeError(_READ_ONLY)
+        if any(copy.requires_grad for copy in copies):
+            raise RuntimeError(_FROZEN)
+        if not isinstance(result, Tensor | np.ndarray | tuple):
+            return result
+        return tree_map(lambda x: _guarded(x, guarded), result)
+
+
+def _guarded(x: Any, guarded: list[Tensor]) -> Any:
+    """A result as it is, unless it shares the memory of a guarded tensor."""
+    if isinstance(x, np.ndarray):
+        if isinstance(x.base, Tensor) and _shares_memory(x.base, guarded):
+            x.flags.writeable = False
+    elif type(x) is Tensor and _shares_memory(x, guarded):
+        with torch.inference_mode(False):
+            return (x.clone() if x.is_inference() else x).as_subclass(WeightView)
+    return x
+
+
+def _shares_memory(x: Tensor, others: list[Tensor]) -> bool:
+    has_storage, is_alias = torch._C._has_storage, torch._C._is_alias_of  # type: ignore[attr-defined]
+    return has_storage(x) and any(has_storage(other) and is_alias(x, other) for other in others)

@@ -12,10 +12,12 @@ from torch.compiler import is_dynamo_compiling
 
 from numgemm.api.functions import matmul
 from numgemm.api.signatures import Activations, DTypeLike
+from numgemm.containers.packed import sum_columns
 from numgemm.core.dtypes import BY_NAME, INTEGERS, NIBBLES
 from numgemm.core.strides import as_index
-from numgemm.core.tensors import are_watched, check_tensor
+from numgemm.core.tensors import are_watched, check_tensor, has_tangent
 from numgemm.torch import operators, stored
+from numgemm.torch.callers import is_called_from
 from numgemm.torch.lazy_weight import LazyWeight, dequantized
 from numgemm.torch.packed_weight import PackedWeight
 
@@ -67,7 +69,7 @@ def check_weight(name: str, weight: Any, stored_as: str | None = None) -> None:
         raise ValueError(f"{name} must be 2-D, not of shape {tuple(weight.shape)}")
     check_device(name, weight.device)
     if not weight.is_meta:
-        check_tensor(name, weight.detach())
+        check_tensor(name, weight if has_tangent(weight) else weight.detach())
 
 
 def check_device(name: str, device: torch.device) -> None:
@@ -81,6 +83,7 @@ class Linear(nn.Module):
     __module__ = "numgemm.torch"  # as pickles name it
 
     bias: nn.Parameter | None
+    _shares_bias = False
 
     def __init__(
         self, packed: PackedWeight, bias: Tensor | None, activations: Activations, is_transposed: bool
@@ -126,7 +129,7 @@ class Linear(nn.Module):
             and not (input.requires_grad or _is_autocasting() or are_watched())
         ):
             try:
-                return matmul(input, packed.matrix, bias=bias, a_quantize=self.activations)
+                return matmul(input, packed.contents.current(), bias=bias, a_quantize=self.activations)
             except (TypeError, ValueError, RuntimeError):
                 pass  # the operator serves gradients and nested tensors, or says what is wrong
         return self._through_operator(input)
@@ -152,8 +155,31 @@ class Linear(nn.Module):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":  # as `transformers` ties weights
-            name, value = "_packed", self._packed_like(value.clone() if type(value) is LazyWeight else value)
+            name, value = "_packed", self._assigned(value)
         super().__setattr__(name, value)
+        if name == "_packed":
+            self._sum_columns()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._sum_columns()
+
+    def _sum_columns(self) -> None:
+        """A first call would put the sums in the pool of Inductor's CUDA graphs, where nothing may stay."""
+        packed = self._packed
+        if self.activations == "uint8" and packed.form.group_size is None and packed.device.type == "cuda":
+            sum_columns(packed.contents.current())  # type: ignore[arg-type]
+
+    def _assigned(self, weight: Tensor) -> PackedWeight:
+        if type(weight) is LazyWeight:
+            packed, is_transposed = weight._source
+            if (packed.form, is_transposed) == (self._packed.form, self._is_transposed):
+                return packed.copy()  # since quantising it again would lose more
+            weight = weight.clone()
+        packed = self._packed_like(weight)
+        if isinstance(weight, nn.Parameter):
+            packed.contents.tie_to(weight, self._is_transposed)
+        return packed
 
     def _packed_like(self, weight: Tensor) -> PackedWeight:
         check_weight("weight", weight)
@@ -183,9 +209,13 @@ class Linear(nn.Module):
         if packed.form.is_quantized:
             parts = packed.parts() | {"format": stored.format_as_tensor(packed.form).to(packed.device)}
             destination.update({f"{prefix}weight_{part}": tensor for part, tensor in parts.items()})
+            if is_called_from("transformers.modeling_utils", "save_pretrained"):
+                destination[f"{prefix}weight"] = stored.stumbling_block()
         else:
             destination[f"{prefix}weight"] = dequantized(packed, self._is_transposed)
         super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self._shares_bias and self.bias is not None and not keep_vars:  # or safetensors would refuse it
+            destination[f"{prefix}bias"] = self.bias.detach().clone()
 
     def _load_from_state_dict(
         self,
@@ -199,21 +229,28 @@ class Linear(nn.Module):
     ) -> None:
         name, form = f"{prefix}weight", self._packed.form
         keys = {"floats": name} | {part: f"{name}_{part}" for part in (*stored.PARTS, "format")}
-        if found := {part: state_dict.pop(key) for part, key in keys.items() if key in state_dict}:
+        found = {part: state_dict.pop(key) for part, key in keys.items() if key in state_dict}
+        if stored.is_stumbling_block(found.get("floats")):
+            del found["floats"]
+        if found:
+            assigns = local_metadata.get("assign_to_params_buffers", False)
             try:
-                self._packed = self._loaded(found, local_metadata.get("assign_to_params_buffers", False))
+                loaded = self._loaded(found, assigns)
             except (TypeError, ValueError) as error:
                 error_msgs.append(f"{name} cannot be loaded into a layer of {form}: {error}")
                 return
-        elif strict:
-            parts = [*stored.layout(form), "format"] if form.is_quantized else ["floats"]
-            missing_keys.extend(keys[part] for part in parts)
+            self._packed = loaded if assigns else self._packed.loaded_with(loaded)
+        else:
+            self._packed.contents.follow_loaded_table()
+            if strict:
+                parts = [*stored.layout(form), "format"] if form.is_quantized else ["floats"]
+                missing_keys.extend(keys[part] for part in parts)
         super()._load_from_state_dict(
             state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
 
     def _loaded(self, found: dict[str, Any], takes_device: bool) -> PackedWeight:
-        """A quantised layer takes its own format only: quantising here would hide a wrong file."""
+        """In the format that was stored. To quantise floats here would hide a wrong file."""
         old = self._packed
         if old.device.type == "meta" and not takes_device:
             raise ValueError("the layer is on the meta device, so pass assign=True")
@@ -224,8 +261,10 @@ class Linear(nn.Module):
             return self._packed_like(weight if takes_device else weight.to(old.device, old.dtype))
         if "format" not in found:
             raise ValueError("the state dict lacks its weight_format")
-        if (form := stored.format_in_tensor(found["format"])) != old.form:
+        form = stored.format_in_tensor(found["format"])
+        if (form.out_features, form.in_features) != (old.form.out_features, old.form.in_features):
             raise ValueError(f"the state dict has {form}")
+        checked_options(form.type, self.activations, form.group_size)
         stored.check_parts(form, found)
         return PackedWeight.of_parts(
             form, found, found["values"].device if takes_device else old.device, old.dtype

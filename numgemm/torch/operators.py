@@ -1,64 +1,32 @@
-"""The custom operators that PyTorch's compiler, exporter and autograd see in place of numgemm's kernels.
-
-Their `weight` is a list of tensors, of one of two kinds:
-
-- A layer's handle: a tiny tensor that stands for its packed matrix. A compiled graph takes it as an input,
-  so it follows the layer's later weights, and layers of one shape share their graphs.
-- The stored parts, which an exported program must carry. They are packed on first use.
-"""
+"""The custom operators that PyTorch's compiler, exporter and autograd see in place of numgemm's kernels."""
 
 from __future__ import annotations
 
-import weakref
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from numgemm.api.functions import matmul
-from numgemm.containers.packed import PackedMatrix
 from numgemm.containers.quantized import Quantized
 from numgemm.torch import stored
+from numgemm.torch.handles import matrix_for
 
 INPUT_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
-# By the storage of a weight's first tensor: the matrix, and what the parts were when they were packed.
-_matrices: weakref.WeakKeyDictionary[Any, tuple[PackedMatrix, object]] = weakref.WeakKeyDictionary()
 
-
-def new_handle(matrix: PackedMatrix | None, device: torch.device, dtype: torch.dtype) -> Tensor:
-    # Inductor would write a constant of fewer axes into its code, by value.
-    handle = torch.zeros((1, 1), dtype=dtype, device=device)
-    if matrix is not None:
-        _matrices[handle.untyped_storage()] = matrix, None
-    return handle
-
-
-def _matrix_for(weight: Sequence[Tensor], form: str) -> PackedMatrix:
-    storage = weight[0].untyped_storage()
-    matrix, packed_from = _matrices.get(storage, (None, None))
-    if matrix is not None and packed_from is None:
-        return matrix
-    now = form, [(part.data_ptr(), part.stride(), part.is_inference() or part._version) for part in weight]
-    if matrix is None or packed_from != now:
-        parts = dict(zip(stored.PARTS, weight, strict=False))
-        try:
-            matrix = stored.from_parts(stored.read_format(form), parts, weight[0].device)
-        except ValueError as error:
-            error.add_note("Only a graph from torch.export carries its weights when it is copied or saved.")
-            raise
-        _matrices[storage] = matrix, now
-    return matrix
-
-
-def check_input(x: Tensor, in_features: int, device: torch.device) -> None:
+def check_input(x: Tensor, in_features: int, device: torch.device, bias: Tensor | None) -> None:
     if x.dtype not in INPUT_TYPES:
         raise TypeError(f"the input must be float32, bfloat16, float16 or float64, not {x.dtype}")
     if not x.dim() or x.shape[-1] != in_features:
         raise ValueError(f"the input, of shape {tuple(x.shape)}, must end in in_features={in_features}")
     if x.device != device:
         raise ValueError(f"the input is on {x.device}, but the layer is on {device}")
+    if bias is not None and bias.device != device:
+        raise ValueError(f"the layer's bias is on {bias.device}, but its weight is on {device}")
 
 
 @torch.library.custom_op("numgemm::linear", mutates_args=())
@@ -66,15 +34,16 @@ def linear(
     x: Tensor, weight: Sequence[Tensor], form: str, bias: Tensor | None, activations: str | None
 ) -> Tensor:
     """`x @ weight.T + bias`, in `x`'s type."""
-    check_input(x, stored.read_format(form).in_features, weight[0].device)
+    check_input(x, stored.read_format(form).in_features, weight[0].device, bias)
     options: dict[str, Any] = {"a_quantize": activations, "out_dtype": x.dtype}
-    return matmul(x, _matrix_for(weight, form), bias=bias, **options)
+    with matrix_for(weight, form) as matrix:
+        return matmul(x, matrix, bias=bias, **options)
 
 
 @linear.register_fake
 def _(x: Tensor, weight: Sequence[Tensor], form: str, bias: Tensor | None, activations: str | None) -> Tensor:
     sizes = stored.read_format(form)
-    check_input(x, sizes.in_features, weight[0].device)
+    check_input(x, sizes.in_features, weight[0].device, bias)
     return x.new_empty((*x.shape[:-1], sizes.out_features))
 
 
@@ -106,6 +75,24 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
 linear.register_autograd(_backward, setup_context=_note_inputs)
 
 
+def _with_tangents(
+    plain: Any, keys: Any, x: Tensor, weight: Any, form: str, bias: Any, activations: Any
+) -> Tensor:
+    """Forward-mode derivatives, which the `plain` autograd kernel of a custom operator silently drops."""
+    of_x, of_bias = (forward_ad.unpack_dual(t, level=0) if t is not None else (None, None) for t in (x, bias))
+    if of_x[1] is None and of_bias[1] is None:
+        return plain.call_boxed(keys, x, weight, form, bias, activations)
+    y = linear(of_x[0], weight, form, of_bias[0], activations)
+    tangent = torch.zeros_like(y) if of_x[1] is None else linear(of_x[1], weight, form, None, None)
+    return forward_ad.make_dual(y, tangent if of_bias[1] is None else tangent + of_bias[1].to(y), level=0)
+
+
+_library = torch.library.Library("numgemm", "IMPL")
+for _key in ("AutogradCPU", "AutogradCUDA"):
+    _kernel = functools.partial(_with_tangents, torch.library.get_kernel("numgemm::linear", _key))
+    _library.impl("linear", _kernel, _key, with_keyset=True)
+
+
 @linear.register_vmap
 def _(
     info: Any, axes: tuple[Any, ...], x: Tensor, weight: Any, form: str, bias: Any, activations: Any
@@ -118,7 +105,8 @@ def _(
 @torch.library.custom_op("numgemm::dequantize", mutates_args=())
 def dequantize(weight: Sequence[Tensor], form: str, dtype: torch.dtype) -> Tensor:
     """The matrix of shape `(out_features, in_features)` that `weight` stands for."""
-    b = _matrix_for(weight, form).unpack()
+    with matrix_for(weight, form) as matrix:
+        b = matrix.unpack()
     b = torch.as_tensor(b.dequantize() if isinstance(b, Quantized) else b, device=weight[0].device)
     return b.new_empty(b.shape[::-1], dtype=dtype).copy_(b.T)
 

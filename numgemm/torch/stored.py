@@ -50,7 +50,10 @@ def read_format(text: str) -> Format:
     try:
         fields = json.loads(text)
         if (version := fields.pop("version")) == VERSION:
-            return Format(**fields)
+            form = Format(**fields)
+            if form.type not in BY_NAME or form.group_size is not None and form.group_size < 1:
+                raise ValueError
+            return form
     except (ValueError, TypeError, KeyError, AttributeError):
         raise ValueError(f"its format is damaged: it reads {text[:80]!r}") from None
     raise ValueError(f"it has format version {version}, and this numgemm reads {VERSION}: upgrade numgemm")
@@ -58,6 +61,15 @@ def read_format(text: str) -> Format:
 
 def format_as_tensor(form: Format) -> torch.Tensor:
     return torch.tensor(list(form.text().encode()), dtype=torch.uint8, device="cpu")
+
+
+def stumbling_block() -> torch.Tensor:
+    """A `weight` that a plain layer refuses for its shape. `transformers` only logs one that is missing."""
+    return torch.tensor(list(b"quantised by numgemm"), dtype=torch.uint8, device="cpu")
+
+
+def is_stumbling_block(weight: Any) -> bool:
+    return isinstance(weight, torch.Tensor) and (weight.dtype, weight.dim()) == (torch.uint8, 1)
 
 
 def format_in_tensor(tensor: Any) -> Format:
@@ -89,6 +101,15 @@ def to_parts(matrix: PackedMatrix, device: torch.device) -> Parts:
     b = matrix.unpack()
     arrays = {part: getattr(b, part) for part in PARTS} if isinstance(b, Quantized) else {"values": b}
     return {part: _to_tensor(_on_host(x).T).to(device) for part, x in arrays.items() if x is not None}
+
+
+def from_floats(form: Format, rows: torch.Tensor) -> PackedMatrix:
+    if tuple(rows.shape) != (form.out_features, form.in_features):
+        raise ValueError(f"a table of shape {tuple(rows.shape)} cannot give the {form} that are tied to it")
+    b = rows.detach().T
+    if form.is_quantized:
+        return PackedMatrix(quantize(b, form.type, per="column", group_size=form.group_size))
+    return PackedMatrix(b.to(getattr(torch, form.type)))
 
 
 def from_parts(form: Format, parts: Mapping[str, Any], device: torch.device) -> PackedMatrix:

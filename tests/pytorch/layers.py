@@ -2,6 +2,7 @@
 
 import copy
 import json
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -12,6 +13,7 @@ from numgemm.torch import Linear
 from tests import oracle, specs
 from tests.backends import Torch
 
+SAMPLES = Path(__file__).parent / "samples"
 K, N = 37, 20
 INT8, GROUPS = {"weights": "int8"}, {"weights": "uint4", "group_size": 16}
 

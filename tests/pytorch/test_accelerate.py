@@ -63,6 +63,28 @@ def test_a_shared_layer_stays_shared():
     assert type(shared) is nn.Linear and model[3] is kept
 
 
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, "weights=float32, activations=None, group_size=None"),
+        ({"weights": "int8", "activations": "int8"}, "weights=int8, activations=None, group_size=32"),
+        ({"weights": "uint4", "group_size": 16}, "weights=int8, activations=None, group_size=32"),
+        ({"weights": "float8_e5m2"}, "weights=int8, activations=None, group_size=32"),
+        ({"weights": "int8", "group_size": 8, "activations": "int8"}, "activations=None, group_size=8"),
+    ],
+)
+@pytest.mark.parametrize("sign", ["last", "tied", "named"])
+def test_a_language_models_output_layer_is_spared(sign, options, expected):
+    with torch.device("meta"):
+        table, inner, head = nn.Embedding(50, 8), nn.Linear(8, 50), nn.Linear(8, 50)
+        if sign == "tied":
+            head.weight = table.weight
+        name = "lm_head" if sign == "named" else "out"
+        after = {} if sign == "last" else {"value": nn.Linear(8, 1)}
+        model = accelerate(nn.ModuleDict({"table": table, "inner": inner, name: head, **after}), **options)
+    assert expected in repr(model[name]) and repr(model.inner) == repr(Linear.from_torch(inner, **options))
+
+
 def test_a_model_that_is_one_layer(device):
     model = nn.Linear(K, N, device=device)
     assert accelerate(model, **INT8) is model and type(model) is Linear

@@ -128,7 +128,7 @@ def test_the_weight_is_dequantised_only_for_its_elements(device, monkeypatch):
             torch.float32,
             device,
         )
-    plain = weight.detach()
+    plain = weight.clone()
     assert type(plain) is torch.Tensor and weight.data.cpu().numpy().tolist() == plain.tolist()
     assert torch.equal(torch.cat([weight, weight])[N:], plain)
 
@@ -149,7 +149,9 @@ def test_it_keeps_one_copy_of_its_weight_and_frees_it(device):
     layer, weight = Linear.from_torch(original, **INT8), weakref.ref(original.weight.untyped_storage())
     layer(torch.ones(K, device=device, requires_grad=True)), layer.state_dict()
     assert [x.numel() for x in (*layer.parameters(), *layer.buffers())] == [N]
-    packed = weakref.ref(layer._packed.matrix._values.data.array) if device.type == "cpu" else weight
+    packed = (
+        weakref.ref(layer._packed.contents.current()._values.data.array) if device.type == "cpu" else weight
+    )
     del original
     assert weight() is None
     del layer

@@ -3,7 +3,6 @@
 import copy
 import io
 import pickle
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,14 +10,13 @@ from torch import nn
 
 from numgemm.torch import Linear, accelerate
 from tests.harness import refused
-from tests.pytorch.layers import GROUPS, INT8, K, N, check_layer, layer_on, mlp_on
+from tests.pytorch.layers import GROUPS, INT8, SAMPLES, K, N, assert_close, check_layer, layer_on, mlp_on
 
 safetensors = pytest.importorskip("safetensors.torch")
 
 pytestmark = pytest.mark.one_isa
 
 EACH_KIND = pytest.mark.parametrize("options", [{}, INT8, GROUPS], ids=str)
-SAMPLES = Path(__file__).parent / "samples"
 
 
 def assert_same_state(x, y):
@@ -62,6 +60,52 @@ def test_the_samples_of_format_1_load(device):
     assert model["int4"].state_dict()["weight_values"].tolist() == [[0xF7, 0x92, 0x07], [0x19, 0x32, 0x09]]
 
 
+def test_the_sample_of_an_exported_program_opens():
+    stored = safetensors.load_file(SAMPLES / "program-v1-results.safetensors")
+    assert_close(torch.export.load(SAMPLES / "program-v1.pt2").module()(stored["x"]), stored["y"])
+
+
+def test_a_layer_takes_the_stored_format_and_its_graphs_follow(device):
+    layer, x = layer_on(device), torch.randn(3, K, device=device)
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    for options in (GROUPS, INT8, GROUPS, {"weights": "uint4", "group_size": 18}):
+        compiled(x)
+        layer.load_state_dict((source := layer_on(device, **options)).state_dict())
+        assert_same_state(layer.state_dict(), source.state_dict())
+        assert torch.equal(compiled(x), source(x))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_trace_follows_a_load(device):
+    layer, source, x = layer_on(device, **INT8), layer_on(device, **INT8), torch.randn(3, K, device=device)
+    traces = torch.jit.trace(layer, x), torch.fx.symbolic_trace(layer)
+    layer.load_state_dict(source.state_dict())
+    assert all(torch.equal(traced(x), source(x)) for traced in traces)
+
+
+def test_a_buffer_that_loading_leaves_on_the_meta_device_is_refused(device):
+    class Scaled(nn.Sequential):
+        def __init__(self):
+            super().__init__(nn.Embedding(5, K), nn.Linear(K, N))
+            self.register_buffer("places", torch.arange(5), persistent=False)
+
+        def forward(self):
+            return super().forward(self.places)
+
+    source = accelerate(Scaled().to(device), **INT8)
+    with torch.device("meta"):
+        model = accelerate(Scaled(), **INT8)
+    assert model().is_meta
+    model.load_state_dict(source.state_dict(), assign=True)
+    with refused(RuntimeError, "places", "meta"):
+        model()
+    model.places = source.places
+    assert torch.equal(model(), source())
+    model[1].bias = nn.Parameter(torch.empty(N, device="meta"))
+    with refused(ValueError, "bias", "meta"):
+        model()
+
+
 def test_plain_weights_have_nn_linears_state_dict(device):
     original, layer = nn.Linear(K, N, device=device), layer_on(device)
     layer.load_state_dict(original.state_dict())
@@ -78,8 +122,6 @@ def test_a_state_dict_of_another_kind_is_refused_and_changes_nothing(device):
         return other | {"weight_format": torch.tensor(list(text), dtype=torch.uint8)}
 
     for state, words in [
-        (layer_on(device, **INT8).state_dict(), ["int8", "uint4"]),
-        (layer_on(device, weights="uint4", group_size=18).state_dict(), ["group_size=18", "group_size=16"]),
         (Linear.from_torch(nn.Linear(K + 1, N), **GROUPS).state_dict(), [str(K + 1), str(K)]),
         (nn.Linear(K, N).state_dict(), ["not quantised", "before accelerate"]),
         (other | {"weight_values": other["weight_values"][:, 1:]}, ["values", "shape"]),
@@ -89,12 +131,15 @@ def test_a_state_dict_of_another_kind_is_refused_and_changes_nothing(device):
         ({key: x for key, x in other.items() if "format" not in key}, ["weight_format"]),
         (with_format(b'"version":1', b'"version":2'), ["version 2", "upgrade"]),
         (with_format(b"{", b""), ["damaged"]),
+        (with_format(b"uint4", b"uint3"), ["damaged"]),
+        (with_format(b":16", b":0"), ["damaged"]),
     ]:
         with refused(RuntimeError, *words):
             layer.load_state_dict(state, strict=False)
         assert_same_state(layer.state_dict(), own)
-    with refused(RuntimeError, "uint4", "float32"):
-        layer_on(device).load_state_dict(own)
+    floats = {"weight_format": with_format(b"uint4", b"float8_e5m2")["weight_format"]}
+    with refused(RuntimeError, "activations", "float8_e5m2"):
+        layer_on(device, weights="int8", activations="int8").load_state_dict(own | floats)
     report = layer.load_state_dict({"bias": own["bias"], "extra": own["bias"]}, strict=False)
     assert ({*report.missing_keys, "bias"}, report.unexpected_keys) == (own.keys(), ["extra"])
 

@@ -1,13 +1,15 @@
 """Tiny models of `transformers`, with random weights."""
 
 import copy
+import pickle
 
 import pytest
 import torch
 from torch import nn
 
 from numgemm.torch import Linear, accelerate
-from tests.pytorch.layers import INT8, assert_close, with_weights_of
+from tests.harness import refused
+from tests.pytorch.layers import INT8, SAMPLES, assert_close, with_weights_of
 
 transformers = pytest.importorskip("transformers")
 load_file = pytest.importorskip("safetensors.torch").load_file
@@ -57,6 +59,68 @@ def test_save_pretrained(device, name, options, tmp_path):
     accelerate(source, **options).save_pretrained(tmp_path)
     accelerate(target, **options).load_state_dict(load_file(tmp_path / "model.safetensors"), strict=False)
     assert torch.equal(target(**inputs).logits, source(**inputs).logits)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_only_the_output_layer_is_spared(name):
+    model = accelerate(built(name, "meta")[0], weights="uint4", group_size=16, activations="int8")
+    spared = [x for x in model.modules() if "weights=int8, activations=None, group_size=32" in x.extra_repr()]
+    assert spared == [model.get_output_embeddings()]
+
+
+def test_outliers_before_the_output_layer_do_no_harm(device):
+    """GPT-2's last norm gives a few channels a hundred times the others' size."""
+    original, inputs = built("GPT2", device)
+    with torch.no_grad():
+        original.transformer.ln_f.bias[3] = 300
+        original.lm_head.weight[:, 3] = 0
+        expected = original(**inputs).logits
+        logits = accelerate(original, weights="int8", activations="int8")(**inputs).logits
+    assert (logits - expected).norm() < 0.05 * expected.norm()
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_plain_layers_refuse_a_quantised_save(name, tmp_path):
+    source, inputs = built(name, "cpu")
+    accelerate(source, **INT8).save_pretrained(tmp_path)
+    with refused(RuntimeError, "ignore_mismatched_sizes"):
+        type(source).from_pretrained(tmp_path)
+    target = accelerate(built(name, "cpu")[0], **INT8)
+    report = target.load_state_dict(load_file(tmp_path / "model.safetensors"), strict=False)
+    assert torch.equal(target(**inputs).logits, source(**inputs).logits) and not report.unexpected_keys
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_file_without_the_tied_copies_loads_whole(device, name, tmp_path):
+    source, inputs = built(name, device)
+    for parameter in source.parameters():
+        nn.init.normal_(parameter, std=0.1)
+    source.save_pretrained(tmp_path)
+    target = accelerate(built(name, device)[0])
+    target.load_state_dict(load_file(tmp_path / "model.safetensors"), strict=False)
+    assert_close(target(**inputs).logits, source(**inputs).logits)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_model_from_the_meta_device_gets_the_buffers_that_no_file_holds(device, name):
+    source, inputs = built(name, device)
+    with torch.device("meta"):
+        target = accelerate(type(source)(source.config).eval(), **INT8)
+    target.load_state_dict(accelerate(source, **INT8).state_dict(), assign=True)
+    assert torch.equal(target(**inputs).logits, source(**inputs).logits)
+    assert b"meta_buffers" not in pickle.dumps(target)
+
+
+def test_the_sample_with_experts_and_a_4_bit_output_layer_loads_whole(device):
+    sizes = SIZES | {"hidden_size": 16, "intermediate_size": 8, "num_key_value_heads": 1}
+    config = transformers.MixtralConfig(vocab_size=24, num_local_experts=3, use_cache=False, **sizes)
+    model = accelerate(
+        transformers.MixtralForCausalLM(config).to(device).eval(), weights="uint4", group_size=8
+    )
+    state, stored = (load_file(SAMPLES / f"experts-v1{x}.safetensors") for x in ("", "-logits"))
+    model.load_state_dict(state)
+    assert_close(model(stored["tokens"].to(device)).logits.cpu(), stored["logits"])
+    assert all(torch.equal(x.cpu(), state[key]) for key, x in model.state_dict().items())
 
 
 def test_generate(device):

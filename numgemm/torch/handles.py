@@ -1,0 +1,102 @@
+"""What the operators' `weight` stands for. It is a list of tensors, of one of two kinds:
+
+- A layer's handle: a tiny tensor that stands for its packed matrix. A compiled graph takes it as an input,
+  so it follows the layer's later weights, and layers of one shape share their graphs.
+- The stored parts, which an exported program must carry. They are packed on first use.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import dlpack
+
+from numgemm.containers.packed import PackedMatrix, sum_columns
+from numgemm.core.dtypes import INTEGERS
+from numgemm.torch import stored
+from numgemm.torch.callers import is_called_from
+from numgemm.torch.contents import Contents, version_of
+
+_INDUCTORS_GRAPHS = "torch._inductor.cudagraph_trees"
+
+# By a handle's storage: what it stands for, and the tensor that owns its memory.
+_handles: weakref.WeakKeyDictionary[Any, tuple[Contents, Tensor]] = weakref.WeakKeyDictionary()
+# By the storage of the first stored part: the matrix, and what the parts were when they were packed.
+_packed_parts: weakref.WeakKeyDictionary[Any, tuple[PackedMatrix, object]] = weakref.WeakKeyDictionary()
+
+
+def new_handle(contents: Contents, device: torch.device, dtype: torch.dtype) -> Tensor:
+    # Inductor would write a constant of fewer axes into its code, by value.
+    memory = torch.zeros((1, 1), dtype=dtype, device=device)
+    if memory.is_meta:
+        return memory
+    # With a storage of its own, the handle can go and free its matrix while a graph holds its address.
+    handle = dlpack.from_dlpack(dlpack.to_dlpack(memory))
+    _handles[handle.untyped_storage()] = contents, memory
+    return handle
+
+
+@contextlib.contextmanager
+def matrix_for(weight: Sequence[Tensor], form: str) -> Iterator[PackedMatrix]:
+    """For the kernels that the block launches.
+
+    Inductor replays a CUDA graph whenever its inputs have the addresses that it recorded. So the graph
+    holds the memory of `weight`, which no other weight can then get. It need not hold a layer's matrix,
+    and must not, since Inductor keeps its graphs long after their models have gone.
+    """
+    contents, memory = _handles.get(weight[0].untyped_storage(), (None, None))
+    matrix = contents and contents.current() or _packed(weight, form)
+    if (graph := _graph_being_captured(weight[0])) is None:
+        yield matrix
+        return
+    graph.owners.append(memory if contents else list(weight))
+    graph.holds_constants = not (contents and is_called_from(_INDUCTORS_GRAPHS))
+    try:
+        yield matrix
+    finally:
+        graph.holds_constants = True
+
+
+def _graph_being_captured(tensor: Tensor) -> Any:
+    if not tensor.is_cuda:
+        return None
+    from numgemm.gpu.cuda import graphs, sites  # which a machine with no GPU never loads
+
+    site: Any = sites.site_of(tensor)
+    return graphs.recording(site.gpu, site.stream())
+
+
+def _packed(weight: Sequence[Tensor], form: str) -> PackedMatrix:
+    storage = weight[0].untyped_storage()
+    matrix, packed_from = _packed_parts.get(storage, (None, None))
+    now = form, [(part.data_ptr(), part.stride(), version_of(part)) for part in weight]
+    if matrix is None or packed_from != now:
+        parts = dict(zip(stored.PARTS, weight, strict=False))
+        try:
+            matrix = _from_parts(stored.read_format(form), parts, weight[0].device)
+        except ValueError as error:
+            error.add_note("Only a graph from torch.export carries its weights when it is copied or saved.")
+            raise
+        _packed_parts[storage] = matrix, now
+    return matrix
+
+
+def _from_parts(form: stored.Format, parts: stored.Parts, device: torch.device) -> PackedMatrix:
+    """What this thread allocates for Inductor's graphs comes from their pool, where nothing may stay."""
+    if not is_called_from(_INDUCTORS_GRAPHS):
+        return stored.from_parts(form, parts, device)
+
+    def complete() -> PackedMatrix:
+        matrix = stored.from_parts(form, parts, device)
+        if matrix.dtype in INTEGERS and form.group_size is None:
+            sum_columns(matrix)
+        return matrix
+
+    with ThreadPoolExecutor(1) as other_thread:
+        return other_thread.submit(complete).result()
