@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -112,9 +113,12 @@ def _windows(*sizes: Any) -> tuple[_Window, _Window, _Window]:
     if not isinstance(order, str) or order not in ("C", "F"):
         raise ValueError(f"order must be 'C' or 'F', not {order!r}")
     m, n, k = as_index("m", m), as_index("n", n), as_index("k", k)
-    if max(m, n, k) >= 2**63:
-        raise ValueError(f"m, n and k must fit in 64 bits, but are {m}, {n} and {k}")
     stack, by_rows = () if batch is None else (as_index("batch", batch),), order == "C"
+    if max(math.prod(filter(None, (*stack, *sides))) for sides in ((m, k), (k, n), (m, n))) >= 2**60:
+        raise ValueError(
+            f"m, n, k and batch are {m}, {n}, {k} and {batch}, but each operand's bytes must fit in 64 bits: "
+            f"pass the sizes of the matrices in the buffers"
+        )
     return (
         _matrices("a", (m, k), by_rows != _transposed("transa", transa), lda, stack, stride_a),
         _matrices("b", (k, n), by_rows != _transposed("transb", transb), ldb, stack, stride_b),

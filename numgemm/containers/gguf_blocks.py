@@ -140,7 +140,7 @@ def from_gguf(tensor: Any) -> Any:
 
 def _transposed(x: HostArray) -> HostArray:
     result = np.empty(x.shape[::-1], x.dtype)
-    for start in range(0, len(x), _ROWS_AT_ONCE):
+    for start in range(0, len(x) if x.size else 0, _ROWS_AT_ONCE):
         result[:, start : start + _ROWS_AT_ONCE] = x[start : start + _ROWS_AT_ONCE].T
     return result
 
@@ -162,6 +162,8 @@ def _blocks_of(tensor: Any) -> tuple[_Format, HostArray]:
     if shape.shape != (2,):
         raise ValueError(f"{name} must be 2-D, but has the shape {tuple(shape.tolist())}")
     k, n = shape.tolist()
+    if max(k, n) >= 2**60:  # beside a size of 0, the count of bytes would not show it
+        raise ValueError(f"{name} has the shape {(k, n)}, which no array can have: the file is damaged")
     if k % form.length:
         raise ValueError(f"{name} has K = {k}, which is no multiple of {kind}'s block of {form.length}")
     if data.nbytes != (size := n * (k // form.length) * form.block.itemsize):

@@ -10,6 +10,7 @@ Shape = tuple[int, ...]
 Strides = tuple[int, ...]
 
 MAX_DIMENSIONS = 12
+MAX_ELEMENTS = 2**48  # of an operand. No machine's addresses reach further, so only broadcasting gives more
 
 
 def ceil_div(x: Any, y: Any) -> Any:

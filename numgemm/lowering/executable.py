@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from operator import itemgetter
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 from numgemm.core.arrays import Array, shifted
 from numgemm.core.cache import memoized
 from numgemm.core.site import Site
+from numgemm.core.strides import MAX_ELEMENTS
 from numgemm.lowering import elementwise
 from numgemm.lowering.operands import Operand
 from numgemm.lowering.program import Inputs, Program
@@ -25,6 +27,8 @@ class Executable:
         first = len(program.inputs.shapes)
         indices = {place: first + index for index, place in enumerate(program.new_arrays)}
         self._allocators = [site.allocator(*array) for array in program.new_arrays.values()]
+        if program.work:
+            _require_possible_sizes(program.inputs)
         self.results = [indices[result.place] for result in program.results]
         prepare = functools.cache(site.prepare) if len(program.work) > 8 else site.prepare
         self._steps = [
@@ -37,6 +41,15 @@ class Executable:
             arrays.append(allocate())
         for launch, pick, packed, pack in self._steps:
             launch(pick(arrays), pack(numbers) if packed is None else packed)
+
+
+def _require_possible_sizes(inputs: Inputs) -> None:
+    for shape in inputs.shapes:
+        if math.prod(shape) > MAX_ELEMENTS:
+            raise ValueError(
+                f"an operand has the shape {shape}, and at most 2**48 elements are allowed: "
+                f"broadcast it less far, or split the work"
+            )
 
 
 def _picker(program: Program, operands: Sequence[Operand], indices: dict[int, int]) -> Callable[..., Any]:

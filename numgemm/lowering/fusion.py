@@ -107,14 +107,16 @@ class _Lowering:
 
     def step_by_step(self) -> None:
         targets = [self._destination(slot, self.arguments) for slot in range(len(self.results))]
-        for term in sorted({term for term, _ in self.reductions}):
+        filled = [use for use in self.natural if 0 not in self.shapes[use[0]]]
+        for term in sorted({term for term, _ in uses(self.steps, filled) if self.steps[term].op == "reduce"}):
             step = self.steps[term]
             kept = self.program.new(self.shapes[term], BY_NAME[step.dtype])
             fused = self._fused([(term, Role.KEPT)], [kept.dtype], over_rows=True)
             rows.store(self.program, self.shapes[step.arguments[0]], [kept], fused)
             self.stored[term] = kept
         for use, target in zip(self.natural, targets, strict=True):
-            elementwise.store(self.program, target, self._fused([use], [target.dtype], over_rows=False))
+            if use in filled:
+                elementwise.store(self.program, target, self._fused([use], [target.dtype], over_rows=False))
 
     def _destination(self, slot: int, exclusive: Container[object]) -> Operand:
         result, out = self.results[slot], self.outs[slot]

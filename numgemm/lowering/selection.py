@@ -45,6 +45,8 @@ def lower(program: Program, selection: Request) -> None:
             b_decode=found.a_decode,
             b_side=frozenset({B, *found.a_decode.slots}),
         )
+    if not geometry.k and not any([steps[-1] for steps in strides[B + 1 :]]):
+        geometry = geometry._replace(n=selection.kept)  # a row's scores all tie, however many there are
     problem = product.problem_of(request._replace(symmetric=False), geometry, accumulator, found, strides)
     program.work.append(
         Work(Selection(problem, selection.kept, selection.largest), (*operands, columns), found.packer)

@@ -15,6 +15,8 @@ from numgemm.lowering.operands import Number, NumberPacker, Operand, fixed_numbe
 from numgemm.lowering.program import Program, Work
 from numgemm.lowering.results import destination
 
+_LONGEST_HEAD = 2**30  # kernels keep whole heads in scratch, and count along them in 32 bits
+
 
 class _Request(NamedTuple):
     inputs: tuple[Operand, ...]  # q, k, v, and the mask if there is one
@@ -89,6 +91,11 @@ def _lower(program: Program, request: _Request) -> None:
     operands = destination(program, out, (*outer, m, e), dtype, None, inputs), *inputs
     if 0 in outer or not m or not e:
         return
+    if max(d, e) > _LONGEST_HEAD:
+        raise ValueError(
+            f"q of shape {q} and v of shape {v} have heads of {max(d, e)} elements, and at most 2**30 are "
+            f"allowed: check that the last axis of each is one head's"
+        )
     rank, heads = max(len(outer), 1) + 2, outer[-1] // groups if outer else 1
     strides = [stretch(program.shapes[x.place], program.strides[x.place], rank) for x in operands]
     batch, leading = _by_group((*outer[:-1], groups), heads, tuple([steps[:-2] for steps in strides]))

@@ -115,6 +115,8 @@ def unpack(data: HostArray, layout: Panels, shape: Shape, dtype: DType) -> HostA
 def take(data: HostArray, layout: Panels, shape: Shape, dtype: DType, columns: HostArray) -> HostArray:
     if layout.source is None:
         return data[columns].T
+    if not len(columns):
+        return np.empty((shape[0], 0), dtype)
     word, firsts, step = _words_of_a_column(layout, shape[0])
     starts = columns // layout.source.panel * step + columns
     words = data.view(word).take(np.add.outer(starts, firsts))
