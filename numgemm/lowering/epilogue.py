@@ -7,7 +7,7 @@ from typing import NamedTuple
 from numgemm.core import product_types
 from numgemm.core.cache import memoized
 from numgemm.core.decoding import PLAIN, Decoding
-from numgemm.core.dtypes import FLOAT32, INT64, INTEGERS, UINT64, DType, working_float
+from numgemm.core.dtypes import FLOAT32, FLOAT64, INT64, INTEGERS, UINT64, DType, working_float
 from numgemm.core.formula import Formula
 from numgemm.core.problems import B
 from numgemm.lowering import grouped, stages
@@ -37,6 +37,7 @@ def formulas(request: Request, accumulator: DType, has_float64: bool) -> Product
         epilogue = _exact_epilogue(recipe, request, accumulator, dtype)
     else:
         least = FLOAT32 if group_sum else product_types.epilogue_float(a.values.dtype, b.values.dtype)
+        least = FLOAT64 if request.had_float64 else least
         epilogue = _float_epilogue(
             recipe, request, accumulator, working_float(least, dtype, has_float64), dtype
         )

@@ -7,7 +7,7 @@ zero points and offsets. `a`'s own zero point is taken off there, which leaves i
 from __future__ import annotations
 
 from numgemm.core.cache import memoized
-from numgemm.core.dtypes import FLOAT32, INT16, INT32, SIGNED, DType
+from numgemm.core.dtypes import FLOAT32, FLOAT64, INT16, INT32, SIGNED, DType
 from numgemm.core.formula import SUM, Formula
 from numgemm.core.strides import ceil_div
 from numgemm.lowering import rows
@@ -15,7 +15,7 @@ from numgemm.lowering.groups import split_groups
 from numgemm.lowering.operands import Argument, BoundFormula, Operand, Recipe, Slots
 from numgemm.lowering.product_request import Factor, Request
 from numgemm.lowering.program import Program
-from numgemm.lowering.quantization import quantized_terms
+from numgemm.lowering.quantization import quantized_terms, row_units
 
 _LONGEST_GROUP = 2**15  # its sum fits 32 bits for any values and zero points
 
@@ -31,11 +31,14 @@ def with_grouped_a(program: Program, request: Request) -> Request:
     dtype = INT16 if is_shifted else narrowed
     made = [] if dtype is None else [program.new(shape, dtype)]
     terms = [program.new(groups, t) for t in ([INT32] if narrowed is None else [INT32, FLOAT32])]
-    for x, zero_point, *results in split_groups(program, size, [a.values, a.zero_point, *made], terms, -1):
-        rows.store(program, program.shape(x), results, _formula(x, zero_point, narrowed, dtype))
+    # Groups are added in float32, so a row that is beyond its range is brought into it, and scaled back.
+    units = row_units(program, a.values) if a.values.dtype == FLOAT64 else None
+    per_element = a.values, a.zero_point, units, *made
+    for x, zero_point, unit, *results in split_groups(program, size, per_element, terms, -1):
+        rows.store(program, program.shape(x), results, _formula(x, zero_point, unit, narrowed, dtype))
     default = FLOAT32 if narrowed is None else a.values.dtype
     return request._replace(
-        a=Factor(made[0] if made else a.values, a.scale, None, terms[0]),
+        a=Factor(made[0] if made else a.values, units or a.scale, None, terms[0]),
         a_quantize=None,
         a_group_scale=None if narrowed is None else terms[1],
         dtype=default if request.dtype is None else request.dtype,
@@ -44,14 +47,18 @@ def with_grouped_a(program: Program, request: Request) -> Request:
 
 @memoized
 def _formula(
-    source: Operand, zero_point: Argument | None, narrowed: DType | None, dtype: DType | None
+    source: Operand,
+    zero_point: Argument | None,
+    unit: Operand | None,
+    narrowed: DType | None,
+    dtype: DType | None,
 ) -> BoundFormula:
     """The new values, if they have a `dtype`; their sum; and their scale, if they are quantised here."""
     recipe = Recipe(Slots(results=1 + (dtype is not None) + (narrowed is not None)))
     if narrowed is None:
         x, scale = recipe.fold(recipe.read(source, INT32), [("sub", zero_point)]), []
     else:
-        x, own_scale, *own_zero_point = quantized_terms(recipe, source, narrowed)
+        x, own_scale, *own_zero_point = quantized_terms(recipe, source, narrowed, unit)
         x, scale = recipe.cast(x, INT32), [(own_scale, FLOAT32)]
         for term in own_zero_point:
             x = recipe.apply("sub", x, recipe.cast(term, INT32))

@@ -67,6 +67,8 @@ def prepare(program: Program, request: Request) -> tuple[Request, Geometry, DTyp
     """Checks a product, and adds the work that must precede it. The type is its accumulator."""
     geometry = measure(program.shapes[request.a.values.place], program.shapes[request.b.values.place])
     _check_terms(program, request, geometry)
+    if request.a_quantize is not None and request.a.values.dtype == FLOAT64:
+        request = request._replace(had_float64=True)
     request = (with_grouped_a if request.sums_groups else with_quantized_a)(program, request)
     a, b = request.a, request.b
     accumulator, loses_sign = request.accumulator(geometry.k)

@@ -38,6 +38,7 @@ class Request(NamedTuple):
     depth: Argument | None = None  # K, when a's zero point meets a term of b
     estimate: Operand | None = None  # of each sum, in floats, where the accumulator loses its sign
     a_group_scale: Operand | None = None  # what `a_quantize` finds beside a grouped b
+    had_float64: bool = False  # whether `a` had that type before `a_quantize`
 
     @property
     def has_integers(self) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Literal
 
@@ -11,13 +12,16 @@ from numgemm.core.formula import Reduction
 from numgemm.core.strides import Shape, grouped_shape, merge_axes
 from numgemm.lowering import elementwise, rows
 from numgemm.lowering.groups import split_groups
-from numgemm.lowering.operands import BoundFormula, Operand, Recipe, Slots
+from numgemm.lowering.operands import Argument, BoundFormula, Operand, Recipe, Slots
 from numgemm.lowering.program import Program
 
 Per = Literal["tensor", "row", "column"]
 
 # How far a slice reaches from 0.
 _ABOVE, _BELOW = Reduction("max", 0.0), Reduction("min", 0.0)
+
+# Between these reaches, the scale for any type is a normal float32, and sums of its multiples are finite.
+_FLOAT32_REACHES = 2.0**-100, 2.0**100
 
 
 def quantize(
@@ -27,7 +31,9 @@ def quantize(
     shape = program.shape(x)
     slices = _scale_shape(shape, per, group_size)
     values = program.new(shape, dtype)
-    terms = [program.new(slices, FLOAT32)] + ([] if _is_signed(dtype) else [program.new(slices, UINT8)])
+    terms = [program.new(slices, scale_type(x.dtype))] + (
+        [] if _is_signed(dtype) else [program.new(slices, UINT8)]
+    )
     if per == "tensor":
         parts, axis = [[*_flattened(program, values, x), *terms]], -1
     else:
@@ -36,6 +42,11 @@ def quantize(
     for target, source, *found in parts:
         rows.store(program, program.shape(source), [target, *found], _formula(source, dtype), axis)
     return [values, *terms]
+
+
+def scale_type(source: DType) -> DType:
+    """float64 values may need a scale that float32 cannot hold. Any other scale is a float32 number still."""
+    return FLOAT64 if source == FLOAT64 else FLOAT32
 
 
 def _is_signed(dtype: DType) -> bool:
@@ -70,26 +81,59 @@ def _formula(source: Operand, dtype: DType) -> BoundFormula:
     return recipe.fused_rows(*[(x, recipe.dtype(x)) for x in quantized_terms(recipe, source, dtype)])
 
 
-def quantized_terms(recipe: Recipe, source: Operand, dtype: DType) -> list[int]:
-    """A row's values, its scale, and the zero point of an unsigned type."""
-    x, is_signed = recipe.read(source, FLOAT32), _is_signed(dtype)
+def quantized_terms(recipe: Recipe, source: Operand, dtype: DType, unit: Argument | None = None) -> list[int]:
+    """A row's values, its scale in `unit`s, and the zero point of an unsigned type."""
+
+    def read(wanted: DType) -> int:
+        return recipe.fold(recipe.read(source, wanted), [("div", unit)])
+
+    x, is_signed = read(scale_type(source.dtype)), _is_signed(dtype)
     if is_signed:
         reaches = [recipe.reduce(_ABOVE, recipe.apply("abs", x))]
     else:
         reaches = [recipe.apply("abs", recipe.reduce(side, x)) for side in (_BELOW, _ABOVE)]
-    scale = _scale(recipe, reaches, largest(dtype))
+    narrow = [recipe.cast(reach, FLOAT32) for reach in reaches]
+    scale = _scale(recipe, narrow, largest(dtype))
+    zero_point = None if is_signed else recipe.store(recipe.apply("div", narrow[0], scale), UINT8)
+    if source.dtype == FLOAT64:
+        is_far = _is_beyond_float32(recipe, functools.reduce(functools.partial(recipe.apply, "max"), reaches))
+        wide = _scale(recipe, reaches, largest(dtype))
+        scale = recipe.apply("select", is_far, wide, recipe.cast(scale, FLOAT64))
+        if zero_point is not None:
+            far_point = recipe.store(recipe.apply("div", reaches[0], wide), UINT8)
+            zero_point = recipe.apply("select", is_far, far_point, zero_point)
     working = FLOAT64 if promote(source.dtype, FLOAT32) == FLOAT64 else FLOAT32
-    values = recipe.apply("div", recipe.read(source, working), recipe.cast(scale, working))
-    if is_signed:
+    values = recipe.apply("div", read(working), recipe.cast(scale, working))
+    if zero_point is None:
         return [recipe.store(values, dtype), scale]
-    zero_point = recipe.store(recipe.apply("div", reaches[0], scale), UINT8)
     values = recipe.apply("add", values, recipe.cast(zero_point, working))
     return [recipe.store(values, dtype), scale, zero_point]
 
 
+def _is_beyond_float32(recipe: Recipe, reach: int) -> int:
+    least, most = (recipe.constant(x, FLOAT64) for x in _FLOAT32_REACHES)
+    return recipe.apply("bitwise_or", recipe.test("lt", reach, least), recipe.test("gt", reach, most))
+
+
+def row_units(program: Program, x: Operand) -> Operand:
+    """For each row of float64 values: 1, or its greatest size if that is beyond float32's range."""
+    *outer, _ = shape = program.shape(x)
+    rows.store(program, shape, [units := program.new((*outer, 1), FLOAT64)], _unit_formula(x))
+    return units
+
+
+@memoized
+def _unit_formula(source: Operand) -> BoundFormula:
+    recipe = Recipe()
+    reach = recipe.reduce(_ABOVE, recipe.apply("abs", recipe.read(source, FLOAT64)))
+    is_zero, one = recipe.test("eq", reach, recipe.constant(0, FLOAT64)), recipe.constant(1, FLOAT64)
+    unit = recipe.apply("select", _is_beyond_float32(recipe, reach), reach, one)
+    return recipe.fused_rows((recipe.apply("select", is_zero, one, unit), FLOAT64))
+
+
 def _scale(recipe: Recipe, reaches: list[int], steps: float) -> int:
     def constant(value: float) -> int:
-        return recipe.constant(value, FLOAT32)
+        return recipe.constant(value, recipe.dtype(reaches[0]))
 
     def finite_or(x: int, otherwise: int) -> int:
         return recipe.apply("select", recipe.test("lt", x, constant(float("inf"))), x, otherwise)

@@ -8,7 +8,7 @@ import pytest
 
 import numgemm as ng
 from tests import oracle, specs
-from tests.harness import tiers, untouched
+from tests.harness import refused, tiers, untouched
 from tests.operands import array, place, random, scales
 from tests.oracle import dtypes
 
@@ -81,6 +81,37 @@ def test_dequantize(backend):
     for dtype, (shape, group_size) in itertools.product(("uint8", "uint4"), [((70, 1), None), ((3, 45), 32)]):
         q = specs.Quantized(random((70, 45), dtype), scales(shape), random(shape, "uint8", 15), group_size)
         oracle.dequantize(q).check(backend.call(lambda x, device=None: x.dequantize(), q))
+
+
+MAGNITUDES = np.array([1e-300, 1e-60, 1e-38, 1, 0, 1e39, 1e60, 1e300])
+
+
+def assert_rows_are_close(found, expected):
+    assert (abs(found - expected) <= 0.03 * abs(expected).max(axis=1, keepdims=True)).all()
+
+
+@pytest.mark.parametrize("dtype", tiers([], ["uint8"], slow=["int8"]))
+def test_float64_beyond_the_range_of_float32(backend, dtype):
+    x = random((8, 64), "float64") * MAGNITUDES[:, None]
+    for rows, scale_type in [(x, np.float64), (x[3:6], np.float32)]:
+        q = backend.call(ng.quantize, rows, dtype, per="row")
+        values, scale, zero_point = (backend.to_host(y) for y in (q.values, q.scale, q.zero_point))
+        assert scale.dtype == scale_type
+        assert_rows_are_close(
+            (values.astype(float) - (0 if zero_point is None else zero_point)) * scale, rows
+        )
+    with refused(ValueError, "x", "float32", "rescale"):
+        backend.call(ng.quantize, x.T, dtype, per="column", group_size=32)
+
+
+@pytest.mark.parametrize(("dtype", "group_size"), tiers([], [("int8", None)], slow=[("uint8", 32)]))
+def test_a_quantize_beyond_the_range_of_float32(backend, dtype, group_size):
+    x, w = random((8, 64), "float64") * MAGNITUDES[:, None], random((64, 20), "int8")
+    found = backend.call(ng.matmul, x, specs.Quantized(w, 0.5, None, group_size), a_quantize=dtype)
+    assert_rows_are_close(found, x @ w * 0.5)
+    small = specs.Quantized(w, 1e-30, None, group_size)
+    found = backend.call(ng.matmul, x[6:7], small, a_quantize=dtype, out_dtype="float32")
+    assert_rows_are_close(found, x[6:7] @ w * 1e-30)
 
 
 def test_a_quantized_product_is_close_to_the_float_one():
