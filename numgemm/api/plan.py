@@ -25,7 +25,6 @@ from numgemm.containers.packed import PackedMatrix, PackedValues
 from numgemm.containers.quantized import Quantized, check_offset, check_zero_point
 from numgemm.core.arrays import restride
 from numgemm.core.dtypes import INTEGERS, DType
-from numgemm.core.formula import Step
 from numgemm.core.names import Stored
 from numgemm.cpu.sites import NUMPY
 from numgemm.ops import matmul, pairing
@@ -203,18 +202,23 @@ class MatmulPlan(Stored):
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state = pickling.migrated("MatmulPlan", state)
-        terms = Terms(**{name: pickling.decode(value) for name, value in state["terms"].items()})
-        post_ops = [
-            TracedPostOp(tuple(Step(*step) for step in op))
-            if isinstance(op, list)
-            else chain.map_operand(op, pickling.decode)
-            for op in state["post_ops"]
-        ]
-        (a, b, out), offset = state["descriptors"], pickling.decode(state["b_offset"])
-        self._build(
-            a, b, out, terms, post_ops, state["device"], state["a_quantize"], offset, state["group_size"]
-        )
+        with pickling.reading("MatmulPlan"):
+            state = pickling.migrated("MatmulPlan", state)
+            terms = Terms(*[pickling.decode(state["terms"][name]) for name in Terms._fields])
+            post_ops = [
+                TracedPostOp(pickling.decode_formula(op))
+                if isinstance(op, list)
+                else chain.map_operand(op, pickling.decode)
+                for op in state["post_ops"]
+            ]
+            a, b, out = (state["descriptors"][place] for place in range(3))
+            rest = (
+                state["device"],
+                state["a_quantize"],
+                pickling.decode(state["b_offset"]),
+                state["group_size"],
+            )
+        self._build(a, b, out, terms, post_ops, *rest)
 
 
 _TERMS = frozenset((*Terms._fields[1:], "b_offset"))

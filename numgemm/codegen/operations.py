@@ -1,4 +1,4 @@
-"""The operations that a formula may name. Stored plans hold these names, so none may change its meaning.
+"""The operations that a formula may name. Stored plans hold these names, so a change needs a migration.
 
 Operands have one type, and so has the result, but for conditions, `ldexp`'s exponent and `bitwise_count`.
 A name from NumPy means what the ufunc does.
@@ -80,7 +80,6 @@ OPERATIONS: dict[str, Operation] = {
     "remainder": _by_kind(remainders.remainder, integers.remainder),
     "floor_divide": _by_kind(remainders.floor_divide, integers.floor_divide),
     "reciprocal": _by_kind(lambda x: 1.0 / x, integers.reciprocal),
-    "power": functools.partial(powers.power, keeps_nan=True, thirds=True),  # only stored plans hold it
     "python_power": functools.partial(powers.power, thirds=True),
     "numpy_power": _by_kind(powers.power, integers.power),
     "log2": lambda x: logarithms.log_to_base(x, 2),

@@ -158,12 +158,16 @@ class PackedMatrix(Stored):
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state = pickling.migrated("PackedMatrix", state)
-        b, scale, zero_point, offset = (pickling.decode(state[name]) for name in _ARRAYS)
-        if scale is not None:
-            b = Quantized(b, scale, zero_point, state["group_size"], offset)
+        with pickling.reading("PackedMatrix"):
+            state = pickling.migrated("PackedMatrix", state)
+            b, scale, zero_point, offset = (pickling.decode(state[name]) for name in _ARRAYS)
+            terms, device = (scale, zero_point, state["group_size"], offset), state["device"]
+            if len(b.shape) != 2:
+                raise TypeError(f"its values have the shape {b.shape}")
+            if any(term is not None for term in terms):
+                b = Quantized(b, *terms)
         try:
-            device = site_named(state["device"], NUMPY).device
+            device = site_named(device, NUMPY).device
         except DeviceError:  # the weights still open, and `device` says where they are
             device = "cpu"
         PackedMatrix.__init__(self, b, device=device)

@@ -5,8 +5,10 @@ A stored array is plain data: it depends on no processor, NumPy version or array
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,8 @@ import numpy as np
 from numgemm.calls.call import Held, view
 from numgemm.core.arrays import HostArray
 from numgemm.core.dtypes import BY_NAME, NIBBLES, UINT8, UINT16, bits, raw_type
+from numgemm.core.formula import Formula, Step, expanded
+from numgemm.core.names import damaged
 from numgemm.core.site import Site
 from numgemm.core.strides import ceil_div
 from numgemm.cpu.sites import NUMPY
@@ -30,17 +34,57 @@ _ADDED_IN_2 = {
     "MatmulPlan": {"b_offset": None, "group_size": None, "a_quantize": None},
 }
 
+# What a traced function holds beside operations.
+_TRACED_STEPS = {"input", "constant", "cast", "library", "traced"}
+
 _PAIRS_AT_ONCE = 1 << 16  # so that the temporaries stay in the cache
+
+
+@contextlib.contextmanager
+def reading(what: str) -> Iterator[None]:
+    """While a pickle's state is taken apart, a missing field or a value of the wrong kind is damage."""
+    try:
+        yield
+    except KeyError as error:
+        raise damaged(what, f"it lacks the field {error}") from None
+    except (AttributeError, IndexError, TypeError) as error:
+        raise damaged(what, str(error)) from error
 
 
 def migrated(what: str, state: dict[str, Any]) -> dict[str, Any]:
     """The state as this release would have written it."""
-    if (version := state["version"]) not in range(1, FORMAT_VERSION + 1):
+    if (version := operator.index(state["version"])) < 1:
+        raise TypeError(f"there is no format {version}")
+    if version > FORMAT_VERSION:
         raise ValueError(
             f"this {what} was pickled in format {version} by a newer numgemm; "
             f"this one reads formats up to {FORMAT_VERSION}, so upgrade it"
         )
     return _ADDED_IN_2[what] | state if version == 1 else state
+
+
+def decode_formula(stored: Iterable[tuple[Any, ...]]) -> Formula:
+    """A traced function, in today's operations."""
+    from numgemm.codegen.operations import OPERATIONS  # late, which keeps `import numgemm` quick
+
+    formula = tuple(Step(*step) for step in stored)
+    for term, (_, dtype, arguments, _) in enumerate(formula):
+        if dtype not in BY_NAME or not all(0 <= x < term for x in arguments):
+            raise TypeError(f"step {term} of a post-op is {tuple(formula[term])}")
+    formula = expanded(formula, _without_power)
+    if unknown := {step.op for step in formula} - OPERATIONS.keys() - _TRACED_STEPS:
+        raise ValueError(
+            f"the pickle holds the operation {unknown.pop()!r} of a newer numgemm, so upgrade it"
+        )
+    return formula
+
+
+def _without_power(step: Step, term: int) -> list[Step]:
+    """Release 0.1 wrote `power`, and 0.2 passed it on in format 2. It is the activation `pow` at alpha 1."""
+    if step.op != "power":
+        return [step]
+    x, exponent = step.arguments
+    return [Step("constant", step.dtype, (), (1.0).hex()), Step("pow", step.dtype, (x, term, exponent))]
 
 
 def hold(name: str, value: Any, site: Site) -> Any:
@@ -76,18 +120,18 @@ def encode(value: Any, wrap: Callable[[memoryview], Any] = bytes) -> Any:
 
 
 def decode(encoded: Any) -> Any:
-    """An array may be a view of the bytes."""
+    """An array may be a view of the bytes. It is called inside `reading`."""
     if not isinstance(encoded, tuple):
         return encoded
+    if len(encoded) != 3 or min(encoded[1], default=0) < 0:
+        raise TypeError("an array is not a type, a shape and bytes")
     name, shape, content = encoded
     if name not in BY_NAME:
         raise ValueError(f"the pickle holds an array of {name}, a type of a newer numgemm, so upgrade it")
     dtype, count, raw = BY_NAME[name], math.prod(shape), np.frombuffer(content, UINT8)
     if len(raw) != (size := ceil_div(count * bits(dtype), 8)):
         fault = "truncated" if len(raw) < size else "too long"
-        raise ValueError(
-            f"the pickle's {shape} array of {name} is {fault}: it has {len(raw)} bytes, not {size}"
-        )
+        raise TypeError(f"a {shape} array of {name} is {fault}, with {len(raw)} bytes and not {size}")
     if dtype in NIBBLES:
         raw = _unpaired(raw)[:count]
     return raw.view(f"<u{dtype.itemsize}").astype(raw_type(dtype), copy=False).view(dtype).reshape(shape)

@@ -32,9 +32,18 @@ class Stored:
         return *self._reopening(arguments), self.__getstate__() if arguments is None else None
 
 
+def damaged(what: str, cause: str) -> ValueError:
+    return ValueError(f"this {what}'s pickle is damaged ({cause}): load a good copy, or make it again")
+
+
 def _reopen(named: str | type, arguments: tuple[Any, ...] | None) -> Any:
-    kind = Stored.public[named] if isinstance(named, str) else named
-    return object.__new__(kind) if arguments is None else kind(*arguments)
+    kind = Stored.public.get(named) if isinstance(named, str) else named
+    if kind is None:
+        raise ValueError(f"the pickle holds a {named}, a class of a newer numgemm, so upgrade it")
+    try:
+        return object.__new__(kind) if arguments is None else kind(*arguments)
+    except (TypeError, ValueError) as error:
+        raise damaged(kind.__name__, str(error)) from error
 
 
 _reopen.__module__ = "numgemm"

@@ -1,5 +1,6 @@
 """Pickles of each format, which every later release must open. Never make the samples again."""
 
+import math
 import pickle
 from pathlib import Path
 
@@ -79,6 +80,100 @@ def test_version_1_migrates_to_what_would_be_written_now():
     assert old["values"] == ("uint4", (5, 3), bytes.fromhex("1032547698ba0c01"))
 
 
+def rows(dtype):
+    return counting(3, 3, dtype)
+
+
+# Release 0.2 wrote each of these twice: as it is in protocol 4, and packed in protocol 5.
+WEIGHTS = {
+    "column": specs.Quantized(counting(5, 3, "int8"), counting(1, 3, "float32") + 1),
+    "scalars": specs.Quantized(counting(5, 3, "uint8"), 0.5, 3),
+    "int4": specs.Quantized(counting(5, 3, "int4"), rows("bfloat16"), None, 2),
+    "uint4": specs.Quantized(counting(5, 3, "uint4"), rows("float16"), rows("uint8"), 2, rows("float16")),
+    "mxfp4": specs.Quantized(
+        counting(5, 3, "float4_e2m1fn"), array(2.0 ** rows("int8"), "float8_e8m0fnu"), None, 2
+    ),
+    "float8": specs.Quantized(counting(5, 3, "float8_e4m3fn"), np.float32(0.25)),
+}
+PLAIN_TYPES = "float64", "float16", "float8_e5m2", "int16", "bool"
+
+
+@pytest.mark.parametrize("name", WEIGHTS)
+def test_quantized_weights_of_release_0_2(name):
+    for found in (sample(f"quantized-{name}", 2), sample(f"packed-{name}", 2).unpack()):
+        for field, expected in vars(WEIGHTS[name]).items():
+            if isinstance(expected, np.ndarray | np.generic):
+                assert_same_bits(np.asarray(getattr(found, field)), np.asarray(expected))
+            else:
+                assert getattr(found, field) == expected
+
+
+@pytest.mark.parametrize("dtype", PLAIN_TYPES)
+def test_packed_matrices_of_release_0_2(dtype):
+    assert_same_bits(sample(f"packed-{dtype}", 2).unpack(), counting(5, 11, dtype))
+
+
+def many_steps(v):
+    v = abs(v) / 64 + 1
+    library = math.sin(v) + math.log2(v) + math.erf(v) + math.lgamma(v) + math.exp(-v) + v**1.5
+    return library + math.fmod(v, 3) + max(v, 2) if v > 1.25 else -v
+
+
+@pytest.mark.slow
+def test_a_plan_of_release_0_2():
+    a, b, bias, out = (
+        counting(4, 5, "uint8"),
+        counting(5, 3, "int8"),
+        counting(1, 3, "float32"),
+        counting(4, 3, "float32"),
+    )
+    x = (a - 2.0) @ (b - np.int8([1, 0, 2])) * 0.5 * [1, 2, 3] + bias
+    x = np.clip(x, -20, 400) * 2 * [3, 2, 1]
+    x = np.vectorize(many_steps)(np.where(x >= 0, x, x / 4) + 0.5 * (out - 1)) / 4 + 7
+    sample("plan-terms", 2)(a, b, bias, a_scale=0.5, operands=[np.float32([[3, 2, 1]])], out=out)
+    np.testing.assert_allclose(out, x, rtol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_plan_with_the_power_of_release_0_1(version):
+    """Its post-op is `v ** (1 / 3) + v ** 0.0`. Release 0.2 opened it and wrote it again."""
+    plan = sample("plan-power", version)
+    found = plan(np.float32([[27], [8], [np.nan]]), np.float32([[1]]))
+    np.testing.assert_array_equal(found, [[4], [3], [np.nan]])
+    assert b"power" not in pickle.dumps(plan)
+
+
+def reopen(kind, state):
+    object.__new__(kind).__setstate__(state)
+
+
+@pytest.mark.parametrize("name", ["packed-groups", "plan"])
+def test_a_pickle_that_lacks_a_field_is_refused(name):
+    kind, state = type(stored := sample(name)), stored.__getstate__()
+    for field in state:
+        with refused(ValueError, kind.__name__, "damaged", field, "again"):
+            reopen(kind, {key: value for key, value in state.items() if key != field})
+    with refused(ValueError, "damaged"):
+        reopen(kind, [state])
+
+
+def test_other_damage_is_refused():
+    packed, plan = sample("packed-groups").__getstate__(), sample("plan").__getstate__()
+    for change in ({"version": "2"}, {"values": None}, {"scale": None}, {"values": ("int8", (-1, -1), b"0")}):
+        with refused(ValueError, "damaged"):
+            reopen(ng.PackedMatrix, packed | change)
+    for change in ({"terms": {}}, {"descriptors": ()}, {"post_ops": [[("abs", "float64", (3,), None)]]}):
+        with refused(ValueError, "damaged"):
+            reopen(ng.MatmulPlan, plan | change)
+    with refused(ValueError, "sinc", "upgrade"):
+        reopen(ng.MatmulPlan, plan | {"post_ops": [[("sinc", "float64", (), None)]]})
+    with refused(ValueError, "Quantized", "damaged", "scale"):
+        ng._reopen("Quantized", (np.int8([1]),))
+    with refused(ValueError, "Sparse", "upgrade"):
+        ng._reopen("Sparse", ())
+
+
 def test_damaged_arrays_are_refused():
     state = sample("packed-int8").__getstate__()
     name, shape, content = state["values"]
@@ -88,4 +183,4 @@ def test_damaged_arrays_are_refused():
         (("int3", shape, content), "int3"),
     ]:
         with refused(ValueError, mention):
-            object.__new__(ng.PackedMatrix).__setstate__(state | {"values": values})
+            reopen(ng.PackedMatrix, state | {"values": values})
