@@ -5,16 +5,22 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from architectures import (
+    Architecture,
+    UnknownModel,
+    from_config,
+    from_fields,
+    require_tensors,
+    rotation_speeds,
+)
 
 import numgemm as ng
 
 
 class Checkpoint(NamedTuple):
-    heads: int
-    groups: int  # of heads, which share their keys and values
-    rope_base: float
-    epsilon: float
+    architecture: Architecture
     weights: dict[str, Any]  # by their names in a GGUF file, less ".weight"
+    vocabulary: list[str] | None = None  # if the file has its own
 
 
 def converted(name: str, x: np.ndarray, dtype: str) -> Any:
@@ -35,44 +41,52 @@ def at_random(dtype: str = "float32", depth: int = 30) -> Checkpoint:
     for name, shape in (shapes | {"token_embd": (width, 49_152), "output_norm": (width,)}).items():
         x = generator.standard_normal(shape, np.float32) / shape[0] ** 0.5
         weights[name] = converted(name, x + 1 if name.endswith("norm") else x, dtype)
-    return Checkpoint(9, 3, 100_000, 1e-5, weights)
+    return Checkpoint(Architecture(depth, 9, 3, 1e-5, rotation_speeds(100_000, 64)), weights)
+
+
+def fetch(model: str, name: str) -> str:
+    """One of a model's files, from a folder or else from Hugging Face."""
+    if Path(model).is_dir():
+        return str(Path(model, name))
+    from huggingface_hub import hf_hub_download
+
+    return hf_hub_download(model, name)
 
 
 def from_hub(model: str, dtype: str = "float32") -> Checkpoint:
     import gguf
-    from huggingface_hub import hf_hub_download
     from safetensors.numpy import load_file
 
-    config = json.loads(Path(hf_hub_download(model, "config.json")).read_text())
-    names, weights = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"]), {}
-    for name, tensor in load_file(hf_hub_download(model, "model.safetensors")).items():
-        name = names[name.removesuffix(".weight")]
-        weights[name] = converted(name, tensor.astype(np.float32).T, dtype)
-    keys = "num_attention_heads", "num_key_value_heads", "rope_theta", "rms_norm_eps"
-    return Checkpoint(*(config[key] for key in keys), weights)
+    config = json.loads(Path(fetch(model, "config.json")).read_text())
+    found = from_config(config)
+    names, weights = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, found.depth), {}
+    for name, tensor in load_file(fetch(model, "model.safetensors")).items():
+        if not name.endswith("rotary_emb.inv_freq"):  # which transformers computes afresh too
+            name = names.get_name(name.removesuffix(".weight")) or name
+            weights[name] = converted(name, tensor.astype(np.float32).T, dtype)
+    require_tensors(set(weights), found.depth)
+    if "output" not in weights and not config.get("tie_word_embeddings"):
+        raise UnknownModel("a missing tensor", "lm_head")
+    return Checkpoint(found, weights)
 
 
 def from_file(path: Path) -> Checkpoint:
     import gguf
 
     reader = gguf.GGUFReader(path)
-    if (architecture := reader.fields["general.architecture"].contents()) != "llama":
-        raise ValueError(f"{path} holds a {architecture} model, not a llama one")
-    keys = (
-        "attention.head_count",
-        "attention.head_count_kv",
-        "rope.freq_base",
-        "attention.layer_norm_rms_epsilon",
-    )
-    found = Checkpoint(*(reader.fields[f"llama.{key}"].contents() for key in keys), {})
-    for tensor in reader.tensors:
-        name = tensor.name.removesuffix(".weight")
-        x = ng.from_gguf(tensor) if len(tensor.shape) == 2 else np.array(tensor.data)
+    found, weights = from_fields(reader.fields), {}
+    tensors = {tensor.name.removesuffix(".weight"): tensor for tensor in reader.tensors}
+    require_tensors(set(tensors), found.depth)
+    for name, tensor in tensors.items():
+        is_matrix = len(tensor.shape) == 2
+        x = ng.from_gguf(tensor) if is_matrix else np.array(gguf.dequantize(tensor.data, tensor.tensor_type))
         # llama.cpp rotates neighbouring features together, and Hugging Face the two halves of a head.
         if heads := name.endswith("attn_q") * found.heads + name.endswith("attn_k") * found.groups:
             x = side_by_side([x], np.arange(x.shape[1]).reshape(heads, -1, 2).swapaxes(1, 2).ravel())
-        found.weights[name] = x
-    return found
+        weights[name] = x
+    found = found._replace(speeds=found.speeds / weights.pop("rope_freqs", 1))
+    vocabulary = reader.fields.get("tokenizer.ggml.tokens")
+    return Checkpoint(found, weights, vocabulary and vocabulary.contents())
 
 
 def side_by_side(matrices: list[Any], columns: Any = slice(None)) -> Any:

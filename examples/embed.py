@@ -5,6 +5,7 @@ Prints each mode's time and its agreement with NumPy's float32, and fails if an 
 
 import argparse
 import itertools
+import json
 import sys
 import time
 import timeit
@@ -14,10 +15,20 @@ from pathlib import Path
 
 import numpy as np
 from arrays import library, on_host
-from encoder import MODES, Affine, FusedEncoder, Layer, numpy_encoder
+from encoder import EPSILON, HEADS, MODES, Affine, FusedEncoder, Layer, numpy_encoder
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 DEPTH = 6
+# What the encoder takes for granted of a model's config.json.
+ASSUMED = {
+    "model_type": "bert",
+    "num_hidden_layers": DEPTH,
+    "num_attention_heads": HEADS,
+    "layer_norm_eps": EPSILON,
+    "hidden_act": "gelu",
+    "position_embedding_type": "absolute",
+    "is_decoder": False,
+}
 # The least mean cosine with NumPy's embeddings: what each mode's rounding allows.
 AGREEMENT = {"float32": 0.9999, "bfloat16": 0.9999, "int8-weights": 0.998, "int8": 0.995}
 
@@ -36,10 +47,17 @@ SENTENCES = [f"{first}, and {second}." for first, second in itertools.permutatio
 Tensors = dict[str, np.ndarray]
 
 
+def require_assumed(config: dict) -> None:
+    for key, value in ASSUMED.items():
+        if config.get(key, value) != value:
+            raise ValueError(f"this example runs models with {key} = {value!r}, and not {config[key]!r}")
+
+
 def real_tensors() -> Tensors:
     from huggingface_hub import hf_hub_download
     from safetensors.numpy import load_file
 
+    require_assumed(json.loads(Path(hf_hub_download(MODEL, "config.json")).read_text()))
     return load_file(hf_hub_download(MODEL, "model.safetensors"))
 
 

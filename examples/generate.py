@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from architectures import UnknownModel
 from arrays import library
-from checkpoints import Checkpoint, at_random, from_file, from_hub, side_by_side
+from checkpoints import Checkpoint, at_random, fetch, from_file, from_hub, side_by_side
 
 import numgemm as ng
 
@@ -47,7 +48,7 @@ class Layer:
             )
 
         self.xp = xp = library(device)
-        self.heads, self.groups, _, self.epsilon, _ = checkpoint
+        _, self.heads, self.groups, self.epsilon, *_ = checkpoint.architecture
         self.attention_norm, self.feed_norm = xp.asarray(weight("attn_norm")), xp.asarray(weight("ffn_norm"))
         self.query_key_value, self.attention_out = joined("attn_q", "attn_k", "attn_v"), joined("attn_output")
         self.gate_up, self.down = joined("ffn_gate", "ffn_up"), joined("ffn_down")
@@ -79,8 +80,9 @@ class Layer:
 class Model:
     def __init__(self, checkpoint: Checkpoint, context: int, device: str = "cpu") -> None:
         self.xp = xp = library(device)
-        weights, self.epsilon = checkpoint.weights, checkpoint.epsilon
-        depth = sum(name.endswith("attn_norm") for name in weights)
+        weights, (depth, _, _, self.epsilon, speeds, window) = checkpoint.weights, checkpoint.architecture
+        if window is not None and window < context:  # a window that covers the context hides nothing
+            raise UnknownModel(f"a context of {context} tokens and sliding_window", window)
         self.layers = [Layer(checkpoint, index, context, device) for index in range(depth)]
         self.embeddings, self.norm = (
             ng.pack(weights["token_embd"], device=device),
@@ -90,8 +92,6 @@ class Model:
             ng.pack(weights["output"], device=device) if "output" in weights else self.embeddings
         )
 
-        size = self.layers[0].size
-        speeds = checkpoint.rope_base ** (-np.arange(0, size, 2) / size) / weights.get("rope_freqs", 1)
         angles = np.outer(np.arange(context), speeds)[:, None]
         self.cos, self.sin = (
             xp.asarray(x, np.float32) for x in (np.cos(angles), np.sin(angles) * [[-1], [1]])
@@ -117,27 +117,31 @@ class Model:
             start, tokens = start + len(tokens), [best]
 
 
-def read_prompt(text: str, model: str | None) -> tuple[list[int], int | None, Callable[[int], str]]:
+def read_prompt(
+    text: str, model: str | None, vocabulary: list[str] | None = None
+) -> tuple[list[int], int | None, Callable[[int], str]]:
     """Its tokens, the token that ends a reply, and what spells a reply. With no model, these are numbers."""
     if model is None:
         return list(text.encode()), None, "{} ".format
-    from huggingface_hub import hf_hub_download
     from tokenizers import Tokenizer, decoders
 
-    tokenizer = Tokenizer.from_file(hf_hub_download(model, "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(fetch(model, "tokenizer.json"))
+    if (end := tokenizer.token_to_id("<|im_end|>")) is None:
+        raise UnknownModel("a chat format that lacks the token", "<|im_end|>")
+    tokens = tokenizer.encode(text).ids
+    if vocabulary and any(vocabulary[x : x + 1] != [tokenizer.id_to_token(x)] for x in tokens):
+        raise ValueError(
+            f"the GGUF file's vocabulary is not that of {model}: name its own model with --model"
+        )
     stream = decoders.DecodeStream(skip_special_tokens=True)
-    return (
-        tokenizer.encode(text).ids,
-        tokenizer.token_to_id("<|im_end|>"),
-        lambda token: stream.step(tokenizer, token) or "",
-    )
+    return tokens, end, lambda token: stream.step(tokenizer, token) or ""
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("prompt", nargs="?", default="Why is the sky blue?")
-    add("--model", default=MODEL, help="on Hugging Face; it also gives the tokenizer (default: %(default)s)")
+    add("--model", default=MODEL, help="a folder, or on Hugging Face; it also gives the tokenizer")
     add("--gguf", type=Path, help="read the weights from this file")
     add("--random", action="store_true", help="download nothing: random weights, and bytes for tokens")
     add("--weights", default="float32", choices=["float32", "int8", "int4"], help="unless a file gives them")
@@ -145,13 +149,14 @@ def main() -> None:
     add("--tokens", type=int, default=128, help="the longest reply (default: %(default)s)")
     options = parser.parse_args()
 
-    prompt, end, spell = read_prompt(CHAT.format(options.prompt), None if options.random else options.model)
     if options.gguf:
         checkpoint = from_file(options.gguf)
     else:
         checkpoint = (
             at_random(options.weights) if options.random else from_hub(options.model, options.weights)
         )
+    source = None if options.random else options.model
+    prompt, end, spell = read_prompt(CHAT.format(options.prompt), source, checkpoint.vocabulary)
     model = Model(checkpoint, len(prompt) + max(options.tokens, 1) - 1, options.device)
     list(itertools.islice(model.greedy(prompt), 2))  # the first calls compile
 

@@ -34,13 +34,21 @@ def embedded_words() -> tuple[np.ndarray, np.ndarray]:
 
 
 def distance_bias(points: np.ndarray) -> np.ndarray:
-    """The bias that ranks by distance: the x nearest to q has the largest q.x - |x|^2 / 2."""
+    """The bias that ranks by distance: the x nearest to q has the largest q.x - |x|^2 / 2.
+
+    Far from the origin those two terms cancel, so the points and the queries must be centred first.
+    """
     return -0.5 * (points * points).sum(axis=1)
 
 
-def searches(queries: np.ndarray, table: np.ndarray, bias: np.ndarray | None) -> dict[str, Callable]:
+def searches(queries: np.ndarray, table: np.ndarray, is_euclidean: bool) -> dict[str, Callable]:
     """Each gives scores and rows. As with faiss, the index is built beforehand."""
-    flat = (faiss.IndexFlatIP if bias is None else faiss.IndexFlatL2)(table.shape[1])
+    bias = None
+    if is_euclidean:
+        centre = table.mean(axis=0)
+        queries, table = queries - centre, table - centre
+        bias = distance_bias(table)
+    flat = (faiss.IndexFlatL2 if is_euclidean else faiss.IndexFlatIP)(table.shape[1])
     flat.add(table)
     narrow = ng.pack(ng.quantize(table.T, "int8", per="column"))
     return {
@@ -51,14 +59,17 @@ def searches(queries: np.ndarray, table: np.ndarray, bias: np.ndarray | None) ->
 
 
 def k_means(points: np.ndarray, centroids: np.ndarray) -> np.ndarray:
+    centre = points.mean(axis=0)
+    points, centroids = points - centre, centroids - centre
     for _ in range(ROUNDS):
         nearest = ng.top_k(points, centroids.T, 1, bias=distance_bias(centroids))[1][:, 0]
         members = csr_array(
-            (np.ones(len(points), np.float32), (nearest, np.arange(len(points)))), (CLUSTERS, len(points))
+            (np.ones(len(points), np.float32), (nearest, np.arange(len(points)))),
+            (len(centroids), len(points)),
         )
         sizes = members.sum(axis=1)[:, None]
         centroids = np.where(sizes > 0, members @ points / np.maximum(sizes, 1), centroids)
-    return centroids
+    return centroids + centre
 
 
 def faiss_k_means(points: np.ndarray, centroids: np.ndarray) -> np.ndarray:
@@ -76,12 +87,12 @@ def main() -> None:
     failures = []
     # Between unit vectors both orders are the same, so distances are taken on half of each.
     half = vectors[:, : vectors.shape[1] // 2].copy()
-    for metric, table, bias in (("Cosine", vectors, None), ("Euclidean", half, distance_bias(half))):
+    for metric, table in (("Cosine", vectors), ("Euclidean", half)):
         print(f"\n{metric}: {QUERIES} queries, {NEIGHBOURS} of {len(table):,} x {table.shape[1]}")
-        queries = table[:QUERIES]
-        scores = queries.astype(np.float64) @ table.T + (0 if bias is None else bias)
+        queries, exact, is_euclidean = table[:QUERIES], table.astype(np.float64), metric == "Euclidean"
+        scores = exact[:QUERIES] @ exact.T + (distance_bias(exact) if is_euclidean else 0)
         truth = np.argpartition(-scores, NEIGHBOURS)[:, :NEIGHBOURS]
-        for name, search in searches(queries, table, bias).items():
+        for name, search in searches(queries, table, is_euclidean).items():
             (_, rows), seconds = measure(search, repeats=3)
             recall = (rows[:, :, None] == truth[:, None, :]).any(axis=2).mean()
             print(f"{name:<16} {seconds * 1e3:7.1f} ms   recall {recall:.4f}", flush=True)
@@ -93,8 +104,10 @@ def main() -> None:
         centroids, seconds = measure(
             partial(cluster, vectors, vectors[:: WORDS // CLUSTERS][:CLUSTERS].copy()), 3
         )
-        best, _ = ng.top_k(vectors, centroids.T, 1, bias=distance_bias(centroids))
-        print(f"{name:<16} {seconds * 1e3:7.1f} ms   mean squared distance {1 - 2 * best.mean():.4f}")
+        points, centroids = (x - vectors.mean(axis=0) for x in (vectors, centroids))
+        nearest = ng.top_k(points, centroids.T, 1, bias=distance_bias(centroids))[1][:, 0]
+        spread = ((points - centroids[nearest]) ** 2).sum(axis=1).mean()
+        print(f"{name:<16} {seconds * 1e3:7.1f} ms   mean squared distance {spread:.4f}")
     if failures:
         sys.exit("\n".join(failures))
 

@@ -68,3 +68,20 @@ def test_matmul_nbits(recipes, k, block_size, has_zero_points):
     (expected,) = session.run(None, {"x": x})
     found = x @ recipes.from_matmul_nbits(**held, k=k, block_size=block_size)
     np.testing.assert_allclose(found, expected, rtol=0, atol=1e-5 * np.abs(expected).max())
+
+
+def test_the_gguf_loader_drops_no_tensor(recipes, tmp_path):
+    gguf = pytest.importorskip("gguf")
+    writer, kind = gguf.GGUFWriter(tmp_path / "experts.gguf", "test"), gguf.GGMLQuantizationType.Q8_0
+    stored = {"norm": random(64), "dense": random((5, 64)), "experts": random((3, 5, 64))}
+    stored = {name: gguf.quantize(x, kind) for name, x in stored.items()}
+    for name, data in stored.items():
+        writer.add_tensor(name, data, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    norm, dense, experts = recipes.load_gguf(tmp_path / "experts.gguf").values()
+    found = norm, dense.take(range(5)), [x.take(range(5)) for x in experts]
+    for x, data in zip(found, stored.values(), strict=True):
+        np.testing.assert_array_equal(x, gguf.dequantize(data, kind))
