@@ -66,6 +66,9 @@ class LazyWeight(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        # No version counts a write at this level, which `set_` reaches directly.
+        if func._schema.is_mutable and type(args[0]) is LazyWeight:
+            raise RuntimeError(_READ_ONLY)
         return _on_elements(func, args, kwargs or {})
 
 

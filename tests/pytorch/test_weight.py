@@ -57,8 +57,9 @@ def test_a_write_through_any_view_raises(device, mode):
             for write in WRITES:
                 with refused(RuntimeError, "in place", "assign"):
                     write(view(layer.weight))
-        with refused(RuntimeError, "in place"):
-            nn.init.orthogonal_(layer.weight)
+        for write in (nn.init.orthogonal_, lambda w: w.set_(plain + 1)):
+            with refused(RuntimeError, "in place"):
+                write(layer.weight)
         with refused(ValueError, "out", "read-only"):
             ng.binary("add", plain, 1, out=layer.weight.detach())
     assert torch.equal(layer.weight, plain)
