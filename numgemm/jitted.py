@@ -8,7 +8,6 @@ call that `cpu.callers` documents.
 from __future__ import annotations
 
 import ctypes
-import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +21,7 @@ from numba.np.numpy_support import as_dtype
 
 from numgemm.api.functions import matmul
 from numgemm.calls import chain
+from numgemm.core.cache import imported
 from numgemm.core.dtypes import BY_NAME, DType, parse_result
 from numgemm.cpu.statuses import DONE, FAILED, TOO_DEEP
 
@@ -34,7 +34,7 @@ _STACK = types.UniTuple(types.int64, 8)
 
 
 def _callers() -> Any:
-    return importlib.import_module("numgemm.cpu.callers")
+    return imported("numgemm.cpu.callers")
 
 
 def _signature(text: str) -> Any:

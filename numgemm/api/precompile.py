@@ -98,4 +98,4 @@ def precompile(
             site.prepare_all(problem)
             if isinstance(problem, Product):
                 products[k] = problem  # the last is the caller's
-    return products[min(products)].accumulator, site.prepare(products[typical]).implementation
+    return products[min(products)].accumulator, site.implementation(products[typical])

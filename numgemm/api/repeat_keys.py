@@ -7,7 +7,6 @@ path gathers them, and puts all else that the full path looks at into a string o
 from __future__ import annotations
 
 import functools
-import importlib
 import sys
 from collections.abc import Callable
 from operator import attrgetter
@@ -22,6 +21,7 @@ from numgemm.calls.post_ops import Accumulate, Beta, Binary, Eltwise, Prelu
 from numgemm.containers.packed import PackedMatrix, PackedValues
 from numgemm.containers.quantized import Quantized
 from numgemm.core.arrays import ENDLESS, Array, Label, Sketch, address
+from numgemm.core.cache import imported
 from numgemm.core.site import Site
 from numgemm.cpu.sites import NUMPY
 from numgemm.ops.matmul import Parts
@@ -137,4 +137,4 @@ def by_value(option: Any) -> tuple[Any, ...]:
 @functools.cache
 def walk() -> Callable[[tuple[Any, ...]], Any]:
     """Compiled on first use, which keeps `import numgemm` quick."""
-    return importlib.import_module("numgemm.cpu.runtime.key_walk").walker(_READERS)
+    return imported("numgemm.cpu.runtime.key_walk").walker(_READERS)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import sys
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
+from numgemm.core.cache import imported
 from numgemm.core.errors import DeviceError
 from numgemm.core.site import Site
 from numgemm.core.tensors import is_tensor
@@ -18,14 +18,13 @@ from numgemm.cpu.sites import NUMPY, TORCH
 _RUNTIMES = ("cuda", "sycl")
 
 
-@functools.cache
 def _runtime(name: str) -> ModuleType:
     """A GPU runtime's `sites` module. Importing it always works; its functions raise `DeviceError`.
 
     `site_of(array)` is the site of one of its arrays. `site_named(device, home)` is `home` if that
     is on the device, and otherwise a site there. `device_names(gpus_only)` lists the usable devices.
     """
-    return importlib.import_module(f"numgemm.gpu.{name}.sites")
+    return imported(f"numgemm.gpu.{name}.sites")
 
 
 def site_of(value: Any) -> Site:

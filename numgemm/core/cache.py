@@ -6,6 +6,7 @@ Here a file is named by a digest of all that went into it, appears atomically an
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import functools
 import hashlib
@@ -17,6 +18,7 @@ import weakref
 from collections.abc import Callable, Hashable, Iterator
 from importlib.resources.abc import Traversable
 from pathlib import Path
+from types import ModuleType
 from typing import Any, TypeVar, cast
 
 import llvmlite
@@ -25,6 +27,8 @@ import numba
 import numpy
 from llvmlite import binding
 from numba.core.compiler_lock import global_compiler_lock
+
+from numgemm.core.interrupts import run_aside
 
 Kernel = TypeVar("Kernel")
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -50,16 +54,45 @@ if hasattr(os, "register_at_fork"):
         after_in_child=global_compiler_lock._lock.release,
     )
 
+# LLVM must not be at work, for a call that was interrupted, while the process ends.
+atexit.register(lambda: _locked(bool))
+
+
+def _locked(work: Callable[[], Kernel]) -> Kernel:
+    with global_compiler_lock:
+        return work()
+
+
+def exclusively(work: Callable[[], Kernel]) -> Kernel:
+    """Runs `work` under Numba's compiler lock, which a fork waits for, and where no interrupt reaches it."""
+    return run_aside(lambda: _locked(work))
+
 
 def once(key: Hashable, build: Callable[[], Kernel]) -> Kernel:
-    """The result of `build`, which runs once for each key, under Numba's compiler lock."""
-    global builds
+    """The result of `build`, which runs once for each key, and exclusively."""
+
+    def build_if_missing() -> None:
+        global builds
+        if key not in _kernels:
+            _kernels[key] = build()
+            builds += 1
+
     if key not in _kernels:
-        with global_compiler_lock:
-            if key not in _kernels:
-                _kernels[key] = build()
-                builds += 1
+        exclusively(build_if_missing)
     return _kernels[key]
+
+
+@functools.cache
+def imported(name: str) -> ModuleType:
+    """A module that is left out of `import numgemm`. A child that was forked during its import would hang."""
+    return exclusively(lambda: importlib.import_module(name))
+
+
+class lazy_attribute(functools.cached_property[Kernel]):
+    """Without the lock of Python 3.11's `cached_property`, which a forked child could inherit as held."""
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else vars(instance).setdefault(self.attrname, self.func(instance))
 
 
 _tables: weakref.WeakSet[Any] = weakref.WeakSet()

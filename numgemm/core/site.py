@@ -9,7 +9,8 @@ from typing import Any
 
 from numgemm.core.arrays import Array, HostArray
 from numgemm.core.dtypes import DType
-from numgemm.core.problems import Launch, Problem
+from numgemm.core.problems import Problem
+from numgemm.core.script import Replay, Script
 from numgemm.core.strides import Shape
 
 
@@ -61,12 +62,16 @@ class Site(ABC):
         """A host array with the values of any array here, once the work on it is done."""
 
     @abstractmethod
-    def prepare(self, problem: Problem) -> Launch:
-        """Choose the kernels for a problem, and compile those that are new."""
+    def compile(self, script: Script) -> Replay:
+        """Choose the kernels for a script's problems, and compile those that are new."""
+
+    @abstractmethod
+    def implementation(self, problem: Problem) -> str:
+        """Names the device, the instruction set and the kernel that `compile` would choose."""
 
     @abstractmethod
     def prepare_all(self, problem: Problem) -> None:
-        """Compile all that `prepare` could choose for these types and formulas.
+        """Compile all that `compile` could choose for these types and formulas.
 
         That covers any sizes, strides and alignment, and a `b` that is plain or packed.
         """

@@ -2,49 +2,77 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Iterator
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from numgemm.core.arrays import HostArray
 from numgemm.core.dtypes import HALVES
-from numgemm.core.problems import OUT, A, Attention, B, Elementwise, Launch, Problem, Product, Rows, Selection
+from numgemm.core.problems import OUT, A, Attention, B, Elementwise, Problem, Product, Rows, Selection
+from numgemm.core.script import Binding, Replay, Script
 from numgemm.core.strides import Strides
 from numgemm.cpu.machine import isa, tuning
 from numgemm.cpu.planning import attention, elementwise, panels, products, selections, sweeps
 from numgemm.cpu.planning.panels import Panels
 from numgemm.cpu.runtime import threads
+from numgemm.cpu.runtime.job import BoundCommand, Command, job_words
 
 unpack, take = panels.unpack, panels.take
 
+_PLANNERS: dict[type, Callable[..., Command]] = {
+    Attention: attention.prepare,
+    Elementwise: elementwise.prepare,
+    Product: products.prepare,
+    Rows: sweeps.prepare,
+    Selection: selections.prepare,
+}
 
-def prepare(problem: Problem, limit: threads.ThreadLimit = None) -> Launch:
-    if isinstance(problem, Elementwise):
-        return elementwise.prepare(isa.current(), tuning.current(), problem, limit)
-    if isinstance(problem, Rows):
-        return sweeps.prepare(isa.current(), tuning.current(), problem, limit)
-    if isinstance(problem, Selection):
-        return selections.prepare(isa.current(), tuning.current(), problem, limit)
-    if isinstance(problem, Attention):
-        return attention.prepare(isa.current(), tuning.current(), problem, limit)
-    assert isinstance(problem, Product)
-    return products.prepare(isa.current(), tuning.current(), problem, limit)
+_FEW_STEPS = 8  # A longer script is likely to repeat its problems.
 
 
-def pack(b: HostArray, group_size: int | None, limit: threads.ThreadLimit = None) -> tuple[HostArray, Panels]:
-    return panels.pack(isa.current(), b, group_size, limit)
+def prepare(problem: Problem) -> Command:
+    return _PLANNERS[type(problem)](isa.current(), tuning.current(), problem)
+
+
+def compile_script(script: Script, on_tensors: bool) -> Replay:
+    plan = functools.cache(prepare) if len(script.steps) > _FEW_STEPS else prepare
+    commands = [BoundCommand(plan(x.problem), x.bindings, x.numbers.start) for x in script.steps]
+    return _replay(commands, script.arena_bytes, on_tensors)
+
+
+def _replay(commands: Sequence[BoundCommand], arena_bytes: int, on_tensors: bool) -> Replay:
+    def write_job(count: int) -> bytes:
+        words = job_words(commands, arena_bytes, count, threads.worker())
+        return struct.pack(f"={len(words)}q", *words)
+
+    if not commands:
+        return lambda arrays, numbers: None
+    if any([bound.command.is_parallel for bound in commands]):
+        return threads.parallel(write_job, on_tensors)
+    return threads.serial(write_job(1))
+
+
+def pack(b: HostArray, group_size: int | None, on_tensors: bool) -> tuple[HostArray, Panels]:
+    def run(command: Command, arrays: list[Any]) -> None:
+        bound = BoundCommand(command, [Binding(slot, 0) for slot in range(len(arrays))], 0)
+        _replay([bound], 0, on_tensors)(arrays, b"")
+
+    return panels.pack(isa.current(), b, group_size, run)
 
 
 def prepare_all(problem: Problem) -> None:
+    threads.compile_runtime()
     if not isinstance(problem, Product):
         prepare(problem)
         if isinstance(problem, Elementwise):
             elementwise.box_pieces(isa.current(), problem.dtypes)
             elementwise.strided_task(isa.current(), problem.formula)
         return
-    threads.compile_teams()
     products.planner_for(isa.current(), tuning.current(), problem).compile_direct()
     for example in _examples(problem):
-        products.prepare(isa.current(), tuning.current(), example, None, any_size=True)
+        products.prepare(isa.current(), tuning.current(), example, any_size=True)
 
 
 def _examples(problem: Product) -> Iterator[Product]:

@@ -17,19 +17,32 @@ import struct
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from numgemm.codegen.control import Variable, load, loop, store, when
+from numgemm.codegen.control import Variable, loop, store, when
 from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value, constant, select
-from numgemm.core.dtypes import INT64, UINT8, DType
+from numgemm.core.dtypes import INT64, DType
 from numgemm.core.problems import OUT, A, B, Product
+from numgemm.core.script import Binding
 from numgemm.core.strides import dense as dense_strides
 from numgemm.cpu.machine import isa, native, tuning
 from numgemm.cpu.machine.native import Piece, call, stack
-from numgemm.cpu.machine.vectors import LINE
 from numgemm.cpu.planning import products, routes
 from numgemm.cpu.planning.routes import CpuRoute, RouteBounds
 from numgemm.cpu.runtime import threads
-from numgemm.cpu.runtime.job import BATCH, COLUMNS, ROWS, WHOLE, WORD, Job, Words, stack_words, write_job
+from numgemm.cpu.runtime.job import (
+    BATCH,
+    COLUMNS,
+    PROLOGUE_BYTES,
+    ROWS,
+    WHOLE,
+    WORD,
+    BoundCommand,
+    Command,
+    Job,
+    Words,
+    job_words,
+    stack_words,
+)
 from numgemm.cpu.runtime.scheduler import run_job
 from numgemm.cpu.statuses import DONE, FAILED, TOO_DEEP
 from numgemm.lowering import product
@@ -126,7 +139,11 @@ def _learn(shallow: Product, deep: Product, kind: int, place: ctypes._Pointer[ct
     example = problem._replace(m=m, n=n, k=_LARGE, strides=strides)
     (only,) = planner.plan(example, route, is_swapped, any_size=True).divide(1)
     only.header.task_items, only.strides = WHOLE, [(0, 0)] * len(strides)  # each call has axes of its own
-    place[0] = _keep(write_job([only], threads.worker())[0])
+    bound = BoundCommand(
+        Command("", lambda _: [only], 0, False), [Binding(i, 0) for i in range(len(strides))], 0
+    )
+    words = job_words([bound], 0, 1, threads.worker())
+    place[0] = _keep(struct.pack(f"={len(words)}q", *words))
 
 
 @dataclass(frozen=True)
@@ -168,25 +185,26 @@ class Dispatch(Piece):
             result.value = constant(FAILED)
             with when(state[_JOBS + kind] != 0):
                 job = _fill_job(state[_JOBS + kind], (items, m, n), k, strides, is_swapped != 0)
-                addresses = Words(stack(len(x) * WORD))
+                addresses = Words(stack((len(x) + 1) * WORD))
                 for slot, operand in enumerate(x):
-                    addresses[slot] = operand[0]
-                ran = run_job(job, addresses, state[_NUMBERS], constant(0), constant(0))
+                    addresses[slot + 1] = operand[0]
+                ran = run_job(job, addresses, state[_NUMBERS], *[constant(0)] * 3)
                 result.value = select(ran, DONE, FAILED)
         store(status, result.value)
 
 
 def _fill_job(
     learnt: Value, sizes: tuple[Value, Value, Value], k: Value, strides: list[list[Value]], is_swapped: Value
-) -> Job:
-    size = Job(learnt).axes_offset
-    job = Job(stack_words(size // WORD + 3 * (len(strides) + 1)).address)
-    for offset in loop(0, size, LINE):  # the last line may run into the axes
-        store(job.words.address + offset, load(learnt + offset, UINT8, LINE))
+) -> Value:
+    count = (PROLOGUE_BYTES + Job(learnt + PROLOGUE_BYTES).axes_offset) // WORD + 5 * len(strides) + 3
+    copy = stack_words(count)
+    for word in loop(0, count):
+        copy[word] = Words(learnt)[word]
+    job = Job(copy.address + PROLOGUE_BYTES)
     job.set("k", k)
     batch, rows, columns = ([size, *(s[axis] for s in strides)] for axis, size in enumerate(sizes))
     for axis, plain, swapped in ((COLUMNS, columns, rows), (ROWS, rows, columns), (BATCH, batch, batch)):
         words = job.axis(axis)
         for index in range(len(strides) + 1):
             words[index] = select(is_swapped, swapped[index], plain[index])
-    return job
+    return copy.address

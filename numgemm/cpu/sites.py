@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import math
 import os
 import sys
@@ -15,8 +14,10 @@ import numpy as np
 
 from numgemm.core import dlpack
 from numgemm.core.arrays import Array, DeviceArray, HostArray
-from numgemm.core.dtypes import BEYOND_NUMPY, NIBBLES, SUPPORTED, DType, parse
-from numgemm.core.problems import Launch, Problem
+from numgemm.core.cache import imported
+from numgemm.core.dtypes import BEYOND_NUMPY, NIBBLES, SUPPORTED, UINT8, DType, parse
+from numgemm.core.problems import Problem
+from numgemm.core.script import Replay, Script
 from numgemm.core.site import Site
 from numgemm.core.strides import Shape, dense
 from numgemm.core.tensors import check_tensor, plain_empty
@@ -25,10 +26,8 @@ from numgemm.core.tensors import check_tensor, plain_empty
 _PHYSICAL_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if os.name == "posix" else 2**63
 
 
-@functools.cache
 def backend() -> ModuleType:
-    """Imported on first use, which keeps `import numgemm` quick."""
-    return importlib.import_module("numgemm.cpu.backend")
+    return imported("numgemm.cpu.backend")
 
 
 def _require_room(shape: Shape, dtype: DType) -> None:
@@ -39,6 +38,7 @@ def _require_room(shape: Shape, dtype: DType) -> None:
 
 class NumpySite(Site):
     device = "cpu"
+    has_tensors = False  # Calls on tensors keep to PyTorch's limit on threads, and may borrow its own.
 
     def view(self, name: str, value: Any) -> HostArray:
         """One of NumPy's own types stays in the other byte order."""
@@ -85,14 +85,18 @@ class NumpySite(Site):
     def download(self, array: Any) -> HostArray:
         return array
 
-    def prepare(self, problem: Problem) -> Launch:
-        return backend().prepare(problem)
+    def compile(self, script: Script) -> Replay:
+        _require_room((script.arena_bytes,), UINT8)
+        return backend().compile_script(script, self.has_tensors)
+
+    def implementation(self, problem: Problem) -> str:
+        return backend().prepare(problem).implementation
 
     def prepare_all(self, problem: Problem) -> None:
         backend().prepare_all(problem)
 
     def pack(self, b: Any, group_size: int | None = None) -> tuple[HostArray, Hashable]:
-        return backend().pack(b, group_size)
+        return backend().pack(b, group_size, self.has_tensors)
 
     def unpack(self, data: Any, layout: Hashable, shape: Shape, dtype: DType) -> HostArray:
         return backend().unpack(data, layout, shape, dtype)
@@ -119,16 +123,12 @@ class _TensorMemory:
 
 
 class TorchSite(NumpySite):
+    has_tensors = True
+
     def view(self, name: str, value: Any) -> HostArray:
         check_tensor(name, value)
         dtype = _tensor_type(name, value.dtype)
         return np.asarray(_TensorMemory(value, dtype.itemsize)).view(dtype)
-
-    def prepare(self, problem: Problem) -> Launch:
-        return backend().prepare(problem, sys.modules["torch"].get_num_threads)
-
-    def pack(self, b: Any, group_size: int | None = None) -> tuple[HostArray, Hashable]:
-        return backend().pack(b, group_size, sys.modules["torch"].get_num_threads)
 
     def allocator(self, shape: Shape, dtype: DType) -> Callable[[], Array]:
         """A tensor over NumPy's memory could not be resized."""

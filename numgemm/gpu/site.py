@@ -12,8 +12,10 @@ import numpy as np
 from numgemm.core.arrays import DeviceArray, HostArray
 from numgemm.core.dtypes import UINT8, DType
 from numgemm.core.problems import Launch, Problem
+from numgemm.core.script import Replay, Script
 from numgemm.core.site import Site
 from numgemm.core.strides import Shape, dense, stretch
+from numgemm.gpu import replay
 from numgemm.gpu.common import packing
 from numgemm.gpu.common.family import Family, Grid, Start, first_launch
 from numgemm.gpu.common.kernel import DeviceLimits, Kernel
@@ -73,6 +75,12 @@ class GpuSite(Site):
                 copy_now(self, array, array := self.empty(array.shape, array.dtype))
             self.read(target, array)
         return target
+
+    def compile(self, script: Script) -> Replay:
+        return replay.in_turn(self, script, self.prepare)
+
+    def implementation(self, problem: Problem) -> str:
+        return self.prepare(problem).implementation
 
     def prepare(self, problem: Problem) -> Launch:
         return first_launch(self.families, self, problem)

@@ -15,6 +15,7 @@ import numpy as np
 
 from numgemm.core.dtypes import FLOAT32, FLOAT64, FLOATS, INT64, DType
 from numgemm.core.formula import Formula, FormulaBuilder
+from numgemm.core.problems import NUMBER_BYTES
 from numgemm.lowering.layout import Layout
 
 
@@ -51,6 +52,7 @@ class NumberPacker:
         self._numbers, self._types = [n for n, _ in numbers], [dtype for _, dtype in numbers]
         codes = {FLOAT32: "f4x", FLOAT64: "d", INT64: "q"}
         self._pack = struct.Struct("=" + "".join(codes[dtype] for dtype in self._types)).pack
+        self.size = NUMBER_BYTES * len(numbers)
         self._fixed = [number.fixed for number in self._numbers]
         # The fixed ones are found from the end of a list that has the call's own first.
         places = [n.place if n.fixed is None else i - len(numbers) for i, n in enumerate(self._numbers)]

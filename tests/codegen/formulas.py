@@ -5,6 +5,7 @@ import numpy as np
 from numgemm.calls.placement import site_named
 from numgemm.core.formula import FormulaBuilder
 from numgemm.core.problems import Elementwise
+from numgemm.core.script import Binding, BoundProblem, Script
 from numgemm.cpu.sites import NUMPY
 from tests.operands import poisoned
 
@@ -33,10 +34,14 @@ def problem_for(terms, operands, dtype):
 def results(backend, terms, *operands, dtype=None):
     """Each term's values. The operands are contiguous vectors of one length."""
     site, dtype = site_named(backend.device, NUMPY), np.dtype(dtype or operands[0].dtype)
-    launch, inputs = site.prepare(problem_for(terms, operands, dtype)), [site.upload(x) for x in operands]
+    bindings = [Binding(slot, 0) for slot in range(len(operands) + 1)]
+    launch = site.compile(
+        Script([BoundProblem(problem_for(terms, operands, dtype), bindings, slice(0, 8))], 0)
+    )
+    inputs = [site.upload(x) for x in operands]
     for index in range(len(terms)):
         out = site.upload(poisoned(operands[0].shape, dtype.name))
-        launch((out, *inputs), np.int32([index, 0]).tobytes())
+        launch([out, *inputs], np.int32([index, 0]).tobytes())
         yield site.download(out)
 
 

@@ -15,7 +15,6 @@ from numgemm.cpu.machine import isa, tuning
 from numgemm.cpu.machine.dots import choose_dot
 from numgemm.cpu.planning import products, sizes, tasks
 from numgemm.cpu.planning.routes import CpuRoute
-from numgemm.cpu.runtime import job
 from tests.cpu.problems import launch_for, passes_for, problem_for
 
 ISAS = {x.name: x for x in isa.INSTRUCTION_SETS}
@@ -71,7 +70,7 @@ def test_the_order_of_summation_for_a_packed_b_does_not_depend_on_the_rows():
 @pytest.mark.parametrize("terms", [{}, {"bias": 1.0}])
 def test_scratch_memory_stays_small_for_a_large_product(terms):
     passes = passes_for(untouched((8192, 8192)), untouched((8192, 8192)), 16, **terms)
-    assert 0 < job.write_job(passes, 0)[1] < 64e6
+    assert 0 < max(x.header.shared_bytes + x.header.scratch_bytes * x.header.threads for x in passes) < 64e6
 
 
 def extent(matrices, dot, threads):

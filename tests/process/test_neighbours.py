@@ -12,9 +12,10 @@ ON_LINUX = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 # A team keeps the threads of its largest launch, so a script may only raise the count that it expects.
 STARTED = """
-        import os
+        import os, time
 
         def started():
+            time.sleep(0.2)  # The thread that compiled may not have ended yet.
             return len(os.listdir("/proc/self/task"))
 
         def expect(count, work=multiply):
@@ -105,7 +106,7 @@ def test_numba_lowers_the_count_of_the_calling_thread():
 
 
 @ON_LINUX
-def test_pytorchs_limit_holds_for_its_tensors_and_its_threads_are_shared():
+def test_pytorchs_limit_holds_for_its_tensors_and_only_they_borrow_its_threads():
     pytest.importorskip("torch")
     script = """
         import torch
@@ -121,10 +122,8 @@ def test_pytorchs_limit_holds_for_its_tensors_and_its_threads_are_shared():
         assert torch.ones(2**22).sum() == 2**22
         before = started()
         expect(before, on_tensors)
-        expect(before)
-        torch.set_num_threads(1)
-        expect(started() + 1)
-        assert torch.get_num_threads() == 1
+        expect(before + 1)  # NumPy's arrays get numgemm's own
+        assert torch.get_num_threads() == 2
     """
     run(STARTED + script)
 

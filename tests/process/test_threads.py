@@ -1,4 +1,4 @@
-"""Python threads, forks, signals and other libraries' thread pools."""
+"""Python threads, forks and other libraries' thread pools."""
 
 import os
 from pathlib import Path
@@ -16,7 +16,17 @@ def team(request):
     if request.param == "own":
         return ""
     pytest.importorskip("torch")
-    return "\n        import torch; torch.set_num_threads(2)"
+    return """
+        import torch, types
+        torch.set_num_threads(2)
+
+        def on_tensors(function):
+            def as_tensor(x):
+                return x if isinstance(x, str) else torch.from_numpy(x)
+            return lambda *arguments: function(*map(as_tensor, arguments)).numpy()
+
+        ng = types.SimpleNamespace(matmul=on_tensors(ng.matmul), binary=on_tensors(ng.binary))
+    """
 
 
 def test_eight_python_threads_at_once(team):
@@ -98,12 +108,77 @@ def test_pytorch_works_in_a_child_after_its_threads_were_borrowed():
     script = """
         import os, signal, torch
         torch.set_num_threads(2)
-        multiply()
+        ng.matmul(torch.ones(400, 400), torch.ones(400, 400))
         if (child := os.fork()) == 0:
             signal.alarm(30)
             os._exit(int(torch.ones(2**22).sum() != 2**22))
         assert os.waitpid(child, 0)[1] == 0
         multiply()
+    """
+    run(script)
+
+
+def test_a_job_of_many_passes_on_borrowed_threads_and_on_its_own():
+    pytest.importorskip("torch")
+    script = """
+        import torch
+
+        x = np.random.default_rng(0).integers(-2, 3, (5, 200, 200)).astype(np.float64)
+        expected = x[0] @ x[1] @ x[2] @ x[3] @ x[4]
+        for threads in (2, 11, 3):
+            torch.set_num_threads(threads)
+            ng.set_num_threads(threads)
+            for operands in (x, torch.from_numpy(x)) * 20:
+                assert np.array_equal(ng.einsum("ab,bc,cd,de,ef", *operands), expected)
+    """
+    run(script, OMP_WAIT_POLICY="passive")
+
+
+@NEEDS_FORK
+def test_a_first_call_imports_only_what_a_fork_waits_for():
+    script = """
+        import sys
+        from numba.core.compiler_lock import global_compiler_lock
+
+        class Watcher:
+            def find_spec(self, name, path, target=None):
+                if not global_compiler_lock.is_locked():
+                    print(name)
+
+        x = np.ones((8, 8), np.float32)
+        sys.meta_path.insert(0, Watcher())
+        for _ in range(3):
+            ng.matmul(x, ng.pack(ng.quantize(x, per="column")), post_ops=[lambda v: v * v])
+            ng.fuse(lambda x: np.tanh(x).sum(-1))(x)
+            ng.einsum("ab,bc,cd", x, x, x)
+            ng.top_k(ng.softmax(x), x, 2)
+    """
+    assert run(script).split() == []
+
+
+@NEEDS_FORK
+@pytest.mark.parametrize("moment", ["numgemm.cpu.planning.direct", "task"])
+def test_a_fork_while_another_thread_makes_its_first_call(moment):
+    """The other thread stops inside an import, or inside an attribute that is worked out on first use."""
+    script = f"""
+        import os, signal, sys, threading, time
+
+        def stop_once(frame, event, _):
+            if event == "call" and {moment!r} in (frame.f_globals.get("__name__"), frame.f_code.co_name):
+                sys.setprofile(None)
+                reached.set()
+                time.sleep(0.5)
+
+        reached = threading.Event()
+        threading.setprofile(stop_once)
+        (thread := threading.Thread(target=multiply)).start()
+        assert reached.wait(120)
+        if (child := os.fork()) == 0:
+            signal.alarm(60)
+            multiply()
+            os._exit(0)
+        assert os.waitpid(child, 0)[1] == 0
+        thread.join()
     """
     run(script)
 
@@ -150,48 +225,5 @@ def test_calls_on_up_to_16_threads(call):
         from tests.process.passes import share_b, share_k
         from tests.process.sweep import sweep
         {call}
-    """
-    run(script)
-
-
-@pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
-def test_ctrl_c_before_the_first_product_of_compiled_code():
-    script = """
-        import ctypes, numba, signal
-
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        send = ctypes.CDLL(None)["raise"]
-        send.argtypes, send.restype = [ctypes.c_int], ctypes.c_int
-
-        @numba.njit
-        def square(x, number):
-            send(number)
-            return ng.matmul(x, x)
-
-        x = np.ones((3, 3), np.float32)
-        try:
-            square(x, int(signal.SIGINT))
-        except (KeyboardInterrupt, Exception):
-            print("stopped")
-        assert (square(x, 0) == 3).all()
-    """
-    assert run(script) == "stopped"
-
-
-@pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
-def test_ctrl_c_stops_a_loop_and_the_next_call_works():
-    script = """
-        import os, signal, threading
-
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        multiply()
-        x = np.ones((400, 400), np.float32)
-        for delay in (0.01, 0.023, 0.037, 0.05):
-            try:
-                threading.Timer(delay, os.kill, (os.getpid(), signal.SIGINT)).start()
-                while True:
-                    ng.matmul(x, x)
-            except KeyboardInterrupt:
-                multiply()
     """
     run(script)

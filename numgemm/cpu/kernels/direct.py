@@ -217,7 +217,7 @@ class DirectTask(Piece):
                     kept = _Stack(frame.scratch, own.sums_item, own.sums_row, own.sums_column)
                     out = _in_place(frame, OUT, i, j)
                     sums = _either(own.epilogue | own.move_sums != 0, kept, out)
-                    for k, depth in blocks(frame.first_k, end, own.kc):
+                    for k, depth in frame.blocks(frame.first_k, end, own.kc):
                         a = _operand(frame, "a", (i, k), (count, height, depth), as_value(0) == 0)
                         b = _operand(frame, "b", (k, j), (count, depth, width), (i == row) | ~is_shallow)
                         _patches(frame, (a, b, sums), (count, height, width), depth, k != frame.first_k)

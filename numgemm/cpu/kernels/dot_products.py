@@ -12,7 +12,7 @@ from numgemm.core.dtypes import DType
 from numgemm.core.problems import OUT, A, B
 from numgemm.cpu.kernels.tiny import TinyRecord
 from numgemm.cpu.machine.native import Piece, call
-from numgemm.cpu.machine.vectors import across, blocks, from_raw, read
+from numgemm.cpu.machine.vectors import across, from_raw, read
 from numgemm.cpu.runtime.job import COLUMNS, ROWS, Frame
 
 _CHAINS = 4  # of additions, which hide each other's latency
@@ -32,7 +32,7 @@ class DotsTask(Piece):
         is_dense = (a_step == self.a.itemsize) & (b_step == self.b.itemsize)
         for _ in frame.items(items):
             total = Variable(constant(0, self.total))
-            for k, count in blocks(0, depth, _BLOCK):
+            for k, count in frame.blocks(0, depth, _BLOCK):
                 a, b = frame.addresses[A] + k * a_step, frame.addresses[B] + k * b_step
                 strided = partial(self._strided, [(a, a_step, self.a), (b, b_step, self.b)], count)
                 total.value += choose(

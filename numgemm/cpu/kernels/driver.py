@@ -64,7 +64,7 @@ class ProductTask(Piece):
         job, own, end = frame.job, BlockedRecord.of(frame), column + columns
         depths = frame.first_k, minimum(frame.first_k + job.task_depth, job.k)
         for _ in frame.items(items):
-            for j, width in blocks(column, end, own.nc):
+            for j, width in frame.blocks(column, end, own.nc):
                 to_diagonal = round_up(maximum(j + width - row, 0), own.mr)  # in whole strips
                 bottom = row + select(own.symmetric != 0, minimum(rows, to_diagonal), rows)
                 for k in loop(depths[0], maximum(depths[1], 1), own.kc):  # an empty K still has sums to write
@@ -135,7 +135,7 @@ class _BlockOfB:
             corner = frame.element(own.a_slot, top, 0) + self.job.stride(own.a_slot, BATCH)
             self._aim(corner, (bottom - top, self.depth), a_strides, half)
             turn.value = top + half
-        for first, count in blocks(top, bottom, own.a_rows):
+        for first, count in frame.blocks(top, bottom, own.a_rows):
             a = frame.element(own.a_slot, first, self.first_row)
             # AMX reads whole tiles of rows, in the last strip too. Its strips are a power of two high.
             has_whole_tiles = (count - 1) & (own.mr - 1) >= own.row_unit - 1

@@ -24,7 +24,7 @@ from numgemm.core.sweeps import start_of
 from numgemm.cpu.kernels.sweep_layout import SweepLayout
 from numgemm.cpu.kernels.tiles import ArrayTile
 from numgemm.cpu.machine.native import Piece, call
-from numgemm.cpu.machine.vectors import blocks, lane_indices, part
+from numgemm.cpu.machine.vectors import lane_indices, part
 from numgemm.cpu.runtime.job import COLUMNS, ROWS, WORD, Frame, Record, record
 
 # A sweep with no more steps than this has a loop of its own for whole vectors.
@@ -202,7 +202,7 @@ class _RowBlock:
         layout, sweep = self.layout, self.layout.sweeps[index]
         self._work_out(sweep.row_terms)
         restages = ~self.is_whole | (self.columns > self.record.chunk)
-        for column, columns in blocks(self.column, self.column + self.columns, self.record.chunk):
+        for column, columns in self.frame.blocks(self.column, self.column + self.columns, self.record.chunk):
             terms = (*sweep.loads, *layout.element_writes * (index >= len(layout.reductions) - 1))
             tiles = {layout.slot(term): self._tile(term, column, columns) for term in terms}
             for term in sweep.loads:

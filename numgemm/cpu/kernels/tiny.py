@@ -59,7 +59,7 @@ class TinyTask(Piece):
         tile_bytes = (frame.job.k + columns) * (TINY_ROWS * self.total.itemsize)
         rows_at_once = constant(_CHUNK_BYTES) // tile_bytes * TINY_ROWS
         for _, count in blocks(0, items, maximum(rows_at_once // rows, 1)):
-            for first, height in blocks(row, row + rows, rows_at_once):
+            for first, height in frame.blocks(row, row + rows, rows_at_once):
                 self._chunk(frame, count, first, height, column, columns)
             frame.advance(BATCH, count)
         with when(TinyRecord.of(frame).streams != 0):

@@ -9,11 +9,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import NamedTuple
 
 from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value, constant, multiply_add
+from numgemm.core.cache import lazy_attribute
 from numgemm.core.dtypes import (
     BFLOAT16,
     FLOAT32,
@@ -50,38 +50,38 @@ class Dot:
     # Added to `b`, which gives it the signedness that the instruction needs. Sums start corrected for it.
     shift: int = 0
 
-    @cached_property
+    @lazy_attribute
     def group(self) -> int:
         return self.lane.itemsize // self.a.itemsize
 
-    @cached_property
+    @lazy_attribute
     def lanes(self) -> int:
         return self.unit.bytes // self.lane.itemsize
 
-    @cached_property
+    @lazy_attribute
     def span(self) -> int:
         """The elements along K in a vector of words."""
         return self.lanes * self.group
 
-    @cached_property
+    @lazy_attribute
     def uses_tiles(self) -> bool:
         return "amx-tile" in self.extensions
 
-    @cached_property
+    @lazy_attribute
     def mr(self) -> int:
         """Rows of the register tile. A product in three parts needs spare registers."""
         is_cramped = self.lane == INT64 or (self.name == "pmaddubsw" and self.unit.registers < 32)
         return 2 * TILE_ROWS if self.uses_tiles else 4 if is_cramped else 6
 
-    @cached_property
+    @lazy_attribute
     def nr(self) -> int:
         return self.lanes * (2 if self.uses_tiles else self.unit.registers // 8)
 
-    @cached_property
+    @lazy_attribute
     def depth_unit(self) -> int:
         return self.group * (TILE_ROWS if self.uses_tiles else 1)
 
-    @cached_property
+    @lazy_attribute
     def products_per_cycle(self) -> int:
         return self.span * (TILE_ROWS if self.uses_tiles else 2)
 

@@ -8,11 +8,13 @@ import os
 
 from numba.core.registry import cpu_target
 
+from numgemm.core.cache import exclusively
+
 
 @functools.cache
 def processor() -> tuple[str, str, str]:
     """The triple, name and features that Numba compiles for."""
-    return cpu_target.target_context.codegen().magic_tuple()
+    return exclusively(lambda: cpu_target.target_context.codegen().magic_tuple())
 
 
 def cache_bytes() -> tuple[int, int]:

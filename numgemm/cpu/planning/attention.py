@@ -13,7 +13,7 @@ from typing import NamedTuple
 from numgemm.codegen.attention import can_overflow
 from numgemm.core import cache
 from numgemm.core.dtypes import BFLOAT16, BOOL, DType
-from numgemm.core.problems import KEYS, MASK, OUT, QUERIES, VALUES, Attention, Launch
+from numgemm.core.problems import KEYS, MASK, OUT, QUERIES, VALUES, Attention
 from numgemm.core.strides import Strides, ceil_div, dense, round_up
 from numgemm.cpu.kernels.amx import TileState
 from numgemm.cpu.kernels.attention import masks, means, moves, products, softmax
@@ -30,7 +30,7 @@ from numgemm.cpu.machine.tuning import Tuning
 from numgemm.cpu.machine.vectors import LINE, PAGE
 from numgemm.cpu.planning.sizes import odd_lines
 from numgemm.cpu.runtime import threads
-from numgemm.cpu.runtime.job import WHOLE, Header, Pass
+from numgemm.cpu.runtime.job import WHOLE, Command, Header, Pass
 
 _NARROW_ROWS = (1, 2, 4)
 # Multiples of all that kernels take at once. A wide panel's scores about fill the first-level cache.
@@ -59,7 +59,7 @@ class _Kit(NamedTuple):
 @cache.memoized
 def _kits(isa: InstructionSet, dtypes: tuple[DType, ...], working: DType) -> dict[int, _Kit]:
     """By the rows of a narrow panel, or 0. All are compiled at once, so that no new size has to wait."""
-    threads.compile_teams()
+    threads.compile_runtime()
     lanes = isa.unit.bytes // working.itemsize
     panels = [Panel(isa.unit, working, rows) for rows in (0, *_NARROW_ROWS) if rows <= lanes]
     return {panel.narrow_rows: _kit(isa, dtypes, panel) for panel in panels}
@@ -212,7 +212,7 @@ def _layout(
     return _Layout(record, *tasks, enter, leave, name, min(value_dot.products_per_cycle, 2 * panel.lanes))
 
 
-def prepare(isa: InstructionSet, tuning: Tuning, problem: Attention, limit: threads.ThreadLimit) -> Launch:
+def prepare(isa: InstructionSet, tuning: Tuning, problem: Attention) -> Command:
     batch, heads, m, n, d, e, working, dtypes, strides, causal = problem
     rows, items, lanes = heads * m, math.prod(batch), isa.unit.bytes // working.itemsize
     narrow_rows = 0 if rows > max(lanes * 3 // 4, 4) else min(rows if rows < 3 else 4, lanes)
@@ -222,7 +222,7 @@ def prepare(isa: InstructionSet, tuning: Tuning, problem: Attention, limit: thre
     layout = _layout(isa, dtypes, working, narrow_rows, (d, e), lies, flags)
     cycles = items * max(rows, 4) * (n + 16) * (d + e + 16) // layout.products_per_cycle
     divide = functools.partial(_divide, layout, problem, part)
-    return threads.launch(layout.implementation, divide, cycles >= tuning.pace.parallel_cycles, limit)
+    return Command(layout.implementation, divide, cycles, cycles >= tuning.pace.parallel_cycles)
 
 
 def _part_keys(tasks: int, n: int) -> int:

@@ -8,7 +8,7 @@ import math
 from numgemm.core import cache
 from numgemm.core.dtypes import DType
 from numgemm.core.formula import Formula, loaded_slots
-from numgemm.core.problems import Elementwise, Launch
+from numgemm.core.problems import Elementwise
 from numgemm.core.strides import ceil_div, round_up
 from numgemm.cpu.kernels.boxes import BoxRecord, BoxTask
 from numgemm.cpu.kernels.rows import SHORT_FORMULA, ElementwiseRecord, ElementwiseTask, RowKernel, StridedTask
@@ -18,12 +18,13 @@ from numgemm.cpu.machine.tuning import Tuning
 from numgemm.cpu.machine.vectors import PAGE
 from numgemm.cpu.planning import boxes
 from numgemm.cpu.planning.sizes import odd_lines
-from numgemm.cpu.runtime.job import WHOLE, Header, Pass
-from numgemm.cpu.runtime.threads import ThreadLimit, launch
+from numgemm.cpu.runtime.job import WHOLE, Command, Header, Pass
 
 _FEW_ELEMENTS = 2048  # which repay no staging
 _COLUMN_UNIT = 256
 _TASKS_PER_THREAD = 4
+# Ctrl-C is heard between tasks, and a dear formula may take 100 times its estimate.
+_LONGEST_TASK_CYCLES = 2**21
 
 
 @cache.memoized
@@ -62,7 +63,7 @@ def _box_record(kernel: int, movers: int, plan: boxes.Boxes, problem: Elementwis
     )
 
 
-def prepare(isa: InstructionSet, tuning: Tuning, problem: Elementwise, limit: ThreadLimit) -> Launch:
+def prepare(isa: InstructionSet, tuning: Tuning, problem: Elementwise) -> Command:
     shape, dtypes, strides, formula = problem[:4]
     task, kernel, name = _pieces(isa, formula)
     size, traffic = math.prod(shape), 0
@@ -86,8 +87,8 @@ def prepare(isa: InstructionSet, tuning: Tuning, problem: Elementwise, limit: Th
 
     def divide(threads: int) -> list[Pass]:
         header = Header(task=task, threads=threads, task_items=WHOLE, scratch_bytes=scratch_bytes)
-        if threads > 1:
-            wanted = threads * _TASKS_PER_THREAD
+        if threads > 1 or cycles > _LONGEST_TASK_CYCLES:
+            wanted = max(threads * _TASKS_PER_THREAD, cycles // _LONGEST_TASK_CYCLES)
             wanted = ceil_div(wanted, math.prod(outer))
             header.task_items = round_up(ceil_div(items, wanted), item_unit)
             wanted = ceil_div(wanted, ceil_div(items, item_unit))
@@ -98,5 +99,4 @@ def prepare(isa: InstructionSet, tuning: Tuning, problem: Elementwise, limit: Th
             header.task_columns = round_up(ceil_div(columns, wanted), units[1])
         return [Pass(header, record, shape, strides)]
 
-    is_parallel = cycles >= tuning.pace.parallel_cycles
-    return launch(name, divide, is_parallel, limit)
+    return Command(name, divide, cycles, cycles >= tuning.pace.parallel_cycles)

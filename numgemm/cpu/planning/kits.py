@@ -9,9 +9,9 @@ from __future__ import annotations
 import ctypes
 import dataclasses
 import functools
-from functools import cached_property
 from typing import NamedTuple
 
+from numgemm.core.cache import lazy_attribute
 from numgemm.core.decoding import PLAIN, Decoding
 from numgemm.core.dtypes import FLOAT32, FLOATS, HALVES, INT32, DType, raw_type
 from numgemm.core.formula import Formula
@@ -132,7 +132,7 @@ class Kit:
         self.stage_a, self.stage_b = functools.cache(self._stage_a), functools.cache(self._stage_b)
         self.patch, self.mover = functools.cache(self._patch), functools.cache(self._mover)
 
-    @cached_property
+    @lazy_attribute
     def task(self) -> int:
         if self.route in DIRECT:
             return native.address(DirectTask(PORTABLE))
@@ -141,13 +141,13 @@ class Kit:
             whole(self.unit, self.a, self.b, self.total) if whole else ProductTask(PORTABLE)
         )
 
-    @cached_property
+    @lazy_attribute
     def epilogue(self) -> int:
         # The bfloat16 dots flush subnormal numbers already, as the instruction that rounds to bfloat16 does.
         rounds_natively = "avx512bf16" in self.dot.extensions
         return native.address(RowKernel(self.unit, self.kind.epilogue, rounds_natively=rounds_natively))
 
-    @cached_property
+    @lazy_attribute
     def enter_and_leave(self) -> tuple[int, int]:
         if not self.dot.uses_tiles:
             return 0, 0
@@ -173,7 +173,7 @@ class Kit:
             self.out if rounds else self.total, lookahead_lines, Source.staged(self.dot), PLAIN
         )
 
-    @cached_property
+    @lazy_attribute
     def converting_strips(self) -> StripTable:
         """Those that read a b in place which is not as staging would leave it."""
         if self.route is INNER:
@@ -201,14 +201,14 @@ class Kit:
         copy = native.address(Stager(self.unit, self.dot, source, is_b, along_k))
         return copy, native.address(Decode(self.unit, self.dot, decode, is_b)) if decode else 0
 
-    @cached_property
+    @lazy_attribute
     def staging_task(self) -> int:
         return native.address(StageTask(PORTABLE))
 
-    @cached_property
+    @lazy_attribute
     def gathering_task(self) -> int:
         return native.address(GatherTask(self.unit, self.total))
 
-    @cached_property
+    @lazy_attribute
     def mirroring_task(self) -> int:
         return native.address(MirrorTask(PORTABLE, raw_type(self.out)))

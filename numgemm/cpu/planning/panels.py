@@ -6,7 +6,8 @@ summation depends only on `b`.
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -36,8 +37,7 @@ from numgemm.cpu.machine.isa import InstructionSet
 from numgemm.cpu.machine.vectors import LINE
 from numgemm.cpu.planning.routes import NARROW
 from numgemm.cpu.planning.sizes import even_blocks, greatest_depth, whole_groups
-from numgemm.cpu.runtime import threads
-from numgemm.cpu.runtime.job import Header, Pass
+from numgemm.cpu.runtime.job import Command, Header, Pass
 
 _TASK_COLUMNS = 4096  # a multiple of any panel
 _PARALLEL_BYTES = 2**21
@@ -81,7 +81,7 @@ def _by_row_and_column(data: HostArray, source: Source, slab: int, shape: Shape)
 
 
 def pack(
-    isa: InstructionSet, b: HostArray, group_size: int | None, limit: threads.ThreadLimit
+    isa: InstructionSet, b: HostArray, group_size: int | None, run: Callable[[Command, list[Any]], None]
 ) -> tuple[HostArray, Panels]:
     layout, shape = choose_layout(isa, b.shape, b.dtype, group_size)
     if layout.source is None:
@@ -98,7 +98,7 @@ def pack(
             header = Header(task=task, threads=count, task_rows=layout.slab, task_columns=_TASK_COLUMNS)
             return [Pass(header, sizes, shape, strides)]
 
-        threads.launch(f"cpu {isa.name} pack", divide, size >= _PARALLEL_BYTES, limit)((data, b), b"")
+        run(Command(f"cpu {isa.name} pack", divide, size, size >= _PARALLEL_BYTES), [data, b])
     return data, layout
 
 

@@ -1,4 +1,4 @@
-"""Plans a product: picks its route, finds the kit for that, and makes its launch.
+"""Plans a product: picks its route, finds the kit for that, and makes its command.
 
 A model whose cache grows meets a new size at every call, so this path is kept to a few microseconds:
 whatever does not depend on sizes is worked out once, in a `Planner` and its kits.
@@ -14,7 +14,7 @@ from typing import Any, cast
 
 from numgemm.core import cache
 from numgemm.core.dtypes import FLOATS, NIBBLES
-from numgemm.core.problems import A, B, Launch, Product
+from numgemm.core.problems import A, B, Product
 from numgemm.core.strides import Strides
 from numgemm.cpu.machine.isa import InstructionSet
 from numgemm.cpu.machine.tuning import Tuning
@@ -24,20 +24,18 @@ from numgemm.cpu.planning.panels import Panels
 from numgemm.cpu.planning.passes import BlockedPasses, DividedPasses, TinyPasses
 from numgemm.cpu.planning.routes import BLOCKED, DIRECT, DOTS, INNER, STREAM, TINY, Choice, CpuRoute
 from numgemm.cpu.planning.sizes import Matrices, greatest_depth, whole_groups
-from numgemm.cpu.runtime import threads
+from numgemm.cpu.runtime.job import Command
 
 
-def prepare(
-    isa: InstructionSet, tuning: Tuning, problem: Product, limit: threads.ThreadLimit, any_size: bool = False
-) -> Launch:
+def prepare(isa: InstructionSet, tuning: Tuning, problem: Product, any_size: bool = False) -> Command:
     planner = planner_for(isa, tuning, problem)
     choice = planner.choose_usual(problem) if any_size else planner.choose(problem)
     passes = planner.plan(problem, *choice, any_size)
     kit, x, symmetric = passes.kit, passes.x, problem.symmetric and choice[0] in (BLOCKED, *DIRECT)
     if any_size:  # compile the side tasks too
         _ = kit.staging_task, kit.gathering_task, problem.symmetric and kit.mirroring_task
-    is_parallel = x.items * tasks.cycles(x, kit.dot, x.m, x.n, x.n) >= tuning.pace.parallel_cycles
-    return threads.launch(kit.name + " symmetric" * symmetric, passes.divide, is_parallel, limit)
+    cycles, name = x.items * tasks.cycles(x, kit.dot, x.m, x.n, x.n), kit.name + " symmetric" * symmetric
+    return Command(name, passes.divide, cycles, cycles >= tuning.pace.parallel_cycles)
 
 
 def planner_for(isa: InstructionSet, tuning: Tuning, problem: Product) -> Planner:

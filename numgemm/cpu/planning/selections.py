@@ -11,7 +11,7 @@ import math
 
 from numgemm.core.dtypes import FLOATS, DType
 from numgemm.core.formula import loaded_slots
-from numgemm.core.problems import OUT, A, Launch, Product, Selection
+from numgemm.core.problems import OUT, A, Product, Selection
 from numgemm.core.strides import Strides, ceil_div, dense, round_up
 from numgemm.cpu.kernels.driver import BlockedRecord
 from numgemm.cpu.kernels.sieve import RUN, MergeRecord, MergeTask, Sieve, SieveRecord
@@ -23,8 +23,7 @@ from numgemm.cpu.planning import products, tasks
 from numgemm.cpu.planning.passes import BlockedPasses
 from numgemm.cpu.planning.routes import BLOCKED, DOTS, TINY
 from numgemm.cpu.planning.sizes import odd_lines
-from numgemm.cpu.runtime import threads
-from numgemm.cpu.runtime.job import WORD, Header, Pass, extended
+from numgemm.cpu.runtime.job import WORD, Command, Header, Pass, extended
 
 _BUFFER_BYTES = 2**13  # of values, which go from the epilogue to the sieve through the first-level cache
 _PARTS_BYTES = 2**24  # the most that the shortlists of the parts may take
@@ -33,11 +32,11 @@ _ROW_CYCLES = 60
 _TASKS_PER_THREAD = 1, 2, 4, 8
 
 
-def prepare(isa: InstructionSet, tuning: Tuning, problem: Selection, limit: threads.ThreadLimit) -> Launch:
+def prepare(isa: InstructionSet, tuning: Tuning, problem: Selection) -> Command:
     passes = SelectionPasses(isa, tuning, problem)
     x = passes.x
-    is_parallel = x.items * passes.cycles(x.m, x.n) >= tuning.pace.parallel_cycles
-    return threads.launch(f"{passes.product.kit.name} top_k", passes.divide, is_parallel, limit)
+    cycles, name = x.items * passes.cycles(x.m, x.n), f"{passes.product.kit.name} top_k"
+    return Command(name, passes.divide, cycles, cycles >= tuning.pace.parallel_cycles)
 
 
 class SelectionPasses:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from numgemm.core import cache
 from numgemm.core.dtypes import integer
 from numgemm.core.formula import Formula
-from numgemm.core.problems import Launch, Rows
+from numgemm.core.problems import Rows
 from numgemm.core.strides import ceil_div, round_up
 from numgemm.cpu.kernels.sweep_layout import SweepLayout
 from numgemm.cpu.kernels.sweeps import SweepRecord, SweepTask
@@ -21,8 +21,7 @@ from numgemm.cpu.machine import native
 from numgemm.cpu.machine.isa import InstructionSet
 from numgemm.cpu.machine.tuning import KIB, Tuning
 from numgemm.cpu.machine.vectors import LINE, PAGE
-from numgemm.cpu.runtime.job import WHOLE, WORD, Header, Pass
-from numgemm.cpu.runtime.threads import ThreadLimit, launch
+from numgemm.cpu.runtime.job import WHOLE, WORD, Command, Header, Pass
 
 # A block of short rows stays in the first-level cache. Up to the second size, one stays in the second.
 _NEAR_BYTES, _BLOCK_BYTES = 8 * KIB, 256 * KIB
@@ -66,7 +65,7 @@ def _runs_across(problem: Rows, kernels: _Kernels) -> bool:
     return staged > 0
 
 
-def prepare(isa: InstructionSet, tuning: Tuning, problem: Rows, limit: ThreadLimit) -> Launch:
+def prepare(isa: InstructionSet, tuning: Tuning, problem: Rows) -> Command:
     kernels = _kernels(isa, problem.formula)
     layout, across = kernels.layout, _runs_across(problem, kernels)
     (*outer, items, rows, n), lanes, size = (1, *problem.shape), layout.lanes, layout.widest
@@ -129,4 +128,4 @@ def prepare(isa: InstructionSet, tuning: Tuning, problem: Rows, limit: ThreadLim
     cycles = (
         elements * (len(kernels.slots) * size + kernels.steps * 32 // lanes) // 24 + elements // max(n, 1) * 8
     )
-    return launch(f"cpu {isa.name} rows", divide, cycles >= tuning.pace.parallel_cycles, limit)
+    return Command(f"cpu {isa.name} rows", divide, cycles, cycles >= tuning.pace.parallel_cycles)

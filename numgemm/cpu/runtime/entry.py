@@ -15,7 +15,7 @@ from numgemm.core.dtypes import INT64
 from numgemm.cpu.machine import native
 from numgemm.cpu.machine.isa import PORTABLE
 from numgemm.cpu.machine.native import Piece, call_external
-from numgemm.cpu.runtime.job import WORD, Job, Words, stack_words
+from numgemm.cpu.runtime.job import WORD, Words, stack_words
 from numgemm.cpu.runtime.scheduler import run_job
 from numgemm.cpu.runtime.teams import IS_TAKEN
 
@@ -24,25 +24,27 @@ _IS_TUPLE = 1 << 26  # among a type's flags
 
 @dataclass(frozen=True)
 class PythonEntry(Piece):
-    """A built-in function of `(job, scratch, team, arrays, numbers)`, which gives 1 if the team is taken.
+    """A built-in function of `(job, memory, team, stop, arrays, numbers)`. It gives 1 if the team is taken.
 
-    They are bytes, an array or None, an address or 0, a tuple and bytes. Each of the `arrays` is
-    NumPy's, or a tuple that starts with its address. It reads the objects' fields itself, where ctypes
-    would take a microsecond for each address.
+    They are bytes, an array or None, an address or 0, an array of one word or None, a list and bytes. Each
+    of the `arrays` is NumPy's, or a tuple that starts with its address. It reads the objects' fields itself,
+    where ctypes would take a microsecond for each address.
     """
 
     def emit(self, none: Value, arguments: Value, count: Value) -> Value:
-        job_bytes, scratch, team_object, arrays, numbers = (Words(arguments)[index] for index in range(5))
-        content = bytes.__basicsize__ - 1
-        job, team = Job(job_bytes + content), Words(call_external("PyLong_AsVoidPtr", team_object))
+        job, memory, team_object, stop, arrays, numbers = (Words(arguments)[index] for index in range(6))
+        team = Words(call_external("PyLong_AsVoidPtr", team_object))
+
+        def data_or_0(array: Value) -> Value:
+            return choose(array == none, lambda: constant(0), lambda: _data(array))
 
         def run() -> Value:
-            addresses = stack_words(job.slots)
-            for slot in loop(0, job.slots):
-                addresses[slot] = _address(tuple_items(arrays)[slot])
-            memory = choose(scratch == none, lambda: constant(0), lambda: _data(scratch))
+            addresses, items = stack_words(length(arrays) + 1), Words(Words(arrays + object.__basicsize__)[1])
+            for index in loop(0, length(arrays)):
+                addresses[index + 1] = _address(items[index])
+            places = data_or_0(memory), team.address, data_or_0(stop)
             state = call_external("PyEval_SaveThread")
-            ran = run_job(job, addresses, numbers + content, memory, team.address)
+            ran = run_job(content(job), addresses, content(numbers), *places)
             with when(team.address != 0):
                 team.publish(IS_TAKEN, 0)
             call_external("PyEval_RestoreThread", state)
@@ -51,13 +53,22 @@ class PythonEntry(Piece):
         def answer(number: int) -> Value:
             return call_external("PyLong_FromSsize_t", number)
 
-        # Taken here, where Ctrl-C cannot come between taking it and giving it back.
+        # The team is taken here, where Ctrl-C cannot come between taking it and giving it back.
         is_taken = choose(team.address != 0, lambda: team.update(IS_TAKEN, "xchg", 1), lambda: constant(0))
         return choose(is_taken != 0, lambda: answer(1), run)
 
 
 def tuple_items(a_tuple: Value) -> Words:
     return Words(a_tuple + tuple.__basicsize__)
+
+
+def length(sequence: Value) -> Value:
+    """Of a tuple, a list or bytes."""
+    return load(sequence + object.__basicsize__, INT64)
+
+
+def content(some_bytes: Value) -> Value:
+    return some_bytes + (bytes.__basicsize__ - 1)
 
 
 def type_of(x: Value) -> Value:
@@ -91,5 +102,5 @@ def builtin(piece: Piece, bound: object) -> Callable[..., Any]:
 
 
 @functools.cache
-def entry() -> Callable[[bytes, HostArray | None, int, tuple[Any, ...], bytes], int]:
+def entry() -> Callable[[bytes, HostArray | None, int, HostArray | None, list[Any], bytes], int]:
     return builtin(PythonEntry(PORTABLE), None)

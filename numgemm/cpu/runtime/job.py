@@ -1,12 +1,13 @@
-"""How a problem is written down for native code, and the frame through which pieces read it.
+"""How a program is written down for native code, and the frame through which pieces read it.
 
-A job is one or more passes, which run in turn and may leave each other memory that all threads share.
-A pass is a set of independent tasks of one kind, written as an array of int64 in three parts:
+A job is a `Prologue` and one or more passes, which run in turn and may leave each other memory that all
+threads share. A pass is a set of independent tasks of one kind, written as an array of int64 in four parts:
 
 - the `Header`, which tells the scheduler how to cut the pass into tasks;
 - the `Record` of that kind of task, which only its own pieces read;
 - for each axis, its size and each slot's stride. Axis 0 is the columns, axis 1 the rows, and the batch
-  follows, innermost first.
+  follows, innermost first;
+- each slot's `Binding`.
 
 A new kind of task is a piece that takes `(frame, items, row, rows, column, columns)`, and a record.
 """
@@ -19,14 +20,16 @@ import operator
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar, dataclass_transform
+from typing import Any, NamedTuple, TypeVar, dataclass_transform
 
-from numgemm.codegen.control import load, loop, pointer, store
+from numgemm.codegen.control import Variable, load, loop, pointer, repeat_while, store, when
 from numgemm.codegen.target import builder
-from numgemm.codegen.values import Value, ValueLike, as_value, llvm_type
+from numgemm.codegen.values import Value, ValueLike, as_value, constant, llvm_type, minimum, select
+from numgemm.core.arena import ALIGNMENT
 from numgemm.core.dtypes import INT64, DType
 from numgemm.core.problems import NUMBER_BYTES
-from numgemm.core.strides import Shape, Strides
+from numgemm.core.script import Binding
+from numgemm.core.strides import Shape, Strides, round_up
 
 WORD = 8
 WHOLE = 2**62  # as an extent, all that there is
@@ -71,13 +74,22 @@ class Header(Record):
     shared_slot: int = -1  # the array whose place a part's shared memory takes
     shared_bytes: int = 0  # the threads' scratch follows them
     scratch_bytes: int = 0  # for each thread
-    # `write_job` fills in the rest.
-    worker: int = 0
-    memory_bytes: int = 0  # of both kinds, for the whole job
+    # `job_words` fills in the rest.
+    numbers_offset: int = 0
     slots: int = 0
     axes: int = 0
     axes_offset: int = 0  # in bytes from the header
     next_pass: int = 0  # likewise, or 0
+    later_team_passes: int = 0  # of those that have several threads
+
+
+@record
+class Prologue(Record):
+    memory_bytes: int  # The passes' shared memory and scratch come first, and then the arena.
+    arena_bytes: int
+    cycles: int  # roughly, on one thread
+    threads: int  # of the passes that have more than one
+    worker: int  # the address of a piece
 
 
 @functools.cache
@@ -97,7 +109,10 @@ def extended(base: Record, cls: type[Fields], **fields: int) -> Fields:
     return cls(**dict(zip(_names(kind), _getter(kind)(base), strict=True)), **fields)
 
 
-HEADER_BYTES = len(_names(Header)) * WORD
+HEADER_BYTES, PROLOGUE_BYTES = (len(_names(cls)) * WORD for cls in (Header, Prologue))
+
+# Gives a job's `memory_bytes`, `arena_bytes` and `cycles`.
+read_needs = struct.Struct("=3q").unpack_from
 
 
 @dataclass(slots=True)
@@ -108,25 +123,48 @@ class Pass:
     strides: Sequence[Strides]
 
 
-def write_job(passes: Sequence[Pass], worker: int) -> tuple[bytes, int]:
-    """The job, and the bytes of memory that it needs."""
-    job, memory = b"", 0
-    for each in reversed(passes):  # so the first header, which is the one that counts, has the most memory
+class Command(NamedTuple):
+    """A problem once it is planned and its pieces are compiled."""
+
+    implementation: str
+    divide: Callable[[int], list[Pass]]  # for a number of threads
+    cycles: int
+    is_parallel: bool
+
+
+class BoundCommand(NamedTuple):
+    command: Command
+    bindings: Sequence[Binding]
+    numbers_offset: int
+
+
+def job_words(commands: Sequence[BoundCommand], arena_bytes: int, threads: int, worker: int) -> list[int]:
+    passes = [
+        (each, x) for x in commands for each in x.command.divide(threads if x.command.is_parallel else 1)
+    ]
+    team_passes = sum([each.header.threads > 1 for each, _ in passes])
+    words: list[int] = []
+    working_bytes, threads = 0, threads if team_passes else 1
+    for index, (each, bound) in enumerate(passes, 1):
         header, slots, rank = each.header, len(each.strides), len(each.shape)
         kind: type = type(each.record)
-        words = [*_getter(kind)(each.record)]
-        header.axes_offset = HEADER_BYTES + len(words) * WORD
+        body = [*_getter(kind)(each.record)]
+        header.axes_offset = HEADER_BYTES + len(body) * WORD
         for axis in reversed([*zip(each.shape, *each.strides, strict=True)]):
-            words += axis
-        if rank <= BATCH:
-            words += ([1] + [0] * slots) * (BATCH + 1 - rank)
-            rank = BATCH + 1
-        memory = max(memory, header.shared_bytes + header.scratch_bytes * header.threads)
-        header.worker, header.memory_bytes, header.slots, header.axes = worker, memory, slots, rank
-        size = HEADER_BYTES + len(words) * WORD
-        header.next_pass = size if job else 0
-        job = struct.pack(f"={size // WORD}q", *_getter(Header)(header), *words) + job
-    return job, memory
+            body += axis
+        body += ([1] + [0] * slots) * (BATCH + 1 - rank)
+        for binding in bound.bindings[:slots]:
+            body += binding
+        team_passes -= header.threads > 1
+        header.slots, header.axes, header.numbers_offset = slots, max(rank, BATCH + 1), bound.numbers_offset
+        header.next_pass = HEADER_BYTES + len(body) * WORD if index < len(passes) else 0
+        header.later_team_passes = team_passes
+        working_bytes = max(working_bytes, header.shared_bytes + header.scratch_bytes * header.threads)
+        words += _getter(Header)(header)
+        words += body
+    memory_bytes = round_up(working_bytes, ALIGNMENT) + arena_bytes
+    cycles = min(sum([x.command.cycles for x in commands]), WHOLE)
+    return [memory_bytes, arena_bytes, cycles, threads, worker, *words]
 
 
 class Words:
@@ -189,11 +227,38 @@ class Job(_Fields):
     def stride(self, slot: ValueLike, axis: ValueLike) -> Value:
         return self.axis(axis)[slot + 1]
 
+    def address(self, slot: ValueLike, arrays: Words) -> Value:
+        """Of a slot's first element, given those of a run's arrays."""
+        bindings = self.axis(self.axes)
+        return arrays[bindings[2 * slot]] + bindings[2 * slot + 1]
+
+
+def prologue_of(job: Value) -> Any:
+    """From inside a piece. Reading an attribute loads that field."""
+    return _Fields(Prologue, job)
+
+
+class Brief(Words):
+    """What every thread of one run is told."""
+
+    JOB, NUMBERS, ARRAYS, MEMORY, STOP, COUNTERS = range(6)
+
+    @property
+    def prologue(self) -> Any:
+        return prologue_of(self[self.JOB])
+
+    def passes(self) -> Iterator[Job]:
+        """A run-time loop, which ends early once the run is stopped."""
+        place = Variable(self[self.JOB] + PROLOGUE_BYTES)
+        with repeat_while(lambda: (place.value != 0) & (Words(self[self.STOP]).read(0) == 0)):
+            yield (current := Job(place.value))
+            place.value = select(current.next_pass != 0, place.value + current.next_pass, 0)
+
 
 class Frame:
     """One thread's state, which every piece takes first."""
 
-    JOB, NUMBERS, SCRATCH, SHARED, FIRST_K, HAS_SEQUEL, STRIP_ROW, LOOKAHEAD = range(8)
+    JOB, NUMBERS, SCRATCH, SHARED, FIRST_K, HAS_SEQUEL, STRIP_ROW, STOP, LOOKAHEAD = range(9)
     ADDRESSES = LOOKAHEAD + 5
 
     def __init__(self, address: Value) -> None:
@@ -221,6 +286,22 @@ class Frame:
         """Whether the next task is in the same run, and so likely to fall to this thread."""
         return self.words[self.HAS_SEQUEL] != 0
 
+    @property
+    def is_stopped(self) -> Value:
+        """Whether Ctrl-C has ended the run, whose results then do not matter."""
+        return Words(self.words[self.STOP]).read(0) != 0
+
+    def return_if_stopped(self) -> None:
+        """A task does this in every loop that a large problem could keep busy for long."""
+        with when(self.is_stopped, likely=False):
+            builder().ret(constant(0).ir)
+
+    def blocks(self, start: ValueLike, stop: Value, size: ValueLike) -> Iterator[tuple[Value, Value]]:
+        """Such a loop, over the start and length of each block."""
+        for first in loop(start, stop, size):
+            self.return_if_stopped()
+            yield first, minimum(stop - first, size)
+
     def number(self, slot: int, dtype: DType) -> Value:
         return load(self.words[self.NUMBERS] + slot * NUMBER_BYTES, dtype)
 
@@ -235,5 +316,6 @@ class Frame:
     def items(self, count: Value) -> Iterator[Value]:
         """A run-time loop that moves the addresses along the innermost batch axis."""
         for item in loop(0, count):
+            self.return_if_stopped()
             yield item
             self.advance(BATCH, 1)

@@ -24,7 +24,7 @@ from numgemm.core.dtypes import BOOL, INT32, INT64
 from numgemm.cpu.machine import native
 from numgemm.cpu.machine.isa import PORTABLE
 from numgemm.cpu.machine.native import Piece, call, call_external, stack, target
-from numgemm.cpu.runtime.entry import builtin, tuple_items, type_of
+from numgemm.cpu.runtime.entry import builtin, length, tuple_items, type_of
 from numgemm.cpu.runtime.job import WORD, Words
 
 # What the walk is told, in a tuple: the types that it knows, the readers of all others, and its own address.
@@ -49,20 +49,16 @@ def _int32(address: Value) -> Value:
     return cast(load(address, INT32), INT64)
 
 
-def _length(sequence: Value) -> Value:
-    return load(sequence + object.__basicsize__, INT64)
-
-
 class _State(Words):
     def fail_if(self, condition: Value) -> None:
         self[_HAS_FAILED] = self[_HAS_FAILED] | cast(condition, INT64)
 
     def note(self, word: ValueLike) -> None:
         """The last word of a full key is written again and again, and the walk fails."""
-        length = self[_LENGTH]
-        self[_KEY + length] = word
-        self[_LENGTH] = minimum(length + 1, _KEY_WORDS)
-        self.fail_if(length == _KEY_WORDS)
+        used = self[_LENGTH]
+        self[_KEY + used] = word
+        self[_LENGTH] = minimum(used + 1, _KEY_WORDS)
+        self.fail_if(used == _KEY_WORDS)
 
     def collect(self, which: int, x: Value) -> None:
         self.fail_if(call_external("PyList_Append", self[which], x) & 1 != 0)
@@ -146,8 +142,8 @@ class WalkValue(Piece):
                 size, stride = (state.integer(tuple_items(sizes)[index]) for sizes in (shape, strides))
                 return size, stride * unit
 
-            state.note(_length(shape) * WORD + start % WORD)  # a GPU needs aligned elements
-            state.fail_if(state.note_array(x, start, _length(shape), axis, itemsize) - start > room)
+            state.note(length(shape) * WORD + start % WORD)  # a GPU needs aligned elements
+            state.fail_if(state.note_array(x, start, length(shape), axis, itemsize) - start > room)
             state.collect(_LABELS, label)
 
         def integer() -> None:
@@ -158,8 +154,8 @@ class WalkValue(Piece):
             state.collect(_NUMBERS, x)
 
         def items() -> None:
-            state.note(_length(x))
-            for index in loop(0, _length(x)):
+            state.note(length(x))
+            for index in loop(0, length(x)):
                 state.walk(tuple_items(x)[index], depth + 1)
 
         def by_its_reader() -> None:
@@ -201,7 +197,7 @@ class WalkArguments(Piece):
         for which in (_ARRAYS, _NUMBERS, _LABELS):
             state[which] = call_external("PyList_New", 0)
             state.fail_if(state[which] == 0)
-        for index in loop(0, _length(values)):
+        for index in loop(0, length(values)):
             state[_IN_OUT] = cast(index == 0, INT64)
             state.walk(tuple_items(values)[index], constant(0))
 
@@ -210,7 +206,7 @@ class WalkArguments(Piece):
             key = Variable(
                 call_external("PyBytes_FromStringAndSize", state.address + _KEY * WORD, state[_LENGTH] * WORD)
             )
-            with when((key.value != 0) & (_length(state[_LABELS]) > 0)):
+            with when((key.value != 0) & (length(state[_LABELS]) > 0)):
                 state.collect(_LABELS, key.value)
                 call_external("Py_DecRef", key.value)
                 key.value = call_external("PyList_AsTuple", state[_LABELS])

@@ -1,4 +1,4 @@
-"""The native side of a launch: cuts each pass into independent tasks, and has each thread take them."""
+"""The native side of a run: cuts each pass into independent tasks, and has each thread take them."""
 
 from __future__ import annotations
 
@@ -9,61 +9,74 @@ from numgemm.codegen.control import Variable, branch, choose, loop, pointer, rep
 from numgemm.codegen.target import builder
 from numgemm.codegen.values import Value, ValueLike, constant, llvm_type, minimum, select
 from numgemm.core.dtypes import INT64
+from numgemm.core.script import ARENA
 from numgemm.core.strides import ceil_div, round_up
 from numgemm.cpu.machine.native import Piece, call, call_external, stack
 from numgemm.cpu.machine.vectors import LINE
-from numgemm.cpu.runtime.job import BATCH, COLUMNS, ROWS, WORD, Frame, Job, Words, stack_words
+from numgemm.cpu.runtime.job import (
+    BATCH,
+    COLUMNS,
+    ROWS,
+    WORD,
+    Brief,
+    Frame,
+    Job,
+    Words,
+    prologue_of,
+    stack_words,
+)
 from numgemm.cpu.runtime.processor_state import ieee_arithmetic
 from numgemm.cpu.runtime.teams import LAUNCH
 
-# What the threads of a pass are told.
-_JOB, _NUMBERS, _ADDRESSES, _MEMORY, _COUNTERS = range(5)
+_NEVER = Brief.COUNTERS + 1  # a word of the brief that stays 0
 
 
-def run_job(job: Job, addresses: Words, numbers: ValueLike, memory: Value, team: Value) -> Value:
-    """Emits a launch, and gives whether it ran. With no `memory`, it allocates what it needs.
+def run_job(job: Value, addresses: Words, numbers: Value, memory: Value, team: Value, stop: Value) -> Value:
+    """Emits a run, and gives whether there was memory for it. The last three arguments may be 0.
 
-    Only a job for several threads needs a `team`.
+    The arrays' `addresses` start at word 1, and word 0 gets the arena's. With no `memory` the run allocates
+    its own, and with no `team` the calling thread takes every share. It ends once the word at `stop` is set.
     """
-    size = select(memory == 0, job.memory_bytes, 0)
+    prologue = prologue_of(job)
+    size = select(memory == 0, prologue.memory_bytes, 0)
     allocated = choose(size != 0, lambda: call_external("malloc", size + LINE), lambda: constant(0))
     has_room = (size == 0) | (allocated != 0)
     with when(has_room, likely=True):
-        brief, place = Words(stack(LINE)), Variable(job.words.address)
-        brief[_NUMBERS], brief[_ADDRESSES] = numbers, addresses.address
-        brief[_MEMORY] = memory | round_up(allocated, LINE)
-        with repeat_while(lambda: place.value != 0):
-            current = Job(place.value)
-            _run_pass(current, brief, team)
-            place.value = select(current.next_pass != 0, place.value + current.next_pass, 0)
+        brief, start = Brief(stack(2 * LINE)), memory | round_up(allocated, LINE)
+        addresses[0] = start + prologue.memory_bytes - prologue.arena_bytes
+        brief[_NEVER], brief[Brief.STOP] = 0, select(stop == 0, brief.address + _NEVER * WORD, stop)
+        brief[Brief.JOB], brief[Brief.NUMBERS], brief[Brief.MEMORY] = job, numbers, start
+        brief[Brief.ARRAYS] = addresses.address - ARENA * WORD
+
+        def alone() -> None:
+            for each in brief.passes():
+                for share in loop(0, each.threads):
+                    call(prologue.worker, share, brief.address, each.words.address)
+
+        def on_the_team() -> None:
+            counters = stack_words(2 * prologue.threads * (LINE // WORD))
+            for line in loop(0, 2 * prologue.threads):
+                counters[line * (LINE // WORD)] = 0
+            brief[Brief.COUNTERS] = counters.address
+            call(Words(team)[LAUNCH], team, brief.address)
+
+        brief[Brief.COUNTERS] = 0
+        branch((team == 0) | (prologue.threads == 1), alone, on_the_team)
         with when(allocated != 0):
             call_external("free", allocated)
     return has_room
-
-
-def _run_pass(job: Job, brief: Words, team: Value) -> None:
-    threads = job.threads
-    counters = stack_words(threads * (LINE // WORD))
-    for thread in loop(0, threads):
-        counters[thread * (LINE // WORD)] = 0
-    brief[_JOB], brief[_COUNTERS] = job.words.address, counters.address
-    branch(
-        threads > 1,
-        lambda: call(Words(team)[LAUNCH], team, job.worker, brief.address, threads),
-        lambda: call(job.worker, 0, brief.address),
-    )
 
 
 @dataclass(frozen=True)
 class Worker(Piece):
     """A thread takes its own run of tasks, whose data it may still hold from the last call. Then it helps."""
 
-    def emit(self, thread: Value, brief_address: Value) -> None:
-        brief = Words(brief_address)
-        job = Job(brief[_JOB])
-        words = stack_words(job.slots + Frame.ADDRESSES)
-        words[Frame.JOB], words[Frame.NUMBERS] = brief[_JOB], brief[_NUMBERS]
-        words[Frame.SCRATCH] = brief[_MEMORY] + job.shared_bytes + thread * job.scratch_bytes
+    def emit(self, thread: Value, brief_address: Value, pass_address: Value) -> None:
+        brief, job = Brief(brief_address), Job(pass_address)
+        words, memory = stack_words(job.slots + Frame.ADDRESSES), brief[Brief.MEMORY]
+        words[Frame.JOB], words[Frame.STOP] = pass_address, brief[Brief.STOP]
+        words[Frame.NUMBERS] = brief[Brief.NUMBERS] + job.numbers_offset
+        words[Frame.SCRATCH] = memory + job.shared_bytes + thread * job.scratch_bytes
         frame = Frame(words.address)
 
         extents = {ROWS: job.task_rows, COLUMNS: job.task_columns, BATCH: job.task_items}
@@ -75,9 +88,11 @@ class Worker(Piece):
 
         def begin(item: ValueLike, part: Value) -> None:
             for slot in loop(0, job.slots):
-                frame.addresses[slot] = Words(brief[_ADDRESSES])[slot] + job.stride(slot, BATCH) * item
+                frame.addresses[slot] = (
+                    job.address(slot, Words(brief[Brief.ARRAYS])) + job.stride(slot, BATCH) * item
+                )
             words[Frame.FIRST_K] = part * job.task_depth
-            words[Frame.SHARED] = brief[_MEMORY] + part * job.part_bytes
+            words[Frame.SHARED] = memory + part * job.part_bytes
             with when(job.shared_slot >= 0):
                 frame.addresses[job.shared_slot] = frame.shared + job.stride(job.shared_slot, BATCH) * item
 
@@ -99,13 +114,18 @@ class Worker(Piece):
             begin(0, constant(0))
             call(job.task, frame.address, job.size(BATCH), 0, job.size(ROWS), 0, job.size(COLUMNS))
 
+        def counter_of(owner: Value, turn: Value) -> Value:
+            return brief[Brief.COUNTERS] + (2 * owner + turn % 2) * LINE
+
         def share() -> None:
-            # With a task each, nobody needs help.
-            helps, private = total.value > job.threads, Words(stack(WORD))
+            in_a_team, private = (job.threads > 1) & (brief[Brief.COUNTERS] != 0), Words(stack(WORD))
+            with when(in_a_team):  # Passes take turns at two counters, so each thread can clear its next.
+                Words(counter_of(thread, job.later_team_passes + 1))[0] = 0
+            helps = in_a_team & (total.value > job.threads)  # With a task each, nobody needs help.
             for turn in loop(thread, thread + select(helps, job.threads, 1)):
                 owner, private[0] = turn % job.threads, 0
-                counter = select(helps, brief[_COUNTERS] + owner * LINE, private.address)
-                _each_task(counter, owner, job.threads, total.value, run)
+                counter = select(helps, counter_of(owner, job.later_team_passes), private.address)
+                _each_task(frame, counter, owner, total.value, run)
 
         with ieee_arithmetic():
             with when(job.enter != 0):
@@ -120,10 +140,10 @@ def _count(size: Value, extent: Value) -> Value:
 
 
 def _each_task(
-    place: Value, owner: Value, threads: Value, total: Value, run: Callable[[Value, Value], None]
+    frame: Frame, place: Value, owner: Value, total: Value, run: Callable[[Value, Value], None]
 ) -> None:
     """Run those of an owner's tasks that no other thread has taken. `run` is also told how many follow."""
-    first, last = total * owner // threads, total * (owner + 1) // threads
+    first, last = (total * share // frame.job.threads for share in (owner, owner + 1))
     counter, task = pointer(place, llvm_type(INT64)), Variable(first)
 
     def take() -> Value:
@@ -136,7 +156,7 @@ def _each_task(
 
     def has_next() -> Value:
         task.value = first + take()
-        return task.value < last
+        return (task.value < last) & ~frame.is_stopped
 
     with repeat_while(has_next):
         run(task.value, last - task.value - 1)

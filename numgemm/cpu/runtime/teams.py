@@ -1,9 +1,10 @@
 """Teams of threads, written in the kernel language.
 
 Numba's pools change other libraries' settings when they start, spin for milliseconds when idle, and
-do not survive a fork. So numgemm has its own. A launch has one share for each thread. The caller
-posts a ticket and runs share 0; then it runs any share whose thread has not yet claimed it. It thus
-never waits for a thread that is asleep, has lost its core or could not be started.
+do not survive a fork. So numgemm has its own. The caller conducts a whole job: it runs the small passes
+itself, and posts a ticket for each of the others, which has one share for each thread. It runs share 0, then
+any share whose thread has not yet claimed it, and then waits for the rest, which is the barrier between
+passes. It thus never waits for a thread that is asleep, has lost its core or could not be started.
 """
 
 from __future__ import annotations
@@ -13,28 +14,30 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from numgemm.codegen.control import Variable, branch, loop, repeat_while, when
-from numgemm.codegen.values import Value, constant, minimum
+from numgemm.codegen.values import Value, constant, minimum, select
+from numgemm.core.cache import exclusively
 from numgemm.cpu.machine import native
 from numgemm.cpu.machine.isa import PORTABLE
 from numgemm.cpu.machine.native import Piece, call, call_external
-from numgemm.cpu.runtime.job import WORD, Words
+from numgemm.cpu.runtime.job import WORD, Brief, Words
 from numgemm.cpu.runtime.processor_state import current_core, leave_core, pause
 from numgemm.cpu.runtime.thread_count import MOST_THREADS
 
-# Every kind of team starts with these words: the piece that takes (team, worker, brief, threads) and
-# has each share run `worker(share, brief)`, and whether a job has the team.
+# Every kind of team starts with these words: the piece that takes (team, brief) and runs the job, and whether
+# a job has the team. Those up to `TICKET` are that piece's own.
 LAUNCH, IS_TAKEN = range(2)
 
 # Words that different threads write lie two cache lines apart, since processors fetch lines in pairs.
 _APART = 16
-_TICKET, _WORKER, _BRIEF, _CALLERS_CORE = range(_APART, _APART + 4)
+TICKET, _WORKER, _BRIEF, _PASS, _CALLERS_CORE = range(_APART, _APART + 5)
 # Of a member.
 _CLAIMED, _DONE = range(2)
 _IS_ASLEEP, _LOCK, _TEAM, _INDEX = range(_APART, _APART + 4)
 _RECORD_WORDS = 2 * _APART
 
-# A ticket counts the launches, above the bits that hold the number of threads.
-_NEXT_TICKET = 2 * MOST_THREADS
+# From its lowest bits, a ticket has the number of threads, whether it is its job's last, and a count.
+_IS_LAST = 2 * MOST_THREADS
+_NEXT_TICKET = 2 * _IS_LAST
 
 # A thread that waits spins for about 150 us, which bridges the Python between a model's calls, and then
 # sleeps. Yielding instead lost a fifth beside OpenBLAS, whose idle threads keep a core that they are offered.
@@ -80,26 +83,55 @@ def _wake_followers(team: Words, index: Value, threads: Value) -> None:
 def _try_share(team: Words, index: Value, ticket: Value) -> None:
     member = _member(team, index)
     with when(member.update(_CLAIMED, "max", ticket) < ticket):
-        call(team[_WORKER], index, team[_BRIEF])
+        call(team[_WORKER], index, team[_BRIEF], team[_PASS])
         member.update(_DONE, "xchg", ticket)
         _wake(_member(team, constant(0)))
 
 
 @dataclass(frozen=True)
-class TeamLaunch(Piece):
-    def emit(self, address: Value, worker: Value, brief: Value, threads: Value) -> None:
-        team, caller = Words(address), constant(0)
-        ticket = (team[_TICKET] // _NEXT_TICKET + 1) * _NEXT_TICKET + threads
-        team[_WORKER], team[_BRIEF], team[_CALLERS_CORE] = worker, brief, current_core()
-        team.update(_TICKET, "xchg", ticket)
-        _wake_followers(team, caller, threads)
-        call(worker, caller, brief)
-        for index in loop(1, threads):
-            with when(_member(team, index).read(_CLAIMED) < ticket):
-                _try_share(team, index, ticket)
-        for index in loop(1, threads):
-            member = _member(team, index)
-            _wait(_member(team, caller), lambda: member.read(_DONE) >= ticket, 4 * _PAUSES)  # noqa: B023
+class Conductor(Piece):
+    def emit(self, address: Value, brief_address: Value) -> None:
+        team, brief = Words(address), Brief(brief_address)
+        worker, threads, caller = brief.prologue.worker, brief.prologue.threads, constant(0)
+        for each in brief.passes():
+            ticket = (team[TICKET] // _NEXT_TICKET + 1) * _NEXT_TICKET + threads
+            ticket += select(each.later_team_passes == 0, _IS_LAST, 0)
+            is_shared = each.threads > 1
+            with when(is_shared):
+                team[_WORKER], team[_BRIEF], team[_PASS] = worker, brief_address, each.words.address
+                team[_CALLERS_CORE] = current_core()
+                team.update(TICKET, "xchg", ticket)
+                _wake_followers(team, caller, threads)
+            call(worker, caller, brief_address, each.words.address)
+            with when(is_shared):
+                _finish_pass(team, threads, ticket)
+
+
+def _finish_pass(team: Words, threads: Value, ticket: Value) -> None:
+    for index in loop(1, threads):
+        with when(_member(team, index).read(_CLAIMED) < ticket):
+            _try_share(team, index, ticket)
+    for index in loop(1, threads):
+        member = _member(team, index)
+        _wait(_member(team, constant(0)), lambda: member.read(_DONE) >= ticket, 4 * _PAUSES)  # noqa: B023
+
+
+def serve(team: Words, index: Value, seen: Value, for_one_job: bool) -> None:
+    """Emits a member's loop over the tickets after the one that it has `seen`."""
+    last, ticket, goes_on = Variable(seen), Variable(0), Variable(index > 0)
+
+    def is_wanted() -> Value:
+        ticket.value = team.read(TICKET)
+        return (ticket.value != last.value) & (index < ticket.value % _IS_LAST)
+
+    with repeat_while(lambda: goes_on.value):
+        _wait(_member(team, index), is_wanted)
+        _wake_followers(team, index, ticket.value % _IS_LAST)
+        leave_core(team.read(_CALLERS_CORE))
+        _try_share(team, index, ticket.value)
+        last.value = ticket.value
+        if for_one_job:
+            goes_on.value = ticket.value & _IS_LAST == 0
 
 
 @dataclass(frozen=True)
@@ -108,19 +140,7 @@ class MemberLoop(Piece):
 
     def emit(self, address: Value) -> None:
         member = Words(address)
-        team, index = Words(member[_TEAM]), member[_INDEX]
-        seen, ticket = Variable(0), Variable(0)
-
-        def is_wanted() -> Value:
-            ticket.value = team.read(_TICKET)
-            return (ticket.value != seen.value) & (index < ticket.value % _NEXT_TICKET)
-
-        with repeat_while(lambda: index > 0):
-            _wait(member, is_wanted)
-            _wake_followers(team, index, ticket.value % _NEXT_TICKET)
-            leave_core(team.read(_CALLERS_CORE))
-            _try_share(team, index, ticket.value)
-            seen.value = ticket.value
+        serve(Words(member[_TEAM]), member[_INDEX], constant(0), for_one_job=False)
 
 
 def _python(name: str, *arguments: int) -> int:
@@ -129,7 +149,7 @@ def _python(name: str, *arguments: int) -> int:
     return signature((name, ctypes.pythonapi))(*arguments)
 
 
-def lasting_words(count: int) -> ctypes.Array[ctypes.c_size_t]:
+def _lasting_words(count: int) -> ctypes.Array[ctypes.c_size_t]:
     """Zeros that are never freed, since threads may still read them while Python shuts down."""
     if not (address := _python("PyMem_RawCalloc", count + _APART, WORD)):
         raise MemoryError("there is no memory left for a team of threads")
@@ -140,17 +160,26 @@ class Team:
     """The calling thread is member 0."""
 
     def __init__(self) -> None:
-        self._words = lasting_words((MOST_THREADS + 1) * _RECORD_WORDS)
-        self._words[LAUNCH] = native.address(TeamLaunch(PORTABLE))
-        self._vacancies = iter(range(1, MOST_THREADS))  # which hands each to one Python thread only
-        self.address, self.size = ctypes.addressof(self._words), 1
-        self._enrol(0)
+        self.words = _lasting_words((MOST_THREADS + 1) * _RECORD_WORDS)
+        self.words[LAUNCH] = native.address(Conductor(PORTABLE))
+        self.address, self.size = ctypes.addressof(self.words), 0
+        self.grow(1)
 
     def grow(self, size: int) -> None:
+        """It runs exclusively, so that no job and no interrupt meets a member that is half enrolled."""
         body = native.address(MemberLoop(PORTABLE))
-        while self.size < size and (index := next(self._vacancies, 0)):
-            self.size = max(self.size, index + 1)
-            _python("PyThread_start_new_thread", body, self._enrol(index))
+
+        def add_members() -> None:
+            for index in range(self.size, min(size, MOST_THREADS)):
+                member = self._enrol(index)
+                if index:
+                    self.start(body, member)
+                self.size = index + 1
+
+        exclusively(add_members)
+
+    def start(self, body: int, member: int) -> None:
+        _python("PyThread_start_new_thread", body, member)
 
     def _enrol(self, index: int) -> int:
         """Gives the member's address."""
@@ -159,5 +188,5 @@ class Team:
         _python("PyThread_acquire_lock", lock, 0)
         start = (index + 1) * _RECORD_WORDS
         for word, value in ((_LOCK, lock), (_TEAM, self.address), (_INDEX, index)):
-            self._words[start + word] = value
+            self.words[start + word] = value
         return self.address + start * WORD

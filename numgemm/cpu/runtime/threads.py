@@ -1,6 +1,6 @@
-"""Makes a launch from a planner's passes: on the calling thread alone, or on a team of threads.
+"""Starts a job from Python: on the calling thread alone, or on a team of threads.
 
-The number of threads may change from call to call, so a parallel launch keeps a job for each.
+The number of threads may change from call to call, so a parallel replay keeps a job for each.
 """
 
 from __future__ import annotations
@@ -10,17 +10,18 @@ import os
 import sys
 import threading
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from numgemm.core.arrays import HostArray
-from numgemm.core.problems import Launch
+from numgemm.core.interrupts import run_aside
+from numgemm.core.script import Replay
 from numgemm.cpu.machine import native
 from numgemm.cpu.machine.isa import PORTABLE
 from numgemm.cpu.runtime import openmp, thread_count
 from numgemm.cpu.runtime.entry import entry
-from numgemm.cpu.runtime.job import Pass, write_job
+from numgemm.cpu.runtime.job import read_needs
 from numgemm.cpu.runtime.scheduler import Worker
 from numgemm.cpu.runtime.teams import Team
 
@@ -28,22 +29,27 @@ from numgemm.cpu.runtime.teams import Team
 _MOST_TEAMS = 4
 
 _HUGE_PAGE = 2**21
+_KEPT_ARENA_BYTES = 2**24  # A larger arena is freed after its run.
+# A job that is estimated to take so long listens for Ctrl-C, which costs it about 100 us.
+_LONG_CYCLES = 50_000_000
 
 
-class _Scratch(threading.local):
-    """A calling thread's working memory, which it shares out among the threads of its launches."""
-
-    memory = np.empty(0, np.uint8)
-
-    def grow(self, size: int) -> HostArray:
-        # On huge pages, which NumPy asks for from 4 MiB, a block of b spreads evenly over the cache.
-        memory = np.empty(max(size, _HUGE_PAGE) + _HUGE_PAGE, np.uint8)
-        self.memory = memory[-memory.ctypes.data % _HUGE_PAGE :]
-        return self.memory
+def _aligned_memory(size: int) -> HostArray:
+    # On huge pages, which NumPy asks for from 4 MiB, a block of b spreads evenly over the cache.
+    memory = np.empty(max(size, _HUGE_PAGE) + _HUGE_PAGE, np.uint8)
+    return memory[-memory.ctypes.data % _HUGE_PAGE :]
 
 
-_scratch = _Scratch()
-_entry = functools.cache(entry)
+_NO_MEMORY = np.empty(0, np.uint8)
+
+
+class _Kept(threading.local):
+    """A calling thread's working memory, which it shares out among the threads of its jobs."""
+
+    memory = _NO_MEMORY
+
+
+_kept = _Kept()
 
 
 @functools.cache
@@ -59,49 +65,64 @@ def _team(index: int) -> Team:
 if sys.platform != "win32":
     os.register_at_fork(after_in_child=_team.cache_clear)
 
-# Gives a job's passes for a number of threads.
-Divide = Callable[[int], list[Pass]]
 
-# The limit that the operands' library puts on threads.
-ThreadLimit = Callable[[], int] | None
-
-
-def launch(implementation: str, divide: Divide, is_parallel: bool, limit: ThreadLimit) -> Launch:
-    if is_parallel:
-        started = _parallel(divide, limit)
-    else:
-        started = functools.partial(_entry(), write_job(divide(1), worker())[0], None, 0)
-    started.implementation = implementation  # type: ignore[attr-defined]
-    return cast("Launch", started)
-
-
-def compile_teams() -> None:
-    _team(0).grow(1)
+def compile_runtime() -> None:
+    _ = entry(), worker(), _team(0)
     openmp.compile_pieces()
 
 
-def _parallel(divide: Divide, limit: ThreadLimit) -> Callable[[tuple[Any, ...], bytes], object]:
-    jobs: dict[int, tuple[bytes, int]] = {}
-    run = _entry()
+def serial(job: bytes) -> Replay:
+    return functools.partial(entry(), job, None, 0, None)
 
-    def job_for(threads: int) -> tuple[bytes, HostArray]:
+
+def count_for(on_tensors: bool) -> int:
+    """The threads of a call that is made now. PyTorch's limit holds for its tensors."""
+    threads = thread_count.for_this_call()
+    return min(threads, sys.modules["torch"].get_num_threads()) if on_tensors and threads > 1 else threads
+
+
+def parallel(write_job: Callable[[int], bytes], on_tensors: bool) -> Replay:
+    """`write_job` takes a number of threads."""
+    jobs: dict[int, tuple[Any, ...]] = {}
+    run = entry()
+
+    def replay(arrays: list[Any], numbers: bytes) -> None:
+        threads = count_for(on_tensors)
         if threads not in jobs:
-            jobs[threads] = write_job(divide(threads), worker())
-        (job, size), memory = jobs[threads], _scratch.memory
-        return job, memory if size <= len(memory) else _scratch.grow(size)
+            jobs[threads] = (job := write_job(threads)), *read_needs(job)
+        job, size, arena_bytes, cycles = jobs[threads]
+        if size > len(memory := _kept.memory):
+            memory = _aligned_memory(size)
+            if arena_bytes <= _KEPT_ARENA_BYTES:
+                _kept.memory = memory
+        if cycles >= _LONG_CYCLES * threads:
+            _run_until_interrupted(job, memory, threads, arrays, numbers)
+        elif threads == 1:
+            run(job, memory, 0, None, arrays, numbers)
+        elif not (on_tensors and (team := openmp.team_of(threads))) or run(
+            job, memory, team, None, arrays, numbers
+        ):
+            _run_on_a_team(job, memory, threads, None, arrays, numbers)
 
-    def start(arrays: tuple[Any, ...], numbers: bytes) -> None:
-        threads = thread_count.for_this_call()
-        if threads > 1 and (threads := min(threads, limit()) if limit else threads) > 1:
-            job, memory = job_for(threads)
-            if (borrowed := openmp.team_of(threads)) and not run(job, memory, borrowed, arrays, numbers):
-                return
-            for index in range(_MOST_TEAMS):
-                if (team := _team(index)).size < threads:
-                    team.grow(threads)
-                if not run(job, memory, team.address, arrays, numbers):
-                    return
-        job, memory = job_for(1)
-        run(job, memory, 0, arrays, numbers)
+    return replay
 
-    return start
+
+def _run_on_a_team(
+    job: bytes, memory: HostArray, threads: int, stop: HostArray | None, arrays: list[Any], numbers: bytes
+) -> None:
+    for index in range(_MOST_TEAMS * (threads > 1)):
+        if (team := _team(index)).size < threads:
+            team.grow(threads)
+        if not entry()(job, memory, team.address, stop, arrays, numbers):
+            return
+    entry()(job, memory, 0, stop, arrays, numbers)
+
+
+def _run_until_interrupted(
+    job: bytes, memory: HostArray, threads: int, arrays: list[Any], numbers: bytes
+) -> None:
+    stop = np.zeros(1, np.int64)
+    # A signal's handler may make a call of its own meanwhile, which must not get this memory.
+    kept, _kept.memory = _kept.memory, _NO_MEMORY
+    run_aside(lambda: _run_on_a_team(job, memory, threads, stop, arrays, numbers), lambda: stop.fill(1))
+    _kept.memory = kept

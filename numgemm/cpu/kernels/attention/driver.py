@@ -109,7 +109,7 @@ class _Attending(_Task):
         shared = frame.addresses[OUT] + start // job.task_columns * job.part_bytes
         for panel in self.panels(shared):
             self._begin(panel)
-        for first, count in blocks(start, stop, plan.block_keys):
+        for first, count in frame.blocks(start, stop, plan.block_keys):
             Queue(frame).clear(frame.scratch + plan.queue)
             with when(plan.fetches != 0):
                 self._queue_lines(first == start, first + count, stop)

@@ -1,0 +1,33 @@
+"""A whole program as a back end gets it: problems in order, and where each finds its arrays and numbers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from numgemm.core.problems import Problem
+
+ARENA = -1  # as the index of an array
+
+
+class Binding(NamedTuple):
+    """Where a slot's first element is."""
+
+    array: int  # among those of a run: the call's own, and then its new results. Or `ARENA`
+    offset: int  # in bytes
+
+
+class BoundProblem(NamedTuple):
+    problem: Problem
+    bindings: Sequence[Binding]  # for each slot
+    numbers: slice  # of a run's bytes
+
+
+class Script(NamedTuple):
+    steps: Sequence[BoundProblem]
+    arena_bytes: int  # of all temporaries. A run provides them, and they hold anything at its start
+
+
+# Runs a script on a list of arrays, of which it needs only the addresses, and on the bytes of its numbers.
+# Threads and streams may share it.
+Replay = Callable[[list[Any], bytes], object]

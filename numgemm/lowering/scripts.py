@@ -1,0 +1,75 @@
+"""Turns a program into a script: every array gets its memory, and every launch its numbers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from numgemm.core import arena
+from numgemm.core.script import ARENA, Binding, BoundProblem, Script
+from numgemm.core.strides import MAX_ELEMENTS
+from numgemm.lowering.operands import NumberPacker
+from numgemm.lowering.program import Inputs, Program
+
+# Gives the bytes that a run reads, from a call's numbers. It is those bytes if no call can change them.
+Numbers = Callable[[list[Any]], bytes] | bytes
+
+
+def write_script(program: Program) -> tuple[Script, Numbers]:
+    """A run's arrays are the program's inputs, and then its results."""
+    if program.work:
+        _require_possible_sizes(program.inputs)
+    homes, arena_bytes = _homes(program)
+    spans, numbers = _joined([work.packer for work in program.work])
+    steps = []
+    for problem, operands, packer in program.work:
+        bindings = []
+        for place, _, _ in operands:
+            base, offset = program.views.get(place, (place, 0))
+            array, start = homes.get(base, (base, 0))
+            bindings.append(Binding(array, start + offset))
+        steps.append(BoundProblem(problem, bindings, spans[packer]))
+    return Script(steps, arena_bytes), numbers
+
+
+def _require_possible_sizes(inputs: Inputs) -> None:
+    for shape in inputs.shapes:
+        if math.prod(shape) > MAX_ELEMENTS:
+            raise ValueError(
+                f"an operand has the shape {shape}, and at most 2**48 elements are allowed: "
+                f"broadcast it less far, or split the work"
+            )
+
+
+def _homes(program: Program) -> tuple[dict[int, tuple[int, int]], int]:
+    """The array and offset of each new array, by its place, and the size of the arena."""
+    first = len(program.inputs.shapes)
+    homes = {result.place: (first + index, 0) for index, result in enumerate(program.results)}
+    if len(homes) == len(program.new_arrays):
+        return homes, 0
+    lifetimes: dict[int, arena.Lifetime] = {}
+    for step, work in enumerate(program.work):
+        for place, _, _ in work.operands:
+            base = program.views.get(place, (place, 0))[0]
+            if base in lifetimes:
+                lifetimes[base] = lifetimes[base]._replace(last=step)
+            elif base >= first and base not in homes:
+                shape, dtype = program.new_arrays[base]
+                lifetimes[base] = arena.Lifetime(math.prod(shape) * dtype.itemsize, step, step)
+    offsets, size = arena.place([*lifetimes.values()])
+    return homes | {base: (ARENA, offset) for base, offset in zip(lifetimes, offsets, strict=True)}, size
+
+
+def _joined(packers: Sequence[NumberPacker]) -> tuple[dict[NumberPacker, slice], Numbers]:
+    """Launches that have one packer share its bytes. The constant ones come last."""
+    changing = [packer for packer in dict.fromkeys(packers) if packer.constant is None]
+    spans, end, constants = {}, 0, b""
+    for packer in dict.fromkeys([*changing, *packers]):
+        spans[packer] = slice(end, end := end + packer.size)
+        constants += packer.constant or b""
+    if not changing:
+        return spans, constants
+    if len(changing) == 1 and not constants:
+        return spans, changing[0].__call__
+    return spans, lambda numbers: b"".join([pack(numbers) for pack in changing]) + constants
