@@ -12,11 +12,17 @@ from typing import Any
 
 import llvmlite
 import numba
-import threadpoolctl
 from numba.np.ufunc import parallel as numba_pool
 
 from numgemm.core.strides import as_index
 from numgemm.cpu.runtime.cores import usable_cores
+
+# Importing threadpoolctl sets this variable, which child processes would inherit.
+_had_variable = "KMP_DUPLICATE_LIB_OK" in os.environ
+import threadpoolctl  # noqa: E402
+
+if not _had_variable:
+    os.environ.pop("KMP_DUPLICATE_LIB_OK", None)
 
 MOST_THREADS = 1024
 

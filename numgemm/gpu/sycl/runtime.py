@@ -12,7 +12,8 @@ import importlib
 import os
 import re
 import sys
-from typing import Any
+from pathlib import Path
+from typing import Any, cast
 
 from numgemm.core import opencl
 from numgemm.core.errors import DeviceError
@@ -23,7 +24,7 @@ INSTALL = "SYCL devices need numgemm's `dpnp` or `sycl` extra (pip install '.[dp
 _FIRST_CURRENT = [0, 22]
 
 # In the order of their dependencies.
-_LIBRARIES = ("intlc.so.5", "imf.so", "svml.so", "irng.so", "OpenCL.so.1", "sycl.so.7", "tbb.so.12")
+_LIBRARIES = ("sycl.so.7", "tbb.so.12")
 # dpnp's. They use each other's symbols, so they must be lazy and global.
 _MKL = (
     *("core.so.2", "tbb_thread.so.2", "intel_ilp64.so.2"),
@@ -62,12 +63,25 @@ def tensor() -> Any:
     return sys.modules[_tensor_name()]
 
 
+def require_own_process() -> None:
+    """Call it before each use of a queue. A forked child has its parent's queues, but not their threads."""
+    if _first_user() != os.getpid():
+        raise DeviceError(
+            "SYCL devices cannot be used in a process that was forked after its parent had used one: "
+            "start it with multiprocessing's 'spawn' or 'forkserver' method"
+        )
+
+
+_first_user = functools.cache(os.getpid)
+
+
 def _tensor_name() -> str:
     return "dpctl.tensor" if is_pinned() else "dpnp.tensor"
 
 
 def _load_libraries() -> None:
-    folder = opencl.wheel_libraries()
+    folder = cast(Path, opencl.wheel_libraries())
+    opencl.load_loader(folder)
     for name in _LIBRARIES:
         ctypes.CDLL(f"{folder}/lib{name}")
     for name in _MKL:
