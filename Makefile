@@ -10,6 +10,7 @@ SYCL_VENV ?= .venv/sycl
 ONEDNN ?= .venv/onednn
 NEWEST ?= .venv/python3.14
 OCLOC ?= .venv/ocloc
+POCL ?= .venv/pocl
 
 RUN = $(VENV)/bin/python
 PYTEST_FLAGS ?= -n 2
@@ -18,8 +19,10 @@ INSTALL = pip install -qq --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 # conda-forge's oneDNN needs a newer libstdc++ than the one NumPy would load from the system.
 WITH_ONEDNN = ONEDNN_LIBRARY=$(abspath $(ONEDNN))/lib/libdnnl.so LD_PRELOAD=$(abspath $(ONEDNN))/lib/libstdc++.so.6
+# So does its PoCL, which takes the place of Intel's CPU device. The selector hides any GPU.
+WITH_POCL = OCL_ICD_FILENAMES=$(abspath $(POCL))/lib/libpocl.so LD_PRELOAD=$(abspath $(POCL))/lib/libstdc++.so.6 ONEAPI_DEVICE_SELECTOR=opencl:cpu
 
-.PHONY: demo test test-slow lint test-newest-python test-dpnp test-sycl test-intel-compile test-cuda-compile test-cuda12-compile test-cuda test-onednn examples wheel-check bench asv-quick
+.PHONY: demo test test-slow lint test-newest-python test-dpnp test-sycl test-pocl test-intel-compile test-cuda-compile test-cuda12-compile test-cuda test-onednn examples wheel-check bench asv-quick
 
 demo: $(VENV)/.has-numgemm
 	$(RUN) -m numgemm
@@ -56,6 +59,10 @@ test-dpnp: $(DPNP_VENV)/.has-current-stack
 test-sycl: $(SYCL_VENV)/.has-pinned-stack
 	$(SYCL_VENV)/bin/python -m pytest $(PYTEST_FLAGS) --ignore=tests/gpu
 	$(call test_on_sycl,$(SYCL_VENV))
+
+test-pocl: $(DPNP_VENV)/.has-current-stack $(SYCL_VENV)/.has-pinned-stack $(POCL)/lib/libpocl.so
+	$(WITH_POCL) $(DPNP_VENV)/bin/python -m pytest $(PYTEST_FLAGS) --backend pocl tests/gpu/sycl/test_pocl.py
+	$(WITH_POCL) $(SYCL_VENV)/bin/python -m pytest $(PYTEST_FLAGS) --backend pocl tests/gpu/sycl/test_pocl.py -k own
 
 test-intel-compile: $(VENV)/.has-test $(OCLOC)/.unpacked
 	OCLOC_ROOT=$(abspath $(OCLOC)) $(RUN) -m pytest $(PYTEST_FLAGS) -rP tests/gpu/intel
@@ -134,6 +141,9 @@ $(NEWEST)/.has-test: pyproject.toml
 
 $(ONEDNN)/lib/libdnnl.so:
 	micromamba create --yes --quiet --prefix $(abspath $(ONEDNN)) --channel conda-forge "onednn=3.*=omp*"
+
+$(POCL)/lib/libpocl.so:
+	micromamba create --yes --quiet --prefix $(abspath $(POCL)) --channel conda-forge "pocl-cpu=7.*"
 
 # Intel's GPU compiler, from Debian 12. With lists of its own apt needs no root, and no program sees the unpacked driver.
 $(OCLOC)/.unpacked: APT = apt-get -qq -o Debug::NoLocking=true -o Dir::State::Lists=$(abspath $(OCLOC))/apt/lists -o Dir::Cache=$(abspath $(OCLOC))/apt

@@ -207,7 +207,7 @@ def expand(options):
     """The back ends that the --backend options name. ValueError for an unknown one."""
     cpus = [f"cpu:{name}" for name in instruction_sets()]
     names = [name for option in options for name in (cpus if option == "cpu" else [option])]
-    known = ["cpu", *cpus, "sycl", SYCL_AS_GPU, "cuda"]
+    known = ["cpu", *cpus, "sycl", SYCL_AS_GPU, "pocl", "cuda"]
     if unknown := [name for name in names if name not in known]:
         raise ValueError(f"no back end {unknown[0]!r} here: choose from {', '.join(known)}")
     return list(dict.fromkeys(names))
@@ -243,6 +243,11 @@ def opened(name):
         with opened("sycl") as backend, devices.choosing_again() as patch:
             patch.setattr("numgemm.gpu.sycl.sites.SyclSite.limits", devices.INTEL_GPU)
             yield dataclasses.replace(backend, label=f"{backend.label} with a GPU's kernels")
+    elif name == "pocl":
+        with opened("sycl") as backend:
+            platform = importlib.import_module("dpctl").SyclDevice().sycl_platform.name
+            assert platform == "Portable Computing Language", f"the default SYCL device is on {platform}"
+            yield backend
     else:
         if name not in _devices:
             _devices[name] = _open_device(name)

@@ -4,6 +4,7 @@
     pytest --backend cpu:avx2               one of them
     pytest --backend sycl -m shared         dpnp arrays on the default SYCL device: a GPU, or else the CPU
     pytest --backend sycl-as-gpu -m shared  the same, with the kernels that an Intel GPU would get
+    pytest --backend pocl -m shared         as sycl, where the default device is PoCL's: see the Makefile
     pytest --backend cuda -m shared         PyTorch or CuPy arrays on an NVIDIA GPU
 
 Compiling takes most of the time, so without --exhaustive the marks say where a test runs:
@@ -48,7 +49,7 @@ def pytest_addoption(parser):
         "--backend",
         action="append",
         metavar="NAME",
-        help="cpu (the default), cpu:<instruction set>, sycl, sycl-as-gpu or cuda; may be repeated",
+        help="cpu (the default), cpu:<instruction set>, sycl, sycl-as-gpu, pocl or cuda; may be repeated",
     )
     parser.addoption(
         "--exhaustive",

@@ -13,7 +13,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [lint, test, test-slow, test-newest-python, test-onednn, test-cuda-compile, examples, wheel-check, asv-quick, test-dpnp, test-sycl]
+        target: [lint, test, test-slow, test-newest-python, test-onednn, test-cuda-compile, examples, wheel-check, asv-quick, test-dpnp, test-sycl, test-pocl]
     steps:
       - uses: actions/checkout@v4
         with:
@@ -22,7 +22,7 @@ jobs:
         with:
           python-version: ${{ matrix.target == 'test-dpnp' && '3.14' || '3.11' }}
       - uses: mamba-org/setup-micromamba@v2
-        if: matrix.target == 'test-onednn' || matrix.target == 'test-newest-python'
+        if: matrix.target == 'test-onednn' || matrix.target == 'test-newest-python' || matrix.target == 'test-pocl'
       - run: make ${{ matrix.target }}
 
   intel-compile:

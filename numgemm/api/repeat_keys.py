@@ -68,7 +68,7 @@ def _read_cupy(x: Any) -> Sketch:
 
 def _read_dpnp(x: Any) -> Sketch:
     array = x.get_array()
-    size, label = array.itemsize, (array.dtype, array.sycl_queue, array.flags.writable)
+    size, label = array.itemsize, (array.dtype, array.sycl_queue, array.flags.writable, type(array.usm_data))
     return _new(Sketch, (array._pointer, array.shape, array.strides, size, size, ENDLESS, label, array))
 
 

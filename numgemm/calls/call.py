@@ -161,9 +161,14 @@ class Call:
             self.site = TORCH
         if site is self.site:
             return array
+        self.join(site)
         if not (from_host and site.device == "cpu"):
             self.require_reachable(name, site)
         return move(array, site, self.site)
+
+    def join(self, site: Site) -> None:
+        """An operand's site has a say in the result's kind of memory."""
+        self.home, self.site = self.home.joined_by(site), self.site.joined_by(site)
 
     def require_reachable(self, name: str, site: Site) -> None:
         if site.device != self.site.device and not self.may_move:

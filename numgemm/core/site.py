@@ -29,6 +29,10 @@ class Site(ABC):
         """Whether work is now recorded in a graph, to run later or never."""
         return False
 
+    def joined_by(self, other: Site) -> Site:
+        """The site for a call's new arrays, once it has an operand at `other` too."""
+        return self
+
     def keep(self, array: Array) -> Array:
         """A new array as a constant, which later calls may read from any thread or stream."""
         return array

@@ -157,6 +157,7 @@ def _gather_b(call: Call, b: Any, needs_sums: bool) -> tuple[Operand, Operand | 
     if b.site.device != call.site.device:
         call.require_reachable("b", b.site)
         return call.array("b", Held(b.site, b.unpack())), None, None
+    call.join(b.site)
     values = call.redescribe(call.add(b.data.array), b.dtype, b.shape, (0, 0))
     sums = b.column_sums(call.site) if needs_sums and b.dtype in INTEGERS and all(b.shape) else b.sums
     return values, None if sums is None else call.add(sums.array), b.layout

@@ -10,12 +10,13 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 from numgemm.core.errors import DeviceError
 from numgemm.gpu.common.binaries import installed_version
-from numgemm.gpu.common.kernel import Kernel
-from numgemm.gpu.sycl import runtime
+from numgemm.gpu.common.kernel import GLOBAL, Kernel
+from numgemm.gpu.sycl import runtime, spirv
 from numgemm.gpu.sycl.target import SyclTarget
 
 # The settings that reach the code: each one's name in numba-dpex, its variable and its default.
@@ -36,8 +37,8 @@ def toolchain() -> Hashable:
     return installed_version("numba-dpex"), installed_version("dpcpp-llvm-spirv"), settings
 
 
-def compile_kernel(kernel: Kernel, queue: Any) -> tuple[str, bytes]:
-    """The entry's name and the module. It takes the block, as an array, and the first group's index."""
+def compile_kernel(kernel: Kernel, queue: Any) -> spirv.Module:
+    """Its table, which numba-dpex passes as an array, holds the whole block."""
     runtime.dpctl()
     try:
         dpex = importlib.import_module("numba_dpex")
@@ -45,20 +46,26 @@ def compile_kernel(kernel: Kernel, queue: Any) -> tuple[str, bytes]:
         raise DeviceError(f"{runtime.INSTALL}: {error}") from error
 
     @intrinsic(target="spirv")
-    def body(typing_context: Any, block: Any, first_group: Any) -> Any:
+    def body(typing_context: Any, block: Any, first_group: Any, pointers: Any) -> Any:
         def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> Any:
             data = context.make_array(block)(context, builder, arguments[0]).data
-            target = SyclTarget(builder, context, data, arguments[1], kernel.needs.local_bytes)
+            name = f"{builder.function.name}dpex_kernel"  # of the entry that numba-dpex wraps this in
+            unpacked = cgutils.unpack_tuple(builder, arguments[2])
+            target = SyclTarget(builder, name, data, arguments[1], kernel.needs.local_bytes)
             with target.emitting():
                 kernel.emit(target)
+            target.use(unpacked)
             return context.get_dummy_value()
 
-        return types.void(block, first_group), generate
+        return types.void(block, first_group, pointers), generate
 
-    def entry(block: Any, first_group: Any) -> None:
-        body(block, first_group)  # type: ignore[call-arg]
+    def entry(block: Any, first_group: Any, pointers: Any) -> None:
+        body(block, first_group, pointers)  # type: ignore[call-arg]
 
     block_type = dpex.USMNdArray(1, "C", types.uint8, queue=dpex.DpctlSyclQueue(queue))
-    dispatcher = dpex.kernel(types.void(block_type, types.int64), error_model="numpy")(entry)
+    addresses = spirv.addresses_of(kernel)
+    pointers = types.UniTuple(types.CPointer(types.uint8, addrspace=GLOBAL), spirv.count_pointers(addresses))
+    dispatcher = dpex.kernel(types.void(block_type, types.int64, pointers), error_model="numpy")(entry)
     (compiled,) = dispatcher.overloads.values()
-    return tuple(compiled.kernel_device_ir_module)
+    name, code = compiled.kernel_device_ir_module
+    return spirv.Module(code, name, (), (0, kernel.needs.parameter_bytes), addresses)

@@ -2,7 +2,8 @@
 
 dpnp's queues run their work in any order. Each operation therefore waits for the events in the queue's
 order manager and adds its own, and so does each kernel here. The pinned dpnp has no such manager and waits
-for each operation, so there a launch waits too.
+for each operation, so there a launch waits too. So does one on shared or host memory, which the host may
+read or write at any time without asking a queue.
 """
 
 from __future__ import annotations
@@ -43,6 +44,7 @@ class Launcher:
 
     def __init__(self, queue: Any, device: str) -> None:
         self._queue, self._device, self._dpctl = queue, device, runtime.dpctl()
+        self._device_memory = self._dpctl.memory.MemoryUSMDevice
         self._table = functools.lru_cache(cache.MEMO_SIZE)(self._new_table)
 
     def load(self, kernel: Kernel) -> tuple[Any, spirv.Module]:
@@ -52,11 +54,15 @@ class Launcher:
     def starter(self, kernel: Kernel, grid: Grid) -> Start:
         entry, module = self.load(kernel)
         threads, (low, high), word = grid.threads or kernel.needs.threads, module.table, ctypes.c_ulonglong
-        most = MOST_THREADS // threads
+        most, pointers = MOST_THREADS // threads, module.pointers
 
         def start(block: bytes) -> None:
             table, words = self._table(low, block[low:high]), memoryview(block).cast("Q")
-            values = [word(words[index]) for index in module.words]
+            memories = [array.owner.usm_data for array in lifetimes.in_use.arrays]
+            if len(memories) > pointers:
+                memories = self._reached(memories, [words[index] for index in module.addresses], pointers)
+            values = [word(words[index]) for index in module.words] + memories
+            values += [table.memory] * (pointers - len(memories))
             for first in range(0, grid.groups, most):
                 size = min(grid.groups - first, most) * threads
                 try:
@@ -68,10 +74,24 @@ class Launcher:
 
     def write(self, memory: Any, source: HostArray, owner: Any) -> None:
         """Into the new array `owner`. The bytes of `source` are free again on return."""
-        if source.size > _MOST_STAGED_BYTES:
+        if source.size > _MOST_STAGED_BYTES or self._is_on_host(owner.usm_data):
             return memory.copy_from_host(source)
         event = self._queue.memcpy_async(memory, staged := source.copy(), source.size)
         self._follow(self._managers[self._queue], event, (staged, owner))
+
+    def _reached(self, memories: list[Any], addresses: list[int], most: int) -> list[Any]:
+        """Those that hold an address. Beyond `most`, device memory gives way, since it is always resident."""
+        distinct = {range(x._pointer, x._pointer + x.nbytes): x for x in memories}
+        reached = [x for span, x in distinct.items() if any(map(span.__contains__, addresses))]
+        if len(reached) > most and (count := sum(map(self._is_on_host, reached))) > most:
+            raise ValueError(
+                f"a kernel on {self._device} can take {most} arrays of shared or host memory, "
+                f"not {count}: give the others usm_type='device'"
+            )
+        return sorted(reached, key=self._is_on_host)[-most:]
+
+    def _is_on_host(self, memory: Any) -> bool:
+        return not isinstance(memory, self._device_memory)
 
     def _new_table(self, offset: int, content: bytes) -> _Table:
         source = bytearray(offset) + (content or b"\0")
@@ -92,6 +112,8 @@ class Launcher:
         self._follow(manager, event, (table, owners))
         for other in others:  # an event of its own, since dpnp reads an array once its queue is empty
             managers[other].add_event_pair((), other.submit_barrier([event]))
+        if any([self._is_on_host(owner.usm_data) for owner in owners]):
+            event.wait()
 
     def _follow(self, manager: Any, event: Any, held: tuple[Any, ...]) -> None:
         """Later work waits for the event, and `held` lives until then."""
@@ -138,8 +160,7 @@ class PinnedLauncher(Launcher):
         self._queue.submit(entry, [size, one, table.memory, size, one, *values], *sizes, [table.copied])
 
     def _compile(self, kernel: Kernel) -> spirv.Module:
-        entry, code = compiler.compile_kernel(kernel, self._queue)
-        return spirv.Module(code, entry, (), (0, kernel.needs.parameter_bytes))
+        return compiler.compile_kernel(kernel, self._queue)
 
     def _toolchain(self) -> Any:
         return compiler.toolchain()

@@ -13,6 +13,7 @@ import time
 from typing import Any
 
 from numgemm.core.problems import Launch
+from numgemm.gpu.sycl import runtime
 
 _POLL_SECONDS = 0.001
 
@@ -70,6 +71,7 @@ class HoldingLaunch:
         self.implementation, self._launch = launch.implementation, launch
 
     def __call__(self, arrays: tuple[Any, ...], numbers: bytes) -> None:
+        runtime.require_own_process()
         outer, in_use.arrays = in_use.arrays, arrays
         try:
             self._launch(arrays, numbers)

@@ -23,6 +23,9 @@ from numgemm.gpu.sycl.generations import limits_of
 from numgemm.gpu.sycl.launcher import launcher
 from numgemm.gpu.sycl.sub_groups import fitted
 
+# dpnp's rule gives a result the first of these that any operand has.
+_USM_TYPES = {"device": "MemoryUSMDevice", "shared": "MemoryUSMShared", "host": "MemoryUSMHost"}
+
 
 class SyclArray(ForeignArray):
     @property
@@ -31,15 +34,32 @@ class SyclArray(ForeignArray):
 
 
 class SyclSite(GpuSite):
-    """`library` is "dpnp" or "tensor", or "numpy" where `device=` copies operands from elsewhere."""
+    """`library` is "dpnp" or "tensor", or "numpy" where `device=` copies operands from elsewhere.
 
-    def __init__(self, queue: Any, library: str, writable: bool = True) -> None:
-        self.writable = writable
-        self.queue, self._library, self._dpctl = queue, library, runtime.dpctl()
+    New arrays get the kind of memory that `usm_type` names. A launch's scratch is always the device's.
+    """
+
+    def __init__(self, queue: Any, library: str, writable: bool, usm_type: str) -> None:
+        runtime.require_own_process()
+        self.writable, self.usm_type = writable, usm_type
+        self._queue, self._library, self._dpctl = queue, library, runtime.dpctl()
         device = queue.sycl_device
         self.device, self.buffer_limit = _name(queue), device.max_mem_alloc_size  # 4 GB on Arc
         self._launcher = launcher(queue, self.device)
         self._foreign = BEYOND_NUMPY | (set() if device.has_aspect_fp16 else {FLOAT16})
+
+    @property
+    def queue(self) -> Any:
+        runtime.require_own_process()
+        return self._queue
+
+    def joined_by(self, other: Site) -> Site:
+        if not isinstance(other, SyclSite):
+            return self
+        usm_type = min(self.usm_type, other.usm_type, key=[*_USM_TYPES].index)
+        return (
+            self if usm_type == self.usm_type else _site(self.queue, self._library, self.writable, usm_type)
+        )
 
     @property
     def limits(self) -> DeviceLimits:
@@ -65,7 +85,7 @@ class SyclSite(GpuSite):
         if self._library == "numpy":
             return self.download(array)
         if array.dtype in self._foreign:
-            site = self if self.writable else _site(self.queue, self._library, True)
+            site = self if self.writable else _site(self.queue, self._library, True, self.usm_type)
             return SyclArray(site, array, array.owner)
         if self._library == "dpnp":
             return importlib.import_module("dpnp").ndarray._create_from_usm_ndarray(array.owner)
@@ -80,9 +100,12 @@ class SyclSite(GpuSite):
                 f"an array of shape {shape} and type {dtype} takes {size:,} bytes, "
                 f"but {self.device} allows {self.buffer_limit:,} in one buffer: split the work"
             )
+        allocate = getattr(
+            self._dpctl.memory, _USM_TYPES["device" if lifetimes.in_use.arrays else self.usm_type]
+        )
         for _ in range(2):
             try:
-                memory = self._dpctl.memory.MemoryUSMDevice(max(size, dtype.itemsize), queue=self.queue)
+                memory = allocate(max(size, dtype.itemsize), queue=self.queue)
                 return memory._pointer, runtime.tensor().usm_ndarray(shape, held, buffer=memory)
             except self._dpctl.memory.USMAllocationError:
                 lifetimes.release_all()  # earlier calls may hold arrays that their caller has dropped
@@ -100,18 +123,21 @@ class SyclSite(GpuSite):
         self._launcher.write(self._memory(target, source.nbytes), _bytes(source), target.owner)
 
     def read(self, target: HostArray, source: DeviceArray) -> None:
+        memory = self._memory(source, target.nbytes)
         source.owner.sycl_queue.wait()
-        self._memory(source, target.nbytes).copy_to_host(_bytes(target))
+        memory.copy_to_host(_bytes(target))
 
     def _memory(self, array: DeviceArray, size: int) -> Any:
         return self._dpctl.memory.as_usm_memory(_Span(array.address, size, self.queue))
 
     def prepare(self, problem: Problem) -> Launch:
         self._require_float64(_uses_float64(problem))
+        proof.require_sound(self, self.queue.sycl_device)
         return lifetimes.HoldingLaunch(super().prepare(problem))
 
     def prepare_all(self, problem: Problem) -> None:
         self._require_float64(_uses_float64(problem))
+        proof.require_sound(self, self.queue.sycl_device)
         super().prepare_all(problem)
 
     def _require_float64(self, needed: bool) -> None:
@@ -180,11 +206,12 @@ def site_of(value: Any) -> Site:
     if type(value) is SyclArray:
         return value.site
     array, library = _usm_array(value), "dpnp" if hasattr(value, "get_array") else "tensor"
-    return _site(array.sycl_queue, library, array.flags.writable)
+    return _site(array.sycl_queue, library, array.flags.writable, array.usm_type)
 
 
 def site_named(device: Any, home: Site) -> Site:
-    dpctl = runtime.dpctl()
+    dpctl, usm_type = runtime.dpctl(), home.usm_type if isinstance(home, SyclSite) else "device"
+    runtime.require_own_process()
     if isinstance(device, str):
         if device == "sycl" and isinstance(home, SyclSite):
             return home
@@ -192,19 +219,24 @@ def site_named(device: Any, home: Site) -> Site:
     elif isinstance(device, runtime.tensor().Device):
         device = device.sycl_queue
     if isinstance(device, dpctl.SyclQueue):
-        return home if isinstance(home, SyclSite) and home.queue == device else _site(device, "numpy")
+        return (
+            home
+            if isinstance(home, SyclSite) and home.queue == device
+            else _site(device, "numpy", True, usm_type)
+        )
     if not isinstance(device, dpctl.SyclDevice):
         raise TypeError(f"device must be a string, or a dpctl device or queue, not {device!r}")
     if isinstance(home, SyclSite) and home.queue.sycl_device == device:
         return home
-    return _site(_default_queue(device), "numpy")
+    return _site(_default_queue(device), "numpy", True, usm_type)
 
 
 @functools.lru_cache(maxsize=64)
 def _select(name: str) -> Any:
     dpctl, (_, colon, wanted) = runtime.dpctl(), name.partition(":")
     try:
-        return dpctl.SyclDevice(wanted) if colon else dpctl.select_default_device()
+        default = dpctl.select_default_device()  # dpnp's. OpenCL lists the same GPU, as another device
+        return default if not colon or wanted == default.device_type.name else dpctl.SyclDevice(wanted)
     except (dpctl.SyclDeviceCreationError, ValueError):
         found = ", ".join(device_names(gpus_only=False)) or "none"
         raise DeviceError(
@@ -214,8 +246,10 @@ def _select(name: str) -> Any:
 
 
 def device_names(gpus_only: bool) -> list[str]:
+    """dpnp's default comes first."""
     try:
-        devices = runtime.dpctl().get_devices()
+        dpctl = runtime.dpctl()
     except DeviceError:
         return []
+    devices = sorted(dpctl.get_devices(), key=lambda device: device != dpctl.select_default_device())
     return [f"sycl:{d.filter_string}" for d in devices if d.is_gpu or (d.is_cpu and not gpus_only)]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from llvmlite import ir
@@ -21,20 +21,30 @@ class SyclTarget(GpuTarget):
     """Calls OpenCL C's built-in functions by their mangled names, which the SPIR-V translator knows."""
 
     def __init__(
-        self, builder: ir.IRBuilder, context: Any, block: ir.Value, first_group: ir.Value, local_bytes: int
+        self, builder: ir.IRBuilder, entry: str, block: ir.Value, first_group: ir.Value, local_bytes: int
     ) -> None:
-        super().__init__(builder, context)
+        super().__init__(builder, None)
         self.parameters = builder.bitcast(block, _BYTE.as_pointer(GLOBAL))
         self._first_group = Value(first_group, INT64)
+        # No group is negative. The block comes first, so that what it uses holds no register afterwards.
+        with builder.if_then(builder.icmp_signed("<", first_group, _LONG(0))):
+            self._never_run = builder.block
         if local_bytes:
             words = ir.ArrayType(_LONG, ceil_div(local_bytes, 8))
-            shared = ir.GlobalVariable(builder.module, words, "local_memory", LOCAL)
+            # PoCL gives each group its own copy only of a variable that is named after the entry.
+            shared = ir.GlobalVariable(builder.module, words, f"{entry}.local_memory", LOCAL)
             shared.linkage, shared.align, shared.initializer = (
                 "internal",
                 16,
                 ir.Constant(words, ir.Undefined),
             )
             self.local_memory = builder.bitcast(shared, _BYTE.as_pointer(LOCAL))
+
+    def use(self, pointers: Iterable[ir.Value]) -> None:
+        """Keeps a compiler from dropping these arguments."""
+        with self.builder.goto_block(self._never_run):
+            for pointer in pointers:
+                self.builder.store(_BYTE(0), pointer)
 
     def built_in(self, name: str, codes: str, result: ir.Type, *arguments: ir.Value, effect: str = "") -> Any:
         call = self.call(f"_Z{len(name)}{name}{codes}", result, *arguments)

@@ -48,7 +48,7 @@ class Built(NamedTuple):
 def _spir_v(kernel):
     """By the compiler that this environment's users get."""
     if installed_version("numba-dpex"):
-        return compiler.compile_kernel(kernel, runtime.dpctl().SyclQueue())[1]
+        return compiler.compile_kernel(kernel, runtime.dpctl().SyclQueue()).code
     return spirv.compile_kernel(kernel).code
 
 

@@ -3,8 +3,6 @@
 import concurrent.futures
 import importlib
 import math
-import os
-import subprocess
 import sys
 
 import numpy as np
@@ -16,6 +14,7 @@ from numgemm.gpu.sycl import compiler, launcher, runtime, sites, spirv
 from tests.gpu import devices
 from tests.gpu.families import FAMILIES, kernels_of
 from tests.gpu.spir_v import declares_float64
+from tests.gpu.sycl.processes import python
 from tests.harness import refused
 from tests.operands import factors, random
 
@@ -40,7 +39,7 @@ def pinned(dpnp):
 
 
 def _declares_float64(kernel):
-    return declares_float64(compiler.compile_kernel(kernel, runtime.dpctl().SyclQueue())[1])
+    return declares_float64(compiler.compile_kernel(kernel, runtime.dpctl().SyclQueue()).code)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -170,20 +169,13 @@ def test_a_device_without_float64_says_so(dpnp):
         assert ng.binary("lt", x.astype("uint8"), 1 + 1e-9).asnumpy().all()
 
 
-def _python(script, environment):
-    environment = environment | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    return subprocess.run(
-        [sys.executable, "-c", script], env=environment, capture_output=True, text=True, check=True
-    )
-
-
 def test_a_new_process_needs_no_variables_and_reuses_spir_v(dpnp, tmp_path):
     script = (
         "import sys, numpy, numgemm; from numgemm.gpu.sycl import compiler, spirv; {};"
         "x = numpy.ones(3, 'f4'); print(numgemm.matmul(x, x, device='sycl'))"
     )
     for step in ("pass", "del compiler.compile_kernel, spirv.compile_kernel"):
-        assert _python(script.format(step), {"NUMBA_CACHE_DIR": str(tmp_path)}).stdout == "3.0\n"
+        assert python(script.format(step), NUMBA_CACHE_DIR=str(tmp_path)).stdout == "3.0\n"
 
 
 @pytest.mark.parametrize("imports", ["numgemm, dpnp", "dpnp, numgemm"])
@@ -191,7 +183,7 @@ def test_either_import_order_and_an_exit_with_work_in_flight(dpnp, imports):
     if runtime.is_pinned():
         pytest.skip("the pinned dpnp cannot be imported before its libraries are loaded")
     script = f"import {imports}; x = dpnp.ones((512, 512), dtype='f4'); print(numgemm.matmul(x, x)[0, 0]);"
-    assert _python(script + "numgemm.matmul(x, numgemm.matmul(x, x))", {}).stdout == "512.\n"
+    assert python(script + "numgemm.matmul(x, numgemm.matmul(x, x))").stdout == "512.\n"
 
 
 def test_another_translator_or_setting_has_its_own_spir_v(pinned, tmp_path, monkeypatch):
@@ -212,7 +204,7 @@ def test_another_translator_or_setting_has_its_own_spir_v(pinned, tmp_path, monk
 def test_finding_the_cpu_device_hides_no_other_driver(dpnp, tmp_path):
     (tmp_path / "gpu.icd").write_text("libanother_driver.so\n")
     environment = {"OCL_ICD_VENDORS": str(tmp_path), "OCL_ICD_ENABLE_TRACE": "1"}
-    run = _python("import numgemm; print(numgemm.devices())", environment)
+    run = python("import numgemm; print(numgemm.devices())", **environment)
     assert "sycl:opencl:cpu" in run.stdout and "add vendor libanother_driver.so" in run.stderr
 
 

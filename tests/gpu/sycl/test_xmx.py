@@ -90,6 +90,12 @@ def test_a_device_that_fails_the_proof_warns_once(sycl, instruction, cause):
     assert sum("XMX" in str(x.message) for x in caught) == 1
 
 
+def test_a_driver_that_has_stopped_running_kernels_passes_no_proof(sycl, monkeypatch):
+    monkeypatch.setattr(sites.SyclSite, "starter", lambda site, kernel, grid: lambda block: None)
+    with posing_as(ARC, driver_version="idle"), pytest.raises(DeviceError, match="came out wrong"):
+        sycl.call(ng.matmul, *factors(150, 272, 400, "bfloat16"))
+
+
 def test_a_build_that_fails_after_the_proof(sycl, monkeypatch):
     def starter(site, kernel, grid):
         if isinstance(kernel, MatrixKernel) and len(kernel.epilogue) > 1:
