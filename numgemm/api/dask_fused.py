@@ -34,7 +34,8 @@ def call(traces: Traces, out: Any, out_dtype: Any, device: Any, names: Sequence[
     ]
     dtypes = result_types(check, traced, out_dtype, [None] * len(traced.trace.results))
     shapes = shapes_of(traced.trace, [getattr(x, "shape", ()) for x in values])
-    Scalars(traced.trace, shapes, [described[i] for i in order]).extend(check.numbers)  # a bad one raises now
+    scalars = Scalars(traced.trace, shapes, [described[i] for i in order])
+    scalars.extend(check.numbers + scalars.lengths)  # a bad one raises now
     trace = _with_lengths(traced.trace, shapes)
 
     results = _together(trace, shapes, values, dtypes, device)

@@ -107,7 +107,7 @@ class MatmulPlan(Stored):
         # The rest of matmul's arguments, if no call brings any.
         self._rest = None if is_described else (*self._terms[1:], tuple(self._post_ops))
         described = (a, b, out, self._terms, operands, self._offset, self._sizes)
-        self._run = Repeats(functools.partial(_gather, described, device, a_quantize)).run
+        self._run = Repeats(functools.partial(_gather, described, device, a_quantize), any_size=False).run
 
     @property
     def accumulator_dtype(self) -> DType:

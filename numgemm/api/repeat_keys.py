@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from operator import attrgetter
 from typing import Any
 
@@ -135,6 +135,7 @@ def by_value(option: Any) -> tuple[Any, ...]:
 
 
 @functools.cache
-def walk() -> Callable[[tuple[Any, ...]], Any]:
-    """Compiled on first use, which keeps `import numgemm` quick."""
-    return imported("numgemm.cpu.runtime.key_walk").walker(_READERS)
+def walk() -> tuple[Callable[[Any], tuple[Hashable, bytes]], Callable[[tuple[Any, ...]], Any]]:
+    """`split_key` and the walk. It is compiled on first use, which keeps `import numgemm` quick."""
+    key_walk = imported("numgemm.cpu.runtime.key_walk")
+    return key_walk.split_key, key_walk.walker(_READERS)

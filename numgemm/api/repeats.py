@@ -2,16 +2,18 @@
 
 The full path stays the only place that knows the rules. When it has served a call on just the arrays and
 numbers that a walk over the arguments finds, its program is kept under that walk's key. The key holds
-all that the full path looked at, and no address or value.
+all that the full path looked at, and no address or value. `any_size` extends that to other sizes.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
 from sys import modules
 from typing import Any, NamedTuple
 
 from numgemm.api import repeat_keys
+from numgemm.api.any_size import SizeFamily
 from numgemm.calls.call import Call
 from numgemm.core import dynamo, tensors
 from numgemm.core.arrays import address
@@ -20,40 +22,49 @@ from numgemm.core.cache import MEMO_SIZE, forget_with_kernels
 
 class _Known(NamedTuple):
     run: Callable[[list[Any], list[Any]], None]
-    results: list[int]
+    results: Sequence[int]
     export: Callable[[Any], Any]
     wrap: Callable[..., Any] | None
     has_tensors: bool
 
 
+def _remember(table: OrderedDict[Hashable, Any], key: Hashable, value: Any) -> None:
+    table[key] = value
+    if len(table) > MEMO_SIZE:
+        table.popitem(last=False)
+
+
 class Repeats:
-    """`gather` is a function's full path. It takes `out` first, and gives a `Call` or a lazy result."""
+    """`gather` is a function's full path. It takes `out` first, and gives a `Call` or a lazy result.
 
-    __slots__ = ("__weakref__", "_gather", "_known", "_walk")
+    With `any_size`, it keeps to `Call`'s rule on sizes, and so a repeat may have other ones.
+    """
 
-    def __init__(self, gather: Callable[..., Any]) -> None:
-        self._gather = gather
-        self._known: dict[Hashable, _Known] = {}
+    __slots__ = ("__weakref__", "_any_size", "_families", "_gather", "_known", "_split", "_walk")
+
+    def __init__(self, gather: Callable[..., Any], any_size: bool = True) -> None:
+        self._gather, self._any_size = gather, any_size
+        self._known: OrderedDict[Hashable, tuple[Any, ...]] = OrderedDict()
+        self._families: OrderedDict[Hashable, tuple[SizeFamily, tuple[Any, ...]]] = OrderedDict()
         self._walk: Callable[[tuple[Any, ...]], Any] = lambda arguments: ()  # until there is a call to repeat
         forget_with_kernels(self)
 
     def clear(self) -> None:
         self._known.clear()
+        self._families.clear()
 
     def run(self, *arguments: Any) -> Any:
         if "torch._dynamo" in modules and dynamo.is_on():
             return dynamo.call_outside(self.run, *arguments)
         try:
             key, arrays, numbers = self._walk(arguments)
-            run, results, export, wrap, has_tensors = self._known[key]
-        except (
-            KeyError,
-            TypeError,
-            ValueError,
-            RuntimeError,
-        ):  # the full path says what is wrong, if anything
-            run = None
-        if run is None or (has_tensors and tensors.are_watched()):
+            known = self._known.get(key)
+        except (TypeError, ValueError, RuntimeError):  # The full path says what is wrong, if anything.
+            return self._run_in_full(arguments)
+        if known is None and (known := self._resized(key)) is None:
+            return self._run_in_full(arguments)
+        run, results, export, wrap, has_tensors = known
+        if has_tensors and tensors.are_watched():
             return self._run_in_full(arguments)
         run(arrays, numbers)
         if not results:
@@ -61,6 +72,13 @@ class Repeats:
                 tensors.note_written(arguments[0])
             return arguments[0]
         return wrap(*[export(arrays[index]) for index in results]) if wrap else export(arrays[results[0]])
+
+    def _resized(self, key: Hashable) -> tuple[Any, ...] | None:
+        kind, sizes = self._split(key)
+        if (found := self._families.get(kind)) is None or (executable := found[0].executable(sizes)) is None:
+            return None
+        _remember(self._known, key, known := (executable.run, *found[1]))
+        return known
 
     def _run_in_full(self, arguments: tuple[Any, ...]) -> Any:
         if not isinstance(call := self._gather(*arguments), Call):
@@ -71,7 +89,7 @@ class Repeats:
         return arguments[0] if result is None else result
 
     def _learn(self, arguments: tuple[Any, ...], call: Call) -> None:
-        self._walk = repeat_keys.walk()
+        self._split, self._walk = repeat_keys.walk()
         try:
             key, arrays, numbers = self._walk(arguments)
             hash(key)
@@ -82,10 +100,12 @@ class Repeats:
         for found, used in zip(arrays, call.arrays, strict=True):
             if found is not used and address(found) != address(used):  # a copy
                 return
-        if len(self._known) >= MEMO_SIZE:
-            self.clear()
         executable = call.executable
         has_tensors = any([tensors.is_tensor(getattr(x, "owner", None)) for x in arrays])
-        self._known[key] = _Known(
-            executable.run, executable.results, call.home.export, call.wrap, has_tensors
-        )
+        known = _Known(executable.run, executable.results, call.home.export, call.wrap, has_tensors)
+        _remember(self._known, key, known)
+        if self._any_size:
+            kind, sizes = self._split(key)
+            if (family := self._families.get(kind)) is None:
+                _remember(self._families, kind, family := (SizeFamily(call.site), known[1:]))
+            family[0].note_miss(sizes, [len(x.shape) for x in arrays], lambda: self._gather(*arguments))

@@ -6,6 +6,7 @@ find the same arrays and numbers by walking the arguments, with no further check
 
 from __future__ import annotations
 
+import contextvars
 import math
 from collections.abc import Callable
 from typing import Any
@@ -110,12 +111,26 @@ def move(array: Array, source: Site, target: Site) -> Array:
     return target.upload(in_native_order(source.download(array)))
 
 
+# Gives the shape and strides that a call is to see, from an array's place and its own.
+Describer = Callable[[int, Shape, Strides], tuple[Shape, Strides]]
+_describer = contextvars.ContextVar[Describer | None]("describer", default=None)
+
+
+def gather_with(describer: Describer, gather: Callable[[], Call]) -> Call:
+    context = contextvars.copy_context()
+    context.run(_describer.set, describer)
+    return context.run(gather)
+
+
 class Call:
-    """Collects the arrays and numbers of a call, and describes each."""
+    """Collects the arrays and numbers of a call, and describes each.
+
+    What gathers must read sizes from `shapes` and `strides`, never from an array, since they may be recorded.
+    """
 
     __slots__ = (
-        "_lowering", "_outs", "request", "_returns", "_swapped", "arrays", "executable", "home", "may_move",
-        "numbers", "operands", "repeatable", "shapes", "site", "strides", "wrap",
+        "_describe", "_outs", "_returns", "_swapped", "arrays", "executable", "home", "lowering", "may_move",
+        "numbers", "operands", "repeatable", "request", "shapes", "site", "strides", "wrap",
     )  # fmt: skip
 
     def __init__(self, home: Site, device: Any = None) -> None:
@@ -129,22 +144,29 @@ class Call:
         self.numbers: list[Any] = []
         self.repeatable = self.site is home  # false too once an array's elements have decided anything
         self.wrap: Callable[..., Any] | None = None  # makes the caller's result from the new arrays
+        self._describe = _describer.get()
+        if self._describe:  # It is for this call alone.
+            _describer.set(None)
         self._outs: list[Operand] = []
         self._swapped: tuple[int, ...] = ()
         self._returns: list[tuple[Any, Site, Array]] = []
 
     def add(self, array: Array, layout: Layout | None = None, shape: Shape | None = None) -> Operand:
         """An array at the working site. `shape` is the logical one of a blocked array."""
+        sizes, strides = array.shape, array.strides
+        if self._describe:
+            sizes, strides = self._describe(len(self.arrays), sizes, strides)
         if not (dtype := array.dtype).isnative:
             dtype = native(dtype)
-            if math.prod(array.shape) * dtype.itemsize <= MOST_BYTES_CONVERTED:
+            if math.prod(sizes) * dtype.itemsize <= MOST_BYTES_CONVERTED:
                 array = in_native_order(array)
+                strides = array.strides
             else:
                 self._swapped += (len(self.arrays),)
         self.operands.append(operand := Operand(len(self.arrays), dtype, layout))
         self.arrays.append(array)
-        self.shapes.append(array.shape if shape is None else shape)
-        self.strides.append(array.strides)
+        self.shapes.append(sizes if shape is None else shape)
+        self.strides.append(strides)
         return operand
 
     def redescribe(self, operand: Operand, dtype: DType, shape: Shape, strides: Strides) -> Operand:
@@ -238,10 +260,10 @@ class Call:
 
     def ask(self, lowering: Lowering, request: Any) -> Call:
         """Ends the gathering."""
-        self._lowering, self.request = lowering, request
+        self.lowering, self.request = lowering, request
         return self
 
-    def _inputs(self) -> Inputs:
+    def inputs(self) -> Inputs:
         overlaps = []
         for out in self._outs:
             target = self.arrays[out.place]
@@ -255,11 +277,11 @@ class Call:
 
     def program(self) -> Program:
         """Checks the call, and runs nothing."""
-        return lower(self._lowering, self.request, self._inputs())
+        return lower(self.lowering, self.request, self.inputs())
 
     def compute(self) -> list[Array]:
         """The new results, at the working site."""
-        self.executable: Executable = executable(self.site, self._lowering, self.request, self._inputs())
+        self.executable: Executable = executable(self.site, self.lowering, self.request, self.inputs())
         self.executable.run(arrays := self.arrays.copy(), self.numbers)
         for operand, (out, site, target) in zip(self._outs, self._returns, strict=True):
             if (stand_in := arrays[operand.place]) is not target:

@@ -31,3 +31,11 @@ class Script(NamedTuple):
 # Runs a script on a list of arrays, of which it needs only the addresses, and on the bytes of its numbers.
 # Threads and streams may share it.
 Replay = Callable[[list[Any], bytes], object]
+
+
+class Template(NamedTuple):
+    """A compiled script as integers, so that a tape can write them again for other sizes."""
+
+    words: Sequence[int]
+    # Takes bytes that start with such words, and a way to get their script should they ever not suffice.
+    revive: Callable[[bytes, Callable[[], Script]], Replay]

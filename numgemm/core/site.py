@@ -10,7 +10,7 @@ from typing import Any
 from numgemm.core.arrays import Array, HostArray
 from numgemm.core.dtypes import DType
 from numgemm.core.problems import Problem
-from numgemm.core.script import Replay, Script
+from numgemm.core.script import Replay, Script, Template
 from numgemm.core.strides import Shape
 
 
@@ -68,6 +68,14 @@ class Site(ABC):
     @abstractmethod
     def compile(self, script: Script) -> Replay:
         """Choose the kernels for a script's problems, and compile those that are new."""
+
+    def template(self, script: Script) -> Template | None:
+        """`compile` for a script whose sizes are recorded, as in `core/sizes.py`. None if it cannot."""
+        return None
+
+    def circumstances(self) -> Hashable:
+        """All beside a script that its template depends on, and that may change from call to call."""
+        return None
 
     @abstractmethod
     def implementation(self, problem: Problem) -> str:

@@ -11,12 +11,12 @@ from typing import Any
 from numgemm.core.arrays import HostArray
 from numgemm.core.dtypes import HALVES
 from numgemm.core.problems import OUT, A, Attention, B, Elementwise, Problem, Product, Rows, Selection
-from numgemm.core.script import Binding, Replay, Script
+from numgemm.core.script import Binding, Replay, Script, Template
 from numgemm.core.strides import Strides
 from numgemm.cpu.machine import isa, tuning
 from numgemm.cpu.planning import attention, elementwise, panels, products, selections, sweeps
 from numgemm.cpu.planning.panels import Panels
-from numgemm.cpu.runtime import threads
+from numgemm.cpu.runtime import thread_count, threads
 from numgemm.cpu.runtime.job import BoundCommand, Command, job_words
 
 unpack, take = panels.unpack, panels.take
@@ -36,22 +36,42 @@ def prepare(problem: Problem) -> Command:
     return _PLANNERS[type(problem)](isa.current(), tuning.current(), problem)
 
 
-def compile_script(script: Script, on_tensors: bool) -> Replay:
-    plan = functools.cache(prepare) if len(script.steps) > _FEW_STEPS else prepare
-    commands = [BoundCommand(plan(x.problem), x.bindings, x.numbers.start) for x in script.steps]
-    return _replay(commands, script.arena_bytes, on_tensors)
+def _bound(script: Script, plan: Callable[[Problem], Command]) -> list[BoundCommand]:
+    return [BoundCommand(plan(x.problem), x.bindings, x.numbers.start) for x in script.steps]
+
+
+def _planned(script: Script) -> list[BoundCommand]:
+    return _bound(script, functools.cache(prepare) if len(script.steps) > _FEW_STEPS else prepare)
+
+
+def _job(commands: Sequence[BoundCommand], arena_bytes: int, count: int) -> bytes:
+    words = job_words(commands, arena_bytes, count, threads.worker())
+    return struct.pack(f"={len(words)}q", *words)
 
 
 def _replay(commands: Sequence[BoundCommand], arena_bytes: int, on_tensors: bool) -> Replay:
-    def write_job(count: int) -> bytes:
-        words = job_words(commands, arena_bytes, count, threads.worker())
-        return struct.pack(f"={len(words)}q", *words)
-
-    if not commands:
-        return lambda arrays, numbers: None
     if any([bound.command.is_parallel for bound in commands]):
-        return threads.parallel(write_job, on_tensors)
-    return threads.serial(write_job(1))
+        return threads.parallel(functools.partial(_job, commands, arena_bytes), on_tensors)
+    return threads.serial(_job(commands, arena_bytes, 1))
+
+
+def compile_script(script: Script, on_tensors: bool) -> Replay:
+    return _replay(_planned(script), script.arena_bytes, on_tensors)
+
+
+def template(script: Script, on_tensors: bool) -> Template:
+    commands, count = _bound(script, prepare), thread_count.for_this_call(on_tensors)
+    words = job_words(commands, script.arena_bytes, count, threads.worker())
+    if not any([bound.command.is_parallel for bound in commands]):
+        return Template(words, lambda job, _: threads.serial(job))
+
+    def revive(job: bytes, its_script: Callable[[], Script]) -> Replay:
+        def job_for(now: int) -> bytes:
+            return job if now == count else _job(_planned(same := its_script()), same.arena_bytes, now)
+
+        return threads.parallel(job_for, on_tensors)
+
+    return Template(words, revive)
 
 
 def pack(b: HostArray, group_size: int | None, on_tensors: bool) -> tuple[HostArray, Panels]:

@@ -17,10 +17,11 @@ from numgemm.core.arrays import Array, DeviceArray, HostArray
 from numgemm.core.cache import imported
 from numgemm.core.dtypes import BEYOND_NUMPY, NIBBLES, SUPPORTED, UINT8, DType, parse
 from numgemm.core.problems import Problem
-from numgemm.core.script import Replay, Script
+from numgemm.core.script import Replay, Script, Template
 from numgemm.core.site import Site
 from numgemm.core.strides import Shape, dense
 from numgemm.core.tensors import check_tensor, plain_empty
+from numgemm.cpu.runtime import thread_count
 
 # Where memory is overcommitted, a larger allocation succeeds, and the process is killed as it fills it.
 _PHYSICAL_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if os.name == "posix" else 2**63
@@ -88,6 +89,13 @@ class NumpySite(Site):
     def compile(self, script: Script) -> Replay:
         _require_room((script.arena_bytes,), UINT8)
         return backend().compile_script(script, self.has_tensors)
+
+    def template(self, script: Script) -> Template:
+        _require_room((script.arena_bytes,), UINT8)
+        return backend().template(script, self.has_tensors)
+
+    def circumstances(self) -> int:
+        return thread_count.for_this_call(self.has_tensors)
 
     def implementation(self, problem: Problem) -> str:
         return backend().prepare(problem).implementation

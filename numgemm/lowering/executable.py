@@ -7,12 +7,13 @@ from typing import Any
 
 from numgemm.core.arrays import Array
 from numgemm.core.cache import memoized
+from numgemm.core.script import Replay
 from numgemm.core.site import Site
 from numgemm.lowering import elementwise
 from numgemm.lowering.operands import Operand
 from numgemm.lowering.program import Inputs, Program
 from numgemm.lowering.results import Lowering, lower
-from numgemm.lowering.scripts import write_script
+from numgemm.lowering.scripts import Numbers, with_lengths, write_script
 
 
 class Executable:
@@ -20,12 +21,11 @@ class Executable:
 
     __slots__ = ("_allocators", "_numbers", "_replay", "results")
 
-    def __init__(self, site: Site, program: Program) -> None:
-        first = len(program.inputs.shapes)
-        self._allocators = [site.allocator(*program.new_arrays[x.place]) for x in program.results]
-        self.results = [*range(first, first + len(program.results))]
-        script, self._numbers = write_script(program)
-        self._replay = site.compile(script)
+    def __init__(
+        self, inputs: int, allocators: Sequence[Callable[[], Array]], numbers: Numbers, replay: Replay
+    ) -> None:
+        self._allocators, self._numbers, self._replay = allocators, numbers, replay
+        self.results = range(inputs, inputs + len(allocators))
 
     def run(self, arrays: list[Any], numbers: list[Any]) -> None:
         for allocate in self._allocators:
@@ -36,7 +36,12 @@ class Executable:
 
 @memoized
 def executable(site: Site, lowering: Lowering, request: Any, inputs: Inputs) -> Executable:
-    return Executable(site, lower(lowering, request, inputs))
+    program = lower(lowering, request, inputs)
+    allocators = [site.allocator(*program.new_arrays[x.place]) for x in program.results]
+    script, numbers = write_script(program)
+    return Executable(
+        len(inputs.shapes), allocators, with_lengths(numbers, program.lengths), site.compile(script)
+    )
 
 
 def run_now(site: Site, lowering: Callable[..., object], *arrays: Array) -> None:

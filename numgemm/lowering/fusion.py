@@ -69,6 +69,7 @@ class _Lowering:
         self.program, self.steps, self.results = program, trace.steps, trace.results
         self.shapes = shapes_of(trace, [() if x is None else program.shape(x) for x in self.arguments])
         self.scalars = Scalars(trace, self.shapes, self.arguments)
+        program.lengths = self.scalars.lengths
         self.natural = [*map(natural_use, self.results)]
         self.reductions = [use for use in uses(self.steps, self.natural) if self.steps[use[0]].op == "reduce"]
         self.stored: dict[int, Operand] = {}  # reductions that an earlier launch has left in memory

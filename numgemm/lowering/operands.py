@@ -16,6 +16,7 @@ import numpy as np
 from numgemm.core.dtypes import FLOAT32, FLOAT64, FLOATS, INT64, DType
 from numgemm.core.formula import Formula, FormulaBuilder
 from numgemm.core.problems import NUMBER_BYTES
+from numgemm.core.sizes import pinned
 from numgemm.lowering.layout import Layout
 
 
@@ -42,7 +43,7 @@ Argument = Operand | Number
 
 def fixed_number(value: float, dtype: DType = FLOAT64) -> Number:
     """Unlike a formula's constant, it is not compiled in."""
-    return Number(-1, dtype, None, None, value)
+    return Number(-1, dtype, None, None, pinned(value))
 
 
 class NumberPacker:

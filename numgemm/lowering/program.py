@@ -50,6 +50,7 @@ class Program:
         self.views: dict[int, tuple[int, int]] = {}  # the array that each lies in, and how many bytes in
         self.results: list[Operand] = []  # the new arrays that the caller gets
         self.outs: list[Operand] = []  # the caller's arrays that get a result
+        self.lengths: list[int] = []  # sizes that launches read as numbers, after those of the call
         self.detours: list[tuple[Operand, Operand]] = []  # each new array that stands in for an `out`
 
     def shape(self, argument: Argument) -> Shape:

@@ -73,3 +73,20 @@ def _joined(packers: Sequence[NumberPacker]) -> tuple[dict[NumberPacker, slice],
     if len(changing) == 1 and not constants:
         return spans, changing[0].__call__
     return spans, lambda numbers: b"".join([pack(numbers) for pack in changing]) + constants
+
+
+def with_lengths(numbers: Numbers, lengths: list[int]) -> Numbers:
+    """Has a program's `lengths` follow the numbers of each call."""
+    if not lengths or isinstance(numbers, bytes):
+        return numbers
+    unchanging: bytes | None = None
+
+    def pack(given: list[Any]) -> bytes:
+        nonlocal unchanging
+        if given:
+            return numbers(given + lengths)
+        if unchanging is None:
+            unchanging = numbers(lengths)
+        return unchanging
+
+    return pack

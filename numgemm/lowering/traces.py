@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from numgemm.core.dtypes import DType
+from numgemm.core.dtypes import FLOAT64, DType
 from numgemm.core.formula import SUM, Formula
 from numgemm.core.strides import MAX_DIMENSIONS, Shape, broadcast
 from numgemm.core.sweeps import Sweeps
@@ -71,28 +71,29 @@ def common_shape(shapes: Sequence[Shape]) -> Shape | None:
 
 
 class Scalars:
-    """The Python scalars of a program. Those that depend on no argument are worked out once."""
+    """The Python scalars of a program. `numbers` has them by term. Constants are worked out once."""
 
     def __init__(self, trace: Trace, shapes: dict[int, Shape], arguments: Sequence[Argument | None]) -> None:
-        self.numbers: dict[int, Number] = {}  # by term
         self._work: list[tuple[Callable[..., Any], list[int]]] = []
         self._fixed: list[Any] = []  # they follow the call's numbers and the results of the work
         count = sum(isinstance(x, Number) for x in arguments)
+        measured = [term for term in shapes if trace.steps[term].op == "python_length"]
+        self.lengths = [shapes[trace.steps[term].arguments[0]][-1] for term in measured]
+        self.numbers = {term: Number(place, FLOAT64, None) for place, term in enumerate(measured, count)}
+        count += len(measured)
         for term in shapes:
             op, _, operands, detail = step = trace.steps[term]
             if op == "python_argument":
                 self.numbers[term] = arguments[detail]  # type: ignore[call-overload]
             elif op == "python_constant":
                 self.numbers[term] = fixed_number(detail[-1])  # type: ignore[index]
-            elif op == "python_length":
-                self.numbers[term] = fixed_number(shapes[operands[0]][-1])
             elif op == "python":
                 assert callable(step.detail)
                 given = [self.numbers[x] for x in operands]
                 if all(x.fixed is not None for x in given):
                     self.numbers[term] = fixed_number(step.detail(*[x.fixed for x in given]))
                 else:
-                    self.numbers[term] = fixed_number(0)._replace(place=count + len(self._work), fixed=None)
+                    self.numbers[term] = Number(count + len(self._work), FLOAT64, None)
                     self._work.append((step.detail, [*map(self._place, given)]))
 
     def _place(self, number: Number) -> int:
@@ -102,7 +103,7 @@ class Scalars:
         return -len(self._fixed)
 
     def extend(self, numbers: list[Any]) -> list[Any]:
-        """A call's numbers, and then all that is computed from them."""
+        """A call's numbers and the `lengths`, and then all that is computed from them."""
         values = numbers + [None] * len(self._work) + self._fixed
         for place, (function, operands) in enumerate(self._work, len(numbers)):
             values[place] = function(*[values[i] for i in operands])

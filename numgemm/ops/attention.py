@@ -55,7 +55,6 @@ def _floats(call: Call, name: str, value: Any) -> Operand:
     return operand
 
 
-@memoized
 def _outer_axes(q: Shape, k: Shape, v: Shape) -> tuple[Shape, int] | str:
     """From the operands' own, the result's axes before its rows and the count of groups. Or the fault."""
     groups = (k or v or (1,))[-1]
@@ -100,13 +99,12 @@ def _lower(program: Program, request: _Request) -> None:
     strides = [stretch(program.shapes[x.place], program.strides[x.place], rank) for x in operands]
     batch, leading = _by_group((*outer[:-1], groups), heads, tuple([steps[:-2] for steps in strides]))
     dtypes = tuple([x.dtype for x in operands])
-    working, packer = _arithmetic(dtypes, scale, d, program.inputs.has_float64)
+    working, packer = _arithmetic(dtypes, scale, int(d), program.inputs.has_float64)
     in_full = tuple([first + steps[-2:] for first, steps in zip(leading, strides, strict=True)])
     problem = Attention(batch, heads, m, n, d, e, working, dtypes, in_full, causal)
     program.work.append(Work(problem, operands, packer))
 
 
-@memoized
 def _by_group(batch: Shape, heads: int, strides: tuple[Strides, ...]) -> tuple[Shape, list[Strides]]:
     """The batch with the groups merged into it, and each slot's strides along that and a group's heads."""
     out, q, k, v, *mask = strides

@@ -219,7 +219,7 @@ def prepare(isa: InstructionSet, tuning: Tuning, problem: Attention) -> Command:
     part = _part_keys(items * ceil_div(rows, 4 * lanes), n)
     flags = causal, len(strides) > MASK and strides[MASK][-3:-1] == (0, 0), part < n
     lies = _lie(strides[KEYS], dtypes[KEYS]), _lie(strides[VALUES], dtypes[VALUES])
-    layout = _layout(isa, dtypes, working, narrow_rows, (d, e), lies, flags)
+    layout = _layout(isa, dtypes, working, int(narrow_rows), (int(d), int(e)), lies, flags)
     cycles = items * max(rows, 4) * (n + 16) * (d + e + 16) // layout.products_per_cycle
     divide = functools.partial(_divide, layout, problem, part)
     return Command(layout.implementation, divide, cycles, cycles >= tuning.pace.parallel_cycles)

@@ -35,14 +35,14 @@ class Boxes(NamedTuple):
 
 def suits_strided_task(shape: Shape, sizes: list[int], strides: Sequence[Strides]) -> bool:
     """Where memory is the limit, and each row uses up the lines that it fetches."""
-    steps = {s[-1] / size for size, s in zip(sizes, strides, strict=True)}
-    is_near = {0, 1} < {0, *steps} <= {*STRIDED_STEPS} and strides[OUT][-1] == sizes[OUT] and min(sizes) >= 4
-    is_along = all(s[-1] == 0 or all(abs(s[-1]) <= abs(step) for step in s if step) for s in strides)
+    if shape[-1] < STRIDED_LANES or math.prod(shape) * sum(sizes) <= _STREAMING_BYTES or min(sizes) < 4:
+        return False
+    steps = [(s[-1], size) for size, s in zip(sizes, strides, strict=True)]
     return (
-        is_near
-        and is_along
-        and shape[-1] >= STRIDED_LANES
-        and math.prod(shape) * sum(sizes) > _STREAMING_BYTES
+        strides[OUT][-1] == sizes[OUT]
+        and any(step not in (0, size) for step, size in steps)
+        and all(step in [near * size for near in STRIDED_STEPS] for step, size in steps)
+        and all(s[-1] == 0 or all(abs(s[-1]) <= abs(step) for step in s if step) for s in strides)
     )
 
 

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 
 from numgemm.core.problems import OUT, B, Product
+from numgemm.core.sizes import greatest, least
 from numgemm.core.strides import Shape, Strides, ceil_div, round_up
 from numgemm.cpu.kernels.direct import DirectRecord
 from numgemm.cpu.kernels.tiles import NEAR_STEPS
@@ -37,13 +38,13 @@ def choose(problem: Product, usual: Choice, lanes: int, order: Order) -> Choice:
     a_bytes, b_bytes, (route, is_swapped) = a_count * m * k * a_size, b_count * k * n * b_size, usual
     long, size, streamed = (m, a_size, a_bytes) if is_swapped else (n, b_size, b_bytes)
     if route is TINY:  # where one width of vector covers a row
-        stays = b[-1] == b_size and min(m, n) >= TINY_ROWS and n.bit_count() == 1
+        stays = b[-1] == b_size and min(m, n) >= TINY_ROWS and n & (n - 1) == 0
     elif route is INNER:  # these two fetch ahead, but are slow at the end of a row
-        least = order.near_bytes if k * size >= _LONG_ROW_BYTES else order.far_bytes
-        stays = streamed > least and long >= 4 * _AMPLE and k * size >= 2 * LINE
+        fewest = order.near_bytes if k * size >= _LONG_ROW_BYTES else order.far_bytes
+        stays = streamed > fewest and long >= 4 * _AMPLE and k * size >= 2 * LINE
     elif route is STREAM:
-        least = order.far_bytes if long % lanes else order.near_bytes
-        stays = streamed > least and long * size >= _LONG_ROW_BYTES
+        fewest = order.far_bytes if long % lanes else order.near_bytes
+        stays = streamed > fewest and long * size >= _LONG_ROW_BYTES
     elif route is BLOCKED:
         has_no_edge = n % lanes == 0 and min(m, n) >= _AMPLE and k > 8 and a[-1] == a_size
         is_far = a_bytes + b_bytes > order.far_bytes and min(3 * m, n, k) >= 20
@@ -53,27 +54,31 @@ def choose(problem: Product, usual: Choice, lanes: int, order: Order) -> Choice:
     if stays:
         return usual
     items, grain = math.prod(batch), min(lanes, MODEST_BYTES // problem.accumulator.itemsize)
-    a_moved, b_moved = (m * k + _MOVE) * a_count / items, (k * n + _MOVE) * b_count / items
+    a_moved, b_moved = (m * k + _MOVE) * a_count // items, (k * n + _MOVE) * b_count // items
     across = _outer_cycles(m, n, k, lanes, grain, b_moved * (b[-1] != b_size), out[-1] == out_size)
     down = _outer_cycles(n, m, k, lanes, grain, a_moved * (a[-2] != a_size), out[-2] == out_size)
     along = _inner_cycles(m, n, k, lanes, a_moved * (a[-1] != a_size) + b_moved * (b[-2] != b_size))
     return min(zip((across, down, along), DIRECT_CHOICES, strict=True))[1]
 
 
-# Both counts were fitted to 700 products on Zen 4. They leave out the traffic, which is the same either way.
-# `moved` is the elements that are staged for one item, because they are not dense along the vectors.
+# Both counts are in hundredths of a cycle, and were fitted to 700 products on Zen 4. They leave out the
+# traffic, which is the same either way. `moved` is the elements that are staged for one item, because they
+# are not dense along the vectors.
 
 
-def _outer_cycles(m: int, n: int, k: int, lanes: int, grain: int, moved: float, is_out_dense: bool) -> float:
-    vectors, strips = max(round_up(n, grain) / lanes, 0.8), ceil_div(m, 6)
-    cycles = vectors * (k * (0.8 * m + strips) + 0.5 * m) + 6 * strips * ceil_div(n, 4 * lanes)
-    stored = m * n * (1 if m < NEAR_STEPS else 2) + _MOVE  # few rows are woven into a strided result
-    return cycles if n == 1 else cycles + 0.45 * moved + (0 if is_out_dense else stored / 2)
+def _outer_cycles(m: int, n: int, k: int, lanes: int, grain: int, moved: int, is_out_dense: bool) -> int:
+    tenths_of_vectors, strips = greatest(10 * round_up(n, grain) // lanes, 8), ceil_div(m, 6)
+    cycles = tenths_of_vectors * (k * (8 * m + 10 * strips) + 5 * m) + 600 * strips * ceil_div(n, 4 * lanes)
+    if n == 1:
+        return cycles
+    # Few rows are woven into a strided result.
+    stored = 0 if is_out_dense else m * n * (1 if m < NEAR_STEPS else 2) + _MOVE
+    return cycles + 45 * moved + 50 * stored
 
 
-def _inner_cycles(m: int, n: int, k: int, lanes: int, moved: float) -> float:
+def _inner_cycles(m: int, n: int, k: int, lanes: int, moved: int) -> int:
     down, across = ceil_div(m, 4), ceil_div(n, 4)
-    return 2 * ceil_div(k, lanes) * (m * across + n * down) + 2.5 * (m * n + down * across) + 0.45 * moved
+    return 200 * ceil_div(k, lanes) * (m * across + n * down) + 250 * (m * n + down * across) + 45 * moved
 
 
 class DirectPasses(DividedPasses):
@@ -92,28 +97,31 @@ class DirectPasses(DividedPasses):
             kc = even_blocks(x.k, _INNER_ROW_BYTES // b, LINE)
         else:
             # Few rows wait for b, which comes fastest in long runs of few of its rows.
-            least = 128 if x.m > 4 * mr else 32 if x.m > 2 else 16 if b_row % _ALIASED_BYTES else 8
-            kc = even_blocks(x.k, min(max(_NEAR_BYTES // (x.n * b), least), _DEEPEST), 8)
+            shallowest = 128 if x.m > 4 * mr else 32 if x.m > 2 else 16 if b_row % _ALIASED_BYTES else 8
+            kc = even_blocks(x.k, least(greatest(_NEAR_BYTES // (x.n * b), shallowest), _DEEPEST), 8)
             if symmetric and x.n <= 4 * nr:  # narrow patches follow the diagonal more closely
                 nr = 2 * kit.dot.lanes
         is_reused = self.stages_b or x.m > mr
-        nc = (_NEAR_BYTES if self.stages_b and x.m <= mr else _BLOCK_BYTES) // (min(x.k, kc) * b)
-        self.nr, self.blocks = nr, Blocks(mr, kc, nr if symmetric else max(nc, nr) if is_reused else _WIDEST)
+        nc = (_NEAR_BYTES if self.stages_b and x.m <= mr else _BLOCK_BYTES) // (least(x.k, kc) * b)
+        self.nr, self.blocks = (
+            nr,
+            Blocks(mr, kc, nr if symmetric else greatest(nc, nr) if is_reused else _WIDEST),
+        )
         self.patches = [kit.patch(rows, columns) for rows in _sides(x.m, mr) for columns in _sides(x.n, nr)]
 
     def main(self, threads: int, extent: Extent, epilogue: int) -> Pass:
         kit, x, (mr, kc), nr = self.kit, self.x, (self.blocks.mr, self.blocks.kc), self.nr
         (_, a, b), (items, rows, columns), size = x.itemsizes, extent, x.sum_bytes
         nc = even_blocks(columns, self.blocks.nc // nr * nr, nr)
-        depth, width = min(kc, x.k), min(nc, x.n)
+        depth, width = least(kc, x.k), least(nc, x.n)
         # A block of a and its sums stay near for the patches at the edge, or for the next block of K.
         mc = even_blocks(rows, _NEAR_BYTES * (16 if kc < x.k else 2) // (depth * a + width * size), mr)
-        height, moves_sums = min(mc, x.m), self.is_out_strided and not epilogue
+        height, moves_sums = least(mc, x.m), self.is_out_strided and not epilogue
         b_strides = (b, _pitch(depth * b)) if self.along_k else (_pitch(width * b), b)
         a_item = height * _pitch(depth * a) * self.stages_a
-        b_item = max(depth * b_strides[0], width * b_strides[1]) * self.stages_b
+        b_item = greatest(depth * b_strides[0], width * b_strides[1]) * self.stages_b
         sums_item = height * width * size
-        count = _NEAR_BYTES // (depth * (height * a + width * b) + a_item + b_item + sums_item) or 1
+        count = greatest(_NEAR_BYTES // (depth * (height * a + width * b) + a_item + b_item + sums_item), 1)
         waiting = count * sums_item + 8 * LINE if epilogue or moves_sums else 0  # which is read past its end
         a_offset = round_up(waiting, LINE)
         b_offset = a_offset + round_up(count * a_item, LINE)
@@ -168,7 +176,7 @@ class DirectPasses(DividedPasses):
 
 def _sides(size: int, unit: int) -> tuple[int, int]:
     """Of a whole patch, and of the last."""
-    return min(size, unit), (size - 1) % unit + 1
+    return least(size, unit), (size - 1) % unit + 1
 
 
 def _pitch(size: int) -> int:

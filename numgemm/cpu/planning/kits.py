@@ -6,7 +6,6 @@ So a kit looks each one up once, when a product first needs it, and that is also
 
 from __future__ import annotations
 
-import ctypes
 import dataclasses
 import functools
 from typing import NamedTuple
@@ -16,6 +15,7 @@ from numgemm.core.decoding import PLAIN, Decoding
 from numgemm.core.dtypes import FLOAT32, FLOATS, HALVES, INT32, DType, raw_type
 from numgemm.core.formula import Formula
 from numgemm.core.problems import OUT, A, B
+from numgemm.core.sizes import Table
 from numgemm.cpu.kernels.amx import TileState, TileStrip
 from numgemm.cpu.kernels.direct import DirectTask, InnerPatch, OuterPatch
 from numgemm.cpu.kernels.dot_products import DotsTask
@@ -67,15 +67,15 @@ class StripTable:
 
     def __init__(self, tallest: Strip) -> None:
         self._tallest, self._unit = tallest, TILE_ROWS if tallest.dot.uses_tiles else 1
-        self._addresses = (ctypes.c_int64 * tallest.rows)()
-        self._address = ctypes.addressof(self._addresses)
+        self._addresses = Table(tallest.rows, self._compile)
+
+    def _compile(self, index: int) -> int:
+        return native.address(dataclasses.replace(self._tallest, rows=(index + 1) * self._unit))
 
     def address(self, heights: tuple[int, ...]) -> int:
         for height in heights:
-            if not self._addresses[index := (height - 1) // self._unit]:
-                strip = dataclasses.replace(self._tallest, rows=(index + 1) * self._unit)
-                self._addresses[index] = native.address(strip)
-        return self._address
+            self._addresses[(height - 1) // self._unit]
+        return self._addresses.address
 
 
 _lasting_table = functools.cache(StripTable)  # jobs hold its address
@@ -130,7 +130,10 @@ class Kit:
 
         self.staged_strips = functools.cache(self._staged_strips)
         self.stage_a, self.stage_b = functools.cache(self._stage_a), functools.cache(self._stage_b)
-        self.patch, self.mover = functools.cache(self._patch), functools.cache(self._mover)
+        self._patches, self.mover = (
+            Table(self.mr * self.column_unit, self._patch),
+            functools.cache(self._mover),
+        )
 
     @lazy_attribute
     def task(self) -> int:
@@ -154,7 +157,11 @@ class Kit:
         shaping = TileState(self.unit, False, self.depth_unit * self.dot.a.itemsize)
         return native.address(shaping), native.address(TileState(self.unit, True))
 
-    def _patch(self, rows: int, columns: int) -> int:
+    def patch(self, rows: int, columns: int) -> int:
+        return self._patches[(rows - 1) * self.column_unit + columns - 1]
+
+    def _patch(self, index: int) -> int:
+        rows, columns = index // self.column_unit + 1, index % self.column_unit + 1
         head, lanes, size = (self.unit, self.a, self.b, self.total, rows), self.dot.lanes, self.total.itemsize
         if self.route is DIRECT_INNER:
             # So few sums wait for memory, and narrower vectors cross fewer lines and are added up sooner.

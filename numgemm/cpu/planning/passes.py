@@ -10,6 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from numgemm.core.problems import OUT
+from numgemm.core.sizes import least
 from numgemm.core.strides import Shape, Strides, ceil_div, round_up
 from numgemm.cpu.kernels.driver import BlockedRecord
 from numgemm.cpu.kernels.side_tasks import GATHERED_BYTES, MIRROR_TILE, GatherRecord, StageRecord
@@ -154,7 +155,7 @@ class BlockedPasses(DividedPasses):
         self.epilogue = 0 if is_bare else kit.epilogue
 
         self.lookahead_lines = lines = sizes.lookahead_lines(dot, x)
-        heights = tuple(range(1, mr + 1)) if any_size else (m if m < mr else mr, (m - 1) % mr + 1)
+        heights = tuple(range(1, mr + 1)) if any_size else (least(m, mr), (m - 1) % mr + 1)
         self.direct_strips = self.staged_strips = self.staged_column_bytes = 0
         self.stage_a = self.stage_b = 0, 0
         if kit.reads_b_in_place:

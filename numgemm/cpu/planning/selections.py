@@ -80,7 +80,7 @@ class SelectionPasses:
         """The smallest tasks that cost hardly more than the best, so that threads can help each other."""
         x, divider, options = self.x, self.product.kit.divider, []
         for share in _TASKS_PER_THREAD:
-            for grid in tasks.grids(x.items, count * share):
+            for grid in tasks.grids(int(x.items), count * share):
                 rows, columns = divider.piece(x, grid)
                 down, parts = ceil_div(x.m, rows), ceil_div(x.n, columns)
                 duration = ceil_div(x.items * down * parts, count) * self.cycles(
@@ -91,7 +91,7 @@ class SelectionPasses:
                         continue
                     duration += ceil_div(x.items * x.m, count) * self._heap_cycles(parts * self.kept)
                 options.append((duration, down * parts, rows, columns))
-        limit = min(options)[0] * (1 + min(count, 16) / 200)
+        limit = min(options)[0] * (200 + min(count, 16)) // 200
         return min((option for option in options if option[0] <= limit), key=lambda o: (-o[1], o[0]))[2:]
 
     def _list_strides(self, row_bytes: int) -> Strides:

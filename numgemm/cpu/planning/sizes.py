@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from numgemm.core.sizes import greatest, least
 from numgemm.core.strides import round_up
 from numgemm.cpu.kernels.inner import inner_rows
 from numgemm.cpu.machine.dots import Dot
@@ -26,8 +27,9 @@ _WAITING_SUMS_BYTES = 2**21  # the most that a thread keeps of sums that wait fo
 
 def even_blocks(size: int, most: int, unit: int) -> int:
     """The length, a multiple of `unit`, that cuts `size` into the fewest equal blocks of about `most`."""
-    count = -(-size // (most if most > unit else unit)) or 1
-    return (-(-size // (count * unit)) or 1) * unit
+    size = greatest(size, 1)
+    count = -(-size // greatest(most, unit))
+    return -(-size // (count * unit)) * unit
 
 
 def greatest_depth(dot: Dot) -> int:
@@ -86,7 +88,7 @@ def choose_blocks(route: CpuRoute, dot: Dot, x: Matrices, tuning: Tuning) -> Blo
         block_bytes *= 2
     if x.m >= pace.many_rows and dot.name == "fma":
         block_bytes = pace.many_rows_block_bytes
-    return Blocks(dot.mr, kc, min(block_bytes // (kc * dot.b.itemsize), _WIDEST))
+    return Blocks(dot.mr, kc, least(block_bytes // (kc * dot.b.itemsize), _WIDEST))
 
 
 def _streamed_blocks(dot: Dot, x: Matrices, order: Order) -> Blocks:

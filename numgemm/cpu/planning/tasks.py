@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from numgemm.core.cache import MEMO_SIZE
 from numgemm.core.dtypes import FLOATS, DType
+from numgemm.core.sizes import size_class
 from numgemm.core.strides import ceil_div, round_up
 from numgemm.cpu.machine.dots import Dot
 from numgemm.cpu.machine.tuning import Tuning
@@ -56,12 +57,6 @@ def cycles(x: Matrices, dot: Dot, rows: int, columns: int, nc: int) -> int:
     return products + columns * k * x.staging // 16 + traffic // _BYTES_PER_CYCLE + 20
 
 
-def _size_class(size: int, bits: int) -> int:
-    """Rounded up to so many leading bits."""
-    shift = size.bit_length() - bits
-    return size if shift <= 0 else -(-size >> shift) << shift
-
-
 def is_by_items(items: int, threads: int) -> bool:
     return items >= 4 * threads or items % threads == 0
 
@@ -88,9 +83,9 @@ class Divider:
         if threads == 1 and not self._most_parts(x, kc):
             return Division((1, m, n), k, False)
         grid, parts, shares_b = self._choice(
-            (items, _size_class(m, 3), _size_class(n, 3), _size_class(k, 2), x.itemsizes, True, x.b_along_k,
-             x.is_b_near, x.fixed_depth and 1, x.epilogue_steps, x.sum_bytes, False, x.staging),
-            _size_class(kc, 1), _size_class(blocks.nc, 1), bool(self._most_parts(x, kc)), blocks.spreads_k,
+            (int(items), size_class(m, 3), size_class(n, 3), size_class(k, 2), x.itemsizes, True, x.b_along_k,
+             x.is_b_near, int(x.fixed_depth > 0), x.epilogue_steps, x.sum_bytes, False, x.staging),
+            size_class(kc, 1), size_class(blocks.nc, 1), bool(self._most_parts(x, kc)), blocks.spreads_k,
             threads,
         )  # fmt: skip
         depth = k if parts == 1 else min(self._depth(x, kc, parts), k)

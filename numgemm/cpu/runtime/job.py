@@ -29,6 +29,7 @@ from numgemm.core.arena import ALIGNMENT
 from numgemm.core.dtypes import INT64, DType
 from numgemm.core.problems import NUMBER_BYTES
 from numgemm.core.script import Binding
+from numgemm.core.sizes import greatest, least
 from numgemm.core.strides import Shape, Strides, round_up
 
 WORD = 8
@@ -90,6 +91,7 @@ class Prologue(Record):
     cycles: int  # roughly, on one thread
     threads: int  # of the passes that have more than one
     worker: int  # the address of a piece
+    first_pass: int  # in bytes from here, or 0
 
 
 @functools.cache
@@ -159,12 +161,12 @@ def job_words(commands: Sequence[BoundCommand], arena_bytes: int, threads: int, 
         header.slots, header.axes, header.numbers_offset = slots, max(rank, BATCH + 1), bound.numbers_offset
         header.next_pass = HEADER_BYTES + len(body) * WORD if index < len(passes) else 0
         header.later_team_passes = team_passes
-        working_bytes = max(working_bytes, header.shared_bytes + header.scratch_bytes * header.threads)
+        working_bytes = greatest(working_bytes, header.shared_bytes + header.scratch_bytes * header.threads)
         words += _getter(Header)(header)
         words += body
     memory_bytes = round_up(working_bytes, ALIGNMENT) + arena_bytes
-    cycles = min(sum([x.command.cycles for x in commands]), WHOLE)
-    return [memory_bytes, arena_bytes, cycles, threads, worker, *words]
+    cycles = least(sum([x.command.cycles for x in commands]), WHOLE)
+    return [memory_bytes, arena_bytes, cycles, threads, worker, PROLOGUE_BYTES * bool(passes), *words]
 
 
 class Words:
@@ -249,7 +251,7 @@ class Brief(Words):
 
     def passes(self) -> Iterator[Job]:
         """A run-time loop, which ends early once the run is stopped."""
-        place = Variable(self[self.JOB] + PROLOGUE_BYTES)
+        place = Variable(select(self.prologue.first_pass != 0, self[self.JOB] + self.prologue.first_pass, 0))
         with repeat_while(lambda: (place.value != 0) & (Words(self[self.STOP]).read(0) == 0)):
             yield (current := Job(place.value))
             place.value = select(current.next_pass != 0, place.value + current.next_pass, 0)

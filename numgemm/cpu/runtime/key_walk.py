@@ -3,13 +3,14 @@
 Reading an array's attributes in Python takes longer than a small kernel runs. This walks a call's
 arguments once, in order, and sorts what it meets into three:
 
-- the key: types, names, shapes, strides, and how each array lies against `out`;
+- the key: types, names, how each array lies against `out`, and last of all the sizes and strides;
 - the arrays, of which a launch needs only the addresses;
 - Python's numbers. The key has no float's value, and only the length in bits of a small integer.
 """
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -33,11 +34,25 @@ _READERS, _ADDRESS = len(_KNOWN), len(_KNOWN) + 1
 
 _MOST_OUTS, _KEY_WORDS, _DEEPEST = 8, 1024, 6
 _SMALL_BITS = 31
+_read_word = struct.Struct("=q").unpack_from
 
 # The words of a walk's state.
-_TOLD, _ITSELF, _ARRAYS, _NUMBERS, _LABELS, _LENGTH, _HAS_FAILED, _IN_OUT, _LAST_START, _OUTS = range(10)
+(
+    _TOLD,
+    _ITSELF,
+    _ARRAYS,
+    _NUMBERS,
+    _LABELS,
+    _LENGTH,
+    _SIZES_LENGTH,
+    _HAS_FAILED,
+    _IN_OUT,
+    _LAST_START,
+    _OUTS,
+) = range(11)
 _EXTENTS = _OUTS + 1  # the start, the lowest byte and the end of each `out`
 _KEY = _EXTENTS + 3 * _MOST_OUTS
+_SIZES = _KEY + 2 * _KEY_WORDS + 1  # They wait here until they join the key.
 
 # The words of NumPy's PyArrayObject, after those that every object has. Its ABI fixes them.
 _DATA, _RANK, _SHAPE, _STRIDES, _BASE, _DTYPE, _FLAGS = range(7)
@@ -53,11 +68,11 @@ class _State(Words):
     def fail_if(self, condition: Value) -> None:
         self[_HAS_FAILED] = self[_HAS_FAILED] | cast(condition, INT64)
 
-    def note(self, word: ValueLike) -> None:
+    def note(self, word: ValueLike, start: int = _KEY, counter: int = _LENGTH) -> None:
         """The last word of a full key is written again and again, and the walk fails."""
-        used = self[_LENGTH]
-        self[_KEY + used] = word
-        self[_LENGTH] = minimum(used + 1, _KEY_WORDS)
+        used = self[counter]
+        self[start + used] = word
+        self[counter] = minimum(used + 1, _KEY_WORDS)
         self.fail_if(used == _KEY_WORDS)
 
     def collect(self, which: int, x: Value) -> None:
@@ -91,8 +106,8 @@ class _State(Words):
         low, high, is_empty = Variable(start), Variable(start + itemsize), Variable(constant(0, BOOL))
         for index in loop(0, rank):
             size, stride = axis(index)
-            self.note(size)
-            self.note(stride)
+            self.note(size, _SIZES, _SIZES_LENGTH)
+            self.note(stride, _SIZES, _SIZES_LENGTH)
             low.value += minimum((size - 1) * stride, 0)
             high.value += maximum((size - 1) * stride, 0)
             is_empty.value |= size == 0
@@ -191,7 +206,7 @@ class WalkValue(Piece):
 @dataclass(frozen=True)
 class WalkArguments(Piece):
     def emit(self, told: Value, arguments: Value, count: Value) -> Value:
-        state, values = _State(stack((_KEY + _KEY_WORDS + 1) * WORD)), Words(arguments)[0]
+        state, values = _State(stack((_SIZES + _KEY_WORDS + 1) * WORD)), Words(arguments)[0]
         store(state.address, constant(0, INT64, _EXTENTS))
         state[_TOLD], state[_ITSELF] = told, state.integer(tuple_items(told)[_ADDRESS])
         for which in (_ARRAYS, _NUMBERS, _LABELS):
@@ -203,8 +218,15 @@ class WalkArguments(Piece):
 
         result = Variable(0)
         with when(state[_HAS_FAILED] == 0):
+            end, sizes = state.address + (_KEY + state[_LENGTH]) * WORD, state[_SIZES_LENGTH] * WORD
+            call_external("memcpy", end, state.address + _SIZES * WORD, sizes)
+            store(end + sizes, sizes)
             key = Variable(
-                call_external("PyBytes_FromStringAndSize", state.address + _KEY * WORD, state[_LENGTH] * WORD)
+                call_external(
+                    "PyBytes_FromStringAndSize",
+                    state.address + _KEY * WORD,
+                    (state[_LENGTH] + 1) * WORD + sizes,
+                )
             )
             with when((key.value != 0) & (length(state[_LABELS]) > 0)):
                 state.collect(_LABELS, key.value)
@@ -235,3 +257,10 @@ def walker(readers: Mapping[type, Callable[[Any], Any]]) -> Callable[[tuple[Any,
     """
     address = native.address(WalkValue(PORTABLE, 2 if np.__version__.startswith("1.") else 3))
     return builtin(WalkArguments(PORTABLE), (*_KNOWN, readers, address))
+
+
+def split_key(key: Any) -> tuple[Hashable, bytes]:
+    """The key without its sizes and strides, and those, as an int64 of each for every axis of every array."""
+    words = key if type(key) is bytes else key[-1]
+    start = -WORD - _read_word(words, -WORD)[0]
+    return words[:start] if words is key else (key[:-1], words[:start]), words[start:-WORD]

@@ -68,14 +68,14 @@ if sys.platform != "win32":
     os.register_at_fork(after_in_child=_default.cache_clear)  # workers often pin themselves
 
 
-def for_this_call() -> int:
+def for_this_call(on_tensors: bool = False) -> int:
     if (threads := _chosen or _default()) == 1:
         return 1
     threads = min(threads, _threadpoolctl_limit, _calling_thread.limit)
     # `numba.get_num_threads` would start Numba's pool, which resets PyTorch's count.
     if numba_pool._is_initialized and (lowered := numba_pool._get_num_threads()) < _NUMBA_THREADS:  # type: ignore[attr-defined]
-        return min(threads, lowered)
-    return threads
+        threads = min(threads, lowered)
+    return min(threads, sys.modules["torch"].get_num_threads()) if on_tensors else threads
 
 
 @contextlib.contextmanager

@@ -75,19 +75,13 @@ def serial(job: bytes) -> Replay:
     return functools.partial(entry(), job, None, 0, None)
 
 
-def count_for(on_tensors: bool) -> int:
-    """The threads of a call that is made now. PyTorch's limit holds for its tensors."""
-    threads = thread_count.for_this_call()
-    return min(threads, sys.modules["torch"].get_num_threads()) if on_tensors and threads > 1 else threads
-
-
 def parallel(write_job: Callable[[int], bytes], on_tensors: bool) -> Replay:
     """`write_job` takes a number of threads."""
     jobs: dict[int, tuple[Any, ...]] = {}
     run = entry()
 
     def replay(arrays: list[Any], numbers: bytes) -> None:
-        threads = count_for(on_tensors)
+        threads = thread_count.for_this_call(on_tensors)
         if threads not in jobs:
             jobs[threads] = (job := write_job(threads)), *read_needs(job)
         job, size, arena_bytes, cycles = jobs[threads]

@@ -9,7 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from numgemm.core.cache import memoized
 from numgemm.core.dtypes import BOOL, FLOAT32, FLOATS, INT64, SIGNED, UINT64, DType, promote
+from numgemm.core.sizes import size_class
+from numgemm.core.strides import Shape
 from numgemm.lowering import elementwise, product_request
 from numgemm.lowering.contraction import complex_pairs, pairs
 from numgemm.lowering.contraction.complex_pairs import OTHER_PART, PART
@@ -120,10 +123,17 @@ def _path(space: Space, tensors: Sequence[Tensor], target: Tensor) -> list[tuple
     if len(tensors) == 2:
         return [(0, 1)]
     *terms, result = [without(x.strides, PART) for x in (*tensors, target)]
-    shaped = [np.broadcast_to(False, [space.sizes[label] for label in labels]) for labels in terms]
+    shapes = tuple([tuple([size_class(space.sizes[label], 3) for label in labels]) for labels in terms])
+    return _best_path(f"{','.join(terms)}->{result}", shapes)
+
+
+@memoized
+def _best_path(subscripts: str, shapes: tuple[Shape, ...]) -> list[tuple[int, ...]]:
+    """The search takes far longer than a small contraction, so one serves a class of sizes."""
     # NumPy's own limit on intermediates would leave steps that only its plain loops can run.
-    search = "optimal" if len(tensors) <= _MOST_SEARCHED else "greedy", 2**62
-    return np.einsum_path(f"{','.join(terms)}->{result}", *shaped, optimize=search)[0][1:]
+    search = "optimal" if len(shapes) <= _MOST_SEARCHED else "greedy", 2**62
+    shaped = [np.broadcast_to(False, shape) for shape in shapes]
+    return np.einsum_path(subscripts, *shaped, optimize=search)[0][1:]
 
 
 def _add(space: Space, total: Tensor, bias: Tensor, result: Tensor) -> None:

@@ -12,14 +12,15 @@ from typing import NamedTuple
 
 from numgemm.core.dtypes import INT8, INTEGERS, NIBBLES
 from numgemm.core.formula import SUM
+from numgemm.core.sizes import greatest, least
 from numgemm.core.strides import MAX_DIMENSIONS
 from numgemm.lowering import elementwise, product, rows
 from numgemm.lowering.contraction.tensors import Space, Tensor, among, without
 from numgemm.lowering.operands import Recipe
 from numgemm.lowering.product_request import Factor, Request
 
-# Rough cycles, which only rank the arrangements.
-_LAUNCH, _MATRIX, _COPIED_ELEMENT, _DENSE_ELEMENT = 4000, 100, 1.5, 0.5
+# Rough halves of cycles, which only rank the arrangements.
+_LAUNCH, _MATRIX, _COPIED_ELEMENT, _DENSE_ELEMENT = 8000, 200, 3, 1
 _WORST_SPREAD = 8
 
 
@@ -72,16 +73,16 @@ def _arrangements(
                     yield _Arrangement(held, batch, m, n, k)
 
 
-def _cycles(space: Space, given: tuple[Tensor | None, ...], arrangement: _Arrangement) -> float:
+def _cycles(space: Space, given: tuple[Tensor | None, ...], arrangement: _Arrangement) -> int:
     """Of all but the arithmetic, which is the same in every arrangement."""
     items = space.count(arrangement.batch)
-    cycles: float = items * _MATRIX
+    cycles = items * _MATRIX
     for slot, (x, held, axes) in enumerate(zip(given, arrangement.held, arrangement.matrices, strict=True)):
-        spread = 1.0
+        spread = 1
         if held:
             steps = [abs(held.strides[run[-1]]) for run in axes if run]
             step = min(filter(None, steps[-1:] if slot == 2 else steps), default=0)
-            spread = min(max(step / held.operand.dtype.itemsize, 1), _WORST_SPREAD)
+            spread = least(greatest(step // held.operand.dtype.itemsize, 1), _WORST_SPREAD)
         elif x:
             cycles += _LAUNCH + space.count(x.strides) * _COPIED_ELEMENT
         cycles += items * space.count("".join(axes)) * spread * _DENSE_ELEMENT
