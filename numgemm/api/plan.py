@@ -79,7 +79,7 @@ class MatmulPlan(Stored):
         site = NUMPY if device is None else site_named(device, NUMPY)
         for name, operand in (("a_zero_point", a), ("b_zero_point", b)):
             if not isinstance(getattr(terms, name), TensorDesc):
-                check_zero_point(name, getattr(terms, name), operand.dtype)
+                check_zero_point(name, getattr(terms, name), operand.dtype, waits=True)
         if offset is not None and terms.b_scale is None:
             raise ValueError("b_offset is added to scaled values, so it needs a b_scale")
         check_offset(np.zeros(0, offset.dtype) if isinstance(offset, TensorDesc) else offset)

@@ -28,9 +28,10 @@ _BASES = {
     ("builtins", "int"): "int({})",
 }
 _OPERATORS = "add sub mul matmul truediv floordiv mod pow".split()
-_HOOKS = "array_ufunc", "array_function", "torch_function"
 _ARITHMETIC = [
-    f"__{name}__" for name in (*_HOOKS, *(side + op for op in _OPERATORS for side in ("", "r", "i")))
+    *(f"__{side}{op}__" for op in _OPERATORS for side in ("", "r", "i")),
+    *"__array_ufunc__ __array_function__ __torch_function__ __neg__ __abs__".split(),
+    *"sum mean var std max min".split(),
 ]
 
 _NESTS = (list, tuple, deque)
@@ -70,7 +71,7 @@ def admit(name: str, value: Any) -> tuple[Site, Any]:
     if site is not NUMPY or _base_of(kind) or is_pandas(value):
         return site, value
     if isinstance(value, _NESTS):
-        _admit_items(name, value, set())
+        _admit_items(name, value)
     elif is_lazy(value):
         _admit_part(f"each block of {name}", value._meta)
     elif device := _device_out_of_reach(value):
@@ -85,15 +86,18 @@ def admit(name: str, value: Any) -> tuple[Site, Any]:
     return site, value
 
 
-def _admit_items(name: str, nest: Any, seen: set[int]) -> None:
-    seen.add(id(nest))
-    if all(kind in _BARE or issubclass(kind, np.generic) for kind in set(map(type, nest))):
-        return
-    for item in nest:
-        if not isinstance(item, _NESTS):
-            _admit_part(f"an item of {name}", item)
-        elif id(item) not in seen:
-            _admit_items(name, item, seen)
+def _admit_items(name: str, nest: Any) -> None:
+    waiting, seen = [nest], {id(nest)}  # a list may hold itself
+    while waiting:
+        items = waiting.pop()
+        if all(x in _BARE or issubclass(x, np.generic) for x in set(map(type, items))):
+            continue
+        for item in items:
+            if not isinstance(item, _NESTS):
+                _admit_part(f"an item of {name}", item)
+            elif id(item) not in seen:
+                seen.add(id(item))
+                waiting.append(item)
 
 
 def _admit_part(name: str, part: Any) -> None:

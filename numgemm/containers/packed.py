@@ -12,7 +12,7 @@ from numgemm.calls.call import Call, Held, home_of, in_native_order
 from numgemm.calls.placement import site_named
 from numgemm.containers import pickling
 from numgemm.containers.columns import columns_at, lower_take
-from numgemm.containers.quantized import Quantized
+from numgemm.containers.quantized import Quantized, check_zero_point
 from numgemm.core.arrays import Array, restride
 from numgemm.core.dtypes import DType
 from numgemm.core.dynamo import untraced
@@ -78,6 +78,7 @@ class PackedMatrix(Stored):
         call = Call(home_of(values), device)
         if len(shape := call.shape(call.array("b", values))) != 2:
             raise ValueError(f"pack needs a 2-D b, not one of shape {shape}")
+        check_zero_point("zero_point", zero_point, call.operands[0].dtype, waits=True)
         self._values = PackedValues(call.site, in_native_order(call.arrays[0]), self._group_size)
         self._group_label = str(self._group_size)
         self._scale = pickling.hold("scale", scale, call.site)

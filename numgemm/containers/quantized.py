@@ -125,8 +125,11 @@ def check_offset(offset: Any) -> None:
         raise TypeError(f"offset must hold floats, not {dtype}: an integer to subtract is a zero_point")
 
 
-def check_zero_point(name: str, zero_point: Any, operand: DType | None) -> bool:
-    """On the host, its values must lie in the range of `operand`. True if an array was read for that."""
+def check_zero_point(name: str, zero_point: Any, operand: DType | None, waits: bool = False) -> bool:
+    """Its values must lie in the range of `operand`. True if an array was read for that.
+
+    One on a device is read only by a caller that `waits` for the device anyway.
+    """
     if zero_point is None:
         return False
     if operand is not None and operand not in INTEGERS:
@@ -141,7 +144,7 @@ def check_zero_point(name: str, zero_point: Any, operand: DType | None) -> bool:
         if operand in (None, dtype) or 0 in shape or type(zero_point) is Held or is_lazy(zero_point):
             return False
         site, array = view(name, zero_point)
-        if site.device != "cpu":
+        if site.device != "cpu" and not waits:
             return False
         host = site.download(array)
         least, most = int(host.min()), int(host.max())

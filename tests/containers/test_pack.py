@@ -8,7 +8,7 @@ import pytest
 
 import numgemm as ng
 from tests import oracle, specs
-from tests.harness import assert_same_bits, tiers
+from tests.harness import assert_same_bits, refused, tiers
 from tests.operands import LAYOUTS, beside_unmapped_page, factors, place, random, scales
 from tests.oracle import dtypes
 
@@ -109,3 +109,14 @@ def test_protocol_5_hands_the_arrays_out_of_band(backend):
     for each in copies:
         assert_same_bits(backend.to_host(each.unpack().values), b)
         assert_same_bits(backend.to_host(each.unpack().scale), scale)
+
+
+@pytest.mark.one_isa
+def test_zero_points_are_checked_wherever_they_lie(backend):
+    def pack_after_changing(values, zero_point, device=None):
+        weights = ng.Quantized(values, 1.0, zero_point)
+        zero_point[1] = 256
+        return ng.pack(weights, device=device)
+
+    with refused(ValueError, "zero_point", 256):
+        backend.call(pack_after_changing, np.ones((3, 2), np.uint8), np.int32([1, 2]))
