@@ -1,64 +1,56 @@
 """`matmul` inside `@numba.njit`: checks the shapes, allocates the result and calls the CPU back end.
 
-Numba may cache this code with its caller's, where it outlives the process and this release. So it
-holds no address and nothing of the back end, only `_SYMBOL`, the text that describes a call, and the
-call that `cpu.callers` documents.
+Numba may cache this code with its caller's, where it outlives the process. So it holds no address, only
+the text that describes a call, by which it asks for the state that `cpu.callers` documents.
 """
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.core.errors import TypingError
 from numba.extending import intrinsic, overload, register_jitable
 from numba.np.numpy_support import as_dtype
 
+from numgemm.api import njit_caches
 from numgemm.api.functions import matmul
 from numgemm.calls import chain
 from numgemm.core.cache import imported
 from numgemm.core.dtypes import BY_NAME, DType, parse_result
-from numgemm.cpu.statuses import DONE, FAILED, TOO_DEEP
+from numgemm.cpu.statuses import NO_MEMORY, RAISED, TOO_DEEP
 
-_SYMBOL, _FIRST_SYMBOL = "numgemm_matmul_for_text_v2", "numgemm_matmul_for_types_v1"
 _WORD = ir.IntType(64)
 
 # Any operand, as a stack of matrices: its address, three sizes, three strides and the size of an element.
 Stack = tuple[int, int, int, int, int, int, int, int]
 _STACK = types.UniTuple(types.int64, 8)
 
+njit_caches.reject_stale_callers()
+
 
 def _callers() -> Any:
     return imported("numgemm.cpu.callers")
 
 
-def _signature(text: str) -> Any:
-    """The text has a word for the type of each of a call's seven stacks, and then the post-ops' names."""
-    words = text.split()
+def _signature(words: list[str]) -> Any:
+    """From a word for the type of each of a call's seven stacks, and then the post-ops' names."""
     out, *inputs = (None if word == "--" else BY_NAME[np.dtype(word).name] for word in words[:7])
     return _callers().Signature(out, tuple(inputs), tuple(map(chain.named_stage, words[7:])))
 
 
-# It returns nothing, since ctypes would return garbage after an exception such as Ctrl-C.
-@ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.POINTER(ctypes.c_int64))
-def _find_state(text: bytes, place: ctypes._Pointer[ctypes.c_int64]) -> None:
-    place[0] = _callers().state_for(_signature(text.decode()))
-
-
-@ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.POINTER(ctypes.c_int64))
-def _find_state_by_code(code: int, place: ctypes._Pointer[ctypes.c_int64]) -> None:
-    """For callers that the first release cached. The code has two letters each for a, b, bias and out."""
-    a, b, bias, out = (code.to_bytes(8)[i : i + 2] for i in range(0, 8, 2))
-    _find_state(b" ".join([out, a, b, bias, b"-- -- --"]), place)
-
-
-binding.add_symbol(_SYMBOL, ctypes.cast(_find_state, ctypes.c_void_p).value)
-binding.add_symbol(_FIRST_SYMBOL, ctypes.cast(_find_state_by_code, ctypes.c_void_p).value)
+def _state_for(text: str) -> int:
+    mark, *words = text.split()
+    if mark != njit_caches.mark():
+        raise RuntimeError(
+            "this function was compiled with another version of numgemm: import numgemm before calling it, "
+            "or delete Numba's cache, the .nbi and .nbc files in __pycache__ or NUMBA_CACHE_DIR"
+        )
+    return _callers().state_for(_signature(words))
 
 
 def _as_stack(axes: tuple[int, ...]) -> Any:
@@ -87,26 +79,44 @@ def _as_stack(axes: tuple[int, ...]) -> Any:
     return intrinsic(describe)
 
 
+def _ask_python(context: Any, builder: ir.IRBuilder, text: str, known: ir.Value) -> None:
+    """Stores the state in `known`, or leaves Python's error set."""
+    python = context.get_python_api(builder)
+    held = python.gil_ensure()
+    name = context.insert_const_string(builder.module, __name__)
+    importer = ir.FunctionType(python.pyobj, [name.type])
+    module = builder.call(
+        cgutils.get_or_insert_function(builder.module, importer, "PyImport_ImportModule"), [name]
+    )
+    with builder.if_then(cgutils.is_not_null(builder, module)):
+        argument = python.string_from_string(context.insert_const_string(builder.module, text))
+        state = python.call_method(module, _state_for.__name__, [argument])
+        with builder.if_then(cgutils.is_not_null(builder, state)):
+            builder.store_atomic(python.long_as_longlong(state), known, "release", 8)
+        for each in (state, argument, module):
+            python.decref(each)
+    python.gil_release(held)
+
+
 def _runner(text: str) -> Any:
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
+        def return_pythons_error(if_true: ir.Value) -> None:
+            with builder.if_then(if_true, likely=False):
+                context.call_conv.return_exc(builder)
+
         known = cgutils.add_global_variable(builder.module, _WORD, "numgemm_state")
         known.linkage, known.initializer = "internal", _WORD(0)
         with builder.if_then(
             cgutils.is_null(builder, builder.load_atomic(known, "acquire", 8)), likely=False
         ):
-            letters = context.insert_const_string(builder.module, text)
-            finder = ir.FunctionType(ir.VoidType(), [letters.type, known.type])
-            builder.call(cgutils.get_or_insert_function(builder.module, finder, _SYMBOL), [letters, known])
-        state, status = (
-            builder.load_atomic(known, "acquire", 8),
-            cgutils.alloca_once_value(builder, _WORD(FAILED)),
-        )
-        with builder.if_then(cgutils.is_not_null(builder, state), likely=True):
-            entry = ir.FunctionType(ir.VoidType(), [_WORD] * 3).as_pointer()
-            places = (cgutils.alloca_once_value(builder, arguments[0]), status)
-            function = builder.load(builder.inttoptr(state, entry.as_pointer()))
-            builder.call(function, [state, *(builder.ptrtoint(place, _WORD) for place in places)])
-        return builder.load(status)
+            _ask_python(context, builder, f"{njit_caches.mark()} {text}", known)
+        state = builder.load_atomic(known, "acquire", 8)
+        return_pythons_error(cgutils.is_null(builder, state))
+        dispatch = ir.FunctionType(_WORD, [_WORD] * 2).as_pointer()
+        stacks = builder.ptrtoint(cgutils.alloca_once_value(builder, arguments[0]), _WORD)
+        status = builder.call(builder.load(builder.inttoptr(state, dispatch.as_pointer())), [state, stacks])
+        return_pythons_error(builder.icmp_signed("==", status, _WORD(RAISED)))
+        return status
 
     def run(typing_context: Any, stacks: Any) -> Any:
         return types.int64(stacks), generate
@@ -184,8 +194,8 @@ def _check_out(out: Stack, sizes: tuple[int, int, int]) -> None:
 def _check_status(status: int) -> None:
     if status == TOO_DEEP:
         raise ValueError("K is so long that the sums may not fit in int32: pass an int64 out")
-    if status != DONE:
-        raise RuntimeError("matmul did not run: compiling was interrupted, or memory ran out")
+    if status == NO_MEMORY:
+        raise MemoryError("there is no memory left for matmul's scratch")
 
 
 @register_jitable
@@ -287,7 +297,7 @@ def _matmul(
         )
         names = _names(post_ops)
         text = " ".join([*("--" if dtype is None else dtype.str[1:] for dtype in dtypes), *names])
-        dtype = _callers().result_type(_signature(text)).type
+        dtype = _callers().result_type(_signature(text.split())).type
     except (TypeError, ValueError) as error:
         raise TypingError(f"inside @njit, {error}") from None
 

@@ -1,69 +1,53 @@
-"""Serves `matmul` to compiled callers, with no Python on the way once a kind of call has been seen.
+"""Serves `matmul` to compiled callers, from the tapes that serve Python's calls with new sizes.
 
-A caller asks `state_for` once, and then calls the address in the state's first word with the
-state, some `jitted.Stack`s and the place of a status. The stacks are those of out, a, b, bias, a_scale,
-b_scale and out_scale, as far as the last that it has. Callers are cached on disk across releases, so that
-much must never change.
-
-Calls that take one route through one layout share a job, which fits any sizes. Python makes it
-when it is first needed.
+A caller asks `state_for` once. It then calls the address in the state's first word, with the state and the
+`jitted.Stack`s of out, a, b, bias, a_scale, b_scale and out_scale, and gets one of the `statuses`. Python
+runs only to record a tape, for sizes that take a new way through the planner.
 """
 
 from __future__ import annotations
 
+import array
 import ctypes
 import functools
-import struct
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from numgemm.codegen.control import Variable, loop, store, when
-from numgemm.codegen.convert import cast
+import numpy as np
+
+from numgemm.codegen.control import Variable, choose, repeat_while, when
+from numgemm.codegen.target import builder
 from numgemm.codegen.values import Value, constant, select
-from numgemm.core.dtypes import INT64, DType
-from numgemm.core.problems import OUT, A, B, Product
-from numgemm.core.script import Binding
-from numgemm.core.strides import dense as dense_strides
-from numgemm.cpu.machine import isa, native, tuning
-from numgemm.cpu.machine.native import Piece, call, stack
-from numgemm.cpu.planning import products, routes
-from numgemm.cpu.planning.routes import CpuRoute, RouteBounds
-from numgemm.cpu.runtime import threads
-from numgemm.cpu.runtime.job import (
-    BATCH,
-    COLUMNS,
-    PROLOGUE_BYTES,
-    ROWS,
-    WHOLE,
-    WORD,
-    BoundCommand,
-    Command,
-    Job,
-    Words,
-    job_words,
-    stack_words,
-)
+from numgemm.core import cache
+from numgemm.core.dtypes import BOOL, DType
+from numgemm.core.sizes import Tape
+from numgemm.cpu import backend
+from numgemm.cpu.machine import isa, native
+from numgemm.cpu.machine.native import Piece, call_external, stack
+from numgemm.cpu.runtime import thread_count
+from numgemm.cpu.runtime.job import WORD, Words, stack_words
 from numgemm.cpu.runtime.scheduler import run_job
-from numgemm.cpu.statuses import DONE, FAILED, TOO_DEEP
+from numgemm.cpu.runtime.tapes import Evaluation, TapeTree
+from numgemm.cpu.statuses import DONE, NO_MEMORY, RAISED, TOO_DEEP
 from numgemm.lowering import product
 from numgemm.lowering.operands import Operand
 from numgemm.lowering.product_request import Factor, Request
-from numgemm.lowering.program import Inputs, Work
+from numgemm.lowering.program import Inputs
 from numgemm.lowering.results import lower
+from numgemm.lowering.scripts import write_script
 from numgemm.lowering.stages import Stage
 
-_STACK_WORDS = 8
+_STACK_WORDS, _RANK = 8, 3
 
-# The words of a state. The jobs follow, at the index of their kind.
-_DISPATCH, _LEARN, _NUMBERS, _GREATEST_K, _REFUSES_DEEPER, _BOUNDS = range(6)
-_JOBS = _BOUNDS + len(RouteBounds._fields)
+_DISPATCH, _RECORD, _ROOT, _RECENT = range(4)  # the words of a state
+_STATUS, _JOB, _NUMBERS = range(3)  # of a tape's output, whose second word says where the job starts
+_MOST_OUTPUT, _MOST_REGISTERS = 448, 4096  # The longest that a product has are under half of these.
 
-# The bits of a kind: which axes of out, a and b are dense, whether K is past the greatest, and the rule.
-_DEEP, _RULE, _KINDS = 6, 7, 1 << 10
-
-_LARGE = 2**20
-
-_Learner = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.POINTER(ctypes.c_int64))
+# Running a tape takes longer than a tiny product, so slots keep recent outputs, by a hash of the sizes.
+_SLOT_BITS, _SLOT_WORDS = 10, 512
+_VERSION, _OUTPUT_WORDS, _SIZES = range(3)  # of a slot. The output follows the sizes.
+_MIXER = 0x9E3779B97F4A7C15
 
 
 class Signature(NamedTuple):
@@ -73,138 +57,136 @@ class Signature(NamedTuple):
     inputs: tuple[DType | None, ...]  # in the order of their stacks
     stages: tuple[Stage, ...] = ()
 
+    def request(self) -> Request:
+        """The result has place 0. A scalar is an array whose strides are 0."""
+        places = iter(range(1, len(self.inputs) + 1))
+        a, b, bias, a_scale, b_scale, out_scale = (
+            None if dtype is None else Operand(next(places), dtype) for dtype in self.inputs
+        )
+        assert a is not None and b is not None
+        return Request(Factor(a, a_scale), Factor(b, b_scale), bias, self.stages, out_scale, dtype=self.out)
 
-def _lower(signature: Signature, k: int) -> tuple[Product, Work]:
-    """A scalar is an array whose strides are 0, so the only numbers are the post-ops' own."""
-    shapes = (2, k), (k, 2), (2, 2), (2, 1), (1, 2), (2, 2)
-    operands = [
-        None if dtype is None else Operand(place, dtype) for place, dtype in enumerate(signature.inputs)
-    ]
-    a, b, bias, a_scale, b_scale, out_scale = operands
-    assert a is not None and b is not None
-    strides = tuple(
-        dense_strides(shape, (x or a).dtype.itemsize) for shape, x in zip(shapes, operands, strict=True)
+
+def result_type(signature: Signature, k: int = 2) -> DType:
+    request = signature.request()
+    return request.result_type(request.accumulator(k)[0])
+
+
+def _output(signature: Signature, sizes: Sequence[Any]) -> list[Any]:
+    """`sizes` has each array's three sizes, and then its three strides."""
+    shapes, strides = (
+        tuple([tuple(sizes[at : at + _RANK]) for at in range(first, len(sizes), 2 * _RANK)])
+        for first in (0, _RANK)
     )
-    request = Request(
-        Factor(a, a_scale), Factor(b, b_scale), bias, signature.stages, out_scale, dtype=signature.out
-    )
-    (work,) = lower(product.lower, request, Inputs(shapes, strides)).work
-    assert isinstance(work.problem, Product)
-    return work.problem, work
+    if (dtype := result_type(signature)) != result_type(signature, shapes[1][-1]):
+        return [TOO_DEEP]
+    request = signature.request()._replace(out=Operand(0, dtype))
+    script, numbers = write_script(lower(product.lower, request, Inputs(shapes, strides)))
+    assert isinstance(numbers, bytes)
+    with thread_count.one_thread():
+        job = backend.template(script, on_tensors=False).words
+    return [DONE, _NUMBERS + len(numbers) // WORD, *array.array("q", numbers), *job]
 
 
-def result_type(signature: Signature) -> DType:
-    return _lower(signature, 2)[0].dtypes[OUT]
+class _State:
+    def __init__(self, signature: Signature) -> None:
+        places = (0, *(place for place, dtype in enumerate(signature.inputs, 1) if dtype is not None))
+        self._signature, self._inputs = signature, 2 * _RANK * len(places)
+        self._tree, self._recent = TapeTree(self._inputs), np.zeros((1 << _SLOT_BITS, _SLOT_WORDS), np.int64)
+        self._recorder: Callable[[int], None] = lambda sizes: cache.exclusively(
+            functools.partial(self._record, array.array("q", ctypes.string_at(sizes, self._inputs * WORD)))
+        )
+        dispatch = native.address(Dispatch(isa.PORTABLE, places))
+        self.words = array.array(
+            "q", [dispatch, id(self._recorder), self._tree.root, self._recent.ctypes.data]
+        )
+
+    def _record(self, sizes: Sequence[int]) -> None:
+        words = _output(self._signature, (tape := Tape(sizes)).inputs)
+        assert len(words) <= _MOST_OUTPUT and len(sizes) + len(tape.instructions) < _MOST_REGISTERS
+        self._tree.add(tape, words)
 
 
-_kept: list[object] = []  # what native code holds the addresses of
-
-
-def _keep(content: bytes) -> int:
-    _kept.append(buffer := ctypes.create_string_buffer(content))
-    return ctypes.addressof(buffer)
-
-
-@functools.cache
 def state_for(signature: Signature) -> int:
-    (problem, (_, operands, packer)), (deep, _) = _lower(signature, 2), _lower(signature, 2**33)
-    greatest = 0
-    for bit in reversed(range(62)):
-        if _lower(signature, greatest | 1 << bit)[0].accumulator == problem.accumulator:
-            greatest |= 1 << bit
-    _kept.append(learner := _Learner(functools.partial(_learn, problem, deep)))
-    dispatch = Dispatch(isa.PORTABLE, (OUT, *(1 + x.place for x in operands[1:])))
-    learn, refuses_deeper = (
-        ctypes.cast(learner, ctypes.c_void_p).value,
-        deep.dtypes[OUT] != problem.dtypes[OUT],
-    )
-    words = native.address(dispatch), learn, _keep(packer([])), greatest, refuses_deeper
-    return _keep(struct.pack(f"={_JOBS}q{_KINDS * WORD}x", *words, *_planner(problem).bounds))
-
-
-def _planner(problem: Product) -> products.Planner:
-    return products.planner_for(isa.current(), tuning.current(), problem)
-
-
-def _learn(shallow: Product, deep: Product, kind: int, place: ctypes._Pointer[ctypes.c_int64]) -> None:
-    problem = deep if kind >> _DEEP & 1 else shallow
-    planner, (route, is_swapped) = _planner(problem), routes.OUTCOMES[kind >> _RULE]
-    bounds = planner.bounds
-    few = {CpuRoute.INNER: bounds.inner_rows, CpuRoute.STREAM: bounds.stream_rows}.get(route, _LARGE)
-    m, n = (_LARGE, few) if is_swapped else (few, _LARGE)
-    strides = tuple(
-        tuple(dtype.itemsize if kind >> (2 * slot + axis) & 1 else _LARGE for axis in (0, 1))
-        for slot, dtype in enumerate(problem.dtypes)
-    )
-    example = problem._replace(m=m, n=n, k=_LARGE, strides=strides)
-    (only,) = planner.plan(example, route, is_swapped, any_size=True).divide(1)
-    only.header.task_items, only.strides = WHOLE, [(0, 0)] * len(strides)  # each call has axes of its own
-    bound = BoundCommand(
-        Command("", lambda _: [only], 0, False), [Binding(i, 0) for i in range(len(strides))], 0
-    )
-    words = job_words([bound], 0, 1, threads.worker())
-    place[0] = _keep(struct.pack(f"={len(words)}q", *words))
+    return cache.once(signature, lambda: _State(signature)).words.buffer_info()[0]
 
 
 @dataclass(frozen=True)
 class Dispatch(Piece):
-    places: tuple[int, ...]  # of each slot, among the stacks
+    places: tuple[int, ...]  # of the call's arrays, among the stacks
 
-    def emit(self, state_address: Value, stacks: Value, status: Value) -> None:
-        state, x = (
-            Words(state_address),
-            [Words(stacks + place * _STACK_WORDS * WORD) for place in self.places],
-        )
-        items, m, n, k = x[OUT][1], x[OUT][2], x[OUT][3], x[A][3]
-        strides = [[operand[4 + axis] for axis in range(3)] for operand in x]
-        # A batch that shares one b is more rows of one product.
-        folds, others = strides[B][0] == 0, [slot for slot in range(len(x)) if slot != B]
-        for slot in others:
-            folds &= (m == 1) | (strides[slot][0] == m * strides[slot][1])
-        for slot in others:
-            strides[slot][1] = select(folds & (m == 1), *strides[slot][:2])
-        items, m = select(folds, 1, items), select(folds, items * m, m)
+    def emit(self, state_address: Value, stacks: Value) -> Value:
+        state, arrays = Words(state_address), [Words(stacks + p * _STACK_WORDS * WORD) for p in self.places]
+        sizes = [x[1 + word] for x in arrays for word in range(2 * _RANK)]
+        slot, output = _Slot(state[_RECENT], sizes), Words(stack(_MOST_OUTPUT * WORD))
+        with when(~slot.read(output), likely=False):
+            count = _evaluate(state, sizes, output)
+            with when(count != 0):
+                slot.write(output, count)
 
-        dense = [
-            [(strides[slot][1 + axis] == x[slot][7]) | (size == 1) for axis, size in enumerate(sizes)]
-            for slot, sizes in enumerate([(m, n), (m, k), (k, n)])
-        ]
-        bounds = [state[i] for i in range(_BOUNDS, _JOBS)]
-        rule, is_deep, is_swapped = constant(0), k > state[_GREATEST_K], constant(0)
-        for index, holds in reversed([*enumerate(routes.conditions(m, n, k, dense[A], dense[B], bounds))]):
-            rule = select(holds, index, rule)
-            is_swapped = select(holds, int(routes.OUTCOMES[index][1]), is_swapped)
-        kind = rule << _RULE
-        for bit, flag in enumerate([*dense[OUT], *dense[A], *dense[B], is_deep]):
-            kind |= cast(flag, INT64) << bit
+        def run() -> Value:
+            addresses = Words(stack((len(arrays) + 1) * WORD))
+            for index, x in enumerate(arrays, 1):
+                addresses[index] = x[0]
+            job, numbers = (output.address + word * WORD for word in (output[_JOB], _NUMBERS))
+            return select(run_job(job, addresses, numbers, *[constant(0)] * 3), DONE, NO_MEMORY)
 
-        result = Variable(select(is_deep & (state[_REFUSES_DEEPER] != 0), TOO_DEEP, DONE))
-        with when((result.value == DONE) & (items * m * n > 0)):
-            with when(state[_JOBS + kind] == 0, likely=False):
-                call(state[_LEARN], kind, state_address + (_JOBS + kind) * WORD)
-            result.value = constant(FAILED)
-            with when(state[_JOBS + kind] != 0):
-                job = _fill_job(state[_JOBS + kind], (items, m, n), k, strides, is_swapped != 0)
-                addresses = Words(stack((len(x) + 1) * WORD))
-                for slot, operand in enumerate(x):
-                    addresses[slot + 1] = operand[0]
-                ran = run_job(job, addresses, state[_NUMBERS], *[constant(0)] * 3)
-                result.value = select(ran, DONE, FAILED)
-        store(status, result.value)
+        return choose(output[_STATUS] == DONE, run, lambda: output[_STATUS])
 
 
-def _fill_job(
-    learnt: Value, sizes: tuple[Value, Value, Value], k: Value, strides: list[list[Value]], is_swapped: Value
-) -> Value:
-    count = (PROLOGUE_BYTES + Job(learnt + PROLOGUE_BYTES).axes_offset) // WORD + 5 * len(strides) + 3
-    copy = stack_words(count)
-    for word in loop(0, count):
-        copy[word] = Words(learnt)[word]
-    job = Job(copy.address + PROLOGUE_BYTES)
-    job.set("k", k)
-    batch, rows, columns = ([size, *(s[axis] for s in strides)] for axis, size in enumerate(sizes))
-    for axis, plain, swapped in ((COLUMNS, columns, rows), (ROWS, rows, columns), (BATCH, batch, batch)):
-        words = job.axis(axis)
-        for index in range(len(strides) + 1):
-            words[index] = select(is_swapped, swapped[index], plain[index])
-    return copy.address
+def _evaluate(state: Words, sizes: Sequence[Value], output: Words) -> Value:
+    """Gives the count of the output's words, or 0 if recording a tape raised."""
+    inputs, registers = Words(stack(len(sizes) * WORD)), stack_words(constant(_MOST_REGISTERS))
+    for index, size in enumerate(sizes):
+        inputs[index] = size
+    count, goes_on = Variable(0), Variable(constant(1, BOOL))
+    output[_STATUS] = RAISED
+    with repeat_while(lambda: goes_on.value):
+        run = Evaluation(state[_ROOT], inputs, constant(len(sizes)), registers)
+        goes_on.value = choose(run.has_ended, lambda: constant(0, BOOL), lambda: _call_python(state, inputs))
+        with when(run.has_ended):
+            run.write(output)
+            count.value = run.words
+    return count.value
+
+
+def _call_python(state: Words, inputs: Words) -> Value:
+    """Gives whether the recorder returned."""
+    held = call_external("PyGILState_Ensure")
+    result, address = Variable(0), call_external("PyLong_FromSsize_t", inputs.address)
+    with when(address != 0):
+        result.value = call_external("PyObject_CallOneArg", state[_RECORD], address)
+    for each in (address, result.value):
+        call_external("Py_DecRef", each)
+    call_external("PyGILState_Release", held)
+    return result.value != 0
+
+
+class _Slot:
+    """Its version is odd while a thread writes it. A reader copies it, and checks that the version stayed."""
+
+    def __init__(self, slots: Value, sizes: Sequence[Value]) -> None:
+        mixed = sum((size * pow(_MIXER, index, 2**64) for index, size in enumerate(sizes, 1)), constant(0))
+        index = mixed >> 64 - _SLOT_BITS & (1 << _SLOT_BITS) - 1
+        self._words, self._sizes = Words(slots + index * (_SLOT_WORDS * WORD)), sizes
+        self._output = self._words.address + (_SIZES + len(sizes)) * WORD
+
+    def read(self, output: Words) -> Value:
+        """Gives whether it held the output for these sizes."""
+        words, version = self._words, self._words.read(_VERSION)
+        matches = (version != 0) & (version & 1 == 0)
+        for index, size in enumerate(self._sizes, _SIZES):
+            matches &= words[index] == size
+        with when(matches, likely=True):
+            call_external("memcpy", output.address, self._output, words.read(_OUTPUT_WORDS) * WORD)
+        builder().fence("acquire")
+        return matches & (words.read(_VERSION) == version)
+
+    def write(self, output: Words, count: Value) -> None:
+        words = self._words
+        with when((version := words.update(_VERSION, "or", 1)) & 1 == 0):
+            for index, size in enumerate(self._sizes, _SIZES):
+                words[index] = size
+            words.publish(_OUTPUT_WORDS, count)
+            call_external("memcpy", self._output, output.address, count * WORD)
+            words.publish(_VERSION, version + 2)

@@ -1,3 +1,3 @@
-"""The back end's answers to a compiled caller. Cached callers hold these numbers, so they never change."""
+"""The back end's answers to a compiled caller. With `RAISED`, Python's error is set."""
 
-DONE, FAILED, TOO_DEEP = 0, 1, 2
+DONE, RAISED, TOO_DEEP, NO_MEMORY = range(4)

@@ -199,7 +199,7 @@ def test_before_the_first_product_of_compiled_code():
         x = np.ones((3, 3), np.float32)
         try:
             square(x, int(signal.SIGINT))
-        except (KeyboardInterrupt, Exception):
+        except KeyboardInterrupt:
             print("stopped")
         assert (square(x, 0) == 3).all()
     """

@@ -12,7 +12,7 @@ import pytest
 from tests.process import released
 from tests.process.harness import run
 
-RELEASES = ["3209a4f"]
+RELEASES = ["3209a4f", "48d72ce"]
 HERE = Path(__file__).parent
 
 
@@ -40,7 +40,8 @@ def run_program(folder, script, **options):
 
 @pytest.mark.slow
 def test_the_release(folder):
-    assert run_program(folder, "print(call_compiled_code())") == "1", "Numba's cached caller was not used"
+    hits = [run_program(folder, "print(call_compiled_code())") for _ in range(2)]
+    assert hits == ["0", "1"], "Numba's cached caller is compiled again, once"
     assert run_program(folder, "reopen()").split() == [
         *["Quantized"] * 2,
         *["PackedMatrix"] * 3,

@@ -136,14 +136,14 @@ class DividedPasses(ABC):
 class BlockedPasses(DividedPasses):
     """For every route that `ProductTask` drives. Making one compiles the pieces of its main pass.
 
-    With `any_size`, they also serve any smaller matrices of the same layout.
+    With `any_size`, it also compiles those that smaller matrices of the same layout may need.
     """
 
     def __init__(
         self, kit: Kit, x: Matrices, shape: Shape, strides: Sequence[Strides], symmetric: bool, any_size: bool
     ) -> None:
         super().__init__(kit, x, shape, strides, symmetric)
-        self.any_size, self.state = any_size, kit.enter_and_leave
+        self.state = kit.enter_and_leave
         dot, (out, a, b), m, k = kit.dot, x.itemsizes, x.m, x.k
         self.blocks = blocks = sizes.choose_blocks(kit.route, dot, x, kit.tuning)
         mr, kc = blocks.mr, blocks.kc
@@ -175,13 +175,11 @@ class BlockedPasses(DividedPasses):
         )
         # Integers past the end of a row add nothing, where floats might be NaN.
         may_overread = kit.is_exact and kit.route is BLOCKED and strides[kit.a_slot][-2] == k * a > 0
-        self.spare_rows = ceil_div(kit.depth_unit, k) if may_overread and not any_size else WHOLE
+        self.spare_rows = ceil_div(kit.depth_unit, k) if may_overread else WHOLE
         if any_size or not self.a_in_place or dot.uses_tiles or k % kit.depth_unit:
             self.stage_a = kit.stage_a(x.a_along_k)
 
     def _multiplying(self, threads: int, division: Division) -> list[Pass]:
-        if self.any_size:
-            division = Division((self.x.items, self.x.m, self.x.n), self.x.k, False)
         if division.shares_b:
             return self._sharing_b(threads, division.extent)
         return super()._multiplying(threads, division)

@@ -96,7 +96,7 @@ class Planner:
             and routes.is_dot(math.prod(problem.batch), k, a_is_dense[1] and b_is_dense[0])
         ):
             return DOTS, False
-        return routes.OUTCOMES[routes.conditions(m, n, k, a_is_dense, b_is_dense, self.bounds).index(True)]
+        return routes.for_plain_b(m, n, k, a_is_dense, b_is_dense, self.bounds)
 
     def compile_direct(self) -> None:
         """Every piece that a product of any size may need there."""

@@ -6,8 +6,9 @@ They look at shapes and strides, and never at the threads.
 from __future__ import annotations
 
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from numgemm.core.sizes import least
 from numgemm.cpu.machine.dots import Dot
 from numgemm.cpu.machine.tuning import Order
 
@@ -33,10 +34,8 @@ TINY, INNER, STREAM, BLOCKED, DOTS, DIRECT_OUTER, DIRECT_INNER = CpuRoute
 DIRECT = DIRECT_OUTER, DIRECT_INNER
 
 Choice = tuple[CpuRoute, bool]  # and whether it swaps the operands
+Pair = tuple[bool, bool]
 DIRECT_CHOICES = (DIRECT_OUTER, False), (DIRECT_OUTER, True), (DIRECT_INNER, False)
-
-# What each of `conditions` leads to.
-OUTCOMES = ((TINY, False), (INNER, False), (INNER, True), (STREAM, False), (STREAM, True), (BLOCKED, False))
 
 
 class RouteBounds(NamedTuple):
@@ -58,20 +57,21 @@ def is_dot(items: int, k: int, is_dense: bool) -> bool:
     return k >= _DEEP and (k <= _LONGEST_DOT or items > 1 or not is_dense)
 
 
-def conditions(m: Any, n: Any, k: Any, a_is_dense: Any, b_is_dense: Any, bounds: Any) -> tuple[Any, ...]:
-    """One for each of `OUTCOMES`, for a plain b. The first that holds wins.
-
-    `a_is_dense` is for the axes (M, K), and `b_is_dense` for (K, N). The arguments are Python's
-    numbers, or the run-time values of a call from `@njit`.
-    """
-    (tiny_products, inner_rows, stream_rows), products = bounds, m * n * k
-    is_little = (n * k <= _TINY_SIDE) | (products <= _FEW_PRODUCTS)
-    is_little |= b_is_dense[1] & (products <= tiny_products)
-    return (
-        (k <= _TINY_SIDE) & (n <= _TINY_SIDE) & is_little,
-        (m <= n) & (m <= inner_rows) & b_is_dense[0] & (k >= _DEEP * m),
-        (n < m) & (n <= inner_rows) & a_is_dense[1] & (k >= _DEEP * n),
-        (m <= n) & (m <= stream_rows) & b_is_dense[1],
-        (n < m) & (n <= stream_rows) & a_is_dense[0],
-        k >= 0,
-    )
+def for_plain_b(m: int, n: int, k: int, a_is_dense: Pair, b_is_dense: Pair, bounds: RouteBounds) -> Choice:
+    """`a_is_dense` is for the axes (M, K), and `b_is_dense` for (K, N)."""
+    if k <= _TINY_SIDE and n <= _TINY_SIDE:
+        products = m * n * k
+        if (
+            n * k <= _TINY_SIDE
+            or products <= _FEW_PRODUCTS
+            or (b_is_dense[1] and products <= bounds.tiny_products)
+        ):
+            return TINY, False
+    if (few := least(m, n)) <= max(bounds.inner_rows, bounds.stream_rows):
+        is_swapped = n < m  # Few columns are few rows of the transposed product.
+        along_k, across = a_is_dense[::-1] if is_swapped else b_is_dense
+        if along_k and few <= bounds.inner_rows and k >= _DEEP * few:
+            return INNER, is_swapped
+        if across and few <= bounds.stream_rows:
+            return STREAM, is_swapped
+    return BLOCKED, False
