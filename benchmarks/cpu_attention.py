@@ -104,7 +104,7 @@ def cases() -> Iterator[Case | Probe]:
     yield Case(
         "attention", "a small call", partial(contenders, Layer(1, 2, 2, 4, 8, 16), "float32"), limit=6e-6
     )
-    yield Probe("attention", "a new size", new_size_seconds, "seconds", 25e-6)
+    yield Probe("attention", "a new size", new_size_seconds, "seconds", 15e-6)
     yield Probe("memory", "attention at 32,000 tokens", partial(in_new_processes, SCRATCH), "bytes", 64e6)
 
 

@@ -26,6 +26,8 @@ def beside(library: str, n: int, dtype: str, peers: frozenset[str]) -> Iterator[
     """The peer takes both turns itself."""
     a, b = random((n, n), dtype), random((n, n), dtype, seed=1)
     out, other = blank((n, n), dtype), blank((n, n), dtype)
+    if "torch" in peers:  # Its threads must stay out of the way, as in a program that has merely imported it.
+        importlib.import_module("torch")
     wrap, multiply = (
         (as_tensor, importlib.import_module("torch").matmul)
         if library in peers & {"torch"}

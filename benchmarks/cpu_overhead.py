@@ -12,7 +12,13 @@ import numba
 import numpy as np
 
 import numgemm as ng
+from numgemm.cpu.machine import tuning
 from numgemm.cpu.runtime import thread_count
+from numgemm.cpu.sites import NUMPY
+from numgemm.lowering import elementwise
+from numgemm.lowering.executable import executable
+from numgemm.lowering.operands import Operand
+from numgemm.lowering.program import Inputs, Program
 
 from .case import Case, Contender, Probe
 from .data import as_tensor, product_check
@@ -108,16 +114,45 @@ def growing_add() -> float:
     return new_size(lambda size: ng.binary("add", x[:size], x[0]))
 
 
+def growing_contraction() -> float:
+    x, w = _small(600, 16), _small(16, 40)
+    return new_size(lambda size: ng.einsum("ij,jk->ki", x[:size], w))
+
+
+def growing_function() -> float:
+    x, normalise = _small(600), ng.fuse(lambda x: x / np.sqrt((x * x).mean(-1, keepdims=True)))
+    return new_size(lambda size: normalise(x[:size]))
+
+
+def _copies(program: Program, request: tuple[int, Operand, Operand]) -> None:
+    for _ in range(request[0]):
+        elementwise.copy(program, *request[1:])
+
+
+def further_launch(threads: int) -> float:
+    """What each more small pass adds to a program. On several threads, that is mostly the barrier."""
+    arrays = [_small(threads, 32)[:, :16] for _ in range(2)]
+    inputs = Inputs(tuple(x.shape for x in arrays), tuple(x.strides for x in arrays))
+    operands = [Operand(place, x.dtype) for place, x in enumerate(arrays)]
+    with tuning.forced(tuning.current().but(parallel_cycles=0) if threads > 1 else tuning.current()):
+        short, long = (executable(NUMPY, _copies, (count, *operands), inputs) for count in (1, 101))
+        return (_seconds(partial(long.run, arrays, [])) - _seconds(partial(short.run, arrays, []))) / 100
+
+
 HOST_TIMES = [
     ("bias, gelu and a residual", partial(fused_layer, np.asarray), 5),
     ("the same on PyTorch's tensors", partial(fused_layer, as_tensor), 10),
     ("a Python scale that changes", changing_scale, 5),
     ("quantize", quantizing, 8),
     ("gemm with alpha and beta", through_gemm, 8),
-    ("a new size: one head's scores", partial(growing, 1), 50),
-    ("a new size: 12 heads' scores", partial(growing, 12), 50),
-    ("a new size: a fused layer", growing_layer, 50),
-    ("a new size: binary", growing_add, 50),
+    ("a new size: one head's scores", partial(growing, 1), 15),
+    ("a new size: 12 heads' scores", partial(growing, 12), 15),
+    ("a new size: a fused layer", growing_layer, 15),
+    ("a new size: binary", growing_add, 15),
+    ("a new size: einsum", growing_contraction, 15),
+    ("a new size: a fused function", growing_function, 15),
+    ("a further launch of a program", partial(further_launch, 1), 0.3),
+    ("a barrier between its passes", lambda: further_launch(ng.get_num_threads()), 2),
 ]
 
 CASES = [

@@ -93,13 +93,13 @@ class Conductor(Piece):
     def emit(self, address: Value, brief_address: Value) -> None:
         team, brief = Words(address), Brief(brief_address)
         worker, threads, caller = brief.prologue.worker, brief.prologue.threads, constant(0)
+        team[_WORKER], team[_BRIEF], team[_CALLERS_CORE] = worker, brief_address, current_core()
         for each in brief.passes():
             ticket = (team[TICKET] // _NEXT_TICKET + 1) * _NEXT_TICKET + threads
             ticket += select(each.later_team_passes == 0, _IS_LAST, 0)
             is_shared = each.threads > 1
             with when(is_shared):
-                team[_WORKER], team[_BRIEF], team[_PASS] = worker, brief_address, each.words.address
-                team[_CALLERS_CORE] = current_core()
+                team[_PASS] = each.words.address
                 team.update(TICKET, "xchg", ticket)
                 _wake_followers(team, caller, threads)
             call(worker, caller, brief_address, each.words.address)
