@@ -1,6 +1,6 @@
 """What a back end is asked to do. Problems are validated, hashable and hold no addresses or values.
 
-A back end turns a problem into a `Launch`, which then runs any number of times. The arrays of a
+A back end turns a problem into a launch, which then runs any number of times. The arrays of a
 launch are numbered by slot, and slot 0 is the result. No problem has an empty result, and an input
 that overlaps the result does so element for element: it may be read just before that store.
 """
@@ -8,7 +8,7 @@ that overlaps the result does so element for element: it may be read just before
 from __future__ import annotations
 
 from collections.abc import Hashable
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple
 
 from numgemm.core.decoding import PLAIN, Decoding
 from numgemm.core.dtypes import DType
@@ -147,14 +147,3 @@ class Gather(NamedTuple):
 
 
 Problem = Elementwise | Product | Rows | Attention | Selection | Gather
-
-
-class Launch(Protocol):
-    """A compiled problem. Threads may share it."""
-
-    @property
-    def implementation(self) -> str:
-        """Names the device, the instruction set and the kernel."""
-
-    def __call__(self, arrays: tuple[Any, ...], numbers: bytes) -> None:
-        """Run it. Each number starts a slot of `NUMBER_BYTES`, in the type that the formula names."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from abc import abstractmethod
 from collections.abc import Hashable
@@ -11,16 +12,17 @@ import numpy as np
 
 from numgemm.core.arrays import DeviceArray, HostArray
 from numgemm.core.dtypes import UINT8, DType
-from numgemm.core.problems import Launch, Problem
+from numgemm.core.problems import Problem
 from numgemm.core.script import Replay, Script
 from numgemm.core.site import Site
 from numgemm.core.strides import Shape, dense, stretch
-from numgemm.gpu import replay
 from numgemm.gpu.common import packing
-from numgemm.gpu.common.family import Family, Grid, Start, first_launch
+from numgemm.gpu.common.commands import Launch, Loaded
+from numgemm.gpu.common.family import Family, first_launch
 from numgemm.gpu.common.kernel import DeviceLimits, Kernel
 from numgemm.gpu.portable import attention, elementwise, gather, products, rows
 from numgemm.gpu.portable.selection import Selections
+from numgemm.gpu.replay import Launches
 from numgemm.lowering.executable import copy_now
 
 
@@ -32,10 +34,11 @@ class GpuSite(Site):
     def limits(self) -> DeviceLimits: ...
 
     @abstractmethod
-    def load(self, kernel: Kernel) -> object: ...
+    def load(self, kernel: Kernel) -> Loaded: ...
 
     @abstractmethod
-    def starter(self, kernel: Kernel, grid: Grid) -> Start: ...
+    def replay(self, launches: Launches) -> Replay:
+        """Its kernels run in order with the array library's own work."""
 
     @property
     def families(self) -> tuple[Family, ...]:
@@ -77,7 +80,9 @@ class GpuSite(Site):
         return target
 
     def compile(self, script: Script) -> Replay:
-        return replay.in_turn(self, script, self.prepare)
+        prepare = functools.cache(self.prepare) if len(script.steps) > 8 else self.prepare
+        steps = [(prepare(problem), bindings, numbers) for problem, bindings, numbers in script.steps]
+        return self.replay(Launches(steps, script.arena_bytes))
 
     def implementation(self, problem: Problem) -> str:
         return self.prepare(problem).implementation

@@ -5,8 +5,10 @@ import types
 
 import numpy as np
 
+from numgemm.gpu.common.commands import Loaded
 from numgemm.gpu.cuda.sites import CudaArray
 from numgemm.gpu.cuda.streams import Bound
+from numgemm.gpu.replay import in_turn
 from numgemm.gpu.site import GpuSite
 from tests.oracle import dtypes
 
@@ -23,11 +25,13 @@ class RecordingSite(GpuSite):
 
     def load(self, kernel):
         self.kernels.append(kernel)
+        return Loaded(kernel, kernel.needs, None)
+
+    def replay(self, launches):
+        return in_turn(launches, self.starter, lambda size: self.empty((size,), np.dtype("uint8")))
 
     def starter(self, kernel, grid):
-        self.load(kernel)
-
-        def start(block):
+        def start(block, arrays):
             assert grid.groups > 0 and len(block) >= kernel.needs.parameter_bytes
 
         return start

@@ -8,18 +8,17 @@ are thus never compiled in, and one kernel serves every shape, order and alignme
 
 from __future__ import annotations
 
-import struct
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from numgemm.codegen.control import Variable, choose, loop
 from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value, ValueLike, constant
-from numgemm.core.dtypes import INT64, UINT8, DType
+from numgemm.core.dtypes import INT64, DType
 from numgemm.core.formula import Formula, number_slots
 from numgemm.core.problems import NUMBER_BYTES
 from numgemm.core.strides import Shape, Strides
-from numgemm.gpu.common.family import Machine, Start
+from numgemm.gpu.common.commands import Command, Grid, Loaded, Section, command, slots
 from numgemm.gpu.common.kernel import WORD, GpuTarget
 
 # Axes count from the last. Those before these two are the outer axes.
@@ -55,41 +54,16 @@ class Block(NamedTuple):
         numbers = max((slot + 1 for formula in formulas for slot in number_slots(formula)), default=0)
         return self.axis(self.axes) * WORD + numbers * NUMBER_BYTES
 
-    def encode(self, fields: Sequence[int], shape: Shape, strides: Sequence[Strides]) -> bytes:
+    def encode(self, fields: Sequence[int], shape: Shape, strides: Sequence[Strides]) -> Section:
         """All that lies between the addresses and the numbers."""
         axes = [word for axis in reversed(list(zip(shape, *strides, strict=True))) for word in axis]
-        words = struct.pack(f"={len(fields) + 1 + len(axes)}q", *fields, len(shape), *axes)
-        return words.ljust((self.axis(self.axes) - self.field(0)) * WORD, b"\0")
+        return Section([*fields, len(shape), *axes], self.axis(self.axes) - self.field(0))
 
-    @property
-    def pack_addresses(self) -> Callable[..., bytes]:
-        return struct.Struct(f"={self.slots}Q").pack
-
-
-class KernelLaunch:
-    """One kernel, and all of its block that does not change from call to call."""
-
-    def __init__(self, implementation: str, start: Start, block: Block, fixed: bytes) -> None:
-        self.implementation = implementation
-        self._start, self._fixed, self._slots = start, fixed, block.slots
-        self._pack = block.pack_addresses
-
-    def __call__(self, arrays: tuple[Any, ...], numbers: bytes) -> None:
-        addresses = self._pack(*[array.address for array in arrays[: self._slots]])
-        self._start(addresses + self._fixed + numbers)
-
-
-class ScratchLaunch:
-    """Kernels in a row, whose last slot is `size` bytes of scratch. If that is 0, they must not touch it."""
-
-    def __init__(self, machine: Machine, launches: Sequence[KernelLaunch], size: int) -> None:
-        self.implementation = launches[0].implementation
-        self._machine, self._launches, self._size = machine, launches, size
-
-    def __call__(self, arrays: tuple[Any, ...], numbers: bytes) -> None:
-        arrays = (*arrays, self._machine.empty((self._size,), UINT8) if self._size else arrays[0])
-        for launch in self._launches:
-            launch(arrays, numbers)
+    def command(
+        self, loaded: Loaded, grid: Grid, fields: Sequence[int], shape: Shape, strides: Sequence[Strides]
+    ) -> Command:
+        """For a block with no head, whose slots are its problem's."""
+        return command(loaded, grid, *slots(self.slots), self.encode(fields, shape, strides))
 
 
 class Strided(NamedTuple):

@@ -6,13 +6,11 @@ last, and between them take everything. A family knows its site only as a `Machi
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from typing import NamedTuple, Protocol
+from collections.abc import Iterable
+from typing import Protocol
 
-from numgemm.core.arrays import DeviceArray
-from numgemm.core.dtypes import DType
-from numgemm.core.problems import Launch, Problem
-from numgemm.core.strides import Shape
+from numgemm.core.problems import Problem
+from numgemm.gpu.common.commands import Launch, Loaded
 from numgemm.gpu.common.kernel import DeviceLimits, Kernel
 
 
@@ -24,33 +22,14 @@ def ceil_power_of_two(x: int) -> int:
     return floor_power_of_two(2 * x - 1)
 
 
-class Grid(NamedTuple):
-    """How one launch spreads over the device."""
-
-    groups: int
-    cluster: int = 1  # groups in a CUDA cluster
-    local_bytes: int | None = None  # for each group, where less than the kernel's own figure will do
-    threads: int | None = None  # likewise
-
-
-# Launches a kernel on its grid. It takes the parameter block, whose excess is ignored.
-Start = Callable[[bytes], None]
-
-
 class Machine(Protocol):
     device: str
 
     @property
     def limits(self) -> DeviceLimits: ...
 
-    def load(self, kernel: Kernel) -> object:
+    def load(self, kernel: Kernel) -> Loaded:
         """Compile a kernel and bring it to the device, once."""
-
-    def starter(self, kernel: Kernel, grid: Grid) -> Start:
-        """Load a kernel. It will run in order with the array library's own work."""
-
-    def empty(self, shape: Shape, dtype: DType) -> DeviceArray:
-        """Scratch, which may be dropped as soon as the kernels that use it are launched."""
 
 
 class Family(Protocol):

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 from numgemm.codegen.control import when
 from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value, minimum, select
-from numgemm.core.arrays import DeviceArray
+from numgemm.core.arena import ALIGNMENT
 from numgemm.core.dtypes import INT32, INT64, DType
-from numgemm.core.problems import A, B, Launch, Product
+from numgemm.core.problems import A, B, Product
 from numgemm.core.strides import MAX_DIMENSIONS, Shape, Strides, ceil_div, dense, round_up, stretch
 from numgemm.gpu.common.arguments import COLUMNS, ROWS, Arguments, Block, divide
-from numgemm.gpu.common.family import Grid, Machine
+from numgemm.gpu.common.commands import Grid, Launch, Place, Section, command
+from numgemm.gpu.common.family import Machine
 from numgemm.gpu.common.kernel import GpuTarget, Kernel, Needs
 from numgemm.gpu.common.runs import VECTOR_BYTES, load_element, store_words, to_words
 
@@ -106,7 +106,7 @@ class Repack(Kernel):
         """The elements that one thread copies."""
         return VECTOR_BYTES // self.dtype.itemsize
 
-    def describe(self, matrix: Lines) -> tuple[int, bytes]:
+    def describe(self, matrix: Lines) -> tuple[int, Section]:
         """The number of groups, and the parameters that follow the addresses of the copy and the source."""
         # Units follow the source through memory: along K, or across bands of 2**shift lines.
         across = matrix.k == 1 or 0 < abs(matrix.line_stride) < abs(matrix.k_stride)
@@ -151,39 +151,15 @@ class Repack(Kernel):
             store(copy + line * arguments.stride(_COPY, ROWS), first, elements)
 
 
-class Copier:
-    """Given a factor's address, it starts the copy. That must live until its reader is launched."""
-
-    def __init__(self, machine: Machine, kernel: Repack, matrix: Lines) -> None:
-        groups, self._fixed = kernel.describe(matrix)
-        self._start = machine.starter(kernel, Grid(groups))
-        self._allocate = functools.partial(machine.empty, matrix.copy_shape, matrix.copy_type)
-        self._pack = BLOCK.pack_addresses
-
-    def __call__(self, source: int) -> DeviceArray:
-        copy = self._allocate()
-        self._start(self._pack(copy.address, source) + self._fixed)
-        return copy
-
-
-class ByAlignment:
-    """Only a call shows whether the factors' addresses are aligned."""
-
-    def __init__(self, arrange: Callable[..., Any]) -> None:
-        self._arranged = functools.cache(arrange)
-        self.implementation = self._arranged(True, True).implementation
-
-    def __call__(self, arrays: tuple[Any, ...], numbers: bytes) -> None:
-        aligned = arrays[A].address % VECTOR_BYTES == 0, arrays[B].address % VECTOR_BYTES == 0
-        self._arranged(*aligned)(arrays, numbers)
-
-
-class AfterCopies:
-    def __init__(self, copiers: dict[int, Copier], launch: Launch) -> None:
-        self._copiers, self._launch = copiers, launch
-        copied = " and ".join("a" if slot == A else "b" for slot in copiers)
-        self.implementation = f"{launch.implementation}, {copied} repacked"
-
-    def __call__(self, arrays: tuple[Any, ...], numbers: bytes) -> None:
-        copies = {slot: copier(arrays[slot].address) for slot, copier in self._copiers.items()}
-        self._launch(tuple(copies.get(slot, x) for slot, x in enumerate(arrays)), numbers)
+def after_copies(machine: Machine, copies: Mapping[int, tuple[Repack, Lines]], launch: Launch) -> Launch:
+    """`launch` reads a copy of the factor in each of those slots."""
+    if not copies:
+        return launch
+    commands, places, end = [], {}, launch.spare
+    for slot, (kernel, matrix) in copies.items():
+        groups, fixed = kernel.describe(matrix)
+        commands.append(command(machine.load(kernel), Grid(groups), end, Place(slot), fixed))
+        places[slot], end = end, end + round_up(matrix.copy_bytes, ALIGNMENT)
+    copied = " and ".join("a" if slot == A else "b" for slot in sorted(copies))
+    name = f"{launch.implementation}, {copied} repacked"
+    return Launch(name, commands + launch.using(places), end.offset)

@@ -1,75 +1,114 @@
-"""Starts a kernel of any family. This is the last step of every warm call, so it is kept short."""
+"""Runs a script from its tables. This is the last step of every warm call, so it is kept short."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from ctypes import byref, c_char_p, c_void_p
+import itertools
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from numgemm.core.errors import DeviceError
-from numgemm.gpu.common.family import Grid, Start
-from numgemm.gpu.common.kernel import Kernel, Needs
+from numgemm.core.dtypes import UINT8, DType
+from numgemm.core.strides import Shape
+from numgemm.gpu.cuda import tables
+from numgemm.gpu.cuda.player import MISALIGNED, Condition, player
+from numgemm.gpu.cuda.program_graphs import ProgramGraph
 from numgemm.gpu.cuda.toolchain import driver
-from numgemm.gpu.cuda.toolchain.target import STARTS_EARLY
+from numgemm.gpu.replay import ARRANGEMENTS_KEPT, Arrangement, Launches, Remainders, as_bytes
 
-_MOST_GROUPS = 2**31 - 1
+_MOST_IN_A_TABLE = 2048  # commands. Ctrl-C is seen between tables
+# A graph takes as long to build as a few runs take, and gains little where the commands are few.
+_LEAST_IN_A_GRAPH, _RUNS_BEFORE_A_GRAPH = 12, 2
 _STREAMS_KEPT = 8
 
-
-def _configure(needs: Needs, grid: Grid, stream: int) -> Any:
-    cuda, attributes = driver.library(), []
-    if needs.starts_early:
-        attributes.append(early := cuda.CUlaunchAttribute())
-        early.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        early.value.programmaticStreamSerializationAllowed = 1
-    if grid.cluster > 1:
-        attributes.append(cluster := cuda.CUlaunchAttribute())
-        cluster.id, sides = (
-            cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
-            cluster.value.clusterDim,
-        )
-        sides.x, sides.y, sides.z = grid.cluster, 1, 1
-    launch = cuda.CUlaunchConfig()
-    launch.gridDimX, launch.gridDimY, launch.gridDimZ = grid.groups, 1, 1
-    launch.blockDimX, launch.blockDimY, launch.blockDimZ = grid.threads or needs.threads, 1, 1
-    launch.sharedMemBytes = needs.local_bytes if grid.local_bytes is None else grid.local_bytes
-    launch.hStream, launch.attrs, launch.numAttrs = stream, attributes, len(attributes)
-    return launch
+# Runs a table on `(arrays, numbers, stream, arena, 0)`, and gives the player's status.
+Play = Callable[[list[Any], bytes, int, int, int], int]
 
 
-def starter(gpu: driver.Device, kernel: Kernel, grid: Grid, stream: Callable[[], int]) -> Start:
-    """Launches the kernel on whichever stream `stream` names at the time."""
-    function, context = c_void_p(gpu.function(kernel)), c_void_p(gpu.context)
-    push, pop, launch = map(driver.by_address, ("cuCtxPushCurrent", "cuCtxPopCurrent", "cuLaunchKernelEx"))
-    needs = kernel.needs if gpu.capability >= STARTS_EARLY else kernel.needs._replace(starts_early=False)
-    groups = grid.groups
+class _Stream:
+    """What a long table keeps for one stream."""
 
-    @functools.lru_cache(_STREAMS_KEPT)
-    def configure(stream: int) -> tuple[c_void_p, Any]:
-        configuration = _configure(needs, grid, stream)
-        return c_void_p(configuration.getPtr()), configuration
-
-    def start(block: bytes) -> None:
-        if groups > _MOST_GROUPS:
-            raise DeviceError(f"the work needs {groups} groups, and a CUDA grid holds {_MOST_GROUPS}")
-        (configuration, _), parameters = configure(stream()), byref(c_char_p(block))
-        status = push(context)
-        if not status:
-            try:
-                status = launch(configuration, function, parameters, None)
-            finally:
-                pop(None)
-        if status:
-            driver.check(status, "a launch")
-
-    return start
+    def __init__(self, handle: int) -> None:
+        self.runs, self.patching = 0, threading.Lock()
+        self.graph: ProgramGraph | None = None
 
 
-@functools.cache
-def resident_clusters(gpu: driver.Device, kernel: Kernel, cluster: int) -> int:
-    """Fewer than the multiprocessors could hold, where the size of their groups is no multiple of it."""
-    function = gpu.function(kernel)
-    configuration = _configure(kernel.needs._replace(starts_early=False), Grid(cluster, cluster), 0)
-    with gpu.current():
-        return driver.call("cuOccupancyMaxActiveClusters", function, configuration)
+def _playing(gpu: driver.Device, table: bytes, commands: int) -> Play:
+    directly = functools.partial(player(), table)
+    if commands < _LEAST_IN_A_GRAPH:
+        return directly
+    streams = functools.lru_cache(_STREAMS_KEPT)(_Stream)
+
+    def play(arrays: list[Any], numbers: bytes, stream: int, arena: int, no_graph: int) -> int:
+        with (own := streams(stream)).patching:
+            if own.graph is None and own.runs >= _RUNS_BEFORE_A_GRAPH and not driver.capture_of(stream):
+                own.graph = ProgramGraph(gpu, table)
+            status = directly(arrays, numbers, stream, arena, own.graph.address if own.graph else no_graph)
+            own.runs += not status
+            return status
+
+    return play
+
+
+def table_words(
+    gpu: driver.Device, launches: Launches, remainders: Remainders, arrangement: Arrangement
+) -> Iterator[list[int]]:
+    conditions, commands = [*map(Condition, launches.watched, remainders)], arrangement.commands()
+    while some := [*itertools.islice(commands, _MOST_IN_A_TABLE)]:
+        yield tables.write_table(gpu, arrangement.arena_bytes, conditions, some)
+
+
+# The size of an arena, and a way to go through the tables that use it.
+_Written = tuple[int, Callable[[], Iterable[Play]]]
+
+
+def _write(gpu: driver.Device, launches: Launches, remainders: Remainders) -> _Written:
+    arrangement = launches.arranged(remainders)
+
+    def each_table() -> Iterator[Play]:
+        for table in map(as_bytes, table_words(gpu, launches, remainders, arrangement)):
+            yield _playing(gpu, table, 0 if arrangement.is_vast else tables.read_header(table).commands)
+
+    return arrangement.arena_bytes, each_table if arrangement.is_vast else [*each_table()].__iter__
+
+
+class Launcher:
+    """`allocate` serves the current stream. With a `table`, it plans only for other alignments."""
+
+    __slots__ = ("_allocate", "_gpu", "_others", "_plan", "_usual")
+
+    def __init__(
+        self,
+        gpu: driver.Device,
+        allocate: Callable[[Shape, DType], tuple[int, Any]],
+        plan: Callable[[], Launches],
+        table: bytes | None = None,
+    ) -> None:
+        self._gpu, self._allocate, self._plan = gpu, allocate, plan
+        self._usual: _Written | None = None
+        self._others: tuple[Launches, Callable[[Remainders], _Written]] | None = None
+        if table is not None:
+            header = tables.read_header(table)
+            self._usual = header.arena_bytes, [_playing(gpu, table, header.commands)].__iter__
+
+    def play(self, stream: int, arrays: list[Any], numbers: bytes, written: _Written | None = None) -> None:
+        size, each_table = written or self._usual or self._write_usual()
+        arena, owner = self._allocate((size,), UINT8) if size else (0, None)
+        for table in each_table():
+            if status := table(arrays, numbers, stream, arena, 0):
+                if status != MISALIGNED:
+                    driver.check(status, "a launch")
+                del owner
+                return self.play(stream, arrays, numbers, self._realigned(arrays))
+
+    def _write_usual(self) -> _Written:
+        launches = self._plan()
+        self._usual = _write(self._gpu, launches, launches.aligned)
+        return self._usual
+
+    def _realigned(self, arrays: list[Any]) -> _Written:
+        if self._others is None:
+            write = functools.partial(_write, self._gpu, launches := self._plan())
+            self._others = launches, functools.lru_cache(ARRANGEMENTS_KEPT)(write)
+        launches, written = self._others
+        return written(launches.remainders(arrays))

@@ -14,22 +14,25 @@ from typing import Any, cast
 from numgemm.core.arrays import DeviceArray, HostArray
 from numgemm.core.dtypes import BEYOND_NUMPY, BFLOAT16, NIBBLES, SUPPORTED, DType, parse, raw_type
 from numgemm.core.errors import DeviceError
-from numgemm.core.problems import Launch, Problem
+from numgemm.core.script import Replay
 from numgemm.core.site import Site
 from numgemm.core.strides import Shape, Strides, dense
 from numgemm.core.tensors import check_tensor, out_of_memory, plain_empty
 from numgemm.gpu.common.binaries import installed_version
-from numgemm.gpu.common.family import Family, Grid, Start
+from numgemm.gpu.common.commands import Loaded
+from numgemm.gpu.common.family import Family
 from numgemm.gpu.common.kernel import DeviceLimits, Kernel
 from numgemm.gpu.cuda import graphs, launcher, mma, streams, weights
 from numgemm.gpu.cuda.hopper import attention as hopper_attention
 from numgemm.gpu.cuda.hopper import weights as hopper_weights
 from numgemm.gpu.cuda.hopper.backend import TensorCores
+from numgemm.gpu.cuda.player import player
 from numgemm.gpu.cuda.streams import Bound
 from numgemm.gpu.cuda.toolchain import driver
 from numgemm.gpu.matrix.selection.family import MatrixSelections
 from numgemm.gpu.portable import products
 from numgemm.gpu.portable.selection import SCRATCH_BYTES, Selections
+from numgemm.gpu.replay import Launches
 from numgemm.gpu.site import ForeignArray, GpuSite, require_readable
 
 HOPPER = (9, 0)
@@ -105,7 +108,7 @@ class CudaSite(GpuSite):
         """On tensor cores."""
         gpu = self.gpu
         if self._is_hopper:
-            families: tuple[Any, ...] = TensorCores(gpu), mma.beside_wgmma(), hopper_weights.family(gpu)
+            families: tuple[Any, ...] = TensorCores(gpu), mma.beside_wgmma(), hopper_weights.family()
             return tuple(replace(x, most_copied=most_copied) for x in families)
         return tuple(replace(x.family(gpu.capability), most_copied=most_copied) for x in (mma, weights))
 
@@ -119,11 +122,13 @@ class CudaSite(GpuSite):
             *super().families,
         )
 
-    def load(self, kernel: Kernel) -> object:
-        return self.gpu.function(kernel)
+    def load(self, kernel: Kernel) -> Loaded:
+        player()  # so that a plan leaves nothing to compile
+        return self.gpu.load(kernel)
 
-    def starter(self, kernel: Kernel, grid: Grid) -> Start:
-        return launcher.starter(self.gpu, kernel, grid, self.stream)
+    def replay(self, launches: Launches) -> Replay:
+        play = launcher.Launcher(self.gpu, self.allocate, lambda: launches).play
+        return streams.ordered(play, self.gpu, self.stream, self.native)
 
     def write(self, target: DeviceArray, source: HostArray) -> None:
         stream = self.stream()
@@ -141,9 +146,6 @@ class CudaSite(GpuSite):
             )
         with streams.borrowed(self.gpu, self.stream(), [source]):
             self.gpu.read(target.ctypes.data, source.address, target.nbytes, self.stream())
-
-    def prepare(self, problem: Problem) -> Launch:
-        return streams.OrderedLaunch(super().prepare(problem), self.gpu, self.stream, self.native)
 
 
 class TorchCudaSite(CudaSite):

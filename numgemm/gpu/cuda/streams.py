@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from numgemm.core.arrays import DeviceArray
-from numgemm.core.problems import Launch
+from numgemm.core.script import Replay
 from numgemm.gpu.cuda import graphs
 from numgemm.gpu.cuda.toolchain import driver
 
@@ -89,42 +89,41 @@ def borrowed(gpu: driver.Device, stream: int, arrays: Iterable[DeviceArray]) -> 
             driver.Event(gpu, stream).hold_up(other)
 
 
-class OrderedLaunch:
-    """Arrays whose owners are of the `native` types are always on the call's own stream."""
+def ordered(
+    play: Callable[[int, list[Any], bytes], None],
+    gpu: driver.Device,
+    current_stream: Callable[[], int],
+    native: frozenset[type],
+) -> Replay:
+    """`play` is given the stream. Arrays whose owners are of the `native` types are always on that one."""
 
-    def __init__(
-        self, launch: Launch, gpu: driver.Device, stream: Callable[[], int], native: frozenset[type]
-    ) -> None:
-        self.implementation = launch.implementation
-        self._launch, self._gpu, self._stream, self._native = launch.__call__, gpu, stream, native
-
-    def __call__(self, arrays: tuple[Any, ...], numbers: bytes) -> None:
-        native, stream = self._native, None
+    def replay(arrays: list[Any], numbers: bytes) -> None:
+        stream, has_constants = current_stream(), False
         for array in arrays:
             if (kind := type(owner := array.owner)) in native:
                 continue
-            if kind is Kept:
-                if stream is None:
-                    stream = self._stream()
-                    is_captured = stream and driver.capture_of(stream)
-                if stream in owner.readers and not is_captured:
-                    continue
-            if kind is not Bound or owner.stream not in (None, self._stream()):
-                return self._launch_with_others(arrays, numbers)
-        self._launch(arrays, numbers)
+            if kind is Kept and stream in owner.readers:
+                has_constants = True
+            elif kind is not Bound or owner.stream not in (None, stream):
+                return with_others(stream, arrays, numbers)
+        if has_constants and stream and driver.capture_of(stream):
+            return with_others(stream, arrays, numbers)
+        play(stream, arrays, numbers)
 
-    def _launch_with_others(self, arrays: tuple[Any, ...], numbers: bytes) -> None:
-        stream = self._stream()
-        if (graph := graphs.recording(self._gpu, stream)) and graph.holds_constants:
-            graph.owners.extend(self._constants(arrays))
-        with borrowed(self._gpu, stream, arrays):
-            self._launch(arrays, numbers)
+    def with_others(stream: int, arrays: list[Any], numbers: bytes) -> None:
+        if (graph := graphs.recording(gpu, stream)) and graph.holds_constants:
+            graph.owners.extend(_constants(arrays, native))
+        with borrowed(gpu, stream, arrays):
+            play(stream, arrays, numbers)
 
-    def _constants(self, arrays: tuple[Any, ...]) -> Iterator[Any]:
-        """The memory that the capturing library's pool knows nothing of, and a layer's bias beside it."""
-        parameter = getattr(sys.modules.get("torch.nn"), "Parameter", None)
-        for array in arrays:
-            if type(array.owner) is parameter:
-                yield array.owner.untyped_storage()  # since `Module.to` gives a parameter another
-            elif type(array.owner) not in self._native:
-                yield array.owner
+    return replay
+
+
+def _constants(arrays: list[Any], native: frozenset[type]) -> Iterator[Any]:
+    """The memory that the capturing library's pool knows nothing of, and a layer's bias beside it."""
+    parameter = getattr(sys.modules.get("torch.nn"), "Parameter", None)
+    for array in arrays:
+        if type(array.owner) is parameter:
+            yield array.owner.untyped_storage()  # since `Module.to` gives a parameter another
+        elif type(array.owner) not in native:
+            yield array.owner

@@ -7,11 +7,11 @@ import itertools
 import math
 from dataclasses import KW_ONLY, dataclass
 
-from numgemm.core.problems import OUT, A, B, Launch, Problem, Product
-from numgemm.gpu.common.arguments import KernelLaunch
-from numgemm.gpu.common.family import Grid, Machine
+from numgemm.core.problems import OUT, A, B, Problem, Product
+from numgemm.gpu.common.commands import Grid, Launch, by_alignment
+from numgemm.gpu.common.family import Machine, first_launch
 from numgemm.gpu.common.kernel import DeviceLimits
-from numgemm.gpu.common.repack import AfterCopies, ByAlignment, Copier, Lines, Repack, strides_of
+from numgemm.gpu.common.repack import Lines, Repack, after_copies, strides_of
 from numgemm.gpu.matrix import routes
 from numgemm.gpu.matrix.kernel import MatrixKernel, MatrixTile
 from numgemm.gpu.matrix.routes import MatrixRoute
@@ -48,14 +48,16 @@ class MatrixProducts:
         def choose(*aligned: bool) -> MatrixRoute | None:
             return routes.choose(product, instruction, tiles, machine.limits, aligned)
 
-        def arrange(*aligned: bool) -> Launch | None:
+        def arrange(*aligned: bool) -> Launch:
             route = choose(*aligned)
-            return self.launch(machine, product, route) if route else products.prepare(machine, problem)
+            return (
+                self.launch(machine, product, route) if route else first_launch([products], machine, problem)
+            )
 
         if not (usual := choose(True, True)):
             return None
         copied = sum(x.copy_bytes for x in itertools.compress(Lines.of(product), usual.copies))
-        return ByAlignment(arrange) if copied <= self.most_copied else None
+        return by_alignment(arrange) if copied <= self.most_copied else None
 
     def launch(self, machine: Machine, problem: Product, route: MatrixRoute) -> Launch:
         """`problem` has plain strides."""
@@ -65,21 +67,19 @@ class MatrixProducts:
         a, b = (x.copied() if is_copied else x for x, is_copied in zip(factors, copies, strict=True))
         along_k = routes.along_k(a, instruction, tile.rows), routes.along_k(b, instruction, tile.columns)
         kernel = MatrixKernel(instruction, tile, along_k, problem.epilogue, len(problem.dtypes))
-        start = machine.starter(kernel, Grid(count_tiles(problem, tile) * shares))
+        loaded, grid = machine.load(kernel), Grid(count_tiles(problem, tile) * shares)
         shape = (*problem.batch, problem.m, problem.n)
         share_stride = math.prod(shape) * problem.accumulator.itemsize if shares > 1 else 0
         fields = a.readable_k, b.readable_k, routes.share_length(problem, shares), share_stride
 
         def into(result: Product) -> Launch:
             strides = result.strides[OUT], *strides_of(a, b), *problem.strides[B + 1 :]
-            fixed = kernel.block.encode(fields, shape, strides)
             name = f"{machine.device} {self.name} {tile.rows}x{tile.columns}"
-            return KernelLaunch(name, start, kernel.block, fixed)
+            return Launch(name, [kernel.block.command(loaded, grid, fields, shape, strides)])
 
         launch = products.in_shares(machine, problem, shares, into) if shares > 1 else into(problem)
         copied = itertools.compress(zip((A, B), factors, strict=True), copies)
-        copiers = {slot: Copier(machine, Repack(x.dtype), x) for slot, x in copied}
-        return AfterCopies(copiers, launch) if copiers else launch
+        return after_copies(machine, {slot: (Repack(x.dtype), x) for slot, x in copied}, launch)
 
     def prepare_all(self, machine: Machine, problem: Problem) -> None:
         if not isinstance(problem, Product) or not (instruction := self.instruction_for(problem)):

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 from numgemm.core.cache import memoized
-from numgemm.core.dtypes import UINT8, DType
-from numgemm.core.problems import OUT, Attention, Launch, Problem
+from numgemm.core.dtypes import DType
+from numgemm.core.problems import OUT, Attention, Problem
 from numgemm.core.strides import Shape, Strides, ceil_div, dense, round_up
-from numgemm.gpu.common.arguments import Block, KernelLaunch, ScratchLaunch
-from numgemm.gpu.common.family import Grid, Machine, Start
+from numgemm.gpu.common.arguments import Block
+from numgemm.gpu.common.commands import SCRATCH, Command, Grid, Launch, Loaded, Place, command, slots
+from numgemm.gpu.common.family import Machine
 from numgemm.gpu.common.kernel import DeviceLimits
 from numgemm.gpu.common.runs import VECTOR_BYTES
 from numgemm.gpu.portable.joining import FIRST_MEAN, JOINED, JoinKernel
@@ -37,13 +37,14 @@ def _kernel(problem: Attention, tile: AttentionTile) -> AttentionKernel:
 
 
 @memoized
-def _joining(machine: Machine, shape: Shape, parts: int, kernel: JoinKernel, strides: Strides) -> Launch:
+def _joining(machine: Machine, shape: Shape, parts: int, kernel: JoinKernel, strides: Strides) -> Command:
     """Into a result of that shape and those strides. It serves many lengths of a cache that grows."""
     part_stride, *scratch = _scratch_strides(shape, parts, kernel.working)
     runs = math.prod(shape[:-1]) * ceil_div(shape[-1], JOINED)
     fixed = kernel.block.encode((parts, part_stride), shape, (strides, tuple(scratch)))
-    start = machine.starter(kernel, Grid(ceil_div(runs, kernel.needs.threads)))
-    return KernelLaunch("", start, kernel.block, fixed)
+    return command(
+        machine.load(kernel), Grid(ceil_div(runs, kernel.needs.threads)), Place(OUT), SCRATCH, fixed
+    )
 
 
 def _scratch_strides(shape: Shape, parts: int, working: DType) -> Strides:
@@ -72,15 +73,16 @@ def prepare(machine: Machine, problem: Problem) -> Launch | None:
     wanted = min(_GROUPS_A_UNIT * limits.units // groups, n // (_LEAST_STEPS * tile.side))
     length = round_up(ceil_div(n, max(wanted, 1)), tile.side)
     name = f"portable attention {tile.rows}x{tile.side}"
-    start = machine.starter(kernel := _kernel(problem, tile), Grid(groups * ceil_div(n, length)))
-    return launch(machine, problem, name, start, kernel.block, length)
+    kernel, grid = _kernel(problem, tile), Grid(groups * ceil_div(n, length))
+    return launch(machine, problem, name, machine.load(kernel), grid, kernel.block, length)
 
 
 def launch(
     machine: Machine,
     problem: Attention,
     name: str,
-    start: Start,
+    loaded: Loaded,
+    grid: Grid,
     block: Block,
     length: int,
     *more_fields: int,
@@ -91,26 +93,10 @@ def launch(
     part_stride, *scratch = _scratch_strides(shape, parts, problem.working)
     fields = AttentionFields(n, problem.d, reach, length, part_stride if parts > 1 else 0)
     fixed = block.encode((*fields, *more_fields), shape, (*problem.strides, tuple(scratch)))
-    first = KernelLaunch(f"{machine.device} {name}", start, block, fixed)
+    first = command(loaded, grid, *slots(block.slots - 1), SCRATCH if parts > 1 else Place(OUT), fixed)
     if parts == 1:
-        return ScratchLaunch(machine, [first], 0)
+        return Launch(f"{machine.device} {name}", [first])
     join = _joining(
         machine, shape, parts, JoinKernel(problem.working, problem.dtypes[OUT]), problem.strides[OUT]
     )
-    return _SplitLaunch(machine, first, join, parts, part_stride)
-
-
-class _SplitLaunch:
-    def __init__(self, machine: Machine, first: Launch, join: Launch, parts: int, part_bytes: int) -> None:
-        self.implementation = f"{first.implementation}, keys in {parts} parts"
-        self._machine, self._launch, self._join, self._scratch = (
-            machine,
-            first,
-            join,
-            ((parts * part_bytes,), UINT8),
-        )
-
-    def __call__(self, arrays: tuple[Any, ...], numbers: bytes) -> None:
-        scratch = self._machine.empty(*self._scratch)
-        self._launch((*arrays, scratch), numbers)
-        self._join((arrays[OUT], scratch), b"")
+    return Launch(f"{machine.device} {name}, keys in {parts} parts", [first, join], parts * part_stride)

@@ -11,8 +11,9 @@ from numgemm.core.dtypes import INT64, DType
 from numgemm.core.formula import Formula, loaded_slots
 from numgemm.core.problems import OUT, Elementwise, Problem
 from numgemm.core.strides import ceil_div
-from numgemm.gpu.common.arguments import USUAL_AXES, Arguments, Block, KernelLaunch, split
-from numgemm.gpu.common.family import Grid, Machine
+from numgemm.gpu.common.arguments import USUAL_AXES, Arguments, Block, split
+from numgemm.gpu.common.commands import Grid, Launch
+from numgemm.gpu.common.family import Machine
 from numgemm.gpu.common.kernel import DeviceLimits, GpuTarget, Kernel, Needs
 from numgemm.gpu.common.runs import VECTOR_BYTES, Run
 
@@ -63,7 +64,7 @@ def prepare_all(machine: Machine, problem: Problem) -> None:
         machine.load(kernel_for(problem, machine.limits))  # one kernel serves every shape and alignment
 
 
-def prepare(machine: Machine, problem: Problem) -> KernelLaunch | None:
+def prepare(machine: Machine, problem: Problem) -> Launch | None:
     if not isinstance(problem, Elementwise):
         return None
     kernel = kernel_for(problem, machine.limits)
@@ -72,7 +73,5 @@ def prepare(machine: Machine, problem: Problem) -> KernelLaunch | None:
     shape, *strides = zip(*outer, last, strict=True)
     down, across = shape[-2], ceil_div(shape[-1], kernel.lanes)
     groups = ceil_div(math.prod(shape[:-2]) * down * across, kernel.threads)
-    fixed = kernel.block.encode((across, down), shape, strides)
-    return KernelLaunch(
-        f"{machine.device} elementwise", machine.starter(kernel, Grid(groups)), kernel.block, fixed
-    )
+    only = kernel.block.command(machine.load(kernel), Grid(groups), (across, down), shape, strides)
+    return Launch(f"{machine.device} elementwise", [only])

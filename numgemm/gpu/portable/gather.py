@@ -9,8 +9,9 @@ from numgemm.codegen.convert import cast
 from numgemm.core.dtypes import INT64, DType
 from numgemm.core.problems import OUT, Gather, Problem
 from numgemm.core.strides import ceil_div
-from numgemm.gpu.common.arguments import COLUMNS, ROWS, Arguments, Block, KernelLaunch, split
-from numgemm.gpu.common.family import Grid, Machine
+from numgemm.gpu.common.arguments import COLUMNS, ROWS, Arguments, Block, split
+from numgemm.gpu.common.commands import Grid, Launch, command, slots
+from numgemm.gpu.common.family import Machine
 from numgemm.gpu.common.kernel import GLOBAL, GpuTarget, Kernel, Needs
 from numgemm.gpu.common.runs import load_element
 from numgemm.gpu.portable.elementwise import THREADS
@@ -43,10 +44,12 @@ def prepare_all(machine: Machine, problem: Problem) -> None:
     prepare(machine, problem)
 
 
-def prepare(machine: Machine, problem: Problem) -> KernelLaunch | None:
+def prepare(machine: Machine, problem: Problem) -> Launch | None:
     if not isinstance(problem, Gather):
         return None
     kernel = GatherKernel(problem.dtypes[OUT], min(THREADS, machine.limits.threads))
-    start = machine.starter(kernel, Grid(ceil_div(problem.shape[0] * problem.shape[1], kernel.threads)))
+    grid = Grid(ceil_div(problem.shape[0] * problem.shape[1], kernel.threads))
     fixed = _BLOCK.encode((), problem.shape, problem.strides)
-    return KernelLaunch(f"{machine.device} gather", start, _BLOCK, fixed)
+    return Launch(
+        f"{machine.device} gather", [command(machine.load(kernel), grid, *slots(_BLOCK.slots), fixed)]
+    )

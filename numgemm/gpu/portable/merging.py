@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from numgemm.core.dtypes import DType
 from numgemm.core.strides import ceil_div, round_up
-from numgemm.gpu.common.family import Grid, Machine, Start, floor_power_of_two
+from numgemm.gpu.common.commands import SCRATCH, Command, Grid, Loaded, command
+from numgemm.gpu.common.family import Machine, floor_power_of_two
 from numgemm.gpu.common.kernel import WORD, DeviceLimits
 from numgemm.gpu.common.runs import VECTOR_BYTES
-from numgemm.gpu.portable.ranking import Lists, Merge, MergeKernel, Progress, pack_words
+from numgemm.gpu.portable.ranking import Lists, Merge, MergeKernel, Progress
 
 FAN = 16
 
 
 class Scratch:
-    """It grows by the lists that it gives, whose addresses are offsets."""
+    """It grows by the lists that it gives."""
 
     def __init__(self, rows: int, dtype: DType, size: int = 0) -> None:
         self.rows, self.dtype, self.size = rows, dtype, size
@@ -24,7 +25,7 @@ class Scratch:
     def lists(self, number: int, room: int) -> Lists:
         starts = []
         for size in (room * self.dtype.itemsize, room * WORD, WORD):
-            starts.append(self.size)
+            starts.append(SCRATCH + self.size)
             self.size = round_up(self.size + self.rows * number * size, VECTOR_BYTES)
         values, columns, lengths = starts
         return Lists(values, columns, lengths, number, room)
@@ -46,15 +47,16 @@ class Merges:
 
     def __init__(self, machine: Machine, scratch: Scratch, levels: Sequence[Lists], earlier: int = 0) -> None:
         kernel = merge_kernel(scratch.dtype, machine.limits)
-        self._steps: list[tuple[Start, Merge]] = []
+        self._steps: list[tuple[Loaded, Grid, Merge]] = []
         for level in levels:
             fan, count = min(level.number, FAN), ceil_div(level.number, FAN)
             span = fan * level.room + (earlier if count == 1 else 0)
-            start = machine.starter(kernel, Grid(ceil_div(scratch.rows * count * span, kernel.threads)))
-            self._steps.append((start, Merge(scratch.rows, fan, span)))
+            grid = Grid(ceil_div(scratch.rows * count * span, kernel.threads))
+            self._steps.append((machine.load(kernel), grid, Merge(scratch.rows, fan, span)))
 
-    def __call__(self, progress: Progress, lists: Sequence[Lists]) -> None:
-        """`lists` are the levels, at their addresses, and then the result."""
-        for (start, merge), (source, target) in zip(self._steps, itertools.pairwise(lists), strict=True):
+    def commands(self, progress: Progress, lists: Sequence[Lists]) -> Iterator[Command]:
+        """`lists` are the levels, and then the result."""
+        pairs = itertools.pairwise(lists)
+        for (loaded, grid, merge), (source, target) in zip(self._steps, pairs, strict=True):
             earlier = progress if target is lists[-1] else progress._replace(length=0)
-            start(pack_words(*target, *earlier, *source, *merge))
+            yield command(loaded, grid, *target, *earlier, *source, *merge)

@@ -9,11 +9,11 @@ from typing import Any
 from numgemm.core.decoding import Decoding
 from numgemm.core.dtypes import NIBBLES
 from numgemm.core.formula import FormulaBuilder, identity
-from numgemm.core.problems import OUT, A, B, Launch, Problem, Product
+from numgemm.core.problems import OUT, A, B, Problem, Product
 from numgemm.core.strides import ceil_div, dense
 from numgemm.gpu.common import packing
-from numgemm.gpu.common.arguments import KernelLaunch
-from numgemm.gpu.common.family import Grid, Machine
+from numgemm.gpu.common.commands import Grid, Launch
+from numgemm.gpu.common.family import Machine
 from numgemm.gpu.common.kernel import DeviceLimits
 from numgemm.gpu.portable import routes
 from numgemm.gpu.portable.direct import DirectKernel, Patch
@@ -30,8 +30,8 @@ def prepare(machine: Machine, problem: Problem) -> Launch | None:
         return None
     problem = routes.plain_strides(problem)
     steps = _steps(problem, routes.choose(problem, machine.limits), machine.limits)
-    launches = [_launch(machine, *step) for step in steps]
-    return launches[0] if len(steps) == 1 else _SplitLaunch(machine, steps[-1][0], *launches)
+    first = _launch(machine, *steps[0])
+    return first if len(steps) == 1 else _adding_shares(machine, first, *steps[1])
 
 
 def prepare_all(machine: Machine, problem: Problem) -> None:
@@ -53,7 +53,7 @@ def _kernel(problem: Product, shape: Tile | Patch, limits: DeviceLimits) -> Tile
     return DirectKernel(arithmetic, shape, routes.patch_threads(shape, problem.accumulator, limits))
 
 
-def _launch(machine: Machine, problem: Product, route: PortableRoute) -> KernelLaunch:
+def _launch(machine: Machine, problem: Product, route: PortableRoute) -> Launch:
     """The results for the shares of K lie back to back."""
     (shape, shares), result = route, (*problem.batch, problem.m, problem.n)
     kernel, count = _kernel(problem, shape, machine.limits), shares * count_tiles(problem, shape)
@@ -70,9 +70,7 @@ def _launch(machine: Machine, problem: Product, route: PortableRoute) -> KernelL
         fields = fields._replace(patches=count, team_shift=members.bit_length() - 1, interleaved=not along_k)
         name, groups = "direct", ceil_div(count * members, kernel.needs.threads)
     block, name = kernel.arithmetic.block, f"{machine.device} portable {name} {shape.rows}x{shape.columns}"
-    return KernelLaunch(
-        name, machine.starter(kernel, Grid(groups)), block, block.encode(fields, result, problem.strides)
-    )
+    return Launch(name, [block.command(machine.load(kernel), Grid(groups), fields, result, problem.strides)])
 
 
 def _with(items: tuple[Any, ...], changes: dict[int, Any]) -> tuple[Any, ...]:
@@ -109,7 +107,7 @@ def in_shares(
 ) -> Launch:
     """For another family's kernel, which `partial` sets to sum each share of K into scratch."""
     first, last = _steps(problem, PortableRoute(routes.SINGLE, shares), machine.limits)
-    return _SplitLaunch(machine, last[0], partial(first[0]), _launch(machine, *last))
+    return _adding_shares(machine, partial(first[0]), *last)
 
 
 def load_adding(machine: Machine, problem: Product) -> None:
@@ -118,13 +116,7 @@ def load_adding(machine: Machine, problem: Product) -> None:
     machine.load(_kernel(total, route.shape, machine.limits))
 
 
-class _SplitLaunch:
-    def __init__(self, machine: Machine, total: Product, *launches: Launch) -> None:
-        self._machine, (self._partial, self._total) = machine, launches
-        self._scratch = (total.k, *total.batch, total.n), total.accumulator
-        self.implementation = f"{self._partial.implementation}, K in {total.k} parts"
-
-    def __call__(self, arrays: tuple[Any, ...], numbers: bytes) -> None:
-        scratch = self._machine.empty(*self._scratch)
-        self._partial((scratch, *arrays[A:]), numbers)
-        self._total((arrays[OUT], scratch, scratch, *arrays[B + 1 :]), numbers)
+def _adding_shares(machine: Machine, partial: Launch, total: Product, route: PortableRoute) -> Launch:
+    sums, size = partial.spare, math.prod((total.k, *total.batch, total.n)) * total.accumulator.itemsize
+    commands = partial.using({OUT: sums}) + _launch(machine, total, route).using({A: sums, B: sums})
+    return Launch(f"{partial.implementation}, K in {total.k} parts", commands, sums.offset + size)

@@ -5,7 +5,6 @@ A list holds values and their columns, best first. No two elements tie, since th
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -31,11 +30,6 @@ class Lists(NamedTuple):
     lengths: Any
     number: Any
     room: Any
-
-    def moved(self, offset: int) -> Lists:
-        return Lists(
-            self.values + offset, self.columns + offset, self.lengths + offset, self.number, self.room
-        )
 
 
 class Progress(NamedTuple):
@@ -63,10 +57,6 @@ def read_words(gpu: GpuTarget, *kinds: Any) -> list[Any]:
     """From a block that starts with the words of some tuples."""
     words = (gpu.parameter(index * WORD) for index in range(_size(*kinds) // WORD))
     return [kind(*(next(words) for _ in kind._fields)) for kind in kinds]
-
-
-def pack_words(*words: int) -> bytes:
-    return struct.pack(f"={len(words)}Q", *words)
 
 
 def _size(*kinds: Any) -> int:

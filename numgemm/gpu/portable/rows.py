@@ -7,11 +7,12 @@ from typing import Any
 
 from numgemm.core.dtypes import BY_NAME
 from numgemm.core.formula import loaded_slots
-from numgemm.core.problems import Launch, Problem, Rows
+from numgemm.core.problems import OUT, Problem, Rows
 from numgemm.core.strides import ceil_div, round_up
 from numgemm.core.sweeps import Sweeps
-from numgemm.gpu.common.arguments import USUAL_AXES, Block, KernelLaunch, ScratchLaunch
-from numgemm.gpu.common.family import Grid, Machine, ceil_power_of_two, floor_power_of_two
+from numgemm.gpu.common.arguments import USUAL_AXES, Block
+from numgemm.gpu.common.commands import SCRATCH, Grid, Launch, Place, command, slots
+from numgemm.gpu.common.family import Machine, ceil_power_of_two, floor_power_of_two
 from numgemm.gpu.common.kernel import WORD, DeviceLimits
 from numgemm.gpu.common.runs import VECTOR_BYTES
 from numgemm.gpu.portable.sweeps import SweepFields, SweepKernel
@@ -113,7 +114,9 @@ def prepare(machine: Machine, problem: Problem) -> Launch | None:
 def launch(machine: Machine, problem: Rows) -> Launch:
     kernel, sweeps = kernel_for(problem, machine.limits), Sweeps(problem.formula)
     fields, strides = arrange(problem, kernel, machine.limits), (*problem.strides, (0,) * len(problem.shape))
-    threads, launches = 1 << (fields.member_shift + fields.team_shift), []
+    threads, loaded, commands = 1 << (fields.member_shift + fields.team_shift), machine.load(kernel), []
+    totals = math.prod(problem.shape[:-1]) * fields.parts * len(sweeps.terms("reduce")) * (fields.parts > 1)
+    places = *slots(kernel.block.slots - 1), SCRATCH if totals else Place(OUT)
     name = f"{machine.device} rows, {1 << fields.member_shift} threads each"
     name += f", in {fields.parts} parts" * (fields.parts > 1)
     for first, last in _stages(sweeps, fields.parts):
@@ -124,6 +127,5 @@ def launch(machine: Machine, problem: Rows) -> Launch:
         fixed = kernel.block.encode(
             fields._replace(first_stage=first, last_stage=last), problem.shape, strides
         )
-        launches.append(KernelLaunch(name, machine.starter(kernel, grid), kernel.block, fixed))
-    totals = math.prod(problem.shape[:-1]) * fields.parts * len(sweeps.terms("reduce"))
-    return ScratchLaunch(machine, launches, totals * WORD if fields.parts > 1 else 0)
+        commands.append(command(loaded, grid, *places, fixed))
+    return Launch(name, commands, totals * WORD)

@@ -9,20 +9,20 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from numgemm.core.arrays import shifted
-from numgemm.core.dtypes import UINT8
+from numgemm.core.arena import ALIGNMENT
 from numgemm.core.formula import loaded_slots
-from numgemm.core.problems import A_SUMS, OUT, A, B, Launch, Problem, Product, Selection
+from numgemm.core.problems import A_SUMS, OUT, A, B, Problem, Product, Selection
 from numgemm.core.strides import Shape, Strides, ceil_div, dense, round_up, stretch
-from numgemm.gpu.common.family import Family, Grid, Machine, first_launch, floor_power_of_two
+from numgemm.gpu.common.commands import SCRATCH, Command, Grid, Launch, Place, by_alignment, command
+from numgemm.gpu.common.family import Family, Machine, first_launch, floor_power_of_two
 from numgemm.gpu.common.kernel import WORD, DeviceLimits
 from numgemm.gpu.common.runs import VECTOR_BYTES
 from numgemm.gpu.portable.merging import Merges, Scratch, merge_kernel
-from numgemm.gpu.portable.ranking import Lists, Progress, Scores, ShortlistKernel, pack_words
+from numgemm.gpu.portable.ranking import Lists, Progress, Scores, ShortlistKernel
 from numgemm.gpu.portable.routes import plain_strides
 
 # For a block with its lists. The block's product may take as much again, for copies of its factors.
@@ -35,7 +35,7 @@ _LONG_LIST = 64
 
 
 class _Blocks(NamedTuple):
-    """Where everything lies in scratch. The addresses of `Lists` are offsets."""
+    """Where everything lies in scratch."""
 
     shape: Shape  # of a block: its batch, rows and columns
     segment: int
@@ -82,7 +82,7 @@ def _blocks(problem: Selection) -> _Blocks:
     while True:
         blocks = _blocks_of(problem, cells)
         is_long = problem.kept * 4 * WORD > SCRATCH_BYTES and math.prod(blocks.shape[:-1]) == 1
-        if (blocks.spare.values if is_long else blocks.scratch.size) <= SCRATCH_BYTES:
+        if (blocks.spare.values.offset if is_long else blocks.scratch.size) <= SCRATCH_BYTES:
             return blocks
         cells = cells * 7 // 8
 
@@ -120,7 +120,9 @@ class Selections:
     products: tuple[Family, ...]
 
     def prepare(self, machine: Machine, problem: Problem) -> Launch | None:
-        return _SelectionLaunch(machine, self.products, problem) if isinstance(problem, Selection) else None
+        if not isinstance(problem, Selection):
+            return None
+        return by_alignment(_BlockWalk(machine, self.products, problem).launch)
 
     def prepare_all(self, machine: Machine, problem: Problem) -> None:
         if isinstance(problem, Selection):
@@ -130,7 +132,7 @@ class Selections:
             machine.load(merge_kernel(problem.product.dtypes[OUT], machine.limits))
 
 
-class _SelectionLaunch:
+class _BlockWalk:
     def __init__(self, machine: Machine, products: tuple[Family, ...], problem: Selection) -> None:
         product, blocks = problem.product, _blocks(problem)
         self._machine, self._problem, self._blocks = machine, problem, blocks
@@ -139,47 +141,39 @@ class _SelectionLaunch:
             [*range(0, size - side, side), size - side]
             for size, side in zip(whole, blocks.shape, strict=True)
         ]
-        self._row_steps, block = dense(whole[:-1], problem.kept), _block_product(product, blocks)
-        self._product = functools.cache(
-            lambda is_aligned: first_launch(products if is_aligned else products[-1:], machine, block)
-        )
+        self._row_steps, self._products = dense(whole[:-1], problem.kept), products
         moves = (zip(self._starts, steps, strict=True) for steps in self._steps[:2])
         self._moves = math.gcd(*[math.gcd(*starts) * step for move in moves for starts, step in move])
-        name = self._product(self._moves % VECTOR_BYTES == 0).implementation
-        self.implementation = f"{name}, selecting from blocks of {'x'.join(map(str, blocks.shape))}"
 
         lists = blocks.scratch.rows * blocks.levels[0].number
-        self._shortlist = machine.starter(_shortlist_kernel(problem, machine.limits), Grid(lists))
+        self._shortlist = machine.load(_shortlist_kernel(problem, machine.limits)), Grid(lists)
         self._levels = blocks.levels if blocks.levels[0].number > 1 or blocks.spare.room else []
         self._merges = Merges(machine, blocks.scratch, self._levels, blocks.spare.room)
 
-    def __call__(self, arrays: tuple[Any, ...], numbers: bytes) -> None:
-        blocks, (values, *inputs, columns) = self._blocks, arrays
-        product = self._product(
-            math.gcd(self._moves, arrays[A].address, arrays[B].address) % VECTOR_BYTES == 0
-        )
-        scratch, itemsize = (
-            self._machine.empty((blocks.scratch.size,), UINT8),
-            self._problem.product.dtypes[OUT].itemsize,
-        )
-        *levels, spare = (x.moved(scratch.address) for x in (*self._levels, blocks.spare))
+    def launch(self, *aligned: bool) -> Launch:
+        is_aligned, blocks = all(aligned) and self._moves % VECTOR_BYTES == 0, self._blocks
+        families = self._products if is_aligned else self._products[-1:]
+        product = first_launch(families, self._machine, _block_product(self._problem.product, blocks))
+        name = f"{product.implementation}, selecting from blocks of {'x'.join(map(str, blocks.shape))}"
+        start = round_up(blocks.scratch.size, ALIGNMENT)
+        count = math.prod(map(len, self._starts)) * (len(product.commands) + 1 + len(self._levels))
+        commands = _Generated(count, functools.partial(self._commands, product, SCRATCH + start))
+        return Launch(name, commands, start + product.scratch_bytes)
+
+    def _commands(self, product: Launch, products_scratch: Place) -> Iterator[Command]:
+        spare, dtypes = self._blocks.spare, self._problem.product.dtypes
         for outer in itertools.product(*self._starts[:-1]):
             first = _offset(outer, self._row_steps)
-            addresses = values.address + first * itemsize, columns.address + first * WORD
-            result = Lists(*addresses, spare.lengths, 1, self._problem.kept)
-            for scores, progress, target in self._along_row(scratch.address, result, spare):
-                place = (*outer, scores.first_column)
-                moved = [
-                    shifted(x, _offset(place, steps)) for x, steps in zip(inputs, self._steps, strict=True)
-                ]
-                product((scratch, *moved), numbers)
-                lists = [*levels, target]
-                self._shortlist(pack_words(*lists[0], *progress, *scores))
-                self._merges(progress, lists)
+            places = Place(OUT, first * dtypes[OUT].itemsize), Place(len(dtypes), first * WORD)
+            result = Lists(*places, spare.lengths, 1, self._problem.kept)
+            for scores, progress, target in self._along_row(result, spare):
+                corner, lists = (*outer, scores.first_column), [*self._levels, target]
+                moved = {slot: Place(slot, _offset(corner, x)) for slot, x in enumerate(self._steps, A)}
+                yield from product.using({OUT: SCRATCH, SCRATCH.slot: products_scratch, **moved})
+                yield command(*self._shortlist, *lists[0], *progress, *scores)
+                yield from self._merges.commands(progress, lists)
 
-    def _along_row(
-        self, address: int, result: Lists, spare: Lists
-    ) -> Iterator[tuple[Scores, Progress, Lists]]:
+    def _along_row(self, result: Lists, spare: Lists) -> Iterator[tuple[Scores, Progress, Lists]]:
         """Each block, the best before it, and where the best after it go."""
         blocks, (_, kept, largest), starts, done = self._blocks, self._problem, self._starts[-1], 0
         target, source = (result, spare) if len(starts) % 2 else (spare, result)
@@ -187,9 +181,23 @@ class _SelectionLaunch:
         for turn in range(len(starts)):
             index = (turn * hop - 1) % len(starts)
             seen = index * width - starts[index]
-            scores = Scores(address, blocks.pitch, width, starts[index], seen, blocks.segment)
+            scores = Scores(SCRATCH, blocks.pitch, width, starts[index], seen, blocks.segment)
             yield scores, Progress(source.values, source.columns, min(done, kept), kept, largest), target
             target, source, done = source, target, done + width - seen
+
+
+@dataclass(frozen=True)
+class _Generated:
+    """Commands that are made anew each time, since there may be too many to hold."""
+
+    count: int
+    generate: Callable[[], Iterator[Command]]
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __iter__(self) -> Iterator[Command]:
+        return self.generate()
 
 
 def _offset(place: Shape, steps: Strides) -> int:

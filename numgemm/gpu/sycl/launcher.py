@@ -18,8 +18,9 @@ from numgemm.core import cache
 from numgemm.core.arrays import HostArray
 from numgemm.core.errors import DeviceError
 from numgemm.gpu.common.binaries import stored_binary
-from numgemm.gpu.common.family import Grid, Start
+from numgemm.gpu.common.commands import Grid
 from numgemm.gpu.common.kernel import Kernel
+from numgemm.gpu.replay import Start
 from numgemm.gpu.sycl import compiler, lifetimes, runtime, spirv
 from numgemm.gpu.sycl.sub_groups import with_sub_group
 
@@ -56,9 +57,11 @@ class Launcher:
         threads, (low, high), word = grid.threads or kernel.needs.threads, module.table, ctypes.c_ulonglong
         most, pointers = MOST_THREADS // threads, module.pointers
 
-        def start(block: bytes) -> None:
+        def start(block: bytes, arrays: list[Any]) -> None:
+            runtime.require_own_process()
             table, words = self._table(low, block[low:high]), memoryview(block).cast("Q")
-            memories = [array.owner.usm_data for array in lifetimes.in_use.arrays]
+            owners = [array.owner for array in arrays]
+            memories = [owner.usm_data for owner in owners]
             if len(memories) > pointers:
                 memories = self._reached(memories, [words[index] for index in module.addresses], pointers)
             values = [word(words[index]) for index in module.words] + memories
@@ -66,7 +69,7 @@ class Launcher:
             for first in range(0, grid.groups, most):
                 size = min(grid.groups - first, most) * threads
                 try:
-                    self._submit(entry, table, [word(first), *values], [size], [threads])
+                    self._submit(entry, table, owners, [word(first), *values], [size], [threads])
                 except self._dpctl.SyclKernelSubmitError as error:
                     raise DeviceError(f"the driver of {self._device} refused to run a kernel") from error
 
@@ -98,12 +101,10 @@ class Launcher:
         memory = self._dpctl.memory.MemoryUSMDevice(len(source), queue=self._queue)
         return _Table(memory, source, self._queue.memcpy_async(memory, source, len(source)))
 
-    def _submit(self, entry: Any, table: _Table, values: list[Any], *sizes: Sequence[int]) -> None:
-        queue, managers, owners = (
-            self._queue,
-            self._managers,
-            [array.owner for array in lifetimes.in_use.arrays],
-        )
+    def _submit(
+        self, entry: Any, table: _Table, owners: list[Any], values: list[Any], *sizes: Sequence[int]
+    ) -> None:
+        queue, managers = self._queue, self._managers
         manager, others = managers[queue], {x.sycl_queue for x in owners if x.sycl_queue != queue}
         earlier = [table.copied, *manager.submitted_events]
         for other in others:
@@ -154,7 +155,9 @@ class PinnedLauncher(Launcher):
     def write(self, memory: Any, source: HostArray, owner: Any) -> None:
         memory.copy_from_host(source)
 
-    def _submit(self, entry: Any, table: _Table, values: list[Any], *sizes: Sequence[int]) -> None:
+    def _submit(
+        self, entry: Any, table: _Table, owners: list[Any], values: list[Any], *sizes: Sequence[int]
+    ) -> None:
         # numba-dpex passes an array as its size, item size, data, shape and strides.
         size, one = ctypes.c_longlong(len(table.source)), ctypes.c_longlong(1)
         self._queue.submit(entry, [size, one, table.memory, size, one, *values], *sizes, [table.copied])

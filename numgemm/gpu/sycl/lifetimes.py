@@ -12,9 +12,6 @@ import threading
 import time
 from typing import Any
 
-from numgemm.core.problems import Launch
-from numgemm.gpu.sycl import runtime
-
 _POLL_SECONDS = 0.001
 
 # Events, and what each keeps alive.
@@ -55,30 +52,3 @@ def release_all() -> None:
     if _releaser.is_alive():
         _pending.put((reached := threading.Event(), None))
         reached.wait()
-
-
-class _InUse(threading.local):
-    arrays: tuple[Any, ...] = ()  # of the launch that this thread is making, and its scratch
-
-
-in_use = _InUse()
-
-
-class HoldingLaunch:
-    """A family gives its kernels only addresses. This tells them which arrays those lie in."""
-
-    def __init__(self, launch: Launch) -> None:
-        self.implementation, self._launch = launch.implementation, launch
-
-    def __call__(self, arrays: tuple[Any, ...], numbers: bytes) -> None:
-        runtime.require_own_process()
-        outer, in_use.arrays = in_use.arrays, arrays
-        try:
-            self._launch(arrays, numbers)
-        finally:
-            in_use.arrays = outer
-
-
-def note_if_scratch(array: Any) -> None:
-    if in_use.arrays:
-        in_use.arrays = (*in_use.arrays, array)

@@ -19,16 +19,18 @@ from numgemm.core.arrays import HostArray
 from numgemm.core.dtypes import FLOAT32, FLOATS, DType, value_range
 from numgemm.core.errors import DeviceError
 from numgemm.core.formula import SUM, FormulaBuilder, identity
-from numgemm.core.problems import OUT, A, B, Launch, Problem, Product, Rows
+from numgemm.core.problems import OUT, A, B, Problem, Product, Rows
+from numgemm.core.script import Binding
 from numgemm.core.strides import Shape, dense
 from numgemm.gpu.common.binaries import installed_version
+from numgemm.gpu.common.commands import Launch
 from numgemm.gpu.common.family import Family, Machine, first_launch
 from numgemm.gpu.matrix.family import MatrixProducts
 from numgemm.gpu.matrix.routes import MatrixRoute
 from numgemm.gpu.portable import products, rows
+from numgemm.gpu.replay import Launches
 from numgemm.gpu.site import GpuSite
 from numgemm.gpu.sycl import xmx
-from numgemm.gpu.sycl.lifetimes import HoldingLaunch
 from numgemm.gpu.tiles.instructions import Instruction
 
 # The batch, M, N and K. Each passes the edge of a tile.
@@ -93,7 +95,8 @@ def _whole_numbers(shape: Shape, dtype: DType) -> HostArray:
 def _compare(site: GpuSite, name: str, launch: Any, expected: HostArray, *operands: HostArray) -> None:
     result = np.full(expected.shape, _FILL, expected.dtype)  # so that a copy that does nothing fails too
     out = site.upload(result)
-    HoldingLaunch(launch)((out, *map(site.upload, operands)), b"")
+    bindings = [Binding(slot, 0) for slot in range(len(operands) + 1)]
+    site.replay(Launches([(launch, bindings, slice(0, 0))]))([out, *map(site.upload, operands)], b"")
     site.read(result, out)
     if not np.array_equal(result, expected):
         raise DeviceError(f"{name} came out wrong on {site.device}, whose driver may need an update")

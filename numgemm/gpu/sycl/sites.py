@@ -10,13 +10,16 @@ from typing import Any
 import numpy as np
 
 from numgemm.core.arrays import DeviceArray, HostArray
-from numgemm.core.dtypes import BEYOND_NUMPY, FLOAT16, FLOAT64, DType, parse, raw_type
+from numgemm.core.dtypes import BEYOND_NUMPY, FLOAT16, FLOAT64, UINT8, DType, parse, raw_type
 from numgemm.core.errors import DeviceError
-from numgemm.core.problems import Attention, Gather, Launch, Problem, Product, Selection
+from numgemm.core.problems import Attention, Gather, Problem, Product, Selection
+from numgemm.core.script import Replay
 from numgemm.core.site import Site
 from numgemm.core.strides import Shape
-from numgemm.gpu.common.family import Family, Grid, Start
+from numgemm.gpu.common.commands import Grid, Launch, Loaded
+from numgemm.gpu.common.family import Family
 from numgemm.gpu.common.kernel import DeviceLimits, Kernel
+from numgemm.gpu.replay import Launches, Start, in_turn
 from numgemm.gpu.site import ForeignArray, GpuSite, require_readable
 from numgemm.gpu.sycl import lifetimes, proof, runtime
 from numgemm.gpu.sycl.generations import limits_of
@@ -36,7 +39,7 @@ class SyclArray(ForeignArray):
 class SyclSite(GpuSite):
     """`library` is "dpnp" or "tensor", or "numpy" where `device=` copies operands from elsewhere.
 
-    New arrays get the kind of memory that `usm_type` names. A launch's scratch is always the device's.
+    New arrays get the kind of memory that `usm_type` names. A program's arena is always the device's.
     """
 
     def __init__(self, queue: Any, library: str, writable: bool, usm_type: str) -> None:
@@ -100,9 +103,7 @@ class SyclSite(GpuSite):
                 f"an array of shape {shape} and type {dtype} takes {size:,} bytes, "
                 f"but {self.device} allows {self.buffer_limit:,} in one buffer: split the work"
             )
-        allocate = getattr(
-            self._dpctl.memory, _USM_TYPES["device" if lifetimes.in_use.arrays else self.usm_type]
-        )
+        allocate = getattr(self._dpctl.memory, _USM_TYPES[self.usm_type])
         for _ in range(2):
             try:
                 memory = allocate(max(size, dtype.itemsize), queue=self.queue)
@@ -110,10 +111,6 @@ class SyclSite(GpuSite):
             except self._dpctl.memory.USMAllocationError:
                 lifetimes.release_all()  # earlier calls may hold arrays that their caller has dropped
         raise self.exhausted(shape, dtype)
-
-    def empty(self, shape: Shape, dtype: DType) -> DeviceArray:
-        lifetimes.note_if_scratch(array := super().empty(shape, dtype))
-        return array
 
     def keep(self, array: Any) -> DeviceArray:
         self.queue.wait()  # dpctl does not promise that one thread's work follows another's
@@ -133,7 +130,7 @@ class SyclSite(GpuSite):
     def prepare(self, problem: Problem) -> Launch:
         self._require_float64(_uses_float64(problem))
         proof.require_sound(self, self.queue.sycl_device)
-        return lifetimes.HoldingLaunch(super().prepare(problem))
+        return super().prepare(problem)
 
     def prepare_all(self, problem: Problem) -> None:
         self._require_float64(_uses_float64(problem))
@@ -147,8 +144,12 @@ class SyclSite(GpuSite):
                 f"use float32 operands or integers of at most 8 bits, or pass device='cpu'"
             )
 
-    def load(self, kernel: Kernel) -> object:
-        return self._launcher.load(fitted(kernel, self.limits))
+    def load(self, kernel: Kernel) -> Loaded:
+        return Loaded(kernel, kernel.needs, self._launcher.load(fitted(kernel, self.limits)))
+
+    def replay(self, launches: Launches) -> Replay:
+        on_device = _site(self.queue, self._library, self.writable, "device")
+        return in_turn(launches, self.starter, lambda size: on_device.empty((size,), UINT8))
 
     def starter(self, kernel: Kernel, grid: Grid) -> Start:
         return self._launcher.starter(fitted(kernel, self.limits), grid)

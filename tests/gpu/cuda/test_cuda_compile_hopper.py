@@ -194,7 +194,7 @@ def test_copies_compile(dtype):
 
 def test_the_kernels_around_a_float32_product_compile():
     site, described = RecordingSite(H100), problem(4096, 4096, 4096, "float32")
-    ranges.Sampler(site, described)
+    ranges.sampling(site, described)
     products.prepare(ranges.Standby(site), described)
     assert [type(kernel) for kernel in site.kernels] == [ranges.Sample, ranges.IfOutOfRange]
     for kernel in site.kernels:

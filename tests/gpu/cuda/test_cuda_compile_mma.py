@@ -92,7 +92,7 @@ def test_a_misaligned_address_is_repacked_when_it_comes():
     a, b, out = (site.array((4096, 4096), "float16") for _ in range(3))
     ng.matmul(a, b, out=out)
     assert Repack(a.dtype) not in site.kernels
-    site.launch((out.array, a.array._replace(address=a.array.address + 2), b.array), b"")
+    ng.matmul(site.export(a.array._replace(address=a.array.address + 2)), b, out=out)
     assert Repack(a.dtype) in site.kernels
 
 

@@ -5,8 +5,6 @@ import pytest
 import numgemm as ng
 from numgemm.gpu.cuda import weights
 from numgemm.gpu.cuda.hopper import weights as hopper_weights
-from numgemm.gpu.cuda.hopper.parameters import MAP_BYTES
-from numgemm.gpu.cuda.hopper.weights import boxes
 from numgemm.gpu.matrix.weights.kernel import WeightKernel
 from tests.gpu.cuda.generations import Generation, assert_no_spills
 from tests.harness import tiers
@@ -16,17 +14,12 @@ HOPPER = (9, 0)
 
 class WithWeights(Generation):
     def __init__(self, capability):
-        family = hopper_weights.family(None) if capability == HOPPER else weights.family(capability)
+        family = hopper_weights.family() if capability == HOPPER else weights.family(capability)
         super().__init__(capability, family)
 
     @property
     def weight_kernels(self):
         return [kernel for kernel in self.kernels if isinstance(kernel, WeightKernel)]
-
-
-@pytest.fixture(autouse=True)
-def no_driver(monkeypatch):
-    monkeypatch.setattr(boxes, "encoder", lambda *_: lambda address: bytes(MAP_BYTES))
 
 
 def called(capability, shape, a_type, b_type, group_size=None, offset=False):

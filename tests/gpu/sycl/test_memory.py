@@ -35,15 +35,15 @@ def launches(sycl):
     def noting_block(self, kernel, grid):
         start, read = starter(self, kernel, grid), list(self.load(kernel)[1].addresses)
 
-        def noting(block):
+        def noting(block, arrays):
             seen.append((np.frombuffer(block, "u8")[read].tolist(), []))
-            start(block)
+            start(block, arrays)
 
         return noting
 
-    def noting_pointers(self, entry, table, values, *sizes):
+    def noting_pointers(self, entry, table, owners, values, *sizes):
         seen[-1][1].extend(span(x) for x in values if hasattr(x, "_pointer"))
-        submit(self, entry, table, values, *sizes)
+        submit(self, entry, table, owners, values, *sizes)
 
     with devices.choosing_again() as patch:
         patch.setattr(sites.SyclSite, "limits", devices.INTEL_GPU)

@@ -91,19 +91,19 @@ def test_a_device_that_fails_the_proof_warns_once(sycl, instruction, cause):
 
 
 def test_a_driver_that_has_stopped_running_kernels_passes_no_proof(sycl, monkeypatch):
-    monkeypatch.setattr(sites.SyclSite, "starter", lambda site, kernel, grid: lambda block: None)
+    monkeypatch.setattr(sites.SyclSite, "starter", lambda site, kernel, grid: lambda *_: None)
     with posing_as(ARC, driver_version="idle"), pytest.raises(DeviceError, match="came out wrong"):
         sycl.call(ng.matmul, *factors(150, 272, 400, "bfloat16"))
 
 
 def test_a_build_that_fails_after_the_proof(sycl, monkeypatch):
-    def starter(site, kernel, grid):
+    def load(site, kernel):
         if isinstance(kernel, MatrixKernel) and len(kernel.epilogue) > 1:
             raise DeviceError("no such luck")
-        return real(site, kernel, grid)
+        return real(site, kernel)
 
-    real = sites.SyclSite.starter
-    monkeypatch.setattr(sites.SyclSite, "starter", starter)
+    real = sites.SyclSite.load
+    monkeypatch.setattr(sites.SyclSite, "load", load)
     with posing_as(ARC), pytest.warns(RuntimeWarning, match="XMX.*no such luck"):
         check_two_products(sycl)
 

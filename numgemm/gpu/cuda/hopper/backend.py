@@ -4,31 +4,24 @@ from __future__ import annotations
 
 import functools
 import math
-import operator
-import struct
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from numgemm.core.dtypes import FLOAT32, UINT8
-from numgemm.core.problems import OUT, A, B, Launch, Problem, Product
-from numgemm.gpu.common.family import Grid, Machine, first_launch
-from numgemm.gpu.common.repack import Copier
-from numgemm.gpu.common.runs import VECTOR_BYTES
+from numgemm.core.dtypes import FLOAT32
+from numgemm.core.problems import OUT, A, B, Problem, Product
+from numgemm.gpu.common.commands import Command, Grid, Launch, Place, by_alignment, command
+from numgemm.gpu.common.family import Machine, first_launch
+from numgemm.gpu.common.repack import after_copies
 from numgemm.gpu.cuda.hopper import parameters, ranges, routes
 from numgemm.gpu.cuda.hopper.consumer import Variant, variants
 from numgemm.gpu.cuda.hopper.kernel import TensorCoreProduct
 from numgemm.gpu.cuda.hopper.matrices import Matrix, Tensor, factors, transposed, transposed_slots
-from numgemm.gpu.cuda.hopper.repack import HopperRepack, Split, Splitter
+from numgemm.gpu.cuda.hopper.repack import HopperRepack, Split, splitting_both
 from numgemm.gpu.cuda.hopper.routes import HopperRoute
-from numgemm.gpu.cuda.hopper.tensor_maps import CALLS_KEPT, encoder
 from numgemm.gpu.cuda.hopper.tiles import BOX, HopperTile, parts, tiles_for
-from numgemm.gpu.cuda.launcher import resident_clusters
+from numgemm.gpu.cuda.tables import resident_clusters
 from numgemm.gpu.cuda.toolchain.driver import Device
 from numgemm.gpu.portable import products
 from numgemm.gpu.portable.routes import plain_strides
-
-_address = operator.attrgetter("address")
 
 
 @dataclass(frozen=True)
@@ -46,8 +39,9 @@ class TensorCores:
             or sum(x.copy_bytes for x in factors(problem) if not x.in_place()) > self.most_copied
         ):
             return None
-        launch = _Float32Launch if problem.dtypes[A] == FLOAT32 else TensorCoreLaunch
-        return launch(machine, self.gpu, problem, route)
+        if problem.dtypes[A] == FLOAT32:
+            return _in_three_parts(machine, self.gpu, problem, route)
+        return by_alignment(functools.partial(_launch, machine, self.gpu, problem, route))
 
     def prepare_all(self, machine: Machine, problem: Problem) -> None:
         if isinstance(problem, Product) and routes.has_kernel(problem):
@@ -67,101 +61,58 @@ def kernel_for(problem: Product, tile: HopperTile) -> TensorCoreProduct:
     return TensorCoreProduct(tile, (a, b), problem.dtypes[OUT], problem.epilogue, len(problem.dtypes))
 
 
-class _Arrangement:
-    """A route, for one answer to which of the factors' addresses are aligned."""
+def _product(
+    machine: Machine, gpu: Device, problem: Product, route: HopperRoute, *aligned: bool
+) -> tuple[Command, dict[int, Matrix]]:
+    """The main command, and by their slots the factors that it must be given copies of."""
+    order = transposed_slots(problem) if route.transposes else list(range(len(problem.dtypes)))
+    problem = transposed(problem) if route.transposes else problem
+    copied: dict[int, Matrix] = {}
+    tensors: dict[int, Tensor] = {}  # by the kernel's slots
+    for slot, matrix in zip((A, B), factors(problem), strict=True):
+        if slot == A and route.gathers:
+            continue
+        tensor = matrix.in_place() if aligned[order[slot] - A] else None
+        if tensor is None:
+            copied[order[slot]] = matrix
+        tensors[slot] = tensor or matrix.of_copy()
+    maps = [tensor.map(Place(order[slot]), tensor.box) for slot, tensor in tensors.items()]
 
-    def __init__(
-        self, machine: Machine, gpu: Device, problem: Product, route: HopperRoute, *aligned: bool
-    ) -> None:
-        self._order = transposed_slots(problem) if route.transposes else list(range(len(problem.dtypes)))
-        problem = transposed(problem) if route.transposes else problem
-        self._machine = machine
-        self.copied: dict[int, Matrix] = {}  # by the caller's slot
-        tensors: dict[int, Tensor] = {}  # by the kernel's
-        for slot, matrix in zip((A, B), factors(problem), strict=True):
-            if slot == A and route.gathers:
-                continue
-            tensor = matrix.in_place() if aligned[self._order[slot] - A] else None
-            if tensor is None:
-                self.copied[self._order[slot]] = matrix
-            tensors[slot] = tensor or matrix.of_copy()
-        self._encoders = {slot: encoder(gpu, tensor, tensor.box) for slot, tensor in tensors.items()}
-
-        kernel, cluster = kernel_for(problem, route.tile), route.pair * route.splits
-        room = (
-            resident_clusters(gpu, kernel, route.pair)
-            if route.pair > 1
-            else machine.limits.units * route.residents
-        )
-        sizes = _sizes(problem, route, kernel, tensors, room)
-        steps = [tensors.get(slot, tensors[B]).batch_steps for slot in (A, B)]
-        self._fixed = parameters.fixed_part(problem, sizes, steps)
-        self._pack = parameters.block_for(kernel.slots).pack_addresses
-        shared_bytes = route.tile.shared_bytes(problem.dtypes[A], sizes.stages)
-        grid = Grid(sizes.clusters * cluster, cluster, shared_bytes)
-        is_split = problem.dtypes[A] == FLOAT32
-        self.start = (
-            ranges.recorded_starter(machine, kernel, grid) if is_split else machine.starter(kernel, grid)
-        )
-
-    def block(self, addresses: Sequence[int], copies: dict[int, int], numbers: bytes) -> bytes:
-        ordered = [addresses[slot] for slot in self._order]
-        maps = [encode(copies.get(self._order[s], ordered[s])) for s, encode in self._encoders.items()]
-        packed = self._pack(*ordered, *parameters.MAP_ADDRESSES)
-        return b"".join((maps[0], maps[-1], packed, self._fixed, numbers))
-
-    @functools.cached_property
-    def _copiers(self) -> dict[int, Copier]:
-        return {slot: Copier(self._machine, HopperRepack(x.dtype), x) for slot, x in self.copied.items()}
-
-    def copy_and_start(self, addresses: Sequence[int], numbers: bytes) -> None:
-        # The copies live until the product is in the stream.
-        made = {slot: copier(addresses[slot]) for slot, copier in self._copiers.items()}
-        self.start(self.block(addresses, {slot: copy.address for slot, copy in made.items()}, numbers))
+    kernel, cluster = kernel_for(problem, route.tile), route.pair * route.splits
+    room = (
+        resident_clusters(gpu, kernel, route.pair)
+        if route.pair > 1
+        else machine.limits.units * route.residents
+    )
+    sizes = _sizes(problem, route, kernel, tensors, room)
+    fixed = parameters.fixed_part(
+        problem, sizes, [tensors.get(slot, tensors[B]).batch_steps for slot in (A, B)]
+    )
+    grid = Grid(sizes.clusters * cluster, cluster, route.tile.shared_bytes(problem.dtypes[A], sizes.stages))
+    places = map(Place, order)
+    return command(
+        machine.load(kernel), grid, maps[0], maps[-1], *places, *parameters.MAP_ADDRESSES, fixed
+    ), copied
 
 
-class TensorCoreLaunch:
-    def __init__(self, machine: Machine, gpu: Device, problem: Product, route: HopperRoute) -> None:
-        arrange = functools.cache(functools.partial(_Arrangement, machine, gpu, problem, route))
-
-        @functools.lru_cache(CALLS_KEPT)
-        def bind(numbers: bytes, *addresses: int) -> Callable[[], None]:
-            arranged = arrange(addresses[A] % VECTOR_BYTES == 0, addresses[B] % VECTOR_BYTES == 0)
-            if arranged.copied:
-                return functools.partial(arranged.copy_and_start, addresses, numbers)
-            return functools.partial(arranged.start, arranged.block(addresses, {}, numbers))
-
-        self._bind = bind
-        copied = " and ".join("a" if slot == A else "b" for slot in sorted(arrange(True, True).copied))
-        self.implementation = _name(machine, route) + (f", {copied} repacked" if copied else "")
-
-    def __call__(self, arrays: tuple[Any, ...], numbers: bytes) -> None:
-        self._bind(numbers, *map(_address, arrays))()
+def _launch(machine: Machine, gpu: Device, problem: Product, route: HopperRoute, *aligned: bool) -> Launch:
+    product, copied = _product(machine, gpu, problem, route, *aligned)
+    copies = {slot: (HopperRepack(x.dtype), x) for slot, x in copied.items()}
+    return after_copies(machine, copies, Launch(_name(machine, route), [product]))
 
 
-class _Float32Launch:
-    """Launches the product for the tensor cores and for the portable kernels: see `ranges`.
-
-    The host's time bounds a product of middling size, so one allocation holds the record and both copies.
-    """
-
-    def __init__(self, machine: Machine, gpu: Device, problem: Product, route: HopperRoute) -> None:
-        self._product = _Arrangement(machine, gpu, problem, route, False, False)
-        a, b = self._product.copied[A], self._product.copied[B]
-        self._sample, self._split = ranges.Sampler(machine, problem), Splitter(machine, a, b)
-        self._standby = first_launch([products], ranges.Standby(machine), problem)
-        self._b_offset = ranges.RECORD_BYTES + a.copy_bytes
-        self._allocate = functools.partial(machine.empty, (self._b_offset + b.copy_bytes,), UINT8)
-        self.implementation = f"{_name(machine, route)}, a and b split in three"
-
-    def __call__(self, arrays: tuple[Any, ...], numbers: bytes) -> None:
-        scratch, addresses = self._allocate(), [*map(_address, arrays)]
-        record = struct.pack("=Q", scratch.address)
-        copies = {A: scratch.address + ranges.RECORD_BYTES, B: scratch.address + self._b_offset}
-        self._sample(addresses[A], addresses[B], record)
-        self._split(copies, addresses, record)
-        self._product.start(self._product.block(addresses, copies, numbers + record))
-        self._standby(arrays, numbers + record)
+def _in_three_parts(machine: Machine, gpu: Device, problem: Product, route: HopperRoute) -> Launch:
+    """The product for the tensor cores, and again for the portable kernels: see `ranges`."""
+    product, copied = _product(machine, gpu, problem, route, False, False)
+    standby = first_launch([products], ranges.Standby(machine), problem)
+    record = standby.spare
+    copies = {A: record + ranges.RECORD_BYTES, B: record + (ranges.RECORD_BYTES + copied[A].copy_bytes)}
+    before = ranges.sampling(machine, problem), splitting_both(machine, copied, copies)
+    return Launch(
+        f"{_name(machine, route)}, a and b split in three",
+        [ranges.with_record(x, record) for x in (*before, product.using(copies), *standby.commands)],
+        copies[B].offset + copied[B].copy_bytes,
+    )
 
 
 def _name(machine: Machine, route: HopperRoute) -> str:

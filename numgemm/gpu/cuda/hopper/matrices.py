@@ -8,6 +8,7 @@ from typing import NamedTuple
 from numgemm.core.dtypes import BOOL, HALVES, DType
 from numgemm.core.problems import A, B, Product
 from numgemm.core.strides import Shape, Strides, round_up
+from numgemm.gpu.common.commands import Place, TensorMap, Tiling
 from numgemm.gpu.common.repack import Lines
 from numgemm.gpu.common.runs import VECTOR_BYTES
 from numgemm.gpu.cuda.hopper.tiles import BOX, LINE_BYTES, depth, part_type, parts
@@ -29,6 +30,9 @@ class Tensor(NamedTuple):
     def box(self) -> Shape:
         # The lines that a short box leaves stale only reach sums that are never stored.
         return LINE_BYTES // self.itemsize, min(self.sizes[1], BOX) if self.k_major else BOX, 1
+
+    def map(self, place: Place, box: Shape) -> TensorMap:
+        return TensorMap(place, Tiling(self.itemsize, self.sizes, self.strides, box))
 
 
 class Matrix(Lines):

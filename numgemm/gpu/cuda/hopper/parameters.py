@@ -15,9 +15,9 @@ from numgemm.core.dtypes import INT32, INT64
 from numgemm.core.problems import A, Product
 from numgemm.core.strides import MAX_DIMENSIONS, Strides
 from numgemm.gpu.common.arguments import Arguments, Block, Strided
+from numgemm.gpu.common.commands import MAP_BYTES, Section
 from numgemm.gpu.common.kernel import WORD, GpuTarget
 
-MAP_BYTES = 128
 MAP_ADDRESSES = (0, 0)
 
 Integer = TypeVar("Integer", int, Value)
@@ -47,7 +47,7 @@ def block_for(slots: int) -> Block:
     return Block(slots + len(MAP_ADDRESSES), len(Sizes._fields), MAX_DIMENSIONS, head=2 * MAP_BYTES // WORD)
 
 
-def fixed_part(problem: Product, sizes: Sizes[int], steps: Sequence[Strides]) -> bytes:
+def fixed_part(problem: Product, sizes: Sizes[int], steps: Sequence[Strides]) -> Section:
     strides = [*problem.strides, *((*batch_steps, 0, 0) for batch_steps in steps)]
     return block_for(len(problem.dtypes)).encode(sizes, (*problem.batch, problem.m, problem.n), strides)
 

@@ -13,12 +13,12 @@ from dataclasses import dataclass
 from numgemm.codegen.control import when
 from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value, constant, maximum, select
-from numgemm.core.arrays import DeviceArray
-from numgemm.core.dtypes import FLOAT32, INT32, INT64, DType
+from numgemm.core.dtypes import FLOAT32, INT32, INT64
 from numgemm.core.problems import A, B, Product
-from numgemm.core.strides import MAX_DIMENSIONS, Shape
+from numgemm.core.strides import MAX_DIMENSIONS
 from numgemm.gpu.common.arguments import COLUMNS, ROWS, Arguments, Block
-from numgemm.gpu.common.family import Grid, Machine, Start
+from numgemm.gpu.common.commands import Command, Grid, Loaded, Patch, Place
+from numgemm.gpu.common.family import Machine
 from numgemm.gpu.common.kernel import WORD, GpuTarget, Kernel, Needs
 from numgemm.gpu.common.runs import load_element, store_element
 from numgemm.gpu.cuda.hopper import ptx
@@ -74,10 +74,8 @@ class Record:
         return self._read(_LOWERING)
 
 
-def recorded_starter(machine: Machine, kernel: Kernel, grid: Grid) -> Start:
-    """For blocks that end in a record's address, and may have an excess before it."""
-    start, size = machine.starter(kernel, grid), kernel.needs.parameter_bytes - WORD
-    return lambda block: start(block[:size] + block[-WORD:])
+def with_record(bare: Command, record: Place) -> Command:
+    return bare._replace(patches=(*bare.patches, Patch(bare.loaded.needs.parameter_bytes - WORD, record)))
 
 
 _SAMPLE_BLOCK = Block(slots=B + 1, fields=3, axes=MAX_DIMENSIONS)
@@ -126,18 +124,11 @@ class Sample(Kernel):
                 record.write(word, (power + 127 << 23).view(FLOAT32))
 
 
-class Sampler:
-    """Fills the record for a call."""
-
-    def __init__(self, machine: Machine, problem: Product) -> None:
-        most = (124 - problem.k.bit_length()) // 2  # no sum of such elements' parts overflows
-        fields, shape = (math.prod(problem.batch), problem.k, most), (*problem.batch, problem.m, problem.n)
-        self._described = _SAMPLE_BLOCK.encode(fields, shape, problem.strides[: B + 1])
-        self._start = machine.starter(Sample(), Grid(1))
-        self._pack = _SAMPLE_BLOCK.pack_addresses
-
-    def __call__(self, a: int, b: int, record: bytes) -> None:
-        self._start(self._pack(0, a, b) + self._described + record)
+def sampling(machine: Machine, problem: Product) -> Command:
+    """Fills the record that it is given."""
+    most = (124 - problem.k.bit_length()) // 2  # no sum of such elements' parts overflows
+    fields, shape = (math.prod(problem.batch), problem.k, most), (*problem.batch, problem.m, problem.n)
+    return _SAMPLE_BLOCK.command(machine.load(Sample()), Grid(1), fields, shape, problem.strides[: B + 1])
 
 
 @dataclass(frozen=True)
@@ -162,11 +153,5 @@ class Standby:
     def __init__(self, machine: Machine) -> None:
         self._machine, self.device, self.limits = machine, machine.device, machine.limits
 
-    def load(self, kernel: Kernel) -> object:
+    def load(self, kernel: Kernel) -> Loaded:
         return self._machine.load(IfOutOfRange(kernel))
-
-    def starter(self, kernel: Kernel, grid: Grid) -> Start:
-        return recorded_starter(self._machine, IfOutOfRange(kernel), grid)
-
-    def empty(self, shape: Shape, dtype: DType) -> DeviceArray:
-        return self._machine.empty(shape, dtype)

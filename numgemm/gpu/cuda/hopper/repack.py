@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import functools
-import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from numgemm.codegen.control import branch
@@ -12,7 +11,8 @@ from numgemm.codegen.values import Value
 from numgemm.core.dtypes import FLOAT32, DType
 from numgemm.core.problems import A, B
 from numgemm.gpu.common.arguments import Arguments
-from numgemm.gpu.common.family import Grid, Machine
+from numgemm.gpu.common.commands import Command, Grid, Place, command
+from numgemm.gpu.common.family import Machine
 from numgemm.gpu.common.kernel import WORD, GpuTarget, Needs
 from numgemm.gpu.common.repack import BLOCK, Repack
 from numgemm.gpu.common.runs import VECTOR_BYTES, store_words
@@ -63,13 +63,8 @@ class Split(HopperRepack):
         branch(group < of_a, lambda: copy(A, group), lambda: copy(B, group - of_a))
 
 
-class Splitter:
-    def __init__(self, machine: Machine, a: Matrix, b: Matrix) -> None:
-        (of_a, self._a), (of_b, self._b) = Split().describe(a), Split().describe(b)
-        self._b += struct.pack("=q", of_a)
-        self._start, self._pack = machine.starter(Split(), Grid(of_a + of_b)), BLOCK.pack_addresses
-
-    def __call__(self, copies: dict[int, int], sources: Sequence[int], record: bytes) -> None:
-        """The addresses are by slot."""
-        a, b = self._pack(copies[A], sources[A]), self._pack(copies[B], sources[B])
-        self._start(b"".join((a, self._a, b, self._b, record)))
+def splitting_both(machine: Machine, factors: Mapping[int, Matrix], copies: Mapping[int, Place]) -> Command:
+    """The matrices and the places of their copies are by slot. It needs a record."""
+    (of_a, a), (of_b, b) = Split().describe(factors[A]), Split().describe(factors[B])
+    parts = copies[A], Place(A), a, copies[B], Place(B), b, of_a
+    return command(machine.load(Split()), Grid(of_a + of_b), *parts)

@@ -15,6 +15,7 @@ from numgemm.core.arrays import HostArray
 from numgemm.core.errors import DeviceError
 from numgemm.core.tensors import out_of_memory
 from numgemm.gpu.common.binaries import stored_binary
+from numgemm.gpu.common.commands import Loaded
 from numgemm.gpu.common.kernel import DeviceLimits, Kernel
 from numgemm.gpu.cuda.toolchain.compiler import (
     INSTALL,
@@ -179,11 +180,12 @@ class Device:
             exchange(mode)
             call("cuCtxPopCurrent")
 
-    def function(self, kernel: Kernel) -> int:
-        """The kernel's `CUfunction`, compiled and loaded on first use."""
-        return cache.once((self, self.capability, kernel), lambda: self._load(kernel))
+    def load(self, kernel: Kernel) -> Loaded:
+        """With its `CUfunction`, which is compiled and loaded on first use."""
+        key = self, self.capability, kernel
+        return cache.once(key, lambda: Loaded(kernel, kernel.needs, self._function(kernel)))
 
-    def _load(self, kernel: Kernel) -> int:
+    def _function(self, kernel: Kernel) -> int:
         def compile_() -> bytes:
             return compile_kernel(kernel, self.capability, self.own_capability).cubin
 
@@ -233,7 +235,7 @@ class Memory:
     def __init__(self, gpu: Device, size: int) -> None:
         with gpu.current():
             self.address = int(call("cuMemAlloc", min(max(size, 1), 2**62)))
-        self.release = _destroy_with(self, gpu, "cuMemFree", self.address)
+        self.release = destroy_with(self, gpu, "cuMemFree", self.address)
 
 
 class Event:
@@ -243,7 +245,7 @@ class Event:
         self._gpu = gpu
         with gpu.current():
             self._handle = int(call("cuEventCreate", library().CUevent_flags.CU_EVENT_DISABLE_TIMING))
-            _destroy_with(self, gpu, "cuEventDestroy", self._handle)
+            destroy_with(self, gpu, "cuEventDestroy", self._handle)
             call("cuEventRecord", self._handle, stream)
 
     def hold_up(self, stream: int) -> None:
@@ -256,7 +258,7 @@ class Event:
             call("cuEventSynchronize", self._handle)
 
 
-def _destroy_with(holder: object, gpu: Device, destructor: str, handle: int) -> Callable[[], object]:
+def destroy_with(holder: object, gpu: Device, destructor: str, handle: int) -> Callable[[], object]:
     """The handle goes when `holder` does, or when the returned function is called."""
     process = os.getpid()
 

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from numgemm.core.cache import memoized
 from numgemm.core.dtypes import BFLOAT16, FLOAT8_E4M3, FLOAT8_E5M2, FLOAT32, HALVES, DType
-from numgemm.core.problems import MASK, Attention, Launch, Problem
+from numgemm.core.problems import MASK, Attention, Problem
 from numgemm.core.strides import ceil_div, round_up
 from numgemm.gpu.common.arguments import Block
-from numgemm.gpu.common.family import Grid, Machine, Start
+from numgemm.gpu.common.commands import Grid, Launch, Loaded
+from numgemm.gpu.common.family import Machine
 from numgemm.gpu.common.kernel import DeviceLimits
 from numgemm.gpu.matrix.attention.group import WarpTile
 from numgemm.gpu.matrix.attention.kernel import MatrixAttentionKernel
@@ -75,22 +74,10 @@ def _parts(groups: int, steps: int, slots: int, most_rounds: int) -> int:
     return min([1, *[min(max(x * slots // groups, 1), steps) for x in rounds]], key=cost)
 
 
-class _Loaded(NamedTuple):
-    """A cache that grows brings a new problem at every step, so this keeps what they have in common."""
-
-    block: Block
-    starter: Callable[[int], Start]  # for a number of groups
-
-
-def _load(machine: Machine, kernel: MatrixAttentionKernel) -> _Loaded:
-    machine.load(kernel)
-    return _Loaded(kernel.block, functools.lru_cache(lambda groups: machine.starter(kernel, Grid(groups))))
-
-
 @memoized
 def _kernels(
     machine: Machine, family: MatrixAttention, dtypes: tuple[DType, ...], size: int
-) -> dict[WarpTile, _Loaded]:
+) -> dict[WarpTile, tuple[Loaded, Block]]:
     """Loads the kernels of all lengths, for heads of this size. There are none for what it does not take."""
     (result, q, k, v), by_type = dtypes[:MASK], {x.types: x for x in reversed(family.instructions)}
     is_rounded = q == v == result  # else the weights keep all their bits, which float16 lacks the range for
@@ -104,7 +91,8 @@ def _kernels(
     tall, thin = (MatrixAttentionKernel(scoring, weighing, terms, names, tile) for tile in found)
     attention.load_joining(machine, FLOAT32, result)
     return {
-        kernel.tile: _load(machine, kernel) for kernel in (family.adapt(tall) if family.adapt else tall, thin)
+        kernel.tile: (machine.load(kernel), kernel.block)
+        for kernel in (family.adapt(tall) if family.adapt else tall, thin)
     }
 
 
@@ -114,7 +102,7 @@ class MatrixAttention:
     instructions: tuple[Instruction, ...]  # the best first
     adapt: Callable[[MatrixAttentionKernel], MatrixAttentionKernel] | None  # the kernel for many rows
 
-    def _kernels(self, machine: Machine, problem: Attention) -> dict[WarpTile, _Loaded]:
+    def _kernels(self, machine: Machine, problem: Attention) -> dict[WarpTile, tuple[Loaded, Block]]:
         size = max(problem.d, problem.e)
         if problem.working != FLOAT32 or size > _WIDTHS[-1]:
             return {}
@@ -132,8 +120,8 @@ class MatrixAttention:
         matrices *= ceil_div(n, length)
         band = min(ceil_div(_BAND_BYTES, 4 * tile.width * length), matrices)
         name, groups = f"{self.name} attention {tile.rows}x{tile.side}", matrices * ceil_div(count, tile.rows)
-        block, starter = kernels[tile]
-        return attention.launch(machine, problem, name, starter(groups), block, length, matrices, band)
+        loaded, block = kernels[tile]
+        return attention.launch(machine, problem, name, loaded, Grid(groups), block, length, matrices, band)
 
     def prepare_all(self, machine: Machine, problem: Problem) -> None:
         if isinstance(problem, Attention):

@@ -5,13 +5,12 @@ from __future__ import annotations
 import itertools
 import math
 from dataclasses import dataclass
-from typing import Any
 
-from numgemm.core.dtypes import UINT8
 from numgemm.core.formula import loaded_slots
-from numgemm.core.problems import OUT, A, Launch, Problem, Product, Selection
+from numgemm.core.problems import OUT, A, Problem, Product, Selection
 from numgemm.core.strides import ceil_div
-from numgemm.gpu.common.family import Grid, Machine
+from numgemm.gpu.common.commands import Grid, Launch, command, slots
+from numgemm.gpu.common.family import Machine
 from numgemm.gpu.common.repack import Lines
 from numgemm.gpu.matrix.family import MatrixProducts
 from numgemm.gpu.matrix.routes import along_k
@@ -19,7 +18,7 @@ from numgemm.gpu.matrix.selection import routes
 from numgemm.gpu.matrix.selection.kernel import SelectionKernel, SelectionTile
 from numgemm.gpu.matrix.selection.routes import SelectionRoute
 from numgemm.gpu.portable.merging import Merges, Scratch
-from numgemm.gpu.portable.ranking import Lists, Progress, pack_words
+from numgemm.gpu.portable.ranking import Lists, Progress
 from numgemm.gpu.portable.routes import plain_strides
 from numgemm.gpu.portable.selection import scattering_hop
 from numgemm.gpu.tiles.instructions import WORDS, Instruction
@@ -44,7 +43,7 @@ class MatrixSelections:
         if not (route := routes.choose(problem, instruction, machine.limits)):
             return None
         kernel = _kernel(product, instruction, route.tile, machine.limits.local_bytes)
-        return _Passes(machine, self.products.name, problem._replace(product=product), route, kernel)
+        return _passes(machine, self.products.name, problem._replace(product=product), route, kernel)
 
     def prepare_all(self, machine: Machine, problem: Problem) -> None:
         """No plan selects."""
@@ -62,36 +61,26 @@ def _kernel(
     return SelectionKernel(instruction, tile, (a, b), product.epilogue, tuple(varies), local_bytes)
 
 
-class _Passes:
+def _passes(
+    machine: Machine, name: str, problem: Selection, route: SelectionRoute, kernel: SelectionKernel
+) -> Launch:
     """One share's lists are the result. Those of several meet in scratch."""
-
-    def __init__(
-        self, machine: Machine, name: str, problem: Selection, route: SelectionRoute, kernel: SelectionKernel
-    ) -> None:
-        (product, kept, _), (tile, shares, room) = problem, route
-        self.implementation = f"{machine.device} {name} {tile.rows}x{tile.columns}, lists of {room}"
-        self._machine, self._problem, self._pack = machine, problem, kernel.block.pack_addresses
-        tiles, shape = ceil_div(product.n, tile.columns), (*product.batch, product.m, product.n)
-        fields = *(x.readable_k for x in Lines.of(product)), shares, scattering_hop(tiles)
-        self._fixed = kernel.block.encode(fields, shape, product.strides)
-
-        scratch, self._passes = Scratch(math.prod(shape[:-1]), product.dtypes[OUT]), []
-        for earlier, held in itertools.pairwise(sorted({0, room, kept})):
-            grid = Grid(routes.bands(problem, tile) * shares, local_bytes=tile.local_bytes(held))
-            levels = scratch.levels(shares, held - earlier, kept) if shares > 1 else []
-            merges = Merges(machine, scratch, levels, kept if earlier else 0)
-            self._passes.append((machine.starter(kernel, grid), levels, merges))
-        self._spare = scratch.lists(1, kept if room < kept else 0)
-        self._size = scratch.size if shares > 1 else 0
-
-    def __call__(self, arrays: tuple[Any, ...], numbers: bytes) -> None:
-        (*addresses, columns), (_, kept, largest) = (x.address for x in arrays), self._problem
-        scratch = self._machine.empty((self._size,), UINT8) if self._size else arrays[OUT]
-        spare, rest = self._spare.moved(scratch.address), self._pack(*addresses) + self._fixed + numbers
-        targets = spare, Lists(addresses[OUT], columns, spare.lengths, 1, kept)
-        earlier, progress = _NO_LISTS, Progress(spare.values, spare.columns, 0, kept, largest)
-        for (start, levels, merges), target in zip(self._passes, targets[-len(self._passes) :], strict=True):
-            lists = [*(x.moved(scratch.address) for x in levels), target]
-            start(pack_words(*lists[0], *earlier, *progress) + rest)
-            merges(progress, lists)
-            earlier, progress = lists[0], progress._replace(length=kept)
+    (product, kept, largest), (tile, shares, room) = problem, route
+    tiles, shape = ceil_div(product.n, tile.columns), (*product.batch, product.m, product.n)
+    fields = *(x.readable_k for x in Lines.of(product)), shares, scattering_hop(tiles)
+    *places, columns = slots(len(product.dtypes) + 1)
+    fixed = kernel.block.encode(fields, shape, product.strides)
+    scratch = Scratch(math.prod(shape[:-1]), product.dtypes[OUT])
+    spare = scratch.lists(1, kept if room < kept else 0)
+    passes = [*itertools.pairwise(sorted({0, room, kept}))]
+    targets = spare, Lists(places[OUT], columns, spare.lengths, 1, kept)
+    commands, earlier, progress = [], _NO_LISTS, Progress(spare.values, spare.columns, 0, kept, largest)
+    for (done, held), target in zip(passes, targets[-len(passes) :], strict=True):
+        grid = Grid(routes.bands(problem, tile) * shares, local_bytes=tile.local_bytes(held))
+        levels = scratch.levels(shares, held - done, kept) if shares > 1 else []
+        lists = [*levels, target]
+        commands.append(command(machine.load(kernel), grid, *lists[0], *earlier, *progress, *places, fixed))
+        commands += Merges(machine, scratch, levels, kept if done else 0).commands(progress, lists)
+        earlier, progress = lists[0], progress._replace(length=kept)
+    name = f"{machine.device} {name} {tile.rows}x{tile.columns}, lists of {room}"
+    return Launch(name, commands, scratch.size if shares > 1 else 0)

@@ -23,12 +23,13 @@ from numgemm.core.dtypes import (
     DType,
 )
 from numgemm.core.formula import identity
-from numgemm.core.problems import OUT, A, B, Launch, Problem, Product
+from numgemm.core.problems import OUT, A, B, Problem, Product
 from numgemm.core.strides import ceil_div
-from numgemm.gpu.common.family import Grid, Machine
+from numgemm.gpu.common.commands import Grid, Launch, by_alignment
+from numgemm.gpu.common.family import Machine, first_launch
 from numgemm.gpu.common.kernel import DeviceLimits
 from numgemm.gpu.common.packing import K_MAJOR
-from numgemm.gpu.common.repack import AfterCopies, ByAlignment, Copier, Lines, Repack, strides_of
+from numgemm.gpu.common.repack import Lines, Repack, after_copies, strides_of
 from numgemm.gpu.matrix.weights import routes
 from numgemm.gpu.matrix.weights.activations import CONVERSIONS, Conversion, ConvertedLines, parts_of
 from numgemm.gpu.matrix.weights.design import WeightFields, WeightTile
@@ -87,17 +88,17 @@ class WeightProducts:
         def choose(*aligned: bool) -> routes.WeightRoute | None:
             return routes.choose(product, kernels, machine.limits, [*copied(*aligned).values()])
 
-        def arrange(*aligned: bool) -> Launch | None:
+        def arrange(*aligned: bool) -> Launch:
             if not (route := choose(*aligned)):
-                return products.prepare(machine, problem)
+                return first_launch([products], machine, problem)
             copies = copied(*aligned)
             a, b = (x.copied() if slot in copies else x for slot, x in factors.items())
             launch = self._launch(machine, product, route, a, b)
-            copiers = {slot: Copier(machine, _copy_kernel(slot, x.dtype), x) for slot, x in copies.items()}
-            return AfterCopies(copiers, launch) if copiers else launch
+            with_kernels = {slot: (_copy_kernel(slot, x.dtype), x) for slot, x in copies.items()}
+            return after_copies(machine, with_kernels, launch)
 
         scratch = sum(x.copy_bytes for x in copied(True, True).values())
-        return ByAlignment(arrange) if scratch <= self.most_copied and choose(True, True) else None
+        return by_alignment(arrange) if scratch <= self.most_copied and choose(True, True) else None
 
     def _launch(
         self, machine: Machine, problem: Product, route: routes.WeightRoute, a: Lines, b: Lines
@@ -119,14 +120,13 @@ class WeightProducts:
 
         def into(result: Product) -> Launch:
             own = dataclasses.replace(kernel, epilogue=result.epilogue)
-            start = machine.starter(own, Grid(count_tiles(problem, tile) * shares, cluster))
+            loaded, grid = machine.load(own), Grid(count_tiles(problem, tile) * shares, cluster)
             strides = result.strides[OUT], *strides_of(a, b), *problem.strides[B + 1 :]
             name = f"{machine.device} {self.name} {tile.rows}x{tile.columns}" + f", K in {shares} parts" * (
                 cluster > 1
             )
-            return own.transport.launch(
-                Described(name, start, own.block, fields, shape, strides), (a, b), own.layout[:2]
-            )
+            described = Described(loaded, grid, own.block, fields, shape, strides)
+            return Launch(name, [own.transport.command(described, (a, b), own.layout[:2])])
 
         return products.in_shares(machine, problem, shares, into) if shares > cluster else into(problem)
 

@@ -14,10 +14,9 @@ from numgemm.codegen.control import Variable, loop, when
 from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value, constant, select
 from numgemm.core.dtypes import INT32, INT64, UINT32, DType
-from numgemm.core.problems import Launch
 from numgemm.core.strides import Shape, Strides
-from numgemm.gpu.common.arguments import Block, KernelLaunch, divide
-from numgemm.gpu.common.family import Start
+from numgemm.gpu.common.arguments import Block, divide
+from numgemm.gpu.common.commands import Command, Grid, Loaded
 from numgemm.gpu.common.kernel import GpuTarget, Needs
 from numgemm.gpu.common.repack import Lines
 from numgemm.gpu.common.runs import VECTOR_BYTES, assign, load_words, scalars, vector, word_cells
@@ -184,10 +183,10 @@ def in_lockstep(course: Course, filler: Filler, ending: Ending) -> None:
 
 
 class Described(NamedTuple):
-    """A launch, but for how it names the factors."""
+    """A command, but for how it names the factors."""
 
-    name: str
-    start: Start
+    loaded: Loaded
+    grid: Grid
     block: Block
     fields: Sequence[int]
     shape: Shape
@@ -210,6 +209,6 @@ class Transport:
     def run(self, course: Course) -> None:
         in_lockstep(course, Filler(course), Ending(course.gpu))
 
-    def launch(self, described: Described, factors: Sequence[Lines], sheets: Sequence[Sheet]) -> Launch:
-        name, start, block = described[:3]
-        return KernelLaunch(name, start, block, block.encode(*described[3:]))
+    def command(self, described: Described, factors: Sequence[Lines], sheets: Sequence[Sheet]) -> Command:
+        loaded, grid, block, fields, shape, strides = described
+        return block.command(loaded, grid, fields, shape, strides)

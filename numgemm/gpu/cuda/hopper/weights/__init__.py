@@ -8,7 +8,6 @@ from numgemm.gpu.cuda import mma
 from numgemm.gpu.cuda.hopper.weights.boxes import Boxes
 from numgemm.gpu.cuda.hopper.weights.multiplier import WarpGroupMultiplier
 from numgemm.gpu.cuda.hopper.weights.relay import Relay
-from numgemm.gpu.cuda.toolchain.driver import Device
 from numgemm.gpu.cuda.weights import TILES
 from numgemm.gpu.matrix.weights.design import WeightTile
 from numgemm.gpu.matrix.weights.family import WeightProducts
@@ -20,8 +19,8 @@ _MANY_ROWS = tuple(WeightTile(rows, 128, 8, passes=passes) for rows, passes in _
 
 
 @functools.cache
-def family(gpu: Device) -> WeightProducts:
+def family() -> WeightProducts:
     instructions = mma.family((9, 0)).instructions
-    kinds = (_FEW_ROWS, Boxes(gpu), Multiplier), (_MANY_ROWS, Relay(gpu), WarpGroupMultiplier)
+    kinds = (_FEW_ROWS, Boxes(), Multiplier), (_MANY_ROWS, Relay(), WarpGroupMultiplier)
     choices = [(tile, way, tuple(map(kind, instructions))) for tiles, way, kind in kinds for tile in tiles]
     return WeightProducts("sm_90a weights", tuple(choices))

@@ -5,24 +5,23 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from dataclasses import dataclass
+from typing import ClassVar
 
 from numgemm.codegen.control import Variable, branch, choose, loop, when
 from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value, constant, llvm_type, minimum
 from numgemm.core.dtypes import INT32, INT64, UINT8, DType
-from numgemm.core.problems import OUT, A, B, Launch
+from numgemm.core.problems import OUT, A, B
+from numgemm.gpu.common.commands import MAP_BYTES, Command, Place, command, slots
 from numgemm.gpu.common.kernel import WORD, Needs
 from numgemm.gpu.common.repack import Lines
 from numgemm.gpu.common.runs import VECTOR_BYTES, vector
 from numgemm.gpu.cuda.hopper import ptx
 from numgemm.gpu.cuda.hopper.matrices import Matrix, Tensor
-from numgemm.gpu.cuda.hopper.parameters import MAP_ADDRESSES, MAP_BYTES
-from numgemm.gpu.cuda.hopper.tensor_maps import encoder
+from numgemm.gpu.cuda.hopper.parameters import MAP_ADDRESSES
 from numgemm.gpu.cuda.hopper.tiles import BARRIER_BYTES
 from numgemm.gpu.cuda.toolchain.assembly import shared_start
-from numgemm.gpu.cuda.toolchain.driver import Device
 from numgemm.gpu.matrix.weights.stages import Sheet
 from numgemm.gpu.matrix.weights.transport import Course, Described, Ending, Filler, Transport, in_lockstep
 from numgemm.gpu.tiles.instructions import WARP
@@ -136,8 +135,6 @@ def _bytes_of(factor: Lines) -> Tensor | None:
 
 @dataclass(frozen=True)
 class Boxes(Transport):
-    gpu: Device = field(compare=False, repr=False)
-
     head: ClassVar[int] = 2 * MAP_BYTES // WORD
     own_bytes: ClassVar[int] = BARRIER_BYTES
     clusters: ClassVar[bool] = True
@@ -151,27 +148,15 @@ class Boxes(Transport):
     def run(self, course: Course) -> None:
         in_lockstep(course, _BoxFiller(course), ClusterEnding(course))
 
-    def launch(self, described: Described, factors: Sequence[Lines], sheets: Sequence[Sheet]) -> Launch:
-        return _BoxLaunch(self.gpu, described, factors, sheets)
-
-
-class _BoxLaunch:
-    def __init__(
-        self, gpu: Device, described: Described, factors: Sequence[Lines], sheets: Sequence[Sheet]
-    ) -> None:
-        self.implementation, self._start, block, fields, shape, strides = described
-        strides, self._encoders = list(strides), []
+    def command(self, described: Described, factors: Sequence[Lines], sheets: Sequence[Sheet]) -> Command:
+        loaded, grid, block, fields, shape, strides = described
+        strides, maps = list(strides), []
         for slot, factor, sheet in zip((A, B), factors, sheets, strict=True):
             tensor = _bytes_of(factor)
             assert tensor is not None
             # TMA is slow to fill lines with zeros. Stale ones only reach sums that are never stored.
             box = sheet.span * VECTOR_BYTES, min(sheet.lines, factor.lines), 1
-            self._encoders.append(encoder(gpu, tensor, box))
+            maps.append(tensor.map(Place(slot), box))
             strides[slot] = (*tensor.batch_steps, 0, 0)
-        self._fixed, self._pack = block.encode(fields, shape, strides), block.pack_addresses
-        self._slots = block.slots
-
-    def __call__(self, arrays: tuple[Any, ...], numbers: bytes) -> None:
-        (a, b), others = self._encoders, [array.address for array in arrays[B + 1 : self._slots]]
-        addresses = self._pack(arrays[OUT].address, *MAP_ADDRESSES, *others)
-        self._start(b"".join((a(arrays[A].address), b(arrays[B].address), addresses, self._fixed, numbers)))
+        others, fixed = slots(block.slots)[B + 1 :], block.encode(fields, shape, strides)
+        return command(loaded, grid, *maps, Place(OUT), *MAP_ADDRESSES, *others, fixed)

@@ -1,0 +1,87 @@
+"""Long programs on a GPU, where they run as graphs. The weights permute columns, so results are exact."""
+
+import concurrent.futures
+
+import pytest
+
+from numgemm.calls.placement import site_of
+from numgemm.gpu.cuda import launcher
+from tests.gpu import devices
+from tests.gpu.programs import chain
+
+LAYERS, RUNS = 16, 6
+
+
+@pytest.fixture
+def torch(request):
+    devices.opened(request, "cuda")
+    return pytest.importorskip("torch")
+
+
+class Model:
+    def __init__(self, torch, rows, width, dtype="bfloat16"):
+        self.torch, self.shape, self.dtype = torch, (rows, width), getattr(torch, dtype)
+        self.orders = [torch.randperm(width, device="cuda") for _ in range(LAYERS)]
+        self.weights = [torch.eye(width, device="cuda", dtype=self.dtype)[:, x] for x in self.orders]
+
+    def input(self, skipped=0):
+        rows, width = self.shape
+        values = self.torch.randint(-9, 9, (rows * width + skipped,), device="cuda").to(self.dtype)
+        return values[skipped:].view(self.shape)
+
+    def run(self, x, bias):
+        out, site = self.torch.full_like(x, float("nan")), site_of(x)
+        chain(site, *(site.view("x", y) for y in (out, x, *self.weights)), bias=float(bias))
+        return out
+
+    def expected(self, x, bias):
+        for order in self.orders:
+            x = x[:, order] + bias
+        return x
+
+
+@pytest.mark.parametrize(
+    ("rows", "width", "dtype"),
+    [(3, 20, "float16"), (4, 4096, "bfloat16"), (4096, 4096, "bfloat16"), (2048, 2048, "float32")],
+)
+def test_each_run_has_its_own_arrays_and_numbers(torch, monkeypatch, rows, width, dtype):
+    built, graph = [], launcher.ProgramGraph
+    monkeypatch.setattr(launcher, "ProgramGraph", lambda *x: built.append(1) or graph(*x))
+    model = Model(torch, rows, width, dtype)
+    inputs = [model.input(skipped) for skipped in (0, 1) for _ in range(RUNS)]
+    torch.cuda._sleep(10**8)  # so that a graph is patched while its earlier runs still wait
+    results = [model.run(x, index // 2 - 2) for index, x in enumerate(inputs)]
+    assert built
+    for index, (x, result) in enumerate(zip(inputs, results, strict=True)):
+        assert result.equal(model.expected(x, index // 2 - 2))
+
+
+@pytest.mark.parametrize("has_own_stream", [False, True])
+def test_threads_share_a_program(torch, has_own_stream):
+    model = Model(torch, 64, 256)
+    torch.cuda.synchronize()
+
+    def work(bias):
+        with torch.cuda.stream(torch.cuda.Stream() if has_own_stream else None):
+            inputs = [model.input() for _ in range(4 * RUNS)]
+            results = [model.run(x, bias) for x in inputs]
+            return all(y.equal(model.expected(x, bias)) for x, y in zip(inputs, results, strict=True))
+
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(work, range(4)))
+
+
+@pytest.mark.parametrize("runs_before", [2, RUNS])
+def test_inside_a_capture(torch, runs_before):
+    model, stream, graph = Model(torch, 64, 256), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    x = model.input()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        for _ in range(runs_before):
+            model.run(x, 1)
+        with torch.cuda.graph(graph, stream=stream):
+            results = [model.run(x, bias) for bias in (2, 3)]
+        model.run(model.input(), 4)
+        x.copy_(model.input())
+        graph.replay()
+        assert results[0].equal(model.expected(x, 2)) and results[1].equal(model.expected(x, 3))

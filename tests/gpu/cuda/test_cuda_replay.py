@@ -1,0 +1,183 @@
+"""What the native player gives the driver, which a stand-in notes. This needs no GPU."""
+
+import concurrent.futures
+import gc
+import struct
+
+import numpy as np
+import pytest
+
+import numgemm as ng
+from numgemm.gpu import replay
+from numgemm.gpu.common.repack import Repack
+from numgemm.gpu.cuda import launcher
+from tests.gpu.cuda.stand_in import CONTEXT, standing_in
+from tests.gpu.devices import choosing_again
+from tests.gpu.programs import chain
+from tests.harness import refused
+
+LAYERS = 20
+
+
+@pytest.fixture
+def gpu():
+    with standing_in() as (driver, site):
+        yield driver, site
+
+
+def started(driver, call):
+    driver.started.clear()
+    driver.calls.clear()
+    call()
+    return driver.started.copy()
+
+
+def words(start):
+    return struct.unpack(f"={len(start.block) // 8}Q", start.block)
+
+
+def shifted(x, offset):
+    return x.site.export(x.array._replace(address=x.array.address + offset))
+
+
+def test_each_call_gives_its_own_addresses_and_numbers(gpu):
+    driver, site = gpu
+    for number in (1.5, -2.25, 7.0):
+        x, out = site.array((9, 5)), site.array((9, 5))
+        (start,) = started(driver, lambda: ng.binary("add", x, number, out=out))  # noqa: B023
+        assert words(start)[:2] == (out.array.address, x.array.address)
+        assert struct.unpack("=f4x", start.block[-8:]) == (number,)
+
+
+def test_tensor_maps_describe_the_factors(gpu):
+    driver, site = gpu
+    for _ in range(2):
+        a, b = site.array((8192, 4096), "bfloat16"), site.array((4096, 6144), "bfloat16")
+        (start,) = started(driver, lambda: ng.matmul(a, b))  # noqa: B023
+        assert words(start)[:5] == (a.array.address, 4096, 8192, 1, 2 * 4096)
+        assert words(start)[16:21] == (b.array.address, 6144, 4096, 1, 2 * 6144)
+        assert start.cluster == 2 and start.is_early
+
+
+def test_a_misaligned_factor_is_copied_only_when_it_comes(gpu):
+    driver, site = gpu
+    a, b, out = (site.array((4096, 4096), "bfloat16") for _ in range(3))
+    for offset in (0, 2, 16, 2, 0):
+        *copies, product = started(driver, lambda: ng.matmul(shifted(a, offset), b, out=out))  # noqa: B023
+        assert [isinstance(x.kernel, Repack) for x in copies] == [True] * (offset == 2)
+        read = site.allocated[-1][0] if copies else a.array.address + offset
+        assert words(product)[0] == read
+        assert all(words(x)[:2] == (read, a.array.address + offset) for x in copies)
+
+
+def test_temporaries_and_scratch_share_one_allocation(gpu):
+    driver, site = gpu
+    a, b = site.array((64, 2**16)), site.array((2**16, 64), "int8")
+    out, site.allocated = site.array((64, 64)), []
+    starts = started(driver, lambda: ng.matmul(a, b, a_quantize="int8", out=out))
+    ((arena, (size,)),) = site.allocated
+    inside = {word - arena for start in starts for word in words(start) if word >> 44 == arena >> 44}
+    assert len(starts) > 2 and len(inside) > 2 and max(inside) < size
+
+
+class Layers:
+    """A program of many products, whose arena is where it was at the last run."""
+
+    def __init__(self, driver, site):
+        self.driver, self.site = driver, site
+        self.arrays = [site.array((1024, 1024), "bfloat16").array for _ in range(LAYERS + 2)]
+        site.allocate = lambda shape, dtype: (1 << 60, None)
+
+    def run(self, bias=0.5):
+        return started(self.driver, lambda: chain(self.site, *self.arrays, bias=bias))
+
+    def one_by_one(self, bias=0.5):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(self.driver, "captured", {self.site.current})
+            starts = self.run(bias)
+        assert self.driver.calls.count("cuLaunchKernelEx") == LAYERS
+        return [starts[0]._replace(is_early=False), *starts[1:]]  # In a graph, nothing comes before it.
+
+
+@pytest.fixture
+def layers(gpu):
+    layers = Layers(*gpu)
+    gpu[1].current = 5
+    for _ in range(3):
+        layers.run()
+    return layers
+
+
+def test_a_long_program_becomes_a_graph_of_the_same_commands(layers):
+    from_graph = layers.run()
+    assert layers.driver.calls == [
+        "cuCtxGetCurrent",
+        "cuCtxPushCurrent",
+        "cuStreamIsCapturing",
+        "cuGraphLaunch",
+        "cuCtxPopCurrent",
+    ]
+    assert from_graph == layers.one_by_one()
+
+
+def test_only_what_has_changed_is_patched(layers):
+    for index, bias, patched in [(4, 0.5, 1), (0, 0.5, 1), (7, 0.25, LAYERS)]:
+        layers.arrays[index] = layers.arrays[index]._replace(address=(100 + index) << 44)
+        from_graph = layers.run(bias)
+        assert layers.driver.calls.count("cuGraphExecKernelNodeSetParams") == patched
+        assert from_graph == layers.one_by_one(bias)
+
+
+def test_each_stream_has_its_own_graph(layers):
+    layers.site.current, layers.driver.streams = 6, []
+    for _ in range(4):
+        layers.run()
+    assert set(layers.driver.streams) == {6} and len(layers.driver.graphs) == 2
+
+
+def test_a_graph_ends_with_its_program(layers):
+    assert layers.driver.graphs
+    with choosing_again():
+        gc.collect()
+    assert not layers.driver.graphs
+
+
+@pytest.mark.parametrize(
+    "failing", ["cuTensorMapEncodeTiled", "cuGraphExecKernelNodeSetParams", "cuGraphLaunch"]
+)
+def test_a_failure_is_reported_and_leaves_no_stale_node(layers, failing):
+    layers.driver.failing = failing
+    with refused(ng.DeviceError, "a launch", "invalid argument"):
+        layers.run(3.0)
+    assert not layers.driver.started and not layers.driver.contexts
+    layers.driver.failing = None
+    assert layers.run(3.0) == layers.one_by_one(3.0)
+
+
+def test_threads_share_a_graph(layers):
+    expected = {bias: layers.one_by_one(bias) for bias in (1.0, 2.0, 3.0)}
+    layers.driver.started, layers.driver.contexts = [], [CONTEXT]
+    with concurrent.futures.ThreadPoolExecutor(3) as pool:
+        list(pool.map(lambda bias: chain(layers.site, *layers.arrays, bias=bias), [*expected] * 5))
+    runs = [layers.driver.started[i : i + LAYERS] for i in range(0, 15 * LAYERS, LAYERS)]
+    assert [runs.count(x) for x in expected.values()] == [5, 5, 5]
+
+
+def test_commands_past_the_limits_are_the_same(gpu, monkeypatch):
+    driver, site = gpu
+    a, b = site.array((2048, 64), "float64"), site.array((64, 9000), "float64")
+    site.allocate = lambda shape, dtype: (np.prod(shape).item() << 32, site.bind(None))
+    kept = started(driver, lambda: ng.top_k(a, b, 5))
+    with choosing_again() as patch:
+        patch.setattr(replay, "MOST_KEPT", 10)
+        patch.setattr(launcher, "_MOST_IN_A_TABLE", 7)
+        assert len(kept) > 14
+        assert [started(driver, lambda: ng.top_k(a, b, 5)) for _ in range(2)] == [kept] * 2
+
+
+def test_a_grid_that_is_too_large_starts_nothing(gpu):
+    driver, site = gpu
+    x = site.array((2**42,), "int8")
+    with refused(ng.DeviceError, "groups"):
+        ng.binary("add", x, 1)
+    assert not driver.started
