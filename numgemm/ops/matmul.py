@@ -169,7 +169,9 @@ def _is_transposed(call: Call, a: Operand, b: Operand) -> bool:
     return (
         len(shape) == 2
         and shape[0] >= _LEAST_SYMMETRIC
-        and (shape[::-1], strides[::-1], a.dtype) == (call.shapes[b.place], call.strides[b.place], b.dtype)
+        and (shape[::-1], strides[::-1]) == (call.shapes[b.place], call.strides[b.place])
+        and a.dtype == b.dtype
+        and call.arrays[a.place].dtype == call.arrays[b.place].dtype  # which have their byte orders
         and b.place == a.place + 1
         and address(call.arrays[a.place]) == address(call.arrays[b.place])
     )

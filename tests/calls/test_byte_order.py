@@ -87,3 +87,10 @@ def test_in_place_and_packed(never_converted):
     np.testing.assert_array_equal(ng.matmul(swapped(x * 1j), np.eye(7, dtype=np.float32)), x * 1j)
     ng.binary("add", y, y, post_ops=[ng.Accumulate()], out=y)
     np.testing.assert_array_equal(y, x + x + x)
+
+
+def test_one_memory_in_both_orders_is_not_symmetric(never_converted):
+    x = np.zeros((64, 64, 4), np.uint8)
+    x[..., 0], x[..., 3] = 60 + random((64, 64), "uint8", 3), 60 + random((64, 64), "uint8", 3)
+    a, b = x.view("<f4")[..., 0], x.view(">f4")[..., 0].T
+    oracle.matmul(a.astype(np.float32), b.astype(np.float32)).check(ng.matmul(a, b))
