@@ -14,8 +14,8 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from arrays import library, on_host
-from encoder import EPSILON, HEADS, MODES, Affine, FusedEncoder, Layer, numpy_encoder
+from parts.arrays import library, on_host
+from parts.encoder import EPSILON, HEADS, MODES, Affine, FusedEncoder, Layer, numpy_encoder
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 DEPTH = 6

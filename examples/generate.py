@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from architectures import UnknownModel
-from arrays import library
-from checkpoints import Checkpoint, at_random, fetch, from_file, from_hub, side_by_side
+from parts.architectures import UnknownModel
+from parts.arrays import library
+from parts.checkpoints import Checkpoint, at_random, fetch, from_file, from_hub, side_by_side
 
 import numgemm as ng
 

@@ -12,8 +12,8 @@ from pathlib import Path
 import faiss
 import numpy as np
 from embed import DEPTH, MODEL, embed, measure, read_layer, real_tensors, tokenize
-from encoder import MODES, FusedEncoder
 from huggingface_hub import hf_hub_download
+from parts.encoder import MODES, FusedEncoder
 from scipy.sparse import csr_array
 
 import numgemm as ng

@@ -15,8 +15,8 @@ from numgemm.core.tensors import is_tensor
 from numgemm.ops import contraction, pairing
 from numgemm.ops.subscripts import distinct_axes, from_lists, integers, plain_axes
 
-_einsum = door(contraction.gather_einsum, pairing.einsum, "dask_contractions.einsum")
-_tensordot = door(contraction.gather_tensordot, pairing.tensordot, "dask_contractions.tensordot")
+_einsum = door(contraction.gather_einsum, pairing.einsum, "contractions.einsum")
+_tensordot = door(contraction.gather_tensordot, pairing.tensordot, "contractions.tensordot")
 
 AxesLike = SupportsIndex | Sequence[SupportsIndex | Sequence[SupportsIndex]]
 

@@ -33,11 +33,11 @@ from numgemm.ops import sum as sum_op
 from numgemm.ops import top_k as top_k_op
 
 _attention = door(attention_op.gather, pairing.attention)
-_matmul = door(contraction.gather_matmul, pairing.matmul, "dask_arrays.matmul")
-_binary = door(binary_op.gather, pairing.binary, "dask_arrays.binary")
-_sum = door(sum_op.gather, pairing.sum, "dask_arrays.sum")
+_matmul = door(contraction.gather_matmul, pairing.matmul, "arrays.matmul")
+_binary = door(binary_op.gather, pairing.binary, "arrays.binary")
+_sum = door(sum_op.gather, pairing.sum, "arrays.sum")
 _quantize = Repeats(quantize_op.gather).run
-_top_k = door(top_k_op.gather, pairing.matmul, "dask_top_k.top_k")
+_top_k = door(top_k_op.gather, pairing.matmul, "top_k.top_k")
 
 
 @overload

@@ -18,6 +18,7 @@ from numgemm.api.lazy import any_is_lazy
 from numgemm.api.repeats import Repeats
 from numgemm.api.signatures import Device, DTypeLike
 from numgemm.calls.fusing.scope import with_traced_math
+from numgemm.core.cache import imported
 from numgemm.ops.fuse import Traces
 
 
@@ -86,9 +87,7 @@ class _ByValue:
 
 def _full_path(traces: Traces, *arguments: Any) -> Any:
     if any_is_lazy(arguments[4:]):
-        from numgemm.api import dask_fused
-
-        return dask_fused.call(traces, *arguments)
+        return imported("numgemm.dask.fused").call(traces, *arguments)
     return traces.gather(*arguments)
 
 

@@ -5,7 +5,6 @@ A repeated call never comes here. Dask is never imported for any other call.
 
 from __future__ import annotations
 
-import importlib
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -13,6 +12,7 @@ from typing import Any
 from numgemm.api.repeats import Repeats
 from numgemm.calls.array_types import is_lazy
 from numgemm.calls.labels import Paired, require_agreement
+from numgemm.core.cache import imported
 from numgemm.ops.pairing import foreign_operands, has_labels
 
 
@@ -28,13 +28,13 @@ def check_labels(pairing: Callable[..., Iterable[Paired]], arguments: Sequence[A
 def door(
     gather: Callable[..., Any], pairing: Callable[..., Iterable[Paired]], lazy_form: str | None = None
 ) -> Callable[..., Any]:
-    """Runs a function. A Dask array among its arguments sends them to `lazy_form`, a "module.name" here."""
+    """Runs a function. A Dask array among its arguments sends them to `lazy_form`, "module.name" in dask/."""
 
     def full_path(*arguments: Any) -> Any:
         check_labels(pairing, arguments)
         if lazy_form and any_is_lazy(arguments[1:]):
             module, name = lazy_form.split(".")
-            return getattr(importlib.import_module(f"numgemm.api.{module}"), name)(*arguments)
+            return getattr(imported(f"numgemm.dask.{module}"), name)(*arguments)
         return gather(*arguments)
 
     return Repeats(full_path).run

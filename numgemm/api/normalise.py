@@ -10,7 +10,7 @@ from numgemm.api.signatures import Device, DTypeLike, LibraryArray, NDArray, Out
 from numgemm.ops import normalise, pairing
 
 _softmax, _layer_norm, _rms_norm = (
-    door(gather, pairing.normalise, f"dask_normalise.{name}")
+    door(gather, pairing.normalise, f"normalise.{name}")
     for name, gather in (
         ("softmax", normalise.gather_softmax),
         ("layer_norm", normalise.gather_layer_norm),

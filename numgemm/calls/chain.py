@@ -10,6 +10,7 @@ from typing import Any
 from numgemm.calls.call import Call
 from numgemm.calls.post_ops import Accumulate, Beta, Binary, Eltwise, Prelu
 from numgemm.calls.tracing import trace
+from numgemm.core.cache import lazy_attribute
 from numgemm.core.formula import Formula
 from numgemm.lowering.operands import Argument, fixed_number
 from numgemm.lowering.stages import Stage
@@ -26,15 +27,15 @@ class TracedPostOp:
 
     formula: Formula
 
-    @functools.cached_property
+    @lazy_attribute
     def blank(self) -> Formula:
         return tuple(step._replace(detail=None) if step.op == "constant" else step for step in self.formula)
 
-    @functools.cached_property
+    @lazy_attribute
     def label(self) -> str:
         return repr(self.blank)
 
-    @functools.cached_property
+    @lazy_attribute
     def constants(self) -> tuple[float, ...]:
         return tuple(float.fromhex(str(step.detail)) for step in self.formula if step.op == "constant")
 

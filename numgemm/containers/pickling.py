@@ -15,6 +15,7 @@ import numpy as np
 
 from numgemm.calls.call import Held, view
 from numgemm.core.arrays import HostArray
+from numgemm.core.cache import imported
 from numgemm.core.dtypes import BY_NAME, NIBBLES, UINT8, UINT16, bits, raw_type
 from numgemm.core.formula import Formula, Step, expanded
 from numgemm.core.names import damaged
@@ -65,14 +66,13 @@ def migrated(what: str, state: dict[str, Any]) -> dict[str, Any]:
 
 def decode_formula(stored: Iterable[tuple[Any, ...]]) -> Formula:
     """A traced function, in today's operations."""
-    from numgemm.codegen.operations import OPERATIONS  # late, which keeps `import numgemm` quick
-
+    operations = imported("numgemm.codegen.operations").OPERATIONS
     formula = tuple(Step(*step) for step in stored)
     for term, (_, dtype, arguments, _) in enumerate(formula):
         if dtype not in BY_NAME or not all(0 <= x < term for x in arguments):
             raise TypeError(f"step {term} of a post-op is {tuple(formula[term])}")
     formula = expanded(formula, _without_power)
-    if unknown := {step.op for step in formula} - OPERATIONS.keys() - _TRACED_STEPS:
+    if unknown := {step.op for step in formula} - operations.keys() - _TRACED_STEPS:
         raise ValueError(
             f"the pickle holds the operation {unknown.pop()!r} of a newer numgemm, so upgrade it"
         )

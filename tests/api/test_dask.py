@@ -268,7 +268,7 @@ def test_bad_arguments_are_refused_before_anything_is_computed():
 
 
 def test_blocks_run_on_one_thread_and_restore_the_count(monkeypatch):
-    from numgemm.api import dask_blocks
+    from numgemm.dask import blocks as dask_blocks
 
     seen, matmul, before = [], dask_blocks._matmul, thread_count.for_this_call()
 
@@ -276,7 +276,7 @@ def test_blocks_run_on_one_thread_and_restore_the_count(monkeypatch):
         seen.append(thread_count.for_this_call())
         return matmul(*arguments, **options)
 
-    monkeypatch.setattr("numgemm.api.dask_blocks._matmul", spy)
+    monkeypatch.setattr("numgemm.dask.blocks._matmul", spy)
     lazy = ng.matmul(*lazy_factors(random((M, K)), random((K, N)), WHOLE_K))
     lazy.compute(scheduler="synchronous")
     assert seen == [1] * lazy.npartitions

@@ -16,9 +16,11 @@ STATUS = """
 
 def test_importing_and_small_calls_start_no_pool_and_load_no_gpu_library():
     script = """
-        import sys
+        import sys, time
 
         multiply(8)
+        for _ in range(100):  # The thread that compiled may not have ended yet.
+            time.sleep(0.1 * (status("Threads") > 1))
         assert status("Threads") == 1
         heavy = "torch dask cupy dpctl dpnp numba_dpex numba.cuda cuda.bindings numgemm.gpu".split()
         assert not [name for name in heavy if name in sys.modules]

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
-from arrays import library
 from scipy.special import erf
 
 import numgemm as ng
+from parts.arrays import library
 
 HEADS = 12
 EPSILON = 1e-12

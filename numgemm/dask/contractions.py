@@ -10,10 +10,10 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from numgemm.api.dask_arrays import add_along_k, aligned, blockwise, check_destination, chunked, stand_in
 from numgemm.api.repeats import Repeats
 from numgemm.calls.call import Call
 from numgemm.core.dtypes import DType
+from numgemm.dask.arrays import add_along_k, aligned, blockwise, check_destination, chunked, stand_in
 from numgemm.lowering.contraction import types_of
 from numgemm.lowering.contraction.complex_pairs import PART
 from numgemm.lowering.contraction.tensors import without

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import dask.array as da
 import numpy as np
 
-from numgemm.api.dask_arrays import aligned, blockwise
 from numgemm.core.dtypes import DType
+from numgemm.dask.arrays import aligned, blockwise
 
 
 class RowResult(NamedTuple):

@@ -11,7 +11,6 @@ import dask
 import dask.array as da
 import numpy as np
 
-from numgemm.api import dask_blocks
 from numgemm.api.lazy import any_is_lazy
 from numgemm.calls import chain
 from numgemm.calls.array_types import admit, is_lazy, unwrapped
@@ -26,6 +25,7 @@ from numgemm.containers.quantized import Quantized
 from numgemm.core import product_types
 from numgemm.core.dtypes import FLOAT8_E8M0, FLOAT32, DType
 from numgemm.core.strides import Shape, broadcasts_to
+from numgemm.dask import blocks
 from numgemm.lowering.product_request import Request
 from numgemm.ops.binary import result_shape
 from numgemm.ops.matmul import Parts, Terms, either, gather, parts_of
@@ -74,7 +74,7 @@ class LazyProduct(NamedTuple):
         options = _without_operands(self.post_ops), self.dtype, self.device, self.a_quantize
         return blockwise(
             name,
-            functools.partial(dask_blocks.with_arguments, function, len(others), options),
+            functools.partial(blocks.with_arguments, function, len(others), options),
             (_K, *range(-max(a.ndim, len(b.shape)), 0)),
             [(a, (*range(-a.ndim, _N), _K)), right, *map(aligned, rest)],
             dtype,
@@ -120,11 +120,11 @@ def matmul(*arguments: Any) -> da.Array:
     # No type would hold the partial sums that lose their sign, and a row is quantised as a whole.
     accumulator, needs_whole_k = (dtype, True) if a_quantize else request.accumulator(a.shape[-1])
     if needs_whole_k or not isinstance(b, da.Array) or max(a.numblocks[-1], b.numblocks[-2]) == 1:
-        result = product.with_whole_k().map_blocks("matmul", dask_blocks.product, dtype)[0]
+        result = product.with_whole_k().map_blocks("matmul", blocks.product, dtype)[0]
     else:
         zero_points = Terms(a_zero_point=terms.a_zero_point, b_zero_point=terms.b_zero_point)
         bare = product._replace(terms=zero_points, post_ops=[], dtype=accumulator)
-        partial_sums = bare.map_blocks("matmul", dask_blocks.product, accumulator)
+        partial_sums = bare.map_blocks("matmul", blocks.product, accumulator)
         result = _finish(add_along_k(partial_sums), terms, post_ops, request, dtype, device)
     return result[(..., *(0 if axis in _missing_axes(*shapes) else slice(None) for axis in (_M, _N)))]
 
@@ -144,7 +144,7 @@ def binary(
                 f"to the result, {shape}"
             )
     scales = _scalar("x_scale", x_scale), _scalar("y_scale", y_scale)
-    function = functools.partial(dask_blocks.pairs, op, _without_operands(post_ops))
+    function = functools.partial(blocks.pairs, op, _without_operands(post_ops))
     return _elementwise("binary", function, [x, y, *scales, *operands], out_dtype, device)
 
 
@@ -161,7 +161,7 @@ def sum(out: Any, arrays: Sequence[Any], scales: Any, out_dtype: Any, device: An
     if not isinstance(scales, list | tuple | None) and len(_shape(scales)) != 1:
         raise ValueError(f"scales must hold one number for each array, but has the shape {_shape(scales)}")
     listed = None if scales is None else [_scalar(f"scales[{i}]", scale) for i, scale in enumerate(scales)]
-    function = functools.partial(dask_blocks.total, len(arrays), listed is not None)
+    function = functools.partial(blocks.total, len(arrays), listed is not None)
     return _elementwise("sum", function, arrays + (listed or []), out_dtype, device)
 
 
@@ -279,9 +279,9 @@ def _check_product(
 
 def _in_one_piece(b: Any) -> da.Array:
     if not any_is_lazy([b]):
-        return da.from_array(dask_blocks.boxed(b), (), name=False)
+        return da.from_array(blocks.boxed(b), (), name=False)
     whole = dask.delayed(Quantized)(*map(unwrapped, parts_of("b", b)))
-    return da.from_delayed(dask.delayed(dask_blocks.boxed)(whole), (), object)
+    return da.from_delayed(dask.delayed(blocks.boxed)(whole), (), object)
 
 
 def add_along_k(partial_sums: da.Array, axes: int = 1) -> da.Array:
@@ -293,7 +293,7 @@ def add_along_k(partial_sums: da.Array, axes: int = 1) -> da.Array:
         "dtype": partial_sums.dtype,
         "concatenate": False,
     }
-    total = da.reduction(partial_sums, dask_blocks.add, dask_blocks.add, meta=partial_sums._meta, **options)
+    total = da.reduction(partial_sums, blocks.add, blocks.add, meta=partial_sums._meta, **options)
     return total[(0,) * axes]
 
 
@@ -316,13 +316,11 @@ def _finish(
         return total
     function: Callable[..., Any]
     if request.is_exact:
-        function = functools.partial(dask_blocks.exact_epilogue, dtype, device)
+        function = functools.partial(blocks.exact_epilogue, dtype, device)
         arguments = [total, terms.bias, terms.out_zero_point]
     else:
         usual = product_types.epilogue_float(request.a.values.dtype, request.b.values.dtype)
-        function = functools.partial(
-            dask_blocks.float_epilogue, _without_operands(steps), usual, dtype, device
-        )
+        function = functools.partial(blocks.float_epilogue, _without_operands(steps), usual, dtype, device)
         arguments = [total, *map(chain.operand_of, steps)]
     return blockwise("epilogue", function, aligned(total)[1], [*map(aligned, arguments)], dtype)
 
@@ -347,7 +345,7 @@ def _elementwise(
         for axis, ((_, shape), alike) in enumerate(places.items())
     ]
     scalars = [None if isinstance(x, da.Array) else x for x in arguments]
-    function = functools.partial(dask_blocks.unstacked, function, scalars, list(places.values()))
+    function = functools.partial(blocks.unstacked, function, scalars, list(places.values()))
     return blockwise(name, function, axes, stacks, dtype, concatenate=True)
 
 
@@ -364,7 +362,7 @@ def blockwise(
     **options: Any,
 ) -> da.Array:
     return da.blockwise(
-        functools.partial(dask_blocks.on_one_thread, function),
+        functools.partial(blocks.on_one_thread, function),
         axes,
         *(item for pair in arguments for item in pair),
         token=f"numgemm-{name}",

@@ -9,13 +9,13 @@ from typing import Any
 import dask
 import dask.array as da
 
-from numgemm.api.dask_arrays import check_destination, chunked, stand_in
-from numgemm.api.dask_rows import RowResult, by_blocks
 from numgemm.calls.call import Call
 from numgemm.core.dtypes import DType
 from numgemm.core.formula import Step
 from numgemm.core.strides import Shape
 from numgemm.cpu.sites import NUMPY
+from numgemm.dask.arrays import check_destination, chunked, stand_in
+from numgemm.dask.rows import RowResult, by_blocks
 from numgemm.lowering import fusion
 from numgemm.lowering.fusion import Role
 from numgemm.lowering.traces import Scalars, Trace, shapes_of

@@ -8,10 +8,10 @@ from typing import Any
 
 import dask.array as da
 
-from numgemm.api.dask_arrays import check_destination, chunked, stand_in
-from numgemm.api.dask_rows import RowResult, by_blocks
 from numgemm.calls.call import Call
 from numgemm.core.dtypes import DType
+from numgemm.dask.arrays import check_destination, chunked, stand_in
+from numgemm.dask.rows import RowResult, by_blocks
 from numgemm.ops import normalise
 
 

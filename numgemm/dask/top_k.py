@@ -12,10 +12,11 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from numgemm.api import dask_arrays, dask_blocks
 from numgemm.api.repeat_keys import by_value
 from numgemm.api.repeats import Repeats
 from numgemm.core.dtypes import FLOATS, INT64, DType, raw_type
+from numgemm.dask import arrays as dask_arrays
+from numgemm.dask import blocks
 from numgemm.lowering.product import measure
 from numgemm.lowering.selection import result_shape
 from numgemm.ops import top_k as top_k_op
@@ -75,7 +76,7 @@ def _records(values: Any, columns: Any) -> Any:
 
 def _best_of_block(kept: int, largest: bool, of_matmul: tuple[Any, ...], columns: Any) -> Any:
     if not len(columns):
-        return _records(dask_blocks.product(of_matmul), columns)
+        return _records(blocks.product(of_matmul), columns)
     values, places = _top_k(*of_matmul, by_value(min(kept, len(columns))), by_value(largest))
     return _records(values, columns[places])[None]
 

@@ -5,7 +5,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from architectures import (
+
+import numgemm as ng
+from parts.architectures import (
     Architecture,
     UnknownModel,
     from_config,
@@ -13,8 +15,6 @@ from architectures import (
     require_tensors,
     rotation_speeds,
 )
-
-import numgemm as ng
 
 
 class Checkpoint(NamedTuple):

@@ -1,0 +1,1 @@
+"""What the example programs share. Nothing here is run by itself."""
