@@ -36,6 +36,8 @@ WORD = 8
 WHOLE = 2**62  # as an extent, all that there is
 COLUMNS, ROWS, BATCH = 0, 1, 2
 
+_LONG_SHARE_CYCLES = 50_000
+
 
 Fields = TypeVar("Fields")
 
@@ -81,6 +83,7 @@ class Header(Record):
     axes: int = 0
     axes_offset: int = 0  # in bytes from the header
     next_pass: int = 0  # likewise, or 0
+    is_long: int = 0  # whether a look at all the other threads costs next to nothing beside a share
     later_team_passes: int = 0  # of those that have several threads
 
 
@@ -161,6 +164,7 @@ def job_words(commands: Sequence[BoundCommand], arena_bytes: int, threads: int, 
         header.slots, header.axes, header.numbers_offset = slots, max(rank, BATCH + 1), bound.numbers_offset
         header.next_pass = HEADER_BYTES + len(body) * WORD if index < len(passes) else 0
         header.later_team_passes = team_passes
+        header.is_long = header.threads > 2 and bound.command.cycles > _LONG_SHARE_CYCLES * threads
         working_bytes = greatest(working_bytes, header.shared_bytes + header.scratch_bytes * header.threads)
         words += _getter(Header)(header)
         words += body

@@ -14,8 +14,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from numgemm.codegen.control import Variable, branch, loop, repeat_while, when
-from numgemm.codegen.values import Value, constant, minimum, select
+from numgemm.codegen.values import Value, ValueLike, constant, minimum, select
 from numgemm.core.cache import exclusively
+from numgemm.core.dtypes import BOOL
 from numgemm.cpu.machine import native
 from numgemm.cpu.machine.isa import PORTABLE
 from numgemm.cpu.machine.native import Piece, call, call_external
@@ -35,13 +36,15 @@ _CLAIMED, _DONE = range(2)
 _IS_ASLEEP, _LOCK, _TEAM, _INDEX = range(_APART, _APART + 4)
 _RECORD_WORDS = 2 * _APART
 
-# From its lowest bits, a ticket has the number of threads, whether it is its job's last, and a count.
-_IS_LAST = 2 * MOST_THREADS
-_NEXT_TICKET = 2 * _IS_LAST
+# From its lowest bits, a ticket has the number of threads, two flags and a count.
+_IS_LAST, _IS_LONG, _NEXT_TICKET = (MOST_THREADS << bit for bit in (1, 2, 3))
 
 # A thread that waits spins for about 150 us, which bridges the Python between a model's calls, and then
 # sleeps. Yielding instead lost a fifth beside OpenBLAS, whose idle threads keep a core that they are offered.
 _PAUSES = 6000
+# Where jobs keep coming later than that, the gap is probably another library's turn, which spinning would
+# delay. So after a few vain waits in a row a thread hardly spins, but for a retrial now and then.
+_FEW_PAUSES, _VAIN_WAITS, _RETRIAL = 400, 3, 8
 
 # Waking a thread takes the waker microseconds, so each wakes only this many.
 _FAN_OUT = 8
@@ -51,9 +54,9 @@ def _member(team: Words, index: Value) -> Words:
     return Words(team.address + (index + 1) * (_RECORD_WORDS * WORD))
 
 
-def _wait(member: Words, is_over: Callable[[], Value], pauses: int = _PAUSES) -> None:
-    """Whoever makes `is_over` true then calls `_wake`."""
-    turns = Variable(0)
+def _wait(member: Words, is_over: Callable[[], Value], pauses: ValueLike) -> Value:
+    """Whoever makes `is_over` true then calls `_wake`. It gives whether spinning was in vain."""
+    turns, has_slept = Variable(0), Variable(constant(0, BOOL))
 
     def sleep() -> None:
         member.update(_IS_ASLEEP, "xchg", 1)
@@ -62,11 +65,12 @@ def _wait(member: Words, is_over: Callable[[], Value], pauses: int = _PAUSES) ->
             sleeps.value = member.update(_IS_ASLEEP, "xchg", 0) == 0
         with when(sleeps.value):
             call_external("PyThread_acquire_lock", member[_LOCK], 1)
-        turns.value = 0
+        turns.value, has_slept.value = constant(0), constant(1, BOOL)
 
     with repeat_while(lambda: ~is_over()):
         turns.value += 1
         branch(turns.value < pauses, pause, sleep)
+    return has_slept.value
 
 
 def _wake(member: Words) -> None:
@@ -96,7 +100,7 @@ class Conductor(Piece):
         team[_WORKER], team[_BRIEF], team[_CALLERS_CORE] = worker, brief_address, current_core()
         for each in brief.passes():
             ticket = (team[TICKET] // _NEXT_TICKET + 1) * _NEXT_TICKET + threads
-            ticket += select(each.later_team_passes == 0, _IS_LAST, 0)
+            ticket += select(each.later_team_passes == 0, _IS_LAST, 0) + each.is_long * _IS_LONG
             is_shared = each.threads > 1
             with when(is_shared):
                 team[_PASS] = each.words.address
@@ -107,10 +111,16 @@ class Conductor(Piece):
                 _finish_pass(team, threads, ticket)
 
 
-def _finish_pass(team: Words, threads: Value, ticket: Value) -> None:
-    for index in loop(1, threads):
-        with when(_member(team, index).read(_CLAIMED) < ticket):
+def _take_late_shares(team: Words, own: Value, ticket: Value) -> None:
+    threads = ticket % _IS_LAST
+    for turn in loop(own + 1, own + threads):
+        index = select(turn < threads, turn, turn - threads)
+        with when((index != 0) & (_member(team, index).read(_CLAIMED) < ticket)):
             _try_share(team, index, ticket)
+
+
+def _finish_pass(team: Words, threads: Value, ticket: Value) -> None:
+    _take_late_shares(team, constant(0), ticket)
     for index in loop(1, threads):
         member = _member(team, index)
         _wait(_member(team, constant(0)), lambda: member.read(_DONE) >= ticket, 4 * _PAUSES)  # noqa: B023
@@ -118,17 +128,23 @@ def _finish_pass(team: Words, threads: Value, ticket: Value) -> None:
 
 def serve(team: Words, index: Value, seen: Value, for_one_job: bool) -> None:
     """Emits a member's loop over the tickets after the one that it has `seen`."""
-    last, ticket, goes_on = Variable(seen), Variable(0), Variable(index > 0)
+    last, ticket, vain, goes_on = Variable(seen), Variable(0), Variable(0), Variable(index > 0)
 
     def is_wanted() -> Value:
         ticket.value = team.read(TICKET)
         return (ticket.value != last.value) & (index < ticket.value % _IS_LAST)
 
     with repeat_while(lambda: goes_on.value):
-        _wait(_member(team, index), is_wanted)
+        is_brief = (last.value & _IS_LAST != 0) & (vain.value >= _VAIN_WAITS) & (vain.value % _RETRIAL != 0)
+        has_slept = _wait(_member(team, index), is_wanted, select(is_brief, _FEW_PAUSES, _PAUSES))
+        vain.value = select(has_slept, vain.value + 1, 0)
         _wake_followers(team, index, ticket.value % _IS_LAST)
         leave_core(team.read(_CALLERS_CORE))
         _try_share(team, index, ticket.value)
+        with when(
+            ticket.value & _IS_LONG != 0
+        ):  # Beside another library's spinning threads, several are late.
+            _take_late_shares(team, index, ticket.value)
         last.value = ticket.value
         if for_one_job:
             goes_on.value = ticket.value & _IS_LAST == 0
