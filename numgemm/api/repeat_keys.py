@@ -40,7 +40,9 @@ def _sketch(site: Site, array: Array) -> Sketch:
 
 
 def _read_held(x: Held) -> Any:
-    return x.array if x.site is NUMPY and x.array.shape else _sketch(x.site, x.array)
+    if x.sketch is None:
+        x.sketch = x.array if x.site is NUMPY and x.array.shape else _sketch(x.site, x.array)
+    return x.sketch
 
 
 def _read_scalar(x: Any) -> Any:

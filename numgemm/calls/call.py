@@ -50,10 +50,11 @@ MOST_BYTES_CONVERTED = 2**20
 class Held:
     """An array that the package holds at a site. It stands wherever a caller's array does."""
 
-    __slots__ = ("array", "site")
+    __slots__ = ("array", "site", "sketch")
 
     def __init__(self, site: Site, array: Array) -> None:
         self.site, self.array = site, array
+        self.sketch: Any = None  # as a repeated call sees it, once one has
 
 
 def home_of(value: Any) -> Site:

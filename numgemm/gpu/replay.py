@@ -7,8 +7,8 @@ import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from numgemm.core.problems import A, B
-from numgemm.core.script import ARENA, Binding, Replay
+from numgemm.core.problems import A, B, Problem
+from numgemm.core.script import ARENA, Binding, Replay, Script
 from numgemm.gpu.common.commands import Command, Grid, Launch
 from numgemm.gpu.common.kernel import Kernel
 from numgemm.gpu.common.runs import VECTOR_BYTES
@@ -41,9 +41,13 @@ class Arrangement(NamedTuple):
     arena_bytes: int  # the temporaries, and then the scratch, which the launches use one at a time
 
     @property
+    def length(self) -> int:
+        return sum([len(launch.commands) for launch, _, _ in self.steps])
+
+    @property
     def is_vast(self) -> bool:
         """Whether it has too many commands to keep, as a selection from a huge product may."""
-        return sum([len(launch.commands) for launch, _, _ in self.steps]) > MOST_KEPT
+        return self.length > MOST_KEPT
 
     def commands(self) -> Iterator[BoundCommand]:
         for launch, bindings, numbers in self.steps:
@@ -76,6 +80,10 @@ class Launches:
                 launch = launch.realign(not a, not b) if a or b else launch
             steps.append((launch, bindings, numbers))
         return Arrangement(steps, self._temporaries + max([x[0].scratch_bytes for x in steps], default=0))
+
+
+def launches_of(script: Script, prepare: Callable[[Problem], Launch]) -> Launches:
+    return Launches([(prepare(x.problem), x.bindings, x.numbers) for x in script.steps], script.arena_bytes)
 
 
 # Starts a kernel on its grid. It takes the parameter block, and the arrays that the block points into.

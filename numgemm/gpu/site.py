@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from abc import abstractmethod
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ from numgemm.gpu.common.family import Family, first_launch
 from numgemm.gpu.common.kernel import DeviceLimits, Kernel
 from numgemm.gpu.portable import attention, elementwise, gather, products, rows
 from numgemm.gpu.portable.selection import Selections
-from numgemm.gpu.replay import Launches
+from numgemm.gpu.replay import Launches, launches_of
 from numgemm.lowering.executable import copy_now
 
 
@@ -61,6 +61,16 @@ class GpuSite(Site):
         address, owner = self.allocate(shape, dtype)
         return DeviceArray(address, shape, dense(shape, dtype.itemsize), dtype, owner)
 
+    def allocator(self, shape: Shape, dtype: DType) -> Callable[[], DeviceArray]:
+        allocate, strides = self.allocate, dense(shape, dtype.itemsize)
+
+        def new() -> DeviceArray:
+            address, owner = allocate(shape, dtype)
+            # A named tuple's own constructor is a Python function.
+            return tuple.__new__(DeviceArray, (address, shape, strides, dtype, owner))
+
+        return new
+
     def exhausted(self, shape: Shape, dtype: DType) -> MemoryError:
         size = math.prod(shape) * dtype.itemsize
         return MemoryError(f"{self.device} has no room for {size:,} bytes: shape {shape}, type {dtype}")
@@ -81,8 +91,7 @@ class GpuSite(Site):
 
     def compile(self, script: Script) -> Replay:
         prepare = functools.cache(self.prepare) if len(script.steps) > 8 else self.prepare
-        steps = [(prepare(problem), bindings, numbers) for problem, bindings, numbers in script.steps]
-        return self.replay(Launches(steps, script.arena_bytes))
+        return self.replay(launches_of(script, prepare))
 
     def implementation(self, problem: Problem) -> str:
         return self.prepare(problem).implementation

@@ -14,7 +14,7 @@ from numgemm.gpu.cuda import tables
 from numgemm.gpu.cuda.player import MISALIGNED, Condition, player
 from numgemm.gpu.cuda.program_graphs import ProgramGraph
 from numgemm.gpu.cuda.toolchain import driver
-from numgemm.gpu.replay import ARRANGEMENTS_KEPT, Arrangement, Launches, Remainders, as_bytes
+from numgemm.gpu.replay import ARRANGEMENTS_KEPT, Launches, Remainders, as_bytes
 
 _MOST_IN_A_TABLE = 2048  # commands. Ctrl-C is seen between tables
 # A graph takes as long to build as a few runs take, and gains little where the commands are few.
@@ -50,12 +50,13 @@ def _playing(gpu: driver.Device, table: bytes, commands: int) -> Play:
     return play
 
 
-def table_words(
-    gpu: driver.Device, launches: Launches, remainders: Remainders, arrangement: Arrangement
-) -> Iterator[list[int]]:
-    conditions, commands = [*map(Condition, launches.watched, remainders)], arrangement.commands()
-    while some := [*itertools.islice(commands, _MOST_IN_A_TABLE)]:
-        yield tables.write_table(gpu, arrangement.arena_bytes, conditions, some)
+def only_table(gpu: driver.Device, launches: Launches) -> list[int] | None:
+    """The words for aligned arrays, unless they need several tables."""
+    arrangement = launches.arranged(launches.aligned)
+    if arrangement.length > _MOST_IN_A_TABLE:
+        return None
+    conditions = [*map(Condition, launches.watched, launches.aligned)]
+    return tables.write_table(gpu, arrangement.arena_bytes, conditions, arrangement.commands())
 
 
 # The size of an arena, and a way to go through the tables that use it.
@@ -66,8 +67,10 @@ def _write(gpu: driver.Device, launches: Launches, remainders: Remainders) -> _W
     arrangement = launches.arranged(remainders)
 
     def each_table() -> Iterator[Play]:
-        for table in map(as_bytes, table_words(gpu, launches, remainders, arrangement)):
-            yield _playing(gpu, table, 0 if arrangement.is_vast else tables.read_header(table).commands)
+        conditions, commands = [*map(Condition, launches.watched, remainders)], arrangement.commands()
+        while some := [*itertools.islice(commands, _MOST_IN_A_TABLE)]:
+            table = as_bytes(tables.write_table(gpu, arrangement.arena_bytes, conditions, some))
+            yield _playing(gpu, table, len(some))
 
     return arrangement.arena_bytes, each_table if arrangement.is_vast else [*each_table()].__iter__
 

@@ -8,13 +8,14 @@ import importlib
 import math
 import sys
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, cast
 
 from numgemm.core.arrays import DeviceArray, HostArray
 from numgemm.core.dtypes import BEYOND_NUMPY, BFLOAT16, NIBBLES, SUPPORTED, DType, parse, raw_type
 from numgemm.core.errors import DeviceError
-from numgemm.core.script import Replay
+from numgemm.core.script import Replay, Script, Template
 from numgemm.core.site import Site
 from numgemm.core.strides import Shape, Strides, dense
 from numgemm.core.tensors import check_tensor, out_of_memory, plain_empty
@@ -32,7 +33,7 @@ from numgemm.gpu.cuda.toolchain import driver
 from numgemm.gpu.matrix.selection.family import MatrixSelections
 from numgemm.gpu.portable import products
 from numgemm.gpu.portable.selection import SCRATCH_BYTES, Selections
-from numgemm.gpu.replay import Launches
+from numgemm.gpu.replay import Launches, launches_of
 from numgemm.gpu.site import ForeignArray, GpuSite, require_readable
 
 HOPPER = (9, 0)
@@ -129,6 +130,19 @@ class CudaSite(GpuSite):
     def replay(self, launches: Launches) -> Replay:
         play = launcher.Launcher(self.gpu, self.allocate, lambda: launches).play
         return streams.ordered(play, self.gpu, self.stream, self.native)
+
+    def template(self, script: Script) -> Template | None:
+        if (words := launcher.only_table(self.gpu, launches_of(script, self.prepare))) is None:
+            return None
+
+        def revive(table: bytes, its_script: Callable[[], Script]) -> Replay:
+            def plan() -> Launches:
+                return launches_of(its_script(), self.prepare)
+
+            play = launcher.Launcher(self.gpu, self.allocate, plan, table).play
+            return streams.ordered(play, self.gpu, self.stream, self.native)
+
+        return Template(words, revive)
 
     def write(self, target: DeviceArray, source: HostArray) -> None:
         stream = self.stream()

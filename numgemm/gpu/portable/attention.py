@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 
-from numgemm.core.cache import memoized
 from numgemm.core.dtypes import DType
 from numgemm.core.problems import OUT, Attention, Problem
 from numgemm.core.strides import Shape, Strides, ceil_div, dense, round_up
@@ -36,9 +35,8 @@ def _kernel(problem: Attention, tile: AttentionTile) -> AttentionKernel:
     return AttentionKernel(tuple(dtype.name for dtype in (*problem.dtypes, problem.working)), tile)
 
 
-@memoized
 def _joining(machine: Machine, shape: Shape, parts: int, kernel: JoinKernel, strides: Strides) -> Command:
-    """Into a result of that shape and those strides. It serves many lengths of a cache that grows."""
+    """Into a result of that shape and those strides."""
     part_stride, *scratch = _scratch_strides(shape, parts, kernel.working)
     runs = math.prod(shape[:-1]) * ceil_div(shape[-1], JOINED)
     fixed = kernel.block.encode((parts, part_stride), shape, (strides, tuple(scratch)))

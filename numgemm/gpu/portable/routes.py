@@ -9,8 +9,10 @@ from typing import NamedTuple
 
 from numgemm.core.dtypes import DType
 from numgemm.core.problems import A, B, Product
+from numgemm.core.sizes import greatest, least
 from numgemm.core.strides import ceil_div
 from numgemm.gpu.common import packing
+from numgemm.gpu.common.costs import cheapest
 from numgemm.gpu.common.family import floor_power_of_two
 from numgemm.gpu.common.kernel import DeviceLimits
 from numgemm.gpu.common.runs import vector_bytes
@@ -46,6 +48,7 @@ _SKINNY, _TINY = 8, 24
 _LEAST_LARGE_K = 256  # below it the epilogue dominates, which suits more and smaller groups
 _LEAST_SHARE = 128  # of K for a group: 512^3 gave 0.88 in four shares, 0.61 in one and 0.82 in eight
 _TEAM_THREADS = 256
+_WEIGHT = 2**20  # of a sum in a tile's cost, beside 1 for a group
 
 
 class PortableRoute(NamedTuple):
@@ -128,7 +131,7 @@ def choose(problem: Product, limits: DeviceLimits) -> PortableRoute:
     m, n, k = problem.m, problem.n, problem.k
     tiles = [t for t in _tiles_of(problem, limits) if t not in _LARGEST or k >= _LEAST_LARGE_K]
     shared_k = 0 if problem.group_sum else k  # a share could cut a group
-    if not tiles or min(m, n) <= _SKINNY or max(m, n) <= _TINY:
+    if not tiles or least(m, n) <= _SKINNY or greatest(m, n) <= _TINY:
         patch = plain_patch(problem.accumulator, limits)
         shares = _shares(count_tiles(problem, patch), shared_k * 16 // _TEAM_THREADS, limits)
         streams = all(order(problem, slot, TOKEN.depth) == (True, True) for slot in (A, B))
@@ -136,11 +139,13 @@ def choose(problem: Product, limits: DeviceLimits) -> PortableRoute:
             return _token(limits)
         return PortableRoute(patch, shares)
 
-    def cost(tile: Tile) -> tuple[float, int]:
-        busiest = ceil_div(count_tiles(problem, tile), limits.units) * tile.rows * tile.columns
-        return busiest / (_LARGE_SPEEDUP if tile in _LARGEST else 1), count_tiles(problem, tile)
+    def cost(tile: Tile) -> int:
+        """Of tiles that take as long, the one with the fewest groups wins."""
+        groups = count_tiles(problem, tile)
+        busiest = ceil_div(groups, limits.units) * tile.rows * tile.columns
+        return busiest * round(_WEIGHT / (_LARGE_SPEEDUP if tile in _LARGEST else 1)) + groups
 
-    tile = min(tiles, key=cost)
+    tile = tiles[cheapest([*map(cost, tiles)])[0]]
     return PortableRoute(
         tile, 1 if tile in _LARGEST else _shares(count_tiles(problem, tile), shared_k, limits)
     )
@@ -148,7 +153,7 @@ def choose(problem: Product, limits: DeviceLimits) -> PortableRoute:
 
 def _shares(groups: int, k: int, limits: DeviceLimits) -> int:
     """Split K when the result alone would leave the device idle."""
-    return max(1, min(4 * limits.units // groups, k // _LEAST_SHARE)) if groups < limits.units else 1
+    return greatest(1, least(4 * limits.units // groups, k // _LEAST_SHARE)) if groups < limits.units else 1
 
 
 def patch_threads(patch: Patch, accumulator: DType, limits: DeviceLimits) -> int:

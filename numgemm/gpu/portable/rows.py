@@ -73,7 +73,7 @@ def arrange(problem: Rows, kernel: SweepKernel, limits: DeviceLimits) -> SweepFi
     *between, along = problem.strides[slot]
     size, group = problem.dtypes[slot].itemsize, min(_GROUP, kernel.threads)
     interleaved = 0 < abs(between[-1]) < abs(along)
-    spread = along != size or math.gcd(*between) % (size * kernel.lanes) != 0
+    spread = along != size or any(stride % (size * kernel.lanes) for stride in between)
     teams = min(_SIDE_BY_SIDE, ceil_power_of_two(count), group) if interleaved else 1
     members = ceil_power_of_two(ceil_div(n, step * _wanted_steps(sweeps, kernel)))
     if not interleaved:

@@ -2,12 +2,15 @@
 
 import concurrent.futures
 
+import numpy as np
 import pytest
 
+import numgemm as ng
 from numgemm.calls.placement import site_of
 from numgemm.gpu.cuda import launcher
 from tests.gpu import devices
 from tests.gpu.programs import chain
+from tests.oracle import dtypes
 
 LAYERS, RUNS = 16, 6
 
@@ -85,3 +88,34 @@ def test_inside_a_capture(torch, runs_before):
         x.copy_(model.input())
         graph.replay()
         assert results[0].equal(model.expected(x, 2)) and results[1].equal(model.expected(x, 3))
+
+
+@pytest.mark.parametrize(
+    ("weights", "options"),
+    [(None, {}), ("int8", {}), ("int4", {}), ("int8", {"a_quantize": "int8"})],
+    ids=str,
+)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_new_row_counts_are_exact_and_write_no_further(torch, weights, options, dtype):
+    values = torch.randint(-7, 8, (1024, 1536), device="cuda", dtype=torch.int8)
+    x = torch.randint(-9, 9, (3000, 1024), device="cuda").to(getattr(torch, dtype))
+    x[:, 0] = 127  # so that a_quantize finds a scale of 1
+    expected, stored = (x.double() @ values.double()).float(), values.to(x.dtype)
+    if weights:
+        on_host = values.cpu().numpy().astype(dtypes.dtype(weights))
+        stored = ng.Quantized(on_host, np.ones((1, 1536), np.float32))
+    packed = ng.pack(stored, device="cuda")
+    for rows in [*range(1, 300), *range(300, 3000, 53)]:
+        out = torch.full((rows + 300, 1536), float("nan"), device="cuda")
+        ng.matmul(x[:rows], packed, out=out[:rows], **options)
+        assert out[:rows].equal(expected[:rows]) and out[rows:].isnan().all(), rows
+
+
+def test_a_growing_cache_keeps_its_bits(torch):
+    q, k, v = (
+        torch.randn(shape, device="cuda").bfloat16() for shape in [(32, 1, 128), *[(8, 3000, 128)] * 2]
+    )
+    patched = {n: ng.attention(q, k[:, :n], v[:, :n]) for n in range(1, 3000, 3)}
+    for n in [*patched][::37]:
+        with devices.choosing_again():
+            assert ng.attention(q, k[:, :n], v[:, :n]).equal(patched[n]), n

@@ -3,6 +3,7 @@
 import concurrent.futures
 import gc
 import struct
+from functools import partial
 
 import numpy as np
 import pytest
@@ -173,6 +174,48 @@ def test_commands_past_the_limits_are_the_same(gpu, monkeypatch):
         patch.setattr(launcher, "_MOST_IN_A_TABLE", 7)
         assert len(kept) > 14
         assert [started(driver, lambda: ng.top_k(a, b, 5)) for _ in range(2)] == [kept] * 2
+
+
+def _quantised(site, dtype, group_size=None):
+    scales = site.array((2048 // (group_size or 2048), 1024))
+    return ng.pack(ng.Quantized(site.array((2048, 1024), dtype), scales, None, group_size))
+
+
+GROWING = {
+    "int4": lambda site: partial(lambda w, x: ng.matmul(x, w, bias=0.5), _quantised(site, "int4", 128)),
+    "a_quantize": lambda site: partial(
+        lambda w, x: ng.matmul(x, w, a_quantize="int8"), _quantised(site, "int8")
+    ),
+    "bfloat16": lambda site: partial(lambda w, x: ng.matmul(x, w), site.array((2048, 1024), "bfloat16")),
+    "portable": lambda site: partial(lambda w, x: ng.matmul(x, w), site.array((2048, 40), "float64")),
+    "rms_norm": lambda site: ng.rms_norm,
+    "attention": lambda site: partial(_decode, site.array((32, 1, 128), "bfloat16")),
+}
+
+
+def _decode(q, x):
+    cache = x.site.export(x.array._replace(shape=(8, x.shape[0], 128), strides=(256, 4096, 2)))
+    return ng.attention(q, cache, cache)
+
+
+@pytest.mark.parametrize("name", GROWING)
+def test_a_new_size_is_patched_into_what_planning_would_give(gpu, monkeypatch, name):
+    driver, site = gpu
+    call, x, planned, compile_ = GROWING[name](site), site.array((5000, 2048), "bfloat16"), [], site.compile
+    site.allocate = lambda shape, dtype: (np.prod(shape).item() << 20, site.bind(None))
+    monkeypatch.setattr(site, "compile", lambda script: planned.append(1) or compile_(script))
+
+    def run(rows, offset=0):
+        first = x.array._replace(address=x.array.address + offset, shape=(rows, 2048))
+        return started(driver, lambda: call(site.export(first)))
+
+    generator = np.random.default_rng(0)
+    counts = [*range(1, 200), *generator.integers(200, 5000, 100).tolist()]
+    patched = {rows: run(rows, 8 * (rows % 7 == 0)) for rows in counts}
+    assert len(planned) < len(counts) / 5
+    for rows in generator.choice(counts, 40).tolist():
+        with choosing_again():
+            assert run(rows, 8 * (rows % 7 == 0)) == patched[rows]
 
 
 def test_a_grid_that_is_too_large_starts_nothing(gpu):

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from numgemm.core.dtypes import FLOAT32
 from numgemm.core.problems import OUT, A, B, Problem, Product
+from numgemm.core.sizes import least
 from numgemm.gpu.common.commands import Command, Grid, Launch, Place, by_alignment, command
 from numgemm.gpu.common.family import Machine, first_launch
 from numgemm.gpu.common.repack import after_copies
@@ -129,7 +130,7 @@ def _sizes(
     variant = Variant(dtype, problem.dtypes[B], *orders, route.gathers)
     return parameters.Sizes(
         problem.m, problem.n, problem.k, tiles, *route.grid(problem),
-        clusters=tiles if route.splits > 1 else min(tiles, room),
+        clusters=tiles if route.splits > 1 else least(tiles, room),
         pair=route.pair,
         splits=route.splits,
         stages=tile.stages(dtype, route.residents),

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from numgemm.core.dtypes import BOOL, HALVES, DType
 from numgemm.core.problems import A, B, Product
+from numgemm.core.sizes import greatest, least
 from numgemm.core.strides import Shape, Strides, round_up
 from numgemm.gpu.common.commands import Place, TensorMap, Tiling
 from numgemm.gpu.common.repack import Lines
@@ -29,7 +30,7 @@ class Tensor(NamedTuple):
     @property
     def box(self) -> Shape:
         # The lines that a short box leaves stale only reach sums that are never stored.
-        return LINE_BYTES // self.itemsize, min(self.sizes[1], BOX) if self.k_major else BOX, 1
+        return LINE_BYTES // self.itemsize, least(self.sizes[1], BOX) if self.k_major else BOX, 1
 
     def map(self, place: Place, box: Shape) -> TensorMap:
         return TensorMap(place, Tiling(self.itemsize, self.sizes, self.strides, box))
@@ -74,7 +75,11 @@ class Matrix(Lines):
         unit = math.gcd(*self.batch_strides) or pitch
         steps = tuple(stride // unit for stride in self.batch_strides)
         sizes = width, height, 1 + sum((n - 1) * step for n, step in zip(self.batch, steps, strict=True))
-        if (pitch | unit) % VECTOR_BYTES or max(pitch, unit) > MAX_STRIDE or max(sizes) > MAX_SIZE:
+        if (
+            (pitch | unit) % VECTOR_BYTES
+            or greatest(pitch, unit) > MAX_STRIDE
+            or any(x > MAX_SIZE for x in sizes)
+        ):
             return None
         return Tensor(size, k_major, sizes, (pitch, unit), steps)
 

@@ -8,7 +8,9 @@ from typing import NamedTuple
 
 from numgemm.core.dtypes import BYTES, FLOAT8S, FLOAT32, HALVES, INT32
 from numgemm.core.problems import OUT, A, B, Product
+from numgemm.core.sizes import greatest, least
 from numgemm.core.strides import ceil_div
+from numgemm.gpu.common.costs import cheapest, ticks
 from numgemm.gpu.cuda.hopper.matrices import MAX_SIZE, MAX_STRIDE, Matrix, factors, transposed
 from numgemm.gpu.cuda.hopper.splitting import TERMS
 from numgemm.gpu.cuda.hopper.tiles import BOX, HopperTile, depth, parts, tiles_for
@@ -72,20 +74,17 @@ def choose(problem: Product, units: int) -> HopperRoute | None:
     problem = transposed(problem) if transposes else problem
     a, b = map(_copy_time, factors(problem))
 
-    def copies(route: HopperRoute) -> float:
+    def copies(route: HopperRoute) -> int:
         return b if route.gathers else a + b
 
-    def time(route: HopperRoute) -> float:
-        return copies(route) + _kernel_time(problem, route, units)
-
-    best = min(candidates(problem, units), key=time)
-    portable = (
-        math.prod(problem.batch) * max(problem.m, BOX) * max(problem.n, BOX) * problem.k / _PORTABLE_RATE
-    )
-    if copies(best) and portable < time(best):
+    routes = [*candidates(problem, units)]
+    index, time = cheapest([copies(route) + _kernel_time(problem, route, units) for route in routes])
+    best, sums = routes[index], math.prod(problem.batch) * greatest(problem.m, BOX) * greatest(problem.n, BOX)
+    portable = sums * problem.k * ticks(1 / _PORTABLE_RATE)
+    if copies(best) and portable < time:
         return None
     # fp8 sums keep fewer bits on the tensor cores, which gains nothing where a launch takes longer.
-    if problem.dtypes[A] in FLOAT8S and portable < _LAUNCH:
+    if problem.dtypes[A] in FLOAT8S and portable < ticks(_LAUNCH):
         return None
     return best._replace(transposes=transposes)
 
@@ -94,12 +93,12 @@ def candidates(problem: Product, units: int) -> Iterator[HopperRoute]:
     steps = ceil_div(problem.k, depth(problem.dtypes[A]))
     for tile in tiles_for(problem.dtypes[A]):
         tiles = HopperRoute(tile).tiles(problem)
-        routes = [HopperRoute(tile, residents=min(ceil_div(tiles, units), tile.max_residents))]
+        routes = [HopperRoute(tile, residents=least(ceil_div(tiles, units), tile.max_residents))]
         if tile.can_pair and problem.m > tile.rows:
             routes.append(HopperRoute(tile, pair=2))
         if tile.can_split:
             # A cluster lies within one group of multiprocessors, so large ones cannot use them all.
-            counts = range(2, min(_MAX_SPLITS, steps) + 1)
+            counts = range(2, least(_MAX_SPLITS, steps) + 1)
             routes += [
                 HopperRoute(tile, splits=n) for n in counts if tiles * n <= units * (1 if n == 2 else 0.75)
             ]
@@ -112,8 +111,8 @@ def is_possible(problem: Product) -> bool:
     """Whether the types have a kernel, and the sizes fit its integers and TMA's."""
     tiles = math.prod(problem.batch) * ceil_div(problem.m, BOX) * ceil_div(problem.n, BOX)
     # Sizes are int32, with room to step past the end. A copy of a float32 line is three times as long.
-    fits = max(problem.m, problem.n, 3 * problem.k, 2 * tiles) <= MAX_SIZE
-    copy_bytes = 6 * max(problem.m, problem.n) * (problem.k + BOX)
+    fits = all(x <= MAX_SIZE for x in (problem.m, problem.n, 3 * problem.k, 2 * tiles))
+    copy_bytes = 6 * greatest(problem.m, problem.n) * (problem.k + BOX)
     return has_kernel(problem) and problem.k > 0 and fits and copy_bytes <= MAX_STRIDE
 
 
@@ -122,28 +121,28 @@ def _suits_portable(problem: Product) -> bool:
     # A copy triples the traffic of a factor, which is all the cost when few lines meet it.
     wasteful = any(x.in_place() is None and y.lines <= 8 < x.lines for x, y in ((a, b), (b, a)))
     # A stack of 20 x 20 matrices ran three times as fast there, and one of 32 x 32 at a quarter of the speed.
-    tiny = max(problem.m, problem.n) <= 24 and problem.k <= 64
+    tiny = greatest(problem.m, problem.n) <= 24 and problem.k <= 64
     return wasteful or tiny or a.is_broadcast or b.is_broadcast
 
 
-def _copy_time(matrix: Matrix) -> float:
+def _copy_time(matrix: Matrix) -> int:
     if matrix.in_place():
-        return 0.0
+        return 0
     read = math.prod(matrix.stored_batch) * matrix.lines * matrix.k * matrix.dtype.itemsize
-    return _COPY_CALL + (read + matrix.copy_bytes) / _COPY_RATE
+    return ticks(_COPY_CALL) + (read + matrix.copy_bytes) * ticks(1 / _COPY_RATE)
 
 
-def _kernel_time(problem: Product, route: HopperRoute, units: int) -> float:
-    """An estimate in microseconds, without what all routes share."""
+def _kernel_time(problem: Product, route: HopperRoute, units: int) -> int:
+    """An estimate without what all routes share."""
     tile, dtype = route.tile, problem.dtypes[A]
     blocks, sums = route.tiles(problem) * route.pair * route.splits, tile.rows * tile.columns
     waves, steps = ceil_div(blocks, units), ceil_div(ceil_div(problem.k, depth(dtype)), route.splits)
     terms = len(TERMS) if dtype == FLOAT32 else 1
     step = _GATHERED_STEP if route.gathers else max(terms * sums / _PRODUCT_RATE, _LEAST_STEP)
-    lines = parts(dtype) * (min(tile.rows, problem.m) + min(tile.columns, problem.n) / route.pair)
-    multiplying, fetching = waves * steps * step, blocks / units * steps * lines / _LINE_RATE
+    lines = parts(dtype) * (least(tile.rows, problem.m) * route.pair + least(tile.columns, problem.n))
+    multiplying = waves * steps * ticks(step)
+    fetching = blocks * steps * lines * ticks(1 / (units * route.pair * _LINE_RATE))
     cluster = 0.3 * (route.pair > 1) + (0.7 + 0.25 * route.splits) * (route.splits > 1)
     # The two overlap, but not wholly.
-    return (
-        max(multiplying, fetching) + 0.1 * min(multiplying, fetching) + waves * sums / _STORE_RATE + cluster
-    )
+    working = greatest(multiplying, fetching) + least(multiplying, fetching) // 10
+    return working + waves * ticks(sums / _STORE_RATE) + ticks(cluster)

@@ -9,9 +9,11 @@ from dataclasses import dataclass, replace
 from numgemm.core.cache import memoized
 from numgemm.core.dtypes import BFLOAT16, FLOAT8_E4M3, FLOAT8_E5M2, FLOAT32, HALVES, DType
 from numgemm.core.problems import MASK, Attention, Problem
+from numgemm.core.sizes import greatest, least
 from numgemm.core.strides import ceil_div, round_up
 from numgemm.gpu.common.arguments import Block
 from numgemm.gpu.common.commands import Grid, Launch, Loaded
+from numgemm.gpu.common.costs import cheapest
 from numgemm.gpu.common.family import Machine
 from numgemm.gpu.common.kernel import DeviceLimits
 from numgemm.gpu.matrix.attention.group import WarpTile
@@ -62,16 +64,16 @@ def choose(problem: Attention, tall: WarpTile, thin: WarpTile, units: int) -> tu
     return tile, _parts(groups, steps, units if tile.stages > 1 else units * tile.resident, _MOST_ROUNDS)
 
 
-@memoized
 def _parts(groups: int, steps: int, slots: int, most_rounds: int) -> int:
     """The fewest that keep that many slots about equally busy."""
 
     def cost(parts: int) -> int:
         rounds = ceil_div(groups * parts, slots)
-        return rounds * (ceil_div(steps, parts) + _START_STEPS) + _JOIN_STEPS * (parts > 1)
+        return rounds * (ceil_div(steps, parts) + _START_STEPS) + _JOIN_STEPS * least(parts - 1, 1)
 
     rounds = [1] if slots // groups * groups >= _FULL_ENOUGH * slots else range(1, most_rounds + 1)
-    return min([1, *[min(max(x * slots // groups, 1), steps) for x in rounds]], key=cost)
+    choices = [1, *[least(greatest(x * slots // groups, 1), steps) for x in rounds]]
+    return choices[cheapest([*map(cost, choices)])[0]]
 
 
 @memoized
@@ -106,7 +108,7 @@ class MatrixAttention:
         size = max(problem.d, problem.e)
         if problem.working != FLOAT32 or size > _WIDTHS[-1]:
             return {}
-        return _kernels(machine, self, problem.dtypes, size)
+        return _kernels(machine, self, problem.dtypes, int(size))
 
     def prepare(self, machine: Machine, problem: Problem) -> Launch | None:
         if not isinstance(problem, Attention):

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from numgemm.core.dtypes import HALVES
 from numgemm.core.problems import Product
+from numgemm.core.sizes import greatest, least
 from numgemm.core.strides import ceil_div
+from numgemm.gpu.common.costs import cheapest, ticks
 from numgemm.gpu.common.kernel import DeviceLimits
 from numgemm.gpu.common.repack import Lines
 from numgemm.gpu.matrix.weights.kernel import WeightKernel
@@ -79,7 +82,8 @@ def choose(
     """None for the portable kernels."""
     pieces = ceil_div(problem.k, piece := min(x.piece for x in kernels))
     ratio = problem.group_size // piece if problem.group_size < problem.k else 1
-    largest = max(problem.m, problem.n, problem.k, *(count_tiles(problem, x.tile) for x in kernels))
+    tiles = [count_tiles(problem, x.tile) for x in kernels]
+    largest = functools.reduce(greatest, [problem.m, problem.n, problem.k, *tiles])
     if (
         not problem.k
         or largest > _MOST
@@ -87,33 +91,42 @@ def choose(
         or any(x.is_broadcast for x in copied)
     ):
         return None
-    routes = [
-        WeightRoute(kernel, shares)
-        for kernel in kernels
-        for shares in range(1, _MOST_SHARES + 1)
-        if shares == 1 or count_tiles(problem, kernel.tile) < limits.units * kernel.tile.resident
+    times = [
+        time
+        for x, count in zip(kernels, tiles, strict=True)
+        for time in _times(problem, x, count, limits.units)
     ]
-    time, best = min(((_time(problem, x, limits.units), x) for x in routes), key=lambda x: x[0])
-    time += sum(_COPY_CALL + 2 * x.copy_bytes * _BYTE_TIME / limits.units for x in copied)
-    squares = math.prod(problem.batch) * problem.n * problem.k / _SQUARE**2
-    rows = min(max(problem.m, 2) * _DIRECT_TIME, max(problem.m, 32) * _TILED_TIME)
-    return best if time < _LAUNCH_TIME + squares * rows / limits.units else None
+    index, time = cheapest(times)
+    time += sum(ticks(_COPY_CALL) + x.copy_bytes * ticks(2 * _BYTE_TIME / limits.units) for x in copied)
+    squares, m = problem.n * problem.k / _SQUARE**2 / limits.units, problem.m
+    rows = least(
+        greatest(m, 2) * ticks(squares * _DIRECT_TIME), greatest(m, 32) * ticks(squares * _TILED_TIME)
+    )
+    if time >= ticks(_LAUNCH_TIME) + math.prod(problem.batch) * rows:
+        return None
+    return WeightRoute(kernels[index // _MOST_SHARES], index % _MOST_SHARES + 1)
 
 
-def _time(problem: Product, route: WeightRoute, units: int) -> float:
-    (kernel, shares), tile = route, route.kernel.tile
-    decoding, row = kernel.multiplier.times
+def _times(problem: Product, kernel: WeightKernel, tiles: int, units: int) -> Iterator[int]:
+    """With each number of shares. Where the tiles fill the device, several count as no better than one."""
+    tile, (decoding, row), k = kernel.tile, kernel.multiplier.times, int(problem.k)
     row += max(_SQUARE / tile.columns - 1, 0) * _FETCHING_TIME
-    squares = ceil_div(problem.k, shares * tile.step) * tile.step * tile.columns / _SQUARE**2
-    group = squares * (decoding + (tile.passes - 1) * _PASS_TIME + tile.rows * kernel.parts * row)
-    group += _GROUP_TIME / tile.resident + tile.rows * tile.columns * _RESULT_TIME
-    groups, adding = count_tiles(problem, tile) * shares, 0.0
-    if shares > 1 and kernel.transport.clusters:
-        # A cluster lies within one group of multiprocessors, so large ones cannot use them all. Its groups
-        # may also share one that has room for several.
-        group = group * tile.resident + _CLUSTER_TIME
-        units = max(units if shares == 2 else units * 3 // 4, 1)
-    elif shares > 1:
-        scratch = shares * math.prod(problem.batch) * problem.m * problem.n * 4
-        adding = _LAUNCH_TIME + 2 * scratch * _BYTE_TIME / units
-    return ceil_div(groups, units) * group + adding + _GROUP_TIME * (1 - 1 / tile.resident)
+    square = decoding + (tile.passes - 1) * _PASS_TIME + tile.rows * kernel.parts * row
+    ending = _GROUP_TIME / tile.resident + tile.rows * tile.columns * _RESULT_TIME
+    once = ticks(_GROUP_TIME * (1 - 1 / tile.resident))
+    is_full = least(tiles // (units * tile.resident), 1)
+    for shares in range(1, _MOST_SHARES + 1):
+        group = ceil_div(k, shares * tile.step) * tile.step * tile.columns / _SQUARE**2 * square + ending
+        usable, adding = units, 0
+        if shares > 1 and kernel.transport.clusters:
+            # A cluster lies within one group of multiprocessors, so large ones cannot use them all. Its
+            # groups may also share one that has room for several.
+            group = group * tile.resident + _CLUSTER_TIME
+            usable = max(units if shares == 2 else units * 3 // 4, 1)
+        elif shares > 1:
+            scratch = math.prod(problem.batch) * problem.m * problem.n * (shares * 4)
+            adding = ticks(_LAUNCH_TIME) + scratch * ticks(2 * _BYTE_TIME / units)
+        time = ceil_div(tiles * shares, usable) * ticks(group) + adding + once
+        if shares == 1:
+            ruled_out = is_full * time
+        yield time if shares == 1 else time + ruled_out

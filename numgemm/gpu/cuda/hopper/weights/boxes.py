@@ -13,6 +13,7 @@ from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value, constant, llvm_type, minimum
 from numgemm.core.dtypes import INT32, INT64, UINT8, DType
 from numgemm.core.problems import OUT, A, B
+from numgemm.core.sizes import least
 from numgemm.gpu.common.commands import MAP_BYTES, Command, Place, command, slots
 from numgemm.gpu.common.kernel import WORD, Needs
 from numgemm.gpu.common.repack import Lines
@@ -155,7 +156,7 @@ class Boxes(Transport):
             tensor = _bytes_of(factor)
             assert tensor is not None
             # TMA is slow to fill lines with zeros. Stale ones only reach sums that are never stored.
-            box = sheet.span * VECTOR_BYTES, min(sheet.lines, factor.lines), 1
+            box = sheet.span * VECTOR_BYTES, least(sheet.lines, factor.lines), 1
             maps.append(tensor.map(Place(slot), box))
             strides[slot] = (*tensor.batch_steps, 0, 0)
         others, fixed = slots(block.slots)[B + 1 :], block.encode(fields, shape, strides)
