@@ -7,7 +7,7 @@ every call of the same types, and only the geometry is worked out again for a ne
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -59,6 +59,8 @@ class NumberPacker:
         places = [n.place if n.fixed is None else i - len(numbers) for i, n in enumerate(self._numbers)]
         self._pick = itemgetter(*places) if len(places) > 1 else lambda values: [values[i] for i in places]
         self._converts = any(number.convert for number in self._numbers)
+        # Packers with equal keys give equal bytes. Equal fixed numbers may not, such as 0.0 and -0.0.
+        self.key: Hashable = tuple(numbers) if all([x is None for x in self._fixed]) else self
         # The bytes, if no call can change them.
         self.constant = self([]) if None not in self._fixed else None
 

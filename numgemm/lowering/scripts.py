@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from numgemm.core import arena
@@ -29,7 +29,7 @@ def write_script(program: Program) -> tuple[Script, Numbers]:
             base, offset = program.views.get(place, (place, 0))
             array, start = homes.get(base, (base, 0))
             bindings.append(Binding(array, start + offset))
-        steps.append(BoundProblem(problem, bindings, spans[packer]))
+        steps.append(BoundProblem(problem, bindings, spans[packer.key]))
     return Script(steps, arena_bytes), numbers
 
 
@@ -61,12 +61,13 @@ def _homes(program: Program) -> tuple[dict[int, tuple[int, int]], int]:
     return homes | {base: (ARENA, offset) for base, offset in zip(lifetimes, offsets, strict=True)}, size
 
 
-def _joined(packers: Sequence[NumberPacker]) -> tuple[dict[NumberPacker, slice], Numbers]:
-    """Launches that have one packer share its bytes. The constant ones come last."""
-    changing = [packer for packer in dict.fromkeys(packers) if packer.constant is None]
+def _joined(packers: Sequence[NumberPacker]) -> tuple[dict[Hashable, slice], Numbers]:
+    """Launches whose packers have one key share its bytes. The constant ones come last."""
+    distinct = {packer.key: packer for packer in packers}.values()
+    changing = [packer for packer in distinct if packer.constant is None]
     spans, end, constants = {}, 0, b""
-    for packer in dict.fromkeys([*changing, *packers]):
-        spans[packer] = slice(end, end := end + packer.size)
+    for packer in dict.fromkeys([*changing, *distinct]):
+        spans[packer.key] = slice(end, end := end + packer.size)
         constants += packer.constant or b""
     if not changing:
         return spans, constants

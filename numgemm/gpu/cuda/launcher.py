@@ -21,7 +21,8 @@ _MOST_IN_A_TABLE = 2048  # commands. Ctrl-C is seen between tables
 _LEAST_IN_A_GRAPH, _RUNS_BEFORE_A_GRAPH = 12, 2
 _STREAMS_KEPT = 8
 
-# Runs a table on `(arrays, numbers, stream, arena, 0)`, and gives the player's status.
+# Runs a table on `(arrays, numbers, stream, arena, 0)`, and gives the player's status. The last stands for
+# no graph, so that a short table needs no Python around the player.
 Play = Callable[[list[Any], bytes, int, int, int], int]
 
 
@@ -33,11 +34,19 @@ class _Stream:
         self.graph: ProgramGraph | None = None
 
 
-def _playing(gpu: driver.Device, table: bytes, commands: int) -> Play:
+# What some tables keep for a stream. They differ only in sizes, and so share its graph.
+Streams = Callable[[int], _Stream]
+
+
+def new_streams() -> Streams:
+    return functools.lru_cache(_STREAMS_KEPT)(_Stream)
+
+
+def _playing(gpu: driver.Device, table: bytes, commands: int, shared: Streams | None = None) -> Play:
     directly = functools.partial(player(), table)
     if commands < _LEAST_IN_A_GRAPH:
         return directly
-    streams = functools.lru_cache(_STREAMS_KEPT)(_Stream)
+    streams = shared or new_streams()
 
     def play(arrays: list[Any], numbers: bytes, stream: int, arena: int, no_graph: int) -> int:
         with (own := streams(stream)).patching:
@@ -86,13 +95,14 @@ class Launcher:
         allocate: Callable[[Shape, DType], tuple[int, Any]],
         plan: Callable[[], Launches],
         table: bytes | None = None,
+        streams: Streams | None = None,
     ) -> None:
         self._gpu, self._allocate, self._plan = gpu, allocate, plan
         self._usual: _Written | None = None
         self._others: tuple[Launches, Callable[[Remainders], _Written]] | None = None
         if table is not None:
             header = tables.read_header(table)
-            self._usual = header.arena_bytes, [_playing(gpu, table, header.commands)].__iter__
+            self._usual = header.arena_bytes, [_playing(gpu, table, header.commands, streams)].__iter__
 
     def play(self, stream: int, arrays: list[Any], numbers: bytes, written: _Written | None = None) -> None:
         size, each_table = written or self._usual or self._write_usual()

@@ -106,6 +106,8 @@ class GraphState(NamedTuple):
     is_patched: Any  # 0 until each node has been given its block
     executable: Any
     block: Any  # where the nodes' parameters point
+    table: Any  # a copy of the one that the nodes were last patched from
+    groups_at: Any  # in a node's parameters
 
 
 class Node(NamedTuple):
@@ -134,7 +136,7 @@ class _Run:
 
     def __init__(self, table: Value, stream: Value, addresses: Words, numbers: Value) -> None:
         self._header, self._addresses, self._numbers = _read(Header, table), addresses, numbers
-        self._driver, self._stream = _read(Driver, self._header.driver), stream
+        self._table, self._driver, self._stream = table, _read(Driver, self._header.driver), stream
         self._conditions, self.status = table + size_of(Header), Variable(0)
 
     def _call(self, function: Value, *arguments: ValueLike) -> None:
@@ -208,17 +210,21 @@ class _Run:
             self._call(driver.cuLaunchKernelEx, configuration, command.entry.function, parameters, 0)
 
     def start_graph(self, address: Value) -> None:
-        """Only the nodes whose addresses or numbers have changed are patched."""
+        """Only the nodes whose sizes, addresses or numbers have changed are patched."""
         state, cursor = _read(GraphState, address), Variable(address + size_of(GraphState))
         for command in self._commands():
             node, last = _read(Node, cursor.value), Words(cursor.value + size_of(Node))
-            has_changed = Variable(state.is_patched == 0)
+            known, size = state.table + (command.address - self._table), command.entry.size
+            is_resized = cast(call_external("memcmp", known, command.address, size), INT32) != 0
+            has_changed = Variable((state.is_patched == 0) | is_resized)
             for index in loop(0, command.entry.fills):
                 value = self._value(command.fill(index))
                 has_changed.value |= value != last[index]
                 last[index] = value
             with when(has_changed.value):
+                call_external("memcpy", known, command.address, size)
                 self._write_block(state.block, command)
+                store(node.parameters + state.groups_at, cast(command.entry.groups, INT32))
                 self._call(self._driver.cuGraphExecKernelNodeSetParams, state.executable, *node)
             cursor.value = last.address + command.entry.fills * WORD
         Words(address)[0] = cast(self.status.value == 0, INT64)

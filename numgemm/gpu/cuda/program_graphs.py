@@ -14,7 +14,7 @@ import numpy as np
 
 from numgemm.core.strides import round_up
 from numgemm.gpu.cuda.player import BLOCK_ALIGNMENT, GraphState, Node
-from numgemm.gpu.cuda.tables import GroupShape, in_clusters, read_entries, read_header
+from numgemm.gpu.cuda.tables import GroupShape, in_clusters, offset_of, read_entries, read_header
 from numgemm.gpu.cuda.toolchain import driver
 
 
@@ -29,29 +29,36 @@ def _edge(is_early: bool) -> Any:
 
 
 class ProgramGraph:
-    """A chain of a table's commands. The player gives the nodes their blocks."""
+    """A chain of a table's commands, or of any that differs from it only in sizes.
+
+    The player gives the nodes their blocks and grids.
+    """
 
     def __init__(self, gpu: driver.Device, table: bytes) -> None:
         self._room = np.zeros(read_header(table).block_bytes + BLOCK_ALIGNMENT, np.uint8)
         self._block = ctypes.c_void_p(round_up(self._room.ctypes.data, BLOCK_ALIGNMENT))
-        self._parameters: dict[tuple[int, int, GroupShape], Any] = {}
+        self._table = np.zeros(len(table), np.uint8)
+        self._parameters: dict[tuple[int, GroupShape], Any] = {}
         words, previous = [], None
         with gpu.current():
             graph = int(driver.call("cuGraphCreate", 0))
             driver.destroy_with(self, gpu, "cuGraphDestroy", graph)  # Patches name its nodes, so it stays.
             for entry, shape in read_entries(table):
-                parameters = self._describe(entry.function, entry.groups, shape)
+                parameters = self._describe(entry.function, shape)
+                parameters.gridDimX = entry.groups
                 previous = self._add(graph, parameters, shape, previous)
                 words += [*Node(previous, parameters.getPtr()), *[0] * entry.fills]
             executable = int(driver.call("cuGraphInstantiate", graph, 0))
             driver.destroy_with(self, gpu, "cuGraphExecDestroy", executable)
-        self._state = np.array([*GraphState(0, executable, self._block.value), *words], np.uint64)
+        groups_at = offset_of("CUDA_KERNEL_NODE_PARAMS", "gridDimX")
+        state = GraphState(0, executable, self._block.value, self._table.ctypes.data, groups_at)
+        self._state = np.array([*state, *words], np.uint64)
         self.address: int = self._state.ctypes.data
 
-    def _describe(self, function: int, groups: int, shape: GroupShape) -> Any:
-        if (key := (function, groups, shape)) not in self._parameters:
+    def _describe(self, function: int, shape: GroupShape) -> Any:
+        if (key := (function, shape)) not in self._parameters:
             self._parameters[key] = parameters = driver.library().CUDA_KERNEL_NODE_PARAMS()
-            shape.describe(parameters, groups)
+            shape.describe(parameters)
             parameters.func, parameters.kernelParams = function, ctypes.addressof(self._block)
         return self._parameters[key]
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import importlib
 import math
 import sys
 from abc import abstractmethod
@@ -13,6 +12,7 @@ from dataclasses import replace
 from typing import Any, cast
 
 from numgemm.core.arrays import DeviceArray, HostArray
+from numgemm.core.cache import imported
 from numgemm.core.dtypes import BEYOND_NUMPY, BFLOAT16, NIBBLES, SUPPORTED, DType, parse, raw_type
 from numgemm.core.errors import DeviceError
 from numgemm.core.script import Replay, Script, Template
@@ -134,12 +134,13 @@ class CudaSite(GpuSite):
     def template(self, script: Script) -> Template | None:
         if (words := launcher.only_table(self.gpu, launches_of(script, self.prepare))) is None:
             return None
+        shared = launcher.new_streams()
 
         def revive(table: bytes, its_script: Callable[[], Script]) -> Replay:
             def plan() -> Launches:
                 return launches_of(its_script(), self.prepare)
 
-            play = launcher.Launcher(self.gpu, self.allocate, plan, table).play
+            play = launcher.Launcher(self.gpu, self.allocate, plan, table, shared).play
             return streams.ordered(play, self.gpu, self.stream, self.native)
 
         return Template(words, revive)
@@ -289,7 +290,7 @@ class NumbaSite(CudaSite):
     def _new_array(self, shape: Shape, dtype: DType, is_captured: bool) -> Any:
         if self._owner is None and not installed_version("numba-cuda"):
             return BareArray(self.gpu, shape, dtype, self._handle)
-        cuda = importlib.import_module("numba.cuda")
+        cuda = imported("numba.cuda")
         with cuda.gpus[self.gpu.index], self.gpu.current() if is_captured else contextlib.nullcontext():
             stream = self._owner or (self._handle and cuda.external_stream(self._handle))
             return cuda.device_array(shape, dtype, stream=stream)

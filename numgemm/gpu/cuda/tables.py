@@ -28,6 +28,7 @@ from numgemm.gpu.cuda.toolchain.target import STARTS_EARLY
 from numgemm.gpu.replay import BoundCommand
 
 _MOST_GROUPS = 2**31 - 1
+_CONFIGURATION = "CUlaunchConfig"
 
 _HEADER, _ENTRY = (struct.Struct(f"={len(kind._fields)}q") for kind in (Header, Entry))
 
@@ -40,9 +41,9 @@ class GroupShape(NamedTuple):
     cluster: int
     is_early: bool  # it may set up while the kernel before it ends
 
-    def describe(self, target: Any, groups: int) -> None:
-        """Sets the fields that a launch's configuration and a node's parameters share."""
-        target.gridDimX, target.gridDimY, target.gridDimZ = groups, 1, 1
+    def describe(self, target: Any) -> None:
+        """Sets the fields that a launch's configuration and a node's parameters share, for one cluster."""
+        target.gridDimX, target.gridDimY, target.gridDimZ = self.cluster, 1, 1
         target.blockDimX, target.blockDimY, target.blockDimZ = self.threads, 1, 1
         target.sharedMemBytes = self.shared_bytes
 
@@ -63,11 +64,18 @@ def in_clusters(size: int) -> Any:
     return attribute
 
 
-def _new_configuration() -> tuple[Any, Any]:
-    """A `CUlaunchConfig`, and the memory that it lies in. Its wrapper holds one, and so is no smaller."""
-    kind = driver.library().CUlaunchConfig
+def _new_structure(name: str) -> tuple[Any, Any]:
+    """One of the driver's, and the memory that it lies in. Its wrapper holds one, and so is no smaller."""
+    kind = getattr(driver.library(), name)
     memory = ctypes.create_string_buffer(kind.__basicsize__)
     return kind(_ptr=ctypes.addressof(memory)), memory
+
+
+@functools.cache
+def offset_of(name: str, field: str) -> int:
+    structure, memory = _new_structure(name)
+    setattr(structure, field, 1)
+    return memory.raw.index(1)
 
 
 # By the address that tables name it by: each shape, and what keeps its configuration alive.
@@ -77,25 +85,21 @@ _configurations: dict[int, tuple[GroupShape, Any, Any]] = {}
 @functools.cache
 def _configuration(shape: GroupShape) -> int:
     """For a single cluster, on the default stream."""
-    launch, memory = _new_configuration()
+    launch, memory = _new_structure(_CONFIGURATION)
     attributes = [_starting_early()] * shape.is_early + [in_clusters(shape.cluster)] * (shape.cluster > 1)
-    shape.describe(launch, shape.cluster)
+    shape.describe(launch)
     launch.attrs, launch.numAttrs = attributes, len(attributes)
     _configurations[launch.getPtr()] = shape, launch, memory
     return launch.getPtr()
 
 
-def _offset_of(field: str) -> int:
-    launch, memory = _new_configuration()
-    setattr(launch, field, 1)
-    return memory.raw.index(1)
-
-
 @functools.cache
 def _driver() -> Any:
     functions = [driver.address_of(name) for name in Driver._fields if name.startswith("cu")]
-    layout = len(_new_configuration()[1]), _offset_of("gridDimX"), _offset_of("hStream")
-    return (ctypes.c_uint64 * len(Driver._fields))(*functions, *layout)
+    offsets = [offset_of(_CONFIGURATION, field) for field in ("gridDimX", "hStream")]
+    return (ctypes.c_uint64 * len(Driver._fields))(
+        *functions, len(_new_structure(_CONFIGURATION)[1]), *offsets
+    )
 
 
 @functools.cache

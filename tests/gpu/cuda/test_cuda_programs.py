@@ -59,6 +59,17 @@ def test_each_run_has_its_own_arrays_and_numbers(torch, monkeypatch, rows, width
         assert result.equal(model.expected(x, index // 2 - 2))
 
 
+@pytest.mark.parametrize("width", [256, 2048])
+def test_new_sizes_are_patched_into_a_graph(torch, monkeypatch, width):
+    built, graph = [], launcher.ProgramGraph
+    monkeypatch.setattr(launcher, "ProgramGraph", lambda *x: built.append(1) or graph(*x))
+    model = Model(torch, 600, width)
+    x, counts = model.input(), [*range(1, 600, 5), *range(598, 1, -5)]
+    expected, results = model.expected(x, 1), [model.run(x[:rows], 1) for rows in counts]
+    assert 0 < len(built) < 20
+    assert all(y.equal(expected[:rows]) for rows, y in zip(counts, results, strict=True))
+
+
 @pytest.mark.parametrize("has_own_stream", [False, True])
 def test_threads_share_a_program(torch, has_own_stream):
     model = Model(torch, 64, 256)

@@ -129,6 +129,25 @@ def test_only_what_has_changed_is_patched(layers):
         assert from_graph == layers.one_by_one(bias)
 
 
+def test_new_sizes_are_patched_into_one_graph(layers):
+    def resize(rows):
+        layers.arrays[:2] = [x._replace(shape=(rows, 1024)) for x in layers.arrays[:2]]
+
+    from_graph = {}
+    for rows in range(20, 1000, 5):
+        resize(rows)
+        starts = layers.run()
+        if "cuGraphLaunch" in layers.driver.calls:
+            from_graph[rows] = starts
+    assert len(layers.driver.graphs) < 15 and len(from_graph) > 150
+    for rows in [*from_graph][::8]:
+        resize(rows)
+        with choosing_again():
+            assert [x._replace(is_early=0) for x in layers.run()] == [
+                x._replace(is_early=0) for x in from_graph[rows]
+            ]
+
+
 def test_each_stream_has_its_own_graph(layers):
     layers.site.current, layers.driver.streams = 6, []
     for _ in range(4):

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 
+from numgemm.core import cache
 from numgemm.core.errors import DeviceError
 from numgemm.core.strides import ceil_div
 from numgemm.gpu.common.binaries import installed_version
@@ -72,7 +73,7 @@ def toolchain() -> Hashable:
 def bindings(name: str) -> Any:
     """A module of `cuda.bindings`. Importing one is slow, so none is imported before it is needed."""
     try:
-        return importlib.import_module(f"cuda.bindings.{name}")
+        return cache.exclusively(lambda: importlib.import_module(f"cuda.bindings.{name}"))
     except ImportError as error:
         raise DeviceError(f"{INSTALL}: {error}") from error
 
@@ -80,7 +81,7 @@ def bindings(name: str) -> Any:
 @functools.cache
 def _libdevice() -> bytes:
     """NVIDIA's maths library, from the toolkit or the wheel whose NVVM the bindings use."""
-    load = importlib.import_module("cuda.pathfinder").load_nvidia_dynamic_lib
+    load = cache.imported("cuda.pathfinder").load_nvidia_dynamic_lib
     try:
         nvvm, _ = Path(load("nvvm").abs_path).resolve(), load("nvJitLink")
     except RuntimeError as error:
