@@ -52,8 +52,8 @@ def main() -> None:
     faulthandler.enable()
     options = parse_options()
     set_environment(options.isa)
-    from . import plot, report, runner
-    from .case import all_cases
+    from benchmarks.harness import plot, report, runner
+    from benchmarks.harness.case import all_cases
 
     failures = []
     if options.load:

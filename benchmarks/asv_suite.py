@@ -1,6 +1,6 @@
 """The table of cases as asv benchmarks: numgemm alone, tracked from commit to commit."""
 
-from .case import Case, Probe, all_cases, is_present
+from benchmarks.harness.case import Case, Probe, all_cases, is_present
 
 _TABLE = {f"{case.group}: {case.name}": case for case in all_cases()}
 _TIMED = {name: case for name, case in _TABLE.items() if isinstance(case, Case)}

@@ -125,3 +125,10 @@ def backend(request):
 @pytest.fixture(autouse=True)
 def _seeded_operands(request):
     operands.reseed(request.node.originalname)
+
+
+@pytest.fixture
+def example(request, monkeypatch):
+    """Imports a program of `examples/` by its name."""
+    monkeypatch.syspath_prepend(request.config.rootpath / "examples")
+    return pytest.importorskip

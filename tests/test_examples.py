@@ -19,12 +19,6 @@ LLAMA_3 = {
 TOKENS = list(range(20))
 
 
-@pytest.fixture
-def example(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "examples")
-    return pytest.importorskip
-
-
 def saved(folder, kind, **options):
     """The logits of a small random model, which transformers saves there."""
     transformers, torch = pytest.importorskip("transformers"), pytest.importorskip("torch")

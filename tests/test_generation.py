@@ -1,7 +1,6 @@
 """examples/generate.py, against `transformers` on the real model."""
 
 import itertools
-from pathlib import Path
 
 import pytest
 
@@ -9,10 +8,9 @@ QUESTION = "What is the capital of France?"
 
 
 @pytest.fixture
-def generate(monkeypatch):
+def generate(example):
     pytest.importorskip("transformers")
-    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "examples")
-    return pytest.importorskip("generate")
+    return example("generate")
 
 
 @pytest.mark.exhaustive  # it downloads the model; `make examples` runs it
@@ -20,7 +18,7 @@ def test_greedy_tokens_are_those_of_transformers_and_a_gguf_file_answers_alike(g
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    from benchmarks.gguf_files import model_file
+    from peers.gguf_files import model_file
 
     tokenizer = AutoTokenizer.from_pretrained(generate.MODEL)
     prompt = tokenizer.encode(generate.CHAT.format(QUESTION))

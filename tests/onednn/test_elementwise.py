@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import numgemm as ng
-from benchmarks import onednn
+from peers import onednn
 from tests.harness import assert_same_bits
 from tests.onednn.twin import assert_agree, compare
 from tests.operands import poisoned, random

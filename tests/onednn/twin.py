@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import numgemm as ng
-from benchmarks import onednn
+from peers import onednn
 from tests.operands import poisoned
 from tests.oracle.bounds import to_float64
 

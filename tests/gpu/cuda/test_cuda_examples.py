@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-from benchmarks.examples import example
 from tests.gpu.devices import opened
 
 
@@ -15,7 +14,7 @@ def cupy(request):
 
 # Beside integer weights, a last bit can move an activation to the next of 255 steps.
 @pytest.mark.parametrize(("weights", "tolerance"), [("float32", 1e-4), ("int8", 0.03), ("int4", 0.03)])
-def test_logits_of_a_prompt_and_of_the_next_tokens(cupy, weights, tolerance):
+def test_logits_of_a_prompt_and_of_the_next_tokens(cupy, example, weights, tolerance):
     generate, tokens = example("generate"), list(range(100, 3800, 100))
     checkpoint = generate.at_random(weights, depth=2)
     models = [generate.Model(checkpoint, len(tokens), device) for device in ("cpu", "cuda")]
@@ -28,7 +27,7 @@ def test_logits_of_a_prompt_and_of_the_next_tokens(cupy, weights, tolerance):
 @pytest.mark.parametrize(
     ("mode", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.01), ("int8-weights", 1e-4), ("int8", 0.01)]
 )
-def test_embeddings(cupy, mode, tolerance):
+def test_embeddings(cupy, example, mode, tolerance):
     embed = example("embed")
     tensors, tokens = embed.random_tensors(), embed.as_bytes([*embed.CLAUSES[:3], "a short one"], 40)
     expected, found = (embed.fused(tensors, mode, device, *tokens)() for device in ("cpu", "cuda"))

@@ -1,0 +1,1 @@
+"""Finds the cases, times them beside their peers, and reports."""

@@ -1,0 +1,1 @@
+"""What several cases are built from: operands, checks and contenders."""
