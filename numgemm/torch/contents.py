@@ -1,29 +1,18 @@
-"""A layer's packed matrix as it changes: by loading, or with the table that it is tied to."""
+"""A layer's packed matrix as it changes: by loading, with a state dict, or with a tied table."""
 
 from __future__ import annotations
 
 import weakref
-from typing import NamedTuple
+from collections.abc import Iterable
 
 from torch import Tensor, nn
 
 from numgemm.containers import packed
 from numgemm.containers.packed import PackedMatrix
 from numgemm.torch import stored
-from numgemm.torch.stored import Format
-
-
-class Tie(NamedTuple):
-    """A parameter that the matrix is a copy of. The tie does not keep it alive."""
-
-    table: weakref.ref[nn.Parameter]
-    is_transposed: bool
-    version: int | None  # when it was copied
-
-
-def version_of(tensor: Tensor) -> int | None:
-    """A tensor from inference mode does not count its changes."""
-    return None if tensor.is_inference() else tensor._version
+from numgemm.torch.loans import Loan
+from numgemm.torch.stored import Format, Parts
+from numgemm.torch.ties import Tie, tie, version_of
 
 
 class Contents:
@@ -32,6 +21,7 @@ class Contents:
     def __init__(self, form: Format, matrix: PackedMatrix | None, tie: Tie | None = None) -> None:
         self.form, self._matrix, self.tie = form, matrix, tie
         self.exported: weakref.WeakValueDictionary[str, Tensor] = weakref.WeakValueDictionary()
+        self._loans: list[Loan] = []
 
     @property
     def table(self) -> nn.Parameter | None:
@@ -39,13 +29,29 @@ class Contents:
 
     def tie_to(self, table: nn.Parameter, is_transposed: bool) -> None:
         """The matrix stands for the table as that is now."""
-        self.tie = Tie(weakref.ref(table), is_transposed, version_of(table))
+        self.tie = tie(table, is_transposed)
 
     def current(self) -> PackedMatrix | None:
         if (tie := self.tie) is not None and (table := tie.table()) is not None:
             if version_of(table) != tie.version:
                 self._copy_table()
+        if self._loans:
+            for loan in self._loans.copy():
+                loan.settle(self._take)
         return self._matrix
+
+    def lend(self, parts: Parts, is_transposed: bool) -> Parts:
+        """Tensors over the memory of `parts`, which are a copy of the matrix. It follows writes into them."""
+        loan = Loan(parts, is_transposed, self._loans)
+        return {part: loan.lend(part) for part in parts}
+
+    def _take(self, written: Loan) -> None:
+        values = written.parts["values"]
+        parts = written.parts | {"values": values.T if written.is_transposed else values}
+        self._write(stored.from_parts(self.form, parts, values.device))
+        for loan in self._loans.copy():
+            if loan is not written:  # or a later write into it would undo this one
+                loan.copy_from(written)
 
     def follow_loaded_table(self) -> None:
         """At once, since a CUDA graph's replay runs no check. A table that cannot tell counts as changed."""
@@ -58,7 +64,12 @@ class Contents:
             rows = table.detach().T if self.tie.is_transposed else table.detach()
             self.overwrite(stored.from_floats(self.form, rows.to(self._matrix.device)))
 
-    def overwrite(self, matrix: PackedMatrix | None) -> None:
+    def overwrite(self, matrix: PackedMatrix | None, sources: Iterable[object] = ()) -> None:
+        """State dicts keep the old values and part from the layer, unless they are among the `sources`."""
+        self._loans[:] = [loan for loan in self._loans if any(map(loan.holds, sources))]
+        self._write(matrix)
+
+    def _write(self, matrix: PackedMatrix | None) -> None:
         """On CUDA the values go into the old memory, whose addresses a graph may have recorded."""
         if matrix is None or self._matrix is None or matrix.device == "cpu":
             self._matrix = matrix

@@ -8,6 +8,7 @@
 from __future__ import annotations
 
 import contextlib
+import traceback
 import weakref
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -20,10 +21,8 @@ from torch.utils import dlpack
 from numgemm.containers.packed import PackedMatrix, sum_columns
 from numgemm.core.dtypes import INTEGERS
 from numgemm.torch import stored
-from numgemm.torch.callers import is_called_from
-from numgemm.torch.contents import Contents, version_of
-
-_INDUCTORS_GRAPHS = "torch._inductor.cudagraph_trees"
+from numgemm.torch.contents import Contents
+from numgemm.torch.ties import version_of
 
 # By a handle's storage: what it stands for, and the tensor that owns its memory.
 _handles: weakref.WeakKeyDictionary[Any, tuple[Contents, Tensor]] = weakref.WeakKeyDictionary()
@@ -56,11 +55,17 @@ def matrix_for(weight: Sequence[Tensor], form: str) -> Iterator[PackedMatrix]:
         yield matrix
         return
     graph.owners.append(memory if contents else list(weight))
-    graph.holds_constants = not (contents and is_called_from(_INDUCTORS_GRAPHS))
+    graph.holds_constants = not (contents and _is_in_inductors_graph())
     try:
         yield matrix
     finally:
         graph.holds_constants = True
+
+
+def _is_in_inductors_graph() -> bool:
+    """PyTorch gives an operator no sign that Inductor is warming up or recording a CUDA graph."""
+    modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+    return "torch._inductor.cudagraph_trees" in modules
 
 
 def _graph_being_captured(tensor: Tensor) -> Any:
@@ -89,7 +94,7 @@ def _packed(weight: Sequence[Tensor], form: str) -> PackedMatrix:
 
 def _from_parts(form: stored.Format, parts: stored.Parts, device: torch.device) -> PackedMatrix:
     """What this thread allocates for Inductor's graphs comes from their pool, where nothing may stay."""
-    if not is_called_from(_INDUCTORS_GRAPHS):
+    if not _is_in_inductors_graph():
         return stored.from_parts(form, parts, device)
 
     def complete() -> PackedMatrix:

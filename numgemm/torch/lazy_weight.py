@@ -7,6 +7,7 @@ the `__torch_function__` and calls its layers, where it would otherwise multiply
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -41,12 +42,13 @@ def dequantized(packed: PackedWeight, is_transposed: bool) -> Tensor:
 
 class LazyWeight(Tensor):
     _source: tuple[PackedWeight, bool]
+    _itself: weakref.ref[Tensor]  # `swap_tensors` asks no hook, but refuses a tensor that has one of these
 
     @staticmethod
     def __new__(cls: Any, packed: PackedWeight, is_transposed: bool) -> LazyWeight:
         shape = (packed.form.out_features, packed.form.in_features)[:: -1 if is_transposed else 1]
         weight = Tensor._make_wrapper_subclass(cls, shape, dtype=packed.dtype, device=packed.device)
-        weight._source = packed, is_transposed
+        weight._source, weight._itself = (packed, is_transposed), weakref.ref(weight)
         return weight
 
     @property

@@ -16,8 +16,7 @@ from numgemm.containers.packed import sum_columns
 from numgemm.core.dtypes import BY_NAME, INTEGERS, NIBBLES
 from numgemm.core.strides import as_index
 from numgemm.core.tensors import are_watched, check_tensor, has_tangent
-from numgemm.torch import operators, stored
-from numgemm.torch.callers import is_called_from
+from numgemm.torch import operators, pretrained, stored
 from numgemm.torch.lazy_weight import LazyWeight, dequantized
 from numgemm.torch.packed_weight import PackedWeight
 
@@ -89,6 +88,7 @@ class Linear(nn.Module):
         self, packed: PackedWeight, bias: Tensor | None, activations: Activations, is_transposed: bool
     ) -> None:
         super().__init__()
+        pretrained.guard_saves()
         self.in_features, self.out_features = packed.form.in_features, packed.form.out_features
         self.activations = activations
         self._packed, self._is_transposed = packed, is_transposed
@@ -162,6 +162,7 @@ class Linear(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        pretrained.guard_saves()
         self._sum_columns()
 
     def _sum_columns(self) -> None:
@@ -206,13 +207,15 @@ class Linear(nn.Module):
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         packed = self._packed
-        if packed.form.is_quantized:
-            parts = packed.parts() | {"format": stored.format_as_tensor(packed.form).to(packed.device)}
+        is_quantized = packed.form.is_quantized
+        parts = packed.parts() if is_quantized else {"values": dequantized(packed, self._is_transposed)}
+        if packed.device.type != "meta" and parts["values"].numel() and not are_watched():
+            parts = packed.contents.lend(parts, self._is_transposed and not is_quantized)
+        if is_quantized:
+            parts["format"] = stored.format_as_tensor(packed.form).to(packed.device)
             destination.update({f"{prefix}weight_{part}": tensor for part, tensor in parts.items()})
-            if is_called_from("transformers.modeling_utils", "save_pretrained"):
-                destination[f"{prefix}weight"] = stored.stumbling_block()
         else:
-            destination[f"{prefix}weight"] = dequantized(packed, self._is_transposed)
+            destination[f"{prefix}weight"] = parts["values"]
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if self._shares_bias and self.bias is not None and not keep_vars:  # or safetensors would refuse it
             destination[f"{prefix}bias"] = self.bias.detach().clone()
@@ -230,7 +233,7 @@ class Linear(nn.Module):
         name, form = f"{prefix}weight", self._packed.form
         keys = {"floats": name} | {part: f"{name}_{part}" for part in (*stored.PARTS, "format")}
         found = {part: state_dict.pop(key) for part, key in keys.items() if key in state_dict}
-        if stored.is_stumbling_block(found.get("floats")):
+        if pretrained.is_stumbling_block(found.get("floats")):
             del found["floats"]
         if found:
             assigns = local_metadata.get("assign_to_params_buffers", False)
@@ -239,7 +242,7 @@ class Linear(nn.Module):
             except (TypeError, ValueError) as error:
                 error_msgs.append(f"{name} cannot be loaded into a layer of {form}: {error}")
                 return
-            self._packed = loaded if assigns else self._packed.loaded_with(loaded)
+            self._packed = loaded if assigns else self._packed.loaded_with(loaded, found.values())
         else:
             self._packed.contents.follow_loaded_table()
             if strict:

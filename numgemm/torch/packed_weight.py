@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -67,10 +68,10 @@ class PackedWeight:
         moved.contents.tie = self.contents.tie
         return moved
 
-    def loaded_with(self, new: PackedWeight) -> PackedWeight:
+    def loaded_with(self, new: PackedWeight, sources: Iterable[object]) -> PackedWeight:
         """Itself with the new values, where it can hold them, so that every graph of it follows."""
         if new.form == self.form:
-            self.contents.overwrite(new.contents.current())
+            self.contents.overwrite(new.contents.current(), sources)
             return self
         return new._tied_to(*self._tie())
 

@@ -63,15 +63,6 @@ def format_as_tensor(form: Format) -> torch.Tensor:
     return torch.tensor(list(form.text().encode()), dtype=torch.uint8, device="cpu")
 
 
-def stumbling_block() -> torch.Tensor:
-    """A `weight` that a plain layer refuses for its shape. `transformers` only logs one that is missing."""
-    return torch.tensor(list(b"quantised by numgemm"), dtype=torch.uint8, device="cpu")
-
-
-def is_stumbling_block(weight: Any) -> bool:
-    return isinstance(weight, torch.Tensor) and (weight.dtype, weight.dim()) == (torch.uint8, 1)
-
-
 def format_in_tensor(tensor: Any) -> Format:
     if not isinstance(tensor, torch.Tensor) or tensor.dtype != torch.uint8 or tensor.is_meta:
         raise ValueError(f"its format must be a uint8 tensor with data, not {_describe(tensor)}")

@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -37,6 +38,37 @@ def test_a_state_dict_passes_through_safetensors(device, options):
             tensor.zero_()
         assert_same_state(target.state_dict(), state)
         assert torch.equal(target.to(device)(x), source(x))
+
+
+@EACH_KIND
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_write_into_a_state_dict_reaches_the_layer(device, options, mode):
+    layer, x = layer_on(device, bias=False, **options), torch.randn(3, K, device=device)
+    key, y = "weight_scale" if options else "weight", layer(x)
+    with mode():
+        layer.state_dict()[key].mul_(2)
+        layer.state_dict()[key].data.mul_(2)
+        assert torch.equal(layer(x), 4 * y)
+        first, second = layer.state_dict(), layer.state_dict()
+        for state, factor in ((first, 8), (first, 16), (second, 32)):
+            state[key][:] *= 2
+            assert torch.equal(layer(x), factor * y)
+        layer.load_state_dict(first)
+        first[key].div_(32)
+        assert torch.equal(layer(x), y)
+        layer.load_state_dict(layer_on(device, bias=False, **options).state_dict())
+        y = layer(x)
+        first[key].zero_()
+        assert torch.equal(layer(x), y)
+
+
+@EACH_KIND
+def test_a_layer_keeps_no_state_dict_that_was_dropped(device, options):
+    layer = layer_on(device, **options)
+    state = layer.state_dict()
+    (loan,) = map(weakref.ref, layer._packed.contents._loans)
+    del state
+    assert loan() is None
 
 
 def sample_model():

@@ -80,9 +80,20 @@ def test_outliers_before_the_output_layer_do_no_harm(device):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_plain_layers_refuse_a_quantised_save(name, tmp_path):
+def test_a_model_can_be_filled_through_its_state_dict(device, name):
+    (original, inputs), (other, _) = built(name, device), built(name, device)
+    model = accelerate(copy.deepcopy(original))
+    for each in (model, original):
+        for key, tensor in each.state_dict().items():
+            tensor.copy_(other.state_dict()[key])
+    assert_close(model(**inputs).logits, original(**inputs).logits)
+
+
+@pytest.mark.parametrize("is_given", [False, True])
+@pytest.mark.parametrize("name", MODELS)
+def test_plain_layers_refuse_a_quantised_save(name, is_given, tmp_path):
     source, inputs = built(name, "cpu")
-    accelerate(source, **INT8).save_pretrained(tmp_path)
+    accelerate(source, **INT8).save_pretrained(tmp_path, state_dict=source.state_dict() if is_given else None)
     with refused(RuntimeError, "ignore_mismatched_sizes"):
         type(source).from_pretrained(tmp_path)
     target = accelerate(built(name, "cpu")[0], **INT8)

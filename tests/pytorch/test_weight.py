@@ -60,6 +60,9 @@ def test_a_write_through_any_view_raises(device, mode):
         for write in (nn.init.orthogonal_, lambda w: w.set_(plain + 1)):
             with refused(RuntimeError, "in place"):
                 write(layer.weight)
+        for pair in ((layer.weight, plain), (plain, layer.weight)):
+            with refused(RuntimeError, "Cannot swap"):
+                torch.utils.swap_tensors(*pair)
         with refused(ValueError, "out", "read-only"):
             ng.binary("add", plain, 1, out=layer.weight.detach())
     assert torch.equal(layer.weight, plain)
@@ -120,6 +123,42 @@ def test_a_tied_layer_follows_its_table(device, options, is_head_first):
         nn.init.normal_(each.table.weight)
     for each in models:
         assert_in_step(each)
+
+
+@pytest.mark.parametrize("options", [{}, GROUPS], ids=str)
+def test_a_tied_layer_follows_writes_through_data(device, options):
+    model = tied_on(device, options)
+    for each in (model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        held = each.table.weight.data
+        each.table.weight.data[3] = each.table.weight.data[:3].mean(0)
+        assert_in_step(each)
+        held.normal_()
+        assert_in_step(each)
+        each.table.weight.data = torch.randn(N, K, device=device)
+        assert_in_step(each)
+    assert b"TiedParameter" not in pickle.dumps(model)
+
+
+def test_a_tied_table_still_serves_as_a_parameter(device):
+    model = tied_on(device, INT8)
+    table = model.table.weight
+    assert type(table.detach()) is type(model.state_dict()["table.weight"]) is torch.Tensor
+    other = nn.Embedding.from_pretrained(table, freeze=False)
+    other(torch.tensor([1], device=device)).sum().backward()
+    torch.optim.SGD(other.parameters(), lr=1).step()
+    assert torch.equal(other.weight, table)
+    assert_in_step(model)
+
+    def read():
+        return model.table.weight.detach() + model.table.weight.data
+
+    assert torch.equal(torch.compile(read, backend="aot_eager", fullgraph=True)(), 2 * table)
+
+
+def test_a_cast_of_the_table_leaves_a_tied_layers_values(device):
+    model = tied_on(device, INT8)
+    before = model.head.weight.clone()
+    assert torch.equal(model.bfloat16().float().head.weight, before)
 
 
 def test_a_compiled_layer_and_an_assigned_one_follow_too(device):
