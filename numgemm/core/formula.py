@@ -46,6 +46,7 @@ class Reduction(NamedTuple):
 
 
 SUM, MAXIMUM, MINIMUM = Reduction("add", 0.0), Reduction("max", -math.inf), Reduction("min", math.inf)
+PRODUCT = Reduction("mul", 1.0)
 
 
 def loaded_slots(formula: Formula, op: str = "load") -> dict[int, DType]:
