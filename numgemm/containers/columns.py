@@ -1,25 +1,25 @@
-"""`PackedMatrix.take`: the site gathers stored columns and their terms, and a kernel dequantises them."""
+"""`PackedMatrix.take`: its indices are checked on the host, so that every device raises the same errors."""
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
 from numgemm.calls.array_types import admit
 from numgemm.calls.call import view
-from numgemm.containers.quantized import dequantize
 from numgemm.core.arrays import HostArray
 from numgemm.core.dtypes import BOOL, FLOAT32, INT64, INTEGERS, UINT64
-from numgemm.core.strides import Shape
+from numgemm.lowering.gathers import take_columns
 from numgemm.lowering.operands import Argument, Operand
 from numgemm.lowering.program import Program
 
 _INDEX_TYPES = INTEGERS - {BOOL}
 
 
-def columns_at(indices: Any, n: int) -> tuple[HostArray, Shape]:
-    """The int64 columns, from 0 to `n` - 1, in a row on the host, and the shape that they came in."""
+def columns_at(indices: Any, n: int) -> HostArray:
+    """The int64 columns, from -`n` to `n` - 1, on the host."""
     if isinstance(indices, int | list | tuple | range):
         host = np.asarray(admit("indices", indices)[1])
         is_integer = host.dtype in _INDEX_TYPES or not host.size
@@ -39,14 +39,12 @@ def columns_at(indices: Any, n: int) -> tuple[HostArray, Shape]:
     least, most = min(ends, default=0), max(ends, default=-1)
     if least < -n or most >= n:
         raise IndexError(f"index {most if most >= n else least} is out of range for a matrix of {n} columns")
-    flat = flat.astype(INT64)  # a copy, which no other thread can change
-    return flat % n if least < 0 else flat, host.shape
+    return flat.astype(INT64).reshape(host.shape)
 
 
 def lower_take(
-    program: Program, request: tuple[Operand, tuple[Argument | None, ...], int | None, Shape]
+    program: Program, request: tuple[Operand, Hashable, tuple[Argument | None, ...], int | None, Operand]
 ) -> None:
-    values, terms, group_size, shape = request
-    k, count = program.shape(values)
-    program.results.append(rows := program.new((*shape, k), FLOAT32))
-    dequantize(program, program.view(rows, (k, count), (4, 4 * k)), values, terms, group_size)
+    values, *_, indices = request
+    program.results.append(rows := program.new((*program.shape(indices), program.shape(values)[0]), FLOAT32))
+    take_columns(program, rows, *request)

@@ -23,7 +23,7 @@ from numgemm.core.strides import Shape
 from numgemm.cpu.sites import NUMPY
 from numgemm.lowering import product
 from numgemm.lowering.executable import copy_now
-from numgemm.lowering.operands import Argument, Operand
+from numgemm.lowering.operands import Operand
 from numgemm.lowering.program import Program
 
 _ARRAYS = ("values", "scale", "zero_point", "offset")  # of a pickle
@@ -118,19 +118,10 @@ class PackedMatrix(Stored):
     def take(self, indices: Any) -> Any:
         """Those columns, dequantised to float32, as rows: the result has the shape `(*indices.shape, K)`."""
         packed, site = self._values, self._values.site
-        columns, shape = columns_at(indices, packed.shape[1])
-        call, places = Call(site), site.upload(columns)
-        values = call.add(
-            site.take_packed(packed.data.array, packed.layout, packed.shape, packed.dtype, places)
-        )
-
-        def term(name: str, value: Any) -> Argument | None:
-            if type(value) is Held and value.array.shape[-1] != 1:
-                return call.add(site.take(value.array, places))
-            return call.term(name, value)
-
-        terms = term("scale", self._scale), term("zero_point", self._zero_point), term("offset", self._offset)
-        return call.ask(lower_take, (values, terms, self._group_size, shape)).run()
+        call, columns = Call(site), site.upload(columns_at(indices, packed.shape[1]))
+        values = call.redescribe(call.add(packed.data.array), packed.dtype, packed.shape, (0, 0))
+        terms = tuple(map(call.term, _ARRAYS[1:], (self._scale, self._zero_point, self._offset)))
+        return call.ask(lower_take, (values, packed.layout, terms, self._group_size, call.add(columns))).run()
 
     __array_ufunc__ = None  # so that NumPy leaves `x @ packed` to `__rmatmul__`
 

@@ -13,9 +13,8 @@ from numgemm.core.dtypes import FLOAT4, FLOAT8S, FLOAT32, FLOATS, INTEGERS, DTyp
 from numgemm.core.dynamo import untraced
 from numgemm.core.names import Stored
 from numgemm.core.strides import Shape, as_index, broadcasts_to, grouped_shape
-from numgemm.lowering import elementwise
-from numgemm.lowering.groups import split_groups
-from numgemm.lowering.operands import Argument, Operand, Recipe
+from numgemm.lowering.groups import dequantize
+from numgemm.lowering.operands import Argument, Operand
 from numgemm.lowering.program import Program
 from numgemm.lowering.results import destination
 
@@ -103,19 +102,6 @@ def _lower_dequantize(
             name, term, shape if group_size is None else grouped_shape(shape, group_size)
         )
     dequantize(program, destination(program, None, shape, FLOAT32), values, terms, group_size)
-
-
-def dequantize(
-    program: Program,
-    result: Operand,
-    values: Operand,
-    terms: tuple[Argument | None, ...],
-    group_size: int | None,
-) -> None:
-    for out, x, scale, zero_point, offset in split_groups(program, group_size, [result, values], terms):
-        recipe = Recipe()
-        y = recipe.fold(recipe.read(x, FLOAT32), [("sub", zero_point), ("mul", scale), ("add", offset)])
-        elementwise.store(program, out, recipe.fused(y, FLOAT32))
 
 
 def check_offset(offset: Any) -> None:

@@ -8,11 +8,11 @@ that overlaps the result does so element for element: it may be read just before
 from __future__ import annotations
 
 from collections.abc import Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from numgemm.core.decoding import PLAIN, Decoding
 from numgemm.core.dtypes import DType
-from numgemm.core.formula import Formula
+from numgemm.core.formula import Formula, Reduction
 from numgemm.core.strides import Shape, Strides
 
 OUT, A, B, A_SUMS = 0, 1, 2, 3
@@ -135,15 +135,46 @@ class Selection(NamedTuple):
     largest: bool
 
 
-class Gather(NamedTuple):
-    """`out[i, j] = source[indices[i], j]`, in slots 0, 1 and 2. The int64 indices are in range.
+SOURCE, INDICES = 1, 2
 
-    Only a GPU is asked for it: the host has NumPy.
+
+class Spacing(NamedTuple):
+    """Of `length` positions, p lies `p * step + p // period * leap` bytes from the first.
+
+    Its fields are Python's integers on the host, and run-time ones in a kernel.
+    """
+
+    length: Any
+    step: Any
+    period: Any
+    leap: Any
+
+
+class Gather(NamedTuple):
+    """At each index of `shape`, `out` gets the element at the position `indices` from that of `source`.
+
+    The axes are as those of `Elementwise`, and no input overlaps `out`. Elements are unsigned integers.
+    A negative index counts from the end. For one that is out of range, the CPU raises `IndexError` once the
+    run has ended, and a GPU reads `missing`: 0, or -1, whose bits are a NaN of any float.
     """
 
     shape: Shape
     dtypes: tuple[DType, ...]
     strides: tuple[Strides, ...]
+    spacing: Spacing
+    missing: int
 
 
-Problem = Elementwise | Product | Rows | Attention | Selection | Gather
+class Scan(NamedTuple):
+    """`out` gets the running totals of `source` along the last axis, and does not overlap it.
+
+    The outer axes are merged and sorted. There is at least one.
+    """
+
+    shape: Shape
+    dtypes: tuple[DType, ...]
+    strides: tuple[Strides, ...]
+    reduction: Reduction
+
+
+Problem = Elementwise | Product | Rows | Attention | Selection | Gather | Scan

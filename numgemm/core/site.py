@@ -5,13 +5,25 @@ from __future__ import annotations
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 from numgemm.core.arrays import Array, HostArray
 from numgemm.core.dtypes import DType
-from numgemm.core.problems import Problem
+from numgemm.core.problems import Problem, Spacing
 from numgemm.core.script import Replay, Script, Template
-from numgemm.core.strides import Shape
+from numgemm.core.strides import Shape, Strides
+
+
+class Columns(NamedTuple):
+    """Where a packed matrix keeps each column: in words that lie in a grid, in the order of K.
+
+    A word of nibbles has its first elements in the low halves of its bytes, and the rest in the high ones.
+    """
+
+    word_bytes: int
+    shape: Shape
+    strides: Strides
+    spacing: Spacing  # of the columns
 
 
 class Site(ABC):
@@ -92,17 +104,10 @@ class Site(ABC):
     def pack(self, b: Array, group_size: int | None = None) -> tuple[Array, Hashable]:
         """Copy a 2-D array, maybe empty, into the layout that suits products: (data, `b_layout`).
 
+        The layout has a method `columns(k, n, dtype)`, which gives its `Columns`.
         A product with a `group_sum` needs a `b` that was packed for its group size.
         """
 
     @abstractmethod
     def unpack(self, data: Array, layout: Hashable, shape: Shape, dtype: DType) -> Array:
         """The inverse of `pack`, as a new C-ordered array."""
-
-    @abstractmethod
-    def take(self, array: Array, columns: Array) -> Array:
-        """Those int64 entries of the last axis of a C-ordered 1-D or 2-D array. They are in range."""
-
-    @abstractmethod
-    def take_packed(self, data: Array, layout: Hashable, shape: Shape, dtype: DType, columns: Array) -> Array:
-        """`take` of what `unpack` would give, in any order in memory."""

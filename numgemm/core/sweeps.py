@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterable
 
-from numgemm.core.dtypes import BY_NAME, FLOATS, value_range
+from numgemm.core.dtypes import BY_NAME, FLOATS, DType, value_range
 from numgemm.core.formula import Formula, Reduction, Step
 
 
@@ -51,7 +51,16 @@ class Sweeps:
 def start_of(step: Step) -> float:
     """What a `reduce` step starts from, as a value of its type."""
     assert isinstance(step.detail, Reduction)
-    if (dtype := BY_NAME[step.dtype]) in FLOATS:
-        return step.detail.start
+    return _nearest(step.detail.start, BY_NAME[step.dtype])
+
+
+def neutral(reduction: Reduction, dtype: DType) -> float:
+    """What a running total starts from. Unlike a sum's start, it leaves -0.0 as it is."""
+    return _nearest(reduction.start or -0.0, dtype)
+
+
+def _nearest(value: float, dtype: DType) -> float:
+    if dtype in FLOATS:
+        return value
     least, greatest = value_range(dtype)
-    return int(min(max(step.detail.start, least), greatest))
+    return int(min(max(value, least), greatest))

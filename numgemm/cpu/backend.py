@@ -10,22 +10,36 @@ from typing import Any
 
 from numgemm.core.arrays import HostArray
 from numgemm.core.dtypes import HALVES
-from numgemm.core.problems import OUT, A, Attention, B, Elementwise, Problem, Product, Rows, Selection
+from numgemm.core.problems import (
+    OUT,
+    A,
+    Attention,
+    B,
+    Elementwise,
+    Gather,
+    Problem,
+    Product,
+    Rows,
+    Scan,
+    Selection,
+)
 from numgemm.core.script import Binding, Replay, Script, Template
 from numgemm.core.strides import Strides
 from numgemm.cpu.machine import isa, tuning
-from numgemm.cpu.planning import attention, elementwise, panels, products, selections, sweeps
+from numgemm.cpu.planning import attention, elementwise, gathers, panels, products, scans, selections, sweeps
 from numgemm.cpu.planning.panels import Panels
 from numgemm.cpu.runtime import thread_count, threads
 from numgemm.cpu.runtime.job import BoundCommand, Command, job_words
 
-unpack, take = panels.unpack, panels.take
+unpack = panels.unpack
 
 _PLANNERS: dict[type, Callable[..., Command]] = {
     Attention: attention.prepare,
     Elementwise: elementwise.prepare,
+    Gather: gathers.prepare,
     Product: products.prepare,
     Rows: sweeps.prepare,
+    Scan: scans.prepare,
     Selection: selections.prepare,
 }
 
@@ -36,8 +50,21 @@ def prepare(problem: Problem) -> Command:
     return _PLANNERS[type(problem)](isa.current(), tuning.current(), problem)
 
 
+def _fault_place(script: Script) -> int:
+    """Of the further array in which gathers note an index that is out of range. 0 if there is none."""
+    if Gather not in [type(x.problem) for x in script.steps]:
+        return 0
+    return 1 + max([0, *(binding.array for x in script.steps for binding in x.bindings)])
+
+
 def _bound(script: Script, plan: Callable[[Problem], Command]) -> list[BoundCommand]:
-    return [BoundCommand(plan(x.problem), x.bindings, x.numbers.start) for x in script.steps]
+    fault = Binding(_fault_place(script), 0)
+    return [
+        BoundCommand(
+            plan(problem), (*bindings, fault) if type(problem) is Gather else bindings, numbers.start
+        )
+        for problem, bindings, numbers in script.steps
+    ]
 
 
 def _planned(script: Script) -> list[BoundCommand]:
@@ -56,20 +83,21 @@ def _replay(commands: Sequence[BoundCommand], arena_bytes: int, on_tensors: bool
 
 
 def compile_script(script: Script, on_tensors: bool) -> Replay:
-    return _replay(_planned(script), script.arena_bytes, on_tensors)
+    return gathers.checking(_replay(_planned(script), script.arena_bytes, on_tensors), _fault_place(script))
 
 
 def template(script: Script, on_tensors: bool) -> Template:
     commands, count = _bound(script, prepare), thread_count.for_this_call(on_tensors)
     words = job_words(commands, script.arena_bytes, count, threads.worker())
+    fault_place = _fault_place(script)
     if not any([bound.command.is_parallel for bound in commands]):
-        return Template(words, lambda job, _: threads.serial(job))
+        return Template(words, lambda job, _: gathers.checking(threads.serial(job), fault_place))
 
     def revive(job: bytes, its_script: Callable[[], Script]) -> Replay:
         def job_for(now: int) -> bytes:
             return job if now == count else _job(_planned(same := its_script()), same.arena_bytes, now)
 
-        return threads.parallel(job_for, on_tensors)
+        return gathers.checking(threads.parallel(job_for, on_tensors), fault_place)
 
     return Template(words, revive)
 

@@ -109,12 +109,6 @@ class NumpySite(Site):
     def unpack(self, data: Any, layout: Hashable, shape: Shape, dtype: DType) -> HostArray:
         return backend().unpack(data, layout, shape, dtype)
 
-    def take(self, array: Any, columns: Any) -> HostArray:
-        return array.take(columns, -1)
-
-    def take_packed(self, data: Any, layout: Hashable, shape: Shape, dtype: DType, columns: Any) -> HostArray:
-        return backend().take(data, layout, shape, dtype, columns)
-
 
 class _TensorMemory:
     """`Tensor.numpy` would forbid resizing the tensor ever after."""

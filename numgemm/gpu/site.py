@@ -20,7 +20,7 @@ from numgemm.gpu.common import packing
 from numgemm.gpu.common.commands import Launch, Loaded
 from numgemm.gpu.common.family import Family, first_launch
 from numgemm.gpu.common.kernel import DeviceLimits, Kernel
-from numgemm.gpu.portable import attention, elementwise, gather, products, rows
+from numgemm.gpu.portable import attention, elementwise, gather, products, rows, scans
 from numgemm.gpu.portable.selection import Selections
 from numgemm.gpu.replay import Launches, launches_of
 from numgemm.lowering.executable import copy_now
@@ -43,7 +43,7 @@ class GpuSite(Site):
     @property
     def families(self) -> tuple[Family, ...]:
         """In the order in which they are offered a problem."""
-        return products, elementwise, rows, attention, gather, Selections((products,))
+        return products, elementwise, rows, attention, gather, scans, Selections((products,))
 
     @abstractmethod
     def allocate(self, shape: Shape, dtype: DType) -> tuple[int, Any]:
@@ -112,23 +112,6 @@ class GpuSite(Site):
     def unpack(self, data: Any, layout: Hashable, shape: Shape, dtype: DType) -> DeviceArray:
         b = self.empty(shape, dtype)
         packing.unpack(self, data, b)
-        return b
-
-    def take(self, array: Any, columns: Any) -> DeviceArray:
-        taken = self.empty((*array.shape[:-1], *columns.shape), array.dtype)
-        packing.take(self, array, columns, taken)
-        return taken
-
-    def take_packed(
-        self, data: Any, layout: Hashable, shape: Shape, dtype: DType, columns: Any
-    ) -> DeviceArray:
-        (count,), k = columns.shape, shape[0]
-        lines, b = (
-            self.empty((count, data.shape[1]), UINT8),
-            packing.transposed(self.empty((count, k), dtype)),
-        )
-        packing.take(self, packing.words(data), columns, packing.words(lines))
-        packing.unpack(self, lines, b)
         return b
 
 

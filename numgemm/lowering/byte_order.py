@@ -6,7 +6,19 @@ from collections.abc import Container
 
 from numgemm.core.decoding import Decoding
 from numgemm.core.formula import Formula, Step, expanded
-from numgemm.core.problems import OUT, A, Attention, B, Elementwise, Problem, Product, Rows, Selection
+from numgemm.core.problems import (
+    OUT,
+    A,
+    Attention,
+    B,
+    Elementwise,
+    Gather,
+    Problem,
+    Product,
+    Rows,
+    Scan,
+    Selection,
+)
 from numgemm.lowering.program import Program
 
 
@@ -25,10 +37,10 @@ def _swapping(problem: Problem, slots: set[int]) -> Problem:
         return problem._replace(formula=_swapping_loads(problem.formula, slots))
     if isinstance(problem, Selection):
         return problem._replace(product=_swapping(problem.product, slots))  # type: ignore[arg-type]
-    assert isinstance(problem, Product | Attention)
+    assert isinstance(problem, Product | Attention | Gather | Scan)
     matrices = slots & {A, B} if isinstance(problem, Product) else slots
     dtypes = tuple([x.newbyteorder() if slot in matrices else x for slot, x in enumerate(problem.dtypes)])
-    if isinstance(problem, Attention):
+    if not isinstance(problem, Product):
         return problem._replace(dtypes=dtypes)
     return problem._replace(
         dtypes=dtypes,

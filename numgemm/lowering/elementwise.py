@@ -26,6 +26,16 @@ def store(program: Program, out: Operand, fused: BoundFormula) -> None:
     _add(program, shape, operands, strides, fused)
 
 
+def in_memory_order(shape: Shape, strides: Sequence[Strides]) -> tuple[Shape, tuple[Strides, ...]]:
+    """With as few axes as possible, but at least one, that follow the result through memory."""
+    leader = strides[OUT]
+    order = sorted(range(len(shape)), key=lambda axis: -abs(leader[axis]))
+    if order != sorted(order):
+        shape, strides = tuple(shape[i] for i in order), [tuple(s[i] for i in order) for s in strides]
+    shape, merged = merge_axes(shape, strides)
+    return (shape, merged) if shape else ((1,), ((0,),) * len(merged))
+
+
 def _add(
     program: Program,
     shape: Shape,
@@ -33,12 +43,7 @@ def _add(
     strides: list[Strides],
     fused: BoundFormula,
 ) -> None:
-    leader = strides[OUT]  # follow the result through memory
-    order = sorted(range(len(shape)), key=lambda axis: -abs(leader[axis]))
-    if order != sorted(order):
-        shape, strides = tuple(shape[i] for i in order), [tuple(s[i] for i in order) for s in strides]
-    shape, merged = merge_axes(shape, strides)
-    shape, merged = (shape, merged) if shape else ((1,), ((0,),) * len(merged))
+    shape, merged = in_memory_order(shape, strides)
     problem = Elementwise(shape, tuple([x.dtype for x in operands]), merged, fused.formula)
     program.work.append(Work(problem, operands, fused.packer))
 

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from numgemm.core.dtypes import FLOAT32
 from numgemm.core.strides import stretch
-from numgemm.lowering.operands import Argument, Operand
+from numgemm.lowering import elementwise
+from numgemm.lowering.operands import Argument, Operand, Recipe
 from numgemm.lowering.program import Program
 
 
@@ -41,3 +43,19 @@ def split_groups(
             yield [groups(x, first * size, count, height) for x in per_element] + [
                 groups(x, first, count, 1) for x in per_group
             ]
+
+
+def dequantize(
+    program: Program,
+    result: Operand,
+    values: Operand,
+    terms: Sequence[Argument | None],
+    group_size: int | None,
+) -> None:
+    """`terms` are the scale, the zero point, the offset and any more to subtract."""
+    for out, x, scale, zero_point, offset, *more in split_groups(
+        program, group_size, [result, values], terms
+    ):
+        recipe, steps = Recipe(), [("sub", zero_point), ("mul", scale), ("add", offset)]
+        y = recipe.fold(recipe.read(x, FLOAT32), steps + [("sub", term) for term in more])
+        elementwise.store(program, out, recipe.fused(y, FLOAT32))

@@ -3,6 +3,10 @@
 import math
 
 import numgemm as ng
+from numgemm.core.formula import SUM
+from numgemm.lowering.executable import run_now
+from numgemm.lowering.gathers import take
+from numgemm.lowering.scans import cumulate
 from tests.gpu.recording import RecordingSite
 
 SHAPES = {
@@ -47,6 +51,10 @@ def attention(m, dtype, mask=None):
     return call
 
 
+def lowered(lowering, *dtypes):
+    return lambda site: run_now(site, lowering, *(site.array((9999,), dtype).array for dtype in dtypes))
+
+
 FAMILIES = {
     **{shape: product(shape) for shape in SHAPES},
     "halves": product("small", "float16", "float16", post_ops=["swish", _own]),
@@ -58,6 +66,8 @@ FAMILIES = {
     ),
     "sum": lambda site: ng.sum([site.array((9,), t) for t in ("float32", "bfloat16", "uint8")], [0.1, 2, 3]),
     "take": lambda site: ng.pack(site.array((64, 9), "int8")).take([3, -1]),
+    "look_up": lowered(lambda program, *operands: take(program, *operands, 9, 4), "uint8", "uint8", "int32"),
+    "cumsum": lowered(lambda program, *operands: cumulate(program, *operands, 0, SUM), "float32", "float32"),
     "reorder": lambda site: ng.reorder(site.array((2, 5, 3, 3)), "nChw8c"),
     "softmax": lambda site: ng.softmax(site.array((9, 99), "bfloat16")),
     "layer_norm": lambda site: ng.layer_norm(site.array((9, 99)), site.array((99,)), site.array((99,))),

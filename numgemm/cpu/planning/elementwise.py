@@ -9,7 +9,7 @@ from numgemm.core import cache
 from numgemm.core.dtypes import DType
 from numgemm.core.formula import Formula, loaded_slots
 from numgemm.core.problems import Elementwise
-from numgemm.core.strides import ceil_div, round_up
+from numgemm.core.strides import Shape, ceil_div, round_up
 from numgemm.cpu.kernels.boxes import BoxRecord, BoxTask
 from numgemm.cpu.kernels.rows import SHORT_FORMULA, ElementwiseRecord, ElementwiseTask, RowKernel, StridedTask
 from numgemm.cpu.machine import native
@@ -21,7 +21,7 @@ from numgemm.cpu.planning.sizes import odd_lines
 from numgemm.cpu.runtime.job import WHOLE, Command, Header, Pass
 
 _FEW_ELEMENTS = 2048  # which repay no staging
-_COLUMN_UNIT = 256
+_UNITS: Shape = 1, 1, 256  # of the items, rows and columns of a task
 _TASKS_PER_THREAD = 4
 # Ctrl-C is heard between tasks, and a dear formula may take 100 times its estimate.
 _LONGEST_TASK_CYCLES = 2**21
@@ -63,6 +63,18 @@ def _box_record(kernel: int, movers: int, plan: boxes.Boxes, problem: Elementwis
     )
 
 
+def cut_into_tasks(header: Header, shape: Shape, cycles: int, units: Shape = _UNITS) -> None:
+    *outer, items, rows, columns = (1, 1, *shape)
+    if header.threads > 1 or cycles > _LONGEST_TASK_CYCLES:
+        wanted = max(header.threads * _TASKS_PER_THREAD, cycles // _LONGEST_TASK_CYCLES)
+        wanted = ceil_div(wanted, math.prod(outer))
+        header.task_items = round_up(ceil_div(items, wanted), units[0])
+        wanted = ceil_div(wanted, ceil_div(items, units[0]))
+        header.task_rows = round_up(ceil_div(rows, wanted), units[1])
+        wanted = ceil_div(wanted, ceil_div(rows, units[1]))
+        header.task_columns = round_up(ceil_div(columns, wanted), units[2])
+
+
 def prepare(isa: InstructionSet, tuning: Tuning, problem: Elementwise) -> Command:
     shape, dtypes, strides, formula = problem[:4]
     task, kernel, name = _pieces(isa, formula)
@@ -70,33 +82,21 @@ def prepare(isa: InstructionSet, tuning: Tuning, problem: Elementwise) -> Comman
     for dtype, steps in zip(dtypes, strides, strict=True):
         traffic += size * dtype.itemsize * all(steps)  # broadcast operands add next to nothing
     record = ElementwiseRecord(kernel=kernel, streams=traffic > tuning.pace.streamed_bytes)
-    cycles, scratch_bytes, units = traffic // 24 + size * len(formula) // 32, 0, (1, _COLUMN_UNIT)
-    item_unit = 1
+    cycles, scratch_bytes, units = traffic // 24 + size * len(formula) // 32, 0, _UNITS
     sizes, is_short_formula = [dtype.itemsize for dtype in dtypes], len(formula) <= SHORT_FORMULA
     if is_short_formula and boxes.suits_strided_task(shape, sizes, strides):
         task, name = strided_task(isa, formula), name + " strided"
         cycles += size // 2
     elif size > _FEW_ELEMENTS and (plan := boxes.choose(shape, sizes, strides, is_short_formula)):
         task, movers = box_pieces(isa, dtypes)
-        shape, strides, units, name = plan.shape, tuple(plan.strides), plan.box[1:], name + " in boxes"
-        item_unit = plan.box[0]
+        shape, strides, units, name = plan.shape, tuple(plan.strides), plan.box, name + " in boxes"
         record = _box_record(kernel, movers, plan, problem)
         scratch_bytes = round_up(record.box_bytes * (max(plan.staged, default=0) + 1), PAGE)
         cycles += size * (len(plan.staged) - len(plan.repeated)) // 4
-    *outer, items, rows, columns = (1, 1, *shape)
 
     def divide(threads: int) -> list[Pass]:
         header = Header(task=task, threads=threads, task_items=WHOLE, scratch_bytes=scratch_bytes)
-        if threads > 1 or cycles > _LONGEST_TASK_CYCLES:
-            wanted = max(threads * _TASKS_PER_THREAD, cycles // _LONGEST_TASK_CYCLES)
-            wanted = ceil_div(wanted, math.prod(outer))
-            header.task_items = round_up(ceil_div(items, wanted), item_unit)
-            wanted = ceil_div(wanted, ceil_div(items, item_unit))
-            header.task_rows, wanted = (
-                round_up(ceil_div(rows, wanted), units[0]),
-                ceil_div(wanted, ceil_div(rows, units[0])),
-            )
-            header.task_columns = round_up(ceil_div(columns, wanted), units[1])
+        cut_into_tasks(header, shape, cycles, units)
         return [Pass(header, record, shape, strides)]
 
     return Command(name, divide, cycles, cycles >= tuning.pace.parallel_cycles)

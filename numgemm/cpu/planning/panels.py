@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numgemm.core.arrays import HostArray
-from numgemm.core.cache import memoized
 from numgemm.core.dtypes import (
     BFLOAT16,
     BYTES,
@@ -21,14 +20,14 @@ from numgemm.core.dtypes import (
     INTEGERS,
     NIBBLES,
     UINT8,
-    UINT64,
     DType,
     bits,
-    integer,
     raw_type,
 )
+from numgemm.core.problems import Spacing
 from numgemm.core.product_types import accumulator
-from numgemm.core.strides import Shape, Strides, round_up
+from numgemm.core.site import Columns
+from numgemm.core.strides import Shape, Strides, ceil_div, round_up
 from numgemm.cpu.kernels.packing import PackRecord, PackTask
 from numgemm.cpu.kernels.sources import Source
 from numgemm.cpu.machine import native
@@ -42,8 +41,6 @@ from numgemm.cpu.runtime.job import Command, Header, Pass
 _TASK_COLUMNS = 4096  # a multiple of any panel
 _PARALLEL_BYTES = 2**21
 
-_HIGH_NIBBLES = np.uint64(28)  # moves those of a word to the low halves of four more bytes
-
 
 class Panels(NamedTuple):
     """Without a `source`, `b` is too narrow for panels and is stored transposed."""
@@ -52,6 +49,14 @@ class Panels(NamedTuple):
     source: Source | None
     slab: int
     strides: Strides  # that find the corner of a block, as those of a plain array would
+
+    def columns(self, k: int, n: int, dtype: DType) -> Columns:
+        if self.source is None:
+            return Columns(dtype.itemsize, (k,), self.strides[:1], Spacing(n, self.strides[1], n, 0))
+        _, group, panel = self.source[:3]
+        word, depth = group * bits(dtype) // 8, self.slab // group
+        shape, strides = (ceil_div(k, self.slab), depth), (self.slab * self.strides[0], panel * word)
+        return Columns(word, shape, strides, Spacing(n, word, panel, (depth - 1) * panel * word))
 
 
 def choose_layout(
@@ -110,28 +115,3 @@ def unpack(data: HostArray, layout: Panels, shape: Shape, dtype: DType) -> HostA
     if dtype in NIBBLES:
         rows = np.stack([rows & 15, rows >> 4], axis=2)
     return rows.reshape(padded)[: shape[0], : shape[1]].copy().view(dtype)
-
-
-def take(data: HostArray, layout: Panels, shape: Shape, dtype: DType, columns: HostArray) -> HostArray:
-    if layout.source is None:
-        return data[columns].T
-    if not len(columns):
-        return np.empty((shape[0], 0), dtype)
-    word, firsts, step = _words_of_a_column(layout, shape[0])
-    starts = columns // layout.source.panel * step + columns
-    words = data.view(word).take(np.add.outer(starts, firsts))
-    if dtype in NIBBLES:
-        words = words.astype(UINT64)
-        words |= words << _HIGH_NIBBLES  # only the low half of each byte counts
-    return words.view(dtype)[:, : shape[0]].T
-
-
-@memoized
-def _words_of_a_column(layout: Panels, k: int) -> tuple[DType, HostArray, int]:
-    """The type of a word, where column 0 has its own, and how many more lie before each further panel's."""
-    assert layout.source is not None
-    dtype, group, panel = layout.source[:3]
-    size = group * bits(dtype) // 8
-    slab, row = np.divmod(np.arange(0, k, group), layout.slab)
-    firsts = slab * (layout.slab * layout.strides[0] // size) + row // group * panel
-    return integer(8 * size, signed=False), firsts, (layout.slab // group - 1) * panel

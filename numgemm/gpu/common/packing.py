@@ -5,19 +5,29 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 from numgemm.core.arrays import DeviceArray
-from numgemm.core.dtypes import FLOAT32, NIBBLES, UINT4, UINT8, UINT32, DType, bits, raw_type
-from numgemm.core.problems import Gather
-from numgemm.core.site import Site
+from numgemm.core.dtypes import FLOAT32, NIBBLES, UINT4, UINT8, DType, bits
+from numgemm.core.problems import Spacing
+from numgemm.core.site import Columns, Site
 from numgemm.core.strides import ceil_div
 from numgemm.lowering import elementwise
 from numgemm.lowering.executable import copy_now, run_now
-from numgemm.lowering.operands import NumberPacker, Operand, Recipe
-from numgemm.lowering.program import Program, Work
-
-K_MAJOR = "k-major"
+from numgemm.lowering.operands import Operand, Recipe
+from numgemm.lowering.program import Program
 
 _LINE_ALIGNMENT = 16
+
+
+@dataclass(frozen=True)
+class KMajor:
+    def columns(self, k: int, n: int, dtype: DType) -> Columns:
+        words = ceil_div(k, 2) if dtype in NIBBLES else k
+        return Columns(dtype.itemsize, (words,), (dtype.itemsize,), Spacing(n, pitch(k, dtype), n, 0))
+
+
+K_MAJOR = KMajor()
 
 
 def pitch(k: int, dtype: DType) -> int:
@@ -43,28 +53,6 @@ def unpack(site: Site, data: DeviceArray, b: DeviceArray) -> None:
     else:
         run_now(site, _low_half, _every_other_row(b, 0, UINT8), _matrix(data, ceil_div(k, 2), UINT4))
         run_now(site, _high_half, _every_other_row(b, 1, UINT8), _matrix(data, k // 2, UINT8))
-
-
-def take(site: Site, source: DeviceArray, columns: DeviceArray, target: DeviceArray) -> None:
-    """Along the last axis."""
-    if 0 not in target.shape:
-        run_now(site, _gather, transposed(target), transposed(source), columns)
-
-
-def transposed(x: DeviceArray) -> DeviceArray:
-    return x._replace(shape=x.shape[::-1], strides=x.strides[::-1])
-
-
-def words(data: DeviceArray) -> DeviceArray:
-    """With a line in each column."""
-    return _matrix(data, data.shape[1] // UINT32.itemsize, UINT32)
-
-
-def _gather(program: Program, out: Operand, source: Operand, indices: Operand) -> None:
-    operands, raw = (out, source, indices), raw_type(out.dtype)
-    strides = tuple((*program.strides[x.place], 0)[:2] for x in operands)
-    problem = Gather((*program.shape(out), 1)[:2], (raw, raw, indices.dtype), strides)
-    program.work.append(Work(problem, operands, NumberPacker()))
 
 
 def _matrix(data: DeviceArray, rows: int, dtype: DType) -> DeviceArray:

@@ -56,6 +56,29 @@ class Team:
     def reduce(self, op: str, value: Value) -> Value:
         return self.fold([value], lambda x, y: [self._gpu.combine(op, x[0], y[0])])[0]
 
+    def scan(self, op: str, value: Value, start: Value) -> tuple[Value, Value]:
+        """The total of the members before this one, and that of all. It works as `fold` does."""
+        gpu, before, total, distance = self._gpu, Variable(start), Variable(value), Variable(self._spacing)
+
+        def add(other: Value, is_earlier: Value) -> None:
+            before.value = select(is_earlier, gpu.combine(op, before.value, other), before.value)
+            total.value = gpu.combine(op, total.value, other)
+
+        if gpu.warp > 1:
+            with repeat_while(lambda: distance.value < minimum(self._span, gpu.warp)):
+                add(self._exchange(total.value, distance.value), (gpu.thread() & distance.value) != 0)
+                distance.value <<= 1
+        with repeat_while(lambda: distance.value < self._span):
+            near, far = distance.value, minimum(distance.value * _RADIX, self._span)
+            gpu.store_local(gpu.thread() * WORD + self._local_start, total.value)
+            gpu.barrier()
+            first, total.value = gpu.thread() & ~(far - near), start
+            for thread in loop(first, first + far, near):
+                add(gpu.load_local(thread * WORD + self._local_start, value.dtype), thread < gpu.thread())
+            gpu.barrier()
+            distance.value = far
+        return before.value, total.value
+
     def _exchange(self, value: Value, distance: Value) -> Value:
         raw = value.view(raw_type(value.dtype))
         low = cast(self._gpu.exchange(cast(raw, UINT32), distance), raw.dtype)

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from numgemm.codegen.control import when
 from numgemm.codegen.convert import cast
 from numgemm.core.dtypes import INT64, DType
 from numgemm.core.formula import Formula, loaded_slots
-from numgemm.core.problems import OUT, Elementwise, Problem
+from numgemm.core.problems import OUT, Elementwise, Gather, Problem
 from numgemm.core.strides import ceil_div
 from numgemm.gpu.common.arguments import USUAL_AXES, Arguments, Block, split
-from numgemm.gpu.common.commands import Grid, Launch
+from numgemm.gpu.common.commands import Command, Grid, Launch
 from numgemm.gpu.common.family import Machine
 from numgemm.gpu.common.kernel import DeviceLimits, GpuTarget, Kernel, Needs
 from numgemm.gpu.common.runs import VECTOR_BYTES, Run
@@ -67,11 +68,16 @@ def prepare_all(machine: Machine, problem: Problem) -> None:
 def prepare(machine: Machine, problem: Problem) -> Launch | None:
     if not isinstance(problem, Elementwise):
         return None
-    kernel = kernel_for(problem, machine.limits)
+    return Launch(
+        f"{machine.device} elementwise", [by_runs(machine, kernel_for(problem, machine.limits), problem)]
+    )
+
+
+def by_runs(machine: Machine, kernel: Any, problem: Elementwise | Gather, *fields: int) -> Command:
+    """A thread for each run. The kernel has a `block`, `lanes` and `threads`, and maybe more `fields`."""
     *outer, last = zip(problem.shape, *problem.strides, strict=True)
     outer = outer or [(1,) + (0,) * len(problem.strides)]
     shape, *strides = zip(*outer, last, strict=True)
     down, across = shape[-2], ceil_div(shape[-1], kernel.lanes)
     groups = ceil_div(math.prod(shape[:-2]) * down * across, kernel.threads)
-    only = kernel.block.command(machine.load(kernel), Grid(groups), (across, down), shape, strides)
-    return Launch(f"{machine.device} elementwise", [only])
+    return kernel.block.command(machine.load(kernel), Grid(groups), (across, down, *fields), shape, strides)

@@ -12,7 +12,7 @@ import numpy as np
 from numgemm.core.arrays import DeviceArray, HostArray
 from numgemm.core.dtypes import BEYOND_NUMPY, FLOAT16, FLOAT64, UINT8, DType, parse, raw_type
 from numgemm.core.errors import DeviceError
-from numgemm.core.problems import Attention, Gather, Problem, Product, Selection
+from numgemm.core.problems import Attention, Gather, Problem, Product, Scan, Selection
 from numgemm.core.script import Replay
 from numgemm.core.site import Site
 from numgemm.core.strides import Shape
@@ -172,7 +172,7 @@ def _uses_float64(problem: Problem) -> bool:
     if isinstance(problem, Product):
         steps = sum((*problem.a_decode, *problem.b_decode), problem.epilogue)
     else:
-        steps = () if isinstance(problem, Attention | Gather) else problem.formula
+        steps = () if isinstance(problem, Attention | Gather | Scan) else problem.formula
     return FLOAT64 in problem.dtypes or any(step.dtype == "float64" for step in steps)
 
 

@@ -6,16 +6,19 @@ import numpy as np
 import pytest
 
 import numgemm as ng
+from numgemm.core.formula import MAXIMUM
 from numgemm.gpu.cuda.toolchain.compiler import compile_kernel
+from numgemm.lowering.scans import cumulate
 from tests.codegen.formulas import problem_for
 from tests.codegen.test_float_operations import EXACT, ROUNDED, terms
 from tests.codegen.test_integer_operations import NAMES, bit_count
 from tests.gpu.devices import H100
-from tests.gpu.families import FAMILIES, kernels_of
+from tests.gpu.families import FAMILIES, kernels_of, lowered
 
 pytest.importorskip("cuda.bindings")
 
 WIDE = {
+    "cummax": lowered(lambda program, *operands: cumulate(program, *operands, 0, MAXIMUM), "int64", "int64"),
     "float64": lambda site: ng.matmul(*[site.array((4096, 4096), "float64")] * 2, post_ops=["gelu"]),
     "int64": lambda site: ng.matmul(site.array((2, 512), "int64"), site.array((512, 512), "int64")),
 }
@@ -41,7 +44,8 @@ def test_each_family_compiles(family):
 
 
 @pytest.mark.parametrize(
-    "family", ["large", "small", "thin", "direct", "split", "sum", "layer_norm", "quantize"]
+    "family",
+    ["large", "small", "thin", "direct", "split", "sum", "layer_norm", "quantize", "look_up", "cumsum"],
 )
 def test_sums_and_parameters_stay_out_of_local_memory(family):
     for kernel in kernels_of(FAMILIES[family], H100):

@@ -28,6 +28,7 @@ FAMILY_KERNELS = {
     "Shortlist",
     "Merge",
     "Gather",
+    "Scan",
 }
 HAS_FLOAT64 = {"pvc"}
 FLOAT32_MAD = r"\bmad .*:f\b"

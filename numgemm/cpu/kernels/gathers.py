@@ -1,0 +1,120 @@
+"""The task of a `Gather`: it moves whole rows where each has one index, and else single elements."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from numgemm.codegen import gathering
+from numgemm.codegen.control import branch, load, loop, store, when
+from numgemm.codegen.convert import cast
+from numgemm.codegen.target import builder
+from numgemm.codegen.values import Value, constant, minimum
+from numgemm.core.dtypes import INT64, SIGNED, UINT8, DType, native
+from numgemm.core.problems import INDICES, OUT, SOURCE, Spacing
+from numgemm.cpu.machine.native import Piece, call_external
+from numgemm.cpu.machine.vectors import prefetch
+from numgemm.cpu.runtime.job import COLUMNS, ROWS, Frame, Record, Words, record
+
+# One more slot has three words, for the first index that is out of range: its kind, itself and the length.
+FAULT = INDICES + 1
+IS_SET, IS_SIGNED = 1, 2  # bits of the kind
+
+_LONG_ROW = 512  # bytes, which repay a call of `memcpy`
+_ROWS_AHEAD = 8
+
+
+@record
+class GatherRecord(Record):
+    length: int
+    step: int
+    period: int
+    leap: int
+
+
+@dataclass(frozen=True)
+class GatherTask(Piece):
+    source: DType  # an unsigned integer, in either byte order
+    index: DType
+
+    def emit(self, at: Value, items: Value, row: Value, rows: Value, column: Value, columns: Value) -> None:
+        frame = Frame(at)
+        for _ in frame.items(items):
+            _Box(self, frame, row, rows, column, columns).emit()
+
+
+class _Box:
+    def __init__(
+        self, task: GatherTask, frame: Frame, row: Value, rows: Value, column: Value, columns: Value
+    ) -> None:
+        self.task, self.frame, self.rows, self.columns = task, frame, rows, columns
+        self.spacing = Spacing(*(getattr(GatherRecord.of(frame), name) for name in Spacing._fields))
+        self.corners = [frame.element(slot, row, column) for slot in range(FAULT)]
+        self.pitches, self.steps = (
+            [frame.job.stride(slot, axis) for slot in range(FAULT)] for axis in (ROWS, COLUMNS)
+        )
+
+    def emit(self) -> None:
+        size, steps = self.task.source.itemsize, self.steps
+        way, length = partial(self._by_rows, self._copy_strided), self.columns * size
+        if self.task.source.isnative:
+            is_dense = (steps[OUT] == size) & (steps[SOURCE] == size)
+            for width in (w for w in (4, 8, 16, 32, _LONG_ROW) if w >= size):
+                copy = partial(self._copy_dense, length, width)
+                way = partial(branch, is_dense & (length >= width), partial(self._by_rows, copy), way)
+        branch(steps[INDICES] == 0, way, self._by_elements)
+
+    def _start(self, slot: int, row: Value) -> Value:
+        return self.corners[slot] + row * self.pitches[slot]
+
+    def _position(self, address: Value) -> Value:
+        """Of the index there. One that is out of range ends the task."""
+        index = load(address, self.task.index)
+        place = gathering.position(index, self.spacing)
+        with when(~gathering.is_below(place, self.spacing.length), likely=False):
+            fault = Words(self.frame.addresses[FAULT])
+            with when(fault.update(0, "or", IS_SET) == 0):
+                fault[1], fault[2] = cast(index, INT64), self.spacing.length
+                fault.update(0, "or", IS_SIGNED * (native(index.dtype) in SIGNED))
+            builder().ret(constant(0).ir)
+        return place
+
+    def _move(self, target: Value, source: Value) -> None:
+        store(target, cast(load(source, self.task.source), native(self.task.source)))
+
+    def _by_elements(self) -> None:
+        for i in loop(0, self.rows):
+            target, source, indices = (self._start(slot, i) for slot in range(FAULT))
+
+            def run(offset: Callable[[Value], Value]) -> None:
+                for j in loop(0, self.columns):
+                    found = offset(self._position(indices + j * self.steps[INDICES]))  # noqa: B023
+                    self._move(target + j * self.steps[OUT], source + j * self.steps[SOURCE] + found)  # noqa: B023
+
+            branch(
+                self.spacing.leap == 0,
+                partial(run, lambda place: place * self.spacing.step),
+                partial(run, lambda place: gathering.offset(place, self.spacing)),
+            )
+
+    def _by_rows(self, copy: Callable[[Value, Value], None]) -> None:
+        for i in loop(0, self.rows):
+            later = minimum(i + _ROWS_AHEAD, self.rows - 1)
+            guess = cast(load(self._start(INDICES, later), self.task.index), INT64)
+            prefetch(self._start(SOURCE, later) + guess * self.spacing.step, level=1)
+            offset = gathering.offset(self._position(self._start(INDICES, i)), self.spacing)
+            copy(self._start(OUT, i), self._start(SOURCE, i) + offset)
+
+    def _copy_strided(self, target: Value, source: Value) -> None:
+        for j in loop(0, self.columns):
+            self._move(target + j * self.steps[OUT], source + j * self.steps[SOURCE])
+
+    def _copy_dense(self, length: Value, width: int, target: Value, source: Value) -> None:
+        """The last piece steps back, so as to end with the row."""
+        if width == _LONG_ROW:
+            call_external("memcpy", target, source, length)
+            return
+        for first in loop(0, length - width, width) if width == 32 else [constant(0)]:
+            store(target + first, load(source + first, UINT8, width))
+        store(target + length - width, load(source + length - width, UINT8, width))
