@@ -65,7 +65,7 @@ def evaluate_terms(
 
 
 def _library_call(name: str, arguments: list[Value]) -> Value:
-    """`math` says `asin` where NumPy says `arcsin`. Only the gamma functions have no operation."""
+    """`math` says `asin` where NumPy says `arcsin`. Only the gamma functions call a library."""
     if operation := OPERATIONS.get("arc" + name[1:] if name.startswith("a") else name):
         return operation(*arguments)
     return each_lane(lambda *scalars: current().library(getattr(math, name), *scalars), *arguments)

@@ -18,9 +18,18 @@ def _from_libm(name):
     return np.vectorize(function, [WIDE])
 
 
+def _ndtr(x):
+    """ctypes rounds an argument to float64, so the slope makes up for that."""
+    exact = np.clip(-x / np.sqrt(WIDE(2)), -99, 99)
+    near = exact.astype("float64").astype(WIDE)
+    return ORACLES["erfc"](near) / 2 - (exact - near) * np.exp(-near * near) / np.sqrt(np.pi)
+
+
 ORACLES = {
     "erf": _from_libm("erfl"),
     "erfc": _from_libm("erfcl"),
+    "ndtr": _ndtr,
+    "gammaln": lambda x: np.where(np.isinf(x), x, _from_libm("lgammal")(x)),
     "expit": lambda x: 1 / (1 + np.exp(-x)),
     "numpy_power": np.power,
     "min": np.minimum,
@@ -179,6 +188,17 @@ def test_sums_of_exponentials(backend, dtype):
         size = np.maximum(abs(true), np.where(greater == 0, 0, np.maximum(abs(greater), 0.5)))
         assert_within(3, name, abs(got), abs(true), x, y, size=size)
         assert (got >= greater)[greater == greater].all()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_statistical_functions(backend, dtype):
+    x = np.append(samples(dtype, 2000), np.linspace(-39, 9, 20_001, dtype=dtype))
+    (ndtr, gammaln), wide = results(backend, terms(["ndtr", "gammaln"]), x), x.astype(WIDE)
+    assert_within(3.5, "ndtr", ndtr, oracle("ndtr", wide), x)
+    true, is_reflected = oracle("gammaln", wide), x < 0
+    assert_within(5, "gammaln", gammaln[~is_reflected], true[~is_reflected], x[~is_reflected])
+    size = np.maximum(np.maximum(abs(true), oracle("gammaln", 1 - wide)), 1)
+    assert_within(5, "gammaln", abs(gammaln), abs(true), x, size=np.where(np.isfinite(size), size, 1))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -1,7 +1,8 @@
-"""The error function and its complement."""
+"""The error function, its complement, and the normal distribution."""
 
 from __future__ import annotations
 
+import math
 from decimal import Decimal
 
 from numgemm.codegen.maths import precise
@@ -76,14 +77,25 @@ def erf(x: Value) -> Value:
     return flip_sign(select(size < 1.0, multiply_add(size, _ERF_NEAR(size * size), size), far), x)
 
 
-def erfc(x: Value) -> Value:
-    size = minimum(abs(x), _ERFC_LIMITS[x.dtype])
-    u, square, divisor = size / (size + _POLE), size * size, multiply_add(size, 2.0, 1.0)
+def _tail(size: Value, x: Value, y: Value, halvings: int) -> Value:
+    """`erfc(size) / 2**halvings`, where `x * y` is exactly the square that a rounded `size` stands for."""
+    u, square, divisor = size / (size + _POLE), x * y, multiply_add(size, 2.0, 1.0)
     # What the square and the divisor lost to rounding joins the exponent.
-    lost = fma(-size, size, square) + multiply_add(size, -2.0, divisor - 1.0) / divisor
+    lost = fma(-x, y, square) + multiply_add(size, -2.0, divisor - 1.0) / divisor
     small = multiply_add(u, _ERFC[x.dtype](u - 0.5), lost)
     n, _ = nearest_integer(small - square, LOG2_E)
     high, low = ln2_parts(x.dtype)
     r = multiply_add(n, -high, -square) + multiply_add(n, -low, small)
-    tail = scale((small_expm1(r) + 1.0) / divisor, n)
+    return scale((small_expm1(r) + 1.0) / divisor, n - halvings if halvings else n)
+
+
+def erfc(x: Value) -> Value:
+    size = minimum(abs(x), _ERFC_LIMITS[x.dtype])
+    tail = _tail(size, size, size, 0)
     return select(x < 0.0, 2.0 - tail, tail)
+
+
+def ndtr(x: Value) -> Value:
+    size = minimum(abs(x), _ERFC_LIMITS[x.dtype] * math.sqrt(2))
+    tail = _tail(size * math.sqrt(0.5), size, size * 0.5, 1)
+    return select(x > 0.0, 1.0 - tail, tail)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable
 from decimal import Context, Decimal
 from fractions import Fraction
@@ -37,6 +38,10 @@ def short_and_rest(number: Fraction, bits: int) -> tuple[float, float]:
     return float(short), float(number - short)
 
 
+def pi() -> Decimal:
+    return Decimal(PI.numerator) / PI.denominator
+
+
 def _series(term: Decimal, ratio: Callable[[int], Decimal]) -> Decimal:
     total, index = term, itertools.count(1)
     while total + (term := term * ratio(next(index))) != total:
@@ -57,10 +62,21 @@ def arctan(x: Decimal) -> Decimal:
 
 
 def erfc(x: Decimal) -> Decimal:
-    bell = (-x * x).exp() / (Decimal(PI.numerator) / PI.denominator).sqrt()
+    bell = (-x * x).exp() / pi().sqrt()
     if x < 4:
         return 1 - bell * _series(2 * x, lambda k: 2 * x * x / (2 * k + 1))
     fraction = x
     for k in range(80, 0, -1):
         fraction = x + k / (2 * fraction)
     return bell / fraction
+
+
+def stirling(x: Decimal) -> Decimal:
+    return (x - Decimal("0.5")) * x.ln() - x + (2 * pi()).ln() / 2
+
+
+def log_gamma(x: Decimal) -> Decimal:
+    """Within 1e-23, for a positive `x`."""
+    far = x + 200
+    series = sum(1 / (divisor * far ** (2 * k + 1)) for k, divisor in enumerate((12, -360, 1260, -1680)))
+    return stirling(far) + series - math.prod((x + k for k in range(1, 200)), start=x).ln()

@@ -64,7 +64,7 @@ def test_elementwise_operations_compile(dtype):
     x = np.zeros(1, dtype)
     if x.dtype.kind == "f":
         rounded = [name for group in ROUNDED.values() for name in group]
-        steps = [*terms([*rounded, *EXACT.split()]), ("exp_of_negative", 1)]
+        steps = [*terms([*rounded, *EXACT.split(), "ndtr", "gammaln"]), ("exp_of_negative", 1)]
     else:
         steps = [*terms([*NAMES.split(), "numpy_power"]), bit_count]
     (kernel,) = kernels_of(lambda site: site.prepare(problem_for(steps, (x, x), x.dtype)), H100)
