@@ -43,7 +43,8 @@ lint: $(VENV)/.has-dev
 test-newest-python: $(VENV)/.has-test $(NEWEST)/.has-test
 	NUMGEMM_OTHER_PYTHON=$(abspath $(RUN)) $(NEWEST)/bin/python -m pytest $(PYTEST_FLAGS) \
 		tests/process/test_cache.py tests/process/test_neighbours.py tests/api/test_repeated_calls.py \
-		tests/calls/test_user_functions.py tests/api/test_njit.py tests/containers/test_stored.py tests/calls/test_array_likes.py
+		tests/calls/test_user_functions.py tests/api/test_njit.py tests/containers/test_stored.py tests/calls/test_array_likes.py \
+		tests/capture/test_surroundings*.py
 
 # For either SYCL stack. The first line fails where the device is missing, so that the tests cannot pass by being skipped.
 define test_on_sycl

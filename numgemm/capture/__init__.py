@@ -1,0 +1,1 @@
+"""Turns a function of arrays into a graph."""

@@ -1,0 +1,92 @@
+"""Follows what a traced function reads, or refuses.
+
+The function runs as a copy that sees shadows of its arguments, globals, cells and defaults. A shadow records
+each read as a place, and gives a symbol for an array or a number. Later calls visit the same places.
+"""
+
+from __future__ import annotations
+
+import contextvars
+import types
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from numgemm.capture.surroundings.constants import pin
+from numgemm.capture.surroundings.functions import is_copy
+from numgemm.capture.surroundings.libraries import Callee, callee
+from numgemm.capture.surroundings.objects import Mirror
+from numgemm.capture.surroundings.origins import is_library
+from numgemm.capture.surroundings.places import Record, Tracer
+from numgemm.capture.surroundings.reader import Reader, reader_of
+from numgemm.capture.surroundings.results import plain
+from numgemm.capture.surroundings.substitutes import Surroundings
+
+__all__ = ["Reader", "Tracer", "followed", "run"]
+
+_current: contextvars.ContextVar[Record] = contextvars.ContextVar("surroundings")
+
+
+def run(
+    function: Callable[..., Any], arguments: tuple[Any, ...], keywords: dict[str, Any], tracer: Tracer
+) -> tuple[Any, Reader]:
+    """Calls the function with a symbol in place of each leaf that it reads.
+
+    The reader takes a later call's function, arguments and keywords. It gives that call's leaves, in the
+    order of the calls of `tracer.leaf`, or None if anything else that was read has changed.
+    """
+    record, errors = Surroundings(tracer), np.geterr()
+    token = _current.set(record)
+    try:
+        with np.errstate(**errors):
+            result = plain(record, _call(record, function, arguments, keywords), is_result=True)
+            if np.geterr() != errors:
+                record.refuse_change("NumPy's handling of errors")
+        for check in record.last_checks:
+            check()
+        return result, reader_of(record)
+    finally:
+        _current.reset(token)
+        record.close()
+
+
+def _call(record: Record, function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    names = _parameter_names(function)
+    positional, named = record.given(1, arguments, "arguments"), record.given(2, keywords, "keywords")
+    symbols = [
+        positional.item(i, names[i] if i < len(names) else "").seen() for i in range(positional.length())
+    ]
+    keys = map(pin, named.through(tuple).items()) if named.length() else ()
+    named_symbols = {key: named.entry(key, key).seen() for key in keys}
+    name = function.__name__ if type(function) is types.FunctionType else "self"
+    return _as_callee(record, record.given(0, function, name).seen())(*symbols, **named_symbols)
+
+
+def _parameter_names(function: Any) -> tuple[str, ...]:
+    if type(function) is types.MethodType:
+        return _parameter_names(function.__func__)[1:]
+    if type(function) is not types.FunctionType:
+        return ()
+    code = function.__code__
+    return code.co_varnames[: code.co_argcount] or _parameter_names(vars(function).get("__wrapped__"))
+
+
+def _as_callee(record: Record, shadow: Any) -> Any:
+    is_real = type(shadow) is np.ufunc or (issubclass(type(shadow), type) and is_library(shadow))
+    return callee(record, shadow) if is_real else shadow
+
+
+def followed(function: Any) -> Any:
+    """Inside a run, the form of a function, or of a module, whose reads are followed too."""
+    record = _current.get()
+    if is_copy(function) or id(function) in record.origins or isinstance(type(function), Mirror):
+        return function
+    if type(function) is Callee:
+        return function
+    place = record.first_place(function)
+    if place is None and type(function) is types.MethodType:
+        return types.MethodType(followed(function.__func__), followed(function.__self__))
+    return _as_callee(
+        record, (place or record.constant(function, getattr(function, "__name__", "self"))).seen()
+    )

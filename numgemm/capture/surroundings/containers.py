@@ -1,0 +1,181 @@
+"""Shadows of lists and dicts, which read an item when it is asked for.
+
+They are no subclasses, since C code would read a subclass's own storage and find it empty.
+"""
+
+from __future__ import annotations
+
+import copy
+import operator
+from collections.abc import Callable, Iterator, MutableMapping, MutableSequence
+from typing import Any
+
+from numgemm.capture.surroundings.constants import is_constant, pin
+from numgemm.capture.surroundings.libraries import Callee
+from numgemm.capture.surroundings.origins import is_library
+from numgemm.capture.surroundings.places import MISSING, Place, Record
+
+
+def watch(place: Place, contents: Callable[[], list[Any]]) -> None:
+    """Refuses the run if a copy's contents end as other objects than they are now."""
+    before = contents()
+
+    def check() -> None:
+        after = contents()
+        if len(before) != len(after) or any(map(operator.is_not, before, after)):
+            place.record.refuse_change(place.name)
+
+    place.record.last_checks.append(check)
+
+
+def flat(container: Any) -> list[Any]:
+    return [*container, *container.values()] if isinstance(container, dict) else [*container]
+
+
+def _may_be_held(key: Any) -> bool:
+    return is_constant(key) or isinstance(key, type) or (callable(key) and is_library(key))
+
+
+def seen_key(place: Place) -> Any:
+    """A key is hashed, so a number in it cannot be a symbol."""
+    if place.kind is tuple:
+        return tuple(map(seen_key, place.items()))
+    if not _may_be_held(place.value):
+        place.record.tracer.refuse(
+            f"a {place.kind.__name__} as a key or a member of a set cannot be followed"
+        )
+    return pin(place) if is_constant(place.value) else place.seen()
+
+
+def _real_key(record: Record, key: Any) -> Any:
+    if record.tracer.is_symbol(key):
+        return float(key) if isinstance(key, float) else operator.index(key)
+    if type(key) is tuple:
+        return tuple(_real_key(record, part) for part in key)
+    real = record.origins[id(key)].value if id(key) in record.origins else key
+    real = real.__wrapped__ if type(real) is Callee else real
+    if not _may_be_held(real):
+        record.tracer.refuse(
+            f"a {type(real).__name__} as a key of a dict outside the function cannot be followed"
+        )
+    return real
+
+
+class Lazy:
+    __slots__ = ("_place", "_whole")
+    __hash__ = None  # type: ignore[assignment]
+
+    def __init__(self, place: Place) -> None:
+        self._place, self._whole = place, MISSING
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return self._place.kind
+
+    def __len__(self) -> int:
+        return self._place.length()
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if type(key) is slice:
+            self._place.record.refuse_change(self._place.name)
+        self._at(key).assign(value)
+
+    def __copy__(self) -> Any:
+        return whole(self).copy()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return copy.deepcopy(whole(self), memo)
+
+    def _at(self, key: Any) -> Place:
+        raise NotImplementedError
+
+
+def whole(shadow: Any) -> Any:
+    """A plain list or dict of all its items."""
+    if shadow._whole is MISSING:
+        contents = shadow._whole = {key: shadow[key] for key in shadow} if type(shadow) is Dict else [*shadow]
+        watch(shadow._place, lambda: flat(contents))
+    return shadow._whole
+
+
+def _completed(readers: str, writers: str) -> Callable[[Any], Any]:
+    """Adds the methods that need every item, and those that would change the container."""
+
+    def reader(name: str) -> Callable[..., Any]:
+        def read(self: Lazy, *given: Any) -> Any:
+            return getattr(whole(self), name)(*(whole(x) if type(x) is type(self) else x for x in given))
+
+        return read
+
+    def write(self: Lazy, *given: Any, **keywords: Any) -> None:
+        self._place.record.refuse_change(self._place.name)
+
+    def complete(cls: Any) -> Any:
+        for name in f"{readers} copy __eq__ __ne__ __repr__ __reversed__".split():
+            setattr(cls, name, reader(name))
+        for name in f"{writers} pop clear __delitem__".split():
+            setattr(cls, name, write)
+        return cls
+
+    return complete
+
+
+@MutableSequence.register
+@_completed(
+    "index count __contains__ __add__ __mul__ __rmul__ __lt__ __le__ __gt__ __ge__",
+    "append extend insert remove reverse sort __iadd__ __imul__",
+)
+class List(Lazy):
+    __slots__ = ()
+
+    def _at(self, key: Any) -> Place:
+        index = operator.index(key)
+        if abs(index) >> 62 or self._place.item(index).value is MISSING:
+            raise IndexError("list index out of range")
+        return self._place.item(index)
+
+    def __getitem__(self, key: Any) -> Any:
+        if type(key) is slice:
+            return [self[index] for index in range(len(self))[key]]
+        return self._at(key).seen()
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __radd__(self, other: Any) -> Any:
+        return other + whole(self)
+
+
+@MutableMapping.register
+@_completed("values items __or__ __ror__", "popitem __ior__")
+class Dict(Lazy):
+    __slots__ = ()
+
+    def _at(self, key: Any) -> Place:
+        return self._place.entry(_real_key(self._place.record, key))
+
+    def __getitem__(self, key: Any) -> Any:
+        if key not in self:
+            raise KeyError(key)
+        return self._at(key).seen()
+
+    def __contains__(self, key: Any) -> bool:
+        return self._at(key).value is not MISSING
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(seen_key, self._place.through(tuple).items())
+
+    def keys(self) -> Any:
+        return dict.fromkeys(iter(self)).keys()
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        return self[key] if key in self else default
+
+    def setdefault(self, key: Any, default: Any = None) -> Any:
+        if key not in self:
+            self[key] = default
+        return self[key]
+
+    def update(self, *given: Any, **keywords: Any) -> None:
+        for key, value in dict(*given, **keywords).items():
+            self[key] = value

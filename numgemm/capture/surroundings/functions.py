@@ -1,0 +1,158 @@
+"""Copies of functions that read shadows, and the shadows of modules."""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import sys
+import types
+from typing import Any
+
+import numpy as np
+
+from numgemm.capture.surroundings.bytecode import uses
+from numgemm.capture.surroundings.constants import is_constant, pin
+from numgemm.capture.surroundings.containers import Dict, flat, watch, whole
+from numgemm.capture.surroundings.libraries import as_loaded
+from numgemm.capture.surroundings.origins import is_library, module_of, objection
+from numgemm.capture.surroundings.places import MISSING, Place
+
+_ABOUT_THE_MODULE = ("__name__", "__package__", "__spec__", "__file__")
+
+
+class _Names(dict[str, Any]):
+    """The built-ins of copied functions. Their globals are empty, so every name is looked up here."""
+
+    def __init__(self, place: Place) -> None:
+        super().__init__(__import__=self._import, __build_class__=builtins.__build_class__, __record__=None)
+        self.place = place
+        self.globals = {name: place.value[name] for name in _ABOUT_THE_MODULE if name in place.value}
+        self.globals["__builtins__"] = self
+
+    def __missing__(self, name: str) -> Any:
+        record, place = self.place.record, self.place.entry(name, name)
+        if place.value is MISSING:
+            place = record.constant(vars(builtins), "builtins").entry(name, name)
+        if place.value is MISSING:
+            raise KeyError(name)
+        return as_loaded(record, place.seen(), sys._getframe(1))
+
+    def _import(self, name: str, *arguments: Any) -> Any:
+        module, record = __import__(name, *arguments), self.place.record
+        if sys.modules.get(module.__name__) is not module:
+            return record.constant(module, name).seen()
+        return record.constant(sys.modules, "sys.modules").entry(module.__name__, module.__name__).seen()
+
+
+def is_copy(function: Any) -> bool:
+    """Whether it was made here, or by code that was."""
+    return type(function) is types.FunctionType and type(function.__builtins__) is _Names  # type: ignore
+
+
+def _globals(function: Place) -> dict[str, Any]:
+    record = function.record
+    place = record.merge(function.field("__globals__", "globals()"), "globals")
+    names = record.once(("globals", place.index), lambda: _Names(place))
+
+    def check(name: str, line: str) -> None:
+        if name in names.globals and names.globals[name] is not place.entry(name, name).seen():
+            record.refuse_change(f"the global {name} ({line})")
+
+    for name, line in uses(function.value.__code__, "DELETE_GLOBAL"):
+        record.refuse_change(f"the global {name} ({line})")
+    for name, line in uses(function.value.__code__, "STORE_GLOBAL"):
+        record.last_checks.append(functools.partial(check, name, line))
+    return names.globals
+
+
+def _contents(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return MISSING
+
+
+def _fill(cell: types.CellType, place: Place, name: str, code: types.CodeType) -> None:
+    held = place.field("cell_contents", name)
+    if held.value is not MISSING:
+        cell.cell_contents = held.seen()
+
+    def check(line: str) -> None:
+        if _contents(cell) is not held.seen():
+            place.record.refuse_change(f"the variable {name} ({line})")
+
+    for stored, line in uses(code, "STORE_DEREF", "DELETE_DEREF"):
+        if stored == name:
+            place.record.last_checks.append(functools.partial(check, line))
+
+
+def copy_function(place: Place) -> types.FunctionType:
+    record, real, code = place.record, place.value, place.field("__code__").fix()
+    closure = place.field("__closure__") if code.co_freevars else None
+    held = [record.merge(closure.item(index), "cell") for index in range(len(code.co_freevars)) if closure]
+    cells = tuple(record.once(("cell", cell.index), types.CellType) for cell in held)
+    copy = place.adopt(types.FunctionType(code, _globals(place), real.__name__, None, cells))
+    copy.__qualname__, copy.__module__, copy.__doc__ = real.__qualname__, real.__module__, real.__doc__
+    for cell, cell_place, name in zip(cells, held, code.co_freevars, strict=True):
+        _fill(cell, cell_place, name, code)
+    if real.__defaults__:
+        defaults = place.field("__defaults__")
+        count, names = defaults.length(), code.co_varnames[: code.co_argcount]
+        copy.__defaults__ = tuple(
+            defaults.item(i, names[i]).seen() for i in range(-min(count, len(names)), 0)
+        )
+    if real.__kwdefaults__:
+        defaults = place.field("__kwdefaults__")
+        copy.__kwdefaults__ = {name: defaults.entry(name, name).seen() for name in real.__kwdefaults__}
+    if place.namespace().length():
+        vars(copy).update(whole(Dict(place.namespace())))
+    watch(place, lambda: flat(vars(copy)))
+    return copy
+
+
+def _library_attribute(module: Place, name: str) -> Any:
+    value = getattr(module.value, name)  # it may be imported only now
+    place = module.own(name)
+    if place.value is not value:
+        place = module.record.constant(value, place.name)
+    if is_constant(value):
+        return pin(place) if type(value) is not float else place.fix()
+    is_helper = not callable(value) and not isinstance(value, types.ModuleType | list | dict | np.ndarray)
+    if is_helper and is_library(value) and module_of(module.value) != "sys" and not objection(value):
+        return place.fix()  # such as `np.r_`
+    return place.seen()
+
+
+def shadow_module(place: Place) -> types.ModuleType:
+    record, is_users = place.record, not is_library(place.value)
+    place.name = place.value.__name__ if not is_users else place.name
+    place.fix()
+
+    def read(name: str) -> Any:
+        if name in ("__class__", *_ABOUT_THE_MODULE):
+            return getattr(place.value, name)
+        if name == "__dict__":
+            return place.namespace().seen()
+        if not is_users:
+            return _library_attribute(place, name)
+        if place.own(name).value is not MISSING:
+            return place.own(name).seen()
+        if place.kind is not types.ModuleType:
+            record.tracer.refuse(
+                f"{place.name}.{name} is computed by its module's class, which is not followed"
+            )
+        if place.own("__getattr__").value is MISSING:
+            raise AttributeError(f"module {place.value.__name__!r} has no attribute {name!r}")
+        return place.own("__getattr__").seen()(name)
+
+    class Module(types.ModuleType):
+        def __getattribute__(self, name: str) -> Any:
+            return as_loaded(record, read(name), sys._getframe(1))
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            place.own(name).assign(value)
+
+        def __delattr__(self, name: str) -> None:
+            record.refuse_change(f"{place.name}.{name}")
+
+    return place.adopt(Module(place.value.__name__))

@@ -1,0 +1,125 @@
+"""Chooses what the function gets for each kind of value, and checks its calls of libraries."""
+
+from __future__ import annotations
+
+import functools
+import types
+from typing import Any
+
+import numpy as np
+
+from numgemm.capture.surroundings import objects
+from numgemm.capture.surroundings.constants import is_constant, pin
+from numgemm.capture.surroundings.containers import Dict, List, whole
+from numgemm.capture.surroundings.functions import copy_function, is_copy, shadow_module
+from numgemm.capture.surroundings.libraries import Opaque, callee
+from numgemm.capture.surroundings.origins import (
+    ARRAY_LIBRARIES,
+    is_library,
+    is_unfollowed_function,
+    is_written_in_c,
+    objection,
+    package_of,
+)
+from numgemm.capture.surroundings.places import Place, Record, Step
+from numgemm.capture.surroundings.results import plain
+
+_NUMBERS = (int, float, complex, np.generic)
+
+
+class Surroundings(Record):
+    def substitute(self, place: Place) -> Any:
+        value, kind, parent = place.value, place.kind, place.parent
+        is_whole_argument = place.is_argument and parent is not None and parent.step is Step.GIVEN
+        if self.tracer.is_leaf(value, is_whole_argument):
+            if issubclass(kind, (*_NUMBERS, tuple, list)):
+                return self._leaf(place)
+            return self._by_identity(place, self._leaf)
+        if kind is tuple:
+            return tuple([item.seen() for item in place.items()])
+        if is_constant(value):
+            return pin(place)
+        if issubclass(kind, type):
+            return self._class(place.fix())
+        if kind is np.ufunc:
+            return place.fix()
+        if kind is types.MethodType:
+            return types.MethodType(place.field("__func__").seen(), place.field("__self__", "self").seen())
+        if kind in (types.BuiltinMethodType, types.MethodWrapperType) and _has_instance(value):
+            owner, name = place.field("__self__", place.name), pin(place.field("__name__"))
+            return lambda *arguments, **keywords: getattr(owner.seen(), name)(*arguments, **keywords)
+        if kind in (staticmethod, classmethod):
+            return kind(place.field("__func__", place.name).seen())
+        if kind is property:
+            return property(*(place.field(name, place.name).seen() for name in ("fget", "fset", "fdel")))
+        if is_unfollowed_function(value):
+            return value if place.fix() is locals else callee(self, value)
+        return self._by_identity(place, self._shadow)
+
+    def _by_identity(self, place: Place, make: Any) -> Any:
+        first = self.merge(place)
+        if first is not place:
+            return first.seen()
+        place.is_distinct = True
+        return make(place)
+
+    def _leaf(self, place: Place) -> Any:
+        self.leaves.append(place)
+        return self.tracer.leaf(place.value, place.name, place.is_argument)
+
+    def _class(self, cls: type) -> Any:
+        if is_library(cls) or is_written_in_c(cls):
+            return callee(self, cls) if objection(cls) else cls
+        return objects.mirror(self, cls) if objects.can_mirror(cls) else cls
+
+    def _shadow(self, place: Place) -> Any:
+        value, kind = place.value, place.kind
+        if kind in (list, dict):
+            return place.adopt((List if kind is list else Dict)(place))
+        if kind is types.FunctionType:
+            return value if is_copy(value) else copy_function(place)
+        if issubclass(kind, types.ModuleType):
+            return shadow_module(place)
+        if kind is functools.partial:
+            function, arguments, keywords = (
+                place.field(name).seen() for name in ("func", "args", "keywords")
+            )
+            return place.adopt(functools.partial(function, *arguments, **whole(keywords)))
+        if package_of(kind) == "numba" and hasattr(value, "py_func"):
+            return place.own("py_func").seen()
+        if _is_fused(value):
+            place.own("__wrapped__").seen()
+            return callee(self, value)
+        return objects.shadow_instance(place)
+
+    def call(self, function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        if reason := objection(function):
+            self.tracer.refuse(reason)
+        if function is type and len(arguments) == 1 and not self.tracer.is_symbol(arguments[0]):
+            return self._type(arguments[0])
+        if function is print and type(keywords.get("file")) is Opaque:
+            keywords["file"] = self.origins[id(keywords["file"])].value
+        if function is np.errstate or function is np.seterr:
+            for mode in (*arguments, *keywords.values()):
+                if mode not in (None, "ignore", "warn", "print"):
+                    self.tracer.refuse(
+                        f"np.{function.__name__} asks to {mode} on errors, which kernels cannot"
+                    )
+        if package_of(function) in ARRAY_LIBRARIES and not _is_fused(function):
+            arguments, keywords = plain(self, (arguments, keywords), is_result=False)
+        return self.tracer.library(function)(*arguments, **keywords)
+
+    def _type(self, value: Any) -> Any:
+        if type(value) in (List, Dict, Opaque) or isinstance(value, types.ModuleType | objects.Instance):
+            return value.__class__
+        if isinstance(value, objects.Mirror):
+            return type(objects.real_class(value))
+        return self.tracer.library(type)(value)
+
+
+def _has_instance(method: Any) -> bool:
+    return not isinstance(method.__self__, types.ModuleType | type | None)
+
+
+def _is_fused(value: Any) -> bool:
+    return package_of(type(value)) == "numgemm" and "__wrapped__" in getattr(value, "__dict__", ())
