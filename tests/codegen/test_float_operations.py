@@ -22,7 +22,7 @@ def _ndtr(x):
     """ctypes rounds an argument to float64, so the slope makes up for that."""
     exact = np.clip(-x / np.sqrt(WIDE(2)), -99, 99)
     near = exact.astype("float64").astype(WIDE)
-    return ORACLES["erfc"](near) / 2 - (exact - near) * np.exp(-near * near) / np.sqrt(np.pi)
+    return abs(ORACLES["erfc"](near) / 2 - (exact - near) * np.exp(-near * near) / np.sqrt(np.pi))
 
 
 ORACLES = {
@@ -195,10 +195,12 @@ def test_statistical_functions(backend, dtype):
     x = np.append(samples(dtype, 2000), np.linspace(-39, 9, 20_001, dtype=dtype))
     (ndtr, gammaln), wide = results(backend, terms(["ndtr", "gammaln"]), x), x.astype(WIDE)
     assert_within(3.5, "ndtr", ndtr, oracle("ndtr", wide), x)
-    true, is_reflected = oracle("gammaln", wide), x < 0
-    assert_within(5, "gammaln", gammaln[~is_reflected], true[~is_reflected], x[~is_reflected])
-    size = np.maximum(np.maximum(abs(true), oracle("gammaln", 1 - wide)), 1)
-    assert_within(5, "gammaln", abs(gammaln), abs(true), x, size=np.where(np.isfinite(size), size, 1))
+    true, is_reflected = oracle("gammaln", wide), (x < 0) & (x > -np.inf)
+    assert_within(5, "gammaln", *(each[~is_reflected] for each in (gammaln, true, x)))
+    gammaln, true, x = gammaln[is_reflected], true[is_reflected], x[is_reflected]
+    size = np.maximum(np.maximum(abs(true), oracle("gammaln", 1 - wide[is_reflected])), 1)
+    assert_within(5, "gammaln", abs(gammaln), abs(true), x, size=size)
+    assert (gammaln * true > 0)[abs(true) > size * 1e-5].all()
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
