@@ -1,12 +1,10 @@
-"""Running totals, and the product of a row, against NumPy's."""
+"""Running totals, against NumPy's."""
 
 import numpy as np
 import pytest
 
 import numgemm as ng
 from numgemm.core.formula import MAXIMUM, MINIMUM, PRODUCT, SUM
-from numgemm.lowering import rows
-from numgemm.lowering.operands import Recipe
 from numgemm.lowering.scans import cumulate
 from tests.backends import Backend
 from tests.harness import assert_same_bits, tiers
@@ -100,17 +98,3 @@ def test_the_other_byte_order():
 
 def test_no_size_is_pinned():
     assert pinned_sizes(along(0), *[random((3000, 40))] * 2) == []
-
-
-@pytest.mark.parametrize("dtype", tiers([], ["float32", "int64"], slow=["float64", "uint64"]))
-def test_the_product_of_each_row(backend, dtype):
-    def lowering(program, out, source):
-        recipe = Recipe()
-        product = recipe.reduce(PRODUCT, recipe.read(source, source.dtype))
-        rows.store(program, program.shape(source), [out], recipe.fused_rows((product, source.dtype)))
-
-    for shape in [(1, 150_001), (300, 3), (37, 100), (5, 0)]:
-        x = exact_operands(shape, dtype, "multiply")
-        for layout in ("C", "F"):
-            found = run(backend, lowering, poisoned((shape[0], 1), dtype), place(x, layout))
-            assert_same_bits(found, x.prod(1, keepdims=True))

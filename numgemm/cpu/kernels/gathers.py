@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from functools import partial
 
 from numgemm.codegen import gathering
-from numgemm.codegen.control import branch, load, loop, store, when
+from numgemm.codegen.control import Variable, branch, load, loop, store, when
 from numgemm.codegen.convert import cast
 from numgemm.codegen.target import builder
-from numgemm.codegen.values import Value, constant, minimum
+from numgemm.codegen.values import Value, constant, minimum, select
 from numgemm.core.dtypes import INT64, SIGNED, UINT8, DType, native
 from numgemm.core.problems import INDICES, OUT, SOURCE, Spacing
 from numgemm.cpu.machine.native import Piece, call_external
-from numgemm.cpu.machine.vectors import prefetch
+from numgemm.cpu.machine.vectors import LINE, prefetch
 from numgemm.cpu.runtime.job import COLUMNS, ROWS, Frame, Record, Words, record
 
 # One more slot has three words, for the first index that is out of range: its kind, itself and the length.
@@ -22,7 +22,7 @@ FAULT = INDICES + 1
 IS_SET, IS_SIGNED = 1, 2  # bits of the kind
 
 _LONG_ROW = 512  # bytes, which repay a call of `memcpy`
-_ROWS_AHEAD = 8
+_ROWS_AHEAD, _UNROLL = 8, 4
 
 
 @record
@@ -62,7 +62,9 @@ class _Box:
             is_dense = (steps[OUT] == size) & (steps[SOURCE] == size)
             for width in (w for w in (4, 8, 16, 32, _LONG_ROW) if w >= size):
                 copy = partial(self._copy_dense, length, width)
-                way = partial(branch, is_dense & (length >= width), partial(self._by_rows, copy), way)
+                way = partial(
+                    branch, is_dense & (length >= width), partial(self._by_rows, copy, width >= 32), way
+                )
         branch(steps[INDICES] == 0, way, self._by_elements)
 
     def _start(self, slot: int, row: Value) -> Value:
@@ -71,38 +73,43 @@ class _Box:
     def _position(self, address: Value) -> Value:
         """Of the index there. One that is out of range ends the task."""
         index = load(address, self.task.index)
-        place = gathering.position(index, self.spacing)
-        with when(~gathering.is_below(place, self.spacing.length), likely=False):
-            fault = Words(self.frame.addresses[FAULT])
-            with when(fault.update(0, "or", IS_SET) == 0):
-                fault[1], fault[2] = cast(index, INT64), self.spacing.length
-                fault.update(0, "or", IS_SIGNED * (native(index.dtype) in SIGNED))
-            builder().ret(constant(0).ir)
-        return place
+        place = Variable(cast(index, INT64))
+        with when(~gathering.is_below(place.value, self.spacing.length), likely=False):
+            place.value = gathering.position(index, self.spacing)
+            with when(~gathering.is_below(place.value, self.spacing.length), likely=False):
+                self._fail(index)
+        return place.value
+
+    def _fail(self, index: Value) -> None:
+        fault = Words(self.frame.addresses[FAULT])
+        with when(fault.update(0, "or", IS_SET) == 0):
+            fault[1], fault[2] = cast(index, INT64), self.spacing.length
+            fault.update(0, "or", IS_SIGNED * (native(index.dtype) in SIGNED))
+        builder().ret(constant(0).ir)
 
     def _move(self, target: Value, source: Value) -> None:
         store(target, cast(load(source, self.task.source), native(self.task.source)))
 
     def _by_elements(self) -> None:
+        steps, size, index_size = self.steps, self.task.source.itemsize, self.task.index.itemsize
+        is_plain = (steps[OUT] == size) & (steps[INDICES] == index_size) & (self.spacing.leap == 0)
+        unrolled = select(is_plain, self.columns - self.columns % _UNROLL, 0)
         for i in loop(0, self.rows):
             target, source, indices = (self._start(slot, i) for slot in range(FAULT))
+            for first in loop(0, unrolled, _UNROLL):
+                for j in (first + n for n in range(_UNROLL)):
+                    offset = self._position(indices + j * index_size) * self.spacing.step
+                    self._move(target + j * size, source + j * steps[SOURCE] + offset)
+            for j in loop(unrolled, self.columns):
+                offset = gathering.offset(self._position(indices + j * steps[INDICES]), self.spacing)
+                self._move(target + j * steps[OUT], source + j * steps[SOURCE] + offset)
 
-            def run(offset: Callable[[Value], Value]) -> None:
-                for j in loop(0, self.columns):
-                    found = offset(self._position(indices + j * self.steps[INDICES]))  # noqa: B023
-                    self._move(target + j * self.steps[OUT], source + j * self.steps[SOURCE] + found)  # noqa: B023
-
-            branch(
-                self.spacing.leap == 0,
-                partial(run, lambda place: place * self.spacing.step),
-                partial(run, lambda place: gathering.offset(place, self.spacing)),
-            )
-
-    def _by_rows(self, copy: Callable[[Value, Value], None]) -> None:
+    def _by_rows(self, copy: Callable[[Value, Value], None], looks_ahead: bool = False) -> None:
         for i in loop(0, self.rows):
-            later = minimum(i + _ROWS_AHEAD, self.rows - 1)
-            guess = cast(load(self._start(INDICES, later), self.task.index), INT64)
-            prefetch(self._start(SOURCE, later) + guess * self.spacing.step, level=1)
+            if looks_ahead:
+                later = minimum(i + _ROWS_AHEAD, self.rows - 1)
+                guess = cast(load(self._start(INDICES, later), self.task.index), INT64)
+                prefetch(self._start(SOURCE, later) + guess * self.spacing.step, level=1, size=2 * LINE)
             offset = gathering.offset(self._position(self._start(INDICES, i)), self.spacing)
             copy(self._start(OUT, i), self._start(SOURCE, i) + offset)
 

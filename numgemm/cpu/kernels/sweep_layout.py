@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from numgemm.core.dtypes import BY_NAME, FLOAT32, FLOAT64, DType
-from numgemm.core.formula import SUM, Formula
+from numgemm.core.formula import MINIMUM, SUM, Formula
+from numgemm.core.strides import MAX_ELEMENTS
 from numgemm.core.sweeps import Sweeps
 from numgemm.cpu.machine.isa import VectorUnit
 
@@ -20,7 +21,7 @@ class Sweep(NamedTuple):
     """Each list holds terms."""
 
     targets: list[int]  # reductions, or writes of elements
-    sources: list[int]  # their arguments
+    sources: list[int]  # their arguments, or the conditions of searches
     loads: list[int]
     row_terms: list[int]  # the values of whole rows that it reads
     saved: list[int]  # for later sweeps
@@ -28,12 +29,22 @@ class Sweep(NamedTuple):
     steps: int  # roughly what an element costs
 
 
+class Search(NamedTuple):
+    """A reduction that finds the first column where a condition holds. Its lanes can count in 32 bits."""
+
+    condition: int
+    otherwise: int
+
+
 class SweepLayout(Sweeps):
     """`row_arrays`, `tiles` and `kept` number the terms that have each kind of buffer."""
 
     def __init__(self, formula: Formula, unit: VectorUnit) -> None:
         super().__init__(formula)
-        self.widest = max((self.dtype(term).itemsize for term in self.per_element), default=4)
+        self.searches = {term: found for term in self.terms("reduce") if (found := self._search(term))}
+        used = self.needed([self._source(term) for term in self.terms("reduce")], self.per_row)
+        used = [*self.per_element.intersection(used + self.needed(self.element_writes, self.per_row))]
+        self.widest = max((self.dtype(term).itemsize for term in used), default=4)
         self.lanes = min(2 * unit.bytes // self.widest, 64)
         self.row_lanes = self.lanes // 2
         self.row_leaves = {*self.terms("reduce"), *self.terms("load_row")}
@@ -41,7 +52,7 @@ class SweepLayout(Sweeps):
         self.kept: dict[int, int] = {}
         computed: dict[int, Sweep] = {}  # by the first sweep that does
         for targets in self.reductions + [self.element_writes] * bool(self.element_writes):
-            sources = [formula[term].arguments[0] for term in targets]
+            sources = [self._source(term) for term in targets]
             touched = self.needed(sources, self.per_row)
             recalled = [x for x in self.needed(sources, {*self.per_row, *computed}) if x in computed]
             recalled = [
@@ -62,6 +73,18 @@ class SweepLayout(Sweeps):
         with_arrays = dict.fromkeys([*self.terms("reduce"), *self.row_leaves, *shared, *self.row_writes])
         self.row_arrays = {term: index for index, term in enumerate(with_arrays)}
         self.tiles = {term: index for index, term in enumerate(self.terms("load") + self.element_writes)}
+
+    def _search(self, term: int) -> Search | None:
+        step = self.formula[term]
+        op, _, arguments, _ = self.formula[step.arguments[0]]
+        if step.detail != MINIMUM or op != "select" or self.formula[arguments[1]].op != "column":
+            return None
+        op, _, _, detail = self.formula[arguments[2]]
+        is_past_all = op == "length" or (op == "constant" and float.fromhex(str(detail)) >= MAX_ELEMENTS)
+        return Search(arguments[0], arguments[2]) if is_past_all else None
+
+    def _source(self, term: int) -> int:
+        return self.searches[term].condition if term in self.searches else self.formula[term].arguments[0]
 
     def dtype(self, term: int) -> DType:
         return BY_NAME[self.formula[term].dtype]

@@ -16,19 +16,22 @@ from numgemm.codegen.control import Variable, branch, load, loop, repeat_while, 
 from numgemm.codegen.convert import cast
 from numgemm.codegen.evaluate import evaluate_terms
 from numgemm.codegen.operations import OPERATIONS
+from numgemm.codegen.target import builder
 from numgemm.codegen.values import Value, constant, maximum, minimum, select
-from numgemm.core.dtypes import INT64, DType
+from numgemm.core.dtypes import INT32, INT64, DType
 from numgemm.core.formula import Formula, Reduction, number_slots
 from numgemm.core.strides import round_up
 from numgemm.core.sweeps import start_of
 from numgemm.cpu.kernels.sweep_layout import SweepLayout
 from numgemm.cpu.kernels.tiles import ArrayTile
 from numgemm.cpu.machine.native import Piece, call
-from numgemm.cpu.machine.vectors import lane_indices, part
-from numgemm.cpu.runtime.job import COLUMNS, ROWS, WORD, Frame, Record, record
+from numgemm.cpu.machine.vectors import across as fold_lanes
+from numgemm.cpu.machine.vectors import blocks, lane_indices
+from numgemm.cpu.runtime.job import BATCH, COLUMNS, ROWS, WORD, Frame, Record, record
 
 # A sweep with no more steps than this has a loop of its own for whole vectors.
 _SHORT_SWEEP = 16
+_NOT_FOUND = 2**31 - 1
 
 Values = dict[int, Value]
 
@@ -39,6 +42,7 @@ class SweepRecord(Record):
     copy_2: int = 0
     copy_4: int = 0
     copy_8: int = 0
+    band_rows: int  # A task takes so many rows of all its items before the next ones.
     block_rows: int
     chunk: int  # the columns that are staged, and summed in their own type, at once
     # In the scratch: the arrays of rows' values, then the staged tiles, then the kept elements.
@@ -57,14 +61,18 @@ class SweepTask(Piece):
     def emit(self, at: Value, items: Value, row: Value, rows: Value, column: Value, columns: Value) -> None:
         frame, layout = Frame(at), SweepLayout(self.steps, self.unit)
         numbers = {slot: frame.number(slot, dtype) for slot, dtype in number_slots(self.steps).items()}
-        for _ in frame.items(items):
-            first = Variable(row)
-            with repeat_while(lambda: first.value < row + rows):  # noqa: B023
-                count = minimum(row + rows - first.value, SweepRecord.of(frame).block_rows)
-                if self.across:  # in whole vectors, until less than one is left
-                    count = select(count < layout.lanes, count, count - count % layout.lanes)
-                _RowBlock(frame, layout, self.across, numbers, (first.value, count), (column, columns)).emit()
-                first.value += count
+        for top, height in blocks(row, row + rows, SweepRecord.of(frame).band_rows):
+            for _ in frame.items(items):
+                first, end = Variable(top), top + height
+                with repeat_while(lambda: first.value < end):  # noqa: B023
+                    count = minimum(end - first.value, SweepRecord.of(frame).block_rows)
+                    if self.across:  # in whole vectors, until less than one is left
+                        count = select(count < layout.lanes, count, count - count % layout.lanes)
+                    _RowBlock(
+                        frame, layout, self.across, numbers, (first.value, count), (column, columns)
+                    ).emit()
+                    first.value += count
+            frame.advance(BATCH, -items)
 
 
 class _RowBlock:
@@ -89,6 +97,9 @@ class _RowBlock:
 
     def emit(self) -> None:
         layout, record = self.layout, self.record
+        if not layout.element_writes:  # The first segment's task writes the rows' results alone.
+            with when(~self.is_whole & (record.sweep == len(layout.reductions)) & (self.column != 0)):
+                builder().ret(constant(0).ir)
         for term in layout.terms("load_row"):
             self._copy_rows(term, is_result=False)
         for index, reductions in enumerate(layout.reductions):
@@ -260,13 +271,23 @@ class _RowBlock:
             with when(self.keeps):
                 for term in sweep.saved:
                     store(kept(term), values[term].splat(self.lanes))
-        return {term: values[source] for term, source in zip(sweep.targets, sweep.sources, strict=True)}
+        results = {term: values[source] for term, source in zip(sweep.targets, sweep.sources, strict=True)}
+        for term in results.keys() & layout.searches:
+            within = cast(line, INT32) if self.across else lane_indices(self.lanes) + cast(offset, INT32)
+            results[term] = select(results[term], within, _NOT_FOUND)
+        return results
 
     def _accumulators(self, index: int) -> dict[int, Variable]:
         terms = self.layout.reductions[index] if index < len(self.layout.reductions) else ()
-        return {
-            x: Variable(constant(start_of(self.formula[x]), self.layout.dtype(x), self.lanes)) for x in terms
-        }
+        starts = {x: (start_of(self.formula[x]), self.layout.dtype(x)) for x in terms}
+        starts.update({x: (_NOT_FOUND, INT32) for x in terms if x in self.layout.searches})
+        return {x: Variable(constant(*start, self.lanes)) for x, start in starts.items()}
+
+    def _finish_chunk(self, term: int, row: Value, column: Value, total: Value) -> None:
+        if search := self.layout.searches.get(term):
+            self._evaluate([search.otherwise], values := dict[int, Value](), {})
+            total = select(total == _NOT_FOUND, values[search.otherwise], cast(total, INT64) + column)
+        self._add_to_total(term, row, total)
 
     def _deliver(
         self,
@@ -291,7 +312,7 @@ class _RowBlock:
                 results = self._elements(index, tiles, shared, line, row, column + line)
                 self._deliver(results, sums, tiles, line, row, mask=None)
             for term, total in sums.items():
-                self._add_to_total(term, row, total.value)
+                self._finish_chunk(term, row, column, total.value)
 
     def _along(self, index: int, tiles: dict[int, ArrayTile], column: Value, columns: Value) -> None:
         sweep, lanes = self.layout.sweeps[index], self.lanes
@@ -322,10 +343,9 @@ class _RowBlock:
                     finish = functools.partial(deliver, compute(at := minimum(offset, last)), at)
                     branch(offset < whole, functools.partial(finish, None), functools.partial(finish, is_new))
             for term, total in sums.items():
-                x = total.value
-                while x.lanes > 1:
-                    x = self._combine(term, part(x, 0, x.lanes // 2), part(x, 1, x.lanes // 2))
-                self._add_to_total(term, row, x.lane(0))
+                self._finish_chunk(
+                    term, row, column, fold_lanes(functools.partial(self._combine, term), total.value)
+                )
 
     def _fetch_ahead(self, index: int, tiles: dict[int, ArrayTile], row: Value, offset: Value) -> None:
         """Earlier sweeps ask for the lines that would stall the last one, and the next block's first."""

@@ -142,14 +142,16 @@ class ArrayTile:
         size, (pitch, step), count = dtype.itemsize, strides, shape[1]
         self._is_staged, self._is_level = (step != size) | (count < lanes), step == 0
         self._count = select(self._is_level, lanes, count)  # a level line is one vector of its element
-        self._array, self._buffer = (corner, pitch, step), (buffer, maximum(self._count, lanes) * size, size)
+        self._lines = select(pitch == 0, 1, shape[0])  # One serves for all that are the same.
+        line_bytes = select(pitch == 0, 0, maximum(self._count, lanes) * size)
+        self._array, self._buffer = (corner, pitch, step), (buffer, line_bytes, size)
         self._corner = select(self._is_staged, buffer, corner)
         self.pitch = select(self._is_staged, self._buffer[1], pitch)
         self._moves = select(self._is_level, 0, -1)
 
     def stage(self, is_needed: Value | None = None) -> None:
         with when(self._is_staged if is_needed is None else self._is_staged & is_needed, likely=False):
-            call(self._copy, *self._array, *self._buffer, self._shape[0], self._count)
+            call(self._copy, *self._array, *self._buffer, self._lines, self._count)
 
     def unstage(self) -> None:
         with when(self._is_staged, likely=False):

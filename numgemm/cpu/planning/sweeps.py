@@ -13,6 +13,7 @@ from numgemm.core import cache
 from numgemm.core.dtypes import integer
 from numgemm.core.formula import Formula
 from numgemm.core.problems import Rows
+from numgemm.core.sizes import greatest, least
 from numgemm.core.strides import ceil_div, round_up
 from numgemm.cpu.kernels.sweep_layout import SweepLayout
 from numgemm.cpu.kernels.sweeps import SweepRecord, SweepTask
@@ -28,6 +29,8 @@ _NEAR_BYTES, _BLOCK_BYTES = 8 * KIB, 256 * KIB
 # A lane adds so many elements before its sum joins the row's total. Across rows, each is a stream of memory.
 _ALONG_DEPTH, _ACROSS_DEPTH = 128, 16
 _ACROSS_BYTES = 4 * KIB  # of each stream
+_STRIP_BYTES = 1 * KIB
+_ALIASING_BYTES = 2 * KIB  # Streams so far apart meet in the same sets of the first-level cache.
 _MOST_SEGMENTS = 64
 _TASKS_PER_THREAD = 4
 
@@ -65,23 +68,51 @@ def _runs_across(problem: Rows, kernels: _Kernels) -> bool:
     return staged > 0
 
 
-def prepare(isa: InstructionSet, tuning: Tuning, problem: Rows) -> Command:
-    kernels = _kernels(isa, problem.formula)
-    layout, across = kernels.layout, _runs_across(problem, kernels)
-    (*outer, items, rows, n), lanes, size = (1, *problem.shape), layout.lanes, layout.widest
+def _with_more_rows(problem: Rows, lanes: int) -> Rows:
+    """Where the last two axes are both short, the one before them is quicker to run vectors along."""
+    if len(problem.shape) < 3 or not max(problem.shape[-2:]) < lanes <= problem.shape[-3]:
+        return problem
+    shape, *strides = [(*x[:-3], x[-2], x[-3], x[-1]) for x in (problem.shape, *problem.strides)]
+    return problem._replace(shape=shape, strides=tuple(strides))
+
+
+def _block(problem: Rows, kernels: _Kernels, across: bool) -> tuple[int, int]:
+    """Its rows, and the columns of a chunk."""
+    layout, (*_, rows, n) = kernels.layout, problem.shape
+    lanes, size, steps = (
+        layout.lanes,
+        layout.widest,
+        [problem.strides[slot][-2:] for slot, _ in kernels.slots],
+    )
     row_bytes = max(n, 1) * size
     if across:
         fitting = (_NEAR_BYTES if n <= _ACROSS_DEPTH else _BLOCK_BYTES) // row_bytes // lanes * lanes
-        block_rows = min(
-            fitting if fitting >= 2 * lanes else WHOLE, _ACROSS_BYTES // size, round_up(rows, lanes)
-        )
-        chunk = _ACROSS_DEPTH
-    else:
-        block_rows, chunk = min(max(_NEAR_BYTES // row_bytes, 1), rows), _ALONG_DEPTH * lanes
+        # Memory gives narrow strips slowly, so those pay only where they spare computing again.
+        is_worth = fitting >= (2 * lanes if layout.kept or n <= _ACROSS_DEPTH else _STRIP_BYTES // size)
+        shares_sets = any([along != 0 and along % _ALIASING_BYTES == 0 for _, along in steps])
+        block_rows = min(fitting if is_worth else WHOLE, _ACROSS_BYTES // size, round_up(rows, lanes))
+        return block_rows, _ACROSS_DEPTH // (1 + shares_sets)
+    block_rows, chunk = max(_NEAR_BYTES // row_bytes, 1), _ALONG_DEPTH * lanes
+    if rows < lanes and any([0 < abs(down) < abs(along) for down, along in steps]):
+        block_rows, chunk = rows, chunk // 4  # They share their lines of memory.
+    elif all(
+        [0 in each for each in steps]
+    ):  # All rows read the same elements, which are staged once for them.
+        block_rows = max(block_rows, min(_BLOCK_BYTES // row_bytes, lanes) if layout.kept else lanes)
+    return min(block_rows, rows), chunk
+
+
+def prepare(isa: InstructionSet, tuning: Tuning, given: Rows) -> Command:
+    kernels = _kernels(isa, given.formula)
+    problem = _with_more_rows(given, kernels.layout.lanes)
+    layout, across = kernels.layout, _runs_across(problem, kernels)
+    (*outer, items, rows, n), lanes, size = (1, *problem.shape), layout.lanes, layout.widest
+    row_bytes, (block_rows, chunk) = max(n, 1) * size, _block(problem, kernels, across)
     is_cached = block_rows * row_bytes <= _BLOCK_BYTES
     tile = block_rows * (min(chunk, n) + lanes) if not across else block_rows * chunk
     record = SweepRecord(
         **kernels.copies,
+        band_rows=WHOLE if problem is given else block_rows,
         block_rows=block_rows,
         chunk=chunk,
         row_bytes=round_up((block_rows + lanes) * WORD, LINE),
@@ -97,20 +128,27 @@ def prepare(isa: InstructionSet, tuning: Tuning, problem: Rows) -> Command:
         segments = min(
             _MOST_SEGMENTS // blocks,
             block_rows * row_bytes // (_BLOCK_BYTES // 4),
-            n // (16 * chunk if across else chunk),
+            # Each segment of a later sweep adds up the totals of all, which is much work across rows.
+            least(n // (16 * _ACROSS_DEPTH), 16 + n // 1024) if across else n // chunk,
         )
 
     def divide(threads: int) -> list[Pass]:
         header = Header(task=task, threads=threads, task_items=WHOLE, scratch_bytes=scratch)
         if threads > 1:
             wanted = ceil_div(threads * _TASKS_PER_THREAD, math.prod(outer))
-            header.task_items, wanted = ceil_div(items, wanted), ceil_div(wanted, items)
-            header.task_rows = round_up(ceil_div(rows, wanted), lanes if across else 1)
+            if problem is given:
+                header.task_items, wanted = ceil_div(items, wanted), ceil_div(wanted, items)
+            header.task_rows = ceil_div(rows, wanted)
+            if across:  # in wide strips, while each thread still has one
+                wide = least(_STRIP_BYTES // size, header.task_rows * _TASKS_PER_THREAD)
+                header.task_rows = round_up(greatest(header.task_rows, wide), lanes)
             if not layout.reductions:
                 header.task_columns = round_up(ceil_div(max(n, 1), ceil_div(wanted, rows)), chunk)
         if segments < 2:
             return [Pass(header, record, problem.shape, problem.strides)]
-        header.task_rows, header.task_columns = block_rows, round_up(ceil_div(n, segments), chunk)
+        shared_out = round_up(ceil_div(rows, ceil_div(threads, segments)), lanes if across else 1)
+        header.task_rows = least(block_rows, shared_out)
+        header.task_columns = round_up(ceil_div(n, segments), chunk)
         record.segments = ceil_div(n, header.task_columns)
         totals = len(layout.terms("reduce")) * record.segments * (rows + lanes) * WORD
         header.shared_bytes = round_up(totals, PAGE)
