@@ -49,11 +49,19 @@ def run(backend, lowering, out, *inputs):
     return out
 
 
-def pinned_sizes(lowering, *arrays):
-    """The sizes that a tape of the CPU's planning would hold for alone."""
+def _recorded(lowering, arrays):
     tape = Tape([size for x in arrays for size in x.shape])
     sizes = iter(tape.inputs)
     shapes = tuple(tuple(next(sizes) for _ in x.shape) for x in arrays)
     program = lower(_spread, _request(lowering, arrays), Inputs(shapes, tuple(x.strides for x in arrays)))
-    NUMPY.template(write_script(program)[0])
-    return [size.value for size in tape.inputs if size.is_pinned]
+    return tape, NUMPY.template(write_script(program)[0])
+
+
+def pinned_sizes(lowering, *arrays):
+    """The sizes that a tape of the CPU's planning would hold for alone."""
+    return [size.value for size in _recorded(lowering, arrays)[0].inputs if size.is_pinned]
+
+
+def run_from_template(lowering, *arrays):
+    words, revive = _recorded(lowering, arrays)[1]
+    revive(np.array([int(word) for word in words]).tobytes(), None)(list(arrays), b"")

@@ -1,5 +1,7 @@
 """Look-ups by an array of indices, against NumPy's."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -10,7 +12,7 @@ from numgemm.lowering.gathers import take
 from tests import specs
 from tests.backends import Backend
 from tests.harness import assert_same_bits, refused, tiers
-from tests.lowering.running import pinned_sizes, run
+from tests.lowering.running import pinned_sizes, run, run_from_template
 from tests.operands import beside_unmapped_page, place, poisoned, random, scales
 
 CPU = Backend("cpu")
@@ -75,11 +77,15 @@ def test_indices_out_of_range(backend, dtype, missing):
     check(backend, random((5, 2), dtype), np.array([[-5], [4]]), 0)
 
 
-def test_a_fault_on_any_thread_is_raised():
-    indices = indices_below(1000, (2_000_000,))
+@pytest.mark.parametrize("count", [20, 2_000_000])
+@pytest.mark.parametrize(
+    "start", [functools.partial(run, CPU), run_from_template], ids=["planned", "patched"]
+)
+def test_a_fault_on_any_thread_is_raised(start, count):
+    indices = indices_below(1000, (count,))
     indices[-7] = 1000
     with refused(IndexError, 1000):
-        run(CPU, along(0), poisoned(indices.shape, "float32"), random((1000,)), indices)
+        start(along(0), poisoned(indices.shape, "float32"), random((1000,)), indices)
 
 
 def test_the_other_byte_order():
