@@ -1,6 +1,7 @@
 """What a function reads is read again at each call, and Python's own answers stay right."""
 
 import abc
+import argparse
 import collections
 import contextlib
 import copy
@@ -17,6 +18,7 @@ import typing
 import weakref
 from math import exp
 
+import ml_dtypes
 import numba
 import numpy as np
 import pytest
@@ -118,7 +120,42 @@ class Made:
         return self.x * T
 
 
+class Activation(enum.Enum):
+    SCALED = 1
+    NONE = 2
+
+    def __call__(self, x):
+        return x * T if self is Activation.SCALED else x
+
+
+class Named(enum.StrEnum):
+    A = "a"
+
+    @property
+    def t(self):
+        return T
+
+
+class Wrapping:
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __getattr__(self, name):
+        return getattr(object.__getattribute__(self, "inner"), name)
+
+    twice = functools.partialmethod(lambda self, f, x: f(x), scaled)
+
+
+def loops(x):
+    for _ in range(2000):
+        y = x * T
+    return y
+
+
 model = Derived()
+wrapping = Wrapping(model)
+activation = Activation.SCALED
+BY_MEMBER = {Activation.SCALED: scaled, (float, Named.A): scaled}
 HELPERS = {"f": [scaled]}
 
 READS_T = {
@@ -144,6 +181,16 @@ READS_T = {
     "replaced": lambda x: dataclasses.replace(Made(0), x=x).scaled(),
     "in containers": lambda x: HELPERS["f"][0](x),
     "callback": lambda x: functools.reduce(lambda a, f: f(a), HELPERS["f"], x),
+    "unwrapped": lambda x: fused.__wrapped__(x),
+    "errstate": np.errstate(divide="ignore")(scaled),
+    "hot loop": lambda x: loops(x),
+    "enum": lambda x: activation(x),
+    "enum by value": lambda x: Activation(1)(x) + 0 * [*Activation][1](x),
+    "enum of str": lambda x: x * Named.A.t * (Named.A == "a"),
+    "odd keys": lambda x: BY_MEMBER[activation](x) + 0 * BY_MEMBER[float, Named.A](x),
+    "wrapping": lambda x: wrapping.method(x),
+    "partialmethod": lambda x: wrapping.twice(x),
+    "class dict": lambda x: vars(Base)["method"](None, x),
     "default": lambda x, f=scaled, *, g=scaled: f(x) + 0 * g(x),
 }
 
@@ -180,6 +227,10 @@ class AttrDict(dict):
     __getattr__ = dict.__getitem__
 
 
+class DictFirst(dict, Plain):
+    __init__ = Plain.__init__
+
+
 class Intercepting(Plain):
     def __getattribute__(self, name):
         return object.__getattribute__(self, name)
@@ -192,6 +243,8 @@ HOLDERS = {
     "copy": (lambda w: Plain(w=w), lambda h: copy.copy(h).w),
     "deep copy": (lambda w: Plain(w=[w]), lambda h: copy.deepcopy(h).w[0]),
     "intercepting": (lambda w: Intercepting(w=w), lambda h: h.w),
+    "dict first": (lambda w: DictFirst(w=w), lambda h: h.w),
+    "options": (lambda w: argparse.Namespace(w=w), lambda h: h.w),
     "slots": (Slotted, lambda h: h.w),
     "dataclass": (Data, lambda h: h.w),
     "named tuple": (lambda w: Pair(w, None), lambda h: h._replace(b=1).w),
@@ -207,6 +260,12 @@ HOLDERS = {
     "deque": (lambda w: collections.deque([w], 3), lambda h: h[0]),
     "user dict": (lambda w: collections.UserDict(w=w), lambda h: h["w"]),
     "subclass": (lambda w: AttrDict(w=w), lambda h: h.w),
+    "read-only": (lambda w: types.MappingProxyType({"w": w}), lambda h: h["w"]),
+    "dir": (lambda w: Plain(w=w), lambda h: getattr(h, dir(h)[-1])),
+    "asdict": (lambda w: Data([{"a": w}]), lambda h: dataclasses.asdict(h)["w"][0]["a"]),
+    "copy of slots": (Slotted, lambda h: copy.copy(h).w),
+    "chain": (lambda w: collections.ChainMap({}, {"w": w}), lambda h: h["w"]),
+    "cached": (lambda w: functools.cache(lambda n: w), lambda h: h(3)),
     "closure": (lambda w: lambda: w, lambda h: h()),
     "array method": (lambda w: w.copy, lambda h: h()),
     "post-op": (lambda w: ng.Binary("add", w), lambda h: h.operand),
@@ -265,6 +324,11 @@ class Mode(enum.Enum):
         (slice(1, 2), slice(1, 3)),
         (frozenset("a"), frozenset("b")),
         (Plain, Data),
+        (Activation.SCALED, Activation.NONE),
+        (np.dtype(ml_dtypes.bfloat16), np.dtype("f2")),
+        (ml_dtypes.bfloat16, np.float16),
+        (range(0), range(1, 1)),
+        (typing.Optional, typing.Any),
     ],
 )
 def test_constants_stay_real_and_are_guarded(first, second):
@@ -374,12 +438,20 @@ def test_library_functions_go_through_the_tracer_only_when_called():
             isinstance(x[0], np.float64),
             xp is np,
             np.pi == math.pi,
+            sys.float_info.epsilon == np.finfo("f8").eps,
         )
 
     trace = Trace(function, X, 2.0)
     assert all(trace.result) and trace.names == ["x", "a"]
     calls = [np.tanh, np.float32, np.linalg.norm, np.zeros, exp, math.sqrt, int, len, np.float64, type]
-    assert trace.called == [*calls, isinstance]
+    assert trace.called == [*calls, isinstance, np.finfo]
+
+
+def test_callees_are_found_among_many_names():
+    names = {f"a{index}": None for index in range(300)}
+    function = eval(f"lambda x: ({', '.join(names)}, np.float32(x), float, int(1))[-2]", {"np": np, **names})
+    trace = Trace(function, X)
+    assert trace.result is float and trace.called == [np.float32, int]
 
 
 @pytest.mark.parametrize("function", [np.exp, np.sum, np.float32, abs])

@@ -6,13 +6,17 @@ They are no subclasses, since C code would read a subclass's own storage and fin
 from __future__ import annotations
 
 import copy
+import enum
+import numbers
 import operator
 from collections.abc import Callable, Iterator, MutableMapping, MutableSequence
-from typing import Any
+from typing import Any, NoReturn
+
+import numpy as np
 
 from numgemm.capture.surroundings.constants import is_constant, pin
-from numgemm.capture.surroundings.libraries import Callee
-from numgemm.capture.surroundings.origins import is_library
+from numgemm.capture.surroundings.libraries import unwrapped
+from numgemm.capture.surroundings.origins import is_library, is_unfollowed_function
 from numgemm.capture.surroundings.places import MISSING, Place, Record
 
 
@@ -33,7 +37,15 @@ def flat(container: Any) -> list[Any]:
 
 
 def _may_be_held(key: Any) -> bool:
-    return is_constant(key) or isinstance(key, type) or (callable(key) and is_library(key))
+    """Whether a reader may keep it alive, and hash it without running the user's code."""
+    is_function = type(key) is np.ufunc or (is_unfollowed_function(key) and is_library(key))
+    return is_constant(key) or isinstance(key, type | enum.Enum) or is_function
+
+
+def _refuse_key(record: Record, key: Any) -> NoReturn:
+    record.tracer.refuse(
+        f"a {key.__class__.__name__} as a key of an outside dict, set or cache is not followed"
+    )
 
 
 def seen_key(place: Place) -> Any:
@@ -41,32 +53,34 @@ def seen_key(place: Place) -> Any:
     if place.kind is tuple:
         return tuple(map(seen_key, place.items()))
     if not _may_be_held(place.value):
-        place.record.tracer.refuse(
-            f"a {place.kind.__name__} as a key or a member of a set cannot be followed"
-        )
+        _refuse_key(place.record, place.value)
     return pin(place) if is_constant(place.value) else place.seen()
 
 
-def _real_key(record: Record, key: Any) -> Any:
-    if record.tracer.is_symbol(key):
-        return float(key) if isinstance(key, float) else operator.index(key)
+def real_key(record: Record, key: Any) -> Any:
     if type(key) is tuple:
-        return tuple(_real_key(record, part) for part in key)
-    real = record.origins[id(key)].value if id(key) in record.origins else key
-    real = real.__wrapped__ if type(real) is Callee else real
-    if not _may_be_held(real):
-        record.tracer.refuse(
-            f"a {type(real).__name__} as a key of a dict outside the function cannot be followed"
-        )
-    return real
+        return tuple(real_key(record, part) for part in key)
+    if record.tracer.is_symbol(key):
+        if not isinstance(key, numbers.Real):
+            _refuse_key(record, key)
+        return operator.index(key) if isinstance(key, numbers.Integral) else float(key)
+    real = record.origins[id(key)].value if id(key) in record.origins else unwrapped(key)
+    return real if _may_be_held(real) else _refuse_key(record, real)
 
 
 class Lazy:
     __slots__ = ("_place", "_whole")
     __hash__ = None  # type: ignore[assignment]
 
-    def __init__(self, place: Place) -> None:
+    _place: Place
+    _whole: Any
+
+    def __new__(cls, place: Any = ()) -> Any:
+        if type(place) is not Place:  # libraries make a container like another by `type(other)(items)`
+            return dict(place) if cls is Dict else list(place)
+        self = super().__new__(cls)
         self._place, self._whole = place, MISSING
+        return self
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -152,7 +166,7 @@ class Dict(Lazy):
     __slots__ = ()
 
     def _at(self, key: Any) -> Place:
-        return self._place.entry(_real_key(self._place.record, key))
+        return self._place.entry(real_key(self._place.record, key))
 
     def __getitem__(self, key: Any) -> Any:
         if key not in self:

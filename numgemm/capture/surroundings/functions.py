@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import builtins
 import functools
+import operator
 import sys
 import types
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from numgemm.capture.surroundings.bytecode import uses
 from numgemm.capture.surroundings.constants import is_constant, pin
-from numgemm.capture.surroundings.containers import Dict, flat, watch, whole
-from numgemm.capture.surroundings.libraries import as_loaded
-from numgemm.capture.surroundings.origins import is_library, module_of, objection
-from numgemm.capture.surroundings.places import MISSING, Place
+from numgemm.capture.surroundings.containers import Dict, flat, real_key, watch, whole
+from numgemm.capture.surroundings.libraries import FOLLOWED, as_loaded
+from numgemm.capture.surroundings.origins import is_library, objection
+from numgemm.capture.surroundings.places import MISSING, Place, Record
 
 _ABOUT_THE_MODULE = ("__name__", "__package__", "__spec__", "__file__")
 
@@ -24,7 +26,8 @@ class _Names(dict[str, Any]):
     """The built-ins of copied functions. Their globals are empty, so every name is looked up here."""
 
     def __init__(self, place: Place) -> None:
-        super().__init__(__import__=self._import, __build_class__=builtins.__build_class__, __record__=None)
+        super().__init__(__import__=self._import, __build_class__=builtins.__build_class__)
+        self[FOLLOWED] = True
         self.place = place
         self.globals = {name: place.value[name] for name in _ABOUT_THE_MODULE if name in place.value}
         self.globals["__builtins__"] = self
@@ -37,8 +40,8 @@ class _Names(dict[str, Any]):
             raise KeyError(name)
         return as_loaded(record, place.seen(), sys._getframe(1))
 
-    def _import(self, name: str, *arguments: Any) -> Any:
-        module, record = __import__(name, *arguments), self.place.record
+    def _import(self, name: str, *arguments: Any, **keywords: Any) -> Any:
+        module, record = __import__(name, *arguments, **keywords), self.place.record
         if sys.modules.get(module.__name__) is not module:
             return record.constant(module, name).seen()
         return record.constant(sys.modules, "sys.modules").entry(module.__name__, module.__name__).seen()
@@ -110,6 +113,36 @@ def copy_function(place: Place) -> types.FunctionType:
     return copy
 
 
+def with_errstate(place: Place) -> Any:
+    """The shadow of a function that `np.errstate` decorates, or None for any other."""
+    names, closure = place.value.__code__.co_freevars, place.value.__closure__
+    if names != ("func", "self") or type(_contents(closure[1])) is not np.errstate:
+        return None
+    place.field("__code__").fix()
+    function, state = (cell.field("cell_contents", place.name) for cell in place.field("__closure__").items())
+    with np.errstate(all="ignore"):
+        check_error_modes(place.record, state.fix()(np.geterr)().values())
+    return state.value(function.seen())
+
+
+def check_error_modes(record: Record, modes: Iterable[Any]) -> None:
+    for mode in modes:
+        if mode not in (None, "ignore", "warn", "print"):
+            record.tracer.refuse(
+                f"np.errstate or np.seterr asks for {mode!r} on errors, which kernels cannot do"
+            )
+
+
+def call_cached(place: Place, /, *arguments: Any, **keywords: Any) -> Any:
+    """What `functools.cache` holds is outside state like any other, so each call asks the real cache."""
+    values, named = real_key(place.record, (arguments, tuple(keywords.items())))
+    ask = operator.methodcaller("__call__", *values, **dict(named))
+    ask = place.record.once(("cached", values, named, repr(ask)), lambda: ask)
+    held = place.through(ask, f"{place.name}(...)")
+    held.is_argument = False
+    return held.seen()
+
+
 def _library_attribute(module: Place, name: str) -> Any:
     value = getattr(module.value, name)  # it may be imported only now
     place = module.own(name)
@@ -118,18 +151,18 @@ def _library_attribute(module: Place, name: str) -> Any:
     if is_constant(value):
         return pin(place) if type(value) is not float else place.fix()
     is_helper = not callable(value) and not isinstance(value, types.ModuleType | list | dict | np.ndarray)
-    if is_helper and is_library(value) and module_of(module.value) != "sys" and not objection(value):
+    if is_helper and is_library(value) and not objection(value):
         return place.fix()  # such as `np.r_`
     return place.seen()
 
 
 def shadow_module(place: Place) -> types.ModuleType:
     record, is_users = place.record, not is_library(place.value)
-    place.name = place.value.__name__ if not is_users else place.name
-    place.fix()
+    if not is_users:
+        place.fix()
 
     def read(name: str) -> Any:
-        if name in ("__class__", *_ABOUT_THE_MODULE):
+        if name in ("__class__", "__spec__"):
             return getattr(place.value, name)
         if name == "__dict__":
             return place.namespace().seen()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import types
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -12,50 +13,66 @@ from numgemm.capture.surroundings.bytecode import is_loading_callee
 from numgemm.capture.surroundings.origins import is_library, objection
 from numgemm.capture.surroundings.places import Place, Record
 
+FOLLOWED = "__followed__"  # a name among the built-ins of followed code
+
 
 class Callee:
     """It calls what the tracer has for a library's function."""
 
     def __init__(self, record: Record, function: Any) -> None:
-        self.__record, self.__wrapped__ = record, function
+        self._record, self._function = record, function
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
-        return self.__record.call(self.__wrapped__, arguments, keywords)
+        return self._record.call(self._function, arguments, keywords)
 
     def __getattr__(self, name: str) -> Any:
-        if name not in ("__name__", "__qualname__") and (reason := objection(self.__wrapped__)):
-            self.__record.tracer.refuse(reason)
-        return getattr(self.__wrapped__, name)
+        if not name.startswith("__") and (reason := objection(self._function)):
+            self._record.tracer.refuse(reason)
+        value = getattr(self._function, name)
+        if name == "__wrapped__" and (place := self._record.first_place(value)):
+            return place.seen()
+        return callee(self._record, value) if inspect.isroutine(value) else value
 
     def __get__(self, instance: Any, cls: Any = None) -> Any:
-        binds = instance is not None and hasattr(type(self.__wrapped__), "__get__")
+        binds = instance is not None and hasattr(type(self._function), "__get__")
         return types.MethodType(self, instance) if binds else self
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return self
+
     def __getitem__(self, key: Any) -> Any:
-        return self.__wrapped__[key]
+        return self._function[key]
 
     def __instancecheck__(self, instance: Any) -> bool:
-        return isinstance(instance, self.__wrapped__)
+        return isinstance(instance, self._function)
 
     def __eq__(self, other: object) -> bool:
-        return self is other or bool(self.__wrapped__ == other)
+        return self is other or bool(self._function == other)
 
     def __hash__(self) -> int:
-        return hash(self.__wrapped__)
+        return hash(self._function)
 
     def __repr__(self) -> str:
-        return repr(self.__wrapped__)
+        return repr(self._function)
 
 
 def callee(record: Record, function: Any) -> Callee:
     return record.once(("callee", id(function)), lambda: Callee(record, function))
 
 
+def unwrapped(value: Any) -> Any:
+    return value._function if type(value) is Callee else value
+
+
+def is_followed(frame: types.FrameType) -> bool:
+    return FOLLOWED in frame.f_builtins
+
+
 def as_loaded(record: Record, value: Any, frame: types.FrameType) -> Any:
     """Classes and ufuncs are compared and passed on as themselves, and have a stand-in only where called."""
     kind = type(value)
     is_replaced = kind is np.ufunc or (issubclass(kind, type) and value is not super and is_library(value))
-    if is_replaced and "__record__" in frame.f_builtins and is_loading_callee(frame):
+    if is_replaced and is_followed(frame) and is_loading_callee(frame):
         return callee(record, value)
     return value
 

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from typing import Any
 
 from numgemm.capture.surroundings.containers import seen_key, watch
-from numgemm.capture.surroundings.libraries import as_loaded, opaque
+from numgemm.capture.surroundings.libraries import as_loaded, is_followed, opaque
 from numgemm.capture.surroundings.origins import is_library, is_written_in_c, objection
 from numgemm.capture.surroundings.places import MISSING, Place, Record
 
@@ -24,7 +24,7 @@ _NOT_MIRRORED = frozenset(
     """__dict__ __weakref__ __slots__ __del__ __init_subclass__ __abstractmethods__ __class__ __classcell__
     __classdictcell__ _abc_impl""".split()
 )
-_NEED_EVERY_ATTRIBUTE = frozenset(("__reduce_ex__", "__reduce__", "__getstate__", "__dir__", "__replace__"))
+_NEED_EVERY_ATTRIBUTE = frozenset(("__reduce_ex__", "__reduce__", "__getstate__", "__replace__"))
 _MAPPINGS = (collections.OrderedDict, collections.defaultdict, dict)
 _COLLECTIONS = (*_MAPPINGS, list, set, collections.deque)
 _BASES = (object, types.SimpleNamespace, tuple, *_COLLECTIONS)
@@ -44,11 +44,9 @@ def c_base(cls: type) -> Any:
 
 
 def can_mirror(cls: type) -> bool:
-    return (
-        c_base(cls) in _BASES
-        and not issubclass(cls, enum.Enum)
-        and not any(objection(base) for base in cls.__mro__ if is_library(base) or is_written_in_c(base))
-    )
+    unfollowed = (base for base in cls.__mro__ if is_library(base) or is_written_in_c(base))
+    bases = (object, str, int) if issubclass(cls, enum.Enum) else _BASES
+    return c_base(cls) in bases and not any(map(objection, unfollowed))
 
 
 def _class_attribute(record: Record, cls: type, name: str) -> Any:
@@ -78,6 +76,12 @@ class _Member:
     def __get__(self, instance: Any, cls: Any = None) -> Any:
         cls = cls or type(instance)
         member = self._seen(cls)
+        if instance is not None and isinstance(member, functools.cached_property):
+            if id(instance) in self._owner.record.origins:
+                self._owner.record.tracer.refuse(
+                    f"it fills the cached property {self._name}, which is Python state: read it beforehand"
+                )
+            return _storage(instance).setdefault(self._name, member.func(instance))  # without 3.11's lock
         bind = getattr(type(member), "__get__", None)
         return bind(member, instance, cls) if bind else member
 
@@ -94,9 +98,11 @@ class Mirror(type):
     """The class of mirrors. A class that the function derives from one has no real class, and is its own."""
 
     def __getattribute__(cls, name: str) -> Any:
+        record, real = _record_of(cls), real_class(cls)
+        if name == "__dict__" and real is not cls and is_followed(sys._getframe(1)):
+            return record.constant(real, real.__name__).namespace().seen()
         if name.startswith("__"):
             return type.__getattribute__(cls, name)
-        record, real = _record_of(cls), real_class(cls)
         if real is not cls and record.places and _class_attribute(record, real, name) is MISSING:
             _require_plain_metaclass(record, real, name, "__getattr__")
         return as_loaded(record, type.__getattribute__(cls, name), sys._getframe(1))
@@ -113,9 +119,7 @@ class Mirror(type):
     def __call__(cls, /, *arguments: Any, **keywords: Any) -> Any:
         real = real_class(cls)
         _require_plain_metaclass(_record_of(cls), real, "__call__")
-        return (
-            real(*arguments, **keywords) if is_library(real) else type.__call__(cls, *arguments, **keywords)
-        )
+        return real(*arguments, **keywords) if is_library(real) else super().__call__(*arguments, **keywords)
 
     def __instancecheck__(cls, instance: Any) -> bool:
         return cls.__subclasscheck__(instance.__class__)
@@ -163,8 +167,13 @@ class Instance:
         place = _record_of(type(self)).origins.get(id(self))
         if place is not None and (held := _holder(place, name)) is not None:
             held.assign(value)
+        elif place is not None and name in ("__class__", "__dict__"):
+            place.record.refuse_change(f"{place.name}.{name}")
         else:
             super().__setattr__(name, value)
+
+    def __dir__(self) -> list[str]:
+        return [*{*attributes(self), *dir(real_class(type(self)))}]
 
     def __delattr__(self, name: str) -> None:
         place = _record_of(type(self)).origins.get(id(self))
@@ -190,7 +199,7 @@ def _fetch(shadow: Any, place: Place, name: str) -> None:
     if held is not None and held.value is not MISSING and name not in _storage(shadow):
         _storage(shadow)[name] = held.seen()
         slot = getattr(type(shadow), name, None) if held.parent is place else None
-        if slot is not None and name != "maxlen":  # a slot of a library's class, which is not mirrored
+        if slot is not None:  # a slot of a library's class, which is not mirrored
             slot.__set__(shadow, held.seen())
 
 
@@ -237,6 +246,8 @@ def mirror(record: Record, cls: type) -> Any:
                 continue
             if name.startswith("__") and not callable(member) and not hasattr(type(member), "__get__"):
                 members[name] = member  # Python's own notes, such as `__match_args__`
+            elif name == "__repr__" and is_library(member):
+                members[name] = member  # a dataclass's keeps state of its own, against recursion
             else:
                 members[name] = (_DataMember if _is_data_descriptor(member) else _Member)(place, name)
     for name in ("__eq__", "__ne__", "__repr__"):
@@ -249,7 +260,7 @@ def mirror(record: Record, cls: type) -> Any:
 
 
 def contents(container: Any) -> list[Any]:
-    """The items of a collection, or the keys and values of a mapping in turn, whatever its class overrides."""
+    """The items of a collection, or the keys and values of a mapping in turn, past any overrides."""
     base = c_base(type(container))
     if base in _MAPPINGS:
         return [part for pair in base.items(container) for part in pair]
@@ -280,21 +291,33 @@ def _copy_contents(shadow: Any, place: Place, base: type) -> None:
     watch(place, lambda: contents(shadow))
 
 
+def _may_bypass_the_mirror(cls: type) -> bool:
+    """Whether an attribute may be looked up by C's `__getattribute__`, without that of `Instance`."""
+    if next(base for base in cls.__mro__ if "__getattribute__" in vars(base)) is not Instance:
+        return True
+    methods = (member for base in real_class(cls).__mro__ for member in vars(base).values())
+    return any(type(f) is types.FunctionType and "__getattribute__" in f.__code__.co_names for f in methods)
+
+
 def shadow_instance(place: Place) -> Any:
     if not can_mirror(place.kind):
         return opaque(place)
     base, cls = c_base(place.kind), mirror(place.record, place.kind)
+    if issubclass(cls, enum.Enum):
+        place.fix()
     if base is tuple:
         names = dict(enumerate(getattr(place.kind, "_fields", ())))
         parts = (
             place.item(i, f"{place.name}.{names[i]}" if i in names else "") for i in range(place.length())
         )
         shadow = place.adopt(tuple.__new__(cls, [part.seen() for part in parts]))
+    elif base in (str, int):
+        shadow = place.adopt(base.__new__(cls, base.__getnewargs__(place.value)[0]))
     else:
         shadow = place.adopt(base.__new__(cls))
     if base in _COLLECTIONS:
         _copy_contents(shadow, place, base)
-    if type(place.kind.__getattribute__) is types.FunctionType:  # it may go straight to `object`'s
+    if place.record.once(("bypasses", id(cls)), lambda: _may_bypass_the_mirror(cls)):
         attributes(shadow)
 
     def check() -> None:

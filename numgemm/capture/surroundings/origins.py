@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 import types
 from typing import Any
@@ -18,7 +19,8 @@ _PURE = frozenset(
     statistics string struct textwrap types typing warnings""".split()
 )
 _RANDOM = frozenset(("random", "secrets", "uuid", "urandom", "getrandom", "rand", "randn", "rvs", "qmc"))
-_CLOCKS = frozenset(("time", "datetime", "timeit", "times"))
+_SEEDS = frozenset(("rng", "random_state", "seed"))
+_CLOCKS = frozenset(("time", "datetime", "timeit"))
 _UNSEEN = frozenset(
     """builtins.open builtins.input builtins.eval builtins.exec builtins.globals builtins.breakpoint
     numpy.load numpy.loadtxt numpy.genfromtxt numpy.fromfile numpy.fromregex numpy.memmap numpy.open_memmap
@@ -36,6 +38,8 @@ def module_of(value: Any) -> str:
     kind = type(value)
     if kind is types.FunctionType:
         return str(value.__globals__.get("__name__"))  # `functools.wraps` overwrites `__module__`
+    if kind is types.MethodType:
+        return module_of(value.__func__)
     if issubclass(kind, types.ModuleType):
         return str(vars(value).get("__name__"))
     if kind is types.BuiltinFunctionType:
@@ -66,17 +70,38 @@ def is_library(value: Any) -> bool:
     return path is None or path.startswith((sys.base_prefix, sys.base_exec_prefix))
 
 
+def is_fused(value: Any) -> bool:
+    return package_of(type(value)) == "numgemm" and "__wrapped__" in getattr(value, "__dict__", ())
+
+
 def is_unfollowed_function(value: Any) -> bool:
-    """A wrapper that a library has put around the user's function is followed."""
+    """A closure of a library's is followed where it may hold the user's functions."""
     kind = type(value)
     if kind is types.FunctionType:
-        inner = vars(value).get("__wrapped__")
-        return is_library(value) and (inner is None or is_library(inner))
-    if kind is types.BuiltinFunctionType or kind.__name__ in _COMPILED:
+        if (
+            package_of(value) in ("functools", "contextlib")
+            and value.__closure__
+            and "<locals>" in value.__code__.co_qualname
+        ):
+            return False
+        return is_library(value) and is_library(vars(value).get("__wrapped__"))
+    if kind is types.BuiltinFunctionType or kind.__name__ in _COMPILED or is_distribution(value):
         return True
     # These are the ufuncs and scalar types of the other array libraries.
     is_like_numpys = "func" in kind.__name__.lower() or module_of(kind).startswith("numba.core.types")
     return callable(value) and package_of(kind) in ARRAY_LIBRARIES and is_like_numpys
+
+
+def is_distribution(value: Any) -> bool:
+    """One of SciPy's, whose methods are checked one by one, since some draw random numbers."""
+    return package_of(type(value)) == "scipy" and hasattr(type(value), "pdf") | hasattr(type(value), "pmf")
+
+
+def _takes_a_seed(function: Any) -> bool:
+    try:
+        return not _SEEDS.isdisjoint(inspect.signature(function).parameters)
+    except (TypeError, ValueError):
+        return False
 
 
 def is_written_in_c(cls: type) -> bool:
@@ -89,13 +114,17 @@ def is_written_in_c(cls: type) -> bool:
 
 def objection(value: Any) -> str | None:
     """Why a library's function or class, or code that is written in C, cannot be used."""
-    if type(value) is np.ufunc:
+    if is_fused(value) or is_distribution(value):
         return None
+    if type(value) is np.ufunc:
+        return "np.frompyfunc cannot be followed" if value.__name__.endswith("(vectorized)") else None
     parts = [part.lstrip("_") for part in module_of(value).split(".")]
     name = getattr(value, "__name__", type(value).__name__)
-    if _RANDOM.intersection((*parts, name)):
+    if parts[0] == "argparse" and name in ("Namespace", "_AttributeHolder"):
+        return None
+    if _RANDOM.intersection((*parts, name)) or (parts[0] == "scipy" and _takes_a_seed(value)):
         return "it draws random numbers"
-    if parts[0] in _CLOCKS or name in _CLOCKS or name == "datetime64":
+    if parts[0] in _CLOCKS or name in ("times", "datetime64"):
         return "it reads the clock"
     is_known = is_library(value) and (parts[0] in _PURE or parts[0] in ARRAY_LIBRARIES)
     if (

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 import enum
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
+from types import FunctionType
 from typing import Any, NoReturn, Protocol
 
 
@@ -30,6 +32,11 @@ class _Missing:
 
 MISSING: Any = _Missing()
 
+# The reader calls this too. `vars` gives only a view of a class's dict, and an object may override it.
+_namespace = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object, ctypes.c_void_p)(
+    ("PyObject_GenericGetDict", ctypes.pythonapi)
+)
+
 
 class Step(enum.IntEnum):
     """How a place's value comes from its parent's."""
@@ -42,6 +49,11 @@ class Step(enum.IntEnum):
     GIVEN = 5  # the function, the arguments or the keywords
     CONSTANT = 6
     CALL = 7
+    CODE = 8  # of a function, as a quicker FIELD
+    GLOBALS = 9
+
+
+_TO_ITEMS = (Step.ENTRY, Step.TUPLE_ITEM, Step.LIST_ITEM, Step.CALL)
 
 
 class Check(enum.IntEnum):
@@ -139,17 +151,13 @@ class Place:
         if self.value is MISSING:
             raise TypeError(f"{name} is read after the fused function that held it has returned")
         if (step, operand) not in self._children:
-            is_argument = self.is_argument and step not in (Step.NAMESPACE, Step.FIELD)
+            is_argument = self.is_argument and step in _TO_ITEMS
             self._children[step, operand] = Place(self.record, self, step, operand, read(), name, is_argument)
         return self._children[step, operand]
 
     def entry(self, key: Hashable, name: str = "") -> Place:
-        def read() -> Any:
-            if self.kind is not type(self.value):  # Python shows only a view of a class's dict
-                return self.value.get(key, MISSING)
-            return dict.get(self.value, key, MISSING)
-
-        return self._child(Step.ENTRY, key, read, name or f"{self.name}[{key!r}]")
+        name = name or f"{self.name}[{key!r}]"
+        return self._child(Step.ENTRY, key, lambda: dict.get(self.value, key, MISSING), name)
 
     def item(self, index: int, name: str = "") -> Place:
         base: Any = tuple if issubclass(self.kind, tuple) else list
@@ -171,16 +179,15 @@ class Place:
             except (AttributeError, ValueError):  # an empty cell raises the latter
                 return MISSING
 
-        return self._child(Step.FIELD, attribute, read, name or f"{self.name}.{attribute}")
+        steps = {"__code__": Step.CODE, "__globals__": Step.GLOBALS} if self.kind is FunctionType else {}
+        return self._child(
+            steps.get(attribute, Step.FIELD), attribute, read, name or f"{self.name}.{attribute}"
+        )
 
     def namespace(self) -> Place:
-        is_class = issubclass(self.kind, type)
-        base: Any = type if is_class else object
-        place = self._child(
-            Step.NAMESPACE, 0, lambda: base.__getattribute__(self.value, "__dict__"), self.name
+        return self._child(
+            Step.NAMESPACE, 0, lambda: _namespace(ctypes.py_object(self.value), None), self.name
         )
-        place.kind = dict if is_class else place.kind
-        return place
 
     def own(self, attribute: str) -> Place:
         """An attribute in the object's own dict."""

@@ -93,6 +93,8 @@ class ReadPlaces(Piece):
                 Step.GIVEN: lambda: _owned(given[operand + 1]),
                 Step.CONSTANT: lambda: _owned(operand),
                 Step.CALL: lambda: call_external("PyObject_CallOneArg", operand, parent),
+                Step.CODE: lambda: _owned(call_external("PyFunction_GetCode", parent)),
+                Step.GLOBALS: lambda: _owned(call_external("PyFunction_GetGlobals", parent)),
             }
             return _one_of(row[_STEP], steps)
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import collections
+import enum
 import operator
 import types
 from typing import Any
 
 from numgemm.capture.surroundings import objects
 from numgemm.capture.surroundings.containers import Dict, List, whole
-from numgemm.capture.surroundings.libraries import Callee, Opaque
+from numgemm.capture.surroundings.libraries import Callee, Opaque, unwrapped
 from numgemm.capture.surroundings.origins import is_library
 from numgemm.capture.surroundings.places import Record
 
@@ -38,6 +39,8 @@ def plain(record: Record, value: Any, is_result: bool) -> Any:
             return x if all(map(operator.is_, items, x)) else kind(items)
         if kind is dict:
             return {convert(key): convert(item) for key, item in x.items()}
+        if real is not kind and issubclass(real, enum.Enum):
+            return record.origins[id(x)].value if is_result else x
         if real is not kind and (is_result or is_library(real)):
             return rebuild(x, real)
         if not is_result:
@@ -52,7 +55,7 @@ def plain(record: Record, value: Any, is_result: bool) -> Any:
         if issubclass(kind, objects.Mirror):
             return objects.real_class(x)
         if kind is Callee:
-            return x.__wrapped__
+            return unwrapped(x)
         if kind is Opaque or id(x) in record.origins or kind in (types.FunctionType, types.GeneratorType):
             record.tracer.refuse(f"it returns a {x.__class__.__name__}")
         return x

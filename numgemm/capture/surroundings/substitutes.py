@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 import types
 from typing import Any
@@ -9,12 +10,21 @@ from typing import Any
 import numpy as np
 
 from numgemm.capture.surroundings import objects
-from numgemm.capture.surroundings.constants import is_constant, pin
+from numgemm.capture.surroundings.constants import is_constant, is_plain_enum, pin
 from numgemm.capture.surroundings.containers import Dict, List, whole
-from numgemm.capture.surroundings.functions import copy_function, is_copy, shadow_module
+from numgemm.capture.surroundings.functions import (
+    call_cached,
+    check_error_modes,
+    copy_function,
+    is_copy,
+    shadow_module,
+    with_errstate,
+)
 from numgemm.capture.surroundings.libraries import Opaque, callee
 from numgemm.capture.surroundings.origins import (
     ARRAY_LIBRARIES,
+    is_distribution,
+    is_fused,
     is_library,
     is_unfollowed_function,
     is_written_in_c,
@@ -25,6 +35,7 @@ from numgemm.capture.surroundings.places import Place, Record, Step
 from numgemm.capture.surroundings.results import plain
 
 _NUMBERS = (int, float, complex, np.generic)
+_CACHED = type(functools.cache(len))
 
 
 class Surroundings(Record):
@@ -53,7 +64,8 @@ class Surroundings(Record):
         if kind is property:
             return property(*(place.field(name, place.name).seen() for name in ("fget", "fset", "fdel")))
         if is_unfollowed_function(value):
-            return value if place.fix() is locals else callee(self, value)
+            sees_its_caller = any(place.fix() is function for function in (locals, vars, dir))
+            return value if sees_its_caller else callee(self, value)
         return self._by_identity(place, self._shadow)
 
     def _by_identity(self, place: Place, make: Any) -> Any:
@@ -69,15 +81,21 @@ class Surroundings(Record):
 
     def _class(self, cls: type) -> Any:
         if is_library(cls) or is_written_in_c(cls):
-            return callee(self, cls) if objection(cls) else cls
-        return objects.mirror(self, cls) if objects.can_mirror(cls) else cls
+            return callee(self, cls) if objection(cls) or cls is np.errstate else cls
+        if issubclass(cls, BaseException) or (issubclass(cls, enum.Enum) and is_plain_enum(cls)):
+            return cls
+        return objects.mirror(self, cls) if objects.can_mirror(cls) else callee(self, cls)
 
     def _shadow(self, place: Place) -> Any:
         value, kind = place.value, place.kind
         if kind in (list, dict):
             return place.adopt((List if kind is list else Dict)(place))
         if kind is types.FunctionType:
-            return value if is_copy(value) else copy_function(place)
+            return value if is_copy(value) else with_errstate(place) or copy_function(place)
+        if kind is _CACHED:
+            return lambda *arguments, **keywords: call_cached(place, *arguments, **keywords)
+        if kind is types.MappingProxyType:
+            return types.MappingProxyType(place.through(dict).seen())
         if issubclass(kind, types.ModuleType):
             return shadow_module(place)
         if kind is functools.partial:
@@ -87,7 +105,7 @@ class Surroundings(Record):
             return place.adopt(functools.partial(function, *arguments, **whole(keywords)))
         if package_of(kind) == "numba" and hasattr(value, "py_func"):
             return place.own("py_func").seen()
-        if _is_fused(value):
+        if is_fused(value):
             place.own("__wrapped__").seen()
             return callee(self, value)
         return objects.shadow_instance(place)
@@ -100,14 +118,11 @@ class Surroundings(Record):
         if function is print and type(keywords.get("file")) is Opaque:
             keywords["file"] = self.origins[id(keywords["file"])].value
         if function is np.errstate or function is np.seterr:
-            for mode in (*arguments, *keywords.values()):
-                if mode not in (None, "ignore", "warn", "print"):
-                    self.tracer.refuse(
-                        f"np.{function.__name__} asks to {mode} on errors, which kernels cannot"
-                    )
-        if package_of(function) in ARRAY_LIBRARIES and not _is_fused(function):
+            check_error_modes(self, (*arguments, *keywords.values()))
+        if package_of(function) in ARRAY_LIBRARIES and not is_fused(function):
             arguments, keywords = plain(self, (arguments, keywords), is_result=False)
-        return self.tracer.library(function)(*arguments, **keywords)
+        result = self.tracer.library(function)(*arguments, **keywords)
+        return callee(self, result) if is_distribution(result) else result
 
     def _type(self, value: Any) -> Any:
         if type(value) in (List, Dict, Opaque) or isinstance(value, types.ModuleType | objects.Instance):
@@ -118,8 +133,5 @@ class Surroundings(Record):
 
 
 def _has_instance(method: Any) -> bool:
-    return not isinstance(method.__self__, types.ModuleType | type | None)
-
-
-def _is_fused(value: Any) -> bool:
-    return package_of(type(value)) == "numgemm" and "__wrapped__" in getattr(value, "__dict__", ())
+    is_function = getattr(method, "__module__", None) is not None
+    return not is_function and not isinstance(method.__self__, types.ModuleType | type | None)
