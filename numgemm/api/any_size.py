@@ -20,7 +20,7 @@ from numgemm.core.cache import imported
 from numgemm.core.dtypes import DType
 from numgemm.core.script import Replay, Script
 from numgemm.core.site import Site
-from numgemm.core.sizes import Size, Tape
+from numgemm.core.sizes import Size, Tape, value_of
 from numgemm.core.strides import Shape, Strides
 from numgemm.lowering.executable import Executable
 from numgemm.lowering.program import Inputs
@@ -30,6 +30,7 @@ from numgemm.lowering.scripts import Numbers, with_lengths, write_script
 # Credit is counted in plannings. A patched size saves one, so recording never costs much more than it saves.
 _RECORDING_COST, _FIRST_CREDIT, _MISS_CREDIT = 5, 150, 0.25
 _SIZES_BEFORE_RECORDING = 3
+_FEW_SIZES = 64
 _MOST_TAPES = 256  # A tree that is full starts again.
 
 _read_last_word = struct.Struct("=q").unpack_from
@@ -60,10 +61,12 @@ class SizeFamily:
     def __init__(self, site: Site) -> None:
         self._site, self._misses, self._recording = site, 0, threading.Lock()
         self._credit: float = _FIRST_CREDIT
+        self._first: array.array[int] | None = None  # the sizes of the first miss
+        self._varied: set[int] = set()  # the places of those that have been different since
         self._trees: dict[Hashable, tuple[Any, list[_Outcome]]] = {}  # by the site's circumstances
 
     def executable(self, sizes: bytes) -> Executable | None:
-        """`sizes` has each array's sizes and strides, an axis at a time."""
+        """`sizes` has each array's sizes and strides, an axis at a time, and then the call's integers."""
         site = self._site
         if not self._trees or not (found := self._trees.get(site.circumstances())):
             return None
@@ -81,6 +84,9 @@ class SizeFamily:
     def note_miss(self, sizes: bytes, ranks: Sequence[int], gather: Callable[[], Call]) -> None:
         """For a call that the full path has just served."""
         self._misses, self._credit = self._misses + 1, self._credit + _MISS_CREDIT
+        if len(now := array.array("q", sizes)) > _FEW_SIZES:
+            self._first = self._first or now
+            self._varied.update([place for place, size in enumerate(now) if size != self._first[place]])
         is_due = self._misses >= _SIZES_BEFORE_RECORDING and self._credit >= _RECORDING_COST
         if is_due and self._recording.acquire(blocking=False):
             try:
@@ -94,6 +100,8 @@ class SizeFamily:
             return
         self._credit -= _RECORDING_COST
         tape = Tape(array.array("q", sizes))
+        if self._first:  # Most of a model's sizes never change, and plain integers are far quicker to plan.
+            tape.pin([place for place in range(len(tape.inputs)) if place not in self._varied])
         try:
             recorded = _record(self._site, tape, ranks, gather)
         except TypeError:  # A size has met a cache's key, so this family is planned for each size.
@@ -116,12 +124,13 @@ def _record(
 
     def describe(place: int, shape: Shape, strides: Strides) -> tuple[Shape, Strides]:
         own = tape.inputs[starts[place] : starts[place + 1]]
-        if [x.value for x in own] == [word for axis in zip(shape, strides, strict=True) for word in axis]:
+        if [*map(value_of, own)] == [word for axis in zip(shape, strides, strict=True) for word in axis]:
             return tuple(own[::2]), tuple(own[1::2])
         _ = [*map(int, own)]  # The full path sees the array in another way, which no tape can follow.
         return shape, strides
 
     call = gather_with(describe, gather)
+    call.integers = tuple(tape.inputs[starts[-1] :])
     hash(call.request)  # which raises if a size has strayed into it
     program = call.program()
     script, numbers = write_script(program)
@@ -143,7 +152,7 @@ def _record(
 
 def _mapped(inputs: Inputs, function: Callable[[Any], Any]) -> Inputs:
     shapes, strides = (tuple([tuple(map(function, x)) for x in xs]) for xs in (inputs.shapes, inputs.strides))
-    return inputs._replace(shapes=shapes, strides=strides)
+    return inputs._replace(shapes=shapes, strides=strides, integers=tuple(map(function, inputs.integers)))
 
 
 def _script_for(outcome: _Outcome, sizes: bytes) -> Script:

@@ -2,37 +2,47 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import inspect
 import pickle
-import sys
-import types
-import weakref
 from collections.abc import Callable
 from operator import attrgetter
+from sys import modules
 from typing import Any
 
+import numpy as np
 from numba import cloudpickle
 
 from numgemm.api import njit_refusals
-from numgemm.api.lazy import any_is_lazy
-from numgemm.api.repeats import Repeats
 from numgemm.api.signatures import Device, DTypeLike
-from numgemm.calls.fusing.scope import with_traced_math
+from numgemm.calls.call import Call
+from numgemm.core import dynamo
 from numgemm.core.cache import imported
-from numgemm.ops.fuse import Traces
+from numgemm.core.errors import Stale
+from numgemm.core.tracing import tracing
+
+_OPTIONS = ("out", "out_dtype", "device")
+_MOST_VARIANTS = 64
 
 
 class Fused:
-    """Calls a function of NumPy arrays as one kernel."""
+    """Calls a function of arrays as one program."""
 
     __module__: str
     __qualname__: str
+    __wrapped__: Callable[..., Any]
 
     def __init__(self, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._traces = Traces(function)
-        self._run = Repeats(functools.partial(_full_path, self._traces)).run
-        self._methods: dict[int, Fused] = {}  # by the id of their instance
+        self._variants: tuple[Any, ...] = ()  # the last to be used first
+        with contextlib.suppress(ValueError):  # Some built-in functions have no signature.
+            parameters = {} if isinstance(function, np.ufunc) else inspect.signature(function).parameters
+            taken = [
+                name for name, x in parameters.items() if name in _OPTIONS and x.kind is not x.POSITIONAL_ONLY
+            ]
+            if taken:
+                raise TypeError(f"fuse adds the keyword {taken[0]} itself: rename the function's parameter")
 
     def __call__(
         self,
@@ -43,35 +53,79 @@ class Fused:
         device: Device = None,
         **named: Any,
     ) -> Any:
-        if named:
-            return self._run(out, out_dtype, device, tuple(named), *arguments, *named.values())
-        return self._run(out, out_dtype, device, (), *arguments)
+        if "torch._dynamo" in modules and dynamo.is_on():
+            return dynamo.call_outside(self, *arguments, out=out, out_dtype=out_dtype, device=device, **named)
+        function, variants = self.__wrapped__, self._variants
+        if tracing.get() is not None:
+            return imported("numgemm.capture").inline(function, arguments, named, out, out_dtype)
+        for variant in variants:
+            if (values := variant.read(function, arguments, named)) is not None:
+                try:
+                    result = variant.run(out, out_dtype, device, *values)
+                except Stale:
+                    continue
+                if variant is not variants[0]:
+                    self._put_first(variant)
+                return result
+        return self._with_new_trace("run", arguments, named, out, out_dtype, device)
+
+    def _put_first(self, variant: Any) -> None:
+        self._variants = (variant, *[x for x in self._variants if x is not variant])[:_MOST_VARIANTS]
+
+    def _with_new_trace(
+        self, action: str, arguments: tuple[Any, ...], named: dict[str, Any], *options: Any
+    ) -> Any:
+        function = self.__wrapped__
+        traced = imported("numgemm.capture").trace(function, arguments, named)
+        self._put_first(variant := imported("numgemm.api.variants").Variant(traced))
+        if (values := variant.read(function, arguments, named)) is not None:
+            with contextlib.suppress(Stale):
+                return getattr(variant, action)(*options, *values)
+        raise TypeError(f"{self!r} cannot be fused: what it reads changed while it was traced")
+
+    def _describe(self, arguments: tuple[Any, ...], named: dict[str, Any]) -> Call:
+        options = [named.pop(name, None) for name in _OPTIONS]
+        for variant in self._variants:
+            if (values := variant.read(self.__wrapped__, arguments, named)) is not None:
+                with contextlib.suppress(Stale):
+                    return variant.describe(*options, *values)
+        return self._with_new_trace("describe", arguments, named, *options)
+
+    @dynamo.untraced
+    def explain(self, /, *arguments: Any, **keywords: Any) -> str:
+        """A table of the launches that this call would make: their source lines, routes and bytes stored."""
+        return imported("numgemm.api.explaining").explain(self._describe(arguments, keywords))
+
+    @dynamo.untraced
+    def prepare(self, /, *arguments: Any, **keywords: Any) -> None:
+        """Compile every kernel that other sizes of these arguments can reach. It runs nothing."""
+        imported("numgemm.api.explaining").prepare(self._describe(arguments, keywords))
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        """As a method, it closes over its instance, which it does not keep alive."""
-        if instance is None:
-            return self
-        if id(instance) not in self._methods:
-            function, held = self._traces.function, weakref.proxy(instance)
-            self._methods[id(instance)] = Fused(types.MethodType(with_traced_math(function), held))
-            weakref.finalize(instance, self._methods.pop, id(instance), None)
-        return types.MethodType(self._as_method, instance)
-
-    def _as_method(self, instance: Any, /, *arguments: Any, **keywords: Any) -> Any:
-        return self._methods[id(instance)](*arguments, **keywords)
+        return self if instance is None else _Method(self, instance)
 
     def __repr__(self) -> str:
-        return f"<fused {self._traces.function!r}>"
+        return f"<fused {self.__wrapped__!r}>"
 
     def __reduce__(self) -> Any:
         """By name if another process can import it, and else by value."""
         try:
-            found = attrgetter(self.__qualname__)(sys.modules[self.__module__])
+            found = attrgetter(self.__qualname__)(modules[self.__module__])
         except (AttributeError, KeyError):
             found = None
         if found is self and self.__module__ != "__main__":
             return self.__qualname__
-        return fuse, (_ByValue(self._traces.function),)
+        return fuse, (_ByValue(self.__wrapped__),)
+
+
+class _Method(functools.partial[Any]):
+    """A fused method of an instance."""
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self.func, name)
+        return (
+            functools.partial(found, *self.args) if name in ("explain", "prepare", "__wrapped__") else found
+        )
 
 
 njit_refusals.refuse_instances(Fused, "a fused function")
@@ -85,18 +139,12 @@ class _ByValue:
         return pickle.loads, (cloudpickle.dumps(self._function),)
 
 
-def _full_path(traces: Traces, *arguments: Any) -> Any:
-    if any_is_lazy(arguments[4:]):
-        return imported("numgemm.dask.fused").call(traces, *arguments)
-    return traces.gather(*arguments)
-
-
 def fuse(function: Callable[..., Any]) -> Fused:
-    """Make one kernel of a function of NumPy arrays and Python scalars, on any device.
+    """Run a function of NumPy arrays as one fused program, on any device.
 
-    It may use operators, elementwise ufuncs, `np.where`, `np.clip`, `astype`, `x.shape[-1]`, other fused
-    functions, and `sum`, `mean`, `var`, `std`, `max`, `min`, `argmax` and `argmin` over the last axis. It
-    runs once for each combination of types and ranks. The result also takes `out`, `out_dtype` and `device`.
+    It gives what the plain function would give, or raises a `TypeError` that names the cause and the line.
+    New sizes and new values in arithmetic need no new trace. The result also takes `out`, `out_dtype` and
+    `device`.
     """
     if not callable(function):
         raise TypeError(f"fuse takes a function, not a {type(function).__name__}")

@@ -13,6 +13,7 @@ from numgemm.api.repeats import Repeats
 from numgemm.calls.array_types import is_lazy
 from numgemm.calls.labels import Paired, require_agreement
 from numgemm.core.cache import imported
+from numgemm.core.tracing import tracing
 from numgemm.ops.pairing import foreign_operands, has_labels
 
 
@@ -31,6 +32,8 @@ def door(
     """Runs a function. A Dask array among its arguments sends them to `lazy_form`, "module.name" in dask/."""
 
     def full_path(*arguments: Any) -> Any:
+        if tracing.get() is not None:
+            return imported("numgemm.capture").primitive(gather, arguments)
         check_labels(pairing, arguments)
         if lazy_form and any_is_lazy(arguments[1:]):
             module, name = lazy_form.split(".")

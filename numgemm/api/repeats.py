@@ -18,6 +18,7 @@ from numgemm.calls.call import Call
 from numgemm.core import dynamo, tensors
 from numgemm.core.arrays import address
 from numgemm.core.cache import MEMO_SIZE, forget_with_kernels
+from numgemm.core.errors import OtherKinds, Stale
 
 
 class _Known(NamedTuple):
@@ -28,10 +29,11 @@ class _Known(NamedTuple):
     has_tensors: bool
 
 
-def _remember(table: OrderedDict[Hashable, Any], key: Hashable, value: Any) -> None:
-    table[key] = value
-    if len(table) > MEMO_SIZE:
-        table.popitem(last=False)
+def _raise_stale(arrays: list[Any], numbers: list[Any]) -> None:
+    raise Stale
+
+
+_STALE = _Known(_raise_stale, (), id, None, False)
 
 
 class Repeats:
@@ -40,10 +42,10 @@ class Repeats:
     With `any_size`, it keeps to `Call`'s rule on sizes, and so a repeat may have other ones.
     """
 
-    __slots__ = ("__weakref__", "_any_size", "_families", "_gather", "_known", "_split", "_walk")
+    __slots__ = ("__weakref__", "_any_size", "_families", "_gather", "_known", "_size", "_split", "_walk")
 
-    def __init__(self, gather: Callable[..., Any], any_size: bool = True) -> None:
-        self._gather, self._any_size = gather, any_size
+    def __init__(self, gather: Callable[..., Any], any_size: bool = True, size: int = MEMO_SIZE) -> None:
+        self._gather, self._any_size, self._size = gather, any_size, size
         self._known: OrderedDict[Hashable, tuple[Any, ...]] = OrderedDict()
         self._families: OrderedDict[Hashable, tuple[SizeFamily, tuple[Any, ...]]] = OrderedDict()
         self._walk: Callable[[tuple[Any, ...]], Any] = lambda arguments: ()  # until there is a call to repeat
@@ -62,22 +64,31 @@ class Repeats:
         except (TypeError, ValueError, RuntimeError):  # The full path says what is wrong, if anything.
             return self._run_in_full(arguments)
         if known is None and (known := self._resized(key)) is None:
-            return self._run_in_full(arguments)
+            try:
+                return self._run_in_full(arguments)
+            except OtherKinds:
+                self._remember(self._known, key, _STALE)
+                raise
         run, results, export, wrap, has_tensors = known
         if has_tensors and tensors.are_watched():
             return self._run_in_full(arguments)
         run(arrays, numbers)
+        if has_tensors and arguments[0] is not None:
+            tensors.note_written(arguments[0])
         if not results:
-            if has_tensors:
-                tensors.note_written(arguments[0])
             return arguments[0]
         return wrap(*[export(arrays[index]) for index in results]) if wrap else export(arrays[results[0]])
+
+    def _remember(self, table: OrderedDict[Hashable, Any], key: Hashable, value: Any) -> None:
+        table[key] = value
+        if len(table) > self._size:
+            table.popitem(last=False)
 
     def _resized(self, key: Hashable) -> tuple[Any, ...] | None:
         kind, sizes = self._split(key)
         if (found := self._families.get(kind)) is None or (executable := found[0].executable(sizes)) is None:
             return None
-        _remember(self._known, key, known := (executable.run, *found[1]))
+        self._remember(self._known, key, known := (executable.run, *found[1]))
         return known
 
     def _run_in_full(self, arguments: tuple[Any, ...]) -> Any:
@@ -103,9 +114,9 @@ class Repeats:
         executable = call.executable
         has_tensors = any([tensors.is_tensor(getattr(x, "owner", None)) for x in arrays])
         known = _Known(executable.run, executable.results, call.home.export, call.wrap, has_tensors)
-        _remember(self._known, key, known)
+        self._remember(self._known, key, known)
         if self._any_size:
             kind, sizes = self._split(key)
             if (family := self._families.get(kind)) is None:
-                _remember(self._families, kind, family := (SizeFamily(call.site), known[1:]))
+                self._remember(self._families, kind, family := (SizeFamily(call.site), known[1:]))
             family[0].note_miss(sizes, [len(x.shape) for x in arrays], lambda: self._gather(*arguments))

@@ -130,8 +130,8 @@ class Call:
     """
 
     __slots__ = (
-        "_describe", "_outs", "_returns", "_swapped", "arrays", "executable", "home", "lowering", "may_move",
-        "numbers", "operands", "repeatable", "request", "shapes", "site", "strides", "wrap",
+        "_describe", "_outs", "_returns", "_swapped", "arrays", "executable", "home", "integers", "lowering",
+        "may_move", "numbers", "operands", "repeatable", "request", "shapes", "site", "strides", "wrap",
     )  # fmt: skip
 
     def __init__(self, home: Site, device: Any = None) -> None:
@@ -143,6 +143,7 @@ class Call:
         self.shapes: list[Shape] = []
         self.strides: list[Strides] = []
         self.numbers: list[Any] = []
+        self.integers: tuple[int, ...] = ()  # those of the numbers that lowering reads
         self.repeatable = self.site is home  # false too once an array's elements have decided anything
         self.wrap: Callable[..., Any] | None = None  # makes the caller's result from the new arrays
         self._describe = _describer.get()
@@ -250,6 +251,15 @@ class Call:
         self._returns.append((out, site, target))
         return self._outs[-1], held
 
+    def written(self, name: str, value: Any, copy: Array | None = None) -> Operand:
+        """An array that is read and written. `copy` is one at the working site, if the caller has made it."""
+        site, target = view_to_write(name, value)
+        require_use(name, native(target.dtype))
+        require_distinct_elements(target.shape, target.strides, target.dtype)
+        self._outs.append(self.add(self.bring(name, site, in_native_order(target)) if copy is None else copy))
+        self._returns.append((value, site, target))
+        return self._outs[-1]
+
     def old_out(self) -> Operand | None:
         """What `out` holds before the call."""
         if not self._outs:
@@ -274,7 +284,7 @@ class Call:
                         Overlap(operand, out, array is target or address(array) == address(target))
                     )
         shapes, strides = tuple(self.shapes), tuple(self.strides)
-        return Inputs(shapes, strides, tuple(overlaps), self.site.has_float64, self._swapped)
+        return Inputs(shapes, strides, tuple(overlaps), self.site.has_float64, self._swapped, self.integers)
 
     def program(self) -> Program:
         """Checks the call, and runs nothing."""
@@ -284,7 +294,8 @@ class Call:
         """The new results, at the working site."""
         self.executable: Executable = executable(self.site, self.lowering, self.request, self.inputs())
         self.executable.run(arrays := self.arrays.copy(), self.numbers)
-        for operand, (out, site, target) in zip(self._outs, self._returns, strict=True):
+        # `out` is written last.
+        for operand, (out, site, target) in reversed([*zip(self._outs, self._returns, strict=True)]):
             if (stand_in := arrays[operand.place]) is not target:
                 if isinstance(target, DeviceArray):
                     copy_now(site, move(stand_in, self.site, site), target)

@@ -1,1 +1,139 @@
-"""Turns a function of arrays into a graph."""
+"""The tracer: it runs a user's function on symbols, and gives a graph and the conditions for reusing it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from numgemm.capture import host, leaves, library, methods, primitives, results, surroundings
+from numgemm.capture.dispatch import as_array, dispatch
+from numgemm.capture.recorder import READ, Leaf, Recorder, Unsupported, Value, current, working
+from numgemm.capture.symbols import Block, Symbol, fresh, write
+from numgemm.core.dtypes import parse_result
+from numgemm.core.tracing import tracing
+from numgemm.graph.traces import Trace
+
+methods.install()
+
+
+class Traced(NamedTuple):
+    trace: Trace
+    read: surroundings.Reader
+    leaves: tuple[Leaf, ...]
+    host_steps: tuple[host.Step, ...]
+    constants: list[Any]
+    build: results.Builder
+    returns: type | None  # np.ndarray, or the type of a flat tuple of them
+
+
+class _Tracer:
+    """What `surroundings` asks."""
+
+    is_leaf = staticmethod(leaves.is_leaf)
+    library = staticmethod(library.replacement)
+
+    def leaf(self, value: Any, name: str, is_argument: bool) -> Any:
+        if type(value) in leaves.SEQUENCES:
+            return host.numbers_symbol(value, name, READ)
+        try:
+            return leaves.symbol_for(value, name, READ, is_argument)
+        except TypeError as error:
+            current().refuse(str(error))
+
+    def is_symbol(self, value: Any) -> bool:
+        return issubclass(type(value), Symbol)
+
+    def refuse(self, reason: str) -> NoReturn:
+        current().refuse(reason)
+
+
+def trace(function: Callable[..., Any], arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Traced:
+    name = getattr(function, "__qualname__", getattr(function, "__name__", repr(function)))
+    keeps_scalars_in_memory = False
+    while True:
+        token = tracing.set(recorder := Recorder(name, keeps_scalars_in_memory))
+        try:
+            traced = _record(recorder, function, arguments, keywords)
+        except Exception as error:
+            if recorder.refusal is None and isinstance(error, Unsupported):
+                recorder.refuse(str(error))
+            if recorder.refusal is None:
+                raise
+        finally:
+            tracing.reset(token)
+        if recorder.refusal is not None:
+            raise recorder.refusal
+        # An array with no axes is read as a number, unless a write may reach it.
+        keeps_scalars_in_memory |= (may_change := recorder.writes_outside and recorder.has_loose_scalars)
+        if not may_change and not recorder.must_start_again:
+            return traced
+
+
+def _record(
+    recorder: Recorder, function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]
+) -> Traced:
+    with np.errstate(all="ignore"):
+        returned, reader = surroundings.run(function, arguments, keywords, _Tracer())
+        build = results.taken_apart(returned, found := list[Any]())
+        trace = Trace(recorder, [*map(results.result_of, found)])
+    is_flat = (
+        isinstance(returned, tuple)
+        and not results.is_value(returned)
+        and all(map(results.is_value, returned))
+    )
+    returns = np.ndarray if results.is_value(returned) else type(returned) if is_flat and found else None
+    steps, constants = tuple(recorder.host_steps), recorder.pool.constant
+    return Traced(trace, reader, tuple(recorder.leaves), steps, constants, build, returns)
+
+
+def for_each_result(out_dtype: Any, count: int) -> tuple[Any, ...]:
+    if type(out_dtype) is not tuple:
+        return (out_dtype,) * count
+    if len(out_dtype) != count:
+        raise ValueError(f"out_dtype has {len(out_dtype)} types, but there are {count} results")
+    return out_dtype
+
+
+def inline(
+    function: Any, arguments: Sequence[Any], keywords: dict[str, Any], out: Any, out_dtype: Any
+) -> Any:
+    """A fused function that another one calls. Its results are new arrays here too."""
+    returned = surroundings.followed(function)(*arguments, **keywords)
+    build = results.taken_apart(returned, found := list[Any]())
+    outs = for_each_result(out, len(found))
+
+    def stored(x: Any, wanted: Any, target: Any) -> Any:
+        recorder, array = current(), as_array(x)
+        dtype = array._dtype if wanted is None else parse_result("out_dtype", wanted)
+        if target is not None and type(target) is not Block:
+            raise Unsupported("it has out= name an array that was not made or read by the function")
+        if wanted is None and target is None:
+            return fresh(Value(array._value.term, dtype))
+        dtype = dtype if target is None else target._dtype
+        return fresh(Value(recorder.cast(recorder.store(array._value.term, dtype), working(dtype)), dtype))
+
+    def deliver(x: Any, target: Any) -> Any:
+        if len(x._shape) != len(target._shape) or not all(
+            [ours == theirs for ours, theirs in zip(x.shape, target.shape, strict=True)]
+        ):
+            raise ValueError(f"out has the shape {target.shape}, but the result has {x.shape}")
+        write(target, x._node)
+        return target
+
+    made = [
+        dispatch("fuse", None, stored, each, {})
+        for each in zip(found, for_each_result(out_dtype, len(found)), outs, strict=True)
+    ]
+    return build(
+        [
+            x if target is None else dispatch("fuse", None, deliver, (x, target), {})
+            for x, target in zip(made, outs, strict=True)
+        ]
+    )
+
+
+def primitive(gather: Any, arguments: Sequence[Any]) -> Any:
+    """One of numgemm's functions, called by a function that is being traced."""
+    return dispatch("numgemm", None, lambda *given: primitives.call(gather, given), arguments, {})

@@ -47,6 +47,12 @@ class Label(tuple[Hashable, ...]):
     __slots__ = ()
 
 
+class Integers(tuple[int, ...]):
+    """A repeated call's last argument may be these. They are its last numbers, and also its last sizes."""
+
+    __slots__ = ()
+
+
 def address(array: Array | Sketch) -> int:
     return array.address if isinstance(array, tuple) else array.__array_interface__["data"][0]
 

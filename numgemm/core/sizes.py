@@ -44,6 +44,11 @@ class Tape:
         self.tables: list[Table] = []  # which it reads, and so keeps alive
         self._made: dict[Instruction, Size] = {}
 
+    def pin(self, places: Sequence[int]) -> None:
+        """Those inputs become plain integers."""
+        for place in places:
+            self.inputs[place] = int(self.inputs[place])
+
     def note(self, op: int, x: int, y: Size | int, value: int) -> Size:
         instruction = (op, x, y.register) if isinstance(y, Size) else (op + LITERAL, x, int(y))
         if (made := self._made.get(instruction)) is None:
@@ -56,7 +61,7 @@ def _known(x: Any) -> Any:
     return x.value if type(x) is Size and x.is_pinned else x
 
 
-def _value(x: Any) -> Any:
+def value_of(x: Any) -> Any:
     return x.value if type(x) is Size else x
 
 
@@ -79,7 +84,9 @@ def _arithmetic(op: Op, function: Callable[[Any, Any], Any], neutral: int | None
                 return function(x, y)
             if commutes and isinstance(x, int):
                 x, y = y, x
-        if not (_is_held(x) and _is_held(y) and -_LIMIT < (value := function(_value(x), _value(y))) < _LIMIT):
+        if not (
+            _is_held(x) and _is_held(y) and -_LIMIT < (value := function(value_of(x), value_of(y))) < _LIMIT
+        ):
             return function(pinned(x), pinned(y))
         if type(x) is not Size:
             x = y.tape.note(Op.SET, 0, x, x)
@@ -95,7 +102,7 @@ def _arithmetic(op: Op, function: Callable[[Any, Any], Any], neutral: int | None
 
 def _is_less(x: Any, y: Any) -> bool:
     x, y = _known(x), _known(y)
-    holds = _value(x) < _value(y)
+    holds = value_of(x) < value_of(y)
     if type(x) is not Size and type(y) is not Size:
         return holds
     if type(x) is not Size:  # `x < y` is `not y < x + 1`
@@ -127,10 +134,10 @@ class Size:
         if type(x) is not Size:
             x, y = y, x
         if type(x) is not Size or x is y or y is None:
-            return bool(_value(x) == _value(y))
+            return bool(value_of(x) == value_of(y))
         if not _is_held(y):
             return bool(int(x) == y)
-        holds = x.value == _value(y)
+        holds = x.value == value_of(y)
         x.tape.note(Op.IS_EQUAL if holds else Op.IS_UNEQUAL, x.register, y, 0)
         x.is_pinned = holds and type(y) is not Size
         return bool(holds)
@@ -220,7 +227,7 @@ class Table:
     def __getitem__(self, index: Any) -> Any:
         if not 0 <= index < len(self._entries):
             raise IndexError(index)
-        place = _value(index := _known(index))
+        place = value_of(index := _known(index))
         if not (entry := self._entries[place]):
             entry = self._entries[place] = self._find(place)
         if type(index) is not Size:

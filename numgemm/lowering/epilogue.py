@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from numgemm.core import product_types
 from numgemm.core.cache import memoized
 from numgemm.core.decoding import PLAIN, Decoding
-from numgemm.core.dtypes import FLOAT32, FLOAT64, INT64, INTEGERS, UINT64, DType, working_float
+from numgemm.core.dtypes import BY_NAME, FLOAT32, FLOAT64, INT64, INTEGERS, UINT64, DType, working_float
 from numgemm.core.formula import Formula
 from numgemm.core.problems import B
 from numgemm.lowering import grouped, stages
 from numgemm.lowering.exact_sums import Addend, store_sum
 from numgemm.lowering.operands import Argument, NumberPacker, Operand, Recipe, Slots
-from numgemm.lowering.product_request import Request
+from numgemm.lowering.product_request import Request, Sequel
 
 
 class ProductFormulas(NamedTuple):
@@ -41,6 +41,9 @@ def formulas(request: Request, accumulator: DType, has_float64: bool) -> Product
         epilogue = _float_epilogue(
             recipe, request, accumulator, working_float(least, dtype, has_float64), dtype
         )
+    if request.sequel is not None:
+        epilogue = _followed_by(recipe, len(epilogue) - 1, request.sequel)
+        dtype = BY_NAME[epilogue[-1].dtype]
     a_decode = b_decode = PLAIN
     inside: tuple[Argument | None, ...] = ()  # b's terms that apply within the sum
     if accumulator not in INTEGERS:
@@ -55,6 +58,21 @@ def formulas(request: Request, accumulator: DType, has_float64: bool) -> Product
         frozenset(slot for slot, x in numbered if x in (*a, *b, request.a_group_scale)),
         frozenset(slot for slot, x in numbered if slot == B or x in inside),
     )  # fmt: skip
+
+
+def _followed_by(recipe: Recipe, result: int, sequel: Sequel) -> Formula:
+    terms: list[int] = []
+    for op, name, arguments, detail in sequel.formula:
+        slot: Any = detail
+        if op in ("load", "number"):
+            terms.append(
+                recipe.read(sequel.arrays[slot - 1] if op == "load" else sequel.numbers[slot], BY_NAME[name])
+            )
+        elif op == "input":
+            terms.append(result)
+        else:
+            terms.append(recipe.add(op, BY_NAME[name], *[terms[x] for x in arguments], detail=detail))
+    return recipe.finish(terms[-1])
 
 
 def _decoding(slots: Slots, dtype: DType, *terms: Argument | None) -> Decoding:

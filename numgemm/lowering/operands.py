@@ -50,6 +50,7 @@ class NumberPacker:
     """Lays a call's numbers out as one launch reads them."""
 
     def __init__(self, numbers: Sequence[tuple[Number, DType]] = ()) -> None:
+        self.pairs = tuple(numbers)
         self._numbers, self._types = [n for n, _ in numbers], [dtype for _, dtype in numbers]
         codes = {FLOAT32: "f4x", FLOAT64: "d", INT64: "q"}
         self._pack = struct.Struct("=" + "".join(codes[dtype] for dtype in self._types)).pack

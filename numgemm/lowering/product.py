@@ -21,6 +21,9 @@ from numgemm.lowering.program import Program, Work
 from numgemm.lowering.quantization import quantize
 from numgemm.lowering.results import destination
 
+# Below this size, mirroring half of x.T @ x saves nothing.
+LEAST_SYMMETRIC = 48
+
 
 class Geometry(NamedTuple):
     batch: Shape

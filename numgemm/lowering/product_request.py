@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from numgemm.core import product_types
 from numgemm.core.dtypes import BOOL, FLOAT32, INTEGERS, DType
-from numgemm.lowering.operands import Argument, Operand
+from numgemm.core.formula import Formula
+from numgemm.lowering.operands import Argument, Number, Operand
 from numgemm.lowering.stages import Stage
 
 
@@ -19,6 +20,14 @@ class Factor(NamedTuple):
     zero_point: Argument | None = None
     sums: Operand | None = None
     offset: Argument | None = None  # added to the scaled values; only b has one
+
+
+class Sequel(NamedTuple):
+    """What a fused function does to a product's result, which is the formula's `input`."""
+
+    formula: Formula
+    arrays: tuple[Operand, ...]  # from slot 1
+    numbers: tuple[Number, ...]
 
 
 class Request(NamedTuple):
@@ -35,6 +44,7 @@ class Request(NamedTuple):
     symmetric: bool = False  # whether b is a transposed
     a_quantize: DType | None = None  # the type that `a` is quantised to first
     # Lowering adds these.
+    sequel: Sequel | None = None  # Then `out` gets its result.
     depth: Argument | None = None  # K, when a's zero point meets a term of b
     estimate: Operand | None = None  # of each sum, in floats, where the accumulator loses its sign
     a_group_scale: Operand | None = None  # what `a_quantize` finds beside a grouped b

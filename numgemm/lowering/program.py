@@ -7,8 +7,8 @@ serves a call, the compiling of a plan and the checks of a lazy call.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from numgemm.core.dtypes import DType
 from numgemm.core.problems import Problem
@@ -33,6 +33,7 @@ class Inputs(NamedTuple):
     overlaps: tuple[Overlap, ...] = ()
     has_float64: bool = True  # of the device
     swapped: tuple[int, ...] = ()  # the places of those in the other byte order
+    integers: tuple[int, ...] = ()  # the call's own that shape its work, as an index does
 
 
 class Work(NamedTuple):
@@ -51,6 +52,8 @@ class Program:
         self.results: list[Operand] = []  # the new arrays that the caller gets
         self.outs: list[Operand] = []  # the caller's arrays that get a result
         self.lengths: list[int] = []  # sizes that launches read as numbers, after those of the call
+        # From a call's numbers and the `lengths`, all that its launches read. It runs first, and may raise.
+        self.arithmetic: Callable[[list[Any]], list[Any]] | None = None
         self.detours: list[tuple[Operand, Operand]] = []  # each new array that stands in for an `out`
 
     def shape(self, argument: Argument) -> Shape:

@@ -22,6 +22,8 @@ def write_script(program: Program) -> tuple[Script, Numbers]:
         _require_possible_sizes(program.inputs)
     homes, arena_bytes = _homes(program)
     spans, numbers = _joined([work.packer for work in program.work])
+    if (arithmetic := program.arithmetic) is not None:
+        numbers = _after(arithmetic, numbers)
     steps = []
     for problem, operands, packer in program.work:
         bindings = []
@@ -71,9 +73,16 @@ def _joined(packers: Sequence[NumberPacker]) -> tuple[dict[Hashable, slice], Num
         constants += packer.constant or b""
     if not changing:
         return spans, constants
-    if len(changing) == 1 and not constants:
-        return spans, changing[0].__call__
-    return spans, lambda numbers: b"".join([pack(numbers) for pack in changing]) + constants
+    pack = changing[0] if len(changing) == 1 else NumberPacker([x for each in changing for x in each.pairs])
+    return spans, (lambda numbers: pack(numbers) + constants) if constants else pack.__call__
+
+
+def _after(arithmetic: Callable[[list[Any]], list[Any]], numbers: Numbers) -> Numbers:
+    def pack(given: list[Any]) -> bytes:
+        extended = arithmetic(given)
+        return numbers if isinstance(numbers, bytes) else numbers(extended)
+
+    return pack
 
 
 def with_lengths(numbers: Numbers, lengths: list[int]) -> Numbers:

@@ -14,9 +14,6 @@ from numgemm.lowering import product
 from numgemm.lowering.operands import Operand
 from numgemm.lowering.product_request import Factor, Request
 
-# Below this size, mirroring half of x.T @ x saves nothing.
-_LEAST_SYMMETRIC = 48
-
 
 class Terms(NamedTuple):
     """matmul's optional arrays and numbers."""
@@ -83,7 +80,7 @@ def gather(
     is_shifted = narrowed == UINT8 or (
         left.values.dtype in INTEGERS and not a.zero_point is a_zero_point is None
     )
-    values, sums, layout = _gather_b(call, b.values, needs_sums=is_shifted and b.group_size is None)
+    values, sums, layout = gather_b(call, b.values, needs_sums=is_shifted and b.group_size is None)
     own = call.term("b_scale", b.scale), call.term("b_zero_point", b.zero_point)
     right = Factor(values, *own, sums, call.term("b_offset", b.offset))
     if a.offset is not None:
@@ -150,9 +147,9 @@ def _with(name: str, factor: Factor, scale: Any, zero_point: Any) -> Factor:
     return factor._replace(scale=scale, zero_point=either(name, "zero_point", factor.zero_point, zero_point))
 
 
-def _gather_b(call: Call, b: Any, needs_sums: bool) -> tuple[Operand, Operand | None, Any]:
+def gather_b(call: Call, b: Any, needs_sums: bool) -> tuple[Operand, Operand | None, Any]:
     """Its values, and the column sums and layout of a packed one."""
-    if type(b) is not PackedValues:
+    if not isinstance(b, PackedValues):
         return call.array("b", b), None, None
     if b.site.device != call.site.device:
         call.require_reachable("b", b.site)
@@ -168,7 +165,7 @@ def _is_transposed(call: Call, a: Operand, b: Operand) -> bool:
     shape, strides = call.shapes[a.place], call.strides[a.place]
     return (
         len(shape) == 2
-        and shape[0] >= _LEAST_SYMMETRIC
+        and shape[0] >= product.LEAST_SYMMETRIC
         and (shape[::-1], strides[::-1]) == (call.shapes[b.place], call.strides[b.place])
         and a.dtype == b.dtype
         and call.arrays[a.place].dtype == call.arrays[b.place].dtype  # which have their byte orders

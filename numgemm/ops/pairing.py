@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
@@ -10,11 +9,10 @@ import numpy as np
 
 from numgemm.calls import chain
 from numgemm.calls.call import view
-from numgemm.calls.labels import Paired, is_labelled, labelled_axes, require_agreement
+from numgemm.calls.labels import Paired, is_labelled
 from numgemm.calls.post_ops import Binary, Prelu
 from numgemm.containers.quantized import Quantized
 from numgemm.core.strides import Shape
-from numgemm.lowering.traces import Trace
 from numgemm.ops import subscripts
 from numgemm.ops.matmul import Parts, Terms, parts_of
 
@@ -100,22 +98,3 @@ _ORDINARY = frozenset((type(None), np.ndarray, bool, int, float, str))
 def has_labels(foreign: Sequence[Any]) -> bool:
     """Whether there are two labelled arrays that could disagree."""
     return len(foreign) > 1 and len([*filter(is_labelled, foreign)]) > 1
-
-
-def check_fused(trace: Trace, names: Sequence[str], values: Sequence[Any]) -> None:
-    """Arguments pair up where they meet in a step, and none that has labels may be reduced."""
-    labelled = {place for place, x in enumerate(values) if labelled_axes(x)}
-    sources: dict[int, frozenset[int]] = {}
-    for term in trace.live():
-        op, _, operands, detail = trace.steps[term]
-        own = {detail} & labelled if op == "load" else ()
-        behind = () if op == "python_length" else itertools.chain(*map(sources.__getitem__, operands))
-        sources[term] = frozenset((*own, *behind))  # type: ignore[arg-type]
-        if op == "reduce" and sources[term]:
-            place = min(sources[term])
-            raise TypeError(
-                f"the function reduces {names[place]}, a {type(values[place]).__name__}. Its library skips "
-                f"NaN and may have another ddof, while a fused function follows NumPy: pass its .to_numpy()"
-            )
-    for result in trace.results:
-        require_agreement(Paired(names[place], values[place]) for place in sorted(sources[result.term]))

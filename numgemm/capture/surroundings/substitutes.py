@@ -98,7 +98,7 @@ class Surroundings(Record):
             return types.MappingProxyType(place.through(dict).seen())
         if issubclass(kind, types.ModuleType):
             return shadow_module(place)
-        if kind is functools.partial:
+        if issubclass(kind, functools.partial) and is_library(kind):  # A fused method is one too.
             function, arguments, keywords = (
                 place.field(name).seen() for name in ("func", "args", "keywords")
             )

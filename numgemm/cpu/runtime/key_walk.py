@@ -17,10 +17,10 @@ from typing import Any
 
 import numpy as np
 
-from numgemm.codegen.control import Variable, branch, load, loop, store, when
+from numgemm.codegen.control import Variable, branch, choose, load, loop, store, when
 from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value, ValueLike, constant, maximum, minimum, select
-from numgemm.core.arrays import Label, Sketch
+from numgemm.core.arrays import Integers, Label, Sketch
 from numgemm.core.dtypes import BOOL, INT32, INT64
 from numgemm.cpu.machine import native
 from numgemm.cpu.machine.isa import PORTABLE
@@ -29,10 +29,10 @@ from numgemm.cpu.runtime.entry import builtin, length, tuple_items, type_of
 from numgemm.cpu.runtime.job import WORD, Words
 
 # What the walk is told, in a tuple: the types that it knows, the readers of all others, and its own address.
-_KNOWN = (type(None), np.ndarray, float, int, bool, str, Label, tuple, list, Sketch)
+_KNOWN = (type(None), np.ndarray, float, int, bool, str, Label, tuple, list, Sketch, Integers)
 _READERS, _ADDRESS = len(_KNOWN), len(_KNOWN) + 1
 
-_MOST_OUTS, _KEY_WORDS, _DEEPEST = 8, 1024, 6
+_LEAST_WORDS, _WORDS_PER_ARGUMENT, _DEEPEST = 1024, 64, 6  # of the key, and as many for its sizes
 _SMALL_BITS = 31
 _read_word = struct.Struct("=q").unpack_from
 
@@ -49,10 +49,12 @@ _read_word = struct.Struct("=q").unpack_from
     _IN_OUT,
     _LAST_START,
     _OUTS,
-) = range(11)
-_EXTENTS = _OUTS + 1  # the start, the lowest byte and the end of each `out`
-_KEY = _EXTENTS + 3 * _MOST_OUTS
-_SIZES = _KEY + 2 * _KEY_WORDS + 1  # They wait here until they join the key.
+    _ROOM,  # the words that the key has, and so its sizes and the extents have each
+    _EXTENTS,  # the address of the start, the lowest byte and the end of each `out`
+    _KEY,
+    _SIZES,  # They wait here until they join the key.
+    _STATE_WORDS,
+) = range(16)
 
 # The words of NumPy's PyArrayObject, after those that every object has. Its ABI fixes them.
 _DATA, _RANK, _SHAPE, _STRIDES, _BASE, _DTYPE, _FLAGS = range(7)
@@ -71,9 +73,9 @@ class _State(Words):
     def note(self, word: ValueLike, start: int = _KEY, counter: int = _LENGTH) -> None:
         """The last word of a full key is written again and again, and the walk fails."""
         used = self[counter]
-        self[start + used] = word
-        self[counter] = minimum(used + 1, _KEY_WORDS)
-        self.fail_if(used == _KEY_WORDS)
+        Words(self[start])[used] = word
+        self[counter] = minimum(used + 1, self[_ROOM])
+        self.fail_if(used == self[_ROOM])
 
     def collect(self, which: int, x: Value) -> None:
         self.fail_if(call_external("PyList_Append", self[which], x) & 1 != 0)
@@ -112,17 +114,17 @@ class _State(Words):
             high.value += maximum((size - 1) * stride, 0)
             is_empty.value |= size == 0
         low.value, high.value = select(is_empty.value, 0, low.value), select(is_empty.value, 0, high.value)
-        relations = Variable(rank * 2 + cast(start == self[_LAST_START], INT64))
-        for out in loop(0, self[_OUTS]):
-            its_start, its_low, its_high = (self[_EXTENTS + 3 * out + i] for i in range(3))
-            meets = (low.value < its_high) & (its_low < high.value)
-            relations.value = relations.value * 4 + select(meets, select(start == its_start, 2, 1), 0)
-        self.note(relations.value)
+        extents, outs = Words(self[_EXTENTS]), self[_OUTS]
+        for out in loop(0, outs):
+            with when((low.value < extents[3 * out + 2]) & (extents[3 * out + 1] < high.value), likely=False):
+                self.note(~(out * 2 + cast(start == extents[3 * out], INT64)))
+        self.note(rank * 2 + cast(start == self[_LAST_START], INT64))
         self[_LAST_START] = start
-        self.fail_if((self[_IN_OUT] != 0) & (self[_OUTS] == _MOST_OUTS))
-        with when((self[_IN_OUT] != 0) & (self[_OUTS] < _MOST_OUTS)):
+        has_room = 3 * outs + 3 <= self[_ROOM]
+        self.fail_if((self[_IN_OUT] != 0) & ~has_room)
+        with when((self[_IN_OUT] != 0) & has_room):
             for i, word in enumerate((start, low.value, high.value)):
-                self[_EXTENTS + 3 * self[_OUTS] + i] = word
+                extents[3 * outs + i] = word
             self[_OUTS] += 1
         self.collect(_ARRAYS, x)
         return high.value
@@ -168,6 +170,11 @@ class WalkValue(Piece):
             state.note(select(bits > _SMALL_BITS, value, select(value < 0, ~bits, bits)))
             state.collect(_NUMBERS, x)
 
+        def integers() -> None:
+            for index in loop(0, length(x)):
+                state.note(state.integer(tuple_items(x)[index]), _SIZES, _SIZES_LENGTH)
+                state.collect(_NUMBERS, tuple_items(x)[index])
+
         def items() -> None:
             state.note(length(x))
             for index in loop(0, length(x)):
@@ -191,6 +198,7 @@ class WalkValue(Piece):
             tuple: items,
             list: lambda: state.walk_and_release(call_external("PyList_AsTuple", x), depth),
             Sketch: sketch,
+            Integers: integers,
             **dict.fromkeys((float, bool), lambda: state.collect(_NUMBERS, x)),
             **dict.fromkeys((str, Label), lambda: state.collect(_LABELS, x)),
         }
@@ -206,8 +214,18 @@ class WalkValue(Piece):
 @dataclass(frozen=True)
 class WalkArguments(Piece):
     def emit(self, told: Value, arguments: Value, count: Value) -> Value:
-        state, values = _State(stack((_SIZES + _KEY_WORDS + 1) * WORD)), Words(arguments)[0]
-        store(state.address, constant(0, INT64, _EXTENTS))
+        state, values = _State(stack(_STATE_WORDS * WORD)), Words(arguments)[0]
+        store(state.address, constant(0, INT64, _ROOM))
+        first = tuple_items(values)[0]
+        outs = choose(
+            type_of(first) == tuple_items(told)[_KNOWN.index(tuple)],
+            lambda: length(first),
+            lambda: constant(0),
+        )
+        state[_ROOM] = room = _LEAST_WORDS + _WORDS_PER_ARGUMENT * (length(values) + outs)
+        state[_EXTENTS] = memory = call_external("PyMem_RawMalloc", (4 * room + 4) * WORD)
+        state[_KEY], state[_SIZES] = memory + room * WORD, memory + (3 * room + 2) * WORD
+        state.fail_if(memory == 0)
         state[_TOLD], state[_ITSELF] = told, state.integer(tuple_items(told)[_ADDRESS])
         for which in (_ARRAYS, _NUMBERS, _LABELS):
             state[which] = call_external("PyList_New", 0)
@@ -218,13 +236,13 @@ class WalkArguments(Piece):
 
         result = Variable(0)
         with when(state[_HAS_FAILED] == 0):
-            end, sizes = state.address + (_KEY + state[_LENGTH]) * WORD, state[_SIZES_LENGTH] * WORD
-            call_external("memcpy", end, state.address + _SIZES * WORD, sizes)
+            end, sizes = state[_KEY] + state[_LENGTH] * WORD, state[_SIZES_LENGTH] * WORD
+            call_external("memcpy", end, state[_SIZES], sizes)
             store(end + sizes, sizes)
             key = Variable(
                 call_external(
                     "PyBytes_FromStringAndSize",
-                    state.address + _KEY * WORD,
+                    state[_KEY],
                     (state[_LENGTH] + 1) * WORD + sizes,
                 )
             )
@@ -241,6 +259,7 @@ class WalkArguments(Piece):
             call_external("Py_DecRef", key.value)
         for which in (_ARRAYS, _NUMBERS, _LABELS):
             call_external("Py_DecRef", state[which])
+        call_external("PyMem_RawFree", memory)
         with when((result.value == 0) & (call_external("PyErr_Occurred") == 0)):
             result.value = call_external("PyTuple_New", 0)
         return result.value

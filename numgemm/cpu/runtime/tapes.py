@@ -18,7 +18,7 @@ from numgemm.codegen.control import Variable, branch, choose, loop, repeat_while
 from numgemm.codegen.target import builder
 from numgemm.codegen.values import Value, constant, maximum, minimum, select
 from numgemm.core.dtypes import BOOL
-from numgemm.core.sizes import LITERAL, Instruction, Op, Size, Table, Tape
+from numgemm.core.sizes import LITERAL, Instruction, Op, Size, Table, Tape, value_of
 from numgemm.cpu.machine.isa import PORTABLE
 from numgemm.cpu.machine.native import Piece, call_external
 from numgemm.cpu.runtime.entry import builtin, content, length
@@ -170,12 +170,10 @@ class TapeTree:
 
     def add(self, tape: Tape, words: Sequence[Any]) -> None:
         """Has the tree give `words`, some of which are the tape's sizes. Only one thread may, at a time."""
-        stop = self._evaluate(
-            _address(self._header), array.array("q", [x.value for x in tape.inputs]).tobytes()
-        )
+        stop = self._evaluate(_address(self._header), array.array("q", map(value_of, tape.inputs)).tobytes())
         if isinstance(stop, bytes):
             return
-        values = [x.value if type(x) is Size else x for x in words]
+        values = [*map(value_of, words)]
         patches = [n for place, x in enumerate(words) if type(x) is Size for n in (place, x.register)]
         output = array.array("q", [len(values), len(patches) // 2, *values, *patches])
         new = self._keep([*tape.instructions, (Op.END + LITERAL, 0, _address(output))], output)

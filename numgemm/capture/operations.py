@@ -1,17 +1,16 @@
-"""NumPy's elementwise functions on traced values, with NumPy 2's types."""
+"""NumPy's elementwise arithmetic as nodes, with NumPy 2's types."""
 
 from __future__ import annotations
 
 import functools
 import math
 import operator
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from numgemm.calls.fusing.graph import Graph, Node, working
+from numgemm.capture.recorder import Recorder, Unsupported, Value, known, working
 from numgemm.core import dtypes
 from numgemm.core.dtypes import (
     BEYOND_NUMPY,
@@ -22,12 +21,14 @@ from numgemm.core.dtypes import (
     FLOAT64,
     FLOATS,
     INT32,
+    NARROW_FLOATS,
     SIGNED,
     UINT8,
     UINT64,
     DType,
     value_range,
 )
+from numgemm.graph.nodes import Node
 
 # Takes the graph and the operands' terms, and gives the terms of one result or of two.
 Form = Callable[..., Any]
@@ -39,7 +40,7 @@ _COMPARISONS = {
 _SAME_NAMES = """add sqrt cbrt exp exp2 expm1 log log2 log10 log1p logaddexp logaddexp2 sin cos tan arcsin
     arccos arctan arctan2 sinh cosh tanh arcsinh arccosh arctanh hypot floor ceil trunc rint sign copysign
     heaviside nextafter spacing ldexp fmod remainder floor_divide reciprocal fmin fmax gcd lcm left_shift
-    right_shift invert bitwise_and bitwise_or bitwise_xor erf expit"""
+    right_shift invert bitwise_and bitwise_or bitwise_xor erf erfc expit ndtr gammaln"""
 _OPERATIONS = {
     **{name: name for name in _SAME_NAMES.split()},
     **{"subtract": "sub", "multiply": "mul", "divide": "div", "negative": "neg"},
@@ -50,34 +51,35 @@ _ON_BOOLS = {
     **dict.fromkeys(("multiply", "minimum", "fmin", "logical_and"), "bitwise_and"),
     **{"logical_xor": "bitwise_xor", "logical_not": "invert"},
 }
+_BY_CONSTANTS = ("floor_divide", "remainder", "fmod", "divmod")  # which a compiler turns into products
 _MAX_UNROLLED_POWER = 4  # each product may add half a unit in the last place
 
 
 def _operation(op: str) -> Form:
-    return lambda graph, *terms: graph.add(op, graph.dtype(terms[0]), *terms)
+    return lambda graph, *terms: graph.add(op, terms[0].dtype, *terms)
 
 
-def _with(graph: Graph, op: str, x: int, constant: float) -> int:
-    y = graph.constant(constant, graph.dtype(x))
+def _with(graph: Recorder, op: str, x: Node, constant: float) -> Node:
+    y = graph.constant(constant, x.dtype)
     return graph.test(op, x, y) if op in _COMPARISONS.values() else graph.apply(op, x, y)
 
 
-def _is_infinite(graph: Graph, x: int, op: str = "eq") -> int:
-    if graph.dtype(x) not in FLOATS:
+def _is_infinite(graph: Recorder, x: Node, op: str = "eq") -> Node:
+    if x.dtype not in FLOATS:
         return graph.test("ne" if op == "eq" else "eq", x, x)
     return _with(graph, op, graph.apply("abs", x), math.inf)
 
 
-def _modf(graph: Graph, x: int) -> tuple[int, int]:
-    whole, zero = graph.apply("trunc", x), graph.constant(0, graph.dtype(x))
+def _modf(graph: Recorder, x: Node) -> tuple[Node, Node]:
+    whole, zero = graph.apply("trunc", x), graph.constant(0, x.dtype)
     rest = graph.apply("select", _is_infinite(graph, x), zero, graph.apply("sub", x, whole))
     return graph.apply("copysign", rest, x), whole
 
 
-def _frexp(graph: Graph, x: int) -> tuple[int, int]:
-    dtype = graph.dtype(x)
+def _frexp(graph: Recorder, x: Node) -> tuple[Node, Node]:
+    dtype = x.dtype
 
-    def scaled(exponent: int) -> int:
+    def scaled(exponent: Node) -> Node:
         return graph.add("ldexp", dtype, x, graph.apply("neg", exponent))
 
     is_ordinary = graph.apply("bitwise_and", _is_infinite(graph, x, "lt"), _with(graph, "ne", x, 0))
@@ -108,13 +110,12 @@ _FORMS: dict[str, Form] = {
 }
 
 
-def apply(graph: Graph, ufunc: np.ufunc, *operands: Node) -> list[Node]:
+def has_form(name: str) -> bool:
+    return any(name in x for x in (_FORMS, _COMPARISONS, _ON_BOOLS))
+
+
+def apply(graph: Recorder, ufunc: np.ufunc, *operands: Value) -> list[Value]:
     name = ufunc.__name__
-    home = sys.modules.get("scipy.special") if name in ("erf", "expit") else np
-    if getattr(home, name, None) is not ufunc or not any(
-        name in x for x in (_FORMS, _COMPARISONS, _ON_BOOLS)
-    ):
-        graph.refuse(f"it uses {name}, which is not one of NumPy's elementwise ufuncs, erf or expit")
     if all(x.weak for x in operands):
         operands = tuple(map(graph.strong, operands))
     first = operands[0]
@@ -123,17 +124,22 @@ def apply(graph: Graph, ufunc: np.ufunc, *operands: Node) -> list[Node]:
     types = (BOOL,) * ufunc.nargs if name.startswith("logical") else _loop(ufunc, operands)
     terms: Any
     if name in _COMPARISONS:
+        if any(x.weak is int and type(x.term) is Node for x in operands):  # The host cannot tell if it fits.
+            return apply(graph, ufunc, *[graph.strong(x) if type(x.term) is Node else x for x in operands])
         terms = _compare(graph, _COMPARISONS[name], first, operands[1], *types[:2])
     elif name == "power" and operands[1].weak:
         terms = _scalar_power(graph, first, operands[1], types[0])
     else:
         form = _operation(_ON_BOOLS[name]) if types[0] == BOOL and name in _ON_BOOLS else _FORMS[name]
-        terms = form(graph, *map(graph.convert, operands, types))
+        converted = [*map(graph.convert, operands, types)]
+        if name in _BY_CONSTANTS and types[1] not in FLOATS and 0 < abs(known(operands[1].term) or 0) < 2**31:
+            converted[1] = graph.constant(operands[1].term, types[1])
+        terms = form(graph, *converted)
     terms = terms if isinstance(terms, tuple) else (terms,)
-    return [graph.derived(term, t, *operands) for term, t in zip(terms, types[ufunc.nin :], strict=True)]
+    return [Value(term, t) for term, t in zip(terms, types[ufunc.nin :], strict=True)]
 
 
-def _loop(ufunc: np.ufunc, operands: tuple[Node, ...]) -> tuple[DType, ...]:
+def _loop(ufunc: np.ufunc, operands: tuple[Value, ...]) -> tuple[DType, ...]:
     """The types of the operands and of the results. This follows NumPy 2's rules on NumPy 1 too."""
     given = [x.weak if x.weak in (int, float) else x.dtype for x in operands]
     narrow = next((x.dtype for x in operands if x.dtype in BEYOND_NUMPY), None)
@@ -146,7 +152,20 @@ def _clamp(value: int, least: int, greatest: int) -> int:
     return min(max(value, least), greatest)
 
 
-def _compare(graph: Graph, op: str, x: Node, y: Node, x_type: DType, y_type: DType) -> int:
+def _round_to(value: float, dtype: DType) -> float:
+    with np.errstate(over="ignore"):
+        return float(dtype.type(value))
+
+
+def rounded(graph: Recorder, x: Value, dtype: DType) -> Node:
+    """To a narrow float's values, in its working type."""
+    if type(x.term) is not Node:
+        return graph.number(graph.python(_round_to, x.term, dtype), dtype)
+    is_exact = x.term.op == "cast" and x.term.arguments[0].dtype == dtype
+    return x.term if is_exact else graph.cast(graph.cast(x.term, dtype), working(dtype))
+
+
+def _compare(graph: Recorder, op: str, x: Value, y: Value, x_type: DType, y_type: DType) -> Node:
     if x_type != y_type:  # int64 and uint64. A negative number is to any uint64 as 0 is to 1
         signed = x if x_type in SIGNED else y
         is_negative = _with(graph, "lt", signed.term, 0)
@@ -157,16 +176,18 @@ def _compare(graph: Graph, op: str, x: Node, y: Node, x_type: DType, y_type: DTy
             for z in (x, y)
         )
         return graph.test(op, *stand_ins)
+    if x_type in NARROW_FLOATS and (x.weak or y.weak):
+        return graph.test(op, rounded(graph, x, x_type), rounded(graph, y, x_type))
     if x_type in FLOATS or int not in (x.weak, y.weak):
         return graph.test(op, *(graph.convert(z, UINT8 if x_type == BOOL else x_type) for z in (x, y)))
     # An integer that the type cannot hold compares with every element as with the nearest that it can.
     scalar = x if x.weak is int else y
-    nearest = graph.python(_clamp, scalar.term, *map(graph.python_constant, value_range(x_type)))
+    nearest = graph.python(_clamp, scalar.term, *value_range(x_type))
     inside = graph.test(
         op, *(graph.number(nearest, x_type) if z is scalar else graph.convert(z, x_type) for z in (x, y))
     )
     fits = graph.python(operator.eq, nearest, scalar.term)
-    if graph.known(fits):
+    if known(fits):
         return inside
     outside = graph.python(getattr(operator, op), *(z.term if z is scalar else nearest for z in (x, y)))
     return graph.apply("select", graph.number(fits, BOOL), inside, graph.number(outside, BOOL))
@@ -178,10 +199,10 @@ def _not_negative(exponent: int) -> int:
     return exponent
 
 
-def _scalar_power(graph: Graph, x: Node, y: Node, dtype: DType) -> int:
+def _scalar_power(graph: Recorder, x: Value, y: Value, dtype: DType) -> Node:
     if dtype not in FLOATS:
         y = y._replace(term=graph.python(_not_negative, y.term))
-    base, exponent = graph.convert(x, dtype), graph.known(y.term)
+    base, exponent = graph.convert(x, dtype), known(y.term)
     if exponent in (0.5, -1):
         return graph.apply("sqrt" if exponent == 0.5 else "reciprocal", base)
     if exponent in range(1, _MAX_UNROLLED_POWER + 1):
@@ -194,63 +215,60 @@ def _promote(x: DType, y: DType) -> DType:
     return FLOAT64 if is_mixed else x if x == y else dtypes.promote(x, y)
 
 
-def _common_type(*operands: Node) -> DType:
+def common_type(*operands: Value) -> DType:
     strong = functools.reduce(_promote, [x.dtype for x in operands if not x.weak], BOOL)
     return functools.reduce(dtypes.promote_weak, [x.weak for x in operands if x.weak], strong)
 
 
-def where(graph: Graph, condition: Node, x: Node, y: Node) -> Node:
-    dtype = _common_type(x, y)
+def where(graph: Recorder, condition: Value, x: Value, y: Value) -> Value:
+    dtype = common_type(x, y)
     if dtype in BEYOND_NUMPY and float in (x.weak, y.weak):  # NumPy knows no weak float beside these
         dtype = FLOAT32 if dtype == FLOAT8_E5M2 else FLOAT64
 
-    def convert(z: Node) -> int:
+    def convert(z: Value) -> Node:
         if z.weak is int and dtype not in FLOATS:  # here alone, NumPy wraps it
             return graph.number(graph.within(z.term, -(2**63), 2**64 - 1, dtype.name), dtype)
         return graph.convert(z, dtype)
 
     term = graph.apply("select", graph.convert(condition, BOOL), convert(x), convert(y))
-    return graph.derived(term, dtype, condition, x, y)
+    return Value(term, dtype)
 
 
-def clip(graph: Graph, x: Node, low: Node | None, high: Node | None) -> Node:
+def clip(graph: Recorder, x: Value, low: Value | None, high: Value | None) -> Value:
     x = graph.strong(x)
     bounds = [(ufunc, z) for ufunc, z in ((np.maximum, low), (np.minimum, high)) if z is not None]
     if low is not None and high is not None:
-        dtype = _common_type(x, low, high)
+        dtype = common_type(x, low, high)
         result = x._replace(term=graph.convert(x, dtype), dtype=FLOAT32 if dtype in BEYOND_NUMPY else dtype)
     else:
         result = x
     for ufunc, bound in bounds:
         if bound.weak is int and x.dtype.kind in "iu":  # a bound beyond the type is no bound
             inward, end = (max, 0) if ufunc is np.maximum else (min, 1)
-            limit = graph.python_constant(value_range(x.dtype)[end])
+            limit = value_range(x.dtype)[end]
             bound = bound._replace(term=graph.python(inward, bound.term, limit))
         (result,) = apply(graph, ufunc, result, bound)
     return result
 
 
-def parse_type(graph: Graph, name: str, given: Any) -> DType:
+def parse_type(name: str, given: Any) -> DType:
     try:
         return dtypes.parse_result(name, given)
     except TypeError as error:
-        graph.refuse(str(error))
+        raise Unsupported(str(error)) from None
 
 
-def astype(graph: Graph, x: Node, given: Any) -> Node:
-    dtype = parse_type(graph, "the type of astype", given)
+def astype(graph: Recorder, x: Value, given: Any) -> Value:
+    dtype = parse_type("the type of astype", given)
+    x = graph.strong(x)
     target = FLOAT32 if given is graph.own_types.get(dtype) else dtype
     truncates = x.dtype in FLOATS and dtype not in FLOATS and dtype != BOOL
     term = graph.add("truncate", dtype, x.term) if truncates else graph.cast(x.term, target)
-    return x._replace(term=graph.cast(term, working(dtype)), dtype=dtype)
+    return Value(graph.cast(term, working(dtype)), dtype)
 
 
-def store_in_place(graph: Graph, result: Node, target: Node) -> Node:
-    """What `target` holds after an operator such as `+=`, which keeps its type and shape."""
-    kinds = ["buif".index("f" if x.dtype in FLOATS else x.dtype.kind) for x in (result, target)]
+def require_same_kind(result: DType, target: DType) -> None:
+    """NumPy's rule for an operator such as `+=`, and for a ufunc's `out`."""
+    kinds = ["buif".index("f" if x in FLOATS else x.kind) for x in (result, target)]
     if kinds[0] > kinds[1]:
-        raise TypeError(f"an in-place operator cannot store {result.dtype} in {target.dtype}")
-    if result.rank != target.rank:
-        raise ValueError(f"an in-place operator cannot store {result.rank} dimensions in {target.rank}")
-    term = graph.add("into", working(target.dtype), graph.convert(result, target.dtype), target.term)
-    return result._replace(term=term, dtype=target.dtype)
+        raise TypeError(f"an in-place operator cannot store {result} in {target}")

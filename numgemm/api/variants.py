@@ -1,0 +1,112 @@
+"""One trace of a fused function, and its repeated calls."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from numgemm.api.lazy import any_is_lazy
+from numgemm.api.repeats import Repeats
+from numgemm.calls.call import Call, Held
+from numgemm.capture import Traced, gathering
+from numgemm.capture.recorder import CONSTANT, Leaf, Pool
+from numgemm.core.arrays import Integers
+from numgemm.core.cache import MEMO_SIZE, imported
+from numgemm.core.site import Site
+from numgemm.lowering.scripts import write_script
+
+_FEWEST_KEPT, _NODES_KEPT = 16, 2**15  # Each program that is kept takes memory for each node.
+
+
+class Variant:
+    """`run` takes `out`, `out_dtype`, `device` and what `read` gave. It may raise `Stale`."""
+
+    __slots__ = ("_constants", "_groups", "_places", "_repeat", "_site", "read", "run", "traced")
+
+    def __init__(self, traced: Traced) -> None:
+        self.traced, self.read, trace = traced, traced.read, traced.trace
+        used = {x.detail for x in trace.nodes if x.op == "input"}
+        leaves = [x for x in traced.leaves if x.kinds and (x.source != CONSTANT or x.first_input in used)]
+        written = [x for x in leaves if x.first_input in trace.written]
+        steering = [x for x in leaves if x.first_input in trace.steering]
+        self._groups = written, [x for x in leaves if x not in written and x not in steering], steering
+        counts = [sum(x.source == source for x in traced.leaves) for source in range(3)]
+        self._places = [[sum(counts[: x.source]) + x.place for x in group] for group in self._groups]
+        self._constants: list[Any] = traced.constants
+        self._site: Site | None = None  # where those lie
+        kept = min(max(_NODES_KEPT // (len(trace.nodes) + 1), _FEWEST_KEPT), MEMO_SIZE)
+        self._repeat = Repeats(self._gather, size=kept).run
+        is_direct = self._places[1] == [*range(len(traced.leaves))] and counts[0] == len(traced.leaves)
+        self.run: Callable[..., Any] = self._run
+        if is_direct and traced.returns is np.ndarray and not traced.host_steps:
+            self.run = self._repeat
+
+    def _arranged(self, out: Any, out_dtype: Any, device: Any, values: Sequence[Any]) -> list[Any]:
+        """As the walk needs them: what is written comes first, and the integers that steer come last."""
+        if self.traced.host_steps:
+            pool = Pool(values, [], self.traced.constants)  # type: ignore[arg-type]
+            for step in self.traced.host_steps:
+                step.run(pool)
+            values = (*values, *pool.derived)
+        at = (*values, *self._constants).__getitem__
+        written, others, steering = self._places
+        arguments = [(out, *map(at, written)) if written else out, out_dtype, device, *map(at, others)]
+        if steering:
+            arguments.append(Integers(map(at, steering)))
+        return arguments
+
+    def _run(self, out: Any, out_dtype: Any, device: Any, *values: Any) -> Any:
+        new, traced = self._repeat(*self._arranged(out, out_dtype, device, values)), self.traced
+        if traced.returns is np.ndarray:
+            return new if out is None else out
+        if out is None:
+            return traced.build(new)
+        if not any([x is None for x in out]):
+            return out
+        rest = iter(new)
+        return traced.build([next(rest) if x is None else x for x in out])
+
+    def _given(self, targets: Any, *rest: Any) -> tuple[Any, list[tuple[Leaf, Any]], list[tuple[Leaf, Any]]]:
+        written, others, steering = self._groups
+        out, *changed = targets if written else (targets,)
+        values = (*rest[:-1], *rest[-1]) if steering else rest
+        return out, [*zip(written, changed, strict=True)], [*zip(others + steering, values, strict=True)]
+
+    def _gather(self, targets: Any, out_dtype: Any, device: Any, *rest: Any) -> Any:
+        out, written, others = self._given(targets, *rest)
+        if any_is_lazy([x for _, x in written + others]):
+            others = [
+                (leaf, self.traced.constants[leaf.place] if leaf.source == CONSTANT else x)
+                for leaf, x in others
+            ]
+            lazy = imported("numgemm.dask.fused").call(self.traced, out, out_dtype, device, written, others)
+            return lazy[0] if self.traced.returns is np.ndarray else lazy
+        call = Call(gathering.home_of(written + others), device)
+        if any(leaf.source == CONSTANT for leaf, _ in others):
+            constants = self._constants_at(call.site)
+            others = [(leaf, constants[leaf.place] if leaf.source == CONSTANT else x) for leaf, x in others]
+        call.wrap = None if self.traced.returns is np.ndarray else _together
+        return gathering.gather(self.traced, out, out_dtype, call, written, others)
+
+    def _constants_at(self, site: Site) -> list[Any]:
+        """They stay where the last call ran. What a graph captures is that graph's alone."""
+        if site is self._site:
+            return self._constants
+        constants = [Held(site, site.keep(site.upload(x))) for x in self.traced.constants]
+        if not site.is_capturing():
+            self._constants, self._site = constants, site
+        return constants
+
+    def describe(self, out: Any, out_dtype: Any, device: Any, *values: Any) -> Any:
+        """The call, which has been checked and has not run."""
+        if not isinstance(call := self._gather(*self._arranged(out, out_dtype, device, values)), Call):
+            raise TypeError("explain and prepare take no Dask arrays: pass a block of each")
+        if callable(numbers := write_script(program := call.program())[1]):
+            numbers(call.numbers + program.lengths)
+        return call
+
+
+def _together(*results: Any) -> tuple[Any, ...]:
+    return results

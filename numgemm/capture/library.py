@@ -1,0 +1,138 @@
+"""What a traced function calls in place of a library's function. dpnp's and CuPy's count as NumPy's."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from numgemm.capture import functions, operations, scalars, surroundings
+from numgemm.capture.dispatch import FUNCTIONS, dispatch
+from numgemm.capture.recipes import items_in
+from numgemm.capture.recorder import current
+from numgemm.capture.symbols import Array, Number, Symbol
+
+# Each module whose functions are known by name, with their prefix and the module that it mirrors.
+_MODULES = {
+    **{name: ("", "numpy") for name in ("numpy", "dpnp", "cupy")},
+    **{f"{name}.linalg": ("linalg.", "numpy.linalg") for name in ("numpy", "dpnp", "cupy")},
+    **{
+        f"{name}.lib.stride_tricks": ("stride_tricks.", "numpy.lib.stride_tricks")
+        for name in ("numpy", "cupy")
+    },
+    **{
+        name: ("special.", "scipy.special")
+        for name in ("scipy.special", "cupyx.scipy.special", "dpnp.scipy.special")
+    },
+}
+_ARRAY_LIBRARIES = ("numpy", "scipy", "dpnp", "cupy", "cupyx")
+# These make arrays that may be large, so they never run on the host.
+_CREATING = frozenset("zeros ones empty full eye identity tri arange linspace".split())
+_BY_ATTRIBUTES = frozenset("isscalar iterable finfo iinfo dtype issubdtype can_cast promote_types".split())
+
+
+@functools.cache
+def _names_in(module: str) -> dict[int, list[str]]:
+    found: dict[int, list[str]] = {}
+    for name, value in vars(sys.modules[module]).items():
+        found.setdefault(id(value), []).append(name)
+    return found
+
+
+def _identify(function: Any) -> tuple[str, Any] | None:
+    """Its name in `FUNCTIONS`, and NumPy's or SciPy's function of that name."""
+    for module, (prefix, mirrored) in _MODULES.items():
+        if module in sys.modules and (names := _names_in(module).get(id(function))):
+            name = next((x for x in names if prefix + x in FUNCTIONS), None)
+            name = name or next((x for x in names if hasattr(sys.modules.get(mirrored), x)), names[0])
+            return prefix + name, function if module == mirrored else getattr(
+                sys.modules.get(mirrored), name, None
+            )
+    return None
+
+
+def apply_ufunc(ufunc: np.ufunc, method: str, inputs: Any, keywords: dict[str, Any]) -> Any:
+    name, form = ufunc.__name__, None
+    if _identify(ufunc) and method != "__call__":
+        form = functools.partial(functions.elementwise.ufunc_method, ufunc, method)
+    elif _identify(ufunc) and (operations.has_form(name) or f"ufunc.{name}" in FUNCTIONS):
+        form = functools.partial(functions.elementwise.call_ufunc, ufunc)
+    return dispatch(name, getattr(ufunc, method), form, inputs, keywords)
+
+
+def apply_function(function: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
+    """Of an array library. Without arrays, it runs on the host, as it would on `x.shape`."""
+    name, real = _identify(function) or (getattr(function, "__name__", repr(function)), function)
+    symbols = [x for x in items_in((arguments, keywords)) if issubclass(type(x), Symbol)]
+    if isinstance(real, np.ufunc) and symbols:
+        return apply_ufunc(real, "__call__", arguments, keywords)
+    is_fused = name in _CREATING or any(type(x) is not Number for x in symbols) or current().is_inside
+    form = (
+        FUNCTIONS.get(name) if is_fused or name in ("asarray", "array", "where", "clip") and symbols else None
+    )
+    return dispatch(name, real, form, arguments, keywords)
+
+
+def _convert(kind: type[np.generic], *given: Any) -> Any:
+    if len(given) != 1 or not any(issubclass(type(x), Symbol) for x in items_in(given)):
+        return apply_function(kind, given, {})
+    return dispatch(kind.__name__, kind, lambda x: _as_scalar(FUNCTIONS["asarray"](x, kind)), given, {})
+
+
+def _as_scalar(x: Any) -> Array:
+    return x if x._shape else x[()]
+
+
+def replacement(function: Any) -> Callable[..., Any]:
+    if isinstance(function, type | types.BuiltinFunctionType) and function in scalars.BUILT_INS:
+        return scalars.BUILT_INS[function]
+    if (module := str(getattr(function, "__module__", None) or type(function).__module__)) == "math":
+        return scalars.of_math(function)
+    if isinstance(function, type):
+        return (
+            functools.partial(_convert, function)
+            if issubclass(function, np.number | np.bool_)
+            or module == "ml_dtypes"
+            and issubclass(function, np.generic)
+            else function
+        )
+    owner = getattr(function, "__self__", None)
+    if owner is not None and not isinstance(owner, types.ModuleType):  # a method, as of a ufunc
+        ufunc = (_identify(owner) or (None, None))[1]
+        if not isinstance(ufunc, np.ufunc):
+            return function
+        return lambda *inputs, **keywords: apply_ufunc(ufunc, function.__name__, inputs, keywords)
+    name = (_identify(function) or ("",))[0]
+    if name == "get_array_module":
+        return lambda *arrays: namespace()
+    if name in _BY_ATTRIBUTES or not (name or module.partition(".")[0] in _ARRAY_LIBRARIES):
+        return function
+    return lambda *arguments, **keywords: apply_function(function, arguments, keywords)
+
+
+class _Namespace:
+    """NumPy, with the names that the array API has and NumPy 1 lacks."""
+
+    __name__ = "numpy"
+    _ALIASES = {
+        **{name: "arc" + name[1:] for name in "acos acosh asin asinh atan atan2 atanh".split()},
+        **{f"bitwise_{name}": name for name in ("invert", "left_shift", "right_shift")},
+        **{"pow": "power", "concat": "concatenate", "permute_dims": "transpose", "bool": "bool_"},
+    }
+
+    def __init__(self, module: Any) -> None:
+        self._module = module
+
+    def __getattr__(self, name: str) -> Any:
+        if name in self._ALIASES or name in vars(np) or name not in FUNCTIONS:
+            return getattr(self._module, self._ALIASES.get(name, name))
+        return lambda *arguments, **keywords: dispatch(name, None, FUNCTIONS[name], arguments, keywords)
+
+
+def namespace() -> Any:
+    module = surroundings.followed(np)
+    return _Namespace(module) if np.__version__.startswith("1.") else module

@@ -1,0 +1,109 @@
+"""What fusion must know of each node's past: the cost of computing it again, and until when that is safe."""
+
+from __future__ import annotations
+
+import bisect
+import collections
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from numgemm.graph import views
+from numgemm.graph.kernels import Schedule
+from numgemm.graph.nodes import Node
+from numgemm.graph.terms import Scalar, Term
+
+# In additions, for arrays beyond the nearest caches.
+LOAD, _STORE, _DIVISION, _FUNCTION = 4, 6, 4, 10
+_CHEAP = frozenset(
+    """cast store truncate add sub mul neg abs min max fmin fmax select eq ne lt le gt ge invert floor ceil
+    trunc rint copysign signbit bitwise_and bitwise_or bitwise_xor left_shift right_shift""".split()
+)
+_DIVISIONS = frozenset(("div", "sqrt", "reciprocal"))
+
+MOST_READS = 32  # of one kernel
+LARGE = 2**16  # elements. Below it, no choice follows from sizes, so that new ones compile nothing
+_MOST_UNROLLED, _MOST_UNROLLED_SIZE = 27, 8  # of fixed sizes; of one that may change
+
+
+class Past(NamedTuple):
+    cost: int = LOAD  # of an element, given what is likely to be stored
+    reads: int = 1
+    deadline: float = math.inf  # the position of the next write to what it reads
+    is_inflated: bool = False  # It comes of a product, or of arrays that broadcast against each other.
+    row_length: Scalar = None  # of the fold that it follows from
+
+
+def worth_repeating(cost: int, times: float) -> bool:
+    return times <= 1 or cost <= LOAD + max(2, (_STORE + LOAD) / (times - 1))
+
+
+def pasts(nodes: Sequence[Node], writes: Mapping[Node, list[int]], schedule: Schedule) -> dict[Node, Past]:
+    """`writes` has the positions of those that may change each array. This also picks the folds to unroll."""
+    users = collections.Counter(
+        x for node in nodes for x in {y.base for y in node.arguments} if node.op != "view"
+    )
+    found: dict[Node, Past] = {}
+
+    def seen_by(node: Node, x: Node) -> Past:
+        past = found[x.base]
+        if x.root.op in ("input", "own"):
+            later = writes.get(x.root, [])
+            index = bisect.bisect_right(later, node.position)
+            return Past(deadline=later[index] if index < len(later) else math.inf)
+        is_computed = x.base.is_map or x.base.op in ("fold", "join")
+        if not is_computed or past.deadline <= node.position:
+            return Past(is_inflated=past.is_inflated)
+        is_folded = x.base.op == "fold" and x.base not in schedule.unrolled
+        if is_folded or x.base.op == "join" or (users[x.base] > 1 and not worth_repeating(past.cost, 2)):
+            return past._replace(cost=LOAD, reads=1)
+        return past
+
+    for node in nodes:
+        if node.op == "view":
+            continue
+        given = [seen_by(node, x) for x in dict.fromkeys(node.arguments)]
+        cost, reads = sum([x.cost for x in given]), sum([x.reads for x in given])
+        deadline = min([x.deadline for x in given], default=math.inf)
+        is_inflated = any([x.is_inflated for x in given]) and len([*filter(_moves, node.shape)]) > 1
+        row_length = next((x.row_length for x in given if x.row_length is not None), None)
+        if node.is_map:
+            cost += bool(reads) * (
+                1 if node.op in _CHEAP else _DIVISION if node.op in _DIVISIONS else _FUNCTION
+            )
+            is_inflated |= _outgrows_arguments(node)
+        elif node.op == "call":
+            is_inflated = node.detail.is_matrix_product
+        elif node.op == "fold":
+            sizes = [node.arguments[0].shape[axis] for axis in node.detail[1]]
+            if _unrolls(node, sizes, given[0], schedule):
+                schedule.unrolled[node] = lengths = tuple(map(schedule.ask, sizes))
+                cost, reads = (cost + 1) * math.prod(lengths), reads * math.prod(lengths)
+            else:
+                row_length = sizes[0] if len(sizes) == 1 else None
+        found[node] = Past(cost, reads, deadline, is_inflated, row_length)
+    return found
+
+
+def _moves(size: Scalar) -> bool:
+    return size != 1
+
+
+def _outgrows_arguments(node: Node) -> bool:
+    def rank(x: Node) -> int:
+        return len([i for i in x.detail if i.steps] if x.op == "view" else [*filter(_moves, x.shape)])
+
+    return rank(node) > max([*map(rank, node.arguments), 1])
+
+
+def _unrolls(node: Node, sizes: list[Scalar], past: Past, schedule: Schedule) -> bool:
+    """A few elements are added one after another, so that vectors can run along another axis."""
+    length = views.count(sizes)
+    if not any(map(_moves, node.shape)):
+        return False
+    most = MOST_READS // max(past.reads, 1)
+    if type(length) is not Term:
+        return 0 < length <= min(_MOST_UNROLLED, most)
+    if not past.is_inflated or not schedule.exceeds(views.count(node.shape), LARGE):
+        return False
+    return schedule.exceeds(length, 0) and not schedule.exceeds(length, min(_MOST_UNROLLED_SIZE, most))

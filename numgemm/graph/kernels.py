@@ -1,0 +1,100 @@
+"""What fusion makes of a graph: launches in order, each with the nodes that it computes."""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from numgemm.core.sizes import pinned
+from numgemm.graph.nodes import Line, Node, Place
+from numgemm.graph.terms import Scalar, Term, Values, apply
+from numgemm.graph.views import Sizes
+
+
+class Output(NamedTuple):
+    value: Place
+    target: Place
+
+
+class Box(NamedTuple):
+    """The elements of a node from `starts` on."""
+
+    starts: Sizes
+    sizes: Sizes
+
+
+@dataclass(eq=False)
+class Kernel:
+    """A formula over the indices of `shape`, or else a `node` that is lowered whole."""
+
+    position: int  # It reads and writes memory as the node there does.
+    order: int  # Later kernels have greater numbers, also at one position.
+    shape: list[Scalar]
+    outputs: list[Output] = field(default_factory=list)
+    node: Node | None = None
+    row: int | None = None  # the axis that its folds run along. Other values may be shared by a whole row
+    folded: tuple[int, ...] = ()  # the axes of a fold over several, which is then all that it does
+    product: Place | None = None  # whose epilogue it is
+    cuts: dict[int, set[Scalar]] = field(default_factory=dict)  # where a join changes its part, by axis
+    skipped: Box | None = None  # of its target, which a write replaces before anything reads it
+    loads: list[Place] = field(default_factory=list)
+    lines: set[Line | None] = field(default_factory=set)
+    folds: list[Node] = field(default_factory=list)
+    steps: int = 0
+    reads: int = 0  # the arrays that it would load if nothing more joined it
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is still free to become a product's epilogue, or to be cut into boxes."""
+        return self.row is None and not self.folded and self.product is None and self.node is None
+
+    @property
+    def reduces(self) -> bool:
+        return self.row is not None or bool(self.folded)
+
+
+class Slabs(NamedTuple):
+    """Kernels that run on a part of one axis at a time, so that the `local` arrays are never whole."""
+
+    kernels: list[tuple[Kernel, int]]  # each with that axis
+    local: dict[Node, int]
+
+
+class Destination(NamedTuple):
+    """The detail of a `result` node, which only a schedule has."""
+
+    slot: int
+    is_out: bool
+
+
+def is_fresh(node: Node) -> bool:
+    """Whether a kernel that has it as its target finds nothing there that another could read."""
+    return node.op not in ("input", "own", "reshape") and not (node.op == "result" and node.detail.is_out)
+
+
+class Schedule:
+    """It serves the calls in which each of the `assumed` terms has the value that is given."""
+
+    def __init__(self, values: Values) -> None:
+        self.kernels: list[Kernel | Slabs] = []
+        self.results: list[Node] = []
+        self.stored: dict[Node, Kernel | None] = {}  # with the kernel that computes it, if one alone does
+        self.placed: dict[Node, Node] = {}  # in the memory of another, which would only copy it
+        self.operands: dict[Place, list[Place]] = {}  # of what a kernel computes; or a join's parts
+        self.unrolled: dict[Node, tuple[int, ...]] = {}  # short folds, with their axes' sizes
+        self.extras: dict[tuple[Node, int], Node] = {}
+        self.swappable: set[Node] = set()  # arrays that writes may move between two blocks of memory
+        self.assumed: dict[Scalar, Any] = {}
+        self.formulas: dict[Any, Any] = {}  # which lowering keeps here
+        self.values: Values | None = values  # of the call that it is being made for
+
+    def ask(self, x: Scalar) -> Any:
+        assert self.values is not None
+        return self.assumed.setdefault(x, pinned(self.values[x])) if type(x) is Term else x
+
+    def same(self, x: Scalar, y: Scalar) -> bool:
+        return x == y or self.ask(apply(operator.eq, x, y))
+
+    def exceeds(self, x: Scalar, y: Scalar) -> bool:
+        return self.ask(apply(operator.gt, x, y))

@@ -1,0 +1,288 @@
+"""Turns each kernel of a schedule into problems."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from numgemm.core.dtypes import FLOAT64
+from numgemm.core.formula import Reduction
+from numgemm.core.strides import Shape, ceil_div, merge_axes, round_up
+from numgemm.graph import costs, views
+from numgemm.graph.formulas import KernelFormula, formula_of
+from numgemm.graph.fusion import box_of
+from numgemm.graph.kernels import Box, Kernel, Slabs, is_fresh
+from numgemm.graph.nodes import Node, Place
+from numgemm.lowering import elementwise, rows
+from numgemm.lowering.fused import boxes
+from numgemm.lowering.fused.arithmetic import Arithmetic
+from numgemm.lowering.fused.memory import Memory
+from numgemm.lowering.fused.routines import MatrixProduct, Splicer
+from numgemm.lowering.operands import BoundFormula, Number, NumberPacker, Operand, Recipe, Slots
+from numgemm.lowering.product import LEAST_SYMMETRIC
+from numgemm.lowering.product_request import Sequel
+
+_LONG_RUN = 16  # elements, which fill a vector
+_LEAST_REUSE = 16  # of an array that is worth laying out anew
+# A product packs its factors for each slab, and each takes planning. So slabs may grow by the last factor.
+_LEAST_PRODUCT_ROWS, _MOST_SLABS, _MOST_GROWTH = 256, 256, 4
+
+
+class Launcher:
+    def __init__(self, memory: Memory, arithmetic: Arithmetic, slab_bytes: int) -> None:
+        self.memory, self.arithmetic, self.slab_bytes = memory, arithmetic, slab_bytes
+        self.program, self.schedule = memory.program, memory.schedule
+        self._splicer = Splicer(self.program)
+        self._origins: list[Kernel | None] = []
+        self._written_reshapes: set[Node] = set()
+
+    def launch_all(self) -> list[Kernel | None]:
+        kernels = [x for x in self.schedule.kernels if isinstance(x, Kernel)]
+        targets = [x.target.node for kernel in kernels for x in kernel.outputs]
+        for node in targets + [x.node.target.base for x in kernels if x.node and x.node.target]:
+            while node.op == "reshape":
+                self._written_reshapes.add(node)
+                node = node.arguments[0].base
+        for kernel in self.schedule.kernels:
+            if isinstance(kernel, Slabs):
+                self._slabs(kernel)
+            else:
+                self._kernel(kernel, boxes.whole(self.memory.sizes(kernel.shape)))
+        self.memory.bring_home()
+        return self._origins + [None] * (len(self.program.work) - len(self._origins))
+
+    def _kernel(self, kernel: Kernel, box: Box) -> None:
+        if kernel.node is None:
+            self._formula(kernel, box)
+        elif kernel.node.op == "reshape":
+            self.memory.reshape(kernel.node, kernel.node in self._written_reshapes)
+        else:
+            self._call(kernel.node)
+        self._origins += [kernel] * (len(self.program.work) - len(self._origins))
+
+    def _slabs(self, slabs: Slabs) -> None:
+        memory, (first, axis) = self.memory, slabs.kernels[0]
+        length = memory.values[first.shape[axis]]
+        widest = max([math.prod(memory.sizes(x.shape)) * x.dtype.itemsize for x in slabs.local]) // length
+        fitting = max(self.slab_bytes // widest, 1)
+        has_product = any(x.product and own >= len(x.shape) - 2 for x, own in slabs.kernels)
+        wanted = max(ceil_div(length, _MOST_SLABS), _LEAST_PRODUCT_ROWS * has_product)
+        size = min(max(fitting, min(wanted, fitting * _MOST_GROWTH)), length)
+        size = int(ceil_div(length, ceil_div(length, size)))
+        size = round_up(size, _LONG_RUN) if size > 4 * _LONG_RUN else size
+        arrays = {
+            x: self.program.new(boxes.along(boxes.whole(memory.sizes(x.shape)), own, 0, size).sizes, x.dtype)
+            for x, own in slabs.local.items()
+        }
+        for start in range(0, length, size):
+            for node, own in slabs.local.items():
+                memory.keep_slab(node, arrays[node], own, start)
+            for kernel, own in slabs.kernels:
+                whole = boxes.whole(memory.sizes(kernel.shape))
+                self._kernel(kernel, boxes.along(whole, own, start, min(size, length - start)))
+
+    def _call(self, node: Node) -> None:
+        memory, routine = self.memory, node.detail
+        arrays, numbers = (
+            [*map(memory.whole, node.arguments)],
+            [*map(self.arithmetic.number, routine.numbers)],
+        )
+        if node.target is not None:
+            meeting = [
+                (place, x) for place, x in enumerate(arrays) if place and memory.may_meet(x, arrays[0])
+            ]
+            overlaps = [(place, memory.start_together(x, arrays[0])) for place, x in meeting]
+            memory.note_write(node.target.base, None)
+            return self._splicer.add(routine, arrays, numbers, overlaps=overlaps)
+        extra = self.schedule.extras.get((node, 1))
+        self._splicer.add(
+            routine, arrays, numbers, [memory.array(node), memory.array(extra) if extra else None]
+        )
+
+    def _formula(self, kernel: Kernel, whole: Box) -> None:
+        memory, folded = self.memory, (kernel.row, *kernel.folded)
+        is_empty = [size == 0 for size in whole.sizes]
+        if any([empty for axis, empty in enumerate(is_empty) if axis not in folded]):
+            return
+        if kernel not in self.schedule.formulas:
+            found = formula_of(kernel, self.schedule)
+            self.schedule.formulas[kernel] = found, self.arithmetic.packer(found.numbers)
+        found, packer = self.schedule.formulas[kernel]
+        parts = self._boxes(kernel, whole)
+        loads = [[memory.located(x, box) for x in found.loads] for box in parts]
+        factors = self._factors(kernel, whole) if kernel.product else []
+        targets, detours = [], []
+        for _, target in kernel.outputs:
+            if not is_fresh(target.node):
+                written = memory.box(box_of(target.access, kernel.shape))
+                if not self._is_read_meanwhile(kernel, target, whole, parts, loads, factors):
+                    memory.note_write(target.node, written)
+                elif not memory.swaps(target.node, written):
+                    memory.note_write(target.node, written)
+                    array = memory.located(target, whole)
+                    detours.append((stand_in := memory.new_like(array), array))
+                    targets.append([memory.within(stand_in, box) for box in parts])
+                    continue
+            targets.append([memory.located(target, box) for box in parts])
+        for box, read, *results in zip(parts, loads, *targets, strict=True):
+            if kernel.product:
+                self._multiply(kernel.product, found, factors, read, results[0])
+            else:
+                self._store(kernel, found, packer, box.sizes, read, results)
+        for pair in detours:
+            elementwise.copy(self.program, *map(self._without_repeats, pair))
+
+    def _boxes(self, kernel: Kernel, whole: Box) -> list[Box]:
+        memory, parts = self.memory, [whole]
+        if (skipped := memory.box(kernel.skipped)) is not None:
+            moving = [axis for axis, size in enumerate(kernel.outputs[0].target.node.shape) if size != 1]
+            if 0 not in skipped.sizes:
+                parts = boxes.around(
+                    Box(*[tuple([x[axis] for axis in moving]) for x in skipped]), whole.sizes
+                )
+        cuts = {axis: memory.sizes([*own]) for axis, own in kernel.cuts.items()}
+        return [piece for part in parts for piece in boxes.cut(part, cuts)] if cuts else parts
+
+    def _is_read_meanwhile(
+        self,
+        kernel: Kernel,
+        target: Place,
+        whole: Box,
+        parts: Sequence[Box],
+        loads: Sequence[Sequence[Operand]],
+        factors: Sequence[Operand],
+    ) -> bool:
+        """A kernel may read each element of its target only just before it stores that one."""
+        memory = self.memory
+        written = memory.located(target, whole)
+        by_row = kernel.row is not None and kernel.row not in views.axes_in(target.access)
+        for box, read in zip(parts, loads, strict=True):
+            for x in read:
+                if memory.may_meet(x, written) and (
+                    by_row or not memory.coincide(x, memory.within(written, box))
+                ):
+                    return True
+        return any(memory.may_meet(x, written) for x in factors)
+
+    def _without_repeats(self, x: Operand) -> Operand:
+        shape, strides = self.program.shape(x), self.program.strides[x.place]
+        return self.program.view(
+            x, tuple([n if step else 1 for n, step in zip(shape, strides, strict=True)]), strides
+        )
+
+    def _store(
+        self,
+        kernel: Kernel,
+        found: KernelFormula,
+        packer: NumberPacker,
+        shape: Shape,
+        loads: Sequence[Operand],
+        results: Sequence[Operand],
+    ) -> None:
+        if len(shape) > 1 and not kernel.folded and math.prod(shape) > costs.LARGE:
+            loads = [
+                self._dense_along(x, len(shape) - 1 if kernel.row is None else kernel.row) for x in loads
+            ]
+        bound = BoundFormula(found.formula, tuple(loads), packer)
+        if kernel.folded:
+            self._fold_many(shape, len(kernel.folded), results[0], bound, kernel.folds[0].detail[0])
+        elif found.is_over_rows:
+            rows.store(self.program, shape, results, bound, kernel.row)
+        else:
+            elementwise.store(self.program, results[0], bound)
+
+    def _dense_along(self, x: Operand, axis: int) -> Operand:
+        """A small array that is read again and again, such as a pairwise sum's points, is made dense."""
+        shape, strides = self.program.shape(x), self.program.strides[x.place]
+        if strides[axis] in (0, x.dtype.itemsize) or shape[axis] < _LONG_RUN:
+            return x
+        if (
+            math.prod([size for size, stride in zip(shape, strides, strict=True) if not stride])
+            < _LEAST_REUSE
+        ):
+            return x
+        copy = self.memory.new_in_order(x, [*range(axis), *range(axis + 1, len(shape)), axis])
+        elementwise.copy(self.program, self._without_repeats(x), self._without_repeats(copy))
+        return copy
+
+    def _fold_many(
+        self, shape: Shape, count: int, result: Operand, bound: BoundFormula, reduction: Reduction
+    ) -> None:
+        """The last axes are folded. Where they do not merge, one run of them goes before the rest."""
+        program, kept, operands = self.program, len(shape) - count, (result, *bound.operands)
+        strides = [program.strides[x.place] for x in operands]
+        leader = min(strides, key=lambda steps: steps.count(0))
+        order = sorted(range(kept, len(shape)), key=lambda axis: -abs(leader[axis]))
+        sizes, merged = merge_axes(
+            tuple([shape[i] for i in order]), [tuple([s[i] for i in order]) for s in strides]
+        )
+        if not sizes:
+            sizes, merged = (1,), ((0,),) * len(merged)
+        first = len(sizes) - 1 if sizes[-1] >= _LONG_RUN else max(range(len(sizes)), key=sizes.__getitem__)
+        runs = [*range(first), *range(first + 1, len(sizes)), first]
+        full = (*shape[:kept], *[sizes[i] for i in runs])
+        target, *loads = [
+            program.view(x, full, (*own[:kept], *[steps[i] for i in runs]))
+            for x, own, steps in zip(operands, strides, merged, strict=True)
+        ]
+        totals = target if len(runs) == 1 else program.new((*full[:-1], 1), result.dtype)
+        rows.store(program, full, [totals], bound._replace(operands=tuple(loads)))
+        if totals is not target:
+            rest = (*shape[:kept], math.prod(full[kept:-1]))
+            source = program.view(
+                totals, rest, (*program.strides[totals.place][:kept], result.dtype.itemsize)
+            )
+            recipe = Recipe(Slots())
+            combined = recipe.fused_rows(
+                (recipe.reduce(reduction, recipe.read(source, result.dtype)), result.dtype)
+            )
+            rows.store(program, rest, [program.view(result, rest, (*strides[0][:kept], 0))], combined)
+
+    # Products.
+
+    def _factors(self, kernel: Kernel, box: Box) -> list[Operand]:
+        assert kernel.product is not None
+        memory, (node, access) = self.memory, kernel.product
+        if not node.detail.is_matrix_product:
+            return [*map(memory.whole, node.arguments)]
+        deep = Box((*box.starts, 0), (*box.sizes, memory.values[node.arguments[0].shape[-1]]))
+        *batch, m, n = [index.plain_axis for index in access]
+        a, b = (memory.located(x, deep) for x in self.schedule.operands[kernel.product])
+        return [
+            self._arranged(a, [*batch, m, len(box.sizes)]),
+            self._arranged(b, [*batch, len(box.sizes), n]),
+        ]
+
+    def _arranged(self, x: Operand, axes: Sequence[int | None]) -> Operand:
+        shape, strides = self.program.shape(x), self.program.strides[x.place]
+        sizes = tuple([1 if axis is None else shape[axis] for axis in axes])
+        return self.program.view(x, sizes, tuple([0 if axis is None else strides[axis] for axis in axes]))
+
+    def _multiply(
+        self,
+        product: Place,
+        found: KernelFormula,
+        factors: list[Operand],
+        loads: Sequence[Operand],
+        result: Operand,
+    ) -> None:
+        routine: Any = product.node.detail
+        axes = [index.plain_axis for index in product.access]
+        arrays = [*factors, *[self._arranged(x, axes) for x in (*loads, result)]]
+        if routine.is_matrix_product and self._is_gram(*factors):
+            routine = MatrixProduct(product.node.dtype, is_symmetric=True)
+        scalars = [*routine.numbers, *[x for x, _ in found.numbers]]
+        sequel = Sequel(
+            found.formula,
+            tuple([Operand(place, x.dtype) for place, x in enumerate(loads, len(factors))]),
+            tuple([Number(place, FLOAT64, None) for place in range(len(routine.numbers), len(scalars))]),
+        )
+        self._splicer.add(routine, arrays, [*map(self.arithmetic.number, scalars)], sequel=sequel)
+
+    def _is_gram(self, a: Operand, b: Operand) -> bool:
+        shapes, strides = self.program.shapes, self.program.strides
+        if len(shapes[a.place]) != 2 or a.dtype != b.dtype or not self.memory.is_one_view(a, b):
+            return False
+        is_mirrored = (shapes[a.place][::-1], strides[a.place][::-1]) == (shapes[b.place], strides[b.place])
+        return is_mirrored and shapes[a.place][0] >= LEAST_SYMMETRIC
