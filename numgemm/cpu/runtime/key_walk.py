@@ -25,6 +25,7 @@ from numgemm.core.dtypes import BOOL, INT32, INT64
 from numgemm.cpu.machine import native
 from numgemm.cpu.machine.isa import PORTABLE
 from numgemm.cpu.machine.native import Piece, call, call_external, stack, target
+from numgemm.cpu.runtime import tapes
 from numgemm.cpu.runtime.entry import builtin, length, tuple_items, type_of
 from numgemm.cpu.runtime.job import WORD, Words
 
@@ -255,6 +256,7 @@ def walker(readers: Mapping[type, Callable[[Any], Any]]) -> Callable[[tuple[Any,
     A value of any other type, and a 0-D input, is walked as whatever its reader returns. What a reader raises
     passes through.
     """
+    tapes.evaluator()  # It is compiled with the first call, so that no later size waits for it.
     address = native.address(WalkValue(PORTABLE, 2 if np.__version__.startswith("1.") else 3))
     return builtin(WalkArguments(PORTABLE), (*_KNOWN, readers, address))
 

@@ -145,7 +145,7 @@ class EvaluateTapes(Piece):
 
 
 @functools.cache
-def _evaluator() -> Callable[[int, bytes], bytes | int]:
+def evaluator() -> Callable[[int, bytes], bytes | int]:
     return builtin(EvaluateTapes(PORTABLE), None)
 
 
@@ -159,7 +159,7 @@ class TapeTree:
     def __init__(self, inputs: int) -> None:
         self._tapes: list[tuple[array.array[int], array.array[int]]] = []  # the instructions and the output
         self._tables: list[Table] = []
-        self._inputs, self._evaluate = inputs, _evaluator()
+        self._inputs, self._evaluate = inputs, evaluator()
         self._keep([(Op.IS_UNEQUAL, 0, 0)], array.array("q"))  # An empty tree fails at once.
         self.root = _address(self._tapes[0][0])
         self._header = array.array("q", [self.root, inputs + 1])
