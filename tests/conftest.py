@@ -26,7 +26,7 @@ import gc
 import hypothesis
 import pytest
 
-from tests import backends, operands
+from tests import backends, fresh, operands
 
 hypothesis.settings.register_profile(
     "numgemm",
@@ -65,6 +65,7 @@ def pytest_configure(config):
         "markers", "every_isa: runs on each instruction set, not just on each vector unit"
     )
     config.addinivalue_line("markers", "slow: run by make test-slow, and not by make test")
+    config.addinivalue_line("markers", "alone: runs in a new process, which has no kernel yet")
     config.addinivalue_line("markers", "exhaustive: runs only with --exhaustive")
     try:
         config.stash[BACKENDS] = backends.expand(config.getoption("backend") or ["cpu"])
@@ -82,13 +83,21 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("backend", cases, indirect=True)
 
 
+def backend_of(item):
+    return item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    if pyfuncitem.get_closest_marker("alone") and not fresh.is_alone():
+        fresh.run_alone(pyfuncitem)
+        return True
+
+
 @pytest.hookimpl(tryfirst=True)  # -m must see the marks
 def pytest_collection_modifyitems(config, items):
     cpus = [name for name in config.stash[BACKENDS] if name.startswith("cpu:")]
     best_of_unit = {backends.instruction_sets()[name.removeprefix("cpu:")].unit: name for name in cpus[::-1]}
-
-    def backend_of(item):
-        return item.callspec.params.get("backend") if hasattr(item, "callspec") else None
 
     for item in items:
         if backend_of(item) in cpus[1:] and not item.get_closest_marker("every_isa"):

@@ -1,7 +1,6 @@
 """`MatmulPlan`: validated and compiled when it is made."""
 
 import concurrent.futures
-import contextlib
 import copy
 import dataclasses
 import itertools
@@ -12,8 +11,8 @@ import pytest
 
 import numgemm as ng
 from numgemm import RUNTIME, TensorDesc
-from numgemm.core import cache
 from tests import oracle, specs
+from tests.fresh import compiling_nothing
 from tests.harness import assert_same_bits, check, refused, tiers
 from tests.operands import factors, full, place, poisoned, random, scales
 
@@ -36,13 +35,6 @@ def plan_of(a, b, out, dtype="float32", **keywords):
     return ng.MatmulPlan(TensorDesc(a, dtype), TensorDesc(b, dtype), TensorDesc(out, dtype), **keywords)
 
 
-@contextlib.contextmanager
-def compiling_nothing():
-    builds = cache.builds
-    yield
-    assert cache.builds == builds
-
-
 def run(backend, plan, expected, a, b, **keywords):
     """Counts the kernels of the plan's calls alone: packing `b` may compile its own."""
 
@@ -53,8 +45,9 @@ def run(backend, plan, expected, a, b, **keywords):
     check(backend, call, expected, a, b, **keywords)
 
 
+@pytest.mark.alone
 def test_calls_never_compile(backend):
-    post_ops = [specs.Eltwise("hardswish"), "square"]  # which no other test has compiled
+    post_ops = [specs.Eltwise("hardswish"), "square"]
     plan = plan_of(ANY, ANY, ANY, post_ops=["hardswish", "square"], device=backend.device)
     for m, n, k in SIZES:
         a, b = factors(m, n, k)
@@ -77,6 +70,7 @@ def test_calls_never_compile(backend):
 
 
 @pytest.mark.one_isa
+@pytest.mark.alone
 def test_values_and_described_terms(backend):
     b_scale, slope = scales(45, 0.01), random(45)
     plan = ng.MatmulPlan(
@@ -106,6 +100,7 @@ def test_values_and_described_terms(backend):
 
 
 @pytest.mark.one_isa
+@pytest.mark.alone
 def test_quantized_operands_fill_described_scales(backend):
     plan = ng.MatmulPlan(
         TensorDesc((RUNTIME, 67), "float32"),
@@ -122,6 +117,7 @@ def test_quantized_operands_fill_described_scales(backend):
 
 
 @pytest.mark.one_isa
+@pytest.mark.alone
 def test_a_runtime_k_may_widen_the_accumulator(backend):
     plan = ng.MatmulPlan(*(TensorDesc(ANY, t) for t in ("uint8", "uint8", "int64")), device=backend.device)
     assert plan.accumulator_dtype == np.int32
@@ -132,6 +128,7 @@ def test_a_runtime_k_may_widen_the_accumulator(backend):
 
 @pytest.mark.one_isa
 @pytest.mark.slow
+@pytest.mark.alone
 def test_a_wide_result_widens_16_bit_sums(backend):
     descriptors = (TensorDesc(ANY, t) for t in ("uint16", "uint8", "int64"))
     plan = ng.MatmulPlan(*descriptors, a_zero_point=65535, device=backend.device)
@@ -141,6 +138,7 @@ def test_a_wide_result_widens_16_bit_sums(backend):
 
 
 @pytest.mark.one_isa
+@pytest.mark.alone
 def test_bytes_with_a_few_rows_or_columns_never_compile(backend):
     plan = ng.MatmulPlan(*(TensorDesc(ANY, t) for t in ("int8", "uint8", "int32")), device=backend.device)
     for few, orders in itertools.product((2, 5, 12, 20), itertools.product("CF", repeat=2)):
@@ -150,6 +148,7 @@ def test_bytes_with_a_few_rows_or_columns_never_compile(backend):
 
 
 @pytest.mark.one_isa
+@pytest.mark.alone
 def test_batches(backend):
     plan = plan_of((RUNTIME, 1, 4, 5), (RUNTIME, 3, 5, 6), (RUNTIME, 3, 4, 6), device=backend.device)
     for count in (0, 1, 200):
@@ -269,6 +268,7 @@ def grouped_plan(k, groups, b_type="uint4", a_type="float32", n=RUNTIME, terms=(
         ]
     ),
 )
+@pytest.mark.alone
 def test_quantized_weights_of_any_size_never_compile(backend, a_type, a_quantize, b_type, size, term):
     keywords = {"a_quantize": a_quantize, "group_size": size, "device": backend.device}
     plan = grouped_plan(RUNTIME, RUNTIME if size else 1, b_type, a_type, terms={"b_scale", term}, **keywords)
@@ -283,6 +283,7 @@ def test_quantized_weights_of_any_size_never_compile(backend, a_type, a_quantize
 
 
 @pytest.mark.one_isa
+@pytest.mark.alone
 def test_groups_follow_from_the_scale(backend):
     plan = grouped_plan(70, 3, n=45, terms=("b_scale", "b_offset"), a_quantize="int8", device=backend.device)
     for same_plan, m in itertools.product((plan, pickle.loads(pickle.dumps(plan))), (1, 1, 40)):
@@ -303,6 +304,7 @@ def test_groups_follow_from_the_scale(backend):
 
 
 @pytest.mark.one_isa
+@pytest.mark.alone
 def test_a_plain_b_takes_the_groups_and_offset_of_the_plan(backend):
     (a, b), scale, offset = factors(3, 45, 70, "float32", "uint4"), scales((3, 45)), random((3, 45))
     plan = grouped_plan(70, 3, n=45, a_quantize="int8", b_offset=offset, group_size=32, device=backend.device)

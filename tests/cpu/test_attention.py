@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import numgemm as ng
-from numgemm.core import cache
 from numgemm.core.dtypes import BFLOAT16, FLOAT32
 from numgemm.cpu import backend as cpu_backend
 from numgemm.cpu.kernels.attention.panel import Panel
@@ -15,7 +14,7 @@ from numgemm.cpu.kernels.attention.products import TileProduct, WideProduct
 from numgemm.cpu.machine import isa
 from numgemm.cpu.machine.dots import choose_dot
 from numgemm.ops import attention
-from tests import backends
+from tests import backends, fresh
 from tests.cpu.assembly import compile_for, hot_loop
 from tests.cpu.emulation import emulated
 from tests.harness import assert_same_bits, best_of_units, check_attention
@@ -81,13 +80,14 @@ def test_the_same_bits_at_every_thread_count(dtype):
             assert_same_bits(ng.attention(*(place(x, "F") for x in (q, k, v)), **options), serial)
 
 
+@pytest.mark.alone
 def test_no_size_compiles_after_the_first(dtype):
     ng.attention(*attention_operands(1, 1, 2, 2, 2, 2, dtype))
-    builds, routes = cache.builds, set()
+    builds, routes = fresh.builds(), set()
     for sizes in [(1, 1, 1, 1, 1, 1), (6, 2, 1, 3000, 64, 80), (2, 1, 100, 2000, 33, 1), (1, 1, 20, 9, 1, 5)]:
         ng.attention(*(operands := attention_operands(*sizes, dtype)), causal=True)
         routes.add(implementation(*operands)[2])
-    assert (cache.builds, routes) == (builds, {"narrow", "wide"})
+    assert (fresh.builds(), routes) == (builds, {"narrow", "wide"})
 
 
 def test_memory_grows_with_neither_the_scores_nor_the_operands():

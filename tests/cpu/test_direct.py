@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import numgemm as ng
-from numgemm.core import cache
 from numgemm.cpu.machine import tuning
 from numgemm.cpu.planning import direct
 from numgemm.cpu.planning.routes import DIRECT_CHOICES
+from tests import fresh
 from tests.cpu.problems import launch_for
 from tests.harness import assert_same_bits, check_matmul, tiers
 from tests.operands import LAYOUTS, beside_unmapped_page, factors, place, poisoned, random
@@ -86,9 +86,10 @@ def test_a_symmetric_result_is_mirrored(backend):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.alone
 def test_a_plan_has_compiled_every_patch():
     plan = ng.MatmulPlan(*[ng.TensorDesc((ng.RUNTIME, ng.RUNTIME), "float32")] * 3)
-    builds, lengths = cache.builds, (1, 3, 5, 12, 40, 131)
+    builds, lengths = fresh.builds(), (1, 3, 5, 12, 40, 131)
     for m, n, k, a_order, b_order in itertools.product(lengths, lengths, (1, 9, 70, 11000), "CF", "CF"):
         assert (plan(np.ones((m, k), "f4", a_order), np.ones((k, n), "f4", b_order)) == k).all()
-        assert cache.builds == builds, (m, n, k, a_order, b_order)
+        assert fresh.builds() == builds, (m, n, k, a_order, b_order)

@@ -9,12 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import numgemm as ng
-from numgemm.core import cache
 from numgemm.core.dtypes import FLOAT32, INT8, INT32, UINT8
 from numgemm.cpu.machine import isa, tuning
 from numgemm.cpu.machine.dots import choose_dot
 from numgemm.cpu.planning import products, sizes, tasks
 from numgemm.cpu.planning.routes import CpuRoute
+from tests import fresh
 from tests.cpu.problems import launch_for, passes_for, problem_for
 
 ISAS = {x.name: x for x in isa.INSTRUCTION_SETS}
@@ -163,13 +163,14 @@ def test_amx_is_left_alone_when_the_system_refuses_it(is_granted, best):
     ("a_type", "b_type", "out_type"),
     [("uint8", "int8", "int32"), pytest.param(*["bfloat16"] * 3, marks=pytest.mark.exhaustive)],
 )
+@pytest.mark.alone
 def test_a_plan_has_compiled_every_route(a_type, b_type, out_type):
     any_size = (ng.RUNTIME, ng.RUNTIME)
     plan = ng.MatmulPlan(*(ng.TensorDesc(any_size, dtype) for dtype in (a_type, b_type, out_type)))
     for order in "CF":  # `pack` has kernels of its own, which are not the plan's to compile
         ng.pack(np.ones((70, 40), b_type, order))
-    builds, lengths = cache.builds, (1, 3, 5, 12, 40, 300)
+    builds, lengths = fresh.builds(), (1, 3, 5, 12, 40, 300)
     for m, n, k, a_order, b_order in itertools.product(lengths, lengths, (1, 9, 70, 1100), "CF", "CFP"):
         a, b = np.ones((m, k), a_type, a_order), np.ones((k, n), b_type, b_order.replace("P", "C"))
         assert (plan(a, ng.pack(b) if b_order == "P" else b) == k).all()
-        assert cache.builds == builds, (m, n, k, a_order, b_order)
+        assert fresh.builds() == builds, (m, n, k, a_order, b_order)

@@ -3,22 +3,22 @@
 import pytest
 
 import numgemm as ng
-from numgemm.core import cache
 from numgemm.core.dtypes import FLOAT32
 from numgemm.cpu.kernels.sieve import Sieve
 from numgemm.cpu.machine import isa
-from tests import oracle
+from tests import fresh, oracle
 from tests.cpu.assembly import compile_for
 from tests.operands import beside_unmapped_page, factors, random
 
 
+@pytest.mark.alone
 def test_a_growing_table_and_a_new_k_compile_nothing():
     a, table = random((14, 24)), random((9000, 24))
     ng.top_k(a, table[:3000].T, 2)
-    builds = cache.builds
+    builds = fresh.builds()
     for n, k in [(101, 1), (640, 16), (9000, 3), (9000, 700)]:
         oracle.check_best(oracle.matmul(a, table[:n].T), k, True, *ng.top_k(a, table[:n].T, k))
-    assert cache.builds == builds
+    assert fresh.builds() == builds
 
 
 @pytest.mark.parametrize("side", ["start", "end"])

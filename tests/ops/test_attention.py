@@ -6,8 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import numgemm as ng
-from numgemm.core import cache
-from tests import oracle
+from tests import fresh, oracle
 from tests.harness import check_attention, refused, tiers
 from tests.operands import LAYOUTS, array, attention_operands, place, poisoned, random, reseed
 from tests.oracle.bounds import to_float64
@@ -271,14 +270,15 @@ def test_a_repeated_call_follows_its_options(backend):
 
 
 @pytest.mark.one_isa
+@pytest.mark.alone
 def test_a_growing_cache_compiles_nothing(backend):
     q, k, v = attention_operands(4, 2, 40, 1200, 32, 32)
     for m in (1, 40):
         check_attention(backend, q[:, :m], k[:, :40], v[:, :40], causal=True)
-    builds = cache.builds
+    builds = fresh.builds()
     for n in (41, 42, 128, 129, 1200):
         check_attention(backend, q[:, :1], k[:, :n], v[:, :n], causal=True)
-    assert cache.builds == builds
+    assert fresh.builds() == builds
 
 
 @pytest.mark.parametrize("dtype", tiers(["float32"], ["bfloat16"]))

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import numgemm as ng
-from numgemm.core import cache
 from numgemm.gpu.cuda.toolchain import driver
 from numgemm.gpu.matrix.attention import family
+from tests import fresh
 from tests.gpu.cuda.generations import held_to
 from tests.gpu.devices import opened
 from tests.harness import check_attention
@@ -109,10 +109,11 @@ def test_other_results_and_narrow_caches_keep_the_weights_whole(cuda):
             cuda(*attention_operands(4, 2, 45, 300, d, d, dtype, cached), causal=True)
 
 
+@pytest.mark.alone
 def test_new_lengths_compile_nothing(request):
     backend, (q, k, v) = opened(request, "cuda"), attention_operands(4, 2, 600, 1200, 96, 96, "float16")
     backend.call(ng.attention, q[:, :1], k[:, :1], v[:, :1])
-    builds = cache.builds
+    builds = fresh.builds()
     for m, n in [(1, 1200), (600, 600), (30, 129)]:
         check_attention(backend, q[:, :m], k[:, :n], v[:, :n], causal=True)
-    assert cache.builds == builds
+    assert fresh.builds() == builds
