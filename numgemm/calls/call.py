@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from numgemm.calls.array_types import admit, is_lazy, is_xarray, unwrapped
+from numgemm.calls.labels import Paired, require_agreement
 from numgemm.calls.placement import site_named, site_of
 from numgemm.core.arrays import Array, DeviceArray, address, may_overlap
 from numgemm.core.dlpack import offers_only_dlpack
@@ -68,6 +69,8 @@ def view_as_stored(name: str, value: Any) -> tuple[Site, Array]:
     if type(value) is Held:
         return value.site, value.array
     site, value = admit(name, value)
+    if isinstance(value, list | tuple):  # Its items are stacked by position.
+        require_agreement([Paired(name, value)])
     return site, site.view(name, value)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -50,6 +51,8 @@ def labelled_axes(value: Any, depth: int = 64) -> list[list[_Axis]]:
 
 
 def require_agreement(operands: Iterable[Paired]) -> None:
+    if "pandas" not in sys.modules:  # which xarray imports too
+        return
     met: dict[Hashable, list[tuple[int, str, _Axis]]] = defaultdict(list)
     sources = itertools.count()
     for name, value, keys in operands:

@@ -74,6 +74,14 @@ def test_a_frame_times_a_series():
     assert ng.matmul(frame, series.to_numpy()).tolist() == [50, 110]
 
 
+@pytest.mark.parametrize("function", [ng.pack, lambda x: ng.quantize(x, per="row")], ids=["pack", "quantize"])
+def test_the_items_of_one_list(function):
+    series = pd.Series({"y": 10.0, "x": 20.0})
+    with refused(ValueError, "['y', 'x']", "['x', 'y']"):
+        function([series, series[::-1]])
+    assert function([series, series]).shape == (2, 2)
+
+
 def test_attention():
     def call(*dims):
         q, k, v, mask = (xr.DataArray(np.ones((2, 2, 2), np.float32), dims=[*x]) for x in dims)
