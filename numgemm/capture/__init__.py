@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from numgemm.capture import host, leaves, library, methods, primitives, results, surroundings
+from numgemm.capture import attention, host, leaves, library, methods, primitives, results, surroundings
 from numgemm.capture.dispatch import as_array, dispatch
 from numgemm.capture.recorder import READ, Leaf, Recorder, Unsupported, Value, current, working
 from numgemm.capture.symbols import Block, Symbol, fresh, write
@@ -77,7 +77,9 @@ def _record(
     with np.errstate(all="ignore"):
         returned, reader = surroundings.run(function, arguments, keywords, _Tracer())
         build = results.taken_apart(returned, found := list[Any]())
-        trace = Trace(recorder, [*map(results.result_of, found)])
+        listed = [*map(results.result_of, found)]
+        attention.rewrite(recorder)
+        trace = Trace(recorder, listed)
     is_flat = (
         isinstance(returned, tuple)
         and not results.is_value(returned)

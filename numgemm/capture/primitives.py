@@ -245,6 +245,9 @@ def call(gather: Any, given: Sequence[Any]) -> Any:
     for unseen in template.floats.keys() - map(id, trial.numbers):  # It has decided something else.
         settle(template.floats[unseen])
     routine.writes = out is not None
+    routine.is_row_softmax = (
+        rule.name == "softmax" and trial.request.axis == -1 and made == [trial.request.x.dtype]
+    )
     routine.takes_epilogue = out is None and trial.lowering is product.lower and made[0] in FLOATS
 
     arrays = [template.arrays[slot] for slot in slots]

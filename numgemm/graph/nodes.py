@@ -77,6 +77,7 @@ class Routine:
     numbers: Sequence[Scalar] = ()
     writes = False  # to its first argument, and then it has no result
     takes_epilogue = False
+    is_row_softmax = False
     is_matrix_product = False  # of two arrays of the result's rank, whose batch axes broadcast
 
 
@@ -124,6 +125,11 @@ class Graph:
         if node.target is not None:
             self._made.clear()
         return node
+
+    def start_again(self) -> None:
+        """For a pass that appends the nodes again, with new ones among them."""
+        self.nodes = []
+        self._made.clear()
 
     def make(self, op: str, dtype: DType, shape: Sizes, *arguments: Node, detail: Any = None) -> Node:
         key = op, dtype, shape, arguments, identity(detail)

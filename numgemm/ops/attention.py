@@ -18,7 +18,7 @@ from numgemm.lowering.results import destination
 _LONGEST_HEAD = 2**30  # kernels keep whole heads in scratch, and count along them in 32 bits
 
 
-class _Request(NamedTuple):
+class Request(NamedTuple):
     inputs: tuple[Operand, ...]  # q, k, v, and the mask if there is one
     causal: bool
     scale: Number | None
@@ -43,7 +43,7 @@ def gather(
     if isinstance(factor, Operand):
         raise TypeError(f"scale must be a number on the host, not an array of shape {call.shape(factor)}")
     dtype = inputs[0].dtype if dtype is None else dtype
-    return call.ask(_lower, _Request(inputs, bool(causal and causal[0]), factor, target, dtype))
+    return call.ask(lower, Request(inputs, bool(causal and causal[0]), factor, target, dtype))
 
 
 def _floats(call: Call, name: str, value: Any) -> Operand:
@@ -81,7 +81,7 @@ def _sizes(q: Shape, k: Shape, v: Shape) -> tuple[Shape, int]:
     return found
 
 
-def _lower(program: Program, request: _Request) -> None:
+def lower(program: Program, request: Request) -> None:
     inputs, causal, scale, out, dtype = request
     q, k, v, *masks = [program.shapes[x.place] for x in inputs]
     (outer, groups), m, (n, d), e = _sizes(q, k, v), q[-2], k[-2:], v[-1]
