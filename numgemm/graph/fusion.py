@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from numgemm.graph import costs, results, slabs, views
-from numgemm.graph.kernels import Box, Kernel, Output, Schedule, is_fresh
+from numgemm.graph.kernels import Box, Kernel, Output, Schedule, Slabs, is_fresh
 from numgemm.graph.nodes import Node, Place, place
 from numgemm.graph.results import Wishes
 from numgemm.graph.terms import Term, Values, agrees
@@ -37,14 +37,19 @@ def schedule_for(trace: Trace, wishes: Wishes, values: Values) -> Schedule:
     for schedule in known:
         if all(agrees(values[term], value) for term, value in schedule.assumed.items()):
             return schedule
-    schedule = _Fusion(trace, wishes, Schedule(values)).run()
+    schedule = _Fusion(trace, wishes, Schedule(values), set()).run()
+    if schedule.to_split:
+        other = _Fusion(trace, wishes, Schedule(values), schedule.to_split).run()
+        schedule.assumed = other.assumed = schedule.assumed | other.assumed
+        schedule = max(schedule, other, key=lambda x: sum(isinstance(y, Slabs) for y in x.kernels))
     known[:] = [*known[-_MOST_SCHEDULES:], schedule]
     return schedule
 
 
 class _Fusion:
-    def __init__(self, trace: Trace, wishes: Wishes, schedule: Schedule) -> None:
+    def __init__(self, trace: Trace, wishes: Wishes, schedule: Schedule, alone: set[Node]) -> None:
         self.trace, self.wishes, self.schedule = trace, wishes, schedule
+        self.alone = alone  # Each of these gets a kernel of its own.
         self.kernels: list[Kernel] = []
         self.uses: dict[Node, dict[_Use, None]] = {}
         self.first_writes: dict[Node, Node] = {}
@@ -168,7 +173,7 @@ class _Fusion:
     # Joining the kernels that use it.
 
     def _joins(self, node: Node, uses: list[_Use]) -> bool:
-        if node.op in ("input", "own", "reshape", "extra") or node.target is not None:
+        if node.op in ("input", "own", "reshape", "extra") or node.target is not None or node in self.alone:
             return False
         if any(x.kernel.position > self.pasts[node].deadline for x in uses):
             return False
@@ -283,7 +288,6 @@ class _Fusion:
         return True
 
     def _multiply(self, node: Node, kernel: Kernel, access: Access) -> None:
-        """The summed axis of a matrix product counts as the one after the kernel's own."""
         kernel.product = Place(node, access)
         kernel.lines.add(node.line)
         if node.detail.is_matrix_product:
@@ -373,7 +377,7 @@ class _Fusion:
 
     def _host(self, node: Node, uses: Sequence[_Use]) -> _Use | None:
         """The first use, if its kernel meets each element once, and so can store it on the way."""
-        if not uses or node.op in ("call", "iota"):
+        if not uses or node.op in ("call", "iota") or node in self.alone:
             return None
         first = min(uses, key=lambda x: x.kernel.order)
         kernel = first.kernel

@@ -53,12 +53,24 @@ class Kernel:
     def reduces(self) -> bool:
         return self.row is not None or bool(self.folded)
 
+    def length(self, axis: int) -> Scalar:
+        """The summed axis of a matrix product counts as the one after the kernel's own."""
+        return (
+            self.product.node.arguments[0].shape[-1]
+            if self.product and axis == len(self.shape)
+            else self.shape[axis]
+        )
+
+    def sums_along(self, axis: int | None) -> bool:
+        return axis == len(self.shape) or axis in self.folded or (axis == self.row and bool(self.folds))
+
 
 class Slabs(NamedTuple):
     """Kernels that run on a part of one axis at a time, so that the `local` arrays are never whole."""
 
     kernels: list[tuple[Kernel, int]]  # each with that axis
     local: dict[Node, int]
+    shared: dict[Node, int]  # a matrix that several of them read, with its axis
 
 
 class Destination(NamedTuple):
@@ -85,6 +97,7 @@ class Schedule:
         self.unrolled: dict[Node, tuple[int, ...]] = {}  # short folds, with their axes' sizes
         self.extras: dict[tuple[Node, int], Node] = {}
         self.swappable: set[Node] = set()  # arrays that writes may move between two blocks of memory
+        self.to_split: set[Node] = set()  # sums that could run in slabs, if they had kernels of their own
         self.assumed: dict[Scalar, Any] = {}
         self.formulas: dict[Any, Any] = {}  # which lowering keeps here
         self.values: Values | None = values  # of the call that it is being made for

@@ -1,4 +1,7 @@
-"""Finds the kernels that can run a slab at a time, so that a product or a broadcast is never stored whole."""
+"""Finds the kernels that can take turns on a slab of one axis, while that slab is in the caches.
+
+A product or a broadcast is then never stored whole, and two products read one large matrix once.
+"""
 
 from __future__ import annotations
 
@@ -12,21 +15,20 @@ from numgemm.graph.terms import Scalar
 from numgemm.graph.views import Access
 
 _LONGEST_RUN = 32  # of kernels
+_LEAST_SLABS, _LEAST_SHARED_SLABS = 2, 8  # that a temporary fills; that a matrix does, which caches may hold
+
+Found = list[Kernel | Slabs]
 
 
-def grouped(kernels: list[Kernel], schedule: Schedule, slab_bytes: int) -> list[Kernel | Slabs]:
-    readers: dict[Node, set[Kernel]] = collections.defaultdict(set)
-    for kernel in kernels:
-        for load in kernel.loads:
-            readers[load.node].add(kernel)
-    search = _Search(schedule, readers, slab_bytes)
-    found: list[Kernel | Slabs] = []
-    while len(kernels) > (done := search.done):
-        found += search.from_first(kernels[done : done + _LONGEST_RUN])
+def grouped(kernels: list[Kernel], schedule: Schedule, slab_bytes: int) -> Found:
+    search, found, done = _Search(kernels, schedule, slab_bytes), Found(), 0
+    while done < len(kernels):
+        found += (own := search.from_first(kernels[done : done + _LONGEST_RUN]) or [kernels[done]])
+        done += sum([len(x.kernels) if isinstance(x, Slabs) else 1 for x in own])
     return found
 
 
-def bytes_of(node: Node) -> Scalar:
+def _bytes_of(node: Node) -> Scalar:
     return views.count(node.shape) * node.dtype.itemsize
 
 
@@ -36,79 +38,135 @@ def _axis_walked(access: Access, axis: int) -> int | None:
     return moving[0] if len(moving) == 1 and access[moving[0]].plain_axis == axis else None
 
 
-class _Search:
-    def __init__(self, schedule: Schedule, readers: dict[Node, set[Kernel]], slab_bytes: int) -> None:
-        self.schedule, self.readers, self.slab_bytes, self.done = schedule, readers, slab_bytes, 0
+def _has_fresh_targets(kernel: Kernel) -> bool:
+    return not (kernel.node and kernel.node.target) and all(is_fresh(x.target.node) for x in kernel.outputs)
 
-    def from_first(self, kernels: Sequence[Kernel]) -> list[Kernel | Slabs]:
-        """The first kernel alone; or its slabs, after the kernels among them that need none of theirs."""
-        first, best = kernels[0], list[Kernel | Slabs]()
-        if self._inflates(first):
-            size = bytes_of(first.outputs[0].target.node)
-            for axis in range(len(first.shape)):
-                if found := self._along(kernels, axis):
+
+def _is_matrix_by_vector(kernel: Kernel) -> bool:
+    return bool(kernel.product and kernel.product.node.detail.is_matrix_product and len(kernel.shape) == 1)
+
+
+class _Search:
+    def __init__(self, kernels: Sequence[Kernel], schedule: Schedule, slab_bytes: int) -> None:
+        self.schedule, self.slab_bytes = schedule, slab_bytes
+        self.readers: dict[Node, set[Kernel]] = collections.defaultdict(set)
+        for kernel in kernels:
+            for load in kernel.loads:
+                self.readers[load.node].add(kernel)
+
+    def from_first(self, kernels: Sequence[Kernel]) -> Found:
+        """The first kernel's slabs, between the kernels among them that can go before and after."""
+        first, best = kernels[0], Found()
+        if _is_matrix_by_vector(first):
+            return self._sharing_a_matrix(kernels)
+        for may_add_up in (False, True) if self._inflates(first) else ():
+            for axis, length in enumerate(first.shape):
+                if found := self._along(kernels, axis, {}, {first}, may_add_up):
                     best = found
-                    if not self.schedule.exceeds(size, self.slab_bytes * first.shape[axis]):
-                        break
-        best = best or [first]
-        self.done += sum([len(x.kernels) if isinstance(x, Slabs) else 1 for x in best])
+                    if not self.schedule.exceeds(
+                        _bytes_of(first.outputs[0].target.node), self.slab_bytes * length
+                    ):
+                        return best
+            if best:
+                break
         return best
+
+    def _sharing_a_matrix(self, kernels: Sequence[Kernel]) -> Found:
+        assert kernels[0].product is not None
+        for matrix, access in self.schedule.operands[kernels[0].product]:
+            other = next((x for x in kernels[1:] if x in self.readers[matrix]), None)
+            moving = [own for own, index in enumerate(access) if index.steps]
+            if other is None or not _is_matrix_by_vector(other) or len(moving) != 2:
+                continue
+            axis = access[moving[0]].plain_axis
+            if axis is not None and self.schedule.exceeds(
+                _bytes_of(matrix), _LEAST_SHARED_SLABS * self.slab_bytes
+            ):
+                return self._along(kernels, axis, {matrix: moving[0]}, {kernels[0], other}, may_add_up=True)
+        return []
 
     def _is_large_temporary(self, node: Node) -> bool:
         if node.op == "result" or node in self.schedule.placed or len([x for x in node.shape if x != 1]) < 2:
             return False
-        return self.schedule.exceeds(bytes_of(node), 2 * self.slab_bytes)
+        return self.schedule.exceeds(_bytes_of(node), _LEAST_SLABS * self.slab_bytes)
 
     def _inflates(self, kernel: Kernel) -> bool:
-        if not self._may_join(kernel) or not self._is_large_temporary(
-            target := kernel.outputs[0].target.node
-        ):
+        if not kernel.outputs or not is_fresh(target := kernel.outputs[0].target.node):
             return False
-        size = views.count(target.shape)
         sizes = [views.count(x.node.shape) for x in kernel.loads if not kernel.product]
-        return all(self.schedule.exceeds(size, 2 * x) for x in sizes)
+        return self._is_large_temporary(target) and all(
+            self.schedule.exceeds(views.count(target.shape), 2 * x) for x in sizes
+        )
 
-    @staticmethod
-    def _may_join(kernel: Kernel) -> bool:
+    def _along(
+        self,
+        kernels: Sequence[Kernel],
+        first_axis: int,
+        shared: dict[Node, int],
+        needed: set[Kernel],
+        may_add_up: bool,
+    ) -> Found:
+        slabs, before, after = Slabs([], {}, shared), Found(), Found()
+        cut = dict(shared)  # the arrays that a slab has a part of, and the axis of each
+        late: set[Node] = set()  # those that are known only after the last slab
+        to_split: set[Node] = set()
+        for kernel in kernels:
+            if not needed:
+                break
+            reads = [x for x in kernel.loads if x.node in cut]
+            waits = any(x.node in late for x in kernel.loads)
+            axis = (
+                reads[0].access[cut[reads[0].node]].plain_axis
+                if reads
+                else None
+                if slabs.kernels
+                else first_axis
+            )
+            joins = axis is not None and not waits and self._fits(kernel, axis, slabs, cut)
+            adds_up = joins and kernel.sums_along(axis)
+            if adds_up and may_add_up and kernel in needed:
+                to_split |= self._splits_needed(kernel)
+            elif adds_up or not joins or not _has_fresh_targets(kernel):
+                if kernel in needed or not _has_fresh_targets(kernel):
+                    return []
+                (after if reads or waits else before).append(kernel)
+                late |= {*self._stored_by(kernel)} if reads or waits else set()
+                continue
+            assert axis is not None
+            slabs.kernels.append((kernel, axis))
+            needed = needed - {kernel}
+            for _, (node, access) in kernel.outputs:
+                if adds_up:
+                    late.add(node)
+                    continue
+                cut[node] = own = _axis_walked(access, axis) or 0
+                if self._is_large_temporary(node):
+                    slabs.local[node] = own
+                    needed |= self.readers[node]
+        # A chain of products alone gains nothing, and each slab would pack their factors again.
+        if needed or not (shared or not kernels[0].product or any(x.reduces for x, _ in slabs.kernels)):
+            return []
+        self.schedule.to_split |= to_split
+        return [] if to_split else [*before, slabs, *after]
+
+    def _fits(self, kernel: Kernel, axis: int, slabs: Slabs, cut: dict[Node, int]) -> bool:
         if kernel.node or (kernel.product and not kernel.product.node.detail.is_matrix_product):
             return False
-        return all(is_fresh(x.target.node) and x.target.node.op != "join" for x in kernel.outputs)
+        if any(_axis_walked(x.access, axis) != cut[x.node] for x in kernel.loads if x.node in cut):
+            return False
+        for _, (node, access) in kernel.outputs:
+            if node.op == "join" or (not kernel.sums_along(axis) and _axis_walked(access, axis) is None):
+                return False
+        return all(self.schedule.same(kernel.length(axis), x.length(own)) for x, own in slabs.kernels[:1])
 
-    def _along(self, kernels: Sequence[Kernel], first_axis: int) -> list[Kernel | Slabs]:
-        members: list[tuple[Kernel, int]] = []
-        before: list[Kernel | Slabs] = []
-        cut: dict[Node, int] = {}  # the arrays that members store, and the axis of each
-        waiting = {kernels[0]}
-        for kernel in kernels:
-            if not waiting:
-                break
-            waiting.discard(kernel)
-            reads = [x for x in kernel.loads if x.node in cut]
-            if members and not reads:
-                if (kernel.node and kernel.node.target) or not all(
-                    is_fresh(x.target.node) for x in kernel.outputs
-                ):
-                    return []
-                before.append(kernel)
-                continue
-            axis = reads[0].access[cut[reads[0].node]].plain_axis if reads else first_axis
-            if (
-                axis is None
-                or axis in (kernel.row, len(kernel.shape), *kernel.folded)
-                or not self._may_join(kernel)
-            ):
-                return []
-            if any(_axis_walked(x.access, axis) != cut[x.node] for x in reads):
-                return []
-            if not self.schedule.same(kernel.shape[axis], kernels[0].shape[first_axis]):
-                return []
-            members.append((kernel, axis))
-            for _, (node, access) in kernel.outputs:
-                if (own := _axis_walked(access, axis)) is None:
-                    return []
-                cut[node] = own
-                waiting |= self.readers[node] if self._is_large_temporary(node) else set()
-        # A chain of products alone gains nothing, and each slab would pack their factors again.
-        if waiting or (kernels[0].product and not any(x.reduces for x, _ in members)):
-            return []
-        return [*before, Slabs(members, {x: axis for x, axis in cut.items() if self._is_large_temporary(x)})]
+    def _stored_by(self, kernel: Kernel) -> list[Node]:
+        extras = [x for (call, _), x in self.schedule.extras.items() if call is kernel.node]
+        return [kernel.node, *extras] if kernel.node else [x.target.node for x in kernel.outputs]
+
+    @staticmethod
+    def _splits_needed(kernel: Kernel) -> set[Node]:
+        """The totals of its slabs can be combined only if it stores one fold or product, as that is."""
+        sums = {kernel.product.node} if kernel.product else {*kernel.folds}
+        (value, target), *others = kernel.outputs
+        is_bare = not others and sums == {value.node} and value.node.dtype == target.node.dtype
+        return set() if is_bare and is_fresh(target.node) else sums

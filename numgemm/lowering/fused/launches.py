@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from numgemm.core.dtypes import FLOAT64
-from numgemm.core.formula import Reduction
+from numgemm.core.formula import SUM, Reduction
 from numgemm.core.strides import Shape, ceil_div, merge_axes, round_up
 from numgemm.graph import costs, views
 from numgemm.graph.formulas import KernelFormula, formula_of
@@ -19,7 +19,7 @@ from numgemm.lowering.fused import boxes
 from numgemm.lowering.fused.arithmetic import Arithmetic
 from numgemm.lowering.fused.memory import Memory
 from numgemm.lowering.fused.routines import MatrixProduct, Splicer
-from numgemm.lowering.operands import BoundFormula, Number, NumberPacker, Operand, Recipe, Slots
+from numgemm.lowering.operands import BoundFormula, Number, NumberPacker, Operand, Recipe
 from numgemm.lowering.product import LEAST_SYMMETRIC
 from numgemm.lowering.product_request import Sequel
 
@@ -48,7 +48,7 @@ class Launcher:
             if isinstance(kernel, Slabs):
                 self._slabs(kernel)
             else:
-                self._kernel(kernel, boxes.whole(self.memory.sizes(kernel.shape)))
+                self._kernel(kernel, self._whole(kernel))
         self.memory.bring_home()
         return self._origins + [None] * (len(self.program.work) - len(self._origins))
 
@@ -59,28 +59,75 @@ class Launcher:
             self.memory.reshape(kernel.node, kernel.node in self._written_reshapes)
         else:
             self._call(kernel.node)
+        self._note_origin(kernel)
+
+    def _whole(self, kernel: Kernel) -> Box:
+        is_deep = kernel.product is not None and kernel.product.node.detail.is_matrix_product
+        return boxes.whole(self.memory.sizes([*map(kernel.length, range(len(kernel.shape) + is_deep))]))
+
+    def _note_origin(self, kernel: Kernel) -> None:
         self._origins += [kernel] * (len(self.program.work) - len(self._origins))
 
     def _slabs(self, slabs: Slabs) -> None:
         memory, (first, axis) = self.memory, slabs.kernels[0]
-        length = memory.values[first.shape[axis]]
-        widest = max([math.prod(memory.sizes(x.shape)) * x.dtype.itemsize for x in slabs.local]) // length
-        fitting = max(self.slab_bytes // widest, 1)
-        has_product = any(x.product and own >= len(x.shape) - 2 for x, own in slabs.kernels)
-        wanted = max(ceil_div(length, _MOST_SLABS), _LEAST_PRODUCT_ROWS * has_product)
-        size = min(max(fitting, min(wanted, fitting * _MOST_GROWTH)), length)
-        size = int(ceil_div(length, ceil_div(length, size)))
-        size = round_up(size, _LONG_RUN) if size > 4 * _LONG_RUN else size
-        arrays = {
-            x: self.program.new(boxes.along(boxes.whole(memory.sizes(x.shape)), own, 0, size).sizes, x.dtype)
-            for x, own in slabs.local.items()
+        size = self._slab_size(slabs, length := memory.values[first.length(axis)])
+        starts, arrays = range(0, length, size), {}
+        for node, own in slabs.local.items():
+            arrays[node] = self.program.new(
+                boxes.along(boxes.whole(memory.sizes(node.shape)), own, 0, size).sizes, node.dtype
+            )
+        sums = {x.outputs[0].target.node: x for x, own in slabs.kernels if x.sums_along(own)}
+        homes = {node: memory.array(node) for node in sums}
+        totals = {
+            node: self.program.new((len(starts), *memory.sizes(node.shape)), node.dtype) for node in sums
         }
-        for start in range(0, length, size):
+        for index, start in enumerate(starts):
             for node, own in slabs.local.items():
                 memory.keep_slab(node, arrays[node], own, start)
+            for node, array in totals.items():
+                step, *strides = self.program.strides[array.place]
+                memory.put(
+                    node, self.program.view(array, memory.sizes(node.shape), tuple(strides), index * step)
+                )
             for kernel, own in slabs.kernels:
-                whole = boxes.whole(memory.sizes(kernel.shape))
-                self._kernel(kernel, boxes.along(whole, own, start, min(size, length - start)))
+                self._kernel(kernel, boxes.along(self._whole(kernel), own, start, min(size, length - start)))
+        for node, kernel in sums.items():
+            memory.put(node, homes[node])
+            self._combine(totals[node], 0, homes[node], kernel.folds[0].detail[0] if kernel.folds else SUM)
+            self._note_origin(kernel)
+
+    def _slab_size(self, slabs: Slabs, length: int) -> int:
+        memory = self.memory
+        for matrix, axis in slabs.shared.items():
+            steps = [*map(abs, self.program.strides[memory.array(matrix).place])]
+            if steps[axis] < max(steps):  # Its slabs would not be runs of memory.
+                return int(length)
+        widest = max(
+            [
+                math.prod(memory.sizes(x.shape)) * x.dtype.itemsize // memory.values[x.shape[axis]]
+                for x, axis in (slabs.local | slabs.shared).items()
+            ]
+        )
+        fitting = max(self.slab_bytes // widest, 1)
+        packs = not slabs.shared and any(x.product and own >= len(x.shape) - 2 for x, own in slabs.kernels)
+        wanted = max(ceil_div(length, _MOST_SLABS), _LEAST_PRODUCT_ROWS * packs)
+        size = max(fitting, min(wanted, fitting * _MOST_GROWTH))
+        if any(
+            x.sums_along(own) for x, own in slabs.kernels
+        ):  # Each slab leaves totals of the size of a row.
+            size = max(size, _LONG_RUN, math.isqrt(int(length)) * bool(slabs.local))
+        size = int(ceil_div(length, ceil_div(length, size)))
+        return round_up(size, _LONG_RUN) if size > 4 * _LONG_RUN else size
+
+    def _combine(self, totals: Operand, axis: int, result: Operand, reduction: Reduction) -> None:
+        """The result lacks that axis of the totals."""
+        shape, strides = self.program.shape(totals), [*self.program.strides[result.place]]
+        strides.insert(axis, 0)
+        recipe = Recipe()
+        combined = recipe.fused_rows(
+            (recipe.reduce(reduction, recipe.read(totals, result.dtype)), result.dtype)
+        )
+        rows.store(self.program, shape, [self.program.view(result, shape, tuple(strides))], combined, axis)
 
     def _call(self, node: Node) -> None:
         memory, routine = self.memory, node.detail
@@ -100,8 +147,10 @@ class Launcher:
             routine, arrays, numbers, [memory.array(node), memory.array(extra) if extra else None]
         )
 
-    def _formula(self, kernel: Kernel, whole: Box) -> None:
+    def _formula(self, kernel: Kernel, deep: Box) -> None:
+        """A matrix product's box also has its summed axis."""
         memory, folded = self.memory, (kernel.row, *kernel.folded)
+        whole = Box(*[x[: len(kernel.shape)] for x in deep])
         is_empty = [size == 0 for size in whole.sizes]
         if any([empty for axis, empty in enumerate(is_empty) if axis not in folded]):
             return
@@ -111,7 +160,7 @@ class Launcher:
         found, packer = self.schedule.formulas[kernel]
         parts = self._boxes(kernel, whole)
         loads = [[memory.located(x, box) for x in found.loads] for box in parts]
-        factors = self._factors(kernel, whole) if kernel.product else []
+        factors = self._factors(kernel, deep) if kernel.product else []
         targets, detours = [], []
         for _, target in kernel.outputs:
             if not is_fresh(target.node):
@@ -233,25 +282,20 @@ class Launcher:
             source = program.view(
                 totals, rest, (*program.strides[totals.place][:kept], result.dtype.itemsize)
             )
-            recipe = Recipe(Slots())
-            combined = recipe.fused_rows(
-                (recipe.reduce(reduction, recipe.read(source, result.dtype)), result.dtype)
-            )
-            rows.store(program, rest, [program.view(result, rest, (*strides[0][:kept], 0))], combined)
+            self._combine(source, kept, program.view(result, shape[:kept], strides[0][:kept]), reduction)
 
     # Products.
 
-    def _factors(self, kernel: Kernel, box: Box) -> list[Operand]:
+    def _factors(self, kernel: Kernel, deep: Box) -> list[Operand]:
         assert kernel.product is not None
         memory, (node, access) = self.memory, kernel.product
         if not node.detail.is_matrix_product:
             return [*map(memory.whole, node.arguments)]
-        deep = Box((*box.starts, 0), (*box.sizes, memory.values[node.arguments[0].shape[-1]]))
         *batch, m, n = [index.plain_axis for index in access]
         a, b = (memory.located(x, deep) for x in self.schedule.operands[kernel.product])
         return [
-            self._arranged(a, [*batch, m, len(box.sizes)]),
-            self._arranged(b, [*batch, len(box.sizes), n]),
+            self._arranged(a, [*batch, m, len(kernel.shape)]),
+            self._arranged(b, [*batch, len(kernel.shape), n]),
         ]
 
     def _arranged(self, x: Operand, axes: Sequence[int | None]) -> Operand:
