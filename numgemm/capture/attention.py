@@ -33,15 +33,14 @@ def rewrite(graph: Recorder) -> None:
     """A node that is found keeps its users, and becomes a copy of the new ones."""
     if sum(map(_is_product, graph.nodes)) < 2:
         return
-    nodes, last_write = graph.nodes, -1
+    nodes = graph.nodes
     users = collections.Counter(x for node in nodes for x in set(node.arguments))
     graph.start_again()
     for node in nodes:
         graph.line = node.line
-        if (found := _match(node, users)) is not None and found[0].product.position > last_write:
+        if (found := _match(node, users)) is not None and found[0].product.position > graph.last_write:
             node.op, node.arguments, node.detail = "cast", (_attend(graph, node, *found),), None
         graph.append(node)
-        last_write = last_write if node.target is None else node.position
 
 
 def _is_product(x: Node) -> bool:

@@ -112,6 +112,7 @@ class Graph:
     def __init__(self) -> None:
         self.terms = Terms()
         self.nodes: list[Node] = []
+        self.last_write = -1  # its position
         self.line: Line | None = None  # of the user's code, for the nodes that come next
         self.checks: list[Scalar] = []  # terms that raise for shapes or indices that do not fit
         self._made: dict[Hashable, Node] = {}
@@ -123,12 +124,13 @@ class Graph:
         node.position, node.line = len(self.nodes), self.line
         self.nodes.append(node)
         if node.target is not None:
+            self.last_write = node.position
             self._made.clear()
         return node
 
     def start_again(self) -> None:
         """For a pass that appends the nodes again, with new ones among them."""
-        self.nodes = []
+        self.nodes, self.last_write = [], -1
         self._made.clear()
 
     def make(self, op: str, dtype: DType, shape: Sizes, *arguments: Node, detail: Any = None) -> Node:

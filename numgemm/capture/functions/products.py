@@ -66,8 +66,26 @@ def _matrix_product(a: Array, b: Array, accumulator: DType) -> Node:
     recorder, rank = current(), max(len(a._shape), len(b._shape))
     a, b = at_least(a, rank), at_least(_with_depth(b, -2, a._shape[-1]), rank)
     shape = (*recorder.broadcast(a._shape[:-2], b._shape[:-2]), a._shape[-2], b._shape[-1])
-    left, right = _factor(a, accumulator), _factor(b, accumulator)
-    return recorder.call(MatrixProduct(accumulator), accumulator, shape, left, right)
+    (left, of_a), (right, of_b) = _unscaled(_factor(a, accumulator)), _unscaled(_factor(b, accumulator))
+    result = recorder.call(MatrixProduct(accumulator), accumulator, shape, left, right)
+    for op, *scalars in of_a + of_b:
+        result = recorder.apply(op, result, *[recorder.cast(x, accumulator) for x in scalars])
+    return result
+
+
+def _unscaled(factor: Node) -> tuple[Node, list[tuple[Any, ...]]]:
+    """An array in memory and the scalar steps that make the factor of it, which can follow the product."""
+    recorder, steps = current(), []
+    x = (whole := factor.arguments[0] if factor.op == "store" else factor).base
+    while x.op in ("neg", "mul", "div") and x.dtype in FLOATS and x.position > recorder.last_write:
+        array, *scalars = x.arguments[:: -1 if x.op == "mul" and x.arguments[1].shape else 1]
+        if any(y.shape for y in scalars) or array.shape != x.shape:
+            break
+        steps.append((x.op, *scalars))
+        x = array.arguments[0] if array.op == "cast" and array.position > recorder.last_write else array
+    if not steps or x.base.is_map or x.dtype != factor.dtype:
+        return factor, []
+    return recorder.view(x, whole.shape, whole.detail) if whole.op == "view" else x, steps
 
 
 @implements("ufunc.matmul", "linalg.matmul")
