@@ -245,6 +245,8 @@ def call(gather: Any, given: Sequence[Any]) -> Any:
     for unseen in template.floats.keys() - map(id, trial.numbers):  # It has decided something else.
         settle(template.floats[unseen])
     routine.writes = out is not None
+    post_ops = arguments[rule.post_ops] if rule.post_ops else ()
+    routine.overwrites = routine.writes and not any(isinstance(x, Accumulate) for x in post_ops or ())
     routine.is_row_softmax = (
         rule.name == "softmax" and trial.request.axis == -1 and made == [trial.request.x.dtype]
     )

@@ -351,6 +351,10 @@ class _Fusion:
         elif node.op == "reshape" or (node.op == "call" and not node.detail.is_matrix_product):
             kernel, _ = self._kernel(node.position, ())
             kernel.node, kernel.lines = node, {node.line}
+            if node.op == "call" and node.detail.overwrites:
+                target, *inputs = node.arguments
+                if all(x.base is not target.base for x in inputs):
+                    self.first_writes[target.base] = node
             for x in node.arguments:
                 self._use(kernel, place(x, (FIRST,) * len(x.shape)), in_memory=True)
         elif node.op not in ("input", "own"):
@@ -419,7 +423,9 @@ class _Fusion:
 
     def _replaced_unread(self, node: Node, uses: Sequence[_Use]) -> Box | None:
         write = self.first_writes.get(node)
-        if write is None or any(x.kernel.position <= write.position for x in uses):
+        if write is None or any(
+            x.kernel.position <= write.position and x.kernel.node is not write for x in uses
+        ):
             return None
         target = write.arguments[0]
         return box_of(place(target, views.whole(target.shape)).access, target.shape)

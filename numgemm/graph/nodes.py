@@ -76,6 +76,7 @@ class Routine:
     name: str
     numbers: Sequence[Scalar] = ()
     writes = False  # to its first argument, and then it has no result
+    overwrites = False  # all of that, which it does not read
     takes_epilogue = False
     is_row_softmax = False
     is_matrix_product = False  # of two arrays of the result's rank, whose batch axes broadcast
