@@ -93,6 +93,7 @@ examples: $(VENV)/.has-examples $(VENV)/.has-test $(VENV)/.has-dev
 	$(RUN) examples/embed.py
 	$(RUN) examples/gram.py
 	$(RUN) examples/search.py
+	$(RUN) examples/simulate.py $(VENV)/simulation.png
 
 # Runs the demo as a user would get it: from a wheel, in a new environment, outside the checkout.
 wheel-check: $(VENV)/.has-dev

@@ -14,8 +14,10 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from parts.arrays import library, on_host
-from parts.encoder import EPSILON, HEADS, MODES, Affine, FusedEncoder, Layer, numpy_encoder
+from parts.arrays import mover, on_host
+from parts.encoder import EPSILON, HEADS, MODES, Affine, Layer, PackedEncoder, numpy_encoder
+
+import numgemm as ng
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 DEPTH = 6
@@ -130,18 +132,19 @@ def final_states(tensors: Tensors, encoder: Callable, ids: np.ndarray, mask: np.
 def embed(tensors: Tensors, encoder: Callable, ids: np.ndarray, mask: np.ndarray) -> np.ndarray:
     """A unit vector for each sentence: the mean of its tokens' final states."""
     states = final_states(tensors, encoder, ids, mask).astype(np.float32, copy=False)
-    totals = on_host((mask[:, None].astype(np.float32) @ states)[:, 0])
-    return totals / np.linalg.norm(totals, axis=1, keepdims=True)
+    totals = (mask[:, None].astype(np.float32) @ states)[:, 0]
+    return totals / np.sqrt((totals**2).sum(axis=1, keepdims=True))
 
 
 def fused(
     tensors: Tensors, mode: str, device: str, ids: np.ndarray, mask: np.ndarray
 ) -> Callable[[], np.ndarray]:
-    """`embed`, with all that it reads on the device."""
-    encoder = FusedEncoder([read_layer(tensors, index) for index in range(DEPTH)], MODES[mode], device)
-    move = library(device).asarray
+    """`embed` as one fused function, with all that it reads on the device."""
+    encoder = PackedEncoder([read_layer(tensors, index) for index in range(DEPTH)], MODES[mode], device)
+    move = mover(device)
     tables = {name: move(x) for name, x in tensors.items() if name.startswith("embeddings")}
-    return partial(embed, tables, encoder, move(ids), move(mask))
+    run = partial(ng.fuse(embed), tables, encoder, move(ids), move(mask))
+    return lambda: on_host(run())
 
 
 def measure(run: Callable[[], np.ndarray], repeats: int) -> tuple[np.ndarray, float]:

@@ -1,120 +1,141 @@
-"""Chats with SmolLM2-135M-Instruct, or another Llama model, in numgemm and NumPy, or CuPy on a GPU."""
+"""Chats with SmolLM2-135M-Instruct, or another Llama model. Each step is one fused function."""
 
 import argparse
 import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from parts.architectures import UnknownModel
-from parts.arrays import library
+from parts.arrays import mover, on_host
 from parts.checkpoints import Checkpoint, at_random, fetch, from_file, from_hub, side_by_side
 
 import numgemm as ng
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHAT = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
-ONTO_OUT = (ng.Accumulate(),)
 
 
-@ng.fuse
-def rotate(x: Any, swapped: Any, cos: Any, sin: Any) -> Any:
-    return x * cos + swapped * sin
+class Precision(NamedTuple):
+    """What products take. The state that runs through the layers is always float32."""
+
+    activations: str = "float32"
+    a_quantize: str | None = None
+    cache: str = "float32"
 
 
-@ng.fuse
-def swiglu(gate: Any, up: Any) -> Any:
-    return gate / (1 + np.exp(-gate)) * up
+# Beside quantised weights a processor is quickest on integers, and a GPU on 16-bit floats.
+QUANTISED = {"cpu": Precision("float32", "int8", "float16"), "gpu": Precision("float16", None, "float16")}
 
 
-def linear(b: ng.PackedMatrix) -> Callable[..., Any]:
-    """A function that multiplies by `b`, and may add the product to an array. Integers meet integers."""
-    narrow = "int8" if "int" in b.dtype.name else None
-    return lambda x, onto=None: ng.matmul(
-        x, b, a_quantize=narrow, post_ops=() if onto is None else ONTO_OUT, out=onto
-    )
+class Layer(NamedTuple):
+    attention_norm: Any
+    query_key_value: ng.PackedMatrix
+    attention_out: ng.PackedMatrix
+    feed_norm: Any
+    gate_up: ng.PackedMatrix
+    down: ng.PackedMatrix
 
 
-class Layer:
-    def __init__(self, checkpoint: Checkpoint, index: int, context: int, device: str) -> None:
-        def weight(name: str) -> Any:
-            return checkpoint.weights[f"blk.{index}.{name}"]
+def read_layer(checkpoint: Checkpoint, index: int, device: str) -> Layer:
+    def weight(*names: str) -> Any:
+        found = [checkpoint.weights[f"blk.{index}.{name}"] for name in names]
+        if len(found[0].shape) == 1:
+            return mover(device)(found[0])
+        return ng.pack(side_by_side(found) if found[1:] else found[0], device=device)
 
-        def joined(*names: str) -> Callable[..., Any]:
-            return linear(
-                ng.pack(side_by_side([*map(weight, names)]) if names[1:] else weight(*names), device=device)
-            )
-
-        self.xp = xp = library(device)
-        _, self.heads, self.groups, self.epsilon, *_ = checkpoint.architecture
-        self.attention_norm, self.feed_norm = xp.asarray(weight("attn_norm")), xp.asarray(weight("ffn_norm"))
-        self.query_key_value, self.attention_out = joined("attn_q", "attn_k", "attn_v"), joined("attn_output")
-        self.gate_up, self.down = joined("ffn_gate", "ffn_up"), joined("ffn_down")
-        # Beside quantised weights the cache has 16 bits, as llama.cpp's does.
-        dtype = np.float16 if isinstance(weight("attn_k"), ng.Quantized) else np.float32
-        self.size = weight("attn_q").shape[1] // self.heads
-        self.keys, self.values = xp.zeros((2, self.groups, context, self.size), dtype)
-        self.key_halves = self.keys.reshape(self.groups, context, 2, -1)
-
-    def __call__(self, x: Any, start: int, cos: Any, sin: Any) -> None:
-        """Updates `x`, which has a row for each token from position `start`."""
-        tokens, end, heads, groups = len(x), start + len(x), self.heads, self.groups
-        projected = self.query_key_value(ng.rms_norm(x, self.attention_norm, eps=self.epsilon))
-        halves = projected.reshape(tokens, -1, 2, self.size // 2).swapaxes(0, 1)
-        q, k = halves[:heads], halves[heads:-groups]
-        q = rotate(q, q[:, :, ::-1], cos, sin).reshape(heads, tokens, -1)
-        rotate(k, k[:, :, ::-1], cos, sin, out=self.key_halves[:, start:end])
-        self.values[:, start:end] = halves[-groups:].reshape(groups, tokens, -1)
-
-        # Storing through a view joins the heads.
-        attended = self.xp.empty((tokens, heads, self.size), np.float32)
-        ng.attention(q, self.keys[:, :end], self.values[:, :end], causal=True, out=attended.swapaxes(0, 1))
-        self.attention_out(attended.reshape(tokens, -1), x)
-
-        hidden = self.gate_up(ng.rms_norm(x, self.feed_norm, eps=self.epsilon)).reshape(tokens, 2, -1)
-        self.down(swiglu(hidden[:, 0], hidden[:, 1]), x)
+    attention = weight("attn_norm"), weight("attn_q", "attn_k", "attn_v"), weight("attn_output")
+    return Layer(*attention, weight("ffn_norm"), weight("ffn_gate", "ffn_up"), weight("ffn_down"))
 
 
 class Model:
+    """It never changes. Each conversation has a cache of its own, so several may take turns on it."""
+
     def __init__(self, checkpoint: Checkpoint, context: int, device: str = "cpu") -> None:
-        self.xp = xp = library(device)
-        weights, (depth, _, _, self.epsilon, speeds, window) = checkpoint.weights, checkpoint.architecture
+        weights, (depth, _, groups, self.epsilon, speeds, window) = (
+            checkpoint.weights,
+            checkpoint.architecture,
+        )
         if window is not None and window < context:  # a window that covers the context hides nothing
             raise UnknownModel(f"a context of {context} tokens and sliding_window", window)
-        self.layers = [Layer(checkpoint, index, context, device) for index in range(depth)]
-        self.embeddings, self.norm = (
-            ng.pack(weights["token_embd"], device=device),
-            xp.asarray(weights["output_norm"]),
-        )
-        self.logits = linear(
-            ng.pack(weights["output"], device=device) if "output" in weights else self.embeddings
-        )
+        self.move = move = mover(device)
+        self.layers = [read_layer(checkpoint, index, device) for index in range(depth)]
+        self.embeddings = ng.pack(weights["token_embd"], device=device)
+        self.norm = move(weights["output_norm"])
+        self.output = ng.pack(weights["output"], device=device) if "output" in weights else self.embeddings
 
         angles = np.outer(np.arange(context), speeds)[:, None]
-        self.cos, self.sin = (
-            xp.asarray(x, np.float32) for x in (np.cos(angles), np.sin(angles) * [[-1], [1]])
-        )
+        self.cos, self.sin = (move(np.float32(x)) for x in (np.cos(angles), np.sin(angles) * [[-1], [1]]))
+        self.is_key = move(np.array([True, False]).reshape(2, 1, 1, 1, 1))
+        self.cache_shape = depth, 2, groups, context, 2, len(speeds)
 
-    def __call__(self, tokens: Sequence[int], start: int = 0) -> Any:
-        """The final state of each token. The cache must hold the `start` tokens before them."""
-        return self.transform(self.xp.asarray(self.embeddings.take(tokens)), start)
+        is_quantised = isinstance(weights["blk.0.attn_k"], ng.Quantized)
+        self.precision = QUANTISED["cpu" if device == "cpu" else "gpu"] if is_quantised else Precision()
+        self.steps_ahead = 1 if device == "cpu" else 8  # A GPU works on while the host starts the next step.
 
-    def transform(self, x: Any, start: int) -> Any:
-        """From their embeddings, which it overwrites."""
-        cos, sin = self.cos[start : start + len(x)], self.sin[start : start + len(x)]
-        for layer in self.layers:
-            layer(x, start, cos, sin)
-        return ng.rms_norm(x, self.norm, eps=self.epsilon)
+    def new_cache(self) -> Any:
+        """What it keeps of a conversation: by layer, key or value, group, token, half and feature."""
+        return self.move(np.zeros(self.cache_shape, self.precision.cache))
 
-    def greedy(self, tokens: Sequence[int]) -> Iterator[int]:
-        """The likeliest continuation, until the context is full."""
-        start = 0
+    def linear(self, x: Any, b: ng.PackedMatrix) -> Any:
+        narrow = self.precision.a_quantize if "int" in b.dtype.name else None
+        return ng.matmul(x, b, a_quantize=narrow, out_dtype="float32")
+
+    def normalise(self, x: Any, weight: Any) -> Any:
+        return ng.rms_norm(x, weight, eps=self.epsilon, out_dtype=self.precision.activations)
+
+    def attend(self, layer: Layer, x: Any, cache: Any, start: int) -> Any:
+        """`x` has a row for each token from position `start`, and `cache` is this layer's."""
+        tokens, end, (_, groups, _, _, half) = len(x), start + len(x), cache.shape
+
+        def rotated(heads: Any) -> Any:
+            return heads * self.cos[start:end] + heads[..., ::-1, :] * self.sin[start:end]
+
+        projected = self.linear(self.normalise(x, layer.attention_norm), layer.query_key_value)
+        heads = projected.reshape(tokens, -1, 2, half).swapaxes(0, 1)
+        queries, news = heads[: -2 * groups], heads[-2 * groups :].reshape(2, groups, tokens, 2, half)
+        cache[:, :, start:end] = np.where(self.is_key, rotated(news), news)
+        keys, values = cache[:, :, :end].reshape(2, groups, end, -1)
+        queries = rotated(queries).astype(self.precision.activations).reshape(-1, tokens, 2 * half)
+
+        # Storing through a view joins the heads.
+        attended = np.empty((tokens, len(queries), 2 * half), queries.dtype)
+        ng.attention(queries, keys, values, causal=True, out=attended.swapaxes(0, 1))
+        return self.linear(attended.reshape(tokens, -1), layer.attention_out)
+
+    def feed(self, layer: Layer, x: Any) -> Any:
+        gate, up = np.split(self.linear(self.normalise(x, layer.feed_norm), layer.gate_up), 2, axis=1)
+        hidden = gate / (1 + np.exp(-gate)) * up
+        return self.linear(hidden.astype(self.precision.activations), layer.down)
+
+    @ng.fuse
+    def logits(self, tokens: Any, cache: Any, start: int, last: int = 1) -> Any:
+        """After each of the `last` tokens. The cache holds `start` earlier tokens, and gains these."""
+        x = self.embeddings.take(tokens)
+        for index, layer in enumerate(self.layers):
+            x = x + self.attend(layer, x, cache[index], start)
+            x = x + self.feed(layer, x)
+        return self.linear(self.normalise(x[-last:], self.norm), self.output)
+
+    @ng.fuse
+    def step(self, tokens: Any, cache: Any, start: int) -> Any:
+        """The likeliest next token, in an array that the next step can take. All of it is one program."""
+        return self.logits(tokens, cache, start).argmax(axis=1)
+
+    def steps(self, prompt: Sequence[int]) -> Iterator[Any]:
+        tokens, cache, start = self.move(np.int64(prompt)), self.new_cache(), 0
         while start + len(tokens) <= len(self.cos):
-            best = int(self.logits(self(tokens, start)[-1]).argmax())
-            yield best
-            start, tokens = start + len(tokens), [best]
+            tokens, start = self.step(tokens, cache, start), start + len(tokens)
+            yield tokens
+
+    def greedy(self, prompt: Sequence[int]) -> Iterator[int]:
+        """The likeliest continuation, in a conversation of its own, until the context is full."""
+        steps, count = self.steps(prompt), 1
+        while started := [*itertools.islice(steps, count)]:
+            yield from (on_host(token).item() for token in started)
+            count = self.steps_ahead
 
 
 def read_prompt(
@@ -145,7 +166,7 @@ def main() -> None:
     add("--gguf", type=Path, help="read the weights from this file")
     add("--random", action="store_true", help="download nothing: random weights, and bytes for tokens")
     add("--weights", default="float32", choices=["float32", "int8", "int4"], help="unless a file gives them")
-    add("--device", default="cpu", choices=["cpu", "cuda"], help="cuda needs CuPy (default: %(default)s)")
+    add("--device", default="cpu", help="one of numgemm.devices(); cuda needs CuPy (default: %(default)s)")
     add("--tokens", type=int, default=128, help="the longest reply (default: %(default)s)")
     options = parser.parse_args()
 

@@ -1,10 +1,13 @@
 """The examples and the manual's recipe for distances, on inputs that they were not written for."""
 
 import json
+import sys
+from functools import partial
 
 import numpy as np
 import pytest
 
+import numgemm as ng
 from tests.harness import refused
 from tests.test_docs import ROOT, script_of
 
@@ -32,7 +35,7 @@ def saved(folder, kind, **options):
 
 def logits(generate, checkpoint):
     model = generate.Model(checkpoint, len(TOKENS))
-    return model.logits(model(TOKENS))
+    return model.logits(np.array(TOKENS), model.new_cache(), 0, len(TOKENS))
 
 
 @pytest.mark.slow
@@ -122,6 +125,45 @@ def test_generate_from_a_gguf_file(example, tmp_path):
     ]:
         with refused(ValueError, mention):
             logits(generate, generate.from_file(written(path, *described)))
+
+
+@pytest.mark.slow
+def test_two_conversations_take_turns_on_one_model_with_one_trace(example, tmp_path):
+    generate = example("generate")
+    saved(tmp_path, "llama")
+    theirs, torch = (
+        sys.modules["transformers"].AutoModelForCausalLM.from_pretrained(tmp_path),
+        sys.modules["torch"],
+    )
+    model, prompts = generate.Model(generate.from_hub(str(tmp_path)), 24), [[3, 1, 4, 1, 5], [9, 2, 6]]
+    traces = len(generate.Model.step._variants)
+    replies = np.transpose([*zip(*map(model.greedy, prompts), strict=False)]).tolist()
+    for prompt, reply in zip(prompts, replies, strict=True):
+        expected = theirs(torch.tensor([[*prompt, *reply]])).logits[0, len(prompt) - 1 : -1].argmax(1)
+        assert reply == expected.tolist() and len(reply) == 20
+    assert len(generate.Model.step._variants) <= traces + 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["float32", "bfloat16", "int8"])
+def test_embed_agrees_with_numpy(example, mode):
+    example("scipy")
+    embed = example("embed")
+    tensors, tokens = embed.random_tensors(), embed.as_bytes([*embed.CLAUSES[:2], "a short one"], 16)
+    encoder = partial(embed.numpy_encoder, [embed.read_layer(tensors, i) for i in range(embed.DEPTH)])
+    found, expected = embed.fused(tensors, mode, "cpu", *tokens)(), embed.embed(tensors, encoder, *tokens)
+    assert (found * expected).sum(axis=1).min() >= embed.AGREEMENT[mode]
+
+
+@pytest.mark.slow
+def test_simulate_agrees_with_numpy(example):
+    simulate = example("simulate")
+    for step, start in [(simulate.ripple, simulate.pond(37)), (simulate.orbit, simulate.galaxies(53))]:
+        expected, found = ([x.copy() for x in start] for _ in range(2))
+        for _ in range(3):
+            step(*expected), ng.fuse(step)(*found)
+        assert not np.allclose(expected[0], start[0], atol=1e-3)
+        np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
 def test_embed_refuses_by_name(example):

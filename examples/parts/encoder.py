@@ -1,4 +1,4 @@
-"""A BERT encoder twice over: in plain NumPy, and in numgemm with every step fused that can be."""
+"""A BERT encoder twice over: in plain NumPy, and with numgemm's packed weights, attention and norms."""
 
 import math
 from collections.abc import Callable
@@ -10,7 +10,7 @@ import numpy as np
 from scipy.special import erf
 
 import numgemm as ng
-from parts.arrays import library
+from parts.arrays import mover
 
 HEADS = 12
 EPSILON = 1e-12
@@ -83,37 +83,35 @@ MODES = {
 }
 
 
-class FusedEncoder:
-    """The weights stay on `device`, and on an NVIDIA GPU so do the activations. Others get copies."""
+class PackedEncoder:
+    """Its weights stay on `device`."""
 
     def __init__(self, layers: list[Layer], mode: Mode, device: str = "cpu") -> None:
         def pack(dense: Affine) -> Affine:
             return Affine(ng.pack(mode.weights(dense.weight), device=device), move(dense.bias))
 
-        move = library(device).asarray
+        move = mover(device)
         self.layers = [
             Layer(*map(pack, x[:4]), *(Affine(*map(move, norm)) for norm in x[4:])) for x in layers
         ]
-        self.mode, self.device = mode, device
+        self.activations, self.a_quantize = mode.activations, mode.a_quantize
 
     def __call__(self, x: np.ndarray, first_norm: Affine, mask: np.ndarray) -> np.ndarray:
-        x, keys = self.normalise(x, first_norm), mask[:, None, None]
-        context = np.empty_like(x)
-        heads = split_heads(context, len(mask), 1)[0]  # storing through a view joins the heads at no cost
+        x = self.normalise(x, first_norm)
         for layer in self.layers:
             query, key, value = split_heads(self.dense(x, layer.query_key_value), len(mask), 3)
-            ng.attention(query, key, value, mask=keys, out=heads, device=self.device)
-            x = self.dense(context, layer.attention_out, ng.Binary("add", x), dtype="float32")
+            # Storing through a view joins the heads at no cost.
+            context = np.empty(query.swapaxes(1, 2).shape, x.dtype)
+            ng.attention(query, key, value, mask=mask[:, None, None], out=context.swapaxes(1, 2))
+            x = self.dense(context.reshape(x.shape), layer.attention_out, dtype="float32") + x
             x = self.normalise(x, layer.attention_norm)
-            x = self.dense(self.dense(x, layer.up, "gelu"), layer.down, ng.Binary("add", x), dtype="float32")
+            x = self.dense(self.dense(x, layer.up, "gelu"), layer.down, dtype="float32") + x
             x = self.normalise(x, layer.out_norm)
         return x
 
-    def dense(self, x: np.ndarray, affine: Affine, *post_ops: Any, dtype: str | None = None) -> np.ndarray:
-        (weight, bias), narrow = affine, self.mode.a_quantize
-        return ng.matmul(
-            x, weight, bias=bias, a_quantize=narrow, post_ops=post_ops, out_dtype=dtype, device=self.device
-        )
+    def dense(self, x: np.ndarray, affine: Affine, *post_ops: str, dtype: str | None = None) -> np.ndarray:
+        weight, bias = affine
+        return ng.matmul(x, weight, bias=bias, a_quantize=self.a_quantize, post_ops=post_ops, out_dtype=dtype)
 
     def normalise(self, x: np.ndarray, norm: Affine) -> np.ndarray:
-        return ng.layer_norm(x, *norm, eps=EPSILON, out_dtype=self.mode.activations, device=self.device)
+        return ng.layer_norm(x, *norm, eps=EPSILON, out_dtype=self.activations)

@@ -43,8 +43,8 @@ def encoders(mode: str, sentences: int, tokens: int, peers: frozenset[str]) -> I
 
         return Contender(name, call, is_right, allowance)
 
-    encoder = embed.FusedEncoder(layers, embed.MODES[mode])
-    yield contender("numgemm", partial(embed.final_states, tensors, encoder, ids, mask))
+    encoder = embed.PackedEncoder(layers, embed.MODES[mode])
+    yield contender("numgemm", partial(ng.fuse(embed.final_states), tensors, encoder, ids, mask))
     if peers and importlib.util.find_spec("onnxruntime"):
         allowance = 0.85 if mode == "int8" and not machine.has_vnni() else 1.0
         yield contender("ONNX Runtime", onnx_runtime(mode, ids.astype(np.int64)), allowance)

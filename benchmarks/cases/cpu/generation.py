@@ -37,10 +37,11 @@ def llama_cpp(size: str, kind: str, **options: bool) -> Any:
 
 def jobs(size: str, kind: str, is_decoding: bool, peers: frozenset[str]) -> Iterator[Contender]:
     model, tokens = ours(size, kind), np.random.default_rng(0).integers(100, 30_000, PROMPT).tolist()
+    indices, cache = np.array(tokens), model.new_cache()
     cached, end, step = (CACHED, CACHED + STEPS, 1) if is_decoding else (0, PROMPT, PROMPT)
 
     def our_logits(start: int, stop: int) -> np.ndarray:
-        return model.logits(model(tokens[start:stop], start)[-1])
+        return model.logits(indices[start:stop], cache, start)[0]
 
     def their_logits(peer: Any, start: int, stop: int) -> np.ndarray:
         peer.n_tokens = start
@@ -80,7 +81,8 @@ def print_perplexities(kind: str) -> None:
         peer.eval(tokens)
         return peer.scores[: len(tokens)]
 
-    own, theirs = perplexity(lambda tokens: model.logits(model(tokens))), perplexity(their_logits)
+    own = perplexity(lambda tokens: model.logits(np.array(tokens), model.new_cache(), 0, len(tokens)))
+    theirs = perplexity(their_logits)
     print(f"{kind}: numgemm {own:.3f}, llama.cpp {theirs:.3f} ({own / theirs - 1:+.2%})", flush=True)
 
 
@@ -94,7 +96,7 @@ CASES = [
     )
     for size, group in (("135M", "generation"), ("360M", "other-generation"), ("1B", "other-generation"))
     for kind in KINDS
-    for job, target in (("decoding", 1.0), ("prefill", 1.3))
+    for job, target in (("decoding", 1.15 if size == "135M" else 1.0), ("prefill", 1.3))
 ]
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """The examples' models on an NVIDIA GPU, against the same random weights on the CPU."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -18,9 +20,14 @@ def test_logits_of_a_prompt_and_of_the_next_tokens(cupy, example, weights, toler
     generate, tokens = example("generate"), list(range(100, 3800, 100))
     checkpoint = generate.at_random(weights, depth=2)
     models = [generate.Model(checkpoint, len(tokens), device) for device in ("cpu", "cuda")]
-    assert isinstance(models[1].layers[0].keys, cupy.ndarray)
-    for start, end in [(0, 35), (35, 36), (36, 37)]:
-        expected, found = (model.logits(model(tokens[start:end], start)) for model in models)
+    caches = [model.new_cache() for model in models]
+    assert isinstance(caches[1], cupy.ndarray)
+    # The later steps are patched into one graph.
+    for start, end in itertools.pairwise([0, *range(25, len(tokens) + 1)]):
+        expected, found = (
+            model.logits(model.move(np.array(tokens[start:end])), cache, start, end - start)
+            for model, cache in zip(models, caches, strict=True)
+        )
         assert np.linalg.norm(found.get() - expected) <= tolerance * np.linalg.norm(expected)
 
 
