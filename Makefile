@@ -107,10 +107,11 @@ wheel-check: $(VENV)/.has-dev
 bench: $(VENV)/.has-bench $(ONEDNN)/lib/libdnnl.so
 	$(WITH_ONEDNN) $(RUN) -m benchmarks $(BENCH_FLAGS)
 
-# Runs each benchmark once, to show that it works. The model shapes all share their code, so one stands for all.
+# Runs each benchmark once, to show that it works. One stands for all the model shapes, programs or cold fused calls, which share their code.
 asv-quick: $(VENV)/.has-bench
 	$(RUN) -m asv machine --yes > /dev/null
-	$(RUN) -m asv run --python=same --quick --show-stderr --dry-run --bench '^(?!.*Models)' --bench 'Models.*res5'
+	$(RUN) -m asv run --python=same --quick --show-stderr --dry-run \
+		--bench '^(?!.*(Models|Programs|cold fuse))' --bench 'Models.*res5' --bench 'Programs.*sobel' --bench 'cold fuse.*stencil'
 
 $(VENV)/.has-numgemm: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

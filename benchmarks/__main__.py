@@ -27,7 +27,13 @@ def parse_options() -> argparse.Namespace:
     add(
         "--threads", type=lambda text: [*map(int, text.split(","))], help="such as 1,4 (default: one and all)"
     )
-    add("--peers", type=re.compile(r"\w+").findall, default="numpy,onednn,torch", help="default: %(default)s")
+    add(
+        "--peers",
+        type=re.compile(r"\w+").findall,
+        default="numpy,onednn,torch,numba,jax",
+        help="'' for none (default: %(default)s)",
+    )
+    add("--peer-times", type=Path, metavar="FILE", help="take the peers' times from saved results")
     add("--isa", help=f"hold numgemm to this instruction set; the peers too with {', '.join(HELD_TO)}")
     add("--quick", action="store_true", help="two short rounds")
     add("--thorough", action="store_true", help="more and longer rounds")

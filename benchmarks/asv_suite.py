@@ -39,11 +39,15 @@ class _Timed(_Suite):
 
 
 class Speed(_Timed):
-    params = [name for name in _ON_CPU if not name.startswith("models")]
+    params = [name for name in _ON_CPU if not name.startswith(("models", "programs"))]
 
 
 class Models(_Timed):
     params = [name for name in _ON_CPU if name.startswith("models")]
+
+
+class Programs(_Timed):
+    params = [name for name in _ON_CPU if name.startswith("programs")]
 
 
 class Devices(_Timed):

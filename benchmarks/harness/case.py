@@ -32,7 +32,7 @@ class Case:
 
     group: str
     name: str
-    # Given the peers that may take part (of "numpy", "torch" and "onednn"), yields numgemm and then them.
+    # Given the peers that may take part (such as "numpy" and "torch"), yields numgemm and then them.
     contenders: Callable[[frozenset[str]], Iterator[Contender]]
     # Cases of one series share a geometric mean, and a colour in the plot.
     series: str = ""

@@ -1,6 +1,7 @@
 """The processor and the peers: what is here, and equal conditions for all."""
 
 import importlib
+import importlib.metadata
 import importlib.util
 import os
 import platform
@@ -46,6 +47,12 @@ def load_peers(wanted: list[str]) -> dict[str, str]:
     if "torch" in wanted and importlib.util.find_spec("torch"):
         torch = importlib.import_module("torch")
         peers["torch"] = f"PyTorch {torch.__version__} ({torch.backends.cpu.get_cpu_capability()})"
+    if "numba" in wanted and importlib.util.find_spec("scipy"):
+        # Numba's products call SciPy's BLAS, whose threads can be limited only once it is loaded.
+        importlib.import_module("scipy.linalg.cython_blas")
+        peers["numba"] = f"Numba {importlib.metadata.version('numba')}"
+    if "jax" in wanted and importlib.util.find_spec("jax"):
+        peers["jax"] = f"JAX {importlib.metadata.version('jax')}"
     return peers
 
 

@@ -7,6 +7,7 @@ import sys
 import traceback
 from argparse import Namespace
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 import numba
 from tqdm import tqdm
@@ -46,6 +47,11 @@ def _measure(case: Case | Probe, threads: int | None, peers: frozenset[str], opt
     return result
 
 
+def _saved_with_peers(path: Path | None) -> dict[tuple[str, str, int | None], Result]:
+    results = report.load(path)[1] if path else []
+    return {(result.group, result.name, result.threads): result for result in results if result.peers}
+
+
 def _held_to(name: str | None) -> contextlib.AbstractContextManager:
     if name is None:
         return contextlib.nullcontext()
@@ -80,6 +86,8 @@ def run(cases: list[Case | Probe], options: Namespace) -> tuple[list[str], list[
     setting = [f"{machine.processor()}; {ours}", ", ".join(peers.values())]
     if any(case.device != "cpu" and is_present(case.device) for case in cases):
         setting.append(f"Devices: {', '.join(ng.devices())}")
+    if saved := _saved_with_peers(options.peer_times):
+        setting.append(f"The peers' times come from {options.peer_times}, where it has them")
     print(*setting, sep="\n")
     if missing := [name for name in options.peers if name not in peers]:
         print(f"Not found, so left out: {', '.join(missing)}")
@@ -90,13 +98,17 @@ def run(cases: list[Case | Probe], options: Namespace) -> tuple[list[str], list[
     tqdm.monitor_interval = 0
     with held:
         for case, threads in tqdm(schedule, unit="case", leave=False, disable=None):
+            earlier = saved.get((case.group, case.name, threads))
             try:
-                result = _measure(case, threads, frozenset(peers), options)
+                result = _measure(case, threads, frozenset(() if earlier else peers), options)
             except Exception:
                 # One broken case must not cost the figures of a long run.
                 failures.append(case.name)
                 tqdm.write(f"{case.name} FAILED\n{traceback.format_exc(limit=-3)}")
                 continue
+            if earlier:
+                result.peers, result.wrong_peers = earlier.peers, earlier.wrong_peers
+                result.target = earlier.target
             if section != report.title(result):
                 section = report.title(result)
                 tqdm.write(report.header(result))

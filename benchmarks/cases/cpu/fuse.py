@@ -76,6 +76,15 @@ def small_call() -> float:
     return min(timeit.repeat(call, number=1000, repeat=5)) / 1000
 
 
+def small_step() -> float:
+    @ng.fuse
+    def step(u: np.ndarray, rate: float) -> None:
+        u[1:-1] += rate * (u[2:] - 2 * u[1:-1] + u[:-2])
+
+    call = partial(step, np.linspace(1, 2, 64) ** 2, 0.25)
+    return min(timeit.repeat(call, number=1000, repeat=5)) / 1000
+
+
 def new_function() -> float:
     """A constant that no cached kernel has makes it new."""
     x, novelty = random((4, 16), "float32"), time.time() % 1
@@ -84,7 +93,8 @@ def new_function() -> float:
 
 
 CASES: list[Case | Probe] = [
-    Probe("fuse", "a small fused call", small_call, "seconds", 6e-6),
+    Probe("fuse", "a small fused call", small_call, "seconds", 3e-6),
+    Probe("fuse", "a small fused call that writes in place", small_step, "seconds", 3e-6),
     Probe("fuse", "compiling a fused function", new_function, "seconds", 1.0),
 ]
 CASES += [

@@ -12,6 +12,17 @@ IMPORTS = "import numba, numpy as np"
 OPERANDS = f"{IMPORTS}, numgemm as ng; a = np.ones((256, 256), np.float32); b = a.copy()"
 PRODUCT = "assert (ng.matmul(a, b) == 256).all()"
 CHAIN = "ng.matmul(a, b, bias=a[0], post_ops=[ng.Eltwise('swish', {0}), ng.Binary('add', a)], out_scale={0})"
+# Each needs one kernel, which is no product.
+FUSED = {
+    "a formula": "np.exp(-a * a) * np.tanh(b)",
+    "a stencil": "a[2:, 1:-1] + a[:-2, 1:-1] + a[1:-1, 2:] + a[1:-1, :-2] - 4 * b[1:-1, 1:-1]",
+    "sums of rows": "np.abs(a - b).sum(axis=1)",
+    "maxima of columns": "np.abs(a - b).max(axis=0)",
+    "sums over pairs": "np.exp(-((a[0, :, None] - b[0]) ** 2)).sum(axis=1)",
+}
+FUSED_CALL = "ng.fuse(lambda a, b: {})(a, b)"
+# This call compiles what all kernels share.
+AFTER_A_FUSED_CALL = f"{OPERANDS}; {FUSED_CALL.format('2 * a + b')}"
 
 TIMED = """
 import time
@@ -58,5 +69,10 @@ CASES = [
     duration("first product, warm cache", OPERANDS, PRODUCT, limit=0.5, runs=3),
     duration("a new post-op chain", f"{OPERANDS}; {PRODUCT}", CHAIN.format(1.5), limit=1.5),
     duration("new values in a chain", f"{OPERANDS}; {CHAIN.format(1.5)}", CHAIN.format(2.5), limit=0.05),
+    duration("cold fuse: the first of a process", OPERANDS, FUSED_CALL.format("2 * a + b"), limit=0.4),
+    *(
+        duration(f"cold fuse: {name}", AFTER_A_FUSED_CALL, FUSED_CALL.format(body), limit=0.4)
+        for name, body in FUSED.items()
+    ),
     Probe("memory", "scratch at 8192^3", partial(in_new_processes, SCRATCH), "bytes", limit=64e6),
 ]
