@@ -2,11 +2,13 @@
 
 import contextlib
 import re
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import numgemm as ng
+from numgemm import capture
 from tests import oracle
 from tests.backends import instruction_sets, leaves
 from tests.operands import memory_of, poisoned
@@ -92,6 +94,13 @@ def check_sum(backend, arrays, **kwargs):
 def assert_same_bits(x, y):
     assert (x.dtype, x.shape) == (y.dtype, y.shape)
     np.testing.assert_array_equal(x.view(f"u{x.itemsize}"), y.view(f"u{y.itemsize}"))
+
+
+@contextlib.contextmanager
+def counted_traces():
+    """Gives a list that grows with each trace of a fused function."""
+    with mock.patch.object(capture, "trace", wraps=capture.trace) as trace:
+        yield trace.call_args_list
 
 
 BAD_ARGUMENT = (TypeError, ValueError)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import array
 import collections
+import contextlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -74,7 +75,12 @@ def is_leaf(value: Any, is_whole_argument: bool = False) -> bool:
         return True
     if issubclass(kind, np.generic):
         return not issubclass(kind, np.character)
-    return not issubclass(kind, Symbol) and any(hasattr(kind, name) for name in _PROTOCOLS)
+    if issubclass(kind, Symbol | type):
+        return False
+    own: Any = ()
+    with contextlib.suppress(AttributeError):  # An instance may have a protocol that its class lacks.
+        own = object.__getattribute__(value, "__dict__")
+    return any(hasattr(kind, name) or name in own for name in _PROTOCOLS)
 
 
 def holds_numbers(items: Any, depth: int = 64) -> bool:

@@ -15,7 +15,7 @@ from numgemm.capture import host, library, scalars
 from numgemm.capture.dispatch import FUNCTIONS, as_array, dispatch
 from numgemm.capture.functions import elementwise, indexing, weights
 from numgemm.capture.leaves import Numbers, Weights
-from numgemm.capture.recorder import current, known
+from numgemm.capture.recorder import current
 from numgemm.capture.scalars import PYTHON_NUMBERS, on_numbers, real_value
 from numgemm.capture.symbols import Array, Block, Number, number, term_of, weakly
 from numgemm.containers.packed import PackedMatrix
@@ -64,7 +64,8 @@ def _operator(name: str, ufunc: Any) -> Callable[..., Any]:
             name == "pow"
             and type(operands[0]) is Block
             and operands[0]._dtype == BOOL
-            and known(term_of(operands[1])) == 2
+            and type(operands[1]) is int
+            and operands[1] == 2
         ):
             return np.square(operands[0])  # NumPy's shortcut has another type.
         result = elementwise.call_ufunc(ufunc, *operands)

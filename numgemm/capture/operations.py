@@ -8,6 +8,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from numgemm.capture.recorder import Recorder, Unsupported, Value, known, working
@@ -17,6 +18,7 @@ from numgemm.core.dtypes import (
     BOOL,
     BY_NAME,
     FLOAT8_E5M2,
+    FLOAT16,
     FLOAT32,
     FLOAT64,
     FLOATS,
@@ -129,6 +131,9 @@ def apply(graph: Recorder, ufunc: np.ufunc, *operands: Value) -> list[Value]:
         terms = _compare(graph, _COMPARISONS[name], first, operands[1], *types[:2])
     elif name == "power" and operands[1].weak:
         terms = _scalar_power(graph, first, operands[1], types[0])
+    elif name in ("nextafter", "spacing") and types[0] in NARROW_FLOATS:
+        own = [rounded(graph, x, types[0]) for x in operands]
+        terms = (_narrow_next if name == "nextafter" else _narrow_spacing)(graph, types[0], *own)
     else:
         form = _operation(_ON_BOOLS[name]) if types[0] == BOOL and name in _ON_BOOLS else _FORMS[name]
         converted = [*map(graph.convert, operands, types)]
@@ -163,6 +168,27 @@ def rounded(graph: Recorder, x: Value, dtype: DType) -> Node:
         return graph.number(graph.python(_round_to, x.term, dtype), dtype)
     is_exact = x.term.op == "cast" and x.term.arguments[0].dtype == dtype
     return x.term if is_exact else graph.cast(graph.cast(x.term, dtype), working(dtype))
+
+
+def _narrow_next(graph: Recorder, dtype: DType, x: Node, toward: Node) -> Node:
+    """A step of 9/16 to 9/8 of the gap is rounded to the neighbour."""
+    limits, size = ml_dtypes.finfo(dtype), graph.apply("abs", x)
+    step = _with(graph, "mul", size, float(limits.eps) * 9 / 16)
+    step = _with(graph, "max", step, float(limits.smallest_subnormal))
+    step = graph.apply("select", graph.test("gt", toward, x), step, graph.apply("neg", step))
+    moved = rounded(graph, Value(graph.apply("add", x, step), dtype), dtype)
+    moved = graph.apply("select", _is_infinite(graph, x), graph.constant(float(limits.max), x.dtype), moved)
+    moved = graph.apply("select", _with(graph, "eq", x, 0), moved, graph.apply("copysign", moved, x))
+    moved = graph.apply("select", graph.test("eq", x, toward), x if dtype == FLOAT16 else toward, moved)
+    return graph.apply("select", graph.test("ne", toward, toward), toward, moved)
+
+
+def _narrow_spacing(graph: Recorder, dtype: DType, x: Node) -> Node:
+    """NumPy measures float16's gap upwards, and the other types' away from zero."""
+    end = graph.constant(math.inf, x.dtype)
+    end = end if dtype == FLOAT16 else graph.apply("copysign", end, x)
+    gap = graph.apply("sub", _narrow_next(graph, dtype, x, end), x)
+    return graph.apply("select", _is_infinite(graph, x), graph.constant(math.nan, x.dtype), gap)
 
 
 def _compare(graph: Recorder, op: str, x: Value, y: Value, x_type: DType, y_type: DType) -> Node:

@@ -114,7 +114,7 @@ def test_what_is_no_disagreement():
 def test_a_fused_function_does_not_reduce_labelled_arrays(make):
     series = make("n", None, X[0])
     for function in (lambda s, x: s.var(), lambda s, x: x - (s * x).max(keepdims=True)):
-        with refused(TypeError, "argument 1", "ddof", "to_numpy"):
+        with refused(TypeError, "reduces s", "ddof", "to_numpy"):
             ng.fuse(function)(series, X[1])
     others = ng.fuse(lambda s, x: s / s.shape[-1] + x.sum(keepdims=True))
     np.testing.assert_array_equal(others(series, X[1]), [7.5, 8])

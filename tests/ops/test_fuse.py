@@ -10,7 +10,7 @@ import pytest
 
 import numgemm as ng
 from numgemm.core import cache
-from tests.harness import assert_same_bits, refused, tiers, untouched
+from tests.harness import assert_same_bits, counted_traces, refused, tiers, untouched
 from tests.operands import LAYOUTS, array, place, poisoned, random
 from tests.oracle import fused as oracle
 
@@ -273,21 +273,21 @@ def test_scalars_follow_python_and_then_numpy(backend):
 @pytest.mark.one_isa
 def test_new_scalars_sizes_and_strides_compile_nothing(backend):
     def function(x, b, a, k):
-        runs.append(None)
         return (x - x.mean(-1, keepdims=True)) * a / x.shape[-1] + b * k
 
-    runs, fused, builds = [], ng.fuse(function), set()
+    fused, builds, traced = ng.fuse(function), set(), 0
     for a, k, shape, b_shape, layout in [
         (0.5, 1, (3, 9), (3, 9), "C"),
         (2.5, 2**40, (5, 11), (5, 1), "F"),
         (-1.0, -7, (4, 2), (1, 2), "stepped"),
     ]:
         arguments = place(random(shape), layout), random(b_shape), a, k
-        (got,) = run(backend, fused, *arguments)
+        with counted_traces() as traces:
+            (got,) = run(backend, fused, *arguments)
+        traced += len(traces)
         oracle.results(function, *arguments)[0].check(got)
-        runs.pop()
         builds.add(cache.builds)
-    assert len(runs) == len(builds) == 1
+    assert traced == len(builds) == 1
 
 
 @pytest.mark.one_isa
@@ -346,12 +346,12 @@ def test_out_may_overlap_inputs(backend, case):
 
 
 @pytest.mark.one_isa
-def test_arrays_that_it_closes_over_are_read_once(backend):
+def test_arrays_that_it_closes_over_are_read_at_each_call(backend):
     weights, x = random(9), random((3, 9))
     function = lambda x: (weights * x).sum(-1) + [1, 2, 3]  # noqa: E731
-    fused, (expected,) = ng.fuse(function), oracle.results(function, x)
-    for _ in range(2):
-        expected.check(*run(backend, fused, x))
+    fused = ng.fuse(function)
+    for _ in range(3):
+        oracle.results(function, x)[0].check(*run(backend, fused, x))
         weights += 1
 
 

@@ -11,7 +11,7 @@ from .bounds import STEP, Approx, Expected
 _ARITHMETIC = "add subtract multiply divide sqrt square reciprocal"
 _EXACT = "negative positive conjugate absolute fabs minimum maximum fmin fmax"
 # These jump, so they are tested on values that have no error, and in the type that a kernel works in.
-_JUMPING = """floor ceil trunc rint sign copysign heaviside nextafter spacing ldexp frexp modf fmod
+_JUMPING = """floor ceil trunc rint sign copysign heaviside ldexp frexp modf fmod
     remainder floor_divide divmod"""
 _STEPS = {**dict.fromkeys(_ARITHMETIC.split(), 1), **dict.fromkeys(_EXACT.split(), 0)}
 _STEPS_OF_A_FUNCTION = 4
@@ -95,6 +95,8 @@ class Bounded(np.lib.mixins.NDArrayOperatorsMixin):
 
     def __array_ufunc__(self, ufunc, method, *inputs, out=None):
         plain, name = ufunc(*map(_plain, inputs)), ufunc.__name__
+        if name in ("nextafter", "spacing"):  # Narrow floats step through their own values.
+            return Bounded(plain)
         if ufunc.nout == 2:
             return tuple(map(_keeping_type, plain, ufunc(*map(_wide, inputs))))
         if not _is_float(plain) or name in _JUMPING.split():

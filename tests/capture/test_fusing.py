@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 
 import numgemm as ng
-from numgemm.calls import fusing
+from numgemm import capture
 from numgemm.core.formula import is_private
 from tests.api.test_repeated_calls import no_full_path
-from tests.harness import assert_same_bits, refused
+from tests.harness import assert_same_bits, counted_traces, refused
 from tests.operands import poisoned, random
 from tests.oracle import dtypes
 from tests.oracle.fused import numpy_2
@@ -33,13 +33,7 @@ UFUNCS = {x for x in vars(np).values() if isinstance(x, np.ufunc) and not x.sign
 
 
 def traced(function, *examples):
-    kinds = [
-        fusing.Kind(x.dtype, x.ndim)
-        if isinstance(x, np.ndarray)
-        else fusing.Kind(np.dtype(type(x)), None, type(x))
-        for x in examples
-    ]
-    return fusing.trace(function, kinds, ()).trace
+    return capture.trace(function, examples, {}).trace
 
 
 def check_types(function, *examples):
@@ -79,19 +73,13 @@ def changes_its_argument(x, a):
     return x
 
 
-def branches(x, a):
-    return x if a > 0 else -x
-
-
-REFUSED = {
-    "if": branches,
-    "min": lambda x, a: min(x, a),
+TAKEN = {
+    "if": lambda x, a: x if a > 0 else -x,
     "axis=0": lambda x, a: x.sum(axis=0),
     "axis=None": lambda x, a: np.mean(x),
     "axis": lambda x, a: x.sum(-1).max(-1),
     "keepdims": lambda x, a: x - x.mean(-1),
     "cumsum": lambda x, a: np.cumsum(x, -1),
-    "norm": lambda x, a: np.linalg.norm(x),
     "prod": lambda x, a: x.prod(-1),
     "T": lambda x, a: x.T,
     "size": lambda x, a: x / x.size,
@@ -104,15 +92,31 @@ REFUSED = {
     "shape": lambda x, a: x if x.shape == (3, 3) else -x,
     "asarray": lambda x, a: np.asarray(x),
     "float": lambda x, a: x * float(a),
-    "math": lambda x, a: math.exp(x),
-    "where": lambda x, a: np.add(x, 1, where=x > 0),
     "initial": lambda x, a: x.max(-1, initial=0),
-    "out": lambda x, a: np.exp(x, out=np.empty((3, 3))),
-    "complex": lambda x, a: x * 1j,
-    "complex64": lambda x, a: x.astype(np.complex64),
-    "masked": lambda x, a: x + np.ma.array([1, 2, 3]),
+    "out": lambda x, a: np.exp(x, out=np.empty(x.shape)),
     "in place": changes_its_argument,
-    "count": lambda x, a: [x for _ in range(a)][-1],
+    "count": lambda x, a: [x + i for i in range(abs(a))][-1],
+}
+
+
+@pytest.mark.parametrize("case", TAKEN)
+def test_ordinary_code_gives_numpys_value(case):
+    function, fused = TAKEN[case], ng.fuse(TAKEN[case])
+    for size, a in [(3, 2), (4, -3)]:
+        x = random((size, size))
+        expected, found = function(changed := x.copy(), a), fused(x, a)
+        assert (type(found), found.dtype, found.shape) == (type(expected), expected.dtype, expected.shape)
+        np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-6)
+        assert_same_bits(x, changed)
+
+
+REFUSED = {
+    "if": lambda x, a: x if x[0, 0] > 0 else -x,
+    "min": lambda x, a: min(x, a),
+    "sort": lambda x, a: np.sort(x),
+    "elements": lambda x, a: x[x > 0],
+    "count|elements": lambda x, a: [x for _ in range(x.argmax())][-1],
+    "masked": lambda x, a: x + np.ma.array([1, 2, 3]),
 }
 
 
@@ -125,7 +129,7 @@ def test_a_refusal_names_its_cause_and_cannot_be_caught(word):
             return x
 
     for function in (REFUSED[word], forgiving):
-        with refused(TypeError, word, "fused", out=(out := poisoned((3, 3), "float32"))):
+        with refused(TypeError, word, "fused", "line", out=(out := poisoned((3, 3), "float32"))):
             ng.fuse(function)(random((3, 3)), 2, out=out)
 
 
@@ -146,10 +150,10 @@ def test_bad_calls_write_nothing():
         (TypeError, "tuple", lambda: pair(x, out=out)),
         (TypeError, "tuple", lambda: ng.fuse(np.exp)(x, out=(out,))),
         (TypeError, "out_dtype", lambda: ng.fuse(np.exp)(x, out=out, out_dtype="int8")),
-        (TypeError, "argument 2", lambda: ng.fuse(np.add)(x, "two", out=out)),
+        (TypeError, "str", lambda: ng.fuse(np.add)(x, "two", out=out)),
         (TypeError, "y", lambda: pair(x, y=x)),
-        (TypeError, "returns", lambda: ng.fuse(lambda x: None)(x)),
-        (TypeError, "returns", lambda: ng.fuse(lambda x: [x, x])(x)),
+        (TypeError, "returns", lambda: ng.fuse(lambda x: None)(x, out=out)),
+        (TypeError, "returns", lambda: ng.fuse(lambda x: lambda: x)(x)),
         (TypeError, "rename", lambda: ng.fuse(lambda x, out: x)),
         (TypeError, "function", lambda: ng.fuse(3)),
         (TypeError, "in-place", lambda: ng.fuse(grows)(x.astype(np.int8), x, out=out)),
@@ -171,22 +175,22 @@ def test_a_bad_scalar_is_noticed_by_a_repeat_before_any_launch():
             fused(x, n, bad, out=outs)
 
 
-def test_it_runs_once_for_each_combination_of_types_and_ranks():
-    runs, factor = 0, 2
+def test_it_is_traced_once_for_each_combination_of_types_and_ranks():
+    factor = 2
 
     @ng.fuse
     def scaled(x, y=None, *, shift=0):
-        nonlocal runs
-        runs += 1
         return x * factor * math.sqrt(4) + shift if y is None else x * y
 
     x = np.float32([1, 2])
-    assert scaled(x).tolist() == [4, 8]
-    factor = 3
-    assert (scaled(x=x[:1]).tolist(), runs) == ([4], 1)
-    assert (scaled(x[None]).tolist(), runs) == ([[6, 12]], 2)
-    assert [scaled(x, 2)[1], scaled(y=2**40, x=x)[1], runs] == [4, 2**41, 3]
-    assert [scaled(x, None, shift=1.0)[1], scaled(x, shift=2.0, y=None)[1], runs] == [13, 14, 4]
+    with counted_traces() as traces:
+        assert scaled(x).tolist() == [4, 8]
+        factor = 3
+        assert (scaled(x[:1]).tolist(), len(traces)) == ([6], 1)
+        assert (scaled(x[None]).tolist(), len(traces)) == ([[6, 12]], 2)
+        assert [scaled(x, 2)[1], scaled(x, 2**40)[1], len(traces)] == [4, 2**41, 3]
+        assert [scaled(x, shift=1.0)[1], scaled(x, shift=2.0)[1], len(traces)] == [13, 14, 4]
+    assert [scaled(y=2**40, x=x)[1], scaled(x, shift=2.0, y=None)[1]] == [2**41, 14]
 
 
 def test_repeats_leave_out_the_full_path():
@@ -220,12 +224,9 @@ def test_tests_of_type_see_the_real_types():
 
 def test_a_value_cannot_outlive_its_trace():
     kept = []
-    fused = ng.fuse(lambda x: kept.append(x) or x + kept[0])
-    fused(np.float32([1]))
-    with refused(TypeError, "another call"):
-        fused(np.float64([1]))
-    with refused(TypeError, "kept"):
-        kept[0] + 1
+    with refused(TypeError, "state"):
+        ng.fuse(lambda x: kept.append(x) or x + kept[0])(np.float32([1]))
+    assert not kept
 
 
 @ng.fuse
@@ -238,7 +239,8 @@ def test_fused_functions_nest_and_their_kernels_may_go_to_disk():
         return centred(x * 2, by=100, out_dtype="int8") // 2
 
     assert ng.fuse(outer)(np.float32([0, 1, 2])).tolist() == [-64, 0, 63]
-    assert not is_private(traced(outer, np.float32([0])).steps)
+    work = ng.fuse(outer)._describe((np.float32([0, 1]),), {}).program().work
+    assert work and not any(is_private(x.problem.formula) for x in work)
 
 
 def test_a_method_closes_over_its_instance_and_lets_it_go():

@@ -1,0 +1,154 @@
+"""Small functions that a careless tracer gets silently wrong, or never finishes."""
+
+import sys
+
+import numpy as np
+import pytest
+
+import numgemm as ng
+from numgemm.core import cache
+from tests.harness import assert_same_bits, refused
+from tests.operands import random
+from tests.oracle import dtypes
+
+TEMPERATURE = 300
+
+
+def test_a_global_is_read_at_each_call(monkeypatch):
+    fused, e = ng.fuse(lambda e: e / TEMPERATURE), np.float32([600])
+    assert fused(e) == fused(e) == 2
+    monkeypatch.setattr(sys.modules[__name__], "TEMPERATURE", 1)
+    assert fused(e) == 600
+
+
+def test_an_attribute_is_read_at_each_call():
+    class Spring:
+        k = 2.0
+
+        @ng.fuse
+        def force(self, x):
+            return x / self.k
+
+    spring, x = Spring(), np.float32([8])
+    assert spring.force(x) == spring.force(x) == 4
+    spring.k = 4.0
+    assert spring.force(x) == 2
+
+
+def test_random_numbers_are_refused():
+    rng = np.random.default_rng(0)
+    with refused(TypeError, "random", "line"):
+        ng.fuse(lambda x: x + rng.normal())(np.float32([1]))
+
+
+def matches_true(x, a, y):
+    match a:
+        case True:
+            return x + 2
+    return x + 3
+
+
+BRANCHES = {
+    "is True": lambda x, a, y: x + (2 if a is True else 3),
+    "case True": matches_true,
+    "type is float": lambda x, a, y: x + (2 if type(a) is float else 3),
+    "has a length": lambda x, a, y: x + (2 if hasattr(a, "__len__") else 3),
+    "is the other": lambda x, a, y: x + (2 if x is y else 3),
+}
+
+
+@pytest.mark.parametrize("case", BRANCHES)
+def test_it_takes_the_functions_own_branch(case):
+    function, fused, x = BRANCHES[case], ng.fuse(BRANCHES[case]), np.float32([1, 2])
+    for _ in range(2):
+        for a in (True, False, 1, 1.0, np.float32(1), np.True_, x.copy(), [1.0], "one"):
+            if not (isinstance(a, np.ndarray) and case == "case True"):
+                for y in (x, x.copy(), x[:]):
+                    assert_same_bits(fused(x, a, y), function(x, a, y))
+
+
+def test_narrow_floats_are_compared_and_stepped_in_their_own_type():
+    x = np.float16([0.1])
+    equal, following, gap = ng.fuse(lambda x: (x == 0.1, np.nextafter(x, x + 1), np.spacing(x)))(x)
+    assert equal.tolist() == [True]
+    assert_same_bits(following, np.float16([0.10004]))
+    assert_same_bits(gap, np.spacing(x))
+
+
+@pytest.mark.one_isa
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_every_16_bit_float_has_numpys_neighbours(backend, dtype):
+    def function(x, y):
+        return np.nextafter(x, y), np.spacing(x)
+
+    x, fused = np.arange(2**16, dtype="uint16").view(dtypes.dtype(dtype)), ng.fuse(function)
+    for y in (x[::-1].copy(), -x, np.roll(x, 1), np.roll(x, -1), np.zeros_like(x)):
+        with np.errstate(all="ignore"):
+            for found, expected in zip(backend.call(fused, x, y), function(x, y), strict=True):
+                is_number = ~np.isnan(expected)
+                assert_same_bits(found[is_number], expected[is_number])
+                assert np.isnan(found[~is_number]).all()
+
+
+def test_closures_share_one_kernel():
+    def scaled(x, c):
+        return ng.fuse(lambda x: x * c)(x)
+
+    x = np.float32([1, 2])
+    scaled(x, 0.25)
+    builds = cache.builds
+    for c in np.linspace(-3, 3, 31).tolist():
+        assert_same_bits(scaled(x, c), x * np.float32(c))
+    assert cache.builds == builds
+
+
+def test_nans_of_both_signs_stay_apart():
+    fused = ng.fuse(lambda x: np.copysign(x, np.nan) + np.copysign(x, -np.nan))
+    assert fused(np.float32([1])) == 0
+
+
+def largest_formula(function, *arguments):
+    work = ng.fuse(function)._describe(arguments, {}).program().work
+    return max(len(x.problem.formula) for x in work), len({x.problem.formula for x in work})
+
+
+def chained(x, count):
+    for _ in range(count):
+        x = x - x.mean(-1, keepdims=True) * 0.5
+    return x
+
+
+def test_kernels_do_not_grow_with_the_function():
+    x = random((3, 9))
+    few, many = (largest_formula(chained, x, count) for count in (50, 200))
+    assert many[0] <= few[0] and many[1] <= few[1] + 2
+    few, many = (largest_formula(lambda *xs: sum(xs), *random((count, 9))) for count in (100, 400))
+    assert many[0] <= few[0] and many[1] <= few[1] + 2
+
+
+@pytest.mark.slow
+def test_50_chained_reductions_and_400_arguments():
+    x, rows = random((3, 9)), random((400, 9), "int32", 1000)
+    np.testing.assert_allclose(ng.fuse(chained)(x, 50), chained(x, 50), atol=1e-5)
+    assert_same_bits(ng.fuse(lambda *xs: sum(xs))(*rows), rows.sum(0, dtype="int32"))
+
+
+def distance(x, kind="l1"):
+    return np.sqrt((x * x).sum()) if kind == "l2" else abs(x).sum()
+
+
+ORDINARY = {
+    "columns": (lambda x: (x - x.mean(axis=0)) / x.std(axis=0), [(5, 3)], {}),
+    "all of a broadcast": (lambda column, row: np.exp(column * row).sum(), [(5, 1), (3,)], {}),
+    "a stencil": (lambda u: u[2:] - 2 * u[1:-1] + u[:-2], [(9,)], {}),
+    "a string": (distance, [(9,)], {"kind": "l2"}),
+}
+
+
+@pytest.mark.one_isa
+@pytest.mark.parametrize("case", ORDINARY)
+def test_ordinary_code_is_taken(backend, case):
+    function, shapes, keywords = ORDINARY[case]
+    arrays = [*map(random, shapes)]
+    found = backend.to_host(backend.call(ng.fuse(function), *arrays, **keywords))
+    np.testing.assert_allclose(found, function(*arrays, **keywords), rtol=1e-5, atol=1e-6)
