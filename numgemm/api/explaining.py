@@ -2,32 +2,42 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import os
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from numgemm.calls.call import Call
+from numgemm.core.dtypes import NIBBLES
 from numgemm.core.problems import Attention, Problem, Product, Rows, Selection
+from numgemm.graph import costs
+from numgemm.graph.kernels import Kernel, Thresholds
 from numgemm.graph.nodes import Line
-from numgemm.lowering import fused
+from numgemm.lowering import elementwise, fused, rows
+from numgemm.lowering.program import Program
 from numgemm.lowering.results import lower
+
+_ENDLESS = 2**62
 
 
 def explain(call: Call) -> str:
-    origins: list[object] = []
-    program = lower(
-        lambda own, request: origins.extend(fused.lower_kernels(own, request)), call.request, call.inputs()
-    )  # type: ignore[func-returns-value]
-    rows = [("launch", "lines", "route", "bytes stored")]
+    origins: list[Kernel | None] = []
+
+    def lower_with_origins(program: Program, request: fused.Request) -> None:
+        origins.extend(fused.lower_kernels(program, request))
+
+    program = lower(lower_with_origins, call.request, call.inputs())
+    table = [("launch", "lines", "route", "bytes stored")]
     for number, (work, kernel) in enumerate(zip(program.work, origins, strict=False), 1):
-        lines = _spans(getattr(kernel, "lines", ()))
-        rows.append(
+        lines = _spans(kernel.lines if kernel else ())
+        table.append(
             (str(number), lines, call.site.implementation(work.problem), f"{_bytes_stored(work.problem):,}")
         )
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     return "\n".join(
         "  ".join([row[0].rjust(widths[0]), *map(str.ljust, row[1:3], widths[1:3]), row[3].rjust(widths[3])])
-        for row in rows
+        for row in table
     )
 
 
@@ -67,6 +77,37 @@ def _bytes_stored(problem: Problem) -> int:
 
 
 def prepare(call: Call) -> None:
-    for program in [call.program()]:
-        for problem in dict.fromkeys(work.problem for work in program.work):
-            call.site.prepare_all(problem)
+    """Each kernel serves any size, but large arrays get other kernels than small ones, and some copies."""
+    ways = [Thresholds(_ENDLESS, _ENDLESS)]
+    for large, slab_bytes in itertools.product((0, _ENDLESS), (0, _ENDLESS)):
+        ways += [
+            Thresholds(large, slab_bytes, x)
+            for x in range(1, costs.MOST_UNROLLED_SIZE + 2)
+            if x == 1 or not large
+        ]
+    problems: dict[Any, Problem] = {}
+    for thresholds in [call.request.thresholds, *ways]:
+        program = lower(_with_copies, call.request._replace(thresholds=thresholds), call.inputs())
+        problems |= {_kind(work.problem): work.problem for work in program.work}
+    for problem in problems.values():
+        call.site.prepare_all(problem)
+
+
+def _kind(problem: Any) -> Any:
+    """All but its sizes and strides, though their number stays."""
+    if isinstance(problem, Selection):
+        return _kind(problem.product), problem[1:]
+    sizes = {name: None for name in ("shape", "batch", "m", "n", "k") if name in problem._fields}
+    return problem._replace(strides=len(problem.strides[0]), **sizes)
+
+
+def _with_copies(program: Program, request: fused.Request) -> None:
+    """Strides decide whether an array is copied, and whether a fold over several axes takes two steps."""
+    fused.lower(program, request)
+    for dtype in {x.dtype for work in program.work for x in work.operands} - NIBBLES:
+        elementwise.copy(program, program.new((2,), dtype), program.new((2,), dtype))
+    for node in request.trace.nodes:
+        if node.op == "fold" and len(node.detail[1]) > 1:
+            rows.combine(
+                program, program.new((2, 2), node.dtype), 1, program.new((2,), node.dtype), node.detail[0]
+            )

@@ -135,9 +135,7 @@ def _attend(graph: Recorder, node: Node, scores: _Scores, v: Node, gives_nan: bo
         mask = graph.apply("invert", mask) if scores.hides_where_true else _narrowest(mask)
         operands.append(mask)
     result = graph.call(Lowered("attention", _lower, dtype, numbers=[scale]), dtype, node.shape, *operands)
-    if (
-        mask is not None and mask.dtype == BOOL
-    ):  # NumPy multiplies hidden values by 0, and so meets their NaNs.
+    if mask is not None:  # NumPy multiplies hidden values by 0, and so meets their NaNs.
         zeros = graph.fold(
             SUM, graph.apply("mul", graph.cast(v, dtype), graph.constant(0, dtype)), [len(v.shape) - 2]
         )

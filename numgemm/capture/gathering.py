@@ -22,6 +22,8 @@ from numgemm.core.dtypes import DType
 from numgemm.core.errors import OtherKinds
 from numgemm.core.site import Site
 from numgemm.core.strides import extent
+from numgemm.graph import costs
+from numgemm.graph.kernels import Thresholds
 from numgemm.graph.nodes import Node
 from numgemm.lowering import fused
 from numgemm.lowering.operands import Argument, Number, Operand
@@ -70,9 +72,9 @@ def gather(traced: Traced, out: Any, out_dtype: Any, call: Call, written: Given,
     if "pandas" in sys.modules:
         check_labels(traced, (*written, *others))
     call.integers = tuple([call.numbers[arguments[number].place] for number in trace.steering])  # type: ignore[union-attr]
-    slab_bytes = _CPU_SLAB_BYTES if call.site.device == "cpu" else _GPU_SLAB_BYTES
+    thresholds = Thresholds(costs.LARGE, _CPU_SLAB_BYTES if call.site.device == "cpu" else _GPU_SLAB_BYTES)
     dtypes = result_types(call, traced, out_dtype, outs)
-    return call.ask(fused.lower, fused.Request(trace, tuple(arguments), tuple(outs), dtypes, slab_bytes))
+    return call.ask(fused.lower, fused.Request(trace, tuple(arguments), tuple(outs), dtypes, thresholds))
 
 
 def kind_of(call: Call, x: Argument | None) -> Kind | None:

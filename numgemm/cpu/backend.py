@@ -112,6 +112,9 @@ def pack(b: HostArray, group_size: int | None, on_tensors: bool) -> tuple[HostAr
 
 def prepare_all(problem: Problem) -> None:
     threads.compile_runtime()
+    if isinstance(problem, Selection):
+        for example in _examples(problem.product):
+            prepare(problem._replace(product=example._replace(symmetric=False)))
     if not isinstance(problem, Product):
         prepare(problem)
         if isinstance(problem, Elementwise):

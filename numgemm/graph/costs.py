@@ -22,8 +22,8 @@ _CHEAP = frozenset(
 _DIVISIONS = frozenset(("div", "sqrt", "reciprocal"))
 
 MOST_READS = 32  # of one kernel
-LARGE = 2**16  # elements. Below it, no choice follows from sizes, so that new ones compile nothing
-_MOST_UNROLLED, _MOST_UNROLLED_SIZE = 27, 8  # of fixed sizes; of one that may change
+LARGE = 2**16  # elements, which repay a kernel of their own
+_MOST_UNROLLED, MOST_UNROLLED_SIZE = 27, 8  # of fixed sizes; of one that may change
 
 
 class Past(NamedTuple):
@@ -76,8 +76,8 @@ def pasts(nodes: Sequence[Node], writes: Mapping[Node, list[int]], schedule: Sch
             is_inflated = node.detail.is_matrix_product
         elif node.op == "fold":
             sizes = [node.arguments[0].shape[axis] for axis in node.detail[1]]
-            if _unrolls(node, sizes, given[0], schedule):
-                schedule.unrolled[node] = lengths = tuple(map(schedule.ask, sizes))
+            if lengths := _unrolled(node, sizes, given[0], schedule):
+                schedule.unrolled[node] = lengths
                 cost, reads = (cost + 1) * math.prod(lengths), reads * math.prod(lengths)
             else:
                 row_length = sizes[0] if len(sizes) == 1 else None
@@ -96,14 +96,19 @@ def _outgrows_arguments(node: Node) -> bool:
     return rank(node) > max([*map(rank, node.arguments), 1])
 
 
-def _unrolls(node: Node, sizes: list[Scalar], past: Past, schedule: Schedule) -> bool:
-    """A few elements are added one after another, so that vectors can run along another axis."""
-    length = views.count(sizes)
+def _unrolled(node: Node, sizes: list[Scalar], past: Past, schedule: Schedule) -> tuple[int, ...]:
+    """The sizes, if so few elements are better added in turn, with vectors along another axis."""
+    length, most = views.count(sizes), MOST_READS // max(past.reads, 1)
     if not any(map(_moves, node.shape)):
-        return False
-    most = MOST_READS // max(past.reads, 1)
+        return ()
     if type(length) is not Term:
-        return 0 < length <= min(_MOST_UNROLLED, most)
-    if not past.is_inflated or not schedule.exceeds(views.count(node.shape), LARGE):
-        return False
-    return schedule.exceeds(length, 0) and not schedule.exceeds(length, min(_MOST_UNROLLED_SIZE, most))
+        return tuple(sizes) if 0 < length <= min(_MOST_UNROLLED, most) else ()
+    large, _, forced = schedule.thresholds
+    if len(sizes) > 1 or not past.is_inflated or not schedule.exceeds(views.count(node.shape), large):
+        return ()
+    most = min(MOST_UNROLLED_SIZE, most)
+    if forced is not None:
+        return (forced,) * (forced <= most)
+    return (
+        (schedule.ask(length),) if schedule.exceeds(length, 0) and not schedule.exceeds(length, most) else ()
+    )

@@ -37,9 +37,9 @@ def schedule_for(trace: Trace, wishes: Wishes, values: Values) -> Schedule:
     for schedule in known:
         if all(agrees(values[term], value) for term, value in schedule.assumed.items()):
             return schedule
-    schedule = _Fusion(trace, wishes, Schedule(values), set()).run()
+    schedule = _Fusion(trace, wishes, Schedule(values, wishes.thresholds), set()).run()
     if schedule.to_split:
-        other = _Fusion(trace, wishes, Schedule(values), schedule.to_split).run()
+        other = _Fusion(trace, wishes, Schedule(values, wishes.thresholds), schedule.to_split).run()
         schedule.assumed = other.assumed = schedule.assumed | other.assumed
         schedule = max(schedule, other, key=lambda x: sum(isinstance(y, Slabs) for y in x.kernels))
     known[:] = [*known[-_MOST_SCHEDULES:], schedule]
@@ -92,7 +92,7 @@ class _Fusion:
             elif node in self.uses or node.target is not None:
                 self._decide(node, [*self.uses.pop(node, ())])
         kernels = [x for x in reversed(self.kernels) if x.outputs or x.node]
-        self.schedule.kernels = slabs.grouped(kernels, self.schedule, self.wishes.slab_bytes)
+        self.schedule.kernels = slabs.grouped(kernels, self.schedule)
         self.schedule.values = None
         return self.schedule
 
@@ -224,7 +224,7 @@ class _Fusion:
         if min(len(moving), len(present)) < len(kernel.shape) - (kernel.row not in (None, *present)):
             return math.inf
         if any(step == 0 for index in moving for _, step in index.steps):
-            if self.schedule.exceeds(views.count(kernel.shape), costs.LARGE):
+            if self.schedule.exceeds(views.count(kernel.shape), self.schedule.thresholds.large):
                 return math.inf
         fixed = [size for size, index in zip(node.shape, use.access, strict=True) if not index.steps]
         return 0.999 / math.prod([8 if type(size) is Term else max(size, 1) for size in fixed])

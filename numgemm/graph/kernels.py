@@ -85,10 +85,21 @@ def is_fresh(node: Node) -> bool:
     return node.op not in ("input", "own", "reshape") and not (node.op == "result" and node.detail.is_out)
 
 
+class Thresholds(NamedTuple):
+    """The sizes from which a schedule changes its kernels. Below them, new sizes compile nothing."""
+
+    large: int  # elements
+    slab_bytes: int
+    short_length: int | None = (
+        None  # It stands for that of every fold that might be unrolled, to compile that.
+    )
+
+
 class Schedule:
     """It serves the calls in which each of the `assumed` terms has the value that is given."""
 
-    def __init__(self, values: Values) -> None:
+    def __init__(self, values: Values, thresholds: Thresholds) -> None:
+        self.thresholds = thresholds
         self.kernels: list[Kernel | Slabs] = []
         self.results: list[Node] = []
         self.stored: dict[Node, Kernel | None] = {}  # with the kernel that computes it, if one alone does

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from numgemm.core.dtypes import DType
-from numgemm.graph.kernels import Destination, Schedule
+from numgemm.graph.kernels import Destination, Schedule, Thresholds
 from numgemm.graph.nodes import Node
 from numgemm.graph.traces import Trace
 
@@ -19,7 +19,7 @@ class Wishes(NamedTuple):
     has_out: tuple[bool, ...]
     # What is written, and an input that may overlap it. Each is an input's number, or `~slot` for an `out`.
     overlaps: frozenset[tuple[int, int]]
-    slab_bytes: int
+    thresholds: Thresholds
 
 
 def grouped(trace: Trace, wishes: Wishes, schedule: Schedule) -> list[list[tuple[Node, Node]]]:

@@ -20,8 +20,8 @@ _LEAST_SLABS, _LEAST_SHARED_SLABS = 2, 8  # that a temporary fills; that a matri
 Found = list[Kernel | Slabs]
 
 
-def grouped(kernels: list[Kernel], schedule: Schedule, slab_bytes: int) -> Found:
-    search, found, done = _Search(kernels, schedule, slab_bytes), Found(), 0
+def grouped(kernels: list[Kernel], schedule: Schedule) -> Found:
+    search, found, done = _Search(kernels, schedule), Found(), 0
     while done < len(kernels):
         found += (own := search.from_first(kernels[done : done + _LONGEST_RUN]) or [kernels[done]])
         done += sum([len(x.kernels) if isinstance(x, Slabs) else 1 for x in own])
@@ -47,8 +47,8 @@ def _is_matrix_by_vector(kernel: Kernel) -> bool:
 
 
 class _Search:
-    def __init__(self, kernels: Sequence[Kernel], schedule: Schedule, slab_bytes: int) -> None:
-        self.schedule, self.slab_bytes = schedule, slab_bytes
+    def __init__(self, kernels: Sequence[Kernel], schedule: Schedule) -> None:
+        self.schedule, self.slab_bytes = schedule, schedule.thresholds.slab_bytes
         self.readers: dict[Node, set[Kernel]] = collections.defaultdict(set)
         for kernel in kernels:
             for load in kernel.loads:

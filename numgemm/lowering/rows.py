@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from numgemm.core.formula import Reduction
 from numgemm.core.problems import Rows
 from numgemm.core.strides import Shape, merge_axes, stretch
-from numgemm.lowering.operands import BoundFormula, Operand
+from numgemm.lowering.operands import BoundFormula, Operand, Recipe
 from numgemm.lowering.program import Program, Work
 
 
@@ -38,3 +39,11 @@ def store(
     sizes, merged = (1,) * missing + sizes, tuple([(0,) * missing + steps for steps in merged])
     problem = Rows(sizes, tuple([x.dtype for x in operands]), merged, fused.formula)
     program.work.append(Work(problem, operands, fused.packer))
+
+
+def combine(program: Program, totals: Operand, axis: int, result: Operand, reduction: Reduction) -> None:
+    """Folds an axis of partial totals, which the result lacks."""
+    shape, strides, recipe = program.shape(totals), [*program.strides[result.place]], Recipe()
+    strides.insert(axis, 0)
+    combined = recipe.fused_rows((recipe.reduce(reduction, recipe.read(totals, result.dtype)), result.dtype))
+    store(program, shape, [program.view(result, shape, tuple(strides))], combined, axis)

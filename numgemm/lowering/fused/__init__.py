@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from numgemm.core.dtypes import DType
 from numgemm.graph.fusion import schedule_for
-from numgemm.graph.kernels import Kernel
+from numgemm.graph.kernels import Kernel, Thresholds
 from numgemm.graph.results import Wishes
 from numgemm.graph.terms import Source, Values
 from numgemm.graph.traces import Trace
@@ -23,7 +23,7 @@ class Request(NamedTuple):
     arguments: tuple[Argument | None, ...]  # for each of its inputs
     outs: tuple[Operand | None, ...]
     dtypes: tuple[DType, ...]
-    slab_bytes: int  # that suit the device's caches
+    thresholds: Thresholds
 
 
 def lower(program: Program, request: Request) -> None:
@@ -32,7 +32,7 @@ def lower(program: Program, request: Request) -> None:
 
 def lower_kernels(program: Program, request: Request) -> list[Kernel | None]:
     """Gives the kernel that each launch comes of. It raises `Stale` if the sizes do not suit the trace."""
-    trace, arguments, outs, dtypes, slab_bytes = request
+    trace, arguments, outs, dtypes, thresholds = request
     integers = dict(zip(trace.steering, program.inputs.integers, strict=True))
 
     def read(source: Source) -> int:
@@ -46,7 +46,7 @@ def lower_kernels(program: Program, request: Request) -> list[Kernel | None]:
     # The outs were found to share no byte with each other.
     overlaps = [x for x in program.inputs.overlaps if x.operand not in outs and x.operand.place in names]
     pairs = frozenset([(names[x.out.place], names[x.operand.place]) for x in overlaps])
-    wishes = Wishes(dtypes, tuple([x is not None for x in outs]), pairs, slab_bytes)
+    wishes = Wishes(dtypes, tuple([x is not None for x in outs]), pairs, thresholds)
     schedule = schedule_for(trace, wishes, values)
 
     memory = Memory(program, schedule, values, arguments, overlaps)
@@ -63,4 +63,4 @@ def lower_kernels(program: Program, request: Request) -> list[Kernel | None]:
         arithmetic = schedule.formulas[Arithmetic] = Arithmetic(trace, arguments)
     program.lengths = [values[x] for x in arithmetic.lengths]
     program.arithmetic = arithmetic.extend if arithmetic.has_work else None
-    return Launcher(memory, arithmetic, slab_bytes).launch_all()
+    return Launcher(memory, arithmetic).launch_all()

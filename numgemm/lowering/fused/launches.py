@@ -9,7 +9,7 @@ from typing import Any
 from numgemm.core.dtypes import FLOAT64
 from numgemm.core.formula import SUM, Reduction
 from numgemm.core.strides import Shape, ceil_div, merge_axes, round_up
-from numgemm.graph import costs, views
+from numgemm.graph import views
 from numgemm.graph.formulas import KernelFormula, formula_of
 from numgemm.graph.fusion import box_of
 from numgemm.graph.kernels import Box, Kernel, Slabs, is_fresh
@@ -19,7 +19,7 @@ from numgemm.lowering.fused import boxes
 from numgemm.lowering.fused.arithmetic import Arithmetic
 from numgemm.lowering.fused.memory import Memory
 from numgemm.lowering.fused.routines import MatrixProduct, Splicer
-from numgemm.lowering.operands import BoundFormula, Number, NumberPacker, Operand, Recipe
+from numgemm.lowering.operands import BoundFormula, Number, NumberPacker, Operand
 from numgemm.lowering.product import LEAST_SYMMETRIC
 from numgemm.lowering.product_request import Sequel
 
@@ -30,8 +30,8 @@ _LEAST_PRODUCT_ROWS, _MOST_SLABS, _MOST_GROWTH = 256, 256, 4
 
 
 class Launcher:
-    def __init__(self, memory: Memory, arithmetic: Arithmetic, slab_bytes: int) -> None:
-        self.memory, self.arithmetic, self.slab_bytes = memory, arithmetic, slab_bytes
+    def __init__(self, memory: Memory, arithmetic: Arithmetic) -> None:
+        self.memory, self.arithmetic = memory, arithmetic
         self.program, self.schedule = memory.program, memory.schedule
         self._splicer = Splicer(self.program)
         self._origins: list[Kernel | None] = []
@@ -93,11 +93,15 @@ class Launcher:
                 self._kernel(kernel, boxes.along(self._whole(kernel), own, start, min(size, length - start)))
         for node, kernel in sums.items():
             memory.put(node, homes[node])
-            self._combine(totals[node], 0, homes[node], kernel.folds[0].detail[0] if kernel.folds else SUM)
+            rows.combine(
+                self.program, totals[node], 0, homes[node], kernel.folds[0].detail[0] if kernel.folds else SUM
+            )
             self._note_origin(kernel)
 
     def _slab_size(self, slabs: Slabs, length: int) -> int:
-        memory = self.memory
+        memory, (_, slab_bytes, forced) = self.memory, self.schedule.thresholds
+        if forced is not None:  # The program is only compiled.
+            return int(length)
         for matrix, axis in slabs.shared.items():
             steps = [*map(abs, self.program.strides[memory.array(matrix).place])]
             if steps[axis] < max(steps):  # Its slabs would not be runs of memory.
@@ -108,7 +112,7 @@ class Launcher:
                 for x, axis in (slabs.local | slabs.shared).items()
             ]
         )
-        fitting = max(self.slab_bytes // widest, 1)
+        fitting = max(slab_bytes // widest, 1)
         packs = not slabs.shared and any(x.product and own >= len(x.shape) - 2 for x, own in slabs.kernels)
         wanted = max(ceil_div(length, _MOST_SLABS), _LEAST_PRODUCT_ROWS * packs)
         size = max(fitting, min(wanted, fitting * _MOST_GROWTH))
@@ -118,16 +122,6 @@ class Launcher:
             size = max(size, _LONG_RUN, math.isqrt(int(length)) * bool(slabs.local))
         size = int(ceil_div(length, ceil_div(length, size)))
         return round_up(size, _LONG_RUN) if size > 4 * _LONG_RUN else size
-
-    def _combine(self, totals: Operand, axis: int, result: Operand, reduction: Reduction) -> None:
-        """The result lacks that axis of the totals."""
-        shape, strides = self.program.shape(totals), [*self.program.strides[result.place]]
-        strides.insert(axis, 0)
-        recipe = Recipe()
-        combined = recipe.fused_rows(
-            (recipe.reduce(reduction, recipe.read(totals, result.dtype)), result.dtype)
-        )
-        rows.store(self.program, shape, [self.program.view(result, shape, tuple(strides))], combined, axis)
 
     def _call(self, node: Node) -> None:
         memory, routine = self.memory, node.detail
@@ -229,7 +223,7 @@ class Launcher:
         loads: Sequence[Operand],
         results: Sequence[Operand],
     ) -> None:
-        if len(shape) > 1 and not kernel.folded and math.prod(shape) > costs.LARGE:
+        if len(shape) > 1 and not kernel.folded and math.prod(shape) > self.schedule.thresholds.large:
             loads = [
                 self._dense_along(x, len(shape) - 1 if kernel.row is None else kernel.row) for x in loads
             ]
@@ -282,7 +276,9 @@ class Launcher:
             source = program.view(
                 totals, rest, (*program.strides[totals.place][:kept], result.dtype.itemsize)
             )
-            self._combine(source, kept, program.view(result, shape[:kept], strides[0][:kept]), reduction)
+            rows.combine(
+                self.program, source, kept, program.view(result, shape[:kept], strides[0][:kept]), reduction
+            )
 
     # Products.
 
