@@ -104,7 +104,8 @@ def _unrolled(node: Node, sizes: list[Scalar], past: Past, schedule: Schedule) -
     if type(length) is not Term:
         return tuple(sizes) if 0 < length <= min(_MOST_UNROLLED, most) else ()
     large, _, forced = schedule.thresholds
-    if len(sizes) > 1 or not past.is_inflated or not schedule.exceeds(views.count(node.shape), large):
+    is_of_pairs = node.detail[1] == (len(node.shape) - 1,) and len([*filter(_moves, node.shape)]) > 1
+    if not (is_of_pairs and past.is_inflated) or not schedule.exceeds(views.count(node.shape), large):
         return ()
     most = min(MOST_UNROLLED_SIZE, most)
     if forced is not None:
