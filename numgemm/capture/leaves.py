@@ -101,7 +101,7 @@ def parts_of(value: Any) -> tuple[Format, list[tuple[str, Any]]]:
     return found, [*zip(("values", "sums", "scale", "zero_point", "offset"), (*first, *terms), strict=True)]
 
 
-def _describe(name: str, value: Any, in_memory: bool) -> tuple[Kind, Any]:
+def describe(name: str, value: Any, in_memory: bool) -> tuple[Kind, Any]:
     """With its shape, or its value if it is a number on the host."""
     if (kind := type(value)) in DEFAULT_TYPES:
         return Kind(DEFAULT_TYPES[kind], None, kind), value
@@ -135,7 +135,7 @@ def symbol_for(value: Any, name: str, source: int, is_argument: bool = False) ->
     if isinstance(value, PackedMatrix | Quantized):
         return _weights(value, name, source, is_argument)
     is_array = not isinstance(value, np.generic)
-    kind, found = _describe(name, value, recorder.keeps_scalars_in_memory and is_array and source == READ)
+    kind, found = describe(name, value, recorder.keeps_scalars_in_memory and is_array and source == READ)
     if kind.dtype not in INTEGERS or "zero_point" not in name:
         require_use(name, kind.dtype)
     leaf = recorder.add_leaf(name, source, value, is_argument, (kind,))
@@ -163,11 +163,16 @@ def constant(value: Any) -> Array:
     return symbol
 
 
-def _weights(value: Any, name: str, source: int, is_argument: bool) -> Weights:
+def describe_weights(name: str, value: Any) -> tuple[Format, list[tuple[Kind, Any] | None]]:
     found, parts = parts_of(value)
-    described = [None if x is None else _describe(f"{name}'s {part}", x, False) for part, x in parts]
+    described = [None if x is None else describe(f"{name}'s {part}", x, False) for part, x in parts]
     if found.kind is PackedMatrix:
         described[0] = Kind(value.dtype, 2), value.shape
+    return found, described
+
+
+def _weights(value: Any, name: str, source: int, is_argument: bool) -> Weights:
+    found, described = describe_weights(name, value)
     kinds = tuple([x and x[0] for x in described])
     leaf = current().add_leaf(name, source, value, is_argument, kinds, found)
     symbols = [x and _symbol(place, *x, source, False) for place, x in enumerate(described, leaf.first_input)]

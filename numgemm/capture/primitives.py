@@ -185,7 +185,9 @@ def _key(x: Any) -> Any:
     return (x.dtype, x.tobytes()) if isinstance(x, np.ndarray | np.generic) else identity(x)
 
 
-class _Gathered(Routine):
+class Gathered(Routine):
+    traced_numbers: Sequence[Any]  # the template's objects, in the order of `numbers`
+
     def __init__(self, name: str, gather: Any, template: Any, slots: list[int]) -> None:
         self.name, self._gather, self._template, self._slots = name, gather, template, slots
         self.key = gather, hash(found := _key(template)), found
@@ -200,6 +202,20 @@ class _Gathered(Routine):
         call = _gather(self._gather, self._template, arrays, NUMPY if has_float64 else _WITHOUT_FLOAT64)
         shapes[: len(operands)], strides[: len(operands)] = call.shapes, call.strides
         return call.lowering, call.request
+
+    def arguments(self, operands: Sequence[Any], numbers: Sequence[Any]) -> tuple[Any, ...]:
+        """Those of `gather`, with these in the template. A matrix of weights stands for each of its parts."""
+        arrays = dict(zip(self._slots, operands, strict=True))
+        floats = dict(zip(map(id, self.traced_numbers), numbers, strict=True))
+
+        def filled(x: Any) -> Any:
+            if type(x) in (_Slot, _PackedSlots):
+                return arrays[(x if type(x) is _Slot else x.parts[0]).number]
+            if type(x) is Label:
+                return Label(map(filled, x))
+            return _with_fields(x, filled) if isinstance(x, _POST_OPS) else floats.get(id(x), x)
+
+        return mapped(filled, self._template)
 
 
 def _on_host(x: Any) -> Any:
@@ -240,8 +256,9 @@ def call(gather: Any, given: Sequence[Any]) -> Any:
     if not trial.repeatable:
         _add_sums(template.weights)
     slots = [x.owner for x in trial.arrays]  # type: ignore[union-attr]
-    routine = _Gathered(rule.name, gather, template.arguments, slots)
+    routine = Gathered(rule.name, gather, template.arguments, slots)
     routine.numbers = [template.floats.get(id(x), x) for x in trial.numbers]
+    routine.traced_numbers = trial.numbers
     for unseen in template.floats.keys() - map(id, trial.numbers):  # It has decided something else.
         settle(template.floats[unseen])
     routine.writes = out is not None

@@ -70,7 +70,7 @@ class LazyProduct(NamedTuple):
             right, new_axes = (b, (*range(-b.ndim, _M), _K, _N)), None
         else:
             rest = [x.rechunk({x.ndim - 1: -1}) if _shape(x) else x for x in rest]
-            right, new_axes = (_in_one_piece(b), ()), {_N: b.shape[1]}
+            right, new_axes = (in_one_piece(b), ()), {_N: b.shape[1]}
         options = _without_operands(self.post_ops), self.dtype, self.device, self.a_quantize
         return blockwise(
             name,
@@ -277,7 +277,7 @@ def _check_product(
     return call.request, call.program().results[0].dtype
 
 
-def _in_one_piece(b: Any) -> da.Array:
+def in_one_piece(b: Any) -> da.Array:
     if not any_is_lazy([b]):
         return da.from_array(blocks.boxed(b), (), name=False)
     whole = dask.delayed(Quantized)(*map(unwrapped, parts_of("b", b)))

@@ -43,20 +43,26 @@ def test_only_reductions_join_the_chunks_of_a_row_and_results_share_their_work()
 
 
 def test_workers_get_the_trace_and_not_the_function():
-    def function(x, a):
-        runs.append(None)
-        return x * (a + len(runs))
+    class Unpicklable:
+        shift = 1
 
-    runs, x = [], np.float32([1, 2, 3])
+        def __reduce__(self):
+            raise AssertionError("the function was pickled")
+
+    def function(x, a):
+        return x * (a + state.shift)
+
+    state, x = Unpicklable(), np.float32([1, 2, 3])
     lazy = ng.fuse(function)(da.from_array(x, 2), a=1)
-    assert (computed(pickle.loads(pickle.dumps(lazy))).tolist(), len(runs)) == ([2, 4, 6], 1)
+    state.shift = 5
+    assert computed(pickle.loads(pickle.dumps(lazy))).tolist() == [2, 4, 6]
 
 
 def test_mistakes_are_found_at_once():
     x = never_computed((6, 6), "int8")
     for error, word, function, other in [
         (ValueError, "broadcast", np.add, never_computed((5,))),
-        (TypeError, "axis", lambda x, y: x.sum(0), 1),
+        (ValueError, "axis", lambda x, y: x.sum(2), 1),
         (OverflowError, "int8", np.add, 300),
     ]:
         with refused(error, word):

@@ -1,1 +1,0 @@
-"""Fused functions on Dask arrays."""
