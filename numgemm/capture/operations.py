@@ -54,6 +54,7 @@ _ON_BOOLS = {
     **{"logical_xor": "bitwise_xor", "logical_not": "invert"},
 }
 _BY_CONSTANTS = ("floor_divide", "remainder", "fmod", "divmod")  # which a compiler turns into products
+_BY_ROOTS = (-1.5, -0.5, 1.5)
 _MAX_UNROLLED_POWER = 4  # each product may add half a unit in the last place
 
 
@@ -233,6 +234,13 @@ def _scalar_power(graph: Recorder, x: Value, y: Value, dtype: DType) -> Node:
         return graph.apply("sqrt" if exponent == 0.5 else "reciprocal", base)
     if exponent in range(1, _MAX_UNROLLED_POWER + 1):
         return functools.reduce(functools.partial(graph.apply, "mul"), [base] * int(exponent))
+    if dtype in FLOATS and exponent in _BY_ROOTS:
+        root = graph.apply(
+            "sqrt", graph.apply("select", _is_infinite(graph, base), graph.apply("abs", base), base)
+        )
+        power = functools.reduce(functools.partial(graph.apply, "mul"), [root, *[base] * int(abs(exponent))])
+        # A zero or an infinity gives no sign to a power that is not whole.
+        return graph.apply("abs", power if exponent > 0 else graph.apply("reciprocal", power))
     return graph.apply("numpy_power", base, graph.convert(y, dtype))
 
 

@@ -206,7 +206,11 @@ def write(target: Array, value: Node) -> None:
     )
     if is_whole and not root.is_outside and not root.reshapes:
         recorder.written.append(root)
-        root.node = stretch(recorder.snapshot(value), target._shape)
+        root.node = (
+            recorder.make("cast", value.dtype, target._shape, value)
+            if value.shape and value.shape != target._shape
+            else stretch(recorder.snapshot(value), target._shape)
+        )
     else:
         recorder.append(Node("write", target._dtype, (), (writable_node(target), value)))
 

@@ -190,10 +190,16 @@ class _Fusion:
                 return False
         elif not all(self._has_room(x.kernel, node) for x in uses) or not self._is_cheap(node, uses):
             return False
+        elif any(x.kernel.product for x in uses) and self._awaits_product(node, uses):
+            return False
         for use in uses:
             use.kernel.reads -= bool(self.pasts[node].reads)
             self._compute(node, use.kernel, use.access)
         return True
+
+    def _awaits_product(self, node: Node, uses: list[_Use]) -> bool:
+        """A kernel is the epilogue of one product. A sum of several is best built up by one after another."""
+        return len(uses) == 1 and self._follows_product(node) and self._axes_walked(node, uses[0]) is not None
 
     def _has_room(self, kernel: Kernel, node: Node) -> bool:
         if node in self.schedule.unrolled:
@@ -387,7 +393,9 @@ class _Fusion:
         kernel = first.kernel
         if first.in_memory or sum(x.kernel is kernel for x in uses) > 1 or not self._has_room(kernel, node):
             return None
-        if kernel.folded or kernel.product or kernel.skipped or kernel.position > self.pasts[node].deadline:
+        if self.alone.intersection(kernel.folds):
+            return None
+        if kernel.product or kernel.skipped or kernel.position > self.pasts[node].deadline:
             return None
         if (axes := self._axes_walked(node, first)) is None or self._follows_product(node):
             return None

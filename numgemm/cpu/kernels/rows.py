@@ -1,7 +1,7 @@
 """The kernel that evaluates a formula over rows of elements: epilogues, and all elementwise work.
 
 Its hot loop knows only contiguous vectors. Whatever is broadcast, strided or ragged passes through
-a vector on the stack, so one copy of the formula serves every layout. Only a short one has further copies.
+a vector on the stack, so one copy of the formula serves every layout. Dense rows have further copies.
 """
 
 from __future__ import annotations
@@ -24,6 +24,7 @@ from numgemm.cpu.runtime.job import COLUMNS, ROWS, Frame, Record, record
 _LONG_FORMULA = 40
 # Up to this many, the ends of rows cost more than the steps, so dense rows get a loop of their own.
 SHORT_FORMULA = 12
+_RAGGED_VECTORS = 256  # In a longer row, the end hardly counts.
 STRIDED_LANES = 16
 STRIDED_STEPS = 4, 3, -1, 0, 2, 1  # in elements. The last is looked for first
 
@@ -128,6 +129,15 @@ class RowKernel(Piece):
             for i in loop(0, select(is_plain, rows, 0)):
                 self._plain_row(inputs, out, numbers, i, columns, columns >= long_row)
             left = select(is_plain, 0, rows)
+        elif sum_type is None:
+            is_plain = (
+                is_simple
+                & (columns >= lanes)
+                & (columns < select(streams, long_row, _RAGGED_VECTORS * lanes))
+            )
+            for i in loop(0, select(is_plain, rows, 0)):
+                self._short_row(inputs, out, numbers, i, columns)
+            left = select(is_plain, 0, rows)
         for i in loop(0, left):
             for cursor in inputs.values():
                 cursor.start_row(i)
@@ -154,6 +164,29 @@ class RowKernel(Piece):
                 done.value = j + minimum(trips * lanes, count)
         with when(streams):
             builder().fence("seq_cst")  # streamed stores keep no order of their own
+
+    def _short_row(
+        self, inputs: dict[int, _Cursor], out: _Cursor, numbers: dict[int, Value], i: Value, columns: Value
+    ) -> None:
+        """The last vector overlaps the one before, so it is computed first and stored last."""
+        lanes, size = out.lanes, out.dtype.itemsize
+        for cursor in inputs.values():
+            cursor.start_row(i)
+        out.start_row(i, is_read=False)
+        for run in loop(0, 2):
+            start, place = select(run == 0, columns - lanes, 0), select(run == 0, out.buffer, out.row)
+            for cursor in inputs.values():
+                cursor.first = select(
+                    cursor.is_broadcast, cursor.buffer, cursor.row + start * cursor.dtype.itemsize
+                )
+            for trip in loop(0, select(run == 0, 1, (columns - 1) // lanes)):
+
+                def vector(slot: int, dtype: DType) -> Value:
+                    return load(inputs[slot].vector(trip), dtype, lanes)  # noqa: B023
+
+                x = evaluate(self.steps, vector, lambda slot, _: numbers[slot], None)
+                store(place + trip * lanes * size, x.splat(lanes))
+        store(out.row + (columns - lanes) * size, load(out.buffer, raw_type(out.dtype), lanes))
 
     def _plain_row(
         self,

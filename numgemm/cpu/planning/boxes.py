@@ -59,7 +59,7 @@ def choose(
     # Joining rows pays for longer ones where it stages nothing more for each box.
     is_free = all(s[-2] in (0, s[-1] * shape[-1]) or slot in strided for slot, s in enumerate(strides))
     is_short = shape[-1] * widest <= (
-        LINE * (4 if is_free else 2) - 1 if is_short_formula else _SHORT_ROW_BYTES
+        (4 * LINE - 1 if is_short_formula else _SHORT_ROW_BYTES) if is_free else 2 * LINE - 1
     )
     if len(sizes) > _MOST_SLOTS or not (strided or is_short):
         return None
