@@ -26,6 +26,7 @@ class BoundProblem(NamedTuple):
 class Script(NamedTuple):
     steps: Sequence[BoundProblem]
     arena_bytes: int  # of all temporaries. A run provides them, and they hold anything at its start
+    has_overlaps: bool = False  # whether an array that is written may share bytes with another
 
 
 # Runs a script on a list of arrays, of which it needs only the addresses, and on the bytes of its numbers.

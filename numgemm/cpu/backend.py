@@ -26,7 +26,17 @@ from numgemm.core.problems import (
 from numgemm.core.script import Binding, Replay, Script, Template
 from numgemm.core.strides import Strides
 from numgemm.cpu.machine import isa, tuning
-from numgemm.cpu.planning import attention, elementwise, gathers, panels, products, scans, selections, sweeps
+from numgemm.cpu.planning import (
+    attention,
+    elementwise,
+    gathers,
+    panels,
+    products,
+    scans,
+    selections,
+    sweeps,
+    wavefronts,
+)
 from numgemm.cpu.planning.panels import Panels
 from numgemm.cpu.runtime import thread_count, threads
 from numgemm.cpu.runtime.job import BoundCommand, Command, job_words
@@ -76,18 +86,28 @@ def _job(commands: Sequence[BoundCommand], arena_bytes: int, count: int) -> byte
     return struct.pack(f"={len(words)}q", *words)
 
 
-def _replay(commands: Sequence[BoundCommand], arena_bytes: int, on_tensors: bool) -> Replay:
-    if any([bound.command.is_parallel for bound in commands]):
-        return threads.parallel(functools.partial(_job, commands, arena_bytes), on_tensors)
-    return threads.serial(_job(commands, arena_bytes, 1))
+def _for_threads(script: Script, count: int) -> Script:
+    return wavefronts.interleaved(script, count * tuning.current().pace.wavefront_bytes)
+
+
+def _job_for(script: Script, commands: Sequence[BoundCommand] | None, count: int) -> bytes:
+    """The `commands` are the script's, if it has been planned."""
+    own = _for_threads(script, count)
+    return _job(commands if commands and own is script else _planned(own), script.arena_bytes, count)
 
 
 def compile_script(script: Script, on_tensors: bool) -> Replay:
-    return gathers.checking(_replay(_planned(script), script.arena_bytes, on_tensors), _fault_place(script))
+    commands = _planned(script)
+    if any([bound.command.is_parallel for bound in commands]):
+        replay = threads.parallel(functools.partial(_job_for, script, commands), on_tensors)
+    else:
+        replay = threads.serial(_job(commands, script.arena_bytes, 1))
+    return gathers.checking(replay, _fault_place(script))
 
 
 def template(script: Script, on_tensors: bool) -> Template:
-    commands, count = _bound(script, prepare), thread_count.for_this_call(on_tensors)
+    count = thread_count.for_this_call(on_tensors)
+    commands = _bound(_for_threads(script, count), prepare)
     words = job_words(commands, script.arena_bytes, count, threads.worker())
     fault_place = _fault_place(script)
     if not any([bound.command.is_parallel for bound in commands]):
@@ -95,7 +115,7 @@ def template(script: Script, on_tensors: bool) -> Template:
 
     def revive(job: bytes, its_script: Callable[[], Script]) -> Replay:
         def job_for(now: int) -> bytes:
-            return job if now == count else _job(_planned(same := its_script()), same.arena_bytes, now)
+            return job if now == count else _job_for(its_script(), None, now)
 
         return gathers.checking(threads.parallel(job_for, on_tensors), fault_place)
 
@@ -105,7 +125,8 @@ def template(script: Script, on_tensors: bool) -> Template:
 def pack(b: HostArray, group_size: int | None, on_tensors: bool) -> tuple[HostArray, Panels]:
     def run(command: Command, arrays: list[Any]) -> None:
         bound = BoundCommand(command, [Binding(slot, 0) for slot in range(len(arrays))], 0)
-        _replay([bound], 0, on_tensors)(arrays, b"")
+        job = functools.partial(_job, [bound], 0)
+        (threads.parallel(job, on_tensors) if command.is_parallel else threads.serial(job(1)))(arrays, b"")
 
     return panels.pack(isa.current(), b, group_size, run)
 

@@ -46,6 +46,7 @@ class Program:
     def __init__(self, inputs: Inputs) -> None:
         self.inputs = inputs
         self.shapes, self.strides = list(inputs.shapes), list(inputs.strides)
+        self.has_overlaps = bool(inputs.overlaps)
         self.work: list[Work] = []
         self.new_arrays: dict[int, tuple[Shape, DType]] = {}  # by place, with their physical shapes
         self.views: dict[int, tuple[int, int]] = {}  # the array that each lies in, and how many bytes in

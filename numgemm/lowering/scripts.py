@@ -32,7 +32,7 @@ def write_script(program: Program) -> tuple[Script, Numbers]:
             array, start = homes.get(base, (base, 0))
             bindings.append(Binding(array, start + offset))
         steps.append(BoundProblem(problem, bindings, spans[packer.key]))
-    return Script(steps, arena_bytes), numbers
+    return Script(steps, arena_bytes, program.has_overlaps), numbers
 
 
 def _require_possible_sizes(inputs: Inputs) -> None:

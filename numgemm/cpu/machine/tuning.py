@@ -90,6 +90,8 @@ class Pace:
     followed_row_bytes: int = NEVER  # the processor's own prefetcher follows rows of b that are so long
     far_result_bytes: int  # for each thread, of a result that its own caches cannot hold
 
+    wavefront_bytes: int  # for each thread, which keep a slab from one elementwise step to the next
+
     # From so much traffic, results are stored past the caches. Zen 3, adding 51 MB arrays: 9 ms against 13.
     streamed_bytes: int
     streamed_stack_bytes: int = NEVER  # the same for stacks of tiny matrices
@@ -112,6 +114,7 @@ _ZEN = {
     # A core reaches only the 32 MiB of its own die, though glibc may count them all.
     "streamed_bytes": 48 * MIB,
     "streamed_stack_bytes": 24 * MIB,
+    "wavefront_bytes": 2 * MIB,  # Its third-level cache is as quick for stencils as its second.
 }
 _ZEN3 = _ZEN | {
     "spread_columns": 4096,  # 64 of 1 x 2017 x 256: 11 ms against 21. Later ones lose by it
@@ -139,6 +142,7 @@ def for_processor(name: str, level2_bytes: int, level3_bytes: int) -> Tuning:
         few_strips_block_bytes=level2 // 4,
         block_bytes=level2 // 2,
         far_result_bytes=2 * level2,
+        wavefront_bytes=level2,
         streamed_bytes=(level3_bytes or 32 * MIB) * 3 // 2,
     )
     return Tuning(Order(transposed_column_bytes=level2 // 768), pace).but(**MICROARCHITECTURES.get(name, {}))

@@ -9,6 +9,7 @@ from numgemm.core import cache
 from numgemm.core.dtypes import DType
 from numgemm.core.formula import Formula, loaded_slots
 from numgemm.core.problems import Elementwise
+from numgemm.core.sizes import least
 from numgemm.core.strides import Shape, ceil_div, round_up
 from numgemm.cpu.kernels.boxes import BoxRecord, BoxTask
 from numgemm.cpu.kernels.rows import SHORT_FORMULA, ElementwiseRecord, ElementwiseTask, RowKernel, StridedTask
@@ -21,6 +22,7 @@ from numgemm.cpu.planning.sizes import odd_lines
 from numgemm.cpu.runtime.job import WHOLE, Command, Header, Pass
 
 _FEW_ELEMENTS = 2048  # which repay no staging
+_MOST_STREAMS = 3
 _UNITS: Shape = 1, 1, 256  # of the items, rows and columns of a task
 _TASKS_PER_THREAD = 4
 # Ctrl-C is heard between tasks, and a dear formula may take 100 times its estimate.
@@ -81,7 +83,9 @@ def prepare(isa: InstructionSet, tuning: Tuning, problem: Elementwise) -> Comman
     size, traffic = math.prod(shape), 0
     for dtype, steps in zip(dtypes, strides, strict=True):
         traffic += size * dtype.itemsize * all(steps)  # broadcast operands add next to nothing
-    record = ElementwiseRecord(kernel=kernel, streams=traffic > tuning.pace.streamed_bytes)
+    # Further inputs are likely to be a stencil's views of one array.
+    footprint = least(traffic, _MOST_STREAMS * size * max([dtype.itemsize for dtype in dtypes]))
+    record = ElementwiseRecord(kernel=kernel, streams=footprint > tuning.pace.streamed_bytes)
     cycles, scratch_bytes, units = traffic // 24 + size * len(formula) // 32, 0, _UNITS
     sizes, is_short_formula = [dtype.itemsize for dtype in dtypes], len(formula) <= SHORT_FORMULA
     if is_short_formula and boxes.suits_strided_task(shape, sizes, strides):
