@@ -206,7 +206,7 @@ class MatmulPlan(Stored):
             state = pickling.migrated("MatmulPlan", state)
             terms = Terms(*[pickling.decode(state["terms"][name]) for name in Terms._fields])
             post_ops = [
-                TracedPostOp(pickling.decode_formula(op))
+                TracedPostOp.of(pickling.decode_formula(op))
                 if isinstance(op, list)
                 else chain.map_operand(op, pickling.decode)
                 for op in state["post_ops"]

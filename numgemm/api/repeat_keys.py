@@ -80,6 +80,12 @@ def _read_device_array(x: Any) -> Sketch:
     return _sketch(site, site.view("", x))
 
 
+def _read_function(x: Any) -> Any:
+    if (traced := imported("numgemm.capture.post_ops").recall(x)) is None:
+        raise TypeError("only the full path traces it")
+    return traced.label, traced.constants
+
+
 def _as_label(x: Any) -> Label:
     return Label((x,))
 
@@ -99,6 +105,8 @@ class _Readers(dict[type, Reader]):
             reader = _read_dpnp
         elif hasattr(kind, "__cuda_array_interface__") or hasattr(kind, "__sycl_usm_array_interface__"):
             reader = _refuse if hasattr(kind, "__torch_function__") else _read_device_array
+        elif any("__call__" in vars(base) for base in kind.__mro__):
+            reader = _read_function
         else:
             return _refuse
         self[kind] = reader  # which keeps the type alive, since a key holds its address

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from numgemm.calls.call import Call
 from numgemm.calls.post_ops import Accumulate, Beta, Binary, Eltwise, Prelu
-from numgemm.calls.tracing import trace
-from numgemm.core.cache import lazy_attribute
+from numgemm.core.cache import imported
 from numgemm.core.formula import Formula
 from numgemm.lowering.operands import Argument, fixed_number
 from numgemm.lowering.stages import Stage
@@ -18,26 +17,30 @@ from numgemm.lowering.stages import Stage
 MAX_POST_OPS = 32
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class TracedPostOp:
-    """A user's function, as it was when it was traced.
+    """A user's function, as it was when it was traced. Its float steps are float64 until a call retypes them.
 
-    Its constants become run-time numbers, so that a closure over a new value compiles nothing.
+    Its constants are run-time numbers, so that a closure over a new value compiles nothing.
     """
 
-    formula: Formula
+    blank: Formula  # without the constants' values
+    label: str  # of that, for a call's key
+    constants: tuple[Any, ...]
 
-    @lazy_attribute
-    def blank(self) -> Formula:
-        return tuple(step._replace(detail=None) if step.op == "constant" else step for step in self.formula)
+    @staticmethod
+    def of(steps: Formula, constants: Iterable[Any] | None = None) -> TracedPostOp:
+        """Without `constants`, the steps hold them, as `formula` writes them."""
+        if constants is None:
+            stored: list[Any] = [step.detail for step in steps if step.op == "constant"]
+            constants = [x if type(x) is int else float.fromhex(str(x)) for x in stored]
+        blank = tuple(step._replace(detail=None) if step.op == "constant" else step for step in steps)
+        return TracedPostOp(blank, repr(blank), tuple(constants))
 
-    @lazy_attribute
-    def label(self) -> str:
-        return repr(self.blank)
-
-    @lazy_attribute
-    def constants(self) -> tuple[float, ...]:
-        return tuple(float.fromhex(str(step.detail)) for step in self.formula if step.op == "constant")
+    @property
+    def formula(self) -> Formula:
+        stored = (x if type(x) is int else x.hex() for x in self.constants)
+        return tuple(x._replace(detail=next(stored)) if x.op == "constant" else x for x in self.blank)
 
 
 # A name stands for an `Eltwise` with its defaults.
@@ -58,7 +61,7 @@ def _checked(op: Any) -> CheckedPostOp:
     if isinstance(op, CheckedPostOp):
         return op
     if callable(op) and not isinstance(op, type):
-        return TracedPostOp(trace(op))
+        return imported("numgemm.capture.post_ops").trace(op)
     raise TypeError(f"post_ops must hold names, Eltwise, Binary, Accumulate, Prelu or functions, not {op!r}")
 
 
@@ -92,7 +95,7 @@ def gather(
         elif isinstance(op, Prelu):
             stage = Stage("prelu", None, (argument(f"post_ops[{place}]'s slope", op.slope),))
         elif isinstance(op, TracedPostOp):
-            stage = Stage("function", op.blank, tuple(map(call.number, op.constants)))
+            stage = Stage("function", op.blank, tuple([call.argument("a constant", x) for x in op.constants]))
         elif (old := call.old_out()) is None:
             raise ValueError(f"post_ops[{place}] is Accumulate, which adds to out: pass out=")
         else:

@@ -28,7 +28,7 @@ class Traced(NamedTuple):
     returns: type | None  # np.ndarray, or the type of a flat tuple of them
 
 
-class _Tracer:
+class Tracer:
     """What `surroundings` asks."""
 
     is_leaf = staticmethod(leaves.is_leaf)
@@ -75,11 +75,13 @@ def _record(
     recorder: Recorder, function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]
 ) -> Traced:
     with np.errstate(all="ignore"):
-        returned, reader = surroundings.run(function, arguments, keywords, _Tracer())
+        returned, reader = surroundings.run(function, arguments, keywords, Tracer())
         build = results.taken_apart(returned, found := list[Any]())
         listed = [*map(results.result_of, found)]
         attention.rewrite(recorder)
         trace = Trace(recorder, listed)
+        if any(x.op == "argument" for x in trace.nodes):
+            recorder.refuse("it keeps a value from inside a post-op's function")
     is_flat = (
         isinstance(returned, tuple)
         and not results.is_value(returned)

@@ -44,6 +44,8 @@ def dispatch(name: str, real: Any, form: Callable[..., Any] | None, arguments: A
         for x in items_in((arguments, keywords)):
             if type(x) is Block or type(x) is Array:
                 host.fold(x)
+                if recorder.paths is not None:
+                    recorder.paths.writer.note(x)
     recorder.is_inside = True
     try:
         result = _fused(name, form, arguments, keywords)
@@ -59,7 +61,7 @@ def dispatch(name: str, real: Any, form: Callable[..., Any] | None, arguments: A
         storage.is_host &= recipe is not None and not storage.is_outside
     if recipe is not None:
         host.give_recipes(result, recipe)
-    return result
+    return result if recorder.paths is None else recorder.paths.decided(result)
 
 
 def _fused(name: str, form: Callable[..., Any] | None, arguments: Any, keywords: Any) -> Any:

@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from numgemm.capture import host, library, scalars
+from numgemm.capture import host, library, reals, scalars
 from numgemm.capture.dispatch import FUNCTIONS, as_array, dispatch
 from numgemm.capture.functions import elementwise, indexing, weights
 from numgemm.capture.leaves import Numbers, Weights
 from numgemm.capture.recorder import current
 from numgemm.capture.scalars import PYTHON_NUMBERS, on_numbers, real_value
-from numgemm.capture.symbols import Array, Block, Number, number, term_of, weakly
+from numgemm.capture.symbols import Array, Block, Number, number, term_of
 from numgemm.containers.packed import PackedMatrix
 from numgemm.core.dtypes import BOOL, FLOATS
 from numgemm.graph import views
@@ -68,10 +68,9 @@ def _operator(name: str, ufunc: Any) -> Callable[..., Any]:
             and operands[1] == 2
         ):
             return np.square(operands[0])  # NumPy's shortcut has another type.
-        result = elementwise.call_ufunc(ufunc, *operands)
-        if all(map(_is_python, operands)) and type(result) is Array and result._dtype != BOOL:
-            return weakly(result, float if result._dtype in FLOATS else int)
-        return result
+        if all(map(_is_python, operands)):
+            return reals.operate(name, real, ufunc, *operands)
+        return elementwise.call_ufunc(ufunc, *operands)
 
     def method(*operands: Any) -> Any:
         if len(operands) > ufunc.nin:
@@ -91,9 +90,11 @@ def _leaves_it_to(x: Any, operands: tuple[Any, ...], name: str) -> bool:
     """Python repeats a sequence, and compares a number with anything, by itself."""
     if type(x) in (Number, Array, Block, Numbers, Weights):
         return False
-    has_number = any(type(y) is Number for y in operands)
+    has_number = any(
+        type(y) is Number or (name in ("eq", "ne") and type(y) is Array and y._weak) for y in operands
+    )
     if has_number:
-        return not isinstance(x, np.ndarray | np.generic | int | float)
+        return not isinstance(x, np.ndarray | np.generic | int | float | complex)
     return name in ("eq", "ne") and (x is None or isinstance(x, str))
 
 
@@ -146,6 +147,12 @@ def _item(x: Any, *index: Any) -> Any:
     if x._dtype == BOOL:
         return bool(element) if host.recipe_of(None, (x,)) else element
     return (scalars.to_float if x._dtype in FLOATS else scalars.to_int)(element)
+
+
+def _round(x: Any, digits: Any = None) -> Any:
+    if digits is None:
+        return scalars.of_elements(round, x)
+    return dispatch("round", round, reals.round_to, (x, digits), {}) if x._weak else np.round(x, digits)
 
 
 def _as_real_array(x: Any, dtype: Any = None, copy: Any = None) -> Any:
@@ -242,8 +249,11 @@ def _add_to_arrays() -> None:
     )
     conversions: dict[Any, str] = {
         bool: _BRANCH,
-        operator.index: "it uses an array's element as a count, a size or an axis",
-        **{x: f"it makes a real {x.__name__} of an array's element" for x in (float, int, complex)},
+        operator.index: "it uses an array's element as a count, a size, an axis or a list's index",
+        **{
+            x: f"it hands an array's element to a function with no fused form, as a real {x.__name__}"
+            for x in (float, int, complex)
+        },
     }
     for convert, reason in conversions.items():
         _special(Array, **{convert.__name__: functools.partialmethod(real_value, convert, reason)})
@@ -259,9 +269,11 @@ def _add_to_arrays() -> None:
             if spec
             else repr(self)
         ),
-        round=lambda self, digits=None: (
-            scalars.to_int(np.rint(self)) if digits is None else np.round(self, digits)
-        ),
+        round=_round,
+        **{
+            x.__name__: lambda self, x=x: scalars.of_elements(x, self)
+            for x in (math.floor, math.ceil, math.trunc)
+        },
         array=_as_real_array,
         array_namespace=lambda self, api_version=None: library.namespace(),
         copy=lambda self: self.copy(),
@@ -394,5 +406,6 @@ def install() -> None:
         _add_protocols(kind)
     _add_to_numbers()
     _add_to_arrays()
+    _define(Array, **{name: reals.Member(name, x) for name, x in vars(Array).items() if name[0] != "_"})
     _add_to_lists()
     _add_to_weights()

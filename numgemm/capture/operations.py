@@ -260,7 +260,7 @@ def where(graph: Recorder, condition: Value, x: Value, y: Value) -> Value:
         dtype = FLOAT32 if dtype == FLOAT8_E5M2 else FLOAT64
 
     def convert(z: Value) -> Node:
-        if z.weak is int and dtype not in FLOATS:  # here alone, NumPy wraps it
+        if z.weak is int and dtype not in FLOATS and type(z.term) is not Node:  # here alone, NumPy wraps it
             return graph.number(graph.within(z.term, -(2**63), 2**64 - 1, dtype.name), dtype)
         return graph.convert(z, dtype)
 
@@ -298,6 +298,8 @@ def astype(graph: Recorder, x: Value, given: Any) -> Value:
     target = FLOAT32 if given is graph.own_types.get(dtype) else dtype
     truncates = x.dtype in FLOATS and dtype not in FLOATS and dtype != BOOL
     term = graph.add("truncate", dtype, x.term) if truncates else graph.cast(x.term, target)
+    if dtype == FLOAT32 and graph.paths:  # A post-op's floats all have one type, so a cast would not round.
+        term = graph.apply("to_float32", term)
     return Value(graph.cast(term, working(dtype)), dtype)
 
 

@@ -136,6 +136,8 @@ class _Template:
             return _PackedSlots(x._leaf.format, tuple(map(self._convert, x._parts)))
         if kind is Label:
             return Label(map(self._convert, x))
+        if kind is chain.TracedPostOp:
+            return chain.TracedPostOp(x.blank, x.label, tuple(map(self._convert, x.constants)))
         if isinstance(x, _POST_OPS):
             return _with_fields(x, self._convert)
         if isinstance(x, list) and kind is not Numbers:  # One from outside the function has a stand-in.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 
 from numgemm.calls.call import view
 from numgemm.capture.recorder import CONSTANT, READ, Leaf, Pool
-from numgemm.graph.terms import Source, Term, Values, ancestors
+from numgemm.graph.terms import Term, Values, ancestors
 
 _order = itertools.count()
 
@@ -81,14 +82,9 @@ class Plan:
         self.leaves = [x.leaf for x in found if x.leaf is not None]
 
     def run(self, pool: Pool) -> Any:
-        def read(source: Source) -> Any:
-            leaf = self._owners[source.input]
-            value = pool[leaf.source][leaf.place]
-            return value if source.axis is None else np.shape(value)[source.axis]
-
         made: dict[Any, Any] = {}
         if self._terms:
-            values = Values(read)
+            values = Values(functools.partial(pool.value_of, self._owners))
             made = {term: values[term] for term in self._terms}
 
         def value_of(x: Any) -> Any:

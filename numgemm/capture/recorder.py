@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
 
 from numgemm.core.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT64, NARROW_FLOATS, DType, value_range
 from numgemm.core.tracing import tracing
@@ -45,6 +47,11 @@ class Pool(NamedTuple):
     derived: list[Any]  # by NumPy, from those
     constant: list[Any]
 
+    def value_of(self, owners: Sequence[Leaf], source: Source) -> Any:
+        leaf = owners[source.input]
+        value = self[leaf.source][leaf.place]
+        return value if source.axis is None else np.shape(value)[source.axis]
+
 
 READ, DERIVED, CONSTANT = range(3)
 
@@ -77,9 +84,13 @@ def current() -> Recorder:
     return recorder
 
 
+def is_users(frame: Any) -> bool:
+    return str(frame.f_globals.get("__name__")).partition(".")[0] not in _LIBRARIES
+
+
 def users_line() -> Line | None:
     frame: Any = sys._getframe(1)
-    while frame is not None and str(frame.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES:
+    while frame is not None and not is_users(frame):
         frame = frame.f_back
     return frame and (frame.f_code.co_filename, frame.f_lineno)
 
@@ -94,6 +105,7 @@ class Recorder(Graph):
         self.owners: list[Leaf] = []  # of each input
         self.host_steps: list[Any] = []
         self.operations = 0
+        self.paths: Any = None  # of the post-op's function that is running, which may branch on its argument
         self.is_inside = False  # an operation, whose parts do not count as the function's own
         self.written: list[Any] = []  # the storages that this operation has written
         self.writes_outside = self.has_loose_scalars = self.must_start_again = False

@@ -9,13 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from numgemm.capture import host
+from numgemm.capture import faults, host, reals, surroundings
 from numgemm.capture.dispatch import dispatch
-from numgemm.capture.functions.elementwise import astype
 from numgemm.capture.leaves import Numbers
 from numgemm.capture.recorder import Unsupported, current
-from numgemm.capture.symbols import Array, Block, Number, Symbol, number, term_of, weakly
-from numgemm.core.dtypes import FLOAT64, INT64
+from numgemm.capture.symbols import Array, Block, Number, Symbol, number, term_of
 from numgemm.graph.terms import Term, apply, hint, settle
 
 PYTHON_NUMBERS = (Number, bool, int, float, complex)
@@ -44,6 +42,8 @@ def arithmetic(function: Callable[..., Any], x: Any, y: Any) -> Any:
 
 def real_value(x: Any, convert: Callable[[Any], Any], reason: str) -> Any:
     """What Python needs as a real object, which then steers the trace."""
+    if convert is bool and current().paths and not host.recipe_of(None, (x,)):
+        return current().paths.branch(x)
     try:
         found = x if type(x) is Number else host.derive(convert, x)
     except Unsupported:
@@ -51,20 +51,22 @@ def real_value(x: Any, convert: Callable[[Any], Any], reason: str) -> Any:
     return convert(settle(term_of(found)))
 
 
-def _converter(kind: type) -> Callable[..., Any]:
-    def converted(x: Array) -> Array:
-        if x._shape:
-            raise Unsupported(f"it makes a Python {kind.__name__} of a whole array, as math's functions do")
-        return weakly(astype(x, FLOAT64 if kind is float else INT64), kind)
+def of_elements(function: Callable[..., Any], *given: Any) -> Any:
+    """One of `math`'s functions, `float`, `int` or `round`. The host runs it on scalars that it can have."""
+    name = function.__name__
+    if host.recipe_of(None, given) and not any(type(x) is Block and x._shape for x in given):
+        return dispatch(name, function, None, given, {})
+    form = functools.partial(reals.apply, name) if name in reals.MATH else None
+    return dispatch(name if form else f"math.{name}", None, form, given, {})
 
+
+def _converter(kind: type) -> Callable[..., Any]:
     def convert(*given: Any, **keywords: Any) -> Any:
         if len(given) != 1 or keywords or type(x := given[0]) not in (Number, Array, Block):
             return kind(*given, **keywords)
         if type(x) is Number:
             return x if x.__class__ is kind else on_numbers(kind, x)
-        if host.recipe_of(None, given):
-            return dispatch(kind.__name__, kind, None, given, {})
-        return dispatch(kind.__name__, None, converted, given, {})
+        return x if x._weak is kind else of_elements(kind, x)
 
     return convert
 
@@ -72,19 +74,29 @@ def _converter(kind: type) -> Callable[..., Any]:
 to_float, to_int = _converter(float), _converter(int)
 
 
+def _must_branch(x: Any, y: Any) -> bool:
+    """Whether a post-op's function could tell a `select` from the winner itself."""
+    if (paths := current().paths) is None or x.__class__ is y.__class__:
+        return False
+    may_raise = isinstance(x, np.generic) != isinstance(y, np.generic) and faults.may_be_handled()
+    return paths.asks_types or may_raise
+
+
 def _extreme(function: Callable[..., Any], beats: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     """It needs no trace for each outcome."""
 
     def pick(best: Any, x: Any) -> Any:
+        if surroundings.habits().tests_identity and (
+            current().paths or {type(best), type(x)} <= {*PYTHON_NUMBERS}
+        ):
+            return function(best, x)
         if type(best) in PYTHON_NUMBERS and type(x) in PYTHON_NUMBERS and best.__class__ is x.__class__:
             return on_numbers(function, best, x)
         is_scalar = all(
             type(y) in PYTHON_NUMBERS or (isinstance(y, Array) and not y._shape) for y in (best, x)
         )
-        if is_scalar and not host.recipe_of(None, (best, x)):
-            result = np.where(beats(x, best), x, best)[()]
-            is_weak = all(type(y) in PYTHON_NUMBERS or y._weak for y in (best, x))
-            return result.item() if is_weak else result
+        if is_scalar and not host.recipe_of(None, (best, x)) and not _must_branch(best, x):
+            return dispatch(function.__name__, None, reals.choose, (beats(x, best), x, best), {})
         return function(best, x)
 
     def extreme(*given: Any, **keywords: Any) -> Any:
@@ -109,44 +121,47 @@ def _type(*given: Any, **keywords: Any) -> Any:
     )
 
 
+def lacks(x: Any, name: str) -> bool:
+    """Whether it stands for one of Python's numbers, which has no such attribute."""
+    return (type(x) is Number or (type(x) is Array and x._weak is not None)) and not hasattr(
+        x.__class__, name
+    )
+
+
+def _print(*values: Any, **keywords: Any) -> None:
+    """Text that is only printed cannot change a post-op's result."""
+    print(*["<traced number>" if current().paths and isinstance(x, Array) else x for x in values], **keywords)
+
+
+def _id(x: Any) -> int:
+    return current().refuse("it takes the id of a number") if type(x) is Array else id(x)
+
+
 BUILT_INS: dict[Any, Callable[..., Any]] = {
     float: to_float,
     int: to_int,
     len: _length,
+    id: _id,
+    print: _print,
+    hasattr: lambda x, name: not lacks(x, name) and hasattr(x, name),
+    getattr: lambda x, name, *default: (
+        default[0] if default and lacks(x, name) else getattr(x, name, *default)
+    ),
     type: _type,
     min: _extreme(min, operator.lt),
     max: _extreme(max, operator.gt),
 }
 
-_UFUNC_NAMES = {"pow": "power", "fabs": "abs"}
-
 
 def of_math(function: Callable[..., Any]) -> Callable[..., Any]:
-    name = function.__name__
-    ufunc = getattr(np, _UFUNC_NAMES.get(name, "arc" + name[1:] if name.startswith("a") else name), None)
-    if name in ("prod", "fsum", "dist", "sumprod"):  # They take sequences.
+    if function.__name__ in ("prod", "fsum", "dist", "sumprod"):  # They take sequences.
         return function
 
     def extended(*given: Any, **keywords: Any) -> Any:
         if keywords or not any(issubclass(type(x), Symbol) for x in given):
             return function(*given, **keywords)
-        if host.recipe_of(None, given) and any(type(x) not in PYTHON_NUMBERS for x in given):
-            return dispatch(name, function, None, given, {})
-        numbers = [x if type(x) in PYTHON_NUMBERS else to_float(x) for x in given]
-        if all(type(x) in PYTHON_NUMBERS for x in numbers):
-            return on_numbers(function, *numbers)
-        if (
-            not isinstance(ufunc, np.ufunc)
-            or ufunc.nin != len(given)
-            or ufunc.nout > 1
-            or name == "remainder"
-        ):
-            current().refuse(f"it uses math.{name} on an array's element: use NumPy's ufunc")
-        result = ufunc(*numbers)
-        return (
-            (to_int if name in ("floor", "ceil", "trunc") else to_float)(result)
-            if result.dtype != bool
-            else result
-        )
+        if all(type(x) in PYTHON_NUMBERS for x in given):
+            return on_numbers(function, *given)
+        return of_elements(function, *given)
 
     return extended

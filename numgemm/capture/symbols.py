@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -46,7 +47,7 @@ def term_of(x: Any) -> Scalar:
     if type(x) is not Number:
         return x
     if x._term.table is not current().terms:
-        current().refuse("it uses a value that belongs to another call")
+        current().refuse("it keeps a value from another call")
     return x._term
 
 
@@ -106,12 +107,15 @@ class Array(Symbol):
         return np.ndarray if type(self) is Block else self._weak or self._dtype.type
 
     def __repr__(self) -> str:
+        if (recorder := self._storage.recorder).paths is not None:
+            with contextlib.suppress(TypeError):  # Debuggers and tracebacks call it too.
+                recorder.refuse("it turns its argument into text")
         return f"<traced {self._dtype} of shape {tuple(map(hint, self._shape))}>"
 
     @property
     def _recorder(self) -> Recorder:
         if self._storage.recorder is not (recorder := current()):
-            recorder.refuse("it uses a value that belongs to another call")
+            recorder.refuse("it keeps a value from another call")
         return recorder
 
     @property
@@ -160,7 +164,9 @@ def fresh(value: Value, is_array: bool = False) -> Array:
 
 
 def weakly(x: Array, kind: type) -> Array:
-    result = fresh(Value(current().cast(x._value.term, DEFAULT_TYPES[kind]), DEFAULT_TYPES[kind]))
+    """A post-op holds Python's integers as floats, which have their range, and pass NaN on."""
+    dtype = DEFAULT_TYPES[float if kind is int and current().paths else kind]
+    result = fresh(Value(current().cast(x._value.term, dtype), dtype))
     result._weak = kind
     return result
 

@@ -36,7 +36,7 @@ _ADDED_IN_2 = {
 }
 
 # What a traced function holds beside operations.
-_TRACED_STEPS = {"input", "constant", "cast", "library", "traced"}
+_TRACED_STEPS = {"input", "constant", "cast", "truncate", "store", "library", "traced"}
 
 _PAIRS_AT_ONCE = 1 << 16  # so that the temporaries stay in the cache
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from numgemm.core.dtypes import BOOL
+from numgemm.core.dtypes import BY_NAME
 from numgemm.core.formula import COMPARISONS, Formula
 from numgemm.core.strides import Shape
 from numgemm.lowering.operands import Argument, Recipe
@@ -30,6 +30,9 @@ def apply(recipe: Recipe, x: int, stages: Sequence[Stage]) -> int:
     """They work in the type of `x`."""
     dtype = recipe.dtype(x)
     for kind, detail, arguments in stages:
+        if kind == "function":
+            x = _inline(recipe, x, detail, arguments)
+            continue
         terms = [recipe.read(argument, dtype) for argument in arguments]
         if kind == "eltwise":
             x = recipe.apply("mul", recipe.apply(detail, x, *terms[:-1]), terms[-1])
@@ -38,12 +41,10 @@ def apply(recipe: Recipe, x: int, stages: Sequence[Stage]) -> int:
         elif kind == "prelu":
             negative = recipe.test("lt", x, recipe.constant(0, dtype))
             x = recipe.apply("select", negative, recipe.apply("mul", terms[0], x), x)
-        elif kind == "accumulate":
+        else:
             old, scale, zero_point = terms
             added = recipe.apply("multiply_add", scale, recipe.apply("sub", old, zero_point), x)
             x = recipe.apply("select", recipe.test("eq", scale, recipe.constant(0, dtype)), x, added)
-        else:
-            x = _inline(recipe, x, detail, terms)
     return x
 
 
@@ -51,13 +52,13 @@ def combine(recipe: Recipe, op: str, x: int, y: int) -> int:
     return recipe.test(op, x, y) if op in COMPARISONS else recipe.apply(op, x, y)
 
 
-def _inline(recipe: Recipe, x: int, function: Formula, constants: list[int]) -> int:
+def _inline(recipe: Recipe, x: int, function: Formula, constants: Sequence[Argument]) -> int:
     terms: list[int] = []
     numbers = iter(constants)
     for op, dtype, arguments, detail in function:
+        retyped = recipe.dtype(x) if dtype == "float64" else BY_NAME[dtype]
         if op in ("input", "constant"):
-            terms.append(x if op == "input" else next(numbers))
+            terms.append(x if op == "input" else recipe.read(next(numbers), retyped))
         else:
-            retyped = BOOL if dtype == "bool" else recipe.dtype(x)
             terms.append(recipe.add(op, retyped, *(terms[i] for i in arguments), detail=detail))
     return recipe.apply("traced", terms[-1])

@@ -88,6 +88,13 @@ def unrelated_handler(v):
         return 1.0 if v > 0 else 2.0
 
 
+def lacks_a_shape(v):
+    try:
+        return len(v.shape)
+    except AttributeError:
+        return 1.0 if v > 0 else 2.0
+
+
 def prints(v):
     print("at", v)
     return 1.0 if v > 0 else 2.0
@@ -138,6 +145,8 @@ STEPS = {
     "type of max": lambda v: 1.0 if isinstance(max(0, v), float) else 2.0,
     "winner of max": lambda v: 1.0 if max(0.0, v) is v else 2.0,
     "callable object": Callable(),
+    "an object's method": lambda v, helper=Callable(): 1.0 if helper.exact_type(v) > 0 else 2.0,  # noqa: B008
+    "missing attribute": lacks_a_shape,
 }
 
 
@@ -265,8 +274,7 @@ def test_the_limit_on_paths_is_named():
     [
         (lambda v: math.ldexp(v, 2), "ldexp"),
         (lambda v: math.fsum([v, v]), "fused form"),
-        (np.spacing, "spacing"),
-        (lambda v: np.add(v, 1, dtype="float32"), "dtype"),
+        (lambda v: np.median([v, 1]), "median"),
         (lambda v: [1, 2][int(v)], "index"),
         (lambda v: int(v) >> 1, "bits"),
         (lambda v: int(v) & 1, "comparisons"),
@@ -316,9 +324,13 @@ def test_foreign_code_that_tells_a_symbol_from_a_float():
             return float(decimal.Decimal(v))
         return 0.0
 
-    helper = Callable()
+    def unfollowed(v):
+        seen.append(None)
+        return helper.exact_type(v)
+
+    helper, seen = Callable(), []
     assert_refused(converts, "type")
-    assert_refused(lambda v: helper.exact_type(v), "type")
+    assert_refused(unfollowed, "type")
 
 
 def test_an_object_that_holds_a_generator():

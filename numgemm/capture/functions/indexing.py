@@ -215,7 +215,8 @@ def setitem(x: Array, key: Any, value: Any) -> None:
         )
     rank = len(mask._shape)
     for size, full in zip(mask._shape, view._shape[axis:], strict=False):
-        recorder.check(_require_match, size, full)
+        if size != full:
+            recorder.check(_require_match, size, full)
     chosen = arranged(mask, [*range(rank), *[None] * (len(view._shape) - axis - rank)])
     scalar = recorder.view(node, (), (views.FIRST,) * len(node.shape))
     write(view, operations.where(recorder, chosen._value, Value(scalar, x._dtype), view._value).term)

@@ -6,24 +6,44 @@ each read as a place, and gives a symbol for an array or a number. Later calls v
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
+from numgemm.capture.surroundings import origins
+from numgemm.capture.surroundings.bytecode import Habits
 from numgemm.capture.surroundings.constants import pin
 from numgemm.capture.surroundings.functions import is_copy
-from numgemm.capture.surroundings.libraries import Callee, callee
+from numgemm.capture.surroundings.lenient import Lenient
+from numgemm.capture.surroundings.libraries import (
+    Callee,
+    callee,
+    is_followed,
+    is_replaced_where_called,
+    unwrapped,
+)
 from numgemm.capture.surroundings.objects import Mirror
-from numgemm.capture.surroundings.origins import is_library
 from numgemm.capture.surroundings.places import Record, Tracer
 from numgemm.capture.surroundings.reader import Reader, reader_of
 from numgemm.capture.surroundings.results import plain
 from numgemm.capture.surroundings.substitutes import Surroundings
 
-__all__ = ["Reader", "Tracer", "followed", "run"]
+__all__ = [
+    "Reader",
+    "Tracer",
+    "entry",
+    "finish",
+    "followed",
+    "following",
+    "habits",
+    "is_followed",
+    "is_fused",
+    "run",
+]
 
 _current: contextvars.ContextVar[Record] = contextvars.ContextVar("surroundings")
 
@@ -36,19 +56,42 @@ def run(
     The reader takes a later call's function, arguments and keywords. It gives that call's leaves, in the
     order of the calls of `tracer.leaf`, or None if anything else that was read has changed.
     """
-    record, errors = Surroundings(tracer), np.geterr()
+    with following(tracer) as record:
+        result = plain(record, _call(record, function, arguments, keywords), is_result=True)
+        return result, finish(record)
+
+
+@contextlib.contextmanager
+def following(tracer: Tracer, is_lenient: bool = False) -> Iterator[Record]:
+    record = (Lenient if is_lenient else Surroundings)(tracer)
     token = _current.set(record)
     try:
-        with np.errstate(**errors):
-            result = plain(record, _call(record, function, arguments, keywords), is_result=True)
-            if np.geterr() != errors:
-                record.refuse_change("NumPy's handling of errors")
-        for check in record.last_checks:
-            check()
-        return result, reader_of(record)
+        with np.errstate(**record.errors):
+            yield record
     finally:
         _current.reset(token)
         record.close()
+
+
+def entry(record: Record, function: Any) -> Any:
+    """The shadow of the function that later calls give to the reader."""
+    name = function.__name__ if type(function) is types.FunctionType else "self"
+    return _as_callee(record, record.given(0, function, name).seen())
+
+
+def finish(record: Record) -> Reader:
+    record.check_changes()
+    return reader_of(record)
+
+
+def is_fused(function: Any) -> bool:
+    """Whether it is a fused function, or the shadow of one."""
+    return origins.is_fused(unwrapped(function))
+
+
+def habits() -> Habits:
+    """Of all the code that this run has met."""
+    return _current.get().habits
 
 
 def _call(record: Record, function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
@@ -59,8 +102,7 @@ def _call(record: Record, function: Any, arguments: tuple[Any, ...], keywords: d
     ]
     keys = map(pin, named.through(tuple).items()) if named.length() else ()
     named_symbols = {key: named.entry(key, key).seen() for key in keys}
-    name = function.__name__ if type(function) is types.FunctionType else "self"
-    return _as_callee(record, record.given(0, function, name).seen())(*symbols, **named_symbols)
+    return entry(record, function)(*symbols, **named_symbols)
 
 
 def _parameter_names(function: Any) -> tuple[str, ...]:
@@ -73,8 +115,7 @@ def _parameter_names(function: Any) -> tuple[str, ...]:
 
 
 def _as_callee(record: Record, shadow: Any) -> Any:
-    is_real = type(shadow) is np.ufunc or (issubclass(type(shadow), type) and is_library(shadow))
-    return callee(record, shadow) if is_real else shadow
+    return callee(record, shadow) if is_replaced_where_called(shadow) else shadow
 
 
 def followed(function: Any) -> Any:

@@ -1,12 +1,14 @@
-"""The two things that only a function's instructions tell."""
+"""What only a function's instructions tell."""
 
 from __future__ import annotations
 
 import dis
 import functools
+import itertools
 import sys
 import types
 from collections.abc import Iterator
+from typing import NamedTuple
 
 
 @functools.lru_cache(maxsize=1024)
@@ -35,6 +37,41 @@ def _callee_offsets(code: types.CodeType) -> frozenset[int]:
 def is_loading_callee(frame: types.FrameType) -> bool:
     """Whether the name or attribute that the frame is loading is there to be called."""
     return frame.f_lasti in _callee_offsets(frame.f_code)
+
+
+def is_only_called(code: types.CodeType, variable: str) -> bool:
+    return all(
+        step.offset in _callee_offsets(code)
+        for step in dis.get_instructions(code)
+        if step.opcode in (*dis.haslocal, *dis.hasfree)
+        and variable in (step.argval if type(step.argval) is tuple else (step.argval,))
+    )
+
+
+class Habits(NamedTuple):
+    """How code might tell a symbol from the value that it stands for."""
+
+    tests_identity: bool = False  # with anything but None
+    asks_types: bool = False
+
+    def __or__(self, other: Habits) -> Habits:
+        return Habits(self.tests_identity or other.tests_identity, self.asks_types or other.asks_types)
+
+
+@functools.lru_cache(maxsize=1024)
+def habits_of(code: types.CodeType) -> Habits:
+    steps = [*dis.get_instructions(code)]
+    found = Habits(
+        any(
+            this.opname == "IS_OP"
+            and (last.opname, last.argval, this.is_jump_target) != ("LOAD_CONST", None, False)
+            for last, this in itertools.pairwise(steps)
+        ),
+        any(x.opname == "MATCH_CLASS" for x in steps)
+        or not {"type", "isinstance", "hasattr", "__class__"}.isdisjoint(code.co_names),
+    )
+    inner = [habits_of(x) for x in code.co_consts if isinstance(x, types.CodeType)]
+    return functools.reduce(Habits.__or__, inner, found)
 
 
 def uses(code: types.CodeType, *opnames: str) -> Iterator[tuple[str, str]]:

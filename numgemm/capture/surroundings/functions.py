@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from numgemm.capture.surroundings.bytecode import uses
+from numgemm.capture.surroundings.bytecode import habits_of, is_only_called, uses
 from numgemm.capture.surroundings.constants import is_constant, pin
 from numgemm.capture.surroundings.containers import Dict, flat, real_key, watch, whole
-from numgemm.capture.surroundings.libraries import FOLLOWED, as_loaded
+from numgemm.capture.surroundings.libraries import FOLLOWED, as_loaded, callee, is_replaced_where_called
 from numgemm.capture.surroundings.origins import is_library, objection
 from numgemm.capture.surroundings.places import MISSING, Place, Record
 
@@ -91,22 +91,39 @@ def _fill(cell: types.CellType, place: Place, name: str, code: types.CodeType) -
 
 def copy_function(place: Place) -> types.FunctionType:
     record, real, code = place.record, place.value, place.field("__code__").fix()
+    record.habits |= habits_of(code)
     closure = place.field("__closure__") if code.co_freevars else None
     held = [record.merge(closure.item(index), "cell") for index in range(len(code.co_freevars)) if closure]
-    cells = tuple(record.once(("cell", cell.index), types.CellType) for cell in held)
+
+    def is_called(value: Any, name: str) -> bool:
+        return is_replaced_where_called(value) and is_only_called(code, name)
+
+    def default(held: Place, name: str) -> Any:
+        return callee(record, held.fix()) if is_called(held.value, name) else held.seen()
+
+    # A class that this code only calls has a stand-in, in a cell that no other code sees.
+    called = {i for i, cell in enumerate(held) if is_called(_contents(cell.value), code.co_freevars[i])}
+    cells = tuple(
+        types.CellType(default(cell.field("cell_contents"), code.co_freevars[i]))
+        if i in called
+        else record.once(("cell", cell.index), types.CellType)
+        for i, cell in enumerate(held)
+    )
     copy = place.adopt(types.FunctionType(code, _globals(place), real.__name__, None, cells))
     copy.__qualname__, copy.__module__, copy.__doc__ = real.__qualname__, real.__module__, real.__doc__
-    for cell, cell_place, name in zip(cells, held, code.co_freevars, strict=True):
-        _fill(cell, cell_place, name, code)
+    for i in sorted({*range(len(cells))} - called):
+        _fill(cells[i], held[i], code.co_freevars[i], code)
     if real.__defaults__:
         defaults = place.field("__defaults__")
         count, names = defaults.length(), code.co_varnames[: code.co_argcount]
         copy.__defaults__ = tuple(
-            defaults.item(i, names[i]).seen() for i in range(-min(count, len(names)), 0)
+            default(defaults.item(i, names[i]), names[i]) for i in range(-min(count, len(names)), 0)
         )
     if real.__kwdefaults__:
         defaults = place.field("__kwdefaults__")
-        copy.__kwdefaults__ = {name: defaults.entry(name, name).seen() for name in real.__kwdefaults__}
+        copy.__kwdefaults__ = {
+            name: default(defaults.entry(name, name), name) for name in real.__kwdefaults__
+        }
     if place.namespace().length():
         vars(copy).update(whole(Dict(place.namespace())))
     watch(place, lambda: flat(vars(copy)))
@@ -129,7 +146,7 @@ def check_error_modes(record: Record, modes: Iterable[Any]) -> None:
     for mode in modes:
         if mode not in (None, "ignore", "warn", "print"):
             record.tracer.refuse(
-                f"np.errstate or np.seterr asks for {mode!r} on errors, which kernels cannot do"
+                f"np.errstate or np.seterr asks NumPy for {mode!r} on errors, which kernels cannot do"
             )
 
 

@@ -26,8 +26,8 @@ class Callee:
         return self._record.call(self._function, arguments, keywords)
 
     def __getattr__(self, name: str) -> Any:
-        if not name.startswith("__") and (reason := objection(self._function)):
-            self._record.tracer.refuse(reason)
+        if not name.startswith("__"):
+            self._record.require_followable(self._function)
         value = getattr(self._function, name)
         if name == "__wrapped__" and (place := self._record.first_place(value)):
             return place.seen()
@@ -68,11 +68,14 @@ def is_followed(frame: types.FrameType) -> bool:
     return FOLLOWED in frame.f_builtins
 
 
-def as_loaded(record: Record, value: Any, frame: types.FrameType) -> Any:
+def is_replaced_where_called(value: Any) -> bool:
     """Classes and ufuncs are compared and passed on as themselves, and have a stand-in only where called."""
     kind = type(value)
-    is_replaced = kind is np.ufunc or (issubclass(kind, type) and value is not super and is_library(value))
-    if is_replaced and is_followed(frame) and is_loading_callee(frame):
+    return kind is np.ufunc or (issubclass(kind, type) and value is not super and is_library(value))
+
+
+def as_loaded(record: Record, value: Any, frame: types.FrameType) -> Any:
+    if is_replaced_where_called(value) and is_followed(frame) and is_loading_callee(frame):
         return callee(record, value)
     return value
 

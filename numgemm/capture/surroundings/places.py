@@ -9,6 +9,11 @@ from collections.abc import Callable, Hashable
 from types import FunctionType
 from typing import Any, NoReturn, Protocol
 
+import numpy as np
+
+from numgemm.capture.surroundings.bytecode import Habits
+from numgemm.capture.surroundings.origins import objection
+
 
 class Tracer(Protocol):
     """What makes the symbols, and knows the libraries."""
@@ -70,7 +75,7 @@ class Record(ABC):
     """The state of one run."""
 
     def __init__(self, tracer: Tracer) -> None:
-        self.tracer = tracer
+        self.tracer, self.errors, self.habits = tracer, np.geterr(), Habits()
         self.places: list[Place] = []
         self.leaves: list[Place] = []
         self.origins: dict[int, Place] = {}  # by the id of a shadow, which its place keeps alive
@@ -109,6 +114,16 @@ class Record(ABC):
             earlier, later = sorted((first, place), key=lambda each: each.index)
             later.also().expect(Check.IS_AT, earlier)
         return first
+
+    def require_followable(self, function: Any) -> None:
+        if reason := objection(function):
+            self.tracer.refuse(reason)
+
+    def check_changes(self) -> None:
+        if np.geterr() != self.errors:
+            self.refuse_change("NumPy's handling of errors")
+        for check in self.last_checks:
+            check()
 
     def refuse_change(self, name: str) -> NoReturn:
         self.tracer.refuse(f"it changes {name}, which is Python state outside the function")

@@ -20,7 +20,7 @@ from numgemm.capture.surroundings.functions import (
     shadow_module,
     with_errstate,
 )
-from numgemm.capture.surroundings.libraries import Opaque, callee
+from numgemm.capture.surroundings.libraries import Opaque, callee, is_replaced_where_called
 from numgemm.capture.surroundings.origins import (
     ARRAY_LIBRARIES,
     is_distribution,
@@ -111,10 +111,11 @@ class Surroundings(Record):
         return objects.shadow_instance(place)
 
     def call(self, function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        if reason := objection(function):
-            self.tracer.refuse(reason)
+        self.require_followable(function)
         if function is type and len(arguments) == 1 and not self.tracer.is_symbol(arguments[0]):
             return self._type(arguments[0])
+        if function is map and arguments and is_replaced_where_called(arguments[0]):
+            arguments = callee(self, arguments[0]), *arguments[1:]
         if function is print and type(keywords.get("file")) is Opaque:
             keywords["file"] = self.origins[id(keywords["file"])].value
         if function is np.errstate or function is np.seterr:
