@@ -46,6 +46,26 @@ def test_packed_weights_and_post_ops_reach_the_workers(client):
     assert_same_bits(result_of(client, lazy), ng.matmul(x, weights, **options))
 
 
+def test_a_worker_makes_a_fused_functions_program_once(client):
+    x, weights = random((60, 40)), ng.pack(ng.Quantized(random((40, 30), "int8"), scales((1, 30))))
+
+    def function(x, slope):
+        y = ng.matmul(x * slope, weights, post_ops=[lambda x: x if x > 0 else 0.25 * x])
+        return np.maximum(y, y.mean(1, keepdims=True)).T @ y
+
+    def programs_made():
+        from numgemm.dask.fused import programs
+
+        return programs._variant.cache_info().misses
+
+    fused = ng.fuse(function)
+    for slope in (0.5, 3.0):
+        right = function(x, slope)
+        found = result_of(client, fused(da.from_array(x, (7, -1)), slope))
+        np.testing.assert_allclose(found, right, atol=1e-5 * np.abs(right).max())
+    assert max(client.run(programs_made).values()) == 1
+
+
 def test_a_table_ten_times_a_workers_memory(client):
     pattern, repeats, blocks = random((1024, 32), "int8"), 512, 300
 
