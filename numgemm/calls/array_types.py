@@ -62,6 +62,10 @@ def is_lazy(value: Any) -> bool:
     return _is_instance(unwrapped(value), "dask.array", "Array")
 
 
+def is_lazy_type(kind: type) -> bool:
+    return issubclass(kind, getattr(sys.modules.get("dask.array"), "Array", ()))
+
+
 def admit(name: str, value: Any) -> tuple[Site, Any]:
     """Where an operand lives, and what that site is to read. A Dask array comes back uncomputed."""
     value = unwrapped(value)

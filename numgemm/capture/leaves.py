@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numgemm.calls.array_types import is_lazy, is_pandas, is_xarray
+from numgemm.calls.array_types import is_lazy, is_lazy_type, is_pandas, is_xarray
 from numgemm.calls.call import Held, shape_and_type, view_as_stored
 from numgemm.capture.recipes import Recipe
 from numgemm.capture.recorder import CONSTANT, DEFAULT_TYPES, READ, Kind, Leaf, Unsupported, current
@@ -80,7 +80,8 @@ def is_leaf(value: Any, is_whole_argument: bool = False) -> bool:
     own: Any = ()
     with contextlib.suppress(AttributeError):  # An instance may have a protocol that its class lacks.
         own = object.__getattribute__(value, "__dict__")
-    return any(hasattr(kind, name) or name in own for name in _PROTOCOLS)
+    # In Dask's expression mode, an array has none of them.
+    return any(hasattr(kind, name) or name in own for name in _PROTOCOLS) or is_lazy_type(kind)
 
 
 def holds_numbers(items: Any, depth: int = 64) -> bool:

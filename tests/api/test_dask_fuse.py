@@ -183,7 +183,17 @@ def test_reductions_across_chunks(dtype):
     if x.dtype.kind == "f":
         x[[2, 4, 1, 3], [0, 0, 2, 3]] = np.nan, np.nan, np.inf, -np.inf
     for lazy, right in zip(ng.fuse(function)(da.from_array(x, (2, 3))), function(x), strict=True):
-        np.testing.assert_allclose(computed(lazy), right, rtol=1e-3 if dtype == "float16" else 1e-6, strict=True)
+        np.testing.assert_allclose(
+            computed(lazy), right, rtol=1e-3 if dtype == "float16" else 1e-6, strict=True
+        )
+
+
+def test_a_softmaxs_divisor_across_chunks_meets_infinities_as_numpy_does():
+    x = np.array(
+        [[-np.inf, -np.inf, 1, 0, 900], [-np.inf, -np.inf, np.inf, np.nan, 1], [-900, -np.inf, 2, 1, 2]]
+    )
+    found = computed(ng.fuse(log_sum_exp)(da.from_array(x, (1, 5)), 0))
+    np.testing.assert_array_equal(found, log_sum_exp(x, 0))
 
 
 def test_a_variance_across_chunks_survives_a_large_mean():

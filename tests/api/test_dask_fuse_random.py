@@ -22,7 +22,9 @@ def some_slice(rng):
 
 
 def some_index(rng, shape):
-    return ", ".join(str(rng.randrange(-n, n)) if n and rng.random() < 0.15 else some_slice(rng) for n in shape)
+    return ", ".join(
+        str(rng.randrange(-n, n)) if n and rng.random() < 0.15 else some_slice(rng) for n in shape
+    )
 
 
 def some_statement(rng, new, known):

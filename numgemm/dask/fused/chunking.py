@@ -192,23 +192,21 @@ class Chunker:
         rank = len(node.shape)
         follows = tuple([rank + axes.index(axis) if axis in axes else axis for axis in range(rank)])
 
-        def partial(op: str, dtype: DType, *arguments: Step) -> Step:
+        def partial(op: str, dtype: DType, detail: Any, *arguments: Step) -> Step:
             own = [
                 tuple([None if i is None else follows[i] for i in broadcasting(y.sizes, x.sizes)])
                 for y in arguments
             ]
-            step = self._local(
-                op, dtype, node.shape, arguments, node.detail, own, (), [x.shape[i] for i in axes]
-            )
+            step = self._local(op, dtype, node.shape, arguments, detail, own, (), [x.shape[i] for i in axes])
             step.chunks = tuple(
                 [(1,) if i in axes else x.chunks[i] for i in range(rank)] + [x.chunks[i] for i in axes]
             )
             return step
 
         if not any(map(x.is_split, axes)):
-            return partial("fold", node.dtype, x)
+            return partial("fold", node.dtype, node.detail, x)
         return reductions.in_one_pass(x, node.detail, partial, self.values) or reductions.tree(
-            reduction, partial("fold", node.dtype, x)
+            reduction, partial("fold", node.dtype, node.detail, x)
         )
 
     def _reshape(self, node: Node, x: Step) -> Step:

@@ -18,7 +18,7 @@ from numgemm.api.variants import Variant
 from numgemm.capture import Traced
 from numgemm.capture.recorder import DEFAULT_TYPES, READ, Kind, Recorder
 from numgemm.core.dtypes import FLOATS, DType, native
-from numgemm.core.formula import MINIMUM, SUM
+from numgemm.core.formula import MAXIMUM, MINIMUM, SUM
 from numgemm.graph import views
 from numgemm.graph.nodes import Node
 from numgemm.graph.terms import Source, Term, Values
@@ -135,7 +135,10 @@ def _node(graph: Recorder, op: str, dtype: DType, shape: Sizes, detail: Any, *ar
             first = graph.call(routine, first_type, shape, *arguments)
             return graph.make("extra", dtype, shape, first, detail=which) if which else first
         case "count" | "pivot" | "deviations" | "squares":
-            return _moments(graph, arguments[0], detail[1], shape)[op]
+            return _moments(graph, arguments[0], detail, shape)[op]
+        case "powers":
+            distances = graph.apply("sub", arguments[0], graph.fold(MAXIMUM, arguments[0], detail))
+            return graph.fold(SUM, graph.apply("exp", distances), detail)
         case "place":
             (x, places, nowhere), axes = arguments, detail[1]
             wins = graph.test("eq", x, graph.fold(detail[0], x, axes))
