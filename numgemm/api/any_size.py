@@ -1,6 +1,6 @@
 """Serves calls that differ from earlier ones only in their sizes and strides, with no planning in Python.
 
-Such calls are a family. Once it has shown several sizes, the full path runs again on sizes that record it,
+Such calls are a family. Once it has shown several sizes, the full path runs on sizes that record it,
 and native code then patches that tape's program for each new size that its guards admit.
 """
 
@@ -29,7 +29,7 @@ from numgemm.lowering.scripts import Numbers, with_lengths, write_script
 
 # Credit is counted in plannings. A patched size saves one, so recording never costs much more than it saves.
 _RECORDING_COST, _FIRST_CREDIT, _MISS_CREDIT = 5, 150, 0.25
-_SIZES_BEFORE_RECORDING = 3
+_MISSES_BEFORE_RECORDING = 2
 _FEW_SIZES = 64
 _MOST_TAPES = 256  # A tree that is full starts again.
 
@@ -81,34 +81,43 @@ class SizeFamily:
         replay = outcome.revive(output, functools.partial(_script_for, outcome, sizes))
         return Executable(len(outcome.inputs.shapes), allocators, numbers, replay)
 
-    def note_miss(self, sizes: bytes, ranks: Sequence[int], gather: Callable[[], Call]) -> None:
-        """For a call that the full path has just served."""
+    def note_miss(self, sizes: bytes) -> None:
+        """For a call that the full path has served."""
         self._misses, self._credit = self._misses + 1, self._credit + _MISS_CREDIT
-        if len(now := array.array("q", sizes)) > _FEW_SIZES:
-            self._first = self._first or now
-            self._varied.update([place for place, size in enumerate(now) if size != self._first[place]])
-        is_due = self._misses >= _SIZES_BEFORE_RECORDING and self._credit >= _RECORDING_COST
-        if is_due and self._recording.acquire(blocking=False):
-            try:
-                self._add_tape(sizes, ranks, gather)
-            finally:
-                self._recording.release()
+        if self._first is None and len(now := array.array("q", sizes)) > _FEW_SIZES:
+            self._first = now
+
+    def record(self, sizes: bytes, ranks: Sequence[int], gather: Callable[[], Call]) -> Executable | None:
+        """Plans a call on recorded sizes, if that is due. With None, it is to be planned as usual."""
+        if self._first:
+            pairs = enumerate(zip(array.array("q", sizes), self._first, strict=True))
+            self._varied.update([place for place, (now, first) in pairs if now != first])
+        # A model's program repeats its problems, so recording costs it little more than planning does.
+        is_due = self._misses >= (1 if self._first else _MISSES_BEFORE_RECORDING)
+        if not is_due or self._credit < _RECORDING_COST or not self._recording.acquire(blocking=False):
+            return None
+        try:
+            self._add_tape(sizes, ranks, gather)
+        finally:
+            self._recording.release()
+        return self.executable(sizes)
 
     def _add_tape(self, sizes: bytes, ranks: Sequence[int], gather: Callable[[], Call]) -> None:
-        tree, outcomes = self._trees.get(circumstances := self._site.circumstances(), (None, []))
-        if tree is not None and tree.evaluate(sizes) is not None:  # It lacked only a kernel.
-            return
-        self._credit -= _RECORDING_COST
         tape = Tape(array.array("q", sizes))
         if self._first:  # Most of a model's sizes never change, and plain integers are far quicker to plan.
             tape.pin([place for place in range(len(tape.inputs)) if place not in self._varied])
         try:
             recorded = _record(self._site, tape, ranks, gather)
-        except TypeError:  # A size has met a cache's key, so this family is planned for each size.
+        except TypeError:
+            gather().program()  # which raises if the call is at fault, and not a size in a cache's key
             recorded = None
-        if recorded is None:
+        if recorded is None:  # This family is planned for each size.
             self._credit = -math.inf
             return
+        tree, outcomes = self._trees.get(circumstances := self._site.circumstances(), (None, []))
+        if tree is not None and tree.evaluate(sizes) is not None:  # It lacked only a kernel.
+            return
+        self._credit -= _RECORDING_COST
         if tree is None or len(outcomes) == _MOST_TAPES:
             tree, outcomes = imported("numgemm.cpu.runtime.tapes").TapeTree(len(tape.inputs)), []
         outcomes.append(recorded[0])

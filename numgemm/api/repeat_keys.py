@@ -124,7 +124,7 @@ _READERS = _Readers(
         Binary: attrgetter("op", "operand"),
         Eltwise: attrgetter("_function", "_numbers"),
         Held: _read_held,
-        PackedMatrix: attrgetter("_group_label", "_values", "_scale", "_zero_point", "_offset"),
+        PackedMatrix: attrgetter("_values.whole"),
         PackedValues: attrgetter("label", "data", "sums"),
         Parts: lambda x: (str(x.group_size), x.values, x.scale, x.zero_point, x.offset),
         Prelu: attrgetter("slope"),

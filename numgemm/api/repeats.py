@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from sys import modules
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from numgemm.api import repeat_keys
 from numgemm.api.any_size import SizeFamily
@@ -19,6 +19,7 @@ from numgemm.core import dynamo, tensors
 from numgemm.core.arrays import address
 from numgemm.core.cache import MEMO_SIZE, forget_with_kernels
 from numgemm.core.errors import OtherKinds, Stale
+from numgemm.lowering.executable import Executable
 
 
 class _Known(NamedTuple):
@@ -94,29 +95,41 @@ class Repeats:
     def _run_in_full(self, arguments: tuple[Any, ...]) -> Any:
         if not isinstance(call := self._gather(*arguments), Call):
             return call
-        result = call.run()
-        if call.repeatable and call.arrays:
-            self._learn(arguments, call)
+        walked = self._walk_like(arguments, call) if call.repeatable and call.arrays else None
+        result = call.run() if walked is None else self._run_and_learn(arguments, call, *walked)
         return arguments[0] if result is None else result
 
-    def _learn(self, arguments: tuple[Any, ...], call: Call) -> None:
+    def _walk_like(self, arguments: tuple[Any, ...], call: Call) -> tuple[Hashable, list[Any]] | None:
+        """The key and the arrays, if the walk finds just what the call has gathered."""
         self._split, self._walk = repeat_keys.walk()
         try:
             key, arrays, numbers = self._walk(arguments)
             hash(key)
         except (TypeError, ValueError, RuntimeError):
-            return
+            return None
         if len(arrays) != len(call.arrays) or len(numbers) != len(call.numbers):
-            return
+            return None
         for found, used in zip(arrays, call.arrays, strict=True):
-            if found is not used and address(found) != address(used):  # a copy
-                return
-        executable = call.executable
+            if (
+                found is not used
+                and getattr(found, "owner", None) is not used
+                and address(found) != address(used)
+            ):
+                return None  # a copy
+        return key, arrays
+
+    def _run_and_learn(self, arguments: tuple[Any, ...], call: Call, key: Hashable, arrays: list[Any]) -> Any:
+        kind, sizes = self._split(key)
+        if family := self._families.get(kind):
+            ranks = [len(x.shape) for x in arrays]
+            call.executable = family[0].record(sizes, ranks, lambda: self._gather(*arguments))
+        result = call.run()
+        executable = cast(Executable, call.executable)
         has_tensors = any([tensors.is_tensor(getattr(x, "owner", None)) for x in arrays])
         known = _Known(executable.run, executable.results, call.home.export, call.wrap, has_tensors)
         self._remember(self._known, key, known)
         if self._any_size:
-            kind, sizes = self._split(key)
-            if (family := self._families.get(kind)) is None:
+            if family is None:
                 self._remember(self._families, kind, family := (SizeFamily(call.site), known[1:]))
-            family[0].note_miss(sizes, [len(x.shape) for x in arrays], lambda: self._gather(*arguments))
+            family[0].note_miss(sizes)
+        return result

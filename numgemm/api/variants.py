@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -17,13 +18,25 @@ from numgemm.core.cache import MEMO_SIZE, imported
 from numgemm.core.site import Site
 from numgemm.lowering.scripts import write_script
 
+_OPTIONS = 3
 _FEWEST_KEPT, _NODES_KEPT = 16, 2**15  # Each program that is kept takes memory for each node.
 
 
 class Variant:
     """`run` takes `out`, `out_dtype`, `device` and what `read` gave. It may raise `Stale`."""
 
-    __slots__ = ("_constants", "_groups", "_places", "_repeat", "_site", "read", "run", "traced")
+    __slots__ = (
+        "_constants",
+        "_groups",
+        "_pick_others",
+        "_pick_targets",
+        "_repeat",
+        "_site",
+        "_steering",
+        "read",
+        "run",
+        "traced",
+    )
 
     def __init__(self, traced: Traced) -> None:
         self.traced, self.read, trace = traced, traced.read, traced.trace
@@ -33,32 +46,35 @@ class Variant:
         steering = [x for x in leaves if x.first_input in trace.steering]
         self._groups = written, [x for x in leaves if x not in written and x not in steering], steering
         counts = [sum(x.source == source for x in traced.leaves) for source in range(3)]
-        self._places = [[sum(counts[: x.source]) + x.place for x in group] for group in self._groups]
+        # A call's three options come first, and then the leaves of each source.
+        targets, others, self._steering = (
+            [_OPTIONS + sum(counts[: x.source]) + x.place for x in group] for group in self._groups
+        )
+        self._pick_targets, self._pick_others = itemgetter(0, *targets), itemgetter(1, 2, *others)
         self._constants: list[Any] = traced.constants
         self._site: Site | None = None  # where those lie
         kept = min(max(_NODES_KEPT // (len(trace.nodes) + 1), _FEWEST_KEPT), MEMO_SIZE)
         self._repeat = Repeats(self._gather, size=kept).run
-        is_direct = self._places[1] == [*range(len(traced.leaves))] and counts[0] == len(traced.leaves)
+        is_direct = others == [*range(_OPTIONS, _OPTIONS + counts[0])] and counts[0] == len(traced.leaves)
         self.run: Callable[..., Any] = self._run
         if is_direct and traced.returns is np.ndarray and not traced.host_steps:
             self.run = self._repeat
 
-    def _arranged(self, out: Any, out_dtype: Any, device: Any, values: Sequence[Any]) -> list[Any]:
+    def _arranged(self, given: tuple[Any, ...]) -> tuple[Any, ...]:
         """As the walk needs them: what is written comes first, and the integers that steer come last."""
         if self.traced.host_steps:
-            pool = Pool(values, [], self.traced.constants)  # type: ignore[arg-type]
+            pool = Pool(given[_OPTIONS:], [], self.traced.constants)  # type: ignore[arg-type]
             for step in self.traced.host_steps:
                 step.run(pool)
-            values = (*values, *pool.derived)
-        at = (*values, *self._constants).__getitem__
-        written, others, steering = self._places
-        arguments = [(out, *map(at, written)) if written else out, out_dtype, device, *map(at, others)]
-        if steering:
-            arguments.append(Integers(map(at, steering)))
+            given += tuple(pool.derived)
+        given += tuple(self._constants)
+        arguments = (self._pick_targets(given),) + self._pick_others(given)  # noqa: RUF005
+        if self._steering:
+            arguments += (Integers(map(given.__getitem__, self._steering)),)
         return arguments
 
-    def _run(self, out: Any, out_dtype: Any, device: Any, *values: Any) -> Any:
-        new, traced = self._repeat(*self._arranged(out, out_dtype, device, values)), self.traced
+    def _run(self, *given: Any) -> Any:
+        new, traced, out = self._repeat(*self._arranged(given)), self.traced, given[0]
         if traced.returns is np.ndarray:
             return new if out is None else out
         if out is None:
@@ -99,9 +115,9 @@ class Variant:
             self._constants, self._site = constants, site
         return constants
 
-    def describe(self, out: Any, out_dtype: Any, device: Any, *values: Any) -> Any:
+    def describe(self, *given: Any) -> Any:
         """The call, which has been checked and has not run."""
-        if not isinstance(call := self._gather(*self._arranged(out, out_dtype, device, values)), Call):
+        if not isinstance(call := self._gather(*self._arranged(given)), Call):
             raise TypeError("explain and prepare take no Dask arrays: pass a block of each")
         if callable(numbers := write_script(program := call.program())[1]):
             numbers(call.numbers + program.lengths)

@@ -149,6 +149,7 @@ class Call:
         self.integers: tuple[int, ...] = ()  # those of the numbers that lowering reads
         self.repeatable = self.site is home  # false too once an array's elements have decided anything
         self.wrap: Callable[..., Any] | None = None  # makes the caller's result from the new arrays
+        self.executable: Executable | None = None  # `compute` finds it, unless a tape has given it
         self._describe = _describer.get()
         if self._describe:  # It is for this call alone.
             _describer.set(None)
@@ -295,7 +296,7 @@ class Call:
 
     def compute(self) -> list[Array]:
         """The new results, at the working site."""
-        self.executable: Executable = executable(self.site, self.lowering, self.request, self.inputs())
+        self.executable = self.executable or executable(self.site, self.lowering, self.request, self.inputs())
         self.executable.run(arrays := self.arrays.copy(), self.numbers)
         # `out` is written last.
         for operand, (out, site, target) in reversed([*zip(self._outs, self._returns, strict=True)]):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import pickle
 import sys
+import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -13,7 +14,7 @@ from numgemm.calls.placement import site_named
 from numgemm.containers import pickling
 from numgemm.containers.columns import columns_at, lower_take
 from numgemm.containers.quantized import Quantized, check_zero_point
-from numgemm.core.arrays import Array, restride
+from numgemm.core.arrays import Array, Bundle, bare, restride
 from numgemm.core.dtypes import DType
 from numgemm.core.dynamo import untraced
 from numgemm.core.errors import DeviceError
@@ -29,18 +30,39 @@ from numgemm.lowering.program import Program
 _ARRAYS = ("values", "scale", "zero_point", "offset")  # of a pickle
 
 
+class _Kind:
+    """Packed matrices that differ only in their elements share one, which is quick to hash and compare."""
+
+
+_kinds = weakref.WeakValueDictionary[Hashable, _Kind]()
+
+
 class PackedValues:
-    """The elements of a packed matrix, without its scales."""
+    """The elements of a packed matrix, without its scales. `whole` is that matrix for a repeated call."""
 
-    __slots__ = ("_captured", "data", "dtype", "label", "layout", "shape", "site", "sums")
+    __slots__ = (
+        "_captured", "_group_size", "_terms", "data", "dtype", "label", "layout", "shape", "site", "sums",
+        "whole",
+    )  # fmt: skip
 
-    def __init__(self, site: Site, b: Array, group_size: int | None) -> None:
+    def __init__(self, site: Site, b: Array, group_size: int | None, terms: tuple[Any, ...]) -> None:
         data, self.layout = site.pack(b, group_size)
         self.site, self.shape, self.dtype = site, b.shape, b.dtype
         self.data = Held(site, site.keep(data))
         self.sums: Held | None = None  # of each column, once a zero point of `a` has needed them
         self.label = repr((b.shape, b.dtype, self.layout))  # for keys: a string remembers its hash
         self._captured = site.is_capturing()  # then each replay of the graph packs other values
+        self._group_size, self._terms = group_size, terms
+        self._describe_whole()
+
+    def _describe_whole(self) -> None:
+        parts = self.data, self.sums, *self._terms
+        if any(x is not None and type(x) is not Held for x in parts):  # A scalar is one of a call's numbers.
+            self.whole: Any = str(self._group_size), self.label, *parts
+            return
+        forms = [x and (x.site, x.array.shape, x.array.strides, x.array.dtype) for x in parts]
+        kind = _kinds.setdefault((self.label, self._group_size, *forms), _Kind())
+        self.whole = Bundle(kind, tuple([bare(x.array) for x in parts if x]))
 
     def unpack(self) -> Array:
         return self.site.unpack(self.data.array, self.layout, self.shape, self.dtype)
@@ -55,6 +77,7 @@ class PackedValues:
         if self._captured or site.is_capturing():
             return Held(site, sums)
         self.sums = kept = Held(self.site, site.keep(sums))
+        self._describe_whole()
         return kept
 
 
@@ -66,7 +89,7 @@ def _lower_column_sums(program: Program, request: tuple[Operand, Hashable]) -> N
 class PackedMatrix(Stored):
     """An immutable 2-D `b`, in its device's own layout. `pack` makes one."""
 
-    __slots__ = ("_group_label", "_group_size", "_offset", "_scale", "_values", "_zero_point")
+    __slots__ = ("_group_size", "_offset", "_scale", "_values", "_zero_point")
 
     @untraced
     def __init__(self, b: Any, *, device: Any = None) -> None:
@@ -79,11 +102,11 @@ class PackedMatrix(Stored):
         if len(shape := call.shape(call.array("b", values))) != 2:
             raise ValueError(f"pack needs a 2-D b, not one of shape {shape}")
         check_zero_point("zero_point", zero_point, call.operands[0].dtype, waits=True)
-        self._values = PackedValues(call.site, in_native_order(call.arrays[0]), self._group_size)
-        self._group_label = str(self._group_size)
         self._scale = pickling.hold("scale", scale, call.site)
         self._zero_point = pickling.hold("zero_point", zero_point, call.site)
         self._offset = pickling.hold("offset", b.offset if isinstance(b, Quantized) else None, call.site)
+        terms = self._scale, self._zero_point, self._offset
+        self._values = PackedValues(call.site, in_native_order(call.arrays[0]), self._group_size, terms)
 
     @property
     def shape(self) -> Shape:

@@ -47,6 +47,13 @@ class Label(tuple[Hashable, ...]):
     __slots__ = ()
 
 
+class Bundle(NamedTuple):
+    """Private arrays that never change, as a repeated call sees them. No `out` can overlap them."""
+
+    label: Hashable  # all about them that decides how a call runs, with their sizes
+    arrays: tuple[DeviceArray, ...]  # Each has only its address and owner.
+
+
 class Integers(tuple[int, ...]):
     """A repeated call's last argument may be these. They are its last numbers, and also its last sizes."""
 
@@ -57,13 +64,13 @@ def address(array: Array | Sketch) -> int:
     return array.address if isinstance(array, tuple) else array.__array_interface__["data"][0]
 
 
-def shifted(array: Array | Sketch, offset: int) -> Any:
+def bare(array: Array | Sketch, offset: int = 0) -> DeviceArray:
     """Enough for a launch, which reads only the address and owner."""
-    return (
-        DeviceArray(address(array) + offset, (), (), UINT8, getattr(array, "owner", array))
-        if offset
-        else array
-    )
+    return DeviceArray(address(array) + offset, (), (), UINT8, getattr(array, "owner", array))
+
+
+def shifted(array: Array | Sketch, offset: int) -> Any:
+    return bare(array, offset) if offset else array
 
 
 def restride(array: Array, shape: Shape, strides: Strides, offset: int = 0) -> Array:

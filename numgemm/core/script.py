@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from numgemm.core.problems import Problem
 
 ARENA = -1  # as the index of an array
+_FEW_STEPS = 8
+
+Plan = TypeVar("Plan")
 
 
 class Binding(NamedTuple):
@@ -27,6 +31,25 @@ class Script(NamedTuple):
     steps: Sequence[BoundProblem]
     arena_bytes: int  # of all temporaries. A run provides them, and they hold anything at its start
     has_overlaps: bool = False  # whether an array that is written may share bytes with another
+
+
+def planned_once(plan: Callable[[Problem], Plan], script: Script) -> Callable[[Problem], Plan]:
+    """For a script's problems, which a model's layers repeat."""
+    if len(script.steps) <= _FEW_STEPS:
+        return plan
+    by_value, by_identity = functools.cache(plan), dict[int, Plan]()
+
+    def planned(problem: Problem) -> Plan:
+        if id(problem) not in by_identity:
+            try:
+                hash(problem)
+            except TypeError:  # It has recorded sizes.
+                by_identity[id(problem)] = plan(problem)
+            else:
+                by_identity[id(problem)] = by_value(problem)
+        return by_identity[id(problem)]
+
+    return planned
 
 
 # Runs a script on a list of arrays, of which it needs only the addresses, and on the bytes of its numbers.

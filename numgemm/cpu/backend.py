@@ -23,7 +23,7 @@ from numgemm.core.problems import (
     Scan,
     Selection,
 )
-from numgemm.core.script import Binding, Replay, Script, Template
+from numgemm.core.script import Binding, Replay, Script, Template, planned_once
 from numgemm.core.strides import Strides
 from numgemm.cpu.machine import isa, tuning
 from numgemm.cpu.planning import (
@@ -53,8 +53,6 @@ _PLANNERS: dict[type, Callable[..., Command]] = {
     Selection: selections.prepare,
 }
 
-_FEW_STEPS = 8  # A longer script is likely to repeat its problems.
-
 
 def prepare(problem: Problem) -> Command:
     return _PLANNERS[type(problem)](isa.current(), tuning.current(), problem)
@@ -67,18 +65,14 @@ def _fault_place(script: Script) -> int:
     return 1 + max([0, *(binding.array for x in script.steps for binding in x.bindings)])
 
 
-def _bound(script: Script, plan: Callable[[Problem], Command]) -> list[BoundCommand]:
-    fault = Binding(_fault_place(script), 0)
+def _planned(script: Script) -> list[BoundCommand]:
+    plan, fault = planned_once(prepare, script), Binding(_fault_place(script), 0)
     return [
         BoundCommand(
             plan(problem), (*bindings, fault) if type(problem) is Gather else bindings, numbers.start
         )
         for problem, bindings, numbers in script.steps
     ]
-
-
-def _planned(script: Script) -> list[BoundCommand]:
-    return _bound(script, functools.cache(prepare) if len(script.steps) > _FEW_STEPS else prepare)
 
 
 def _job(commands: Sequence[BoundCommand], arena_bytes: int, count: int) -> bytes:
@@ -107,7 +101,7 @@ def compile_script(script: Script, on_tensors: bool) -> Replay:
 
 def template(script: Script, on_tensors: bool) -> Template:
     count = thread_count.for_this_call(on_tensors)
-    commands = _bound(_for_threads(script, count), prepare)
+    commands = _planned(_for_threads(script, count))
     words = job_words(commands, script.arena_bytes, count, threads.worker())
     fault_place = _fault_place(script)
     if not any([bound.command.is_parallel for bound in commands]):

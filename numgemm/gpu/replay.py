@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from numgemm.core.problems import A, B, Problem
-from numgemm.core.script import ARENA, Binding, Replay, Script
+from numgemm.core.script import ARENA, Binding, Replay, Script, planned_once
 from numgemm.gpu.common.commands import Command, Grid, Launch
 from numgemm.gpu.common.kernel import Kernel
 from numgemm.gpu.common.runs import VECTOR_BYTES
@@ -83,6 +83,7 @@ class Launches:
 
 
 def launches_of(script: Script, prepare: Callable[[Problem], Launch]) -> Launches:
+    prepare = planned_once(prepare, script)
     return Launches([(prepare(x.problem), x.bindings, x.numbers) for x in script.steps], script.arena_bytes)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Hashable
@@ -90,8 +89,7 @@ class GpuSite(Site):
         return target
 
     def compile(self, script: Script) -> Replay:
-        prepare = functools.cache(self.prepare) if len(script.steps) > 8 else self.prepare
-        return self.replay(launches_of(script, prepare))
+        return self.replay(launches_of(script, self.prepare))
 
     def implementation(self, problem: Problem) -> str:
         return self.prepare(problem).implementation

@@ -144,9 +144,9 @@ class BoundCommand(NamedTuple):
 
 
 def job_words(commands: Sequence[BoundCommand], arena_bytes: int, threads: int, worker: int) -> list[int]:
-    passes = [
-        (each, x) for x in commands for each in x.command.divide(threads if x.command.is_parallel else 1)
-    ]
+    distinct = {id(x.command): x.command for x in commands}
+    divided = {key: x.divide(threads if x.is_parallel else 1) for key, x in distinct.items()}
+    passes = [(each, x) for x in commands for each in divided[id(x.command)]]
     team_passes = sum([each.header.threads > 1 for each, _ in passes])
     words: list[int] = []
     working_bytes, threads = 0, threads if team_passes else 1

@@ -20,7 +20,7 @@ import numpy as np
 from numgemm.codegen.control import Variable, branch, choose, load, loop, store, when
 from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value, ValueLike, constant, maximum, minimum, select
-from numgemm.core.arrays import Integers, Label, Sketch
+from numgemm.core.arrays import Bundle, Integers, Label, Sketch
 from numgemm.core.dtypes import BOOL, INT32, INT64
 from numgemm.cpu.machine import native
 from numgemm.cpu.machine.isa import PORTABLE
@@ -30,7 +30,7 @@ from numgemm.cpu.runtime.entry import builtin, length, tuple_items, type_of
 from numgemm.cpu.runtime.job import WORD, Words
 
 # What the walk is told, in a tuple: the types that it knows, the readers of all others, and its own address.
-_KNOWN = (type(None), np.ndarray, float, int, bool, str, Label, tuple, list, Sketch, Integers)
+_KNOWN = (type(None), np.ndarray, Bundle, float, int, bool, str, Label, tuple, list, Sketch, Integers)
 _READERS, _ADDRESS = len(_KNOWN), len(_KNOWN) + 1
 
 _LEAST_WORDS, _WORDS_PER_ARGUMENT, _DEEPEST = 1024, 64, 6  # of the key, and as many for its sizes
@@ -164,6 +164,11 @@ class WalkValue(Piece):
             state.fail_if(state.note_array(x, start, length(shape), axis, itemsize) - start > room)
             state.collect(_LABELS, label)
 
+        def bundle() -> None:
+            state.collect(_LABELS, tuple_items(x)[0])
+            for index in loop(0, length(arrays := tuple_items(x)[1])):
+                state.collect(_ARRAYS, tuple_items(arrays)[index])
+
         def integer() -> None:
             value = state.integer(x)
             size = select(value < 0, ~value, value)
@@ -199,6 +204,7 @@ class WalkValue(Piece):
             tuple: items,
             list: lambda: state.walk_and_release(call_external("PyList_AsTuple", x), depth),
             Sketch: sketch,
+            Bundle: bundle,
             Integers: integers,
             **dict.fromkeys((float, bool), lambda: state.collect(_NUMBERS, x)),
             **dict.fromkeys((str, Label), lambda: state.collect(_LABELS, x)),
