@@ -141,6 +141,12 @@ class Array(Symbol):
 
     def _reshaped(self, shape: Sizes) -> Block:
         node = self._node
+        if (
+            node.op == "cast"
+            and (x := node.arguments[0]).is_map
+            and (x.dtype, x.shape) == (self._dtype, node.shape)
+        ):
+            node = x  # A reshape's source is stored, and 16 bits need no widening for that.
         storage = Storage(self._recorder.make("reshape", node.dtype, shape, node), source=self)
         self._storage.reshapes.append(storage)
         return Block(storage, self._dtype, shape, views.whole(shape), self._writeable)

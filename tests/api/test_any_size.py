@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import numgemm as ng
-from numgemm.api import any_size, repeats
+from numgemm.api import any_size
 from numgemm.api.repeats import Repeats
 from numgemm.core import cache, sizes
 from numgemm.cpu.runtime.tapes import TapeTree
@@ -161,7 +161,7 @@ def test_sizes_that_do_not_fit_are_refused_after_many_that_did(full_paths):
 
 def test_a_full_table_drops_only_its_oldest_call(full_paths):
     x = random(20)
-    with mock.patch.object(repeats, "MEMO_SIZE", 4), mock.patch.object(any_size.SizeFamily, "note_miss"):
+    with mock.patch.object(Repeats, "_size", 4), mock.patch.object(any_size.SizeFamily, "note_miss"):
         for n in (1, 2, 3, 4, 5, 2, 3, 4, 5):
             ng.binary("add", x[:n], 1.0)
         assert full_paths.call_count == 5

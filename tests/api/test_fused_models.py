@@ -104,3 +104,12 @@ def test_a_call_that_is_refused_does_not_end_the_patching_of_its_family(full_pat
         flattened(x := np.zeros((rows, 4)))
         assert x.all()
     assert full_paths.call_count < 8
+
+
+def test_a_value_that_is_narrowed_and_reshaped_is_stored_once():
+    def scores(x, k):
+        return ng.matmul((x * 2).astype(np.float16).reshape(len(x), -1), k)
+
+    x, k, fused = normal(3, 4, 8), np.float16(normal(32, 5)), ng.fuse(scores)
+    np.testing.assert_array_equal(fused(x, k), scores(x, k))
+    assert len(fused.explain(x, k).splitlines()) == 3
