@@ -222,7 +222,8 @@ def prepare(isa: InstructionSet, tuning: Tuning, problem: Attention) -> Command:
     layout = _layout(isa, dtypes, working, int(narrow_rows), (int(d), int(e)), lies, flags)
     cycles = items * max(rows, 4) * (n + 16) * (d + e + 16) // layout.products_per_cycle
     divide = functools.partial(_divide, layout, problem, part)
-    return Command(layout.implementation, divide, cycles, cycles >= tuning.pace.parallel_cycles)
+    # Between a model's products, the keys come from memory, and take longer than the estimate.
+    return Command(layout.implementation, divide, cycles, cycles >= tuning.pace.parallel_cycles, items > 1)
 
 
 def _part_keys(tasks: int, n: int) -> int:

@@ -135,6 +135,7 @@ class Command(NamedTuple):
     divide: Callable[[int], list[Pass]]  # for a number of threads
     cycles: int
     is_parallel: bool
+    joins_a_team: bool = False  # It gains from threads that its job's other commands keep awake.
 
 
 class BoundCommand(NamedTuple):
@@ -145,7 +146,11 @@ class BoundCommand(NamedTuple):
 
 def job_words(commands: Sequence[BoundCommand], arena_bytes: int, threads: int, worker: int) -> list[int]:
     distinct = {id(x.command): x.command for x in commands}
-    divided = {key: x.divide(threads if x.is_parallel else 1) for key, x in distinct.items()}
+    has_team = any([x.is_parallel for x in distinct.values()])
+    divided = {
+        key: x.divide(threads if x.is_parallel or (has_team and x.joins_a_team) else 1)
+        for key, x in distinct.items()
+    }
     passes = [(each, x) for x in commands for each in divided[id(x.command)]]
     team_passes = sum([each.header.threads > 1 for each, _ in passes])
     words: list[int] = []
