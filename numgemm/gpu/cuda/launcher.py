@@ -42,7 +42,9 @@ def new_streams() -> Streams:
     return functools.lru_cache(_STREAMS_KEPT)(_Stream)
 
 
-def _playing(gpu: driver.Device, table: bytes, commands: int, shared: Streams | None = None) -> Play:
+def _playing(
+    gpu: driver.Device, table: bytes, commands: int, is_whole: bool, shared: Streams | None = None
+) -> Play:
     directly = functools.partial(player(), table)
     if commands < _LEAST_IN_A_GRAPH:
         return directly
@@ -51,7 +53,7 @@ def _playing(gpu: driver.Device, table: bytes, commands: int, shared: Streams | 
     def play(arrays: list[Any], numbers: bytes, stream: int, arena: int, no_graph: int) -> int:
         with (own := streams(stream)).patching:
             if own.graph is None and own.runs >= _RUNS_BEFORE_A_GRAPH and not driver.capture_of(stream):
-                own.graph = ProgramGraph(gpu, table)
+                own.graph = ProgramGraph(gpu, table, is_whole)
             status = directly(arrays, numbers, stream, arena, own.graph.address if own.graph else no_graph)
             own.runs += not status
             return status
@@ -79,7 +81,7 @@ def _write(gpu: driver.Device, launches: Launches, remainders: Remainders) -> _W
         conditions, commands = [*map(Condition, launches.watched, remainders)], arrangement.commands()
         while some := [*itertools.islice(commands, _MOST_IN_A_TABLE)]:
             table = as_bytes(tables.write_table(gpu, arrangement.arena_bytes, conditions, some))
-            yield _playing(gpu, table, len(some))
+            yield _playing(gpu, table, len(some), len(some) == arrangement.length)
 
     return arrangement.arena_bytes, each_table if arrangement.is_vast else [*each_table()].__iter__
 
@@ -102,7 +104,7 @@ class Launcher:
         self._others: tuple[Launches, Callable[[Remainders], _Written]] | None = None
         if table is not None:
             header = tables.read_header(table)
-            self._usual = header.arena_bytes, [_playing(gpu, table, header.commands, streams)].__iter__
+            self._usual = header.arena_bytes, [_playing(gpu, table, header.commands, True, streams)].__iter__
 
     def play(self, stream: int, arrays: list[Any], numbers: bytes, written: _Written | None = None) -> None:
         size, each_table = written or self._usual or self._write_usual()

@@ -16,6 +16,7 @@ from numgemm.codegen.control import Variable, branch, choose, load, loop, store,
 from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value, ValueLike, constant
 from numgemm.core.dtypes import BOOL, INT32, INT64
+from numgemm.core.script import ARENA
 from numgemm.cpu.machine import native
 from numgemm.cpu.machine.isa import PORTABLE
 from numgemm.cpu.machine.native import Piece, call_external, stack
@@ -108,6 +109,8 @@ class GraphState(NamedTuple):
     block: Any  # where the nodes' parameters point
     table: Any  # a copy of the one that the nodes were last patched from
     groups_at: Any  # in a node's parameters
+    arena: Any  # its own, which never moves
+    arena_bytes: Any
 
 
 class Node(NamedTuple):
@@ -212,6 +215,8 @@ class _Run:
     def start_graph(self, address: Value) -> None:
         """Only the nodes whose sizes, addresses or numbers have changed are patched."""
         state, cursor = _read(GraphState, address), Variable(address + size_of(GraphState))
+        with when((state.arena != 0) & (self._header.arena_bytes <= state.arena_bytes)):
+            self._addresses[ARENA] = state.arena
         for command in self._commands():
             node, last = _read(Node, cursor.value), Words(cursor.value + size_of(Node))
             known, size = state.table + (command.address - self._table), command.entry.size

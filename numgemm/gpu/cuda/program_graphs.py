@@ -6,6 +6,7 @@ the device. Each stream has a graph of its own, since the runs of one graph wait
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 from typing import Any
@@ -16,6 +17,8 @@ from numgemm.core.strides import round_up
 from numgemm.gpu.cuda.player import BLOCK_ALIGNMENT, GraphState, Node
 from numgemm.gpu.cuda.tables import GroupShape, in_clusters, offset_of, read_entries, read_header
 from numgemm.gpu.cuda.toolchain import driver
+
+_MOST_OWN_BYTES = 2**20
 
 
 @functools.cache
@@ -31,10 +34,11 @@ def _edge(is_early: bool) -> Any:
 class ProgramGraph:
     """A chain of a table's commands, or of any that differs from it only in sizes.
 
-    The player gives the nodes their blocks and grids.
+    The player gives the nodes their blocks and grids. `is_whole` says that no other table shares the arena.
     """
 
-    def __init__(self, gpu: driver.Device, table: bytes) -> None:
+    def __init__(self, gpu: driver.Device, table: bytes, is_whole: bool) -> None:
+        arena = self._own_arena(gpu, read_header(table).arena_bytes) if is_whole else (0, 0)
         self._room = np.zeros(read_header(table).block_bytes + BLOCK_ALIGNMENT, np.uint8)
         self._block = ctypes.c_void_p(round_up(self._room.ctypes.data, BLOCK_ALIGNMENT))
         self._table = np.zeros(len(table), np.uint8)
@@ -51,9 +55,17 @@ class ProgramGraph:
             executable = int(driver.call("cuGraphInstantiate", graph, 0))
             driver.destroy_with(self, gpu, "cuGraphExecDestroy", executable)
         groups_at = offset_of("CUDA_KERNEL_NODE_PARAMS", "gridDimX")
-        state = GraphState(0, executable, self._block.value, self._table.ctypes.data, groups_at)
+        state = GraphState(0, executable, self._block.value, self._table.ctypes.data, groups_at, *arena)
         self._state = np.array([*state, *words], np.uint64)
         self.address: int = self._state.ctypes.data
+
+    def _own_arena(self, gpu: driver.Device, needed: int) -> tuple[int, int]:
+        """Its address and size, or zeros. A pool may move an arena at each run, which patches every node."""
+        if 0 < needed <= _MOST_OWN_BYTES:
+            with contextlib.suppress(MemoryError):
+                self._arena = driver.Memory(gpu, size := 2 * needed)  # Later sizes may need more.
+                return self._arena.address, size
+        return 0, 0
 
     def _describe(self, function: int, shape: GroupShape) -> Any:
         if (key := (function, shape)) not in self._parameters:

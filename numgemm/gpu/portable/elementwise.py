@@ -35,7 +35,7 @@ class ElementwiseKernel(Kernel):
 
     @property
     def needs(self) -> Needs:
-        return Needs(self.threads, self.block.size([self.formula]), (self.formula,))
+        return Needs(self.threads, self.block.size([self.formula]), (self.formula,), starts_early=True)
 
     def emit(self, gpu: GpuTarget) -> None:
         arguments = Arguments(gpu, self.block)
@@ -43,6 +43,8 @@ class ElementwiseKernel(Kernel):
         rest, run = split(gpu.group() * self.threads + cast(gpu.thread(), INT64), across)
         rest, row = split(rest, down)
         matrices, excess = arguments.locate(rest, [OUT, *loaded_slots(self.formula)])
+        gpu.await_earlier_kernels()
+        gpu.let_next_kernel_start()
         with when(excess == 0):
             Run(arguments, matrices, row, run * self.lanes, self.lanes).store_result(self.formula)
 

@@ -64,9 +64,12 @@ class SweepKernel(Kernel):
 
     @property
     def needs(self) -> Needs:
-        return Needs(self.threads, self.block.size([self.formula]), (self.formula,), self.threads * WORD)
+        size = self.block.size([self.formula])
+        return Needs(self.threads, size, (self.formula,), self.threads * WORD, starts_early=True)
 
     def emit(self, gpu: GpuTarget) -> None:
+        gpu.await_earlier_kernels()
+        gpu.let_next_kernel_start()
         row = _Row(self, gpu)
         sweeps, fields = row.sweeps, row.fields
         with contextlib.ExitStack() as unfinished:

@@ -16,6 +16,7 @@ from tests.gpu.devices import H100, choosing_again
 from tests.gpu.recording import RecordingSite
 
 ILLEGAL_VALUE = 1
+OWN_MEMORY = 1 << 60
 
 
 class Started(NamedTuple):
@@ -76,6 +77,9 @@ class StandInDriver:
 
     def cuStreamGetCaptureInfo(self, stream):
         return 0, self.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_ACTIVE, stream, stream
+
+    def cuMemAlloc(self, size):
+        return 0, OWN_MEMORY
 
     def cuGraphCreate(self, flags):
         self.graphs[handle := self.new(None)] = []

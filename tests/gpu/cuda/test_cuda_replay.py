@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import gc
+import itertools
 import struct
 from functools import partial
 
@@ -12,7 +13,7 @@ import numgemm as ng
 from numgemm.gpu import replay
 from numgemm.gpu.common.repack import Repack
 from numgemm.gpu.cuda import launcher
-from tests.gpu.cuda.stand_in import CONTEXT, standing_in
+from tests.gpu.cuda.stand_in import CONTEXT, OWN_MEMORY, standing_in
 from tests.gpu.devices import choosing_again
 from tests.gpu.programs import chain
 from tests.harness import refused
@@ -87,7 +88,7 @@ class Layers:
     def __init__(self, driver, site):
         self.driver, self.site = driver, site
         self.arrays = [site.array((1024, 1024), "bfloat16").array for _ in range(LAYERS + 2)]
-        site.allocate = lambda shape, dtype: (1 << 60, None)
+        site.allocate = lambda shape, dtype: (OWN_MEMORY, None)
 
     def run(self, bias=0.5):
         return started(self.driver, lambda: chain(self.site, *self.arrays, bias=bias))
@@ -146,6 +147,24 @@ def test_new_sizes_are_patched_into_one_graph(layers):
             assert [x._replace(is_early=0) for x in layers.run()] == [
                 x._replace(is_early=0) for x in from_graph[rows]
             ]
+
+
+@pytest.mark.parametrize(
+    ("rows", "in_a_table", "is_own"), [(8, 2048, True), (1024, 2048, False), (8, 15, False)]
+)
+def test_the_graph_of_a_whole_program_has_a_small_arena_of_its_own(
+    gpu, monkeypatch, rows, in_a_table, is_own
+):
+    monkeypatch.setattr(launcher, "_MOST_IN_A_TABLE", in_a_table)
+    layers, addresses = Layers(*gpu), itertools.count(1 << 58, 1 << 30)
+    layers.arrays[:2] = [x._replace(shape=(rows, 1024)) for x in layers.arrays[:2]]
+    layers.site.allocate, layers.site.current = lambda shape, dtype: (next(addresses), None), 5
+    for _ in range(4):
+        starts = layers.run()
+    assert ("cuGraphExecKernelNodeSetParams" not in layers.driver.calls) == is_own
+    assert any(word >> 44 == OWN_MEMORY >> 44 for start in starts for word in words(start)) == is_own
+    layers.driver.captured = {5}  # A user's graph must not share it.
+    assert not any(word >> 44 == OWN_MEMORY >> 44 for start in layers.run() for word in words(start))
 
 
 def test_each_stream_has_its_own_graph(layers):
