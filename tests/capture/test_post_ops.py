@@ -116,6 +116,40 @@ def test_small_arrays_are_taken_apart(backend):
     assert post_ops.recall(function)
 
 
+def test_an_array_that_it_makes_and_writes():
+    def constants(v):
+        table = np.array([1.0, 2, 3])
+        table[0] = 5
+        first = table[0] * v
+        table[0] = 7
+        return first if v > table[1] else table[0]
+
+    def holds_the_argument(v):
+        table = np.array([1.0, 2, 3])
+        table[0] = 5
+        first = (table * v).sum()
+        table[0] = v
+        return first + table[0]
+
+    assert_close(as_post_op(constants), one_by_one(constants))
+    with refused(TypeError, "write"):
+        as_post_op(holds_the_argument)
+
+
+@functools.singledispatch
+def by_type(x):
+    return x * 2
+
+
+def test_single_dispatch():
+    fused = ng.fuse(lambda x: by_type(x))
+    assert_close(fused(X), X * 2)
+    assert_close(as_post_op(by_type), X * 2)
+    by_type.register(np.ndarray | float, lambda x: x + 1)
+    assert_close(fused(X), X + 1)
+    assert_close(as_post_op(by_type), X + 1)
+
+
 def test_a_fused_post_op_is_given_an_array(backend):
     def function(x):
         y = x.clip(-2, 2).astype(x.dtype) + np.zeros_like(x)

@@ -157,8 +157,9 @@ def _explore(function: Any) -> TracedPostOp:
         recorder.refuse(str(error))
     finally:
         recorder.paths, recorder.is_inside, recorder.line, recorder.written = outer
-    if any(x.target is not None for x in recorder.nodes[first_node:]):
-        recorder.refuse("it writes to an array")
+    written = [x.target.root for x in recorder.nodes[first_node:] if x.target is not None]
+    if any(x.op == "input" or x.position < first_node for x in written):
+        recorder.refuse("it writes to an array that it did not make")
     used = [*[*recorder.terms.made.values()][first_term:], *recorder.terms.guards, *writer.numbers.values()]
     if shape and shape[0] in ancestors(used):
         recorder.refuse(NOT_ELEMENTWISE)

@@ -16,10 +16,12 @@ from numgemm.capture.surroundings.bytecode import habits_of, is_only_called, use
 from numgemm.capture.surroundings.constants import is_constant, pin
 from numgemm.capture.surroundings.containers import Dict, flat, real_key, watch, whole
 from numgemm.capture.surroundings.libraries import FOLLOWED, as_loaded, callee, is_replaced_where_called
+from numgemm.capture.surroundings.objects import real_class
 from numgemm.capture.surroundings.origins import is_library, objection
 from numgemm.capture.surroundings.places import MISSING, Place, Record
 
 _ABOUT_THE_MODULE = ("__name__", "__package__", "__spec__", "__file__")
+_DISPATCHER = functools.singledispatch(id).__code__  # type: ignore[attr-defined]
 
 
 class _Names(dict[str, Any]):
@@ -140,6 +142,22 @@ def with_errstate(place: Place) -> Any:
     with np.errstate(all="ignore"):
         check_error_modes(place.record, state.fix()(np.geterr)().values())
     return state.value(function.seen())
+
+
+def with_dispatch(place: Place) -> Any:
+    """The shadow of a function of `functools.singledispatch`, or None. Each call asks the real registry."""
+    if place.value.__code__ is not _DISPATCHER:
+        return None
+
+    def dispatch(cls: type) -> Any:
+        ask = operator.methodcaller("__call__", real := real_class(cls))
+        return place.own("dispatch").through(place.record.once(("dispatch", id(real)), lambda: ask)).seen()
+
+    def shadow(*arguments: Any, **keywords: Any) -> Any:
+        return dispatch(arguments[0].__class__)(*arguments, **keywords)
+
+    vars(shadow)["dispatch"] = dispatch
+    return place.adopt(shadow)
 
 
 def check_error_modes(record: Record, modes: Iterable[Any]) -> None:
