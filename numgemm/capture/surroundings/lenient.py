@@ -31,7 +31,7 @@ class Lenient(Surroundings):
         if is_code or any(_is_random(type(x)) for x in held):
             return super().substitute(place)
         method = inspect.getattr_static(kind, "__call__", None)
-        if place.parent is None and inspect.isfunction(method):
+        if place.parent is None and inspect.isfunction(method) and not is_library(method):
             return types.MethodType(self.constant(method, "__call__").seen(), value)
         return value
 
