@@ -16,7 +16,7 @@ from numgemm.capture import Tracer, leaves, surroundings
 from numgemm.capture.dispatch import as_array
 from numgemm.capture.post_ops.formulas import NOT_ELEMENTWISE, Writer
 from numgemm.capture.post_ops.paths import Paths
-from numgemm.capture.recorder import DERIVED, Pool, Recorder, Unsupported, current
+from numgemm.capture.recorder import CONSTANT, DERIVED, Pool, Recorder, Unsupported, current
 from numgemm.capture.symbols import Array, Number, holding, number
 from numgemm.core.dtypes import FLOAT64
 from numgemm.core.errors import Stale
@@ -39,7 +39,7 @@ class _Variant:
         self._terms, self._guards = [*recorder.terms.made.values()], dict(recorder.terms.guards)
         self._steps, self._owners = [*recorder.host_steps], [*recorder.owners]
         self._constants = recorder.pool.constant
-        self._arrays = [x for x in recorder.leaves if x.kinds and not x.kinds[0].weak]  # type: ignore[union-attr]
+        self._arrays = [x for x in recorder.leaves if x.source != CONSTANT and not x.kinds[0].weak]  # type: ignore[union-attr]
 
     def post_op(self, values: Any) -> TracedPostOp:
         """It may raise `Stale`."""
@@ -94,10 +94,11 @@ def trace(function: Callable[[Any], Any]) -> TracedPostOp:
         return recall(function) or _trace_anew(function)
     except Exception as error:
         name = getattr(function, "__qualname__", repr(function))
-        cause = str(error).removeprefix("it cannot be fused").lstrip(": ")
+        is_refusal, cause = str(error).partition(" cannot be fused")[1:]
         raise TypeError(
-            f"post_ops: the function {name} cannot be fused ({type(error).__name__}: {cause}). It must "
-            f"map one float to one float, using arithmetic, branches, math.* and NumPy's functions"
+            f"post_ops: the function {name} cannot be fused"
+            f"{cause if is_refusal else f' ({type(error).__name__}: {error})'}. It must map one float to one "
+            f"float, using arithmetic, branches, math.* and NumPy's functions"
         ) from error
 
 
