@@ -129,7 +129,7 @@ def _record(function: Any, is_lenient: bool, probes: tuple[float, ...]) -> _Vari
             variant = _Variant(recorder, _explore(shadow := surroundings.entry(record, function)), is_lenient)
             for probe in () if surroundings.is_fused(function) else probes:
                 _confirm(shadow, probe)
-            variant.read = surroundings.finish(record)
+            variant.read = surroundings.finish(record, is_private=True)
             return variant
     finally:
         tracing.reset(token)

@@ -79,9 +79,10 @@ def entry(record: Record, function: Any) -> Any:
     return _as_callee(record, record.given(0, function, name).seen())
 
 
-def finish(record: Record) -> Reader:
+def finish(record: Record, is_private: bool = False) -> Reader:
+    """A private reader writes no code to disk, as nothing of a post-op's does."""
     record.check_changes()
-    return reader_of(record)
+    return reader_of(record, is_private)
 
 
 def is_fused(function: Any) -> bool:

@@ -50,6 +50,8 @@ class ReadPlaces(Piece):
     end, because a comparison or a call may run Python code that drops it.
     """
 
+    is_private: bool = False
+
     def emit(self, told: Value, arguments: Value, count: Value) -> Value:
         return choose(
             count == 4, lambda: self._read(told, Words(arguments)), lambda: _owned(tuple_items(told)[0])
@@ -147,11 +149,11 @@ class ReadPlaces(Piece):
 
 
 @functools.cache
-def _interpreter() -> Callable[..., Any]:
-    return builtin(ReadPlaces(PORTABLE), _TOLD)
+def _interpreter(is_private: bool) -> Callable[..., Any]:
+    return builtin(ReadPlaces(PORTABLE, is_private), _TOLD)
 
 
-def reader_of(record: Record) -> Reader:
+def reader_of(record: Record, is_private: bool) -> Reader:
     objects = []
 
     def address(x: Any) -> int:
@@ -173,4 +175,4 @@ def reader_of(record: Record) -> Reader:
     for place in record.places:
         table.extend(row(place))
     table.extend(place.index for place in record.leaves)
-    return types.MethodType(_interpreter(), (table.tobytes(), tuple(objects)))
+    return types.MethodType(_interpreter(is_private), (table.tobytes(), tuple(objects)))

@@ -47,6 +47,11 @@ class Piece(ABC):
         return ()
 
     @property
+    def is_private(self) -> bool:
+        """Whether it is kept off the disk."""
+        return is_private(self.formula)
+
+    @property
     def extensions(self) -> tuple[str, ...]:
         return ()
 
@@ -183,8 +188,8 @@ def _load(piece: Piece) -> tuple[int, Any]:
         library.add_ir_module(module)
         library.finalize()
         libraries.append(library)
-        return b"" if is_private(piece.formula) else pickle.dumps(library.serialize_using_object_code())
+        return b"" if piece.is_private else pickle.dumps(library.serialize_using_object_code())
 
-    code = compile_() if is_private(piece.formula) else cache.stored(name, compile_)
+    code = compile_() if piece.is_private else cache.stored(name, compile_)
     library = libraries[0] if libraries else context.codegen().unserialize_library(pickle.loads(code))
     return library.get_pointer_to_function(name), library
