@@ -24,6 +24,8 @@ from numgemm.core.tracing import tracing
 
 _OPTIONS = ("out", "out_dtype", "device")
 _MOST_VARIANTS = 64
+# A check may fail before the guard that shows a trace to be another call's. Only a new trace can tell.
+_DOUBTS = (Stale, TypeError, ValueError)
 
 
 class Fused:
@@ -62,7 +64,7 @@ class Fused:
             if (values := variant.read(function, arguments, named)) is not None:
                 try:
                     result = variant.run(out, out_dtype, device, *values)
-                except Stale:
+                except _DOUBTS:
                     continue
                 if variant is not variants[0]:
                     self._put_first(variant)
@@ -77,17 +79,19 @@ class Fused:
     ) -> Any:
         function = self.__wrapped__
         traced = imported("numgemm.capture").trace(function, arguments, named)
-        self._put_first(variant := imported("numgemm.api.variants").Variant(traced))
+        variant = imported("numgemm.api.variants").Variant(traced)
         if (values := variant.read(function, arguments, named)) is not None:
             with contextlib.suppress(Stale):
-                return getattr(variant, action)(*options, *values)
+                result = getattr(variant, action)(*options, *values)
+                self._put_first(variant)
+                return result
         raise TypeError(f"{self!r} cannot be fused: what it reads changed while it was traced")
 
     def _describe(self, arguments: tuple[Any, ...], named: dict[str, Any]) -> Call:
         options = [named.pop(name, None) for name in _OPTIONS]
         for variant in self._variants:
             if (values := variant.read(self.__wrapped__, arguments, named)) is not None:
-                with contextlib.suppress(Stale):
+                with contextlib.suppress(*_DOUBTS):
                     return variant.describe(*options, *values)
         return self._with_new_trace("describe", arguments, named, *options)
 

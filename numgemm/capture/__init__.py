@@ -13,6 +13,7 @@ from numgemm.capture.recorder import READ, Leaf, Recorder, Unsupported, Value, c
 from numgemm.capture.symbols import Block, Symbol, fresh, write
 from numgemm.core.dtypes import parse_result
 from numgemm.core.tracing import tracing
+from numgemm.graph.nodes import Line
 from numgemm.graph.traces import Trace
 
 methods.install()
@@ -26,6 +27,7 @@ class Traced(NamedTuple):
     constants: list[Any]
     build: results.Builder
     returns: type | None  # np.ndarray, or the type of a flat tuple of them
+    ordered_inputs: dict[int, Line | None]
 
 
 class Tracer:
@@ -63,6 +65,8 @@ def trace(function: Callable[..., Any], arguments: tuple[Any, ...], keywords: di
                 raise
         finally:
             tracing.reset(token)
+            recorder.pool.read.clear()  # The recorder sits in cycles, which must not keep the caller's arrays.
+            recorder.pool.derived.clear()
         if recorder.refusal is not None:
             raise recorder.refusal
         # An array with no axes is read as a number, unless a write may reach it.
@@ -89,7 +93,9 @@ def _record(
     )
     returns = np.ndarray if results.is_value(returned) else type(returned) if is_flat and found else None
     steps, constants = tuple(recorder.host_steps), recorder.pool.constant
-    return Traced(trace, reader, tuple(recorder.leaves), steps, constants, build, returns)
+    return Traced(
+        trace, reader, tuple(recorder.leaves), steps, constants, build, returns, recorder.ordered_inputs
+    )
 
 
 def for_each_result(out_dtype: Any, count: int) -> tuple[Any, ...]:

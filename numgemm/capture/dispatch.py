@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from numgemm.capture import host, leaves
+from numgemm.capture import host, layouts, leaves
 from numgemm.capture.leaves import Numbers
 from numgemm.capture.recipes import items_in
 from numgemm.capture.recorder import DEFAULT_TYPES, Unsupported, Value, current, users_line
@@ -56,6 +56,7 @@ def dispatch(name: str, real: Any, form: Callable[..., Any] | None, arguments: A
         return _on_the_host(name, real, arguments, keywords)
     finally:
         recorder.is_inside = False
+    layouts.note_order(result, name, real, arguments, keywords)
     for storage in recorder.written:
         storage.last_write = recipe
         storage.is_host &= recipe is not None and not storage.is_outside
@@ -154,7 +155,9 @@ def axis_of(axis: Any, rank: int) -> int:
 
 
 def axes_of(axis: Any, rank: int) -> list[int]:
-    """None stands for all."""
+    """None stands for all. NumPy lets a scalar be reduced along an axis 0 or -1."""
+    if not rank and type(axis) is int and axis in (0, -1):
+        return []
     axes = [
         axis_of(x, rank) for x in (range(rank) if axis is None else axis if is_sequence(axis) else (axis,))
     ]

@@ -14,17 +14,20 @@ from numgemm.calls.call import Call, Held, view_as_stored, view_to_write
 from numgemm.calls.labels import Paired, labelled_axes, require_agreement
 from numgemm.capture import Traced, for_each_result
 from numgemm.capture.leaves import parts_of
-from numgemm.capture.recorder import READ, Kind, Leaf
+from numgemm.capture.recorder import READ, SHARED_WRITE, Kind, Leaf
 from numgemm.containers.packed import PackedMatrix
 from numgemm.containers.quantized import check_zero_point
 from numgemm.core.arrays import Array, DeviceArray, address, may_overlap
 from numgemm.core.dtypes import DType
 from numgemm.core.errors import OtherKinds
 from numgemm.core.site import Site
-from numgemm.core.strides import extent
+from numgemm.core.sizes import value_of
+from numgemm.core.strides import extent, merge_axes
 from numgemm.graph import costs
 from numgemm.graph.kernels import Thresholds
-from numgemm.graph.nodes import Node
+from numgemm.graph.nodes import Node, place_of
+from numgemm.graph.terms import Source, Values
+from numgemm.graph.traces import Trace
 from numgemm.lowering import fused
 from numgemm.lowering.operands import Argument, Number, Operand
 from numgemm.ops.elementwise import first_home
@@ -69,12 +72,52 @@ def gather(traced: Traced, out: Any, out_dtype: Any, call: Call, written: Given,
             != leaf.kinds
         ):
             raise OtherKinds
+    _check_numbers(call, trace, arguments)
+    _check_layouts(call, traced, arguments, (*written, *others))
     if "pandas" in sys.modules:
         check_labels(traced, (*written, *others))
     call.integers = tuple([call.numbers[arguments[number].place] for number in trace.steering])  # type: ignore[union-attr]
     thresholds = Thresholds(costs.LARGE, _CPU_SLAB_BYTES if call.site.device == "cpu" else _GPU_SLAB_BYTES)
     dtypes = result_types(call, traced, out_dtype, outs)
     return call.ask(fused.lower, fused.Request(trace, tuple(arguments), tuple(outs), dtypes, thresholds))
+
+
+def _check_numbers(call: Call, trace: Trace, arguments: Sequence[Any]) -> None:
+    """A run checks them too, but a trace for other numbers is not worth lowering."""
+
+    def read(source: Source) -> Any:
+        x = arguments[source.input]
+        return call.numbers[x.place] if source.axis is None else value_of(call.shape(x)[source.axis])
+
+    Values(read).check(trace.arithmetic, trace.guards)
+
+
+def _check_layouts(call: Call, traced: Traced, arguments: Sequence[Any], given: Given) -> None:
+    """The caller's strides decide whether NumPy's reshapes are views, also where kernels get a copy."""
+    trace = traced.trace
+    reshaped = {x.root.detail: x.line for x in trace.nodes if x.op == "reshape" and x.root.op == "input"}
+    for leaf, value in given if traced.ordered_inputs or (reshaped and trace.written) else ():
+        if not _is_array(leaf):
+            continue
+        number, array = leaf.first_input, view_as_stored(leaf.name, value)[1]
+        place = arguments[number].place
+        is_copy = address(call.arrays[place]) != address(array)
+        shape, strides = call.shapes[place], array.strides if is_copy else call.strides[place]
+        steps = [step for size, step in zip(shape, strides, strict=True) if size > 1]
+        if number in traced.ordered_inputs and any(0 < abs(x) < abs(y) for x, y in itertools.pairwise(steps)):
+            line = traced.ordered_inputs[number]
+        elif is_copy and number in reshaped and number in trace.written and _has_gaps(array):
+            line = reshaped[number]
+        else:
+            continue
+        raise TypeError(
+            f"the function cannot be fused{place_of(line)}: {SHARED_WRITE} may be a copy for the strides "
+            f"of {leaf.name}: pass a C-ordered array"
+        )
+
+
+def _has_gaps(x: Array) -> bool:
+    return merge_axes(x.shape, [x.strides])[1][0] not in ((), (x.dtype.itemsize,)) and 0 not in x.shape
 
 
 def kind_of(call: Call, x: Argument | None) -> Kind | None:
@@ -146,13 +189,15 @@ def _moved_together(call: Call, traced: Traced, written: Given, others: Given) -
     suspects = [
         x for x in arrays if x[2].device != call.site.device or not x[3].dtype.isnative or x[0] in read_early
     ]
+    suspects = suspects if all(x[3].dtype.isnative for x in arrays[: len(written)]) else arrays
     groups: list[dict[int, Any]] = []
     for target, other in itertools.product(arrays[: len(written)], suspects):
         if target is other or target[2].device != other[2].device or not may_overlap(target[3], other[3]):
             continue
-        if other[0] in read_early or not (
-            other[2].device == "cpu" != call.site.device and other[3].dtype.isnative
-        ):
+        is_native = target[3].dtype.isnative and other[3].dtype.isnative
+        if is_native and other[0] not in read_early and other[2].device == call.site.device:
+            continue
+        if other[0] in read_early or not is_native or other[2].device != "cpu":
             raise TypeError(
                 f"the function cannot be fused: it writes to {target[0].name}, which overlaps "
                 f"{other[0].name}, and that is read from a copy"

@@ -13,7 +13,7 @@ import numpy as np
 from numgemm.calls.array_types import is_lazy, is_lazy_type, is_pandas, is_xarray
 from numgemm.calls.call import Held, shape_and_type, view_as_stored
 from numgemm.capture.recipes import Recipe
-from numgemm.capture.recorder import CONSTANT, DEFAULT_TYPES, READ, Kind, Leaf, Unsupported, current
+from numgemm.capture.recorder import CONSTANT, DEFAULT_TYPES, DERIVED, READ, Kind, Leaf, Unsupported, current
 from numgemm.capture.symbols import Array, Number, Symbol, holding
 from numgemm.containers.packed import PackedMatrix
 from numgemm.containers.quantized import Quantized
@@ -148,6 +148,8 @@ def symbol_for(value: Any, name: str, source: int, is_argument: bool = False) ->
         require_use(name, kind.dtype)
     leaf = recorder.add_leaf(name, source, value, is_argument, (kind,))
     symbol = _symbol(leaf.first_input, kind, found, source, is_array)
+    if source == DERIVED and kind.rank or source == CONSTANT and not value.flags.c_contiguous:
+        symbol._storage.order = None
     is_foreign = (
         is_pandas(value) or is_xarray(value) or is_lazy(value)
     )  # NumPy alone would not do as they do.

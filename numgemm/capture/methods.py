@@ -244,7 +244,9 @@ def _add_to_arrays() -> None:
         transpose=_method("transpose", _spread("transpose")),
         copy=_method("copy", lambda x, order="C": FUNCTIONS["astype"](x, x.dtype)),
         flatten=_method("flatten", lambda x, order="C": FUNCTIONS["ravel"](FUNCTIONS["copy"](x), order)),
-        fill=_method("fill", lambda x, value: indexing.setitem(x, ..., value)),
+        fill=_method(
+            "fill", lambda x, value: indexing.setitem(x._viewed(x._shape, views.whole(x._shape)), ..., value)
+        ),
         item=_item,
     )
     conversions: dict[Any, str] = {

@@ -11,12 +11,13 @@ import numpy as np
 from numgemm.core.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT64, NARROW_FLOATS, DType, value_range
 from numgemm.core.tracing import tracing
 from numgemm.graph import terms
-from numgemm.graph.nodes import Graph, Line, Node
+from numgemm.graph.nodes import Graph, Line, Node, place_of
 from numgemm.graph.terms import Scalar, Source, Term
 
 DEFAULT_TYPES: dict[type, DType] = {bool: BOOL, int: INT64, float: FLOAT64}
 
 MOST_OPERATIONS = 100_000
+SHARED_WRITE = "it writes to an array that has a reshape, which in NumPy"
 _LIBRARIES = ("numgemm", "numpy", "scipy", "functools", "contextlib", "copy", "operator")
 
 
@@ -104,6 +105,7 @@ class Recorder(Graph):
         self.leaves: list[Leaf] = []
         self.owners: list[Leaf] = []  # of each input
         self.host_steps: list[Any] = []
+        self.ordered_inputs: dict[int, Line | None] = {}  # whose axes must lie in C order: see `layouts.py`
         self.operations = 0
         self.paths: Any = None  # of the post-op's function that is running, which may branch on its argument
         self.is_inside = False  # an operation, whose parts do not count as the function's own
@@ -113,8 +115,7 @@ class Recorder(Graph):
         self.own_types = {dtype: dtype.newbyteorder("=") for dtype in NARROW_FLOATS}
 
     def refuse(self, reason: str) -> NoReturn:
-        line = users_line()
-        where = f" (line {line[1]} of {line[0]})" if line else ""
+        where = place_of(users_line())
         self.refusal = self.refusal or TypeError(f"{self.name} cannot be fused{where}: {reason}")
         raise self.refusal
 

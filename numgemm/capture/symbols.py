@@ -7,7 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from numgemm.capture.recorder import DEFAULT_TYPES, Recorder, Unsupported, Value, current, working
+from numgemm.capture.recorder import (
+    DEFAULT_TYPES,
+    SHARED_WRITE,
+    Recorder,
+    Unsupported,
+    Value,
+    current,
+    working,
+)
 from numgemm.core.dtypes import DType
 from numgemm.graph import views
 from numgemm.graph.nodes import Node, stretched
@@ -19,6 +27,9 @@ if TYPE_CHECKING:
     _Base = Any
 else:
     _Base = object
+
+# The inputs whose axes must lie in C order for NumPy to give an array that order. None if it may not anyway.
+Order = frozenset[int] | None
 
 
 class Symbol(_Base):
@@ -57,9 +68,11 @@ class Storage:
     __slots__ = (
         "is_detached",
         "is_host",
+        "is_in_doubt",
         "is_outside",
         "last_write",
         "node",
+        "order",
         "origin",
         "recorder",
         "reshapes",
@@ -70,6 +83,8 @@ class Storage:
         self.recorder, self.node, self.is_outside = current(), node, is_outside
         self.source = source  # that it is a reshape of
         self.reshapes: list[Storage] = []
+        self.order: Order = frozenset([node.detail] if is_outside and node.op == "input" else ())
+        self.is_in_doubt = False  # It has had a write that NumPy shares with it only in C order.
         # These are for `host.py`.
         self.is_host = True  # NumPy can work it out before the first kernel.
         self.is_detached = False  # NumPy has made a view of it, or it is one, which writes would miss.
@@ -84,9 +99,16 @@ class Storage:
         self.node = node
         for reshape in self.reshapes:
             assert reshape.source is not None
-            reshape.rebind(
-                self.recorder.make("reshape", node.dtype, reshape.node.shape, reshape.source._node)
-            )
+            old, source = reshape.node, reshape.source._node
+            reshape.rebind(self.recorder.make("reshape", node.dtype, old.shape, source, detail=old.detail))
+
+    def family(self) -> list[Storage]:
+        return [self, *[x for reshape in self.reshapes for x in reshape.family()]]
+
+    def require_c_order(self) -> None:
+        if (order := self.root.order) is None:
+            self.recorder.refuse(f"{SHARED_WRITE} may be a copy: call .copy() before the reshape")
+        self.recorder.ordered_inputs.update(dict.fromkeys(order, self.recorder.line))
 
 
 class Array(Symbol):
@@ -121,6 +143,8 @@ class Array(Symbol):
     @property
     def _node(self) -> Node:
         """Its type is the array's own, or the working one."""
+        if self._storage.is_in_doubt:
+            self._storage.require_c_order()
         return self._recorder.view(self._storage.node, self._shape, self._access)
 
     @property
@@ -133,13 +157,13 @@ class Array(Symbol):
         return Value(self._recorder.cast(self._node, working(self._dtype)), self._dtype, self._weak)
 
     def _viewed(self, shape: Sizes, access: Access, writeable: bool = True) -> Block:
-        """`access` looks at this array from the view."""
-        own = views.compose(self._access, access)
+        """`access` looks at this array from the view. NumPy views a copy of a scalar."""
+        x = self if type(self) is Block else holding(self._recorder.snapshot(self._node), self._dtype)
         return Block(
-            self._storage, self._dtype, shape, own, writeable and self._writeable and type(self) is Block
+            x._storage, x._dtype, shape, views.compose(x._access, access), writeable and x._writeable
         )
 
-    def _reshaped(self, shape: Sizes) -> Block:
+    def _reshaped(self, shape: Sizes, is_ravel: bool = False) -> Block:
         node = self._node
         if (
             node.op == "cast"
@@ -147,7 +171,7 @@ class Array(Symbol):
             and (x.dtype, x.shape) == (self._dtype, node.shape)
         ):
             node = x  # A reshape's source is stored, and 16 bits need no widening for that.
-        storage = Storage(self._recorder.make("reshape", node.dtype, shape, node), source=self)
+        storage = Storage(self._recorder.make("reshape", node.dtype, shape, node, detail=is_ravel), source=self)
         self._storage.reshapes.append(storage)
         return Block(storage, self._dtype, shape, views.whole(shape), self._writeable)
 
@@ -234,4 +258,6 @@ def writable_node(target: Array) -> Node:
         recorder.writes_outside = True
     if root.node.op != "own" and not (root.is_outside and root.node.op == "input"):
         root.rebind(recorder.append(Node("own", target._dtype, root.node.shape, (root.node,))))
+    for storage in () if root.is_outside else root.family():
+        storage.is_in_doubt |= storage is not target._storage
     return target._node

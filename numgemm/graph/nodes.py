@@ -8,7 +8,7 @@ Only an `input` or an `own` node is ever written, and a node reads memory as it 
 | `number`, `constant` | | a scalar that a launch is given; a value that is compiled in |
 | `iota` | | None. It counts from 0 in int64 |
 | `view` | what is no view | an `Access` |
-| `reshape` | any | None. It is a view where strides allow, and else a copy |
+| `reshape` | any | whether it copies all that is not dense, as `ravel` does, or only what it must |
 | `own` | its first values, if it has any | None |
 | `write` | the target, and what broadcasts to it | None |
 | `join` | its parts | the axis |
@@ -35,6 +35,11 @@ IN_MEMORY = frozenset(("input", "own", "reshape", "call", "extra"))
 _STRUCTURAL = IN_MEMORY | {"result", "iota", "view", "write", "join", "fold"}
 
 Line = tuple[str, int]
+
+
+def place_of(line: Line | None) -> str:
+    """For a message."""
+    return f" (line {line[1]} of {line[0]})" if line else ""
 
 
 class Node:

@@ -146,6 +146,8 @@ class _Search:
         # A chain of products alone gains nothing, and each slab would pack their factors again.
         if needed or not (shared or not kernels[0].product or any(x.reduces for x, _ in slabs.kernels)):
             return []
+        if not slabs.local and not shared:  # The first kernel adds up along that axis.
+            return []
         self.schedule.to_split |= to_split
         return [] if to_split else [*before, slabs, *after]
 

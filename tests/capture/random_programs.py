@@ -62,7 +62,9 @@ def _listed(forms):
     return [x.strip() for x in re.split("[;\n]", forms)]
 
 
-_VALUES = [VIEWS] * 3 + [MAPS] * 4 + [REDUCTIONS] * 3 + [JOINS, PRODUCTS] * 2 + [GATHERS, CREATIONS, PRIMITIVES]
+_VALUES = (
+    [VIEWS] * 3 + [MAPS] * 4 + [REDUCTIONS] * 3 + [JOINS, PRODUCTS] * 2 + [GATHERS, CREATIONS, PRIMITIVES]
+)
 _SHAPES = "mn mn mn mn nm nk nk mk nn mm n n m k mnk kmn m1 1n".split() + [""]
 _TYPES = ["float32"] * 6 + ["float64", "int32", "int64", "int8", "float16"]
 _LARGEST_KEPT, _MOST_ELEMENTS = 100, 4000
@@ -78,19 +80,22 @@ inner = ng.fuse(lambda x, y: np.maximum(x, y) + 1)
 
 class Call(NamedTuple):
     sizes: dict
-    layout: int  # the seed of the strides and overlaps
-    values: int  # that of the elements and numbers
+    layout: int  # the seed of the strides
+    overlaps: int
+    values: int  # the seed of the elements and numbers
 
 
 class Program:
     """Its arrays are the arguments a to d, and w, which is a global, as the weights q are."""
 
-    def __init__(self, seed, calls=10, most_statements=9, scale=1):
+    def __init__(self, seed, calls=12, most_statements=9, scale=1):
         self.random = random.Random(seed)
         choice = self.random.choice
         usual = choice(_TYPES)
         self.inputs = {x: (choice(_SHAPES), choice([usual] * 3 + [choice(_TYPES)])) for x in "abcdw"}
-        self.calls = [self._call(index, scale) for index in range(calls)]
+        self.calls = []
+        for index in range(calls):
+            self.calls.append(self._call(index, scale))
         self.names, self.lines = list(self.inputs), []
         self.scope = dict(LIBRARIES)
         exec(_PRELUDE, self.scope)
@@ -124,18 +129,21 @@ class Program:
             sizes = [draw.randint(4 * scale, 9 * scale) for _ in "mnk"]
             if index > 5 or draw.random() < 0.1:
                 sizes = [draw.choice([0, 1, 1, 2, 3, sizes[0], sizes[0], 18]) for _ in "mnk"]
-        layout = self._layout = draw.getrandbits(30) if index == 0 or index > 6 else self._layout
-        return Call(dict(zip("mnk1", [*sizes, 1], strict=True)), layout, draw.getrandbits(30))
+        new = Call(dict(zip("mnk1", [*sizes, 1], strict=True)), *[draw.getrandbits(30) for _ in range(3)])
+        if index in (7, 8):  # Only the overlaps, or only the numbers, tell these from calls that are known.
+            changed = {"values": new.values} | ({"overlaps": new.overlaps} if index == 7 else {})
+            return self.calls[index - 7]._replace(**changed)
+        return self.calls[0]._replace(sizes=new.sizes, values=new.values) if 0 < index < 7 else new
 
     def arguments(self, call, extra=()):
         """The buffers, and the values by name. Each of `extra` is the shape and type of a further array."""
-        layout, generator = random.Random(call.layout), np.random.default_rng(call.values)
-        shares = layout.choice([0, 0, 0.5, 0.9])
+        layout, generator = random.Random(call.overlaps), np.random.default_rng(call.values)
+        strides, shares = random.Random(call.layout), layout.choice([0, 0, 0.5, 0.9])
         wanted = [(x, [call.sizes[y] for y in axes], dtype) for x, (axes, dtype) in self.inputs.items()]
         wanted += [(index, shape, dtype.name) for index, (shape, dtype) in enumerate(extra)]
         buffers, values, room = {}, {}, 8 * max(int(np.prod(np.add(shape, 1))) for _, shape, _ in wanted[:5])
         for name, shape, dtype in wanted:
-            steps, start, span = _strides(layout, shape)
+            steps, start, span = _strides(strides, shape)
             is_shared = layout.random() < (0.6 if name == 0 else 0 if type(name) is int else shares)
             key, shift = dtype if is_shared and span <= room else name, layout.choice([0, 0, 1, 3])
             if key not in buffers:
@@ -152,7 +160,9 @@ class Program:
             values[numbers.choice("abw")].flags.writeable = False
         depth, width = call.sizes["n"], call.sizes["k"]
         weights = generator.integers(-3, 4, (depth, width)).astype("int8")
-        q = ng.Quantized(weights, generator.integers(1, 3, (-(-depth // 4), width)).astype("float32"), group_size=4)
+        q = ng.Quantized(
+            weights, generator.integers(1, 3, (-(-depth // 4), width)).astype("float32"), group_size=4
+        )
         values |= {"i": numbers.choice([2, 3, 2, 3, -2, 0]), "j": numbers.choice([-1, -1, 1, 4]), "q": q}
         return [*buffers.values()], values | {"x": numbers.choice([2.0, -1.0, 3.0])}
 
@@ -200,7 +210,12 @@ class Program:
                 if not all(_largest(state[x]) <= _LARGEST_KEPT for x in self.names):
                     raise OverflowError
         except (ValueError, IndexError, TypeError, AttributeError, OverflowError):
-            if index or "\n" in text or "," in text.partition("=")[0] or not _is_tame(self.states[0], self.names):
+            if (
+                index
+                or "\n" in text
+                or "," in text.partition("=")[0]
+                or not _is_tame(self.states[0], self.names)
+            ):
                 self._start()
             return False
         self.lines.append(text)
@@ -216,7 +231,9 @@ class Program:
         form = form.replace("REAL", "A.astype('float32')").replace("WHOLE(", "np.rint(3.14159 * ")
         form = re.sub(r"(?<![.\w])T\b", "A[KEY]", form)
         rank = np.ndim(self.states[0][arrays["A"]])
-        return re.sub(r"\b([ABC]|[A-Z]{3,})\b", lambda x: arrays.get(x[0]) or str(self._choice(x[0], rank)), form)
+        return re.sub(
+            r"\b([ABC]|[A-Z]{3,})\b", lambda x: arrays.get(x[0]) or str(self._choice(x[0], rank)), form
+        )
 
     def _choice(self, word, rank):
         draw, axes = self.random, range(max(rank, 1))
@@ -229,8 +246,18 @@ class Program:
         if word == "AXES":
             return draw.choice([None, -1, -1, 0, draw.choice(axes), tuple(draw.sample(axes, min(rank, 2)))])
         options = {
-            **{"AXIS": [*axes, -1], "INT": [1, -1, 2, "i", "j"], "INDEX": [0, 1, -1, "i", "j"], "NEW": [None]},
-            **{"NUMBER": [0, 2, -1, "i", "x"], "SMALL": [1, 2, 3], "SIZE": [1, 2, 3, "len(a)"], "BIT": [0, 1]},
+            **{
+                "AXIS": [*axes, -1],
+                "INT": [1, -1, 2, "i", "j"],
+                "INDEX": [0, 1, -1, "i", "j"],
+                "NEW": [None],
+            },
+            **{
+                "NUMBER": [0, 2, -1, "i", "x"],
+                "SMALL": [1, 2, 3],
+                "SIZE": [1, 2, 3, "len(a)"],
+                "BIT": [0, 1],
+            },
             **{"FOLD": ["sum", "sum", "max", "min"], "FLAG": [False, True], "TYPE": map(repr, _TYPES[5:])},
             "MODE": map(repr, ["edge", "wrap", "reflect", "symmetric"]),
         }

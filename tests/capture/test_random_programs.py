@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import re
+import traceback
 from unittest import mock
 
 import numpy as np
@@ -13,7 +15,6 @@ from numgemm.graph import costs
 from tests import specs
 from tests.backends import Backend, leaves
 from tests.capture.random_programs import Program
-from tests.harness import tiers
 from tests.lowering.interpreter import interpreting
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
@@ -40,6 +41,12 @@ def outcome(program, values, run):
         return error
 
 
+def may_be_left_out(program, error):
+    """A gather, or one of numgemm's functions, does not run if nothing needs its result."""
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return isinstance(error, IndexError) and program.gathers or modules[-1].startswith("numgemm.")
+
+
 def check_call(backend, program, fused, call, has_out):
     """Gives whether there were results to compare."""
     expected = outcome(program, (plain := program.arguments(call))[1], program.function)
@@ -62,16 +69,19 @@ def check_call(backend, program, fused, call, has_out):
         return fused(*arguments, **keywords)
 
     q = specs.Quantized(*[getattr(values["q"], x.name) for x in dataclasses.fields(specs.Quantized)])
-    found = outcome(program, values, lambda *xs: backend.call(with_globals, *xs, w=values["w"], q=q, **options))
+    found = outcome(
+        program, values, lambda *xs: backend.call(with_globals, *xs, w=values["w"], q=q, **options)
+    )
     if isinstance(found, Exception):
-        is_copy = isinstance(found, TypeError) and "reshape" in str(found) and "line" in str(found)
+        is_copy = isinstance(found, TypeError) and re.search("line .* reshape|read from a copy", str(found))
+        is_copy = is_copy or ("read-only" in str(found) and re.search("reshape|ravel", program.source))
         if not is_copy and not isinstance(expected, Exception):
             raise found
         if "out of range" not in str(found):  # An array of indices is checked as it is read.
             assert all(map(np.array_equal, buffers, before)), "a call that raised has written"
         return False
     if isinstance(expected, Exception):
-        assert isinstance(expected, IndexError) and program.gathers, f"the plain function raised {expected!r}"
+        assert may_be_left_out(program, expected), f"the plain function raised {expected!r}"
         return False
     for index, (x, y) in enumerate(zip(leaves(found), leaves(expected), strict=True)):
         if y is not None:

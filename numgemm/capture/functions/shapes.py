@@ -175,6 +175,7 @@ def _resolved(old: Sizes, new: Sizes) -> Sizes:
             others.append(each)
             settle(apply(operator.lt, each, 0))
     if free:
+        recorder.check(_rest, 0, views.count([x for i, x in enumerate(new) if i not in free]))
         rest = recorder.check(_rest, views.count(left), views.count(others)) if others else views.count(left)
         return (*new[: free[0]], rest, *new[free[0] + 1 :])
     if others or any(x != 1 for x in left):
@@ -205,9 +206,18 @@ def reshaped(x: Array, shape: Sizes) -> Array:
     return x._viewed(shape, tuple(access))
 
 
-@implements("ravel")
 def ravel(a: Any, order: str = "C") -> Array:
     return reshape(a, -1, order)
+
+
+@implements("ravel")
+def dense_ravel(a: Any, order: str = "C") -> Array:
+    """NumPy's own copies an array with gaps, so that writes do not pass between the two."""
+    storage, whole = (x := as_array(a))._storage, views.whole(x._shape)
+    is_dense = not storage.root.is_outside and (x._shape, x._access) == (storage.root.node.shape, whole)
+    if is_dense or order != "C" or (count := views.count(x._shape)) == 1:
+        return ravel(x, order)
+    return x._reshaped((count,), is_ravel=True)
 
 
 @on_sizes

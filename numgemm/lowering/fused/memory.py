@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from numgemm.core.strides import Shape, Strides, dense, extent, merge_axes, stretch
 from numgemm.graph import views
 from numgemm.graph.kernels import Box, Schedule
-from numgemm.graph.nodes import Node, Place, place
+from numgemm.graph.nodes import Node, Place, place, place_of
 from numgemm.graph.terms import Values
 from numgemm.graph.views import Sizes
 from numgemm.lowering import elementwise
@@ -108,11 +108,12 @@ class Memory:
     def reshape(self, node: Node, must_be_view: bool) -> None:
         source, shape = self.whole(node.arguments[0]), self.sizes(node.shape)
         given, size = self.program.shape(source), source.dtype.itemsize
-        if (strides := _reshaped(given, self.program.strides[source.place], shape, size)) is None:
+        strides = _reshaped(given, self.program.strides[source.place], shape, size)
+        if strides is None or (node.detail and strides != (size,) and shape[0] > 1):
             if must_be_view:
                 raise TypeError(
-                    f"the function cannot be fused: it writes through a reshape from {given} to {shape}, "
-                    f"which is a copy for these strides{_at(node)}"
+                    f"the function cannot be fused{place_of(node.line)}: it writes through a reshape from "
+                    f"{given} to {shape}, which is a copy for these strides"
                 )
             source = elementwise.copy(self.program, source, self.program.new(given, source.dtype))
             strides = dense(shape, size)
@@ -184,10 +185,6 @@ class Memory:
         """The array stands for the node's elements from `start` on."""
         strides: Sizes = self.program.strides[array.place]
         self.put(node, self.program.view(array, self.sizes(node.shape), strides, -start * strides[axis]))
-
-
-def _at(node: Node) -> str:
-    return f", at line {node.line[1]} of {node.line[0]}" if node.line else ""
 
 
 def _reshaped(shape: Shape, strides: Strides, wanted: Shape, itemsize: int) -> Strides | None:
