@@ -65,7 +65,7 @@ def trace(function: Callable[..., Any], arguments: tuple[Any, ...], keywords: di
                 raise
         finally:
             tracing.reset(token)
-            recorder.pool.read.clear()  # The recorder sits in cycles, which must not keep the caller's arrays.
+            recorder.pool.read.clear()  # The recorder's cycles must not keep the caller's arrays.
             recorder.pool.derived.clear()
         if recorder.refusal is not None:
             raise recorder.refusal

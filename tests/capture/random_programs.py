@@ -16,55 +16,85 @@ from tests.operands import GUARD_BYTES
 LIBRARIES = {"np": np, "ng": ng, "windows": np.lib.stride_tricks.sliding_window_view}
 
 # In a form, A, B and C are arrays of the function, and T is a part of one. Other capitals are in `_choice`.
-VIEWS = """A[KEY]; A[KEY]; A[KEY]; A.T; np.swapaxes(A, AXIS, AXIS); np.flip(A, AXIS); A[:, None]; A[..., None]
+VIEWS = """
+    A[KEY]; A[KEY]; A[KEY]; A.T; np.swapaxes(A, AXIS, AXIS); np.flip(A, AXIS); A[:, None]; A[..., None]
     A.reshape(-1); A.ravel(); A.reshape(A.shape[::-1]); A.reshape(len(A), -1); A.reshape(-1, A.shape[-1])
     A[: len(A) // 2 * 2].reshape(-1, 2, *A.shape[1:]); np.broadcast_to(A, (SIZE, *A.shape)); A.flatten()
-    windows(A, SMALL, axis=AXIS); np.diagonal(A, INT); np.array_split(A, 2, AXIS)[BIT]; np.moveaxis(A, 0, -1)"""
-JOINS = """np.concatenate([A, B], AXIS); np.concatenate([A[KEY], B, A], AXIS); np.stack([A, B], AXIS)
+    windows(A, SMALL, axis=AXIS); np.diagonal(A, INT); np.array_split(A, 2, AXIS)[BIT]; np.moveaxis(A, 0, -1)
+"""
+JOINS = """
+    np.concatenate([A, B], AXIS); np.concatenate([A[KEY], B, A], AXIS); np.stack([A, B], AXIS)
     np.concatenate([A * 2, B + 1], AXIS); np.roll(A, INT, AXIS); np.roll(A, INT); np.roll(A, INT, AXIS) - A
     np.pad(A, SMALL); np.pad(A, (SMALL, BIT), MODE); np.pad(A, 1, constant_values=NUMBER)[1:]; np.tril(A, INT)
-    np.roll(np.roll(A, 1, 0), INT, -1) + B; np.triu(A)"""
-GATHERS = """A[B.astype('int64') % len(A)]; np.take(A, B.astype('int32') % A.shape[-1] - 1, -1); A[[0, -1, 0]]
+    np.roll(np.roll(A, 1, 0), INT, -1) + B; np.triu(A)
+"""
+GATHERS = """
+    A[B.astype('int64') % len(A)]; np.take(A, B.astype('int32') % A.shape[-1] - 1, -1); A[[0, -1, 0]]
     np.take_along_axis(A, A.argmax(-1, keepdims=True), -1); A[np.arange(len(A))[::-1]]
-    A[np.arange(len(A)), A[:, 0].astype('int64') % A.shape[1]]"""
-MAPS = """A + B; A - B; A * B; A * B + C; A + NUMBER; NUMBER * A; -A; np.maximum(A, B); A > B; A % 5; abs(A) // 2
-    np.where(A > B, C, NUMBER); A.astype(TYPE); A.copy(); A[..., None] - B; A[:, None] * B; A + A.T; A * len(B)
-    A[1:] - A[:-1]; A[..., 2:] + A[..., :-2] - A[..., 1:-1]; A + np.arange(A.shape[-1]); np.clip(A, -2, B)
-    WHOLE(np.tanh(REAL)); WHOLE(np.exp(-abs(REAL))); (A[:, None] - B) ** 2 % 3"""
-REDUCTIONS = """A.FOLD(AXES); A.FOLD(AXES, keepdims=True); A - A.FOLD(AXES, keepdims=True); (A * B).FOLD(AXES)
-    A.argmax(AXIS); A.argmin(); (A > 0).any(AXES); (A != 0).all(AXES); np.sign(A).prod(AXES); np.cumsum(A, AXIS)
-    A.cumsum(); WHOLE(REAL.mean(AXES)); WHOLE(REAL.std(AXES, keepdims=True)); A.FOLD(AXIS) + B.FOLD(AXIS)
-    ((A[:, None] - B) ** 2).sum(-1).FOLD(AXIS); (A[..., None] * B % 3).FOLD(AXES); (A @ B).FOLD(AXES)"""
-PRODUCTS = """A @ B; A @ B; A @ B.T; A.T @ A; A @ B + C; np.maximum(A @ B, 0); np.dot(A, B); np.outer(A, B)
-    (A @ B) * NUMBER; (NUMBER * A) @ B; A.T @ (A @ B); (A @ B) @ C; np.tensordot(A, B, ([AXIS], [0]))
-    np.einsum('ij,kj->ki', A, B); np.einsum('i...,i...->...', A, B); np.einsum('ijk,jk->i', A, B)
-    np.einsum('ij,jk,kl->il', A, B, C); np.einsum('ijk,ijl->kl', A, B); np.einsum('ij,ij,j', A, B, C)
-    WHOLE(softmax(REAL @ B.T.astype('float32') * 0.125) @ B.astype('float32'))"""
-CREATIONS = "np.zeros_like(A); np.ones(A.shape, TYPE); np.full((SIZE, len(A)), NUMBER); np.eye(len(A)); np.arange(4.0)"
-PRIMITIVES = """ng.matmul(A, B); ng.matmul(A, B, bias=C, post_ops=['relu']); ng.binary('max', A, B) + 1
+    A[np.arange(len(A)), A[:, 0].astype('int64') % A.shape[1]]
+"""
+MAPS = """
+    A + B; A - B; A * B; A * B + C; A + NUMBER; NUMBER * A; -A; np.maximum(A, B); A > B; A % 5; abs(A) // 2
+    np.where(A > B, C, NUMBER); A.astype(TYPE); A.copy(); A[..., None] - B; A[:, None] * B; A + A.T
+    A * len(B); A[1:] - A[:-1]; A[..., 2:] + A[..., :-2] - A[..., 1:-1]; A + np.arange(A.shape[-1])
+    np.clip(A, -2, B); WHOLE(np.tanh(REAL)); WHOLE(np.exp(-abs(REAL))); (A[:, None] - B) ** 2 % 3
+"""
+REDUCTIONS = """
+    A.FOLD(AXES); A.FOLD(AXES, keepdims=True); A - A.FOLD(AXES, keepdims=True); (A * B).FOLD(AXES)
+    A.argmax(AXIS); A.argmin(); (A > 0).any(AXES); (A != 0).all(AXES); np.sign(A).prod(AXES)
+    np.cumsum(A, AXIS); A.cumsum(); WHOLE(REAL.mean(AXES)); WHOLE(REAL.std(AXES, keepdims=True))
+    A.FOLD(AXIS) + B.FOLD(AXIS); ((A[:, None] - B) ** 2).sum(-1).FOLD(AXIS); (A[..., None] * B % 3).FOLD(AXES)
+    (A @ B).FOLD(AXES); ((A @ B.T) % 3).FOLD(AXIS) + (A @ B.T).FOLD(AXIS); (A[:, None] - B).argmin(AXIS)
+    (A[..., None] * B % 3) @ B
+"""
+PRODUCTS = """
+    A @ B; A @ B; A @ B.T; A.T @ A; A @ B + C; np.maximum(A @ B, 0); np.dot(A, B); np.outer(A, B)
+    (A @ B) * NUMBER; (NUMBER * A) @ B; A.T @ (A @ B); (A @ B) @ C; A @ B + C @ B; (A @ B) @ A
+    np.tensordot(A, B, ([AXIS], [0])); np.einsum('ij,kj->ki', A, B); np.einsum('i...,i...->...', A, B)
+    np.einsum('ijk,jk->i', A, B); np.einsum('ij,jk,kl->il', A, B, C); np.einsum('ijk,ijl->kl', A, B)
+    np.einsum('ij,ij,j', A, B, C)
+    WHOLE(softmax(np.where(C > -3, REAL @ B.T.astype('float32') / 8, -99)) @ B.astype('float32'))
+    WHOLE(softmax(REAL @ B.T.astype('float32') * 0.125) @ B.astype('float32'))
+"""
+CREATIONS = """
+    np.zeros_like(A); np.ones(A.shape, TYPE); np.full((SIZE, len(A)), NUMBER); np.eye(len(A)); np.arange(4.0)
+"""
+PRIMITIVES = """
+    ng.matmul(A, B); ng.matmul(A, B, bias=C, post_ops=['relu']); ng.binary('max', A, B) + 1
     ng.matmul(A, B, a_scale=x, post_ops=[ng.Binary('add', C)]) - 1; ng.sum([A, B], scales=[x, 2])
     ng.top_k(REAL, B.astype('float32'), 2)[BIT]; ng.einsum('ij,kj->ik', A, B); WHOLE(ng.softmax(REAL, AXIS))
     WHOLE(ng.rms_norm(REAL)); WHOLE(ng.attention(REAL[None], B[None], B[None], scale=0.125, causal=FLAG))
-    ng.matmul(REAL, q); ng.matmul(REAL, q) * B; inner(A, B)"""
-WRITES = """T = B; T = B[KEY]; T += B; T -= B[KEY]; T *= NUMBER; T = NUMBER; T = B + C; A[...] = A[::-1] + 0; A += B
+    ng.matmul(REAL, q); ng.matmul(REAL, q) * B; inner(A, B)
+"""
+WRITES = """
+    T = B; T = B[KEY]; T += B; T -= B[KEY]; T *= NUMBER; T = NUMBER; T = B + C; A[...] = A[::-1] + 0; A += B
     A -= A.FOLD(AXES, keepdims=True); A[A > B] = NUMBER; np.add(A, B, out=C); A[...] = A.T + 1; T = B @ C
-    A += B @ C; A[1:] = A[:-1]; A[1:] += A[:-1]; A[INDEX] = B.FOLD(AXIS); np.matmul(A, B, out=C); A.fill(NUMBER)
-    A[...] = np.roll(A, INT, AXIS); A[0], A[-1] = A[-1].copy(), A[0].copy(); A.reshape(-1)[SLICE] = NUMBER
-    ng.matmul(A, B, out=C); ng.matmul(A, B, post_ops=[ng.Accumulate()], out=C); ng.binary('sub', A, B, out=T)
-    ng.sum([A, B], out=C); inner(A, B, out=C)"""
-STEPS = """A[1:-1] = (A[2:] + A[:-2]) % 5; A[..., 1:] = np.maximum(A[..., :-1], A[..., 1:] - 1); A[0] = NUMBER
+    A += B @ C; A[1:] = A[:-1]; A[1:] += A[:-1]; A[INDEX] = B.FOLD(AXIS); np.matmul(A, B, out=C)
+    A.fill(NUMBER); A[...] = np.roll(A, INT, AXIS); A[0], A[-1] = A[-1].copy(), A[0].copy()
+    A.reshape(-1)[SLICE] = NUMBER; ng.matmul(A, B, out=C); ng.matmul(A, B, post_ops=[ng.Accumulate()], out=C)
+    ng.binary('sub', A, B, out=T); ng.sum([A, B], out=C); inner(A, B, out=C)
+"""
+STEPS = """
+    A[1:-1] = (A[2:] + A[:-2]) % 5; A[..., 1:] = np.maximum(A[..., :-1], A[..., 1:] - 1); A[0] = NUMBER
     A[...] = (np.roll(A, 1, AXIS) + B) % 4; A[1:-1, 1:-1] = (A[2:, 1:-1] - A[1:-1, :-2]) % 3; A[-1] = A[0] + 1
     A[1:] = B[:-1] + 0; B[:-1] = A[1:] % 3; A, B = B, A; A[...] = (A[::-1] - B) % 5; B = (B + A) % 4
-    A[:-1] -= np.sign(A[1:]); B += A.max(0) % 2"""
+    A[:-1] -= np.sign(A[1:]); B += A.max(0) % 2
+"""
 
 
 def _listed(forms):
-    return [x.strip() for x in re.split("[;\n]", forms)]
+    return [x.strip() for x in re.split("[;\n]", forms.strip())]
 
 
 _VALUES = (
     [VIEWS] * 3 + [MAPS] * 4 + [REDUCTIONS] * 3 + [JOINS, PRODUCTS] * 2 + [GATHERS, CREATIONS, PRIMITIVES]
 )
+_THEMES = [
+    [STEPS, STEPS, WRITES, WRITES, VIEWS, MAPS],
+    [PRODUCTS, REDUCTIONS, REDUCTIONS, MAPS, MAPS, VIEWS],
+    [JOINS, JOINS, VIEWS, MAPS, WRITES, REDUCTIONS],
+    [PRODUCTS, PRIMITIVES, WRITES, MAPS, CREATIONS, REDUCTIONS],
+]
 _SHAPES = "mn mn mn mn nm nk nk mk nn mm n n m k mnk kmn m1 1n".split() + [""]
 _TYPES = ["float32"] * 6 + ["float64", "int32", "int64", "int8", "float16"]
 _LARGEST_KEPT, _MOST_ELEMENTS = 100, 4000
@@ -100,9 +130,10 @@ class Program:
         self.scope = dict(LIBRARIES)
         exec(_PRELUDE, self.scope)
         self._start()
+        kinds = choice([[WRITES] * 6 + [STEPS] + _VALUES] * 2 + _THEMES)
         for _ in range(self.random.randint(2, most_statements)):
-            self._add_statement(choice([WRITES] * 6 + [STEPS] + _VALUES))
-        self.results = [self._array() for _ in range(choice([0, 1, 1, 1, 2, 2, 3]))]
+            self._add_statement(choice(kinds))
+        self.results = [self._array() for _ in range(choice([1, 1, 2, 2, 3, 5]))]
         self.results[:1] = self.names[-1:]
         listed = "".join(f"{x}, " for x in self.results)
         self.is_nested = self.random.random() < 0.15

@@ -109,8 +109,14 @@ def check_program(backend, seed, packs=False, **options):
     return compared
 
 
-@pytest.mark.parametrize("first", [0, *[pytest.param(x, marks=pytest.mark.slow) for x in (40, 80, 120)]])
-def test_interpreted(first):
+@pytest.mark.parametrize("batch", [0, *tiers(slow=range(1, 12), exhaustive=range(12, 200))])
+def test_interpreted(batch):
     with interpreting() as patched:
-        compared = sum(check_program(Backend("cpu"), seed) for seed in range(first, first + 40))
+        compared = sum(check_program(Backend("cpu"), seed) for seed in range(40 * batch, 40 * batch + 40))
     assert compared > 200 and len(patched) > 10
+
+
+@pytest.mark.parametrize("seed", tiers((), range(2), range(400), slow=range(10)))
+def test_compiled(backend, seed):
+    """Its sizes reach past one vector."""
+    assert check_program(backend, 10_000 + seed, packs=seed % 4 < 2, most_statements=6, scale=1 + seed % 3)

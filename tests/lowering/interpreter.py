@@ -14,10 +14,24 @@ import numpy as np
 
 from numgemm.core import cache
 from numgemm.core.dtypes import BY_NAME, FLOATS, value_range
-from numgemm.core.problems import NUMBER_BYTES, A, Attention, B, Elementwise, Gather, Product, Rows, Scan, Selection
+from numgemm.core.problems import (
+    NUMBER_BYTES,
+    A,
+    Attention,
+    B,
+    Elementwise,
+    Gather,
+    Product,
+    Rows,
+    Scan,
+    Selection,
+)
 from numgemm.core.script import ARENA, Template
 from numgemm.core.sizes import Size
+from numgemm.cpu.planning import wavefronts
 from numgemm.cpu.sites import NumpySite
+
+_CACHE_BYTES = 160  # So few that small time loops are cut into wavefronts.
 
 _FUNCTIONS = {
     **{"sub": np.subtract, "mul": np.multiply, "div": np.divide, "neg": np.negative},
@@ -25,6 +39,7 @@ _FUNCTIONS = {
     **{"eq": np.equal, "ne": np.not_equal, "min": np.minimum, "max": np.maximum},
     **{"select": np.where, "numpy_power": np.power, "exp_of_negative": np.exp},
     **dict.fromkeys(("cast", "truncate", "traced", "write"), lambda x: x),
+    "swap_bytes": lambda x: x.byteswap(),
     "multiply_add": lambda x, y, z: x * y + z,
     "relu": lambda x, slope=0: np.where(x > 0, x, x * slope),
 }
@@ -77,7 +92,10 @@ class _Slots:
         dtype, (home, offset) = dtype or self._problem.dtypes[slot], self._homes[slot]
         if 0 in shape:
             return np.empty(shape, dtype)
-        (low, high), bounds = _span(shape, strides, dtype.itemsize), _span(home.shape, home.strides, home.itemsize)
+        (low, high), bounds = (
+            _span(shape, strides, dtype.itemsize),
+            _span(home.shape, home.strides, home.itemsize),
+        )
         assert home.size and bounds[0] <= offset + low and offset + high <= bounds[1], f"slot {slot} strays"
         memory = (ctypes.c_char * (high - low)).from_address(home.ctypes.data + offset + low)
         return np.ndarray(shape, dtype, memory, -low, strides)
@@ -92,7 +110,10 @@ class _Slots:
                 layouts = [(y.ctypes.data, y.itemsize, y.shape, _steps(y)) for y in (x, target)]
                 assert may_coincide and layouts[0] == layouts[1], "an input overlaps a result"
         self._read.append((target, False))
-        assert 0 not in [y for x, y in zip(target.shape, target.strides, strict=True) if x > 1] or not target.size
+        assert (
+            0 not in [y for x, y in zip(target.shape, target.strides, strict=True) if x > 1]
+            or not target.size
+        )
         target[...] = value
 
 
@@ -109,11 +130,16 @@ def _rows(problem, slots, numbers):
     shape, by_row = problem.shape, {x.detail for x in problem.formula if x.op == "load_row"}
     row = (*shape[:-1], 1)
     values = _evaluate(
-        problem.formula, lambda x: slots.read(x, row if x in by_row else shape, may_coincide=True), numbers, shape
+        problem.formula,
+        lambda x: slots.read(x, row if x in by_row else shape, may_coincide=True),
+        numbers,
+        shape,
     )
     varies = []
     for step, value in zip(problem.formula, values, strict=True):
-        varies.append(step.op in ("load", "column") or (step.op != "reduce" and any(varies[x] for x in step.arguments)))
+        varies.append(
+            step.op in ("load", "column") or (step.op != "reduce" and any(varies[x] for x in step.arguments))
+        )
         if step.op == "write":
             slots.write(slots.view(step.detail, shape if varies[-1] else row), value)
 
@@ -125,7 +151,9 @@ def _multiplied(problem, slots, numbers):
 
     def decoded(slot, shape, decoding, load):
         x = slots.read(slot, shape).astype(problem.accumulator)
-        zero_point, scale, offset = (_evaluate(term, load, numbers)[-1] if term else None for term in decoding)
+        zero_point, scale, offset = (
+            _evaluate(term, load, numbers)[-1] if term else None for term in decoding
+        )
         x = x if zero_point is None else x - zero_point
         x = x if scale is None else x * scale
         return x if offset is None else offset + (x if scale is not None else 0 * x)
@@ -135,7 +163,9 @@ def _multiplied(problem, slots, numbers):
     b = decoded(B, (*batch, k, n), problem.b_decode, lambda x: slots.read(x, by_group)[..., groups, :])
     assert not problem.symmetric or np.array_equal(a, b.swapaxes(-1, -2), equal_nan=True)
     shape = (*batch, m, n)
-    values = _evaluate(problem.epilogue, lambda x: slots.read(x, shape, may_coincide=True), numbers, given=a @ b)
+    values = _evaluate(
+        problem.epilogue, lambda x: slots.read(x, shape, may_coincide=True), numbers, given=a @ b
+    )
     return np.broadcast_to(values[-1], shape)
 
 
@@ -146,7 +176,9 @@ def _product(problem, slots, numbers):
 
 def _selection(problem, slots, numbers):
     scores = _multiplied(problem.product, slots, numbers)
-    order = np.argsort(scores.astype(float) * (-1 if problem.largest else 1), kind="stable")[..., : problem.kept]
+    order = np.argsort(scores.astype(float) * (-1 if problem.largest else 1), kind="stable")[
+        ..., : problem.kept
+    ]
     for slot, x in ((0, np.take_along_axis(scores, order, -1).copy()), (-1, order.copy())):
         slots.write(slots.view(slot, x.shape, x.strides, x.dtype), x)
 
@@ -189,6 +221,8 @@ def _poisoned(shape, dtype):
 
 
 def _compile(site, script):
+    script = wavefronts.interleaved(script, _CACHE_BYTES)
+
     def replay(arrays, numbers):
         arena = _poisoned((script.arena_bytes,), np.dtype(np.uint8))
         with np.errstate(all="ignore"):

@@ -185,14 +185,9 @@ def _summed_over(a: Array, b: Array, of_a: Sequence[int], of_b: Sequence[int], o
 def tensordot(a: Any, b: Any, axes: Any = 2) -> Array:
     x, y, pairs = as_array(a), as_array(b), subscripts.plain_axes(axes)
     of_a, of_b = (range(-pairs, 0), range(pairs)) if isinstance(pairs, int) else pairs
-    return _summed_over(
-        x,
-        y,
-        *[
-            subscripts.distinct_axes(name, own, len(z._shape))
-            for name, own, z in (("a", of_a, x), ("b", of_b, y))
-        ],
-    )
+    sides = ("a", of_a, x), ("b", of_b, y)
+    summed = [subscripts.distinct_axes(name, own, len(z._shape)) for name, own, z in sides]
+    return _summed_over(x, y, *summed)[...]
 
 
 @implements("dot")

@@ -178,7 +178,7 @@ def _place_of(
     reduction: Reduction, a: Any, axis: Any = None, out: Any = None, *, keepdims: Any = False
 ) -> Array:
     recorder, given = current(), as_array(a)
-    x = ravel(given) if axis is None else given
+    x = ravel(given) if axis is None or not given._shape else given
     own = axis_of(axis or 0, rank := len(x._shape))
     node = _comparable(x, [own])
     wins = recorder.test("eq", node, fold(reduction, node, [own]))
@@ -186,7 +186,7 @@ def _place_of(
         wins = recorder.apply("bitwise_or", wins, recorder.test("ne", node, node))
     places = arranged(counting(x._shape[own]), [0, *[None] * (rank - own - 1)])._node
     first = fold(MINIMUM, recorder.apply("select", wins, places, recorder.constant(2**62, INT64)), [own])
-    if axis is None and keepdims:
+    if x is not given and keepdims:
         first = recorder.view(first, (1,) * len(given._shape), (views.FIRST,))
     return _finished(first, INT64, [own], keepdims, out)
 
@@ -220,7 +220,7 @@ def _cumulate(program: Program, source: Operand, axis: int, reduction: Reduction
 
 def _running(reduction: Reduction) -> Callable[..., Array]:
     def running(a: Any, axis: Any = None, dtype: Any = None, out: Any = None) -> Array:
-        x = ravel(a) if axis is None else as_array(a)
+        x = ravel(a) if axis is None or not np.ndim(a) else as_array(a)
         node, result = _in_sum_type(
             x, x._dtype if dtype is None and reduction in (MAXIMUM, MINIMUM) else dtype
         )
