@@ -15,6 +15,7 @@ from numgemm.graph import costs
 from tests import specs
 from tests.backends import Backend, leaves
 from tests.capture.random_programs import Program
+from tests.harness import tiers
 from tests.lowering.interpreter import interpreting
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")

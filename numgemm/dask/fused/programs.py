@@ -116,7 +116,7 @@ def _variant(code: bytes, grid_rank: int, types: tuple[type, ...]) -> tuple[Vari
             op, detail = "input", first_inputs[place] + part
         nodes.append(_node(graph, op, dtype, shape, detail, *[nodes[x] for x in arguments]))
     trace = Trace(graph, [Result(nodes[x], nodes[x].dtype) for x in outputs])
-    traced = Traced(trace, None, tuple(graph.leaves), (), [], tuple, tuple)  # type: ignore[arg-type]
+    traced = Traced(trace, None, tuple(graph.leaves), (), [], tuple, tuple, {})  # type: ignore[arg-type]
     return Variant(traced), [*first_inputs]
 
 
