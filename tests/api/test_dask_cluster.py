@@ -56,7 +56,7 @@ def test_a_worker_makes_a_fused_functions_program_once(client):
     def programs_made():
         from numgemm.dask.fused import programs
 
-        return programs._variant.cache_info().misses
+        return programs._variants.cache_info().currsize
 
     fused = ng.fuse(function)
     for slope in (0.5, 3.0):

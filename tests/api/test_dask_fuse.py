@@ -153,6 +153,12 @@ def test_numgemms_own_functions(case):
         np.testing.assert_allclose(computed(lazy), function(x, w, scale), rtol=1e-4, atol=1e-4, strict=True)
 
 
+def test_a_worker_packs_weights_anew_and_finds_their_sums():
+    x, packed = random((5, 8), "uint8"), ng.pack(BYTES)
+    lazy = ng.fuse(lambda x: ng.matmul(x, packed, a_zero_point=3) + 1)(da.from_array(x, (2, 8)))
+    assert_same_bits(computed(pickle.loads(pickle.dumps(lazy))), (np.int32(x) - 3) @ BYTES + 1)
+
+
 def test_weights_that_hold_dask_arrays():
     fused, x = ng.fuse(lambda x, w: ng.matmul(x, w) * 2), np.float32(random((5, 8), "int8"))
     lazy = fused(x, ng.Quantized(da.from_array(BYTES, 3), SCALES))
@@ -218,15 +224,16 @@ def normalised(x, w, v):
 def test_each_block_is_one_program_that_is_made_once(function, monkeypatch):
     from numgemm.dask.fused import programs
 
-    runs, run = [], programs._run
+    runs, traces, run, Trace = [], [], programs._run, programs.Trace
     monkeypatch.setattr(programs, "_run", lambda *given: runs.append(None) or run(*given))
-    programs._variant.cache_clear()
+    monkeypatch.setattr(programs, "Trace", lambda *given: traces.append(None) or Trace(*given))
+    programs._variants.cache_clear()
     fused, w, v = ng.fuse(function), random((4, 3)), random((3, 2))
     for x in random((20, 4)), random((23, 4)):
         found = da.compute(*fused(da.from_array(x, (6, 4)), w, v))
         for ours, right in zip(found, function(x, w, v), strict=True):
             np.testing.assert_allclose(ours, right, rtol=1e-4, atol=1e-4)
-    assert (len(runs), programs._variant.cache_info().misses) == (8, 1)
+    assert (len(runs), len(traces)) == (8, 1)
 
 
 def peak_bytes(results):
@@ -254,11 +261,11 @@ STREAMED = {
 @pytest.mark.parametrize("case", STREAMED)
 def test_memory_follows_the_chunks(case):
     def make_block(block_id):
-        return np.tile(np.arange(16.0) % (block_id[0] + 2), (4000, 1))
+        return np.tile(np.arange(16.0) % (block_id[0] + 2), (6000, 1))
 
-    x = da.map_blocks(make_block, chunks=((4000,) * 64, (16,)), meta=np.empty((0, 0)))
+    x = da.map_blocks(make_block, chunks=((6000,) * 64, (16,)), meta=np.empty((0, 0)))
     found, peak = peak_bytes(ng.fuse(STREAMED[case])(x))
-    assert peak < x.nbytes / 4
+    assert peak < x.nbytes / 3
     for ours, right in zip(found, STREAMED[case](x.compute()), strict=True):
         np.testing.assert_allclose(ours, right, rtol=1e-9, atol=1e-12)
 

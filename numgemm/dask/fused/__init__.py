@@ -19,7 +19,7 @@ from numgemm.capture.recorder import Leaf
 from numgemm.containers.quantized import check_zero_point
 from numgemm.core.errors import OtherKinds
 from numgemm.cpu.sites import NUMPY
-from numgemm.dask.arrays import check_destination, chunked
+from numgemm.dask.arrays import check_destination, chunked, in_one_piece
 from numgemm.dask.fused import regions
 from numgemm.dask.fused.chunking import Chunker
 from numgemm.dask.fused.steps import Weights, refuse
@@ -49,7 +49,8 @@ def call(
     for leaf, value in others:
         if leaf.format:
             inputs |= dict.fromkeys(
-                range(leaf.first_input, leaf.first_input + len(leaf.kinds)), Weights(leaf, value)
+                range(leaf.first_input, leaf.first_input + len(leaf.kinds)),
+                Weights(leaf, value, in_one_piece(value)),
             )
         elif leaf.kinds[0].rank is not None:  # type: ignore[union-attr]
             array = chunked(leaf.name, value)

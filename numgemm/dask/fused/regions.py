@@ -16,10 +16,11 @@ from typing import Any, NamedTuple
 import dask.array as da
 import numpy as np
 
-from numgemm.dask.arrays import blockwise, in_one_piece
+from numgemm.core.dtypes import native
+from numgemm.dask.arrays import blockwise
 from numgemm.dask.fused import programs
 from numgemm.dask.fused.moves import with_chunks
-from numgemm.dask.fused.programs import Instruction, Labels
+from numgemm.dask.fused.programs import Instruction, Labels, Load
 from numgemm.dask.fused.steps import Chunks, Step
 from numgemm.graph.terms import Values
 
@@ -133,32 +134,36 @@ def _arrays_of_region(
     plan: _Plan, region: _Region, arrays: dict[Step, Any], values: Values, device: Any
 ) -> dict[Step, da.Array]:
     grid, places = region.grid, dict[tuple[Step, Labels], int]()
-    instructions, loads, weights = list[Instruction](), list[tuple[Any, Labels]](), dict[int, int]()
+    instructions, loads, weights = list[Instruction](), list[tuple[Any, Load]](), dict[int, int]()
+
+    def load(array: da.Array, labels: Labels) -> int:
+        chunks = [(size,) if x is None else grid[x] for size, x in zip(array.shape, labels, strict=True)]
+        loads.append((with_chunks(array, tuple(chunks)), Load(labels, array.shape, native(array.dtype))))
+        return len(loads) - 1
+
     for (step, labels), is_computed in reversed(plan.members[region].items()):
         op, arguments, detail, own = step.op, [], step.detail, labels[: len(step.shape)]
         if op == "weights":
-            (leaf, value), part = detail
+            (leaf, _, boxed), part = detail
             if weights.setdefault(leaf.first_input, len(loads)) == len(loads):
-                loads.append((in_one_piece(value), ()))
-            detail = weights[leaf.first_input], leaf, part
+                loads.append((boxed, Load((), weights=leaf)))
+            op, detail = "input", (weights[leaf.first_input], part)
         elif is_computed:
             arguments = [places[x] for x in _labels_of_arguments(step, labels)]
         else:
-            op, detail = "input", len(loads)
-            chunks = [(size,) if x is None else grid[x] for size, x in zip(step.sizes, own, strict=True)]
-            loads.append((with_chunks(arrays[step], tuple(chunks)), own))
+            op, detail = "input", (load(arrays[step], own), 0)
         places[step, labels] = len(instructions)
         instructions.append(Instruction(op, step.dtype, step.shape, own, tuple(arguments), detail))
 
-    # A task learns the sizes of its block from its inputs, so each axis of the grid needs one.
-    for label in sorted({*range(len(grid))}.difference(*[own for _, own in loads])):
-        loads.append((da.empty(sum(grid[label]), chunks=(grid[label],), dtype=bool), (label,)))
-    loads = loads or [(da.from_array(np.zeros(())), ())]
+    # A task learns the sizes of its block from its loads, so each axis of the grid needs one.
+    for label in sorted({*range(len(grid))}.difference(*[x.labels for _, x in loads])):
+        load(da.zeros(sum(grid[label]), chunks=(grid[label],), dtype=bool), (label,))
+    if not loads:
+        load(da.zeros((), chunks=(), dtype=bool), ())
     outputs = {step: _own_use(step, region.level).labels for step in plan.regions[region.level][region]}
-    task = programs.task(
-        instructions, [*map(places.__getitem__, outputs.items())], [x for _, x in loads], values, device
-    )
-    pairs = [(x, _indices(own, f"{place}:")) for place, (x, own) in enumerate(loads)]
+    results = [places[x] for x in outputs.items()]
+    task = programs.task(instructions, results, [x for _, x in loads], values, device)
+    pairs = [(array, _indices(x.labels, f"{place}:")) for place, (array, x) in enumerate(loads)]
     axes = _indices(tuple(range(len(grid))), "")
     together = blockwise("fuse", task, axes, pairs, np.dtype(bool), align_arrays=False)
     return {

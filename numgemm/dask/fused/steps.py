@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 from numgemm.capture.recorder import Leaf
 from numgemm.core.dtypes import DType
 from numgemm.core.strides import Shape
-from numgemm.graph.nodes import Node
+from numgemm.graph.nodes import Node, place_of
 from numgemm.graph.views import Sizes
 
 # The sizes of an axis's chunks. An axis with several is "split".
@@ -25,6 +25,7 @@ class Weights(NamedTuple):
 
     leaf: Leaf
     value: Any
+    boxed: Any  # as a Dask array of one object
 
 
 @dataclass(eq=False)
@@ -73,5 +74,4 @@ def even_cuts(size: int, most: int) -> Cuts:
 
 
 def refuse(node: Node, cause: str, advice: str) -> NoReturn:
-    where = f" (line {node.line[1]} of {node.line[0]})" if node.line else ""
-    raise TypeError(f"the function cannot be lazy on Dask arrays{where}: {cause}; {advice}")
+    raise TypeError(f"the function cannot be lazy on Dask arrays{place_of(node.line)}: {cause}; {advice}")
