@@ -306,5 +306,11 @@ def test_expression_mode():
             for result, right in zip(results, function(x, x[0]), strict=True):
                 assert result.shape == right.shape and np.allclose(result.compute(), right)
                 assert not right.shape or np.allclose(result[1:5].compute(), right[1:5])
+        try:
+            ng.fuse(lambda x: x.cumsum(0))(da.from_array(x, 4))
+        except TypeError as error:
+            assert "expression mode" in str(error)
+        else:
+            raise AssertionError("it was not refused")
     """
     run(script, DASK_ARRAY__QUERY_PLANNING=True)

@@ -22,6 +22,7 @@ from numgemm.dask.fused.steps import (
     even_cuts,
     needs_several_blocks,
     refuse,
+    require_usual_mode,
 )
 from numgemm.graph import views
 from numgemm.graph.nodes import Node, place
@@ -64,7 +65,7 @@ class Chunker:
         if node.op != "view":
             return self.steps[node]
         if (key := (node, self.steps[base])) not in self.viewed:
-            self.viewed[key] = self._view(key[1], node.shape, node.detail)
+            self.viewed[key] = self._view(key[1], node.shape, node.detail, node)
         return self.viewed[key]
 
     def _new(self, node: Node) -> Step:
@@ -138,7 +139,7 @@ class Chunker:
     def _zeros(self, dtype: DType, shape: Sizes) -> Step:
         return self._local("view", dtype, shape, [Step("constant", dtype, (), (), detail=0.0)], (), [()])
 
-    def _view(self, x: Step, shape: Sizes, access: Access) -> Step:
+    def _view(self, x: Step, shape: Sizes, access: Access, cause: Node) -> Step:
         if 0 in (sizes := self.sizes(shape)):
             return self._zeros(x.dtype, shape)
         follows: list[int | None] = []
@@ -151,11 +152,13 @@ class Chunker:
             whole.update([] if is_plain else [i for i, _ in walk.strides])
         if not needs_several_blocks([x], [tuple([None if axis in whole else axis for axis in follows])]):
             return self._local("view", x.dtype, shape, [x], access, [tuple(follows)], whole)
+        if any(len(walk.strides) > 1 for walk in walks):
+            require_usual_mode(cause, "window or reshape")
         axes, chunks, move = moves.slicing(x.chunks[: len(x.shape)], walks, sizes)
         part = Step(
             "view", x.dtype, tuple([1 if i is None else shape[i] for i in axes]), chunks, [x], move=move
         )
-        return self._view(part, shape, tuple([FIRST if i is None else along(i) for i in axes]))
+        return self._view(part, shape, tuple([FIRST if i is None else along(i) for i in axes]), cause)
 
     def _write(self, node: Node) -> None:
         target, value = node.arguments
@@ -172,13 +175,14 @@ class Chunker:
         shape = tuple([target.shape[x.steps[0][0]] if x.steps else 1 for x in access])
         lead = len(target.shape) - len(new.shape)
         spread = [FIRST if size == 1 else along(owners[axis]) for axis, size in enumerate(new.sizes, lead)]
-        part = self._view(new, shape, tuple(spread))
+        part = self._view(new, shape, tuple(spread), node)
         box = tuple([along(i, x.start, x.steps[0][1] if x.steps else 1) for i, x in enumerate(access)])
         walks = [
             moves.Walk(self.values[x.start], [(i, self.values[x.steps[0][1]])]) for i, x in enumerate(box)
         ]
         whole = {i for i, x in enumerate(walks) if x != (0, [(i, 1)]) or part.sizes[i] != old.sizes[i]}
         if any(map(old.is_split, whole)) or any(map(part.is_split, whole)):
+            require_usual_mode(node, "write")
             move = functools.partial(moves.assign, walks)
             step = Step("write", old.dtype, old.shape, old.chunks[: len(shape)], [old, part], move=move)
         else:
@@ -217,6 +221,7 @@ class Chunker:
             while old and new and x.sizes[old[end]] == sizes[new[end]]:
                 kept[old.pop(end)] = new.pop(end)
         if any(map(x.is_split, old)):
+            require_usual_mode(node, "reshape")
             return _moved(node, [x], functools.partial(moves.reshape, old, sizes))
         follows = tuple(map(kept.get, range(len(x.shape))))
         return self._local("reshape", x.dtype, node.shape, [x], None, [follows], new)

@@ -13,7 +13,14 @@ from numgemm.capture.primitives import Gathered
 from numgemm.core.errors import Stale
 from numgemm.core.strides import Shape, dense
 from numgemm.dask import arrays, contractions, normalise, top_k
-from numgemm.dask.fused.steps import Follows, Step, broadcasting, needs_several_blocks, refuse
+from numgemm.dask.fused.steps import (
+    Follows,
+    Step,
+    broadcasting,
+    needs_several_blocks,
+    refuse,
+    require_usual_mode,
+)
 from numgemm.graph.nodes import Node
 from numgemm.graph.terms import Values
 from numgemm.lowering.operands import Operand
@@ -88,6 +95,7 @@ def move(node: Node, step: Step, values: Values) -> Callable[..., Any] | None:
     if is_local or (routine.name == "attention" and not isinstance(routine, Gathered)):
         return None
     if routine.name == "scan" and (scan := _SCANS.get(routine.key[1][1].combine)):
+        require_usual_mode(node, "running sum or product")
         return functools.partial(scan, axis=routine.key[1][0], dtype=step.dtype)
     refuse(
         node, f"its {routine.name} needs all of an axis that has several chunks", "rechunk that axis to -1"

@@ -7,6 +7,8 @@ from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
+import dask.array as da
+
 from numgemm.capture.recorder import Leaf
 from numgemm.core.dtypes import DType
 from numgemm.core.strides import Shape
@@ -71,6 +73,12 @@ def broadcasting(own: Shape, sizes: Shape) -> Follows:
 def even_cuts(size: int, most: int) -> Cuts:
     full, rest = divmod(size, max(most, 1))
     return (max(most, 1),) * full + (rest,) * (rest > 0 or not full)
+
+
+def require_usual_mode(node: Node, work: str) -> None:
+    """Dask's expression mode lacks it."""
+    if getattr(da, "array_expr_enabled", bool)():
+        refuse(node, f"Dask's expression mode has no {work} across chunks", "rechunk that axis to -1")
 
 
 def refuse(node: Node, cause: str, advice: str) -> NoReturn:
