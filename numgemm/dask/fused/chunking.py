@@ -59,9 +59,7 @@ class Chunker:
     def step(self, node: Node) -> Step:
         """With its values as they are now."""
         if (base := node.base).op == "reshape" and self.last_writes.get(base.root, -1) > base.position:
-            refuse(
-                base, "it reads a reshape of an array that it has written to since", "reshape it afterwards"
-            )
+            refuse(base, "it reads a reshape of an array that it has since written to", "reshape it later")
         if node.op != "view":
             return self.steps[node]
         if (key := (node, self.steps[base])) not in self.viewed:
@@ -82,14 +80,12 @@ class Chunker:
                 return _moved(node, [], lambda: da.arange(sizes[0], chunks=chunks, dtype=node.dtype), chunks)
             case "own" if arguments:
                 return self._stored_as(arguments[0], node.dtype)
-            case "own":
+            case "own" | "reshape" if node.op == "own" or 0 in sizes:
                 return self._zeros(node.dtype, node.shape)
             case "fold":
                 return self._fold(node, *arguments)
             case "reshape":
-                return (
-                    self._reshape(node, *arguments) if 0 not in sizes else self._zeros(node.dtype, node.shape)
-                )
+                return self._reshape(node, *arguments)
             case "join":
                 return self._join(node, arguments)
         follows = [broadcasting(x.sizes, sizes) for x in arguments]
@@ -155,9 +151,8 @@ class Chunker:
         if any(len(walk.strides) > 1 for walk in walks):
             require_usual_mode(cause, "window or reshape")
         axes, chunks, move = moves.slicing(x.chunks[: len(x.shape)], walks, sizes)
-        part = Step(
-            "view", x.dtype, tuple([1 if i is None else shape[i] for i in axes]), chunks, [x], move=move
-        )
+        own = tuple([1 if i is None else shape[i] for i in axes])
+        part = Step("view", x.dtype, own, chunks, [x], move=move)
         return self._view(part, shape, tuple([FIRST if i is None else along(i) for i in axes]), cause)
 
     def _write(self, node: Node) -> None:
@@ -186,9 +181,8 @@ class Chunker:
             move = functools.partial(moves.assign, walks)
             step = Step("write", old.dtype, old.shape, old.chunks[: len(shape)], [old, part], move=move)
         else:
-            step = self._local(
-                "write", old.dtype, old.shape, [old, part], box, [tuple(range(len(shape)))] * 2, whole
-            )
+            follows = [tuple(range(len(shape)))] * 2
+            step = self._local("write", old.dtype, old.shape, [old, part], box, follows, whole)
         self.steps[target.base], self.last_writes[target.base] = step, node.position
 
     def _fold(self, node: Node, x: Step) -> Step:
@@ -197,6 +191,7 @@ class Chunker:
         follows = tuple([rank + axes.index(axis) if axis in axes else axis for axis in range(rank)])
 
         def partial(op: str, dtype: DType, detail: Any, *arguments: Step) -> Step:
+            """The arguments broadcast to `x`."""
             own = [
                 tuple([None if i is None else follows[i] for i in broadcasting(y.sizes, x.sizes)])
                 for y in arguments
@@ -209,9 +204,8 @@ class Chunker:
 
         if not any(map(x.is_split, axes)):
             return partial("fold", node.dtype, node.detail, x)
-        return reductions.in_one_pass(x, node.detail, partial, self.values) or reductions.tree(
-            reduction, partial("fold", node.dtype, node.detail, x)
-        )
+        found = reductions.in_one_pass(x, node.detail, partial, self.values)
+        return found or reductions.tree(reduction, partial("fold", node.dtype, node.detail, x))
 
     def _reshape(self, node: Node, x: Step) -> Step:
         """The axes that both shapes have at either end keep their chunks."""
@@ -233,9 +227,8 @@ class Chunker:
         if not lengths:
             return step
         chunks = (*step.chunks[:axis], even_cuts(step.sizes[axis], max(lengths)), *step.chunks[axis + 1 :])
-        return _moved(
-            node, [x for x in parts if x.sizes[axis]], functools.partial(moves.join, axis, chunks), chunks
-        )
+        parts = [x for x in parts if x.sizes[axis]]
+        return _moved(node, parts, functools.partial(moves.join, axis, chunks), chunks)
 
     def _call(self, node: Node, dtype: DType, which: int) -> Step:
         """`which` of its results."""

@@ -21,7 +21,7 @@ from numgemm.dask.fused.steps import (
     refuse,
     require_usual_mode,
 )
-from numgemm.graph.nodes import Node
+from numgemm.graph.nodes import Node, Routine
 from numgemm.graph.terms import Values
 from numgemm.lowering.operands import Operand
 from numgemm.lowering.program import Inputs
@@ -48,14 +48,11 @@ def rule(node: Node, arguments: Sequence[Step], sizes: Shape) -> tuple[list[Foll
     elif name == "scan":
         whole = {routine.key[1][0]}
     elif name == "take":  # The indices' axes come first. So do those of a plain source.
-        follows = [(*range(rank), None)[: len(x.shape)] for x in arguments]
-        is_packed = arguments[0].op == "weights"
         follows = [
-            (None,) * len(x.shape) if x.op == "weights" else own
-            for x, own in zip(arguments, follows, strict=True)
+            ((None, None) if x.op == "weights" else (*range(rank), None))[: len(x.shape)] for x in arguments
         ]
-        whole = {rank - 1} if is_packed else whole
-    elif name == "attention" and not isinstance(routine, Gathered):
+        whole = {rank - 1} if arguments[0].op == "weights" else whole
+    elif _is_written_attention(routine):
         follows[1:3] = [(*own[:-2], None, None) for own in follows[1:3]]
         follows, whole = [(*own[:-1], None)[: len(own)] for own in follows], {rank - 1}
     elif name == "matmul" and min([len(arguments[x.values.place].shape) for x in request[:2]]) > 1:
@@ -72,15 +69,18 @@ def rule(node: Node, arguments: Sequence[Step], sizes: Shape) -> tuple[list[Foll
     return follows, whole
 
 
+def _is_written_attention(routine: Routine) -> bool:
+    """The function has it in NumPy's words. It is not causal, so its queries may be split."""
+    return routine.name == "attention" and not isinstance(routine, Gathered)
+
+
 def _checked_request(node: Node, arguments: Sequence[Step]) -> Any:
     """Lowering the whole of it finds the shapes that do not fit."""
     operands = [Operand(place, x.dtype) for place, x in enumerate(arguments)]
     shapes, strides = [x.sizes for x in arguments], [dense(x.sizes, x.dtype.itemsize) for x in arguments]
     lowering, request = node.detail.ask(operands, shapes, strides, True)
-    if (
-        lower(lowering, request, Inputs(tuple(shapes), tuple(strides), (), True)).results[0].dtype
-        != node.dtype
-    ):
+    program = lower(lowering, request, Inputs(tuple(shapes), tuple(strides), (), True))
+    if program.results[0].dtype != node.dtype:
         raise Stale  # An integer product's type follows its depth.
     return request
 
@@ -92,14 +92,12 @@ def move(node: Node, step: Step, values: Values) -> Callable[..., Any] | None:
     is_local = not needs_several_blocks(step.arguments, step.follows)
     if routine.name in _LAZY_FORMS and (has_lazy_weights or not is_local):
         return functools.partial(_as_outside, routine, which, [values[x] for x in routine.numbers])
-    if is_local or (routine.name == "attention" and not isinstance(routine, Gathered)):
+    if is_local or _is_written_attention(routine):
         return None
     if routine.name == "scan" and (scan := _SCANS.get(routine.key[1][1].combine)):
         require_usual_mode(node, "running sum or product")
         return functools.partial(scan, axis=routine.key[1][0], dtype=step.dtype)
-    refuse(
-        node, f"its {routine.name} needs all of an axis that has several chunks", "rechunk that axis to -1"
-    )
+    refuse(node, f"its {routine.name} needs all of an axis that has several chunks", "rechunk that to -1")
 
 
 def _as_outside(routine: Gathered, which: int, numbers: list[Any], *operands: Any) -> da.Array:
