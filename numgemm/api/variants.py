@@ -8,13 +8,16 @@ from typing import Any
 
 import numpy as np
 
+from numgemm.api.complex_calls import ComplexCalls
 from numgemm.api.lazy import any_is_lazy
 from numgemm.api.repeats import Repeats
 from numgemm.calls.call import Call, Held
+from numgemm.calls.complex_views import is_complex
 from numgemm.capture import Traced, gathering
 from numgemm.capture.recorder import CONSTANT, Leaf, Pool
 from numgemm.core.arrays import Integers
 from numgemm.core.cache import MEMO_SIZE, imported
+from numgemm.core.errors import OtherKinds
 from numgemm.core.site import Site
 from numgemm.lowering.scripts import write_script
 
@@ -26,6 +29,7 @@ class Variant:
     """`run` takes `out`, `out_dtype`, `device` and what `read` gave. It may raise `Stale`."""
 
     __slots__ = (
+        "_complex",
         "_constants",
         "_groups",
         "_pick_others",
@@ -56,8 +60,9 @@ class Variant:
         kept = min(max(_NODES_KEPT // (len(trace.nodes) + 1), _FEWEST_KEPT), MEMO_SIZE)
         self._repeat = Repeats(self._gather, size=kept).run
         is_direct = others == [*range(_OPTIONS, _OPTIONS + counts[0])] and counts[0] == len(traced.leaves)
+        self._complex = ComplexCalls(traced) or None
         self.run: Callable[..., Any] = self._run
-        if is_direct and traced.returns is np.ndarray and not traced.host_steps:
+        if is_direct and traced.returns is np.ndarray and not traced.host_steps and not self._complex:
             self.run = self._repeat
 
     def _arranged(self, given: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -67,6 +72,8 @@ class Variant:
             for step in self.traced.host_steps:
                 step.run(pool)
             given += tuple(pool.derived)
+        if (pairs := self._complex) is not None:
+            given = pairs.out(given[0]), pairs.out_dtype(given[1]), given[2], *pairs.values(given[_OPTIONS:])
         given += tuple(self._constants)
         arguments = (self._pick_targets(given),) + self._pick_others(given)  # noqa: RUF005
         if self._steering:
@@ -75,6 +82,8 @@ class Variant:
 
     def _run(self, *given: Any) -> Any:
         new, traced, out = self._repeat(*self._arranged(given)), self.traced, given[0]
+        if self._complex is not None:
+            new = self._complex.results(new, out)
         if traced.returns is np.ndarray:
             return new if out is None else out
         if out is None:
@@ -92,6 +101,8 @@ class Variant:
 
     def _gather(self, targets: Any, out_dtype: Any, device: Any, *rest: Any) -> Any:
         out, written, others = self._given(targets, *rest)
+        if any([is_complex(x) for _, x in written + others]):
+            raise OtherKinds
         if any_is_lazy([x for _, x in written + others]):
             others = [
                 (leaf, self.traced.constants[leaf.place] if leaf.source == CONSTANT else x)

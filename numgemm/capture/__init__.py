@@ -8,7 +8,8 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from numgemm.capture import attention, host, leaves, library, methods, primitives, results, surroundings
-from numgemm.capture.dispatch import as_array, dispatch
+from numgemm.capture.compounds import Complex, is_complex
+from numgemm.capture.dispatch import as_any, as_array, dispatch
 from numgemm.capture.recorder import READ, Leaf, Recorder, Unsupported, Value, current, working
 from numgemm.capture.symbols import Block, Symbol, fresh, write
 from numgemm.core.dtypes import parse_result
@@ -40,7 +41,7 @@ class Tracer:
         if type(value) in leaves.SEQUENCES:
             return host.numbers_symbol(value, name, READ)
         try:
-            return leaves.symbol_for(value, name, READ, is_argument)
+            return host.symbol_for(value, name, READ, is_argument)
         except TypeError as error:
             current().refuse(str(error))
 
@@ -115,6 +116,8 @@ def inline(
     outs = for_each_result(out, len(found))
 
     def stored(x: Any, wanted: Any, target: Any) -> Any:
+        if is_complex(x) and wanted is None and (target is None or type(target) is Complex):
+            return +as_any(x)
         recorder, array = current(), as_array(x)
         dtype = array._dtype if wanted is None else parse_result("out_dtype", wanted)
         if target is not None and type(target) is not Block:
@@ -129,7 +132,10 @@ def inline(
             [ours == theirs for ours, theirs in zip(x.shape, target.shape, strict=True)]
         ):
             raise ValueError(f"out has the shape {target.shape}, but the result has {x.shape}")
-        write(target, x._node)
+        if type(x) is Complex:
+            target[...] = x
+        else:
+            write(target, x._node)
         return target
 
     made = [

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import operator
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from numgemm.capture import host, layouts, leaves
+from numgemm.capture.compounds import Complex, Selected, is_complex, plain_arrays_in, spelled_part
 from numgemm.capture.leaves import Numbers
 from numgemm.capture.recipes import items_in
 from numgemm.capture.recorder import DEFAULT_TYPES, Unsupported, Value, current, users_line
@@ -20,13 +22,26 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # The fused forms, by NumPy's names. Those of its submodules and SciPy's have a prefix, as in "linalg.norm".
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
+# These take over where an argument is of their kind. Each is given the plain form, and then the arguments.
+ON_COMPLEX: dict[str, Callable[..., Any]] = {}
+ON_SELECTED: dict[str, Callable[..., Any]] = {}
+
+SELECTED = "elements that a mask selects, whose shape depends on elements: use np.where"
 
 
-def implements(*names: str) -> Callable[[Function], Function]:
+class NotPlain(Unsupported):
+    """A form has met a kind of array that it does not take."""
+
+    def __init__(self, kind: str, name: str | None = None) -> None:
+        super().__init__(f"it uses {name}, which has no fused form for {kind}" if name else f"it uses {kind}")
+        self.kind = kind
+
+
+def implements(*names: str, table: dict[str, Any] = FUNCTIONS) -> Callable[[Function], Function]:
     """A fused form has NumPy's parameters, as far as it supports them. It may call NumPy on symbols."""
 
     def register(function: Function) -> Function:
-        FUNCTIONS.update(dict.fromkeys(names, function))
+        table.update(dict.fromkeys(names, function))
         return function
 
     return register
@@ -42,10 +57,10 @@ def dispatch(name: str, real: Any, form: Callable[..., Any] | None, arguments: A
     recipe = host.recipe_of(real, arguments, keywords) if real else None
     if recipe is None or not recipe.is_constant:
         for x in items_in((arguments, keywords)):
-            if type(x) is Block or type(x) is Array:
-                host.fold(x)
+            for array in plain_arrays_in(x):
+                host.fold(array)
                 if recorder.paths is not None:
-                    recorder.paths.writer.note(x)
+                    recorder.paths.writer.note(array)
     recorder.is_inside = True
     try:
         result = _fused(name, form, arguments, keywords)
@@ -68,14 +83,32 @@ def dispatch(name: str, real: Any, form: Callable[..., Any] | None, arguments: A
 def _fused(name: str, form: Callable[..., Any] | None, arguments: Any, keywords: Any) -> Any:
     if form is None:
         raise Unsupported(f"it uses {name}, which has no fused form")
+    chosen = _form_for(name, form, (arguments, keywords))
     try:
-        return form(*arguments, **keywords)
+        return chosen(*arguments, **keywords)
+    except NotPlain as error:
+        raise NotPlain(error.kind, name) from None
     except TypeError:
         try:
-            inspect.signature(form).bind(*arguments, **keywords)
+            for each in (form, chosen):
+                inspect.signature(each).bind(*arguments, **keywords)
         except TypeError as error:
             raise Unsupported(f"it calls {name} in a way that has no fused form ({error})") from None
         raise
+
+
+def _form_for(name: str, form: Callable[..., Any], given: Any) -> Callable[..., Any]:
+    items = items_in(given) if name in ON_COMPLEX or name in ON_SELECTED else ()
+    if name in ON_SELECTED and Selected in map(type, items):
+        return functools.partial(ON_SELECTED[name], form)
+    if name in ON_COMPLEX and any([is_complex(x) or spelled_part(x) is not None for x in items]):
+        return functools.partial(ON_COMPLEX[name], form)
+    return form
+
+
+def call(name: str, /, *arguments: Any, **keywords: Any) -> Any:
+    """One fused form, from another. The installed NumPy need not have that name."""
+    return _fused(name, FUNCTIONS[name], arguments, keywords)
 
 
 def _on_the_host(name: str, real: Any, arguments: Any, keywords: Any) -> Any:
@@ -102,8 +135,19 @@ def _changed_by(function: Any, x: Any, /, *arguments: Any, **keywords: Any) -> A
 
 
 def as_array(x: Any) -> Array:
-    if (kind := type(x)) is Block or kind is Array:
+    if type(array := as_any(x)) is Complex:
+        raise NotPlain("complex numbers")
+    return array
+
+
+def as_any(x: Any) -> Any:
+    """An `Array`, or a `Complex`."""
+    if (kind := type(x)) is Block or kind is Array or kind is Complex:
         return x
+    if kind is Selected:
+        raise NotPlain(SELECTED)
+    if (kind is Number or kind is complex) and is_complex(x):
+        return Complex(as_array(x.real), as_array(x.imag))
     if kind is Number or kind in DEFAULT_TYPES:
         return fresh(value_of(x))
     if kind is Numbers:
@@ -113,15 +157,13 @@ def as_array(x: Any) -> Array:
     x = [*x] if isinstance(x, tuple | list) else x
     symbols = [y for y in items_in(x) if issubclass(type(y), Symbol)]
     if any(type(y) is not Number for y in symbols) or any(isinstance(y, tuple | list) for y in items_in(x)):
-        return FUNCTIONS["stack"](x)
+        return call("stack", x)
     return host.derive(np.array, x) if symbols else leaves.constant(x)
 
 
 def value_of(x: Any) -> Value:
     if (kind := type(hint(term := term_of(x)))) in DEFAULT_TYPES:
         return Value(term, DEFAULT_TYPES[kind], kind)
-    if kind is complex:
-        raise Unsupported("it uses a complex number")
     return as_array(x)._value
 
 

@@ -10,13 +10,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from numgemm.calls import complex_views
 from numgemm.capture import leaves
+from numgemm.capture.compounds import Complex, plain_arrays_in
 from numgemm.capture.leaves import Numbers, is_leaf
 from numgemm.capture.recipes import Plan, Recipe, items_in, mapped, protected
 from numgemm.capture.recorder import CONSTANT, DERIVED, Pool, Unsupported, current
 from numgemm.capture.symbols import Array, Block, Number, Symbol, term_of
 from numgemm.core.errors import Stale
-from numgemm.graph.terms import Term
+from numgemm.graph.terms import Term, apply
 
 _MOST_FOLDED = 2**16  # elements of a constant that is worked out while tracing
 
@@ -34,6 +36,9 @@ def recipe_of(function: Any, arguments: Any, keywords: Any = None) -> Recipe | N
             is_host &= x._recipe is not None and root.is_host
             after.extend([root.last_write] if root.last_write else [])
             return x._recipe
+        if kind is Complex:
+            mapped(reference, plain_arrays_in(x))
+            return x._recipe
         if issubclass(kind, Symbol):
             is_host &= kind is Numbers
             return getattr(x, "_recipe", None)
@@ -46,10 +51,8 @@ def recipe_of(function: Any, arguments: Any, keywords: Any = None) -> Recipe | N
 
 
 def give_recipes(result: Any, recipe: Recipe) -> None:
-    if type(result) is Array or type(result) is Block:
-        if result._recipe is None:
-            result._recipe = recipe
-            result._storage.origin = result._storage.origin or recipe
+    if type(result) in (Array, Block, Complex):
+        leaves.give_recipe(result, recipe)
     elif type(result) is tuple or type(result) is list:
         for index, item in enumerate(result):
             give_recipes(item, Recipe(operator.getitem, (recipe, index)))
@@ -131,14 +134,28 @@ def derive(function: Any, *arguments: Any, **keywords: Any) -> Any:
         recorder.host_steps.append(Step(plan, _outline(value, [])))
         result = _rebuilt(value, _derived)
     for x in given + items_in(result) if shares[0] else ():
-        if isinstance(x, Array):
-            x._storage.root.is_detached = True
+        for array in plain_arrays_in(x):
+            array._storage.root.is_detached = True
     return result
+
+
+def symbol_for(value: Any, name: str, source: int, is_argument: bool = False) -> Any:
+    """A complex scalar is taken apart on the host, so that its parts enter as two numbers."""
+    if not complex_views.is_complex(value):
+        return leaves.symbol_for(value, name, source, is_argument)
+    if not isinstance(value, complex | np.generic):
+        return leaves.complex_array(value, name, source, is_argument)
+    whole = numbers_symbol(value, name, source)
+    real, imag = derive(operator.attrgetter("real", "imag"), whole)
+    if type(real) is Number:
+        return Number(apply(complex, term_of(real), term_of(imag)))
+    (symbol := Complex(real, imag))._recipe = whole._recipe
+    return symbol
 
 
 def _derived(value: Any) -> Any:
     try:
-        return leaves.symbol_for(value, "a result of NumPy's", DERIVED)
+        return symbol_for(value, "a result of NumPy's", DERIVED)
     except TypeError as error:
         raise Unsupported(str(error)) from None
 
@@ -163,7 +180,7 @@ def numbers_symbol(value: Any, name: str, source: int) -> Numbers:
 
 
 def _as_array(name: str, items: Any) -> Any:
-    return leaves.view_as_stored(name, items)[1]
+    return np.array(items) if complex_views.is_complex(items) else leaves.view_as_stored(name, items)[1]
 
 
 def _as_items(items: Any) -> Any:

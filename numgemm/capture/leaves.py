@@ -12,12 +12,16 @@ import numpy as np
 
 from numgemm.calls.array_types import is_lazy, is_lazy_type, is_pandas, is_xarray
 from numgemm.calls.call import Held, shape_and_type, view_as_stored
+from numgemm.calls.complex_views import as_parts, is_complex
+from numgemm.capture.compounds import Complex
 from numgemm.capture.recipes import Recipe
 from numgemm.capture.recorder import CONSTANT, DEFAULT_TYPES, DERIVED, READ, Kind, Leaf, Unsupported, current
 from numgemm.capture.symbols import Array, Number, Symbol, holding
 from numgemm.containers.packed import PackedMatrix
 from numgemm.containers.quantized import Quantized
 from numgemm.core.dtypes import INTEGERS, native, require_use
+from numgemm.graph import views
+from numgemm.graph.nodes import Node
 from numgemm.graph.terms import Source
 
 _PROTOCOLS = (
@@ -158,8 +162,44 @@ def symbol_for(value: Any, name: str, source: int, is_argument: bool = False) ->
     return symbol
 
 
-def constant(value: Any) -> Array:
+def complex_array(value: Any, name: str, source: int, is_argument: bool) -> Complex:
+    if is_lazy(value) or is_pandas(value) or is_xarray(value):
+        raise TypeError(f"{name} is a complex {type(value).__name__}: pass its plain array, or its two parts")
+    recorder, (kind, (*given, _)) = current(), _describe(name, as_parts(name, value), in_memory=True)
+    leaf = recorder.add_leaf(name, source, value, is_argument, (kind,), is_complex=True)
+    shape = tuple([recorder.terms.source(Source(leaf.first_input, i), n) for i, n in enumerate(given)])
+    node = recorder.append(Node("input", kind.dtype, (*shape, 2), (), leaf.first_input))
+    both = holding(node, kind.dtype, is_outside=source == READ)
+    symbol = Complex(*[both._viewed(shape, (*views.whole(shape), views.Index(part))) for part in (0, 1)])
+    if not is_argument:
+        give_recipe(symbol, Recipe.of_leaf(leaf, is_array=True))
+    return symbol
+
+
+def give_recipe(x: Array | Complex, recipe: Recipe) -> None:
+    if x._recipe is not None:
+        return
+    x._recipe = recipe
+    if type(x) is Complex:
+        give_recipe(x._real, Recipe(np.real, (recipe,)))
+        give_recipe(x._imag, Recipe(np.imag, (recipe,)))
+    elif x._shape == x._storage.node.shape and x._access == views.whole(x._shape):
+        x._storage.origin = x._storage.origin or recipe
+
+
+def _complex_constant(value: Any) -> Complex:
+    copy, is_array = np.array(value), isinstance(value, np.ndarray)
+    symbol = Complex(*[constant(x if is_array else x[()]) for x in (copy.real, copy.imag)])
+    for part in (symbol._real, symbol._imag):
+        part._recipe = None
+    give_recipe(symbol, Recipe(copy.copy if is_array or copy.shape else lambda: copy[()]))
+    return symbol
+
+
+def constant(value: Any) -> Any:
     """A copy of what NumPy can make an array of."""
+    if is_complex(value):
+        return _complex_constant(value)
     try:
         held = view_as_stored(f"a {type(value).__name__} that it uses", value)
         copy = np.array(held[0].download(held[1]), native(held[1].dtype))

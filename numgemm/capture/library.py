@@ -11,15 +11,17 @@ from typing import Any
 import numpy as np
 
 from numgemm.capture import functions, operations, scalars, surroundings
-from numgemm.capture.dispatch import FUNCTIONS, dispatch
+from numgemm.capture.dispatch import FUNCTIONS, call, dispatch
 from numgemm.capture.recipes import items_in
 from numgemm.capture.recorder import current
+from numgemm.capture.surroundings.origins import INDEXED
 from numgemm.capture.symbols import Array, Number, Symbol
 
 # Each module whose functions are known by name, with their prefix and the module that it mirrors.
 _MODULES = {
     **{name: ("", "numpy") for name in ("numpy", "dpnp", "cupy")},
     **{f"{name}.linalg": ("linalg.", "numpy.linalg") for name in ("numpy", "dpnp", "cupy")},
+    **{f"{name}.fft": ("fft.", "numpy.fft") for name in ("numpy", "dpnp", "cupy")},
     **{
         f"{name}.lib.stride_tricks": ("stride_tricks.", "numpy.lib.stride_tricks")
         for name in ("numpy", "cupy")
@@ -31,7 +33,7 @@ _MODULES = {
 }
 _ARRAY_LIBRARIES = ("numpy", "scipy", "dpnp", "cupy", "cupyx")
 # These make arrays that may be large, so they never run on the host.
-_CREATING = frozenset("zeros ones empty full eye identity tri arange linspace".split())
+_CREATING = frozenset("zeros ones empty full eye identity tri arange linspace indices".split())
 _BY_ATTRIBUTES = frozenset("isscalar iterable finfo iinfo dtype issubdtype can_cast promote_types".split())
 
 
@@ -58,7 +60,7 @@ def _identify(function: Any) -> tuple[str, Any] | None:
 def apply_ufunc(ufunc: np.ufunc, method: str, inputs: Any, keywords: dict[str, Any]) -> Any:
     name, form = ufunc.__name__, None
     if _identify(ufunc) and method != "__call__":
-        form = functools.partial(functions.elementwise.ufunc_method, ufunc, method)
+        name, form = f"{name}.{method}", functools.partial(functions.elementwise.ufunc_method, ufunc, method)
     elif _identify(ufunc) and (operations.has_form(name) or f"ufunc.{name}" in FUNCTIONS):
         form = functools.partial(functions.elementwise.call_ufunc, ufunc)
     return dispatch(name, getattr(ufunc, method), form, inputs, keywords)
@@ -80,7 +82,7 @@ def apply_function(function: Any, arguments: Any, keywords: dict[str, Any]) -> A
 def _convert(kind: type[np.generic], *given: Any) -> Any:
     if len(given) != 1 or not any(issubclass(type(x), Symbol) for x in items_in(given)):
         return apply_function(kind, given, {})
-    return dispatch(kind.__name__, kind, lambda x: _as_scalar(FUNCTIONS["asarray"](x, kind)), given, {})
+    return dispatch(kind.__name__, kind, lambda x: _as_scalar(call("asarray", x, kind)), given, {})
 
 
 def _as_scalar(x: Any) -> Array:
@@ -92,6 +94,8 @@ def replacement(function: Any) -> Callable[..., Any]:
         return scalars.BUILT_INS[function]
     if (module := str(getattr(function, "__module__", None) or type(function).__module__)) == "math":
         return scalars.of_math(function)
+    if module == "cmath":
+        return scalars.of_cmath(function)
     if isinstance(function, type):
         return (
             functools.partial(_convert, function)
@@ -101,6 +105,8 @@ def replacement(function: Any) -> Callable[..., Any]:
             else function
         )
     owner = getattr(function, "__self__", None)
+    if grid := next((x for x in INDEXED if owner is getattr(np, x)), None):
+        return lambda key: dispatch(grid, function, FUNCTIONS[grid], (key,), {})
     if owner is not None and not isinstance(owner, types.ModuleType):  # a method, as of a ufunc
         ufunc = (_identify(owner) or (None, None))[1]
         if not isinstance(ufunc, np.ufunc):

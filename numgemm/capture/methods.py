@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 
 from numgemm.capture import host, library, reals, scalars
-from numgemm.capture.dispatch import FUNCTIONS, as_array, dispatch
-from numgemm.capture.functions import elementwise, indexing, weights
+from numgemm.capture.compounds import Complex, Selected, plain_arrays_in
+from numgemm.capture.dispatch import FUNCTIONS, SELECTED, NotPlain, as_any, call, dispatch
+from numgemm.capture.functions import elementwise, selections, weights
 from numgemm.capture.leaves import Numbers, Weights
 from numgemm.capture.recorder import current
 from numgemm.capture.scalars import PYTHON_NUMBERS, on_numbers, real_value
@@ -53,7 +54,7 @@ def _refusing(reason: str) -> Callable[..., Any]:
 
 
 def _is_python(x: Any) -> bool:
-    return type(x) in PYTHON_NUMBERS or (type(x) is Array and x._weak is not None)
+    return type(x) in PYTHON_NUMBERS or (type(x) in (Array, Complex) and x._weak is not None)
 
 
 def _operator(name: str, ufunc: Any) -> Callable[..., Any]:
@@ -88,7 +89,7 @@ def _operator(name: str, ufunc: Any) -> Callable[..., Any]:
 
 def _leaves_it_to(x: Any, operands: tuple[Any, ...], name: str) -> bool:
     """Python repeats a sequence, and compares a number with anything, by itself."""
-    if type(x) in (Number, Array, Block, Numbers, Weights):
+    if type(x) in (Number, Array, Block, Complex, Selected, Numbers, Weights):
         return False
     has_number = any(
         type(y) is Number or (name in ("eq", "ne") and type(y) is Array and y._weak) for y in operands
@@ -106,9 +107,12 @@ def _in_place(name: str, ufunc: Any) -> Callable[..., Any]:
     def form(x: Any, y: Any) -> Any:
         return elementwise.call_ufunc(ufunc, x, y, out=x)
 
-    return lambda self, other: dispatch(
-        ufunc.__name__, getattr(operator, f"__i{name}__"), form, (self, other), {}
-    )
+    def method(x: Any, y: Any) -> Any:
+        if x.__class__ is not np.ndarray:  # Python then makes a new scalar.
+            return NotImplemented
+        return dispatch(ufunc.__name__, getattr(operator, f"__i{name}__"), form, (x, y), {})
+
+    return method
 
 
 def _method(name: str, form: Callable[..., Any] | None) -> Callable[..., Any]:
@@ -146,6 +150,8 @@ def _item(x: Any, *index: Any) -> Any:
     element = x.ravel()[key] if isinstance(key, int) else x[key] if index else x.reshape(())[()]
     if x._dtype == BOOL:
         return bool(element) if host.recipe_of(None, (x,)) else element
+    if type(x) is Complex:
+        return scalars.to_complex(element)
     return (scalars.to_float if x._dtype in FLOATS else scalars.to_int)(element)
 
 
@@ -160,7 +166,8 @@ def _as_real_array(x: Any, dtype: Any = None, copy: Any = None) -> Any:
     recipe = host.recipe_of(np.array, (x, dtype))
     if recipe is None or not recipe.is_constant:
         current().refuse("it hands an array to code that cannot be followed, which makes a real array of it")
-    x._storage.root.is_detached = True
+    for part in plain_arrays_in(x):
+        part._storage.root.is_detached = True
     return host.protected(host.Plan(recipe, current().owners).run(current().pool))
 
 
@@ -225,11 +232,11 @@ def _add_to_numbers() -> None:
     )
 
 
-def _add_to_arrays() -> None:
-    _define(Array, **{name: _method(name, FUNCTIONS.get(name)) for name in _FUNCTIONS.split()})
+def _add_to_arrays(scalar: type, array: type) -> None:
+    _define(scalar, **{name: _method(name, FUNCTIONS.get(name)) for name in _FUNCTIONS.split()})
     _define(
-        Array,
-        dtype=property(lambda self: self._recorder.own_types.get(self._dtype, self._dtype)),
+        scalar,
+        dtype=property(lambda self: current().own_types.get(self._dtype, self._dtype)),
         ndim=property(lambda self: len(self._shape)),
         shape=property(lambda self: tuple(map(number, self._shape))),
         size=property(lambda self: number(views.count(self._shape))),
@@ -244,9 +251,7 @@ def _add_to_arrays() -> None:
         transpose=_method("transpose", _spread("transpose")),
         copy=_method("copy", lambda x, order="C": FUNCTIONS["astype"](x, x.dtype)),
         flatten=_method("flatten", lambda x, order="C": FUNCTIONS["ravel"](FUNCTIONS["copy"](x), order)),
-        fill=_method(
-            "fill", lambda x, value: indexing.setitem(x._viewed(x._shape, views.whole(x._shape)), ..., value)
-        ),
+        fill=_method("fill", lambda x, value: call("setitem", call("getitem", x, ...), ..., value)),
         item=_item,
     )
     conversions: dict[Any, str] = {
@@ -258,11 +263,11 @@ def _add_to_arrays() -> None:
         },
     }
     for convert, reason in conversions.items():
-        _special(Array, **{convert.__name__: functools.partialmethod(real_value, convert, reason)})
+        _special(scalar, **{convert.__name__: functools.partialmethod(real_value, convert, reason)})
     _special(
-        Array,
+        scalar,
         getattr=_missing,
-        getitem=lambda self, key: dispatch("indexing", operator.getitem, indexing.getitem, (self, key), {}),
+        getitem=lambda self, key: dispatch("indexing", operator.getitem, selections.getitem, (self, key), {}),
         hash=lambda self: hash(
             real_value(self.item(), lambda x: x, "it looks an array's element up in a set or a dict")
         ),
@@ -282,9 +287,9 @@ def _add_to_arrays() -> None:
         deepcopy=lambda self, memo: self.copy(),
     )
     _special(
-        Block,
+        array,
         setitem=lambda self, key, value: dispatch(
-            "assignment", operator.setitem, indexing.setitem, (self, key, value), {}
+            "assignment", operator.setitem, selections.setitem, (self, key, value), {}
         ),
         len=_length,
         iter=_iterate,
@@ -292,6 +297,18 @@ def _add_to_arrays() -> None:
         contains=lambda self, x: bool((self == x).any()),
         hash=None,
         **{f"i{name}": _in_place(name, ufunc) for name, ufunc in _ARITHMETIC.items()},
+    )
+
+
+def _add_to_selections() -> None:
+    """What is not overridden here asks for a shape, or for the array itself, and is refused there."""
+    _define(
+        Selected,
+        _dtype=property(lambda self: self._values._dtype),
+        _shape=property(lambda self: current().refuse(str(NotPlain(SELECTED)))),
+        ndim=property(lambda self: len(self.shape)),
+        shape=property(selections.shape_of),
+        size=property(lambda self: math.prod(self.shape)),
     )
 
 
@@ -315,7 +332,7 @@ def _sequence_operator(name: str, on_arrays: Callable[..., Any], is_reflected: b
             return real(*pair[:: -1 if is_reflected else 1])
 
         return Numbers(
-            x._kind, functools.cache(lambda: on_arrays(as_array(x), y)), functools.cache(as_items), None
+            x._kind, functools.cache(lambda: on_arrays(as_any(x), y)), functools.cache(as_items), None
         )
 
     return method
@@ -338,7 +355,7 @@ def _add_to_lists() -> None:
         return (
             _missing(x, name)
             if name.startswith("_")
-            else getattr(as_array(x), name)
+            else getattr(as_any(x), name)
             if hasattr(np.ndarray, name) and name != "sort"
             else _refusing(change)(x)
             if hasattr(list, name)
@@ -346,7 +363,7 @@ def _add_to_lists() -> None:
         )
 
     def getitem(x: Numbers, key: Any) -> Any:
-        return x._as_items()[key] if isinstance(key, int | slice) else as_array(x)[key]
+        return x._as_items()[key] if isinstance(key, int | slice) else as_any(x)[key]
 
     change = "it changes a list that it was given, which is a change to Python state"
     _special(
@@ -403,11 +420,13 @@ def _add_to_weights() -> None:
 
 
 def install() -> None:
-    for kind in (Number, Array, Numbers):
+    for kind in (Number, Array, Complex, Selected, Numbers):
         _add_operators(kind)
         _add_protocols(kind)
     _add_to_numbers()
-    _add_to_arrays()
+    for kinds in ((Array, Block), (Complex, Complex), (Selected, Selected)):
+        _add_to_arrays(*kinds)
+    _add_to_selections()
     _define(Array, **{name: reals.Member(name, x) for name, x in vars(Array).items() if name[0] != "_"})
     _add_to_lists()
     _add_to_weights()

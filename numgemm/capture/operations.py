@@ -95,6 +95,29 @@ def _frexp(graph: Recorder, x: Node) -> tuple[Node, Node]:
     return scaled(exponent), exponent
 
 
+def _logit(graph: Recorder, x: Node) -> Node:
+    """Near a half the quotient is close to 1, and its logarithm would lose digits."""
+    quotient = graph.apply("div", x, graph.apply("sub", graph.constant(1, x.dtype), x))
+    centred = _with(graph, "mul", _with(graph, "sub", x, 0.5), 2)
+    near = _with(graph, "mul", graph.apply("arctanh", centred), 2)
+    return graph.apply("select", _with(graph, "gt", x, 0.25), near, graph.apply("log", quotient))
+
+
+def _times_logarithm(logarithm: str, graph: Recorder, x: Node, y: Node) -> Node:
+    vanishes = graph.apply("bitwise_and", _with(graph, "eq", x, 0), graph.test("eq", y, y))
+    product = graph.apply("mul", x, graph.apply(logarithm, y))
+    return graph.apply("select", vanishes, graph.constant(0, x.dtype), product)
+
+
+def _entropy(graph: Recorder, x: Node) -> Node:
+    terms = _times_logarithm("log", graph, graph.apply("neg", x), x)
+    return graph.apply("select", _with(graph, "lt", x, 0), graph.constant(-math.inf, x.dtype), terms)
+
+
+def _log_expit(graph: Recorder, x: Node) -> Node:
+    return graph.apply("neg", _with(graph, "logaddexp", graph.apply("neg", x), 0))
+
+
 _FORMS: dict[str, Form] = {
     **{name: _operation(op) for name, op in _OPERATIONS.items()},
     **dict.fromkeys(("positive", "conjugate"), lambda graph, x: x),
@@ -110,6 +133,11 @@ _FORMS: dict[str, Form] = {
     "divmod": lambda graph, x, y: (graph.apply("floor_divide", x, y), graph.apply("remainder", x, y)),
     "modf": _modf,
     "frexp": _frexp,
+    "logit": _logit,
+    "xlogy": functools.partial(_times_logarithm, "log"),
+    "xlog1py": functools.partial(_times_logarithm, "log1p"),
+    "entr": _entropy,
+    "log_expit": _log_expit,
 }
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from numgemm.capture import faults, operations
+from numgemm.capture.compounds import Complex
 from numgemm.capture.dispatch import implements, value_of
 from numgemm.capture.functions.elementwise import astype, call_ufunc
 from numgemm.capture.recorder import Unsupported, Value, current
@@ -45,7 +46,9 @@ def operate(name: str, real: Callable[..., Any], ufunc: Any, *operands: Any) -> 
     if current().paths and name in _ON_BITS and (name not in _LOGICAL or {*kinds} != {bool}):
         raise Unsupported("it works on a number's bits, but &, | and ^ can join comparisons only")
     if complex in kinds:
-        return call_ufunc(ufunc, *operands)
+        if type(result := call_ufunc(ufunc, *operands)) is Complex:
+            return Complex(weakly(result.real, float), weakly(result.imag, float))
+        return weakly(result, float if result._dtype in FLOATS else bool)
     faults.raise_any(faults.OF_OPERATORS.get(name), operands)
     if (kind := type(real(*[each(1) for each in kinds]))) is not bool:
         operands = tuple([weakly(x, int) if _is_symbolic(x) and x._weak is bool else x for x in operands])

@@ -67,6 +67,7 @@ class Leaf(NamedTuple):
     first_input: int
     kinds: tuple[Kind | None, ...]
     format: Any = None  # of weights
+    is_complex: bool = False  # Its input then has a last axis with the two parts.
 
 
 def working(dtype: DType) -> DType:
@@ -132,8 +133,10 @@ class Recorder(Graph):
         is_argument: bool,
         kinds: tuple[Kind | None, ...],
         format: Any = None,
+        is_complex: bool = False,
     ) -> Leaf:
-        leaf = Leaf(name, source, len(self.pool[source]), is_argument, len(self.owners), kinds, format)
+        place, first_input = len(self.pool[source]), len(self.owners)
+        leaf = Leaf(name, source, place, is_argument, first_input, kinds, format, is_complex)
         self.pool[source].append(value)
         self.leaves.append(leaf)
         self.owners += [leaf] * len(kinds)

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from numgemm.capture import host
-from numgemm.capture.dispatch import as_array
+from numgemm.capture.compounds import Complex, Selected, plain_arrays_in
+from numgemm.capture.dispatch import FUNCTIONS, as_any
 from numgemm.capture.leaves import Numbers, is_leaf
 from numgemm.capture.recorder import Unsupported, current
 from numgemm.capture.symbols import Array, Block, Number, Symbol
@@ -21,7 +22,7 @@ Builder = Callable[[Sequence[Any]], Any]
 
 
 def is_value(x: Any) -> bool:
-    return type(x) in (Array, Block, Number, Numbers, bool) or (
+    return type(x) in (Array, Block, Complex, Selected, Number, Numbers, bool) or (
         not issubclass(type(x), Symbol) and is_leaf(x)
     )
 
@@ -65,6 +66,9 @@ def taken_apart(returned: Any, found: list[Any]) -> Builder:
 
 def result_of(x: Any) -> Result:
     """An `out` may overlap an input, so a result is never one itself."""
-    host.fold(array := as_array(x))
+    for part in (parts := plain_arrays_in(array := as_any(x))):
+        host.fold(part)
+    if type(array) is Complex:
+        return result_of(FUNCTIONS["stack"](parts, -1))._replace(is_complex=True)
     node = array._node
     return Result(current().snapshot(node) if node.root.op == "input" else node, array._dtype)

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from numgemm.capture import faults, host, reals, surroundings
-from numgemm.capture.dispatch import dispatch
+from numgemm.capture.compounds import Complex, Selected
+from numgemm.capture.dispatch import as_array, dispatch
 from numgemm.capture.leaves import Numbers
 from numgemm.capture.recorder import Unsupported, current
-from numgemm.capture.symbols import Array, Block, Number, Symbol, number, term_of
+from numgemm.capture.symbols import Array, Block, Number, Symbol, number, term_of, weakly
 from numgemm.graph.terms import Term, apply, hint, settle
 
 PYTHON_NUMBERS = (Number, bool, int, float, complex)
@@ -74,6 +75,22 @@ def _converter(kind: type) -> Callable[..., Any]:
 to_float, to_int = _converter(float), _converter(int)
 
 
+def to_complex(*given: Any, **keywords: Any) -> Any:
+    def converted(*scalars: Any) -> Complex:
+        if len(scalars) > 1 and any(isinstance(x, complex | np.complexfloating) for x in scalars):
+            raise Unsupported("it calls complex with parts that are complex themselves")
+        parts = scalars if len(scalars) > 1 else (scalars[0].real, scalars[0].imag)
+        if any(map(np.ndim, parts)):
+            raise Unsupported("it makes a Python complex of a whole array")
+        return Complex(*[weakly(as_array(x), float) for x in parts])
+
+    if keywords or not any(issubclass(type(x), Symbol) for x in given):
+        return complex(*given, **keywords)
+    if all(type(x) in PYTHON_NUMBERS for x in given):
+        return on_numbers(complex, *given)
+    return dispatch("complex", complex, None if host.recipe_of(None, given) else converted, given, {})
+
+
 def _must_branch(x: Any, y: Any) -> bool:
     """Whether a post-op's function could tell a `select` from the winner itself."""
     if (paths := current().paths) is None or x.__class__ is y.__class__:
@@ -108,8 +125,8 @@ def _extreme(function: Callable[..., Any], beats: Callable[[Any, Any], Any]) -> 
 
 
 def _length(x: Any) -> Any:
-    if type(x) is Block and x._shape:
-        return number(x._shape[0])
+    if type(x) in (Block, Complex, Selected) and x.ndim:
+        return x.shape[0]
     return host.derive(len, x) if type(x) is Numbers and x._recipe else len(x)
 
 
@@ -140,6 +157,7 @@ def _id(x: Any) -> int:
 BUILT_INS: dict[Any, Callable[..., Any]] = {
     float: to_float,
     int: to_int,
+    complex: to_complex,
     len: _length,
     id: _id,
     print: _print,
@@ -151,6 +169,17 @@ BUILT_INS: dict[Any, Callable[..., Any]] = {
     min: _extreme(min, operator.lt),
     max: _extreme(max, operator.gt),
 }
+
+
+def of_cmath(function: Callable[..., Any]) -> Callable[..., Any]:
+    """It runs on the host, so it takes no element of an argument."""
+
+    def extended(*given: Any, **keywords: Any) -> Any:
+        if not any(issubclass(type(x), Symbol) for x in given):
+            return function(*given, **keywords)
+        return dispatch(f"cmath.{function.__name__}", function, None, given, keywords)
+
+    return extended
 
 
 def of_math(function: Callable[..., Any]) -> Callable[..., Any]:

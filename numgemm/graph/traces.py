@@ -13,6 +13,7 @@ from numgemm.graph.terms import Scalar, Term, ancestors
 class Result(NamedTuple):
     node: Node
     dtype: DType  # NumPy's. The node may have float32 in place of a narrower float
+    is_complex: bool = False  # Its last axis then has the two parts.
 
 
 class Trace:

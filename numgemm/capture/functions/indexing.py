@@ -145,6 +145,7 @@ def _without_masks(x: Array, items: Sequence[Any]) -> list[Any]:
     return found
 
 
+@implements("getitem")
 def getitem(x: Array, key: Any) -> Array:
     items = _without_masks(x, _items(key, len(x._shape)))
     view, arrays = _basic(x, items)
@@ -194,6 +195,7 @@ def gathered(source: Array, indices: Array) -> Array:
     return holding(recorder.call(Lowered("take", _take), node.dtype, shape, *operands), source._dtype)
 
 
+@implements("setitem")
 def setitem(x: Array, key: Any, value: Any) -> None:
     view, arrays = _basic(x, _items(key, len(x._shape)))
     is_itself = type(value) is Block and value._storage is view._storage
@@ -216,14 +218,14 @@ def setitem(x: Array, key: Any, value: Any) -> None:
     rank = len(mask._shape)
     for size, full in zip(mask._shape, view._shape[axis:], strict=False):
         if size != full:
-            recorder.check(_require_match, size, full)
+            recorder.check(require_match, size, full)
     chosen = arranged(mask, [*range(rank), *[None] * (len(view._shape) - axis - rank)])
     scalar = recorder.view(node, (), (views.FIRST,) * len(node.shape))
     write(view, operations.where(recorder, chosen._value, Value(scalar, x._dtype), view._value).term)
 
 
 @on_sizes
-def _require_match(size: int, full: int) -> int:
+def require_match(size: int, full: int) -> int:
     if size != full:
         raise IndexError(f"a boolean index of size {size} does not match an axis of size {full}")
     return size
@@ -242,6 +244,8 @@ def take(a: Any, indices: Any, axis: Any = None, *, mode: str = "raise") -> Arra
     own = axis_of(axis or 0, len(x._shape))
     if mode != "raise":
         size = number(x._shape[own])
+        if mode not in ("clip", "wrap"):
+            raise ValueError(f"mode must be 'raise', 'clip' or 'wrap', not {mode!r}")
         places = {"clip": lambda: np.clip(places, 0, size - 1), "wrap": lambda: places % size}[mode]()
     result = getitem(x, (*[slice(None)] * own, places))
     return result if result._storage is not x._storage else fresh(result._value)

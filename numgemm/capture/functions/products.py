@@ -13,7 +13,7 @@ from numgemm.capture import operations, primitives
 from numgemm.capture.dispatch import as_array, implements
 from numgemm.capture.functions.elementwise import delivered
 from numgemm.capture.functions.reductions import fold
-from numgemm.capture.functions.shapes import arranged, at_least, ravel
+from numgemm.capture.functions.shapes import arranged, at_least
 from numgemm.capture.leaves import Weights
 from numgemm.capture.recorder import Value, current, working
 from numgemm.capture.symbols import Array, holding
@@ -202,9 +202,3 @@ def dot(a: Any, b: Any, out: Any = None) -> Array:
 def inner(a: Any, b: Any, /) -> Array:
     x, y = as_array(a), as_array(b)
     return _summed_over(x, y, [-1], [-1]) if x._shape and y._shape else np.multiply(x, y)
-
-
-implements("vdot")(lambda a, b, /: inner(ravel(a), ravel(b)))
-implements("outer", "linalg.outer")(
-    lambda a, b, out=None: np.multiply(arranged(ravel(a), [0, None]), ravel(b), out=out)
-)

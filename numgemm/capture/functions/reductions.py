@@ -10,11 +10,11 @@ import numpy as np
 
 from numgemm.capture import operations
 from numgemm.capture.dispatch import as_array, axes_of, axis_of, implements, value_of
-from numgemm.capture.functions.creation import counting
-from numgemm.capture.functions.elementwise import astype, delivered
+from numgemm.capture.functions.creation import counting, filled
+from numgemm.capture.functions.elementwise import astype, checked_mask, delivered
 from numgemm.capture.functions.shapes import arranged, ravel
 from numgemm.capture.recorder import Unsupported, current, working
-from numgemm.capture.symbols import Array, holding, number, term_of
+from numgemm.capture.symbols import Array, holding, number, stretch, term_of
 from numgemm.core.dtypes import BOOL, FLOAT64, FLOATS, INT64, UINT8, UINT64, DType
 from numgemm.core.formula import MAXIMUM, MINIMUM, PRODUCT, SUM, Reduction
 from numgemm.graph import views
@@ -55,7 +55,10 @@ def _finished(node: Node, dtype: DType, axes: Sequence[int], keepdims: Any, out:
 
 
 def _masked(x: Array, where: Any, neutral: Any) -> Any:
-    return x if where is True else np.where(where, x, np.asarray(neutral, x._dtype))
+    if where is True:
+        return x
+    mask = holding(stretch(current().convert(checked_mask(where), BOOL), x._shape), BOOL)
+    return np.where(mask, x, filled((), neutral, x._dtype))
 
 
 def _in_sum_type(x: Array, dtype: Any) -> tuple[Node, DType]:
@@ -97,9 +100,16 @@ def _as_floats(x: Array, given: Any) -> tuple[Node, DType]:
     return current().convert(x._value, dtype), dtype
 
 
-def _average(node: Node, axes: Sequence[int], less: Any = None) -> Node:
+def _average(node: Node, axes: Sequence[int], where: Any, less: Any = None) -> Node:
     recorder, count = current(), views.count([node.shape[axis] for axis in axes])
-    if less is None:
+    if where is not True:
+        mask = stretch(recorder.convert(checked_mask(where), BOOL), node.shape)
+        node = recorder.apply("select", mask, node, recorder.constant(0, node.dtype))
+        divisor = recorder.cast(fold(SUM, recorder.cast(mask, INT64), axes), node.dtype)
+        if less is not None:
+            divisor = recorder.apply("sub", divisor, recorder.convert(value_of(less), node.dtype))
+            divisor = recorder.apply("max", divisor, recorder.constant(0, node.dtype))
+    elif less is None:
         divisor = recorder.number(count, node.dtype)
     elif isinstance(less, int | float) and type(less) is not Array:
         divisor = recorder.number(apply(max, term_of(number(count) - less), 0), node.dtype)
@@ -109,10 +119,12 @@ def _average(node: Node, axes: Sequence[int], less: Any = None) -> Node:
 
 
 @implements("mean")
-def mean(a: Any, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: Any = False) -> Array:
+def mean(
+    a: Any, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: Any = False, *, where: Any = True
+) -> Array:
     node, result = _as_floats(as_array(a), dtype)
     axes = axes_of(axis, len(node.shape))
-    return _finished(_average(node, axes), result, axes, keepdims, out)
+    return _finished(_average(node, axes, where), result, axes, keepdims, out)
 
 
 def _spread(
@@ -124,12 +136,15 @@ def _spread(
     ddof: Any = None,
     keepdims: Any = False,
     *,
+    where: Any = True,
     correction: Any = None,
 ) -> Array:
+    if correction is not None and ddof is not None and ddof != 0:
+        raise ValueError("ddof and correction cannot both be given")
     recorder, (node, result) = current(), _as_floats(as_array(a), dtype)
-    deviation = recorder.apply("sub", node, _average(node, axes := axes_of(axis, len(node.shape))))
+    deviation = recorder.apply("sub", node, _average(node, axes := axes_of(axis, len(node.shape)), where))
     variance = _average(
-        recorder.apply("mul", deviation, deviation), axes, ddof if correction is None else correction
+        recorder.apply("mul", deviation, deviation), axes, where, ddof if correction is None else correction
     )
     return _finished(recorder.apply(finish, variance) if finish else variance, result, axes, keepdims, out)
 

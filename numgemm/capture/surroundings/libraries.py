@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from numgemm.capture.surroundings.bytecode import is_loading_callee
-from numgemm.capture.surroundings.origins import is_library, objection
+from numgemm.capture.surroundings.origins import is_indexed, is_library, objection
 from numgemm.capture.surroundings.places import Place, Record
 
 FOLLOWED = "__followed__"  # a name among the built-ins of followed code
@@ -41,6 +41,8 @@ class Callee:
         return self
 
     def __getitem__(self, key: Any) -> Any:
+        if is_indexed(self._function):
+            return self._record.call(self._function.__getitem__, (key,), {})
         return self._function[key]
 
     def __instancecheck__(self, instance: Any) -> bool:

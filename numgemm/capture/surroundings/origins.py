@@ -28,6 +28,7 @@ _UNSEEN = frozenset(
     numpy.geterr cupy.load cupy.save cupy.fromfile dpnp.loadtxt dpnp.fromfile numgemm.set_num_threads
     numgemm.get_num_threads""".split()
 )
+INDEXED = ("mgrid", "ogrid", "r_", "c_")  # NumPy's functions that take square brackets
 _COMPILED = ("cython_function_or_method", "fused_cython_function", "_ArrayFunctionDispatcher")
 _HEAP_TYPE = 1 << 9  # among a type's flags
 _C_METHODS = (types.WrapperDescriptorType, types.MethodDescriptorType)
@@ -87,9 +88,15 @@ def is_unfollowed_function(value: Any) -> bool:
         return is_library(value) and is_library(vars(value).get("__wrapped__"))
     if kind is types.BuiltinFunctionType or kind.__name__ in _COMPILED or is_distribution(value):
         return True
+    if is_indexed(value):
+        return True
     # These are the ufuncs and scalar types of the other array libraries.
     is_like_numpys = "func" in kind.__name__.lower() or module_of(kind).startswith("numba.core.types")
     return callable(value) and package_of(kind) in ARRAY_LIBRARIES and is_like_numpys
+
+
+def is_indexed(value: Any) -> bool:
+    return any(value is getattr(np, name) for name in INDEXED)
 
 
 def is_distribution(value: Any) -> bool:
