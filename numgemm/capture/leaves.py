@@ -165,7 +165,7 @@ def symbol_for(value: Any, name: str, source: int, is_argument: bool = False) ->
 def complex_array(value: Any, name: str, source: int, is_argument: bool) -> Complex:
     if is_lazy(value) or is_pandas(value) or is_xarray(value):
         raise TypeError(f"{name} is a complex {type(value).__name__}: pass its plain array, or its two parts")
-    recorder, (kind, (*given, _)) = current(), _describe(name, as_parts(name, value), in_memory=True)
+    recorder, (kind, (*given, _)) = current(), describe(name, as_parts(name, value), in_memory=True)
     leaf = recorder.add_leaf(name, source, value, is_argument, (kind,), is_complex=True)
     shape = tuple([recorder.terms.source(Source(leaf.first_input, i), n) for i, n in enumerate(given)])
     node = recorder.append(Node("input", kind.dtype, (*shape, 2), (), leaf.first_input))

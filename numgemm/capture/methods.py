@@ -128,6 +128,12 @@ def _attribute(name: str, function: str) -> property:
     )
 
 
+def _part(name: str) -> property:
+    return _attribute(name, name).setter(
+        lambda self, value: operator.setitem(getattr(self, name), ..., value)
+    )
+
+
 def _spread(name: str) -> Callable[..., Any]:
     """The method takes a tuple, or its items."""
     return lambda x, *sizes, **keywords: FUNCTIONS[name](
@@ -245,8 +251,8 @@ def _add_to_arrays(scalar: type, array: type) -> None:
         device="cpu",
         T=_attribute("T", "transpose"),
         mT=property(lambda self: self.swapaxes(-1, -2)),
-        real=_attribute("real", "real"),
-        imag=_attribute("imag", "imag"),
+        real=_part("real"),
+        imag=_part("imag"),
         reshape=_method("reshape", _spread("reshape")),
         transpose=_method("transpose", _spread("transpose")),
         copy=_method("copy", lambda x, order="C": FUNCTIONS["astype"](x, x.dtype)),

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from numgemm.calls.call import view
+from numgemm.calls.complex_views import as_parts, is_complex
 from numgemm.capture.recorder import CONSTANT, READ, Leaf, Pool
 from numgemm.graph.terms import Term, Values, ancestors
 
@@ -59,8 +60,13 @@ class Recipe:
 
 
 def _read_only(value: Any) -> Any:
-    site, array = view("an array that it closes over", value)
-    return protected(site.download(array))
+    name = "an array that it closes over"
+    site, array = view(name, as_parts(name, value) if is_complex(value) else value)
+    found = protected(site.download(array))
+    if is_complex(value):
+        parts = found if found.strides[-1] == found.itemsize else found.copy()
+        return parts.view(f"c{2 * found.itemsize}")[..., 0]
+    return found
 
 
 def protected(x: Any) -> Any:

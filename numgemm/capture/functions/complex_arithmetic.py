@@ -104,7 +104,8 @@ def _log(z: Pair) -> Pair:
 def _sqrt(z: Pair) -> Pair:
     (a, b), (root, scaled) = z, _rescaled(z)
     long = np.sqrt((abs(scaled[0]) + np.hypot(*scaled)) * 0.5) / root
-    short = np.where(long == 0, 0, np.where(np.isinf(b), math.inf, abs(b) / (2 * long)))
+    short = np.where(long == 0, 0, abs(b) / (2 * long))
+    long, short = _chosen(np.isinf(b), (math.inf, math.inf), (long, short))
     real, imag = _chosen(a < 0, (short, long), (long, short))
     return real, np.copysign(imag, b)
 

@@ -44,7 +44,7 @@ def _whole_parts(a: Any, part: DType) -> tuple[Any, Any]:
 
 def _zipped(real: Any, imag: Any, given: Any = None) -> Any:
     if type(real) in (list, tuple):
-        return type(real)(map(_zipped, real, imag))
+        return type(real)([Complex(*pair) for pair in zip(real, imag, strict=True)])
     return given if given is not None and real is given._real else Complex(real, imag)
 
 
@@ -135,7 +135,8 @@ def _variance(
     if dtype is not None:
         raise Unsupported("it takes a variance of complex numbers with dtype=")
     x = as_any(a)
-    return np.add(*[form(part, axis, None, None, *rest, **named) for part in (x.real, x.imag)], out=out)
+    real, imag = (form(part, axis, None, None, *rest, **named) for part in (x.real, x.imag))
+    return np.add(real, imag, out=out)
 
 
 @_on_complex("std")

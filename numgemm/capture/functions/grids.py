@@ -97,7 +97,7 @@ implements("c_")(functools.partial(_joined, True))
 
 def _repeated(x: Any, counts: Sequence[Any], is_tiled: bool) -> Any:
     """Each axis gets a second one to be broadcast along, and the two are then merged."""
-    shape, key = [], []
+    shape, key = list[Any](), list[Any]()
     for size, count in zip(x.shape, counts, strict=True):
         is_once, order = type(count) is int and count == 1, -1 if is_tiled else 1
         shape += [size] if is_once else [size, count][::order]

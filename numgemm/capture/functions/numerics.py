@@ -104,7 +104,7 @@ implements("isneginf")(lambda x, out=None: np.equal(as_array(x), -math.inf, out=
 
 @implements("nan_to_num")
 def nan_to_num(x: Any, copy: Any = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
-    result = given = as_array(x)
+    result: Any = (given := as_array(x))
     if given._dtype.kind == "f":  # NumPy leaves the types of ml_dtypes as they are.
         most = largest(given._dtype)
         for holds, value in (

@@ -20,7 +20,7 @@ def _finite_peak(x: Any, axis: Any, **keywords: Any) -> Any:
 def logsumexp(
     a: Any, axis: Any = None, b: Any = None, keepdims: Any = False, return_sign: Any = False
 ) -> Any:
-    x = as_array(a)
+    x: Any = as_array(a)
     if b is not None:
         x = np.where(weak_or_array(b) == 0, -math.inf, inexact(x.astype(result_type(x, b))))
     x = np.atleast_1d(inexact(x))

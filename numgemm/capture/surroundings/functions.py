@@ -17,7 +17,7 @@ from numgemm.capture.surroundings.constants import is_constant, pin
 from numgemm.capture.surroundings.containers import Dict, flat, real_key, watch, whole
 from numgemm.capture.surroundings.libraries import FOLLOWED, as_loaded, callee, is_replaced_where_called
 from numgemm.capture.surroundings.objects import real_class
-from numgemm.capture.surroundings.origins import is_library, objection
+from numgemm.capture.surroundings.origins import is_indexed, is_library, objection
 from numgemm.capture.surroundings.places import MISSING, Place, Record
 
 _ABOUT_THE_MODULE = ("__name__", "__package__", "__spec__", "__file__")
@@ -186,8 +186,8 @@ def _library_attribute(module: Place, name: str) -> Any:
     if is_constant(value):
         return pin(place) if type(value) is not float else place.fix()
     is_helper = not callable(value) and not isinstance(value, types.ModuleType | list | dict | np.ndarray)
-    if is_helper and is_library(value) and not objection(value):
-        return place.fix()  # such as `np.r_`
+    if is_helper and is_library(value) and not objection(value) and not is_indexed(value):
+        return place.fix()  # such as `np.s_`
     return place.seen()
 
 
