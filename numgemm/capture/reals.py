@@ -46,6 +46,8 @@ def operate(name: str, real: Callable[..., Any], ufunc: Any, *operands: Any) -> 
     if current().paths and name in _ON_BITS and (name not in _LOGICAL or {*kinds} != {bool}):
         raise Unsupported("it works on a number's bits, but &, | and ^ can join comparisons only")
     if complex in kinds:
+        if current().paths and faults.may_be_handled():
+            raise Unsupported("it may catch the errors of Python's complex arithmetic")
         if type(result := call_ufunc(ufunc, *operands)) is Complex:
             return Complex(weakly(result.real, float), weakly(result.imag, float))
         return weakly(result, float if result._dtype in FLOATS else bool)

@@ -56,7 +56,7 @@ def agrees(function, *arguments, backend=None, floor=1):
     expected = plainly(function, *theirs)
     assert_alike(backend.call(fused, *arguments) if backend else fused(*arguments), expected, floor=floor)
     for place, (ours, their) in enumerate(zip(arguments, theirs, strict=True)):
-        if isinstance(ours, np.ndarray) and ours.ndim:
+        if isinstance(ours, np.ndarray | dict):
             assert_alike(ours, their, f"argument {place}", floor)
 
 
