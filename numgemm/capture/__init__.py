@@ -10,6 +10,8 @@ import numpy as np
 from numgemm.capture import attention, host, leaves, library, methods, primitives, results, surroundings
 from numgemm.capture.compounds import Complex, is_complex
 from numgemm.capture.dispatch import as_any, as_array, dispatch
+from numgemm.capture.functions import complex_arrays
+from numgemm.capture.recipes import items_in
 from numgemm.capture.recorder import READ, Leaf, Recorder, Unsupported, Value, current, working
 from numgemm.capture.symbols import Block, Symbol, fresh, write
 from numgemm.core.dtypes import parse_result
@@ -152,4 +154,6 @@ def inline(
 
 def primitive(gather: Any, arguments: Sequence[Any]) -> Any:
     """One of numgemm's functions, called by a function that is being traced."""
+    if any(map(is_complex, items_in(arguments))):
+        return dispatch("numgemm", None, complex_arrays.numgemms_own, (gather, *arguments), {})
     return dispatch("numgemm", None, lambda *given: primitives.call(gather, given), arguments, {})

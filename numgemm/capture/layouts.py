@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from numgemm.capture.compounds import Complex, plain_arrays_in
 from numgemm.capture.recipes import items_in
 from numgemm.capture.symbols import Array, Block, Order
 
-_ALWAYS_IN_ORDER = ("copy", "flatten", "numgemm", "fuse")
+_ALWAYS_IN_ORDER = ("copy", "flatten", "repeat", "numgemm", "fuse")
 _IN_ANY_ORDER = ("indexing", "einsum", "asfortranarray")
 
 
@@ -27,10 +28,13 @@ def _order_of(x: Array) -> Order:
 
 
 def note_order(result: Any, name: str, real: Any, arguments: Any, keywords: Any) -> None:
+    if type(result) is Complex:
+        for part in plain_arrays_in(result):
+            note_order(part, name, real, arguments, keywords)
     if type(result) is not Block or len(result._shape) < 2:
         return
     root, given = result._storage.root, items_in((arguments, keywords))
-    arrays = [x for x in given if type(x) is Block]
+    arrays = [x for item in given for x in plain_arrays_in(item) if type(x) is Block]
     if any([x._storage.root is root for x in arrays]):
         return
     if name in _IN_ANY_ORDER or any([type(x) is str and x == "F" for x in given]):

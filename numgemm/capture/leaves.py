@@ -170,6 +170,8 @@ def complex_array(value: Any, name: str, source: int, is_argument: bool) -> Comp
     shape = tuple([recorder.terms.source(Source(leaf.first_input, i), n) for i, n in enumerate(given)])
     node = recorder.append(Node("input", kind.dtype, (*shape, 2), (), leaf.first_input))
     both = holding(node, kind.dtype, is_outside=source == READ)
+    if source == DERIVED:
+        both._storage.order = None
     symbol = Complex(*[both._viewed(shape, (*views.whole(shape), views.Index(part))) for part in (0, 1)])
     if not is_argument:
         give_recipe(symbol, Recipe.of_leaf(leaf, is_array=True))
@@ -191,7 +193,7 @@ def _complex_constant(value: Any) -> Complex:
     copy, is_array = np.array(value), isinstance(value, np.ndarray)
     symbol = Complex(*[constant(x if is_array else x[()]) for x in (copy.real, copy.imag)])
     for part in (symbol._real, symbol._imag):
-        part._recipe = None
+        part._recipe = part._storage.origin = None
     give_recipe(symbol, Recipe(copy.copy if is_array or copy.shape else lambda: copy[()]))
     return symbol
 

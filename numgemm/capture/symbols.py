@@ -70,6 +70,7 @@ class Storage:
         "is_host",
         "is_in_doubt",
         "is_outside",
+        "is_part",
         "last_write",
         "node",
         "order",
@@ -81,6 +82,7 @@ class Storage:
 
     def __init__(self, node: Node, is_outside: bool = False, source: Array | None = None) -> None:
         self.recorder, self.node, self.is_outside = current(), node, is_outside
+        self.is_part = False  # of a complex array, so that it has gaps in NumPy
         self.source = source  # that it is a reshape of
         self.reshapes: list[Storage] = []
         self.order: Order = frozenset([node.detail] if is_outside and node.op == "input" else ())
@@ -163,7 +165,7 @@ class Array(Symbol):
             x._storage, x._dtype, shape, views.compose(x._access, access), writeable and x._writeable
         )
 
-    def _reshaped(self, shape: Sizes, is_ravel: bool = False) -> Block:
+    def _reshaped(self, shape: Sizes, step: int = 0) -> Block:
         node = self._node
         if (
             node.op == "cast"
@@ -171,7 +173,7 @@ class Array(Symbol):
             and (x.dtype, x.shape) == (self._dtype, node.shape)
         ):
             node = x  # A reshape's source is stored, and 16 bits need no widening for that.
-        storage = Storage(self._recorder.make("reshape", node.dtype, shape, node, detail=is_ravel), source=self)
+        storage = Storage(self._recorder.make("reshape", node.dtype, shape, node, detail=step), source=self)
         self._storage.reshapes.append(storage)
         return Block(storage, self._dtype, shape, views.whole(shape), self._writeable)
 

@@ -57,7 +57,7 @@ def agrees(function, *arguments, backend=None, floor=1):
     assert_alike(backend.call(fused, *arguments) if backend else fused(*arguments), expected, floor=floor)
     for place, (ours, their) in enumerate(zip(arguments, theirs, strict=True)):
         if isinstance(ours, np.ndarray | dict):
-            assert_alike(ours, their, f"argument {place}", floor)
+            assert_alike(ours if isinstance(ours, dict) else ours[()], their, f"argument {place}", floor)
 
 
 def fails_alike(function, *arguments):

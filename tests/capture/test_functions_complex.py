@@ -36,7 +36,7 @@ def test_extremes_come_out_as_in_numpy(dtype):
     z = grid(dtype, 0.0, 1e-9, 0.6, 1, 2.5, np.log(limits.max) + 0.2, limits.tiny * 4, limits.max / 2, np.inf)
 
     def unary(z):
-        pairs = np.exp(z), np.log(z), np.sqrt(z), np.reciprocal(z)
+        pairs = np.exp(z), np.log(z), np.sqrt(z), np.reciprocal(z), np.sin(z), np.cosh(z)
         return [part for w in pairs for part in (w.real, w.imag)], abs(z), np.angle(z)
 
     agrees(unary, z, floor=0)
@@ -79,14 +79,36 @@ def test_parts_are_views_and_writes_reach_the_caller():
     def function(z, x):
         made = np.zeros(x.shape, complex)
         made.imag = x
+        flat = z.ravel()
+        flat[5] = 3
         z.real[0] = z.imag[1]
         z[1] = z[1].imag
         z[x > 0] = z[x > 0] * 1j
         made += z
         x[...] = 0
-        return made
+        return made, flat
 
     agrees(function, Z.copy(), X.copy())
+
+
+@pytest.mark.slow
+def test_constants_follow_their_writes():
+    def function(x):
+        made = np.array([1j, 2, 3, 4])
+        backwards, flat = made[::-1], made.real.ravel()
+        made[0] = 7
+        return x * backwards, x * np.sort(made), x * flat
+
+    agrees(function, X)
+
+
+@pytest.mark.slow
+def test_numgemms_own_products_take_them():
+    def function(z, w):
+        product = ng.matmul(z, w, bias=1j, out=np.empty(3, complex))
+        return product, ng.einsum("ij,j->i", z, w, out_dtype="complex64"), ng.tensordot(z, w, 1)
+
+    agrees(function, Z, W)
 
 
 @pytest.mark.slow

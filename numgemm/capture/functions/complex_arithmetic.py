@@ -150,6 +150,23 @@ def _power(z: Pair, w: Pair, exponent: Any) -> Pair:
     return _chosen(is_unit | (z[0] == 0) & (z[1] == 0), (np.where(is_unit, 1, of_zero), of_zero), result)
 
 
+def _hyperbolic(is_odd: bool, z: Pair) -> Pair:
+    """sinh if it is odd, and else cosh. A large one is applied in halves, as in `_exp`."""
+    a, b = z
+    is_large, half = abs(a) > math.log(largest(a._dtype)) - 1, np.exp(abs(a) * 0.5)
+    even, odd = _chosen(is_large, (half * 0.5, np.copysign(half * 0.5, a)), (np.cosh(a), np.sinh(a)))
+    first, second = (odd, even) if is_odd else (even, odd)
+    again = np.where(is_large, half, 1)
+    real = np.where(first == 0, first, first * np.cos(b) * again)
+    imag = np.where((second == 0) | (b == 0), 0, second * np.sin(b) * again)
+    return np.where(np.isinf(a) & ~np.isfinite(b), math.inf, real), imag
+
+
+def _sin(z: Pair) -> Pair:
+    real, imag = _hyperbolic(True, (z[1], z[0]))
+    return imag, real
+
+
 def _in_base(base: float) -> Callable[[Pair], Pair]:
     return lambda z: ((logarithm := _log(z))[0] / math.log(base), logarithm[1] / math.log(base))
 
@@ -172,6 +189,10 @@ _FORMS: dict[str, Callable[..., Any]] = {
     "log2": _in_base(2),
     "log10": _in_base(10),
     "sqrt": _sqrt,
+    "sinh": functools.partial(_hyperbolic, True),
+    "cosh": functools.partial(_hyperbolic, False),
+    "sin": _sin,
+    "cos": lambda z: _hyperbolic(False, (-z[1], z[0])),
     "absolute": lambda z: np.hypot(*z),
     "equal": lambda z, w: (z[0] == w[0]) & (z[1] == w[1]),
     "not_equal": lambda z, w: (z[0] != w[0]) | (z[1] != w[1]),

@@ -15,8 +15,10 @@ from numgemm.capture.dispatch import ON_COMPLEX, NotPlain, as_any, call, impleme
 from numgemm.capture.functions.complex_arithmetic import paired, parts
 from numgemm.capture.functions.elementwise import store
 from numgemm.capture.functions.numerics import result_type
+from numgemm.capture.functions.shapes import dense_ravel
 from numgemm.capture.recorder import Unsupported
 from numgemm.core.dtypes import BOOL, DType
+from numgemm.ops import contraction
 
 Form = Callable[..., Any]
 
@@ -50,13 +52,19 @@ def _zipped(real: Any, imag: Any, given: Any = None) -> Any:
 
 @_on_complex(
     """getitem T transpose permute_dims swapaxes matrix_transpose linalg.matrix_transpose moveaxis expand_dims
-    squeeze flip flipud fliplr broadcast_to reshape ravel flatten copy stride_tricks.sliding_window_view
+    squeeze flip flipud fliplr broadcast_to reshape flatten copy stride_tricks.sliding_window_view
     diagonal diag take take_along_axis roll split array_split vsplit hsplit dsplit tril triu tile repeat"""
 )
 def _rearranged(form: Form, a: Any, /, *arguments: Any, **keywords: Any) -> Any:
     if type(x := as_any(a)) is not Complex:
         return form(a, *arguments, **keywords)
     return _zipped(*[form(part, *arguments, **keywords) for part in (x._real, x._imag)], x)
+
+
+@_on_complex("ravel")
+def _ravel(form: Form, a: Any, order: str = "C") -> Any:
+    are_interleaved = (x := as_any(a))._real._storage.root is x._imag._storage.root
+    return _rearranged(dense_ravel, x, order, 2 if are_interleaved else 1)
 
 
 @_on_complex("atleast_1d atleast_2d atleast_3d")
@@ -196,6 +204,32 @@ def _kron(form: Form, a: Any, b: Any) -> Any:
     return _multiplied_out(form, (a, b))
 
 
+def numgemms_own(gather: Any, out: Any, *given: Any) -> Any:
+    """Its products, which alone take complex numbers. The arguments are those of `gather`."""
+    if gather is contraction.gather_einsum:
+        text, operands, out_dtype, _ = given
+        result = np.einsum(text, *operands)
+    elif gather is contraction.gather_tensordot:
+        a, b, (axes, *_), out_dtype, _ = given
+        result = np.tensordot(a, b, axes)
+    elif gather is contraction.gather_matmul:
+        a, b, bias, *terms, post_ops, out_dtype, _, a_quantize = given
+        if post_ops or any(x is not None for x in (*terms, a_quantize)):
+            raise TypeError("a complex product takes only bias, out_dtype, out and device")
+        result = np.matmul(as_any(a), b)
+        if not is_complex(result):
+            raise TypeError("a real product takes no complex bias or out")
+        if bias is not None:
+            result += bias
+    else:
+        raise NotPlain("complex numbers")
+    if out is not None and not is_complex(out):
+        raise TypeError(f"out must be complex for a complex product, not {out.dtype}")
+    if out is not None and out.shape != result.shape:
+        raise ValueError(f"out has the shape {out.shape}, but the result has {result.shape}")
+    return store(paired(*parts(result, _part_for(out_dtype, result))), out)
+
+
 # New arrays.
 
 
@@ -231,7 +265,14 @@ def _full(form: Form, shape: Any, fill_value: Any, dtype: Any = None, *rest: Any
 
 
 def _like(
-    a: Any, fill_value: Any, dtype: Any = None, order: Any = "K", subok: bool = True, shape: Any = None
+    a: Any,
+    fill_value: Any,
+    dtype: Any = None,
+    order: Any = "K",
+    subok: bool = True,
+    shape: Any = None,
+    *,
+    device: Any = None,
 ) -> Any:
     x = as_any(a)
     return call("full", x.shape if shape is None else shape, fill_value, x.dtype if dtype is None else dtype)

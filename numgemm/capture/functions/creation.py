@@ -33,6 +33,8 @@ def asarray(a: Any, dtype: Any = None, order: Any = None, *, device: Any = None,
             if all(type(x) not in (Array, Block) for x in items_in(a)):
                 return host.derive(np.array, a, wanted)
     x = as_array(a)
+    if copy is False and (type(a) is not Block or (dtype is not None and np.dtype(dtype) != x._dtype)):
+        raise ValueError("an array cannot be made of this without a copy")
     result = (
         astype(x, x._dtype if dtype is None else dtype, copy=bool(copy)) if dtype is not None or copy else x
     )
@@ -82,7 +84,14 @@ def full(shape: Any, fill_value: Any, dtype: Any = None, order: Any = "C", *, de
 
 @implements("full_like")
 def full_like(
-    a: Any, fill_value: Any, dtype: Any = None, order: Any = "K", subok: bool = True, shape: Any = None
+    a: Any,
+    fill_value: Any,
+    dtype: Any = None,
+    order: Any = "K",
+    subok: bool = True,
+    shape: Any = None,
+    *,
+    device: Any = None,
 ) -> Array:
     x = as_array(a)
     return filled(
@@ -96,7 +105,15 @@ def _add_fills(name: str, value: int) -> None:
         return full(shape, value, FLOAT64 if dtype is None else dtype)
 
     @implements(f"{name}_like")
-    def like(a: Any, dtype: Any = None, order: Any = "K", subok: bool = True, shape: Any = None) -> Array:
+    def like(
+        a: Any,
+        dtype: Any = None,
+        order: Any = "K",
+        subok: bool = True,
+        shape: Any = None,
+        *,
+        device: Any = None,
+    ) -> Array:
         return full_like(a, value, dtype, shape=shape)
 
 

@@ -134,6 +134,8 @@ def pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: 
     recorder, x = current(), as_array(array)
     if mode not in ("constant", "edge", "wrap", "reflect", "symmetric"):
         raise Unsupported(f"it pads with mode={mode!r}")
+    if mode != "constant" and (type(constant_values) is not int or constant_values):
+        raise ValueError(f"mode={mode!r} takes no constant_values")
     rank = len(x._shape)
     for axis, (widths, values) in enumerate(
         zip(_pairs(pad_width, rank), _pairs(constant_values, rank), strict=True)

@@ -14,8 +14,10 @@ from numgemm.capture.compounds import Complex, complex_type, is_complex
 from numgemm.capture.dispatch import as_any, as_array, call, implements, value_of
 from numgemm.capture.functions.elementwise import store
 from numgemm.capture.recorder import Unsupported, Value
-from numgemm.capture.symbols import Number
+from numgemm.capture.symbols import Array, Number
 from numgemm.core.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, NARROW_FLOATS, DType, largest
+
+_MOST_DECIMALS = 308
 
 
 def weak_or_array(x: Any) -> Any:
@@ -54,15 +56,20 @@ implements("iscomplexobj")(lambda x: type(as_any(x)) is Complex)
 implements("isrealobj")(lambda x: type(as_any(x)) is not Complex)
 
 
+def _as_part(x: Array) -> Array:
+    x._storage.root.is_part = True
+    return x
+
+
 @implements("real")
 def real(val: Any) -> Any:
-    return x._real if type(x := as_any(val)) is Complex else x
+    return _as_part(x._real) if type(x := as_any(val)) is Complex else x
 
 
 @implements("imag")
 def imag(val: Any) -> Any:
     if type(x := as_any(val)) is Complex:
-        return x._imag
+        return _as_part(x._imag)
     (zeros := call("zeros_like", x))._writeable = False
     return zeros if isinstance(x, np.ndarray) else zeros[()]
 
@@ -92,7 +99,7 @@ def round_(a: Any, decimals: Any = 0, out: Any = None) -> Any:
     if x._dtype == BOOL:
         raise TypeError("booleans cannot be rounded to decimals")
     scale, back = (np.multiply, np.divide) if decimals > 0 else (np.divide, np.multiply)
-    factor, values = 10.0 ** abs(decimals), inexact(x)
+    factor, values = 10.0 ** abs(decimals) if abs(decimals) <= _MOST_DECIMALS else math.inf, inexact(x)
     whole = np.rint(scale(values, factor).astype(values._dtype))  # NumPy's 16-bit floats round here too.
     return store(back(whole, factor).astype(x.dtype), out)
 

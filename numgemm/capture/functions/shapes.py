@@ -8,7 +8,7 @@ from typing import Any
 
 from numgemm.capture.dispatch import as_array, axes_of, axis_of, implements, is_sequence, size_of, sizes_of
 from numgemm.capture.recorder import Unsupported, current
-from numgemm.capture.symbols import Array, Block, broadcasting, number
+from numgemm.capture.symbols import Array, Block, broadcasting, fresh, number
 from numgemm.core.sizes import greatest, least
 from numgemm.graph import views
 from numgemm.graph.terms import Scalar, apply, hint, on_sizes, settle
@@ -211,13 +211,21 @@ def ravel(a: Any, order: str = "C") -> Array:
 
 
 @implements("ravel")
-def dense_ravel(a: Any, order: str = "C") -> Array:
-    """NumPy's own copies an array with gaps, so that writes do not pass between the two."""
+def _ravel(a: Any, order: str = "C") -> Array:
+    x = as_array(a)
+    return ravel(fresh(x._value), order) if x._storage.root.is_part else dense_ravel(x, order)
+
+
+def dense_ravel(a: Any, order: str = "C", step: int = 1) -> Array:
+    """NumPy's own copies an array with gaps, so that writes do not pass between the two.
+
+    `step` is the distance in elements that counts as no gap.
+    """
     storage, whole = (x := as_array(a))._storage, views.whole(x._shape)
     is_dense = not storage.root.is_outside and (x._shape, x._access) == (storage.root.node.shape, whole)
     if is_dense or order != "C" or (count := views.count(x._shape)) == 1:
         return ravel(x, order)
-    return x._reshaped((count,), is_ravel=True)
+    return x._reshaped((count,), step)
 
 
 @on_sizes

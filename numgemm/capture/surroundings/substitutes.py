@@ -92,7 +92,11 @@ class Surroundings(Record):
         if kind in (list, dict):
             return place.adopt((List if kind is list else Dict)(place))
         if kind is types.FunctionType:
-            return value if is_copy(value) else with_errstate(place) or with_dispatch(place) or copy_function(place)
+            return (
+                value
+                if is_copy(value)
+                else with_errstate(place) or with_dispatch(place) or copy_function(place)
+            )
         if kind is _CACHED:
             return lambda *arguments, **keywords: call_cached(place, *arguments, **keywords)
         if kind is types.MappingProxyType:

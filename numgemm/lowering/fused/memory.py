@@ -109,7 +109,7 @@ class Memory:
         source, shape = self.whole(node.arguments[0]), self.sizes(node.shape)
         given, size = self.program.shape(source), source.dtype.itemsize
         strides = _reshaped(given, self.program.strides[source.place], shape, size)
-        if strides is None or (node.detail and strides != (size,) and shape[0] > 1):
+        if strides is None or (node.detail and strides != (size * node.detail,) and shape[0] > 1):
             if must_be_view:
                 raise TypeError(
                     f"the function cannot be fused{place_of(node.line)}: it writes through a reshape from "
