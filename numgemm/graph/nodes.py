@@ -8,7 +8,7 @@ Only an `input` or an `own` node is ever written, and a node reads memory as it 
 | `number`, `constant` | | a scalar that a launch is given; a value that is compiled in |
 | `iota` | | None. It counts from 0 in int64 |
 | `view` | what is no view | an `Access` |
-| `reshape` | any | whether it copies all that is not dense, as `ravel` does, or only what it must |
+| `reshape` | any | 0 if it copies only what it must, or the step that a view needs, as in `ravel` |
 | `own` | its first values, if it has any | None |
 | `write` | the target, and what broadcasts to it | None |
 | `join` | its parts | the axis |

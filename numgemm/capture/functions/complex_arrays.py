@@ -58,7 +58,8 @@ def _zipped(real: Any, imag: Any, given: Any = None) -> Any:
 def _rearranged(form: Form, a: Any, /, *arguments: Any, **keywords: Any) -> Any:
     if type(x := as_any(a)) is not Complex:
         return form(a, *arguments, **keywords)
-    return _zipped(*[form(part, *arguments, **keywords) for part in (x._real, x._imag)], x)
+    real, imag = (form(part, *arguments, **keywords) for part in (x._real, x._imag))
+    return _zipped(real, imag, x)
 
 
 @_on_complex("ravel")
