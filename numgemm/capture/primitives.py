@@ -272,6 +272,9 @@ def call(gather: Any, given: Sequence[Any]) -> Any:
     routine.takes_epilogue = out is None and trial.lowering is product.lower and made[0] in FLOATS
 
     arrays = [template.arrays[slot] for slot in slots]
+    if routine.takes_epilogue and all(len(trial.shape(x.values)) > 1 for x in trial.request[:2]):
+        of_b = [x.place for x in trial.request.b if isinstance(x, Operand)]
+        routine.by_row = [i for i, x in enumerate(arrays) if len(x._shape) > 1 and i not in of_b]
     if out is not None:
         if not out._writeable:
             raise ValueError(f"out, of shape {out._shape}, is read-only")

@@ -12,7 +12,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from numgemm.graph import costs, results, slabs, views
+from numgemm.graph import costs, recomputing, results, slabs, views
 from numgemm.graph.kernels import Box, Kernel, Output, Schedule, Slabs, is_fresh
 from numgemm.graph.nodes import Node, Place, place
 from numgemm.graph.results import Wishes
@@ -37,13 +37,22 @@ def schedule_for(trace: Trace, wishes: Wishes, values: Values) -> Schedule:
     for schedule in known:
         if all(agrees(values[term], value) for term, value in schedule.assumed.items()):
             return schedule
-    schedule = _Fusion(trace, wishes, Schedule(values, wishes.thresholds), set()).run()
-    if schedule.to_split:
-        other = _Fusion(trace, wishes, Schedule(values, wishes.thresholds), schedule.to_split).run()
+    schedule = _scheduled(trace, wishes, values)
+    if schedule.is_wasteful and (repeating := recomputing.for_each_pass(trace, schedule.inflated)):
+        other = _scheduled(repeating, wishes, values)
         schedule.assumed = other.assumed = schedule.assumed | other.assumed
-        schedule = max(schedule, other, key=lambda x: sum(isinstance(y, Slabs) for y in x.kernels))
+        schedule = schedule if other.is_wasteful else other
     known[:] = [*known[-_MOST_SCHEDULES:], schedule]
     return schedule
+
+
+def _scheduled(trace: Trace, wishes: Wishes, values: Values) -> Schedule:
+    schedule = _Fusion(trace, wishes, Schedule(values, wishes.thresholds), set()).run()
+    if not schedule.to_split:
+        return schedule
+    other = _Fusion(trace, wishes, Schedule(values, wishes.thresholds), schedule.to_split).run()
+    schedule.assumed = other.assumed = schedule.assumed | other.assumed
+    return max(schedule, other, key=lambda x: sum(isinstance(y, Slabs) for y in x.kernels))
 
 
 class _Fusion:
@@ -93,6 +102,8 @@ class _Fusion:
                 self._decide(node, [*self.uses.pop(node, ())])
         kernels = [x for x in reversed(self.kernels) if x.outputs or x.node]
         self.schedule.kernels = slabs.grouped(kernels, self.schedule)
+        self.schedule.inflated = {node for node, past in self.pasts.items() if past.is_inflated}
+        self.schedule.is_wasteful = slabs.leave_one_whole(self.schedule)
         self.schedule.values = None
         return self.schedule
 
@@ -354,7 +365,7 @@ class _Fusion:
             self._output(kernel, place(node.arguments[0], access), Place(node, access))
         elif node.op == "join":
             self._store_parts(node, node, views.whole(node.shape))
-        elif node.op == "reshape" or (node.op == "call" and not node.detail.is_matrix_product):
+        elif node.op == "reshape" or (node.op == "call" and not node.detail.may_be_cut):
             kernel, _ = self._kernel(node.position, ())
             kernel.node, kernel.lines = node, {node.line}
             if node.op == "call" and node.detail.overwrites:

@@ -109,6 +109,8 @@ class Schedule:
         self.extras: dict[tuple[Node, int], Node] = {}
         self.swappable: set[Node] = set()  # arrays that writes may move between two blocks of memory
         self.to_split: set[Node] = set()  # sums that could run in slabs, if they had kernels of their own
+        self.inflated: set[Node] = set()  # what comes of a product or a broadcast
+        self.is_wasteful = False  # It stores one of those whole, which is huge.
         self.assumed: dict[Scalar, Any] = {}
         self.formulas: dict[Any, Any] = {}  # which lowering keeps here
         self.values: Values | None = values  # of the call that it is being made for

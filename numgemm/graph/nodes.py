@@ -85,6 +85,11 @@ class Routine:
     takes_epilogue = False
     is_row_softmax = False
     is_matrix_product = False  # of two arrays of the result's rank, whose batch axes broadcast
+    by_row: Sequence[int] = ()  # the arguments of another product whose second-to-last axis is the result's
+
+    @property
+    def may_be_cut(self) -> bool:
+        return self.is_matrix_product or bool(self.by_row)
 
 
 class Place(NamedTuple):

@@ -16,6 +16,7 @@ from numgemm.graph.views import Access
 
 _LONGEST_RUN = 32  # of kernels
 _LEAST_SLABS, _LEAST_SHARED_SLABS = 2, 8  # that a temporary fills; that a matrix does, which caches may hold
+_MOST_SLABS_STORED = 16  # of a product or a broadcast that could be computed again
 
 Found = list[Kernel | Slabs]
 
@@ -26,6 +27,16 @@ def grouped(kernels: list[Kernel], schedule: Schedule) -> Found:
         found += (own := search.from_first(kernels[done : done + _LONGEST_RUN]) or [kernels[done]])
         done += sum([len(x.kernels) if isinstance(x, Slabs) else 1 for x in own])
     return found
+
+
+def leave_one_whole(schedule: Schedule) -> bool:
+    """Whether a huge product or broadcast is stored, and is no result."""
+    local = {node for x in schedule.kernels if isinstance(x, Slabs) for node in x.local}
+    whole = [
+        x for x in schedule.stored if x in schedule.inflated and x not in local and x not in schedule.placed
+    ]
+    most = _MOST_SLABS_STORED * schedule.thresholds.slab_bytes
+    return any(schedule.exceeds(_bytes_of(x), most) for x in whole)
 
 
 def _bytes_of(node: Node) -> Scalar:
@@ -152,8 +163,11 @@ class _Search:
         return [] if to_split else [*before, slabs, *after]
 
     def _fits(self, kernel: Kernel, axis: int, slabs: Slabs, cut: dict[Node, int]) -> bool:
-        if kernel.node or (kernel.product and not kernel.product.node.detail.is_matrix_product):
+        if kernel.node:
             return False
+        if kernel.product and not (routine := kernel.product.node.detail).is_matrix_product:
+            if not routine.by_row or kernel.product.access[-2].plain_axis != axis:
+                return False
         if any(_axis_walked(x.access, axis) != cut[x.node] for x in kernel.loads if x.node in cut):
             return False
         for _, (node, access) in kernel.outputs:

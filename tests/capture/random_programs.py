@@ -40,6 +40,7 @@ MAPS = """
     np.clip(A, -2, B); WHOLE(np.tanh(REAL)); WHOLE(np.exp(-abs(REAL))); (A[:, None] - B) ** 2 % 3
 """
 REDUCTIONS = """
+    ((A @ B) - (A @ B).FOLD(AXES, keepdims=True)).FOLD(AXES); (A[:, None] * B % 5).argmax()
     A.FOLD(AXES); A.FOLD(AXES, keepdims=True); A - A.FOLD(AXES, keepdims=True); (A * B).FOLD(AXES)
     A.argmax(AXIS); A.argmin(); (A > 0).any(AXES); (A != 0).all(AXES); np.sign(A).prod(AXES)
     np.cumsum(A, AXIS); A.cumsum(); WHOLE(REAL.mean(AXES)); WHOLE(REAL.std(AXES, keepdims=True))
@@ -60,6 +61,7 @@ CREATIONS = """
     np.zeros_like(A); np.ones(A.shape, TYPE); np.full((SIZE, len(A)), NUMBER); np.eye(len(A)); np.arange(4.0)
 """
 PRIMITIVES = """
+    ng.matmul(REAL, q).FOLD(AXES); ng.matmul(A, B, bias=C, a_scale=A[..., :1]).FOLD(AXIS)
     ng.matmul(A, B); ng.matmul(A, B, bias=C, post_ops=['relu']); ng.binary('max', A, B) + 1
     ng.matmul(A, B, a_scale=x, post_ops=[ng.Binary('add', C)]) - 1; ng.sum([A, B], scales=[x, 2])
     ng.top_k(REAL, B.astype('float32'), 2)[BIT]; ng.einsum('ij,kj->ik', A, B); WHOLE(ng.softmax(REAL, AXIS))
@@ -92,6 +94,7 @@ _VALUES = (
 _THEMES = [
     [STEPS, STEPS, WRITES, WRITES, VIEWS, MAPS],
     [PRODUCTS, REDUCTIONS, REDUCTIONS, MAPS, MAPS, VIEWS],
+    [REDUCTIONS, REDUCTIONS, PRODUCTS, PRIMITIVES],
     [JOINS, JOINS, VIEWS, MAPS, WRITES, REDUCTIONS],
     [PRODUCTS, PRIMITIVES, WRITES, MAPS, CREATIONS, REDUCTIONS],
 ]
@@ -135,6 +138,8 @@ class Program:
             self._add_statement(choice(kinds))
         self.results = [self._array() for _ in range(choice([1, 1, 2, 2, 3, 5]))]
         self.results[:1] = self.names[-1:]
+        if self.random.random() < 0.6:
+            self.results = [x for x in self.names[5:] if " ".join(self.lines).count(x) == 1] or self.results
         listed = "".join(f"{x}, " for x in self.results)
         self.is_nested = self.random.random() < 0.15
         returned = f"{{'all': [{listed}], 'none': None}}" if self.is_nested else f"({listed})"
@@ -226,9 +231,9 @@ class Program:
             return False
         if found[0].ndim > 4 or found[1].size > _MOST_ELEMENTS * self.calls[0].sizes["m"] ** 2 // 25:
             return False
-        largest = max(map(_largest, found))
-        if not largest < (500 if found[0].dtype == np.float16 else 2**20):
+        if not all(map(_is_held, found)):
             return False
+        largest = max(map(_largest, found))
         self.names.append(name := f"t{len(self.names) - len(self.inputs)}")
         self.lines.append(f"{name} = ({text}) % 7 - 3" if largest > _LARGEST_KEPT / 2 else f"{name} = {text}")
         self._run(self.lines[-1])
@@ -299,6 +304,10 @@ class Program:
         state = self.scope | self.arguments(call)[1]
         for line in self.lines:
             try:
+                if (wrapped := re.fullmatch(r"t\d+ = (.*) % 7 - 3", line)) and not _is_held(
+                    eval(wrapped[1], state)
+                ):
+                    return False
                 exec(line, state)
             except (ValueError, IndexError, TypeError, ZeroDivisionError):
                 return True
@@ -309,6 +318,10 @@ class Program:
 
 def _largest(x):
     return float(np.abs(np.asarray(x, float)).max(initial=0))
+
+
+def _is_held(x):
+    return _largest(x) < (500 if x.dtype == np.float16 else 2**20)
 
 
 def _is_tame(state, names, largest=_LARGEST_KEPT):

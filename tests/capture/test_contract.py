@@ -9,8 +9,11 @@ import numpy as np
 import pytest
 
 import numgemm as ng
+from numgemm.capture import gathering
 from numgemm.core import cache
+from numgemm.graph import costs
 from numgemm.lowering.scripts import write_script
+from tests.backends import leaves
 from tests.harness import assert_same_bits, counted_traces, refused
 from tests.lowering.interpreter import interpreting
 from tests.operands import random
@@ -86,15 +89,22 @@ NEVER_WHOLE = {
     "nearest": lambda a, b: ((a[:, None] - b) ** 2).sum(-1).argmin(1),
     "all pairs": lambda a, b: np.sqrt(((a[:, None] - b) ** 2).sum(-1)).mean(),
     "both ways": lambda a, b: (d := abs(a[:, None] - b).sum(-1)).min(0).mean() + d.min(1).mean(),
+    "spread of pairs": lambda a, b: abs(a[:, None] - b).sum(-1).std(),
     "forces": lambda a, b: ((d := a[:, None] - b) / (1 + (d * d).sum(-1, keepdims=True))).sum(1),
     "outer": lambda a, b: np.exp(np.outer(a[:, 0], b[:, 0])).sum(),
     "greatest": lambda a, b: (a @ b.T).max(),
+    "place of the greatest": lambda a, b: (a @ b.T).argmax(),
     "greatest of columns": lambda a, b: (a @ b.T).max(0),
     "rows and columns": lambda a, b: ((p := a @ b.T).max(0), p.sum(1)),
+    "spread of a product": lambda a, b: (a @ b.T).var(),
     "logsumexp": lambda a, b: softly_summed(a @ b.T),
     "distances": lambda a, b: ((a * a).sum(1)[:, None] - 2 * a @ b.T + (b * b).sum(1)).argmin(1),
     "into an argument": lambda a, b: np.add(a[:, 0], np.tanh(a @ b.T).sum(1), out=a[:, 0]),
     "einsum": lambda a, b: np.einsum("ik,jk->ij", a, b).max(1),
+    "numgemm's product": lambda a, b: ng.matmul(a, b.T).max(1),
+    "with its options": lambda a, b: softly_summed(ng.matmul(a, b.T, bias=b[:, 0], a_scale=a[:, :1])),
+    "a softmax of all": lambda a, b: np.exp((p := a @ b.T) - p.max()).sum(),
+    "place of the nearest pair": lambda a, b: abs(a[:, None] - b).sum(-1).argmin(),
     "a stack": lambda a, b: (a.reshape(2, -1, a.shape[1]) @ b.T).max(-1),
 }
 
@@ -105,6 +115,18 @@ def test_what_only_feeds_reductions_is_never_stored_whole(case, depth):
     a, b = np.empty((20_000, depth), np.float32), np.empty((30_000, depth), np.float32)
     needed = write_script(ng.fuse(NEVER_WHOLE[case])._describe((a, b), {}).program())[0].arena_bytes
     assert needed < 20_000 * 30_000 // 10
+
+
+@pytest.mark.parametrize("case", NEVER_WHOLE)
+def test_slabs_give_numpys_values(interpreted, monkeypatch, case):
+    monkeypatch.setattr(gathering, "_CPU_SLAB_BYTES", 256)
+    monkeypatch.setattr(costs, "LARGE", 64)
+    function, fused = NEVER_WHOLE[case], ng.fuse(NEVER_WHOLE[case])
+    for m, n, depth in [(70, 50, 3), (38, 61, 3), (40, 41, 11), (2, 700, 2), (700, 1, 2)]:
+        a, b = whole((m, depth), "float64") / 2, whole((n, depth), "float64") / 2
+        expected, found = leaves(function(a.copy(), b)), leaves(fused(a, b))
+        for pair in zip(found, expected, strict=True):
+            np.testing.assert_allclose(*pair, rtol=1e-9, atol=1e-9)
 
 
 @pytest.mark.slow

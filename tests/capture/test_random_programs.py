@@ -28,7 +28,7 @@ def as_if_large(seed):
     """For every other seed, small arrays get slabs, unrolled folds and dense copies."""
     with contextlib.ExitStack() as stack:
         if seed % 2:
-            slab = (16, 64, 160)[seed % 3]
+            slab = (4, 24, 64)[seed % 3]
             stack.enter_context(mock.patch.multiple(gathering, _CPU_SLAB_BYTES=slab, _GPU_SLAB_BYTES=slab))
             stack.enter_context(mock.patch.object(costs, "LARGE", 8))
         yield

@@ -193,6 +193,13 @@ def _place_of(
     reduction: Reduction, a: Any, axis: Any = None, out: Any = None, *, keepdims: Any = False
 ) -> Array:
     recorder, given = current(), as_array(a)
+    if axis is None and len(given._shape) > 1 and given._node.base.op not in ("input", "own", "reshape"):
+        # A reshape would store it all, so its rows compete first.
+        row = _place_of(reduction, _extreme(reduction, given, -1))
+        flat: Any = row * number(given._shape[-1]) + np.take(_place_of(reduction, given, -1), row)
+        return delivered(
+            (flat[(None,) * len(given._shape)] if keepdims else flat)._value, out, casting="unsafe"
+        )
     x = ravel(given) if axis is None or not given._shape else given
     own = axis_of(axis or 0, rank := len(x._shape))
     node = _comparable(x, [own])

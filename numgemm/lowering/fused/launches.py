@@ -287,13 +287,25 @@ class Launcher:
         assert kernel.product is not None
         memory, (node, access) = self.memory, kernel.product
         if not node.detail.is_matrix_product:
-            return [*map(memory.whole, node.arguments)]
+            arrays = [*map(memory.whole, node.arguments)]
+            if node.detail.by_row and (axis := access[-2].plain_axis) is not None:
+                for place in node.detail.by_row:
+                    arrays[place] = self._rows_of(arrays[place], deep.starts[axis], deep.sizes[axis], node)
+            return arrays
         *batch, m, n = [index.plain_axis for index in access]
         a, b = (memory.located(x, deep) for x in self.schedule.operands[kernel.product])
         return [
             self._arranged(a, [*batch, m, len(kernel.shape)]),
             self._arranged(b, [*batch, len(kernel.shape), n]),
         ]
+
+    def _rows_of(self, x: Operand, start: int, count: int, product: Node) -> Operand:
+        shape, rows = self.program.shape(x), self.memory.values[product.shape[-2]]
+        if count == rows or shape[-2] == 1:
+            return x
+        if shape[-2] != rows:
+            raise ValueError(f"an operand of shape {shape} does not broadcast to a product of {rows} rows")
+        return self.memory.within(x, boxes.along(boxes.whole(shape), len(shape) - 2, start, count))
 
     def _arranged(self, x: Operand, axes: Sequence[int | None]) -> Operand:
         shape, strides = self.program.shape(x), self.program.strides[x.place]
