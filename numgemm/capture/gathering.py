@@ -94,10 +94,13 @@ def _check_numbers(call: Call, trace: Trace, arguments: Sequence[Any]) -> None:
 
 def _check_layouts(call: Call, traced: Traced, arguments: Sequence[Any], given: Given) -> None:
     """The caller's strides decide whether NumPy's reshapes are views, also where kernels get a copy."""
-    trace = traced.trace
-    reshaped = {x.root.detail: x.line for x in trace.nodes if x.op == "reshape" and x.root.op == "input"}
-    for leaf, value in given if traced.ordered_inputs or (reshaped and trace.written) else ():
-        if not _is_array(leaf):
+    written = traced.trace.reshaped_and_written
+    for leaf, value in given:
+        if (
+            not _is_array(leaf)
+            or leaf.first_input not in traced.ordered_inputs
+            and leaf.first_input not in written
+        ):
             continue
         number, array = leaf.first_input, view_as_stored(leaf.name, value)[1]
         place = arguments[number].place
@@ -106,8 +109,8 @@ def _check_layouts(call: Call, traced: Traced, arguments: Sequence[Any], given: 
         steps = [step for size, step in zip(shape, strides, strict=True) if size > 1]
         if number in traced.ordered_inputs and any(0 < abs(x) < abs(y) for x, y in itertools.pairwise(steps)):
             line = traced.ordered_inputs[number]
-        elif is_copy and number in reshaped and number in trace.written and _has_gaps(array):
-            line = reshaped[number]
+        elif is_copy and number in written and _has_gaps(array):
+            line = written[number]
         else:
             continue
         raise TypeError(

@@ -78,13 +78,13 @@ class Step(NamedTuple):
     """It adds the leaves of its result to a call's pool. All else in that result must stay as it was."""
 
     plan: Plan
-    outline: Any
+    outline: Any  # or the type of the error that it raised, which the function caught
 
     def run(self, pool: Pool) -> None:
         try:
             is_alike = _outline(self.plan.run(pool), pool.derived) == self.outline
-        except Exception:  # A new trace raises it again, where the function may catch it.
-            is_alike = False
+        except Exception as error:  # A new trace raises it again, where the function may catch it.
+            is_alike = type(error) is self.outline
         if not is_alike:
             raise Stale
 
@@ -127,7 +127,11 @@ def derive(function: Any, *arguments: Any, **keywords: Any) -> Any:
     given = items_in((arguments, keywords))
     if not recipe.is_constant and any(isinstance(x, types.FunctionType | types.MethodType) for x in given):
         raise Unsupported("it hands NumPy a function of its own")
-    value = (plan := Plan(recipe, recorder.owners)).run(recorder.pool)
+    try:
+        value = (plan := Plan(recipe, recorder.owners)).run(recorder.pool)
+    except Exception as error:
+        recorder.host_steps += [] if recipe.is_constant else [Step(plan, type(error))]
+        raise
     if recipe.is_constant:
         result = _rebuilt(value, _constant_or_itself)
     else:

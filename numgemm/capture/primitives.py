@@ -251,10 +251,15 @@ def call(gather: Any, given: Sequence[Any]) -> Any:
         (x._dtype, shape := tuple(map(hint, x._shape)), dense(shape, x._dtype.itemsize))
         for x in template.arrays
     ]
-    trial = _gather(gather, template.arguments, dict(enumerate(hints)), NUMPY)
+    try:
+        trial = _gather(gather, template.arguments, dict(enumerate(hints)), NUMPY)
+        made = [x.dtype for x in trial.program().results]
+    except Exception:  # The function may catch it, and the trace then holds only where it is raised.
+        for term in (*template.floats.values(), *[size for x in template.arrays for size in x._shape]):
+            settle(term)
+        raise
     if any(type(x) is not DeviceArray for x in trial.arrays):  # Lists of numbers have been made arrays.
         return call(gather, _with_arrays(given, trial))
-    made = [x.dtype for x in trial.program().results]
     if not trial.repeatable:
         _add_sums(template.weights)
     slots = [x.owner for x in trial.arrays]  # type: ignore[union-attr]

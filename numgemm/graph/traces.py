@@ -42,6 +42,8 @@ class Trace:
         self.arithmetic = ancestors([*numbers, *unchecked])
         targets = [x.target.root for x in self.nodes if x.target is not None]
         self.written = sorted({x.detail for x in targets if x.op == "input"})
+        reshapes = [x for x in self.nodes if x.op == "reshape" and x.root.op == "input"]
+        self.reshaped_and_written = {x.root.detail: x.line for x in reshapes if x.root.detail in self.written}
         self.schedules: dict[Any, list[Any]] = {}  # which `graph/fusion.py` has made for it
 
 

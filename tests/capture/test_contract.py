@@ -1,6 +1,7 @@
 """What a fused function promises beside its values: no new traces, little memory, and no stale state."""
 
 import concurrent.futures
+import contextlib
 import gc
 import math
 import weakref
@@ -218,6 +219,40 @@ def test_numpy_is_never_given_what_a_write_has_changed(interpreted):
     for x in (w, w[:], w[1:]):
         with refused(TypeError, "fused", out=w):
             fused(x)
+
+
+def test_an_error_that_is_caught_is_a_branch(interpreted):
+    w = np.eye(2)
+
+    def function(a, b):
+        for attempt in (
+            lambda: ng.matmul(a, b),
+            lambda: a.reshape(2, -1),
+            lambda: a.sum() * np.linalg.cholesky(w),
+        ):
+            with contextlib.suppress(ValueError, np.linalg.LinAlgError):
+                return attempt()
+        return a
+
+    fused = ng.fuse(function)
+    for rows, depth, sign in [
+        (3, 4, -1),
+        (3, 4, 1),
+        (2, 4, 1),
+        (3, 3, 1),
+        (3, 4, -1),
+        (3, 3, -1),
+        (4, 4, -1),
+    ]:
+        w[1, 1] = sign
+        agrees(function, fused, whole((rows, 3)), whole((depth, 2)))
+
+
+def test_a_view_of_new_constants(interpreted):
+    def function(x):
+        return x + np.transpose([np.arange(2.0), np.arange(2.0) + 5]) + np.flip([np.ones(2), np.arange(2.0)])
+
+    agrees(function, ng.fuse(function), whole((2, 2)))
 
 
 def test_numgemms_functions_follow_their_numbers(interpreted):
