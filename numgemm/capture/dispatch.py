@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from numgemm.capture import host, layouts, leaves
+from numgemm.capture import host, layouts, leaves, picks
 from numgemm.capture.compounds import Complex, Selected, is_complex, plain_arrays_in, spelled_part
 from numgemm.capture.leaves import Numbers
 from numgemm.capture.recipes import items_in
@@ -64,6 +64,10 @@ def dispatch(name: str, real: Any, form: Callable[..., Any] | None, arguments: A
     recorder.is_inside = True
     try:
         result = _fused(name, form, arguments, keywords)
+        if name == "indexing":
+            result = picks.as_in_numpy(result, form, *arguments)
+        if recorder.written:
+            picks.follow_writes()
     except Unsupported as error:
         if recipe is None or recorder.written:
             recorder.refuse(str(error))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -51,6 +52,8 @@ class Pool(NamedTuple):
     def value_of(self, owners: Sequence[Leaf], source: Source) -> Any:
         leaf = owners[source.input]
         value = self[leaf.source][leaf.place]
+        if leaf.format and (part := source.input - leaf.first_input) > 1:
+            value = getattr(value, ("scale", "zero_point", "offset")[part - 2])
         return value if source.axis is None else np.shape(value)[source.axis]
 
 
@@ -107,6 +110,7 @@ class Recorder(Graph):
         self.owners: list[Leaf] = []  # of each input
         self.host_steps: list[Any] = []
         self.ordered_inputs: dict[int, Line | None] = {}  # whose axes must lie in C order: see `layouts.py`
+        self.picks = weakref.WeakKeyDictionary[Any, Any]()  # See `picks.py`.
         self.operations = 0
         self.paths: Any = None  # of the post-op's function that is running, which may branch on its argument
         self.is_inside = False  # an operation, whose parts do not count as the function's own

@@ -52,9 +52,12 @@ def taken_apart(returned: Any, found: list[Any]) -> Builder:
         raise Unsupported("it returns a dict whose keys depend on its arguments")
     names = itertools.chain(getattr(returned, "__dict__", ()), [x for x in slots if hasattr(returned, x)])
     fields = {name: taken_apart(getattr(returned, name), found) for name in names}
+    factory = getattr(returned, "default_factory", None) if is_dict else None
 
     def build(results: Sequence[Any]) -> Any:
         made: Any = kind.__new__(kind) if is_dict or kind.__module__ == "types" else object.__new__(kind)
+        if factory is not None:
+            made.default_factory = factory
         for key, entry in entries.items():
             made[key] = entry(results)
         for name, field in fields.items():

@@ -66,6 +66,7 @@ class Storage:
     """The memory that an array shares with its views. `node` has its values."""
 
     __slots__ = (
+        "__weakref__",
         "is_detached",
         "is_host",
         "is_in_doubt",
@@ -236,7 +237,8 @@ def write(target: Array, value: Node) -> None:
         raise ValueError("assignment destination is read-only")
     if root.is_detached:
         raise Unsupported(
-            "it writes to an array that shares memory with the result of an unsupported function"
+            "it writes to an array that may share memory with the result of an unsupported function, "
+            "or that an array's element has picked"
         )
     broadcasting(value.shape, target._shape)
     is_whole = (

@@ -30,6 +30,7 @@ JOINS = """
 """
 GATHERS = """
     A[B.astype('int64') % len(A)]; np.take(A, B.astype('int32') % A.shape[-1] - 1, -1); A[[0, -1, 0]]
+    A[B.argmax() % len(A)]
     np.take_along_axis(A, A.argmax(-1, keepdims=True), -1); A[np.arange(len(A))[::-1]]
     A[np.arange(len(A)), A[:, 0].astype('int64') % A.shape[1]]
 """

@@ -322,6 +322,21 @@ def test_ravel_copies_what_has_gaps(interpreted):
         ng.fuse(through_ravel)(x)
 
 
+def test_one_integer_picks_a_view_unless_it_is_an_array(interpreted):
+    def function(x, y, index):
+        row, copy = x[x[:, 0].argmax()], x[index]
+        part = y[y.argmin() % len(y), ::-1].T
+        x += 1
+        y[:, 0] = copy[0] = 7
+        return row, copy, part
+
+    fused = ng.fuse(function)
+    for index in (np.array(1), np.int64(1), np.array(2)):
+        agrees(function, fused, whole((4, 3)), whole((3, 2, 2)), index)
+    with refused(TypeError, "picked", "line", out=(x := whole((4, 3)))):
+        ng.fuse(lambda x: x[x[:, 0].argmax()].fill(0))(x)
+
+
 def shifted(x, y, z):
     x += y
     z[...] = x * 2 + y

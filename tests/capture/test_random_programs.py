@@ -74,7 +74,9 @@ def check_call(backend, program, fused, call, has_out):
         program, values, lambda *xs: backend.call(with_globals, *xs, w=values["w"], q=q, **options)
     )
     if isinstance(found, Exception):
-        is_copy = isinstance(found, TypeError) and re.search("line .* reshape|read from a copy", str(found))
+        is_copy = isinstance(found, TypeError) and re.search(
+            "line .* reshape|read from a copy|has picked", str(found)
+        )
         is_copy = is_copy or ("read-only" in str(found) and re.search("reshape|ravel", program.source))
         if not is_copy and not isinstance(expected, Exception):
             raise found
