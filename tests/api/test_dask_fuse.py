@@ -208,6 +208,26 @@ def test_a_variance_across_chunks_survives_a_large_mean():
     np.testing.assert_allclose(found, np.float64(x).var(0), rtol=1e-5)
 
 
+@pytest.mark.parametrize("dtype", ["float64", "float16"])
+def test_a_diagonal_is_filled_across_chunks(dtype):
+    def nearest(a, b):
+        distances = np.abs(a[:, None] - b)
+        np.fill_diagonal(distances, np.inf)
+        return distances, distances.argmin(1)
+
+    a = np.array([0, 1, 5, 7, 8, 20, 3], dtype)
+    for lazy, right in zip(
+        ng.fuse(nearest)(da.from_array(a, 3), da.from_array(a[:5], 2)), nearest(a, a[:5]), strict=True
+    ):
+        assert_same_bits(computed(lazy), right)
+
+
+def test_complex_results():
+    x, turns = random((5, 4)), np.complex64([1, 1j, -1, -1j])
+    lazy = ng.fuse(lambda x: (x * turns).sum(0))(da.from_array(x, 2))
+    np.testing.assert_allclose(computed(lazy), (x * turns).sum(0), rtol=1e-5, atol=1e-6, strict=True)
+
+
 def gradients(x, w, v):
     hidden = np.maximum(x @ w, 0)
     error = hidden @ v - x[:, :2]

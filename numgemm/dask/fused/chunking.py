@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import dask.array as da
 
-from numgemm.core.dtypes import DType
+from numgemm.capture.recorder import working
+from numgemm.core.dtypes import BOOL, INT64, DType
 from numgemm.core.formula import SUM
 from numgemm.core.strides import Shape
 from numgemm.dask.fused import moves, reductions, routines
@@ -76,8 +78,7 @@ class Chunker:
             case "input":
                 return self._input(node, sizes)
             case "iota":
-                chunks = (self._natural_cuts(node.shape[0]),)
-                return _moved(node, [], lambda: da.arange(sizes[0], chunks=chunks, dtype=node.dtype), chunks)
+                return self._iota(*node.shape)
             case "own" if arguments:
                 return self._stored_as(arguments[0], node.dtype)
             case "own" | "reshape" if node.op == "own" or 0 in sizes:
@@ -88,8 +89,16 @@ class Chunker:
                 return self._reshape(node, *arguments)
             case "join":
                 return self._join(node, arguments)
-        follows = [broadcasting(x.sizes, sizes) for x in arguments]
-        return self._local(node.op, node.dtype, node.shape, arguments, node.detail, follows)
+        return self._map(node.op, node.dtype, node.shape, *arguments, detail=node.detail)
+
+    def _map(self, op: str, dtype: DType, shape: Sizes, *arguments: Step, detail: Any = None) -> Step:
+        follows = [broadcasting(x.sizes, self.sizes(shape)) for x in arguments]
+        return self._local(op, dtype, shape, arguments, detail, follows)
+
+    def _iota(self, size: Scalar) -> Step:
+        chunks = (self._natural_cuts(size),)
+        move = functools.partial(da.arange, self.values[size], chunks=chunks, dtype=INT64)
+        return Step("iota", INT64, (size,), chunks, move=move)
 
     def _input(self, node: Node, sizes: Shape) -> Step:
         if isinstance(given := self.inputs[node.detail], Weights):
@@ -128,9 +137,7 @@ class Chunker:
         return Step(op, dtype, shape, tuple(chunks), arguments, detail, follows, whole)
 
     def _stored_as(self, x: Step, dtype: DType) -> Step:
-        if x.dtype == dtype:
-            return x
-        return self._local("store", dtype, x.shape, [x], None, [tuple(range(len(x.shape)))])
+        return x if x.dtype == dtype else self._map("store", dtype, x.shape, x)
 
     def _zeros(self, dtype: DType, shape: Sizes) -> Step:
         return self._local("view", dtype, shape, [Step("constant", dtype, (), (), detail=0.0)], (), [()])
@@ -161,12 +168,27 @@ class Chunker:
         if target.base.op != "own" or any(len(x.steps) > 1 for x in access):
             refuse(node, "it writes through a reshape", "write to the array itself")
         old, new = self.step(target.base), self._stored_as(self.step(value), target.dtype)
-        if 0 in self.sizes(target.shape):
-            return
+        if 0 not in self.sizes(target.shape):
+            is_diagonal = len(views.axes_in(access)) < sum([len(index.steps) for index in access])
+            step = (self._with_diagonal if is_diagonal else self._with_box)(node, old, access, new)
+            self.steps[target.base], self.last_writes[target.base] = step, node.position
+
+    def _with_diagonal(self, write: Node, old: Step, access: Access, new: Step) -> Step:
+        walks = [(self.values[start], [self.values[step] for _, step in steps]) for start, steps in access]
+        is_main = walks == [(0, [1])] * 2 and self.sizes(write.arguments[0].shape) == (min(old.sizes),)
+        if not is_main or math.prod(new.sizes) != 1:
+            refuse(write, "it writes to a diagonal, other than one value to all the main one", "use np.where")
+        places = [self._view(self._iota(n), old.shape, (along(i),), write) for i, n in enumerate(old.shape)]
+        sides = [self._map("cast", working(old.dtype), x.shape, x) for x in (new, old)]
+        is_chosen = self._map("eq", BOOL, old.shape, *places)
+        return self._stored_as(
+            self._map("select", working(old.dtype), old.shape, is_chosen, *sides), old.dtype
+        )
+
+    def _with_box(self, node: Node, old: Step, access: Access, new: Step) -> Step:
+        target = node.arguments[0]
         # The part that is written gets the axes of the whole array.
         owners = {axis: own for own, index in enumerate(access) for axis, _ in index.steps}
-        if len(owners) < sum([len(index.steps) for index in access]):
-            refuse(node, "it writes to a diagonal", "use np.where")
         shape = tuple([target.shape[x.steps[0][0]] if x.steps else 1 for x in access])
         lead = len(target.shape) - len(new.shape)
         spread = [FIRST if size == 1 else along(owners[axis]) for axis, size in enumerate(new.sizes, lead)]
@@ -179,11 +201,9 @@ class Chunker:
         if any(map(old.is_split, whole)) or any(map(part.is_split, whole)):
             require_usual_mode(node, "write")
             move = functools.partial(moves.assign, walks)
-            step = Step("write", old.dtype, old.shape, old.chunks[: len(shape)], [old, part], move=move)
-        else:
-            follows = [tuple(range(len(shape)))] * 2
-            step = self._local("write", old.dtype, old.shape, [old, part], box, follows, whole)
-        self.steps[target.base], self.last_writes[target.base] = step, node.position
+            return Step("write", old.dtype, old.shape, old.chunks[: len(shape)], [old, part], move=move)
+        follows = [tuple(range(len(shape)))] * 2
+        return self._local("write", old.dtype, old.shape, [old, part], box, follows, whole)
 
     def _fold(self, node: Node, x: Step) -> Step:
         reduction, axes = node.detail
