@@ -16,6 +16,7 @@ from numgemm.capture.recipes import items_in
 from numgemm.capture.recorder import current
 from numgemm.capture.surroundings.origins import INDEXED
 from numgemm.capture.symbols import Array, Number, Symbol
+from numgemm.core.dtypes import BY_NAME
 
 # Each module whose functions are known by name, with their prefix and the module that it mirrors.
 _MODULES = {
@@ -72,6 +73,8 @@ def apply_function(function: Any, arguments: Any, keywords: dict[str, Any]) -> A
     symbols = [x for x in items_in((arguments, keywords)) if issubclass(type(x), Symbol)]
     if isinstance(real, np.ufunc) and symbols:
         return apply_ufunc(real, "__call__", arguments, keywords)
+    if current().paths and str(getattr(real, "__module__", "")).startswith("numpy.polynomial"):
+        return real(*arguments, **keywords)  # Its series are evaluated by operators alone.
     is_fused = name in _CREATING or any(type(x) is not Number for x in symbols) or current().is_inside
     form = (
         FUNCTIONS.get(name) if is_fused or name in ("asarray", "array", "where", "clip") and symbols else None
@@ -96,6 +99,8 @@ def replacement(function: Any) -> Callable[..., Any]:
         return scalars.of_math(function)
     if module == "cmath":
         return scalars.of_cmath(function)
+    if module == "numba.core.types.scalars" and str(function) in BY_NAME:  # such as `numba.float32`
+        function = BY_NAME[str(function)].type
     if isinstance(function, type):
         return (
             functools.partial(_convert, function)

@@ -7,6 +7,7 @@ import math
 import operator
 import sys
 from collections.abc import Callable, Iterator
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -82,6 +83,8 @@ def _operator(name: str, ufunc: Any) -> Callable[..., Any]:
             return (scalars.arithmetic if len(operands) == 2 else on_numbers)(real, *operands)
         if any(_leaves_it_to(x, operands, name) for x in operands):
             return NotImplemented
+        if any(map(_is_python, operands)):
+            operands = tuple([float(x) if type(x) is Fraction else x for x in operands])
         return dispatch(ufunc.__name__, real, form, operands, {})
 
     return method

@@ -131,6 +131,7 @@ _FORMS: dict[str, Form] = {
     "signbit": lambda graph, x: graph.test("signbit", x),
     "bitwise_count": lambda graph, x: graph.add("bitwise_count", UINT8, x),
     "divmod": lambda graph, x, y: (graph.apply("floor_divide", x, y), graph.apply("remainder", x, y)),
+    "gamma": lambda graph, x: graph.add("library", x.dtype, x, detail="gamma"),
     "modf": _modf,
     "frexp": _frexp,
     "logit": _logit,

@@ -5,6 +5,7 @@ A scalar is a term or a plain constant. Equal terms are one object, so identity 
 
 from __future__ import annotations
 
+import itertools
 import operator
 import struct
 from collections.abc import Callable, Hashable, Iterable
@@ -15,6 +16,8 @@ from numgemm.core.sizes import pinned
 
 Scalar = Any
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+_order = itertools.count()
 
 # These give a tape's sizes back as sizes. Any other function pins them.
 _ON_SIZES = {getattr(operator, name) for name in "add sub mul floordiv mod neg abs lt le gt ge eq ne".split()}
@@ -43,7 +46,7 @@ class Term:
     ) -> None:
         self.table, self.function, self.arguments, self.hint = table, function, arguments, hint
         self.source: Source = source
-        self.number = len(table.made)
+        self.number = next(_order)
         self.reads_floats: bool = (
             any([type(x) is Term and x.reads_floats for x in arguments])
             if function

@@ -8,7 +8,9 @@ import pickle
 import sys
 import threading
 import types
+from fractions import Fraction
 
+import numba
 import numpy as np
 import pytest
 
@@ -63,6 +65,7 @@ OF_ONE_VALUE = {
         (np.int32(x * 4) & 5) + np.gcd(np.int64(x), 2**40 + 4) + np.float32(x / 3) * np.float64(1)
     ),
     "classes": lambda x, whole=int, single=np.float32: whole(x) + sum(map(float, (x, single(x / 3)))),
+    "series": lambda x: np.select([x < 0, x < 1], [np.sinc(x), np.round(x, 1)], np.polyval(TABLE, x)),
     "a table": lambda x: TABLE[0] + x * (TABLE[1] + x * np.median(TABLE)) + TABLE.max(),
 }
 
@@ -76,11 +79,25 @@ def test_both_accept_the_same_functions(backend, name):
     assert_close(fused(X), true)
 
 
+def test_every_ufunc_of_floats_traces():
+    ufuncs = {x for x in vars(np).values() if isinstance(x, np.ufunc) and not x.signature}
+    of_floats = [x for x in ufuncs if any(loop.startswith("d" * x.nin + "->") for loop in x.types)]
+    assert len(of_floats) > 60
+    for ufunc in of_floats:
+        traced = post_ops.trace(lambda v, f=ufunc: np.sum(f(*[v] * f.nin)))
+        assert traced.blank[0].op == "input" and traced.blank[-1].dtype == "float64"
+
+
 def test_scipy_s_special_functions(backend):
     special = pytest.importorskip("scipy.special")
 
     def function(x):
-        return special.expit(x) + special.ndtr(x) * special.erfc(x) + special.gammaln(x * x)
+        return (
+            special.expit(x)
+            + special.ndtr(x) * special.erfc(x)
+            + special.gammaln(x * x)
+            + special.gamma(1 / x**2)
+        )
 
     assert_close(activate(backend, X, function), function(X))
 
@@ -114,6 +131,17 @@ def test_small_arrays_are_taken_apart(backend):
 
     assert_close(activate(backend, X, function), one_by_one(function))
     assert post_ops.recall(function)
+
+
+def test_other_kinds_of_number_and_series():
+    def function(v):
+        return (
+            v * Fraction(1, 4)
+            + numba.float32(v / 3) * np.float64(1)
+            + np.polynomial.chebyshev.chebval(v, TABLE)
+        )
+
+    assert_close(as_post_op(function), one_by_one(function))
 
 
 def test_an_array_that_it_makes_and_writes():
@@ -164,7 +192,11 @@ def test_a_fused_post_op_is_given_an_array(backend):
     "function",
     [
         *(lambda x: x - x.mean(), lambda x: x / len(x), lambda x: x[::-1], lambda x: x.cumsum()),
-        lambda x: ng.softmax(x),
+        *(
+            lambda x: ng.softmax(x),
+            lambda x: x * np.hanning(len(x)).sum(),
+            lambda x: x + np.ones(len(x) - 1).sum(),
+        ),
         *(lambda x: x + np.arange(len(x)), lambda x: x * np.ones(1)[:, None], lambda x: x * TABLE),
     ],
 )
@@ -250,7 +282,11 @@ def test_a_long_function():
 
 def test_inside_a_fused_function(traces):
     w, settings = np.eye(len(X)), types.SimpleNamespace(k=2.0)
-    inner = ng.fuse(lambda x: np.tanh(x * settings.k))
+
+    @ng.fuse
+    def inner(x):
+        x[x > 100] = 0
+        return np.tanh(x * settings.k)
 
     def function(x, slope):
         top = TABLE.max()

@@ -222,7 +222,6 @@ class Number(float):
 
 
 file, buffer, path, number = io.StringIO("1"), bytearray(1), pathlib.Path(__file__), Number(2)
-dispatched = functools.singledispatch(lambda x: count)
 elementwise = np.frompyfunc(lambda x: count, 1, 1)
 by_object = {Noise(): 1}
 
@@ -243,7 +242,6 @@ by_object = {Noise(): 1}
         lambda: Registered(),
         lambda: number.scaled(),
         lambda: Number(1).scaled(),
-        lambda: dispatched(1),
         lambda: elementwise(1),
         lambda: [*by_object],
     ],

@@ -25,6 +25,7 @@ from numgemm.graph.nodes import Node
 from numgemm.graph.terms import Source, Term, Values, ancestors
 
 _PROBES = (-2.3, -0.4, 0.7, 3.0, 137.1)
+_NO_SOURCE = Source(2**62, 0)  # of a fused function's length, which no call can read
 _MOST_FUNCTIONS, _MOST_VARIANTS = 1024, 16
 
 
@@ -139,7 +140,7 @@ def _explore(function: Any) -> TracedPostOp:
     """A fused function is written for arrays, so it gets one. Any other gets a Python float."""
     recorder = current()
     first_node, first_term = len(recorder.nodes), len(recorder.terms.made)
-    shape = (Term(recorder.terms, None, (), 2**20, Source(-1, 0)),) * surroundings.is_fused(function)
+    shape = (Term(recorder.terms, None, (), 2**20, _NO_SOURCE),) * surroundings.is_fused(function)
     writer = Writer(node := recorder.append(Node("argument", FLOAT64, shape)))
 
     def run() -> int:
@@ -161,10 +162,19 @@ def _explore(function: Any) -> TracedPostOp:
     written = [x.target.root for x in recorder.nodes[first_node:] if x.target is not None]
     if any(x.op == "input" or x.position < first_node for x in written):
         recorder.refuse("it writes to an array that it did not make")
-    used = [*[*recorder.terms.made.values()][first_term:], *recorder.terms.guards, *writer.numbers.values()]
-    if shape and shape[0] in ancestors(used):
-        recorder.refuse(NOT_ELEMENTWISE)
+    if shape:
+        _forget_length(shape[0], first_term, writer)
     return TracedPostOp.of(steps, [number(x) for step, x in writer.numbers.items() if step < len(steps)])
+
+
+def _forget_length(length: Term, first_term: int, writer: Writer) -> None:
+    """Shapes may have been checked against it, but no value may depend on it."""
+    recorder = current()
+    if length in ancestors([*recorder.terms.guards, *writer.numbers.values()]):
+        recorder.refuse(NOT_ELEMENTWISE)
+    made = [*recorder.terms.made.items()][first_term:]
+    gone = {recorder.terms.made.pop(key) for key, term in made if length in ancestors([term])}
+    recorder.checks = [x for x in recorder.checks if x is not length and x not in gone]
 
 
 def _confirm(function: Any, probe: float) -> None:

@@ -36,7 +36,7 @@ class Writer(FormulaBuilder):
         self._derived: dict[Any, Scalar] = {}
 
     def note(self, operand: Array) -> None:
-        """NumPy works out on the host what does not depend on the argument. A node that is written changes."""
+        """The host works out what does not depend on the argument, unless a write may change it."""
         if operand._recipe is not None and operand._node.root.op not in ("number", "constant", "own"):
             if not self._is_along_argument(operand._node) and (recipe := host.recipe_of(_same, (operand,))):
                 self._recipes[operand._node] = recipe
