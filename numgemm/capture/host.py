@@ -21,6 +21,7 @@ from numgemm.core.errors import Stale
 from numgemm.graph.terms import Term, apply
 
 _MOST_FOLDED = 2**16  # elements of a constant that is worked out while tracing
+_DEEPEST_FOLDED = 64  # Each fold starts from the first step, which in a loop would take quadratic time.
 
 
 def recipe_of(function: Any, arguments: Any, keywords: Any = None) -> Recipe | None:
@@ -67,7 +68,8 @@ def fold(x: Array) -> None:
     if is_filled or any(type(size) is Term for size in sizes) or np.prod(sizes, dtype=float) > _MOST_FOLDED:
         return
     recipe = Recipe(np.asarray, (root.origin,), after=[root.last_write] if root.last_write else [])
-    if recipe.is_constant and x._dtype == root.node.dtype:  # Narrow floats keep their rule on rounding.
+    is_narrow = x._dtype != root.node.dtype  # Those floats keep their rule on rounding.
+    if recipe.is_constant and not is_narrow and recipe.depth <= _DEEPEST_FOLDED:
         recorder = current()
         value = Plan(recipe, recorder.owners).run(recorder.pool)
         if value.dtype == x._dtype and value.shape == sizes:  # NumPy 1 has other types.

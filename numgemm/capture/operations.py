@@ -209,7 +209,7 @@ def _narrow_next(graph: Recorder, dtype: DType, x: Node, toward: Node) -> Node:
     moved = rounded(graph, Value(graph.apply("add", x, step), dtype), dtype)
     moved = graph.apply("select", _is_infinite(graph, x), graph.constant(float(limits.max), x.dtype), moved)
     moved = graph.apply("select", _with(graph, "eq", x, 0), moved, graph.apply("copysign", moved, x))
-    moved = graph.apply("select", graph.test("eq", x, toward), x if dtype == FLOAT16 else toward, moved)
+    moved = graph.apply("select", graph.test("eq", x, toward), toward, moved)
     return graph.apply("select", graph.test("ne", toward, toward), toward, moved)
 
 

@@ -39,7 +39,17 @@ class Recipe:
     It comes `after` the last writes to what it reads, and replaying those in order repeats their effect.
     """
 
-    __slots__ = ("arguments", "function", "is_constant", "keywords", "leaf", "needs", "order", "terms")
+    __slots__ = (
+        "arguments",
+        "depth",
+        "function",
+        "is_constant",
+        "keywords",
+        "leaf",
+        "needs",
+        "order",
+        "terms",
+    )
 
     def __init__(
         self, function: Any, arguments: Any = (), keywords: Any = None, after: Sequence[Recipe] = ()
@@ -49,6 +59,7 @@ class Recipe:
         self.needs: list[Recipe] = [*[x for x in used if type(x) is Recipe], *after]
         self.terms = [x for x in used if type(x) is Term]
         self.is_constant: bool = not self.terms and all([x.is_constant for x in self.needs])
+        self.depth: int = max([x.depth for x in self.needs], default=0) + 1
         self.order = next(_order)
         self.leaf: Leaf | None = None
 

@@ -17,12 +17,14 @@ LIBRARIES = {"np": np, "ng": ng, "windows": np.lib.stride_tricks.sliding_window_
 
 # In a form, A, B and C are arrays of the function, and T is a part of one. Other capitals are in `_choice`.
 VIEWS = """
+    np.rot90(A); A.real; A.imag + 0; np.diag(A); np.atleast_2d(A); A.squeeze(); A.astype(A.dtype, copy=False)
     A[KEY]; A[KEY]; A[KEY]; A.T; np.swapaxes(A, AXIS, AXIS); np.flip(A, AXIS); A[:, None]; A[..., None]
     A.reshape(-1); A.ravel(); A.reshape(A.shape[::-1]); A.reshape(len(A), -1); A.reshape(-1, A.shape[-1])
     A[: len(A) // 2 * 2].reshape(-1, 2, *A.shape[1:]); np.broadcast_to(A, (SIZE, *A.shape)); A.flatten()
     windows(A, SMALL, axis=AXIS); np.diagonal(A, INT); np.array_split(A, 2, AXIS)[BIT]; np.moveaxis(A, 0, -1)
 """
 JOINS = """
+    np.tile(A, SMALL); np.repeat(A, SMALL, AXIS); np.diff(A, axis=AXIS); np.fft.fftshift(A); np.append(A, B)
     np.concatenate([A, B], AXIS); np.concatenate([A[KEY], B, A], AXIS); np.stack([A, B], AXIS)
     np.concatenate([A * 2, B + 1], AXIS); np.roll(A, INT, AXIS); np.roll(A, INT); np.roll(A, INT, AXIS) - A
     np.pad(A, SMALL); np.pad(A, (SMALL, BIT), MODE); np.pad(A, 1, constant_values=NUMBER)[1:]; np.tril(A, INT)
@@ -35,12 +37,14 @@ GATHERS = """
     A[np.arange(len(A)), A[:, 0].astype('int64') % A.shape[1]]
 """
 MAPS = """
+    np.select([A > 1, B > 0], [A, C]); np.round(A); A.conj(); np.kron(A, B); np.polyval([1, x, 2], A)
     A + B; A - B; A * B; A * B + C; A + NUMBER; NUMBER * A; -A; np.maximum(A, B); A > B; A % 5; abs(A) // 2
     np.where(A > B, C, NUMBER); A.astype(TYPE); A.copy(); A[..., None] - B; A[:, None] * B; A + A.T
     A * len(B); A[1:] - A[:-1]; A[..., 2:] + A[..., :-2] - A[..., 1:-1]; A + np.arange(A.shape[-1])
     np.clip(A, -2, B); WHOLE(np.tanh(REAL)); WHOLE(np.exp(-abs(REAL))); (A[:, None] - B) ** 2 % 3
 """
 REDUCTIONS = """
+    np.trace(A); np.nansum(A, AXES); np.count_nonzero(A, AXES); A[B > 0].sum(); A.sum(AXES, where=B > 0)
     ((A @ B) - (A @ B).FOLD(AXES, keepdims=True)).FOLD(AXES); (A[:, None] * B % 5).argmax()
     A.FOLD(AXES); A.FOLD(AXES, keepdims=True); A - A.FOLD(AXES, keepdims=True); (A * B).FOLD(AXES)
     A.argmax(AXIS); A.argmin(); (A > 0).any(AXES); (A != 0).all(AXES); np.sign(A).prod(AXES)
@@ -70,6 +74,8 @@ PRIMITIVES = """
     ng.matmul(REAL, q); ng.matmul(REAL, q) * B; inner(A, B)
 """
 WRITES = """
+    A[B > 0] += 1; A[B > 0] = C[B > 0]; np.fill_diagonal(A, NUMBER); np.copyto(A, -B, where=C > 0)
+    np.subtract(A, B, out=C, where=A > 0); np.cumsum(A[:], AXIS, out=A); np.max(A, AXIS, out=B)
     T = B; T = B[KEY]; T += B; T -= B[KEY]; T *= NUMBER; T = NUMBER; T = B + C; A[...] = A[::-1] + 0; A += B
     A -= A.FOLD(AXES, keepdims=True); A[A > B] = NUMBER; np.add(A, B, out=C); A[...] = A.T + 1; T = B @ C
     A += B @ C; A[1:] = A[:-1]; A[1:] += A[:-1]; A[INDEX] = B.FOLD(AXIS); np.matmul(A, B, out=C)
@@ -125,7 +131,7 @@ class Program:
     def __init__(self, seed, calls=12, most_statements=9, scale=1):
         self.random = random.Random(seed)
         choice = self.random.choice
-        usual = choice(_TYPES)
+        usual = choice([*_TYPES, "complex64"])
         self.inputs = {x: (choice(_SHAPES), choice([usual] * 3 + [choice(_TYPES)])) for x in "abcdw"}
         self.calls = []
         for index in range(calls):
@@ -186,6 +192,8 @@ class Program:
             if key not in buffers:
                 length = max(span, room * is_shared) + 3 + 2 * GUARD_BYTES // 8
                 buffers[key] = generator.integers(-3, 4, length).astype(dtype)
+                if buffers[key].dtype.kind == "c":
+                    buffers[key].imag = generator.integers(-2, 3, length)
             size = buffers[key].itemsize
             offset = (GUARD_BYTES // 8 + start + shift) * size
             values[name] = np.ndarray(shape, dtype, buffers[key], offset, [x * size for x in steps])
@@ -318,11 +326,15 @@ class Program:
 
 
 def _largest(x):
-    return float(np.abs(np.asarray(x, float)).max(initial=0))
+    return float(np.abs(np.asarray(x, complex)).max(initial=0))
 
 
 def _is_held(x):
-    return _largest(x) < (500 if x.dtype == np.float16 else 2**20)
+    return _largest(x) < {
+        "float16": 500,
+        "complex64": _LARGEST_KEPT / 2,
+        "complex128": _LARGEST_KEPT / 2,
+    }.get(x.dtype.name, 2**20)
 
 
 def _is_tame(state, names, largest=_LARGEST_KEPT):

@@ -85,9 +85,9 @@ def test_every_16_bit_float_has_numpys_neighbours(backend, dtype):
     for y in (x[::-1].copy(), -x, np.roll(x, 1), np.roll(x, -1), np.zeros_like(x)):
         with np.errstate(all="ignore"):
             for found, expected in zip(backend.call(fused, x, y), function(x, y), strict=True):
-                is_number = ~np.isnan(expected)
-                assert_same_bits(found[is_number], expected[is_number])
-                assert np.isnan(found[~is_number]).all()
+                np.testing.assert_array_equal(found.astype(float), expected.astype(float))
+                has_sign = ~np.isnan(expected) & (x != y)  # NumPy's releases differ between 0 and -0.
+                assert_same_bits(found[has_sign], expected[has_sign])
 
 
 def test_closures_share_one_kernel():

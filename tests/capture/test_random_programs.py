@@ -42,6 +42,12 @@ def outcome(program, values, run):
         return error
 
 
+def may_be_refused(program, error):
+    if isinstance(error, TypeError):
+        return re.search("line .*(reshape|has picked|complex|True or False)|read from a copy", str(error))
+    return "read-only" in str(error) and re.search("reshape|ravel", program.source)  # NumPy writes to a copy.
+
+
 def may_be_left_out(program, error):
     """A gather, or one of numgemm's functions, does not run if nothing needs its result."""
     modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
@@ -74,11 +80,7 @@ def check_call(backend, program, fused, call, has_out):
         program, values, lambda *xs: backend.call(with_globals, *xs, w=values["w"], q=q, **options)
     )
     if isinstance(found, Exception):
-        is_copy = isinstance(found, TypeError) and re.search(
-            "line .* reshape|read from a copy|has picked", str(found)
-        )
-        is_copy = is_copy or ("read-only" in str(found) and re.search("reshape|ravel", program.source))
-        if not is_copy and not isinstance(expected, Exception):
+        if not isinstance(expected, Exception) and not may_be_refused(program, found):
             raise found
         if "out of range" not in str(found):  # An array of indices is checked as it is read.
             assert all(map(np.array_equal, buffers, before)), "a call that raised has written"
