@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
 import types
@@ -16,6 +17,7 @@ from numgemm.capture.recipes import items_in
 from numgemm.capture.recorder import current
 from numgemm.capture.surroundings.origins import INDEXED
 from numgemm.capture.symbols import Array, Number, Symbol
+from numgemm.core.cache import imported
 from numgemm.core.dtypes import BY_NAME
 
 # Each module whose functions are known by name, with their prefix and the module that it mirrors.
@@ -50,6 +52,8 @@ def _identify(function: Any) -> tuple[str, Any] | None:
     """Its name in `FUNCTIONS`, and NumPy's or SciPy's function of that name."""
     for module, (prefix, mirrored) in _MODULES.items():
         if module in sys.modules and (names := _names_in(module).get(id(function))):
+            with contextlib.suppress(ImportError):  # Another library's special functions need SciPy's types.
+                imported(mirrored)
             name = next((x for x in names if prefix + x in FUNCTIONS), None)
             name = name or next((x for x in names if hasattr(sys.modules.get(mirrored), x)), names[0])
             return prefix + name, function if module == mirrored else getattr(
@@ -135,13 +139,19 @@ class _Namespace:
         **{"pow": "power", "concat": "concatenate", "permute_dims": "transpose", "bool": "bool_"},
     }
 
-    def __init__(self, module: Any) -> None:
-        self._module = module
+    def __init__(self, module: Any, prefix: str = "") -> None:
+        self._module, self._prefix = module, prefix
 
     def __getattr__(self, name: str) -> Any:
-        if name in self._ALIASES or name in vars(np) or name not in FUNCTIONS:
+        if name == "linalg":
+            return _Namespace(self._module.linalg, "linalg.")
+        if (
+            name in self._ALIASES
+            or hasattr(self._module, name)
+            or (full := self._prefix + name) not in FUNCTIONS
+        ):
             return getattr(self._module, self._ALIASES.get(name, name))
-        return lambda *arguments, **keywords: dispatch(name, None, FUNCTIONS[name], arguments, keywords)
+        return lambda *arguments, **keywords: dispatch(full, None, FUNCTIONS[full], arguments, keywords)
 
 
 def namespace() -> Any:

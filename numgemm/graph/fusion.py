@@ -79,7 +79,7 @@ class _Fusion:
                 own[root.detail if root.op == "input" else root].append(node.position)
         for position, members in enumerate(self.groups, self.end):
             for _, target in members:
-                own[~target.detail.slot].append(position)
+                own[~target.base.detail.slot].append(position)
         found, bound = {}, {x.root for x in self.trace.nodes if x.op == "reshape"}
         for node in self.trace.nodes:
             if node.op in ("input", "own"):
@@ -94,7 +94,7 @@ class _Fusion:
         for position, members in reversed([*enumerate(self.groups, self.end)]):
             kernel, access = self._kernel(position, members[0][0].shape)
             for value, target in members:
-                self._output(kernel, place(value, access), Place(target, access))
+                self._output(kernel, place(value, access), place(target, access))
         for node in reversed(self.trace.nodes):
             if node.op == "write":
                 self._write(node)

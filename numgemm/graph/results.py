@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from numgemm.core.dtypes import DType
+from numgemm.graph import views
 from numgemm.graph.kernels import Destination, Schedule, Thresholds
 from numgemm.graph.nodes import Node
 from numgemm.graph.traces import Trace
@@ -30,6 +31,9 @@ def grouped(trace: Trace, wishes: Wishes, schedule: Schedule) -> list[list[tuple
         while value.op == "reshape" and not is_out and value.root.op not in ("input", "own"):
             value = value.arguments[0]
         schedule.results.append(target := Node("result", dtype, value.shape, (), Destination(slot, is_out)))
+        if result.is_complex and (parts := _parts(value, target)):
+            groups.append((parts, set()))
+            continue
         near = _work_behind(value)
         for members, shared in groups:
             shape = members[0][0].shape
@@ -40,6 +44,17 @@ def grouped(trace: Trace, wishes: Wishes, schedule: Schedule) -> list[list[tuple
         else:
             groups.append(([(value, target)], near))
     return [members for members, _ in groups]
+
+
+def _parts(value: Node, target: Node) -> list[tuple[Node, Node]]:
+    """One kernel stores both parts of a complex result, unless each is a product's epilogue."""
+    if value.op != "join" or not all(map(_work_behind, value.arguments)):
+        return []
+    outer = views.whole(value.shape[:-1])
+    return [
+        (part, Node("view", target.dtype, part.shape, (target,), (*outer, views.Index(place))))
+        for place, part in enumerate(value.arguments)
+    ]
 
 
 def _are_alike(shape: tuple[object, ...], value: Node, schedule: Schedule) -> bool:

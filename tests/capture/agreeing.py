@@ -54,7 +54,8 @@ def assert_alike(found, expected, name="the result", floor=1):
 def agrees(function, *arguments, backend=None, floor=1):
     theirs, fused = copy.deepcopy(arguments), ng.fuse(function)
     expected = plainly(function, *theirs)
-    assert_alike(backend.call(fused, *arguments) if backend else fused(*arguments), expected, floor=floor)
+    found = tuple(x[()] for x in backend.call(fused, *arguments)) if backend else fused(*arguments)
+    assert_alike(found, expected, floor=floor)
     for place, (ours, their) in enumerate(zip(arguments, theirs, strict=True)):
         if isinstance(ours, np.ndarray | dict):
             assert_alike(ours if isinstance(ours, dict) else ours[()], their, f"argument {place}", floor)

@@ -6,8 +6,6 @@ import pytest
 import numgemm as ng
 from tests.capture.agreeing import agrees, assert_alike, fails_alike, needs_numpy_2, normal, plainly
 
-pytestmark = needs_numpy_2
-
 A, B, V, W, T = normal(5, 4), normal(5, 4, seed=1), normal(4), normal(9), normal(3, 4, 3)
 EDGES = np.array([0, -0.0, 0.5, 1, 1.5, -2.5, 0.125, 1234.5678, -1e-3, 1e300, np.inf, -np.inf, np.nan])
 GAPS = np.where([[0, 1, 0, 1], [1, 1, 0, 0], [0, 1, 0, 0]], np.nan, normal(3, 4))
@@ -43,7 +41,7 @@ CASES = {
     "skipping NaN": (
         lambda x: (
             [f(x, 0) for f in (np.nansum, np.nanmean, np.nanmax, np.nanmin, np.nancumsum)]
-            + [np.nanstd(x, 0, ddof=1), np.nanargmax(x, 1), np.nanargmin(x)]
+            + [np.nanstd(x, 0, ddof=2), np.nanargmax(x, 1), np.nanargmin(x)]
         ),
         (GAPS,),
     ),
@@ -84,6 +82,7 @@ CASES = {
         ),
         (A, np.array([0, 1, 1.5, 4, 5])),
     ),
+    "even coordinates": (np.gradient, (np.array([1, np.nan, 2, 4]), np.arange(4.0))),
     "convolutions": (
         lambda w, v: [
             f(*pair, mode)
@@ -128,6 +127,7 @@ CASES = {
 
 
 @pytest.mark.slow
+@needs_numpy_2
 @pytest.mark.parametrize("name", CASES)
 def test_forms_give_numpys_results(name):
     function, arguments = CASES[name]
@@ -158,6 +158,7 @@ def test_scipys_functions():
 
 
 @pytest.mark.slow
+@needs_numpy_2
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_every_16_bit_float_compares_with_a_python_number_as_in_numpy(dtype):
     def compared(x, y):
@@ -168,6 +169,7 @@ def test_every_16_bit_float_compares_with_a_python_number_as_in_numpy(dtype):
         assert_alike(fused(x, y), plainly(compared, x, y), f"beside {y}")
 
 
+@needs_numpy_2
 @pytest.mark.parametrize("dtype", ["bool", "uint8", "int32", "float16", "float32", "complex64"])
 def test_types_and_shapes_are_numpys(dtype):
     """Nothing is compiled: the trace itself reports them."""
@@ -223,7 +225,7 @@ def test_types_and_shapes_are_numpys(dtype):
         lambda a: np.nanmax(a[:0]),
         lambda a: np.repeat(a, -1),
         lambda a: np.select([a], [a]),
-        lambda a: np.vecdot(a, a[:, :1]),
+        lambda a: np.vdot(a, a[:, :1]),
         lambda a: np.sqrt(a.astype(int), dtype=int),
         lambda a: a.sum(where=a),
         lambda a: np.add(a, 1, where=a, out=a + 1),

@@ -8,9 +8,7 @@ import pytest
 
 import numgemm as ng
 from numgemm.api.repeats import Repeats
-from tests.capture.agreeing import agrees, assert_alike, fails_alike, needs_numpy_2, normal
-
-pytestmark = needs_numpy_2
+from tests.capture.agreeing import agrees, assert_alike, fails_alike, normal
 
 Z, W, X = normal(3, 4, dtype=complex), normal(4, dtype=complex), normal(3, 4, seed=1)
 
@@ -138,6 +136,13 @@ def test_out_and_repeats(monkeypatch):
             fused(Z, **options)
     monkeypatch.setattr(Repeats, "_run_in_full", None)
     assert_alike(fused(Z * 2), Z * -2)
+
+
+def test_one_launch_stores_both_parts_even_over_its_input():
+    fused, z = ng.fuse(lambda z: z * z), Z.copy()
+    assert len(fused.explain(z).splitlines()) == 2
+    assert_alike(fused(z, out=z), Z * Z)
+    assert_alike(fused(z[::-1], out=z), Z[::-1] ** 4)
 
 
 def test_a_real_array_takes_no_complex_result():

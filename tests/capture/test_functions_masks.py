@@ -4,9 +4,7 @@ import numpy as np
 import pytest
 
 import numgemm as ng
-from tests.capture.agreeing import agrees, fails_alike, needs_numpy_2, normal
-
-pytestmark = needs_numpy_2
+from tests.capture.agreeing import agrees, fails_alike, normal
 
 ROWS = np.array([True, False, True, True, False])
 
@@ -16,7 +14,7 @@ def test_a_selection_feeds_a_masked_write():
         y[x > 0] = np.sqrt(x[x > 0]) * y[x > 0]
         x[mask] += 1
         y[mask, 1] = x[mask][:, 2]
-        y[~mask] = [1, 2, 3, 4]
+        y[~mask] = [1, 2, 3, x[0, 0]]
 
     agrees(function, normal(5, 4), normal(5, 4, seed=1), ROWS)
 

@@ -53,12 +53,12 @@ def _slopes(f: Any, axis: int, spacing: Any, edge_order: int) -> Any:
         first, second, third = (weight * _cut(f, axis, *x) for weight, x in zip(weights, places, strict=True))
         return first + second + third
 
-    if is_even:
-        inner = (_cut(f, axis, 2, None) - _cut(f, axis, None, -2)) / (2.0 * gaps)
-    else:
+    inner = (_cut(f, axis, 2, None) - _cut(f, axis, None, -2)) / (2.0 * gap(0, 1))
+    if not is_even:
         g, h = gap(None, -1), gap(1, None)
         places = (None, -2), (1, -1), (2, None)
-        inner = weighted(places, -h / (g * (g + h)), (h - g) / (g * h), g / (h * (g + h)))
+        uneven = weighted(places, -h / (g * (g + h)), (h - g) / (g * h), g / (h * (g + h)))
+        inner = np.where((g == h).all(), inner, uneven)  # Even gaps leave the middle out, even if it is NaN.
     if edge_order == 1:
         first = (_cut(f, axis, 1, 2) - _cut(f, axis, 0, 1)) / gap(0, 1)
         last = (_cut(f, axis, -1, None) - _cut(f, axis, -2, -1)) / gap(-1, None)

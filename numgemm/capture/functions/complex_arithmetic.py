@@ -139,12 +139,14 @@ def _by_logarithms(z: Pair, w: Pair) -> Pair:
 
 
 def _power(z: Pair, w: Pair, exponent: Any) -> Pair:
+    if type(exponent) in (int, float) and exponent in (0.5, 1, 2, 3):
+        return _sqrt(z) if exponent == 0.5 else _whole_power(z, int(exponent))
     if type(exponent) not in (int, float):
         result = _any_power(z, w)
     elif abs(exponent) <= _MOST_MULTIPLIED and exponent == int(exponent):
         result = _whole_power(z, int(exponent))
     else:
-        result = _sqrt(z) if exponent == 0.5 else _by_logarithms(z, w)
+        result = _by_logarithms(z, w)
     is_unit = (w[0] == 0) & (w[1] == 0)
     of_zero = np.where(is_unit | (w[0] > 0), 0, _like(z[0], math.nan))
     return _chosen(is_unit | (z[0] == 0) & (z[1] == 0), (np.where(is_unit, 1, of_zero), of_zero), result)

@@ -127,7 +127,7 @@ def _pad(form: Form, array: Any, pad_width: Any, mode: str = "constant", *, cons
     return Complex(*[form(part, pad_width, mode, constant_values=value) for part, value in sides])
 
 
-@_on_complex("sum mean cumsum")
+@_on_complex("sum cumsum")
 def _summed(form: Form, *arguments: Any, **keywords: Any) -> Any:
     options = _named(form, arguments, keywords)
     a, out, initial = (options.pop(name, None) for name in ("a", "out", "initial"))
@@ -135,6 +135,14 @@ def _summed(form: Form, *arguments: Any, **keywords: Any) -> Any:
         raise NotPlain("complex numbers")
     result = Complex(*[form(x, **options) for x in _whole_parts(a, _part_for(dtype, a))])
     return store(result if initial is None else result + call("asarray", initial, result.dtype), out)
+
+
+@_on_complex("mean")
+def _mean(
+    form: Form, a: Any, axis: Any = None, dtype: Any = None, out: Any = None, *rest: Any, **named: Any
+) -> Any:
+    """NumPy's complex division by the count makes a NaN of the part beside an infinite one."""
+    return np.divide(_summed(form, a, axis, dtype, None, *rest, **named), 1, out=out)
 
 
 @_on_complex("var")

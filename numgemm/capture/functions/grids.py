@@ -117,6 +117,8 @@ def repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
     x = as_array(a).ravel() if axis is None else at_least(a, 1)
     own = axis_of(axis or 0, x.ndim)
     if is_sequence(repeats):
+        if not host.recipe_of(None, (repeats,)):
+            raise Unsupported("it gives repeat an array of counts, so that a shape depends on elements")
         return np.take(x, host.derive(_repeated_places, x.shape[own], repeats), own)
     return _repeated(x, [repeats if i == own else 1 for i in range(x.ndim)], is_tiled=False)
 

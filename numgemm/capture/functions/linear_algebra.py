@@ -81,7 +81,7 @@ def fill_diagonal(a: Any, val: Any) -> None:
     if (x := as_array(a)).ndim != 2:
         raise Unsupported("it calls fill_diagonal on an array that is no matrix")
     target = diagonal_view(x, 0, 0, 1)
-    if np.ndim(val) and (val := as_array(val).ravel()).shape not in (target.shape, (1,)):
+    if call("ndim", val) and (val := as_array(val).ravel()).shape not in (target.shape, (1,)):
         raise Unsupported("it has fill_diagonal repeat or cut its values")
     target[...] = val
 

@@ -18,6 +18,10 @@ from numgemm.capture.symbols import Array, Number
 from numgemm.core.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, NARROW_FLOATS, DType, largest
 
 _MOST_DECIMALS = 308
+_KINDS = {
+    **{"bool": "b", "signed integer": "i", "unsigned integer": "u", "integral": "iu"},
+    **{"real floating": "f", "complex floating": "c", "numeric": "iufc"},
+}
 
 
 def weak_or_array(x: Any) -> Any:
@@ -40,6 +44,15 @@ def result_type(*given: Any) -> DType:
         values = tuple([x._replace(weak=None) for x in values])
     common = operations.common_type(*values)
     return complex_type(FLOAT32 if common in NARROW_FLOATS else common) if any(are_complex) else common
+
+
+@implements("isdtype")
+def isdtype(dtype: Any, kind: Any) -> bool:
+    """NumPy 1 lacks it."""
+    return any(
+        np.dtype(dtype).kind in _KINDS[x] if isinstance(x, str) else np.dtype(dtype) == x
+        for x in (kind if isinstance(kind, tuple) else (kind,))
+    )
 
 
 def inexact(a: Any) -> Any:

@@ -66,7 +66,7 @@ def getitem(x: Any, key: Any) -> Any:
 def setitem(x: Any, key: Any, value: Any) -> None:
     if type(key) is tuple and len(key) == 2 and x.ndim == 2 and _counts(key[0]) and not _is_basic(key[1]):
         return _set_one_in_each_row(x, *key, value)
-    if type(x) is Selected or (found := _split(x, key)) is None or not np.ndim(value):
+    if type(x) is Selected or (found := _split(x, key)) is None or not call("ndim", value):
         return call("setitem", x, key, value)
     mask, view = found
     others = view.ndim - mask.ndim
@@ -104,7 +104,7 @@ def _is_arange(x: Any) -> bool:
 
 def _set_one_in_each_row(x: Any, rows: Any, columns: Any, value: Any) -> None:
     count, chosen = len(rows) if type(rows) is range else rows.shape[0], as_any(columns)
-    if chosen._dtype.kind not in "iu" or chosen.ndim > 1:
+    if chosen._dtype.kind not in "iu" or chosen.ndim > 1 or (count == 1 and chosen.size != 1):
         return call("setitem", x, (rows, columns), value)
     if count > x.shape[0]:
         raise IndexError(f"index {x.shape[0]} is out of bounds for an axis of size {x.shape[0]}")

@@ -61,15 +61,34 @@ def _replacing_nan(name: str, neutral: int, a: Any, *rest: Any, **keywords: Any)
     return call(name, np.where(np.isnan(x), neutral, x) if _has_nan(x) else x, *rest, **keywords)
 
 
-def _skipping_nan(name: str, a: Any, *rest: Any, where: Any = True, **keywords: Any) -> Any:
+@implements("nanmean")
+def nanmean(a: Any, *rest: Any, where: Any = True, **keywords: Any) -> Any:
     x = as_any(a)
-    return call(name, x, *rest, where=~np.isnan(x) & where if _has_nan(x) else where, **keywords)
+    return call("mean", x, *rest, where=~np.isnan(x) & where if _has_nan(x) else where, **keywords)
+
+
+def _spread(
+    name: str,
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    ddof: Any = 0,
+    keepdims: Any = False,
+    *,
+    where: Any = True,
+) -> Any:
+    if not _has_nan(x := as_any(a)):
+        return call(name, x, axis, dtype, out, ddof, keepdims, where=where)
+    found = call(name, x, axis, dtype, None, ddof, keepdims, where=(counts := ~np.isnan(x) & where))
+    has_freedom = counts.sum(axis, keepdims=keepdims) > ddof
+    return store(np.where(has_freedom, found, call("asarray", math.nan, found.dtype)), out)
 
 
 for _name, _neutral in (("sum", 0), ("cumsum", 0), ("prod", 1), ("cumprod", 1)):
     implements(f"nan{_name}")(functools.partial(_replacing_nan, _name, _neutral))
-for _name in ("mean", "var", "std"):
-    implements(f"nan{_name}")(functools.partial(_skipping_nan, _name))
+for _name in ("var", "std"):
+    implements(f"nan{_name}")(functools.partial(_spread, _name))
 
 
 def _worst_for_nan(name: str, x: Any) -> Any:
