@@ -21,6 +21,7 @@ from numgemm.gpu.common.kernel import GpuTarget, Kernel, Needs
 from numgemm.gpu.common.runs import VECTOR_BYTES, load_element, store_words, to_words
 
 UNIT = 32  # elements of K that neighbouring threads copy, and so whole sectors of memory
+PLANE = 64  # elements of K, which in 16 bits fill the width of a sheet's plane
 
 _THREADS = 256
 _COPY, _SOURCE = 0, 1
@@ -149,6 +150,14 @@ class Repack(Kernel):
                 x = load_element(select(left > place, start + k_stride * place, start), self.dtype)
                 elements.append(select(left > place, x, 0))
             store(copy + line * arguments.stride(_COPY, ROWS), first, elements)
+
+
+def store_parts(line: Value, first: Value, parts: Sequence[Sequence[Value]]) -> None:
+    """A run of a copy whose elements are sums of 16-bit parts. Those take turns, a plane at a time."""
+    inside = first % PLANE
+    start = line + ((first - inside) * len(parts) + inside) * 2
+    for part, words in enumerate(parts):
+        store_words(start + part * PLANE * 2, words)
 
 
 def after_copies(machine: Machine, copies: Mapping[int, tuple[Repack, Lines]], launch: Launch) -> Launch:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from llvmlite import ir
 
@@ -17,7 +17,7 @@ from numgemm.codegen.convert import cast
 from numgemm.codegen.evaluate import evaluate
 from numgemm.codegen.target import builder, current
 from numgemm.codegen.values import Value, constant, llvm_type, minimum, select
-from numgemm.core.dtypes import BOOL, INT32, DType, integer, raw_type
+from numgemm.core.dtypes import BOOL, INT32, INT64, UINT32, DType, integer, raw_type
 from numgemm.core.formula import Formula, loaded_slots
 from numgemm.core.problems import OUT
 from numgemm.gpu.common.arguments import COLUMNS, Arguments, Strided
@@ -71,12 +71,13 @@ def load_words(address: Value, dtype: DType, lanes: int) -> list[Value]:
 
 
 def gather_words(address: Value, stride: Value, count: Value, dtype: DType, lanes: int) -> list[Value]:
-    """A run with any stride, of which the first `count`, at least one, are read. The rest are zeros."""
-    elements = []
-    for lane in range(lanes):
-        elements.append(select(count > lane, load_element(address, raw_type(dtype)), 0))
-        address += select(count > lane + 1, stride, 0)
-    return to_words(elements)
+    """A run with any stride, of which the first `count`, at least one, are read. The rest are zeros.
+
+    `count` is an int32. No address depends on a comparison, since those made attention's loop spill.
+    """
+    places = (cast(minimum(count - 1, lane).view(UINT32), INT64) for lane in range(lanes))
+    elements = [load_element(address + place * stride, raw_type(dtype)) for place in places]
+    return to_words([select(count > lane, x, 0) for lane, x in enumerate(elements)])
 
 
 def store_words(address: Value, words: Sequence[Value]) -> None:
@@ -158,7 +159,7 @@ class Runs:
             lambda: assign(words, whole()),
             lambda: assign(words, self._gather(matrix, starts, dtype)),
         )
-        return [word.value for word in words]
+        return values_of(words)
 
     def store(self, matrix: Strided, words: Sequence[Value], dtype: DType, wanted: Sequence[Value]) -> None:
         """`wanted` says which of the rows to write."""
@@ -217,3 +218,7 @@ class Run(Runs):
 def assign(variables: Sequence[Variable], values: Sequence[Value]) -> None:
     for variable, value in zip(variables, values, strict=True):
         variable.value = value
+
+
+def values_of(variables: Iterable[Variable]) -> list[Value]:
+    return [variable.value for variable in variables]

@@ -9,7 +9,7 @@ from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value, constant, minimum, select
 from numgemm.core.dtypes import INT32, UINT32, UINT64, raw_type
 from numgemm.gpu.common.kernel import WORD, GpuTarget
-from numgemm.gpu.common.runs import assign
+from numgemm.gpu.common.runs import assign, values_of
 
 _RADIX = 8  # the members whose values meet in one pass through local memory
 
@@ -30,7 +30,7 @@ class Team:
         gpu, cells, distance = self._gpu, [Variable(x) for x in values], Variable(self._spacing)
         if gpu.warp > 1:
             with repeat_while(lambda: distance.value < minimum(self._span, gpu.warp)):
-                own = [cell.value for cell in cells]
+                own = values_of(cells)
                 assign(cells, combine(own, [self._exchange(x, distance.value) for x in own]))
                 distance.value <<= 1
 
@@ -48,10 +48,10 @@ class Team:
             first = gpu.thread() & ~(far - near)
             assign(cells, read(first))
             for step in loop(near, far, near):
-                assign(cells, combine([cell.value for cell in cells], read(first + step)))
+                assign(cells, combine(values_of(cells), read(first + step)))
             gpu.barrier()
             distance.value = far
-        return [cell.value for cell in cells]
+        return values_of(cells)
 
     def reduce(self, op: str, value: Value) -> Value:
         return self.fold([value], lambda x, y: [self._gpu.combine(op, x[0], y[0])])[0]

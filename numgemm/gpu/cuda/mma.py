@@ -100,7 +100,8 @@ class Mma(Instruction):
         emit(text, shared_start(gpu) + offset, source, size, cast(wanted, INT32))
 
     def await_copies(self, pending: int) -> None:
-        emit(f"cp.async.commit_group; cp.async.wait_group {pending};")
+        if self.copies_ahead:
+            emit(f"cp.async.commit_group; cp.async.wait_group {pending};")
 
 
 @functools.cache

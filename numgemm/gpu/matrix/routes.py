@@ -13,9 +13,9 @@ from numgemm.gpu.common.kernel import DeviceLimits
 from numgemm.gpu.common.repack import Lines
 from numgemm.gpu.common.runs import VECTOR_BYTES
 from numgemm.gpu.matrix.kernel import MatrixTile
-from numgemm.gpu.matrix.panels import STEP_BYTES
 from numgemm.gpu.portable import routes as portable
 from numgemm.gpu.tiles.instructions import Instruction
+from numgemm.gpu.tiles.panels import STEP_BYTES
 from numgemm.gpu.tiles.schedules import count_tiles
 
 _MOST = 2**30  # sizes and indices are int32

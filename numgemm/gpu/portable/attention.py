@@ -12,9 +12,10 @@ from numgemm.gpu.common.commands import SCRATCH, Command, Grid, Launch, Loaded, 
 from numgemm.gpu.common.family import Machine
 from numgemm.gpu.common.kernel import DeviceLimits
 from numgemm.gpu.common.runs import VECTOR_BYTES
-from numgemm.gpu.portable.joining import FIRST_MEAN, JOINED, JoinKernel
-from numgemm.gpu.portable.means import AttentionFields
+from numgemm.gpu.portable.joining import JOINED, JoinKernel
 from numgemm.gpu.portable.softmax_tiles import AttentionKernel, AttentionTile
+from numgemm.gpu.tiles.heads import AttentionFields
+from numgemm.gpu.tiles.means import FIRST_MEAN
 
 _FEW_ROWS = 24  # up to which the thin tile wastes less
 _GROUPS_A_UNIT = 4

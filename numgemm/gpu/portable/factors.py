@@ -23,7 +23,15 @@ from numgemm.core.formula import Formula, loaded_slots
 from numgemm.core.problems import OUT, A, B
 from numgemm.gpu.common.arguments import COLUMNS, ROWS, Arguments, Block
 from numgemm.gpu.common.kernel import GpuTarget
-from numgemm.gpu.common.runs import assign, from_words, load_element, load_words, vector_bytes, word_cells
+from numgemm.gpu.common.runs import (
+    assign,
+    from_words,
+    load_element,
+    load_words,
+    values_of,
+    vector_bytes,
+    word_cells,
+)
 
 Indices = Sequence[Value]
 
@@ -181,7 +189,7 @@ class Sums:
 
     @property
     def values(self) -> list[Value]:
-        return [cell.value for cell in self.cells]
+        return values_of(self.cells)
 
     def add_outer_products(self, pairs: Any) -> None:
         """`pairs` gives the elements of `a` and of `b` for each k."""
@@ -203,4 +211,4 @@ class Sums:
             assign(chosen, sums[run * lanes : (run + 1) * lanes])
             emit.branch(done)
         emit.position_at_end(done)
-        return [cell.value for cell in chosen]
+        return values_of(chosen)

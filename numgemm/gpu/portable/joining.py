@@ -1,7 +1,4 @@
-"""The kernel that joins what attention found in each part of the keys.
-
-A part leaves each row's peak, its total and its means. It leaves no sums, since those could overflow.
-"""
+"""The kernel that joins what attention found in each part of the keys."""
 
 from __future__ import annotations
 
@@ -14,16 +11,16 @@ from numgemm.codegen.attention import share_of
 from numgemm.codegen.control import Variable, loop
 from numgemm.codegen.convert import cast, saturate
 from numgemm.codegen.maths.exponentials import exp_of_negative
-from numgemm.codegen.values import constant, maximum, minimum, multiply_add, select
+from numgemm.codegen.values import constant, minimum, multiply_add, select
 from numgemm.core.dtypes import INT32, DType
 from numgemm.core.problems import OUT
 from numgemm.core.strides import ceil_div
 from numgemm.gpu.common.arguments import COLUMNS, ROWS, Arguments, Block, divide
 from numgemm.gpu.common.kernel import GpuTarget, Kernel, Needs
 from numgemm.gpu.common.runs import Runs, assign, load_words, to_words
+from numgemm.gpu.tiles.means import FIRST_MEAN, PEAK, TOTAL, raise_peak
 
-PEAK, TOTAL, FIRST_MEAN = 0, 1, 4  # the columns of a row in scratch
-JOINED = 4  # the means that a thread takes, to a multiple of which those rows are padded
+JOINED = 4  # the means that a thread takes, to a multiple of which the rows in scratch are padded
 
 _SCRATCH = 1
 _THREADS = 64
@@ -63,10 +60,9 @@ class JoinKernel(Kernel):
                 peaks.append(select(part < parts, head[PEAK], -math.inf))
                 totals.append(head[TOTAL])
                 found.append([x.view(dtype) for x in words])
-            old, peak.value = peak.value, functools.reduce(maximum, peaks, peak.value)
-            base = select(peak.value == -math.inf, 0.0, peak.value)
-            earlier = total.value * exp_of_negative(old - base)
-            weights = [x * exp_of_negative(own - base) for x, own in zip(totals, peaks, strict=True)]
+            drop, peaks = raise_peak(peak, peaks, peaks)
+            earlier = total.value * exp_of_negative(drop)
+            weights = [x * exp_of_negative(own) for x, own in zip(totals, peaks, strict=True)]
             total.value = functools.reduce(operator.add, weights, earlier)
             inverse = share_of(constant(1, dtype), total.value)
             assign(means, [cell.value * (earlier * inverse) for cell in means])

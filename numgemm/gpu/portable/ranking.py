@@ -15,7 +15,7 @@ from numgemm.codegen.values import Value, constant, minimum, select
 from numgemm.core.dtypes import BOOL, FLOAT32, FLOATS, INT32, INT64, NARROW_FLOATS, SIGNED, DType, integer
 from numgemm.gpu.common.arguments import divide
 from numgemm.gpu.common.kernel import WORD, GpuTarget, Kernel, Needs
-from numgemm.gpu.common.runs import assign, load_element, store_element
+from numgemm.gpu.common.runs import assign, load_element, store_element, values_of
 from numgemm.gpu.common.teams import Team
 
 _LOADS_IN_FLIGHT = 8
@@ -136,12 +136,12 @@ class ShortlistKernel(_RankingKernel):
                 for start in loop(gpu.thread(), length, self.threads * _LOADS_IN_FLIGHT):
                     columns = [start + i * self.threads for i in range(_LOADS_IN_FLIGHT)]
                     for column, x in [(at, element(minimum(at, length - 1))) for at in columns]:
-                        found, best = (rank_key(x, progress.largest), column), [cell.value for cell in offer]
-                        is_left = (column < length) & _beats([cell.value for cell in taken], found)
+                        found, best = (rank_key(x, progress.largest), column), values_of(offer)
+                        is_left = (column < length) & _beats(values_of(taken), found)
                         assign(offer, _chosen(is_left & _beats(found, best), found, best))
-            key, column = team.fold([cell.value for cell in offer], lambda x, y: _chosen(_beats(x, y), x, y))
+            key, column = team.fold(values_of(offer), lambda x, y: _chosen(_beats(x, y), x, y))
             in_row = scores.first_column + first + cast(column, INT64)
-            enters = (column != _NO_COLUMN) & (~is_full | _beats((key, in_row), [cell.value for cell in bar]))
+            enters = (column != _NO_COLUMN) & (~is_full | _beats((key, in_row), values_of(bar)))
             must_look.value = enters & (column == offer[1].value)
             with when(must_look.value):
                 place = gpu.group() * lists.room + count.value

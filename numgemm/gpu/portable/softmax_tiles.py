@@ -1,7 +1,7 @@
 """The attention kernel: a group takes a tile of rows through the keys, with a running softmax.
 
 Both products go through two panels of local memory: first pieces of the queries and keys, then the weights
-and pieces of the values. The rows of all heads that share their keys lie side by side in one tile.
+and pieces of the values.
 """
 
 from __future__ import annotations
@@ -15,14 +15,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from numgemm.codegen.attention import is_finite, share_of, split_scale
-from numgemm.codegen.control import Variable, branch, loop, when
-from numgemm.codegen.convert import cast, saturate
+from numgemm.codegen.control import Variable, loop, when
+from numgemm.codegen.convert import cast
 from numgemm.codegen.maths.exponentials import exp_of_negative
 from numgemm.codegen.values import Value, ValueLike, constant, maximum, minimum, multiply_add, select
-from numgemm.core.dtypes import BOOL, BY_NAME, INT32, INT64, UINT8, UINT32
-from numgemm.core.problems import KEYS, MASK, NUMBER_BYTES, OUT, QUERIES, VALUES
+from numgemm.core.dtypes import BOOL, INT32, INT64, UINT8, UINT32
+from numgemm.core.problems import KEYS, MASK, NUMBER_BYTES, QUERIES, VALUES
 from numgemm.core.strides import ceil_div
-from numgemm.gpu.common.arguments import COLUMNS, ROWS, Arguments, Block, Strided, divide
+from numgemm.gpu.common.arguments import Arguments, Block, Strided, divide
 from numgemm.gpu.common.kernel import GpuTarget, Kernel, Needs
 from numgemm.gpu.common.runs import (
     VECTOR_BYTES,
@@ -31,13 +31,13 @@ from numgemm.gpu.common.runs import (
     from_words,
     load_element,
     scalars,
-    store_element,
+    values_of,
     vector,
 )
 from numgemm.gpu.common.teams import Team
 from numgemm.gpu.portable.factors import Sums
-from numgemm.gpu.portable.joining import FIRST_MEAN, PEAK, TOTAL
-from numgemm.gpu.portable.means import HEADS, AttentionFields, mend, needs_mending
+from numgemm.gpu.tiles.heads import AttentionFields, HeadRows
+from numgemm.gpu.tiles.means import MeanSink, raise_peak
 
 _PIECES = 2  # of the values, for each group
 
@@ -98,44 +98,34 @@ class AttentionKernel(Kernel):
         return Needs(self.tile.threads, size, (), self.tile.local_bytes, resident=2)
 
     def emit(self, gpu: GpuTarget) -> None:
-        rows = _Rows(self, gpu)
-        for key in loop(rows.start, rows.stop, self.tile.side):
-            now = rows.anew(key)
+        thread = _ThreadRows(self, gpu)
+        for key in loop(thread.rows.start, thread.rows.stop, self.tile.side):
+            now = thread.anew(key)
             now.add_values(key, now.weigh(key, now.score(key)))
-        rows.finish()
+        thread.finish()
 
 
-class _Rows:
+class _ThreadRows:
     """A thread's rows. Those past the last repeat it, and so do keys."""
 
     def __init__(self, kernel: AttentionKernel, gpu: GpuTarget) -> None:
         self._gpu, self._tile = gpu, (tile := kernel.tile)
-        self._types = [BY_NAME[name] for name in kernel.type_names]
-        self._dtype, self._scratch = self._types[-1], len(self._types) - 1
-        self._mask = self._types[MASK] if self._scratch > MASK else None
-        self._arguments = arguments = Arguments(gpu, kernel.block)
-        self._fields = fields = AttentionFields(*arguments.fields())
-        self._heads, self._e = arguments.size(HEADS), arguments.size(COLUMNS)
-        self._count = arguments.size(ROWS) * self._heads
+        self.rows = rows = HeadRows(Arguments(gpu, kernel.block), kernel.type_names, tile.rows)
+        self._dtype, self._mask = rows.working, rows.mask_type
         self._y, self._x = divide(gpu.thread(), tile.across)
         self._team = Team(gpu, constant(tile.across, INT32), constant(1, INT32))
+        self._early_scale, self._late_scale = split_scale(rows.arguments.number(0, self._dtype))
 
-        rest, across = divide(gpu.group(), ceil_div(self._e, tile.columns))
-        outer, down = divide(rest, tiles := ceil_div(self._count, tile.rows))
-        # The last rows see the most keys, so they start first.
-        self._top, self._left = (tiles - 1 - down) * tile.rows, across * tile.columns
-        self._addresses, self._part = arguments.locate(outer, range(len(self._types)), HEADS + 1)
-        self._early_scale, self._late_scale = split_scale(arguments.number(0, self._dtype))
-        last = (minimum(self._top + tile.rows, self._count) - 1) // self._heads
-        self.start = self._part * fields.part_length
-        self.stop = minimum(minimum(self.start + fields.part_length, fields.n), last + fields.reach + 1)
-        self._places = [divide(minimum(self._row(i), self._count - 1), self._heads) for i in range(tile.each)]
+        rest, across = divide(gpu.group(), ceil_div(rows.e, tile.columns))
+        rows.place(*divide(rest, rows.tiles))
+        self._left = across * tile.columns
+        self._places = [rows.query_and_head(self._row(i)) for i in range(tile.each)]
 
         self._peaks = [Variable(constant(-math.inf, self._dtype)) for _ in range(tile.each)]
         self._totals = [Variable(constant(0, self._dtype)) for _ in range(tile.each)]  # of this thread's keys
         self._sums = [Sums(tile.each, tile.lanes, self._dtype) for _ in range(_PIECES)]
 
-    def anew(self, key: Value) -> _Rows:
+    def anew(self, key: Value) -> _ThreadRows:
         """The same rows, whose many addresses last only for this step."""
         rows, anew = copy.copy(self), functools.partial(self._gpu.anew, counter=key)
         rows._y, rows._x = anew(self._y), anew(self._x)
@@ -143,12 +133,10 @@ class _Rows:
         return rows
 
     def _row(self, i: ValueLike) -> Value:
-        return self._top + cast(self._y + i * self._tile.down, INT64)
+        return self.rows.top + cast(self._y + i * self._tile.down, INT64)
 
     def _line(self, slot: int, i: int) -> Strided:
-        matrix, (row, head) = self._arguments.matrix(slot, self._addresses[slot]), self._places[i]
-        address = matrix.address + row * matrix.row_stride + head * self._arguments.stride(slot, HEADS)
-        return matrix._replace(address=address)
+        return self.rows.line(slot, *self._places[i])
 
     def _left_panel(self, i: int, column: ValueLike) -> Value:
         return (self._y + i * self._tile.down) * self._tile.pitch + column * self._dtype.itemsize
@@ -163,7 +151,7 @@ class _Rows:
         self, slot: int, matrix: Strided, rows: Sequence[Value], first: Value, length: Value
     ) -> list[list[Value]]:
         """This thread's run of each row, in a piece that starts at `first`. Zeros follow the row's end."""
-        lanes, dtype = self._tile.lanes, self._types[slot]
+        lanes, dtype = self._tile.lanes, self.rows.types[slot]
         column = first + cast(self._x * lanes, INT64)
         count = cast(maximum(minimum(length - column, lanes), 0), INT32)
         words = Runs(rows, minimum(column, length - 1), count, lanes).load(matrix, dtype)
@@ -175,15 +163,18 @@ class _Rows:
 
     def _stage(self, slot: int, key: Value, first: Value, length: Value) -> None:
         """A piece of the keys or values."""
-        tile, matrix = self._tile, self._arguments.matrix(slot, self._addresses[slot])
+        tile, matrix = self._tile, self.rows.arguments.matrix(slot, self.rows.addresses[slot])
         lines = [self._y + line for line in range(0, tile.side, tile.down)]
-        keys = [key + cast(line, INT64) for line in lines]
-        runs = self._fetch(slot, matrix, [minimum(x, self.stop - 1) for x in keys], first, length)
-        for line, each, run in zip(lines, keys, runs, strict=True):
+        keys = [minimum(key + cast(line, INT64), self.rows.stop - 1) for line in lines]
+        for line, run in zip(lines, self._fetch(slot, matrix, keys, first, length), strict=True):
             if slot == VALUES:  # a weight of 0 would not hide a NaN
-                is_seen = self._is_seen(line) if self._mask == BOOL else each < self.stop
+                is_seen = self._is_seen(line) if self._mask == BOOL else line < self._count(key)
                 run = [select(is_seen, x, 0.0) for x in run]
             self._gpu.store_local(self._right_panel(line, self._x * tile.lanes), vector(run))
+
+    def _count(self, key: Value) -> Value:
+        """Of the keys in the step that starts there."""
+        return cast(minimum(self.rows.stop - key, self._tile.side), INT32)
 
     def _flags(self, line: Value) -> Value:
         """A byte for each row of threads, which says whether one of its rows sees the key."""
@@ -197,7 +188,7 @@ class _Rows:
         return [self._x + lane * self._tile.across for lane in range(self._tile.lanes)]
 
     def score(self, key: Value) -> list[Value]:
-        gpu, tile, d = self._gpu, self._tile, self._fields.d
+        gpu, tile, d = self._gpu, self._tile, self.rows.fields.d
         scores = Sums(tile.each, tile.lanes, self._dtype)
         for first in loop(0, d, tile.side):
             gpu.barrier()
@@ -221,11 +212,11 @@ class _Rows:
         gpu, tile, lines = self._gpu, self._tile, self._own_keys()
         scale, masked, seen = self._late_scale, [], []
         for i, (query, _) in enumerate(self._places):
-            count = minimum(minimum(query + self._fields.reach + 1, self.stop) - key, tile.side)
+            count = minimum(self.rows.end_of(query) - key, tile.side)
             sees = [line < cast(maximum(count, 0), INT32) for line in lines]
             found = [x * scale for x in scores[i * tile.lanes : (i + 1) * tile.lanes]]
             if self._mask is not None:
-                keys = [minimum(key + cast(line, INT64), self.stop - 1) for line in lines]
+                keys = [minimum(key + cast(line, INT64), self.rows.stop - 1) for line in lines]
                 mask = [load_element(self._line(MASK, i).at(constant(0), x), self._mask) for x in keys]
                 if self._mask == BOOL:
                     sees = [x & y for x, y in zip(sees, mask, strict=True)]
@@ -238,11 +229,10 @@ class _Rows:
         ]
         peaks, factors = self._team.fold(own, lambda x, y: list(map(maximum, x, y))), []
         for i, (peak, row) in enumerate(zip(peaks, masked, strict=True)):
-            base = select(peak == -math.inf, 0.0, peak)
-            factors.append(exp_of_negative(self._peaks[i].value - base))
-            weights = [exp_of_negative(x - base) for x in row]
-            total = multiply_add(self._totals[i].value, factors[i], functools.reduce(operator.add, weights))
-            self._peaks[i].value, self._totals[i].value = peak, total
+            drop, row = raise_peak(self._peaks[i], [peak], row)
+            factors.append(exp_of_negative(drop))
+            weights, total = [exp_of_negative(x) for x in row], self._totals[i]
+            total.value = multiply_add(total.value, factors[i], functools.reduce(operator.add, weights))
             for line, weight in zip(lines, weights, strict=True):
                 gpu.store_local(self._left_panel(i, line), weight)
         if self._mask == BOOL:
@@ -254,14 +244,13 @@ class _Rows:
 
     def add_values(self, key: Value, factors: Sequence[Value]) -> None:
         gpu, tile = self._gpu, self._tile
-        count = cast(minimum(self.stop - key, tile.side), INT32)
         for piece, sums in enumerate(self._sums):
-            with when((first := self._left + piece * tile.side) < self._e):
+            with when((first := self._left + piece * tile.side) < self.rows.e):
                 gpu.barrier()
-                self._stage(VALUES, key, first, self._e)
+                self._stage(VALUES, key, first, self.rows.e)
                 gpu.barrier()
                 step = Sums(tile.each, tile.lanes, self._dtype)
-                for k in loop(constant(0, INT32), count, tile.lanes):
+                for k in loop(constant(0, INT32), self._count(key), tile.lanes):
                     weights = [self._read(self._left_panel(i, k)) for i in range(tile.each)]
                     values = [
                         self._read(self._right_panel(k + j, self._x * tile.lanes)) for j in range(tile.lanes)
@@ -274,42 +263,23 @@ class _Rows:
 
     def finish(self) -> None:
         self._gpu.barrier()
-        totals = self._team.fold([x.value for x in self._totals], lambda x, y: list(map(operator.add, x, y)))
-        faults, width = constant(0, INT32), _PIECES * self._tile.lanes
+        totals = self._team.fold(values_of(self._totals), lambda x, y: list(map(operator.add, x, y)))
+        rows, lanes, sink = self.rows, self._tile.lanes, MeanSink(self.rows)
+        faults, width = constant(0, INT32), _PIECES * lanes  # a bit for each mean that is not finite
         for i, total in enumerate(totals):
-            own = slice(i * self._tile.lanes, (i + 1) * self._tile.lanes)
-            means = [share_of(x, total) for sums in self._sums for x in sums.values[own]]
+            means = [share_of(x, total) for sums in self._sums for x in sums.values[i * lanes :][:lanes]]
             for index, x in enumerate(means, i * width):
                 faults |= cast(is_finite(total) & ~is_finite(x), INT32) << index
-            with when(self._row(i) < self._count):
-                branch(
-                    self._fields.part_stride == 0,
-                    functools.partial(self._store_result, i, means),
-                    functools.partial(self._store_part, i, means, total),
-                )
-        if needs_mending(self._types):
+            with when(self._row(i) < rows.count):
+                runs = [(self._column(first), means[first:][:lanes]) for first in range(0, width, lanes)]
+                is_first = (self._left == 0) & (self._x == 0)
+                sink.store(self._row(i), runs.copy, (is_first, self._peaks[i].value, total))
+        if sink.needs_mending:
             for bit in loop(constant(0, INT32), select(faults != 0, constant(len(totals) * width, INT32), 0)):
                 with when(faults >> bit & 1 != 0):
-                    place = self._row(bit // width), self._column(bit % width)
-                    mend(self._arguments, self._types, self._addresses, self._part, *place)
+                    sink.mend(self._row(bit // width), self._column(bit % width))
 
     def _column(self, index: ValueLike) -> Value:
         """Of one of this thread's sums in a row."""
         lanes = self._tile.lanes
         return self._left + cast(self._x * lanes + (index // lanes * self._tile.side + index % lanes), INT64)
-
-    def _store_result(self, i: int, means: Sequence[Value]) -> None:
-        line = self._line(OUT, i)
-        for index, x in enumerate(means):
-            with when((column := self._column(index)) < self._e):
-                store_element(line.at(constant(0), column), saturate(x, self._types[OUT]))
-
-    def _store_part(self, i: int, means: Sequence[Value], total: Value) -> None:
-        start = self._line(self._scratch, i).address + self._part * self._fields.part_stride
-        size = self._dtype.itemsize
-        for index, x in enumerate(means):
-            with when((column := self._column(index)) < self._e):
-                store_element(start + (column + FIRST_MEAN) * size, x)
-        with when((self._left == 0) & (self._x == 0)):
-            store_element(start + PEAK * size, self._peaks[i].value)
-            store_element(start + TOTAL * size, total)

@@ -18,7 +18,7 @@ from numgemm.core.dtypes import INT16, INT32, INT64, DType
 from numgemm.core.strides import ceil_div
 from numgemm.gpu.common.arguments import divide
 from numgemm.gpu.common.kernel import GpuTarget, Kernel, Needs
-from numgemm.gpu.common.runs import VECTOR_BYTES, Run, assign, scalars, vector
+from numgemm.gpu.common.runs import VECTOR_BYTES, Run, assign, scalars, values_of, vector
 from numgemm.gpu.portable.factors import Arithmetic, FactorReader, Sums, ThreadProduct
 
 # The sweep that reads single elements takes misaligned factors and the end of K. Its loop stays short.
@@ -236,7 +236,7 @@ class _Panel(NamedTuple):
             with when((at[0] < factor.lines) & (at[1] < stop)):
                 words = factor.fetch(factor.address(*at), lanes)
                 assign(cells, self.decoded(factor.unpack(words, lanes, at[1]), *at))
-            self.write([(self.offset(constant(0, INT32), k, line), [cell.value for cell in cells])])
+            self.write([(self.offset(constant(0, INT32), k, line), values_of(cells))])
 
     def write(self, runs: list[tuple[Value, list[Value]]]) -> None:
         """Each is an offset and its values."""
@@ -287,13 +287,13 @@ class _Stager:
 
     def _values(self, step: Value, line: Value, k: Value, words: list[Variable]) -> list[Value]:
         factor, whole_k = self._panel.factor, step + cast(k, INT64)
-        values = factor.unpack([word.value for word in words], self._lanes, whole_k)
+        values = factor.unpack(values_of(words), self._lanes, whole_k)
         if not factor.is_encoded:
             return values
         cells = [Variable(value) for value in values]
         with when(self._is_inside(step, line, k)):
             assign(cells, self._panel.decoded(values, self._panel.first_line + cast(line, INT64), whole_k))
-        return [cell.value for cell in cells]
+        return values_of(cells)
 
     def stage(self, step: Value, buffer: Value) -> None:
         panel = self._panel

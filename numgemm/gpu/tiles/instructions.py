@@ -1,4 +1,4 @@
-"""What the matrix kernel needs to know of an instruction, and what it asks of the runtime that has it.
+"""What the kernels need to know of a matrix instruction, and what they ask of the runtime that has it.
 
 A warp (Intel's sub-group) multiplies small matrices, called fragments, that are spread over its threads'
 registers. They are made of blocks, of which each thread holds one piece. A block of a factor is a few lines
@@ -50,7 +50,7 @@ class Instruction(ABC):
     a_blocks: Blocks  # for each piece: which block of lines, and which of K
     b_blocks: Blocks
     sum_blocks: Blocks  # which block of rows, and which of columns
-    copies_ahead: bool  # whether the GPU has `start_copy` and `await_copies`
+    copies_ahead: bool  # whether the GPU has `start_copy`
 
     @property
     def warp(self) -> int:
@@ -61,6 +61,11 @@ class Instruction(ABC):
         """In blocks: the rows, the columns and `a`'s K."""
         (rows, k), (columns, _) = max(self.a_blocks), max(self.b_blocks)
         return rows + 1, columns + 1, k + 1
+
+    @property
+    def sums_in_block(self) -> int:
+        """That each thread holds."""
+        return self.spreads[OUT].piece_bytes // self.types[OUT].itemsize
 
     @property
     def transposes(self) -> bool:
@@ -96,6 +101,5 @@ class Instruction(ABC):
         """If `wanted`, fill 16 bytes of local memory with `size` bytes of global memory, and then zeros."""
         raise NotImplementedError
 
-    def await_copies(self, pending: int) -> None:
-        """Close a batch of this thread's copies, and wait for all but the last `pending` batches."""
-        raise NotImplementedError
+    def await_copies(self, pending: int) -> None:  # noqa: B027
+        """Close a batch of this thread's copies, if any, and wait for all but the last `pending` batches."""

@@ -8,8 +8,8 @@ import numgemm as ng
 from numgemm.gpu.common.repack import Repack
 from numgemm.gpu.matrix.family import MatrixProducts
 from numgemm.gpu.matrix.kernel import MatrixKernel
-from numgemm.gpu.matrix.panels import STEP_BYTES
 from numgemm.gpu.sycl import xmx
+from numgemm.gpu.tiles.panels import STEP_BYTES
 from tests.gpu.devices import INTEL_GPUS
 from tests.gpu.intel.ocloc import build
 from tests.gpu.matrix_checks import steered

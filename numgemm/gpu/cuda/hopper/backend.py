@@ -13,9 +13,10 @@ from numgemm.gpu.common.commands import Command, Grid, Launch, Place, by_alignme
 from numgemm.gpu.common.family import Machine, first_launch
 from numgemm.gpu.common.repack import after_copies
 from numgemm.gpu.cuda.hopper import parameters, ranges, routes
-from numgemm.gpu.cuda.hopper.consumer import Variant, variants
+from numgemm.gpu.cuda.hopper.consumer import variants
 from numgemm.gpu.cuda.hopper.kernel import TensorCoreProduct
 from numgemm.gpu.cuda.hopper.matrices import Matrix, Tensor, factors, transposed, transposed_slots
+from numgemm.gpu.cuda.hopper.ptx import Wgmma
 from numgemm.gpu.cuda.hopper.repack import HopperRepack, Split, splitting_both
 from numgemm.gpu.cuda.hopper.routes import HopperRoute
 from numgemm.gpu.cuda.hopper.tiles import BOX, HopperTile, parts, tiles_for
@@ -127,7 +128,7 @@ def _sizes(
     tile, dtype, tiles = route.tile, problem.dtypes[A], route.tiles(problem)
     boxes = {A: tile.rows // BOX, B: tile.columns // BOX}
     orders = route.gathers or tensors[A].k_major, tensors[B].k_major
-    variant = Variant(dtype, problem.dtypes[B], *orders, route.gathers)
+    variant = Wgmma(dtype, problem.dtypes[B], *orders, route.gathers)
     return parameters.Sizes(
         problem.m, problem.n, problem.k, tiles, *route.grid(problem),
         clusters=tiles if route.splits > 1 else least(tiles, room),

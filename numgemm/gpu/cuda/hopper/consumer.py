@@ -5,16 +5,16 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 from numgemm.codegen.control import Variable, branch, loop, when
 from numgemm.codegen.values import Value, constant, minimum, select
 from numgemm.core.dtypes import FLOAT8S, FLOAT32, FLOATS, HALVES, INT32, DType
 from numgemm.core.problems import A, B
 from numgemm.gpu.common.arguments import Strided
-from numgemm.gpu.common.runs import assign, load_element, to_words
+from numgemm.gpu.common.runs import assign, load_element, to_words, values_of
 from numgemm.gpu.cuda.hopper import ptx, splitting
 from numgemm.gpu.cuda.hopper.parameters import Parameters
+from numgemm.gpu.cuda.hopper.ptx import Factors, Wgmma
 from numgemm.gpu.cuda.hopper.schedule import Ring, Schedule
 from numgemm.gpu.cuda.hopper.tiles import (
     BOX,
@@ -24,39 +24,16 @@ from numgemm.gpu.cuda.hopper.tiles import (
     WARP_ROWS,
     HopperTile,
     depth,
-    part_type,
 )
-from numgemm.gpu.cuda.toolchain.assembly import PTX_TYPES
 
 _MOST_SUMS = 192  # that a thread's registers hold
 _STEPS_IN_SUBTOTAL = 32  # of a float32 product, so that few additions round at the size of the total
 
-Factors = Sequence[Sequence[Value]]  # see `ptx.start_products`
 
-
-class Variant(NamedTuple):
-    """What the wgmma instruction must be told. A kernel has a loop for each, and a parameter picks one."""
-
-    a: DType
-    b: DType
-    a_k_major: bool = True
-    b_k_major: bool = True
-    gathers: bool = False  # `a` comes in registers
-
-    @property
-    def spelling(self) -> tuple[str, str]:
-        types = ".".join(PTX_TYPES[part_type(dtype).name] for dtype in (self.a, self.b))
-        if self.a not in FLOATS:
-            return f"k32.s32.{types}", ""
-        if self.a in FLOAT8S:
-            return f"k32.f32.{types}", ", 1, 1"
-        orders = [self.b_k_major] if self.gathers else [self.a_k_major, self.b_k_major]
-        return f"k16.f32.{types}", ", 1, 1" + "".join(f", {int(not k_major)}" for k_major in orders)
-
-
-def variants(tile: HopperTile, x: DType, y: DType) -> list[Variant]:
+def variants(tile: HopperTile, x: DType, y: DType) -> list[Wgmma]:
+    """A kernel has a loop for each, and a parameter picks one."""
     orders = list(itertools.product((True, False) if x in HALVES else (True,), repeat=2))
-    plain = [Variant(*types, *order) for types in dict.fromkeys([(x, y), (y, x)]) for order in orders]
+    plain = [Wgmma(*types, *order) for types in dict.fromkeys([(x, y), (y, x)]) for order in orders]
     return plain + [v._replace(gathers=True) for v in plain if v.a_k_major and tile.can_gather]
 
 
@@ -67,7 +44,7 @@ class Consumer:
         schedule: Schedule,
         ring: Ring,
         tile: HopperTile,
-        variants: Sequence[Variant],
+        variants: Sequence[Wgmma],
     ) -> None:
         self._parameters, self._schedule, self._ring, self._tile = parameters, schedule, ring, tile
         self._variants = variants
@@ -77,7 +54,7 @@ class Consumer:
     def multiply(self, index: Value) -> list[Value]:
         """This thread's sums for a tile."""
 
-        def run(variant: Variant) -> None:
+        def run(variant: Wgmma) -> None:
             if variant.gathers:
                 self._multiply_gathered(variant, index)
             elif variant.a == FLOAT32:
@@ -90,35 +67,35 @@ class Consumer:
                 self._multiply(variant)
 
         _switch(self._parameters.sizes.variant, [functools.partial(run, v) for v in self._variants])
-        return _read(self._sums)
+        return values_of(self._sums)
 
-    def _multiply(self, variant: Variant) -> None:
+    def _multiply(self, variant: Wgmma) -> None:
         schedule, ring, sums = self._schedule, self._ring, self._sums
         previous = Variable(ring.emptied)
         for step in loop(schedule.first_step, schedule.end_step):
             factors = self._factors(variant)
             ring.wait_until_filled()
             keep = step - schedule.first_step
-            assign(sums, ptx.start_products(_read(sums), *variant.spelling, factors, keep))
+            assign(sums, ptx.start_products(values_of(sums), variant, factors, keep))
             ptx.wait_for_older_products()
             with when(step > schedule.first_step):
                 self._release(previous.value)
             previous.value = ring.emptied
             ring.advance()
-        assign(sums, ptx.wait_for_products(_read(sums)))
+        assign(sums, ptx.wait_for_products(values_of(sums)))
         self._release(previous.value)
 
-    def _multiply_parts(self, variant: Variant) -> None:
+    def _multiply_parts(self, variant: Wgmma) -> None:
         schedule, subtotals = self._schedule, [Variable(zero) for zero in self._zeros]
         assign(self._sums, self._zeros)
         for first in loop(schedule.first_step, schedule.end_step, _STEPS_IN_SUBTOTAL):
             end = minimum(first + _STEPS_IN_SUBTOTAL, schedule.end_step)
             self._multiply_promoting(variant, subtotals, first, end)
-            _add(self._sums, _read(subtotals))
+            _add(self._sums, values_of(subtotals))
 
     def _multiply_promoting(
         self,
-        variant: Variant,
+        variant: Wgmma,
         totals: Sequence[Variable],
         first: Value,
         end: Value,
@@ -140,17 +117,17 @@ class Consumer:
                 factors = gathered(step) if gathered else self._factors(variant, column=2 * start)
                 if start == 0 and not looks_ahead:
                     ring.wait_until_filled()
-                started = ptx.start_products(_read(of_step), *variant.spelling, factors, keep=0)
+                started = ptx.start_products(values_of(of_step), variant, factors, keep=0)
                 if start + count < len(totals):
                     assign(of_step, ptx.wait_for_products(started))
                 else:
                     assign(of_step, self._finish_step(started, step + 1 < end if looks_ahead else None))
-                _add(totals[start : start + count], _read(of_step))
+                _add(totals[start : start + count], values_of(of_step))
 
-    def _multiply_gathered(self, variant: Variant, index: Value) -> None:
+    def _multiply_gathered(self, variant: Wgmma, index: Value) -> None:
         schedule, place = self._schedule, self._schedule.place(index)
-        (a,) = self._parameters.matrices(place.batch, [A])
-        row = place.row + schedule.warp * WARP_ROWS + (schedule.lane >> 2)
+        (a,) = self._parameters.matrices(place.matrix, [A])
+        row = place.top + schedule.warp * WARP_ROWS + (schedule.lane >> 2)
 
         def factors(step: Value) -> Factors:
             start, each = step * depth(variant.a), depth(variant.a) // SLICES
@@ -165,7 +142,7 @@ class Consumer:
             for step in loop(schedule.first_step, schedule.end_step):
                 gathered, keep = factors(step), step - schedule.first_step
                 self._ring.wait_until_filled()
-                started = ptx.start_products(_read(self._sums), *variant.spelling, gathered, keep)
+                started = ptx.start_products(values_of(self._sums), variant, gathered, keep)
                 assign(self._sums, self._finish_step(started))
 
     def _gather(self, a: Strided, dtype: DType, row: Value, start: Value) -> list[Value]:
@@ -194,7 +171,7 @@ class Consumer:
         with when(schedule.lane < schedule.pair):
             ptx.arrive_at_block(emptied, schedule.rank ^ schedule.lane)
 
-    def _factors(self, variant: Variant, column: int = 0) -> list[tuple[Value, Value]]:
+    def _factors(self, variant: Wgmma, column: int = 0) -> list[tuple[Value, Value]]:
         """The descriptors of each slice of this stage. A `column` needs a `b` whose K is contiguous."""
         terms = splitting.TERMS if variant.a == FLOAT32 else [(0, 0)]
         b = (self._ring.data & 0x3FFFF) >> 4
@@ -220,7 +197,3 @@ def _switch(index: Value, cases: Sequence[Callable[[], None]], first: int = 0) -
 
 def _add(totals: Sequence[Variable], values: Sequence[Value]) -> None:
     assign(totals, [total.value + x for total, x in zip(totals, values, strict=True)])
-
-
-def _read(variables: Sequence[Variable]) -> list[Value]:
-    return [variable.value for variable in variables]

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-from numgemm.codegen.control import Variable, choose, load, loop, store, when
+from numgemm.codegen.control import choose, load, loop, store, when
 from numgemm.codegen.values import Value, ValueLike, constant, minimum
 from numgemm.core.dtypes import HALVES, INT32, DType
 from numgemm.core.formula import Formula, loaded_slots
@@ -28,8 +28,9 @@ from numgemm.gpu.common.runs import (
 )
 from numgemm.gpu.cuda.hopper import ptx
 from numgemm.gpu.cuda.hopper.parameters import Parameters
-from numgemm.gpu.cuda.hopper.schedule import Place, Ring, Schedule
+from numgemm.gpu.cuda.hopper.schedule import Ring, Schedule
 from numgemm.gpu.cuda.hopper.tiles import BOX, STAGING_BYTES, WARP_ROWS
+from numgemm.gpu.tiles.schedules import TilePlace
 
 _SHARE = WARP_ROWS * BOX // 32  # a thread's part of the staging area, in sums
 
@@ -70,22 +71,19 @@ class Staging:
                 addresses = [
                     self._start + (schedule.lane + 32 * i) * VECTOR_BYTES for i in range(_SHARE // 4)
                 ]
-                totals = [Variable(vector([constant(0, self._dtype)] * 4)) for _ in addresses]
-                for rank in loop(0, schedule.splits):
-                    for total, address in zip(totals, addresses, strict=True):
-                        total.value += vector(ptx.load_from_block(address, rank, self._dtype))
+                totals = ptx.sum_over_cluster(addresses, schedule.splits, self._dtype)
                 for total, address in zip(totals, addresses, strict=True):
-                    store(address, total.value, align=VECTOR_BYTES, space=LOCAL)
+                    store(address, total, align=VECTOR_BYTES, space=LOCAL)
         return adds
 
 
 class Epilogue:
     """One warp's rows of one tile."""
 
-    def __init__(self, parameters: Parameters, schedule: Schedule, ring: Ring, place: Place) -> None:
+    def __init__(self, parameters: Parameters, schedule: Schedule, ring: Ring, place: TilePlace) -> None:
         self._parameters, self._schedule, self._ring, self._place = parameters, schedule, ring, place
-        self._m, self._n = parameters.sizes.m, parameters.sizes.n
-        self._top = place.row + schedule.warp * WARP_ROWS
+        self._m, self._n = place.m, place.n
+        self._top = place.top + schedule.warp * WARP_ROWS
 
     def run(self, sums: Sequence[Value], formula: Formula, out: DType) -> None:
         staging, lane = Staging(self._schedule, self._ring, sums[0].dtype), self._schedule.lane
@@ -102,9 +100,9 @@ class Epilogue:
             has_work &= staging.add_splits()
             ptx.sync_warp()
         with when(has_work):
-            target, *sources = self._parameters.matrices(self._place.batch, [OUT, *loaded])
-            for offset in loop(0, minimum(self._n - self._place.column, chunks * BOX), BOX):
-                left = self._place.column + offset
+            target, *sources = self._parameters.matrices(self._place.matrix, [OUT, *loaded])
+            for offset in loop(0, minimum(self._n - self._place.left, chunks * BOX), BOX):
+                left = self._place.left + offset
                 for first in loop(0, minimum(self._m - self._top, WARP_ROWS), height):
                     rows, column = (
                         [first + lane // across + i for i in range(0, height, down)],

@@ -12,8 +12,9 @@ from numgemm.core.dtypes import HALVES, DType
 from numgemm.core.problems import A, B
 from numgemm.gpu.cuda.hopper import ptx
 from numgemm.gpu.cuda.hopper.parameters import Parameters
-from numgemm.gpu.cuda.hopper.schedule import Place, Ring, Schedule
+from numgemm.gpu.cuda.hopper.schedule import Ring, Schedule
 from numgemm.gpu.cuda.hopper.tiles import BOX, BOX_BYTES, HopperTile, depth, parts
+from numgemm.gpu.tiles.schedules import TilePlace
 
 
 @dataclass
@@ -37,7 +38,7 @@ class Producer:
         parameters, schedule = self.parameters, self.schedule
         for index in schedule.tiles():
             place = schedule.place(index)
-            batches = parameters.batch_coordinates(place.batch)
+            batches = parameters.batch_coordinates(place.matrix)
             for step in loop(schedule.first_step, schedule.end_step):
                 self.ring.wait_until_emptied()
                 with when(ptx.is_elected()):
@@ -46,9 +47,9 @@ class Producer:
                         self._fetch(slot, place, batches[slot - A], step, to_pair=in_pairs and slot == B)
                 self.ring.advance()
 
-    def _fetch(self, slot: int, place: Place, batch: Value, step: Value, to_pair: bool) -> None:
+    def _fetch(self, slot: int, place: TilePlace, batch: Value, step: Value, to_pair: bool) -> None:
         ring, tile, sizes, count = self.ring, self.tile, self.parameters.sizes, parts(self.dtype)
-        sides = {A: (place.row, tile.rows, sizes.a_k_major), B: (place.column, tile.columns, sizes.b_k_major)}
+        sides = {A: (place.top, tile.rows, sizes.a_k_major), B: (place.left, tile.columns, sizes.b_k_major)}
         first, lines, k_major = sides[slot]
         for part, index in itertools.product(range(count), range(0, lines // BOX, 1 + to_pair)):
             box: ValueLike = self.schedule.rank + index if to_pair else index

@@ -4,13 +4,19 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from typing import NamedTuple
 
+from numgemm.codegen.control import Variable, loop, when
 from numgemm.codegen.convert import cast
-from numgemm.codegen.values import Value, ValueLike
-from numgemm.core.dtypes import INT32, INT64, UINT32, DType
-from numgemm.gpu.common.runs import VECTOR_BYTES
-from numgemm.gpu.cuda.hopper.tiles import BOX_BYTES, LINE_BYTES, SLICES
-from numgemm.gpu.cuda.toolchain.assembly import emit
+from numgemm.codegen.values import Value, ValueLike, constant
+from numgemm.core.dtypes import FLOAT8S, FLOATS, INT32, INT64, UINT32, DType
+from numgemm.gpu.common.runs import VECTOR_BYTES, assign, values_of, vector
+from numgemm.gpu.cuda.hopper.tiles import BOX_BYTES, LINE_BYTES, SLICES, part_type
+from numgemm.gpu.cuda.toolchain.assembly import PTX_TYPES, emit
+from numgemm.gpu.tiles.multipliers import BlockRows
+
+# For each slice of K: the descriptor of `a`, or four words of `a` itself, and then the descriptor of `b`.
+Factors = Sequence[Sequence[Value]]
 
 
 def uniform(value: Value) -> Value:
@@ -38,13 +44,17 @@ def largest_in_warp(value: Value) -> Value:
     return emit("redux.sync.max.s32 $0, {0}, -1;", value, results=[INT32])[0]
 
 
-def load_from_block(address: Value, rank: Value, dtype: DType) -> list[Value]:
-    """Four words from the shared memory of a block in this cluster."""
+def sum_over_cluster(addresses: Sequence[Value], blocks: Value, dtype: DType) -> list[Value]:
+    """For each address in shared memory, a vector of four words, added up over the blocks in their order."""
+    totals = [Variable(constant(0, dtype, 4)) for _ in addresses]
     text = (
         "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, {0}, {1}; "
         "ld.shared::cluster.v4.b32 {$0, $1, $2, $3}, [remote]; }"
     )
-    return emit(text, address, rank, results=[dtype] * 4)
+    for rank in loop(constant(0, INT32), blocks):
+        for total, address in zip(totals, addresses, strict=True):
+            total.value += vector(emit(text, address, rank, results=[dtype] * 4))
+    return values_of(totals)
 
 
 def set_registers(count: int, grow: bool) -> None:
@@ -64,12 +74,14 @@ def sync_cluster(ordered: bool = True) -> None:
     emit(f"barrier.cluster.arrive{'' if ordered else '.relaxed'}; barrier.cluster.wait;")
 
 
-def init_barrier(barrier: Value, arrivals: ValueLike) -> None:
-    emit("mbarrier.init.shared::cta.b64 [{0}], {1};", barrier, arrivals)
-
-
-def publish_barriers() -> None:
-    emit("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;")
+def init_ring_barriers(
+    start: Value, thread: Value, stages: int, fillers: ValueLike, readers: ValueLike
+) -> None:
+    """Each stage has 16 bytes: a barrier that its fillers arrive at, and then one for its readers."""
+    with when(thread < stages):
+        for offset, arrivals in ((0, fillers), (8, readers)):
+            emit("mbarrier.init.shared::cta.b64 [{0}], {1};", start + thread * 16 + offset, arrivals)
+        emit("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;")
 
 
 def expect_bytes(barrier: Value, count: ValueLike) -> None:
@@ -124,13 +136,30 @@ def slice_descriptor(start: Value, offset: int, k_major: bool, index: int) -> Va
     return descriptor(start, offset, VECTOR_BYTES if k_major else BOX_BYTES)
 
 
-def start_products(
-    sums: Sequence[Value], types: str, options: str, factors: Sequence[Sequence[Value]], keep: ValueLike
-) -> list[Value]:
-    """Start `sums = (sums if keep else 0) + a @ b + ...`.
+class Wgmma(NamedTuple):
+    """What the instruction must be told of its factors."""
 
-    Each of `factors` is the descriptor of `a`, or four words of `a` itself, and then the descriptor of `b`.
-    """
+    a: DType
+    b: DType
+    a_k_major: bool = True
+    b_k_major: bool = True
+    gathers: bool = False  # `a` comes in registers
+
+    @property
+    def spelling(self) -> tuple[str, str]:
+        """The end of its name, and its last operands."""
+        types = ".".join(PTX_TYPES[part_type(dtype).name] for dtype in (self.a, self.b))
+        if self.a not in FLOATS:
+            return f"k32.s32.{types}", ""
+        if self.a in FLOAT8S:
+            return f"k32.f32.{types}", ", 1, 1"
+        orders = [self.b_k_major] if self.gathers else [self.a_k_major, self.b_k_major]
+        return f"k16.f32.{types}", ", 1, 1" + "".join(f", {int(not k_major)}" for k_major in orders)
+
+
+def start_products(sums: Sequence[Value], wgmma: Wgmma, factors: Factors, keep: ValueLike) -> list[Value]:
+    """Start `sums = (sums if keep else 0) + a @ b + ...`."""
+    types, options = wgmma.spelling
     registers = ", ".join(f"${index}" for index in range(len(sums)))
     names = (f"{{{number}}}" for number in itertools.count(1))
     products = []
@@ -146,6 +175,17 @@ def start_products(
         f"{' '.join(products)} wgmma.commit_group.sync.aligned; }}"
     )
     return emit(text, keep, *itertools.chain(*factors), updated=sums)
+
+
+def start_block_products(sums: BlockRows, wgmma: Wgmma, factors: Factors, keep: ValueLike) -> None:
+    """`start_products` on a warp's two blocks of rows, whose pairs take turns in the instruction's list."""
+    cells = [row[pair + i] for pair in range(0, len(sums[0]), 2) for row in sums for i in range(2)]
+    assign(cells, start_products(values_of(cells), wgmma, factors, keep))
+
+
+def wait_for_block_products(sums: BlockRows) -> None:
+    cells = [*itertools.chain(*sums)]
+    assign(cells, wait_for_products(values_of(cells)))
 
 
 def wait_for_older_products() -> None:

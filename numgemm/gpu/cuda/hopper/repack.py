@@ -14,12 +14,12 @@ from numgemm.gpu.common.arguments import Arguments
 from numgemm.gpu.common.commands import Command, Grid, Place, command
 from numgemm.gpu.common.family import Machine
 from numgemm.gpu.common.kernel import WORD, GpuTarget, Needs
-from numgemm.gpu.common.repack import BLOCK, Repack
-from numgemm.gpu.common.runs import VECTOR_BYTES, store_words
+from numgemm.gpu.common.repack import BLOCK, Repack, store_parts
+from numgemm.gpu.common.runs import VECTOR_BYTES
 from numgemm.gpu.cuda.hopper import splitting
 from numgemm.gpu.cuda.hopper.matrices import Matrix
 from numgemm.gpu.cuda.hopper.ranges import Record
-from numgemm.gpu.cuda.hopper.tiles import LINE_BYTES, depth, part_type
+from numgemm.gpu.cuda.hopper.tiles import part_type
 
 
 @dataclass(frozen=True)
@@ -50,10 +50,7 @@ class Split(HopperRepack):
         record, size = Record(gpu, self.needs), BLOCK.size([])
 
         def store(slot: int, line: Value, first: Value, elements: Sequence[Value]) -> None:
-            pieces, inside = splitting.split(elements, record, slot), first % depth(self.dtype)
-            target = line + ((first - inside) * len(pieces) + inside) * part_type(self.dtype).itemsize
-            for part, piece in enumerate(pieces):
-                store_words(target + part * LINE_BYTES, piece)
+            store_parts(line, first, splitting.split(elements, record, slot))
 
         def copy(slot: int, group: Value) -> None:
             arguments = Arguments(gpu, BLOCK._replace(head=(slot - A) * size // WORD))

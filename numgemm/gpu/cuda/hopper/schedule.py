@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
-from numgemm.codegen.control import Variable, loop, when
+from numgemm.codegen.control import Variable, loop
 from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value, constant, minimum, select
 from numgemm.core.dtypes import FLOAT8S, INT32, DType
@@ -14,17 +13,10 @@ from numgemm.gpu.cuda.hopper import ptx
 from numgemm.gpu.cuda.hopper.parameters import Parameters
 from numgemm.gpu.cuda.hopper.tiles import MAX_STAGES, STAGING_BYTES, HopperTile, depth
 from numgemm.gpu.cuda.toolchain.assembly import shared_start
+from numgemm.gpu.tiles.schedules import TilePlace, in_bands
 
 # Tiles go down bands of this many rows, so that the blocks that run together share operands in L2.
 _BAND_ROWS = 2048
-
-
-class Place(NamedTuple):
-    """A tile's matrix and its first element."""
-
-    batch: Value
-    row: Value
-    column: Value
 
 
 class Schedule:
@@ -32,7 +24,7 @@ class Schedule:
 
     def __init__(self, parameters: Parameters, tile: HopperTile, dtype: DType) -> None:
         gpu, sizes, one = parameters.gpu, parameters.sizes, constant(1, INT32)
-        self._sizes, self._tile = sizes, tile
+        self._parameters, self._sizes, self._tile = parameters, sizes, tile
         self.pair = sizes.pair if tile.can_pair else one
         self.splits = sizes.splits if tile.can_split else one
         block, blocks = cast(gpu.group(), INT32), self.pair * self.splits
@@ -44,14 +36,13 @@ class Schedule:
     def tiles(self) -> Iterator[Value]:
         return loop(self._cluster, self._sizes.tiles, self._sizes.clusters)
 
-    def place(self, index: Value) -> Place:
+    def place(self, index: Value) -> TilePlace:
         rows, columns, tile = self._sizes.tile_rows, self._sizes.tile_columns, self._tile
         batch, index = index // (rows * columns), index % (rows * columns)
         band = minimum(constant(_BAND_ROWS // tile.rows, INT32) >> (self.pair - 1), rows)
-        top, index = index // (band * columns) * band, index % (band * columns)
-        height = minimum(rows - top, band)
-        row = (top + index % height) * self.pair + (self.rank & (self.pair - 1))
-        return Place(batch, row * tile.rows, index // height * tile.columns)
+        down, across = in_bands(index, rows, columns, band)
+        top = (down * self.pair + (self.rank & (self.pair - 1))) * tile.rows
+        return TilePlace(self._parameters, batch, top, across * tile.columns, self._sizes.m, self._sizes.n)
 
 
 class Ring:
@@ -68,10 +59,7 @@ class Ring:
         self._stage, self._parity = Variable(constant(0, INT32)), Variable(constant(0, INT32))
 
     def initialise(self, thread: Value, readers: Value) -> None:
-        with when(thread < MAX_STAGES):
-            ptx.init_barrier(self._barriers + thread * 16, 1)
-            ptx.init_barrier(self._barriers + thread * 16 + 8, readers)
-            ptx.publish_barriers()
+        ptx.init_ring_barriers(self._barriers, thread, MAX_STAGES, 1, readers)
 
     @property
     def data(self) -> Value:

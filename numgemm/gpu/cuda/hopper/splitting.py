@@ -13,10 +13,10 @@ import operator
 from collections.abc import Sequence
 
 from numgemm.codegen.control import when
-from numgemm.codegen.values import Value, maximum, minimum
-from numgemm.core.dtypes import BFLOAT16, FLOAT32
-from numgemm.gpu.common.runs import rounded_pairs
+from numgemm.codegen.values import Value
+from numgemm.core.dtypes import BFLOAT16
 from numgemm.gpu.cuda.hopper.ranges import Record
+from numgemm.gpu.tiles.multipliers import split_floats
 
 # (part of a, part of b), where part 0 is the largest.
 TERMS = ((2, 0), (0, 2), (1, 1), (1, 0), (0, 1), (0, 0))
@@ -29,17 +29,11 @@ def split(elements: Sequence[Value], record: Record, slot: int) -> list[list[Val
     that element's sign and is zero only if the element is. So the tensor cores give IEEE's result.
     """
     lift, least, most = record.lift(slot), record.least, record.most
-    rest, parts = [x * lift for x in elements], []
+    rest = [x * lift for x in elements]
     strays = [
         ((abs(lifted) > most) & (abs(x) < math.inf)) | ((abs(lifted) < least) & (x != 0))
         for x, lifted in zip(elements, rest, strict=True)
     ]
     with when(functools.reduce(operator.or_, strays), likely=False):
         record.mark_out_of_range()
-    for is_last in (False, False, True):
-        kept = rest if is_last else [minimum(maximum(x, -most), most) for x in rest]
-        words = rounded_pairs(kept, BFLOAT16)
-        taken = [half.view(FLOAT32) for word in words for half in (word << 16, word & 0xFFFF0000)]
-        rest = [x - part for x, part in zip(rest, taken, strict=True)]
-        parts.append(words)
-    return parts
+    return split_floats(rest, BFLOAT16, 3, most)

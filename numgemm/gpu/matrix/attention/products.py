@@ -6,44 +6,26 @@ block of `a`.
 
 from __future__ import annotations
 
-import itertools
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from numgemm.codegen.control import Variable, when
-from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value, constant
 from numgemm.core.dtypes import FLOAT32, INT32, UINT32
-from numgemm.core.problems import KEYS, QUERIES, VALUES, A
+from numgemm.core.problems import KEYS, QUERIES, VALUES, A, B
 from numgemm.gpu.common.kernel import GpuTarget
-from numgemm.gpu.common.runs import (
-    assign,
-    from_words,
-    rounded_pairs,
-)
-from numgemm.gpu.matrix.attention.group import Group
-from numgemm.gpu.matrix.attention.lines import SQUARE, StagedLines
-from numgemm.gpu.tiles.instructions import BLOCK_LINES, Instruction
+from numgemm.gpu.common.runs import VECTOR_BYTES, rounded_pairs, scalars, vector
+from numgemm.gpu.matrix.attention.group import QUAD, WarpRows
+from numgemm.gpu.tiles.instructions import BLOCK_LINES
+from numgemm.gpu.tiles.multipliers import BlockRows, Fragments, multiply, split_floats, zero_sums
+from numgemm.gpu.tiles.sources import ChunkCopier
 
 ALONG_ROW, ALONG_COLUMN = (1, 2), (4, 8, 16)  # the distances between a block's threads
 
-Square = dict[tuple[int, int], Value]
-Rows = list[list[Value]]  # for each block of rows
-Pairs = list[list[Variable]]  # for each block of rows, a thread's two sums of each block of columns
+SQUARE = 2 * BLOCK_LINES  # the side of the four blocks that are loaded together
 
-
-def zeros(rows: int, columns: int) -> Pairs:
-    return [[Variable(constant(0, FLOAT32)) for _ in range(columns)] for _ in range(rows)]
-
-
-def _multiply(instruction: Instruction, sums: Pairs, corner: tuple[int, int], a: Square, b: Square) -> None:
-    """`b` is by block of columns, and then of K. `corner` counts blocks."""
-    for k, column in itertools.product(range(0, 2, instruction.extent[2]), range(len(b) // 2)):
-        first = 2 * (corner[1] + column)
-        cells = [cell for i, _ in instruction.sum_blocks for cell in sums[corner[0] + i][first : first + 2]]
-        left = [a[i, k + j] for i, j in instruction.a_blocks]
-        right = [b[column, k + j] for _, j in instruction.b_blocks]
-        assign(cells, instruction.multiply([cell.value for cell in cells], left, right))
+RowWords = list[list[Value]]  # for each block of rows
 
 
 def across(gpu: GpuTarget, x: Value, distances: Iterable[int], join: Callable[..., Value]) -> Value:
@@ -52,25 +34,27 @@ def across(gpu: GpuTarget, x: Value, distances: Iterable[int], join: Callable[..
     return x
 
 
-class Products:
-    """The queries lie at the start of local memory, and a warp's keys or values at `start`."""
+class WarpProducts:
+    """The queries lie at the start of local memory. The stages of the keys follow, and then the values'."""
 
-    layout = StagedLines
     # Whether keys and values each arrive while the other is multiplied. If not, both are copied straight
     # into the second of two stages, which spares a barrier.
     in_turns = True
 
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: WarpRows) -> None:
         self._group, design, tile = group, group.design, group.tile
-        self.lines = {
-            slot: self.layout(
-                group.gpu, instruction, group.source(slot),
-                shape=(count, tile.width), threads=tile.threads, place=place,
+        keys = tile.sheet(0, tile.rows).end
+        values = keys + tile.stages * tile.stage_bytes
+        room = 8 if tile.width <= 128 else 4  # beside the sums
+        self.copiers = {
+            slot: ChunkCopier(
+                group.gpu, instruction, tile.sheet(start, lines), tile.threads, group.types[slot],
+                staged=instruction.types[A], place=place, room=room,
             )
-            for slot, instruction, count, place in [
-                (QUERIES, design.scoring, tile.rows, self._place_of_row),
-                (KEYS, design.scoring, tile.side, group.place_of_key),
-                (VALUES, design.weighing, tile.side, group.place_of_key),
+            for slot, instruction, start, lines, place in [
+                (QUERIES, design.scoring, 0, tile.rows, self._place_of_row),
+                (KEYS, design.scoring, keys, tile.side, group.place_of_key),
+                (VALUES, design.weighing, values, tile.side, group.place_of_key),
             ]
         }  # fmt: skip
 
@@ -81,67 +65,62 @@ class Products:
         """Lets all warps multiply the lines that each thread has brought."""
         self._group.gpu.barrier()
 
-    def score(self, start: Value, meanwhile: Callable[[], None]) -> Pairs:
+    def scale_queries(self, power_of_two: Value) -> None:
+        gpu, instruction, threads = self._group.gpu, self._group.design.scoring, self._group.tile.threads
+        (factor,), size = (
+            rounded_pairs([power_of_two] * 2, instruction.types[A]),
+            self.copiers[QUERIES].sheet.end,
+        )
+        for first in range(0, size, threads * VECTOR_BYTES):
+            with when((offset := gpu.thread() % threads * VECTOR_BYTES + first) < size):
+                words = scalars(gpu.load_local(offset, UINT32, 4))
+                scaled = [instruction.multiply_add_pairs(x, factor, constant(0, UINT32)) for x in words]
+                gpu.store_local(offset, vector(scaled))
+
+    def _own_keys(self, slot: int, stage: Value) -> Fragments:
+        """This warp's share of a step's keys or values."""
+        group, sheet, zero = self._group, self.copiers[slot].sheet, constant(0, INT32)
+        instruction = group.design.scoring if slot == KEYS else group.design.weighing
+        own = stage + group.share * sheet.corner(group.warp_keys, 0)
+        return Fragments(group.gpu, instruction, B, sheet, own, zero, along_k=slot == KEYS)
+
+    def score(self, stage: Value, meanwhile: Callable[[], None]) -> BlockRows:
         meanwhile()
-        group, tile = self._group, self._group.tile
-        scores, top = zeros(len(group.own_rows), group.run), group.warp_top * tile.line_bytes
-        for k in range(0, tile.width, SQUARE):
-            rows = [self.lines[QUERIES].square(top, row, k, "a") for row in range(0, tile.warp_rows, SQUARE)]
-            for key in range(0, group.warp_keys, SQUARE):
-                b = self.lines[KEYS].square(start, key, k, "b")
-                for row, a in enumerate(rows):
-                    _multiply(group.design.scoring, scores, (2 * row, key // BLOCK_LINES), a, b)
+        group, instruction, sheet = self._group, self._group.design.scoring, self.copiers[QUERIES].sheet
+        scores = zero_sums(instruction, group.tile.warp_rows, group.warp_keys)
+        queries = Fragments(group.gpu, instruction, A, sheet, constant(0, INT32), group.warp_top)
+        multiply(instruction, scores, queries, self._own_keys(KEYS, stage), 2 * group.tile.width)
         return scores
 
     def total(self, sums: Sequence[Variable]) -> Value:
         """Of a row's weights."""
         return sums[-1].value
 
-    def _terms(self, weights: Sequence[Value]) -> list[list[Value]]:
-        dtype, terms = self._group.design.weighing.types[A], []
-        for _ in range(self._group.design.terms):
-            terms.append(rounded_pairs(weights, dtype))
-            taken = from_words(terms[-1], dtype)
-            weights = [x - cast(y, FLOAT32) for x, y in zip(weights, taken, strict=True)]
-        return terms[::-1]
-
-    def add_values(self, start: Value, sums: Pairs, weights: Rows, kept: Sequence[Value]) -> None:
+    def add_values(self, stage: Value, sums: BlockRows, weights: RowWords, kept: Sequence[Value]) -> None:
         """Adds to the totals too. If there are words in `kept`, they mask each pair of keys' values."""
-        design, width, rows = (
-            self._group.design,
-            self._group.tile.width,
-            [self._terms(row) for row in weights],
-        )
-        (ones,) = rounded_pairs([constant(1, FLOAT32)] * 2, design.weighing.types[A])
-        keys, columns = (
-            range(0, self._group.warp_keys // BLOCK_LINES, 2),
-            range(0, width // BLOCK_LINES + 1, 2),
-        )
+        group, instruction, staged = self._group, self._group.design.weighing, self._own_keys(VALUES, stage)
+        terms = [split_floats(row, instruction.types[A], group.design.terms) for row in weights]
+        (ones,), width = rounded_pairs([constant(1, FLOAT32)] * 2, instruction.types[A]), group.tile.width
 
-        def add(sums: Pairs, key: int, column: int, first: int) -> None:
-            b = {(0, 0): ones, (0, 1): ones}
-            if column != columns[-1]:
-                found = (
-                    self.lines[VALUES]
-                    .square(start, key * BLOCK_LINES, column * BLOCK_LINES, "transposed")
-                    .items()
-                )
-                b = {(j, k): word & kept[key + k] if kept else word for (k, j), word in found}
-            for term, row in itertools.product(range(design.terms), range(0, len(rows), 2)):
-                a = {(i, k): rows[row + i][term][key + k] for i in range(2) for k in range(2)}
-                _multiply(design.weighing, sums, (row, first), a, b)
+        def add(sums: BlockRows, first: int) -> None:
+            def values(block: int, key: int) -> Value:
+                if (block := block + first // BLOCK_LINES) == width // BLOCK_LINES:
+                    return ones
+                return staged(block, key) & kept[key] if kept else staged(block, key)
 
-        if design.terms == 1:
-            for key, column in itertools.product(keys, columns):
-                add(sums, key, column, column)
+            for term in reversed(range(group.design.terms)):
+                own = functools.partial(lambda term, row, key: terms[row][term][key], term)
+                multiply(instruction, sums, own, values, 2 * group.warp_keys)
+
+        if group.design.terms == 1:
+            add(sums, 0)
             return
         # The instruction rounds toward zero, which a long sum would show. Without a branch around each
         # square of columns, the compiler works on all of them at once, and spills.
-        for column in columns:
-            with when(self._group.e > column * BLOCK_LINES % width):
-                step = zeros(len(rows), 4)
-                for key in keys:
-                    add(step, key, column, 0)
+        for first in range(0, width + 1, SQUARE):
+            with when(group.e > first % width):
+                step = zero_sums(instruction, group.tile.warp_rows, SQUARE if first < width else BLOCK_LINES)
+                add(step, first)
                 for row, news in zip(sums, step, strict=True):
-                    for cell, new in zip(row[2 * column :], news, strict=False):
+                    for cell, new in zip(row[first // QUAD :], news, strict=False):
                         cell.value += new.value

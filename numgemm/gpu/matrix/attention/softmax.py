@@ -10,7 +10,7 @@ from collections.abc import Callable
 from numgemm.codegen.control import Variable, loop, when
 from numgemm.codegen.convert import cast
 from numgemm.codegen.maths.exponentials import LOG2_E, quick_exp2
-from numgemm.codegen.values import Value, constant, maximum, minimum, multiply_add, select
+from numgemm.codegen.values import Value, constant, minimum, multiply_add, select
 from numgemm.core.dtypes import BOOL, FLOAT32, INT32, UINT16
 from numgemm.core.problems import MASK
 from numgemm.gpu.common.runs import (
@@ -19,8 +19,11 @@ from numgemm.gpu.common.runs import (
     from_words,
     to_words,
 )
-from numgemm.gpu.matrix.attention.group import QUAD, Group
-from numgemm.gpu.matrix.attention.products import ALONG_COLUMN, ALONG_ROW, Pairs, Rows, across, zeros
+from numgemm.gpu.matrix.attention.group import WarpRows
+from numgemm.gpu.matrix.attention.products import ALONG_COLUMN, ALONG_ROW, RowWords, across
+from numgemm.gpu.tiles.instructions import BLOCK_LINES
+from numgemm.gpu.tiles.means import raise_peak
+from numgemm.gpu.tiles.multipliers import BlockRows, zero_sums
 
 # In powers of two. A weight may grow this far above 1 before its row's peak is raised and its sums shrink.
 _HEADROOM = 8.0
@@ -29,13 +32,13 @@ _MODEST_PEAK = 256.0
 _MODEST_SCALES = 2.0**-60, 2.0**60
 
 
-class Softmax:
+class WarpSoftmax:
     """A warp's running sums. Their last block of columns holds the totals, as if its values were 1."""
 
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: WarpRows) -> None:
         self._group, self._gpu, self._tile = group, group.gpu, group.tile
-        self._mask = group.types[MASK] if group.scratch > MASK else None
-        self.sums = zeros(len(group.own_rows), group.tile.width // QUAD + 2)
+        self._mask = group.mask_type
+        self.sums = zero_sums(group.design.weighing, group.tile.warp_rows, group.tile.width + BLOCK_LINES)
         self.peaks = [Variable(constant(-math.inf, FLOAT32)) for _ in group.own_rows]
 
         # A positive scale keeps the order of scores, so it can wait and join the exponential's own factor.
@@ -47,7 +50,7 @@ class Softmax:
             self._early_scale = select(self._waits, 1.0, abs(group.arguments.number(0, FLOAT32)))
 
         for row in loop(self._gpu.thread(), self._tile.rows, self._tile.threads):
-            self._gpu.store_local(self._end_offset(row), group.end_of(group.top + row))
+            self._gpu.store_local(self._end_offset(row), group.end_of_row(group.top + row))
 
         if group.query_scale is not None:
             self._gpu.store_local(self._tile.scale_start, self._late_scale)
@@ -60,16 +63,18 @@ class Softmax:
     def _end_offset(self, row: Value) -> Value:
         return row * INT32.itemsize + self._tile.ends_start
 
-    def load_mask(self, key: Value) -> Rows:
+    def load_mask(self, key: Value) -> RowWords:
         """The words of each row."""
         if self._mask is None:
             return []
         group, first = self._group, key + self._group.own_key
         runs = Runs([constant(0)], minimum(first, group.stop - 1), group.stop - first, group.run)
-        rows = [minimum(group.top + row, group.count - 1) for row in group.own_rows]
-        return [runs.load(group.line(MASK, group.addresses[MASK], row), self._mask) for row in rows]
+        rows = [group.query_and_head(group.top + row) for row in group.own_rows]
+        return [runs.load(group.line(MASK, *row), self._mask) for row in rows]
 
-    def add_step(self, scores: Pairs, key: Value, mask: Rows, add_values: Callable[..., None]) -> None:
+    def add_step(
+        self, scores: BlockRows, key: Value, mask: RowWords, add_values: Callable[..., None]
+    ) -> None:
         is_seen, kept = constant(True, BOOL), []
         if self._mask == BOOL:
             own = [functools.reduce(operator.or_, words) for words in zip(*mask, strict=True)]
@@ -81,13 +86,13 @@ class Softmax:
             self._hide(scores, key, mask)
             add_values(self.sums, self._weigh(scores), kept)
 
-    def _hide(self, scores: Pairs, key: Value, mask: Rows) -> None:
+    def _hide(self, scores: BlockRows, key: Value, mask: RowWords) -> None:
         group = self._group
         if is_scaled := self._mask not in (None, BOOL):
             for row, words in zip(scores, mask, strict=True):
                 for cell, x in zip(row, from_words(words, group.types[MASK]), strict=True):
                     cell.value = multiply_add(cell.value, self._early_scale, cast(x, FLOAT32))
-        last_whole = group.end_of(group.top) - self._tile.side  # the last step whose keys all rows see
+        last_whole = group.end_of_row(group.top) - self._tile.side  # the last step whose keys all rows see
         with when(key > (last_whole if is_scaled else select(self._waits, last_whole, -1)), likely=False):
             for row, own in zip(scores, group.own_rows, strict=True):
                 count = self._gpu.load_local(self._end_offset(own), INT32) - key - group.own_key
@@ -99,7 +104,7 @@ class Softmax:
                 for cell, x in zip(row, from_words(words, BOOL), strict=True):
                     cell.value = select(x, cell.value, -math.inf)
 
-    def _weigh(self, scores: Pairs) -> Rows:
+    def _weigh(self, scores: BlockRows) -> RowWords:
         gpu, factor = self._gpu, self.late_scale() * LOG2_E
         greater = functools.partial(gpu.combine, "max")
         tops = [
@@ -113,11 +118,10 @@ class Softmax:
         ]
         with when(functools.reduce(operator.or_, moves), likely=False):
             for row, sums, peak, top, shift in zip(scores, self.sums, self.peaks, tops, shifts, strict=True):
-                old, peak.value, shift.value = peak.value, maximum(peak.value, top), 0.0
-                base = select(peak.value == -math.inf, 0.0, peak.value)
-                shrink = quick_exp2((old - base) * factor)
+                (drop, lowered), shift.value = raise_peak(peak, [top], [cell.value for cell in row]), 0.0
+                shrink = quick_exp2(drop * factor)
                 assign(sums, [cell.value * shrink for cell in sums])
-                assign(row, [cell.value - base for cell in row])
+                assign(row, lowered)
         return [
             [quick_exp2(multiply_add(cell.value, factor, shift.value)) for cell in row]
             for row, shift in zip(scores, shifts, strict=True)

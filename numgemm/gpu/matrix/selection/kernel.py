@@ -7,10 +7,9 @@ order, so that this holds for a sorted table too.
 from __future__ import annotations
 
 import functools
-import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from numgemm.codegen.control import Variable, loop, when
 from numgemm.codegen.convert import cast
@@ -18,15 +17,18 @@ from numgemm.codegen.evaluate import evaluate
 from numgemm.codegen.values import Value, constant, minimum, select
 from numgemm.core.dtypes import BY_NAME, INT32, INT64, DType
 from numgemm.core.formula import Formula, loaded_slots
-from numgemm.core.problems import OUT, A, B
+from numgemm.core.problems import A, B
 from numgemm.core.strides import ceil_div, round_up
-from numgemm.gpu.common.arguments import COLUMNS, ROWS, Arguments, Block, Strided, divide
+from numgemm.gpu.common.arguments import COLUMNS, ROWS, Arguments, Block, divide
 from numgemm.gpu.common.kernel import WORD, GpuTarget, Kernel, Needs
 from numgemm.gpu.common.runs import load_element
-from numgemm.gpu.matrix.kernel import Sums, multiply_slice
-from numgemm.gpu.matrix.panels import SLICES, STEP_BYTES, Panel
 from numgemm.gpu.matrix.selection.shortlists import HEAD, SHARERS, Band, Shortlists, column_of
 from numgemm.gpu.tiles.instructions import BLOCK_LINES, WARP, Instruction
+from numgemm.gpu.tiles.multipliers import BlockRows, multiply, zero_sums
+from numgemm.gpu.tiles.panels import STEP_BYTES, panels_of
+from numgemm.gpu.tiles.pipeline import Pipeline
+from numgemm.gpu.tiles.schedules import TilePlace
+from numgemm.gpu.tiles.sources import MatrixSource
 
 
 class SelectionTile(NamedTuple):
@@ -66,10 +68,43 @@ class SelectionKernel(Kernel):
         return Needs(threads, self.block.size(formulas), formulas, self.most_local_bytes, self.tile.resident)
 
     def emit(self, gpu: GpuTarget) -> None:
-        _Group(self, gpu).run()
+        _SelectionGroup(self, gpu).run()
 
 
-class _Group:
+class _ScatteredFeed:
+    """Fetches the steps of `count` tiles in a row. A stage is named by its number, and not by an offset.
+
+    If all of `a`'s steps fit in the stages, they stay there from the first tile on.
+    """
+
+    def __init__(self, group: _SelectionGroup, first: Value, count: Value) -> None:
+        self._group, self._count, zero = group, count, constant(0, INT32)
+        self._tile, self._step, self._fetched = Variable(first), Variable(zero), Variable(zero)
+
+    def fetch(self, stage: Value) -> None:
+        group, step, is_due = self._group, self._step.value, self._fetched.value < self._count
+        wanted = is_due & (~group.keeps_a | (self._fetched.value == 0)), is_due
+        sources = group.sources(self._tile.value, step)
+        self._moves = [*zip(group.panels, group.offsets(stage, step), sources, wanted, strict=True)]
+        for panel, offset, source, is_wanted in self._moves:
+            with when(is_wanted):
+                panel.start(offset, source)
+
+    def land(self, stage: Value) -> None:
+        for panel, offset, source, is_wanted in self._moves:
+            with when(is_wanted):
+                panel.land(offset, source)
+        self._step.value = _around(self._step.value + 1, self._group.steps)
+        with when(self._step.value == 0):
+            self._tile.value = self._group.tile_after(self._tile.value)
+            self._fetched.value += 1
+
+
+def _around(index: Value, number: Value) -> Value:
+    return select(index < number, index, index - number)
+
+
+class _SelectionGroup:
     def __init__(self, kernel: SelectionKernel, gpu: GpuTarget) -> None:
         self._kernel, self._gpu, self._tile, self._instruction = kernel, gpu, kernel.tile, kernel.instruction
         self._arguments = arguments = Arguments(gpu, kernel.block, INT32)
@@ -79,8 +114,13 @@ class _Group:
         # Neighbouring groups have the same columns, and share them in the cache.
         index, down = divide(cast(gpu.group(), INT32), ceil_div(self._m, tile.rows))
         outer, self._share = divide(index, self._shares)
-        self._top, self._tiles = down * tile.rows, ceil_div(self._n, tile.columns)
+        self._outer, self._top, self._tiles = outer, down * tile.rows, ceil_div(self._n, tile.columns)
         self._matrices = arguments.locate(outer, [A, B, *loaded_slots(kernel.epilogue)])[0]
+        self.panels = panels_of(
+            gpu, kernel.instruction, kernel.needs.threads, tile, kernel.along_k, tile.stages
+        )
+        self.steps = ceil_div(self._ks[0], self.panels[0].depth)
+        self.keeps_a = self.steps <= tile.stages
 
         self._height = tile.rows // tile.warps
         self._warp_top = gpu.thread() // WARP * self._height
@@ -99,87 +139,41 @@ class _Group:
             self._sweep()
             self._lists.finish(self._kernel.needs.threads)
 
-    def _panels(self, left: Value, k: Value) -> list[Panel]:
-        tile, panels = self._tile, []
-        for slot, axes, first, size, lines, start in (
-            (A, (ROWS, COLUMNS), self._top, self._m, tile.rows, 0),
-            (B, (COLUMNS, ROWS), left, self._n, tile.columns, tile.stages * tile.rows * STEP_BYTES),
-        ):
-            whole = Strided(self._matrices[slot], *(self._arguments.stride(slot, axis) for axis in axes))
-            panel = Panel(
-                self._gpu, self._instruction, self._instruction.types[slot],
-                whole._replace(address=whole.at(first, k)), (size - first, self._ks[slot - A] - k),
-                along_k=self._kernel.along_k[slot - A], lines=lines, threads=tile.warps * WARP, start=start,
-                slot=slot,
-            )  # fmt: skip
-            panels.append(panel)
-        return panels
+    def tile_after(self, tile: Value) -> Value:
+        return _around(tile + self._hop, self._tiles)
+
+    def sources(self, tile: Value, step: Value) -> Iterator[MatrixSource]:
+        left = tile * self._tile.columns
+        place = TilePlace(self._arguments, self._outer, self._top, left, self._m, self._n)
+        for panel, k in zip(self.panels, self._ks, strict=True):
+            yield panel.source(place, self._matrices[panel.slot], step * panel.depth, k - step * panel.depth)
+
+    def offsets(self, stage: Value, step: Value) -> tuple[Value, Value]:
+        """Of a step's panels. All stages of `a` come before those of `b`."""
+        a_bytes, b_bytes = self._tile.rows * STEP_BYTES, self._tile.columns * STEP_BYTES
+        return select(self.keeps_a, step, stage) * a_bytes, stage * b_bytes
 
     def _sweep(self) -> None:
-        """Steps of K pass through a ring of stages, from tile to tile. If all of `a`'s fit, they stay."""
         tile, instruction, zero = self._tile, self._instruction, constant(0, INT32)
-        depth = STEP_BYTES // instruction.types[A].itemsize
-        steps = ceil_div(self._ks[0], depth)
-        stays = steps <= tile.stages
         each, longer = divide(self._tiles, self._shares)
         count = each + cast(self._share < longer, INT32)
         skipped = each * self._share + minimum(self._share, longer)
         first = cast(cast(skipped, INT64) * cast(self._hop, INT64) % cast(self._tiles, INT64), INT32)
-
-        def following(index: Value, hop: Any, number: Any) -> Value:
-            return select(index + hop < number, index + hop, index + hop - number)
-
-        def stages(ring: Value, step: Value) -> tuple[Value, Value]:
-            return select(stays, step, ring) * (tile.rows * STEP_BYTES), ring * (tile.columns * STEP_BYTES)
-
-        coming, coming_step, fetched = Variable(first), Variable(zero), Variable(zero)
-        written, read, current = Variable(zero), Variable(zero), Variable(first)
-
-        def fetch_during(work: Callable[[list[Panel]], None]) -> None:
-            panels = self._panels(coming.value * tile.columns, coming_step.value * depth)
-            is_due = fetched.value < count
-            wanted = is_due & (~stays | (fetched.value == 0)), is_due
-            moves = list(zip(panels, stages(written.value, coming_step.value), wanted, strict=True))
-            for panel, stage, is_wanted in moves:
-                with when(is_wanted):
-                    panel.gather(stage)
-                    panel.fetch(stage)
-            work(panels)
-            for panel, stage, is_wanted in moves:
-                with when(is_wanted):
-                    panel.end_step(stage)
-            written.value = following(written.value, 1, tile.stages)
-            coming_step.value = following(coming_step.value, 1, steps)
-            with when(coming_step.value == 0):
-                coming.value = following(coming.value, self._hop, self._tiles)
-                fetched.value += 1
-
-        def wait() -> None:
-            if instruction.copies_ahead:
-                instruction.await_copies(tile.stages - 2)
-
-        for _ in loop(zero, tile.stages - 1):
-            wait()
-            fetch_during(lambda _: None)
+        pipeline = Pipeline(self._gpu, instruction, [_ScatteredFeed(self, first, count)], tile.stages, 1)
+        current, (a, b) = Variable(first), self.panels
+        pipeline.prime()
         for _ in loop(zero, count):
-            blocks = itertools.product(range(len(self._rows)), range(tile.columns // BLOCK_LINES))
-            sums = {x: [Variable(constant(0, instruction.types[OUT])) for _ in range(2)] for x in blocks}
-            for step in loop(zero, steps):
-                wait()
-                self._gpu.barrier()
-                fetch_during(functools.partial(self._multiply, sums, stages(read.value, step)))
-                read.value = following(read.value, 1, tile.stages)
+            sums = zero_sums(instruction, self._height, tile.columns)
+            for step in loop(zero, self.steps):
+                with pipeline.step() as stage:
+                    of_a, of_b = self.offsets(stage, step)
+                    factors = a.fragments(of_a, self._warp_top), b.fragments(of_b, zero)
+                    multiply(instruction, sums, *factors, STEP_BYTES)
             column = current.value * tile.columns + self._column
             self._lists.offer(self._scores(sums, column), column, self._n)
-            current.value = following(current.value, self._hop, self._tiles)
+            current.value = self.tile_after(current.value)
 
-    def _multiply(self, sums: Sums, stages: Sequence[Value], panels: list[Panel]) -> None:
-        for slice_ in range(SLICES):
-            a = panels[0].blocks(stages[0], self._warp_top, self._height, slice_, True)
-            b = panels[1].blocks(stages[1], constant(0, INT32), self._tile.columns, slice_, False)
-            multiply_slice(self._instruction, sums, a, b)
-
-    def _scores(self, sums: Sums, first: Value) -> list[list[Value]]:
+    def _scores(self, sums: BlockRows, first: Value) -> list[list[Value]]:
         """Row by row. Outside the product, the epilogue reads its last row or column."""
         arguments, zero = self._arguments, constant(0, INT32)
 
@@ -194,7 +188,7 @@ class _Group:
                 by_row, by_column = self._kernel.varies[slot]
                 return element(slot, dtype, down if by_row else None, index if by_column else None)
 
-            total = sums[down, index // 2][index % 2].value
+            total = sums[down][index].value
             return self._lists.order.score(evaluate(self._kernel.epilogue, read, arguments.number, total))
 
         columns = [

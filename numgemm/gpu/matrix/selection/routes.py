@@ -14,11 +14,11 @@ from typing import NamedTuple
 from numgemm.core.problems import OUT, A, Selection
 from numgemm.core.strides import ceil_div
 from numgemm.gpu.common.kernel import WORD, DeviceLimits
-from numgemm.gpu.matrix.panels import STEP_BYTES
 from numgemm.gpu.matrix.selection.kernel import SelectionTile
 from numgemm.gpu.matrix.selection.order import MOST_COLUMNS
 from numgemm.gpu.portable.merging import FAN
 from numgemm.gpu.tiles.instructions import Instruction
+from numgemm.gpu.tiles.panels import STEP_BYTES
 
 TILES = (
     SelectionTile(128, 128, warps=4, stages=2, resident=2),

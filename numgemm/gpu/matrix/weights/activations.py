@@ -2,24 +2,20 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from numgemm.codegen.convert import cast
-from numgemm.codegen.values import Value, select
-from numgemm.core.dtypes import BFLOAT16, FLOAT8S, FLOAT16, FLOAT32, INT16, UINT32, DType
+from numgemm.codegen.values import Value
+from numgemm.core.dtypes import BFLOAT16, FLOAT8S, FLOAT16, FLOAT32, INT16, DType, largest
 from numgemm.core.strides import Shape, round_up
 from numgemm.gpu.common.arguments import Arguments
 from numgemm.gpu.common.kernel import GpuTarget
-from numgemm.gpu.common.repack import BLOCK, Lines, Repack
-from numgemm.gpu.common.runs import store_words, to_words
+from numgemm.gpu.common.repack import BLOCK, PLANE, Lines, Repack, store_parts
+from numgemm.gpu.tiles.multipliers import split_floats
 
 # The type of the parts, and their number. Beside groups, an int16 is a byte less its zero point.
 CONVERSIONS = {FLOAT32: (BFLOAT16, 3), INT16: (FLOAT16, 1), **dict.fromkeys(FLOAT8S, (FLOAT16, 1))}
-
-_PLANE = 64  # elements of K. Each part's follow the last part's
-_HALF_BYTES = 2
 
 
 def parts_of(dtype: DType) -> tuple[DType, int]:
@@ -29,7 +25,7 @@ def parts_of(dtype: DType) -> tuple[DType, int]:
 class ConvertedLines(Lines):
     @property
     def padded_k(self) -> int:
-        return round_up(self.k, _PLANE)
+        return round_up(self.k, PLANE)
 
     @property
     def copy_type(self) -> DType:
@@ -46,11 +42,5 @@ class Conversion(Repack):
         self.copy(Arguments(gpu, BLOCK), gpu.group(), self._store)
 
     def _store(self, line: Value, first: Value, elements: Sequence[Value]) -> None:
-        (dtype, count), rest = parts_of(self.dtype), [cast(x, FLOAT32) for x in elements]
-        start = line + (first // _PLANE * (_PLANE * count) + first % _PLANE) * _HALF_BYTES
-        for part in range(count):
-            # Rounding could overflow. An infinity or a NaN is all in its first part.
-            cut = [(x.view(UINT32) & 0xFFFF0000).view(FLOAT32) for x in rest] if part + 1 < count else rest
-            halves = [cast(select(x == x, taken, x), dtype) for x, taken in zip(rest, cut, strict=True)]
-            store_words(start + part * _PLANE * _HALF_BYTES, to_words(halves))
-            rest = [select(abs(x) < math.inf, x - taken, 0.0) for x, taken in zip(rest, cut, strict=True)]
+        (dtype, count), floats = parts_of(self.dtype), [cast(x, FLOAT32) for x in elements]
+        store_parts(line, first, split_floats(floats, dtype, count, largest(dtype)))

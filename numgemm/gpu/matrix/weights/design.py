@@ -11,9 +11,10 @@ from numgemm.gpu.common.arguments import Block
 from numgemm.gpu.common.runs import VECTOR_BYTES
 from numgemm.gpu.matrix.weights.multiplier import Multiplier
 from numgemm.gpu.matrix.weights.scaling import OF_COLUMNS, OF_ROWS, Scaling
-from numgemm.gpu.matrix.weights.stages import Sheet, Table
+from numgemm.gpu.matrix.weights.stages import Table
 from numgemm.gpu.matrix.weights.transport import Transport
 from numgemm.gpu.tiles.instructions import WARP
+from numgemm.gpu.tiles.sheets import Sheet
 
 _STAGE_ALIGNMENT = 1024  # the period of a sheet's mixing
 

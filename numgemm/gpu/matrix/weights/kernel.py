@@ -10,23 +10,23 @@ import functools
 import itertools
 import operator
 
-from numgemm.codegen.control import loop, when
 from numgemm.codegen.convert import cast
-from numgemm.codegen.values import Value, minimum
-from numgemm.core.dtypes import BY_NAME, INT32, INT64
-from numgemm.core.formula import loaded_slots
-from numgemm.core.problems import OUT, A, B
+from numgemm.codegen.values import Value, constant, minimum
+from numgemm.core.dtypes import BOOL, BY_NAME, INT32, INT64, UINT8
+from numgemm.core.problems import A, B
 from numgemm.core.strides import ceil_div
-from numgemm.gpu.common.arguments import COLUMNS, ROWS, Arguments, Strided, divide
+from numgemm.gpu.common.arguments import Arguments, divide
 from numgemm.gpu.common.kernel import GpuTarget, Kernel, Needs
-from numgemm.gpu.common.runs import VECTOR_BYTES, Run, scalars
+from numgemm.gpu.common.runs import VECTOR_BYTES, scalars
 from numgemm.gpu.matrix.weights.design import Design, WeightFields
 from numgemm.gpu.matrix.weights.scaling import OF_COLUMNS, OF_ROWS
 from numgemm.gpu.matrix.weights.stages import TermFeed
 from numgemm.gpu.matrix.weights.transport import Course, Ending, Window
 from numgemm.gpu.matrix.weights.warp import Warp
 from numgemm.gpu.tiles.instructions import BLOCK_LINES
-from numgemm.gpu.tiles.schedules import banded_corner
+from numgemm.gpu.tiles.schedules import banded_place
+from numgemm.gpu.tiles.sinks import store_tile
+from numgemm.gpu.tiles.sources import MatrixSource
 
 _BAND = 16  # rows of tiles that run together
 _SUM_PADDING = 4  # of each row of sums, which puts a warp's in different banks
@@ -42,47 +42,46 @@ class WeightKernel(Design, Kernel):
         return self.transport.adapt(needs)
 
     def emit(self, gpu: GpuTarget) -> None:
-        self.transport.run(_Group(self, gpu).course())
+        self.transport.run(_WeightGroup(self, gpu).course())
 
 
-class _Group:
+class _WeightGroup:
     def __init__(self, kernel: WeightKernel, gpu: GpuTarget) -> None:
         self._kernel, self._gpu, self._tile, self._layout = kernel, gpu, kernel.tile, kernel.layout
         self._scaling = kernel.scaling
         self._arguments = arguments = Arguments(gpu, kernel.block, INT32)
         tile, self._fields = kernel.tile, WeightFields(*arguments.fields())
-        self._m, self._n = arguments.size(ROWS), arguments.size(COLUMNS)
-
-        downs, acrosses = ceil_div(self._m, tile.rows), ceil_div(self._n, tile.columns)
         index, self._share = divide(cast(gpu.group(), INT32), self._fields.shares)
-        self._outer, index = divide(index, downs * acrosses)
-        self._top, self._left = banded_corner(index, downs, acrosses, tile, _BAND)
-
+        self._place = banded_place(arguments, index, tile, _BAND)
         self._warp = Warp(kernel, gpu, arguments.number, self._fields)
 
     def course(self) -> Course:
         arguments, fields, layout, scaling = self._arguments, self._fields, self._layout, self._scaling
         gpu, tile, piece = self._gpu, self._tile, self._kernel.piece
         slots = [A, B, *scaling.slots(OF_COLUMNS), *scaling.slots(OF_ROWS)]
-        addresses, _ = arguments.locate(self._outer, slots)
+        addresses, _ = arguments.locate(self._place.matrix, slots)
         start = self._share * fields.share
         stop = minimum(start + fields.share, fields.k)
         steps, windows, feeds = ceil_div(stop - start, tile.step), [], []
-        for slot, side, sheet, table, size, first, lines in (
-            (A, OF_ROWS, layout.a, layout.of_rows, fields.a_bytes, self._top, self._m),
-            (B, OF_COLUMNS, layout.b, layout.of_columns, fields.b_bytes, self._left, self._n),
+        for slot, side, sheet, table, size in (
+            (A, OF_ROWS, layout.a, layout.of_rows, fields.a_bytes),
+            (B, OF_COLUMNS, layout.b, layout.of_columns, fields.b_bytes),
         ):
-            axes = (ROWS, COLUMNS) if slot == A else (COLUMNS, ROWS)
+            matrix, lines = self._place.lines(slot, slot, addresses[slot])
             skipped, own = (x * (sheet.chunks * VECTOR_BYTES) for x in (start // tile.step, steps))
-            stretch = first, lines - first, skipped, minimum(size - skipped, own)
-            windows.append(Window(sheet, addresses[slot], arguments.stride(slot, axes[0]), *stretch))
-            terms = {}
-            for term, dtype in scaling.slots(side).items():
-                stride, gap = (arguments.stride(term, axis) for axis in axes)
-                terms[term] = Strided(addresses[term] + cast(first, INT64) * stride, stride, gap), dtype
+            source = MatrixSource(
+                UINT8, minimum(size - skipped, own), constant(1), constant(True, BOOL),
+                matrix.address + cast(skipped, INT64), matrix.row_stride, lines,
+            )  # fmt: skip
+            corner = skipped, self._place.top if slot == A else self._place.left, addresses[slot]
+            windows.append(Window(sheet, source, corner))
+            terms = {
+                term: (self._place.lines(slot, term, addresses[term])[0], dtype)
+                for term, dtype in scaling.slots(side).items()
+            }
             words = functools.partial(scaling.words, side, arguments.number)
             pieces = start // piece, ceil_div(stop, piece)
-            feeds.append(TermFeed(gpu, table, terms, words, lines - first, pieces, fields.groups_a_piece))
+            feeds.append(TermFeed(gpu, table, terms, words, lines, pieces, fields.groups_a_piece))
         ring = tile.threads, tile.stages, layout.size, steps
         work = self._warp.peek, self._warp.start, self._warp.end, self._finish
         return Course(gpu, self._kernel.multiplier.instruction, *ring, windows, feeds, fields.shares, *work)
@@ -94,27 +93,27 @@ class _Group:
     def _stage_totals(self) -> None:
         warp = self._warp
         corner, pitch = self._offset(warp.unit, warp.row, warp.column), self._tile.columns + _SUM_PADDING
-        for strip, totals in zip(warp.strips, warp.totals, strict=True):
+        for line, totals in enumerate(warp.totals):
             for cell, total in enumerate(totals):
-                row, column = cell // 4 * BLOCK_LINES + cell % 2, strip + cell // 2 % 2 * BLOCK_LINES
-                self._gpu.store_local(corner + (row * pitch + column) * 4, total.value)
+                row = cell // 2 * BLOCK_LINES + cell % 2
+                self._gpu.store_local(corner + (row * pitch + line * BLOCK_LINES) * 4, total.value)
 
     def _finish(self, ending: Ending) -> None:
         tile, epilogue, dtype = self._tile, self._kernel.epilogue, self._warp.totals[0][0].value.dtype
-        matrices, _ = self._arguments.locate(self._outer, [OUT, *loaded_slots(epilogue)])
-        matrices[OUT] += cast(self._share, INT64) * cast(self._fields.share_stride, INT64)
         is_narrow = BY_NAME[epilogue[-1].dtype].itemsize < 4
         lanes = 8 if is_narrow and tile.warps_deep == 1 else 4
-        first, column = divide((self._gpu.thread() + ending.rank * tile.threads) * lanes, tile.columns)
-        rows, left = minimum(self._m - self._top, tile.rows), self._left + column
+
+        def read(row: Value, column: Value) -> list[Value]:
+            places = itertools.product(range(tile.warps_deep), range(0, lanes, 4))
+            found = scalars(ending.read([self._offset(unit, row, column + x) for unit, x in places], dtype))
+            totals = (functools.reduce(operator.add, found[lane::lanes]) for lane in range(lanes))
+            return [self._scaling.finished(total) for total in totals]
+
         ending.barrier()
         self._stage_totals()
-        with ending.reading(), when(left < self._n):
-            for row in loop(first, rows, ending.ranks * (tile.threads * lanes // tile.columns)):
-                places = itertools.product(range(tile.warps_deep), range(0, lanes, 4))
-                read = scalars(
-                    ending.read([self._offset(unit, row, column + x) for unit, x in places], dtype)
-                )
-                totals = (functools.reduce(operator.add, read[lane::lanes]) for lane in range(lanes))
-                run = Run(self._arguments, matrices, self._top + row, left, lanes)
-                run.store_result(epilogue, [self._scaling.finished(total) for total in totals])
+        with ending.reading():
+            store_tile(
+                self._place, tile, epilogue, read, lanes=lanes,
+                thread=self._gpu.thread() + ending.rank * tile.threads, threads=ending.ranks * tile.threads,
+                share_stride=self._fields.share_stride, share=self._share,
+            )  # fmt: skip

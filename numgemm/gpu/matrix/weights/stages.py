@@ -1,4 +1,4 @@
-"""What a stage in local memory holds: a step of both factors' lines, and the terms of their groups."""
+"""What a stage holds beside the factors' sheets: the scales and other terms of their groups."""
 
 from __future__ import annotations
 
@@ -9,43 +9,12 @@ from typing import NamedTuple
 from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value, minimum, select
 from numgemm.core.dtypes import INT32, INT64, UINT32, DType
-from numgemm.gpu.common.arguments import Strided, divide
+from numgemm.gpu.common.arguments import Strided
 from numgemm.gpu.common.family import ceil_power_of_two
 from numgemm.gpu.common.kernel import GpuTarget
-from numgemm.gpu.common.runs import VECTOR_BYTES, load_element, scalars, vector
+from numgemm.gpu.common.runs import load_element, scalars, vector
 
-BANK_CHUNKS = 8  # of 16 bytes, which cover local memory's banks once
 RATIO_BITS = 30  # of the fixed-point number that turns a piece's index into its group's
-
-
-class Sheet(NamedTuple):
-    """Lines of chunks, in planes that are 8 chunks wide at most.
-
-    A chunk's place is mixed with its line's number, so that 8 neighbouring lines lie in all the banks.
-    """
-
-    start: int
-    lines: int
-    chunks: int
-
-    @property
-    def span(self) -> int:
-        return min(self.chunks, BANK_CHUNKS)
-
-    @property
-    def end(self) -> int:
-        return self.start + self.lines * self.chunks * VECTOR_BYTES
-
-    def corner(self, line: Value, chunk: Value) -> Value:
-        plane, chunk = divide(chunk, self.span)
-        mixed = chunk ^ (line * self.span // BANK_CHUNKS % self.span)
-        return ((plane * self.lines + line) * self.span + mixed) * VECTOR_BYTES
-
-    def beyond(self, corner: Value, lines: int, chunks: int) -> Value:
-        """The offset of a chunk, from a corner. `lines` is a multiple of 8, and the chunks do not carry."""
-        planes, chunks = divmod(chunks, self.span)
-        distance = (planes * self.lines + lines) * self.span * VECTOR_BYTES
-        return (corner ^ chunks * VECTOR_BYTES) + (self.start + distance)
 
 
 class Table(NamedTuple):

@@ -11,30 +11,28 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from numgemm.codegen.control import Variable, loop, when
-from numgemm.codegen.convert import cast
-from numgemm.codegen.values import Value, constant, select
-from numgemm.core.dtypes import INT32, INT64, UINT32, DType
+from numgemm.codegen.values import Value, constant
+from numgemm.core.dtypes import INT32, UINT8, DType
 from numgemm.core.strides import Shape, Strides
 from numgemm.gpu.common.arguments import Block, divide
 from numgemm.gpu.common.commands import Command, Grid, Loaded
 from numgemm.gpu.common.kernel import GpuTarget, Needs
 from numgemm.gpu.common.repack import Lines
-from numgemm.gpu.common.runs import VECTOR_BYTES, assign, load_words, scalars, vector, word_cells
+from numgemm.gpu.common.runs import assign, scalars, values_of, vector
 from numgemm.gpu.matrix.routes import has_chunks
-from numgemm.gpu.matrix.weights.stages import Sheet, TermFeed
+from numgemm.gpu.matrix.weights.stages import TermFeed
 from numgemm.gpu.tiles.instructions import Instruction
+from numgemm.gpu.tiles.pipeline import MatrixFeed, Pipeline
+from numgemm.gpu.tiles.sheets import Sheet
+from numgemm.gpu.tiles.sources import ChunkCopier, MatrixSource
 
 
 class Window(NamedTuple):
     """The part of a factor that a group reads."""
 
     sheet: Sheet
-    address: Value  # of the matrix
-    stride: Value  # between its lines
-    first_line: Value
-    lines: Value  # from there
-    first_byte: Value
-    bytes: Value  # likewise, in whole chunks. Zeros follow them
+    source: MatrixSource  # of its bytes
+    corner: tuple[Value, Value, Value]  # for TMA: its first byte and line, and what stands for its matrix
 
 
 class Ending:
@@ -76,73 +74,12 @@ class Course(NamedTuple):
     finish: Callable[[Ending], None]
 
 
-class Filler:
-    """One thread's part in filling the stages, step after step."""
-
-    def __init__(self, course: Course) -> None:
-        self._course, self._feeds = course, [_Feed(course, window) for window in course.windows]
-        self._held: list[tuple[Value, Value, list[Variable]]] = []
-
-    def fetch(self, stage: Value) -> None:
-        self._held = [run for feed in self._feeds for run in feed.fetch(stage)]
-
-    def end_fetch(self) -> None:
-        """A barrier after this shows all threads the oldest step that is under way."""
-        course = self._course
-        for offset, wanted, words in self._held:
-            with when(wanted):
-                course.gpu.store_local(offset, vector([word.value for word in words]))
-        if course.instruction.copies_ahead:
-            course.instruction.await_copies(course.stages - 2)
-
-    def await_step(self) -> None:
-        """It comes before each step is read."""
-
-    def close(self) -> None:
-        if self._course.instruction.copies_ahead:
-            self._course.instruction.await_copies(0)
-
-
-class _Feed:
-    def __init__(self, course: Course, window: Window) -> None:
-        self._course, self._sheet, self._stride = course, window.sheet, window.stride
-        rest, chunk = divide(course.gpu.thread(), self._sheet.span)
-        plane, line = divide(rest, self._sheet.lines)
-        self._chunk = chunk = plane * self._sheet.span + chunk
-        self._own = self._sheet.corner(line, chunk) + self._sheet.start
-        start = window.address + cast(window.first_line + line, INT64) * window.stride
-        self._address = Variable(start + cast(window.first_byte + chunk * VECTOR_BYTES, INT64))
-        self._lines, self._bytes = window.lines - line, Variable(window.bytes - chunk * VECTOR_BYTES)
-
-    def fetch(self, stage: Value) -> list[tuple[Value, Value, list[Variable]]]:
-        """What comes through registers: its offset, whether to store it, and its words."""
-        gpu, instruction, threads = self._course[:3]
-        sheet, held, first = self._sheet, [], stage + self._own
-        for index in range(0, sheet.lines * sheet.chunks, threads):
-            plane, line = divmod(index // sheet.span, sheet.lines)
-            chunk = plane * sheet.span
-            address = self._address.value + self._stride * line + chunk * VECTOR_BYTES
-            has_data, wanted = self._bytes.value > chunk * VECTOR_BYTES, self._lines > line
-            if index + threads > sheet.lines * sheet.chunks:
-                wanted &= self._chunk < sheet.chunks - chunk
-            offset = first + index * VECTOR_BYTES
-            if instruction.copies_ahead:
-                size = select(has_data, constant(VECTOR_BYTES, INT32), 0)
-                instruction.start_copy(gpu, offset, address, size, wanted)
-            else:
-                words = word_cells(UINT32, 4)
-                with when(has_data & wanted):
-                    assign(words, load_words(address, UINT32, 4))
-                held.append((offset, wanted, words))
-        self._address.value += sheet.chunks * VECTOR_BYTES
-        self._bytes.value -= sheet.chunks * VECTOR_BYTES
-        return held
-
-
-def in_lockstep(course: Course, filler: Filler, ending: Ending) -> None:
+def in_lockstep(
+    course: Course, pipeline: Pipeline, ending: Ending, await_step: Callable[[Value], None]
+) -> None:
     """Terms wait in registers for a step, so that no thread waits for their loads."""
     gpu, size, ahead = course.gpu, course.stage_bytes, course.stages - 1
-    thread, last = gpu.thread() % course.threads, ahead * size
+    thread = gpu.thread() % course.threads
     entries = [
         (feed, *divide(thread + first, feed.table.lines))
         for feed in course.terms
@@ -159,26 +96,19 @@ def in_lockstep(course: Course, filler: Filler, ending: Ending) -> None:
 
     first_steps = [constant(step, INT32) for step in range(course.stages)]
     *early, coming = map(load, first_steps)
-    for stage in loop(constant(0, INT32), last, size):
-        filler.fetch(stage)
-        filler.end_fetch()
+    pipeline.prime()
     for step, loaded in zip(first_steps, early, strict=False):
         store(step * size, step, loaded)
     waiting = [[Variable(x) for x in elements] for elements in coming]
-    read, written = Variable(constant(0, INT32)), Variable(constant(last, INT32))
     for step in loop(constant(0, INT32), course.steps):
-        gpu.barrier()
-        filler.fetch(written.value)
-        store(written.value, step + ahead, [[cell.value for cell in cells] for cells in waiting])
-        for cells, elements in zip(waiting, load(step + course.stages), strict=True):
-            assign(cells, elements)
-        filler.await_step()
-        course.start(read.value, ())
-        course.end(read.value)
-        filler.end_fetch()
-        written.value = read.value
-        read.value = select(read.value == last, 0, read.value + size)
-    filler.close()
+        with pipeline.step() as stage:
+            store(pipeline.written, step + ahead, [values_of(cells) for cells in waiting])
+            for cells, elements in zip(waiting, load(step + course.stages), strict=True):
+                assign(cells, elements)
+            await_step(step)
+            course.start(stage, ())
+            course.end(stage)
+    pipeline.await_copies(0)
     course.finish(ending)
 
 
@@ -207,7 +137,13 @@ class Transport:
         return has_chunks(factor, True)
 
     def run(self, course: Course) -> None:
-        in_lockstep(course, Filler(course), Ending(course.gpu))
+        gpu, instruction = course.gpu, course.instruction
+        feeds = [
+            MatrixFeed(ChunkCopier(gpu, instruction, x.sheet, course.threads, UINT8), x.source)
+            for x in course.windows
+        ]
+        pipeline = Pipeline(gpu, instruction, feeds, course.stages, course.stage_bytes)
+        in_lockstep(course, pipeline, Ending(gpu), lambda step: None)
 
     def command(self, described: Described, factors: Sequence[Lines], sheets: Sequence[Sheet]) -> Command:
         loaded, grid, block, fields, shape, strides = described

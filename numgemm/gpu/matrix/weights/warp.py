@@ -9,19 +9,19 @@ import functools
 import itertools
 from collections.abc import Callable, Sequence
 
-from numgemm.codegen.control import Variable
 from numgemm.codegen.evaluate import Reader
-from numgemm.codegen.values import Value, constant
-from numgemm.core.dtypes import FLOAT32, DType
-from numgemm.core.problems import OUT
+from numgemm.codegen.values import Value
+from numgemm.core.dtypes import FLOAT32
 from numgemm.gpu.common.arguments import divide
 from numgemm.gpu.common.kernel import GpuTarget
-from numgemm.gpu.common.runs import VECTOR_BYTES
+from numgemm.gpu.common.runs import VECTOR_BYTES, values_of
 from numgemm.gpu.matrix.weights.design import Design
-from numgemm.gpu.matrix.weights.multiplier import STRIP, Piece, Sums, Weights
+from numgemm.gpu.matrix.weights.multiplier import STRIP, Piece
 from numgemm.gpu.matrix.weights.scaling import Words
-from numgemm.gpu.matrix.weights.stages import BANK_CHUNKS, Table
+from numgemm.gpu.matrix.weights.stages import Table
 from numgemm.gpu.tiles.instructions import BLOCK_LINES, WARP
+from numgemm.gpu.tiles.multipliers import Factor, zero_sums
+from numgemm.gpu.tiles.sheets import BANK_CHUNKS
 
 _CHUNKS_AHEAD = 2  # that are on their way to registers while one is decoded
 
@@ -37,22 +37,21 @@ class Warp:
         width = tile.columns // tile.warps_across
         self.unit, across = divide(gpu.thread() % tile.threads // WARP, tile.warps_across)
         column, self.row = instruction.place_of_sums(gpu.thread() % WARP)
-        self.column, self.strips = across * width + column, range(0, width, STRIP)
+        self.column, self._columns = across * width + column, range(0, width, BLOCK_LINES)
         self._pieces, self._tops = tile.unit // design.piece, range(0, tile.rows, tile.rows // tile.passes)
         self._piece_blocks = design.piece * unpacking.target.itemsize // VECTOR_BYTES
 
         # Running products would hold the registers of words that need no decoding. Many passes leave none.
         blocks = range(self._piece_blocks if unpacking.chunk_blocks > 1 and tile.passes <= 2 else 0)
         reads = [*blocks, *[None] * design.scaling.has_addend]
-        self._first_reads = [*itertools.product(range(0, width, BLOCK_LINES), reads)]
+        self._first_reads = [*itertools.product(self._columns, reads)]
         sums_rows = design.scaling.sums_rows
         self._ones = design.multiplier.four_times(gpu, unpacking.ones, sizes) if sums_rows else ()
 
-        def zeros(dtype: DType, strips: int, rows: int) -> Sums:
-            return [[Variable(constant(0, dtype)) for _ in range(rows // 2)] for _ in range(strips)]
-
-        self._sums = zeros(instruction.types[OUT], len(self.strips) + sums_rows, self._tops.step)
-        self.totals = zeros(FLOAT32, len(self.strips), tile.rows) if design.scaling.by_piece else self._sums
+        self._sums = zero_sums(instruction, width + STRIP * sums_rows, self._tops.step)
+        self.totals = (
+            zero_sums(instruction, width, tile.rows, FLOAT32) if design.scaling.by_piece else self._sums
+        )
 
     def peek(self, stage: Value) -> list[Value]:
         return [*itertools.starmap(self._reader(stage), self._first_reads)]
@@ -84,7 +83,7 @@ class Warp:
         gpu, unpacking, sheet = self._gpu, self._scaling.unpacking, self._layout.b
         chunks = self._pieces * self._piece_blocks // unpacking.chunk_blocks
         own = stage + sheet.corner(self.column, self.unit * chunks)
-        stored = functools.cache(lambda column, chunk: unpacking.read(gpu, sheet.beyond(own, column, chunk)))
+        stored = functools.cache(lambda *at: unpacking.read(gpu, sheet.beyond(own, sheet.corner(*at))))
 
         def read(column: int, block: int | None) -> Value:
             if block is None:
@@ -95,8 +94,8 @@ class Warp:
 
         return read
 
-    def _weights(self, stage: Value, peeked: Sequence[Value]) -> Weights:
-        """After the weights' strips may come one of ones, which gives the sums of the rows."""
+    def _weights(self, stage: Value, peeked: Sequence[Value]) -> Factor:
+        """After the weights' columns may come a strip of ones, which gives the sums of the rows."""
         scaling, read = self._scaling, self._reader(stage)
         known = dict(zip(self._first_reads, peeked, strict=False))
 
@@ -107,16 +106,12 @@ class Warp:
             return self._of_column(stage, piece, column)[0] if scaling.has_addend else None
 
         @functools.cache
-        def weights(strip: int, block: int) -> tuple[Value, ...]:
-            if strip == len(self.strips):
-                return self._ones[block % 2 * 2 :][:2]
-            words, piece = [], block // self._piece_blocks
-            for column in (self.strips[strip], self.strips[strip] + BLOCK_LINES):
-                word = known[column, block] if (column, block) in known else read(column, block)
-                words.append(
-                    scaling.unpacking.decode(self._multiplier.instruction, word, addend(column, piece))
-                )
-            return tuple(words)
+        def weights(line: int, block: int) -> Value:
+            if line >= len(self._columns):
+                return self._ones[block % 2 * 2 + line % 2]
+            column, piece = self._columns[line], block // self._piece_blocks
+            word = known[column, block] if (column, block) in known else read(column, block)
+            return scaling.unpacking.decode(self._multiplier.instruction, word, addend(column, piece))
 
         return weights
 
@@ -129,15 +124,15 @@ class Warp:
     def _end(self, stage: Value, piece: int, first_row: int) -> None:
         """Waits for a pass over a piece, and adds its sums to the totals."""
         scaling, of_rows = self._scaling, self._layout.of_rows
-        columns = [[self._of_column(stage, piece, x + gap) for gap in (0, BLOCK_LINES)] for x in self.strips]
+        columns = [self._of_column(stage, piece, x) for x in self._columns]
         self._multiplier.end(self._sums)
         if not scaling.by_piece:
             return
-        sums = [[cell.value for cell in strip] for strip in self._sums]
+        sums = [values_of(cells) for cells in self._sums]
         for top in range(0, self._tops.step, BLOCK_LINES):
             rows = [self._terms(of_rows, self.row, stage, piece, first_row + top + row) for row in (0, 1)]
-            for strip, half, row in itertools.product(range(len(columns)), (0, 1), (0, 1)):
-                cell = top // 2 + 2 * half + row
-                terms = columns[strip][half], [sums[-1][cell]] if scaling.sums_rows else rows[row]
-                total = self.totals[strip][first_row // 2 + cell]
-                total.value = scaling.add(total.value, sums[strip][cell], *terms, self._number)
+            for (line, column), row in itertools.product(enumerate(columns), (0, 1)):
+                cell = top // 4 + row
+                of_row = [sums[len(columns) + line % 2][cell]] if scaling.sums_rows else rows[row]
+                total = self.totals[line][first_row // 4 + cell]
+                total.value = scaling.add(total.value, sums[line][cell], column, of_row, self._number)

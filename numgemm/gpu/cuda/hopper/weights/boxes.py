@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-from numgemm.codegen.control import Variable, branch, choose, loop, when
+from numgemm.codegen.control import Variable, branch, choose, when
 from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value, constant, llvm_type, minimum
 from numgemm.core.dtypes import INT32, INT64, UINT8, DType
@@ -17,31 +17,29 @@ from numgemm.core.sizes import least
 from numgemm.gpu.common.commands import MAP_BYTES, Command, Place, command, slots
 from numgemm.gpu.common.kernel import WORD, Needs
 from numgemm.gpu.common.repack import Lines
-from numgemm.gpu.common.runs import VECTOR_BYTES, vector
+from numgemm.gpu.common.runs import VECTOR_BYTES, scalars, vector
 from numgemm.gpu.cuda.hopper import ptx
 from numgemm.gpu.cuda.hopper.matrices import Matrix, Tensor
 from numgemm.gpu.cuda.hopper.parameters import MAP_ADDRESSES
 from numgemm.gpu.cuda.hopper.tiles import BARRIER_BYTES
 from numgemm.gpu.cuda.toolchain.assembly import shared_start
-from numgemm.gpu.matrix.weights.stages import Sheet
-from numgemm.gpu.matrix.weights.transport import Course, Described, Ending, Filler, Transport, in_lockstep
+from numgemm.gpu.matrix.weights.transport import Course, Described, Ending, Transport, in_lockstep
 from numgemm.gpu.tiles.instructions import WARP
+from numgemm.gpu.tiles.pipeline import Pipeline
+from numgemm.gpu.tiles.sheets import Sheet
 
 
 class BoxCopies:
-    """One thread asks for each plane of a sheet as a box. A window's address is its last coordinate."""
+    """One thread asks for each plane of a sheet as a box."""
 
     def __init__(self, course: Course, fillers: int, readers: int = 1) -> None:
         self._course, gpu = course, course.gpu
         self._barriers = shared_start(gpu) + course.stages * course.stage_bytes
         self._maps = Value(gpu.builder.ptrtoint(gpu.parameters, llvm_type(INT64)), INT64)
-        a, b = (minimum(x.first_line + x.lines, x.sheet.lines) * x.sheet.chunks for x in course.windows)
+        a, b = (minimum(x.corner[1] + x.source.lines, x.sheet.lines) * x.sheet.chunks for x in course.windows)
         self._step_bytes = (a + b) * VECTOR_BYTES
         self.warp = ptx.uniform(gpu.thread() >> 5)
-        with when(gpu.thread() < course.stages):
-            ptx.init_barrier(self.filled(gpu.thread()), fillers)
-            ptx.init_barrier(self.emptied(gpu.thread()), readers)
-            ptx.publish_barriers()
+        ptx.init_ring_barriers(self._barriers, gpu.thread(), course.stages, fillers, readers)
         with when(gpu.thread() == WARP):
             ptx.prefetch_map(self._maps)
             ptx.prefetch_map(self._maps + MAP_BYTES)
@@ -66,38 +64,31 @@ class BoxCopies:
         course, shared = self._course, shared_start(self._course.gpu) + self.stage(step)
         with when(ptx.is_elected()):
             ptx.expect_bytes(self.filled(step), self._step_bytes)
-            for index, window in reversed(list(enumerate(course.windows))):
-                sheet, batch = window.sheet, cast(window.address, INT32)
-                first = window.first_byte + step * (sheet.chunks * VECTOR_BYTES)
+            for index, (sheet, _, (first, line, matrix)) in reversed(list(enumerate(course.windows))):
+                first += step * (sheet.chunks * VECTOR_BYTES)
                 for byte in range(0, sheet.chunks * VECTOR_BYTES, sheet.span * VECTOR_BYTES):
                     to, at = (
                         shared + (sheet.start + byte * sheet.lines),
-                        (first + byte, window.first_line, batch),
+                        (first + byte, line, cast(matrix, INT32)),
                     )
                     ptx.copy_box(to, self._maps + index * MAP_BYTES, at, self.filled(step), False)
 
+    def wait_until_filled(self, step: Value) -> None:
+        ptx.wait_for_barrier(self.filled(step), self.parity(step))
 
-class _BoxFiller(Filler):
-    def __init__(self, course: Course) -> None:
-        self._course, self._copies = course, BoxCopies(course, fillers=1)
-        self._fetched, self._awaited = Variable(constant(0, INT32)), Variable(constant(0, INT32))
+
+class _BoxPipeline(Pipeline):
+    def __init__(self, course: Course, copies: BoxCopies) -> None:
+        super().__init__(course.gpu, course.instruction, [], course.stages, course.stage_bytes)
+        self._steps, self._copies, self._fetched = course.steps, copies, Variable(constant(0, INT32))
 
     def fetch(self, stage: Value) -> None:
-        with when((self._copies.warp == 0) & (self._fetched.value < self._course.steps)):
+        with when((self._copies.warp == 0) & (self._fetched.value < self._steps)):
             self._copies.start(self._fetched.value)
         self._fetched.value += 1
 
-    def end_fetch(self) -> None:
-        pass
-
-    def await_step(self) -> None:
-        ptx.wait_for_barrier(
-            self._copies.filled(self._awaited.value), self._copies.parity(self._awaited.value)
-        )
-        self._awaited.value += 1
-
-    def close(self) -> None:
-        pass
+    def await_copies(self, pending: int) -> None:
+        """Each stage has a barrier for that, which its readers wait on as late as they can."""
 
 
 class ClusterEnding(Ending):
@@ -119,12 +110,8 @@ class ClusterEnding(Ending):
 
     def read(self, offsets: Sequence[Value], dtype: DType) -> Value:
         def of_all() -> Value:
-            total, start = Variable(constant(0, dtype, 4 * len(offsets))), shared_start(self._gpu)
-            for rank in loop(constant(0, INT32), self.ranks):
-                total.value += vector(
-                    [x for at in offsets for x in ptx.load_from_block(start + at, rank, dtype)]
-                )
-            return total.value
+            totals = ptx.sum_over_cluster([shared_start(self._gpu) + x for x in offsets], self.ranks, dtype)
+            return vector([x for total in totals for x in scalars(total)])
 
         return choose(self.ranks > 1, of_all, functools.partial(super().read, offsets, dtype))
 
@@ -147,7 +134,8 @@ class Boxes(Transport):
         return factor.k_stride == factor.dtype.itemsize and _bytes_of(factor) is not None
 
     def run(self, course: Course) -> None:
-        in_lockstep(course, _BoxFiller(course), ClusterEnding(course))
+        copies = BoxCopies(course, fillers=1)
+        in_lockstep(course, _BoxPipeline(course, copies), ClusterEnding(course), copies.wait_until_filled)
 
     def command(self, described: Described, factors: Sequence[Lines], sheets: Sequence[Sheet]) -> Command:
         loaded, grid, block, fields, shape, strides = described

@@ -11,12 +11,11 @@ from numgemm.core.dtypes import UINT32
 from numgemm.core.problems import A, B
 from numgemm.core.strides import ceil_div
 from numgemm.gpu.common.kernel import GpuTarget
-from numgemm.gpu.common.runs import assign
 from numgemm.gpu.cuda.hopper import ptx
-from numgemm.gpu.cuda.hopper.consumer import Variant
 from numgemm.gpu.cuda.hopper.tiles import LINE_BYTES
 from numgemm.gpu.cuda.toolchain.assembly import shared_start
-from numgemm.gpu.matrix.weights.multiplier import Multiplier, Piece, Sums
+from numgemm.gpu.matrix.weights.multiplier import Multiplier, Piece
+from numgemm.gpu.tiles.multipliers import BlockRows
 
 
 @dataclass(frozen=True)
@@ -29,24 +28,26 @@ class WarpGroupMultiplier(Multiplier):
         """If the words look equal, ptxas may fill three of their registers after a product has started."""
         return tuple(word | (gpu.thread() + size).view(UINT32) >> 31 for size in sizes[:4])
 
-    def start(self, gpu: GpuTarget, sums: Sums, piece: Piece, before: Callable[[], None]) -> None:
+    def start(self, gpu: GpuTarget, sums: BlockRows, piece: Piece, collect: Callable[[], None]) -> None:
         sheet, types, slices = piece.sheet, self.instruction.types, piece.blocks[::2]
         start = ((shared_start(gpu) + piece.stage & 0x3FFFF) >> 4) + piece.first_chunk * sheet.lines
-        spelling, half = Variant(types[A], types[B], gathers=True).spelling, ceil_div(len(slices), 2)
+        wgmma, half = ptx.Wgmma(types[A], types[B], gathers=True), ceil_div(len(slices), 2)
 
-        def operands(strip: int, block: int, chunk: int) -> tuple[Value, ...]:
+        def operands(line: int, block: int, chunk: int) -> tuple[Value, ...]:
             plane = sheet.start + (chunk // sheet.span * sheet.lines + piece.first_row) * LINE_BYTES
             b = ptx.slice_descriptor(start, plane, True, chunk % sheet.span // 2)
-            return *piece.weights(strip, block), *piece.weights(strip, block + 1), b
+            return *(piece.weights(line + i, block + k) for k in (0, 1) for i in (0, 1)), b
 
         for first in range(0, len(slices), half):
-            factors = [[operands(strip, *x) for x in slices[first:][:half]] for strip in range(len(sums))]
+            factors = {
+                line: [operands(line, *x) for x in slices[first:][:half]] for line in range(0, len(sums), 2)
+            }
             if not first:
-                before()
-            for cells, own in zip(sums, factors, strict=True):
-                keep = int(piece.keeps_sums or first > 0)
-                assign(cells, ptx.start_products([cell.value for cell in cells], *spelling, own, keep))
+                collect()
+            for line, own in factors.items():
+                ptx.start_block_products(
+                    sums[line : line + 2], wgmma, own, int(piece.keeps_sums or first > 0)
+                )
 
-    def end(self, sums: Sums) -> None:
-        cells = [cell for strip in sums for cell in strip]
-        assign(cells, ptx.wait_for_products([cell.value for cell in cells]))
+    def end(self, sums: BlockRows) -> None:
+        ptx.wait_for_block_products(sums)

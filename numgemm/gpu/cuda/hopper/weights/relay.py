@@ -13,7 +13,7 @@ from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value, constant, minimum, select
 from numgemm.core.dtypes import INT32, INT64
 from numgemm.gpu.common.kernel import Needs
-from numgemm.gpu.common.runs import assign
+from numgemm.gpu.common.runs import assign, values_of
 from numgemm.gpu.cuda.hopper import ptx
 from numgemm.gpu.cuda.hopper.weights.boxes import BoxCopies, Boxes, ClusterEnding
 from numgemm.gpu.matrix.weights.transport import Course
@@ -52,10 +52,10 @@ class Relay(Boxes):
                 ptx.arrive(copies.filled(step))
 
         def peek(step: Value) -> list[Value]:
-            ptx.wait_for_barrier(copies.filled(step), copies.parity(step))
+            copies.wait_until_filled(step)
             words = ptx.pinned(course.peek(copies.stage(step)))
             # This wait is over, but its branch keeps ptxas from putting that work off.
-            ptx.wait_for_barrier(copies.filled(step), copies.parity(step))
+            copies.wait_until_filled(step)
             return words
 
         def multiply() -> None:
@@ -63,7 +63,7 @@ class Relay(Boxes):
             peeked = [Variable(word) for word in peek(constant(0, INT32))]
             # No product may outlast a turn of this loop: ptxas would reuse the registers that it reads.
             for step in loop(constant(0, INT32), course.steps):
-                course.start(copies.stage(step), [cell.value for cell in peeked])
+                course.start(copies.stage(step), values_of(peeked))
                 coming = peek(minimum(step + 1, course.steps - 1))
                 course.end(copies.stage(step))
                 ptx.arrive(copies.emptied(step))
