@@ -69,6 +69,11 @@ class Product(NamedTuple):
     symmetric: bool = False
     group_sum: Formula = ()
 
+    @property
+    def shape(self) -> Shape:
+        """Of the result."""
+        return (*self.batch, self.m, self.n)
+
     def with_b_strides(self, matrix: Strides) -> Product:
         """With the strides of a packed `b`, which the whole batch shares."""
         strides = list(self.strides)

@@ -17,8 +17,9 @@ import numpy as np
 
 from numgemm.calls.tracing import faults
 from numgemm.calls.tracing.paths import PROBES, Path, Tracer
-from numgemm.calls.tracing.terms import COMPARISONS, FORMS, Term, lift
+from numgemm.calls.tracing.terms import FORMS, Term, lift
 from numgemm.core.dtypes import FLOAT64
+from numgemm.core.formula import COMPARISONS
 
 _BOOLS = (bool, np.bool_)
 _HANDLER = dis.opmap["PUSH_EXC_INFO"]  # begins each `except`, `finally` and `with`

@@ -9,9 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 from numgemm.core.dtypes import BOOL, FLOAT64
-from numgemm.core.formula import FormulaBuilder
+from numgemm.core.formula import COMPARISONS, FormulaBuilder
 
-COMPARISONS = ("ge", "gt", "le", "lt", "eq", "ne")
 _MAX_UNROLLED_POWER = 8
 
 

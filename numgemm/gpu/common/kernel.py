@@ -22,6 +22,7 @@ from numgemm.core.formula import Formula
 GLOBAL, LOCAL = 1, 3
 
 WORD = 8
+RESERVED_BYTES = 1024  # of local memory, which NVIDIA's driver keeps for each resident group
 
 
 class DeviceLimits(NamedTuple):

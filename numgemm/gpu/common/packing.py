@@ -16,6 +16,7 @@ from numgemm.lowering.operands import NumberPacker, Operand, Recipe
 from numgemm.lowering.program import Program, Work
 
 K_MAJOR = "k-major"
+LAYOUTS = None, K_MAJOR  # that a plan's `b` may come in
 
 _LINE_ALIGNMENT = 16
 

@@ -1,9 +1,13 @@
-"""Copies a factor with any strides into scratch, where its lines are aligned and run along K."""
+"""Copies a factor with any strides into scratch, where its lines are aligned and run along K.
+
+A copy can also convert elements that no instruction takes into 16-bit floats, whose sum they are. Those parts
+take turns, a plane at a time.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -11,17 +15,20 @@ from numgemm.codegen.control import when
 from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value, minimum, select
 from numgemm.core.arena import ALIGNMENT
-from numgemm.core.dtypes import INT32, INT64, DType
+from numgemm.core.dtypes import BFLOAT16, FLOAT8S, FLOAT16, FLOAT32, INT16, INT32, INT64, DType, largest
 from numgemm.core.problems import A, B, Product
 from numgemm.core.strides import MAX_DIMENSIONS, Shape, Strides, ceil_div, dense, round_up, stretch
 from numgemm.gpu.common.arguments import COLUMNS, ROWS, Arguments, Block, divide
 from numgemm.gpu.common.commands import Grid, Launch, Place, Section, command
 from numgemm.gpu.common.family import Machine
 from numgemm.gpu.common.kernel import GpuTarget, Kernel, Needs
-from numgemm.gpu.common.runs import VECTOR_BYTES, load_element, store_words, to_words
+from numgemm.gpu.common.runs import VECTOR_BYTES, load_element, split_floats, store_words, to_words
 
 UNIT = 32  # elements of K that neighbouring threads copy, and so whole sectors of memory
 PLANE = 64  # elements of K, which in 16 bits fill the width of a sheet's plane
+
+# The type of the parts, and their number. Beside groups, an int16 is a byte less its zero point.
+CONVERSIONS = {FLOAT32: (BFLOAT16, 3), INT16: (FLOAT16, 1), **dict.fromkeys(FLOAT8S, (FLOAT16, 1))}
 
 _THREADS = 256
 _COPY, _SOURCE = 0, 1
@@ -41,21 +48,30 @@ class Lines:
     line_stride: int
     k_stride: int
     is_packed: bool = False
+    converts: bool = False  # whether it is read only from a copy in parts
 
     @classmethod
-    def of(cls, problem: Product) -> tuple[Self, Self]:
+    def of(cls, problem: Product, converted: Container[int] = ()) -> tuple[Self, Self]:
+        """`converted` names slots."""
         *a_batch, a_line, a_k = problem.strides[A]
         *b_batch, b_k, b_line = problem.strides[B]
-        packed = problem.b_layout is not None
-        return (
-            cls(problem.dtypes[A], problem.batch, problem.m, problem.k, tuple(a_batch), a_line, a_k),
-            cls(problem.dtypes[B], problem.batch, problem.n, problem.k, tuple(b_batch), b_line, b_k, packed),
-        )
+        a = problem.dtypes[A], problem.batch, problem.m, problem.k, tuple(a_batch), a_line, a_k
+        b = problem.dtypes[B], problem.batch, problem.n, problem.k, tuple(b_batch), b_line, b_k
+        return cls(*a, False, A in converted), cls(*b, problem.b_layout is not None, B in converted)
 
     @property
     def stored_batch(self) -> Shape:
         """`batch`, with 1 where the matrix is broadcast."""
         return tuple(n if stride else 1 for n, stride in zip(self.batch, self.batch_strides, strict=True))
+
+    @property
+    def stored_bytes(self) -> int:
+        return math.prod(self.stored_batch) * self.lines * self.k * self.dtype.itemsize
+
+    @property
+    def is_along_k(self) -> bool:
+        """Whether its memory is denser along K than across the lines."""
+        return self.line_stride == 0 or 0 < abs(self.k_stride) <= abs(self.line_stride)
 
     @property
     def is_broadcast(self) -> bool:
@@ -66,37 +82,33 @@ class Lines:
         """A packed matrix has zeros up to the end of a chunk."""
         return self.line_stride // self.dtype.itemsize if self.is_packed else self.k
 
+    def has_chunks(self, along_k: bool) -> bool:
+        """Whether it can be read 16 bytes at a time in that direction, if its address is aligned."""
+        axes = (self.readable_k, self.k_stride), (self.lines, self.line_stride)
+        (width, step), (_, pitch) = axes if along_k else axes[::-1]
+        is_whole = not math.gcd(width * step, pitch, *self.batch_strides) % VECTOR_BYTES
+        return step == self.dtype.itemsize and is_whole
+
     @property
     def padded_k(self) -> int:
         """A copy's lines are padded with zeros."""
-        return round_up(self.k, UNIT)
-
-    @property
-    def copy_type(self) -> DType:
-        return self.dtype
-
-    @property
-    def copy_shape(self) -> Shape:
-        return (*self.stored_batch, self.lines, self.padded_k)
+        return round_up(self.k, PLANE if self.converts else UNIT)
 
     @property
     def copy_bytes(self) -> int:
-        return math.prod(self.copy_shape) * self.copy_type.itemsize
+        return self.copied().stored_bytes
 
     def copied(self) -> Self:
-        dtype, shape = self.copy_type, self.copy_shape
+        dtype, parts = CONVERSIONS[self.dtype] if self.converts else (self.dtype, 1)
+        shape = (*self.stored_batch, self.lines, self.padded_k * parts)
         *batch_strides, line, k = stretch(shape, dense(shape, dtype.itemsize), len(shape))
         return type(self)(dtype, self.batch, self.lines, shape[-1], tuple(batch_strides), line, k)
-
-
-def strides_of(a: Lines, b: Lines) -> tuple[Strides, Strides]:
-    """As a product lists them."""
-    return (*a.batch_strides, a.line_stride, a.k_stride), (*b.batch_strides, b.k_stride, b.line_stride)
 
 
 @dataclass(frozen=True)
 class Repack(Kernel):
     dtype: DType
+    converts: bool = False
 
     @property
     def needs(self) -> Needs:
@@ -115,21 +127,21 @@ class Repack(Kernel):
         units, bands = matrix.padded_k // UNIT, ceil_div(matrix.lines, 1 << shift)
         count = math.prod(matrix.stored_batch) * bands * units << shift
         shape = (*matrix.stored_batch, matrix.lines, matrix.k)
-        source = (*matrix.batch_strides, matrix.line_stride, matrix.k_stride)
-        strides = dense(matrix.copy_shape, matrix.copy_type.itemsize), source
+        strides = [(*x.batch_strides, x.line_stride, x.k_stride) for x in (matrix.copied(), matrix)]
         groups = ceil_div(count * UNIT // self.run_length, _THREADS)
         return groups, BLOCK.encode((count, shift, units, bands), shape, strides)
 
     def emit(self, gpu: GpuTarget) -> None:
-        def store(line: Value, first: Value, elements: Sequence[Value]) -> None:
-            store_words(line + first * self.dtype.itemsize, to_words(elements))
+        self.copy(Arguments(gpu, BLOCK), gpu.group(), self._parts)
 
-        self.copy(Arguments(gpu, BLOCK), gpu.group(), store)
+    def _parts(self, elements: Sequence[Value]) -> list[list[Value]]:
+        if not self.converts:
+            return [to_words(elements)]
+        dtype, count = CONVERSIONS[self.dtype]
+        return split_floats([cast(x, FLOAT32) for x in elements], dtype, count, largest(dtype))
 
-    def copy(
-        self, arguments: Arguments, group: Value, store: Callable[[Value, Value, list[Value]], None]
-    ) -> None:
-        """`store` takes the address of a line in the copy, the place of a run in it, and that run."""
+    def copy(self, arguments: Arguments, group: Value, encode: Callable[..., list[list[Value]]]) -> None:
+        """`encode` takes a run's elements, and gives the words of each part."""
         count, shift, units, bands = arguments.fields()
         lines, k = arguments.size(ROWS), arguments.size(COLUMNS)
         line_stride, k_stride = arguments.stride(_SOURCE, ROWS), arguments.stride(_SOURCE, COLUMNS)
@@ -149,23 +161,21 @@ class Repack(Kernel):
             for place in range(self.run_length):
                 x = load_element(select(left > place, start + k_stride * place, start), self.dtype)
                 elements.append(select(left > place, x, 0))
-            store(copy + line * arguments.stride(_COPY, ROWS), first, elements)
+            parts, size = encode(elements), 2 if self.converts else self.dtype.itemsize
+            at = first + (first - first % PLANE) * (len(parts) - 1)
+            for part, words in enumerate(parts):
+                store_words(copy + line * arguments.stride(_COPY, ROWS) + (at + part * PLANE) * size, words)
 
 
-def store_parts(line: Value, first: Value, parts: Sequence[Sequence[Value]]) -> None:
-    """A run of a copy whose elements are sums of 16-bit parts. Those take turns, a plane at a time."""
-    inside = first % PLANE
-    start = line + ((first - inside) * len(parts) + inside) * 2
-    for part, words in enumerate(parts):
-        store_words(start + part * PLANE * 2, words)
-
-
-def after_copies(machine: Machine, copies: Mapping[int, tuple[Repack, Lines]], launch: Launch) -> Launch:
+def after_copies(
+    machine: Machine, copies: Mapping[int, Lines], launch: Launch, kind: type[Repack] = Repack
+) -> Launch:
     """`launch` reads a copy of the factor in each of those slots."""
     if not copies:
         return launch
     commands, places, end = [], {}, launch.spare
-    for slot, (kernel, matrix) in copies.items():
+    for slot, matrix in copies.items():
+        kernel = kind(matrix.dtype, matrix.converts)
         groups, fixed = kernel.describe(matrix)
         commands.append(command(machine.load(kernel), Grid(groups), end, Place(slot), fixed))
         places[slot], end = end, end + round_up(matrix.copy_bytes, ALIGNMENT)

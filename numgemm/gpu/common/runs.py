@@ -15,9 +15,10 @@ from llvmlite import ir
 from numgemm.codegen.control import Variable, branch, in_memory, load, store, when
 from numgemm.codegen.convert import cast
 from numgemm.codegen.evaluate import evaluate
+from numgemm.codegen.maths.floats import clamp
 from numgemm.codegen.target import builder, current
-from numgemm.codegen.values import Value, constant, llvm_type, minimum, select
-from numgemm.core.dtypes import BOOL, INT32, INT64, UINT32, DType, integer, raw_type
+from numgemm.codegen.values import Value, ValueLike, constant, llvm_type, minimum, select
+from numgemm.core.dtypes import BOOL, FLOAT32, INT32, INT64, UINT32, DType, integer, raw_type
 from numgemm.core.formula import Formula, loaded_slots
 from numgemm.core.problems import OUT
 from numgemm.gpu.common.arguments import COLUMNS, Arguments, Strided
@@ -96,6 +97,21 @@ def rounded_pairs(floats: Sequence[Value], dtype: DType) -> list[Value]:
         word = current().round_pair(low, high, dtype)
         words += to_words([cast(low, dtype), cast(high, dtype)]) if word is None else [word]
     return words
+
+
+def split_floats(
+    floats: Sequence[Value], dtype: DType, count: int, most: ValueLike | None = None
+) -> list[list[Value]]:
+    """The words of `count` parts in a 16-bit type, the largest first. Three of bfloat16 add up exactly.
+
+    No part but the last exceeds `most`. So none is rounded up to infinity, and an infinity is in the last.
+    """
+    parts = []
+    for left in reversed(range(count)):
+        kept = [clamp(x, -most, most) for x in floats] if left and most is not None else floats
+        parts.append(rounded_pairs(kept, dtype))
+        floats = [x - cast(y, FLOAT32) for x, y in zip(floats, from_words(parts[-1], dtype), strict=True)]
+    return parts
 
 
 def from_words(words: Sequence[Value], dtype: DType) -> list[Value]:

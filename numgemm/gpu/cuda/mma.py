@@ -1,4 +1,4 @@
-"""NVIDIA's `mma.sync` instructions, which every GPU from compute capability 7.5 has."""
+"""NVIDIA's `mma.sync` instructions, which every GPU from compute capability 7.5 has, and their tiles."""
 
 from __future__ import annotations
 
@@ -29,6 +29,10 @@ from numgemm.gpu.matrix.attention.family import MatrixAttention
 from numgemm.gpu.matrix.attention.kernel import MatrixAttentionKernel
 from numgemm.gpu.matrix.family import MatrixProducts
 from numgemm.gpu.matrix.kernel import MatrixTile
+from numgemm.gpu.matrix.weights.design import WeightTile
+from numgemm.gpu.matrix.weights.family import WeightProducts
+from numgemm.gpu.matrix.weights.multiplier import Multiplier
+from numgemm.gpu.matrix.weights.transport import Transport
 from numgemm.gpu.tiles.instructions import WORDS, Instruction, Spread
 
 _TURING, _AMPERE, _ORIN, _ADA, _HOPPER = (7, 5), (8, 0), (8, 7), (8, 9), (9, 0)
@@ -53,6 +57,15 @@ _TABLE = (
     (_AMPERE, "m16n8k32", _BYTES, _NARROW, (_SQUARE, _DEEP, _TALL)),
     (_TURING, "m16n8k8", [(FLOAT32, FLOAT16, FLOAT16)], _NARROW, (_TALL, _ONE, _TALL)),
     (_TURING, "m8n8k16", _BYTES, _NARROW, (_ONE, _ONE, _ONE)),
+)
+
+WEIGHT_TILES = (
+    WeightTile(8, 64, 2, 4, resident=2),
+    WeightTile(16, 64, 2, 4, resident=2),
+    WeightTile(16, 32, 1, 4, resident=2),
+    WeightTile(32, 128, 4, resident=2),
+    WeightTile(64, 128, 4, resident=2),
+    WeightTile(128, 256, 8),
 )
 
 
@@ -120,6 +133,13 @@ def beside_wgmma() -> MatrixProducts:
     """The one type that Hopper's own instructions lack."""
     whole = family(_HOPPER)
     return replace(whole, instructions=tuple(x for x in whole.instructions if x.types in _DOUBLES))
+
+
+@functools.cache
+def weights(capability: Capability) -> WeightProducts:
+    multipliers = tuple(map(Multiplier, family(capability).instructions))
+    choices = tuple((tile, Transport(), multipliers) for tile in WEIGHT_TILES)
+    return WeightProducts("sm_{}{} weights".format(*capability), choices)
 
 
 def _in_short_steps(kernel: MatrixAttentionKernel) -> MatrixAttentionKernel:

@@ -23,7 +23,7 @@ from numgemm.gpu.common.binaries import installed_version
 from numgemm.gpu.common.commands import Loaded
 from numgemm.gpu.common.family import Family
 from numgemm.gpu.common.kernel import DeviceLimits, Kernel
-from numgemm.gpu.cuda import graphs, launcher, mma, streams, weights
+from numgemm.gpu.cuda import graphs, launcher, mma, streams
 from numgemm.gpu.cuda.hopper import attention as hopper_attention
 from numgemm.gpu.cuda.hopper import weights as hopper_weights
 from numgemm.gpu.cuda.hopper.backend import TensorCores
@@ -107,11 +107,10 @@ class CudaSite(GpuSite):
 
     def _products(self, most_copied: float) -> tuple[Family, ...]:
         """On tensor cores."""
-        gpu = self.gpu
+        families: tuple[Any, ...] = mma.family(self.gpu.capability), mma.weights(self.gpu.capability)
         if self._is_hopper:
-            families: tuple[Any, ...] = TensorCores(gpu), mma.beside_wgmma(), hopper_weights.family()
-            return tuple(replace(x, most_copied=most_copied) for x in families)
-        return tuple(replace(x.family(gpu.capability), most_copied=most_copied) for x in (mma, weights))
+            families = TensorCores(self.gpu), mma.beside_wgmma(), hopper_weights.family()
+        return tuple(replace(x, most_copied=most_copied) for x in families)
 
     @property
     def families(self) -> tuple[Family, ...]:

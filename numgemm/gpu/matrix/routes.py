@@ -11,8 +11,8 @@ from numgemm.core.problems import A, Product
 from numgemm.core.strides import ceil_div
 from numgemm.gpu.common.kernel import DeviceLimits
 from numgemm.gpu.common.repack import Lines
-from numgemm.gpu.common.runs import VECTOR_BYTES
 from numgemm.gpu.matrix.kernel import MatrixTile
+from numgemm.gpu.matrix.offers import Route
 from numgemm.gpu.portable import routes as portable
 from numgemm.gpu.tiles.instructions import Instruction
 from numgemm.gpu.tiles.panels import STEP_BYTES
@@ -35,10 +35,7 @@ _TILED_START, _TILED_RATE = 7.4, 130_000
 _LAUNCH = 6.0  # of a further kernel: 3.2 on the device, and a little for what it costs the host
 
 
-class MatrixRoute(NamedTuple):
-    tile: MatrixTile
-    shares: int = 1  # of K
-    copies: tuple[bool, bool] = (False, False)  # whether `a` and `b` are repacked first
+MatrixRoute = Route[MatrixTile]
 
 
 def orders(instruction: Instruction, lines: int) -> list[bool]:
@@ -47,18 +44,7 @@ def orders(instruction: Instruction, lines: int) -> list[bool]:
 
 
 def along_k(factor: Lines, instruction: Instruction, lines: int) -> bool:
-    is_denser = factor.line_stride == 0 or 0 < abs(factor.k_stride) <= abs(factor.line_stride)
-    return is_denser or False not in orders(instruction, lines)
-
-
-def has_chunks(factor: Lines, is_along_k: bool) -> bool:
-    """Whether a panel can read it 16 bytes at a time, if its address is aligned."""
-    axes = (factor.readable_k, factor.k_stride), (factor.lines, factor.line_stride)
-    (width, step), (_, pitch) = axes if is_along_k else axes[::-1]
-    return (
-        step == factor.dtype.itemsize
-        and not math.gcd(width * step, pitch, *factor.batch_strides) % VECTOR_BYTES
-    )
+    return factor.is_along_k or False not in orders(instruction, lines)
 
 
 def share_length(problem: Product, shares: int) -> int:
@@ -99,7 +85,7 @@ def _estimates(
         busiest, summing = ceil_div(tiles * shares, limits.units), _sum_time(problem, shares, limits)
         for a, b in itertools.product(*ways):
             kernel = math.hypot(_group_time(problem, tile, shares, busiest, a.gathered + b.gathered), memory)
-            yield MatrixRoute(tile, shares, (a.copies, b.copies)), a.time + b.time + kernel + summing
+            yield Route(tile, shares, (a.copies, b.copies)), a.time + b.time + kernel + summing
 
 
 class _Way(NamedTuple):
@@ -113,7 +99,7 @@ class _Way(NamedTuple):
 def _ways(
     factor: Lines, instruction: Instruction, lines: int, aligned: bool, limits: DeviceLimits
 ) -> list[_Way]:
-    if aligned and has_chunks(factor, along_k(factor, instruction, lines)):
+    if aligned and factor.has_chunks(along_k(factor, instruction, lines)):
         return [_Way()]
     copy = _Way(copies=True, time=_LAUNCH + factor.copy_bytes / (_COPY_RATE * limits.units))
     return [_Way(gathered=lines), *[copy] * (not factor.is_broadcast)]
@@ -130,12 +116,11 @@ def _group_time(problem: Product, tile: MatrixTile, shares: int, groups: int, ga
 
 
 def _memory_time(problem: Product, limits: DeviceLimits) -> float:
-    read = sum(math.prod(x.stored_batch) * x.lines * x.k * x.dtype.itemsize for x in Lines.of(problem))
-    return read / (_MEMORY_RATE * limits.units)
+    return sum(x.stored_bytes for x in Lines.of(problem)) / (_MEMORY_RATE * limits.units)
 
 
 def _sum_time(problem: Product, shares: int, limits: DeviceLimits) -> float:
-    written = shares * math.prod(problem.batch) * problem.m * problem.n * problem.accumulator.itemsize
+    written = shares * math.prod(problem.shape) * problem.accumulator.itemsize
     return _LAUNCH + written / (_SHARE_RATE * limits.units) if shares > 1 else 0
 
 

@@ -31,6 +31,10 @@ class Lists(NamedTuple):
     number: Any
     room: Any
 
+    def put(self, place: Value, value: Value, column: Value) -> None:
+        store_element(self.values + place * value.dtype.itemsize, value)
+        store_element(self.columns + place * WORD, column)
+
 
 class Progress(NamedTuple):
     """The best of the blocks so far: a list for each row, with room for `kept`."""
@@ -84,11 +88,6 @@ def _beats(x: Sequence[Value], y: Sequence[Value]) -> Value:
 
 def _chosen(condition: Value, x: Sequence[Value], y: Sequence[Value]) -> list[Value]:
     return [select(condition, *pair) for pair in zip(x, y, strict=True)]
-
-
-def _put(lists: Lists, place: Value, value: Value, column: Value) -> None:
-    store_element(lists.values + place * value.dtype.itemsize, value)
-    store_element(lists.columns + place * WORD, column)
 
 
 @dataclass(frozen=True)
@@ -145,7 +144,7 @@ class ShortlistKernel(_RankingKernel):
             must_look.value = enters & (column == offer[1].value)
             with when(must_look.value):
                 place = gpu.group() * lists.room + count.value
-                _put(lists, place, element(column), in_row)
+                lists.put(place, element(column), in_row)
             assign(taken, (key, column))
             count.value += cast(enters, INT64)
             goes_on.value = enters & (count.value < lists.room)
@@ -214,4 +213,4 @@ class MergeKernel(_RankingKernel):
                     rank.value += low.value
                     turn.value += 1
                 with when(rank.value < merged.room):
-                    _put(merged, target * merged.room + rank.value, value, mine[1])
+                    merged.put(target * merged.room + rank.value, value, mine[1])

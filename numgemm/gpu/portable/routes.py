@@ -5,6 +5,7 @@ The figures are ratios to cuBLAS in float32 on an H100 or H200, for M x K x N.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from numgemm.core.dtypes import DType
@@ -15,6 +16,7 @@ from numgemm.gpu.common import packing
 from numgemm.gpu.common.costs import cheapest
 from numgemm.gpu.common.family import floor_power_of_two
 from numgemm.gpu.common.kernel import DeviceLimits
+from numgemm.gpu.common.repack import Lines
 from numgemm.gpu.common.runs import vector_bytes
 from numgemm.gpu.portable.direct import Patch
 from numgemm.gpu.portable.tiled import Tile
@@ -73,14 +75,13 @@ def plain_strides(problem: Product) -> Product:
     return problem.with_b_strides((dtype.itemsize, packing.pitch(problem.k, dtype)))
 
 
-def order(problem: Product, slot: int, lanes: int) -> FactorOrder:
-    """`vectors` says whether the strides and sizes allow runs of `lanes`."""
-    dtype, (down, across) = problem.dtypes[slot], problem.strides[slot][-2:]
-    lines, line, k = (problem.m, down, across) if slot == A else (problem.n, across, down)
-    along_k = line == 0 or 0 < abs(k) <= abs(line)
-    near, far = (k, line) if along_k else (line, k)
-    whole = (along_k or lines % lanes == 0) and (problem.group_size % lanes == 0 or slot == A)
-    return FactorOrder(along_k, whole and near == dtype.itemsize and far % vector_bytes(dtype, lanes) == 0)
+def orders(problem: Product, lanes: int) -> Iterator[FactorOrder]:
+    """Of `a` and `b`. `vectors` says whether the strides and sizes allow runs of `lanes`."""
+    for slot, x in enumerate(Lines.of(problem), A):
+        near, far = (x.k_stride, x.line_stride) if x.is_along_k else (x.line_stride, x.k_stride)
+        whole = (x.is_along_k or x.lines % lanes == 0) and (problem.group_size % lanes == 0 or slot == A)
+        is_aligned = near == x.dtype.itemsize and far % vector_bytes(x.dtype, lanes) == 0
+        yield FactorOrder(x.is_along_k, whole and is_aligned)
 
 
 def plain_patch(accumulator: DType, limits: DeviceLimits) -> Patch:
@@ -134,7 +135,7 @@ def choose(problem: Product, limits: DeviceLimits) -> PortableRoute:
     if not tiles or least(m, n) <= _SKINNY or greatest(m, n) <= _TINY:
         patch = plain_patch(problem.accumulator, limits)
         shares = _shares(count_tiles(problem, patch), shared_k * 16 // _TEAM_THREADS, limits)
-        streams = all(order(problem, slot, TOKEN.depth) == (True, True) for slot in (A, B))
+        streams = all(map(all, orders(problem, TOKEN.depth)))
         if m == shares == 1 and k >= 16 * TOKEN.depth and streams and _has_token_kernel(problem, limits):
             return _token(limits)
         return PortableRoute(patch, shares)

@@ -136,7 +136,7 @@ class _BlockWalk:
     def __init__(self, machine: Machine, products: tuple[Family, ...], problem: Selection) -> None:
         product, blocks = problem.product, _blocks(problem)
         self._machine, self._problem, self._blocks = machine, problem, blocks
-        self._steps, whole = _steps(product)[A:], (*product.batch, product.m, product.n)
+        self._steps, whole = _steps(product)[A:], product.shape
         self._starts = [
             [*range(0, size - side, side), size - side]
             for size, side in zip(whole, blocks.shape, strict=True)

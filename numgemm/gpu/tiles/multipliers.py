@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from numgemm.codegen.control import Variable
-from numgemm.codegen.convert import cast
-from numgemm.codegen.maths.floats import clamp
-from numgemm.codegen.values import Value, ValueLike, constant
-from numgemm.core.dtypes import FLOAT32, UINT32, DType, integer
+from numgemm.codegen.values import Value, constant
+from numgemm.core.dtypes import UINT32, DType, integer
 from numgemm.core.problems import OUT, A, B
 from numgemm.gpu.common.kernel import GpuTarget
-from numgemm.gpu.common.runs import VECTOR_BYTES, assign, from_words, rounded_pairs, values_of
+from numgemm.gpu.common.runs import VECTOR_BYTES, assign, values_of
 from numgemm.gpu.tiles.instructions import BLOCK_LINES, WARP, WORDS, Instruction
 from numgemm.gpu.tiles.sheets import Sheet
 
@@ -39,21 +37,6 @@ def multiply(instruction: Instruction, sums: BlockRows, a: Factor, b: Factor, li
         right = [b(column + i, k * a_bytes // b_bytes + j) for i, j in instruction.b_blocks]
         left = [a(row + i, k + j) for i, j in instruction.a_blocks]
         assign(cells, instruction.multiply(values_of(cells), left, right))
-
-
-def split_floats(
-    floats: Sequence[Value], dtype: DType, count: int, most: ValueLike | None = None
-) -> list[list[Value]]:
-    """The words of `count` parts in a 16-bit type, the largest first. Three of bfloat16 add up exactly.
-
-    No part but the last exceeds `most`. So none is rounded up to infinity, and an infinity is in the last.
-    """
-    parts = []
-    for left in reversed(range(count)):
-        kept = [clamp(x, -most, most) for x in floats] if left and most is not None else floats
-        parts.append(rounded_pairs(kept, dtype))
-        floats = [x - cast(y, FLOAT32) for x, y in zip(floats, from_words(parts[-1], dtype), strict=True)]
-    return parts
 
 
 class Fragments:

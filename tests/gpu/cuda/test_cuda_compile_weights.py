@@ -3,7 +3,7 @@
 import pytest
 
 import numgemm as ng
-from numgemm.gpu.cuda import weights
+from numgemm.gpu.cuda import mma
 from numgemm.gpu.cuda.hopper import weights as hopper_weights
 from numgemm.gpu.matrix.weights.kernel import WeightKernel
 from tests.gpu.cuda.generations import Generation, assert_no_spills
@@ -14,7 +14,7 @@ HOPPER = (9, 0)
 
 class WithWeights(Generation):
     def __init__(self, capability):
-        family = hopper_weights.family() if capability == HOPPER else weights.family(capability)
+        family = hopper_weights.family() if capability == HOPPER else mma.weights(capability)
         super().__init__(capability, family)
 
     @property

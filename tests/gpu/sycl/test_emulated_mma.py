@@ -7,10 +7,13 @@ import numpy as np
 import pytest
 
 from numgemm.gpu.common.kernel import DeviceLimits
-from numgemm.gpu.cuda import mma, weights
+from numgemm.gpu.cuda import mma
 from numgemm.gpu.matrix.attention import family as attention
 from numgemm.gpu.matrix.selection import routes as selection
 from numgemm.gpu.matrix.selection.family import MatrixSelections
+from numgemm.gpu.matrix.weights.family import WeightProducts
+from numgemm.gpu.matrix.weights.multiplier import Multiplier
+from numgemm.gpu.matrix.weights.transport import Transport
 from numgemm.gpu.site import GpuSite
 from numgemm.gpu.sycl.sites import SyclSite
 from numgemm.gpu.sycl.target import SyclTarget
@@ -33,12 +36,10 @@ def gpu(request, capability):
     backend = devices.opened(request, "sycl")
     products = mma.family(capability)
     products = dataclasses.replace(products, instructions=tuple(map(EmulatedMma.of, products.instructions)))
-    multipliers = tuple(map(weights.Multiplier, products.instructions))
+    multipliers = tuple(map(Multiplier, products.instructions))
     families = (
         products,
-        weights.WeightProducts(
-            "weights", tuple((x, weights.Transport(), multipliers) for x in weights.TILES)
-        ),
+        WeightProducts("weights", tuple((x, Transport(), multipliers) for x in mma.WEIGHT_TILES)),
         MatrixSelections(products),
         attention.MatrixAttention("mma", products.instructions, None),
     )

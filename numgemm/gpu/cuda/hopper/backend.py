@@ -99,8 +99,7 @@ def _product(
 
 def _launch(machine: Machine, gpu: Device, problem: Product, route: HopperRoute, *aligned: bool) -> Launch:
     product, copied = _product(machine, gpu, problem, route, *aligned)
-    copies = {slot: (HopperRepack(x.dtype), x) for slot, x in copied.items()}
-    return after_copies(machine, copies, Launch(_name(machine, route), [product]))
+    return after_copies(machine, copied, Launch(_name(machine, route), [product]), HopperRepack)
 
 
 def _in_three_parts(machine: Machine, gpu: Device, problem: Product, route: HopperRoute) -> Launch:

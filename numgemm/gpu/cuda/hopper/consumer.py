@@ -12,7 +12,7 @@ from numgemm.core.dtypes import FLOAT8S, FLOAT32, FLOATS, HALVES, INT32, DType
 from numgemm.core.problems import A, B
 from numgemm.gpu.common.arguments import Strided
 from numgemm.gpu.common.runs import assign, load_element, to_words, values_of
-from numgemm.gpu.cuda.hopper import ptx, splitting
+from numgemm.gpu.cuda.hopper import ptx
 from numgemm.gpu.cuda.hopper.parameters import Parameters
 from numgemm.gpu.cuda.hopper.ptx import Factors, Wgmma
 from numgemm.gpu.cuda.hopper.schedule import Ring, Schedule
@@ -21,6 +21,7 @@ from numgemm.gpu.cuda.hopper.tiles import (
     BOX_BYTES,
     LINE_BYTES,
     SLICES,
+    TERMS,
     WARP_ROWS,
     HopperTile,
     depth,
@@ -173,7 +174,7 @@ class Consumer:
 
     def _factors(self, variant: Wgmma, column: int = 0) -> list[tuple[Value, Value]]:
         """The descriptors of each slice of this stage. A `column` needs a `b` whose K is contiguous."""
-        terms = splitting.TERMS if variant.a == FLOAT32 else [(0, 0)]
+        terms = TERMS if variant.a == FLOAT32 else [(0, 0)]
         b = (self._ring.data & 0x3FFFF) >> 4
         a = b + (self._schedule.warp >> 2) * (BOX_BYTES >> 4)
         return [

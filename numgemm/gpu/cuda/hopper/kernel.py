@@ -16,12 +16,11 @@ from dataclasses import dataclass
 from numgemm.codegen.control import branch, when
 from numgemm.core.dtypes import FLOAT32, DType
 from numgemm.core.formula import Formula
-from numgemm.core.problems import A, B
 from numgemm.gpu.common.kernel import WORD, GpuTarget, Kernel, Needs
 from numgemm.gpu.cuda.hopper import ptx
 from numgemm.gpu.cuda.hopper.consumer import Consumer, variants
 from numgemm.gpu.cuda.hopper.epilogue import Epilogue
-from numgemm.gpu.cuda.hopper.parameters import Parameters, block_for
+from numgemm.gpu.cuda.hopper.parameters import Parameters, block_for, prefetch_maps
 from numgemm.gpu.cuda.hopper.producer import Producer
 from numgemm.gpu.cuda.hopper.ranges import Record
 from numgemm.gpu.cuda.hopper.schedule import Ring, Schedule
@@ -78,8 +77,7 @@ class TensorCoreProduct(Kernel):
                 epilogue.run(sums, self.epilogue, self.out)
 
         with when(gpu.thread() == 32):
-            ptx.prefetch_map(parameters.tensor_map(A))
-            ptx.prefetch_map(parameters.tensor_map(B))
+            prefetch_maps(gpu)
         ring.initialise(gpu.thread(), schedule.pair * tile.consumer_warps)
         gpu.barrier()
         with when(schedule.pair > 1):

@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from numgemm.core.dtypes import BOOL, HALVES, DType
+from numgemm.core.dtypes import BOOL, FLOAT32, HALVES
 from numgemm.core.problems import A, B, Product
 from numgemm.core.sizes import greatest, least
 from numgemm.core.strides import Shape, Strides, round_up
 from numgemm.gpu.common.commands import Place, TensorMap, Tiling
 from numgemm.gpu.common.repack import Lines
 from numgemm.gpu.common.runs import VECTOR_BYTES
-from numgemm.gpu.cuda.hopper.tiles import BOX, LINE_BYTES, depth, part_type, parts
+from numgemm.gpu.cuda.hopper.tiles import BOX, LINE_BYTES
 
 MAX_SIZE = 2**31 - 1024  # coordinates are int32, and tiles reach past the edge
 MAX_STRIDE = 2**40 - 1
@@ -37,20 +37,6 @@ class Tensor(NamedTuple):
 
 
 class Matrix(Lines):
-    """With parts, each step of K in a copy holds all of them, one after the other."""
-
-    @property
-    def padded_k(self) -> int:
-        return super().padded_k if parts(self.dtype) == 1 else round_up(self.k, depth(self.dtype))
-
-    @property
-    def copy_type(self) -> DType:
-        return part_type(self.dtype)
-
-    @property
-    def copy_shape(self) -> Shape:
-        return (*self.stored_batch, self.lines, parts(self.dtype) * self.padded_k)
-
     def of_copy(self) -> Tensor:
         tensor = self.copied()._tensor(True)
         assert tensor is not None
@@ -59,7 +45,7 @@ class Matrix(Lines):
     def in_place(self) -> Tensor | None:
         """None if it needs a copy even when its address is aligned."""
         # A caller's bool may be any byte.
-        if parts(self.dtype) > 1 or (self.dtype == BOOL and not self.is_packed):
+        if self.converts or (self.dtype == BOOL and not self.is_packed):
             return None
         # wgmma transposes 16-bit operands only.
         return self._tensor(True) or (self._tensor(False) if self.dtype in HALVES else None)
@@ -84,7 +70,8 @@ class Matrix(Lines):
         return Tensor(size, k_major, sizes, (pitch, unit), steps)
 
 
-factors = Matrix.of
+def factors(problem: Product) -> tuple[Matrix, Matrix]:
+    return Matrix.of(problem, (A, B) if problem.dtypes[A] == FLOAT32 else ())
 
 
 def transposed_slots(problem: Product) -> list[int]:

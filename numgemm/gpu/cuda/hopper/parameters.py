@@ -10,14 +10,16 @@ from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 from numgemm.codegen.convert import cast
-from numgemm.codegen.values import Value, constant
+from numgemm.codegen.values import Value, llvm_type
 from numgemm.core.dtypes import INT32, INT64
-from numgemm.core.problems import A, Product
+from numgemm.core.problems import A, B, Product
 from numgemm.core.strides import MAX_DIMENSIONS, Strides
 from numgemm.gpu.common.arguments import Arguments, Block, Strided
 from numgemm.gpu.common.commands import MAP_BYTES, Section
 from numgemm.gpu.common.kernel import WORD, GpuTarget
+from numgemm.gpu.cuda.toolchain.assembly import emit
 
+HEAD = 2 * MAP_BYTES // WORD
 MAP_ADDRESSES = (0, 0)
 
 Integer = TypeVar("Integer", int, Value)
@@ -43,23 +45,28 @@ class Sizes(NamedTuple, Generic[Integer]):
     variant: Integer  # of the wgmma instruction
 
 
+def tensor_map(gpu: GpuTarget, slot: int) -> Value:
+    return Value(gpu.builder.ptrtoint(gpu.parameters, llvm_type(INT64)), INT64) + (slot - A) * MAP_BYTES
+
+
+def prefetch_maps(gpu: GpuTarget) -> None:
+    for slot in (A, B):
+        emit("prefetch.tensormap [{0}];", tensor_map(gpu, slot))
+
+
 def block_for(slots: int) -> Block:
-    return Block(slots + len(MAP_ADDRESSES), len(Sizes._fields), MAX_DIMENSIONS, head=2 * MAP_BYTES // WORD)
+    return Block(slots + len(MAP_ADDRESSES), len(Sizes._fields), MAX_DIMENSIONS, HEAD)
 
 
 def fixed_part(problem: Product, sizes: Sizes[int], steps: Sequence[Strides]) -> Section:
     strides = [*problem.strides, *((*batch_steps, 0, 0) for batch_steps in steps)]
-    return block_for(len(problem.dtypes)).encode(sizes, (*problem.batch, problem.m, problem.n), strides)
+    return block_for(len(problem.dtypes)).encode(sizes, problem.shape, strides)
 
 
 class Parameters(Arguments):
     def __init__(self, gpu: GpuTarget, slots: int) -> None:
         super().__init__(gpu, block_for(slots), INT32)
         self.sizes, self._map_slots = Sizes(*self.fields()), (slots, slots + 1)
-
-    def tensor_map(self, slot: int) -> Value:
-        start = self.gpu.builder.ptrtoint(self.gpu.parameters, constant(0).ir.type)
-        return Value(start, INT64) + (slot - A) * MAP_BYTES
 
     def matrices(self, batch: Value, slots: Sequence[int]) -> list[Strided]:
         addresses, _ = self.locate(batch, slots)

@@ -11,7 +11,7 @@ from numgemm.codegen.values import Value, ValueLike, select
 from numgemm.core.dtypes import HALVES, DType
 from numgemm.core.problems import A, B
 from numgemm.gpu.cuda.hopper import ptx
-from numgemm.gpu.cuda.hopper.parameters import Parameters
+from numgemm.gpu.cuda.hopper.parameters import Parameters, tensor_map
 from numgemm.gpu.cuda.hopper.schedule import Ring, Schedule
 from numgemm.gpu.cuda.hopper.tiles import BOX, BOX_BYTES, HopperTile, depth, parts
 from numgemm.gpu.tiles.schedules import TilePlace
@@ -57,4 +57,4 @@ class Producer:
             if self.dtype in HALVES:
                 k, line = select(k_major != 0, k, line), select(k_major != 0, line, k)
             to = ring.data + tile.offset(slot, part) + box * BOX_BYTES
-            ptx.copy_box(to, self.parameters.tensor_map(slot), (k, line, batch), ring.filled, to_pair)
+            ptx.copy_box(to, tensor_map(self.parameters.gpu, slot), (k, line, batch), ring.filled, to_pair)

@@ -108,10 +108,6 @@ def wait_for_barrier(barrier: Value, parity: Value) -> None:
     emit(text, barrier, parity)
 
 
-def prefetch_map(tensor_map: Value) -> None:
-    emit("prefetch.tensormap [{0}];", tensor_map)
-
-
 def copy_box(to: Value, tensor_map: Value, at: Sequence[Value], barrier: Value, to_pair: bool) -> None:
     """Start a copy from a 3-D tensor, to this block or to the same place in both blocks of a pair."""
     copy = "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"

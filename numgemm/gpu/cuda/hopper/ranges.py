@@ -127,7 +127,7 @@ class Sample(Kernel):
 def sampling(machine: Machine, problem: Product) -> Command:
     """Fills the record that it is given."""
     most = (124 - problem.k.bit_length()) // 2  # no sum of such elements' parts overflows
-    fields, shape = (math.prod(problem.batch), problem.k, most), (*problem.batch, problem.m, problem.n)
+    fields, shape = (math.prod(problem.batch), problem.k, most), problem.shape
     return _SAMPLE_BLOCK.command(machine.load(Sample()), Grid(1), fields, shape, problem.strides[: B + 1])
 
 

@@ -1,25 +1,30 @@
-"""Hopper's copies of factors, which start early."""
+"""Hopper's copies of factors, which start early. Those of float32 give bfloat16 products its accuracy.
+
+A float32 is the exact sum of three bfloat16 parts. Six of the nine products of parts reach its last
+bit. The tensor cores truncate as they add, so each step of K starts from zero with the smallest
+terms, and ordinary additions collect the steps.
+"""
 
 from __future__ import annotations
 
 import functools
+import math
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from numgemm.codegen.control import branch
+from numgemm.codegen.control import branch, when
 from numgemm.codegen.values import Value
-from numgemm.core.dtypes import FLOAT32, DType
+from numgemm.core.dtypes import BFLOAT16, FLOAT32, DType
 from numgemm.core.problems import A, B
 from numgemm.gpu.common.arguments import Arguments
 from numgemm.gpu.common.commands import Command, Grid, Place, command
 from numgemm.gpu.common.family import Machine
 from numgemm.gpu.common.kernel import WORD, GpuTarget, Needs
-from numgemm.gpu.common.repack import BLOCK, Repack, store_parts
-from numgemm.gpu.common.runs import VECTOR_BYTES
-from numgemm.gpu.cuda.hopper import splitting
+from numgemm.gpu.common.repack import BLOCK, Repack
+from numgemm.gpu.common.runs import VECTOR_BYTES, split_floats
 from numgemm.gpu.cuda.hopper.matrices import Matrix
 from numgemm.gpu.cuda.hopper.ranges import Record
-from numgemm.gpu.cuda.hopper.tiles import part_type
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,7 @@ class Split(HopperRepack):
     """
 
     dtype: DType = FLOAT32
+    converts: bool = True
 
     @property
     def needs(self) -> Needs:
@@ -44,20 +50,34 @@ class Split(HopperRepack):
 
     @property
     def run_length(self) -> int:
-        return VECTOR_BYTES // part_type(self.dtype).itemsize
+        return VECTOR_BYTES // BFLOAT16.itemsize
 
     def emit(self, gpu: GpuTarget) -> None:
         record, size = Record(gpu, self.needs), BLOCK.size([])
 
-        def store(slot: int, line: Value, first: Value, elements: Sequence[Value]) -> None:
-            store_parts(line, first, splitting.split(elements, record, slot))
-
         def copy(slot: int, group: Value) -> None:
             arguments = Arguments(gpu, BLOCK._replace(head=(slot - A) * size // WORD))
-            self.copy(arguments, group, functools.partial(store, slot))
+            self.copy(arguments, group, functools.partial(_split, record, slot))
 
         group, of_a = gpu.group(), gpu.parameter(2 * size)
         branch(group < of_a, lambda: copy(A, group), lambda: copy(B, group - of_a))
+
+
+def _split(record: Record, slot: int, elements: Sequence[Value]) -> list[list[Value]]:
+    """The words of each part.
+
+    Only the last part of an infinity is infinite. It meets only the other factor's first part, which has
+    that element's sign and is zero only if the element is. So the tensor cores give IEEE's result.
+    """
+    lift, least, most = record.lift(slot), record.least, record.most
+    rest = [x * lift for x in elements]
+    strays = [
+        ((abs(lifted) > most) & (abs(x) < math.inf)) | ((abs(lifted) < least) & (x != 0))
+        for x, lifted in zip(elements, rest, strict=True)
+    ]
+    with when(functools.reduce(operator.or_, strays), likely=False):
+        record.mark_out_of_range()
+    return split_floats(rest, BFLOAT16, 3, most)
 
 
 def splitting_both(machine: Machine, factors: Mapping[int, Matrix], copies: Mapping[int, Place]) -> Command:

@@ -12,8 +12,7 @@ from numgemm.core.sizes import greatest, least
 from numgemm.core.strides import ceil_div
 from numgemm.gpu.common.costs import cheapest, ticks
 from numgemm.gpu.cuda.hopper.matrices import MAX_SIZE, MAX_STRIDE, Matrix, factors, transposed
-from numgemm.gpu.cuda.hopper.splitting import TERMS
-from numgemm.gpu.cuda.hopper.tiles import BOX, HopperTile, depth, parts, tiles_for
+from numgemm.gpu.cuda.hopper.tiles import BOX, TERMS, HopperTile, depth, parts, tiles_for
 
 _MAX_SPLITS = 8  # the largest cluster that every Hopper GPU schedules
 
@@ -128,8 +127,7 @@ def _suits_portable(problem: Product) -> bool:
 def _copy_time(matrix: Matrix) -> int:
     if matrix.in_place():
         return 0
-    read = math.prod(matrix.stored_batch) * matrix.lines * matrix.k * matrix.dtype.itemsize
-    return ticks(_COPY_CALL) + (read + matrix.copy_bytes) * ticks(1 / _COPY_RATE)
+    return ticks(_COPY_CALL) + (matrix.stored_bytes + matrix.copy_bytes) * ticks(1 / _COPY_RATE)
 
 
 def _kernel_time(problem: Product, route: HopperRoute, units: int) -> int:

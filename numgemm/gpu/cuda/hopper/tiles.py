@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from numgemm.core.dtypes import BFLOAT16, FLOAT32, DType
 from numgemm.core.problems import B
+from numgemm.gpu.common.kernel import RESERVED_BYTES
 
 # Operands arrive in boxes of 64 lines. A line is one span of the 128-byte swizzle.
 BOX = 64
@@ -20,11 +21,13 @@ STAGING_BYTES = WARP_ROWS * BOX * 4
 MAX_STAGES = 16
 BARRIER_BYTES = 2 * 8 * MAX_STAGES
 MULTIPROCESSOR_BYTES = 228 * 1024
-RESERVED_BYTES = 1024  # what the driver keeps of that for each block
+
+# The products of a float32's parts: (part of a, part of b), where part 0 is the largest.
+TERMS = ((2, 0), (0, 2), (1, 1), (1, 0), (0, 1), (0, 0))
 
 
 def parts(dtype: DType) -> int:
-    """The matrices that stand for one operand: see `splitting`."""
+    """The matrices that stand for one operand: see `repack`."""
     return 3 if dtype == FLOAT32 else 1
 
 

@@ -11,14 +11,14 @@ from numgemm.core.dtypes import BFLOAT16, FLOAT8_E4M3, FLOAT8_E5M2, FLOAT32, HAL
 from numgemm.core.problems import MASK, Attention, Problem
 from numgemm.core.sizes import greatest, least
 from numgemm.core.strides import ceil_div, round_up
-from numgemm.gpu.common.arguments import Block
-from numgemm.gpu.common.commands import Grid, Launch, Loaded
+from numgemm.gpu.common.commands import Grid, Launch
 from numgemm.gpu.common.costs import cheapest
 from numgemm.gpu.common.family import Machine
 from numgemm.gpu.common.kernel import DeviceLimits
 from numgemm.gpu.matrix.attention.group import WarpTile
 from numgemm.gpu.matrix.attention.kernel import MatrixAttentionKernel
 from numgemm.gpu.portable import attention
+from numgemm.gpu.portable.joining import JoinKernel
 from numgemm.gpu.tiles.instructions import Instruction
 
 _WIDTHS = (32, 48, 64, 80, 96, 128, 160, 192, 256)
@@ -33,6 +33,8 @@ _FULL_ENOUGH = 0.6  # this share of the multiprocessors draws all that memory gi
 _START_STEPS, _JOIN_STEPS = 1, 2  # what a group's start and end cost, and the joining of parts
 
 _MOST = 2**30  # sizes and indices are int32
+
+_Kernels = dict[WarpTile, MatrixAttentionKernel]
 
 
 def tiles(width: int, is_direct: bool, has_mask: bool, limits: DeviceLimits) -> list[WarpTile]:
@@ -77,9 +79,7 @@ def _parts(groups: int, steps: int, slots: int, most_rounds: int) -> int:
 
 
 @memoized
-def _kernels(
-    machine: Machine, family: MatrixAttention, dtypes: tuple[DType, ...], size: int
-) -> dict[WarpTile, tuple[Loaded, Block]]:
+def _kernels(machine: Machine, family: MatrixAttention, dtypes: tuple[DType, ...], size: int) -> _Kernels:
     """Loads the kernels of all lengths, for heads of this size. There are none for what it does not take."""
     (result, q, k, v), by_type = dtypes[:MASK], {x.types: x for x in reversed(family.instructions)}
     is_rounded = q == v == result  # else the weights keep all their bits, which float16 lacks the range for
@@ -91,11 +91,10 @@ def _kernels(
     is_direct, terms = is_rounded and k == q and scoring.copies_ahead, 1 if is_rounded else _EXACT_TERMS
     found = tiles(width, is_direct, len(dtypes) > MASK, machine.limits)
     tall, thin = (MatrixAttentionKernel(scoring, weighing, terms, names, tile) for tile in found)
-    attention.load_joining(machine, FLOAT32, result)
-    return {
-        kernel.tile: (machine.load(kernel), kernel.block)
-        for kernel in (family.adapt(tall) if family.adapt else tall, thin)
-    }
+    kernels = family.adapt(tall) if family.adapt else tall, thin
+    for kernel in (JoinKernel(FLOAT32, result), *kernels):
+        machine.load(kernel)
+    return {kernel.tile: kernel for kernel in kernels}
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,7 +103,7 @@ class MatrixAttention:
     instructions: tuple[Instruction, ...]  # the best first
     adapt: Callable[[MatrixAttentionKernel], MatrixAttentionKernel] | None  # the kernel for many rows
 
-    def _kernels(self, machine: Machine, problem: Attention) -> dict[WarpTile, tuple[Loaded, Block]]:
+    def _kernels(self, machine: Machine, problem: Attention) -> _Kernels:
         size = max(problem.d, problem.e)
         if problem.working != FLOAT32 or size > _WIDTHS[-1]:
             return {}
@@ -122,8 +121,7 @@ class MatrixAttention:
         matrices *= ceil_div(n, length)
         band = min(ceil_div(_BAND_BYTES, 4 * tile.width * length), matrices)
         name, groups = f"{self.name} attention {tile.rows}x{tile.side}", matrices * ceil_div(count, tile.rows)
-        loaded, block = kernels[tile]
-        return attention.launch(machine, problem, name, loaded, Grid(groups), block, length, matrices, band)
+        return attention.launch(machine, problem, name, kernels[tile], Grid(groups), length, matrices, band)
 
     def prepare_all(self, machine: Machine, problem: Problem) -> None:
         if isinstance(problem, Attention):

@@ -15,10 +15,10 @@ from numgemm.codegen.values import Value, constant
 from numgemm.core.dtypes import FLOAT32, INT32, UINT32
 from numgemm.core.problems import KEYS, QUERIES, VALUES, A, B
 from numgemm.gpu.common.kernel import GpuTarget
-from numgemm.gpu.common.runs import VECTOR_BYTES, rounded_pairs, scalars, vector
+from numgemm.gpu.common.runs import VECTOR_BYTES, rounded_pairs, scalars, split_floats, vector
 from numgemm.gpu.matrix.attention.group import QUAD, WarpRows
 from numgemm.gpu.tiles.instructions import BLOCK_LINES
-from numgemm.gpu.tiles.multipliers import BlockRows, Fragments, multiply, split_floats, zero_sums
+from numgemm.gpu.tiles.multipliers import BlockRows, Fragments, multiply, zero_sums
 from numgemm.gpu.tiles.sources import ChunkCopier
 
 ALONG_ROW, ALONG_COLUMN = (1, 2), (4, 8, 16)  # the distances between a block's threads

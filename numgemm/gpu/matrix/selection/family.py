@@ -66,7 +66,7 @@ def _passes(
 ) -> Launch:
     """One share's lists are the result. Those of several meet in scratch."""
     (product, kept, largest), (tile, shares, room) = problem, route
-    tiles, shape = ceil_div(product.n, tile.columns), (*product.batch, product.m, product.n)
+    tiles, shape = ceil_div(product.n, tile.columns), product.shape
     fields = *(x.readable_k for x in Lines.of(product)), shares, scattering_hop(tiles)
     *places, columns = slots(len(product.dtypes) + 1)
     fixed = kernel.block.encode(fields, shape, product.strides)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from numgemm.core.problems import OUT, A, Selection
 from numgemm.core.strides import ceil_div
-from numgemm.gpu.common.kernel import WORD, DeviceLimits
+from numgemm.gpu.common.kernel import RESERVED_BYTES, WORD, DeviceLimits
 from numgemm.gpu.matrix.selection.kernel import SelectionTile
 from numgemm.gpu.matrix.selection.order import MOST_COLUMNS
 from numgemm.gpu.portable.merging import FAN
@@ -30,7 +30,6 @@ TILES = (
 MOST_SCRATCH_BYTES = 64 << 20
 
 _LONGEST_LIST = 128  # of the first pass. Sorting it takes time by the square
-_RESERVED_BYTES = 1024  # of local memory, for each group
 _WAVES = 4
 _RETURNS = 0.1  # how many lists of a random table may be expected to prove too short
 
@@ -98,7 +97,7 @@ def _likely_room(kept: int, rows: int, shares: int) -> int:
 
 def _cost(problem: Selection, route: SelectionRoute, limits: DeviceLimits) -> float:
     product, (tile, shares, room) = problem.product, route
-    fitting = (limits.local_bytes + _RESERVED_BYTES) // (tile.local_bytes(room) + _RESERVED_BYTES)
+    fitting = (limits.local_bytes + RESERVED_BYTES) // (tile.local_bytes(room) + RESERVED_BYTES)
     each = ceil_div(bands(problem, tile) * shares, limits.units)
     resident = min(tile.resident, fitting, each)
     rows = (

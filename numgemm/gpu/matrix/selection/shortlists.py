@@ -149,9 +149,8 @@ class Shortlists:
                     is_last.value &= is_empty(other) | (other >= entry)
                 place, which = cast(rank.value, INT64) - self._earlier.room, self._list(row)
                 with when(place >= 0):
-                    at, value = which * target.room + place, self.order.value(entry)
-                    store_element(target.values + at * value.dtype.itemsize, value)
-                    store_element(target.columns + at * WORD, cast(self.order.column(entry), INT64))
+                    value, column = self.order.value(entry), cast(self.order.column(entry), INT64)
+                    target.put(which * target.room + place, value, column)
                     with when(is_last.value & (target.number > 1)):
                         store_element(target.lengths + which * WORD, place + 1)
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from numgemm.core.dtypes import (
@@ -22,22 +22,22 @@ from numgemm.core.dtypes import (
     UINT8,
     DType,
 )
-from numgemm.core.formula import identity
-from numgemm.core.problems import OUT, A, B, Problem, Product
+from numgemm.core.problems import A, B, Problem, Product
 from numgemm.core.strides import ceil_div
-from numgemm.gpu.common.commands import Grid, Launch, by_alignment
-from numgemm.gpu.common.family import Machine, first_launch
+from numgemm.gpu.common.commands import Grid, Launch
+from numgemm.gpu.common.family import Machine
 from numgemm.gpu.common.kernel import DeviceLimits
-from numgemm.gpu.common.packing import K_MAJOR
-from numgemm.gpu.common.repack import Lines, Repack, after_copies, strides_of
+from numgemm.gpu.common.packing import LAYOUTS
+from numgemm.gpu.common.repack import CONVERSIONS, Lines, Repack
+from numgemm.gpu.matrix.offers import ProductFamily
 from numgemm.gpu.matrix.weights import routes
-from numgemm.gpu.matrix.weights.activations import CONVERSIONS, Conversion, ConvertedLines, parts_of
 from numgemm.gpu.matrix.weights.design import WeightFields, WeightTile
 from numgemm.gpu.matrix.weights.kernel import WeightKernel
 from numgemm.gpu.matrix.weights.multiplier import Multiplier
+from numgemm.gpu.matrix.weights.routes import WeightRoute
 from numgemm.gpu.matrix.weights.scaling import FloatScaling, IntegerScaling, Scaling
-from numgemm.gpu.matrix.weights.stages import RATIO_BITS
-from numgemm.gpu.matrix.weights.transport import Described, Transport
+from numgemm.gpu.matrix.weights.stages import groups_a_piece
+from numgemm.gpu.matrix.weights.transport import Transport
 from numgemm.gpu.matrix.weights.unpacking import Unpacking
 from numgemm.gpu.portable import products
 from numgemm.gpu.portable.routes import plain_strides
@@ -49,16 +49,14 @@ _MOST_NIBBLE_K = 2**15  # beside 8-bit integers, where 4-bit weights are multipl
 
 
 @dataclass(frozen=True)
-class WeightProducts:
-    name: str
+class WeightProducts(ProductFamily[WeightKernel]):
     # Each tile, with its transport and a multiplier for each instruction.
     choices: tuple[tuple[WeightTile, Transport, tuple[Multiplier, ...]], ...]
-    most_copied: float = math.inf  # bytes of scratch, for factors whose addresses are aligned
 
     def kernels(self, problem: Problem, limits: DeviceLimits) -> Iterator[WeightKernel]:
         if not isinstance(problem, Product) or not (scaling := _scaling(problem)):
             return
-        target, parts = parts_of(problem.dtypes[A])
+        target, parts = _parts_of(problem.dtypes[A])
         as_byte = INT8 if problem.dtypes[B] in SIGNED else UINT8
         types = (FLOAT32, target, target) if target in HALVES else (INT32, as_byte, target)
         fixed = scaling, _piece(problem), parts, problem.epilogue, len(problem.dtypes)
@@ -69,82 +67,52 @@ class WeightProducts:
             ):
                 yield kernel
 
-    def prepare(self, machine: Machine, problem: Problem) -> Launch | None:
-        if not isinstance(problem, Product) or not (kernels := [*self.kernels(problem, machine.limits)]):
+    def factors(self, problem: Product) -> tuple[Lines, Lines]:
+        return Lines.of(problem, [A] if problem.dtypes[A] in CONVERSIONS else [])
+
+    def route(self, problem: Product, limits: DeviceLimits, aligned: Sequence[bool]) -> WeightRoute | None:
+        if not (kernels := [*self.kernels(problem, limits)]):
             return None
-        product = plain_strides(problem)
-        factors = dict(zip((A, B), Lines.of(product), strict=True))
-        if product.dtypes[A] in CONVERSIONS:
-            factors[A] = ConvertedLines.of(product)[0]
+        factors, can_read = self.factors(problem), kernels[0].transport.can_read
+        copies = [x.converts or not (y and can_read(x)) for x, y in zip(factors, aligned, strict=True)]
+        route = routes.choose(problem, kernels, limits, [*itertools.compress(factors, copies)])
+        return route._replace(copies=copies) if route else None
 
-        def copied(*aligned: bool) -> dict[int, Lines]:
-            return {
-                slot: x
-                for (slot, x), is_aligned in zip(factors.items(), aligned, strict=True)
-                if x.dtype != x.copy_type or not (is_aligned and kernels[0].transport.can_read(x))
-            }
+    def multiply(self, machine: Machine, problem: Product, route: WeightRoute, a: Lines, b: Lines) -> Launch:
+        kernel, tile, k = route.choice, route.choice.tile, problem.k
+        share = ceil_div(k, route.shares * tile.step) * tile.step
+        shares, sizes = ceil_div(k, share), [x.readable_k * x.dtype.itemsize for x in (a, b)]
+        cluster, in_scratch = (shares, 1) if kernel.transport.clusters else (1, shares)
+        grid = Grid(count_tiles(problem, tile) * shares, cluster)
+        ratio = groups_a_piece(problem, kernel.piece)
+        name = f"{machine.device} {self.name} {tile.rows}x{tile.columns}"
 
-        @functools.cache
-        def choose(*aligned: bool) -> routes.WeightRoute | None:
-            return routes.choose(product, kernels, machine.limits, [*copied(*aligned).values()])
+        def into(result: Product, share_stride: int) -> Launch:
+            loaded = machine.load(dataclasses.replace(kernel, epilogue=result.epilogue))
+            fields = WeightFields(k, sizes[0], sizes[1], shares, share, share_stride, ratio)
+            sides = [(a, kernel.layout.a), (b, kernel.layout.b)]
+            command = kernel.transport.command(loaded, grid, kernel.block, fields, result, sides)
+            return Launch(name + f", K in {shares} parts" * (cluster > 1), [command])
 
-        def arrange(*aligned: bool) -> Launch:
-            if not (route := choose(*aligned)):
-                return first_launch([products], machine, problem)
-            copies = copied(*aligned)
-            a, b = (x.copied() if slot in copies else x for slot, x in factors.items())
-            launch = self._launch(machine, product, route, a, b)
-            with_kernels = {slot: (_copy_kernel(slot, x.dtype), x) for slot, x in copies.items()}
-            return after_copies(machine, with_kernels, launch)
-
-        scratch = sum(x.copy_bytes for x in copied(True, True).values())
-        return by_alignment(arrange) if scratch <= self.most_copied and choose(True, True) else None
-
-    def _launch(
-        self, machine: Machine, problem: Product, route: routes.WeightRoute, a: Lines, b: Lines
-    ) -> Launch:
-        (kernel, shares), shape = route, (*problem.batch, problem.m, problem.n)
-        tile, pieces = kernel.tile, problem.group_size // kernel.piece
-        share = ceil_div(problem.k, shares * tile.step) * tile.step
-        shares = ceil_div(problem.k, share)
-        cluster = shares if kernel.transport.clusters else 1
-        fields = WeightFields(
-            problem.k,
-            a_bytes=a.readable_k * a.dtype.itemsize,
-            b_bytes=b.readable_k * b.dtype.itemsize,
-            shares=shares,
-            share=share,
-            share_stride=math.prod(shape) * problem.accumulator.itemsize if shares > cluster else 0,
-            groups_a_piece=ceil_div(1 << RATIO_BITS, pieces) if problem.group_size < problem.k else 0,
-        )
-
-        def into(result: Product) -> Launch:
-            own = dataclasses.replace(kernel, epilogue=result.epilogue)
-            loaded, grid = machine.load(own), Grid(count_tiles(problem, tile) * shares, cluster)
-            strides = result.strides[OUT], *strides_of(a, b), *problem.strides[B + 1 :]
-            name = f"{machine.device} {self.name} {tile.rows}x{tile.columns}" + f", K in {shares} parts" * (
-                cluster > 1
-            )
-            described = Described(loaded, grid, own.block, fields, shape, strides)
-            return Launch(name, [own.transport.command(described, (a, b), own.layout[:2])])
-
-        return products.in_shares(machine, problem, shares, into) if shares > cluster else into(problem)
+        return products.in_shares(machine, problem, in_scratch, into)
 
     def prepare_all(self, machine: Machine, problem: Problem) -> None:
         if not isinstance(problem, Product):
             return
-        for layout in (None, K_MAJOR):
+        problem = plain_strides(problem)
+        for layout in LAYOUTS:
             for kernel in self.kernels(problem._replace(b_layout=layout), machine.limits):
                 machine.load(kernel)
                 if not kernel.transport.clusters:
-                    machine.load(dataclasses.replace(kernel, epilogue=identity(problem.accumulator)))
-                    products.load_adding(machine, problem)
-                for slot in (A, B):
-                    machine.load(_copy_kernel(slot, problem.dtypes[slot]))
+                    # A K of two steps has two shares, which load their own kernels.
+                    halves = problem._replace(k=2 * kernel.tile.step)
+                    self.launch(machine, halves, WeightRoute(kernel, 2))
+                for x in self.factors(problem):
+                    machine.load(Repack(x.dtype, x.converts))
 
 
-def _copy_kernel(slot: int, dtype: DType) -> Repack:
-    return Conversion(dtype) if slot == A and dtype in CONVERSIONS else Repack(dtype)
+def _parts_of(dtype: DType) -> tuple[DType, int]:
+    return CONVERSIONS.get(dtype, (dtype, 1))
 
 
 def _piece(problem: Product) -> int:
@@ -157,7 +125,7 @@ def _scaling(problem: Product) -> Scaling | None:
     a, b, piece = problem.dtypes[A], problem.dtypes[B], _piece(problem)
     if b not in _STORED or problem.a_decode or piece < _LEAST_PIECE:
         return None
-    target, parts = parts_of(a)
+    target, parts = _parts_of(a)
     unpacking = Unpacking(b, b in NIBBLES and problem.b_layout is not None, target)
     if problem.group_sum:
         is_whole = piece == problem.group_size and piece * target.itemsize >= 2 * _LEAST_PIECE

@@ -6,25 +6,24 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from numgemm.core.dtypes import HALVES
 from numgemm.core.problems import Product
 from numgemm.core.sizes import greatest, least
 from numgemm.core.strides import ceil_div
 from numgemm.gpu.common.costs import cheapest, ticks
-from numgemm.gpu.common.kernel import DeviceLimits
+from numgemm.gpu.common.kernel import RESERVED_BYTES, DeviceLimits
 from numgemm.gpu.common.repack import Lines
+from numgemm.gpu.matrix.offers import Route
 from numgemm.gpu.matrix.weights.kernel import WeightKernel
 from numgemm.gpu.matrix.weights.multiplier import STRIP
-from numgemm.gpu.matrix.weights.stages import RATIO_BITS
+from numgemm.gpu.matrix.weights.stages import groups_a_piece
 from numgemm.gpu.tiles.schedules import count_tiles
 
 _MOST_SUMS, _MOST_IN_PASSES = 128, 160  # in a thread's registers
 _BURDEN = 32  # the sums that make way for each thing that needs more of those
 _MOST_STAGES, _ENOUGH_STAGES = 6, 3
 _MOST_SHARES = 8
-_RESERVED_BYTES = 1024  # of local memory, for each further resident group
 _MOST = 2**27  # sizes, and the bytes of a line, are int32
 
 # Microseconds on one multiprocessor of an H200, for 128 x 128 weights.
@@ -39,9 +38,7 @@ _COPY_CALL = 10.0  # much of it on the host
 _BYTE_TIME = 7e-5  # of scratch, read or written
 
 
-class WeightRoute(NamedTuple):
-    kernel: WeightKernel
-    shares: int = 1
+WeightRoute = Route[WeightKernel]
 
 
 def fitted(kernel: WeightKernel, limits: DeviceLimits) -> WeightKernel | None:
@@ -70,7 +67,7 @@ def _variants(kernel: WeightKernel) -> Iterator[WeightKernel]:
 
 
 def _staged(kernel: WeightKernel, limits: DeviceLimits, most: int) -> WeightKernel | None:
-    room = (limits.local_bytes + _RESERVED_BYTES) // kernel.tile.resident - _RESERVED_BYTES
+    room = (limits.local_bytes + RESERVED_BYTES) // kernel.tile.resident - RESERVED_BYTES
     stages = min((room - kernel.transport.own_bytes) // kernel.layout.size, most)
     kernel = dataclasses.replace(kernel, tile=kernel.tile._replace(stages=stages))
     return kernel if stages >= 2 and kernel.needs.local_bytes <= room else None
@@ -80,16 +77,10 @@ def choose(
     problem: Product, kernels: Sequence[WeightKernel], limits: DeviceLimits, copied: Sequence[Lines]
 ) -> WeightRoute | None:
     """None for the portable kernels."""
-    pieces = ceil_div(problem.k, piece := min(x.piece for x in kernels))
-    ratio = problem.group_size // piece if problem.group_size < problem.k else 1
     tiles = [count_tiles(problem, x.tile) for x in kernels]
     largest = functools.reduce(greatest, [problem.m, problem.n, problem.k, *tiles])
-    if (
-        not problem.k
-        or largest > _MOST
-        or pieces * ratio >> RATIO_BITS
-        or any(x.is_broadcast for x in copied)
-    ):
+    has_ratio = groups_a_piece(problem, min(x.piece for x in kernels)) is not None
+    if not problem.k or largest > _MOST or not has_ratio or any(x.is_broadcast for x in copied):
         return None
     times = [
         time
@@ -104,7 +95,7 @@ def choose(
     )
     if time >= ticks(_LAUNCH_TIME) + math.prod(problem.batch) * rows:
         return None
-    return WeightRoute(kernels[index // _MOST_SHARES], index % _MOST_SHARES + 1)
+    return Route(kernels[index // _MOST_SHARES], index % _MOST_SHARES + 1)
 
 
 def _times(problem: Product, kernel: WeightKernel, tiles: int, units: int) -> Iterator[int]:
@@ -124,7 +115,7 @@ def _times(problem: Product, kernel: WeightKernel, tiles: int, units: int) -> It
             group = group * tile.resident + _CLUSTER_TIME
             usable = max(units if shares == 2 else units * 3 // 4, 1)
         elif shares > 1:
-            scratch = math.prod(problem.batch) * problem.m * problem.n * (shares * 4)
+            scratch = math.prod(problem.shape) * (shares * 4)
             adding = ticks(_LAUNCH_TIME) + scratch * ticks(2 * _BYTE_TIME / units)
         time = ceil_div(tiles * shares, usable) * ticks(group) + adding + once
         if shares == 1:

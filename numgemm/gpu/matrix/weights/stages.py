@@ -9,12 +9,22 @@ from typing import NamedTuple
 from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value, minimum, select
 from numgemm.core.dtypes import INT32, INT64, UINT32, DType
+from numgemm.core.problems import Product
+from numgemm.core.strides import ceil_div
 from numgemm.gpu.common.arguments import Strided
 from numgemm.gpu.common.family import ceil_power_of_two
 from numgemm.gpu.common.kernel import GpuTarget
 from numgemm.gpu.common.runs import load_element, scalars, vector
 
-RATIO_BITS = 30  # of the fixed-point number that turns a piece's index into its group's
+_RATIO_BITS = 30  # of the fixed-point number that turns a piece's index into its group's
+
+
+def groups_a_piece(problem: Product, piece: int) -> int | None:
+    """That number, or None if it is too coarse for this K."""
+    if problem.group_size >= problem.k:
+        return 0
+    each = problem.group_size // piece
+    return None if ceil_div(problem.k, piece) * each >> _RATIO_BITS else ceil_div(1 << _RATIO_BITS, each)
 
 
 class Table(NamedTuple):
@@ -66,7 +76,7 @@ class TermFeed:
         """The elements of an entry."""
         piece = minimum(self._piece(step, piece), self.pieces[1] - 1)
         x, y = (cast(x.view(UINT32), INT64) for x in (piece, self.groups_a_piece))
-        place = minimum(line, self.lines - 1), cast(x * y >> RATIO_BITS, INT32)
+        place = minimum(line, self.lines - 1), cast(x * y >> _RATIO_BITS, INT32)
         return [load_element(matrix.at(*place), dtype) for matrix, dtype in self.sources.values()]
 
     def store(self, stage: Value, step: Value, piece: Value, line: Value, elements: list[Value]) -> None:

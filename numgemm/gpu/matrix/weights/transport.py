@@ -13,18 +13,19 @@ from typing import ClassVar, NamedTuple
 from numgemm.codegen.control import Variable, loop, when
 from numgemm.codegen.values import Value, constant
 from numgemm.core.dtypes import INT32, UINT8, DType
-from numgemm.core.strides import Shape, Strides
+from numgemm.core.problems import Product
 from numgemm.gpu.common.arguments import Block, divide
 from numgemm.gpu.common.commands import Command, Grid, Loaded
 from numgemm.gpu.common.kernel import GpuTarget, Needs
 from numgemm.gpu.common.repack import Lines
 from numgemm.gpu.common.runs import assign, scalars, values_of, vector
-from numgemm.gpu.matrix.routes import has_chunks
 from numgemm.gpu.matrix.weights.stages import TermFeed
 from numgemm.gpu.tiles.instructions import Instruction
 from numgemm.gpu.tiles.pipeline import MatrixFeed, Pipeline
 from numgemm.gpu.tiles.sheets import Sheet
 from numgemm.gpu.tiles.sources import ChunkCopier, MatrixSource
+
+Sides = Sequence[tuple[Lines, Sheet]]  # `a` and `b`, each with the sheet that it fills
 
 
 class Window(NamedTuple):
@@ -112,17 +113,6 @@ def in_lockstep(
     course.finish(ending)
 
 
-class Described(NamedTuple):
-    """A command, but for how it names the factors."""
-
-    loaded: Loaded
-    grid: Grid
-    block: Block
-    fields: Sequence[int]
-    shape: Shape
-    strides: Sequence[Strides]
-
-
 @dataclass(frozen=True)
 class Transport:
     head: ClassVar[int] = 0  # words of the parameter block
@@ -134,7 +124,7 @@ class Transport:
 
     def can_read(self, factor: Lines) -> bool:
         """If its address is aligned."""
-        return has_chunks(factor, True)
+        return factor.has_chunks(along_k=True)
 
     def run(self, course: Course) -> None:
         gpu, instruction = course.gpu, course.instruction
@@ -145,6 +135,7 @@ class Transport:
         pipeline = Pipeline(gpu, instruction, feeds, course.stages, course.stage_bytes)
         in_lockstep(course, pipeline, Ending(gpu), lambda step: None)
 
-    def command(self, described: Described, factors: Sequence[Lines], sheets: Sequence[Sheet]) -> Command:
-        loaded, grid, block, fields, shape, strides = described
-        return block.command(loaded, grid, fields, shape, strides)
+    def command(
+        self, loaded: Loaded, grid: Grid, block: Block, fields: Sequence[int], problem: Product, sides: Sides
+    ) -> Command:
+        return block.command(loaded, grid, fields, problem.shape, problem.strides)

@@ -8,12 +8,11 @@ from numgemm.gpu.cuda import mma
 from numgemm.gpu.cuda.hopper.weights.boxes import Boxes
 from numgemm.gpu.cuda.hopper.weights.multiplier import WarpGroupMultiplier
 from numgemm.gpu.cuda.hopper.weights.relay import Relay
-from numgemm.gpu.cuda.weights import TILES
 from numgemm.gpu.matrix.weights.design import WeightTile
 from numgemm.gpu.matrix.weights.family import WeightProducts
 from numgemm.gpu.matrix.weights.multiplier import Multiplier
 
-_FEW_ROWS = (*TILES[:2], WeightTile(16, 32, 1, 8), WeightTile(32, 32, 2, 4))
+_FEW_ROWS = (*mma.WEIGHT_TILES[:2], WeightTile(16, 32, 1, 8), WeightTile(32, 32, 2, 4))
 _PASSES = {32: 1, 64: 1, 96: 1, 128: 1, 192: 2, 256: 4}  # by a tile's rows
 _MANY_ROWS = tuple(WeightTile(rows, 128, 8, passes=passes) for rows, passes in _PASSES.items())
 

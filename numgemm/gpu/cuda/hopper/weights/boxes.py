@@ -10,23 +10,23 @@ from typing import ClassVar
 
 from numgemm.codegen.control import Variable, branch, choose, when
 from numgemm.codegen.convert import cast
-from numgemm.codegen.values import Value, constant, llvm_type, minimum
-from numgemm.core.dtypes import INT32, INT64, UINT8, DType
-from numgemm.core.problems import OUT, A, B
+from numgemm.codegen.values import Value, constant, minimum
+from numgemm.core.dtypes import INT32, UINT8, DType
+from numgemm.core.problems import OUT, A, B, Product
 from numgemm.core.sizes import least
-from numgemm.gpu.common.commands import MAP_BYTES, Command, Place, command, slots
-from numgemm.gpu.common.kernel import WORD, Needs
+from numgemm.gpu.common.arguments import Block
+from numgemm.gpu.common.commands import Command, Grid, Loaded, Place, command, slots
+from numgemm.gpu.common.kernel import Needs
 from numgemm.gpu.common.repack import Lines
 from numgemm.gpu.common.runs import VECTOR_BYTES, scalars, vector
 from numgemm.gpu.cuda.hopper import ptx
 from numgemm.gpu.cuda.hopper.matrices import Matrix, Tensor
-from numgemm.gpu.cuda.hopper.parameters import MAP_ADDRESSES
+from numgemm.gpu.cuda.hopper.parameters import HEAD, MAP_ADDRESSES, prefetch_maps, tensor_map
 from numgemm.gpu.cuda.hopper.tiles import BARRIER_BYTES
 from numgemm.gpu.cuda.toolchain.assembly import shared_start
-from numgemm.gpu.matrix.weights.transport import Course, Described, Ending, Transport, in_lockstep
+from numgemm.gpu.matrix.weights.transport import Course, Ending, Sides, Transport, in_lockstep
 from numgemm.gpu.tiles.instructions import WARP
 from numgemm.gpu.tiles.pipeline import Pipeline
-from numgemm.gpu.tiles.sheets import Sheet
 
 
 class BoxCopies:
@@ -35,14 +35,12 @@ class BoxCopies:
     def __init__(self, course: Course, fillers: int, readers: int = 1) -> None:
         self._course, gpu = course, course.gpu
         self._barriers = shared_start(gpu) + course.stages * course.stage_bytes
-        self._maps = Value(gpu.builder.ptrtoint(gpu.parameters, llvm_type(INT64)), INT64)
         a, b = (minimum(x.corner[1] + x.source.lines, x.sheet.lines) * x.sheet.chunks for x in course.windows)
         self._step_bytes = (a + b) * VECTOR_BYTES
         self.warp = ptx.uniform(gpu.thread() >> 5)
         ptx.init_ring_barriers(self._barriers, gpu.thread(), course.stages, fillers, readers)
         with when(gpu.thread() == WARP):
-            ptx.prefetch_map(self._maps)
-            ptx.prefetch_map(self._maps + MAP_BYTES)
+            prefetch_maps(gpu)
         gpu.barrier()
         gpu.let_next_kernel_start()
         gpu.await_earlier_kernels()
@@ -64,14 +62,12 @@ class BoxCopies:
         course, shared = self._course, shared_start(self._course.gpu) + self.stage(step)
         with when(ptx.is_elected()):
             ptx.expect_bytes(self.filled(step), self._step_bytes)
-            for index, (sheet, _, (first, line, matrix)) in reversed(list(enumerate(course.windows))):
+            for slot, (sheet, _, (first, line, matrix)) in reversed(list(enumerate(course.windows, A))):
                 first += step * (sheet.chunks * VECTOR_BYTES)
                 for byte in range(0, sheet.chunks * VECTOR_BYTES, sheet.span * VECTOR_BYTES):
-                    to, at = (
-                        shared + (sheet.start + byte * sheet.lines),
-                        (first + byte, line, cast(matrix, INT32)),
-                    )
-                    ptx.copy_box(to, self._maps + index * MAP_BYTES, at, self.filled(step), False)
+                    at = first + byte, line, cast(matrix, INT32)
+                    to = shared + (sheet.start + byte * sheet.lines)
+                    ptx.copy_box(to, tensor_map(course.gpu, slot), at, self.filled(step), False)
 
     def wait_until_filled(self, step: Value) -> None:
         ptx.wait_for_barrier(self.filled(step), self.parity(step))
@@ -123,7 +119,7 @@ def _bytes_of(factor: Lines) -> Tensor | None:
 
 @dataclass(frozen=True)
 class Boxes(Transport):
-    head: ClassVar[int] = 2 * MAP_BYTES // WORD
+    head: ClassVar[int] = HEAD
     own_bytes: ClassVar[int] = BARRIER_BYTES
     clusters: ClassVar[bool] = True
 
@@ -137,15 +133,16 @@ class Boxes(Transport):
         copies = BoxCopies(course, fillers=1)
         in_lockstep(course, _BoxPipeline(course, copies), ClusterEnding(course), copies.wait_until_filled)
 
-    def command(self, described: Described, factors: Sequence[Lines], sheets: Sequence[Sheet]) -> Command:
-        loaded, grid, block, fields, shape, strides = described
-        strides, maps = list(strides), []
-        for slot, factor, sheet in zip((A, B), factors, sheets, strict=True):
+    def command(
+        self, loaded: Loaded, grid: Grid, block: Block, fields: Sequence[int], problem: Product, sides: Sides
+    ) -> Command:
+        strides, maps = list(problem.strides), []
+        for slot, (factor, sheet) in enumerate(sides, A):
             tensor = _bytes_of(factor)
             assert tensor is not None
             # TMA is slow to fill lines with zeros. Stale ones only reach sums that are never stored.
             box = sheet.span * VECTOR_BYTES, least(sheet.lines, factor.lines), 1
             maps.append(tensor.map(Place(slot), box))
             strides[slot] = (*tensor.batch_steps, 0, 0)
-        others, fixed = slots(block.slots)[B + 1 :], block.encode(fields, shape, strides)
+        others, fixed = slots(block.slots)[B + 1 :], block.encode(fields, problem.shape, strides)
         return command(loaded, grid, *maps, Place(OUT), *MAP_ADDRESSES, *others, fixed)

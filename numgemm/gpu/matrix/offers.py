@@ -1,0 +1,73 @@
+"""What the families of products share: they may decline, and they may copy a factor before they read it."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+from numgemm.core.problems import OUT, A, B, Problem, Product
+from numgemm.gpu.common.commands import Launch
+from numgemm.gpu.common.family import Machine, first_launch
+from numgemm.gpu.common.kernel import DeviceLimits
+from numgemm.gpu.common.repack import Lines, after_copies
+from numgemm.gpu.portable import products
+from numgemm.gpu.portable.routes import plain_strides
+
+Choice = TypeVar("Choice")
+
+
+class Route(NamedTuple, Generic[Choice]):
+    choice: Choice  # a tile, or a whole kernel
+    shares: int = 1  # of K
+    copies: Sequence[bool] = (False, False)  # whether `a` and `b` are repacked first
+
+
+@dataclass(frozen=True)
+class ProductFamily(ABC, Generic[Choice]):
+    """All but `prepare` take a product with plain strides."""
+
+    name: str
+    _: KW_ONLY
+    most_copied: float = math.inf  # bytes of scratch, for factors whose addresses are aligned
+
+    @abstractmethod
+    def route(self, problem: Product, limits: DeviceLimits, aligned: Sequence[bool]) -> Route[Choice] | None:
+        """None declines. `aligned` is about the addresses of `a` and `b`."""
+
+    @abstractmethod
+    def multiply(
+        self, machine: Machine, problem: Product, route: Route[Choice], a: Lines, b: Lines
+    ) -> Launch:
+        """The problem has the strides of those factors, which may be copies."""
+
+    def factors(self, problem: Product) -> tuple[Lines, Lines]:
+        return Lines.of(problem)
+
+    def prepare(self, machine: Machine, problem: Problem) -> Launch | None:
+        if not isinstance(problem, Product):
+            return None
+        product = plain_strides(problem)
+
+        def realign(*aligned: bool) -> Launch:
+            if route := self.route(product, machine.limits, aligned):
+                return self.launch(machine, product, route)
+            return first_launch([products], machine, problem)
+
+        route = self.route(product, machine.limits, (True, True))
+        if not route or sum(x.copy_bytes for x in self._copies(product, route).values()) > self.most_copied:
+            return None
+        return self.launch(machine, product, route)._replace(realign=realign)
+
+    def _copies(self, problem: Product, route: Route[Choice]) -> dict[int, Lines]:
+        return dict(itertools.compress(enumerate(self.factors(problem), A), route.copies))
+
+    def launch(self, machine: Machine, problem: Product, route: Route[Choice]) -> Launch:
+        copies = self._copies(problem, route)
+        a, b = (x.copied() if slot in copies else x for slot, x in enumerate(self.factors(problem), A))
+        own = (*a.batch_strides, a.line_stride, a.k_stride), (*b.batch_strides, b.k_stride, b.line_stride)
+        problem = problem._replace(strides=(problem.strides[OUT], *own, *problem.strides[B + 1 :]))
+        return after_copies(machine, copies, self.multiply(machine, problem, route, a, b))
