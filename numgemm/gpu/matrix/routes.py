@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from numgemm.core.problems import A, Product
 from numgemm.core.strides import ceil_div
+from numgemm.gpu.common.costs import ticks
 from numgemm.gpu.common.kernel import DeviceLimits
 from numgemm.gpu.common.repack import Lines
 from numgemm.gpu.matrix.kernel import MatrixTile
@@ -30,8 +31,6 @@ _GATHER_RATE = 7400  # elements that are read one by one
 _STORE_RATE = 10_000  # sums through a plain epilogue
 _MEMORY_RATE, _COPY_RATE, _SHARE_RATE = 34_000, 11_000, 15_000  # bytes
 _START, _LATENCY, _GATHER_WAIT = 1.2, 0.83, 0.079  # of a group; of a step; of each line that a warp gathers
-_DIRECT_START, _DIRECT_RATE = 2.6, 45_000  # the portable kernels' rates are multiplications
-_TILED_START, _TILED_RATE = 7.4, 130_000
 _LAUNCH = 6.0  # of a further kernel: 3.2 on the device, and a little for what it costs the host
 
 
@@ -125,10 +124,6 @@ def _sum_time(problem: Product, shares: int, limits: DeviceLimits) -> float:
 
 
 def _portable_time(problem: Product, limits: DeviceLimits) -> float:
-    shape, shares = portable.choose(problem, limits)
-    start, rate = _DIRECT_START, _DIRECT_RATE
-    if not isinstance(shape, portable.Patch):
-        start, rate = _TILED_START, _TILED_RATE * 4 // problem.accumulator.itemsize
-    products = count_tiles(problem, shape) * shape.rows * shape.columns * problem.k
-    working = math.hypot(products / (rate * limits.units), _memory_time(problem, limits))
-    return start + working + _sum_time(problem, shares, limits)
+    start, multiplying = (x / ticks(1) for x in portable.expected_time(problem, limits.units))
+    summing = _sum_time(problem, portable.choose(problem, limits).shares, limits)
+    return start + math.hypot(multiplying, _memory_time(problem, limits)) + summing

@@ -5,6 +5,7 @@ The figures are ratios to cuBLAS in float32 on an H100 or H200, for M x K x N.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from numgemm.core.problems import A, B, Product
 from numgemm.core.sizes import greatest, least
 from numgemm.core.strides import ceil_div
 from numgemm.gpu.common import packing
-from numgemm.gpu.common.costs import cheapest
+from numgemm.gpu.common.costs import cheapest, ticks
 from numgemm.gpu.common.family import floor_power_of_two
 from numgemm.gpu.common.kernel import DeviceLimits
 from numgemm.gpu.common.repack import Lines
@@ -51,6 +52,10 @@ _LEAST_LARGE_K = 256  # below it the epilogue dominates, which suits more and sm
 _LEAST_SHARE = 128  # of K for a group: 512^3 gave 0.88 in four shares, 0.61 in one and 0.82 in eight
 _TEAM_THREADS = 256
 _WEIGHT = 2**20  # of a sum in a tile's cost, beside 1 for a group
+
+# Fitted on an H200: microseconds, and multiplications in each on one multiprocessor.
+_DIRECT_START, _DIRECT_RATE = 2.6, 45_000
+_TILED_START, _TILED_RATE = 7.4, 130_000
 
 
 class PortableRoute(NamedTuple):
@@ -128,11 +133,25 @@ def reachable(problem: Product, limits: DeviceLimits) -> list[PortableRoute]:
     return routes + [_token(limits)] * _has_token_kernel(problem, limits)
 
 
+def _suits_patches(problem: Product) -> bool:
+    return least(problem.m, problem.n) <= _SKINNY or greatest(problem.m, problem.n) <= _TINY
+
+
+def expected_time(problem: Product, units: int) -> tuple[int, int]:
+    """What the other families must beat, in ticks: the kernel's start, and then its multiplications."""
+    shapes: list[Tile | Patch] = [SMALL, THIN]
+    start, rate = _TILED_START, _TILED_RATE * 4 // problem.accumulator.itemsize
+    if _suits_patches(problem):
+        shapes, start, rate = [SQUARE], _DIRECT_START, _DIRECT_RATE
+    sums = functools.reduce(least, [count_tiles(problem, x) * x.rows * x.columns for x in shapes])
+    return ticks(start), sums * problem.k * ticks(1 / (rate * units))
+
+
 def choose(problem: Product, limits: DeviceLimits) -> PortableRoute:
-    m, n, k = problem.m, problem.n, problem.k
+    m, k = problem.m, problem.k
     tiles = [t for t in _tiles_of(problem, limits) if t not in _LARGEST or k >= _LEAST_LARGE_K]
     shared_k = 0 if problem.group_sum else k  # a share could cut a group
-    if not tiles or least(m, n) <= _SKINNY or greatest(m, n) <= _TINY:
+    if not tiles or _suits_patches(problem):
         patch = plain_patch(problem.accumulator, limits)
         shares = _shares(count_tiles(problem, patch), shared_k * 16 // _TEAM_THREADS, limits)
         streams = all(map(all, orders(problem, TOKEN.depth)))

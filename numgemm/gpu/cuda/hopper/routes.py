@@ -13,6 +13,7 @@ from numgemm.core.strides import ceil_div
 from numgemm.gpu.common.costs import cheapest, ticks
 from numgemm.gpu.cuda.hopper.matrices import MAX_SIZE, MAX_STRIDE, Matrix, factors, transposed
 from numgemm.gpu.cuda.hopper.tiles import BOX, TERMS, HopperTile, depth, parts, tiles_for
+from numgemm.gpu.portable.routes import expected_time
 
 _MAX_SPLITS = 8  # the largest cluster that every Hopper GPU schedules
 
@@ -24,7 +25,6 @@ _LEAST_STEP, _GATHERED_STEP = 0.1, 0.7
 _COPY_RATE = 2e6  # bytes read or written
 _COPY_CALL = 18.0  # on the host, for its scratch and its launch: measured at 13 to 26
 _LAUNCH = 2.0
-_PORTABLE_RATE = 17e6  # multiplications
 
 
 class HopperRoute(NamedTuple):
@@ -78,8 +78,7 @@ def choose(problem: Product, units: int) -> HopperRoute | None:
 
     routes = [*candidates(problem, units)]
     index, time = cheapest([copies(route) + _kernel_time(problem, route, units) for route in routes])
-    best, sums = routes[index], math.prod(problem.batch) * greatest(problem.m, BOX) * greatest(problem.n, BOX)
-    portable = sums * problem.k * ticks(1 / _PORTABLE_RATE)
+    best, (_, portable) = routes[index], expected_time(problem, units)
     if copies(best) and portable < time:
         return None
     # fp8 sums keep fewer bits on the tensor cores, which gains nothing where a launch takes longer.

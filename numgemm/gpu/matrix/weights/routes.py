@@ -18,6 +18,7 @@ from numgemm.gpu.matrix.offers import Route
 from numgemm.gpu.matrix.weights.kernel import WeightKernel
 from numgemm.gpu.matrix.weights.multiplier import STRIP
 from numgemm.gpu.matrix.weights.stages import groups_a_piece
+from numgemm.gpu.portable.routes import expected_time
 from numgemm.gpu.tiles.schedules import count_tiles
 
 _MOST_SUMS, _MOST_IN_PASSES = 128, 160  # in a thread's registers
@@ -30,7 +31,6 @@ _MOST = 2**27  # sizes, and the bytes of a line, are int32
 _SQUARE = 128
 _PASS_TIME = 0.06  # for each but the first
 _FETCHING_TIME = 0.0015  # of a row of activations once more, for a narrower tile
-_DIRECT_TIME, _TILED_TIME = 0.5, 0.13  # for each row, on the portable kernels
 # For each group, and for each of its results.
 _GROUP_TIME, _RESULT_TIME = 2.2, 5e-5
 _CLUSTER_TIME, _LAUNCH_TIME = 1.5, 3.0
@@ -89,11 +89,7 @@ def choose(
     ]
     index, time = cheapest(times)
     time += sum(ticks(_COPY_CALL) + x.copy_bytes * ticks(2 * _BYTE_TIME / limits.units) for x in copied)
-    squares, m = problem.n * problem.k / _SQUARE**2 / limits.units, problem.m
-    rows = least(
-        greatest(m, 2) * ticks(squares * _DIRECT_TIME), greatest(m, 32) * ticks(squares * _TILED_TIME)
-    )
-    if time >= ticks(_LAUNCH_TIME) + math.prod(problem.batch) * rows:
+    if time >= sum(expected_time(problem, limits.units)):
         return None
     return Route(kernels[index // _MOST_SHARES], index % _MOST_SHARES + 1)
 
