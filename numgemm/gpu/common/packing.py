@@ -28,6 +28,7 @@ class KMajor:
 
 
 K_MAJOR = KMajor()
+LAYOUTS = None, K_MAJOR  # that a plan's `b` may come in
 
 
 def pitch(k: int, dtype: DType) -> int:

@@ -15,7 +15,7 @@ from numgemm.codegen.values import Value, constant, minimum, select
 from numgemm.core.dtypes import BOOL, FLOAT32, FLOATS, INT32, INT64, NARROW_FLOATS, SIGNED, DType, integer
 from numgemm.gpu.common.arguments import divide
 from numgemm.gpu.common.kernel import WORD, GpuTarget, Kernel, Needs
-from numgemm.gpu.common.runs import assign, load_element, store_element
+from numgemm.gpu.common.runs import assign, load_element, store_element, values_of
 from numgemm.gpu.common.teams import Team
 
 _LOADS_IN_FLIGHT = 8
@@ -30,6 +30,10 @@ class Lists(NamedTuple):
     lengths: Any
     number: Any
     room: Any
+
+    def put(self, place: Value, value: Value, column: Value) -> None:
+        store_element(self.values + place * value.dtype.itemsize, value)
+        store_element(self.columns + place * WORD, column)
 
 
 class Progress(NamedTuple):
@@ -86,11 +90,6 @@ def _chosen(condition: Value, x: Sequence[Value], y: Sequence[Value]) -> list[Va
     return [select(condition, *pair) for pair in zip(x, y, strict=True)]
 
 
-def _put(lists: Lists, place: Value, value: Value, column: Value) -> None:
-    store_element(lists.values + place * value.dtype.itemsize, value)
-    store_element(lists.columns + place * WORD, column)
-
-
 @dataclass(frozen=True)
 class _RankingKernel(Kernel):
     dtype: DType
@@ -136,16 +135,16 @@ class ShortlistKernel(_RankingKernel):
                 for start in loop(gpu.thread(), length, self.threads * _LOADS_IN_FLIGHT):
                     columns = [start + i * self.threads for i in range(_LOADS_IN_FLIGHT)]
                     for column, x in [(at, element(minimum(at, length - 1))) for at in columns]:
-                        found, best = (rank_key(x, progress.largest), column), [cell.value for cell in offer]
-                        is_left = (column < length) & _beats([cell.value for cell in taken], found)
+                        found, best = (rank_key(x, progress.largest), column), values_of(offer)
+                        is_left = (column < length) & _beats(values_of(taken), found)
                         assign(offer, _chosen(is_left & _beats(found, best), found, best))
-            key, column = team.fold([cell.value for cell in offer], lambda x, y: _chosen(_beats(x, y), x, y))
+            key, column = team.fold(values_of(offer), lambda x, y: _chosen(_beats(x, y), x, y))
             in_row = scores.first_column + first + cast(column, INT64)
-            enters = (column != _NO_COLUMN) & (~is_full | _beats((key, in_row), [cell.value for cell in bar]))
+            enters = (column != _NO_COLUMN) & (~is_full | _beats((key, in_row), values_of(bar)))
             must_look.value = enters & (column == offer[1].value)
             with when(must_look.value):
                 place = gpu.group() * lists.room + count.value
-                _put(lists, place, element(column), in_row)
+                lists.put(place, element(column), in_row)
             assign(taken, (key, column))
             count.value += cast(enters, INT64)
             goes_on.value = enters & (count.value < lists.room)
@@ -214,4 +213,4 @@ class MergeKernel(_RankingKernel):
                     rank.value += low.value
                     turn.value += 1
                 with when(rank.value < merged.room):
-                    _put(merged, target * merged.room + rank.value, value, mine[1])
+                    merged.put(target * merged.room + rank.value, value, mine[1])

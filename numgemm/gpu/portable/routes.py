@@ -5,6 +5,8 @@ The figures are ratios to cuBLAS in float32 on an H100 or H200, for M x K x N.
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from numgemm.core.dtypes import DType
@@ -12,9 +14,10 @@ from numgemm.core.problems import A, B, Product
 from numgemm.core.sizes import greatest, least
 from numgemm.core.strides import ceil_div
 from numgemm.gpu.common import packing
-from numgemm.gpu.common.costs import cheapest
+from numgemm.gpu.common.costs import cheapest, ticks
 from numgemm.gpu.common.family import floor_power_of_two
 from numgemm.gpu.common.kernel import DeviceLimits
+from numgemm.gpu.common.repack import Lines
 from numgemm.gpu.common.runs import vector_bytes
 from numgemm.gpu.portable.direct import Patch
 from numgemm.gpu.portable.tiled import Tile
@@ -50,6 +53,10 @@ _LEAST_SHARE = 128  # of K for a group: 512^3 gave 0.88 in four shares, 0.61 in 
 _TEAM_THREADS = 256
 _WEIGHT = 2**20  # of a sum in a tile's cost, beside 1 for a group
 
+# Fitted on an H200: microseconds, and multiplications in each on one multiprocessor.
+_DIRECT_START, _DIRECT_RATE = 2.6, 45_000
+_TILED_START, _TILED_RATE = 7.4, 130_000
+
 
 class PortableRoute(NamedTuple):
     """With several `shares`, groups sum parts of K and a second kernel adds those up."""
@@ -73,14 +80,13 @@ def plain_strides(problem: Product) -> Product:
     return problem.with_b_strides((dtype.itemsize, packing.pitch(problem.k, dtype)))
 
 
-def order(problem: Product, slot: int, lanes: int) -> FactorOrder:
-    """`vectors` says whether the strides and sizes allow runs of `lanes`."""
-    dtype, (down, across) = problem.dtypes[slot], problem.strides[slot][-2:]
-    lines, line, k = (problem.m, down, across) if slot == A else (problem.n, across, down)
-    along_k = line == 0 or 0 < abs(k) <= abs(line)
-    near, far = (k, line) if along_k else (line, k)
-    whole = (along_k or lines % lanes == 0) and (problem.group_size % lanes == 0 or slot == A)
-    return FactorOrder(along_k, whole and near == dtype.itemsize and far % vector_bytes(dtype, lanes) == 0)
+def orders(problem: Product, lanes: int) -> Iterator[FactorOrder]:
+    """Of `a` and `b`. `vectors` says whether the strides and sizes allow runs of `lanes`."""
+    for slot, x in enumerate(Lines.of(problem), A):
+        near, far = (x.k_stride, x.line_stride) if x.is_along_k else (x.line_stride, x.k_stride)
+        whole = (x.is_along_k or x.lines % lanes == 0) and (problem.group_size % lanes == 0 or slot == A)
+        is_aligned = near == x.dtype.itemsize and far % vector_bytes(x.dtype, lanes) == 0
+        yield FactorOrder(x.is_along_k, whole and is_aligned)
 
 
 def plain_patch(accumulator: DType, limits: DeviceLimits) -> Patch:
@@ -127,14 +133,28 @@ def reachable(problem: Product, limits: DeviceLimits) -> list[PortableRoute]:
     return routes + [_token(limits)] * _has_token_kernel(problem, limits)
 
 
+def _suits_patches(problem: Product) -> bool:
+    return least(problem.m, problem.n) <= _SKINNY or greatest(problem.m, problem.n) <= _TINY
+
+
+def expected_time(problem: Product, units: int) -> tuple[int, int]:
+    """What the other families must beat, in ticks: the kernel's start, and then its multiplications."""
+    shapes: list[Tile | Patch] = [SMALL, THIN]
+    start, rate = _TILED_START, _TILED_RATE * 4 // problem.accumulator.itemsize
+    if _suits_patches(problem):
+        shapes, start, rate = [SQUARE], _DIRECT_START, _DIRECT_RATE
+    sums = functools.reduce(least, [count_tiles(problem, x) * x.rows * x.columns for x in shapes])
+    return ticks(start), sums * problem.k * ticks(1 / (rate * units))
+
+
 def choose(problem: Product, limits: DeviceLimits) -> PortableRoute:
-    m, n, k = problem.m, problem.n, problem.k
+    m, k = problem.m, problem.k
     tiles = [t for t in _tiles_of(problem, limits) if t not in _LARGEST or k >= _LEAST_LARGE_K]
     shared_k = 0 if problem.group_sum else k  # a share could cut a group
-    if not tiles or least(m, n) <= _SKINNY or greatest(m, n) <= _TINY:
+    if not tiles or _suits_patches(problem):
         patch = plain_patch(problem.accumulator, limits)
         shares = _shares(count_tiles(problem, patch), shared_k * 16 // _TEAM_THREADS, limits)
-        streams = all(order(problem, slot, TOKEN.depth) == (True, True) for slot in (A, B))
+        streams = all(map(all, orders(problem, TOKEN.depth)))
         if m == shares == 1 and k >= 16 * TOKEN.depth and streams and _has_token_kernel(problem, limits):
             return _token(limits)
         return PortableRoute(patch, shares)

@@ -11,9 +11,10 @@ from numgemm.codegen.values import Value, ValueLike, select
 from numgemm.core.dtypes import HALVES, DType
 from numgemm.core.problems import A, B
 from numgemm.gpu.cuda.hopper import ptx
-from numgemm.gpu.cuda.hopper.parameters import Parameters
-from numgemm.gpu.cuda.hopper.schedule import Place, Ring, Schedule
+from numgemm.gpu.cuda.hopper.parameters import Parameters, tensor_map
+from numgemm.gpu.cuda.hopper.schedule import Ring, Schedule
 from numgemm.gpu.cuda.hopper.tiles import BOX, BOX_BYTES, HopperTile, depth, parts
+from numgemm.gpu.tiles.schedules import TilePlace
 
 
 @dataclass
@@ -37,7 +38,7 @@ class Producer:
         parameters, schedule = self.parameters, self.schedule
         for index in schedule.tiles():
             place = schedule.place(index)
-            batches = parameters.batch_coordinates(place.batch)
+            batches = parameters.batch_coordinates(place.matrix)
             for step in loop(schedule.first_step, schedule.end_step):
                 self.ring.wait_until_emptied()
                 with when(ptx.is_elected()):
@@ -46,9 +47,9 @@ class Producer:
                         self._fetch(slot, place, batches[slot - A], step, to_pair=in_pairs and slot == B)
                 self.ring.advance()
 
-    def _fetch(self, slot: int, place: Place, batch: Value, step: Value, to_pair: bool) -> None:
+    def _fetch(self, slot: int, place: TilePlace, batch: Value, step: Value, to_pair: bool) -> None:
         ring, tile, sizes, count = self.ring, self.tile, self.parameters.sizes, parts(self.dtype)
-        sides = {A: (place.row, tile.rows, sizes.a_k_major), B: (place.column, tile.columns, sizes.b_k_major)}
+        sides = {A: (place.top, tile.rows, sizes.a_k_major), B: (place.left, tile.columns, sizes.b_k_major)}
         first, lines, k_major = sides[slot]
         for part, index in itertools.product(range(count), range(0, lines // BOX, 1 + to_pair)):
             box: ValueLike = self.schedule.rank + index if to_pair else index
@@ -56,4 +57,4 @@ class Producer:
             if self.dtype in HALVES:
                 k, line = select(k_major != 0, k, line), select(k_major != 0, line, k)
             to = ring.data + tile.offset(slot, part) + box * BOX_BYTES
-            ptx.copy_box(to, self.parameters.tensor_map(slot), (k, line, batch), ring.filled, to_pair)
+            ptx.copy_box(to, tensor_map(self.parameters.gpu, slot), (k, line, batch), ring.filled, to_pair)
