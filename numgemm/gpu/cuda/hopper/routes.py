@@ -12,8 +12,8 @@ from numgemm.core.sizes import greatest, least
 from numgemm.core.strides import ceil_div
 from numgemm.gpu.common.costs import cheapest, ticks
 from numgemm.gpu.cuda.hopper.matrices import MAX_SIZE, MAX_STRIDE, Matrix, factors, transposed
-from numgemm.gpu.cuda.hopper.splitting import TERMS
-from numgemm.gpu.cuda.hopper.tiles import BOX, HopperTile, depth, parts, tiles_for
+from numgemm.gpu.cuda.hopper.tiles import BOX, TERMS, HopperTile, depth, parts, tiles_for
+from numgemm.gpu.portable.routes import expected_time
 
 _MAX_SPLITS = 8  # the largest cluster that every Hopper GPU schedules
 
@@ -25,7 +25,6 @@ _LEAST_STEP, _GATHERED_STEP = 0.1, 0.7
 _COPY_RATE = 2e6  # bytes read or written
 _COPY_CALL = 18.0  # on the host, for its scratch and its launch: measured at 13 to 26
 _LAUNCH = 2.0
-_PORTABLE_RATE = 17e6  # multiplications
 
 
 class HopperRoute(NamedTuple):
@@ -79,8 +78,7 @@ def choose(problem: Product, units: int) -> HopperRoute | None:
 
     routes = [*candidates(problem, units)]
     index, time = cheapest([copies(route) + _kernel_time(problem, route, units) for route in routes])
-    best, sums = routes[index], math.prod(problem.batch) * greatest(problem.m, BOX) * greatest(problem.n, BOX)
-    portable = sums * problem.k * ticks(1 / _PORTABLE_RATE)
+    best, (_, portable) = routes[index], expected_time(problem, units)
     if copies(best) and portable < time:
         return None
     # fp8 sums keep fewer bits on the tensor cores, which gains nothing where a launch takes longer.
@@ -128,8 +126,7 @@ def _suits_portable(problem: Product) -> bool:
 def _copy_time(matrix: Matrix) -> int:
     if matrix.in_place():
         return 0
-    read = math.prod(matrix.stored_batch) * matrix.lines * matrix.k * matrix.dtype.itemsize
-    return ticks(_COPY_CALL) + (read + matrix.copy_bytes) * ticks(1 / _COPY_RATE)
+    return ticks(_COPY_CALL) + (matrix.stored_bytes + matrix.copy_bytes) * ticks(1 / _COPY_RATE)
 
 
 def _kernel_time(problem: Product, route: HopperRoute, units: int) -> int:
