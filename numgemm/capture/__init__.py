@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -54,22 +55,28 @@ class Tracer:
         current().refuse(reason)
 
 
+@contextlib.contextmanager
+def recording(recorder: Recorder) -> Iterator[None]:
+    token = tracing.set(recorder)
+    try:
+        with np.errstate(all="ignore"):
+            yield
+    except Exception as error:
+        if recorder.refusal is None and isinstance(error, Unsupported):
+            recorder.refuse(str(error))
+        raise recorder.refusal or error  # noqa: B904
+    finally:
+        tracing.reset(token)
+        recorder.pool.read.clear()  # The recorder's cycles must not keep the caller's arrays.
+        recorder.pool.derived.clear()
+
+
 def trace(function: Callable[..., Any], arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Traced:
     name = getattr(function, "__qualname__", getattr(function, "__name__", repr(function)))
     keeps_scalars_in_memory = False
     while True:
-        token = tracing.set(recorder := Recorder(name, keeps_scalars_in_memory))
-        try:
+        with recording(recorder := Recorder(name, keeps_scalars_in_memory)):
             traced = _record(recorder, function, arguments, keywords)
-        except Exception as error:
-            if recorder.refusal is None and isinstance(error, Unsupported):
-                recorder.refuse(str(error))
-            if recorder.refusal is None:
-                raise
-        finally:
-            tracing.reset(token)
-            recorder.pool.read.clear()  # The recorder's cycles must not keep the caller's arrays.
-            recorder.pool.derived.clear()
         if recorder.refusal is not None:
             raise recorder.refusal
         # An array with no axes is read as a number, unless a write may reach it.
@@ -81,14 +88,13 @@ def trace(function: Callable[..., Any], arguments: tuple[Any, ...], keywords: di
 def _record(
     recorder: Recorder, function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]
 ) -> Traced:
-    with np.errstate(all="ignore"):
-        returned, reader = surroundings.run(function, arguments, keywords, Tracer())
-        build = results.taken_apart(returned, found := list[Any]())
-        listed = [*map(results.result_of, found)]
-        attention.rewrite(recorder)
-        trace = Trace(recorder, listed)
-        if any(x.op == "argument" for x in trace.nodes):
-            recorder.refuse("it keeps a value from inside a post-op's function")
+    returned, reader = surroundings.run(function, arguments, keywords, Tracer())
+    build = results.taken_apart(returned, found := list[Any]())
+    listed = [*map(results.result_of, found)]
+    attention.rewrite(recorder)
+    trace = Trace(recorder, listed)
+    if any(x.op == "argument" for x in trace.nodes):
+        recorder.refuse("it keeps a value from inside a post-op's function")
     is_flat = (
         isinstance(returned, tuple)
         and not results.is_value(returned)

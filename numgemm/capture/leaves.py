@@ -121,13 +121,6 @@ def describe(name: str, value: Any, in_memory: bool) -> tuple[Kind, Any]:
     return Kind(native(held.dtype), len(held.shape)), held.shape
 
 
-def is_as_traced(leaf: Leaf, value: Any) -> bool:
-    try:
-        return (describe(leaf.name, value, in_memory=False)[0],) == leaf.kinds
-    except (TypeError, ValueError):
-        return False
-
-
 def _symbol(place: int, kind: Kind, found: Any, source: int, is_array: bool) -> Any:
     recorder = current()
     if kind.rank is not None:

@@ -16,7 +16,7 @@ from numgemm.capture.compounds import Complex
 from numgemm.capture.dispatch import implements, value_of
 from numgemm.capture.functions.elementwise import astype, call_ufunc
 from numgemm.capture.recorder import Unsupported, Value, current
-from numgemm.capture.surroundings import is_followed
+from numgemm.capture.surroundings.libraries import is_followed
 from numgemm.capture.symbols import Array, fresh, number, term_of, weakly
 from numgemm.core.dtypes import FLOAT64, FLOATS, INT64
 from numgemm.graph import terms
@@ -25,12 +25,8 @@ _MOST_UNROLLED_POWER = 8
 _LOGICAL, _ON_BITS = ("and", "or", "xor"), ("and", "or", "xor", "invert", "lshift", "rshift")
 
 
-def _is_symbolic(x: Any) -> bool:
-    return isinstance(x, Array)
-
-
 def _strong(x: Any) -> Any:
-    return fresh(x._value) if _is_symbolic(x) and x._weak else x
+    return fresh(x._value) if isinstance(x, Array) and x._weak else x
 
 
 def _as_python(x: Any, kind: type) -> Any:
@@ -53,7 +49,9 @@ def operate(name: str, real: Callable[..., Any], ufunc: Any, *operands: Any) -> 
         return weakly(result, float if result._dtype in FLOATS else bool)
     faults.raise_any(faults.OF_OPERATORS.get(name), operands)
     if (kind := type(real(*[each(1) for each in kinds]))) is not bool:
-        operands = tuple([weakly(x, int) if _is_symbolic(x) and x._weak is bool else x for x in operands])
+        operands = tuple(
+            [weakly(x, int) if isinstance(x, Array) and x._weak is bool else x for x in operands]
+        )
     if name == "pow" and (kind is float or current().paths):
         return weakly(_power(*operands), kind)
     return weakly(call_ufunc(ufunc, *map(_strong, operands)), kind)
@@ -68,7 +66,7 @@ def _step(op: str, *operands: Any, detail: str | None = None) -> Array:
 
 
 def _power(x: Any, y: Any) -> Any:
-    if not _is_symbolic(y) and isinstance(y, int) and 0 < y <= _MOST_UNROLLED_POWER:
+    if not isinstance(y, Array) and isinstance(y, int) and 0 < y <= _MOST_UNROLLED_POWER:
         return functools.reduce(operator.mul, [_strong(x)] * int(y))
     return _step("python_power", x, y)
 
@@ -76,9 +74,10 @@ def _power(x: Any, y: Any) -> Any:
 def _log(x: Any, base: Any = None) -> Any:
     if base is None:
         return np.log(x)
-    if not _is_symbolic(base) and base in (2, 10):
+    if not isinstance(base, Array) and base in (2, 10):
         return np.log2(x) if base == 2 else np.log10(x)
-    return np.log(x) / (np.log(base) if _is_symbolic(base) else number(terms.apply(math.log, term_of(base))))
+    divisor = np.log(base) if isinstance(base, Array) else number(terms.apply(math.log, term_of(base)))
+    return np.log(x) / divisor
 
 
 _UFUNCS = """sqrt cbrt exp exp2 expm1 log2 log10 log1p sin cos tan sinh cosh tanh floor ceil trunc fabs fmod
@@ -102,12 +101,12 @@ _TO_INTEGERS = ("floor", "ceil", "trunc", "int", "round")
 
 def apply(name: str, *given: Any) -> Any:
     """One of `MATH`. Scalars give Python's numbers, and whole arrays are taken element by element."""
-    if not all([_is_symbolic(x) or isinstance(x, int | float | np.generic | np.ndarray) for x in given]):
+    if not all([isinstance(x, Array | int | float | np.generic | np.ndarray) for x in given]):
         raise TypeError(f"{name} takes real numbers")
     if name in _TO_INTEGERS and given[0]._dtype not in FLOATS:
         return _as_python(astype(given[0], INT64), int)
     operands = [*map(_as_float, given)]
-    if not any([_is_symbolic(x) and x._shape for x in operands]):
+    if not any([isinstance(x, Array) and x._shape for x in operands]):
         faults.raise_any(faults.OF_MATH.get(name), operands)
     result = MATH[name](*operands)
     if name in _TO_INTEGERS and not result._shape and not current().paths:
@@ -116,7 +115,7 @@ def apply(name: str, *given: Any) -> Any:
 
 
 def _as_float(x: Any) -> Any:
-    if not _is_symbolic(x):
+    if not isinstance(x, Array):
         return x.item() if isinstance(x, np.generic) else x
     return _as_python(x if x._shape and x._dtype in FLOATS else astype(x, FLOAT64), float)
 
@@ -134,19 +133,15 @@ def is_integer(x: Any) -> Any:
 class Member:
     """A member of arrays. A Python number has its own, or lacks it for code that would catch the error."""
 
-    _OF_NUMBERS = {
-        "real": operator.pos,
-        "imag": lambda x: x.__class__().imag,
-        "conjugate": lambda x: x.__pos__,
-    }
+    _OWN = {"real": operator.pos, "imag": lambda x: x.__class__().imag, "conjugate": lambda x: x.__pos__}
 
     def __init__(self, name: str, member: Any) -> None:
         self._name, self._member = name, member
 
     def __get__(self, x: Any, owner: Any = None) -> Any:
         if x is not None and x._weak:
-            if self._name in self._OF_NUMBERS:
-                return self._OF_NUMBERS[self._name](x)
+            if self._name in self._OWN:
+                return self._OWN[self._name](x)
             if is_followed(sys._getframe(1)) and faults.may_be_handled():
                 raise AttributeError
         return self._member.__get__(x, owner) if hasattr(self._member, "__get__") else self._member

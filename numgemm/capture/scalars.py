@@ -92,27 +92,26 @@ def to_complex(*given: Any, **keywords: Any) -> Any:
 
 
 def _must_branch(x: Any, y: Any) -> bool:
-    """Whether a post-op's function could tell a `select` from the winner itself."""
-    if (paths := current().paths) is None or x.__class__ is y.__class__:
-        return False
+    """Whether the function could tell a copy of the winner from the winner itself."""
+    habits, paths = surroundings.habits(), current().paths
+    if "identity" in habits and (paths or {type(x), type(y)} <= {*PYTHON_NUMBERS}):
+        return True
     may_raise = isinstance(x, np.generic) != isinstance(y, np.generic) and faults.may_be_handled()
-    return paths.asks_types or may_raise
+    return bool(paths) and x.__class__ is not y.__class__ and ("type" in habits or may_raise)
 
 
 def _extreme(function: Callable[..., Any], beats: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     """It needs no trace for each outcome."""
 
     def pick(best: Any, x: Any) -> Any:
-        if surroundings.habits().tests_identity and (
-            current().paths or {type(best), type(x)} <= {*PYTHON_NUMBERS}
-        ):
+        if _must_branch(best, x):
             return function(best, x)
         if type(best) in PYTHON_NUMBERS and type(x) in PYTHON_NUMBERS and best.__class__ is x.__class__:
             return on_numbers(function, best, x)
         is_scalar = all(
             type(y) in PYTHON_NUMBERS or (isinstance(y, Array) and not y._shape) for y in (best, x)
         )
-        if is_scalar and not host.recipe_of(None, (best, x)) and not _must_branch(best, x):
+        if is_scalar and not host.recipe_of(None, (best, x)):
             return dispatch(function.__name__, None, reals.choose, (beats(x, best), x, best), {})
         return function(best, x)
 
@@ -131,17 +130,20 @@ def _length(x: Any) -> Any:
 
 
 def _type(*given: Any, **keywords: Any) -> Any:
+    is_symbol = len(given) == 1 and issubclass(type(given[0]), Symbol)
+    return given[0].__class__ if is_symbol else type(*given, **keywords)
+
+
+def _has(x: Any, name: str) -> bool:
+    """The symbol of one of Python's numbers has more attributes than that number."""
+    return hasattr(x.__class__ if type(x) is Number or (type(x) is Array and x._weak) else x, name)
+
+
+def _get(x: Any, name: str, *default: Any) -> Any:
     return (
-        given[0].__class__
-        if len(given) == 1 and issubclass(type(given[0]), Symbol)
-        else type(*given, **keywords)
-    )
-
-
-def lacks(x: Any, name: str) -> bool:
-    """Whether it stands for one of Python's numbers, which has no such attribute."""
-    return (type(x) is Number or (type(x) is Array and x._weak is not None)) and not hasattr(
-        x.__class__, name
+        default[0]
+        if default and type(x) in (Number, Array) and not _has(x, name)
+        else getattr(x, name, *default)
     )
 
 
@@ -150,21 +152,15 @@ def _print(*values: Any, **keywords: Any) -> None:
     print(*["<traced number>" if current().paths and isinstance(x, Array) else x for x in values], **keywords)
 
 
-def _id(x: Any) -> int:
-    return current().refuse("it takes the id of a number") if type(x) is Array else id(x)
-
-
 BUILT_INS: dict[Any, Callable[..., Any]] = {
     float: to_float,
     int: to_int,
     complex: to_complex,
     len: _length,
-    id: _id,
+    id: lambda x: current().refuse("it takes the id of a number") if type(x) is Array else id(x),
     print: _print,
-    hasattr: lambda x, name: not lacks(x, name) and hasattr(x, name),
-    getattr: lambda x, name, *default: (
-        default[0] if default and lacks(x, name) else getattr(x, name, *default)
-    ),
+    hasattr: _has,
+    getattr: _get,
     type: _type,
     min: _extreme(min, operator.lt),
     max: _extreme(max, operator.gt),

@@ -12,17 +12,18 @@ from typing import Any
 import numpy as np
 
 from numgemm.calls.chain import TracedPostOp
-from numgemm.capture import Tracer, leaves, surroundings
+from numgemm.capture import Tracer, leaves, recording, surroundings
 from numgemm.capture.dispatch import as_array
 from numgemm.capture.post_ops.formulas import NOT_ELEMENTWISE, Writer
 from numgemm.capture.post_ops.paths import Paths
-from numgemm.capture.recorder import CONSTANT, DERIVED, Pool, Recorder, Unsupported, current
+from numgemm.capture.recorder import CONSTANT, DERIVED, Pool, Recorder, current
 from numgemm.capture.symbols import Array, Number, holding, number
 from numgemm.core.dtypes import FLOAT64
 from numgemm.core.errors import Stale
 from numgemm.core.tracing import tracing
 from numgemm.graph.nodes import Node
 from numgemm.graph.terms import Source, Term, Values, ancestors
+from numgemm.graph.traces import Result, Trace
 
 _PROBES = (-2.3, -0.4, 0.7, 3.0, 137.1)
 _NO_SOURCE = Source(2**62, 0)  # of a fused function's length, which no call can read
@@ -49,17 +50,12 @@ class _Variant:
         pool = Pool(values, [], self._constants)
         for step in self._steps:
             step.run(pool)
-        for leaf in self._arrays:
-            if not leaves.is_as_traced(leaf, pool[leaf.source][leaf.place]):
-                raise Stale
+        if any((leaves.describe("", pool[x.source][x.place], False)[0],) != x.kinds for x in self._arrays):
+            raise Stale
         found = Values(functools.partial(pool.value_of, self._owners))
         found.check(self._terms, self._guards)
-        numbers = [_as_python(found[x]) if type(x) is Term else x for x in self._numbers]
+        numbers = [type(x.hint)(found[x]) if type(x) is Term else x for x in self._numbers]
         return TracedPostOp(self._traced.blank, self._traced.label, tuple(numbers))
-
-
-def _as_python(x: Any) -> float | int:
-    return x if type(x) in (float, int) else x.item()
 
 
 _variants: dict[int, tuple[_Variant, ...]] = {}
@@ -80,10 +76,10 @@ def recall(function: Any) -> TracedPostOp | None:
     """What an earlier trace gives for the function as it is now. It runs none of the function's code."""
     for variant in _variants.get(_key(function), ()) if tracing.get() is None else ():
         if not variant.is_lenient and (values := variant.read(function, (), {})) is not None:
-            try:
+            with contextlib.suppress(
+                Stale, TypeError
+            ):  # An array's type may have become one that is refused.
                 return variant.post_op(values)
-            except Stale:
-                continue
     return None
 
 
@@ -110,9 +106,7 @@ def _trace_anew(function: Any) -> TracedPostOp:
         return _record(function, is_lenient=True, probes=()).post_op(())
     try:
         variant = _record(function, False, _PROBES)
-        if (values := variant.read(function, (), {})) is None:
-            raise Stale
-        traced = variant.post_op(values)
+        traced = variant.post_op(variant.read(function, (), {}))
     except Exception as error:
         if "random numbers" in str(error) or surroundings.is_fused(function):
             raise
@@ -124,16 +118,16 @@ def _trace_anew(function: Any) -> TracedPostOp:
 
 
 def _record(function: Any, is_lenient: bool, probes: tuple[float, ...]) -> _Variant:
-    token = tracing.set(recorder := Recorder("it", keeps_scalars_in_memory=False))
-    try:
-        with np.errstate(all="ignore"), surroundings.following(Tracer(), is_lenient) as record:
-            variant = _Variant(recorder, _explore(shadow := surroundings.entry(record, function)), is_lenient)
-            for probe in () if surroundings.is_fused(function) else probes:
-                _confirm(shadow, probe)
-            variant.read = surroundings.finish(record, is_private=True)
-            return variant
-    finally:
-        tracing.reset(token)
+    def explore(shadow: Any) -> _Variant:
+        variant = _Variant(current(), _explore(shadow), is_lenient)
+        for probe in () if surroundings.is_fused(function) else probes:
+            _confirm(shadow, probe)
+        return variant
+
+    with recording(Recorder("it", keeps_scalars_in_memory=False)):
+        variant, reader = surroundings.run(function, (), {}, Tracer(), explore, is_lenient)
+    variant.read = reader
+    return variant
 
 
 def _explore(function: Any) -> TracedPostOp:
@@ -155,26 +149,18 @@ def _explore(function: Any) -> TracedPostOp:
     recorder.paths, recorder.is_inside = Paths(writer), False
     try:
         steps = writer.finish(recorder.paths.explore(run))
-    except Unsupported as error:
-        recorder.refuse(str(error))
     finally:
         recorder.paths, recorder.is_inside, recorder.line, recorder.written = outer
     written = [x.target.root for x in recorder.nodes[first_node:] if x.target is not None]
     if any(x.op == "input" or x.position < first_node for x in written):
         recorder.refuse("it writes to an array that it did not make")
-    if shape:
-        _forget_length(shape[0], first_term, writer)
+    for length in shape:  # Shapes may have been checked against it, but no value may depend on it.
+        if length in ancestors([*recorder.terms.guards, *writer.numbers.values()]):
+            recorder.refuse(NOT_ELEMENTWISE)
+        made = [*recorder.terms.made.items()][first_term:]
+        gone = {length, *[recorder.terms.made.pop(key) for key, x in made if length in ancestors([x])]}
+        recorder.checks = [x for x in recorder.checks if x not in gone]
     return TracedPostOp.of(steps, [number(x) for step, x in writer.numbers.items() if step < len(steps)])
-
-
-def _forget_length(length: Term, first_term: int, writer: Writer) -> None:
-    """Shapes may have been checked against it, but no value may depend on it."""
-    recorder = current()
-    if length in ancestors([*recorder.terms.guards, *writer.numbers.values()]):
-        recorder.refuse(NOT_ELEMENTWISE)
-    made = [*recorder.terms.made.items()][first_term:]
-    gone = {recorder.terms.made.pop(key) for key, term in made if length in ancestors([term])}
-    recorder.checks = [x for x in recorder.checks if x is not length and x not in gone]
 
 
 def _confirm(function: Any, probe: float) -> None:
@@ -183,7 +169,8 @@ def _confirm(function: Any, probe: float) -> None:
     for argument in (leaves.symbol_for(probe, "a probe", DERIVED), probe):
         with contextlib.suppress(Exception):  # There is then no value to compare.
             results.append(function(argument))
-    if any(isinstance(x, Array) and _comes_of_the_argument(x._node) for x in results):
+    symbols = [Result(x._node, FLOAT64) for x in results if isinstance(x, Array)]
+    if symbols and any(x.op == "argument" for x in Trace(current(), symbols).nodes):
         raise ValueError("it keeps a value from one call for the next")
     try:
         traced, true = map(float, results)
@@ -194,11 +181,3 @@ def _confirm(function: Any, probe: float) -> None:
             f"at {probe} it gives {true}, but gave {traced} when traced: it depends on changing state, "
             f"or on its argument's type or identity"
         )
-
-
-def _comes_of_the_argument(node: Node) -> bool:
-    found: set[Node] = set()
-    for x in current().nodes:
-        if x.op == "argument" or not found.isdisjoint(x.arguments):
-            found.add(x)
-    return node in found

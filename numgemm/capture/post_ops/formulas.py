@@ -37,9 +37,9 @@ class Writer(FormulaBuilder):
 
     def note(self, operand: Array) -> None:
         """The host works out what does not depend on the argument, unless a write may change it."""
-        if operand._recipe is not None and operand._node.root.op not in ("number", "constant", "own"):
-            if not self._is_along_argument(operand._node) and (recipe := host.recipe_of(_same, (operand,))):
-                self._recipes[operand._node] = recipe
+        if operand._recipe and (node := operand._node).root.op not in ("number", "constant", "own"):
+            if not self._is_along_argument(node) and (recipe := host.recipe_of(np.asarray, (operand,))):
+                self._recipes[node] = recipe
 
     def _is_along_argument(self, node: Node) -> bool:
         """The argument of a fused function is a vector, whose length is a term of its own."""
@@ -74,9 +74,7 @@ class Writer(FormulaBuilder):
         if node.op == "iota" or any(map(self._is_along_argument, node.arguments)):
             current().refuse(NOT_ELEMENTWISE)
         if node.op == "view":
-            places = [
-                start + sum([step * index[axis] for axis, step in steps]) for start, steps in node.detail
-            ]
+            places = [start + sum([n * index[axis] for axis, n in steps]) for start, steps in node.detail]
             return [(node.arguments[0], tuple(map(settle, places)))]
         sizes = [[*map(settle, x.shape)] for x in node.arguments]
         if node.op == "reshape":
@@ -129,12 +127,8 @@ def _at(node: Node, index: tuple[int, ...]) -> Element:
     return node, tuple([i if i and settle(size) != 1 else 0 for i, size in zip(own, node.shape, strict=True)])
 
 
-def _same(x: Any) -> Any:
-    return x
-
-
 def _element(x: Any, index: tuple[int, ...]) -> float | int:
-    return (float if (x := np.asarray(x)).dtype in FLOATS else int)(x[index])
+    return (float if x.dtype in FLOATS else int)(x[index])
 
 
 def _outline(x: Any) -> Any:

@@ -42,8 +42,7 @@ class Paths:
     """
 
     def __init__(self, writer: Writer) -> None:
-        self.writer = writer
-        self.tests_identity, self.asks_types = surroundings.habits()
+        self.writer, self._habits = writer, surroundings.habits()
         self.frame: types.FrameType | None = None  # which calls the function
         self._forks: list[_Fork] = []
         self._decisions: dict[tuple[int, bool], bool] = {}
@@ -53,8 +52,8 @@ class Paths:
         """The step of the result. It goes depth first, and takes true sides first."""
         for _ in range(MAX_PATHS):
             result = self._follow(run)
-            if (habits := surroundings.habits()) != (self.tests_identity, self.asks_types):
-                (self.tests_identity, self.asks_types), self._forks = habits, []
+            if surroundings.habits() != self._habits:  # It has met code that needs more branches.
+                self._habits, self._forks = surroundings.habits(), []
                 return self.explore(run)
             while self._forks and not self._forks[-1].taken:
                 result = self._join(self._forks.pop(), result)
@@ -71,7 +70,7 @@ class Paths:
         try:
             result = run()
         except Exception as error:
-            is_repeated = surroundings.habits() != (self.tests_identity, self.asks_types)
+            is_repeated = surroundings.habits() != self._habits
             if not is_repeated and (not self._has_faulted or isinstance(error, TypeError | AttributeError)):
                 raise recorder.refusal or error from None
         finally:
@@ -92,15 +91,13 @@ class Paths:
 
     def branch(self, condition: Any, is_fault: bool = False) -> bool:
         """The way that this run takes. A fault's condition may be a real bool."""
-        if isinstance(condition, Array):
-            taken = self._decide(self.writer.cast(self.writer.step_of(condition), BOOL), is_fault)
-        else:
-            taken = bool(condition)
+        taken = self._decide(condition, is_fault) if isinstance(condition, Array) else bool(condition)
         self._has_faulted |= taken and is_fault
         return taken
 
-    def _decide(self, condition: int, is_fault: bool) -> bool:
-        question, forks, depth = (condition, is_fault), self._forks, len(self._decisions)
+    def _decide(self, condition: Array, is_fault: bool) -> bool:
+        question = self.writer.cast(self.writer.step_of(condition), BOOL), is_fault
+        forks, depth = self._forks, len(self._decisions)
         if question not in self._decisions:
             if depth == MAX_PATHS:
                 current().refuse(_TOO_MANY_PATHS)
@@ -113,6 +110,6 @@ class Paths:
 
     def decided(self, result: Any) -> Any:
         """An operation's result, as the function gets it."""
-        if self.tests_identity and type(result) is Array and result._dtype == BOOL:
+        if "identity" in self._habits and type(result) is Array and result._dtype == BOOL:
             return (result._weak or np.bool_)(bool(result))
         return result

@@ -6,83 +6,52 @@ each read as a place, and gives a symbol for an array or a number. Later calls v
 
 from __future__ import annotations
 
-import contextlib
 import contextvars
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from numgemm.capture.surroundings import origins
-from numgemm.capture.surroundings.bytecode import Habits
 from numgemm.capture.surroundings.constants import pin
 from numgemm.capture.surroundings.functions import is_copy
 from numgemm.capture.surroundings.lenient import Lenient
-from numgemm.capture.surroundings.libraries import (
-    Callee,
-    callee,
-    is_followed,
-    is_replaced_where_called,
-    unwrapped,
-)
+from numgemm.capture.surroundings.libraries import Callee, callee, is_replaced_where_called, unwrapped
 from numgemm.capture.surroundings.objects import Mirror
 from numgemm.capture.surroundings.places import Record, Tracer
 from numgemm.capture.surroundings.reader import Reader, reader_of
 from numgemm.capture.surroundings.results import plain
 from numgemm.capture.surroundings.substitutes import Surroundings
 
-__all__ = [
-    "Reader",
-    "Tracer",
-    "entry",
-    "finish",
-    "followed",
-    "following",
-    "habits",
-    "is_followed",
-    "is_fused",
-    "run",
-]
+__all__ = ["Reader", "Tracer", "followed", "habits", "is_fused", "run"]
 
 _current: contextvars.ContextVar[Record] = contextvars.ContextVar("surroundings")
 
 
 def run(
-    function: Callable[..., Any], arguments: tuple[Any, ...], keywords: dict[str, Any], tracer: Tracer
+    function: Callable[..., Any],
+    arguments: tuple[Any, ...],
+    keywords: dict[str, Any],
+    tracer: Tracer,
+    explore: Callable[[Any], Any] | None = None,
+    is_lenient: bool = False,
 ) -> tuple[Any, Reader]:
-    """Calls the function with a symbol in place of each leaf that it reads.
+    """Calls the function with a symbol in place of each leaf that it reads, or has `explore` call it.
 
     The reader takes a later call's function, arguments and keywords. It gives that call's leaves, in the
     order of the calls of `tracer.leaf`, or None if anything else that was read has changed.
     """
-    with following(tracer) as record:
-        result = plain(record, _call(record, function, arguments, keywords), is_result=True)
-        return result, finish(record)
-
-
-@contextlib.contextmanager
-def following(tracer: Tracer, is_lenient: bool = False) -> Iterator[Record]:
-    record = (Lenient if is_lenient else Surroundings)(tracer)
-    token = _current.set(record)
+    token = _current.set(record := (Lenient if is_lenient else Surroundings)(tracer))
     try:
         with np.errstate(**record.errors):
-            yield record
+            shadow, symbols, named = _shadows(record, function, arguments, keywords)
+            result = explore(shadow) if explore else plain(record, shadow(*symbols, **named), is_result=True)
+            record.check_changes()
+        return result, reader_of(record, is_private=explore is not None)  # A post-op leaves nothing on disk.
     finally:
         _current.reset(token)
         record.close()
-
-
-def entry(record: Record, function: Any) -> Any:
-    """The shadow of the function that later calls give to the reader."""
-    name = function.__name__ if type(function) is types.FunctionType else "self"
-    return _as_callee(record, record.given(0, function, name).seen())
-
-
-def finish(record: Record, is_private: bool = False) -> Reader:
-    """A private reader writes no code to disk, as nothing of a post-op's does."""
-    record.check_changes()
-    return reader_of(record, is_private)
 
 
 def is_fused(function: Any) -> bool:
@@ -90,12 +59,12 @@ def is_fused(function: Any) -> bool:
     return origins.is_fused(unwrapped(function))
 
 
-def habits() -> Habits:
+def habits() -> frozenset[str]:
     """Of all the code that this run has met."""
     return _current.get().habits
 
 
-def _call(record: Record, function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+def _shadows(record: Record, function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     names = _parameter_names(function)
     positional, named = record.given(1, arguments, "arguments"), record.given(2, keywords, "keywords")
     symbols = [
@@ -103,7 +72,8 @@ def _call(record: Record, function: Any, arguments: tuple[Any, ...], keywords: d
     ]
     keys = map(pin, named.through(tuple).items()) if named.length() else ()
     named_symbols = {key: named.entry(key, key).seen() for key in keys}
-    return entry(record, function)(*symbols, **named_symbols)
+    name = function.__name__ if type(function) is types.FunctionType else "self"
+    return _as_callee(record, record.given(0, function, name).seen()), symbols, named_symbols
 
 
 def _parameter_names(function: Any) -> tuple[str, ...]:
@@ -122,13 +92,11 @@ def _as_callee(record: Record, shadow: Any) -> Any:
 def followed(function: Any) -> Any:
     """Inside a run, the form of a function, or of a module, whose reads are followed too."""
     record = _current.get()
-    if is_copy(function) or id(function) in record.origins or isinstance(type(function), Mirror):
-        return function
-    if type(function) is Callee:
+    is_shadow = id(function) in record.origins or isinstance(type(function), Mirror)
+    if is_shadow or is_copy(function) or type(function) is Callee:
         return function
     place = record.first_place(function)
     if place is None and type(function) is types.MethodType:
         return types.MethodType(followed(function.__func__), followed(function.__self__))
-    return _as_callee(
-        record, (place or record.constant(function, getattr(function, "__name__", "self"))).seen()
-    )
+    place = place or record.constant(function, getattr(function, "__name__", "self"))
+    return _as_callee(record, place.seen())

@@ -8,7 +8,6 @@ import itertools
 import sys
 import types
 from collections.abc import Iterator
-from typing import NamedTuple
 
 
 @functools.lru_cache(maxsize=1024)
@@ -48,30 +47,15 @@ def is_only_called(code: types.CodeType, variable: str) -> bool:
     )
 
 
-class Habits(NamedTuple):
-    """How code might tell a symbol from the value that it stands for."""
-
-    tests_identity: bool = False  # with anything but None
-    asks_types: bool = False
-
-    def __or__(self, other: Habits) -> Habits:
-        return Habits(self.tests_identity or other.tests_identity, self.asks_types or other.asks_types)
-
-
 @functools.lru_cache(maxsize=1024)
-def habits_of(code: types.CodeType) -> Habits:
-    steps = [*dis.get_instructions(code)]
-    found = Habits(
-        any(
-            this.opname == "IS_OP"
-            and (last.opname, last.argval, this.is_jump_target) != ("LOAD_CONST", None, False)
-            for last, this in itertools.pairwise(steps)
-        ),
-        any(x.opname == "MATCH_CLASS" for x in steps)
-        or not {"type", "isinstance", "hasattr", "__class__"}.isdisjoint(code.co_names),
-    )
-    inner = [habits_of(x) for x in code.co_consts if isinstance(x, types.CodeType)]
-    return functools.reduce(Habits.__or__, inner, found)
+def habits_of(code: types.CodeType) -> frozenset[str]:
+    """How it might tell a symbol from a value: by "identity", with anything but None, or by "type"."""
+    found = {"type" for name in code.co_names if name in ("type", "isinstance", "hasattr", "__class__")}
+    for last, this in itertools.pairwise(dis.get_instructions(code)):
+        follows_none = (last.opname, last.argval, this.is_jump_target) == ("LOAD_CONST", None, False)
+        if this.opname == "MATCH_CLASS" or (this.opname == "IS_OP" and not follows_none):
+            found.add("identity" if this.opname == "IS_OP" else "type")
+    return frozenset(found).union(*[habits_of(x) for x in code.co_consts if isinstance(x, types.CodeType)])
 
 
 def uses(code: types.CodeType, *opnames: str) -> Iterator[tuple[str, str]]:

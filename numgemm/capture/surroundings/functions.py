@@ -77,10 +77,18 @@ def _contents(cell: types.CellType) -> Any:
         return MISSING
 
 
+def _calls(code: types.CodeType, name: str, value: Any) -> bool:
+    return is_replaced_where_called(value) and is_only_called(code, name)
+
+
+def _variable(place: Place, name: str, code: types.CodeType) -> Any:
+    return callee(place.record, place.fix()) if _calls(code, name, place.value) else place.seen()
+
+
 def _fill(cell: types.CellType, place: Place, name: str, code: types.CodeType) -> None:
     held = place.field("cell_contents", name)
     if held.value is not MISSING:
-        cell.cell_contents = held.seen()
+        cell.cell_contents = _variable(held, name, code)
 
     def check(line: str) -> None:
         if _contents(cell) is not held.seen():
@@ -97,35 +105,26 @@ def copy_function(place: Place) -> types.FunctionType:
     closure = place.field("__closure__") if code.co_freevars else None
     held = [record.merge(closure.item(index), "cell") for index in range(len(code.co_freevars)) if closure]
 
-    def is_called(value: Any, name: str) -> bool:
-        return is_replaced_where_called(value) and is_only_called(code, name)
-
-    def default(held: Place, name: str) -> Any:
-        return callee(record, held.fix()) if is_called(held.value, name) else held.seen()
-
-    # A class that this code only calls has a stand-in, in a cell that no other code sees.
-    called = {i for i, cell in enumerate(held) if is_called(_contents(cell.value), code.co_freevars[i])}
+    # A variable that only calls a class gets its stand-in, and so a cell that no other code sees.
     cells = tuple(
-        types.CellType(default(cell.field("cell_contents"), code.co_freevars[i]))
-        if i in called
-        else record.once(("cell", cell.index), types.CellType)
-        for i, cell in enumerate(held)
+        types.CellType()
+        if _calls(code, name, _contents(x.value))
+        else record.once(("cell", x.index), types.CellType)
+        for x, name in zip(held, code.co_freevars, strict=True)
     )
     copy = place.adopt(types.FunctionType(code, _globals(place), real.__name__, None, cells))
     copy.__qualname__, copy.__module__, copy.__doc__ = real.__qualname__, real.__module__, real.__doc__
-    for i in sorted({*range(len(cells))} - called):
-        _fill(cells[i], held[i], code.co_freevars[i], code)
+    for cell, cell_place, name in zip(cells, held, code.co_freevars, strict=True):
+        _fill(cell, cell_place, name, code)
     if real.__defaults__:
         defaults = place.field("__defaults__")
         count, names = defaults.length(), code.co_varnames[: code.co_argcount]
         copy.__defaults__ = tuple(
-            default(defaults.item(i, names[i]), names[i]) for i in range(-min(count, len(names)), 0)
+            _variable(defaults.item(i, names[i]), names[i], code) for i in range(-min(count, len(names)), 0)
         )
     if real.__kwdefaults__:
         defaults = place.field("__kwdefaults__")
-        copy.__kwdefaults__ = {
-            name: default(defaults.entry(name, name), name) for name in real.__kwdefaults__
-        }
+        copy.__kwdefaults__ = {x: _variable(defaults.entry(x, x), x, code) for x in real.__kwdefaults__}
     if place.namespace().length():
         vars(copy).update(whole(Dict(place.namespace())))
     watch(place, lambda: flat(vars(copy)))

@@ -11,7 +11,6 @@ from typing import Any, NoReturn, Protocol
 
 import numpy as np
 
-from numgemm.capture.surroundings.bytecode import Habits
 from numgemm.capture.surroundings.origins import objection
 
 
@@ -75,7 +74,7 @@ class Record(ABC):
     """The state of one run."""
 
     def __init__(self, tracer: Tracer) -> None:
-        self.tracer, self.errors, self.habits = tracer, np.geterr(), Habits()
+        self.tracer, self.errors, self.habits = tracer, np.geterr(), frozenset[str]()
         self.places: list[Place] = []
         self.leaves: list[Place] = []
         self.origins: dict[int, Place] = {}  # by the id of a shadow, which its place keeps alive
