@@ -100,6 +100,7 @@ CASES = {
             np.mgrid[:n, 1 : len(v)],
             np.mgrid[0:1:5j, 0:n],
             np.ogrid[:n, :2],
+            np.ix_(v.astype(int), [1, 2]),
             np.r_[0, v, n, w[::2]],
             np.c_[v, w[:4]],
         ),

@@ -8,7 +8,16 @@ import numpy as np
 
 from numgemm.capture import operations
 from numgemm.capture.compounds import Complex, Selected, is_complex, plain_arrays_in, spelled_part
-from numgemm.capture.dispatch import ON_COMPLEX, ON_SELECTED, as_any, as_array, call, implements, value_of
+from numgemm.capture.dispatch import (
+    FUNCTIONS,
+    ON_COMPLEX,
+    ON_SELECTED,
+    as_any,
+    as_array,
+    call,
+    implements,
+    value_of,
+)
 from numgemm.capture.recorder import Unsupported, Value, current
 from numgemm.capture.symbols import Array, Block, fresh, write
 from numgemm.core.dtypes import BOOL
@@ -31,8 +40,8 @@ def call_ufunc(ufunc: np.ufunc, /, *inputs: Any, **keywords: Any) -> Any:
     given = [*operands, *keywords["out"]]
     if Selected in map(type, given):
         return ON_SELECTED["ufunc"](ufunc, operands, **keywords)
-    if ufunc.signature:
-        return _over_axes(ufunc, operands, **keywords)
+    if f"ufunc.{ufunc.__name__}" in FUNCTIONS:
+        return _composed(ufunc, operands, **keywords)
     if unknown := keywords.keys() - {"out", "where", "dtype", "casting"}:
         raise Unsupported(f"it calls {ufunc.__name__} with {min(unknown)}=, which has no fused form")
     if keywords.get("casting", "same_kind") not in ("same_kind", "unsafe"):
@@ -55,8 +64,8 @@ def _on_real_values(
     return given[0] if ufunc.nout == 1 else tuple(given)
 
 
-def _over_axes(ufunc: np.ufunc, operands: list[Any], out: Any, dtype: Any = None, **keywords: Any) -> Any:
-    """A product, such as `matmul`."""
+def _composed(ufunc: np.ufunc, operands: list[Any], out: Any, dtype: Any = None, **keywords: Any) -> Any:
+    """One that is no node, such as `matmul`."""
     if dtype is not None:
         operands = [np.positive(as_any(x), dtype=dtype) for x in operands]
     result = call(f"ufunc.{ufunc.__name__}", *operands, **keywords)

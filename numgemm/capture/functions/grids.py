@@ -35,6 +35,14 @@ def meshgrid(*xi: Any, copy: Any = True, sparse: Any = False, indexing: str = "x
     return tuple([x.copy() for x in grids]) if copy else grids
 
 
+@implements("ix_")
+def ix_(*args: Any) -> Any:
+    lines = [*map(as_array, args)]
+    if any(x.ndim != 1 or x._dtype.kind not in "iu" for x in lines):
+        raise Unsupported("it gives ix_ something other than lines of integers")
+    return tuple(_crossed(lines))
+
+
 def _stacked(lines: Sequence[Any]) -> Any:
     return call("stack", call("broadcast_arrays", *_crossed(lines)))
 
