@@ -26,7 +26,7 @@ from numgemm.core.site import Site
 from numgemm.cpu.sites import NUMPY
 from numgemm.ops.matmul import Parts
 
-Reader = Callable[[Any], Any]
+Reader = Callable[[Any], Any] | str  # or the name of an attribute
 
 _new = tuple.__new__  # a named tuple's own constructor is a Python function
 _IMMUTABLE = (int, np.generic)
@@ -119,15 +119,15 @@ def _refuse(x: Any) -> None:
 
 _READERS = _Readers(
     {
-        Accumulate: attrgetter("_numbers"),
-        Beta: attrgetter("_numbers"),
+        Accumulate: "_numbers",
+        Beta: "_numbers",
         Binary: attrgetter("op", "operand"),
         Eltwise: attrgetter("_function", "_numbers"),
         Held: _read_held,
-        PackedMatrix: attrgetter("_values.whole"),
+        PackedMatrix: "_whole",
         PackedValues: attrgetter("label", "data", "sums"),
         Parts: lambda x: (str(x.group_size), x.values, x.scale, x.zero_point, x.offset),
-        Prelu: attrgetter("slope"),
+        Prelu: "slope",
         Quantized: attrgetter("_group_label", "values", "scale", "zero_point", "offset"),
         TracedPostOp: attrgetter("label", "constants"),
         np.memmap: np.asarray,

@@ -53,16 +53,19 @@ class PackedValues:
         self.label = repr((b.shape, b.dtype, self.layout))  # for keys: a string remembers its hash
         self._captured = site.is_capturing()  # then each replay of the graph packs other values
         self._group_size, self._terms = group_size, terms
+        # A scalar is one of a call's numbers, so a matrix that has one is walked part by part.
+        self.whole: list[Any] = Bundle() if all(x is None or type(x) is Held for x in terms) else []
         self._describe_whole()
 
     def _describe_whole(self) -> None:
+        """In place, since the matrix holds that list too."""
         parts = self.data, self.sums, *self._terms
-        if any(x is not None and type(x) is not Held for x in parts):  # A scalar is one of a call's numbers.
-            self.whole: Any = str(self._group_size), self.label, *parts
+        if type(self.whole) is not Bundle:
+            self.whole[:] = str(self._group_size), self.label, *parts
             return
         forms = [x and (x.site, x.array.shape, x.array.strides, x.array.dtype) for x in parts]
         kind = _kinds.setdefault((self.label, self._group_size, *forms), _Kind())
-        self.whole = Bundle(kind, tuple([bare(x.array) for x in parts if x]))
+        self.whole[:] = kind, *[bare(x.array) for x in parts if x]
 
     def unpack(self) -> Array:
         return self.site.unpack(self.data.array, self.layout, self.shape, self.dtype)
@@ -89,7 +92,7 @@ def _lower_column_sums(program: Program, request: tuple[Operand, Hashable]) -> N
 class PackedMatrix(Stored):
     """An immutable 2-D `b`, in its device's own layout. `pack` makes one."""
 
-    __slots__ = ("_group_size", "_offset", "_scale", "_values", "_zero_point")
+    __slots__ = ("_group_size", "_offset", "_scale", "_values", "_whole", "_zero_point")
 
     @untraced
     def __init__(self, b: Any, *, device: Any = None) -> None:
@@ -107,6 +110,7 @@ class PackedMatrix(Stored):
         self._offset = pickling.hold("offset", b.offset if isinstance(b, Quantized) else None, call.site)
         terms = self._scale, self._zero_point, self._offset
         self._values = PackedValues(call.site, in_native_order(call.arrays[0]), self._group_size, terms)
+        self._whole = self._values.whole
 
     @property
     def shape(self) -> Shape:

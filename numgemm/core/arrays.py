@@ -47,11 +47,13 @@ class Label(tuple[Hashable, ...]):
     __slots__ = ()
 
 
-class Bundle(NamedTuple):
-    """Private arrays that never change, as a repeated call sees them. No `out` can overlap them."""
+class Bundle(list[Any]):
+    """Private arrays, which no `out` can overlap, as a repeated call sees them.
 
-    label: Hashable  # all about them that decides how a call runs, with their sizes
-    arrays: tuple[DeviceArray, ...]  # Each has only its address and owner.
+    It has a label for all that decides how a call runs, their sizes included. Then comes each `bare` array.
+    """
+
+    __slots__ = ()
 
 
 class Integers(tuple[int, ...]):

@@ -58,7 +58,9 @@ class NumberPacker:
         self._fixed = [number.fixed for number in self._numbers]
         # The fixed ones are found from the end of a list that has the call's own first.
         places = [n.place if n.fixed is None else i - len(numbers) for i, n in enumerate(self._numbers)]
-        self._pick = itemgetter(*places) if len(places) > 1 else lambda values: [values[i] for i in places]
+        # Of one place, a getter would give the value itself.
+        only = slice(places[0], places[0] + 1 or None) if places else slice(0)
+        self._pick = itemgetter(*places) if len(places) > 1 else itemgetter(only)
         self._converts = any(number.convert for number in self._numbers)
         # Packers with equal keys give equal bytes. Equal fixed numbers may not, such as 0.0 and -0.0.
         self.key: Hashable = tuple(numbers) if all([x is None for x in self._fixed]) else self

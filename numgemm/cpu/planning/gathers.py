@@ -39,8 +39,9 @@ def checking(replay: Replay, place: int) -> Replay:
     """Gives each run the array for its fault, at `place`, which is past all that the script reads, or 0."""
 
     def run(arrays: list[Any], numbers: bytes) -> None:
-        fault = np.zeros(3, np.int64)
-        replay([*arrays[:place], fault], numbers)
+        arrays.insert(place, fault := np.zeros(3, np.int64))  # A model's list is too long to copy.
+        replay(arrays, numbers)
+        del arrays[place]
         if fault[0]:
             kind, index, length = fault.tolist()
             index = index if kind & IS_SIGNED else index % 2**64

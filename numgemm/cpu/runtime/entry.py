@@ -39,7 +39,7 @@ class PythonEntry(Piece):
             return choose(array == none, lambda: constant(0), lambda: _data(array))
 
         def run() -> Value:
-            addresses, items = stack_words(length(arrays) + 1), Words(Words(arrays + object.__basicsize__)[1])
+            addresses, items = stack_words(length(arrays) + 1), list_items(arrays)
             for index in loop(0, length(arrays)):
                 addresses[index + 1] = _address(items[index])
             places = data_or_0(memory), team.address, data_or_0(stop)
@@ -60,6 +60,10 @@ class PythonEntry(Piece):
 
 def tuple_items(a_tuple: Value) -> Words:
     return Words(a_tuple + tuple.__basicsize__)
+
+
+def list_items(a_list: Value) -> Words:
+    return Words(Words(a_list + object.__basicsize__)[1])
 
 
 def length(sequence: Value) -> Value:

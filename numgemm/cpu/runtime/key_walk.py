@@ -26,7 +26,7 @@ from numgemm.cpu.machine import native
 from numgemm.cpu.machine.isa import PORTABLE
 from numgemm.cpu.machine.native import Piece, call, call_external, stack, target
 from numgemm.cpu.runtime import tapes
-from numgemm.cpu.runtime.entry import builtin, length, tuple_items, type_of
+from numgemm.cpu.runtime.entry import builtin, length, list_items, tuple_items, type_of
 from numgemm.cpu.runtime.job import WORD, Words
 
 # What the walk is told, in a tuple: the types that it knows, the readers of all others, and its own address.
@@ -165,9 +165,9 @@ class WalkValue(Piece):
             state.collect(_LABELS, label)
 
         def bundle() -> None:
-            state.collect(_LABELS, tuple_items(x)[0])
-            for index in loop(0, length(arrays := tuple_items(x)[1])):
-                state.collect(_ARRAYS, tuple_items(arrays)[index])
+            state.collect(_LABELS, list_items(x)[0])
+            for index in loop(1, length(x)):
+                state.collect(_ARRAYS, list_items(x)[index])
 
         def integer() -> None:
             value = state.integer(x)
@@ -190,7 +190,12 @@ class WalkValue(Piece):
             reader = call_external("PyObject_GetItem", told[_READERS], kind)
             state.fail_if(reader == 0)
             with when(reader != 0):
-                state.walk_and_release(call_external("PyObject_CallOneArg", reader, x), depth + 1)
+                simpler = choose(
+                    type_of(reader) == told[_KNOWN.index(str)],
+                    lambda: call_external("PyObject_GetAttr", x, reader),
+                    lambda: call_external("PyObject_CallOneArg", reader, x),
+                )
+                state.walk_and_release(simpler, depth + 1)
                 call_external("Py_DecRef", reader)
 
         actions: dict[type, Callable[[], object]] = {
@@ -275,11 +280,11 @@ class WalkArguments(Piece):
 Walked = tuple[Hashable, list[Any], list[Any]] | tuple[()]
 
 
-def walker(readers: Mapping[type, Callable[[Any], Any]]) -> Callable[[tuple[Any, ...]], Walked]:
+def walker(readers: Mapping[type, Callable[[Any], Any] | str]) -> Callable[[tuple[Any, ...]], Walked]:
     """A function from a call's arguments, with `out` first, to (key, arrays, numbers), or to () if it cannot.
 
-    A value of any other type, and a 0-D input, is walked as whatever its reader returns. What a reader raises
-    passes through.
+    A value of any other type, and a 0-D input, is walked as whatever its reader returns, or as the attribute
+    that it names. What a reader raises passes through.
     """
     tapes.evaluator()  # It is compiled with the first call, so that no later size waits for it.
     address = native.address(WalkValue(PORTABLE, 2 if np.__version__.startswith("1.") else 3))
