@@ -126,3 +126,14 @@ def test_what_is_refused():
         ng.matmul(random((1, 2**15 + 1), "int16"), b)
     with refused(TypeError, "int16", "int4"):
         ng.matmul(*factors(2, 2, 2, "int16", "int4"))
+
+
+@pytest.mark.parametrize(
+    ("a_type", "a_value", "b_type", "b_value"),
+    tiers([("int8", -128, "int4", 7)], slow=[("uint8", 255, "uint4", 15), ("int8", -128, "uint4", 15)]),
+)
+def test_the_largest_products_of_nibbles_overflow_no_narrow_sum(a_type, a_value, b_type, b_value):
+    b = ng.pack(ng.Quantized(np.full((256, 40), b_value, b_type), np.ones((2, 40), np.float32), None, 128))
+    for rows in (1, 9):
+        found = ng.matmul(np.full((rows, 256), a_value, a_type), b)
+        np.testing.assert_array_equal(found, np.full((rows, 40), 256 * a_value * b_value))

@@ -7,6 +7,7 @@ to a multiple of `trip`, so the loops have no ragged end.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -17,7 +18,7 @@ from numgemm.core.dtypes import FLOAT32, INT32, DType, raw_type
 from numgemm.core.formula import Formula, loaded_slots
 from numgemm.core.problems import A_SUMS
 from numgemm.cpu.kernels.amx import Backlog, Tiles, TileStrip
-from numgemm.cpu.kernels.outer import OuterStrip, RegisterTile
+from numgemm.cpu.kernels.outer import OuterStrip, RegisterTile, Sums
 from numgemm.cpu.kernels.staging import each_group
 from numgemm.cpu.kernels.strips import Lookahead, StripArguments
 from numgemm.cpu.machine.native import stack
@@ -130,7 +131,7 @@ class _GroupedTile(RegisterTile):
             of_columns = scaler.of_columns(group)
             sums = self._variables([scaler.of_row(i, group)[A_SUMS] * -dot.shift for i in range(strip.rows)])
             for k in loop(first, last, strip.trip):
-                self._trip(sums, k, strip.trip)
+                self._add_trip(sums, k)
             column_terms = [of_columns(v) for v in range(vectors)]
             for i, places in enumerate(totals):
                 row_terms = scaler.of_row(i, group)
@@ -139,6 +140,16 @@ class _GroupedTile(RegisterTile):
 
         each_group(x.frame, x.start, x.depth, add_group)
         return [[load(place, FLOAT32, dot.lanes) for place in row] for row in totals]
+
+    def _add_trip(self, sums: Sums, k: Value) -> None:
+        if not self.dot.has_narrow_sums:
+            return self._trip(sums, k, self.strip.trip)
+        self._trip(narrow := self._variables([constant(0, INT32)] * len(sums)), k, self.strip.trip)
+        for total, pairs in zip(itertools.chain(*sums), itertools.chain(*narrow), strict=True):
+            total.value = self.dot.add_pairs(total.value, pairs.value)
+
+    def _add_products(self, sums: Value, a: Value, b: Value) -> Value:
+        return (self.dot.add_narrowly if self.dot.has_narrow_sums else self.dot.add_products)(sums, a, b)
 
 
 @dataclass(frozen=True, kw_only=True)

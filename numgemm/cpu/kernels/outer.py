@@ -196,7 +196,10 @@ class RegisterTile:
             pairs = list(itertools.product(range(rows), range(vectors)))
             # Hold the shorter side in registers, and let the longer one pass through.
             for i, v in pairs if rows >= vectors else sorted(pairs, key=lambda pair: pair[1]):
-                sums[i][v].value = dot.add_products(sums[i][v].value, a(i), b(v))
+                sums[i][v].value = self._add_products(sums[i][v].value, a(i), b(v))
+
+    def _add_products(self, sums: Value, a: Value, b: Value) -> Value:
+        return self.dot.add_products(sums, a, b)
 
     def _words(self, k: Value, decoders: Sequence[Decoder]) -> StepReader:
         source, dot, column_stride = self.source, self.dot, self.x.b_column_stride

@@ -102,11 +102,19 @@ class Source(NamedTuple):
             raised = self.raised_words(dot, corner, column_stride)
             return lambda word, v: raised(word, v) - self.excess(word)
 
+        @functools.cache
+        def unsigned_nibbles(v: int) -> Value:
+            stored = fetch(0, v * lanes, UINT32, lanes)
+            if self.dtype not in SIGNED:
+                return stored
+            flipped = stored ^ 0x88888888
+            return target().update(flipped, "") if dot.unit.constraint else flipped  # or LLVM flips each half
+
         def vector(word: int, v: int) -> Value:
             if self.group == dot.group:
                 return dot.b_words(fetch(0, v * lanes, self.dtype, lanes * self.group), self.shift)
             if self.has_nibbles and dot.group == 4:
-                return self._nibbles_as_bytes(fetch(0, v * lanes, UINT32, lanes), word)
+                return self._nibbles_as_bytes(unsigned_nibbles(v), word)
             stored = fetch(0, v * lanes, integer(self.group * bits(self.dtype), self.dtype in SIGNED), lanes)
             rows = [cast(_extract(stored, self.dtype, word * dot.group + k), dot.b) for k in range(dot.group)]
             return interleave(rows).view(dot.lane)
@@ -117,9 +125,9 @@ class Source(NamedTuple):
     def has_nibbles(self) -> bool:
         return self.dtype in NIBBLES and self.panel > 0
 
-    def _nibbles_as_bytes(self, stored: Value, word: int) -> Value:
+    def _nibbles_as_bytes(self, unsigned: Value, word: int) -> Value:
         raised = 8 * (self.dtype in SIGNED)
-        x = ((stored >> 4 * word ^ raised * 0x01010101) & 0x0F0F0F0F).view(UINT8)
+        x = (unsigned >> 4 * word & 0x0F0F0F0F).view(UINT8)
         return (x - (raised - self.shift)).view(INT32)
 
     def raised_words(self, dot: Dot, corner: Value, column_stride: Value) -> StepReader:

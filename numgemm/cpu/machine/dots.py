@@ -100,6 +100,18 @@ class Dot:
         emit = next(row.emit for row in INSTRUCTIONS if row.name == self.name and row.emit)
         return emit(self, sums, a, b)
 
+    @lazy_attribute
+    def has_narrow_sums(self) -> bool:
+        """Whether a trip's sums fit 16 bits: each is of 16 products, which are at most 128 times 15."""
+        return self.name == "pmaddubsw" and self.a == INT8
+
+    def add_narrowly(self, pairs: Value, a: Value, b: Value) -> Value:
+        """To a pair of 16-bit sums in each word. That takes one multiplication, and not two."""
+        return target().update(pairs, "vpmaddubsw $4, $3, $1; vpaddw $1, $0, $0", b, a)
+
+    def add_pairs(self, sums: Value, pairs: Value) -> Value:
+        return _pmaddwd(self, sums, pairs, constant(0x10001, INT32, self.lanes))
+
 
 def _fma(dot: Dot, sums: Value, a: Value, b: Value) -> Value:
     return multiply_add(a, b, sums)
