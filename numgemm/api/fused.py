@@ -63,7 +63,7 @@ class Fused:
         for variant in variants:
             if (values := variant.read(function, arguments, named)) is not None:
                 try:
-                    result = variant.run(out, out_dtype, device, *values)
+                    result = variant.run(out, out_dtype, device, values)
                 except _DOUBTS:
                     continue
                 if variant is not variants[0]:
@@ -82,7 +82,7 @@ class Fused:
         variant = imported("numgemm.api.variants").Variant(traced)
         if (values := variant.read(function, arguments, named)) is not None:
             with contextlib.suppress(Stale):
-                result = getattr(variant, action)(*options, *values)
+                result = getattr(variant, action)(*options, values)
                 self._put_first(variant)
                 return result
         raise TypeError(f"{self!r} cannot be fused: what it reads changed while it was traced")
@@ -92,7 +92,7 @@ class Fused:
         for variant in self._variants:
             if (values := variant.read(self.__wrapped__, arguments, named)) is not None:
                 with contextlib.suppress(*_DOUBTS):
-                    return variant.describe(*options, *values)
+                    return variant.describe(*options, values)
         return self._with_new_trace("describe", arguments, named, *options)
 
     @dynamo.untraced

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -14,33 +13,20 @@ from numgemm.api.repeats import Repeats
 from numgemm.calls.call import Call, Held
 from numgemm.calls.complex_views import is_complex
 from numgemm.capture import Traced, gathering
-from numgemm.capture.recorder import CONSTANT, Leaf, Pool
-from numgemm.core.arrays import Integers
+from numgemm.capture.recorder import CONSTANT, Pool
+from numgemm.core.arrays import Integers, picker
 from numgemm.core.cache import MEMO_SIZE, imported
 from numgemm.core.errors import OtherKinds
 from numgemm.core.site import Site
 from numgemm.lowering.scripts import write_script
 
-_OPTIONS = 3
 _FEWEST_KEPT, _NODES_KEPT = 16, 2**15  # Each program that is kept takes memory for each node.
 
 
 class Variant:
     """`run` takes `out`, `out_dtype`, `device` and what `read` gave. It may raise `Stale`."""
 
-    __slots__ = (
-        "_complex",
-        "_constants",
-        "_groups",
-        "_pick_others",
-        "_pick_targets",
-        "_repeat",
-        "_site",
-        "_steering",
-        "read",
-        "run",
-        "traced",
-    )
+    __slots__ = ("_complex", "_constants", "_groups", "_pickers", "_repeat", "_site", "read", "run", "traced")
 
     def __init__(self, traced: Traced) -> None:
         self.traced, self.read, trace = traced, traced.read, traced.trace
@@ -50,38 +36,35 @@ class Variant:
         steering = [x for x in leaves if x.first_input in trace.steering]
         self._groups = written, [x for x in leaves if x not in written and x not in steering], steering
         counts = [sum(x.source == source for x in traced.leaves) for source in range(3)]
-        # A call's three options come first, and then the leaves of each source.
-        targets, others, self._steering = (
-            [_OPTIONS + sum(counts[: x.source]) + x.place for x in group] for group in self._groups
-        )
-        self._pick_targets, self._pick_others = itemgetter(0, *targets), itemgetter(1, 2, *others)
+        places = [[sum(counts[: x.source]) + x.place for x in group] for group in self._groups]
+        self._pickers = [*map(picker, places)]
         self._constants: list[Any] = traced.constants
         self._site: Site | None = None  # where those lie
         kept = min(max(_NODES_KEPT // (len(trace.nodes) + 1), _FEWEST_KEPT), MEMO_SIZE)
         self._repeat = Repeats(self._gather, size=kept).run
-        is_direct = others == [*range(_OPTIONS, _OPTIONS + counts[0])] and counts[0] == len(traced.leaves)
+        is_direct = places[1] == [*range(counts[0])] and counts[0] == len(traced.leaves)
         self._complex = ComplexCalls(traced) or None
         self.run: Callable[..., Any] = self._run
         if is_direct and traced.returns is np.ndarray and not traced.host_steps and not self._complex:
             self.run = self._repeat
 
-    def _arranged(self, given: tuple[Any, ...]) -> tuple[Any, ...]:
+    def _arranged(self, out: Any, out_dtype: Any, device: Any, values: tuple[Any, ...]) -> tuple[Any, ...]:
         """As the walk needs them: what is written comes first, and the integers that steer come last."""
         if self.traced.host_steps:
-            pool = Pool(given[_OPTIONS:], [], self.traced.constants)  # type: ignore[arg-type]
+            pool = Pool(values, [], self.traced.constants)  # type: ignore[arg-type]
             for step in self.traced.host_steps:
                 step.run(pool)
-            given += tuple(pool.derived)
+            values += tuple(pool.derived)
         if (pairs := self._complex) is not None:
-            given = pairs.out(given[0]), pairs.out_dtype(given[1]), given[2], *pairs.values(given[_OPTIONS:])
-        given += tuple(self._constants)
-        arguments = (self._pick_targets(given),) + self._pick_others(given)  # noqa: RUF005
-        if self._steering:
-            arguments += (Integers(map(given.__getitem__, self._steering)),)
-        return arguments
+            out, out_dtype, values = pairs.out(out), pairs.out_dtype(out_dtype), tuple(pairs.values(values))
+        if self._constants:
+            values += tuple(self._constants)
+        written, others, steering = self._pickers
+        targets = (out, *written(values)) if self._groups[0] else out
+        return targets, out_dtype, device, others(values), Integers(steering(values))
 
-    def _run(self, *given: Any) -> Any:
-        new, traced, out = self._repeat(*self._arranged(given)), self.traced, given[0]
+    def _run(self, out: Any, out_dtype: Any, device: Any, values: tuple[Any, ...]) -> Any:
+        new, traced = self._repeat(*self._arranged(out, out_dtype, device, values)), self.traced
         if self._complex is not None:
             new = self._complex.results(new, out)
         if traced.returns is np.ndarray:
@@ -93,14 +76,18 @@ class Variant:
         rest = iter(new)
         return traced.build([next(rest) if x is None else x for x in out])
 
-    def _given(self, targets: Any, *rest: Any) -> tuple[Any, list[tuple[Leaf, Any]], list[tuple[Leaf, Any]]]:
-        written, others, steering = self._groups
-        out, *changed = targets if written else (targets,)
-        values = (*rest[:-1], *rest[-1]) if steering else rest
-        return out, [*zip(written, changed, strict=True)], [*zip(others + steering, values, strict=True)]
-
-    def _gather(self, targets: Any, out_dtype: Any, device: Any, *rest: Any) -> Any:
-        out, written, others = self._given(targets, *rest)
+    def _gather(
+        self,
+        targets: Any,
+        out_dtype: Any,
+        device: Any,
+        values: tuple[Any, ...],
+        integers: tuple[int, ...] = (),
+    ) -> Any:
+        changing, read, steering = self._groups
+        out, *changed = targets if changing else (targets,)
+        written = [*zip(changing, changed, strict=True)]
+        others = [*zip(read + steering, values + integers, strict=True)]
         if any([is_complex(x) for _, x in written + others]):
             raise OtherKinds
         if any_is_lazy([x for _, x in written + others]):
@@ -126,9 +113,9 @@ class Variant:
             self._constants, self._site = constants, site
         return constants
 
-    def describe(self, *given: Any) -> Any:
+    def describe(self, out: Any, out_dtype: Any, device: Any, values: tuple[Any, ...]) -> Any:
         """The call, which has been checked and has not run."""
-        if not isinstance(call := self._gather(*self._arranged(given)), Call):
+        if not isinstance(call := self._gather(*self._arranged(out, out_dtype, device, values)), Call):
             raise TypeError("explain and prepare take no Dask arrays: pass a block of each")
         if callable(numbers := write_script(program := call.program())[1]):
             numbers(call.numbers + program.lengths)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -60,6 +61,13 @@ class Integers(tuple[int, ...]):
     """A repeated call's last argument may be these. They are its last numbers, and also its last sizes."""
 
     __slots__ = ()
+
+
+def picker(places: Sequence[int]) -> Callable[[Any], Any]:
+    """What gives those items of a tuple or a list. Unlike an `itemgetter`, it does so for one or none too."""
+    if len(places) > 1:
+        return itemgetter(*places)
+    return itemgetter(slice(places[0], places[0] + 1 or None) if places else slice(0))
 
 
 def address(array: Array | Sketch) -> int:

@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Hashable, Sequence
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from numgemm.core.arrays import picker
 from numgemm.core.dtypes import FLOAT32, FLOAT64, FLOATS, INT64, DType
 from numgemm.core.formula import Formula, FormulaBuilder
 from numgemm.core.problems import NUMBER_BYTES
@@ -58,9 +58,7 @@ class NumberPacker:
         self._fixed = [number.fixed for number in self._numbers]
         # The fixed ones are found from the end of a list that has the call's own first.
         places = [n.place if n.fixed is None else i - len(numbers) for i, n in enumerate(self._numbers)]
-        # Of one place, a getter would give the value itself.
-        only = slice(places[0], places[0] + 1 or None) if places else slice(0)
-        self._pick = itemgetter(*places) if len(places) > 1 else itemgetter(only)
+        self._pick = picker(places)
         self._converts = any(number.convert for number in self._numbers)
         # Packers with equal keys give equal bytes. Equal fixed numbers may not, such as 0.0 and -0.0.
         self.key: Hashable = tuple(numbers) if all([x is None for x in self._fixed]) else self

@@ -33,7 +33,7 @@ from numgemm.cpu.runtime.job import WORD, Words
 _KNOWN = (type(None), np.ndarray, Bundle, float, int, bool, str, Label, tuple, list, Sketch, Integers)
 _READERS, _ADDRESS = len(_KNOWN), len(_KNOWN) + 1
 
-_LEAST_WORDS, _WORDS_PER_ARGUMENT, _DEEPEST = 1024, 64, 6  # of the key, and as many for its sizes
+_LEAST_WORDS, _WORDS_PER_ARGUMENT, _DEEPEST = 1024, 64, 7  # of the key, and as many for its sizes
 _SMALL_BITS = 31
 _read_word = struct.Struct("=q").unpack_from
 
@@ -228,13 +228,11 @@ class WalkArguments(Piece):
     def emit(self, told: Value, arguments: Value, count: Value) -> Value:
         state, values = _State(stack(_STATE_WORDS * WORD)), Words(arguments)[0]
         store(state.address, constant(0, INT64, _ROOM))
-        first = tuple_items(values)[0]
-        outs = choose(
-            type_of(first) == tuple_items(told)[_KNOWN.index(tuple)],
-            lambda: length(first),
-            lambda: constant(0),
-        )
-        state[_ROOM] = room = _LEAST_WORDS + _WORDS_PER_ARGUMENT * (length(values) + outs)
+        items = Variable(length(values))
+        for index in loop(0, length(values)):
+            with when(type_of(x := tuple_items(values)[index]) == tuple_items(told)[_KNOWN.index(tuple)]):
+                items.value += length(x)
+        state[_ROOM] = room = _LEAST_WORDS + _WORDS_PER_ARGUMENT * items.value
         state[_EXTENTS] = memory = call_external("PyMem_RawMalloc", (4 * room + 4) * WORD)
         state[_KEY], state[_SIZES] = memory + room * WORD, memory + (3 * room + 2) * WORD
         state.fail_if(memory == 0)

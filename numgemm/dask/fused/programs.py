@@ -88,7 +88,7 @@ def _run(code: bytes, numbers: tuple[Any, ...], loads: Sequence[Load], device: A
         known = _variants(code)
         if (variant := known.get(key := (kinds, *map(type, numbers)))) is None:
             variant = known[key] = Variant(_traced(code, numbers, kinds))
-    return variant.run(None, None, device, *numbers, *given)
+    return variant.run(None, None, device, (*numbers, *given))
 
 
 @functools.lru_cache(_MOST_PROGRAMS)
