@@ -71,7 +71,7 @@ def pasts(nodes: Sequence[Node], writes: Mapping[Node, list[int]], schedule: Sch
             cost += bool(reads) * (
                 1 if node.op in _CHEAP else _DIVISION if node.op in _DIVISIONS else _FUNCTION
             )
-            is_inflated |= _outgrows_arguments(node)
+            is_inflated = is_inflated or _outgrows_arguments(node) or _outgrows_them_now(node, schedule)
         elif node.op == "call":
             is_inflated = node.detail.is_matrix_product
         elif node.op == "fold":
@@ -94,6 +94,16 @@ def _outgrows_arguments(node: Node) -> bool:
         return len([i for i in x.detail if i.steps] if x.op == "view" else [*filter(_moves, x.shape)])
 
     return rank(node) > max([*map(rank, node.arguments), 1])
+
+
+def _outgrows_them_now(node: Node, schedule: Schedule) -> bool:
+    """A column and a row that are arguments have the rank of their product, so only sizes can tell."""
+    if len([*filter(_moves, node.shape)]) < 2 or any([x.shape == node.shape for x in node.arguments]):
+        return False
+    count = views.count(node.shape)
+    return schedule.exceeds(count, schedule.thresholds.slab_bytes) and all(
+        schedule.exceeds(count, 2 * views.count(x.shape)) for x in node.arguments
+    )
 
 
 def _unrolled(node: Node, sizes: list[Scalar], past: Past, schedule: Schedule) -> tuple[int, ...]:

@@ -44,7 +44,8 @@ MAPS = """
     np.clip(A, -2, B); WHOLE(np.tanh(REAL)); WHOLE(np.exp(-abs(REAL))); (A[:, None] - B) ** 2 % 3
 """
 REDUCTIONS = """
-    np.trace(A); np.nansum(A, AXES); np.count_nonzero(A, AXES); A[B > 0].sum(); A.sum(AXES, where=B > 0)
+    np.trace(A); np.trace(A @ B, INT)
+    np.nansum(A, AXES); np.count_nonzero(A, AXES); A[B > 0].sum(); A.sum(AXES, where=B > 0)
     ((A @ B) - (A @ B).FOLD(AXES, keepdims=True)).FOLD(AXES); (A[:, None] * B % 5).argmax()
     A.FOLD(AXES); A.FOLD(AXES, keepdims=True); A - A.FOLD(AXES, keepdims=True); (A * B).FOLD(AXES)
     A.argmax(AXIS); A.argmin(); (A > 0).any(AXES); (A != 0).all(AXES); np.sign(A).prod(AXES)
@@ -131,7 +132,7 @@ class Program:
     def __init__(self, seed, calls=12, most_statements=9, scale=1):
         self.random = random.Random(seed)
         choice = self.random.choice
-        usual = choice([*_TYPES, "complex64"])
+        usual = choice([*_TYPES, *_TYPES, "complex64", "complex64", "bool", "uint8", ">f4"])
         self.inputs = {x: (choice(_SHAPES), choice([usual] * 3 + [choice(_TYPES)])) for x in "abcdw"}
         self.calls = []
         for index in range(calls):
@@ -191,12 +192,14 @@ class Program:
             key, shift = dtype if is_shared and span <= room else name, layout.choice([0, 0, 1, 3])
             if key not in buffers:
                 length = max(span, room * is_shared) + 3 + 2 * GUARD_BYTES // 8
-                buffers[key] = generator.integers(-3, 4, length).astype(dtype)
+                buffers[key] = generator.integers(0 if dtype == "uint8" else -3, 4, length).astype(dtype)
                 if buffers[key].dtype.kind == "c":
                     buffers[key].imag = generator.integers(-2, 3, length)
             size = buffers[key].itemsize
             offset = (GUARD_BYTES // 8 + start + shift) * size
             values[name] = np.ndarray(shape, dtype, buffers[key], offset, [x * size for x in steps])
+            if shape and type(name) is str and call not in self.calls[:9] and layout.random() < 0.1:
+                values[name] = np.broadcast_to(values[name][:1], shape)
             twins = [x for x in [*values.values()][:-1] if (x.shape, x.dtype) == (tuple(shape), dtype)]
             if layout.random() < 0.4 and is_shared and twins:
                 values[name] = twins[0] if layout.random() < 0.5 else twins[0][...]

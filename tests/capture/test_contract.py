@@ -84,6 +84,12 @@ def softly_summed(x):
     return np.log(np.exp(x - peak[:, None]).sum(1)) + peak
 
 
+def nearest_other(a, b):
+    distances = ((a[:, None] - b) ** 2).sum(-1)
+    np.fill_diagonal(distances, np.inf)
+    return distances.min(1)
+
+
 NEVER_WHOLE = {
     "kernel sums": lambda a, b: np.exp(-((a[:, None] - b) ** 2).sum(-1)).sum(1),
     "column sums": lambda a, b: np.exp(-((a[:, None] - b) ** 2).sum(-1)).sum(0),
@@ -106,6 +112,9 @@ NEVER_WHOLE = {
     "with its options": lambda a, b: softly_summed(ng.matmul(a, b.T, bias=b[:, 0], a_scale=a[:, :1])),
     "a softmax of all": lambda a, b: np.exp((p := a @ b.T) - p.max()).sum(),
     "place of the nearest pair": lambda a, b: abs(a[:, None] - b).sum(-1).argmin(),
+    "trace": lambda a, b: np.trace(a @ b.T, 1),
+    "neighbours": nearest_other,
+    "a column and a row": lambda a, b: np.exp(a[:, :1] * b.T[:1]).var(),
     "a stack": lambda a, b: (a.reshape(2, -1, a.shape[1]) @ b.T).max(-1),
 }
 

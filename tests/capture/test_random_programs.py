@@ -90,6 +90,7 @@ def check_call(backend, program, fused, call, has_out):
         return False
     for index, (x, y) in enumerate(zip(leaves(found), leaves(expected), strict=True)):
         if y is not None:
+            y = y.astype(y.dtype.newbyteorder("="))
             np.testing.assert_array_equal(x := backend.to_host(x), y, f"result {index}", strict=True)
             assert has_out or (x.flags.c_contiguous and not any(np.may_share_memory(x, z) for z in buffers))
     for index, pair in enumerate(zip(buffers, plain[0], strict=True)):

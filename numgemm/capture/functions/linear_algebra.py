@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 
 from numgemm.capture.dispatch import as_any, as_array, axes_of, axis_of, call, implements, size_of
-from numgemm.capture.functions.creation import below_diagonal
+from numgemm.capture.functions.creation import assigned, below_diagonal
 from numgemm.capture.functions.numerics import inexact, result_type, squared_size
 from numgemm.capture.functions.shapes import at_least, diagonal_view
-from numgemm.capture.recorder import Unsupported
+from numgemm.capture.recorder import Unsupported, current
+from numgemm.capture.symbols import Block, holding
+from numgemm.graph import views
 
 
 @implements("linalg.vector_norm")
@@ -57,7 +59,25 @@ implements("linalg.matrix_norm")(lambda x, /, *, keepdims=False, ord="fro": norm
 
 @implements("trace")
 def trace(a: Any, offset: Any = 0, axis1: Any = 0, axis2: Any = 1, dtype: Any = None, out: Any = None) -> Any:
-    return as_any(a).diagonal(offset, axis1, axis2).sum(-1, dtype, out)
+    return _without_product(as_any(a).diagonal(offset, axis1, axis2)).sum(-1, dtype, out)
+
+
+def _without_product(diagonal: Any) -> Any:
+    """One of a product needs only its own rows and columns of the factors."""
+    if type(diagonal) is not Block or (node := diagonal._node).op != "view":
+        return diagonal
+    recorder, product = current(), node.base
+    if product.op != "call" or not product.detail.is_matrix_product or len(product.shape) != 2:
+        return diagonal
+    if product.position < recorder.last_write or product.dtype != diagonal._dtype:
+        return diagonal
+    (a, b), (row, column), depth = product.arguments, node.detail, views.along(len(node.shape))
+    shape = (*node.shape, a.shape[1])
+    left, right = (
+        recorder.cast(recorder.view(x, shape, access), product.dtype)
+        for x, access in ((a, (row, depth)), (b, (depth, column)))
+    )
+    return holding(recorder.apply("mul", left, right), product.dtype).sum(-1, product.dtype)
 
 
 implements("linalg.trace")(lambda x, /, *, offset=0, dtype=None: trace(x, offset, -2, -1, dtype))
@@ -80,6 +100,9 @@ def diag(v: Any, k: Any = 0) -> Any:
 def fill_diagonal(a: Any, val: Any) -> None:
     if (x := as_array(a)).ndim != 2:
         raise Unsupported("it calls fill_diagonal on an array that is no matrix")
+    if not np.ndim(val) and x._node.root.op not in ("input", "own"):  # A write would have it stored whole.
+        x[...] = np.where(below_diagonal(*x._shape) == 0, holding(assigned(val, x._dtype), x._dtype), x)
+        return
     target = diagonal_view(x, 0, 0, 1)
     if call("ndim", val) and (val := as_array(val).ravel()).shape not in (target.shape, (1,)):
         raise Unsupported("it has fill_diagonal repeat or cut its values")
