@@ -13,6 +13,7 @@ import numpy as np
 import numgemm as ng
 from tests.operands import GUARD_BYTES
 
+ERRORS = (ValueError, IndexError, TypeError, AttributeError, ArithmeticError)
 LIBRARIES = {"np": np, "ng": ng, "windows": np.lib.stride_tricks.sliding_window_view}
 
 # In a form, A, B and C are arrays of the function, and T is a part of one. Other capitals are in `_choice`.
@@ -239,7 +240,7 @@ class Program:
         try:
             code = compile(text, "<value>", "eval")
             found = [eval(code, self.states[index]) for index in (0, 1)]
-        except (ValueError, IndexError, TypeError, AttributeError, ZeroDivisionError, OverflowError):
+        except ERRORS:
             return False
         if found[0].ndim > 4 or found[1].size > _MOST_ELEMENTS * self.calls[0].sizes["m"] ** 2 // 25:
             return False
@@ -257,7 +258,7 @@ class Program:
                 exec(text, state := self.states[index])
                 if not all(_largest(state[x]) <= _LARGEST_KEPT for x in self.names):
                     raise OverflowError
-        except (ValueError, IndexError, TypeError, AttributeError, OverflowError):
+        except ERRORS:
             if (
                 index
                 or "\n" in text
@@ -321,7 +322,7 @@ class Program:
                 ):
                     return False
                 exec(line, state)
-            except (ValueError, IndexError, TypeError, ZeroDivisionError):
+            except ERRORS:
                 return True
             if not _is_tame(state, [x for x in self.names if x in state], 4 * _LARGEST_KEPT):
                 return False

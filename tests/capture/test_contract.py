@@ -346,6 +346,37 @@ def test_one_integer_picks_a_view_unless_it_is_an_array(interpreted):
         ng.fuse(lambda x: x[x[:, 0].argmax()].fill(0))(x)
 
 
+@pytest.mark.one_isa
+def test_an_array_of_indices_that_is_out_of_range(backend):
+    fused, x = ng.fuse(lambda x, places: x[places] + 1), np.float32([1, 2, 3])
+    for size in range(1, 7):
+        assert backend.call(fused, x, np.full(size, -3)).tolist() == [2] * size
+    if backend.device == "cpu":
+        with refused(IndexError):
+            fused(x, np.arange(7))
+    else:
+        np.testing.assert_array_equal(backend.call(fused, x, np.arange(5)), [2, 3, 4, np.nan, np.nan])
+
+
+@pytest.mark.slow
+def test_weights_are_read_at_each_call(monkeypatch):
+    monkeypatch.setattr(gathering, "_CPU_SLAB_BYTES", 1024)
+
+    def function(a, tokens, zero_point):
+        scores = ng.matmul(a, model["head"], a_quantize="int8", bias=1.0)
+        shifted = ng.matmul(a.astype(np.int8), model["bytes"], a_zero_point=zero_point)
+        return scores.max(1), model["head"].take(tokens), shifted
+
+    fused, model = ng.fuse(function), {}
+    for rows, depth, group_size in [(70, 64, 32), (75, 64, 32), (3, 128, 32), (90, 128, 64), (91, 64, 32)]:
+        model["head"] = ng.pack(ng.quantize(random((depth, 40)), "int4", per="column", group_size=group_size))
+        model["bytes"] = ng.pack(random((depth, 9), "int8"))
+        for zero_point in (0, 3):
+            arguments = whole((rows, depth)), np.arange(rows) % 40, zero_point
+            for pair in zip(fused(*arguments), function(*arguments), strict=True):
+                np.testing.assert_allclose(*pair, rtol=1e-5, atol=1e-4)
+
+
 def shifted(x, y, z):
     x += y
     z[...] = x * 2 + y

@@ -14,13 +14,11 @@ from numgemm.capture import gathering
 from numgemm.graph import costs
 from tests import specs
 from tests.backends import Backend, leaves
-from tests.capture.random_programs import Program
+from tests.capture.random_programs import ERRORS, Program
 from tests.harness import tiers
 from tests.lowering.interpreter import interpreting
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
-
-ERRORS = (ValueError, IndexError, TypeError, ZeroDivisionError)
 
 
 @contextlib.contextmanager
@@ -82,17 +80,20 @@ def check_call(backend, program, fused, call, has_out):
     if isinstance(found, Exception):
         if not isinstance(expected, Exception) and not may_be_refused(program, found):
             raise found
+        assert not isinstance(found, AttributeError) or isinstance(expected, AttributeError), found
         if "out of range" not in str(found):  # An array of indices is checked as it is read.
             assert all(map(np.array_equal, buffers, before)), "a call that raised has written"
         return False
     if isinstance(expected, Exception):
         assert may_be_left_out(program, expected), f"the plain function raised {expected!r}"
         return False
+    others = [*buffers]
     for index, (x, y) in enumerate(zip(leaves(found), leaves(expected), strict=True)):
         if y is not None:
             y = y.astype(y.dtype.newbyteorder("="))
             np.testing.assert_array_equal(x := backend.to_host(x), y, f"result {index}", strict=True)
-            assert has_out or (x.flags.c_contiguous and not any(np.may_share_memory(x, z) for z in buffers))
+            assert has_out or (x.flags.c_contiguous and not any(np.may_share_memory(x, z) for z in others))
+            others.append(x)
     for index, pair in enumerate(zip(buffers, plain[0], strict=True)):
         np.testing.assert_array_equal(*pair, f"buffer {index}")
     return True
