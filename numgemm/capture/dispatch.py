@@ -65,7 +65,7 @@ def dispatch(name: str, real: Any, form: Callable[..., Any] | None, arguments: A
     try:
         result = _fused(name, form, arguments, keywords)
         if name == "indexing":
-            result = picks.as_in_numpy(result, form, *arguments)
+            result = picks.as_in_numpy(result, FUNCTIONS["getitem"], *arguments)
         if recorder.written:
             picks.follow_writes()
     except Unsupported as error:
@@ -118,13 +118,14 @@ def call(name: str, /, *arguments: Any, **keywords: Any) -> Any:
 def _on_the_host(name: str, real: Any, arguments: Any, keywords: Any) -> Any:
     try:
         try:
-            return host.derive(real, *arguments, **keywords)
+            if not name.endswith(".at"):  # That method of a ufunc writes to read-only arrays too.
+                return host.derive(real, *arguments, **keywords)
         except ValueError as error:
             if "read-only" not in str(error):
                 raise
-            if not arguments or type(arguments[0]) is not Block or "out" in keywords:
-                raise Unsupported(f"it has {name} write to an array, which has no fused form") from None
-        arguments[0][...] = host.derive(_changed_by, real, *arguments, **keywords)
+        if not arguments or type(arguments[0]) is not Block or "out" in keywords:
+            raise Unsupported(f"it has {name} write to an array, which has no fused form")
+        arguments[0][...] = host.derive(functools.partial(_changed_by, real), *arguments, **keywords)
     except Unsupported as error:
         current().refuse(str(error))
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import operator
-import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -63,6 +62,8 @@ def fold(x: Array) -> None:
     """Has a small array that was computed from constants become one, so that no kernel computes it."""
     root = x._storage.root
     if root.origin is None or not root.is_host or not root.origin.is_constant or root.node.base.op == "input":
+        return
+    if root.reshapes and root.last_write:  # One that is a copy must keep the values from before that write.
         return
     sizes, is_filled = root.node.shape, not root.node.base.shape and not root.node.base.arguments
     if is_filled or any(type(size) is Term for size in sizes) or np.prod(sizes, dtype=float) > _MOST_FOLDED:
@@ -127,7 +128,7 @@ def derive(function: Any, *arguments: Any, **keywords: Any) -> Any:
     if recipe is None:
         raise Unsupported("it needs the values of an array's elements")
     given = items_in((arguments, keywords))
-    if not recipe.is_constant and any(isinstance(x, types.FunctionType | types.MethodType) for x in given):
+    if not recipe.is_constant and any(callable(x) and not isinstance(x, type | np.ufunc) for x in given):
         raise Unsupported("it hands NumPy a function of its own")
     try:
         value = (plan := Plan(recipe, recorder.owners)).run(recorder.pool)

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from numgemm.capture.compounds import Complex, plain_arrays_in
+from numgemm.capture.compounds import plain_arrays_in
 from numgemm.capture.recipes import items_in
-from numgemm.capture.symbols import Array, Block, Order
+from numgemm.capture.symbols import Array, Order
 
-_ALWAYS_IN_ORDER = ("copy", "flatten", "repeat", "numgemm", "fuse")
+_ALWAYS_IN_ORDER = ("copy", "flatten", "repeat", "numgemm", "fuse", "dot", "inner", "tensordot")
 _IN_ANY_ORDER = ("indexing", "einsum", "asfortranarray")
 
 
@@ -27,20 +27,23 @@ def _order_of(x: Array) -> Order:
     return x._storage.order if x._storage.source is None else _order_of(x._storage.source)
 
 
+def _matrices_in(items: list[Any]) -> list[Array]:
+    return [x for item in items for x in plain_arrays_in(item) if len(x._shape) > 1]
+
+
 def note_order(result: Any, name: str, real: Any, arguments: Any, keywords: Any) -> None:
-    if type(result) is Complex:
-        for part in plain_arrays_in(result):
-            note_order(part, name, real, arguments, keywords)
-    if type(result) is not Block or len(result._shape) < 2:
+    if not (made := _matrices_in(items_in(result))):
         return
-    root, given = result._storage.root, items_in((arguments, keywords))
-    arrays = [x for item in given for x in plain_arrays_in(item) if type(x) is Block]
-    if any([x._storage.root is root for x in arrays]):
-        return
+    given = items_in((arguments, keywords))
+    order: Order = None
+    is_product = name == "matmul" and len(made[0]._shape) == 2
     if name in _IN_ANY_ORDER or any([type(x) is str and x == "F" for x in given]):
-        root.order = None
-    elif name == "matmul" and len(result._shape) == 2 or name in _ALWAYS_IN_ORDER and real is not np.copy:
-        root.order = frozenset()
-    else:
-        orders = [*map(_order_of, arrays)]
-        root.order = None if None in orders else frozenset().union(*orders)  # type: ignore[arg-type]
+        order = None
+    elif is_product or (name in _ALWAYS_IN_ORDER and real is not np.copy):
+        order = frozenset[int]()
+    elif None not in (orders := [*map(_order_of, _matrices_in(given))]):
+        order = frozenset[int]().union(*orders)  # type: ignore[arg-type]
+    for root in {x._storage.root for x in made} - {
+        x._storage.root for y in given for x in plain_arrays_in(y)
+    }:
+        root.order = order

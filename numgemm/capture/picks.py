@@ -9,11 +9,15 @@ from typing import Any
 
 import numpy as np
 
+from numgemm.capture.compounds import Complex, plain_arrays_in
 from numgemm.capture.recorder import current
 from numgemm.capture.symbols import Array, Block, fresh
 
 
 def as_in_numpy(result: Any, getitem: Any, x: Any, key: Any) -> Any:
+    if type(result) is Complex and type(x) is Complex:
+        pairs = zip(plain_arrays_in(result), plain_arrays_in(x), strict=True)
+        return Complex(*[as_in_numpy(part, getitem, source, key) for part, source in pairs])
     if type(result) is not Block or type(x) is not Block:
         return result
     items = [*key] if isinstance(key, tuple) else [key]
@@ -36,4 +40,4 @@ def follow_writes() -> None:
             changed.append(pick)
             pick.order = None  # Its source's strides decide whether NumPy's reshapes of it are views.
             for reshape in pick.family()[1:]:
-                reshape.is_in_doubt = True
+                reshape.doubted_at = recorder.line

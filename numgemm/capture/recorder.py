@@ -119,8 +119,8 @@ class Recorder(Graph):
         # What `x.dtype` gives. It stands for the widened type, so converting to it does not round.
         self.own_types = {dtype: dtype.newbyteorder("=") for dtype in NARROW_FLOATS}
 
-    def refuse(self, reason: str) -> NoReturn:
-        where = place_of(users_line())
+    def refuse(self, reason: str, line: Line | None = None) -> NoReturn:
+        where = place_of(line or users_line())
         self.refusal = self.refusal or TypeError(f"{self.name} cannot be fused{where}: {reason}")
         raise self.refusal
 

@@ -18,7 +18,7 @@ from numgemm.capture.recorder import (
 )
 from numgemm.core.dtypes import DType
 from numgemm.graph import views
-from numgemm.graph.nodes import Node, stretched
+from numgemm.graph.nodes import Line, Node, stretched
 from numgemm.graph.terms import Scalar, Term, hint, on_sizes
 from numgemm.graph.views import Access, Sizes
 
@@ -67,9 +67,9 @@ class Storage:
 
     __slots__ = (
         "__weakref__",
+        "doubted_at",
         "is_detached",
         "is_host",
-        "is_in_doubt",
         "is_outside",
         "is_part",
         "last_write",
@@ -87,7 +87,7 @@ class Storage:
         self.source = source  # that it is a reshape of
         self.reshapes: list[Storage] = []
         self.order: Order = frozenset([node.detail] if is_outside and node.op == "input" else ())
-        self.is_in_doubt = False  # It has had a write that NumPy shares with it only in C order.
+        self.doubted_at: Line | None = None  # of a write that NumPy shares with it only in C order
         # These are for `host.py`.
         self.is_host = True  # NumPy can work it out before the first kernel.
         self.is_detached = False  # NumPy has made a view of it, or it is one, which writes would miss.
@@ -110,8 +110,10 @@ class Storage:
 
     def require_c_order(self) -> None:
         if (order := self.root.order) is None:
-            self.recorder.refuse(f"{SHARED_WRITE} may be a copy: call .copy() before the reshape")
-        self.recorder.ordered_inputs.update(dict.fromkeys(order, self.recorder.line))
+            self.recorder.refuse(
+                f"{SHARED_WRITE} may be a copy: call .copy() before the reshape", self.doubted_at
+            )
+        self.recorder.ordered_inputs.update(dict.fromkeys(order, self.doubted_at))
 
 
 class Array(Symbol):
@@ -146,7 +148,7 @@ class Array(Symbol):
     @property
     def _node(self) -> Node:
         """Its type is the array's own, or the working one."""
-        if self._storage.is_in_doubt:
+        if self._storage.doubted_at:
             self._storage.require_c_order()
         return self._recorder.view(self._storage.node, self._shape, self._access)
 
@@ -263,5 +265,6 @@ def writable_node(target: Array) -> Node:
     if root.node.op != "own" and not (root.is_outside and root.node.op == "input"):
         root.rebind(recorder.append(Node("own", target._dtype, root.node.shape, (root.node,))))
     for storage in () if root.is_outside else root.family():
-        storage.is_in_doubt |= storage is not target._storage
+        if storage is not target._storage:
+            storage.doubted_at = recorder.line
     return target._node

@@ -215,6 +215,36 @@ def test_numpy_works_on_what_is_closed_over_at_each_call(interpreted):
         np.testing.assert_equal((fused(x), w), expected)
 
 
+def counts_with_at(x, w):
+    counts = np.ones(4)
+    np.add.at(counts, [0, 0, 2], w[0])
+    np.add.at(w, [1, 1], 1)
+    return x + counts
+
+
+def sorts_in_place(x, w):
+    ordered = w * 2
+    first = ordered[:1]
+    ordered.sort()
+    return x + first
+
+
+def writes_after_a_copy(x, w):
+    table = np.arange(16.0).reshape(4, 4)
+    columns = table.T.ravel()
+    table[1] = 7
+    return x + table + columns[:4]
+
+
+@pytest.mark.parametrize("body", [counts_with_at, sorts_in_place, writes_after_a_copy])
+def test_writes_on_the_host(interpreted, body):
+    w = whole(4)
+    fused = ng.fuse(lambda x: body(x, w))
+    for _ in range(3):
+        w[:], x = whole(4), whole(4)
+        np.testing.assert_equal((body(x, changed := w.copy()), changed), (fused(x), w))
+
+
 def test_numpy_is_never_given_what_a_write_has_changed(interpreted):
     w = whole(5)
 
@@ -297,6 +327,12 @@ def through_a_temporary(x):
     return y
 
 
+def through_one_of_two(x):
+    y = np.divmod(x, 2)[0]
+    y.ravel()[1] = 9
+    return y
+
+
 def before_reading_a_reshape(x):
     y = np.zeros_like(x)
     flat = y.ravel()
@@ -309,7 +345,9 @@ def through_ravel(x):
 
 
 @pytest.mark.one_isa
-@pytest.mark.parametrize("function", [through_a_reshape, through_a_temporary, before_reading_a_reshape])
+@pytest.mark.parametrize(
+    "function", [through_a_reshape, through_a_temporary, through_one_of_two, before_reading_a_reshape]
+)
 def test_a_write_through_a_reshape_that_would_copy_is_refused(backend, function):
     fused, elsewhere = ng.fuse(function), {} if backend.device == "cpu" else {"device": backend.device}
     for size in range(3, 9):
@@ -337,7 +375,9 @@ def test_one_integer_picks_a_view_unless_it_is_an_array(interpreted):
         part = y[y.argmin() % len(y), ::-1].T
         x += 1
         y[:, 0] = copy[0] = 7
-        return row, copy, part
+        pair = (z := x * 1j)[x[:, 1].argmin()]
+        z += 1
+        return row, copy, part, pair
 
     fused = ng.fuse(function)
     for index in (np.array(1), np.int64(1), np.array(2)):

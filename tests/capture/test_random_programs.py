@@ -17,6 +17,7 @@ from tests.backends import Backend, leaves
 from tests.capture.random_programs import ERRORS, Program
 from tests.harness import tiers
 from tests.lowering.interpreter import interpreting
+from tests.oracle.fused import numpy_2
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
 
@@ -100,7 +101,7 @@ def check_call(backend, program, fused, call, has_out):
 
 
 def check_program(backend, seed, packs=False, **options):
-    with np.errstate(all="ignore"), as_if_large(seed):
+    with numpy_2(), as_if_large(seed):
         program = Program(seed, **options)
         program.packs, fused, compared = packs, ng.fuse(program.function), 0
         for index, call in enumerate(program.calls):

@@ -19,7 +19,7 @@ from numgemm.core.dtypes import FLOAT64, FLOATS, INT64, DType
 from numgemm.core.sizes import greatest
 from numgemm.graph.nodes import Node
 from numgemm.graph.terms import Scalar, apply, on_sizes
-from numgemm.graph.views import Sizes
+from numgemm.graph.views import Sizes, whole
 
 
 @implements("asarray", "asanyarray")
@@ -54,6 +54,7 @@ def ascontiguousarray(a: Any, dtype: Any = None) -> Array:
     result = at_least(asarray(a, dtype), 1)
     if type(a) is Block and result._storage is a._storage:
         result._storage.root.is_detached = True
+        return result._viewed(result._shape, whole(result._shape))  # On the host it is NumPy's own result.
     return result
 
 
