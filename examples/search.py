@@ -13,7 +13,7 @@ import faiss
 import numpy as np
 from embed import DEPTH, MODEL, embed, measure, read_layer, real_tensors, tokenize
 from huggingface_hub import hf_hub_download
-from parts.encoder import MODES, FusedEncoder
+from parts.encoder import MODES, PackedEncoder
 from scipy.sparse import csr_array
 
 import numgemm as ng
@@ -28,9 +28,10 @@ def embedded_words() -> tuple[np.ndarray, np.ndarray]:
     vocabulary = json.loads(Path(hf_hub_download(MODEL, "tokenizer.json")).read_bytes())["model"]["vocab"]
     words = [word for word in vocabulary if word.isascii() and word.isalpha() and len(word) > 3][:WORDS]
     tensors = real_tensors()
-    encoder = FusedEncoder([read_layer(tensors, index) for index in range(DEPTH)], MODES["float32"])
+    encoder = PackedEncoder([read_layer(tensors, index) for index in range(DEPTH)], MODES["float32"])
     batches = (tokenize(words[start : start + 1000], length=8) for start in range(0, WORDS, 1000))
-    return np.array(words), np.concatenate([embed(tensors, encoder, *batch) for batch in batches])
+    run = partial(ng.fuse(embed), tensors, encoder)
+    return np.array(words), np.concatenate([run(*batch) for batch in batches])
 
 
 def distance_bias(points: np.ndarray) -> np.ndarray:
