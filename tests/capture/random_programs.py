@@ -28,7 +28,7 @@ JOINS = """
     np.tile(A, SMALL); np.repeat(A, SMALL, AXIS); np.diff(A, axis=AXIS); np.fft.fftshift(A); np.append(A, B)
     np.concatenate([A, B], AXIS); np.concatenate([A[KEY], B, A], AXIS); np.stack([A, B], AXIS)
     np.concatenate([A * 2, B + 1], AXIS); np.roll(A, INT, AXIS); np.roll(A, INT); np.roll(A, INT, AXIS) - A
-    np.pad(A, SMALL); np.pad(A, (SMALL, BIT), MODE); np.pad(A, 1, constant_values=NUMBER)[1:]; np.tril(A, INT)
+    np.pad(A, SMALL); np.pad(A, (SMALL, BIT), MODE); np.pad(A, 1, constant_values=x * x)[1:]; np.tril(A, INT)
     np.roll(np.roll(A, 1, 0), INT, -1) + B; np.triu(A)
 """
 GATHERS = """
