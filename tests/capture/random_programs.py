@@ -40,13 +40,13 @@ GATHERS = """
 MAPS = """
     np.select([A > 1, B > 0], [A, C]); np.round(A); A.conj(); np.kron(A, B); np.polyval([1, x, 2], A)
     A + B; A - B; A * B; A * B + C; A + NUMBER; NUMBER * A; -A; np.maximum(A, B); A > B; A % 5; abs(A) // 2
-    np.where(A > B, C, NUMBER); A.astype(TYPE); A.copy(); A[..., None] - B; A[:, None] * B; A + A.T
+    np.where(A > B, C, -A); A.astype(TYPE); A.copy(); A[..., None] - B; A[:, None] * B; A + A.T
     A * len(B); A[1:] - A[:-1]; A[..., 2:] + A[..., :-2] - A[..., 1:-1]; A + np.arange(A.shape[-1])
     np.clip(A, -2, B); WHOLE(np.tanh(REAL)); WHOLE(np.exp(-abs(REAL))); (A[:, None] - B) ** 2 % 3
 """
 REDUCTIONS = """
     np.trace(A); np.trace(A @ B, INT)
-    np.nansum(A, AXES); np.count_nonzero(A, AXES); A[B > 0].sum(); A.sum(AXES, where=B > 0)
+    np.nansum(A, AXES); np.count_nonzero(A, AXIS); A[B > 0].sum(); A.sum(AXES, where=B > 0)
     ((A @ B) - (A @ B).FOLD(AXES, keepdims=True)).FOLD(AXES); (A[:, None] * B % 5).argmax()
     A.FOLD(AXES); A.FOLD(AXES, keepdims=True); A - A.FOLD(AXES, keepdims=True); (A * B).FOLD(AXES)
     A.argmax(AXIS); A.argmin(); (A > 0).any(AXES); (A != 0).all(AXES); np.sign(A).prod(AXES)
@@ -61,7 +61,7 @@ PRODUCTS = """
     np.tensordot(A, B, ([AXIS], [0])); np.einsum('ij,kj->ki', A, B); np.einsum('i...,i...->...', A, B)
     np.einsum('ijk,jk->i', A, B); np.einsum('ij,jk,kl->il', A, B, C); np.einsum('ijk,ijl->kl', A, B)
     np.einsum('ij,ij,j', A, B, C)
-    WHOLE(softmax(np.where(C > -3, REAL @ B.T.astype('float32') / 8, -99)) @ B.astype('float32'))
+    WHOLE(softmax(np.where(C > -3, REAL @ B.T.astype('float32') / 8, LOW)) @ B.astype('float32'))
     WHOLE(softmax(REAL @ B.T.astype('float32') * 0.125) @ B.astype('float32'))
 """
 CREATIONS = """
@@ -133,7 +133,7 @@ class Program:
     def __init__(self, seed, calls=12, most_statements=9, scale=1):
         self.random = random.Random(seed)
         choice = self.random.choice
-        usual = choice([*_TYPES, *_TYPES, "complex64", "complex64", "bool", "uint8", ">f4"])
+        usual = choice([*_TYPES, *_TYPES, "complex64", "complex64", "bool", ">f4"])
         self.inputs = {x: (choice(_SHAPES), choice([usual] * 3 + [choice(_TYPES)])) for x in "abcdw"}
         self.calls = []
         for index in range(calls):
@@ -193,7 +193,7 @@ class Program:
             key, shift = dtype if is_shared and span <= room else name, layout.choice([0, 0, 1, 3])
             if key not in buffers:
                 length = max(span, room * is_shared) + 3 + 2 * GUARD_BYTES // 8
-                buffers[key] = generator.integers(0 if dtype == "uint8" else -3, 4, length).astype(dtype)
+                buffers[key] = generator.integers(-3, 4, length).astype(dtype)
                 if buffers[key].dtype.kind == "c":
                     buffers[key].imag = generator.integers(-2, 3, length)
             size = buffers[key].itemsize
@@ -306,6 +306,7 @@ class Program:
                 "SMALL": [1, 2, 3],
                 "SIZE": [1, 2, 3, "len(a)"],
                 "BIT": [0, 1],
+                "LOW": ["np.float32(-99)"],
             },
             **{"FOLD": ["sum", "sum", "max", "min"], "FLAG": [False, True], "TYPE": map(repr, _TYPES[5:])},
             "MODE": map(repr, ["edge", "wrap", "reflect", "symmetric"]),

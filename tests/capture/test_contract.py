@@ -472,6 +472,10 @@ def test_autograd_notices_each_tensor_that_is_written():
     assert state["total"].tolist() == [14] * 3
 
 
+def test_copyto_drops_leading_axes(interpreted):
+    agrees(np.copyto, ng.fuse(lambda x, y: np.copyto(x, y)), whole(3), whole((1, 1, 3)))
+
+
 def test_scalars_have_no_views(interpreted):
     def function(x):
         total = x.sum()

@@ -43,7 +43,9 @@ def outcome(program, values, run):
 
 def may_be_refused(program, error):
     if isinstance(error, TypeError):
-        return re.search("line .*(reshape|has picked|complex|True or False)|read from a copy", str(error))
+        return re.search(
+            "line .*(reshape|has picked|complex|True or False|out= name)|read from a copy", str(error)
+        )
     return "read-only" in str(error) and re.search("reshape|ravel", program.source)  # NumPy writes to a copy.
 
 

@@ -191,4 +191,7 @@ def copyto(dst: Any, src: Any, casting: str = "same_kind", where: Any = True) ->
     if casting not in ("same_kind", "unsafe"):
         raise Unsupported(f"it calls copyto with casting={casting!r}")
     is_python = type(src) in (Number, bool, int, float, complex)
-    store(call("asarray", src, result_type(dst, src) if is_python else None), dst, where, casting)
+    source = call("asarray", src, result_type(dst, src) if is_python else None)
+    if (extra := source.ndim - np.ndim(dst)) > 0:  # As in an assignment, leading axes of size 1 are dropped.
+        source = call("squeeze", source, tuple(range(extra)))
+    store(source, dst, where, casting)
