@@ -38,7 +38,8 @@ GATHERS = """
     A[np.arange(len(A)), A[:, 0].astype('int64') % A.shape[1]]
 """
 MAPS = """
-    np.select([A > 1, B > 0], [A, C]); np.round(A); A.conj(); np.kron(A, B); np.polyval([1, x, 2], A)
+    np.select([A > 1, B > 0], [A, C], A); np.round(A)
+    A.conj(); np.kron(A, B); np.polyval([1, x, 2], A)
     A + B; A - B; A * B; A * B + C; A + NUMBER; NUMBER * A; -A; np.maximum(A, B); A > B; A % 5; abs(A) // 2
     np.where(A > B, C, -A); A.astype(TYPE); A.copy(); A[..., None] - B; A[:, None] * B; A + A.T
     A * len(B); A[1:] - A[:-1]; A[..., 2:] + A[..., :-2] - A[..., 1:-1]; A + np.arange(A.shape[-1])
