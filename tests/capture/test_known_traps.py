@@ -141,6 +141,7 @@ ORDINARY = {
     "columns": (lambda x: (x - x.mean(axis=0)) / x.std(axis=0), [(5, 3)], {}),
     "all of a broadcast": (lambda column, row: np.exp(column * row).sum(), [(5, 1), (3,)], {}),
     "a stencil": (lambda u: u[2:] - 2 * u[1:-1] + u[:-2], [(9,)], {}),
+    "complex numbers": (lambda x, y: abs(x + 1j * y) ** 2, [(9,), (9,)], {}),
     "a string": (distance, [(9,)], {"kind": "l2"}),
 }
 
