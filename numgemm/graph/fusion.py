@@ -406,7 +406,7 @@ class _Fusion:
             return None
         if self.alone.intersection(kernel.folds):
             return None
-        if kernel.product or kernel.skipped or kernel.position > self.pasts[node].deadline:
+        if kernel.folded or kernel.product or kernel.skipped or kernel.position > self.pasts[node].deadline:
             return None
         if (axes := self._axes_walked(node, first)) is None or self._follows_product(node):
             return None

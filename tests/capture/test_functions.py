@@ -139,7 +139,7 @@ def test_forms_give_numpys_results(name):
 def test_a_sample_on_every_back_end(backend):
     def sample(x):
         centred = np.nan_to_num(x - np.nanmean(x, 1, keepdims=True))
-        return np.round(np.diff(centred) / np.linalg.norm(centred), 2), x[x > 0].mean()
+        return np.round(np.diff(centred) / np.linalg.norm(centred), 2), x[x > 0].mean()[None]
 
     agrees(sample, GAPS.astype("float32"), backend=backend)
 

@@ -6,6 +6,8 @@ a vector on the stack, so one copy of the formula serves every layout. Dense row
 
 from __future__ import annotations
 
+import functools
+import operator
 from dataclasses import dataclass
 from functools import partial
 
@@ -24,7 +26,7 @@ from numgemm.cpu.runtime.job import COLUMNS, ROWS, Frame, Record, record
 _LONG_FORMULA = 40
 # Up to this many, the ends of rows cost more than the steps, so dense rows get a loop of their own.
 SHORT_FORMULA = 12
-_RAGGED_VECTORS = 256  # In a longer row, the end hardly counts.
+_ALIGNED_VECTORS = 128  # A row of so many repays one more.
 STRIDED_LANES = 16
 STRIDED_STEPS = 4, 3, -1, 0, 2, 1  # in elements. The last is looked for first
 
@@ -124,20 +126,17 @@ class RowKernel(Piece):
             ).splat(lanes)
 
         left = rows
+        if sum_type is None and (len(self.steps) > SHORT_FORMULA or len(inputs) > 2):
+            is_dense = functools.reduce(operator.and_, [x.is_dense for x in inputs.values()], out.is_dense)
+            is_dense &= (columns >= lanes) & ~(streams & (columns >= long_row))
+            for i in loop(0, select(is_dense, rows, 0)):
+                self._dense_row(inputs, out, numbers, i, columns)
+            left = select(is_dense, 0, rows)
         if sum_type is None and len(self.steps) <= SHORT_FORMULA:
             is_plain = is_simple & ~streams & (columns >= lanes // 2)
-            for i in loop(0, select(is_plain, rows, 0)):
+            for i in loop(0, select(is_plain, left, 0)):
                 self._plain_row(inputs, out, numbers, i, columns, columns >= long_row)
-            left = select(is_plain, 0, rows)
-        elif sum_type is None:
-            is_plain = (
-                is_simple
-                & (columns >= lanes)
-                & (columns < select(streams, long_row, _RAGGED_VECTORS * lanes))
-            )
-            for i in loop(0, select(is_plain, rows, 0)):
-                self._short_row(inputs, out, numbers, i, columns)
-            left = select(is_plain, 0, rows)
+            left = select(is_plain, 0, left)
         for i in loop(0, left):
             for cursor in inputs.values():
                 cursor.start_row(i)
@@ -165,28 +164,31 @@ class RowKernel(Piece):
         with when(streams):
             builder().fence("seq_cst")  # streamed stores keep no order of their own
 
-    def _short_row(
+    def _dense_row(
         self, inputs: dict[int, _Cursor], out: _Cursor, numbers: dict[int, Value], i: Value, columns: Value
     ) -> None:
-        """The last vector overlaps the one before, so it is computed first and stored last."""
-        lanes, size = out.lanes, out.dtype.itemsize
-        for cursor in inputs.values():
-            cursor.start_row(i)
-        out.start_row(i, is_read=False)
-        for run in loop(0, 2):
-            start, place = select(run == 0, columns - lanes, 0), select(run == 0, out.buffer, out.row)
-            for cursor in inputs.values():
-                cursor.first = select(
-                    cursor.is_broadcast, cursor.buffer, cursor.row + start * cursor.dtype.itemsize
-                )
-            for trip in loop(0, select(run == 0, 1, (columns - 1) // lanes)):
+        """One index serves all its arrays, as a stencil needs. Stores start at the boundary of a vector.
+
+        The vectors at its ends overlap others, so they are computed first and stored last.
+        """
+        lanes, size, row = out.lanes, out.dtype.itemsize, out.corner + i * out.pitch
+        starts = {slot: x.corner + i * x.pitch for slot, x in inputs.items()}
+        lead = select(columns >= _ALIGNED_VECTORS * lanes, -row // size % lanes, 0)
+        ends, last = stack(2 * lanes * size), columns - lanes
+        for run in loop(select(lead == 0, 1, 0), 3):
+            is_end = run < 2
+            first = select(is_end, run * last, lead)
+            place = select(is_end, ends + (run * lanes - first) * size, row)
+            for j in loop(first, select(is_end, first + 1, last), lanes):
 
                 def vector(slot: int, dtype: DType) -> Value:
-                    return load(inputs[slot].vector(trip), dtype, lanes)  # noqa: B023
+                    return load(starts[slot] + j * dtype.itemsize, dtype, lanes)  # noqa: B023
 
                 x = evaluate(self.steps, vector, lambda slot, _: numbers[slot], None)
-                store(place + trip * lanes * size, x.splat(lanes))
-        store(out.row + (columns - lanes) * size, load(out.buffer, raw_type(out.dtype), lanes))
+                store(place + j * size, x.splat(lanes))
+        with when(lead != 0):
+            store(row, load(ends, raw_type(out.dtype), lanes))
+        store(row + last * size, load(ends + lanes * size, raw_type(out.dtype), lanes))
 
     def _plain_row(
         self,

@@ -229,7 +229,7 @@ class Launcher:
             ]
         bound = BoundFormula(found.formula, tuple(loads), packer)
         if kernel.folded:
-            self._fold_many(shape, len(kernel.folded), results, bound, kernel.folds[0].detail[0])
+            self._fold_many(shape, len(kernel.folded), results[0], bound, kernel.folds[0].detail[0])
         elif found.is_over_rows:
             rows.store(self.program, shape, results, bound, kernel.row)
         else:
@@ -250,11 +250,10 @@ class Launcher:
         return copy
 
     def _fold_many(
-        self, shape: Shape, count: int, results: Sequence[Operand], bound: BoundFormula, reduction: Reduction
+        self, shape: Shape, count: int, result: Operand, bound: BoundFormula, reduction: Reduction
     ) -> None:
         """The last axes are folded. Where they do not merge, one run of them goes before the rest."""
-        program, kept, operands = self.program, len(shape) - count, (*results, *bound.operands)
-        result, others = results[0], len(results) - 1  # The others are elements, which it stores on the way.
+        program, kept, operands = self.program, len(shape) - count, (result, *bound.operands)
         strides = [program.strides[x.place] for x in operands]
         leader = min(strides, key=lambda steps: steps.count(0))
         order = sorted(range(kept, len(shape)), key=lambda axis: -abs(leader[axis]))
@@ -266,12 +265,12 @@ class Launcher:
         first = len(sizes) - 1 if sizes[-1] >= _LONG_RUN else max(range(len(sizes)), key=sizes.__getitem__)
         runs = [*range(first), *range(first + 1, len(sizes)), first]
         full = (*shape[:kept], *[sizes[i] for i in runs])
-        target, *arrays = [
+        target, *loads = [
             program.view(x, full, (*own[:kept], *[steps[i] for i in runs]))
             for x, own, steps in zip(operands, strides, merged, strict=True)
         ]
         totals = target if len(runs) == 1 else program.new((*full[:-1], 1), result.dtype)
-        rows.store(program, full, [totals, *arrays[:others]], bound._replace(operands=tuple(arrays[others:])))
+        rows.store(program, full, [totals], bound._replace(operands=tuple(loads)))
         if totals is not target:
             rest = (*shape[:kept], math.prod(full[kept:-1]))
             source = program.view(
