@@ -415,7 +415,7 @@ def questions(value):
     "value",
     [Data(), Data("a"), Pair("a", None), model, ["a"], [], {"w": "a"}, True, Mode.A, ng.Binary("add", 1)]
     + [types.SimpleNamespace(w="a"), collections.OrderedDict(w="a"), {"a"}, Slotted("a")],
-    ids=repr,
+    ids=lambda value: type(value).__name__,
 )
 def test_questions_about_types_have_the_plain_answers(value):
     assert Trace(questions, value).result == questions(value)
