@@ -44,13 +44,33 @@ class Launcher:
             while node.op == "reshape":
                 self._written_reshapes.add(node)
                 node = node.arguments[0].base
+        idle = self._idle()
         for kernel in self.schedule.kernels:
             if isinstance(kernel, Slabs):
-                self._slabs(kernel)
-            else:
+                if not idle.issuperset([x for x, _ in kernel.kernels]):
+                    self._slabs(kernel)
+            elif kernel not in idle:
                 self._kernel(kernel, self._whole(kernel))
         self.memory.bring_home()
         return self._origins + [None] * (len(self.program.work) - len(self._origins))
+
+    def _idle(self) -> set[Kernel]:
+        """Those that only lead to empty arrays, whose other axes may be endless."""
+        schedule, idle, read = self.schedule, set(), {*self.schedule.placed}
+        for each in reversed(schedule.kernels):
+            for kernel in [x for x, _ in each.kernels[::-1]] if isinstance(each, Slabs) else [each]:
+                if kernel.node is not None:  # It still makes its checks.
+                    is_needed = 0 not in self.memory.sizes((kernel.node.target or kernel.node).shape)
+                else:
+                    sizes = self.memory.sizes(kernel.shape)
+                    is_needed = any(
+                        (node in read or node.op == "result" or not is_fresh(node))
+                        and 0 not in [sizes[axis] for axis in views.axes_in(access)]
+                        for _, (node, access) in kernel.outputs
+                    )
+                    idle |= set() if is_needed else {kernel}
+                read.update([x.node for x in kernel.loads if is_needed])
+        return idle
 
     def _kernel(self, kernel: Kernel, box: Box) -> None:
         if kernel.node is None:
