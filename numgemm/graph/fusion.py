@@ -22,6 +22,7 @@ from numgemm.graph.views import FIRST, Access, Index, Sizes, along
 
 # These bound the time that one kernel takes to compile.
 _MOST_STEPS, _MOST_FOLDS = 128, 6
+_MOST_HOSTING_READS = 4  # A stencil is a quarter slower in the kernel that has several results.
 _MOST_BOXES = 128
 _MOST_SCHEDULES = 32
 
@@ -404,7 +405,9 @@ class _Fusion:
         kernel = first.kernel
         if first.in_memory or sum(x.kernel is kernel for x in uses) > 1 or not self._has_room(kernel, node):
             return None
-        if self.alone.intersection(kernel.folds):
+        if self.alone.intersection(kernel.folds) or (
+            kernel.reads > _MOST_HOSTING_READS and not kernel.reduces
+        ):
             return None
         if kernel.folded or kernel.product or kernel.skipped or kernel.position > self.pasts[node].deadline:
             return None
