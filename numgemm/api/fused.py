@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import inspect
 import pickle
@@ -111,6 +112,14 @@ class Fused:
     def __repr__(self) -> str:
         return f"<fused {self.__wrapped__!r}>"
 
+    def __copy__(self) -> Fused:
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Fused:
+        """As with a plain function, the copy reads the same globals, and a method gets a copy of `self`."""
+        function = copy.deepcopy(self.__wrapped__, memo)
+        return self if function is self.__wrapped__ else Fused(function)
+
     def __reduce__(self) -> Any:
         """By name if another process can import it, and else by value."""
         try:
@@ -119,6 +128,9 @@ class Fused:
             found = None
         if found is self and self.__module__ != "__main__":
             return self.__qualname__
+        owner = getattr(self.__wrapped__, "__self__", None)
+        if any(x is self for x in getattr(owner, "__dict__", {}).values()):  # One pickler must see the cycle.
+            return fuse, (self.__wrapped__,)
         return fuse, (_ByValue(self.__wrapped__),)
 
 

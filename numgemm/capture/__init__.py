@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator, Sequence
+from traceback import walk_tb
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -13,7 +15,7 @@ from numgemm.capture.compounds import Complex, is_complex
 from numgemm.capture.dispatch import as_any, as_array, dispatch
 from numgemm.capture.functions import complex_arrays
 from numgemm.capture.recipes import items_in
-from numgemm.capture.recorder import READ, Leaf, Recorder, Unsupported, Value, current, working
+from numgemm.capture.recorder import READ, Leaf, Recorder, Unsupported, Value, current, is_users, working
 from numgemm.capture.symbols import Block, Symbol, fresh, write
 from numgemm.core.dtypes import parse_result
 from numgemm.core.tracing import tracing
@@ -55,6 +57,17 @@ class Tracer:
         current().refuse(reason)
 
 
+def _misuse_of_symbol(error: Exception) -> str | None:
+    """Python raises these itself. They become refusals only once the function has failed to catch them."""
+    if isinstance(error, AttributeError) and type(error.obj) in (Block, Complex):
+        return f"it uses .{error.name}, but every array in it behaves as NumPy's, which has no such attribute"
+    if isinstance(error, TypeError) and re.match("'(Block|Number)' object is not callable", str(error)):
+        return "it calls an array or a number: whatever converts to an array behaves as NumPy's in it"
+    if isinstance(error, TypeError) and str(error).endswith("(type Number)"):
+        return f"Python needs a real number from {str(error).split()[0]}: call that method by its name"
+    return None
+
+
 @contextlib.contextmanager
 def recording(recorder: Recorder) -> Iterator[None]:
     token = tracing.set(recorder)
@@ -64,6 +77,9 @@ def recording(recorder: Recorder) -> Iterator[None]:
     except Exception as error:
         if recorder.refusal is None and isinstance(error, Unsupported):
             recorder.refuse(str(error))
+        if recorder.refusal is None and (reason := _misuse_of_symbol(error)):
+            frames = [(frame, line) for frame, line in walk_tb(error.__traceback__) if is_users(frame)]
+            recorder.refuse(reason, (frames[-1][0].f_code.co_filename, frames[-1][1]) if frames else None)
         raise recorder.refusal or error  # noqa: B904
     finally:
         tracing.reset(token)

@@ -22,6 +22,7 @@ from numgemm.capture.scalars import PYTHON_NUMBERS, on_numbers, real_value
 from numgemm.capture.symbols import Array, Block, Number, number, term_of
 from numgemm.containers.packed import PackedMatrix
 from numgemm.core.dtypes import BOOL, FLOATS
+from numgemm.core.tracing import tracing
 from numgemm.graph import views
 from numgemm.graph.terms import settle
 
@@ -283,8 +284,9 @@ def _add_to_arrays(scalar: type, array: type) -> None:
         format=lambda self, spec: (
             real_value(self, functools.partial(_formatted, spec=spec), "it makes text of an array's elements")
             if spec
-            else repr(self)
+            else _text(self, format)
         ),
+        str=lambda self: _text(self, str),
         round=_round,
         **{
             x.__name__: lambda self, x=x: scalars.of_elements(x, self)
@@ -323,6 +325,13 @@ def _add_to_selections() -> None:
 
 def _formatted(x: Any, spec: str) -> str:
     return x if isinstance(x, str) else format(x, spec)
+
+
+def _text(x: Any, convert: Callable[[Any], str]) -> str:
+    """A scalar that the host has may name a key. Any other array gets a placeholder, as for a log."""
+    if tracing.get() is None or type(x) is Selected or x._shape or not host.recipe_of(None, (x,)):
+        return repr(x)
+    return real_value(x, convert, "it makes text of an array's elements")
 
 
 def _sequence_operator(name: str, on_arrays: Callable[..., Any], is_reflected: bool) -> Callable[..., Any]:

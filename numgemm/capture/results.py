@@ -32,6 +32,8 @@ def taken_apart(returned: Any, found: list[Any]) -> Builder:
     if is_value(returned):
         found.append(returned)
         return operator.itemgetter(len(found) - 1)
+    if isinstance(returned, str) and "<traced " in returned:
+        raise Unsupported("it returns text that is made of an array's elements")
     if returned is None or isinstance(returned, str | bytes | np.dtype | enum.Enum | type):
         return lambda results: returned
     kind: Any = type(returned)

@@ -148,8 +148,9 @@ def _get(x: Any, name: str, *default: Any) -> Any:
 
 
 def _print(*values: Any, **keywords: Any) -> None:
-    """Text that is only printed cannot change a post-op's result."""
-    print(*["<traced number>" if current().paths and isinstance(x, Array) else x for x in values], **keywords)
+    """Text that is only printed cannot change a result, so it needs no array's value."""
+    placeholder = (lambda x: "<traced number>") if current().paths else repr
+    print(*[placeholder(x) if isinstance(x, Array) else x for x in values], **keywords)
 
 
 BUILT_INS: dict[Any, Callable[..., Any]] = {

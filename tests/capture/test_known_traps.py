@@ -1,5 +1,7 @@
 """Small functions that a careless tracer gets silently wrong, or never finishes."""
 
+import copy
+import pickle
 import sys
 
 import numpy as np
@@ -153,3 +155,60 @@ def test_ordinary_code_is_taken(backend, case):
     arrays = [*map(random, shapes)]
     found = backend.to_host(backend.call(ng.fuse(function), *arrays, **keywords))
     np.testing.assert_allclose(found, function(*arrays, **keywords), rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("text", [str, "{}".format, "%s".__mod__])
+def test_a_numpy_scalar_names_a_key(text):
+    scales = {"0": 2.0, "1": 3.0}
+    looked_up = ng.fuse(lambda x, i: x * scales.get(text(i), -1.0))
+    assert [looked_up(np.ones(1), i)[0] for i in np.arange(3)] == [2, 3, -1]
+    assert ng.fuse(lambda x: sum(x * scales[text(i)] for i in np.arange(2)))(np.ones(1)) == 5
+
+
+def test_a_printed_numpy_scalar_needs_no_new_trace(capsys):
+    fused = ng.fuse(lambda x, rate: print(rate) or x * rate)
+    assert [fused(np.ones(1), rate)[0] for rate in np.arange(2.0, 4.0)] == [2, 3]
+    assert len(capsys.readouterr().out.splitlines()) == 1
+
+
+def test_text_of_elements_is_no_result():
+    with refused(TypeError, "text", "line"):
+        ng.fuse(lambda x: (x * 2, f"first: {x[0]}"))(np.ones(2))
+
+
+class Length:
+    def __init__(self):
+        self.metres = 2.0
+        self.fused = ng.fuse(self.scale)
+
+    def __float__(self):
+        return self.metres
+
+    def scale(self, x):
+        return x * self.metres
+
+
+LINE, LENGTH = np.poly1d([1.0, 2.0]), Length()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: x.unsqueeze(0), lambda x: x.size(0), lambda x: LINE(x), lambda x: x * float(LENGTH)],
+)
+def test_what_python_itself_rejects_of_a_symbol_is_refused_at_its_line(function):
+    with refused(TypeError, f"line {function.__code__.co_firstlineno} of"):
+        ng.fuse(function)(np.ones(2))
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+def test_a_copy_still_reads_its_globals(duplicate, monkeypatch):
+    fused = duplicate(ng.fuse(lambda e: e / TEMPERATURE))
+    monkeypatch.setattr(sys.modules[__name__], "TEMPERATURE", 1)
+    assert fused(np.float32([600])) == 600
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copied_object_has_its_own_fused_method(duplicate):
+    other = duplicate(first := Length())
+    other.metres = 5.0
+    assert (first.fused(np.ones(1)), other.fused(np.ones(1))) == (2, 5)
