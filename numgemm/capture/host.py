@@ -40,7 +40,7 @@ def recipe_of(function: Any, arguments: Any, keywords: Any = None) -> Recipe | N
             mapped(reference, plain_arrays_in(x))
             return x._recipe
         if issubclass(kind, Symbol):
-            is_host &= kind is Numbers
+            is_host &= kind is Numbers and x._recipe is not None
             return getattr(x, "_recipe", None)
         if isinstance(x, tuple | list):  # a named tuple, or a stand-in for a list from outside
             return mapped(reference, tuple(x) if isinstance(x, tuple) else [*x])

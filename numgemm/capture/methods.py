@@ -6,7 +6,7 @@ import functools
 import math
 import operator
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -357,6 +357,7 @@ def _sequence_operator(name: str, on_arrays: Callable[..., Any], is_reflected: b
 
 
 def _add_to_lists() -> None:
+    Sequence.register(Numbers)  # `match` asks the real type, and not `__class__`.
     for name in ("add", "mul", "eq", "ne", "radd", "rmul"):
         _special(
             Numbers,
@@ -391,6 +392,7 @@ def _add_to_lists() -> None:
         len=lambda self: len(self._as_items()),
         iter=lambda self: iter(self._as_items()),
         hash=lambda self: hash(self._as_items()),
+        str=lambda self: str(self._as_items()),
         array=lambda self, dtype=None, copy=None: np.array(self._as_items(), dtype),
         **dict.fromkeys(("setitem", "delitem"), _refusing(change)),
         **{
@@ -444,6 +446,7 @@ def install() -> None:
     _add_to_numbers()
     for kinds in ((Array, Block), (Complex, Complex), (Selected, Selected)):
         _add_to_arrays(*kinds)
+    _special(Array, iter=None)  # Python would otherwise iterate over a scalar by indexing it.
     _add_to_selections()
     _define(Array, **{name: reals.Member(name, x) for name, x in vars(Array).items() if name[0] != "_"})
     _add_to_lists()

@@ -135,22 +135,31 @@ def _type(*given: Any, **keywords: Any) -> Any:
 
 
 def _has(x: Any, name: str) -> bool:
-    """The symbol of one of Python's numbers has more attributes than that number."""
-    return hasattr(x.__class__ if type(x) is Number or (type(x) is Array and x._weak) else x, name)
+    """The symbol of a scalar or a list has more attributes than what it stands for."""
+    is_richer = type(x) in (Number, Numbers) or (type(x) is Array and x._weak)
+    is_richer = is_richer or (type(x) is Complex and not isinstance(x, np.ndarray))
+    return hasattr(x.__class__ if is_richer else x, name)
 
 
 def _get(x: Any, name: str, *default: Any) -> Any:
     return (
         default[0]
-        if default and type(x) in (Number, Array) and not _has(x, name)
+        if default and type(x) in (Number, Numbers, Array, Complex) and not _has(x, name)
         else getattr(x, name, *default)
     )
 
 
 def _print(*values: Any, **keywords: Any) -> None:
     """Text that is only printed cannot change a result, so it needs no array's value."""
-    placeholder = (lambda x: "<traced number>") if current().paths else repr
-    print(*[placeholder(x) if isinstance(x, Array) else x for x in values], **keywords)
+
+    def shown(x: Any) -> Any:
+        if type(x) is Numbers:
+            return f"<traced {x._kind.__name__}>"
+        if isinstance(x, Array):
+            return "<traced number>" if current().paths else repr(x)
+        return x
+
+    print(*map(shown, values), **keywords)
 
 
 BUILT_INS: dict[Any, Callable[..., Any]] = {

@@ -212,3 +212,31 @@ def test_a_copied_object_has_its_own_fused_method(duplicate):
     other = duplicate(first := Length())
     other.metres = 5.0
     assert (first.fused(np.ones(1)), other.fused(np.ones(1))) == (2, 5)
+
+
+def matched(x, factors):
+    match factors:
+        case (scale, shift):
+            return x * scale + shift
+        case [*others]:
+            return x * len(others)
+    return x
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        matched,
+        lambda x, y: x + hasattr(y, "shape") + 2 * hasattr(y, "__len__") + getattr(y, "ndim", 4),
+        lambda x, y: x + np.iterable(y),
+        lambda x, y: x + len(str(y)),
+    ],
+)
+def test_a_list_or_a_scalar_takes_its_own_branch(function):
+    fused, x = ng.fuse(function), np.ones(1)
+    for y in [(2.0, 3.0), (4.0, 15.0), [1, 2, 3], 2, np.float32(2), np.complex64(2)]:
+        assert fused(x, y) == function(x, y), y
+
+
+def test_a_sum_of_lists_is_an_array_in_a_reduction():
+    assert ng.fuse(lambda x, y: x * np.mean(y + y))(np.ones(1), [1.0, 3.0]) == 4
