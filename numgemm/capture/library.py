@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from numgemm.capture import functions, operations, scalars, surroundings
+from numgemm.capture import functions, host, operations, scalars, surroundings
 from numgemm.capture.dispatch import FUNCTIONS, call, dispatch
 from numgemm.capture.recipes import items_in
 from numgemm.capture.recorder import current
@@ -96,6 +96,14 @@ def _as_scalar(x: Any) -> Array:
     return x if x._shape else x[()]
 
 
+def _statistic(function: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    """Python's `statistics` calls the types of its numbers, so it gets real ones where the host has them."""
+    is_listed = arguments and isinstance(arguments[0], list | tuple | np.ndarray)
+    if is_listed and host.recipe_of(None, arguments, keywords):
+        return dispatch(f"statistics.{function.__name__}", function, None, arguments, keywords)
+    return function(*arguments, **keywords)
+
+
 def replacement(function: Any) -> Callable[..., Any]:
     if isinstance(function, type | types.BuiltinFunctionType) and function in scalars.BUILT_INS:
         return scalars.BUILT_INS[function]
@@ -103,6 +111,8 @@ def replacement(function: Any) -> Callable[..., Any]:
         return scalars.of_math(function)
     if module == "cmath":
         return scalars.of_cmath(function)
+    if module == "statistics" and not isinstance(function, type):
+        return functools.partial(_statistic, function)
     if module == "numba.core.types.scalars" and str(function) in BY_NAME:  # such as `numba.float32`
         function = BY_NAME[str(function)].type
     if isinstance(function, type):

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import statistics
 import sys
 
 import numpy as np
@@ -240,3 +241,18 @@ def test_a_list_or_a_scalar_takes_its_own_branch(function):
 
 def test_a_sum_of_lists_is_an_array_in_a_reduction():
     assert ng.fuse(lambda x, y: x * np.mean(y + y))(np.ones(1), [1.0, 3.0]) == 4
+
+
+@pytest.mark.parametrize("function", [np.tile, np.repeat, np.rot90])
+def test_a_numpy_integer_is_a_count(function):
+    fused, x = ng.fuse(lambda x, count: function(x, count)), np.arange(6.0).reshape(2, 3)
+    for count in np.arange(1, 4):
+        assert_same_bits(fused(x, count), function(x, count))
+
+
+def test_statistics_of_a_list_are_worked_out_at_each_call():
+    readings = [1.0, 3.0]
+    fused = ng.fuse(lambda x: x * statistics.mean(readings))
+    assert fused(np.ones(1)) == 2
+    readings[0] = 7.0
+    assert fused(np.ones(1)) == 5

@@ -10,10 +10,20 @@ from typing import Any
 import numpy as np
 
 from numgemm.capture import host
-from numgemm.capture.dispatch import as_any, as_array, axes_of, axis_of, call, implements, is_sequence
+from numgemm.capture.dispatch import (
+    as_any,
+    as_array,
+    axes_of,
+    axis_of,
+    call,
+    implements,
+    is_sequence,
+    size_of,
+)
 from numgemm.capture.functions.numerics import result_type, weak_or_array
 from numgemm.capture.functions.shapes import at_least
 from numgemm.capture.recorder import Unsupported
+from numgemm.capture.symbols import number
 
 
 def _crossed(lines: Sequence[Any], axes: Sequence[int] = ()) -> list[Any]:
@@ -105,7 +115,7 @@ implements("c_")(functools.partial(_joined, True))
 
 def _repeated(x: Any, counts: Sequence[Any], is_tiled: bool) -> Any:
     """Each axis gets a second one to be broadcast along, and the two are then merged."""
-    shape, key = list[Any](), list[Any]()
+    shape, key, counts = list[Any](), list[Any](), [number(size_of(count)) for count in counts]
     for size, count in zip(x.shape, counts, strict=True):
         is_once, order = type(count) is int and count == 1, -1 if is_tiled else 1
         shape += [size] if is_once else [size, count][::order]
@@ -138,7 +148,7 @@ def _repeated_places(size: int, repeats: Any) -> Any:
 @implements("rot90")
 def rot90(m: Any, k: Any = 1, axes: Any = (0, 1)) -> Any:
     first, second = axes_of(axes, (x := as_any(m)).ndim)
-    turns = operator.index(k % 4)
+    turns = operator.index((number(size_of(k)) if isinstance(k, np.integer) else k) % 4)
     flipped = np.flip(x, ((), second, (first, second), first)[turns])
     return flipped.swapaxes(first, second) if turns % 2 else flipped
 
