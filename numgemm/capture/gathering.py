@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from numgemm.calls.call import Call, Held, view_as_stored, view_to_write
-from numgemm.calls.labels import Paired, labelled_axes, require_agreement
 from numgemm.capture import Traced, for_each_result
+from numgemm.capture.labels import check_labels
 from numgemm.capture.leaves import parts_of
 from numgemm.capture.recorder import READ, SHARED_WRITE, Kind, Leaf
 from numgemm.containers.packed import PackedMatrix
@@ -25,7 +25,7 @@ from numgemm.core.sizes import value_of
 from numgemm.core.strides import extent, merge_axes
 from numgemm.graph import costs
 from numgemm.graph.kernels import Thresholds
-from numgemm.graph.nodes import Node, place_of
+from numgemm.graph.nodes import place_of
 from numgemm.graph.terms import Source, Values
 from numgemm.graph.traces import Trace
 from numgemm.lowering import fused
@@ -232,35 +232,3 @@ def _uploaded(site: Site, arrays: Sequence[Any]) -> list[Array]:
     return [
         DeviceArray(held.address + address(x) - low, x.shape, x.strides, x.dtype, held.owner) for x in arrays
     ]
-
-
-def check_labels(traced: Traced, given: Given) -> None:
-    """Leaves pair up where they meet in a step, and none that has labels may be reduced."""
-    if not (labelled := {leaf.first_input: Paired(leaf.name, x) for leaf, x in given if labelled_axes(x)}):
-        return
-    sources: dict[Node, frozenset[int]] = {}
-    rearranged: set[Node] = set()  # Their axes no longer line up as their sources' do.
-    for node in traced.trace.nodes:
-        own = {node.detail} & labelled.keys() if node.op == "input" else ()
-        sources[node] = found = frozenset(own).union(*[sources[x] for x in node.arguments])
-        if found and (
-            not node.is_map
-            and node.op not in ("input", "own", "write")
-            or rearranged.intersection(node.arguments)
-        ):
-            rearranged.add(node)
-        if found and (node.op == "fold" or (node.op == "call" and node.detail.name == "scan")):
-            name, value, _ = labelled[min(found)]
-            raise TypeError(
-                f"the function reduces {name}, a {type(value).__name__}. Its library skips NaN and may have "
-                f"another ddof, while a fused function follows NumPy: pass its .to_numpy()"
-            )
-        if len(found) > 1 and node in rearranged:
-            names = " and ".join(labelled[x].name for x in sorted(found))
-            raise TypeError(
-                f"the function rearranges {names}, whose labels would be lost: pass their .to_numpy()"
-            )
-        if node.target is not None:
-            sources[node.target.root] |= found
-    for found in set(sources.values()):
-        require_agreement(labelled[x] for x in sorted(found))

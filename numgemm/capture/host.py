@@ -17,6 +17,7 @@ from numgemm.capture.recipes import Plan, Recipe, items_in, mapped, protected
 from numgemm.capture.recorder import CONSTANT, DERIVED, Pool, Unsupported, current
 from numgemm.capture.symbols import Array, Block, Number, Symbol, term_of
 from numgemm.core.errors import Stale
+from numgemm.core.tensors import is_tensor
 from numgemm.graph.terms import Term, apply
 
 _MOST_FOLDED = 2**16  # elements of a constant that is worked out while tracing
@@ -48,6 +49,14 @@ def recipe_of(function: Any, arguments: Any, keywords: Any = None) -> Recipe | N
 
     arguments, keywords = mapped(reference, (arguments, keywords))
     return Recipe(function, arguments, keywords, after) if is_host else None
+
+
+def comes_of_tensors(x: Any) -> bool:
+    """Whether `x` is made of closed-over arrays alone, among which is one of PyTorch's tensors."""
+    recorder = current()
+    if recorder.is_inside or (recipe := getattr(x, "_recipe", None)) is None:
+        return False
+    return any(is_tensor(recorder.pool[y.source][y.place]) for y in Plan(recipe, recorder.owners).leaves)
 
 
 def give_recipes(result: Any, recipe: Recipe) -> None:

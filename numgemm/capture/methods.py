@@ -123,7 +123,25 @@ def _method(name: str, form: Callable[..., Any] | None) -> Callable[..., Any]:
     def real(x: Any, /, *arguments: Any, **keywords: Any) -> Any:
         return getattr(x, name)(*arguments, **keywords)
 
-    return lambda self, *arguments, **keywords: dispatch(name, real, form, (self, *arguments), keywords)
+    def method(x: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        if _may_be_pytorchs(name, arguments, keywords) and host.comes_of_tensors(x):
+            current().refuse(
+                f"it calls .{name} on a tensor that it closes over, which PyTorch and NumPy define "
+                f"differently: call np.{name}"
+            )
+        return dispatch(name, real, form, (x, *arguments), keywords)
+
+    return method
+
+
+def _may_be_pytorchs(name: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
+    """Whether a tensor would take this call of a method too, and give something else."""
+    return (
+        (name in ("std", "var") and "ddof" not in keywords)
+        or (name in ("max", "min") and bool(arguments or "axis" in keywords))
+        or (name == "transpose" and arguments == (0, 1))
+        or (name == "repeat" and not keywords)
+    )
 
 
 def _attribute(name: str, function: str) -> property:

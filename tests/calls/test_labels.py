@@ -111,6 +111,30 @@ def test_what_is_no_disagreement():
 
 
 @pytest.mark.parametrize("make", [as_pandas, with_names, lazily])
+def test_a_fused_function_does_not_pair_a_labelled_array_with_its_own_views(make):
+    frame = make("mn", None, X)
+    for function in (lambda a: a[1:] - a[:-1], lambda a: a.T + a, lambda a: np.exp(a[::-1]) * (a + 1)):
+        with refused(TypeError, "rearranges a", "to_numpy"):
+            ng.fuse(function)(frame)
+    for function in (lambda a: a * a + a, lambda a: (y := a[1:]) * y + y, lambda a: a.T + X):
+        np.testing.assert_array_equal(ng.fuse(function)(frame), function(X))
+
+
+def test_a_fused_function_does_not_look_up_labels():
+    series, frame = pd.Series([10.0, 20.0], [1, 0]), pd.DataFrame(X)
+    for function, x in [
+        (lambda s: s[0] * X, series),
+        (lambda s: s[np.array([0, 0, 1])], series),
+        (lambda s: s[1] + 1, frame),
+        (lambda s: s * series[0], X),
+    ]:
+        with refused(TypeError, "indexes", "to_numpy"):
+            ng.fuse(function)(x)
+    np.testing.assert_array_equal(ng.fuse(lambda a: a[1] + 1)(xr.DataArray(X)), [4, 5])
+    np.testing.assert_array_equal(ng.fuse(lambda s: X[0][s])(pd.Series([1, 0, 1])), [2, 1, 2])
+
+
+@pytest.mark.parametrize("make", [as_pandas, with_names, lazily])
 def test_a_fused_function_does_not_reduce_labelled_arrays(make):
     series = make("n", None, X[0])
     for function in (lambda s, x: s.var(), lambda s, x: x - (s * x).max(keepdims=True)):

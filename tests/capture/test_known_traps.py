@@ -256,3 +256,19 @@ def test_statistics_of_a_list_are_worked_out_at_each_call():
     assert fused(np.ones(1)) == 2
     readings[0] = 7.0
     assert fused(np.ones(1)) == 5
+
+
+def test_methods_that_a_closed_over_tensor_defines_otherwise():
+    w = pytest.importorskip("torch").tensor([[1.0, 2.0], [3.0, 5.0]])
+    x = np.ones((2, 2), np.float32)
+    for name, function in {
+        "std": lambda x: x / w.std(),
+        "var": lambda x: x / (w + 1).var(0),
+        "max": lambda x: x * w.max(0)[0],
+        "transpose": lambda x: x * w.transpose(0, 1),
+        "repeat": lambda x: x * w[0].repeat(2)[:2],
+    }.items():
+        with refused(TypeError, f"np.{name}", "line"):
+            ng.fuse(function)(x)
+    agreed = ng.fuse(lambda x: x * w.max() + np.var(w) + w.transpose(1, 0) + (x * w).max(0))
+    np.testing.assert_allclose(agreed(x), 5 + w.numpy().var() + w.numpy().T + [3, 5], rtol=1e-6)

@@ -13,7 +13,7 @@ import numpy as np
 
 from numgemm.calls.array_types import unwrapped
 from numgemm.calls.call import Call
-from numgemm.capture import Traced, gathering, leaves
+from numgemm.capture import Traced, gathering, labels, leaves
 from numgemm.capture.gathering import Given
 from numgemm.capture.recorder import Leaf
 from numgemm.containers.quantized import check_zero_point
@@ -42,7 +42,7 @@ def call(
     for leaf, _ in written:
         write = next(x for x in trace.nodes if x.target and x.target.root.detail == leaf.first_input)
         refuse(write, f"it writes to {leaf.name}", "return a new array instead")
-    gathering.check_labels(traced, given)
+    labels.check_labels(traced, given)
     dtypes = gathering.result_types(Call(NUMPY), traced, out_dtype, [None] * len(trace.results))
 
     inputs: dict[int, Any] = {}
