@@ -132,7 +132,7 @@ def test_each_failure_is_clear_and_the_next_call_works(dpnp):
     with refused(ValueError, "b", "cpu"):
         ng.matmul(x, ONES)
     with refused(MemoryError, "bytes", "one buffer"):
-        ng.binary("add", dpnp.broadcast_to(x[0, 0], (2**25, 2**25)), 1)
+        ng.binary("add", dpnp.broadcast_to(x[0, 0], (2**23, 2**23)), 1)
     out = dpnp.zeros_like(x)
     ng.matmul(x, x, out=out)
     out.get_array().flags.writable = False
