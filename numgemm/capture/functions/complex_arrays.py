@@ -271,22 +271,3 @@ def _without_imaginary_part(form: Form, *arguments: Any, **keywords: Any) -> Any
 def _full(form: Form, shape: Any, fill_value: Any, dtype: Any = None, *rest: Any, **named: Any) -> Any:
     part = _part_for(dtype, fill_value)
     return Complex(*[form(shape, x, part, *rest, **named) for x in parts(fill_value, part)])
-
-
-def _like(
-    a: Any,
-    fill_value: Any,
-    dtype: Any = None,
-    order: Any = "K",
-    subok: bool = True,
-    shape: Any = None,
-    *,
-    device: Any = None,
-) -> Any:
-    x = as_any(a)
-    return call("full", x.shape if shape is None else shape, fill_value, x.dtype if dtype is None else dtype)
-
-
-_on_complex("full_like")(lambda form, *arguments, **keywords: _like(*arguments, **keywords))
-_on_complex("zeros_like empty_like")(lambda form, a, *rest, **named: _like(a, 0, *rest, **named))
-_on_complex("ones_like")(lambda form, a, *rest, **named: _like(a, 1, *rest, **named))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from numgemm.capture import host, operations
-from numgemm.capture.dispatch import as_array, implements, size_of, value_of
+from numgemm.capture.dispatch import as_any, as_array, call, implements, size_of, value_of
 from numgemm.capture.functions.elementwise import astype
 from numgemm.capture.functions.shapes import at_least, checked_shape, require_size
 from numgemm.capture.recipes import items_in
@@ -94,10 +94,8 @@ def full_like(
     *,
     device: Any = None,
 ) -> Array:
-    x = as_array(a)
-    return filled(
-        x._shape if shape is None else checked_shape(shape), fill_value, x._dtype if dtype is None else dtype
-    )
+    x = as_any(a)
+    return call("full", x.shape if shape is None else shape, fill_value, x._dtype if dtype is None else dtype)
 
 
 def _add_fills(name: str, value: int) -> None:
