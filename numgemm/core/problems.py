@@ -140,6 +140,54 @@ class Selection(NamedTuple):
     largest: bool
 
 
+class Slide(NamedTuple):
+    """How `count` windows move along an axis of `size` elements, which lie `stride` bytes apart.
+
+    Tap t of window w is element `w * step + t * dilation - before`, or padding if there is none.
+    """
+
+    count: Any
+    size: Any
+    stride: Any
+    taps: Any = 1
+    step: Any = 1
+    dilation: Any = 1
+    before: Any = 0
+
+
+class Convolution(NamedTuple):
+    """A product whose `a` is never stored: its rows are windows of the array in slot `A`.
+
+    There are five `slides`: over the groups and the items, with one tap each, and over three axes of space.
+    They number the windows in C's order, and the product's strides of `A` count windows, not bytes. So its
+    rows are consecutive windows. Where there are several groups, they are its first batch axis.
+    K runs over the taps in C's order, and within each over the `channels` of a group.
+
+    Padding is 0, before any decoding. If the problem `is_filled`, it is what the last slot holds, which
+    has the type of `a` and varies only with the batch. No input but the epilogue's overlaps the result.
+    """
+
+    product: Product
+    slides: tuple[Slide, ...]
+    channels: int
+    channel_stride: int
+    is_filled: bool
+
+
+class Indexed(NamedTuple):
+    """A product in which each row picks one of `count` matrices, by the integer that the last slot holds.
+
+    For that row, each slot starts `index * leaps[slot]` bytes further on. A slot with a leap has no stride
+    along the batch or the rows, and neither has any slot that describes `b`. Rows are those of the whole batch.
+    A matrix that no row picks is not read. For an index outside 0 to `count - 1`, the CPU writes nothing
+    and raises `ValueError`, and a GPU fills that row with NaN, or 0 for integers.
+    """
+
+    product: Product
+    count: int
+    leaps: tuple[int, ...]
+
+
 SOURCE, INDICES = 1, 2
 
 
