@@ -141,12 +141,12 @@ class Selection(NamedTuple):
 
 
 class Slide(NamedTuple):
-    """How `count` windows move along an axis of `size` elements, which lie `stride` bytes apart.
+    """How so many `windows` move along an axis of `size` elements, which lie `stride` bytes apart.
 
     Tap t of window w is element `w * step + t * dilation - before`, or padding if there is none.
     """
 
-    count: Any
+    windows: Any
     size: Any
     stride: Any
     taps: Any = 1
@@ -175,16 +175,16 @@ class Convolution(NamedTuple):
 
 
 class Indexed(NamedTuple):
-    """A product in which each row picks one of `count` matrices, by the integer that the last slot holds.
+    """A product in which each row picks one of the `matrices`, by the integer that the last slot holds.
 
     For that row, each slot starts `index * leaps[slot]` bytes further on. A slot with a leap has no stride
-    along the batch or the rows, and neither has any slot that describes `b`. Rows are those of the whole batch.
-    A matrix that no row picks is not read. For an index outside 0 to `count - 1`, the CPU writes nothing
-    and raises `ValueError`, and a GPU fills that row with NaN, or 0 for integers.
+    along the batch or the rows, and no slot that describes `b` has one along the batch. Rows are those of the
+    whole batch. A matrix that no row picks is not read. For an index outside 0 to `matrices - 1`, the CPU
+    writes nothing and raises `ValueError`, and a GPU fills that row with NaN, or 0 for integers.
     """
 
     product: Product
-    count: int
+    matrices: int
     leaps: tuple[int, ...]
 
 
