@@ -237,6 +237,6 @@ def quantize(
 
     `dtype` is int8, uint8, int4, uint4, float8_e4m3fn, float8_e5m2 or float4_e2m1fn.
     Signed types are symmetric; unsigned ones get a zero point. `group_size=G`, with
-    `per="column"` on a 2-D array, gives every G rows a scale of their own.
+    `per="column"` on a matrix or a stack of them, gives every G rows a scale of their own.
     """
     return _quantize(None, x, dtype, per, None if group_size is None else by_value(group_size), device)

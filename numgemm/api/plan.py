@@ -21,7 +21,7 @@ from numgemm.calls.placement import site_named
 from numgemm.calls.post_ops import Eltwise, PostOp
 from numgemm.containers import pickling
 from numgemm.containers.descriptors import TensorDesc, check_array, check_plan
-from numgemm.containers.packed import PackedMatrix, PackedValues
+from numgemm.containers.packed import PackedMatrix, PackedValues, refuse_stack
 from numgemm.containers.quantized import Quantized, check_offset, check_zero_point
 from numgemm.core.arrays import restride
 from numgemm.core.dtypes import INTEGERS, DType
@@ -275,7 +275,8 @@ def _gather(
         ("a", "b", "out"), descriptors, (left.values, right.values, out), strict=True
     ):
         if name != "out" or out is not None:
-            is_packed = isinstance(value, PackedValues)
+            if is_packed := isinstance(value, PackedValues):
+                refuse_stack(name, value.shape)
             check_array(
                 name, descriptor, *((value.shape, value.dtype) if is_packed else shape_and_type(name, value))
             )

@@ -212,7 +212,7 @@ def describe_weights(name: str, value: Any) -> tuple[Format, list[tuple[Kind, An
     found, parts = parts_of(value)
     described = [None if x is None else describe(f"{name}'s {part}", x, False) for part, x in parts]
     if found.kind is PackedMatrix:
-        described[0] = Kind(value.dtype, 2), value.shape
+        described[0] = Kind(value.dtype, len(value.shape)), value.shape
     return found, described
 
 

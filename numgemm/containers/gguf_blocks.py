@@ -5,6 +5,7 @@ The values only move and keep their width, and the scales keep the narrowest typ
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -122,31 +123,32 @@ _FORMATS = {
 def from_gguf(tensor: Any) -> Any:
     """The `b`, of shape `(K, N)`, for a 2-D tensor of `gguf.GGUFReader`: an array or a `Quantized`.
 
-    An array is a view of the reader's memory. A `Quantized` has its own.
+    A 3-D tensor gives a stack, `(E, K, N)`. An array views the reader's memory. A `Quantized` has its own.
     """
     form, blocks = _blocks_of(tensor)
     if form.read is None:
-        return blocks.view(form.dtype).T
-    (n, across), run, step = blocks.shape, blocks.reshape(-1), _BYTES_AT_ONCE // form.block.itemsize
+        return blocks.view(form.dtype).swapaxes(-1, -2)
+    (*stack, n, across), run, step = blocks.shape, blocks.reshape(-1), _BYTES_AT_ONCE // form.block.itemsize
     with np.errstate(invalid="ignore"):  # an infinite scale times 0
         parts = [np.empty((len(run), *x.shape[1:]), x.dtype) for x in form.read(np.zeros(1, form.block))]
         for start in range(0, len(run), step):
             for part, piece in zip(parts, form.read(run[start : start + step]), strict=True):
                 part[start : start + step] = piece
     k = across * form.length
-    scale, *offset = (_transposed(x.reshape(n, k // form.group_size)) for x in parts[1:])
-    return Quantized(parts[0].view(form.dtype).reshape(n, k).T, scale, None, form.group_size, *offset)
+    scale, *offset = (_transposed(x.reshape(*stack, n, k // form.group_size)) for x in parts[1:])
+    values = parts[0].view(form.dtype).reshape(*stack, n, k).swapaxes(-1, -2)
+    return Quantized(values, scale, None, form.group_size, *offset)
 
 
 def _transposed(x: HostArray) -> HostArray:
-    result = np.empty(x.shape[::-1], x.dtype)
-    for start in range(0, len(x) if x.size else 0, _ROWS_AT_ONCE):
-        result[:, start : start + _ROWS_AT_ONCE] = x[start : start + _ROWS_AT_ONCE].T
+    result = np.empty((flipped := x.swapaxes(-1, -2)).shape, x.dtype)
+    for start in range(0, x.shape[-2] if x.size else 0, _ROWS_AT_ONCE):
+        result[..., start : start + _ROWS_AT_ONCE] = flipped[..., start : start + _ROWS_AT_ONCE]
     return result
 
 
 def _blocks_of(tensor: Any) -> tuple[_Format, HostArray]:
-    """The blocks are `(N, K / length)`."""
+    """The blocks are `(N, K / length)`, or a stack of those."""
     try:
         name, kind, shape, data = tensor.name, tensor.tensor_type.name, tensor.shape, tensor.data
     except AttributeError:
@@ -159,16 +161,15 @@ def _blocks_of(tensor: Any) -> tuple[_Format, HostArray]:
     # Bytes have no order, so that of a quantised tensor shows only in its shape.
     if any(x.dtype != x.dtype.newbyteorder("<") for x in (shape, data)):
         raise ValueError(f"{name} is from a big-endian file: convert it with gguf-convert-endian")
-    if shape.shape != (2,):
-        raise ValueError(f"{name} must be 2-D, but has the shape {tuple(shape.tolist())}")
-    k, n = shape.tolist()
-    if max(k, n) >= 2**60:  # beside a size of 0, the count of bytes would not show it
-        raise ValueError(f"{name} has the shape {(k, n)}, which no array can have: the file is damaged")
+    if shape.shape not in ((2,), (3,)):
+        raise ValueError(f"{name} must be 2-D or 3-D, but has the shape {tuple(shape.tolist())}")
+    k, n, *stack = sizes = shape.tolist()
+    if math.prod(filter(None, sizes)) >= 2**60:  # beside a size of 0, the count of bytes would not show it
+        raise ValueError(f"{name} has the shape {tuple(sizes)}, which no array can have: the file is damaged")
     if k % form.length:
         raise ValueError(f"{name} has K = {k}, which is no multiple of {kind}'s block of {form.length}")
-    if data.nbytes != (size := n * (k // form.length) * form.block.itemsize):
+    if data.nbytes != (size := math.prod(stack) * n * (k // form.length) * form.block.itemsize):
         fault = "truncated" if data.nbytes < size else "too long"
-        raise ValueError(
-            f"{name} is {fault}: it has {data.nbytes} bytes, and {k} x {n} of {kind} take {size}"
-        )
-    return form, np.ravel(data).view(UINT8).view(form.block).reshape(n, k // form.length)
+        shown = " x ".join(map(str, (*stack, k, n)))
+        raise ValueError(f"{name} is {fault}: it has {data.nbytes} bytes, and {shown} of {kind} take {size}")
+    return form, np.ravel(data).view(UINT8).view(form.block).reshape(*stack, n, k // form.length)

@@ -67,6 +67,11 @@ class PackedValues:
         kind = _kinds.setdefault((self.label, self._group_size, *forms), _Kind())
         self.whole[:] = kind, *[bare(x.array) for x in parts if x]
 
+    def operand(self, call: Call) -> Operand:
+        """Only the layout can find an element, but a stack has a stride from one matrix to the next."""
+        strides = (*self.data.array.strides[: len(self.shape) - 2], 0, 0)
+        return call.redescribe(call.add(self.data.array), self.dtype, self.shape, strides)
+
     def unpack(self) -> Array:
         return self.site.unpack(self.data.array, self.layout, self.shape, self.dtype)
 
@@ -75,8 +80,7 @@ class PackedValues:
         if self.sums is not None:
             return self.sums
         call = Call(site)
-        b = call.redescribe(call.add(self.data.array), self.dtype, self.shape, (0, 0))
-        (sums,) = call.ask(_lower_column_sums, (b, self.layout)).compute()
+        (sums,) = call.ask(_lower_column_sums, (self.operand(call), self.layout)).compute()
         if self._captured or site.is_capturing():
             return Held(site, sums)
         self.sums = kept = Held(self.site, site.keep(sums))
@@ -86,11 +90,19 @@ class PackedValues:
 
 def _lower_column_sums(program: Program, request: tuple[Operand, Hashable]) -> None:
     b, layout = request
-    program.results.append(product.column_sums(program, b, program.shape(b)[0], layout))
+    program.results.append(product.column_sums(program, b, program.shape(b)[-2], layout))
+
+
+def refuse_stack(name: str, shape: Shape) -> None:
+    if len(shape) > 2:
+        raise ValueError(
+            f"{name} is a packed stack of {shape[0]} matrices, which only indexed_matmul takes: "
+            "call that, or pack each matrix by itself"
+        )
 
 
 class PackedMatrix(Stored):
-    """An immutable 2-D `b`, in its device's own layout. `pack` makes one."""
+    """An immutable 2-D `b`, or a stack of them, in its device's own layout. `pack` makes one."""
 
     __slots__ = ("_group_size", "_offset", "_scale", "_values", "_whole", "_zero_point")
 
@@ -102,8 +114,8 @@ class PackedMatrix(Stored):
             (b.values, b.scale, b.zero_point, b.group_size) if isinstance(b, Quantized) else (b, *[None] * 3)
         )
         call = Call(home_of(values), device)
-        if len(shape := call.shape(call.array("b", values))) != 2:
-            raise ValueError(f"pack needs a 2-D b, not one of shape {shape}")
+        if len(shape := call.shape(call.array("b", values))) not in (2, 3):
+            raise ValueError(f"pack needs a 2-D b or a 3-D stack of them, not one of shape {shape}")
         check_zero_point("zero_point", zero_point, call.operands[0].dtype, waits=True)
         self._scale = pickling.hold("scale", scale, call.site)
         self._zero_point = pickling.hold("zero_point", zero_point, call.site)
@@ -145,8 +157,9 @@ class PackedMatrix(Stored):
     def take(self, indices: Any) -> Any:
         """Those columns, dequantised to float32, as rows: the result has the shape `(*indices.shape, K)`."""
         packed, site = self._values, self._values.site
+        refuse_stack("this", packed.shape)
         call, columns = Call(site), site.upload(columns_at(indices, packed.shape[1]))
-        values = call.redescribe(call.add(packed.data.array), packed.dtype, packed.shape, (0, 0))
+        values = packed.operand(call)
         terms = tuple(map(call.term, _ARRAYS[1:], (self._scale, self._zero_point, self._offset)))
         return call.ask(lower_take, (values, packed.layout, terms, self._group_size, call.add(columns))).run()
 
@@ -181,7 +194,7 @@ class PackedMatrix(Stored):
             state = pickling.migrated("PackedMatrix", state)
             b, scale, zero_point, offset = (pickling.decode(state[name]) for name in _ARRAYS)
             terms, device = (scale, zero_point, state["group_size"], offset), state["device"]
-            if len(b.shape) != 2:
+            if len(b.shape) not in (2, 3):
                 raise TypeError(f"its values have the shape {b.shape}")
             if any(term is not None for term in terms):
                 b = Quantized(b, *terms)
@@ -212,5 +225,8 @@ def _held(matrix: PackedMatrix) -> tuple[Any, ...]:
 
 
 def pack(b: Any, *, device: Any = None) -> PackedMatrix:
-    """Copy a 2-D array or `Quantized` into the layout that `matmul` reads fastest."""
+    """Copy a 2-D array or `Quantized` into the layout that `matmul` reads fastest.
+
+    A 3-D stack of matrices is for `indexed_matmul`.
+    """
     return PackedMatrix(b, device=device)

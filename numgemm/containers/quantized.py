@@ -26,7 +26,8 @@ _VALUE_TYPES = INTEGERS | FLOAT8S | {FLOAT4}
 class Quantized(Stored):
     """Stands for `(values - zero_point) * scale + offset`.
 
-    With `group_size=G`, `values` is 2-D and each G rows share a row of `scale`, `zero_point` and `offset`.
+    With `group_size=G`, `values` is a matrix or a 3-D stack of them, and each G rows share a row of `scale`,
+    `zero_point` and `offset`.
     `values` holds integers, or floats of 8 or 4 bits. Only a `b` can have an `offset`.
     """
 

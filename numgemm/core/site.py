@@ -104,6 +104,7 @@ class Site(ABC):
     def pack(self, b: Array, group_size: int | None = None) -> tuple[Array, Hashable]:
         """Copy a 2-D array, maybe empty, into the layout that suits products: (data, `b_layout`).
 
+        The matrices of a 3-D stack share the layout, and lie along the first axis of the data.
         The layout has a method `columns(k, n, dtype)`, which gives its `Columns`.
         A product with a `group_sum` needs a `b` that was packed for its group size.
         """

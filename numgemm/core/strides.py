@@ -57,9 +57,9 @@ def dense(shape: Shape, itemsize: int) -> Strides:
 
 
 def grouped_shape(shape: Shape, group_size: int) -> Shape:
-    if len(shape) != 2:
-        raise ValueError(f"group_size={group_size} needs a 2-D array, not one of shape {shape}")
-    return ceil_div(shape[0], group_size), shape[1]
+    if len(shape) not in (2, 3):
+        raise ValueError(f"group_size={group_size} needs a 2-D array or a 3-D stack, not the shape {shape}")
+    return *shape[:-2], ceil_div(shape[-2], group_size), shape[-1]
 
 
 def broadcast(x: Shape, y: Shape) -> Shape | None:

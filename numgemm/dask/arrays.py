@@ -20,7 +20,7 @@ from numgemm.calls.complex_views import is_complex
 from numgemm.calls.placement import check_device_name
 from numgemm.calls.post_ops import Accumulate, Binary
 from numgemm.containers.blocked import BlockedArray
-from numgemm.containers.packed import PackedMatrix
+from numgemm.containers.packed import PackedMatrix, refuse_stack
 from numgemm.containers.quantized import Quantized
 from numgemm.core import product_types
 from numgemm.core.dtypes import FLOAT8_E8M0, FLOAT32, DType
@@ -225,9 +225,11 @@ def _factor(name: str, factor: Any, scale: Any, zero_point: Any) -> tuple[Any, A
     """The values, scale and zero point. Weights that are packed, grouped or offset stay in one piece."""
     values, own_scale, own_zero_point, group_size, offset = parts_of(name, factor)
     if name == "b" and (isinstance(factor, PackedMatrix) or group_size or offset is not None):
+        if isinstance(factor, PackedMatrix):
+            refuse_stack(name, factor.shape)
         if len(factor.shape) != 2:
             raise ValueError(
-                f"beside Dask arrays, a b with an offset must be 2-D, not of shape {factor.shape}"
+                f"beside Dask arrays, a b with groups or an offset must be 2-D, not of shape {factor.shape}"
             )
         return factor, scale, zero_point
     if offset is not None:

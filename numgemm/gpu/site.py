@@ -102,8 +102,8 @@ class GpuSite(Site):
             family.prepare_all(self, problem)
 
     def pack(self, b: Any, group_size: int | None = None) -> tuple[DeviceArray, Hashable]:
-        k, n = b.shape
-        data = self.empty((n, packing.pitch(k, b.dtype)), UINT8)
+        *stack, k, n = b.shape
+        data = self.empty((*stack, n, packing.pitch(k, b.dtype)), UINT8)
         packing.pack(self, b, data)
         return data, packing.K_MAJOR
 

@@ -17,7 +17,7 @@ def split_groups(
     size: int | None,
     per_element: Sequence[Argument | None],
     per_group: Sequence[Argument | None],
-    axis: int = 0,
+    axis: int = -2,
 ) -> Iterator[list[Any]]:
     """Views that broadcast together, with `axis` split into (group, place in it).
 

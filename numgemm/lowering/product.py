@@ -181,7 +181,16 @@ def _with_sums(program: Program, request: Request, geometry: Geometry, loses_sig
 
 def column_sums(program: Program, b: Operand, k: int, layout: Hashable) -> Operand:
     ones, dtype = _ones(program, (1, k), b.dtype), product_types.sums_type(b.dtype, k)
-    return bare(program, Request(Factor(ones), Factor(b), dtype=dtype, b_layout=layout), dtype)
+    request = Request(Factor(ones), Factor(b), dtype=dtype, b_layout=layout)
+    if not layout or len(program.shape(b)) == 2:
+        return bare(program, request, dtype)
+    count, _, n = program.shape(b)  # A product takes one packed matrix at a time.
+    sums = program.new((count, 1, n), dtype)
+    for i in range(count):
+        matrix = program.view(b, (k, n), (0, 0), i * program.strides[b.place][0])
+        row = program.view(sums, (1, n), (0, dtype.itemsize), i * n * dtype.itemsize)
+        bare(program, request._replace(b=Factor(matrix)), dtype, row)
+    return sums
 
 
 def _ones(program: Program, shape: Shape, beside: DType) -> Operand:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from numgemm.calls import chain
 from numgemm.calls.call import Call, Held, home_of
-from numgemm.containers.packed import PackedMatrix, PackedValues
+from numgemm.containers.packed import PackedMatrix, PackedValues, refuse_stack
 from numgemm.containers.quantized import Quantized, check_zero_point
 from numgemm.core.arrays import address
 from numgemm.core.dtypes import BY_NAME, BYTES, FLOATS, INTEGERS, UINT8, DType
@@ -71,6 +71,8 @@ def gather(
     a_quantize: Any = None,
 ) -> Call:
     a, b = parts_of("a", a), parts_of("b", b)
+    if isinstance(b.values, PackedValues):
+        refuse_stack("b", b.values.shape)
     call = Call(home_of(a.values), device)
     target, dtype = call.destination(out, out_dtype)
     left = Factor(
@@ -148,14 +150,14 @@ def _with(name: str, factor: Factor, scale: Any, zero_point: Any) -> Factor:
 
 
 def gather_b(call: Call, b: Any, needs_sums: bool) -> tuple[Operand, Operand | None, Any]:
-    """Its values, and the column sums and layout of a packed one."""
+    """Its values, and the column sums and layout of a packed one. A stack's sums are `(E, 1, N)`."""
     if not isinstance(b, PackedValues):
         return call.array("b", b), None, None
     if b.site.device != call.site.device:
         call.require_reachable("b", b.site)
         return call.array("b", Held(b.site, b.unpack())), None, None
     call.join(b.site)
-    values = call.redescribe(call.add(b.data.array), b.dtype, b.shape, (0, 0))
+    values = b.operand(call)
     sums = b.column_sums(call.site) if needs_sums and b.dtype in INTEGERS and all(b.shape) else b.sums
     return values, None if sums is None else call.add(sums.array), b.layout
 

@@ -221,7 +221,11 @@ def test_gemm(error, mentions, changes):
         (ValueError, ["per", "channel"], lambda: ng.quantize(X, per="channel")),
         (ValueError, ["group_size", "row"], lambda: ng.quantize(X, per="row", group_size=2)),
         (ValueError, ["group_size", 0], lambda: ng.quantize(X, per="column", group_size=0)),
-        (ValueError, ["group_size", (1, 3, 5)], lambda: ng.quantize(X[None], per="column", group_size=2)),
+        (
+            ValueError,
+            ["group_size", (1, 1, 3, 5)],
+            lambda: ng.quantize(X[None, None], per="column", group_size=2),
+        ),
         (TypeError, ["values", "float32"], lambda: ng.Quantized(X, 1.0)),
         (ValueError, ["scale", (3, 5), (2, 5)], lambda: ng.Quantized(B8, X, group_size=2)),
         (ValueError, ["zero_point", 200], lambda: ng.Quantized(B8, 1.0, 200)),

@@ -82,6 +82,6 @@ def test_the_gguf_loader_drops_no_tensor(recipes, tmp_path):
     writer.write_tensors_to_file()
     writer.close()
     norm, dense, experts = recipes.load_gguf(tmp_path / "experts.gguf").values()
-    found = norm, dense.take(range(5)), [x.take(range(5)) for x in experts]
+    found = norm, dense.take(range(5)), experts.unpack().dequantize().mT
     for x, data in zip(found, stored.values(), strict=True):
         np.testing.assert_array_equal(x, gguf.dequantize(data, kind))

@@ -56,6 +56,14 @@ def test_blocks_stay_narrow_and_mean_what_gguf_says(tmp_path, kind):
         np.testing.assert_array_equal(found, gguf.dequantize(tensor.data, tensor.tensor_type).T)
 
 
+@pytest.mark.parametrize("kind", FORMATS)
+def test_a_3d_tensor_gives_a_stack(tmp_path, kind):
+    tensor = written(tmp_path, random_tensor(tmp_path, kind, 512, 3 * 70).data.reshape(3, 70, -1), kind)
+    q = ng.from_gguf(tensor)
+    assert q.shape == (3, 512, 70) and q.scale.shape == (3, 512 // q.group_size, 70)
+    np.testing.assert_array_equal(q.dequantize(), gguf.dequantize(tensor.data, tensor.tensor_type).mT)
+
+
 @pytest.mark.parametrize("kind", tiers(["MXFP4"], [], FORMATS))
 def test_products_with_them(backend, tmp_path, kind):
     q = ng.from_gguf(random_tensor(tmp_path, kind, 512, 45))
@@ -79,7 +87,7 @@ def test_what_it_refuses(tmp_path):
         (good._replace(shape=np.array([32, 3])), ["too long"]),
         (good._replace(shape=np.array([48, 4])), ["K", 48, 32]),
         (written(tmp_path, random(8), "F32"), ["2-D"]),
-        (written(tmp_path, random((2, 2, 2)), "F32"), ["2-D"]),
+        (written(tmp_path, random((2, 2, 2, 2)), "F32"), ["2-D", "3-D"]),
         (written(tmp_path, random((2, 84), "uint8"), "Q2_K"), ["Q2_K"]),
         (written(tmp_path, random((2, 3)), "F32", **big), ["big-endian"]),
         (random_tensor(tmp_path, "Q4_0", 64, 3, **big), ["big-endian"]),

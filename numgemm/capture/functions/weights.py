@@ -8,8 +8,10 @@ from numgemm.capture.dispatch import as_array
 from numgemm.capture.leaves import Format, Weights
 from numgemm.capture.recorder import current
 from numgemm.capture.symbols import Array, Number, holding, term_of
+from numgemm.containers.packed import refuse_stack
 from numgemm.core.dtypes import FLOAT32, FLOAT64
 from numgemm.graph.nodes import Node
+from numgemm.graph.terms import hint
 from numgemm.graph.views import Sizes
 from numgemm.lowering import gathers, groups, operands
 from numgemm.lowering.fused.routines import Lowered
@@ -52,6 +54,7 @@ def _with_terms(weights: Weights, name: str, lowering: Any, shape: Sizes, *other
 
 
 def take(weights: Weights, indices: Any) -> Array:
+    refuse_stack("this", tuple(map(hint, weights._parts[0]._shape)))
     if (places := as_array(indices))._dtype.kind not in "iu":
         raise TypeError(f"indices must be integers, not {places._dtype}")
     return _with_terms(weights, "take", _take, (*places._shape, weights._parts[0]._shape[0]), places._node)

@@ -1,11 +1,12 @@
 """The layout of a `PackedMatrix`: `[slab of K][panel][K / group][column][group]`, in `b`'s own type.
 
 A slab is as deep as a block of K, so each block is one run of memory, and the order of
-summation depends only on `b`.
+summation depends only on `b`. The matrices of a stack follow one another.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -78,40 +79,42 @@ def choose_layout(
     return Panels(isa, Source(dtype, group, dot.nr), slab, strides), (round_up(k, slab), width)
 
 
-def _by_row_and_column(data: HostArray, source: Source, slab: int, shape: Shape) -> HostArray:
-    """A view of packed words as `[slab][K / group][group][panel][column]`, or bytes for a pair of nibbles."""
-    group = source.group // 2 if source.dtype in NIBBLES else source.group
-    stored = (shape[0] // slab, shape[1] // source.panel, slab // source.group, source.panel, group)
-    return data.view(raw_type(source.dtype)).reshape(stored).transpose(0, 2, 4, 1, 3)
-
-
 def pack(
     isa: InstructionSet, b: HostArray, group_size: int | None, run: Callable[[Command, list[Any]], None]
 ) -> tuple[HostArray, Panels]:
-    layout, shape = choose_layout(isa, b.shape, b.dtype, group_size)
+    *stack, k, n = b.shape
+    layout, shape = choose_layout(isa, (k, n), b.dtype, group_size)
     if layout.source is None:
-        return b.T.copy(), layout
-    size = shape[0] * shape[1] * bits(b.dtype) // 8
-    memory = np.empty(size + LINE, np.uint8)
-    data = memory[-memory.ctypes.data % LINE :][:size]
-    if size:
-        along_k = 0 < abs(b.strides[0]) < abs(b.strides[1])
+        return b.swapaxes(-1, -2).copy(), layout
+    data = _aligned((*stack, shape[0] * shape[1] * bits(b.dtype) // 8))
+    if data.size:
+        along_k = 0 < abs(b.strides[-2]) < abs(b.strides[-1])
         task = native.address(PackTask(isa.unit, bits(b.dtype), *layout.source[1:3], along_k))
-        sizes, strides = PackRecord(k=b.shape[0], n=b.shape[1]), (layout.strides, b.strides)
+        sizes, strides = PackRecord(k=k, n=n), (data.strides[:-1] + layout.strides, b.strides)
 
         def divide(count: int) -> list[Pass]:
             header = Header(task=task, threads=count, task_rows=layout.slab, task_columns=_TASK_COLUMNS)
-            return [Pass(header, sizes, shape, strides)]
+            return [Pass(header, sizes, (*stack, *shape), strides)]
 
-        run(Command(f"cpu {isa.name} pack", divide, size, size >= _PARALLEL_BYTES), [data, b])
+        run(Command(f"cpu {isa.name} pack", divide, data.size, data.size >= _PARALLEL_BYTES), [data, b])
     return data, layout
+
+
+def _aligned(shape: Shape) -> HostArray:
+    memory = np.empty(math.prod(shape) + LINE, UINT8)
+    return memory[-memory.ctypes.data % LINE :][: math.prod(shape)].reshape(shape)
 
 
 def unpack(data: HostArray, layout: Panels, shape: Shape, dtype: DType) -> HostArray:
     if layout.source is None:
-        return data.T.copy()
-    padded = round_up(shape[0], layout.slab), layout.strides[0] * 8 // bits(dtype)
-    rows = _by_row_and_column(data, layout.source, layout.slab, padded)
-    if dtype in NIBBLES:
-        rows = np.stack([rows & 15, rows >> 4], axis=2)
-    return rows.reshape(padded)[: shape[0], : shape[1]].copy().view(dtype)
+        return data.swapaxes(-1, -2).copy()
+    (*stack, k, n), (_, group, panel, *_) = shape, layout.source
+    depth, width, b = round_up(k, layout.slab), layout.strides[0] * 8 // bits(dtype), np.empty(shape, dtype)
+    word = group // 2 if dtype in NIBBLES else group
+    stored = (depth // layout.slab, width // panel, layout.slab // group, panel, word)
+    for index in np.ndindex(*stack):
+        rows = data[index].view(raw_type(dtype)).reshape(stored).transpose(0, 2, 4, 1, 3)
+        if dtype in NIBBLES:
+            rows = np.stack([rows & 15, rows >> 4], axis=2)
+        b[index].view(raw_type(dtype))[...] = rows.reshape(depth, width)[:k, :n]
+    return b

@@ -1,6 +1,6 @@
 """Packed weights on a GPU: each column of `b` is a line, padded with zeros, that TMA can address.
 
-4-bit values lie two to a byte, the earlier in the low half.
+4-bit values lie two to a byte, the earlier in the low half. The matrices of a stack follow one another.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ def pitch(k: int, dtype: DType) -> int:
 
 
 def pack(site: Site, b: DeviceArray, data: DeviceArray) -> None:
-    k = b.shape[0]
+    k = b.shape[-2]
     run_now(site, _clear, data)
     if b.dtype not in NIBBLES:
         copy_now(site, b, _matrix(data, k, b.dtype))
@@ -48,7 +48,7 @@ def pack(site: Site, b: DeviceArray, data: DeviceArray) -> None:
 
 
 def unpack(site: Site, data: DeviceArray, b: DeviceArray) -> None:
-    k, dtype = b.shape[0], b.dtype
+    k, dtype = b.shape[-2], b.dtype
     if dtype not in NIBBLES:
         copy_now(site, _matrix(data, k, dtype), b)
     else:
@@ -57,14 +57,15 @@ def unpack(site: Site, data: DeviceArray, b: DeviceArray) -> None:
 
 
 def _matrix(data: DeviceArray, rows: int, dtype: DType) -> DeviceArray:
-    return data._replace(shape=(rows, data.shape[0]), strides=(dtype.itemsize, data.shape[1]), dtype=dtype)
+    *stack, n, line = data.shape
+    strides = (*data.strides[:-2], dtype.itemsize, line)
+    return data._replace(shape=(*stack, rows, n), strides=strides, dtype=dtype)
 
 
 def _every_other_row(b: DeviceArray, first: int, dtype: DType) -> DeviceArray:
-    (k, n), (down, across) = b.shape, b.strides
-    return DeviceArray(
-        b.address + first * down, ((k - first + 1) // 2, n), (2 * down, across), dtype, b.owner
-    )
+    (*stack, k, n), (*leaps, down, across) = b.shape, b.strides
+    shape, strides = (*stack, (k - first + 1) // 2, n), (*leaps, 2 * down, across)
+    return DeviceArray(b.address + first * down, shape, strides, dtype, b.owner)
 
 
 def _clear(program: Program, data: Operand) -> None:
