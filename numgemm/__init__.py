@@ -8,6 +8,7 @@ from numgemm.api.fused import fuse
 from numgemm.api.gemm import gemm
 from numgemm.api.normalise import layer_norm, rms_norm, softmax
 from numgemm.api.plan import MatmulPlan
+from numgemm.api.products import conv, indexed_matmul
 from numgemm.calls.placement import devices
 from numgemm.calls.post_ops import Accumulate, Binary, Eltwise, Prelu
 from numgemm.containers.blocked import BlockedArray, reorder
@@ -37,6 +38,7 @@ __all__ = [
     "TensorDesc",
     "attention",
     "binary",
+    "conv",
     "devices",
     "einsum",
     "from_gguf",
@@ -44,6 +46,7 @@ __all__ = [
     "gemm",
     "get_num_threads",
     "get_strides",
+    "indexed_matmul",
     "layer_norm",
     "matmul",
     "pack",

@@ -79,6 +79,16 @@ def check_matmul(backend, a, b, **kwargs):
     return check(backend, ng.matmul, oracle.matmul(a, b, **kwargs), a, b, **kwargs)
 
 
+def check_conv(backend, a, b, **kwargs):
+    return check(backend, ng.conv, oracle.conv(a, b, **kwargs), a, b, **kwargs)
+
+
+def check_indexed(backend, a, b, index, **kwargs):
+    return check(
+        backend, ng.indexed_matmul, oracle.indexed_matmul(a, b, index, **kwargs), a, b, index, **kwargs
+    )
+
+
 def check_attention(backend, q, k, v, **kwargs):
     return check(backend, ng.attention, oracle.attention(q, k, v, **kwargs), q, k, v, **kwargs)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from numgemm.calls.call import Call
 from numgemm.core.dtypes import NIBBLES
-from numgemm.core.problems import Attention, Problem, Product, Rows, Selection
+from numgemm.core.problems import Attention, Convolution, Indexed, Problem, Product, Rows, Selection
 from numgemm.graph import costs
 from numgemm.graph.kernels import Kernel, Thresholds
 from numgemm.graph.nodes import Line
@@ -65,6 +65,8 @@ def _bytes_stored(problem: Problem) -> int:
     if isinstance(problem, Selection):
         product = problem.product
         return math.prod((*product.batch, product.m, problem.kept)) * (product.dtypes[0].itemsize + 8)
+    if isinstance(problem, Convolution | Indexed):
+        problem = problem.product
     if isinstance(problem, Product):
         return math.prod((*problem.batch, problem.m, problem.n)) * problem.dtypes[0].itemsize
     if isinstance(problem, Attention):
@@ -97,6 +99,8 @@ def _kind(problem: Any) -> Any:
     """All but its sizes and strides, though their number stays."""
     if isinstance(problem, Selection):
         return _kind(problem.product), problem[1:]
+    if isinstance(problem, Convolution | Indexed):  # whose sizes have a say in their kernels
+        return problem
     sizes = {name: None for name in ("shape", "batch", "m", "n", "k") if name in problem._fields}
     return problem._replace(strides=len(problem.strides[0]), **sizes)
 

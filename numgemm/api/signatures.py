@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Literal, Protocol, TypedDict, TypeVar
+from typing import Any, Literal, Protocol, SupportsIndex, TypedDict, TypeVar
 
 import numpy as np
 import numpy.typing as npt
@@ -62,6 +62,8 @@ NDArray = np.ndarray[Any, np.dtype[Any]]
 HostLike = NDArray | Sequence[Any] | PackedMatrix
 DTypeLike = npt.DTypeLike | _TorchDType | None
 Activations = Literal["int8", "uint8"] | None
+PerAxis = SupportsIndex | Sequence[SupportsIndex]
+Padding = SupportsIndex | Sequence[PerAxis] | Literal["same"]
 Device = str | _TorchDevice | _SyclPlace | None
 
 
@@ -90,6 +92,20 @@ class MatmulOptions(ResultOptions, total=False):
     a_zero_point: Any
     b_zero_point: Any
     out_zero_point: Any
+    a_quantize: Activations
+    post_ops: Sequence[PostOp]
+
+
+class ConvOptions(MatmulOptions, total=False):
+    window: PerAxis | None
+    stride: PerAxis
+    padding: Padding
+    dilation: PerAxis
+    groups: SupportsIndex
+
+
+class IndexedOptions(ResultOptions, total=False):
+    bias: Any
     a_quantize: Activations
     post_ops: Sequence[PostOp]
 

@@ -26,11 +26,11 @@ from numgemm.cpu.sites import NUMPY, NumpySite
 from numgemm.graph.nodes import Node
 from numgemm.graph.terms import Scalar, hint, identity, settle
 from numgemm.graph.views import Sizes
-from numgemm.lowering import product
+from numgemm.lowering import product, windows
 from numgemm.lowering.fused.routines import Routine
 from numgemm.lowering.operands import Argument, Operand
 from numgemm.lowering.results import Lowering
-from numgemm.ops import attention, binary, contraction, normalise, top_k
+from numgemm.ops import attention, binary, contraction, conv, indexed, normalise, top_k
 from numgemm.ops import sum as sum_op
 from numgemm.ops.matmul import Parts
 
@@ -40,6 +40,16 @@ ShapeOf = Callable[[Argument], Sizes]
 def _product_shape(request: Any, shape: ShapeOf) -> Sizes:
     a, b = shape(request.a.values), shape(request.b.values)
     return (*current().broadcast(a[:-2], b[:-2]), *a[-2:-1], *b[-1:] * (len(b) > 1))
+
+
+def _convolution_shape(request: Any, shape: ShapeOf) -> Sizes:
+    a, b = shape(request.a.values), shape(request.b.values)
+    return (a[0], *windows.counts(request.sliding, a[1:-1], windows.window_of(request.sliding, a, b)), b[-1])
+
+
+def _indexed_shape(request: Any, shape: ShapeOf) -> Sizes:
+    rows = current().broadcast(shape(request.a.values)[:-1], shape(request.picks))
+    return (*rows, shape(request.b.values)[-1])
 
 
 def _attention_shape(request: Any, shape: ShapeOf) -> Sizes:
@@ -65,6 +75,8 @@ class _Rule(NamedTuple):
 
 _RULES: dict[Any, _Rule] = {
     contraction.gather_matmul: _Rule("matmul", _product_shape, 12, post_ops=10),
+    conv.gather: _Rule("conv", _convolution_shape, 12, post_ops=10),
+    indexed.gather: _Rule("indexed_matmul", _indexed_shape, 12, post_ops=10),
     top_k.gather: _Rule(
         "top_k", lambda x, shape: (*_product_shape(x.product, shape)[:-1], x.kept), 12, (14, 15), 10
     ),
@@ -274,10 +286,14 @@ def call(gather: Any, given: Sequence[Any]) -> Any:
     routine.is_row_softmax = (
         rule.name == "softmax" and trial.request.axis == -1 and made == [trial.request.x.dtype]
     )
-    routine.takes_epilogue = out is None and trial.lowering is product.lower and made[0] in FLOATS
+    routine.takes_epilogue = out is None and type(trial.request) is product.Request and made[0] in FLOATS
 
     arrays = [template.arrays[slot] for slot in slots]
-    if routine.takes_epilogue and all(len(trial.shape(x.values)) > 1 for x in trial.request[:2]):
+    if (
+        routine.takes_epilogue
+        and rule.name == "matmul"
+        and all(len(trial.shape(x.values)) > 1 for x in trial.request[:2])
+    ):
         of_b = [x.place for x in trial.request.b if isinstance(x, Operand)]
         routine.by_row = [i for i, x in enumerate(arrays) if len(x._shape) > 1 and i not in of_b]
     if out is not None:

@@ -230,4 +230,4 @@ class Scan(NamedTuple):
     reduction: Reduction
 
 
-Problem = Elementwise | Product | Rows | Attention | Selection | Gather | Scan
+Problem = Elementwise | Product | Convolution | Indexed | Rows | Attention | Selection | Gather | Scan

@@ -15,8 +15,10 @@ from numgemm.core.problems import (
     A,
     Attention,
     B,
+    Convolution,
     Elementwise,
     Gather,
+    Indexed,
     Problem,
     Product,
     Rows,
@@ -28,9 +30,11 @@ from numgemm.core.strides import Strides
 from numgemm.cpu.machine import isa, tuning
 from numgemm.cpu.planning import (
     attention,
+    convolutions,
     elementwise,
     gathers,
     panels,
+    picks,
     products,
     scans,
     selections,
@@ -45,7 +49,9 @@ unpack = panels.unpack
 
 _PLANNERS: dict[type, Callable[..., Command]] = {
     Attention: attention.prepare,
+    Convolution: convolutions.prepare,
     Elementwise: elementwise.prepare,
+    Indexed: picks.prepare,
     Gather: gathers.prepare,
     Product: products.prepare,
     Rows: sweeps.prepare,
@@ -53,14 +59,16 @@ _PLANNERS: dict[type, Callable[..., Command]] = {
     Selection: selections.prepare,
 }
 
+_MAY_FAULT = Gather, Indexed
+
 
 def prepare(problem: Problem) -> Command:
     return _PLANNERS[type(problem)](isa.current(), tuning.current(), problem)
 
 
 def _fault_place(script: Script) -> int:
-    """Of the further array in which gathers note an index that is out of range. 0 if there is none."""
-    if Gather not in [type(x.problem) for x in script.steps]:
+    """Of the further array in which problems note an index that is out of range. 0 if there is none."""
+    if not any([type(x.problem) in _MAY_FAULT for x in script.steps]):
         return 0
     return 1 + max([0, *(binding.array for x in script.steps for binding in x.bindings)])
 
@@ -69,7 +77,7 @@ def _planned(script: Script) -> list[BoundCommand]:
     plan, fault = planned_once(prepare, script), Binding(_fault_place(script), 0)
     return [
         BoundCommand(
-            plan(problem), (*bindings, fault) if type(problem) is Gather else bindings, numbers.start
+            plan(problem), (*bindings, fault) if type(problem) in _MAY_FAULT else bindings, numbers.start
         )
         for problem, bindings, numbers in script.steps
     ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Container
+from typing import Any
 
 from numgemm.core.decoding import Decoding
 from numgemm.core.formula import Formula, Step, expanded
@@ -11,8 +12,10 @@ from numgemm.core.problems import (
     A,
     Attention,
     B,
+    Convolution,
     Elementwise,
     Gather,
+    Indexed,
     Problem,
     Product,
     Rows,
@@ -35,8 +38,11 @@ def _swapping(problem: Problem, slots: set[int]) -> Problem:
     """A formula gains a step. A matrix gets the swapped type, which kernels convert as they do any other."""
     if isinstance(problem, Elementwise | Rows):
         return problem._replace(formula=_swapping_loads(problem.formula, slots))
-    if isinstance(problem, Selection):
-        return problem._replace(product=_swapping(problem.product, slots))  # type: ignore[arg-type]
+    if isinstance(problem, Selection | Convolution | Indexed):
+        product: Any = _swapping(problem.product, slots)
+        if isinstance(problem, Indexed) and len(product.dtypes) - 1 in slots:
+            product = product._replace(dtypes=(*product.dtypes[:-1], product.dtypes[-1].newbyteorder()))
+        return problem._replace(product=product)
     assert isinstance(problem, Product | Attention | Gather | Scan)
     matrices = slots & {A, B} if isinstance(problem, Product) else slots
     dtypes = tuple([x.newbyteorder() if slot in matrices else x for slot, x in enumerate(problem.dtypes)])

@@ -8,7 +8,7 @@ from typing import Any
 from numgemm.core.dtypes import ELEMENTS, FLOAT32, NIBBLES, DType, integer, raw_type
 from numgemm.core.problems import Gather, Spacing
 from numgemm.core.site import Columns
-from numgemm.core.strides import Shape, Strides, dense, stretch
+from numgemm.core.strides import Shape, Strides, ceil_div, dense, stretch
 from numgemm.lowering import elementwise
 from numgemm.lowering.groups import dequantize
 from numgemm.lowering.operands import Argument, NumberPacker, Operand, Recipe
@@ -85,6 +85,29 @@ def take_columns(
         # A term of zeros, which reads NaN outside the range, marks the columns that do not exist.
         own.append(columns_of(elementwise.fill(program, program.new((), FLOAT32), 0)))
     dequantize(program, program.view(target, (k, count), dense((count, k), 4)[::-1]), x, own, group_size)
+
+
+def unpacked(program: Program, values: Operand, layout: Any) -> Operand:
+    """A packed matrix's elements, in a new array."""
+    (k, n), size = program.shape(values), values.dtype.itemsize
+    if not k * n:
+        return program.new((k, n), values.dtype)
+    word_bytes, shape, strides, (_, step, period, leap) = layout.columns(k, n, values.dtype)
+    across, steps = (ceil_div(n, period), period), (period * step + leap, step)
+
+    def copied(dtype: DType, sizes: Shape, moves: Strides) -> Operand:
+        source = program.view(values._replace(dtype=dtype), sizes, moves)
+        return elementwise.copy(program, source, program.new(sizes, dtype))
+
+    if values.dtype in NIBBLES:
+        made = _spread(
+            program, copied(integer(8 * word_bytes, signed=False), across + shape, steps + strides)
+        )
+        moves = size, program.strides[made.place][1]
+    else:
+        made = copied(raw_type(values.dtype), (*shape, word_bytes // size, *across), (*strides, size, *steps))
+        moves = math.prod(across) * size, size
+    return program.view(made, (k, n), moves)._replace(dtype=values.dtype)
 
 
 def _spread(program: Program, words: Operand) -> Operand:

@@ -20,12 +20,16 @@ from numgemm.lowering.quantization import quantized_terms, row_units
 _LONGEST_GROUP = 2**15  # its sum fits 32 bits for any values and zero points
 
 
+def require_short_groups(request: Request, k: int) -> None:
+    if min(size := request.group_size or 0, k) > _LONGEST_GROUP:
+        raise ValueError(f"beside an 8-bit a, group_size must be at most {_LONGEST_GROUP}, not {size}")
+
+
 def with_grouped_a(program: Program, request: Request) -> Request:
     a, narrowed, size = request.a, request.a_quantize, request.group_size
     assert size is not None
     *outer, k = shape = program.shape(a.values)
-    if min(size, k) > _LONGEST_GROUP:
-        raise ValueError(f"beside an 8-bit a, group_size must be at most {_LONGEST_GROUP}, not {size}")
+    require_short_groups(request, k)
     groups = (*outer, ceil_div(k, size))
     is_shifted = a.zero_point is not None or (narrowed is not None and narrowed not in SIGNED)
     dtype = INT16 if is_shifted else narrowed

@@ -14,6 +14,7 @@ from numgemm.core.problems import ONE_GROUP, B, Product
 from numgemm.core.strides import Shape, Strides, broadcast, broadcasts_to, ceil_div, merge_axes, stretch
 from numgemm.lowering import elementwise, stages
 from numgemm.lowering.epilogue import ProductFormulas, formulas
+from numgemm.lowering.forms import PLAIN_FORM, Form
 from numgemm.lowering.grouped import with_grouped_a
 from numgemm.lowering.operands import Operand, fixed_number
 from numgemm.lowering.product_request import Factor, Request
@@ -63,36 +64,45 @@ def with_quantized_a(program: Program, request: Request) -> Request:
 def lower(program: Program, request: Request) -> None:
     request, geometry, accumulator, found = prepare(program, request)
     out = destination(program, request.out, geometry.result, found.dtypes[0], exclusive=request.a + request.b)
-    _multiply(program, request, geometry, accumulator, found, out)
+    multiply(program, request, geometry, accumulator, found, out)
 
 
-def prepare(program: Program, request: Request) -> tuple[Request, Geometry, DType, ProductFormulas]:
+def prepare(
+    program: Program, request: Request, form: Form = PLAIN_FORM
+) -> tuple[Request, Geometry, DType, ProductFormulas]:
     """Checks a product, and adds the work that must precede it. The type is its accumulator."""
     geometry = measure(program.shapes[request.a.values.place], program.shapes[request.b.values.place])
-    _check_terms(program, request, geometry)
+    check_terms(program, request, geometry)
     if request.a_quantize is not None and request.a.values.dtype == FLOAT64:
         request = request._replace(had_float64=True)
-    request = (with_grouped_a if request.sums_groups else with_quantized_a)(program, request)
+    if request.a.sums is None:  # A convolution has made its own.
+        request = (with_grouped_a if request.sums_groups else with_quantized_a)(program, request)
     a, b = request.a, request.b
     accumulator, loses_sign = request.accumulator(geometry.k)
     if accumulator in INTEGERS and not a.zero_point is b.zero_point is b.offset is None:
-        request = _with_sums(program, request, geometry, loses_sign)
+        request = _with_sums(program, request, geometry, loses_sign, form)
     return request, geometry, accumulator, formulas(request, accumulator, program.inputs.has_float64)
 
 
-def _multiply(
+def multiply(
     program: Program,
     request: Request,
     geometry: Geometry,
     accumulator: DType,
     found: ProductFormulas,
     out: Operand,
+    form: Form = PLAIN_FORM,
 ) -> None:
     if 0 not in geometry.result:
         operands = (out, *found.operands)
+        if last := form.last_slots(operands):
+            operands, found = (
+                operands + last,
+                found._replace(dtypes=(*found.dtypes, *[x.dtype for x in last])),
+            )
         strides = slot_strides(program, geometry, found, operands)
-        problem = problem_of(request, geometry, accumulator, found, strides)
-        program.work.append(Work(problem, operands, found.packer))
+        problem = problem_of(request, geometry, accumulator, found, strides, form.keeps_first_axis)
+        program.work.append(Work(form.problem(problem, operands), operands, found.packer))
 
 
 def slot_strides(
@@ -114,10 +124,19 @@ def slot_strides(
 
 
 def problem_of(
-    request: Request, geometry: Geometry, accumulator: DType, found: ProductFormulas, strides: list[Strides]
+    request: Request,
+    geometry: Geometry,
+    accumulator: DType,
+    found: ProductFormulas,
+    strides: list[Strides],
+    keeps_first_axis: bool = False,
 ) -> Product:
     batch, m, n, k = geometry[:4]
-    batch, m, folded = _fold_batch(batch, m, strides, found.b_side) if batch else ((), m, tuple(strides))
+    if keeps_first_axis:
+        rest, m, inner = _fold_batch(batch[1:], m, [s[1:] for s in strides], found.b_side)
+        batch, folded = (batch[0], *rest), tuple([s[:1] + own for s, own in zip(strides, inner, strict=True)])
+    else:
+        batch, m, folded = _fold_batch(batch, m, strides, found.b_side) if batch else ((), m, tuple(strides))
     is_bare = (
         len(strides) == B + 1 and request.a.zero_point is request.b.zero_point is None and not found.b_decode
     )
@@ -143,7 +162,7 @@ def _fold_batch(
     return shape[:-1], shape[-1], tuple(folded)
 
 
-def _check_terms(program: Program, request: Request, geometry: Geometry) -> None:
+def check_terms(program: Program, request: Request, geometry: Geometry) -> None:
     batch, m, n, k, _, _, result = geometry
     for name, factor in (("a", request.a), ("b", request.b)):
         for label in ("scale", "zero_point", "offset"):
@@ -162,28 +181,32 @@ def _check_terms(program: Program, request: Request, geometry: Geometry) -> None
     stages.check_shapes(program, request.stages, result)
 
 
-def _with_sums(program: Program, request: Request, geometry: Geometry, loses_sign: bool) -> Request:
+def _with_sums(
+    program: Program, request: Request, geometry: Geometry, loses_sign: bool, form: Form
+) -> Request:
     """Each factor's zero point needs the other's sums along K."""
     a, b, k = request.a, request.b, geometry.k
     if loses_sign:
         left, right = (Factor(x.values, None, x.zero_point) for x in (a, b))
         unscaled = Request(left, right, dtype=FLOAT32, b_layout=request.b_layout)
         floating = FLOAT64 if program.inputs.has_float64 else FLOAT32
-        request = request._replace(estimate=bare(program, unscaled, floating))
+        request = request._replace(estimate=bare(program, unscaled, floating, form=form))
     if a.zero_point is not None and b.sums is None:
-        b = b._replace(sums=column_sums(program, b.values, k, request.b_layout))
+        b = b._replace(sums=column_sums(program, b.values, k, request.b_layout, form))
     if needs_row_sums := not b.zero_point is b.offset is None:
         ones, dtype = _ones(program, (k, 1), a.values.dtype), product_types.sums_type(a.values.dtype, k)
-        a = a._replace(sums=bare(program, Request(Factor(a.values), Factor(ones), dtype=dtype), dtype))
+        a = a._replace(
+            sums=bare(program, Request(Factor(a.values), Factor(ones), dtype=dtype), dtype, form=form)
+        )
     has_both = a.zero_point is not None and needs_row_sums
     return request._replace(a=a, b=b, depth=fixed_number(k, INT64) if has_both else None)
 
 
-def column_sums(program: Program, b: Operand, k: int, layout: Hashable) -> Operand:
+def column_sums(program: Program, b: Operand, k: int, layout: Hashable, form: Form = PLAIN_FORM) -> Operand:
     ones, dtype = _ones(program, (1, k), b.dtype), product_types.sums_type(b.dtype, k)
     request = Request(Factor(ones), Factor(b), dtype=dtype, b_layout=layout)
-    if not layout or len(program.shape(b)) == 2:
-        return bare(program, request, dtype)
+    if not layout or len(program.shape(b)) == 2 or form is not PLAIN_FORM:
+        return bare(program, request, dtype, form=form)
     count, _, n = program.shape(b)  # A product takes one packed matrix at a time.
     sums = program.new((count, 1, n), dtype)
     for i in range(count):
@@ -199,10 +222,16 @@ def _ones(program: Program, shape: Shape, beside: DType) -> Operand:
     return elementwise.fill(program, program.new(shape, dtype), 1)
 
 
-def bare(program: Program, request: Request, accumulator: DType, out: Operand | None = None) -> Operand:
+def bare(
+    program: Program,
+    request: Request,
+    accumulator: DType,
+    out: Operand | None = None,
+    form: Form = PLAIN_FORM,
+) -> Operand:
     """A product that other work needs, in the accumulator that this chooses. It checks nothing."""
     geometry = measure(program.shape(request.a.values), program.shape(request.b.values))
     found = formulas(request, accumulator, program.inputs.has_float64)
     out = out or program.new(geometry.result, found.dtypes[0])
-    _multiply(program, request, geometry, accumulator, found, out)
+    multiply(program, request, geometry, accumulator, found, out, form)
     return out

@@ -10,6 +10,7 @@ from numgemm.core.dtypes import BOOL, FLOAT32, INTEGERS, DType
 from numgemm.core.formula import Formula
 from numgemm.lowering.operands import Argument, Number, Operand
 from numgemm.lowering.stages import Stage
+from numgemm.lowering.windows import Sliding
 
 
 class Factor(NamedTuple):
@@ -43,6 +44,8 @@ class Request(NamedTuple):
     b_layout: Hashable = None
     symmetric: bool = False  # whether b is a transposed
     a_quantize: DType | None = None  # the type that `a` is quantised to first
+    sliding: Sliding | None = None  # of a convolution
+    picks: Operand | None = None  # the index of each row's matrix
     # Lowering adds these.
     sequel: Sequel | None = None  # Then `out` gets its result.
     depth: Argument | None = None  # K, when a's zero point meets a term of b

@@ -69,9 +69,11 @@ def gather(
     out_dtype: Any = None,
     device: Any = None,
     a_quantize: Any = None,
+    *,
+    takes_stack: Any = False,
 ) -> Call:
     a, b = parts_of("a", a), parts_of("b", b)
-    if isinstance(b.values, PackedValues):
+    if isinstance(b.values, PackedValues) and not takes_stack:
         refuse_stack("b", b.values.shape)
     call = Call(home_of(a.values), device)
     target, dtype = call.destination(out, out_dtype)

@@ -37,9 +37,32 @@ def matmul(out: Any, a: Any, b: Any, *rest: Any) -> Iterator[Paired]:
         for term in ("scale", "zero_point", "offset"):
             for value in (getattr(own, term), getattr(terms, f"{name}_{term}", None)):
                 yield Paired(f"{name}_{term}", value, keys)
+    yield from _result_terms(rest, (*_BATCH, *m, *n))
+
+
+def conv(out: Any, a: Any, b: Any, *rest: Any) -> Iterator[Paired]:
+    """Windows move, so only channels pair with `b`, and only where all belong to one group."""
+    left, right, groups = parts_of("a", a).values, parts_of("b", b).values, rest[-1][-1]
+    is_whole = groups == 1 and len(_shape("b", right)) > 2
+    yield Paired("a", left, (*[None] * 4, "k"))
+    yield Paired("b", right, (*[None] * 3, "k" if is_whole else None, "n"))
+    yield from _result_terms(rest, (*_BATCH, "m", "n"))
+
+
+def indexed_matmul(out: Any, a: Any, b: Any, bias: Any, *rest: Any) -> Iterator[Paired]:
+    rows = (*_BATCH, "m")
+    yield Paired("a", parts_of("a", a).values, (*rows, "k"))
+    yield Paired("b", parts_of("b", b).values, ("matrices", "k", "n"))
+    yield from (Paired("bias", bias, ("matrices", "n")), Paired("index", rest[-1], rows))
+    yield from _result_terms((None, *rest), (*rows, "n"))
+
+
+def _result_terms(rest: Sequence[Any], keys: Sequence[Hashable]) -> Iterator[Paired]:
+    """From the arguments of matmul's `gather` that follow `b`."""
+    terms = Terms(*rest[: len(Terms._fields)])
     for name in ("bias", "out_scale", "out_zero_point"):
-        yield Paired(name, getattr(terms, name), (*_BATCH, *m, *n))
-    yield from _post_ops(rest[len(Terms._fields)], (*_BATCH, *m, *n))
+        yield Paired(name, getattr(terms, name), keys)
+    yield from _post_ops(rest[len(Terms._fields)], keys)
 
 
 def binary(out: Any, op: Any, x: Any, y: Any, *rest: Any) -> Iterator[Paired]:

@@ -6,6 +6,7 @@ It shares no code and no table with numgemm, so that a mistake there cannot canc
 from .attention import attention
 from .bounds import Expected
 from .primitives import binary, blocked_data, dequantize, matmul, quantization, quantized_values, sum
+from .products import conv, indexed_matmul
 from .rows import layer_norm, rms_norm, softmax
 from .selection import best_columns, check_best
 
@@ -16,7 +17,9 @@ __all__ = [
     "binary",
     "blocked_data",
     "check_best",
+    "conv",
     "dequantize",
+    "indexed_matmul",
     "layer_norm",
     "matmul",
     "quantization",

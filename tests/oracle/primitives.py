@@ -55,7 +55,7 @@ def _unpack(operand, scale, zero_point):
 
 def _by_row(per_group, group_size, rows):
     per_group = np.atleast_2d(to_float64(per_group))
-    return per_group[np.minimum(np.arange(rows) // group_size, len(per_group) - 1)]
+    return per_group[..., np.minimum(np.arange(rows) // group_size, per_group.shape[-2] - 1), :]
 
 
 def _integer_product(a, a_zero_point, b, b_zero_point, wraps_in):

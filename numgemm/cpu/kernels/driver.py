@@ -39,6 +39,7 @@ class BlockedRecord(StripRecord):
     lookahead_bytes: int  # the most that one move covers
     fetches_next_a: int  # whether the first half of a small matrix's strips fetch the next matrix of a
     a_in_place: int
+    has_windows: int  # whether `stage_a` is a `WindowStager`
     spare_rows: int  # so many rows of a after a strip let it be read past its depth, where b has zeros
     a_rows: int  # staged at once
     a_pitch: int
@@ -142,8 +143,9 @@ class _BlockOfB:
             in_place = (own.a_in_place != 0) & (first + count <= ready_rows) & has_whole_tiles
             pitch = select(in_place, a_strides[0], own.a_pitch)
             with when(~in_place):
-                source = a, *a_strides
-                stage(frame, (own.stage_a, own.decode_a), source, (first, count), depths, (buffer, pitch))
+                ways = zip((frame.address, first, self.k), (a, *a_strides), strict=True)
+                pieces, place = (own.stage_a, own.decode_a), [select(own.has_windows != 0, *x) for x in ways]
+                stage(frame, pieces, tuple(place), (first, count), depths, (buffer, pitch))
             with when((first + count <= turn.value) & (own.fetches_next_a == 0)):
                 self._aim(a + count * a_strides[0], (count, self.depth), a_strides, count)
             with when((first <= turn.value) & (turn.value < first + count)):

@@ -19,7 +19,7 @@ from numgemm.cpu.runtime.job import COLUMNS, ROWS, Frame, Record, Words, record
 
 # One more slot has three words, for the first index that is out of range: its kind, itself and the length.
 FAULT = INDICES + 1
-IS_SET, IS_SIGNED = 1, 2  # bits of the kind
+IS_SET, IS_SIGNED, PICKS_A_MATRIX = 1, 2, 4  # bits of the kind
 
 _LONG_ROW = 512  # bytes, which repay a call of `memcpy`
 _ROWS_AHEAD, _UNROLL = 8, 4

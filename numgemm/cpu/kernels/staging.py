@@ -32,7 +32,7 @@ class GroupRecord(Record):
 
 
 @dataclass(frozen=True)
-class _Copy:
+class Copy:
     """A block where it lies, and where it goes."""
 
     address: Value
@@ -66,7 +66,7 @@ class Stager(Piece):
         target: Value,
         target_stride: Value,
     ) -> None:
-        block = _Copy(address, outer_stride, k_stride, outers, depth, padded_depth, target, target_stride)
+        block = Copy(address, outer_stride, k_stride, outers, depth, padded_depth, target, target_stride)
         if self.is_b:
             self._transpose_to_panels(block) if self.along_k else self._copy_to_panels(block)
         else:
@@ -76,12 +76,12 @@ class Stager(Piece):
         x = from_raw(raw, self.source.dtype)
         return self.dot.b_words(x, self.source.shift) if self.is_b else self.dot.a_words(x)
 
-    def _in_panel(self, block: _Copy, column: Value, k: Value) -> Value:
+    def _in_panel(self, block: Copy, column: Value, k: Value) -> Value:
         dot, within = self.dot, column % self.dot.nr
         start = block.target + (column - within) * block.target_stride
         return start + k * (dot.nr * dot.b.itemsize) + within * dot.lane.itemsize
 
-    def _copy_to_rows(self, block: _Copy) -> None:
+    def _copy_to_rows(self, block: Copy) -> None:
         dtype, span = self.source.dtype, self.dot.lanes * self.dot.group
         whole = select(block.k_stride == dtype.itemsize, block.depth // span * span, 0)
 
@@ -101,7 +101,7 @@ class Stager(Piece):
             for i in loop(0, block.outers):
                 put(i, block.depth - span, load(block.at(i, block.depth - span), raw_type(dtype), span))
 
-    def _copy_to_panels(self, block: _Copy) -> None:
+    def _copy_to_panels(self, block: Copy) -> None:
         dot, source = self.dot, self.source
         step, k_stride = source.step(dot), source.k_stride(block.k_stride)
 
@@ -146,7 +146,7 @@ class Stager(Piece):
                 is_whole = is_dense & (width == dot.nr) & (start + depth <= block.depth)
                 branch(is_whole, lambda: whole(*band), lambda: ragged(*band))  # noqa: B023
 
-    def _transpose_to_panels(self, block: _Copy) -> None:
+    def _transpose_to_panels(self, block: Copy) -> None:
         dot, span = self.dot, self.dot.lanes * self.dot.group
         for column in loop(0, block.outers, dot.lanes):
             for k in loop(0, block.padded_depth, span):
@@ -159,7 +159,7 @@ class Stager(Piece):
                 for word, vector in enumerate(transpose([self._words(line) for line in lines])):
                     store(place + word * dot.nr * dot.lane.itemsize, vector)
 
-    def _transpose_to_rows(self, block: _Copy) -> None:
+    def _transpose_to_rows(self, block: Copy) -> None:
         dot, span = self.dot, self.dot.lanes * self.dot.group
         for k in loop(0, block.padded_depth, span):
             for row in loop(0, block.outers, dot.lanes):

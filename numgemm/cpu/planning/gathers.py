@@ -9,7 +9,7 @@ import numpy as np
 
 from numgemm.core.problems import INDICES, SOURCE, Gather
 from numgemm.core.script import Replay
-from numgemm.cpu.kernels.gathers import IS_SIGNED, GatherRecord, GatherTask
+from numgemm.cpu.kernels.gathers import IS_SIGNED, PICKS_A_MATRIX, GatherRecord, GatherTask
 from numgemm.cpu.machine import native
 from numgemm.cpu.machine.isa import InstructionSet
 from numgemm.cpu.machine.tuning import Tuning
@@ -45,6 +45,8 @@ def checking(replay: Replay, place: int) -> Replay:
         if fault[0]:
             kind, index, length = fault.tolist()
             index = index if kind & IS_SIGNED else index % 2**64
+            if kind & PICKS_A_MATRIX:
+                raise ValueError(f"index holds {index}, but b's matrices are numbered from 0 to {length - 1}")
             raise IndexError(f"index {index} is out of range for an axis of size {length}")
 
     return run if place else replay

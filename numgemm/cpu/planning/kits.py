@@ -30,6 +30,7 @@ from numgemm.cpu.kernels.staging import Decode, Stager
 from numgemm.cpu.kernels.strips import STREAMS, Strip
 from numgemm.cpu.kernels.tiles import MoveTile
 from numgemm.cpu.kernels.tiny import TINY_ROWS, TinyTask
+from numgemm.cpu.kernels.windows import WindowStager
 from numgemm.cpu.machine import native
 from numgemm.cpu.machine.dots import TILE_ROWS, Dot, choose_dot, sum_type
 from numgemm.cpu.machine.isa import PORTABLE, InstructionSet
@@ -130,6 +131,7 @@ class Kit:
 
         self.staged_strips = functools.cache(self._staged_strips)
         self.stage_a, self.stage_b = functools.cache(self._stage_a), functools.cache(self._stage_b)
+        self.stage_windows = functools.cache(self._stage_windows)
         self._patches, self.mover = (
             Table(self.mr * self.column_unit, self._patch),
             functools.cache(self._mover),
@@ -200,12 +202,17 @@ class Kit:
     def _stage_a(self, along_k: bool) -> tuple[int, int]:
         return self._stager(Source(self.a), False, along_k, self.kind.a_decode)
 
+    def _stage_windows(self, along_k: bool) -> tuple[int, int]:
+        return self._stager(Source(self.a), False, along_k, self.kind.a_decode, WindowStager)
+
     def _stage_b(self, along_k: bool) -> tuple[int, int]:
         return self._stager(self.source, True, along_k, self._decode)
 
-    def _stager(self, source: Source, is_b: bool, along_k: bool, decode: Decoding) -> tuple[int, int]:
+    def _stager(
+        self, source: Source, is_b: bool, along_k: bool, decode: Decoding, kind: type[Stager] = Stager
+    ) -> tuple[int, int]:
         """The piece that copies, and the one that then decodes, or 0."""
-        copy = native.address(Stager(self.unit, self.dot, source, is_b, along_k))
+        copy = native.address(kind(self.unit, self.dot, source, is_b, along_k))
         return copy, native.address(Decode(self.unit, self.dot, decode, is_b)) if decode else 0
 
     @lazy_attribute

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from numgemm.core.problems import OUT
 from numgemm.core.sizes import least
@@ -133,6 +134,13 @@ class DividedPasses(ABC):
         return Pass(header, Record(), (m, n), self.strides[:1])
 
 
+class Gathering(NamedTuple):
+    """How the rows of `a` are staged from windows."""
+
+    along_k: bool
+    table: Sequence[int]
+
+
 class BlockedPasses(DividedPasses):
     """For every route that `ProductTask` drives. Making one compiles the pieces of its main pass.
 
@@ -140,12 +148,20 @@ class BlockedPasses(DividedPasses):
     """
 
     def __init__(
-        self, kit: Kit, x: Matrices, shape: Shape, strides: Sequence[Strides], symmetric: bool, any_size: bool
+        self,
+        kit: Kit,
+        x: Matrices,
+        shape: Shape,
+        strides: Sequence[Strides],
+        symmetric: bool,
+        any_size: bool,
+        gathering: Gathering | None = None,
     ) -> None:
         super().__init__(kit, x, shape, strides, symmetric)
-        self.state = kit.enter_and_leave
+        self.state, self.gathering = kit.enter_and_leave, gathering
         dot, (out, a, b), m, k = kit.dot, x.itemsizes, x.m, x.k
         self.blocks = blocks = sizes.choose_blocks(kit.route, dot, x, kit.tuning)
+        blocks.spreads_k &= gathering is None
         mr, kc = blocks.mr, blocks.kc
 
         is_out_dense = strides[OUT][-1] == out
@@ -176,7 +192,9 @@ class BlockedPasses(DividedPasses):
         # Integers past the end of a row add nothing, where floats might be NaN.
         may_overread = kit.is_exact and kit.route is BLOCKED and strides[kit.a_slot][-2] == k * a > 0
         self.spare_rows = ceil_div(kit.depth_unit, k) if may_overread else WHOLE
-        if any_size or not self.a_in_place or dot.uses_tiles or k % kit.depth_unit:
+        if gathering:
+            self.a_in_place, self.stage_a = False, kit.stage_windows(gathering.along_k)
+        elif any_size or not self.a_in_place or dot.uses_tiles or k % kit.depth_unit:
             self.stage_a = kit.stage_a(x.a_along_k)
 
     def _multiplying(self, threads: int, division: Division) -> list[Pass]:
@@ -191,12 +209,13 @@ class BlockedPasses(DividedPasses):
         nc, sum_rows = sizes.even_blocks(columns, blocks.nc // unit * unit, unit), mr if epilogue else 0
         if epilogue and x.k > kc:
             rows = sum_rows = sizes.even_blocks(rows, sizes.waiting_rows(nc, sum_bytes), mr)
-        a_pitch = odd_lines(round_up(kc, max(dot.span, kit.depth_unit)) * dot.a.itemsize)
-        is_one_block = x.k <= kc and x.n <= nc and x.a_along_k
+        spoiled = dot.span if self.gathering else 0  # elements after each row, and rows after the last
+        a_pitch = odd_lines((round_up(kc, max(dot.span, kit.depth_unit)) + spoiled) * dot.a.itemsize)
+        is_one_block = x.k <= kc and x.n <= nc and x.a_along_k and not self.gathering
         fetches_next_a = x.items > 1 and is_one_block and mr < x.m <= pace.stacked_a_bytes // a_pitch
         a_rows = mr * (pace.a_chunk_bytes // (mr * a_pitch) or 1) if x.a_along_k else _TRANSPOSED_ROWS
         a_offset, sums_pitch = nc * staged_column_bytes + LINE - 1 & -LINE, odd_lines(nc * sum_bytes)
-        sums_offset = a_offset + a_rows * a_pitch if self.stage_a[0] else a_offset
+        sums_offset = a_offset + (a_rows + spoiled) * a_pitch if self.stage_a[0] else a_offset
         result_bytes = x.items * x.m * x.n * sum_bytes // threads
         record = BlockedRecord(
             group_size=kit.kind.group_size,
@@ -223,6 +242,7 @@ class BlockedPasses(DividedPasses):
             lookahead_rows=_LOOKAHEAD_STRIPS * mr,
             lookahead_bytes=self.lookahead_lines * LINE if x.m > mr or dot.uses_tiles else 0,
             a_in_place=self.a_in_place and not (dot.uses_tiles and nc > pace.uncopied_columns),
+            has_windows=self.gathering is not None,
             a_rows=mr if fetches_next_a else a_rows,
             a_pitch=a_pitch,
             stage_a=self.stage_a[0],
@@ -250,7 +270,7 @@ class BlockedPasses(DividedPasses):
             task_columns=columns,
             scratch_bytes=round_up(sums_offset + sum_rows * sums_pitch + 8 * LINE, PAGE),
         )
-        return Pass(header, record, self.shape, self.strides)
+        return Pass(header, record, self.shape, self.strides, self.gathering.table if self.gathering else ())
 
     def _sharing_b(self, threads: int, extent: Extent) -> list[Pass]:
         """All of b is staged as `pack` would lay it out."""

@@ -15,14 +15,14 @@ from typing import Any, cast
 from numgemm.core import cache
 from numgemm.core.dtypes import FLOATS, NIBBLES
 from numgemm.core.problems import A, B, Product
-from numgemm.core.strides import Strides
+from numgemm.core.strides import Shape, Strides
 from numgemm.cpu.machine.isa import InstructionSet
 from numgemm.cpu.machine.tuning import Tuning
 from numgemm.cpu.planning import direct, routes, tasks
 from numgemm.cpu.planning.kits import Kit, ProductKind
 from numgemm.cpu.planning.panels import Panels
 from numgemm.cpu.planning.passes import BlockedPasses, DividedPasses, TinyPasses
-from numgemm.cpu.planning.routes import BLOCKED, DIRECT, DOTS, INNER, STREAM, TINY, Choice, CpuRoute
+from numgemm.cpu.planning.routes import BLOCKED, DIRECT, DOTS, INNER, NARROW, STREAM, TINY, Choice, CpuRoute
 from numgemm.cpu.planning.sizes import Matrices, greatest_depth, whole_groups
 from numgemm.cpu.runtime.job import Command
 
@@ -31,11 +31,16 @@ def prepare(isa: InstructionSet, tuning: Tuning, problem: Product, any_size: boo
     planner = planner_for(isa, tuning, problem)
     choice = planner.choose_usual(problem) if any_size else planner.choose(problem)
     passes = planner.plan(problem, *choice, any_size)
-    kit, x, symmetric = passes.kit, passes.x, problem.symmetric and choice[0] in (BLOCKED, *DIRECT)
+    kit, symmetric = passes.kit, problem.symmetric and choice[0] in (BLOCKED, *DIRECT)
     if any_size:  # compile the side tasks too
         _ = kit.staging_task, kit.gathering_task, problem.symmetric and kit.mirroring_task
-    cycles, name = x.items * tasks.cycles(x, kit.dot, x.m, x.n, x.n), kit.name + " symmetric" * symmetric
-    return Command(name, passes.divide, cycles, cycles >= tuning.pace.parallel_cycles)
+    return command(passes, kit.name + " symmetric" * symmetric)
+
+
+def command(passes: TinyPasses | DividedPasses, name: str) -> Command:
+    kit, x = passes.kit, passes.x
+    cycles = x.items * tasks.cycles(x, kit.dot, x.m, x.n, x.n)
+    return Command(name, passes.divide, cycles, cycles >= kit.tuning.pace.parallel_cycles)
 
 
 def planner_for(isa: InstructionSet, tuning: Tuning, problem: Product) -> Planner:
@@ -67,6 +72,7 @@ class Planner:
         # Tiles keep up with memory only where they read b in place and do nothing else.
         dot = kind.dot(*types, tiles=not kind.group_sum and types[1] not in NIBBLES)
         self._stream_rows = min(dot.mr, self.bounds.stream_rows)
+        self.has_panels = kind.packed is not None
         if packed := kind.packed:
             # The kernel reads a group's scales once, so a group must end where a step along K does.
             fits = kind.group_size % packed.step(dot) == 0 and packed.panel <= dot.nr
@@ -98,6 +104,14 @@ class Planner:
             return DOTS, False
         return routes.for_plain_b(m, n, k, a_is_dense, b_is_dense, self.bounds)
 
+    def choose_unswapped(self, problem: Product) -> CpuRoute:
+        """Among the routes that take strips of the rows of `a`, which may then be staged from anywhere."""
+        is_b_along_k = problem.b_layout or problem.strides[B][-2] == self._itemsizes[1]
+        if problem.n <= NARROW and is_b_along_k and not (self._is_decoded or self.has_panels):
+            return INNER
+        route, is_swapped = self.choose_usual(problem)
+        return route if route in (INNER, STREAM) and not is_swapped else BLOCKED
+
     def compile_direct(self) -> None:
         """Every piece that a product of any size may need there."""
         for route, is_swapped in routes.DIRECT_CHOICES if self._may_be_direct else ():
@@ -109,6 +123,17 @@ class Planner:
     def plan(
         self, problem: Product, route: CpuRoute, is_swapped: bool, any_size: bool = False
     ) -> TinyPasses | DividedPasses:
+        described = self.describe(problem, route, is_swapped)
+        if route in DIRECT:
+            return direct.DirectPasses(*described, problem.symmetric)
+        if route is TINY or route is DOTS:
+            return TinyPasses(*described)
+        return BlockedPasses(*described, problem.symmetric and route is BLOCKED, any_size)
+
+    def describe(
+        self, problem: Product, route: CpuRoute, is_swapped: bool
+    ) -> tuple[Kit, Matrices, Shape, Sequence[Strides]]:
+        """As that route sees it."""
         batch, m, n, k = problem[:4]
         strides: Sequence[Strides] = problem.strides
         kit, slab = self._kit(route, is_swapped, k > self._order.vector_k), 0
@@ -127,13 +152,7 @@ class Planner:
             slab, len(problem.epilogue), kit.total.itemsize, bool(problem.b_decode),
             0, b[-2] == n * kit.itemsizes[2],
         )  # fmt: skip
-        if route in DIRECT:
-            return direct.DirectPasses(kit, x, (*batch, m, n), strides, problem.symmetric)
-        if route is TINY or route is DOTS:
-            return TinyPasses(kit, x, (*batch, m, n), strides)
-        return BlockedPasses(
-            kit, x, (*batch, m, n), strides, problem.symmetric and route is BLOCKED, any_size
-        )
+        return kit, x, (*batch, m, n), strides
 
 
 def _is_denser(stride: int, other: int) -> bool:

@@ -1,13 +1,14 @@
 """How a program is written down for native code, and the frame through which pieces read it.
 
 A job is a `Prologue` and one or more passes, which run in turn and may leave each other memory that all
-threads share. A pass is a set of independent tasks of one kind, written as an array of int64 in four parts:
+threads share. A pass is a set of independent tasks of one kind, written as an array of int64 in five parts:
 
 - the `Header`, which tells the scheduler how to cut the pass into tasks;
 - the `Record` of that kind of task, which only its own pieces read;
 - for each axis, its size and each slot's stride. Axis 0 is the columns, axis 1 the rows, and the batch
   follows, innermost first;
-- each slot's `Binding`.
+- each slot's `Binding`;
+- a table of any length, for what its pieces need beyond the record.
 
 A new kind of task is a piece that takes `(frame, items, row, rows, column, columns)`, and a record.
 """
@@ -126,6 +127,7 @@ class Pass:
     record: Record
     shape: Shape
     strides: Sequence[Strides]
+    table: Sequence[int] = ()
 
 
 class Command(NamedTuple):
@@ -144,6 +146,22 @@ class BoundCommand(NamedTuple):
     numbers_offset: int
 
 
+def pass_words(each: Pass, bindings: Sequence[Binding], has_next: bool = False) -> list[int]:
+    header, slots, rank = each.header, len(each.strides), len(each.shape)
+    kind: type = type(each.record)
+    body = [*_getter(kind)(each.record)]
+    header.axes_offset = HEADER_BYTES + len(body) * WORD
+    for axis in reversed([*zip(each.shape, *each.strides, strict=True)]):
+        body += axis
+    body += ([1] + [0] * slots) * (BATCH + 1 - rank)
+    for binding in bindings[:slots]:
+        body += binding
+    body += each.table
+    header.slots, header.axes = slots, max(rank, BATCH + 1)
+    header.next_pass = HEADER_BYTES + len(body) * WORD if has_next else 0
+    return [*_getter(Header)(header), *body]
+
+
 def job_words(commands: Sequence[BoundCommand], arena_bytes: int, threads: int, worker: int) -> list[int]:
     distinct = {id(x.command): x.command for x in commands}
     has_team = any([x.is_parallel for x in distinct.values()])
@@ -156,23 +174,12 @@ def job_words(commands: Sequence[BoundCommand], arena_bytes: int, threads: int, 
     words: list[int] = []
     working_bytes, threads = 0, threads if team_passes else 1
     for index, (each, bound) in enumerate(passes, 1):
-        header, slots, rank = each.header, len(each.strides), len(each.shape)
-        kind: type = type(each.record)
-        body = [*_getter(kind)(each.record)]
-        header.axes_offset = HEADER_BYTES + len(body) * WORD
-        for axis in reversed([*zip(each.shape, *each.strides, strict=True)]):
-            body += axis
-        body += ([1] + [0] * slots) * (BATCH + 1 - rank)
-        for binding in bound.bindings[:slots]:
-            body += binding
+        header = each.header
         team_passes -= header.threads > 1
-        header.slots, header.axes, header.numbers_offset = slots, max(rank, BATCH + 1), bound.numbers_offset
-        header.next_pass = HEADER_BYTES + len(body) * WORD if index < len(passes) else 0
-        header.later_team_passes = team_passes
+        header.numbers_offset, header.later_team_passes = bound.numbers_offset, team_passes
         header.is_long = header.threads > 2 and bound.command.cycles > _LONG_SHARE_CYCLES * threads
         working_bytes = greatest(working_bytes, header.shared_bytes + header.scratch_bytes * header.threads)
-        words += _getter(Header)(header)
-        words += body
+        words += pass_words(each, bound.bindings, index < len(passes))
     memory_bytes = round_up(working_bytes, ALIGNMENT) + arena_bytes
     cycles = least(sum([x.command.cycles for x in commands]), WHOLE)
     return [memory_bytes, arena_bytes, cycles, threads, worker, PROLOGUE_BYTES * bool(passes), *words]
@@ -243,6 +250,10 @@ class Job(_Fields):
         bindings = self.axis(self.axes)
         return arrays[bindings[2 * slot]] + bindings[2 * slot + 1]
 
+    @property
+    def table(self) -> Words:
+        return Words(self.axis(self.axes).address + self.slots * (2 * WORD))
+
 
 def prologue_of(job: Value) -> Any:
     """From inside a piece. Reading an attribute loads that field."""
@@ -259,9 +270,9 @@ class Brief(Words):
         return prologue_of(self[self.JOB])
 
     def passes(self) -> Iterator[Job]:
-        """A run-time loop, which ends early once the run is stopped."""
+        """A run-time loop. Borrowed threads wait for the last pass, so a run that is stopped visits all."""
         place = Variable(select(self.prologue.first_pass != 0, self[self.JOB] + self.prologue.first_pass, 0))
-        with repeat_while(lambda: (place.value != 0) & (Words(self[self.STOP]).read(0) == 0)):
+        with repeat_while(lambda: place.value != 0):
             yield (current := Job(place.value))
             place.value = select(current.next_pass != 0, place.value + current.next_pass, 0)
 
@@ -269,7 +280,7 @@ class Brief(Words):
 class Frame:
     """One thread's state, which every piece takes first."""
 
-    JOB, NUMBERS, SCRATCH, SHARED, FIRST_K, HAS_SEQUEL, STRIP_ROW, STOP, LOOKAHEAD = range(9)
+    JOB, NUMBERS, SCRATCH, SHARED, FIRST_K, HAS_SEQUEL, STRIP_ROW, STOP, ARRAYS, LOOKAHEAD = range(10)
     ADDRESSES = LOOKAHEAD + 5
 
     def __init__(self, address: Value) -> None:
@@ -299,8 +310,11 @@ class Frame:
 
     @property
     def is_stopped(self) -> Value:
-        """Whether Ctrl-C has ended the run, whose results then do not matter."""
+        """Whether Ctrl-C or a fault has ended the run, whose results then do not matter."""
         return Words(self.words[self.STOP]).read(0) != 0
+
+    def stop(self) -> None:
+        Words(self.words[self.STOP]).publish(0, 1)
 
     def return_if_stopped(self) -> None:
         """A task does this in every loop that a large problem could keep busy for long."""
@@ -315,6 +329,10 @@ class Frame:
 
     def number(self, slot: int, dtype: DType) -> Value:
         return load(self.words[self.NUMBERS] + slot * NUMBER_BYTES, dtype)
+
+    def origin(self, slot: ValueLike) -> Value:
+        """Of a slot's first element in the whole batch."""
+        return self.job.address(slot, Words(self.words[self.ARRAYS]))
 
     def element(self, slot: ValueLike, row: ValueLike, column: ValueLike) -> Value:
         job = self.job

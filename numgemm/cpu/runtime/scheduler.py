@@ -28,7 +28,7 @@ from numgemm.cpu.runtime.job import (
 from numgemm.cpu.runtime.processor_state import ieee_arithmetic
 from numgemm.cpu.runtime.teams import LAUNCH
 
-_NEVER = Brief.COUNTERS + 1  # a word of the brief that stays 0
+_OWN_STOP = Brief.COUNTERS + 1  # a word of the brief, for a run that only a fault can stop
 
 
 def run_job(job: Value, addresses: Words, numbers: Value, memory: Value, team: Value, stop: Value) -> Value:
@@ -44,7 +44,7 @@ def run_job(job: Value, addresses: Words, numbers: Value, memory: Value, team: V
     with when(has_room, likely=True):
         brief, start = Brief(stack(2 * LINE)), memory | round_up(allocated, LINE)
         addresses[0] = start + prologue.memory_bytes - prologue.arena_bytes
-        brief[_NEVER], brief[Brief.STOP] = 0, select(stop == 0, brief.address + _NEVER * WORD, stop)
+        brief[_OWN_STOP], brief[Brief.STOP] = 0, select(stop == 0, brief.address + _OWN_STOP * WORD, stop)
         brief[Brief.JOB], brief[Brief.NUMBERS], brief[Brief.MEMORY] = job, numbers, start
         brief[Brief.ARRAYS] = addresses.address - ARENA * WORD
 
@@ -74,7 +74,11 @@ class Worker(Piece):
     def emit(self, thread: Value, brief_address: Value, pass_address: Value) -> None:
         brief, job = Brief(brief_address), Job(pass_address)
         words, memory = stack_words(job.slots + Frame.ADDRESSES), brief[Brief.MEMORY]
-        words[Frame.JOB], words[Frame.STOP] = pass_address, brief[Brief.STOP]
+        words[Frame.JOB], words[Frame.STOP], words[Frame.ARRAYS] = (
+            pass_address,
+            brief[Brief.STOP],
+            brief[Brief.ARRAYS],
+        )
         words[Frame.NUMBERS] = brief[Brief.NUMBERS] + job.numbers_offset
         words[Frame.SCRATCH] = memory + job.shared_bytes + thread * job.scratch_bytes
         frame = Frame(words.address)
@@ -88,9 +92,7 @@ class Worker(Piece):
 
         def begin(item: ValueLike, part: Value) -> None:
             for slot in loop(0, job.slots):
-                frame.addresses[slot] = (
-                    job.address(slot, Words(brief[Brief.ARRAYS])) + job.stride(slot, BATCH) * item
-                )
+                frame.addresses[slot] = frame.origin(slot) + job.stride(slot, BATCH) * item
             words[Frame.FIRST_K] = part * job.task_depth
             words[Frame.SHARED] = memory + part * job.part_bytes
             with when(job.shared_slot >= 0):
@@ -130,7 +132,7 @@ class Worker(Piece):
         with ieee_arithmetic():
             with when(job.enter != 0):
                 call(job.enter)
-            branch((job.threads == 1) & (total.value == 1), run_whole, share)
+            branch((job.threads == 1) & (total.value == 1) & ~frame.is_stopped, run_whole, share)
             with when(job.leave != 0):
                 call(job.leave)
 

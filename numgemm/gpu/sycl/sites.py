@@ -12,7 +12,7 @@ import numpy as np
 from numgemm.core.arrays import DeviceArray, HostArray
 from numgemm.core.dtypes import BEYOND_NUMPY, FLOAT16, FLOAT64, UINT8, DType, parse, raw_type
 from numgemm.core.errors import DeviceError
-from numgemm.core.problems import Attention, Gather, Problem, Product, Scan, Selection
+from numgemm.core.problems import Attention, Convolution, Gather, Indexed, Problem, Product, Scan, Selection
 from numgemm.core.script import Replay
 from numgemm.core.site import Site
 from numgemm.core.strides import Shape
@@ -168,7 +168,7 @@ def _bytes(array: HostArray) -> HostArray:
 
 
 def _uses_float64(problem: Problem) -> bool:
-    problem = problem.product if isinstance(problem, Selection) else problem
+    problem = problem.product if isinstance(problem, Selection | Convolution | Indexed) else problem
     if isinstance(problem, Product):
         steps = sum((*problem.a_decode, *problem.b_decode), problem.epilogue)
     else:

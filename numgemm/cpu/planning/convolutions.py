@@ -1,0 +1,55 @@
+"""Plans a convolution: a product whose `a` is staged from windows, or vectors along narrow groups."""
+
+from __future__ import annotations
+
+from numgemm.core.problems import A, Convolution, Slide
+from numgemm.core.sizes import greatest, least
+from numgemm.core.strides import ceil_div, extent
+from numgemm.cpu.kernels.windows import WindowTable
+from numgemm.cpu.machine.isa import InstructionSet
+from numgemm.cpu.machine.tuning import Tuning
+from numgemm.cpu.planning import channels, products
+from numgemm.cpu.planning.passes import BlockedPasses, Gathering
+from numgemm.cpu.runtime.job import Command
+
+_JOINED_BYTES = 128  # Taps that are shorter are worth copying together, though that cuts each line in three.
+
+
+def prepare(isa: InstructionSet, tuning: Tuning, problem: Convolution, any_size: bool = False) -> Command:
+    if channels.suits(isa, problem):
+        return channels.prepare(isa, tuning, problem, _table(problem).words(problem.slides))
+    product, x = problem.product, problem.slides[-1]
+    planner, size = products.planner_for(isa, tuning, product), product.dtypes[A].itemsize
+    along_k = x.size == 1 or abs(problem.channel_stride) <= abs(x.stride) or _has_joined_taps(problem)
+    # The planner is shown rows that lie as the staged ones would be read.
+    strides = [*product.strides]
+    strides[A] = (*strides[A][:-2], *((product.k * size, size) if along_k else (size, product.m * size)))
+    shown = product._replace(strides=tuple(strides))
+    kit, sizes, shape, steps = planner.describe(shown, planner.choose_unswapped(shown), False)
+    table = _table(problem)._replace(**_joined(problem)).words(problem.slides)
+    strides = [*steps[:A], product.strides[A], *steps[A + 1 :]]
+    passes = BlockedPasses(kit, sizes, shape, strides, False, any_size, Gathering(along_k, table))
+    return products.command(passes, f"{kit.name} windows")
+
+
+def _table(problem: Convolution) -> WindowTable:
+    product, slides, count, channel_stride, is_filled = problem
+    shape, strides = (*[x.size for x in slides], count), (*[x.stride for x in slides], channel_stride)
+    end = extent(shape, strides, product.dtypes[A].itemsize)[1]
+    stride = channel_stride if count > 1 else product.dtypes[A].itemsize
+    return WindowTable(count, stride, (len(product.dtypes) - 1) * is_filled, end)
+
+
+def _has_joined_taps(problem: Convolution) -> bool:
+    x, count, size = problem.slides[-1], problem.channels, problem.product.dtypes[A].itemsize
+    is_dense = count == 1 or problem.channel_stride == size
+    return is_dense and x.taps > 1 and x.dilation * x.stride == count * size <= _JOINED_BYTES
+
+
+def _joined(problem: Convolution) -> dict[str, int]:
+    x: Slide = problem.slides[-1]
+    if not _has_joined_taps(problem):
+        return {}
+    first = least(ceil_div(x.before, x.step), x.windows)
+    last = ceil_div(greatest(x.size + x.before - (x.taps - 1) * x.dilation, 0), x.step)
+    return {"first_joined": first, "last_joined": least(last, x.windows)}
