@@ -68,6 +68,9 @@ class Product(NamedTuple):
     b_layout: Hashable = None
     symmetric: bool = False
     group_sum: Formula = ()
+    gathering: Any = (
+        None  # a back end's own note, on a product that it made of a `Convolution` or an `Indexed`
+    )
 
     @property
     def shape(self) -> Shape:

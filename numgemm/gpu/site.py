@@ -11,7 +11,7 @@ import numpy as np
 
 from numgemm.core.arrays import DeviceArray, HostArray
 from numgemm.core.dtypes import UINT8, DType
-from numgemm.core.problems import Problem
+from numgemm.core.problems import Convolution, Indexed, Problem
 from numgemm.core.script import Replay, Script
 from numgemm.core.site import Site
 from numgemm.core.strides import Shape, dense, stretch
@@ -19,9 +19,10 @@ from numgemm.gpu.common import packing
 from numgemm.gpu.common.commands import Launch, Loaded
 from numgemm.gpu.common.family import Family, first_launch
 from numgemm.gpu.common.kernel import DeviceLimits, Kernel
-from numgemm.gpu.portable import attention, elementwise, gather, products, rows, scans
+from numgemm.gpu.portable import attention, channels, elementwise, gather, products, rows, scans
 from numgemm.gpu.portable.selection import Selections
 from numgemm.gpu.replay import Launches, launches_of
+from numgemm.gpu.tiles import picks, windows
 from numgemm.lowering.executable import copy_now
 
 
@@ -42,7 +43,7 @@ class GpuSite(Site):
     @property
     def families(self) -> tuple[Family, ...]:
         """In the order in which they are offered a problem."""
-        return products, elementwise, rows, attention, gather, scans, Selections((products,))
+        return channels, products, elementwise, rows, attention, gather, scans, Selections((products,))
 
     @abstractmethod
     def allocate(self, shape: Shape, dtype: DType) -> tuple[int, Any]:
@@ -95,11 +96,11 @@ class GpuSite(Site):
         return self.prepare(problem).implementation
 
     def prepare(self, problem: Problem) -> Launch:
-        return first_launch(self.families, self, problem)
+        return first_launch(self.families, self, _for_families(problem))
 
     def prepare_all(self, problem: Problem) -> None:
         for family in self.families:
-            family.prepare_all(self, problem)
+            family.prepare_all(self, _for_families(problem))
 
     def pack(self, b: Any, group_size: int | None = None) -> tuple[DeviceArray, Hashable]:
         *stack, k, n = b.shape
@@ -111,6 +112,12 @@ class GpuSite(Site):
         b = self.empty(shape, dtype)
         packing.unpack(self, data, b)
         return b
+
+
+def _for_families(problem: Problem) -> Problem:
+    if isinstance(problem, Convolution):
+        return windows.as_product(problem)
+    return picks.as_product(problem) if isinstance(problem, Indexed) else problem
 
 
 class ForeignArray:

@@ -44,7 +44,7 @@ def command(passes: TinyPasses | DividedPasses, name: str) -> Command:
 
 
 def planner_for(isa: InstructionSet, tuning: Tuning, problem: Product) -> Planner:
-    accumulator, dtypes, _, epilogue, a_decode, b_decode, group_size, layout, _, group_sum = problem[4:]
+    accumulator, dtypes, _, epilogue, a_decode, b_decode, group_size, layout, _, group_sum, _ = problem[4:]
     isa, packed = cast(Panels, layout)[:2] if layout else (isa, None)
     return _planner(
         isa, tuning, accumulator, dtypes, epilogue, a_decode, b_decode, group_size, group_sum, packed

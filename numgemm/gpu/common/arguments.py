@@ -8,8 +8,9 @@ are thus never compiled in, and one kernel serves every shape, order and alignme
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from numgemm.codegen.control import Variable, choose, loop
 from numgemm.codegen.convert import cast
@@ -17,7 +18,7 @@ from numgemm.codegen.values import Value, ValueLike, constant
 from numgemm.core.dtypes import INT64, DType
 from numgemm.core.formula import Formula, number_slots
 from numgemm.core.problems import NUMBER_BYTES
-from numgemm.core.strides import Shape, Strides
+from numgemm.core.strides import Shape, Strides, ceil_div
 from numgemm.gpu.common.commands import Command, Grid, Loaded, Section, command, slots
 from numgemm.gpu.common.kernel import WORD, GpuTarget
 
@@ -76,19 +77,32 @@ class Strided(NamedTuple):
     def at(self, row: Value, column: Value) -> Value:
         return self.address + cast(row, INT64) * self.row_stride + cast(column, INT64) * self.column_stride
 
+    def below(self, rows: Value) -> Strided:
+        return self._replace(address=self.address + cast(rows, INT64) * self.row_stride)
+
 
 class Arguments:
-    """The block as a kernel sees it. One whose sizes all fit may read them as int32, which is quicker."""
+    """The block as a kernel sees it. One whose sizes all fit may read them as int32, which is quicker.
+
+    A product's kernel finds its rows through this, so that a subclass can put them elsewhere.
+    """
+
+    words: ClassVar[int] = 0  # the last fields, which are a subclass's own
 
     def __init__(self, gpu: GpuTarget, block: Block, size_type: DType = INT64) -> None:
         self.gpu, self._block, self._size_type = gpu, block, size_type
+        self.last_slot = block.slots - 1
 
     def _word(self, index: ValueLike, dtype: DType = INT64) -> Value:
         fixed = range(self._block.field(0) * WORD, self._block.axis(self._block.axes) * WORD)
         return self.gpu.fixed_parameter(fixed, index * WORD, dtype)
 
     def fields(self) -> list[Value]:
-        return [self._word(self._block.field(i), self._size_type) for i in range(self._block.fields)]
+        count = self._block.fields - self.words
+        return [self._word(self._block.field(i), self._size_type) for i in range(count)]
+
+    def own(self, index: int, dtype: DType = INT64) -> Value:
+        return self._word(self._block.rank - self.words + index, dtype)
 
     def address(self, slot: int) -> Value:
         return self.gpu.parameter(self._block.address(slot) * WORD)
@@ -116,6 +130,26 @@ class Arguments:
 
     def matrix(self, slot: int, address: Value) -> Strided:
         return Strided(address, self.stride(slot, ROWS), self.stride(slot, COLUMNS))
+
+    def rows(self, slot: int, address: Value) -> Strided:
+        """The matrix of a slot whose rows are the result's."""
+        return self.matrix(slot, address)
+
+    def downs(self, rows: int) -> Value:
+        """How many tiles of so many rows lie one below the other."""
+        return ceil_div(self.size(ROWS), rows)
+
+    def span(self, matrix: Value, down: Value, rows: int) -> tuple[Value, Value, Value]:
+        """The matrix of such a tile, its first row, and where the rows end."""
+        return matrix, down * rows, self.size(ROWS)
+
+    def tiles(self, columns: int, most: Value) -> Value:
+        """How many there are, of the `most` that the host allowed for."""
+        return most
+
+    def if_needed(self, tile: Value, columns: int) -> contextlib.AbstractContextManager[None]:
+        """Its body runs if that is one of them."""
+        return contextlib.nullcontext()
 
 
 def divide(x: Value, y: ValueLike) -> tuple[Value, Value]:

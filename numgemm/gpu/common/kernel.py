@@ -90,6 +90,14 @@ class GpuTarget(Target, ABC):
     def barrier(self) -> None:
         """Wait for the whole group, and for its writes to local memory."""
 
+    def global_barrier(self) -> None:
+        """The same, and for its writes to global memory."""
+        self.barrier()
+
+    @abstractmethod
+    def count_up(self, address: Value) -> Value:
+        """Add 1 to the int32 in global memory, atomically. It gives what was there before."""
+
     def exchange(self, word: Value, distance: Value) -> Value:
         """The uint32 of the thread whose index is this one's xor `distance`. The whole warp must call it."""
         raise NotImplementedError

@@ -21,7 +21,8 @@ from numgemm.core.strides import MAX_DIMENSIONS, Shape, Strides, ceil_div, dense
 from numgemm.gpu.common.arguments import COLUMNS, ROWS, Arguments, Block, divide
 from numgemm.gpu.common.commands import Grid, Launch, Place, Section, command
 from numgemm.gpu.common.family import Machine
-from numgemm.gpu.common.kernel import GpuTarget, Kernel, Needs
+from numgemm.gpu.common.gathering import Gathering, gathering_of
+from numgemm.gpu.common.kernel import WORD, GpuTarget, Kernel, Needs
 from numgemm.gpu.common.runs import VECTOR_BYTES, load_element, split_floats, store_words, to_words
 
 UNIT = 32  # elements of K that neighbouring threads copy, and so whole sectors of memory
@@ -49,6 +50,8 @@ class Lines:
     k_stride: int
     is_packed: bool = False
     converts: bool = False  # whether it is read only from a copy in parts
+    gathering: Gathering | None = None  # if so, its strides say nothing of where its lines lie
+    table: Place | None = None  # that a copy consults, for picked rows or for the matrices that they pick
 
     @classmethod
     def of(cls, problem: Product, converted: Container[int] = ()) -> tuple[Self, Self]:
@@ -57,7 +60,11 @@ class Lines:
         *b_batch, b_k, b_line = problem.strides[B]
         a = problem.dtypes[A], problem.batch, problem.m, problem.k, tuple(a_batch), a_line, a_k
         b = problem.dtypes[B], problem.batch, problem.n, problem.k, tuple(b_batch), b_line, b_k
-        return cls(*a, False, A in converted), cls(*b, problem.b_layout is not None, B in converted)
+        rows, matrices = gathering_of(problem).tables
+        return (
+            cls(*a, False, A in converted, problem.gathering, rows),
+            cls(*b, problem.b_layout is not None, B in converted, None, matrices),
+        )
 
     @property
     def stored_batch(self) -> Shape:
@@ -70,12 +77,15 @@ class Lines:
 
     @property
     def is_along_k(self) -> bool:
-        """Whether its memory is denser along K than across the lines."""
-        return self.line_stride == 0 or 0 < abs(self.k_stride) <= abs(self.line_stride)
+        """Whether its memory is denser along K than across the lines. Gathered lines are staged so."""
+        return (
+            bool(self.gathering) or self.line_stride == 0 or 0 < abs(self.k_stride) <= abs(self.line_stride)
+        )
 
     @property
     def is_broadcast(self) -> bool:
-        return (self.lines > 1 and not self.line_stride) or (self.k > 1 and not self.k_stride)
+        is_repeated = (self.lines > 1 and not self.line_stride) or (self.k > 1 and not self.k_stride)
+        return is_repeated and not self.gathering
 
     @property
     def readable_k(self) -> int:
@@ -84,6 +94,8 @@ class Lines:
 
     def has_chunks(self, along_k: bool) -> bool:
         """Whether it can be read 16 bytes at a time in that direction, if its address is aligned."""
+        if self.gathering:
+            return self.gathering.grain % VECTOR_BYTES == 0
         axes = (self.readable_k, self.k_stride), (self.lines, self.line_stride)
         (width, step), (_, pitch) = axes if along_k else axes[::-1]
         is_whole = not math.gcd(width * step, pitch, *self.batch_strides) % VECTOR_BYTES
@@ -109,10 +121,15 @@ class Lines:
 class Repack(Kernel):
     dtype: DType
     converts: bool = False
+    picked: int | None = None  # `A` or `B`, if it copies only what is picked. Its table follows its block
+
+    @classmethod
+    def of(cls, factor: Lines) -> Self:
+        return cls(factor.dtype, factor.converts, factor.table and (A if factor.gathering else B))
 
     @property
     def needs(self) -> Needs:
-        return Needs(_THREADS, BLOCK.size([]), resident=4)
+        return Needs(_THREADS, BLOCK.size([]) + WORD * bool(self.picked), resident=4)
 
     @property
     def run_length(self) -> int:
@@ -122,7 +139,9 @@ class Repack(Kernel):
     def describe(self, matrix: Lines) -> tuple[int, Section]:
         """The number of groups, and the parameters that follow the addresses of the copy and the source."""
         # Units follow the source through memory: along K, or across bands of 2**shift lines.
-        across = matrix.k == 1 or 0 < abs(matrix.line_stride) < abs(matrix.k_stride)
+        across = matrix.k == 1 or (
+            not matrix.gathering and 0 < abs(matrix.line_stride) < abs(matrix.k_stride)
+        )
         shift = min((matrix.lines - 1).bit_length(), 6) if across else 0
         units, bands = matrix.padded_k // UNIT, ceil_div(matrix.lines, 1 << shift)
         count = math.prod(matrix.stored_batch) * bands * units << shift
@@ -154,9 +173,18 @@ class Repack(Kernel):
         if self.needs.starts_early:
             arguments.gpu.let_next_kernel_start()
             arguments.gpu.await_earlier_kernels()
-        with when((unit < count) & (line < lines)):
+
+        def look_up(index: Value) -> Value:
+            return load_element(arguments.gpu.parameter(BLOCK.size([])) + index * WORD, INT64)
+
+        is_wanted = (unit < count) & (line < lines)
+        if self.picked == B:  # A stack that repeats one matrix is copied once, for all its rows.
+            is_picked = look_up(select(is_wanted, matrix, 0)) > 0
+            is_wanted &= is_picked | (arguments.stride(_SOURCE, ROWS + 1) == 0)
+        with when(is_wanted):
             copy, source = arguments.locate(cast(matrix, INT32), [_COPY, _SOURCE])[0].values()
-            start = source + line * line_stride + minimum(first, k - 1) * k_stride
+            start = source + (look_up(line) if self.picked == A else line * line_stride)
+            start += minimum(first, k - 1) * k_stride
             left, elements = cast(k - first, INT32), []
             for place in range(self.run_length):
                 x = load_element(select(left > place, start + k_stride * place, start), self.dtype)
@@ -175,9 +203,9 @@ def after_copies(
         return launch
     commands, places, end = [], {}, launch.spare
     for slot, matrix in copies.items():
-        kernel = kind(matrix.dtype, matrix.converts)
+        kernel, table = kind.of(matrix), [matrix.table] if matrix.table else []
         groups, fixed = kernel.describe(matrix)
-        commands.append(command(machine.load(kernel), Grid(groups), end, Place(slot), fixed))
+        commands.append(command(machine.load(kernel), Grid(groups), end, Place(slot), fixed, *table))
         places[slot], end = end, end + round_up(matrix.copy_bytes, ALIGNMENT)
     copied = " and ".join("a" if slot == A else "b" for slot in sorted(copies))
     name = f"{launch.implementation}, {copied} repacked"

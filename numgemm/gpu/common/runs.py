@@ -220,7 +220,7 @@ class Run(Runs):
     ) -> None:
         super().__init__([row], column, cast(minimum(arguments.size(COLUMNS) - column, lanes), INT32), lanes)
         self._arguments = arguments
-        self._matrices = {slot: arguments.matrix(slot, address) for slot, address in matrices.items()}
+        self._matrices = {slot: arguments.rows(slot, address) for slot, address in matrices.items()}
 
     def evaluate(self, formula: Formula, inputs: Sequence[Value] = ()) -> list[Value]:
         words = {slot: self.load(self._matrices[slot], x) for slot, x in loaded_slots(formula).items()}

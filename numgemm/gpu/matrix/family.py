@@ -7,8 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from numgemm.core.problems import A, B, Problem, Product
+from numgemm.gpu.common.arguments import Arguments
 from numgemm.gpu.common.commands import Grid, Launch
 from numgemm.gpu.common.family import Machine
+from numgemm.gpu.common.gathering import gathering_of
 from numgemm.gpu.common.kernel import DeviceLimits
 from numgemm.gpu.common.repack import Lines, Repack
 from numgemm.gpu.matrix import routes
@@ -25,8 +27,10 @@ class MatrixProducts(ProductFamily[MatrixTile]):
     instructions: tuple[Instruction, ...]  # the best first
     sizes: tuple[tuple[MatrixTile, ...], ...]  # a device gets the first tile of each size that fits it
 
-    def tiles(self, instruction: Instruction, limits: DeviceLimits) -> list[MatrixTile]:
-        fitting = [[tile for tile in size if tile.fits(instruction, limits)] for size in self.sizes]
+    def tiles(
+        self, instruction: Instruction, limits: DeviceLimits, kind: type[Arguments] = Arguments
+    ) -> list[MatrixTile]:
+        fitting = [[tile for tile in size if tile.fits(instruction, limits, kind)] for size in self.sizes]
         return [size[0] for size in fitting if size]
 
     def instruction_for(self, problem: Problem) -> Instruction | None:
@@ -38,17 +42,22 @@ class MatrixProducts(ProductFamily[MatrixTile]):
     def route(self, problem: Product, limits: DeviceLimits, aligned: Sequence[bool]) -> MatrixRoute | None:
         if not (instruction := self.instruction_for(problem)):
             return None
-        return routes.choose(problem, instruction, self.tiles(instruction, limits), limits, aligned)
+        tiles = self.tiles(instruction, limits, gathering_of(problem).kind)
+        return routes.choose(problem, instruction, tiles, limits, aligned)
+
+    def rows_of(self, choice: MatrixTile) -> int:
+        return choice.rows
 
     def multiply(self, machine: Machine, problem: Product, route: MatrixRoute, a: Lines, b: Lines) -> Launch:
         instruction, (tile, shares, _) = self.instruction_for(problem), route
         assert instruction is not None
         along_k = routes.along_k(a, instruction, tile.rows), routes.along_k(b, instruction, tile.columns)
-        kernel = MatrixKernel(instruction, tile, along_k, problem.epilogue, len(problem.dtypes))
+        kind, words, *_ = gathering_of(problem)
+        kernel = MatrixKernel(instruction, tile, along_k, problem.epilogue, len(problem.dtypes), kind)
         loaded, grid = machine.load(kernel), Grid(count_tiles(problem, tile) * shares)
 
         def into(result: Product, share_stride: int) -> Launch:
-            fields = a.readable_k, b.readable_k, routes.share_length(problem, shares), share_stride
+            fields = a.readable_k, b.readable_k, routes.share_length(problem, shares), share_stride, *words
             name = f"{machine.device} {self.name} {tile.rows}x{tile.columns}"
             return Launch(name, [kernel.block.command(loaded, grid, fields, result.shape, result.strides)])
 
@@ -57,9 +66,12 @@ class MatrixProducts(ProductFamily[MatrixTile]):
     def prepare_all(self, machine: Machine, problem: Problem) -> None:
         if not isinstance(problem, Product) or not (instruction := self.instruction_for(problem)):
             return
-        for tile in self.tiles(instruction, machine.limits):
-            orders = (routes.orders(instruction, lines) for lines in (tile.rows, tile.columns))
-            for a, b in itertools.product(*orders):
-                machine.load(MatrixKernel(instruction, tile, (a, b), problem.epilogue, len(problem.dtypes)))
-        for slot in (A, B):
-            machine.load(Repack(problem.dtypes[slot]))
+        kind = gathering_of(problem).kind
+        for tile in self.tiles(instruction, machine.limits, kind):
+            of_a, of_b = (routes.orders(instruction, lines) for lines in (tile.rows, tile.columns))
+            for orders in itertools.product([True] if problem.gathering else of_a, of_b):
+                machine.load(
+                    MatrixKernel(instruction, tile, orders, problem.epilogue, len(problem.dtypes), kind)
+                )
+        for factor in self.factors(problem):
+            machine.load(Repack.of(factor))

@@ -19,11 +19,13 @@ from numgemm.core.dtypes import INT32
 from numgemm.core.formula import Formula, identity
 from numgemm.core.problems import OUT, A, B
 from numgemm.gpu.common.arguments import Arguments, Block, divide
+from numgemm.gpu.common.gathering import Gathered
 from numgemm.gpu.common.kernel import DeviceLimits, GpuTarget, Kernel, Needs
 from numgemm.gpu.common.runs import assign
+from numgemm.gpu.tiles.gathers import ROW_BYTES, GatherFeed, RowTable
 from numgemm.gpu.tiles.instructions import Instruction
 from numgemm.gpu.tiles.multipliers import multiply, zero_sums
-from numgemm.gpu.tiles.panels import STEP_BYTES, panels_of
+from numgemm.gpu.tiles.panels import STEP_BYTES, Panel, panels_of
 from numgemm.gpu.tiles.pipeline import MatrixFeed, Pipeline
 from numgemm.gpu.tiles.schedules import banded_place
 from numgemm.gpu.tiles.sinks import LocalSums, store_tile
@@ -31,6 +33,7 @@ from numgemm.gpu.tiles.sinks import LocalSums, store_tile
 _BAND = 8  # rows of tiles that run together
 _SLICES = 4  # of a step
 _SLICE_BYTES = STEP_BYTES // _SLICES
+_AT_ONCE = 2  # rows that a thread gathers element by element
 
 _Slice = dict[tuple[int, int, int], Value]  # a thread's pieces, by slot, block of lines and block of K
 
@@ -61,13 +64,14 @@ class MatrixTile(NamedTuple):
     def sum_bytes(self, instruction: Instruction) -> int:
         return self.rows * self.columns * instruction.types[OUT].itemsize
 
-    def local_bytes(self, instruction: Instruction) -> int:
-        return max(self.stages * self.stage_bytes, self.sum_bytes(instruction))
+    def local_bytes(self, instruction: Instruction, kind: type[Arguments] = Arguments) -> int:
+        table = self.rows * ROW_BYTES * issubclass(kind, Gathered)
+        return max(self.stages * self.stage_bytes + table, self.sum_bytes(instruction))
 
-    def fits(self, instruction: Instruction, limits: DeviceLimits) -> bool:
+    def fits(self, instruction: Instruction, limits: DeviceLimits, kind: type[Arguments] = Arguments) -> bool:
         threads = self.warps * instruction.warp
         words = self.sum_bytes(instruction) // (4 * threads) * (2 if instruction.sums_coarsely else 1)
-        has_room = self.local_bytes(instruction) <= limits.local_bytes and words < limits.registers
+        has_room = self.local_bytes(instruction, kind) <= limits.local_bytes and words < limits.registers
         return has_room and threads <= limits.threads
 
 
@@ -78,6 +82,7 @@ class MatrixKernel(Kernel):
     along_k: tuple[bool, bool]  # how the panels of `a` and `b` lie
     epilogue: Formula
     slots: int
+    kind: type[Arguments] = Arguments
 
     @property
     def block(self) -> Block:
@@ -85,25 +90,30 @@ class MatrixKernel(Kernel):
 
         Shares are an axis outside all others. With a stride, they store their sums without the epilogue.
         """
-        return Block(self.slots, 4)
+        return Block(self.slots, 4 + self.kind.words)
 
     @property
     def needs(self) -> Needs:
         tile, formulas = self.tile, (self.epilogue,)
-        threads, local_bytes = tile.warps * self.instruction.warp, tile.local_bytes(self.instruction)
+        threads, local_bytes = (
+            tile.warps * self.instruction.warp,
+            tile.local_bytes(self.instruction, self.kind),
+        )
         size = self.block.size(formulas)
         return Needs(threads, size, formulas, local_bytes, tile.resident, sub_group=self.instruction.warp)
 
     def emit(self, gpu: GpuTarget) -> None:
-        group = _ProductGroup(self, gpu)
-        group.sweep()
-        group.store()
+        arguments = self.kind(gpu, self.block, INT32)
+        with arguments.if_needed(cast(gpu.group(), INT32), self.tile.columns):
+            group = _ProductGroup(self, gpu, arguments)
+            group.sweep()
+            group.store()
 
 
 class _ProductGroup:
-    def __init__(self, kernel: MatrixKernel, gpu: GpuTarget) -> None:
+    def __init__(self, kernel: MatrixKernel, gpu: GpuTarget, arguments: Arguments) -> None:
         self._kernel, self._gpu, self._tile, self._instruction = kernel, gpu, kernel.tile, kernel.instruction
-        arguments, tile, instruction = Arguments(gpu, kernel.block, INT32), kernel.tile, kernel.instruction
+        tile, instruction = kernel.tile, kernel.instruction
         self._place = place = banded_place(arguments, cast(gpu.group(), INT32), tile, _BAND)
         down, across = divide(gpu.thread() // instruction.warp, tile.warps_across)
         self._warp_corner = down * tile.warp_shape[0], across * tile.warp_shape[1]
@@ -114,10 +124,20 @@ class _ProductGroup:
         *ends, length, _ = arguments.fields()
         skipped, ks = share * length, [minimum(end - share * length, length) for end in ends]
         self._panels = panels_of(gpu, instruction, kernel.needs.threads, tile, kernel.along_k)
-        self._feeds = [
-            MatrixFeed(x, x.source(place, addresses[x.slot], skipped, k), x.along_k)
-            for x, k in zip(self._panels, ks, strict=True)
-        ]
+
+        def feed(panel: Panel, k: Value) -> MatrixFeed | GatherFeed:
+            if panel.slot == B or not isinstance(arguments, Gathered):
+                return MatrixFeed(
+                    panel, panel.source(place, addresses[panel.slot], skipped, k), panel.along_k
+                )
+            table = RowTable(arguments, tile.stages * tile.stage_bytes)
+            table.write(place, tile.rows, gpu.thread(), panel.threads)
+            gpu.barrier()
+            return GatherFeed(
+                panel, table, place.matrix, instruction.types[A], skipped, skipped + k, _AT_ONCE
+            )
+
+        self._feeds = [*map(feed, self._panels, ks)]
         self._k = minimum(*ks)
         self._pipeline = Pipeline(gpu, instruction, self._feeds, tile.stages, tile.stage_bytes)
 
@@ -129,7 +149,7 @@ class _ProductGroup:
         carried = {block: Variable(piece) for block, piece in first.items()}
         for _ in loop(constant(0, INT32), self._k, self._panels[0].depth):
             for feed in self._feeds:
-                feed.copier.gather(pipeline.written, feed.source)
+                feed.gather(pipeline.written)
             with self._collecting():
                 self._step_reading_ahead(carried) if carried else self._plain_step()
         pipeline.await_copies(0)
@@ -191,7 +211,7 @@ class _ProductGroup:
         gpu, kernel, sums = self._gpu, self._kernel, LocalSums(self._gpu, self._instruction, self._tile)
         sums.write(self._totals, *self._warp_corner)
         gpu.barrier()
-        share_stride = Arguments(gpu, kernel.block).fields()[-1]
+        share_stride = kernel.kind(gpu, kernel.block).fields()[-1]
 
         def store(formula: Formula) -> None:
             store_tile(

@@ -12,10 +12,12 @@ from typing import Generic, NamedTuple, TypeVar
 from numgemm.core.problems import OUT, A, B, Problem, Product
 from numgemm.gpu.common.commands import Launch
 from numgemm.gpu.common.family import Machine, first_launch
+from numgemm.gpu.common.gathering import gathering_of
 from numgemm.gpu.common.kernel import DeviceLimits
 from numgemm.gpu.common.repack import Lines, after_copies
 from numgemm.gpu.portable import products
 from numgemm.gpu.portable.routes import plain_strides
+from numgemm.gpu.tiles.picks import after_sorting
 
 Choice = TypeVar("Choice")
 
@@ -44,11 +46,15 @@ class ProductFamily(ABC, Generic[Choice]):
     ) -> Launch:
         """The problem has the strides of those factors, which may be copies."""
 
+    @abstractmethod
+    def rows_of(self, choice: Choice) -> int:
+        """In a tile."""
+
     def factors(self, problem: Product) -> tuple[Lines, Lines]:
         return Lines.of(problem)
 
     def prepare(self, machine: Machine, problem: Problem) -> Launch | None:
-        if not isinstance(problem, Product):
+        if not isinstance(problem, Product) or not gathering_of(problem).suits_tiles:
             return None
         product = plain_strides(problem)
 
@@ -70,4 +76,5 @@ class ProductFamily(ABC, Generic[Choice]):
         a, b = (x.copied() if slot in copies else x for slot, x in enumerate(self.factors(problem), A))
         own = (*a.batch_strides, a.line_stride, a.k_stride), (*b.batch_strides, b.k_stride, b.line_stride)
         problem = problem._replace(strides=(problem.strides[OUT], *own, *problem.strides[B + 1 :]))
-        return after_copies(machine, copies, self.multiply(machine, problem, route, a, b))
+        launch = after_copies(machine, copies, self.multiply(machine, problem, route, a, b))
+        return after_sorting(machine, problem, self.rows_of(route.choice), launch)

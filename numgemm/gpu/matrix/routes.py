@@ -10,6 +10,7 @@ from typing import NamedTuple
 from numgemm.core.problems import A, Product
 from numgemm.core.strides import ceil_div
 from numgemm.gpu.common.costs import ticks
+from numgemm.gpu.common.gathering import gathering_of
 from numgemm.gpu.common.kernel import DeviceLimits
 from numgemm.gpu.common.repack import Lines
 from numgemm.gpu.matrix.kernel import MatrixTile
@@ -79,7 +80,8 @@ def _estimates(
     sides = zip(Lines.of(problem), (tile.rows, tile.columns), aligned, strict=True)
     ways = [_ways(factor, instruction, lines, is_aligned, limits) for factor, lines, is_aligned in sides]
     tiles, memory = count_tiles(problem, tile), _memory_time(problem, limits)
-    wanted = [n for n in _SHARES if n == 1 or n * tiles <= 2 * limits.units * tile.resident]
+    room = 0 if gathering_of(problem).has_picks else 2 * limits.units * tile.resident
+    wanted = [n for n in _SHARES if n == 1 or n * tiles <= room]
     for shares in sorted({ceil_div(problem.k, share_length(problem, n)) for n in wanted}):
         busiest, summing = ceil_div(tiles * shares, limits.units), _sum_time(problem, shares, limits)
         for a, b in itertools.product(*ways):
@@ -101,7 +103,7 @@ def _ways(
     if aligned and factor.has_chunks(along_k(factor, instruction, lines)):
         return [_Way()]
     copy = _Way(copies=True, time=_LAUNCH + factor.copy_bytes / (_COPY_RATE * limits.units))
-    return [_Way(gathered=lines), *[copy] * (not factor.is_broadcast)]
+    return [_Way(gathered=lines), *[copy] * (not (factor.is_broadcast or factor.gathering))]
 
 
 def _group_time(problem: Product, tile: MatrixTile, shares: int, groups: int, gathered: int) -> float:

@@ -6,6 +6,7 @@ turns along K and then add up their sums; for a stack of small matrices, a team 
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,10 +15,10 @@ from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value, ValueLike, constant, minimum, select
 from numgemm.core.dtypes import INT32, INT64
 from numgemm.core.strides import ceil_div
-from numgemm.gpu.common.arguments import divide
+from numgemm.gpu.common.gathering import Row
 from numgemm.gpu.common.kernel import GpuTarget, Kernel, Needs
 from numgemm.gpu.common.runs import Run, assign
-from numgemm.gpu.portable.factors import Arithmetic, FactorReader, Sums, ThreadProduct
+from numgemm.gpu.portable.factors import Arithmetic, FactorReader, GatheredReader, Sums, ThreadProduct
 
 
 class Patch(NamedTuple):
@@ -45,18 +46,27 @@ class DirectKernel(Kernel):
         return Needs(self.threads, size, formulas, sums * self.arithmetic.accumulator.itemsize, resident=2)
 
     def emit(self, gpu: GpuTarget) -> None:
-        work, (rows, columns, depth), thread = ThreadProduct(gpu, self.arithmetic), self.patch, gpu.thread()
+        work = ThreadProduct(gpu, self.arithmetic)
+        first = gpu.group() * (constant(self.threads) >> work.fields.team_shift)
+        with work.arguments.if_needed(first, self.patch.columns):
+            self._compute(gpu, work, first)
+
+    def _compute(self, gpu: GpuTarget, work: ThreadProduct, first_patch: Value) -> None:
+        (rows, columns, depth), thread = self.patch, gpu.thread()
         shift = cast(work.fields.team_shift, INT32)
         members, teams = constant(1, INT32) << shift, constant(self.threads, INT32) >> shift
         # Neighbouring threads follow the larger factor's memory: along K, or from patch to patch.
         interleaved = work.fields.interleaved != 0
         member = select(interleaved, thread // teams, thread & (members - 1))
         team = select(interleaved, thread & (teams - 1), thread >> shift)
-        patch = gpu.group() * cast(teams, INT64) + cast(team, INT64)
-        rest, across = divide(minimum(patch, work.fields.patches - 1), ceil_div(work.n, columns))
-        outer, down = divide(rest, ceil_div(work.m, rows))
-        top, left = down * rows, across * columns
+        patch, patches = first_patch + cast(team, INT64), work.arguments.tiles(columns, work.fields.patches)
+        _, outer, top, left, _, _ = work.place(minimum(patch, patches - 1), self.patch)
         a, b, start, stop = work.inputs(outer)
+        found = (
+            [a.row(minimum(top + i, work.m - 1)) for i in range(rows)]
+            if isinstance(a, GatheredReader)
+            else []
+        )
         sums, turn = Sums(rows, columns, self.arithmetic.accumulator), cast(member, INT64)
 
         def sweep(sums: Sums, first: Value, last: Value, turn: ValueLike, turns: ValueLike) -> None:
@@ -65,7 +75,7 @@ class DirectKernel(Kernel):
                 [(depth, first, middle), (1, middle, last)] if depth > 1 else [(1, first, last)]
             ):
                 for k in loop(begin + turn * step, end, turns * step):
-                    slabs = _Slab(a, top, rows, k, step), _Slab(b, left, columns, k, step)
+                    slabs = _Slab(a, top, rows, k, step, found), _Slab(b, left, columns, k, step)
                     sums.add_outer_products(zip(*(slab.by_k() for slab in slabs), strict=True))
 
         if self.arithmetic.group_sum:  # members take turns by whole groups
@@ -78,7 +88,7 @@ class DirectKernel(Kernel):
             sweep(sums, start, stop, turn, cast(members, INT64))
         self._add_up(gpu, sums, member, members, select(interleaved, teams, 1))
 
-        with when((member == 0) & (patch < work.fields.patches)):
+        with when((member == 0) & (patch < patches)):
             matrices = work.outputs(outer)
             for row in loop(constant(0, INT32), cast(minimum(work.m - top, rows), INT32)):
                 place = Run(work.arguments, matrices, top + cast(row, INT64), left, columns)
@@ -105,10 +115,15 @@ class DirectKernel(Kernel):
 class _Slab:
     """`depth` elements of each of a few lines. Making it starts the loads; `by_k` waits for them."""
 
-    def __init__(self, factor: FactorReader, first: Value, count: int, k: Value, depth: int) -> None:
+    def __init__(
+        self, factor: FactorReader, first: Value, count: int, k: Value, depth: int, rows: Sequence[Row] = ()
+    ) -> None:
         self._factor, self._k, self._depth = factor, k, depth
         self._lines = [minimum(first + i, factor.lines - 1) for i in range(count)]
-        self._square = count == depth > 1 and not factor.paired
+        self._square = count == depth > 1 and not factor.paired and not rows
+        if isinstance(factor, GatheredReader):
+            self._words = factor.gather(rows, k, depth)
+            return
         addresses = [factor.address(line, k) for line in self._lines]
         if self._square:  # the runs may lie across the lines instead
             across = [factor.address(first, k + i) for i in range(depth)]

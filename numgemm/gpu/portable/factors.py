@@ -21,7 +21,9 @@ from numgemm.core.decoding import Decoding
 from numgemm.core.dtypes import BY_NAME, INT32, UINT8, DType
 from numgemm.core.formula import Formula, loaded_slots
 from numgemm.core.problems import OUT, A, B
-from numgemm.gpu.common.arguments import COLUMNS, ROWS, Arguments, Block
+from numgemm.core.strides import ceil_div
+from numgemm.gpu.common.arguments import COLUMNS, ROWS, Arguments, Block, divide
+from numgemm.gpu.common.gathering import Gathered, Row, load_run
 from numgemm.gpu.common.kernel import GpuTarget
 from numgemm.gpu.common.runs import (
     assign,
@@ -32,6 +34,7 @@ from numgemm.gpu.common.runs import (
     vector_bytes,
     word_cells,
 )
+from numgemm.gpu.tiles.schedules import Extent, TilePlace
 
 Indices = Sequence[Value]
 
@@ -63,6 +66,7 @@ class Arithmetic:
     b_decode: Decoding
     group_sum: Formula
     paired: bool  # `b` holds two 4-bit values a byte
+    kind: type[Arguments] = Arguments
 
     @property
     def accumulator(self) -> DType:
@@ -75,7 +79,7 @@ class Arithmetic:
 
     @property
     def block(self) -> Block:
-        return Block(self.slots, len(Fields._fields))
+        return Block(self.slots, len(Fields._fields) + self.kind.words)
 
     @property
     def formulas(self) -> tuple[Formula, ...]:
@@ -93,7 +97,7 @@ class FactorReader:
         self.is_short = arithmetic.lane == INT32 and self._dtype.itemsize == 1 and not self.is_encoded
         self._line_stride = arguments.stride(slot, ROWS if is_a else COLUMNS)
         self._k_stride = arguments.stride(slot, COLUMNS if is_a else ROWS)
-        self.lines = arguments.size(ROWS if is_a else COLUMNS)
+        self.lines = work.m if is_a else work.n
         self.along_k = (work.fields.a_along_k if is_a else work.fields.b_along_k) != 0
 
     def is_aligned(self, lanes: int) -> Value:
@@ -131,20 +135,48 @@ class FactorReader:
             return element
         arguments = self._work.arguments
         place = (line, k) if self._slot == A else (k // self._work.fields.group_size, line)
+        matrix = arguments.rows if self._slot == A else arguments.matrix
 
         def load(slot: int, dtype: DType) -> Value:
-            return load_element(arguments.matrix(slot, self._matrices[slot]).at(*place), dtype)
+            return load_element(matrix(slot, self._matrices[slot]).at(*place), dtype)
 
         return Decoder.read(self._decode, load, arguments.number)(element)
+
+
+class GatheredReader(FactorReader):
+    """Of an `a` whose rows lie in no matrix. Its runs lie along K."""
+
+    def __init__(
+        self, work: ThreadProduct, matrices: dict[int, Value], arguments: Gathered, index: Value
+    ) -> None:
+        super().__init__(work, A, matrices)
+        self.arguments, self._index, self._fill = arguments, index, arguments.fill(index, self._dtype)
+
+    def is_aligned(self, lanes: int) -> Value:
+        return self.arguments.has_runs(self._dtype.itemsize * lanes)
+
+    def row(self, line: Value) -> Row:
+        return self.arguments.row(self._index, line)
+
+    def gather(self, rows: Sequence[Row], k: Value, lanes: int) -> list[list[Value]]:
+        """The words of a run of each row."""
+        tap = self.arguments.tap(k, cast(self._work.fields.k, k.dtype))
+        return [load_run(*tap.find(row), self._fill, lanes) for row in rows]
 
 
 class ThreadProduct:
     """A product as one thread sees it."""
 
     def __init__(self, gpu: GpuTarget, arithmetic: Arithmetic) -> None:
-        self.arithmetic, self.arguments = arithmetic, Arguments(gpu, arithmetic.block)
+        self.arithmetic, self.arguments = arithmetic, arithmetic.kind(gpu, arithmetic.block)
         self.fields = Fields(*self.arguments.fields())
         self.m, self.n = self.arguments.size(ROWS), self.arguments.size(COLUMNS)
+
+    def place(self, index: Value, tile: Extent) -> TilePlace:
+        """Of a tile, which are counted row by row. It comes before all else, since it says where rows end."""
+        rest, across = divide(index, ceil_div(self.n, tile.columns))
+        outer, top, self.m = self.arguments.span(*divide(rest, self.arguments.downs(tile.rows)), tile.rows)
+        return TilePlace(self.arguments, outer, top, across * tile.columns, self.m, self.n)
 
     def inputs(self, index: Value) -> tuple[FactorReader, FactorReader, Value, Value]:
         """The factors at a flat index of the outer axes, and the range of K to sum there."""
@@ -153,15 +185,22 @@ class ThreadProduct:
         self._matrices = matrices
         start = minimum(share * self.fields.share, self.fields.k)
         stop = minimum(start + self.fields.share, self.fields.k)
-        return FactorReader(self, A, matrices), FactorReader(self, B, matrices), start, stop
+        found = self.arguments
+        a = (
+            GatheredReader(self, matrices, found, index)
+            if isinstance(found, Gathered)
+            else FactorReader(self, A, matrices)
+        )
+        return a, FactorReader(self, B, matrices), start, stop
 
     def add_group(self, totals: Sums, sums: Sums, group: Value, rows: Indices, columns: Indices) -> None:
         """Moves one group's integer sums to the totals. It follows `inputs`."""
         formula, arguments = self.arithmetic.group_sum, self.arguments
 
         def read(op: str, *place: Value) -> dict[int, Value]:
+            matrix = arguments.rows if op == "load_row" else arguments.matrix
             return {
-                slot: load_element(arguments.matrix(slot, self._matrices[slot]).at(*place), dtype)
+                slot: load_element(matrix(slot, self._matrices[slot]).at(*place), dtype)
                 for slot, dtype in loaded_slots(formula, op).items()
             }
 

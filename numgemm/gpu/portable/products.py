@@ -14,12 +14,14 @@ from numgemm.core.strides import ceil_div, dense
 from numgemm.gpu.common import packing
 from numgemm.gpu.common.commands import Grid, Launch
 from numgemm.gpu.common.family import Machine
+from numgemm.gpu.common.gathering import gathering_of, usual_rows
 from numgemm.gpu.common.kernel import DeviceLimits
 from numgemm.gpu.portable import routes
 from numgemm.gpu.portable.direct import DirectKernel, Patch
 from numgemm.gpu.portable.factors import Arithmetic, Fields
 from numgemm.gpu.portable.routes import PortableRoute
 from numgemm.gpu.portable.tiled import Tile, TiledKernel
+from numgemm.gpu.tiles.picks import after_sorting
 from numgemm.gpu.tiles.schedules import count_tiles
 
 _SHARE_MULTIPLE = 16  # keeps the runs of every share aligned
@@ -39,14 +41,15 @@ def prepare_all(machine: Machine, problem: Problem) -> None:
 
 
 def _on_route(machine: Machine, problem: Product, route: PortableRoute) -> Launch:
-    return in_shares(machine, problem, route.shares, functools.partial(_launch, machine, route))
+    launch = in_shares(machine, problem, route.shares, functools.partial(_launch, machine, route))
+    return after_sorting(machine, problem, route.shape.rows, launch)
 
 
 def _kernel(problem: Product, shape: Tile | Patch, limits: DeviceLimits) -> TiledKernel | DirectKernel:
     names = problem.accumulator.name, problem.dtypes[A].name, problem.dtypes[B].name
     paired = problem.b_layout is not None and problem.dtypes[B] in NIBBLES
     formulas = problem.epilogue, problem.a_decode, problem.b_decode, problem.group_sum
-    arithmetic = Arithmetic(len(problem.dtypes), names, *formulas, paired)
+    arithmetic = Arithmetic(len(problem.dtypes), names, *formulas, paired, gathering_of(problem).kind)
     if isinstance(shape, Tile):
         return TiledKernel(arithmetic, shape)
     return DirectKernel(arithmetic, shape, routes.patch_threads(shape, problem.accumulator, limits))
@@ -62,12 +65,13 @@ def _launch(machine: Machine, route: PortableRoute, problem: Product, share_stri
     if isinstance(shape, Tile):
         name, groups = "tiled", count
     else:
-        along_k = (a if problem.m > problem.n else b).along_k
+        along_k = (a if usual_rows(problem) > problem.n else b).along_k
         members = routes.team_size(problem, shape, shares, along_k, machine.limits)
         fields = fields._replace(patches=count, team_shift=members.bit_length() - 1, interleaved=not along_k)
         name, groups = "direct", ceil_div(count * members, kernel.needs.threads)
     block, name = kernel.arithmetic.block, f"{machine.device} portable {name} {shape.rows}x{shape.columns}"
-    command = block.command(machine.load(kernel), Grid(groups), fields, problem.shape, problem.strides)
+    words = *fields, *gathering_of(problem).words
+    command = block.command(machine.load(kernel), Grid(groups), words, problem.shape, problem.strides)
     return Launch(name, [command])
 
 

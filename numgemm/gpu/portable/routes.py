@@ -16,11 +16,13 @@ from numgemm.core.strides import ceil_div
 from numgemm.gpu.common import packing
 from numgemm.gpu.common.costs import cheapest, ticks
 from numgemm.gpu.common.family import floor_power_of_two
+from numgemm.gpu.common.gathering import gathering_of, usual_rows
 from numgemm.gpu.common.kernel import DeviceLimits
 from numgemm.gpu.common.repack import Lines
 from numgemm.gpu.common.runs import vector_bytes
 from numgemm.gpu.portable.direct import Patch
 from numgemm.gpu.portable.tiled import Tile
+from numgemm.gpu.tiles.gathers import ROW_BYTES
 from numgemm.gpu.tiles.schedules import count_tiles
 
 # At 4096^3, 16 x 8 sums a thread gave 0.86 (0.83 at depth 16), 8 x 8 gave 0.78, 8 x 4 0.75 and 4 x 4 0.60.
@@ -77,12 +79,18 @@ def plain_strides(problem: Product) -> Product:
     if problem.b_layout is None:
         return problem
     dtype = problem.dtypes[B]
-    return problem.with_b_strides((dtype.itemsize, packing.pitch(problem.k, dtype)))
+    leap = problem.strides[B][:1] if gathering_of(problem).has_picks else (0,) * len(problem.batch)
+    own = (*leap, dtype.itemsize, packing.pitch(problem.k, dtype))
+    return problem._replace(strides=(*problem.strides[:B], own, *problem.strides[B + 1 :]))
 
 
 def orders(problem: Product, lanes: int) -> Iterator[FactorOrder]:
     """Of `a` and `b`. `vectors` says whether the strides and sizes allow runs of `lanes`."""
     for slot, x in enumerate(Lines.of(problem), A):
+        if x.gathering:
+            is_along_k = x.gathering.is_along_k
+            yield FactorOrder(is_along_k, is_along_k and x.gathering.grain % (lanes * x.dtype.itemsize) == 0)
+            continue
         near, far = (x.k_stride, x.line_stride) if x.is_along_k else (x.line_stride, x.k_stride)
         whole = (x.is_along_k or x.lines % lanes == 0) and (problem.group_size % lanes == 0 or slot == A)
         is_aligned = near == x.dtype.itemsize and far % vector_bytes(x.dtype, lanes) == 0
@@ -111,6 +119,10 @@ def _tiles(accumulator: DType, limits: DeviceLimits) -> list[Tile]:
 def _tiles_of(problem: Product, limits: DeviceLimits) -> list[Tile]:
     """Groups of integers need twice the registers, and must end where a step does."""
     tiles = _tiles(problem.accumulator, limits)
+    if problem.gathering:
+        tiles = [
+            t for t in tiles if t.local_bytes(problem.accumulator) + t.rows * ROW_BYTES <= limits.local_bytes
+        ]
     if problem.group_sum:
         return [t for t in tiles if t not in _LARGEST and problem.group_size % t.depth == 0]
     return tiles
@@ -128,13 +140,21 @@ def reachable(problem: Product, limits: DeviceLimits) -> list[PortableRoute]:
     """A route of each kind that `choose` could give for these types."""
     shapes: list[Tile | Patch] = [*_tiles_of(problem, limits), plain_patch(problem.accumulator, limits)]
     routes = [PortableRoute(shape) for shape in shapes] + [
-        PortableRoute(shape, 2) for shape in shapes if shape not in _LARGEST and not problem.group_sum
+        PortableRoute(shape, 2)
+        for shape in shapes
+        if shape not in _LARGEST and _shared_k(problem._replace(k=1))
     ]
     return routes + [_token(limits)] * _has_token_kernel(problem, limits)
 
 
 def _suits_patches(problem: Product) -> bool:
-    return least(problem.m, problem.n) <= _SKINNY or greatest(problem.m, problem.n) <= _TINY
+    m, n = usual_rows(problem), problem.n
+    return least(m, n) <= _SKINNY or greatest(m, n) <= _TINY or not gathering_of(problem).suits_tiles
+
+
+def _shared_k(problem: Product) -> int:
+    """What shares may divide. One could cut a group, and picked rows have no place in their scratch."""
+    return 0 if problem.group_sum or gathering_of(problem).has_picks else problem.k
 
 
 def expected_time(problem: Product, units: int) -> tuple[int, int]:
@@ -148,9 +168,8 @@ def expected_time(problem: Product, units: int) -> tuple[int, int]:
 
 
 def choose(problem: Product, limits: DeviceLimits) -> PortableRoute:
-    m, k = problem.m, problem.k
+    m, k, shared_k = usual_rows(problem), problem.k, _shared_k(problem)
     tiles = [t for t in _tiles_of(problem, limits) if t not in _LARGEST or k >= _LEAST_LARGE_K]
-    shared_k = 0 if problem.group_sum else k  # a share could cut a group
     if not tiles or _suits_patches(problem):
         patch = plain_patch(problem.accumulator, limits)
         shares = _shares(count_tiles(problem, patch), shared_k * 16 // _TEAM_THREADS, limits)
@@ -189,5 +208,5 @@ def team_size(problem: Product, patch: Patch, shares: int, along_k: bool, limits
     if along_k:
         wanted = max(wanted, min(8, steps // 4))
     else:
-        threads //= min(ceil_div(max(problem.m, problem.n), patch.columns), 4)
+        threads //= min(ceil_div(max(usual_rows(problem), problem.n), patch.columns), 4)
     return floor_power_of_two(max(1, min(wanted, threads)))

@@ -15,11 +15,12 @@ from numgemm.codegen.control import Variable, branch, loop, when
 from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value, ValueLike, constant, minimum, select
 from numgemm.core.dtypes import INT16, INT32, INT64, DType
-from numgemm.core.strides import ceil_div
 from numgemm.gpu.common.arguments import divide
+from numgemm.gpu.common.gathering import Gathered
 from numgemm.gpu.common.kernel import GpuTarget, Kernel, Needs
 from numgemm.gpu.common.runs import VECTOR_BYTES, Run, assign, scalars, values_of, vector
-from numgemm.gpu.portable.factors import Arithmetic, FactorReader, Sums, ThreadProduct
+from numgemm.gpu.portable.factors import Arithmetic, FactorReader, GatheredReader, Sums, ThreadProduct
+from numgemm.gpu.tiles.gathers import ROW_BYTES, RowTable
 
 # The sweep that reads single elements takes misaligned factors and the end of K. Its loop stays short.
 _RAGGED_UNROLL = 4
@@ -69,18 +70,26 @@ class TiledKernel(Kernel):
     @property
     def needs(self) -> Needs:
         formulas, local = self.arithmetic.formulas, self.tile.local_bytes(self.arithmetic.accumulator)
+        local += self.tile.rows * ROW_BYTES * issubclass(self.arithmetic.kind, Gathered)
         size = self.arithmetic.block.size(formulas)
         return Needs(self.tile.threads, size, formulas, local, self.tile.resident)
 
     def emit(self, gpu: GpuTarget) -> None:
-        tile, work, dtype = self.tile, ThreadProduct(gpu, self.arithmetic), self.arithmetic.lane
-        rest, across = divide(gpu.group(), ceil_div(work.n, tile.columns))
-        outer, down = divide(rest, ceil_div(work.m, tile.rows))
-        top, left = down * tile.rows, across * tile.columns
+        work = ThreadProduct(gpu, self.arithmetic)
+        with work.arguments.if_needed(gpu.group(), self.tile.columns):
+            self._compute(gpu, work)
+
+    def _compute(self, gpu: GpuTarget, work: ThreadProduct) -> None:
+        tile, dtype, table = self.tile, self.arithmetic.lane, None
+        _, outer, top, left, _, _ = own = work.place(gpu.group(), tile)
         a, b, start, stop = work.inputs(outer)
+        if isinstance(a, GatheredReader):
+            table = RowTable(a.arguments, tile.local_bytes(self.arithmetic.accumulator))
+            table.write(own, tile.rows, gpu.thread(), tile.threads)
+            gpu.barrier()
         b_offset = tile.depth * tile.pitch(tile.rows, dtype)
         panels = (
-            _Panel(gpu, tile, dtype, a, top, tile.rows, 0),
+            _Panel(gpu, tile, dtype, a, top, tile.rows, 0, table),
             _Panel(gpu, tile, dtype, b, left, tile.columns, b_offset),
         )
         y, x = _place(gpu.thread(), tile)
@@ -185,6 +194,13 @@ class _Panel(NamedTuple):
     first_line: Value
     lines: int
     start: int
+    table: RowTable | None = None  # of a gathered factor's lines
+
+    def fetch(self, address: Value, line: Value, k: Value, lanes: int) -> list[Value]:
+        """A run of one of its lines, which lies at `address` unless the factor is gathered."""
+        if self.table and isinstance(self.factor, GatheredReader):
+            return self.factor.gather([self.table.read(line)], cast(k, INT32), lanes)[0]
+        return self.factor.fetch(address, lanes)
 
     def offset(self, buffer: Value, k: ValueLike, line: Value) -> Value:
         return (
@@ -234,7 +250,7 @@ class _Panel(NamedTuple):
             at = self.first_line + cast(line, INT64), step + cast(k, INT64)
             cells = [Variable(constant(0, self.dtype)) for _ in range(lanes)]
             with when((at[0] < factor.lines) & (at[1] < stop)):
-                words = factor.fetch(factor.address(*at), lanes)
+                words = self.fetch(factor.address(*at), line, at[1], lanes)
                 assign(cells, self.decoded(factor.unpack(words, lanes, at[1]), *at))
             self.write([(self.offset(constant(0, INT32), k, line), values_of(cells))])
 
@@ -278,10 +294,10 @@ class _Stager:
 
     def fetch(self, step: Value) -> None:
         factor, address = self._panel.factor, self._address.value
-        for place, words in zip(self._places, self._words, strict=True):
+        for (line, k), words in zip(self._places, self._words, strict=True):
             assign(words, [constant(0, word.value.dtype) for word in words])
-            with when(self._is_inside(step, *place)):
-                assign(words, factor.fetch(address, self._lanes))
+            with when(self._is_inside(step, line, k)):
+                assign(words, self._panel.fetch(address, line, step + cast(k, INT64), self._lanes))
             address += self._gap
         self._address.value += factor.distance(constant(0), constant(self._panel.tile.depth))
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from llvmlite import ir
 
+from numgemm.codegen.control import pointer
 from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value
 from numgemm.core.dtypes import FLOAT32, INT32, INT64
@@ -14,7 +15,7 @@ from numgemm.core.strides import ceil_div
 from numgemm.gpu.common.kernel import GLOBAL, LOCAL, GpuTarget, c_name
 
 _BYTE, _INT, _LONG = ir.IntType(8), ir.IntType(32), ir.IntType(64)
-_LOCAL_FENCE = 1
+_LOCAL_FENCE, _GLOBAL_FENCE = 1, 2
 
 
 class SyclTarget(GpuTarget):
@@ -43,8 +44,8 @@ class SyclTarget(GpuTarget):
     def use(self, pointers: Iterable[ir.Value]) -> None:
         """Keeps a compiler from dropping these arguments."""
         with self.builder.goto_block(self._never_run):
-            for pointer in pointers:
-                self.builder.store(_BYTE(0), pointer)
+            for argument in pointers:
+                self.builder.store(_BYTE(0), argument)
 
     def built_in(self, name: str, codes: str, result: ir.Type, *arguments: ir.Value, effect: str = "") -> Any:
         call = self.call(f"_Z{len(name)}{name}{codes}", result, *arguments)
@@ -61,6 +62,13 @@ class SyclTarget(GpuTarget):
 
     def barrier(self) -> None:
         self.built_in("barrier", "j", ir.VoidType(), _INT(_LOCAL_FENCE), effect="noduplicate")
+
+    def global_barrier(self) -> None:
+        self.built_in("barrier", "j", ir.VoidType(), _INT(_LOCAL_FENCE | _GLOBAL_FENCE), effect="noduplicate")
+
+    def count_up(self, address: Value) -> Value:
+        place = pointer(address, _INT, GLOBAL)
+        return Value(self.built_in("atomic_add", "PU3AS1Vii", _INT, place, _INT(1), effect="nounwind"), INT32)
 
     def exchange(self, word: Value, distance: Value) -> Value:
         arguments = word.ir, distance.ir

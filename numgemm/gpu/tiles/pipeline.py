@@ -43,6 +43,9 @@ class MatrixFeed:
         moved, left = replace(self._first, address=self._address.value - self._skew), self._left.value
         return replace(moved, length=left) if self._along_k else replace(moved, lines=left)
 
+    def gather(self, stage: Value) -> None:
+        self.copier.gather(stage, self.source)
+
     def fetch(self, stage: Value) -> None:
         self.copier.start(stage, self.source)
 

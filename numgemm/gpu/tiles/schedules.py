@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from typing import NamedTuple, Protocol
 
-from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value, ValueLike, minimum
-from numgemm.core.dtypes import INT64
 from numgemm.core.problems import A, Product
 from numgemm.core.strides import ceil_div
 from numgemm.gpu.common.arguments import COLUMNS, ROWS, Arguments, Strided, divide
+from numgemm.gpu.common.gathering import gathering_of
+from numgemm.gpu.tiles.picks import count_downs
 
 
 class Extent(Protocol):
@@ -22,6 +22,8 @@ class Extent(Protocol):
 
 
 def count_tiles(problem: Product, tile: Extent) -> int:
+    if gathering_of(problem).has_picks:
+        return count_downs(problem, tile.rows) * ceil_div(problem.n, tile.columns)
     return math.prod(problem.batch) * ceil_div(problem.m, tile.rows) * ceil_div(problem.n, tile.columns)
 
 
@@ -50,17 +52,17 @@ class TilePlace(NamedTuple):
 
         They are the rows of the matrix that it gives.
         """
-        first, end, axes = (
-            (self.top, self.m, (ROWS, COLUMNS)) if side == A else (self.left, self.n, (COLUMNS, ROWS))
-        )
-        line_stride, stride = (self.arguments.stride(slot, axis) for axis in axes)
-        return Strided(address + cast(first, INT64) * line_stride, line_stride, stride), end - first
+        if side == A:
+            return self.arguments.rows(slot, address).below(self.top), self.m - self.top
+        matrix = Strided(address, self.arguments.stride(slot, COLUMNS), self.arguments.stride(slot, ROWS))
+        return matrix.below(self.left), self.n - self.left
 
 
 def banded_place(arguments: Arguments, index: Value, tile: Extent, height: int) -> TilePlace:
     """The usual schedule: each group has one tile, matrix after matrix."""
-    m, n = arguments.size(ROWS), arguments.size(COLUMNS)
-    downs, acrosses = ceil_div(m, tile.rows), ceil_div(n, tile.columns)
+    n = arguments.size(COLUMNS)
+    downs, acrosses = arguments.downs(tile.rows), ceil_div(n, tile.columns)
     matrix, index = divide(index, downs * acrosses)
     down, across = in_bands(index, downs, acrosses, height)
-    return TilePlace(arguments, matrix, down * tile.rows, across * tile.columns, m, n)
+    matrix, top, m = arguments.span(matrix, down, tile.rows)
+    return TilePlace(arguments, matrix, top, across * tile.columns, m, n)

@@ -47,6 +47,11 @@ class Source(ABC):
         """Whether an element lies nearer to that of the next line than to the next of its own."""
         return constant(True, BOOL)
 
+    @property
+    def fill(self) -> Value | None:
+        """The word that a chunk that does not exist repeats, in place of zeros."""
+        return None
+
 
 def has_vectors(dtype: DType, length: Value, stride: Value, address_bits: Value, lanes: int) -> Value:
     """A chunk has `lanes` elements. Each line's address is a sum of the numbers or-ed into `address_bits`."""
@@ -93,13 +98,15 @@ class ChunkCopier:
         staged: DType | None = None,
         place: Callable[[Any], Any] = lambda line: line,
         room: int | None = None,
+        thread: Value | None = None,
     ) -> None:
-        self._gpu, self._instruction, self.sheet, self._threads = gpu, instruction, sheet, threads
+        self._gpu, self._instruction, self.sheet, self.threads = gpu, instruction, sheet, threads
+        self.thread = gpu.thread() if thread is None else thread
         self._dtype, self._staged, self._place = dtype, dtype if staged is None else staged, place
         self._lanes = VECTOR_BYTES // self._staged.itemsize
         # A team of neighbouring threads shares each line.
         self._team = team = max(min(BANK_CHUNKS, ceil_power_of_two(sheet.chunks)), threads // sheet.lines)
-        self._line, self._chunk = gpu.thread() // team, gpu.thread() % team
+        self._line, self._chunk = self.thread // team, self.thread % team
         self._downs, self._acrosses = range(0, sheet.lines, threads // team), range(0, sheet.chunks, team)
         self._own = [*itertools.product(self._downs, self._acrosses)]
         self._is_direct = instruction.copies_ahead and dtype == self._staged
@@ -132,7 +139,7 @@ class ChunkCopier:
         """Fills the sheet element by element, if the source has no vectors."""
         sheet, lanes, is_across = self.sheet, self._lanes, source.is_denser_across
         with when(~source.has_vectors, likely=False):
-            for index in loop(self._gpu.thread(), sheet.lines * sheet.chunks, self._threads):
+            for index in loop(self.thread, sheet.lines * sheet.chunks, self.threads):
                 line = select(is_across, index % sheet.lines, index // sheet.chunks)
                 chunk = select(is_across, index // sheet.lines, index % sheet.chunks)
                 ((address, exists),) = source.find(line, range(1), cast(chunk * lanes, INT64) * source.stride)
@@ -146,13 +153,17 @@ class ChunkCopier:
         """Starts one part of this thread's chunks on their way, if the source has vectors."""
         own = self._own[part * len(self._own) // parts : (part + 1) * len(self._own) // parts]
         downs = range(own[0][0], own[-1][0] + 1, self._downs.step) if own else range(0)
-        size, self._held = self._lanes * self._dtype.itemsize, []
+        size, fill, self._held = self._lanes * self._dtype.itemsize, source.fill, []
         for down, (line, exists) in zip(downs, self.find_own(source, downs), strict=True):
             for across in (x for x in self._acrosses if (down, x) in own):
                 is_inside = exists & (source.length - self._chunk * self._lanes > across * self._lanes)
                 address, wanted = line + across * size, self._wants(source, across)
                 if self._is_direct:
                     offset, taken = self._offset(stage, down, across), cast(is_inside, INT32) * VECTOR_BYTES
+                    if fill is not None:
+                        with when(wanted & ~is_inside):
+                            self._store(offset, [fill] * (size // fill.dtype.itemsize))
+                        wanted &= is_inside
                     self._instruction.start_copy(self._gpu, offset, address, taken, wanted)
                     continue
                 if len(self._held) == len(self._cells):
@@ -160,7 +171,7 @@ class ChunkCopier:
                     self._held = []
                 cells = self._cells[len(self._held)]
                 self._held.append((down, across))
-                assign(cells, [constant(0, cell.value.dtype) for cell in cells])
+                assign(cells, [constant(0, cell.value.dtype) if fill is None else fill for cell in cells])
                 with when(is_inside & wanted):
                     assign(cells, load_words(address, self._dtype, self._lanes))
 

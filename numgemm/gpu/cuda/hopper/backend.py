@@ -11,6 +11,7 @@ from numgemm.core.problems import OUT, A, B, Problem, Product
 from numgemm.core.sizes import least
 from numgemm.gpu.common.commands import Command, Grid, Launch, Place, by_alignment, command
 from numgemm.gpu.common.family import Machine, first_launch
+from numgemm.gpu.common.gathering import gathering_of
 from numgemm.gpu.common.repack import after_copies
 from numgemm.gpu.cuda.hopper import parameters, ranges, routes
 from numgemm.gpu.cuda.hopper.consumer import variants
@@ -24,6 +25,7 @@ from numgemm.gpu.cuda.tables import resident_clusters
 from numgemm.gpu.cuda.toolchain.driver import Device
 from numgemm.gpu.portable import products
 from numgemm.gpu.portable.routes import plain_strides
+from numgemm.gpu.tiles.picks import after_sorting
 
 
 @dataclass(frozen=True)
@@ -36,10 +38,7 @@ class TensorCores:
             return None
         problem = plain_strides(problem)
         route = routes.choose(problem, machine.limits.units)
-        if (
-            route is None
-            or sum(x.copy_bytes for x in factors(problem) if not x.in_place()) > self.most_copied
-        ):
+        if route is None or sum(x.copy_bytes for x in factors(problem) if x.needs_copy) > self.most_copied:
             return None
         if problem.dtypes[A] == FLOAT32:
             return _in_three_parts(machine, self.gpu, problem, route)
@@ -47,20 +46,21 @@ class TensorCores:
 
     def prepare_all(self, machine: Machine, problem: Problem) -> None:
         if isinstance(problem, Product) and routes.has_kernel(problem):
-            for tile in tiles_for(problem.dtypes[A]):
+            for tile in tiles_for(problem.dtypes[A], bool(problem.gathering)):
                 machine.load(kernel_for(problem, tile))
             if problem.dtypes[A] == FLOAT32:
                 machine.load(ranges.Sample())
                 machine.load(Split())
                 products.prepare_all(ranges.Standby(machine), problem)
             else:
-                for slot in (A, B):
-                    machine.load(HopperRepack(problem.dtypes[slot]))
+                for factor in factors(problem):
+                    machine.load(HopperRepack.of(factor))
 
 
 def kernel_for(problem: Product, tile: HopperTile) -> TensorCoreProduct:
     a, b = sorted((problem.dtypes[A], problem.dtypes[B]), key=str)
-    return TensorCoreProduct(tile, (a, b), problem.dtypes[OUT], problem.epilogue, len(problem.dtypes))
+    slots, kind = len(problem.dtypes), gathering_of(problem).kind
+    return TensorCoreProduct(tile, (a, b), problem.dtypes[OUT], problem.epilogue, slots, kind)
 
 
 def _product(
@@ -72,7 +72,7 @@ def _product(
     copied: dict[int, Matrix] = {}
     tensors: dict[int, Tensor] = {}  # by the kernel's slots
     for slot, matrix in zip((A, B), factors(problem), strict=True):
-        if slot == A and route.gathers:
+        if slot == A and (route.gathers or route.tile.finds_rows):
             continue
         tensor = matrix.in_place() if aligned[order[slot] - A] else None
         if tensor is None:
@@ -99,7 +99,8 @@ def _product(
 
 def _launch(machine: Machine, gpu: Device, problem: Product, route: HopperRoute, *aligned: bool) -> Launch:
     product, copied = _product(machine, gpu, problem, route, *aligned)
-    return after_copies(machine, copied, Launch(_name(machine, route), [product]), HopperRepack)
+    launch = after_copies(machine, copied, Launch(_name(machine, route), [product]), HopperRepack)
+    return after_sorting(machine, problem, route.tile.rows, launch)
 
 
 def _in_three_parts(machine: Machine, gpu: Device, problem: Product, route: HopperRoute) -> Launch:
@@ -126,7 +127,7 @@ def _sizes(
     """`room` is the number of clusters that can be resident."""
     tile, dtype, tiles = route.tile, problem.dtypes[A], route.tiles(problem)
     boxes = {A: tile.rows // BOX, B: tile.columns // BOX}
-    orders = route.gathers or tensors[A].k_major, tensors[B].k_major
+    orders = A not in tensors or tensors[A].k_major, tensors[B].k_major
     variant = Wgmma(dtype, problem.dtypes[B], *orders, route.gathers)
     return parameters.Sizes(
         problem.m, problem.n, problem.k, tiles, *route.grid(problem),

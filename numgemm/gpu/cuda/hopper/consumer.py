@@ -35,6 +35,7 @@ def variants(tile: HopperTile, x: DType, y: DType) -> list[Wgmma]:
     """A kernel has a loop for each, and a parameter picks one."""
     orders = list(itertools.product((True, False) if x in HALVES else (True,), repeat=2))
     plain = [Wgmma(*types, *order) for types in dict.fromkeys([(x, y), (y, x)]) for order in orders]
+    plain = [v for v in plain if v.a_k_major or not tile.finds_rows]
     return plain + [v._replace(gathers=True) for v in plain if v.a_k_major and tile.can_gather]
 
 
@@ -70,12 +71,17 @@ class Consumer:
         _switch(self._parameters.sizes.variant, [functools.partial(run, v) for v in self._variants])
         return values_of(self._sums)
 
+    def _wait_until_filled(self) -> None:
+        self._ring.wait_until_filled()
+        if self._tile.finds_rows and not __import__("os").environ.get("NG_NOFENCE"):
+            ptx.show_to_wgmma()
+
     def _multiply(self, variant: Wgmma) -> None:
         schedule, ring, sums = self._schedule, self._ring, self._sums
         previous = Variable(ring.emptied)
         for step in loop(schedule.first_step, schedule.end_step):
             factors = self._factors(variant)
-            ring.wait_until_filled()
+            self._wait_until_filled()
             keep = step - schedule.first_step
             assign(sums, ptx.start_products(values_of(sums), variant, factors, keep))
             ptx.wait_for_older_products()
@@ -106,18 +112,18 @@ class Consumer:
 
         One warpgroup adds while the other multiplies. A wide tile goes by halves, for want of registers.
         """
-        ring, count = self._ring, len(totals) if 2 * len(totals) <= _MOST_SUMS else len(totals) // 2
+        count = len(totals) if 2 * len(totals) <= _MOST_SUMS else len(totals) // 2
         # An fp8 step is so short that the wait for the next is best done while the products run.
         looks_ahead = variant.a in FLOAT8S and self._tile.rows > BOX
         assign(totals, self._zeros)
         of_step = [Variable(zero) for zero in self._zeros[:count]]
         if looks_ahead:
-            ring.wait_until_filled()
+            self._wait_until_filled()
         for step in loop(first, end):
             for start in range(0, len(totals), count):
                 factors = gathered(step) if gathered else self._factors(variant, column=2 * start)
                 if start == 0 and not looks_ahead:
-                    ring.wait_until_filled()
+                    self._wait_until_filled()
                 started = ptx.start_products(values_of(of_step), variant, factors, keep=0)
                 if start + count < len(totals):
                     assign(of_step, ptx.wait_for_products(started))
@@ -161,7 +167,7 @@ class Consumer:
         self._ring.advance()
         if waits_for_next is not None:
             with when(waits_for_next):
-                self._ring.wait_until_filled()
+                self._wait_until_filled()
         sums = ptx.wait_for_products(started)
         self._release(emptied)
         return sums

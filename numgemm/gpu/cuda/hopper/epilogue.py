@@ -134,7 +134,7 @@ class Epilogue:
         # One instruction rounds two results to 16 bits.
         in_pairs = out in HALVES and last.op == "store" and formula[last.arguments[0]].dtype == "float32"
         formula = formula[: last.arguments[0] + 1] if in_pairs else formula
-        results = evaluate_runs(formula, operands, self._parameters, inputs)
+        results = evaluate_runs(formula, operands, self._parameters.arguments, inputs)
         if in_pairs:
             return rounded_pairs(results, out)
         return to_words(results)

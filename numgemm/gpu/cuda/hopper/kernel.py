@@ -16,18 +16,19 @@ from dataclasses import dataclass
 from numgemm.codegen.control import branch, when
 from numgemm.core.dtypes import FLOAT32, DType
 from numgemm.core.formula import Formula
+from numgemm.gpu.common.arguments import Arguments
 from numgemm.gpu.common.kernel import WORD, GpuTarget, Kernel, Needs
 from numgemm.gpu.cuda.hopper import ptx
 from numgemm.gpu.cuda.hopper.consumer import Consumer, variants
 from numgemm.gpu.cuda.hopper.epilogue import Epilogue
 from numgemm.gpu.cuda.hopper.parameters import Parameters, block_for, prefetch_maps
-from numgemm.gpu.cuda.hopper.producer import Producer
+from numgemm.gpu.cuda.hopper.producer import COPIERS, Producer
 from numgemm.gpu.cuda.hopper.ranges import Record
 from numgemm.gpu.cuda.hopper.schedule import Ring, Schedule
 from numgemm.gpu.cuda.hopper.tiles import HopperTile
 
-# All 384 threads start with 168.
-_PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 40, 232
+# Of a producer and a consumer, by whether the first finds rows. All 384 threads start with 168.
+_REGISTERS = {False: (40, 232), True: (56, 224)}
 
 
 @dataclass(frozen=True)
@@ -37,13 +38,14 @@ class TensorCoreProduct(Kernel):
     out: DType
     epilogue: Formula
     slots: int
+    kind: type[Arguments] = Arguments
 
     @property
     def needs(self) -> Needs:
         tile, dtype = self.tile, self.factors[0]
         return Needs(
             tile.threads,
-            block_for(self.slots).size([self.epilogue]) + WORD * (dtype == FLOAT32),
+            block_for(self.slots, self.kind).size([self.epilogue]) + WORD * (dtype == FLOAT32),
             (self.epilogue,),
             local_bytes=tile.shared_bytes(dtype, tile.stages(dtype, residents=1)),
             resident=tile.max_residents,
@@ -52,21 +54,21 @@ class TensorCoreProduct(Kernel):
         )
 
     def emit(self, gpu: GpuTarget) -> None:
-        tile, dtype, parameters = self.tile, self.factors[0], Parameters(gpu, self.slots)
+        tile, dtype, parameters = self.tile, self.factors[0], Parameters(gpu, self.slots, self.kind)
         schedule, ring = Schedule(parameters, tile, dtype), Ring(parameters, tile, dtype)
         record = Record(gpu, self.needs) if dtype == FLOAT32 else None
 
         def produce() -> None:
             if tile.trades_registers:
-                ptx.set_registers(_PRODUCER_REGISTERS, grow=False)
-            with when(schedule.warp == tile.consumer_warps):
+                ptx.set_registers(_REGISTERS[tile.finds_rows][0], grow=False)
+            with contextlib.nullcontext() if tile.finds_rows else when(schedule.warp == tile.consumer_warps):
                 Producer(parameters, schedule, ring, tile, dtype).run()
             with when(schedule.splits > 1):
                 ptx.sync_cluster(ordered=False)  # to match the consumers' in `Staging.add_splits`
 
         def consume() -> None:
             if tile.trades_registers:
-                ptx.set_registers(_CONSUMER_REGISTERS, grow=True)
+                ptx.set_registers(_REGISTERS[tile.finds_rows][1], grow=True)
             consumer = Consumer(parameters, schedule, ring, tile, variants(tile, *self.factors))
             for index in schedule.tiles():
                 sums = consumer.multiply(index)
@@ -78,7 +80,7 @@ class TensorCoreProduct(Kernel):
 
         with when(gpu.thread() == 32):
             prefetch_maps(gpu)
-        ring.initialise(gpu.thread(), schedule.pair * tile.consumer_warps)
+        ring.initialise(gpu.thread(), 1 + COPIERS * tile.finds_rows, schedule.pair * tile.consumer_warps)
         gpu.barrier()
         with when(schedule.pair > 1):
             ptx.sync_cluster(ordered=False)

@@ -42,10 +42,14 @@ class Matrix(Lines):
         assert tensor is not None
         return tensor
 
+    @property
+    def needs_copy(self) -> bool:
+        return not self.gathering and self.in_place() is None
+
     def in_place(self) -> Tensor | None:
         """None if it needs a copy even when its address is aligned."""
         # A caller's bool may be any byte.
-        if self.converts or (self.dtype == BOOL and not self.is_packed):
+        if self.converts or self.gathering or (self.dtype == BOOL and not self.is_packed):
             return None
         # wgmma transposes 16-bit operands only.
         return self._tensor(True) or (self._tensor(False) if self.dtype in HALVES else None)

@@ -16,6 +16,7 @@ from numgemm.core.problems import A, B, Product
 from numgemm.core.strides import MAX_DIMENSIONS, Strides
 from numgemm.gpu.common.arguments import Arguments, Block, Strided
 from numgemm.gpu.common.commands import MAP_BYTES, Section
+from numgemm.gpu.common.gathering import gathering_of
 from numgemm.gpu.common.kernel import WORD, GpuTarget
 from numgemm.gpu.cuda.toolchain.assembly import emit
 
@@ -54,24 +55,26 @@ def prefetch_maps(gpu: GpuTarget) -> None:
         emit("prefetch.tensormap [{0}];", tensor_map(gpu, slot))
 
 
-def block_for(slots: int) -> Block:
-    return Block(slots + len(MAP_ADDRESSES), len(Sizes._fields), MAX_DIMENSIONS, HEAD)
+def block_for(slots: int, kind: type[Arguments]) -> Block:
+    return Block(slots + len(MAP_ADDRESSES), len(Sizes._fields) + kind.words, MAX_DIMENSIONS, HEAD)
 
 
 def fixed_part(problem: Product, sizes: Sizes[int], steps: Sequence[Strides]) -> Section:
     strides = [*problem.strides, *((*batch_steps, 0, 0) for batch_steps in steps)]
-    return block_for(len(problem.dtypes)).encode(sizes, problem.shape, strides)
+    kind, words, *_ = gathering_of(problem)
+    return block_for(len(problem.dtypes), kind).encode((*sizes, *words), problem.shape, strides)
 
 
-class Parameters(Arguments):
-    def __init__(self, gpu: GpuTarget, slots: int) -> None:
-        super().__init__(gpu, block_for(slots), INT32)
-        self.sizes, self._map_slots = Sizes(*self.fields()), (slots, slots + 1)
+class Parameters:
+    def __init__(self, gpu: GpuTarget, slots: int, kind: type[Arguments]) -> None:
+        self.gpu, self.arguments = gpu, kind(gpu, block_for(slots, kind), INT32)
+        self.arguments.last_slot -= len(MAP_ADDRESSES)
+        self.sizes, self._map_slots = Sizes(*self.arguments.fields()), (slots, slots + 1)
 
     def matrices(self, batch: Value, slots: Sequence[int]) -> list[Strided]:
-        addresses, _ = self.locate(batch, slots)
-        return [self.matrix(slot, addresses[slot]) for slot in slots]
+        addresses, _ = self.arguments.locate(batch, slots)
+        return [self.arguments.rows(slot, addresses[slot]) for slot in slots]
 
     def batch_coordinates(self, batch: Value) -> list[Value]:
         """The last coordinate of a matrix in each tensor map."""
-        return [cast(x, INT32) for x in self.locate(batch, self._map_slots)[0].values()]
+        return [cast(x, INT32) for x in self.arguments.locate(batch, self._map_slots)[0].values()]

@@ -92,6 +92,16 @@ def arrive(barrier: Value) -> None:
     emit("mbarrier.arrive.shared::cta.b64 _, [{0}];", barrier)
 
 
+def arrive_after_copies(barrier: Value, is_counted: bool) -> None:
+    """Once this thread's `cp.async`s have landed. Unless counted, it only holds the barrier up till then."""
+    emit(f"cp.async.mbarrier.arrive{'.noinc' * is_counted}.shared::cta.b64 [{{0}}];", barrier)
+
+
+def show_to_wgmma() -> None:
+    """It reads shared memory by another path than the one that ordinary stores and copies take."""
+    emit("fence.proxy.async.shared::cta;")
+
+
 def arrive_at_block(barrier: Value, rank: Value) -> None:
     text = (
         "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, {0}, {1}; "

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from numgemm.core.dtypes import BYTES, FLOAT8S, FLOAT32, HALVES, INT32
+from numgemm.core.dtypes import BOOL, BYTES, FLOAT8S, FLOAT32, HALVES, INT32
 from numgemm.core.problems import OUT, A, B, Product
 from numgemm.core.sizes import greatest, least
 from numgemm.core.strides import ceil_div
 from numgemm.gpu.common.costs import cheapest, ticks
+from numgemm.gpu.common.gathering import gathering_of, usual_rows
 from numgemm.gpu.cuda.hopper.matrices import MAX_SIZE, MAX_STRIDE, Matrix, factors, transposed
-from numgemm.gpu.cuda.hopper.tiles import BOX, TERMS, HopperTile, depth, parts, tiles_for
+from numgemm.gpu.cuda.hopper.tiles import BOX, TERMS, TINY, HopperTile, depth, parts, tiles_for
 from numgemm.gpu.portable.routes import expected_time
+from numgemm.gpu.tiles.schedules import count_tiles
 
 _MAX_SPLITS = 8  # the largest cluster that every Hopper GPU schedules
 
@@ -40,7 +41,7 @@ class HopperRoute(NamedTuple):
         return ceil_div(problem.m, self.tile.rows * self.pair), ceil_div(problem.n, self.tile.columns)
 
     def tiles(self, problem: Product) -> int:
-        return math.prod((*problem.batch, *self.grid(problem)))
+        return count_tiles(problem, self.tile._replace(rows=self.tile.rows * self.pair))
 
     def __str__(self) -> str:
         notes = {
@@ -57,6 +58,8 @@ class HopperRoute(NamedTuple):
 def has_kernel(problem: Product) -> bool:
     """Whether the tensor cores can multiply these types."""
     a, b = problem.dtypes[A], problem.dtypes[B]
+    if problem.gathering and a in (BOOL, FLOAT32):  # which are read only from copies
+        return False
     if a in BYTES and b in BYTES:
         return problem.accumulator == INT32
     is_plain = problem.accumulator == FLOAT32 and not (problem.a_decode or problem.b_decode)
@@ -69,7 +72,7 @@ def choose(problem: Product, units: int) -> HopperRoute | None:
         return None
     # The epilogue stores runs along the rows.
     down, across = problem.strides[OUT][-2:]
-    transposes = 0 < abs(down) < abs(across) and problem.b_layout is None
+    transposes = 0 < abs(down) < abs(across) and problem.b_layout is None and not problem.gathering
     problem = transposed(problem) if transposes else problem
     a, b = map(_copy_time, factors(problem))
 
@@ -89,10 +92,10 @@ def choose(problem: Product, units: int) -> HopperRoute | None:
 
 def candidates(problem: Product, units: int) -> Iterator[HopperRoute]:
     steps = ceil_div(problem.k, depth(problem.dtypes[A]))
-    for tile in tiles_for(problem.dtypes[A]):
+    for tile in tiles_for(problem.dtypes[A], bool(problem.gathering)):
         tiles = HopperRoute(tile).tiles(problem)
         routes = [HopperRoute(tile, residents=least(ceil_div(tiles, units), tile.max_residents))]
-        if tile.can_pair and problem.m > tile.rows:
+        if tile.can_pair and problem.m > tile.rows and not gathering_of(problem).has_picks:
             routes.append(HopperRoute(tile, pair=2))
         if tile.can_split:
             # A cluster lies within one group of multiprocessors, so large ones cannot use them all.
@@ -107,7 +110,7 @@ def candidates(problem: Product, units: int) -> Iterator[HopperRoute]:
 
 def is_possible(problem: Product) -> bool:
     """Whether the types have a kernel, and the sizes fit its integers and TMA's."""
-    tiles = math.prod(problem.batch) * ceil_div(problem.m, BOX) * ceil_div(problem.n, BOX)
+    tiles = count_tiles(problem, TINY)
     # Sizes are int32, with room to step past the end. A copy of a float32 line is three times as long.
     fits = all(x <= MAX_SIZE for x in (problem.m, problem.n, 3 * problem.k, 2 * tiles))
     copy_bytes = 6 * greatest(problem.m, problem.n) * (problem.k + BOX)
@@ -117,14 +120,14 @@ def is_possible(problem: Product) -> bool:
 def _suits_portable(problem: Product) -> bool:
     a, b = factors(problem)
     # A copy triples the traffic of a factor, which is all the cost when few lines meet it.
-    wasteful = any(x.in_place() is None and y.lines <= 8 < x.lines for x, y in ((a, b), (b, a)))
+    wasteful = any(x.needs_copy and y.lines <= 8 < x.lines for x, y in ((a, b), (b, a)))
     # A stack of 20 x 20 matrices ran three times as fast there, and one of 32 x 32 at a quarter of the speed.
-    tiny = greatest(problem.m, problem.n) <= 24 and problem.k <= 64
-    return wasteful or tiny or a.is_broadcast or b.is_broadcast
+    tiny = greatest(usual_rows(problem), problem.n) <= 24 and problem.k <= 64
+    return wasteful or tiny or a.is_broadcast or b.is_broadcast or not gathering_of(problem).suits_tiles
 
 
 def _copy_time(matrix: Matrix) -> int:
-    if matrix.in_place():
+    if not matrix.needs_copy:
         return 0
     return ticks(_COPY_CALL) + (matrix.stored_bytes + matrix.copy_bytes) * ticks(1 / _COPY_RATE)
 
@@ -136,7 +139,9 @@ def _kernel_time(problem: Product, route: HopperRoute, units: int) -> int:
     waves, steps = ceil_div(blocks, units), ceil_div(ceil_div(problem.k, depth(dtype)), route.splits)
     terms = len(TERMS) if dtype == FLOAT32 else 1
     step = _GATHERED_STEP if route.gathers else max(terms * sums / _PRODUCT_RATE, _LEAST_STEP)
-    lines = parts(dtype) * (least(tile.rows, problem.m) * route.pair + least(tile.columns, problem.n))
+    lines = parts(dtype) * (
+        least(tile.rows, usual_rows(problem)) * route.pair + least(tile.columns, problem.n)
+    )
     multiplying = waves * steps * ticks(step)
     fetching = blocks * steps * lines * ticks(1 / (units * route.pair * _LINE_RATE))
     cluster = 0.3 * (route.pair > 1) + (0.7 + 0.25 * route.splits) * (route.splits > 1)

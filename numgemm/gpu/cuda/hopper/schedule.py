@@ -11,8 +11,9 @@ from numgemm.core.dtypes import FLOAT8S, INT32, DType
 from numgemm.core.strides import ceil_div
 from numgemm.gpu.cuda.hopper import ptx
 from numgemm.gpu.cuda.hopper.parameters import Parameters
-from numgemm.gpu.cuda.hopper.tiles import MAX_STAGES, STAGING_BYTES, HopperTile, depth
+from numgemm.gpu.cuda.hopper.tiles import BARRIER_BYTES, MAX_STAGES, STAGING_BYTES, HopperTile, depth
 from numgemm.gpu.cuda.toolchain.assembly import shared_start
+from numgemm.gpu.tiles.picks import Picks
 from numgemm.gpu.tiles.schedules import TilePlace, in_bands
 
 # Tiles go down bands of this many rows, so that the blocks that run together share operands in L2.
@@ -34,15 +35,17 @@ class Schedule:
         self.warp, self.lane = ptx.uniform(gpu.thread() >> 5), gpu.thread() & 31
 
     def tiles(self) -> Iterator[Value]:
-        return loop(self._cluster, self._sizes.tiles, self._sizes.clusters)
+        count = self._parameters.arguments.tiles(self._tile.columns, self._sizes.tiles)
+        return loop(self._cluster, count, self._sizes.clusters)
 
     def place(self, index: Value) -> TilePlace:
-        rows, columns, tile = self._sizes.tile_rows, self._sizes.tile_columns, self._tile
+        arguments, columns, tile = self._parameters.arguments, self._sizes.tile_columns, self._tile
+        rows = arguments.downs(tile.rows) if isinstance(arguments, Picks) else self._sizes.tile_rows
         batch, index = index // (rows * columns), index % (rows * columns)
         band = minimum(constant(_BAND_ROWS // tile.rows, INT32) >> (self.pair - 1), rows)
         down, across = in_bands(index, rows, columns, band)
-        top = (down * self.pair + (self.rank & (self.pair - 1))) * tile.rows
-        return TilePlace(self._parameters, batch, top, across * tile.columns, self._sizes.m, self._sizes.n)
+        batch, top, m = arguments.span(batch, down * self.pair + (self.rank & (self.pair - 1)), tile.rows)
+        return TilePlace(arguments, batch, top, across * tile.columns, m, self._sizes.n)
 
 
 class Ring:
@@ -56,10 +59,11 @@ class Ring:
         self._stages, self._stage_bytes = parameters.sizes.stages, tile.stage_bytes(dtype)
         self.staging = self._start + self._stages * self._stage_bytes
         self._barriers = self.staging + tile.consumer_warps * STAGING_BYTES
+        self.table = self._barriers + BARRIER_BYTES
         self._stage, self._parity = Variable(constant(0, INT32)), Variable(constant(0, INT32))
 
-    def initialise(self, thread: Value, readers: Value) -> None:
-        ptx.init_ring_barriers(self._barriers, thread, MAX_STAGES, 1, readers)
+    def initialise(self, thread: Value, fillers: int, readers: Value) -> None:
+        ptx.init_ring_barriers(self._barriers, thread, MAX_STAGES, fillers, readers)
 
     @property
     def data(self) -> Value:

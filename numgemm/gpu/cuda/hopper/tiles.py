@@ -7,6 +7,7 @@ from typing import NamedTuple
 from numgemm.core.dtypes import BFLOAT16, FLOAT32, DType
 from numgemm.core.problems import B
 from numgemm.gpu.common.kernel import RESERVED_BYTES
+from numgemm.gpu.tiles.gathers import ROW_BYTES
 
 # Operands arrive in boxes of 64 lines. A line is one span of the 128-byte swizzle.
 BOX = 64
@@ -43,12 +44,16 @@ def depth(dtype: DType) -> int:
 class HopperTile(NamedTuple):
     """What one block computes at a time. Each 64 rows have a warpgroup of consumers.
 
-    Shared memory holds a ring of stages, each consumer warp's staging area, and the ring's barriers.
+    Shared memory holds a ring of stages, each consumer warp's staging area, the ring's barriers,
+    and the table of gathered rows.
     """
 
     rows: int
     columns: int
     max_residents: int  # blocks on one multiprocessor, which limits each thread's registers
+    finds_rows: bool = (
+        False  # whether a warpgroup of producers copies the rows of `a`, which lie in no matrix
+    )
 
     @property
     def consumer_warps(self) -> int:
@@ -67,7 +72,7 @@ class HopperTile(NamedTuple):
     @property
     def can_gather(self) -> bool:
         """Whether the consumers can read `a` themselves, element by element, where TMA cannot."""
-        return self.columns == BOX
+        return self.columns == BOX and not self.finds_rows
 
     @property
     def can_split(self) -> bool:
@@ -76,7 +81,7 @@ class HopperTile(NamedTuple):
 
     @property
     def threads(self) -> int:
-        return 32 * (self.consumer_warps + (4 if self.trades_registers else 1))
+        return 32 * (self.consumer_warps + (4 if self.trades_registers or self.finds_rows else 1))
 
     def offset(self, slot: int, part: int) -> int:
         """Where in a stage the boxes of `a` or `b` start."""
@@ -86,7 +91,8 @@ class HopperTile(NamedTuple):
         return parts(dtype) * (self.rows + self.columns) * LINE_BYTES
 
     def shared_bytes(self, dtype: DType, stages: int) -> int:
-        return stages * self.stage_bytes(dtype) + self.consumer_warps * STAGING_BYTES + BARRIER_BYTES
+        others = self.consumer_warps * STAGING_BYTES + BARRIER_BYTES + self.finds_rows * self.rows * ROW_BYTES
+        return stages * self.stage_bytes(dtype) + others
 
     def stages(self, dtype: DType, residents: int) -> int:
         room = MULTIPROCESSOR_BYTES // residents - RESERVED_BYTES - self.shared_bytes(dtype, 0)
@@ -95,8 +101,15 @@ class HopperTile(NamedTuple):
 
 LARGE, WIDE, MEDIUM = HopperTile(128, 256, 1), HopperTile(128, 192, 1), HopperTile(128, 128, 1)
 SMALL, TINY = HopperTile(64, 128, 2), HopperTile(64, 64, 3)
+# Many convolutions have 64 outputs. The producers take the registers of a third small block.
+_FINDING = tuple(
+    x._replace(finds_rows=True)
+    for x in (LARGE, WIDE, MEDIUM, HopperTile(128, 64, 1), SMALL, TINY._replace(max_residents=2))
+)
 
 
-def tiles_for(dtype: DType) -> tuple[HopperTile, ...]:
+def tiles_for(dtype: DType, finds_rows: bool = False) -> tuple[HopperTile, ...]:
+    if finds_rows:
+        return _FINDING
     # A float32 product keeps two sets of sums in registers and three parts in each stage.
     return (MEDIUM,) if dtype == FLOAT32 else (LARGE, WIDE, MEDIUM, SMALL, TINY)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from numgemm.core.formula import Formula
 from numgemm.core.strides import round_up
-from numgemm.gpu.common.arguments import Block
+from numgemm.gpu.common.arguments import Arguments, Block
 from numgemm.gpu.common.runs import VECTOR_BYTES
 from numgemm.gpu.matrix.weights.multiplier import Multiplier
 from numgemm.gpu.matrix.weights.scaling import OF_COLUMNS, OF_ROWS, Scaling
@@ -77,10 +77,11 @@ class Design:
     parts: int  # whose sum is each activation. They take turns, plane by plane
     epilogue: Formula
     slots: int
+    kind: type[Arguments] = Arguments
 
     @property
     def block(self) -> Block:
-        return Block(self.slots, len(WeightFields._fields), head=self.transport.head)
+        return Block(self.slots, len(WeightFields._fields) + self.kind.words, head=self.transport.head)
 
     @property
     def layout(self) -> Layout:

@@ -26,6 +26,7 @@ from numgemm.core.problems import A, B, Problem, Product
 from numgemm.core.strides import ceil_div
 from numgemm.gpu.common.commands import Grid, Launch
 from numgemm.gpu.common.family import Machine
+from numgemm.gpu.common.gathering import gathering_of
 from numgemm.gpu.common.kernel import DeviceLimits
 from numgemm.gpu.common.packing import LAYOUTS
 from numgemm.gpu.common.repack import CONVERSIONS, Lines, Repack
@@ -54,12 +55,23 @@ class WeightProducts(ProductFamily[WeightKernel]):
     choices: tuple[tuple[WeightTile, Transport, tuple[Multiplier, ...]], ...]
 
     def kernels(self, problem: Problem, limits: DeviceLimits) -> Iterator[WeightKernel]:
-        if not isinstance(problem, Product) or not (scaling := _scaling(problem)):
+        if (
+            not isinstance(problem, Product)
+            or gathering_of(problem).has_windows
+            or not (scaling := _scaling(problem))
+        ):
             return
         target, parts = _parts_of(problem.dtypes[A])
         as_byte = INT8 if problem.dtypes[B] in SIGNED else UINT8
         types = (FLOAT32, target, target) if target in HALVES else (INT32, as_byte, target)
-        fixed = scaling, _piece(problem), parts, problem.epilogue, len(problem.dtypes)
+        fixed = (
+            scaling,
+            _piece(problem),
+            parts,
+            problem.epilogue,
+            len(problem.dtypes),
+            gathering_of(problem).kind,
+        )
         for tile, transport, multipliers in self.choices:
             multiplier = next((x for x in multipliers if x.instruction.types == types), None)
             if multiplier and (
@@ -74,9 +86,15 @@ class WeightProducts(ProductFamily[WeightKernel]):
         if not (kernels := [*self.kernels(problem, limits)]):
             return None
         factors, can_read = self.factors(problem), kernels[0].transport.can_read
-        copies = [x.converts or not (y and can_read(x)) for x, y in zip(factors, aligned, strict=True)]
+        copies = [
+            x.converts or bool(x.gathering) or not (y and can_read(x))
+            for x, y in zip(factors, aligned, strict=True)
+        ]
         route = routes.choose(problem, kernels, limits, [*itertools.compress(factors, copies)])
         return route._replace(copies=copies) if route else None
+
+    def rows_of(self, choice: WeightKernel) -> int:
+        return choice.tile.rows
 
     def multiply(self, machine: Machine, problem: Product, route: WeightRoute, a: Lines, b: Lines) -> Launch:
         kernel, tile, k = route.choice, route.choice.tile, problem.k
@@ -89,7 +107,8 @@ class WeightProducts(ProductFamily[WeightKernel]):
 
         def into(result: Product, share_stride: int) -> Launch:
             loaded = machine.load(dataclasses.replace(kernel, epilogue=result.epilogue))
-            fields = WeightFields(k, sizes[0], sizes[1], shares, share, share_stride, ratio)
+            own = WeightFields(k, sizes[0], sizes[1], shares, share, share_stride, ratio)
+            fields = *own, *gathering_of(problem).words
             sides = [(a, kernel.layout.a), (b, kernel.layout.b)]
             command = kernel.transport.command(loaded, grid, kernel.block, fields, result, sides)
             return Launch(name + f", K in {shares} parts" * (cluster > 1), [command])
@@ -103,12 +122,12 @@ class WeightProducts(ProductFamily[WeightKernel]):
         for layout in LAYOUTS:
             for kernel in self.kernels(problem._replace(b_layout=layout), machine.limits):
                 machine.load(kernel)
-                if not kernel.transport.clusters:
+                if not kernel.transport.clusters and not problem.gathering:
                     # A K of two steps has two shares, which load their own kernels.
                     halves = problem._replace(k=2 * kernel.tile.step)
                     self.launch(machine, halves, WeightRoute(kernel, 2))
                 for x in self.factors(problem):
-                    machine.load(Repack(x.dtype, x.converts))
+                    machine.load(Repack.of(x))
 
 
 def _parts_of(dtype: DType) -> tuple[DType, int]:

@@ -15,7 +15,7 @@ from numgemm.codegen.values import Value, constant, minimum
 from numgemm.core.dtypes import BOOL, BY_NAME, INT32, INT64, UINT8
 from numgemm.core.problems import A, B
 from numgemm.core.strides import ceil_div
-from numgemm.gpu.common.arguments import Arguments, divide
+from numgemm.gpu.common.arguments import COLUMNS, ROWS, Arguments, divide
 from numgemm.gpu.common.kernel import GpuTarget, Kernel, Needs
 from numgemm.gpu.common.runs import VECTOR_BYTES, scalars
 from numgemm.gpu.matrix.weights.design import Design, WeightFields
@@ -42,14 +42,16 @@ class WeightKernel(Design, Kernel):
         return self.transport.adapt(needs)
 
     def emit(self, gpu: GpuTarget) -> None:
-        self.transport.run(_WeightGroup(self, gpu).course())
+        arguments = self.kind(gpu, self.block, INT32)
+        index = cast(gpu.group(), INT32) // WeightFields(*arguments.fields()).shares
+        with arguments.if_needed(index, self.tile.columns):
+            self.transport.run(_WeightGroup(self, gpu, arguments).course())
 
 
 class _WeightGroup:
-    def __init__(self, kernel: WeightKernel, gpu: GpuTarget) -> None:
+    def __init__(self, kernel: WeightKernel, gpu: GpuTarget, arguments: Arguments) -> None:
         self._kernel, self._gpu, self._tile, self._layout = kernel, gpu, kernel.tile, kernel.layout
-        self._scaling = kernel.scaling
-        self._arguments = arguments = Arguments(gpu, kernel.block, INT32)
+        self._scaling, self._arguments = kernel.scaling, arguments
         tile, self._fields = kernel.tile, WeightFields(*arguments.fields())
         index, self._share = divide(cast(gpu.group(), INT32), self._fields.shares)
         self._place = banded_place(arguments, index, tile, _BAND)
@@ -68,13 +70,15 @@ class _WeightGroup:
             (B, OF_COLUMNS, layout.b, layout.of_columns, fields.b_bytes),
         ):
             matrix, lines = self._place.lines(slot, slot, addresses[slot])
+            if slot == A:  # Picked rows have been copied, in the order of the tiles.
+                matrix = arguments.matrix(A, addresses[A]).below(self._place.top)
             skipped, own = (x * (sheet.chunks * VECTOR_BYTES) for x in (start // tile.step, steps))
             source = MatrixSource(
                 UINT8, minimum(size - skipped, own), constant(1), constant(True, BOOL),
                 matrix.address + cast(skipped, INT64), matrix.row_stride, lines,
             )  # fmt: skip
             corner = skipped, self._place.top if slot == A else self._place.left, addresses[slot]
-            windows.append(Window(sheet, source, corner))
+            windows.append(Window(sheet, source, corner, arguments.size(ROWS if slot == A else COLUMNS)))
             terms = {
                 term: (self._place.lines(slot, term, addresses[term])[0], dtype)
                 for term, dtype in scaling.slots(side).items()

@@ -115,5 +115,8 @@ def _times(problem: Product, kernel: WeightKernel, tiles: int, units: int) -> It
             adding = ticks(_LAUNCH_TIME) + scratch * ticks(2 * _BYTE_TIME / units)
         time = ceil_div(tiles * shares, usable) * ticks(group) + adding + once
         if shares == 1:
-            ruled_out = is_full * time
-        yield time if shares == 1 else time + ruled_out
+            whole, ruled_out = time, is_full * time
+        if shares == 1 or kernel.transport.clusters or not problem.gathering:
+            yield time if shares == 1 else time + ruled_out
+        else:
+            yield whole  # Picked rows have no place in the shares' scratch.

@@ -34,6 +34,7 @@ class Window(NamedTuple):
     sheet: Sheet
     source: MatrixSource  # of its bytes
     corner: tuple[Value, Value, Value]  # for TMA: its first byte and line, and what stands for its matrix
+    lines: Value  # of the whole factor
 
 
 class Ending:

@@ -35,7 +35,7 @@ class BoxCopies:
     def __init__(self, course: Course, fillers: int, readers: int = 1) -> None:
         self._course, gpu = course, course.gpu
         self._barriers = shared_start(gpu) + course.stages * course.stage_bytes
-        a, b = (minimum(x.corner[1] + x.source.lines, x.sheet.lines) * x.sheet.chunks for x in course.windows)
+        a, b = (minimum(x.lines, x.sheet.lines) * x.sheet.chunks for x in course.windows)
         self._step_bytes = (a + b) * VECTOR_BYTES
         self.warp = ptx.uniform(gpu.thread() >> 5)
         ptx.init_ring_barriers(self._barriers, gpu.thread(), course.stages, fillers, readers)
@@ -62,7 +62,7 @@ class BoxCopies:
         course, shared = self._course, shared_start(self._course.gpu) + self.stage(step)
         with when(ptx.is_elected()):
             ptx.expect_bytes(self.filled(step), self._step_bytes)
-            for slot, (sheet, _, (first, line, matrix)) in reversed(list(enumerate(course.windows, A))):
+            for slot, (sheet, _, (first, line, matrix), _) in reversed(list(enumerate(course.windows, A))):
                 first += step * (sheet.chunks * VECTOR_BYTES)
                 for byte in range(0, sheet.chunks * VECTOR_BYTES, sheet.span * VECTOR_BYTES):
                     at = first + byte, line, cast(matrix, INT32)

@@ -1,0 +1,245 @@
+"""Convolutions in narrow groups, depthwise ones among them, whose threads and vectors run along the channels.
+
+A thread sums a strip: a run of channels, in a few windows that follow one another along the last axis of
+space. Those share their weights, and where they overlap also what they read of `a`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import operator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from numgemm.codegen.control import loop, when
+from numgemm.codegen.convert import cast
+from numgemm.codegen.values import Value, constant, minimum, multiply_add, select
+from numgemm.core.dtypes import INT32, INT64, UINT32, DType, raw_type
+from numgemm.core.formula import Formula, loaded_slots
+from numgemm.core.problems import OUT, A, B, Convolution, Problem, Product, Slide
+from numgemm.core.strides import ceil_div
+from numgemm.gpu.common.arguments import COLUMNS, ROWS, Block, divide
+from numgemm.gpu.common.commands import Grid, Launch, by_alignment
+from numgemm.gpu.common.family import Machine, floor_power_of_two
+from numgemm.gpu.common.gathering import MOST_FOR_TILES, gathering_of, load_run
+from numgemm.gpu.common.kernel import DeviceLimits, GpuTarget, Kernel, Needs
+from numgemm.gpu.common.repack import Lines, Repack, after_copies
+from numgemm.gpu.common.runs import Run, from_words, vector_bytes
+from numgemm.gpu.portable.factors import Sums
+from numgemm.gpu.tiles import windows
+from numgemm.gpu.tiles.schedules import in_bands
+
+_MOST_OUTPUTS = 32  # of a group. More fill half of a portable tile
+_THREADS = 128
+_MOST_ABREAST = 16  # threads along the channels. The others of a group lie below them, and share rows of `a`
+
+
+class Strip(NamedTuple):
+    windows: int
+    lanes: int
+    taps: int = 1  # along the last axis, that are taken together
+    step: int = 1  # from what one window reads to what the next does, in loads
+    is_one_group: bool = False  # whether the lanes are outputs of one group, or else groups
+
+
+class _Fields(NamedTuple):
+    threads: Any
+    abreast: Any
+    height: Any  # the threads of a group that lie one below the other
+    downs: Any  # lines of windows
+    strips: Any  # in each
+    blocks: Any  # of threads abreast, in all the channels
+    others: Any  # the size of the axis that the lanes do not run along: the outputs, or else the groups
+    outer_taps: Any
+    channels: Any
+    taps: Any  # From here on they describe the last slide.
+    step: Any
+    dilation: Any
+    before: Any
+    size: Any
+    gap: Any  # between loads
+    stride: Any
+    channel_stride: Any
+
+
+@dataclass(frozen=True)
+class ChannelKernel(Kernel):
+    """Its rows are the windows of one line, and its columns the lanes' axis. Its windows are whole lines."""
+
+    kind: type[windows.Windows]
+    types: tuple[DType, DType, DType]  # of the sums, `a` and `b`
+    epilogue: Formula
+    slots: int
+    strip: Strip
+    threads: int
+
+    @property
+    def block(self) -> Block:
+        return Block(self.slots, len(_Fields._fields) + self.kind.words)
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(self.threads, self.block.size([self.epilogue]), (self.epilogue,), starts_early=True)
+
+    def emit(self, gpu: GpuTarget) -> None:
+        arguments, strip = self.kind(gpu, self.block, INT32), self.strip
+        fields, index = _Fields(*arguments.fields()), cast(gpu.group(), INT32) * self.threads + gpu.thread()
+        rest, run = divide(minimum(index, fields.threads - 1), fields.abreast)
+        down, across = in_bands(rest, fields.downs, fields.strips * fields.blocks, fields.height)
+        across, block = divide(across, fields.blocks)
+        other, column = divide((block * fields.abreast + run) * strip.lanes, arguments.size(COLUMNS))
+        matrix, first = down * fields.others + other, across * strip.windows
+        matrices, _ = arguments.locate(matrix, [OUT, A, B, *loaded_slots(self.epilogue)])
+        gpu.await_earlier_kernels()
+        gpu.let_next_kernel_start()
+        with when(index < fields.threads):
+            sums = self._sum(arguments, matrices, matrix, first, column)
+            for row in loop(constant(0, INT32), minimum(arguments.size(ROWS) - first, strip.windows)):
+                place = Run(arguments, matrices, first + row, column, strip.lanes)
+                place.store_result(self.epilogue, sums.run(row, strip.lanes))
+
+    def _sum(
+        self,
+        arguments: windows.Windows,
+        matrices: dict[int, Value],
+        matrix: Value,
+        first: Value,
+        column: Value,
+    ) -> Sums:
+        strip, (dtype, a, b), zero = self.strip, self.types, constant(0, INT32)
+        fields, wide = _Fields(*arguments.fields()), _Fields(*self.kind(arguments.gpu, self.block).fields())
+        line = arguments.window(arguments.matrix(A, matrices[A]).at(zero, column))
+        weights, fill = arguments.matrix(B, matrices[B]), arguments.fill(matrix, a)
+        sums, a_lanes = Sums(strip.windows, strip.lanes, dtype), 1 if strip.is_one_group else strip.lanes
+        last = (strip.windows - 1) * strip.step  # the last window's first load
+
+        def add(start: Value, size: Value, x: Value, k: Value, left: Value) -> None:
+            """Some taps of one channel. Every load starts before any sum waits."""
+            inputs = []
+            for index in range(last + strip.taps):
+                at = (x + fields.gap * index).view(UINT32)
+                is_inside = (at < size.view(UINT32)) & (left > max(index - last, 0))
+                inputs.append(load_run(start + cast(at, INT64) * wide.stride, is_inside, fill, a_lanes))
+            places = (weights.at(k + fields.channels * tap, column) for tap in range(strip.taps))
+            stored = [
+                load_run(at, left > tap, constant(0, raw_type(b)), strip.lanes)
+                for tap, at in enumerate(places)
+            ]
+            read = functools.cache(lambda index: [cast(x, dtype) for x in from_words(inputs[index], a)])
+            with contextlib.ExitStack() as taken:
+                for tap, words in enumerate(stored):
+                    taken.enter_context(when(left > tap))
+                    for lane, weight in enumerate(from_words(words, b)):
+                        for window, cell in enumerate(sums.cells[lane :: strip.lanes]):
+                            element = read(window * strip.step + tap)[lane % a_lanes]
+                            cell.value = multiply_add(element, cast(weight, dtype), cell.value)
+
+        for outer in loop(zero, fields.outer_taps):
+            start, is_inside = arguments.tap(outer, fields.outer_taps).find(line)
+            for channel in loop(zero, fields.channels):
+                for tap in loop(zero, fields.taps, strip.taps):
+                    add(
+                        start + cast(channel, INT64) * wide.channel_stride,
+                        select(is_inside, fields.size, 0),
+                        first * fields.step + tap * fields.dilation - fields.before,
+                        (outer * fields.taps + tap) * fields.channels + channel,
+                        fields.taps - tap,
+                    )
+        return sums
+
+
+def _strips(problem: Convolution, limits: DeviceLimits) -> list[Strip]:
+    """With single lanes, with lanes that are groups, and with lanes that are outputs."""
+    last, size = problem.slides[-1], problem.product.accumulator.itemsize
+    count, taps = (4, 3) if limits.is_lean or not limits.is_gpu else (8, 7)
+    strip = Strip(count, 1)
+    if last.dilation == 1 and last.step <= 2:
+        strip = Strip(count // int(last.step), 1, taps, int(last.step))
+    wide = strip._replace(lanes=16 // size)
+    return [strip, wide, wide._replace(is_one_group=True)] if limits.is_gpu else [strip] * 3
+
+
+def _kernel(problem: Convolution, strip: Strip, limits: DeviceLimits) -> ChannelKernel:
+    product, kind = problem.product, windows.FilledWindows if problem.is_filled else windows.Windows
+    types, threads = (
+        (product.accumulator, *product.dtypes[A : B + 1]),
+        floor_power_of_two(min(_THREADS, limits.threads)),
+    )
+    return ChannelKernel(kind, types, product.epilogue, len(product.dtypes), strip, threads)  # type: ignore[arg-type]
+
+
+def _in_groups(problem: Problem) -> Convolution | None:
+    """If it is a convolution in groups whose elements need no decoding."""
+    if not isinstance(problem, Product) or problem.a_decode or problem.b_decode or problem.group_sum:
+        return None
+    gathering = gathering_of(problem)
+    return gathering.origin if gathering.has_windows and gathering.origin.slides[0].windows > 1 else None
+
+
+def prepare_all(machine: Machine, problem: Problem) -> None:
+    if convolution := _in_groups(problem):
+        machine.load(Repack(convolution.product.dtypes[B]))
+        for strip in _strips(convolution, machine.limits):
+            machine.load(_kernel(convolution, strip, machine.limits))
+
+
+def prepare(machine: Machine, problem: Problem) -> Launch | None:
+    if not (convolution := _in_groups(problem)):
+        return None
+    product, last = convolution.product, convolution.slides[-1]
+    is_small = windows.is_small(convolution) and math.prod(product.shape) < 4 * MOST_FOR_TILES
+    if not is_small or product.n > _MOST_OUTPUTS or product.m % last.windows or not product.k:
+        return None
+    return by_alignment(functools.partial(_launch, machine, convolution))
+
+
+def _launch(machine: Machine, problem: Convolution, is_a_aligned: bool, is_b_aligned: bool) -> Launch:
+    product, (*outer, last), channels = problem.product, problem.slides, problem.channels
+    (groups, *batch), n, a, b = product.batch, product.n, product.dtypes[A], product.dtypes[B]
+    single, of_groups, of_outputs = _strips(problem, machine.limits)
+    strip, moves = single, functools.reduce(operator.or_, [x.stride for x in problem.slides[1:]])
+    if n % of_outputs.lanes == 0:
+        strip = of_outputs
+    elif is_a_aligned and outer[0].stride == a.itemsize and groups % of_groups.lanes == 0 and channels == 1:
+        strip = single if moves % vector_bytes(a, of_groups.lanes) else of_groups
+    others, columns = (groups, n) if strip.is_one_group else (n, groups)
+
+    strides = []
+    for slot, (of_group, *steps, row, column) in enumerate(product.strides):
+        line = 0 if slot == B else row * last.windows
+        if slot == A:  # It counts lines here.
+            of_group, steps, line, row, column = (
+                of_group // last.windows,
+                [x // last.windows for x in steps],
+                1,
+                0,
+                0,
+            )
+        other, along = (of_group, column) if strip.is_one_group else (column, of_group)
+        strides.append((*steps, line, other, row, along))
+    # The weights are few. Unless their lanes lie side by side, they are copied so.
+    *_, other, row, along = strides[B]
+    weights = Lines(b, (others,), product.k, columns, (other,), row, along)
+    is_whole = along == b.itemsize and (other | row) % vector_bytes(b, strip.lanes) == 0
+    copies = {} if is_whole and (is_b_aligned or strip.lanes == 1) else {B: weights}
+    if copies:
+        copy = weights.copied()
+        strides[B] = (*strides[B][:-3], *copy.batch_strides, copy.line_stride, copy.k_stride)
+
+    kernel, runs = _kernel(problem, strip, machine.limits), others * columns // strip.lanes
+    is_dense = abs(problem.channel_stride) <= abs(last.stride) and abs(outer[0].stride) <= abs(last.stride)
+    abreast = math.gcd(runs, min(_MOST_ABREAST, kernel.threads)) if is_dense or not last.stride else 1
+    shape = (*batch, product.m // last.windows, others, last.windows, columns)
+    downs, strips = math.prod(shape[:-3]), ceil_div(last.windows, strip.windows)
+    fields = _Fields(
+        downs * strips * runs, abreast, kernel.threads // abreast, downs, strips, runs // abreast, others,
+        math.prod(x.taps for x in outer), channels, last.taps, last.step, last.dilation, last.before,
+        last.size, 1 if strip.taps > 1 else last.step, last.stride, problem.channel_stride,
+    )  # fmt: skip
+    lines = windows.gathering(problem._replace(slides=(*outer, Slide(1, 1, 0)), channels=1))
+    grid = Grid(ceil_div(fields.threads, kernel.threads))
+    command = kernel.block.command(machine.load(kernel), grid, (*fields, *lines.words), shape, strides)
+    name = f"{machine.device} portable channels {strip.windows}x{strip.lanes}"
+    return after_copies(machine, copies, Launch(name, [command]))
