@@ -4,7 +4,19 @@
 """
 
 from .library import LIBRARY_VARIABLE, Unimplemented, version
-from .primitives import Accumulate, Binary, Blocked, Eltwise, Prelu, Primitive, binary, matmul, reorder, sum
+from .primitives import (
+    Accumulate,
+    Binary,
+    Blocked,
+    Eltwise,
+    Prelu,
+    Primitive,
+    binary,
+    conv,
+    matmul,
+    reorder,
+    sum,
+)
 
 __all__ = [
     "LIBRARY_VARIABLE",
@@ -16,6 +28,7 @@ __all__ = [
     "Primitive",
     "Unimplemented",
     "binary",
+    "conv",
     "matmul",
     "reorder",
     "sum",

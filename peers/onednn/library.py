@@ -35,6 +35,9 @@ BINARY_ALGORITHMS = {
     op: code for code, op in enumerate("add mul max min div sub ge gt le lt eq ne".split(), start=0x1FFF0)
 }
 
+FORWARD_INFERENCE = 96
+CONVOLUTION_DIRECT = 1
+
 ARG_SRC = 1
 ARG_SRC_1 = 2
 ARG_DST = 17

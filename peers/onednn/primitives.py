@@ -1,4 +1,4 @@
-"""oneDNN's matmul, binary, sum and reorder, bound to NumPy arrays.
+"""oneDNN's matmul, convolution, binary, sum and reorder, bound to NumPy arrays.
 
 Each function makes a `Primitive`; calling that computes into ``out``. All arrays of one primitive have
 the same rank, but for scales and zero points, which are scalars or broadcast against their operand.
@@ -100,14 +100,19 @@ class _Attributes:
                 self.arguments[slot | c.ARG_WEIGHTS] = _memory(slope)
                 c.call("post_ops_append_prelu", chain, _mask(slope.shape, slope.ndim))
 
-    def quantize(self, argument: int, rank: int, scale: Any, zero_point: Any = None) -> None:
+    def quantize(self, argument: int, rank: int, scale: Any, zero_point: Any = None, mask: int = 0) -> None:
         for kind, slot, values, dtype in [
             ("scales", c.ARG_SCALES, scale, np.float32),
             ("zero_points", c.ARG_ZERO_POINTS, zero_point, np.int32),
         ]:
             if values is not None:
                 values = np.asarray(values, dtype)
-                c.call(f"primitive_attr_set_{kind}_mask", self.handle, argument, _mask(values.shape, rank))
+                c.call(
+                    f"primitive_attr_set_{kind}_mask",
+                    self.handle,
+                    argument,
+                    mask or _mask(values.shape, rank),
+                )
                 self.arguments[slot | argument] = _memory(values.ravel())
 
 
@@ -179,6 +184,52 @@ def matmul(
     if reorder_weights:
         layouts[c.ARG_WEIGHTS] = _tagged(b.shape, b.dtype, "any")
     descriptor = _descriptor("matmul", c.engine(), *layouts.values(), attributes.handle)
+    if reorder_weights:
+        arguments[c.ARG_WEIGHTS] = _reordered_weights(b, descriptor)
+    return Primitive(descriptor, arguments | attributes.arguments)
+
+
+def conv(
+    a: np.ndarray,
+    b: np.ndarray,
+    out: np.ndarray,
+    *,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+    bias: np.ndarray | None = None,
+    a_scale: float | None = None,
+    b_scale: np.ndarray | None = None,
+    out_scale: float | None = None,
+    a_zero_point: int | None = None,
+    post_ops: Sequence[PostOp] = (),
+    reorder_weights: bool = False,
+) -> Primitive:
+    """With numgemm's order of axes. `bias` and `b_scale` have a value for each output channel."""
+    rank, b = a.ndim - 2, np.moveaxis(b, (-1, -2), (0, 1))
+    b = b.reshape(groups, -1, *b.shape[1:]) if groups > 1 else b
+    attributes = _Attributes(post_ops)
+    attributes.quantize(c.ARG_SRC, 0, a_scale, a_zero_point)
+    if b_scale is not None:
+        by_output = b_scale.reshape(b.shape[: -1 - rank])
+        attributes.quantize(c.ARG_WEIGHTS, by_output.ndim, by_output, mask=2**by_output.ndim - 1)
+    attributes.quantize(c.ARG_DST, 0, out_scale)
+    arrays = {
+        c.ARG_SRC: np.moveaxis(a, -1, 1),
+        c.ARG_WEIGHTS: b,
+        c.ARG_BIAS: bias,
+        c.ARG_DST: np.moveaxis(out, -1, 1),
+    }
+    arguments = {slot: _memory(array) for slot, array in arrays.items() if array is not None}
+    layouts = dict.fromkeys(arrays) | {slot: memory.descriptor for slot, memory in arguments.items()}
+    if reorder_weights:
+        layouts[c.ARG_WEIGHTS] = _tagged(b.shape, b.dtype, "any")
+    # oneDNN counts the gaps between taps.
+    geometry = np.full(rank, stride), np.full(rank, dilation) - 1, *np.full((rank, 2), padding).T
+    kind = c.engine(), c.FORWARD_INFERENCE, c.CONVOLUTION_DIRECT
+    sizes = [c.Dims(*x.tolist()) for x in geometry]
+    descriptor = _descriptor("convolution_forward", *kind, *layouts.values(), *sizes, attributes.handle)
     if reorder_weights:
         arguments[c.ARG_WEIGHTS] = _reordered_weights(b, descriptor)
     return Primitive(descriptor, arguments | attributes.arguments)

@@ -37,9 +37,9 @@ def assert_agree(ours, theirs, exact=False):
 
 
 def compare(name, *arguments, shape, dtype="float32", old=None, exact=False, **options):
-    """`name` is "matmul", "binary" or "sum". `old` is what the result holds before the call."""
+    """`name` is "matmul", "conv", "binary" or "sum". `old` is what the result holds before the call."""
     ours, theirs = (poisoned(shape, dtype) if old is None else old.copy() for _ in range(2))
-    translated = dict(options)
+    translated = dict(options, reorder_weights=True) if name == "conv" else dict(options)
     if "post_ops" in options:
         translated["post_ops"] = [*map(_for_onednn, options["post_ops"])]
     try:
