@@ -51,6 +51,26 @@ def attention(m, dtype, mask=None):
     return call
 
 
+def convolution(shape, taps, outputs, dtype="bfloat16", **options):
+    def call(site):
+        b = site.array((taps, taps, shape[-1] // options.get("groups", 1), outputs), dtype)
+        ng.conv(site.array(shape, dtype), b, padding="same", **options)
+
+    return call
+
+
+def experts(tokens, chosen, matrices, k, n, dtype="bfloat16", weights=None, **options):
+    def call(site):
+        b = site.array((matrices, k, n), weights or dtype)
+        if weights:
+            b = ng.pack(ng.Quantized(b, site.array((matrices, k // 128, n)), None, 128))
+        ng.indexed_matmul(
+            site.array((tokens, 1, k), dtype), b, site.array((tokens, chosen), "int64"), **options
+        )
+
+    return call
+
+
 def lowered(lowering, *dtypes):
     return lambda site: run_now(site, lowering, *(site.array((9999,), dtype).array for dtype in dtypes))
 
@@ -61,6 +81,11 @@ FAMILIES = {
     "layer": _layer,
     "grouped": _grouped,
     "narrow_floats": _narrow_floats,
+    "windows": convolution((8, 64, 64, 256), 3, 256, "float32"),
+    "few_outputs": convolution((8, 64, 64, 256), 3, 3, "uint8", a_zero_point=3),
+    "depthwise": convolution((8, 64, 64, 96), 7, 96, groups=96, post_ops=["gelu"]),
+    "experts": experts(4096, 2, 8, 512, 512, "float32"),
+    "one_token": experts(1, 2, 8, 512, 512, weights="int4"),
     "binary": lambda site: ng.binary(
         "div", site.array((9,), "int8"), 3, x_scale=0.1, post_ops=["mish", "pow", _own]
     ),

@@ -12,6 +12,7 @@ import pytest
 import numgemm as ng
 from numgemm.gpu.portable import routes as shapes
 from tests import oracle
+from tests.gpu import gathering_checks
 from tests.gpu.devices import on_route
 from tests.harness import assert_same_bits, check_binary, check_matmul
 from tests.operands import factors, in_groups, place, poisoned, random, scales
@@ -167,3 +168,23 @@ def test_packing_keeps_every_value(gpu, dtype):
         packed = ng.pack(b, device=gpu.device)
         assert_same_bits(gpu.to_host(packed.unpack()), b)
         assert packed.nbytes <= shape[1] * (shape[0] * oracle.dtypes.bits(dtype) / 8 + 16)
+
+
+@routes("large", "direct", "small-split")
+def test_windows(gpu, route):
+    with on_route(route):
+        gathering_checks.check_windows(gpu, "float32")
+
+
+@routes("thin", "direct")
+def test_picks(gpu, route):
+    with on_route(route):
+        gathering_checks.check_fused_picks(gpu, "float32")
+
+
+def test_sorting_rows_by_their_index(gpu):
+    gathering_checks.check_sorting(gpu, "float32")
+
+
+def test_lanes_along_the_channels(gpu):
+    gathering_checks.check_channels(gpu, "float16")

@@ -20,7 +20,9 @@ def steer(patch, size, shares=1, copies=False):
 
     def choose(problem, instruction, tiles, limits, aligned):
         taken.append(tiles[size])
-        return routes.MatrixRoute(tiles[size], shares, (copies, copies and problem.b_layout is None))
+        return routes.MatrixRoute(
+            tiles[size], shares, (copies and not problem.gathering, copies and problem.b_layout is None)
+        )
 
     patch.setattr(routes, "choose", choose)
     return taken

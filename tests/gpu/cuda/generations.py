@@ -44,4 +44,4 @@ def assert_no_spills(kernel, capability, runs_on=None):
     pytest.importorskip("cuda.bindings")
     assert kernel.needs.local_bytes <= SHARED_BYTES[capability]
     report = compile_kernel(kernel, capability, runs_on).report
-    assert " 0 bytes stack frame, 0 bytes spill stores" in report and "serialized" not in report, kernel.tile
+    assert " 0 bytes stack frame, 0 bytes spill stores" in report and "serialized" not in report, report

@@ -29,6 +29,8 @@ FAMILY_KERNELS = {
     "Merge",
     "Gather",
     "Scan",
+    "Channel",
+    "Sorting",
 }
 HAS_FLOAT64 = {"pvc"}
 FLOAT32_MAD = r"\bmad .*:f\b"

@@ -17,7 +17,7 @@ from numgemm.gpu.matrix.weights.transport import Transport
 from numgemm.gpu.site import GpuSite
 from numgemm.gpu.sycl.sites import SyclSite
 from numgemm.gpu.sycl.target import SyclTarget
-from tests.gpu import devices, matrix_checks
+from tests.gpu import devices, gathering_checks, matrix_checks
 from tests.gpu.cuda import test_weights
 from tests.gpu.sycl.emulated_mma import EmulatedMma, any_in_warp
 from tests.harness import check_attention, check_matmul, tiers
@@ -77,6 +77,25 @@ def test_quantised_weights(gpu, tile, types, form):
             a[2, 0] = np.finfo("float32").max
         with test_weights.on_tile(tile):
             check_matmul(gpu, a, Packed(test_weights.weights(b, *form)))
+
+
+@pytest.mark.parametrize(("capability", "size"), [(AMPERE, 1), (TURING, 2)], ids=str)
+def test_gathered_rows(gpu, capability, size):
+    layers = [((2, 5, 7, 16), (3, 3), 40, {"padding": 1}), ((1, 9, 17, 3), (5, 7), 19, {"padding": "same"})]
+    for _ in matrix_checks.steered(size, [(2, False)]):
+        if capability == AMPERE:
+            gathering_checks.check_windows(gpu, "bfloat16", layers=layers)
+        gathering_checks.check_filled_windows(gpu, layers)
+    for _ in matrix_checks.steered(size, [(1, capability == TURING)]):
+        gathering_checks.check_picks(gpu, "float16", stacks=[(50, 2, 4, 80, 72), (5, 2, 9, 75, 37)])
+
+
+@pytest.mark.parametrize("capability", [AMPERE], ids=str)
+def test_quantised_picks(gpu):
+    with test_weights.on_tile(0):
+        gathering_checks.check_quantised_picks(
+            gpu, "int8", "uint4", 32, [(1, 2, 4, 96, 70), (20, 2, 4, 600, 37)]
+        )
 
 
 @pytest.mark.parametrize(("capability", "tile"), [(AMPERE, 3), (TURING, 2)], ids=str)

@@ -73,7 +73,7 @@ class Consumer:
 
     def _wait_until_filled(self) -> None:
         self._ring.wait_until_filled()
-        if self._tile.finds_rows and not __import__("os").environ.get("NG_NOFENCE"):
+        if self._tile.finds_rows:
             ptx.show_to_wgmma()
 
     def _multiply(self, variant: Wgmma) -> None:

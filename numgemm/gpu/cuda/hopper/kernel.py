@@ -27,9 +27,6 @@ from numgemm.gpu.cuda.hopper.ranges import Record
 from numgemm.gpu.cuda.hopper.schedule import Ring, Schedule
 from numgemm.gpu.cuda.hopper.tiles import HopperTile
 
-# Of a producer and a consumer, by whether the first finds rows. All 384 threads start with 168.
-_REGISTERS = {False: (40, 232), True: (56, 224)}
-
 
 @dataclass(frozen=True)
 class TensorCoreProduct(Kernel):
@@ -60,7 +57,7 @@ class TensorCoreProduct(Kernel):
 
         def produce() -> None:
             if tile.trades_registers:
-                ptx.set_registers(_REGISTERS[tile.finds_rows][0], grow=False)
+                ptx.set_registers(tile.registers[0], grow=False)
             with contextlib.nullcontext() if tile.finds_rows else when(schedule.warp == tile.consumer_warps):
                 Producer(parameters, schedule, ring, tile, dtype).run()
             with when(schedule.splits > 1):
@@ -68,7 +65,7 @@ class TensorCoreProduct(Kernel):
 
         def consume() -> None:
             if tile.trades_registers:
-                ptx.set_registers(_REGISTERS[tile.finds_rows][1], grow=True)
+                ptx.set_registers(tile.registers[1], grow=True)
             consumer = Consumer(parameters, schedule, ring, tile, variants(tile, *self.factors))
             for index in schedule.tiles():
                 sums = consumer.multiply(index)

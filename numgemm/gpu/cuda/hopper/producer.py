@@ -10,6 +10,7 @@ from numgemm.codegen.control import branch, loop, when
 from numgemm.codegen.values import Value, ValueLike, constant, select
 from numgemm.core.dtypes import BOOL, HALVES, DType
 from numgemm.core.problems import A, B
+from numgemm.core.strides import ceil_div
 from numgemm.gpu.common.gathering import Gathered
 from numgemm.gpu.common.runs import VECTOR_BYTES
 from numgemm.gpu.cuda import mma
@@ -24,7 +25,6 @@ from numgemm.gpu.tiles.sheets import BANK_CHUNKS, Sheet
 from numgemm.gpu.tiles.sources import ChunkCopier
 
 COPIERS = 128  # threads
-_AT_ONCE = 4  # rows whose places a copier has registers for
 
 
 @dataclass
@@ -62,8 +62,10 @@ class Producer:
         gpu, dtype, start = arguments.gpu, self.dtype, shared_start(arguments.gpu)
         table, thread = RowTable(arguments, ring.table - start), gpu.thread() % COPIERS
         sheet = Sheet(0, tile.rows, BANK_CHUNKS)
-        copier = ChunkCopier(gpu, mma.family((9, 0)).instructions[0], sheet, COPIERS, dtype, thread=thread)
-        parts = max(tile.rows * BANK_CHUNKS // (COPIERS * _AT_ONCE), 1)
+        instruction = mma.family((9, 0)).instructions[0]  # Any of them has `cp.async`.
+        copier = ChunkCopier(gpu, instruction, sheet, COPIERS, dtype, thread=thread)
+        at_once = 4 if tile.columns > 2 * BOX else 8  # rows that a copier has the registers for
+        parts = ceil_div(tile.rows * BANK_CHUNKS, COPIERS * at_once)
         only_copies = arguments.has_runs(VECTOR_BYTES) & constant(not arguments.is_filled, BOOL)
 
         def arrive_after_stores() -> None:
@@ -77,7 +79,7 @@ class Producer:
             table.write(place, tile.rows, thread, COPIERS)
             ptx.sync_first_threads(COPIERS)
             first, end = schedule.first_step * depth(dtype), self.parameters.sizes.k
-            feed = GatherFeed(copier, table, place.matrix, dtype, first, end, _AT_ONCE)
+            feed = GatherFeed(copier, table, place.matrix, dtype, first, end, at_once)
             for step in loop(schedule.first_step, schedule.end_step):
                 ring.wait_until_emptied()
                 with when(schedule.warp == tile.consumer_warps):
@@ -88,6 +90,7 @@ class Producer:
                 feed.land(ring.data - start)
                 branch(only_copies, lambda: ptx.arrive_after_copies(ring.filled, True), arrive_after_stores)
                 ring.advance()
+        instruction.await_copies(0)
 
     def _start_boxes(
         self, slots: Sequence[int], place: TilePlace, batches: Sequence[Value], step: Value, in_pairs: bool

@@ -62,7 +62,14 @@ class HopperTile(NamedTuple):
     @property
     def trades_registers(self) -> bool:
         """Whether the producer is a whole warpgroup, so that it can give its registers away."""
-        return self.rows > BOX
+        return self.rows > BOX or self.finds_rows
+
+    @property
+    def registers(self) -> tuple[int, int]:
+        """Of a producer and of a consumer, once they have traded. Each starts with 168, or 128 in 64 rows."""
+        if not self.finds_rows:
+            return 40, 232
+        return (56, 224) if self.columns > 2 * BOX else (88, 208 if self.rows > BOX else 168)
 
     @property
     def can_pair(self) -> bool:
@@ -81,7 +88,7 @@ class HopperTile(NamedTuple):
 
     @property
     def threads(self) -> int:
-        return 32 * (self.consumer_warps + (4 if self.trades_registers or self.finds_rows else 1))
+        return 32 * (self.consumer_warps + (4 if self.trades_registers else 1))
 
     def offset(self, slot: int, part: int) -> int:
         """Where in a stage the boxes of `a` or `b` start."""
@@ -110,6 +117,6 @@ _FINDING = tuple(
 
 def tiles_for(dtype: DType, finds_rows: bool = False) -> tuple[HopperTile, ...]:
     if finds_rows:
-        return _FINDING
+        return _FINDING[dtype.itemsize == 1 :]  # Beside the copiers, the largest spills in 8 bits.
     # A float32 product keeps two sets of sums in registers and three parts in each stage.
     return (MEDIUM,) if dtype == FLOAT32 else (LARGE, WIDE, MEDIUM, SMALL, TINY)

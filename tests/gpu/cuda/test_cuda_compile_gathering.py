@@ -1,0 +1,146 @@
+"""The routes and cubins of convolutions and indexed products, which need no GPU."""
+
+import re
+
+import pytest
+
+from numgemm.gpu.cuda import mma
+from numgemm.gpu.cuda.hopper import backend, tiles
+from numgemm.gpu.cuda.hopper import weights as hopper_weights
+from numgemm.gpu.site import GpuSite
+from tests.gpu.cuda.generations import Generation, assert_no_spills
+from tests.gpu.cuda.test_cuda_compile_hopper import assemble
+from tests.gpu.families import convolution, experts
+from tests.harness import tiers
+
+HOPPER = (9, 0)
+
+
+class WithTensorCores(Generation):
+    @property
+    def families(self):
+        own = mma.family(self.family), mma.weights(self.family)
+        if self.family == HOPPER:
+            own = backend.TensorCores(None), mma.beside_wgmma(), hopper_weights.family()
+        return *own, *GpuSite.families.fget(self)
+
+
+@pytest.fixture(autouse=True)
+def _clusters(monkeypatch):
+    monkeypatch.setattr(backend, "resident_clusters", lambda gpu, kernel, cluster: 132 // cluster)
+
+
+def called(capability, call):
+    call(site := WithTensorCores(capability, capability))
+    return site
+
+
+@pytest.mark.parametrize(
+    ("capability", "call", "route"),
+    [
+        (HOPPER, convolution((32, 56, 56, 64), 3, 64), r"wgmma \d+x64"),
+        (HOPPER, convolution((8, 64, 64, 512), 3, 512), "wgmma 128x256.*"),
+        (HOPPER, convolution((1, 7, 7, 512), 3, 512), r"wgmma \d+x64, K in \d parts"),
+        (HOPPER, convolution((32, 224, 224, 3), 7, 64, stride=2), r"wgmma \d+x64"),
+        (HOPPER, convolution((32, 14, 14, 1024), 3, 1024, groups=32), r"wgmma \d+x64"),
+        (HOPPER, convolution((32, 56, 56, 128), 3, 128, groups=32), "portable channels 8x4"),
+        (HOPPER, convolution((32, 56, 56, 96), 7, 96, groups=96), "portable channels 8x4"),
+        (HOPPER, convolution((32, 56, 56, 99), 3, 99, groups=99, stride=2), "portable channels 4x1"),
+        (HOPPER, convolution((32, 56, 56, 64), 3, 64, "float32"), r"portable tiled \d+x\d+"),
+        (HOPPER, convolution((1, 9, 9, 64), 3, 64, dilation=2**30), "portable direct 4x4.*"),
+        ((8, 0), convolution((8, 64, 64, 512), 3, 512), "mma 128x256"),
+        (HOPPER, experts(4096, 8, 128, 2048, 1536), r"wgmma 128x\d+, rows sorted by index"),
+        (HOPPER, experts(16, 8, 128, 2048, 1536), r"wgmma 64x\d+, rows sorted by index"),
+        (HOPPER, experts(16, 8, 128, 2048, 1536, weights="int4"), r"weights 8x64, a repacked, rows .*"),
+        (HOPPER, experts(1, 8, 128, 2048, 1536, "float32"), r"portable direct \dx4, rows .*"),
+        ((8, 0), experts(1, 8, 128, 2048, 1536), "mma 16x64, rows sorted by index"),
+    ],
+)
+def test_routes(capability, call, route):
+    assert re.fullmatch(rf"recorder (sm_\w+ )?{route}", called(capability, call).launch.implementation)
+
+
+def test_a_convolution_needs_no_scratch_and_few_rows_are_sorted_in_one_launch():
+    for call in (convolution((32, 56, 56, 64), 3, 64), convolution((32, 224, 224, 3), 7, 64, stride=2)):
+        assert called(HOPPER, call).launch.scratch_bytes == 0
+    assert [len(called(HOPPER, experts(x, 8, 128, 256, 256)).launch.commands) for x in (16, 4096)] == [2, 5]
+
+
+@pytest.mark.parametrize("capability", [(8, 0), HOPPER], ids=str)
+@pytest.mark.parametrize(
+    "calls",
+    [
+        [
+            convolution((n, size, size, c), 3, o)
+            for n, size in [(1, 4), (32, 56)]
+            for c, o in [(3, 64), (512, 512), (64, 3)]
+        ],
+        [
+            convolution((2, 9, 9, c), w, o, groups=12)
+            for w in (3, 7)
+            for c, o in [(12, 12), (48, 48), (24, 36), (768, 768)]
+        ],
+        *(
+            [experts(x, 2, 8, 512, n, weights=w) for x in (1, 50, 9000) for n in (3, 2048)]
+            for w in (None, "int4")
+        ),
+    ],
+)
+def test_preparing_loads_the_kernels_of_other_sizes(capability, calls):
+    site = called(capability, calls[0])
+    site.prepare_all(site.problem)
+    for call in calls:
+        other = called(capability, call)
+        loaded = {command.loaded.kernel for command in other.launch.commands}
+        assert loaded <= set(site.kernels)
+
+
+FINDING = tiles.tiles_for(tiles.BFLOAT16, finds_rows=True)
+FUSED = {"post_ops": ["gelu"], "bias": 1.0}
+SAMPLES = {
+    "windows": convolution((8, 64, 64, 512), 3, 512, **FUSED),
+    "filled": convolution((8, 64, 64, 512), 3, 512, "uint8", a_zero_point=3, **FUSED),
+    "float8": convolution((8, 64, 64, 512), 3, 512, "float8_e4m3fn"),
+    "picks": experts(4096, 8, 128, 2048, 1536, **FUSED),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "tile"),
+    tiers(
+        [("windows", 0), ("filled", 4), ("picks", 0), ("picks", 5)],
+        exhaustive=[
+            (name, tile) for name in SAMPLES for tile in range(name in ("filled", "float8"), len(FINDING))
+        ],
+    ),
+)
+def test_wgmma_kernels_compile(name, tile):
+    (kernel,) = (x for x in called(HOPPER, SAMPLES[name]).kernels if hasattr(x, "factors"))
+    tile = FINDING[tile]
+    registers = assemble(backend.TensorCoreProduct(tile, *list(vars(kernel).values())[1:]))
+    producer, consumer = tile.registers
+    assert registers * tile.threads * tile.max_residents <= 2**16
+    assert registers * tile.threads == 32 * (4 * producer + tile.consumer_warps * consumer), (
+        "they would wait for ever"
+    )
+
+
+@pytest.mark.parametrize(
+    ("capability", "call"),
+    [
+        ((7, 5), convolution((8, 64, 64, 512), 3, 512, "float16")),
+        ((8, 0), SAMPLES["windows"]),
+        ((8, 6), SAMPLES["filled"]),
+        ((12, 0), SAMPLES["picks"]),
+        ((8, 0), experts(4096, 8, 128, 2048, 1536, weights="int4")),
+        (HOPPER, experts(4096, 8, 128, 2048, 1536, weights="int4")),
+        (HOPPER, experts(4, 8, 128, 2048, 1536, weights="int4")),
+        (HOPPER, convolution((8, 64, 64, 512), 3, 512, "float32")),
+        (HOPPER, convolution((8, 64, 64, 512), 3, 3, "float32")),
+        (HOPPER, convolution((32, 56, 56, 96), 7, 96, groups=96, **FUSED)),
+        ((7, 5), convolution((32, 56, 56, 96), 3, 96, "float32", groups=24, stride=2)),
+    ],
+)
+def test_the_other_kernels_compile_without_spills(capability, call):
+    for command in called(capability, call).launch.commands:
+        assert_no_spills(command.loaded.kernel, capability)
