@@ -149,6 +149,9 @@ def attention(
     mask: Any = None,
     causal: bool = False,
     scale: float | None = None,
+    window: Sequence[int | None] | None = None,
+    softcap: float | None = None,
+    sinks: Any = None,
     out_dtype: DTypeLike = None,
     out: Any = None,
     device: Device = None,
@@ -156,12 +159,15 @@ def attention(
     """`softmax(scale * q @ k.mT + mask) @ v`, without storing the scores. `scale` is 1 / sqrt(D) by default.
 
     `q` is `(..., H, M, D)`, `k` is `(..., G, N, D)` and `v` is `(..., G, N, E)`. Head h reads group
-    `h // (H // G)`. `mask` is bool, where true means attend, or a float that is added. `causal` lets
-    row i see keys up to `i + N - M`. A row that sees no key gives zeros.
+    `h // (H // G)`. `mask` is bool, where true means attend, or a float that is added. Row i stands at
+    `p = i + N - M`. `causal` lets it see keys up to p, and `window=(left, right)` those from `p - left` to
+    `p + right`, where None leaves a side open. A row that sees no key gives zeros.
+
+    `softcap=c` turns each scaled score into `c * tanh(score / c)`, before the mask. `sinks`, of shape `(H,)`,
+    is one more score for each head, which joins the softmax and has no value.
     """
-    return _attention(
-        out, q, k, v, mask, None if causal is False else by_value(causal), scale, out_dtype, device
-    )
+    is_causal = None if causal is False else by_value(causal)
+    return _attention(out, q, k, v, mask, is_causal, scale, window, softcap, sinks, out_dtype, device)
 
 
 @overload

@@ -76,6 +76,9 @@ class AttentionOptions(ResultOptions, total=False):
     mask: Any
     causal: bool
     scale: float | None
+    window: Sequence[int | None] | None
+    softcap: float | None
+    sinks: Any
 
 
 class BinaryOptions(ResultOptions, total=False):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -24,7 +25,7 @@ from numgemm.core.site import Site
 from numgemm.core.strides import Shape, Strides, dense
 from numgemm.cpu.sites import NUMPY, NumpySite
 from numgemm.graph.nodes import Node
-from numgemm.graph.terms import Scalar, hint, identity, settle
+from numgemm.graph.terms import Scalar, apply, hint, identity, settle
 from numgemm.graph.views import Sizes
 from numgemm.lowering import product, windows
 from numgemm.lowering.fused.routines import Routine
@@ -71,6 +72,7 @@ class _Rule(NamedTuple):
     device: int = -1  # its place among the arguments of `gather`
     on_host: tuple[int, ...] = ()  # the places of those that must be numbers there
     post_ops: int | None = None  # their place
+    counts: tuple[int, ...] = ()  # the places whose integers only the kernels read, and so no trace holds
 
 
 _RULES: dict[Any, _Rule] = {
@@ -80,7 +82,7 @@ _RULES: dict[Any, _Rule] = {
     top_k.gather: _Rule(
         "top_k", lambda x, shape: (*_product_shape(x.product, shape)[:-1], x.kept), 12, (14, 15), 10
     ),
-    attention.gather: _Rule("attention", _attention_shape, on_host=(5, 6)),
+    attention.gather: _Rule("attention", _attention_shape, on_host=(5, 6, 7, 8), counts=(6, 7, 8)),
     binary.gather: _Rule("binary", lambda x, shape: current().broadcast(*map(shape, x.operands)), post_ops=6),
     sum_op.gather: _Rule("sum", lambda x, shape: shape(x.operands[0])),
     contraction.gather_einsum: _Rule("einsum", _contraction_shape),
@@ -103,6 +105,20 @@ class _Slot(NamedTuple):
     """Stands for an array in a template."""
 
     number: int
+
+
+class _Count(int):
+    """Stands for an integer that may change. Unlike a small `int`, each is an object of its own."""
+
+    term: Scalar
+
+
+def _as_count(x: Any) -> Any:
+    if type(x) is not Number or type(hint(term := term_of(x))) is not int:
+        return x
+    settle(apply(operator.lt, term, 0))  # The checks look at its sign.
+    (count := _Count(term.hint)).term = term
+    return count
 
 
 class _PackedSlots(NamedTuple):
@@ -143,6 +159,8 @@ class _Template:
                 return settle(term)
             self.floats[id(own := float.fromhex(term.hint.hex()))] = term
             return own
+        if kind is _Count:
+            self.floats[id(x)] = x.term
         if kind is Weights:
             self.weights.append(x)
             return _PackedSlots(x._leaf.format, tuple(map(self._convert, x._parts)))
@@ -249,8 +267,12 @@ def call(gather: Any, given: Sequence[Any]) -> Any:
     if arguments[rule.device] is not None:
         site_named(arguments[rule.device], NUMPY)
     arguments[rule.device] = None
+    for place in rule.counts:
+        arguments[place] = tuple(x) if isinstance(x := arguments[place], tuple | list) else x
     for place in rule.on_host:
         arguments[place] = _on_host(arguments[place])
+    for place in rule.counts:
+        arguments[place] = mapped(_as_count, arguments[place])
     if rule.post_ops:
         arguments[rule.post_ops] = _traced_post_ops(arguments[rule.post_ops])
     if rule.name == "sum":

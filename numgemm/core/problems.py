@@ -104,6 +104,24 @@ class Rows(NamedTuple):
 
 
 QUERIES, KEYS, VALUES, MASK = 1, 2, 3, 4
+SCALE, CAP, INVERSE_CAP, LEFT, RIGHT = range(5)  # attention's numbers
+
+
+class AttentionForm(NamedTuple):
+    """Which of its optional parts an attention has."""
+
+    has_mask: bool = False
+    has_sinks: bool = False
+    is_capped: bool = False
+    is_windowed: bool = False
+
+    @property
+    def sinks_slot(self) -> int:
+        return MASK + self.has_mask
+
+    @property
+    def numbers(self) -> int:
+        return 1 + (RIGHT if self.is_windowed else INVERSE_CAP if self.is_capped else SCALE)
 
 
 class Attention(NamedTuple):
@@ -113,9 +131,13 @@ class Attention(NamedTuple):
     `(m, e)` for `out`, `(m, d)` for `q`, `(n, d)` for `k`, `(n, e)` for `v` and `(m, n)` for the mask, if
     there is one. An axis of size 1 has the stride 0. `n` and `d` may be 0, and no input overlaps `out`.
 
-    `scale` is number 0, of the type `working`, in which scores and sums are kept. A bool mask is true where
-    a row may attend. With `causal`, row i sees keys up to `i + n - m`. A row that sees no key gives zeros.
-    Keys and values that a bool mask hides from every row may hold anything.
+    Scores and sums are kept in the type `working`, as are the numbers but for the window's int64 sides. A cap
+    turns each scaled score into `cap * tanh(score / cap)`, before the mask. A bool mask is true where a row
+    may attend. Row i stands at `p = i + n - m`: with `causal` it sees keys up to p, and with a window those
+    from `p - left` to `p + right`. A head's sink, in the last slot, is one more score, which has no value.
+
+    A row that sees no key gives zeros. Keys and values that a bool mask hides from every row may hold
+    anything, and so may those that the window does.
     """
 
     batch: Shape
@@ -128,6 +150,11 @@ class Attention(NamedTuple):
     dtypes: tuple[DType, ...]
     strides: tuple[Strides, ...]
     causal: bool
+    form: AttentionForm
+
+    @property
+    def mask_type(self) -> DType | None:
+        return self.dtypes[MASK] if self.form.has_mask else None
 
 
 class Selection(NamedTuple):

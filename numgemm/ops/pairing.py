@@ -85,6 +85,7 @@ def attention(out: Any, q: Any, k: Any, v: Any, mask: Any, *rest: Any) -> Iterat
     yield Paired("k", k, (*batch, groups, "n", "d"))
     yield Paired("v", v, (*batch, groups, "n", "e"))
     yield Paired("mask", mask, (*batch, "heads", "m", "n"))
+    yield Paired("sinks", rest[4], ("heads",))
 
 
 def einsum(out: Any, text: str, operands: Sequence[Any], *rest: Any) -> Iterator[Paired]:

@@ -184,16 +184,29 @@ def _selection(problem, slots, numbers):
 
 
 def _attention(problem, slots, numbers):
-    batch, heads, m, n, d, e, working = problem[:7]
-    shapes = [(m, d), (n, d), (n, e), (m, n)][: len(problem.dtypes) - 1]
+    (batch, heads, m, n, d, e, working), form = problem[:7], problem.form
+    shapes = [(m, d), (n, d), (n, e), *[(m, n)] * form.has_mask, *[(m, 1)] * form.has_sinks]
     q, k, v, *masks = (slots.read(slot, (*batch, heads, *x)) for slot, x in enumerate(shapes, 1))
+    sinks = (
+        masks.pop().astype(working) if form.has_sinks else np.full((*batch, heads, m, 1), -np.inf, working)
+    )
     scores = q.astype(working) @ k.astype(working).swapaxes(-1, -2) * np.frombuffer(numbers, working, 1)
+    if form.is_capped:
+        cap = np.frombuffer(numbers, working, 1, 8)
+        scores = cap * np.tanh(scores / cap)
+    if form.is_windowed:
+        (left, right), ahead = (
+            np.frombuffer(numbers, np.int64, 2, 24),
+            np.arange(n) - np.arange(n - m, n)[:, None],
+        )
+        masks.append((-left <= ahead) & (ahead <= right))
     for mask in masks + [np.tri(m, n, n - m, bool)] * problem.causal:
         scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask
-    peak = scores.max(-1, keepdims=True, initial=-np.inf)
+    scores = np.concatenate([scores, sinks], -1)
+    peak = scores.max(-1, keepdims=True)
     powers = np.exp(scores - peak)
     weights = np.where(peak == -np.inf, 0, powers / powers.sum(-1, keepdims=True))
-    slots.write(slots.view(0, (*batch, heads, m, e)), weights @ v.astype(working))
+    slots.write(slots.view(0, (*batch, heads, m, e)), weights[..., :-1] @ v.astype(working))
 
 
 def _gather(problem, slots, numbers):

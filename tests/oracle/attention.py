@@ -18,7 +18,20 @@ def _for_each_head(x, q):
 
 
 @np.errstate(all="ignore")
-def attention(q, k, v, *, mask=None, causal=False, scale=None, out_dtype=None, out=None):
+def attention(
+    q,
+    k,
+    v,
+    *,
+    mask=None,
+    causal=False,
+    scale=None,
+    window=None,
+    softcap=None,
+    sinks=None,
+    out_dtype=None,
+    out=None,
+):
     dtype = dtypes.name_of(out.dtype if out is not None else out_dtype or q.dtype)
     types = {dtype, *(x.dtype.name for x in (q, k, v))}
     real = "float64" if any(dtypes.bits(name) == 64 for name in types) else "float32"
@@ -33,6 +46,9 @@ def attention(q, k, v, *, mask=None, causal=False, scale=None, out_dtype=None, o
     shape = (*np.broadcast_shapes(q.shape[:-2], k.shape[:-2], v.shape[:-2]), m, n)
     scores = np.broadcast_to(scale * (q @ k.swapaxes(-1, -2)), shape)
     slack = (_steps(d) + 2) * step * abs(scale) * (abs(q) @ abs(k).swapaxes(-1, -2))
+    if softcap is not None:
+        scores = float(softcap) * np.tanh(scores / float(softcap))
+        slack = np.minimum(slack, 2 * float(softcap)) + 6 * step * abs(scores)
     allowed = np.ones(shape, bool)
     if mask is not None and np.asarray(mask).dtype == bool:
         allowed &= mask
@@ -40,10 +56,22 @@ def attention(q, k, v, *, mask=None, causal=False, scale=None, out_dtype=None, o
         term = to_float64(to_float64(mask).astype(real))
         scores, slack = scores + term, slack + step * abs(term)
     v = np.where(allowed.any(-2)[..., None], v, 0.0)  # padding may hold anything
-    if causal:
-        allowed &= np.tri(m, n, n - m, dtype=bool)
+    left, right = window or (None, None)
+    ahead = np.arange(n) - np.arange(n - m, n)[:, None]
+    if left is not None:
+        allowed &= ahead >= -min(int(left), n)
+        v = np.where((np.arange(n) >= n - m - min(int(left), n))[:, None], v, 0.0)
+    if right is not None or causal:
+        allowed &= ahead <= (0 if causal else min(int(right), m))
     scores = np.where(allowed, scores, -np.inf)
     sees_none = (scores == -np.inf).all(-1, keepdims=True)
+    if sinks is not None:  # A sink is one more key, whose value is 0.
+        sinks = to_float64(to_float64(sinks).astype(real)).reshape(*shape[-3:-2], 1, 1)
+        scores, slack, allowed = (
+            np.concatenate([np.broadcast_to(x, shape), np.broadcast_to(last, (*shape[:-1], 1))], -1)
+            for x, last in [(scores, sinks), (slack, 2 * step * abs(sinks)), (allowed, True)]
+        )
+        v = np.concatenate([v, np.zeros((*v.shape[:-2], 1, v.shape[-1]))], -2)
     below = scores - np.where(sees_none, 0.0, scores.max(-1, keepdims=True, initial=-np.inf))
     weights = np.exp(below)
     weights /= np.where(sees_none, 1.0, weights.sum(-1, keepdims=True))

@@ -1,5 +1,6 @@
 """Work over rows, and attention, on an NVIDIA GPU, beside PyTorch."""
 
+import importlib
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -26,6 +27,9 @@ DECODINGS = {
     for n in (1000, 4096, 32_000)
     if batch == 1 or n == 1000
 }
+# Groups of the 32 heads, and D. Each row sees the last `WINDOW` of `TOKENS` keys.
+WINDOWS = {"8 groups": (8, 128), "32 groups": (32, 128), "8 groups, 64 wide": (8, 64)}
+WINDOW, TOKENS, SOFTCAP = 1024, 8192, 50.0
 
 
 def pair(expected: Any, ours: Callable, theirs: Callable, peers: frozenset[str]) -> Iterator[Contender]:
@@ -79,6 +83,39 @@ def attention(sizes: tuple, dtype: str, peers: frozenset[str]) -> Iterator[Conte
         yield replace(contender, repeats=len(caches))
 
 
+def windowed(groups: int, d: int, form: str, peers: frozenset[str]) -> Iterator[Contender]:
+    """The peer is compiled `flex_attention`, whose block mask is made beforehand."""
+    flex = importlib.import_module("torch.nn.attention.flex_attention")
+    q, (k, v) = normal(1, 32, TOKENS, d, dtype="bfloat16"), normal(2, 1, groups, TOKENS, d, dtype="bfloat16")
+
+    def sees(batch: Any, head: Any, row: Any, key: Any) -> Any:
+        return (key <= row) & (row - key < WINDOW)
+
+    def capped(score: Any, *place: Any) -> Any:
+        return SOFTCAP * (score / SOFTCAP).tanh() if form == "capped" else score
+
+    places = torch().arange(TOKENS, device="cuda")
+    mask = sees(0, 0, places[:, None], places)
+    options = {"mask": mask} if form == "as a mask" else {"window": (WINDOW - 1, 0)}
+    ours = partial(ng.attention, q, k, v, **options, softcap=SOFTCAP if form == "capped" else None)
+    theirs = partial(
+        torch().compile(flex.flex_attention, dynamic=False),
+        q,
+        k,
+        v,
+        score_mod=capped if form == "capped" else None,
+        block_mask=flex.create_block_mask(sees, None, None, TOKENS, TOKENS, device="cuda"),
+        enable_gqa=groups != 32,
+    )
+
+    def head(index: int) -> Any:
+        keys, values = (x[0, index * groups // 32].float() for x in (k, v))
+        scores = capped(q[0, index].float() @ keys.T / d**0.5)
+        return scores.masked_fill(~mask, -torch().inf).softmax(-1) @ values
+
+    return pair(torch().stack([*map(head, range(32))]), ours, theirs, peers)
+
+
 def growing_cache_seconds() -> float:
     """Each call has a length that none had before."""
     q, (k, v) = normal(32, 1, 128, dtype="bfloat16"), normal(2, 8, 2200, 128, dtype="bfloat16")
@@ -102,6 +139,14 @@ def cases() -> Iterator[Case | Probe]:
         yield cuda_case(
             "gpu-attention", f"decoding, {name}", partial(attention, sizes, "bfloat16"), target=0.8
         )
+    for name, sizes in WINDOWS.items():
+        for form in ("plain", "as a mask", "capped"):
+            yield cuda_case(
+                "gpu-attention",
+                f"a window of {WINDOW}, {name}, {form}",
+                partial(windowed, *sizes, form),
+                target=0.8 if form == "plain" else None,
+            )
     for name, (shape, axis) in {
         "one row": ((ELEMENTS,), -1),
         "rows of 197": ((ELEMENTS // 197, 197), -1),

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from numgemm.codegen.attention import can_overflow
 from numgemm.core import cache
 from numgemm.core.dtypes import BFLOAT16, BOOL, DType
-from numgemm.core.problems import KEYS, MASK, OUT, QUERIES, VALUES, Attention
+from numgemm.core.problems import KEYS, MASK, OUT, QUERIES, VALUES, Attention, AttentionForm
 from numgemm.core.strides import Strides, ceil_div, dense, round_up
 from numgemm.cpu.kernels.amx import TileState
 from numgemm.cpu.kernels.attention import masks, means, moves, products, softmax
@@ -57,16 +57,22 @@ class _Kit(NamedTuple):
 
 
 @cache.memoized
-def _kits(isa: InstructionSet, dtypes: tuple[DType, ...], working: DType) -> dict[int, _Kit]:
+def _kits(
+    isa: InstructionSet, dtypes: tuple[DType, ...], working: DType, form: AttentionForm
+) -> dict[int, _Kit]:
     """By the rows of a narrow panel, or 0. All are compiled at once, so that no new size has to wait."""
     threads.compile_runtime()
     lanes = isa.unit.bytes // working.itemsize
     panels = [Panel(isa.unit, working, rows) for rows in (0, *_NARROW_ROWS) if rows <= lanes]
-    return {panel.narrow_rows: _kit(isa, dtypes, panel) for panel in panels}
+    return {panel.narrow_rows: _kit(isa, dtypes, panel, form) for panel in panels}
 
 
-def _kit(isa: InstructionSet, dtypes: tuple[DType, ...], panel: Panel) -> _Kit:
-    (unit, working, _), (out, q, k, v, *mask), is_wide = panel, dtypes, not panel.narrow_rows
+def _kit(isa: InstructionSet, dtypes: tuple[DType, ...], panel: Panel, form: AttentionForm) -> _Kit:
+    (unit, working, _), (out, q, k, v, *mask), is_wide = (
+        panel,
+        dtypes[: form.sinks_slot],
+        not panel.narrow_rows,
+    )
     score_dot = choose_dot(isa, q, k, working, tiles=is_wide, along_k=not is_wide)
     # Weights are rounded to bfloat16 only if the result will be.
     value_dot = choose_dot(isa, v, out if is_wide and q == BFLOAT16 else working, working)
@@ -81,14 +87,21 @@ def _kit(isa: InstructionSet, dtypes: tuple[DType, ...], panel: Panel) -> _Kit:
         score = address(products.NarrowScores(unit, score_dot, panel, k))
         weigh = address(products.NarrowSums(unit, value_dot, panel, v))
     rounds_natively = out == BFLOAT16 and "avx512bf16" in choose_dot(isa, out, out, working).extensions
+    mending = means.MendRow(
+        unit, working, dtypes[: form.sinks_slot], AttentionForm(form.has_mask, is_capped=form.is_capped)
+    )
     pieces = {
         "score": score,
+        "cap": address(softmax.Cap(unit, panel)) if form.is_capped else 0,
         "weigh": weigh,
         "start": address(softmax.Start(unit, panel)),
         "softmax": address(softmax.Softmax(unit, panel, value_dot)),
         "divide": address(means.Divide(unit, panel)),
-        "mend_row": address(means.MendRow(unit, working, dtypes)) if can_overflow(working, v) else 0,
+        "mend_row": address(mending) if can_overflow(working, v) else 0,
         "merge": address(softmax.Merge(unit, panel)),
+        "join_sinks": address(means.JoinSinks(unit, panel, form.sinks_slot, dtypes[-1]))
+        if form.has_sinks
+        else 0,
         "load_queries": address(moves.LoadRows(unit, q, score_dot.a, working, True)),
         "transpose": address(moves.Transpose(unit, working)) if is_wide else 0,
         "store_rows": address(moves.StoreRows(unit, working, out, rounds_natively)),
@@ -132,12 +145,13 @@ def _layout(
     isa: InstructionSet,
     dtypes: tuple[DType, ...],
     working: DType,
+    form: AttentionForm,
     narrow_rows: int,
     sizes: tuple[int, int],
     lies: tuple[int, int],
     flags: tuple[bool, bool, bool],
 ) -> _Layout:
-    panel, score_dot, value_dot, staged_k, staged_v, pieces = _kits(isa, dtypes, working)[narrow_rows]
+    panel, score_dot, value_dot, staged_k, staged_v, pieces = _kits(isa, dtypes, working, form)[narrow_rows]
     (d, e), (causal, is_mask_shared, is_split), size = sizes, flags, working.itemsize
     k, v, unit, rows = dtypes[KEYS], dtypes[VALUES], isa.unit, panel.rows
     keys = _NARROW_BLOCK_KEYS if narrow_rows and d + e <= _NARROW_BLOCK_COLUMNS else _BLOCK_KEYS
@@ -152,7 +166,7 @@ def _layout(
     columns = sum_columns if narrow_rows else e
     key_pitch = odd_lines(depth * staged_k.itemsize)
     value_pitch = odd_lines((keys if turns else columns) * staged_v.itemsize)
-    has_mask = len(dtypes) > MASK
+    has_mask, adds_mask = form.has_mask, form.has_mask and dtypes[MASK] != BOOL
     buffers = (
         keys * panel.key_bytes,
         max(query_words, sum_columns, keys * has_mask) * panel.key_bytes,
@@ -171,7 +185,9 @@ def _layout(
         d=d,
         e=e,
         causal=causal,
-        adds_mask=has_mask and dtypes[MASK] != BOOL,
+        is_windowed=form.is_windowed,
+        adds_mask=adds_mask,
+        is_scaled=adds_mask or form.is_capped,
         is_mask_shared=is_mask_shared,
         is_split=is_split,
         lanes=panel.lanes,
@@ -213,13 +229,13 @@ def _layout(
 
 
 def prepare(isa: InstructionSet, tuning: Tuning, problem: Attention) -> Command:
-    batch, heads, m, n, d, e, working, dtypes, strides, causal = problem
+    batch, heads, m, n, d, e, working, dtypes, strides, causal, form = problem
     rows, items, lanes = heads * m, math.prod(batch), isa.unit.bytes // working.itemsize
     narrow_rows = 0 if rows > max(lanes * 3 // 4, 4) else min(rows if rows < 3 else 4, lanes)
     part = _part_keys(items * ceil_div(rows, 4 * lanes), n)
-    flags = causal, len(strides) > MASK and strides[MASK][-3:-1] == (0, 0), part < n
+    flags = causal, form.has_mask and strides[MASK][-3:-1] == (0, 0), part < n
     lies = _lie(strides[KEYS], dtypes[KEYS]), _lie(strides[VALUES], dtypes[VALUES])
-    layout = _layout(isa, dtypes, working, int(narrow_rows), (int(d), int(e)), lies, flags)
+    layout = _layout(isa, dtypes, working, form, int(narrow_rows), (int(d), int(e)), lies, flags)
     cycles = items * max(rows, 4) * (n + 16) * (d + e + 16) // layout.products_per_cycle
     divide = functools.partial(_divide, layout, problem, part)
     # Between a model's products, the keys come from memory, and take longer than the estimate.

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from numgemm.core.dtypes import DType
-from numgemm.core.problems import OUT, Attention, Problem
-from numgemm.core.strides import ceil_div, dense, round_up
-from numgemm.gpu.common.commands import SCRATCH, Grid, Launch, Place, command, slots
+from numgemm.core.dtypes import BOOL, UINT8, DType
+from numgemm.core.problems import MASK, OUT, Attention, Problem
+from numgemm.core.strides import Strides, ceil_div, dense, round_up
+from numgemm.gpu.common.commands import SCRATCH, Command, Grid, Launch, Place, command, slots
 from numgemm.gpu.common.family import Machine
 from numgemm.gpu.common.kernel import DeviceLimits
 from numgemm.gpu.common.runs import VECTOR_BYTES
@@ -16,10 +16,13 @@ from numgemm.gpu.portable.joining import JOINED, JoinKernel
 from numgemm.gpu.portable.softmax_tiles import AttentionKernel, AttentionTile
 from numgemm.gpu.tiles.heads import AttentionFields
 from numgemm.gpu.tiles.means import FIRST_MEAN
+from numgemm.gpu.tiles.survey import GROUP_KEYS, SurveyKernel, line_bytes
 
 _FEW_ROWS = 24  # up to which the thin tile wastes less
 _GROUPS_A_UNIT = 4
 _LEAST_STEPS = 2  # of a part
+_COUNTED_ROWS = 128  # Fewer rows take about as long, since they wait for their keys.
+_SURVEYED_SCORES = 2**16
 
 
 def _tiles(working: DType, limits: DeviceLimits) -> list[AttentionTile]:
@@ -32,8 +35,19 @@ def _tiles(working: DType, limits: DeviceLimits) -> list[AttentionTile]:
     return fitting if fitting and limits.is_gpu else [AttentionTile(8, 8, 2, lanes)]
 
 
+def slot_names(dtypes: tuple[DType, ...], working: DType, has_chart: bool) -> tuple[str, ...]:
+    return tuple(dtype.name for dtype in (*dtypes, *[UINT8] * has_chart, working))
+
+
 def _kernel(problem: Attention, tile: AttentionTile) -> AttentionKernel:
-    return AttentionKernel(tuple(dtype.name for dtype in (*problem.dtypes, problem.working)), tile)
+    names = slot_names(problem.dtypes, problem.working, problem.mask_type == BOOL)
+    return AttentionKernel(names, problem.form, tile)
+
+
+def is_worth_a_survey(problem: Attention, units: int, least_scores: int) -> bool:
+    """Whether each unit has so many scores to work out that one more kernel costs little beside them."""
+    rows = math.prod(problem.batch) * round_up(problem.heads * problem.m, _COUNTED_ROWS)
+    return problem.mask_type == BOOL and rows * problem.n >= units * least_scores
 
 
 def prepare_all(machine: Machine, problem: Problem) -> None:
@@ -41,6 +55,8 @@ def prepare_all(machine: Machine, problem: Problem) -> None:
         for tile in _tiles(problem.working, machine.limits):
             machine.load(_kernel(problem, tile))
         machine.load(JoinKernel(problem.working, problem.dtypes[OUT]))
+        if problem.mask_type == BOOL:
+            machine.load(SurveyKernel(problem.form.is_windowed))
 
 
 def prepare(machine: Machine, problem: Problem) -> Launch | None:
@@ -51,15 +67,25 @@ def prepare(machine: Machine, problem: Problem) -> Launch | None:
     groups = math.prod(problem.batch) * ceil_div(count, tile.rows) * ceil_div(problem.e, tile.columns)
     if 2 * groups <= _GROUPS_A_UNIT * limits.units:  # so that a cache that grows compiles nothing
         machine.load(JoinKernel(problem.working, problem.dtypes[OUT]))
+    if problem.mask_type == BOOL:
+        machine.load(SurveyKernel(problem.form.is_windowed))
     wanted = min(_GROUPS_A_UNIT * limits.units // groups, n // (_LEAST_STEPS * tile.side))
     length = round_up(ceil_div(n, max(wanted, 1)), tile.side)
     name = f"portable attention {tile.rows}x{tile.side}"
     kernel, grid = _kernel(problem, tile), Grid(groups * ceil_div(n, length))
-    return launch(machine, problem, name, kernel, grid, length)
+    is_surveyed = is_worth_a_survey(problem, limits.units, _SURVEYED_SCORES)
+    return launch(machine, problem, name, kernel, grid, length, is_surveyed)
 
 
 def launch(
-    machine: Machine, problem: Attention, name: str, kernel: Any, grid: Grid, length: int, *more_fields: int
+    machine: Machine,
+    problem: Attention,
+    name: str,
+    kernel: Any,
+    grid: Grid,
+    length: int,
+    is_surveyed: bool,
+    *more_fields: int,
 ) -> Launch:
     """Of a kernel whose groups each take a part of the keys of that length."""
     n, shape = problem.n, (*problem.batch, problem.heads, problem.m, problem.e)
@@ -67,13 +93,36 @@ def launch(
     row = FIRST_MEAN + round_up(problem.e, JOINED)
     part_stride, *scratch = dense((parts, *shape[:-1], row), problem.working.itemsize)
     fields = AttentionFields(n, problem.d, reach, length, part_stride if parts > 1 else 0)
-    fixed = kernel.block.encode((*fields, *more_fields), shape, (*problem.strides, tuple(scratch)))
-    places = *slots(len(problem.dtypes)), SCRATCH if parts > 1 else Place(OUT)
-    first = command(machine.load(kernel), grid, *places, fixed)
+    places, strides, commands, spare = [*slots(len(problem.dtypes))], [*problem.strides], [], 0
+    if is_surveyed:
+        survey, chart, spare = _survey(machine, problem, reach, kernel.tile.rows)
+        places, strides, commands, name = [*places, SCRATCH], [*strides, chart], [survey], f"{name}, surveyed"
+    elif kernel.block.slots > len(places) + 1:  # The kernel finds by its strides that there is no chart.
+        places, strides = [*places, Place(OUT)], [*strides, (0,) * len(shape)]
+    fixed = kernel.block.encode((*fields, *more_fields), shape, (*strides, tuple(scratch)))
+    commands.append(
+        command(machine.load(kernel), grid, *places, SCRATCH + spare if parts > 1 else Place(OUT), fixed)
+    )
     if parts == 1:
-        return Launch(f"{machine.device} {name}", [first])
+        return Launch(f"{machine.device} {name}", commands, spare)
     joining, runs = JoinKernel(problem.working, problem.dtypes[OUT]), ceil_div(problem.e, JOINED)
     grid = Grid(ceil_div(math.prod(shape[:-1]) * runs, joining.needs.threads))
     fixed = joining.block.encode((parts, part_stride), shape, (problem.strides[OUT], tuple(scratch)))
-    join = command(machine.load(joining), grid, Place(OUT), SCRATCH, fixed)
-    return Launch(f"{machine.device} {name}, keys in {parts} parts", [first, join], parts * part_stride)
+    commands.append(command(machine.load(joining), grid, Place(OUT), SCRATCH + spare, fixed))
+    return Launch(f"{machine.device} {name}, keys in {parts} parts", commands, spare + parts * part_stride)
+
+
+def _survey(machine: Machine, problem: Attention, reach: int, height: int) -> tuple[Command, Strides, int]:
+    """With the strides and the bytes of its chart, which starts the scratch."""
+    kernel, n, mask = SurveyKernel(problem.form.is_windowed), problem.n, problem.strides[MASK]
+    batch = [size if stride else 1 for size, stride in zip(problem.batch, mask, strict=False)]
+    tiles, line = ceil_div(problem.heads * problem.m, height), line_bytes(n)
+    size, outer = 2 * line * tiles, list[int]()
+    for count, stride in zip(batch[::-1], mask[-4::-1], strict=True):
+        outer.insert(0, size if stride else 0)
+        size *= count
+    chart, shape = (*outer, 0, 2 * line, line), (*batch, problem.heads, problem.m, problem.e)
+    fields = *AttentionFields(n, problem.d, reach, n, 0), height
+    fixed = kernel.block.encode(fields, shape, (*problem.strides[: MASK + 1], chart, chart))
+    grid = Grid(math.prod(batch) * tiles * ceil_div(n, GROUP_KEYS))
+    return command(machine.load(kernel), grid, *slots(MASK + 1), SCRATCH, SCRATCH, fixed), chart, size

@@ -14,13 +14,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from numgemm.codegen.attention import is_finite, share_of, split_scale
+from numgemm.codegen.attention import is_finite, split_scale
 from numgemm.codegen.control import Variable, loop, when
 from numgemm.codegen.convert import cast
 from numgemm.codegen.maths.exponentials import exp_of_negative
+from numgemm.codegen.maths.floats import clamp
 from numgemm.codegen.values import Value, ValueLike, constant, maximum, minimum, multiply_add, select
 from numgemm.core.dtypes import BOOL, INT32, INT64, UINT8, UINT32
-from numgemm.core.problems import KEYS, MASK, NUMBER_BYTES, QUERIES, VALUES
+from numgemm.core.problems import KEYS, MASK, NUMBER_BYTES, QUERIES, SCALE, VALUES, AttentionForm
 from numgemm.core.strides import ceil_div
 from numgemm.gpu.common.arguments import Arguments, Block, Strided, divide
 from numgemm.gpu.common.kernel import GpuTarget, Kernel, Needs
@@ -38,6 +39,7 @@ from numgemm.gpu.common.teams import Team
 from numgemm.gpu.portable.factors import Sums
 from numgemm.gpu.tiles.heads import AttentionFields, HeadRows
 from numgemm.gpu.tiles.means import MeanSink, raise_peak
+from numgemm.gpu.tiles.survey import Chart
 
 _PIECES = 2  # of the values, for each group
 
@@ -83,9 +85,10 @@ class AttentionTile(NamedTuple):
 
 @dataclass(frozen=True)
 class AttentionKernel(Kernel):
-    """The block's last slot is the scratch."""
+    """The block's last slot is the scratch. With a bool mask, the one before it is for a chart."""
 
     type_names: tuple[str, ...]  # of each slot
+    form: AttentionForm
     tile: AttentionTile
 
     @property
@@ -94,14 +97,15 @@ class AttentionKernel(Kernel):
 
     @property
     def needs(self) -> Needs:
-        size = self.block.size([]) + NUMBER_BYTES
+        size = self.block.size([]) + self.form.numbers * NUMBER_BYTES
         return Needs(self.tile.threads, size, (), self.tile.local_bytes, resident=2)
 
     def emit(self, gpu: GpuTarget) -> None:
         thread = _ThreadRows(self, gpu)
         for key in loop(thread.rows.start, thread.rows.stop, self.tile.side):
-            now = thread.anew(key)
-            now.add_values(key, now.weigh(key, now.score(key)))
+            with when(thread.sees_any(key)):
+                now = thread.anew(key)
+                now.add_values(key, now.weigh(key, now.score(key)))
         thread.finish()
 
 
@@ -110,20 +114,29 @@ class _ThreadRows:
 
     def __init__(self, kernel: AttentionKernel, gpu: GpuTarget) -> None:
         self._gpu, self._tile = gpu, (tile := kernel.tile)
-        self.rows = rows = HeadRows(Arguments(gpu, kernel.block), kernel.type_names, tile.rows)
+        self.rows = rows = HeadRows(Arguments(gpu, kernel.block), kernel.type_names, kernel.form, tile.rows)
         self._dtype, self._mask = rows.working, rows.mask_type
         self._y, self._x = divide(gpu.thread(), tile.across)
         self._team = Team(gpu, constant(tile.across, INT32), constant(1, INT32))
-        self._early_scale, self._late_scale = split_scale(rows.arguments.number(0, self._dtype))
+        self._early_scale, self._late_scale = split_scale(rows.arguments.number(SCALE, self._dtype))
 
         rest, across = divide(gpu.group(), ceil_div(rows.e, tile.columns))
-        rows.place(*divide(rest, rows.tiles))
+        rows.place(*divide(rest, rows.tiles), tile.side, tile.side if self._mask == BOOL else 1)
+        self._chart = Chart(rows, tile.side) if self._mask == BOOL else None
         self._left = across * tile.columns
         self._places = [rows.query_and_head(self._row(i)) for i in range(tile.each)]
 
         self._peaks = [Variable(constant(-math.inf, self._dtype)) for _ in range(tile.each)]
         self._totals = [Variable(constant(0, self._dtype)) for _ in range(tile.each)]  # of this thread's keys
         self._sums = [Sums(tile.each, tile.lanes, self._dtype) for _ in range(_PIECES)]
+
+    def sees_any(self, key: Value) -> Value:
+        """Whether the group may see any key of the step."""
+        may_see = Variable(constant(True, BOOL))
+        if self._chart:
+            with when(self._chart.exists):
+                may_see.value = self._chart.seen(key) != 0
+        return may_see.value
 
     def anew(self, key: Value) -> _ThreadRows:
         """The same rows, whose many addresses last only for this step."""
@@ -215,6 +228,11 @@ class _ThreadRows:
             count = minimum(self.rows.end_of(query) - key, tile.side)
             sees = [line < cast(maximum(count, 0), INT32) for line in lines]
             found = [x * scale for x in scores[i * tile.lanes : (i + 1) * tile.lanes]]
+            if self.rows.form.is_windowed:
+                unseen = cast(clamp(self.rows.start_of(query) - key, 0, tile.side), INT32)
+                sees = [x & (line >= unseen) for x, line in zip(sees, lines, strict=True)]
+            if self.rows.cap:
+                found = [self.rows.cap(x) for x in found]
             if self._mask is not None:
                 keys = [minimum(key + cast(line, INT64), self.rows.stop - 1) for line in lines]
                 mask = [load_element(self._line(MASK, i).at(constant(0), x), self._mask) for x in keys]
@@ -266,14 +284,16 @@ class _ThreadRows:
         totals = self._team.fold(values_of(self._totals), lambda x, y: list(map(operator.add, x, y)))
         rows, lanes, sink = self.rows, self._tile.lanes, MeanSink(self.rows)
         faults, width = constant(0, INT32), _PIECES * lanes  # a bit for each mean that is not finite
-        for i, total in enumerate(totals):
-            means = [share_of(x, total) for sums in self._sums for x in sums.values[i * lanes :][:lanes]]
+        for i, of_keys in enumerate(totals):
+            peak, total, shrink = sink.with_sink(self._row(i), self._peaks[i].value, of_keys)
+            own = [x for sums in self._sums for x in sums.values[i * lanes :][:lanes]]
+            means = [select(of_keys == 0.0, 0.0, x * shrink / total) for x in own]
             for index, x in enumerate(means, i * width):
                 faults |= cast(is_finite(total) & ~is_finite(x), INT32) << index
             with when(self._row(i) < rows.count):
                 runs = [(self._column(first), means[first:][:lanes]) for first in range(0, width, lanes)]
                 is_first = (self._left == 0) & (self._x == 0)
-                sink.store(self._row(i), runs.copy, (is_first, self._peaks[i].value, total))
+                sink.store(self._row(i), runs.copy, (is_first, peak, total))
         if sink.needs_mending:
             for bit in loop(constant(0, INT32), select(faults != 0, constant(len(totals) * width, INT32), 0)):
                 with when(faults >> bit & 1 != 0):

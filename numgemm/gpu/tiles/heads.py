@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from numgemm.codegen.attention import SoftCap
 from numgemm.codegen.convert import cast
-from numgemm.codegen.values import Value, minimum
+from numgemm.codegen.values import Value, constant, maximum, minimum, select
 from numgemm.core.dtypes import BY_NAME, INT64
-from numgemm.core.problems import MASK, QUERIES
-from numgemm.core.strides import ceil_div
+from numgemm.core.problems import LEFT, MASK, QUERIES, RIGHT, AttentionForm
+from numgemm.core.strides import ceil_div, round_up
 from numgemm.gpu.common.arguments import COLUMNS, ROWS, Arguments, Strided, divide
+from numgemm.gpu.common.runs import load_element
 from numgemm.gpu.tiles.sources import Source
 
 HEADS = ROWS + 1
@@ -22,7 +25,7 @@ class AttentionFields(NamedTuple):
 
     n: Any
     d: Any
-    reach: Any  # row i sees keys up to i + reach
+    reach: Any  # row i sees no key past i + reach
     part_length: Any  # the keys that a group takes; the parts are an axis outside all others
     part_stride: Any  # in scratch; 0 if the kernel writes the result itself
 
@@ -30,34 +33,64 @@ class AttentionFields(NamedTuple):
 class HeadRows:
     """The rows of one matrix, and once it is placed, a group's tile of them with its range of keys."""
 
-    def __init__(self, arguments: Arguments, type_names: Sequence[str], height: int) -> None:
+    def __init__(
+        self, arguments: Arguments, type_names: Sequence[str], form: AttentionForm, height: Any
+    ) -> None:
         """Each slot has a type. The last slot is the scratch, whose type is the working one."""
         self.arguments, self.types, self._height = arguments, [BY_NAME[name] for name in type_names], height
-        self.scratch, self.working = len(self.types) - 1, self.types[-1]
-        self.mask_type = self.types[MASK] if self.scratch > MASK else None
+        self.form, self.scratch, self.working = form, len(self.types) - 1, self.types[-1]
+        self.mask_type = self.types[MASK] if form.has_mask else None
         self.fields = AttentionFields(*arguments.fields()[: len(AttentionFields._fields)])
-        self._heads, self.e = arguments.size(HEADS), arguments.size(COLUMNS)
-        self.count = arguments.size(ROWS) * self._heads
+        self._heads, self.e, m = arguments.size(HEADS), arguments.size(COLUMNS), arguments.size(ROWS)
+        self.count = m * self._heads
         self.tiles = ceil_div(self.count, height)
+        self.cap = SoftCap.read(arguments.number, self.working) if form.is_capped else None
+        self.lead = self.fields.reach
+        if form.is_windowed:  # Row i sees keys from `i + lag` to `i + lead`.
+            n = self.fields.n
+            left, right = (
+                cast(minimum(arguments.number(side, INT64), cast(most, INT64)), n.dtype)
+                for side, most in ((LEFT, n), (RIGHT, m))
+            )
+            self.lag, self.lead = n - m - left, minimum(self.lead, n - m + right)
 
-    def place(self, matrix: Value, turn: Value) -> None:
-        """The last rows see the most keys, so they have the first turn."""
-        self.top = (self.tiles - 1 - turn) * self._height
+    def place(self, matrix: Value, turn: Value, side: int, alignment: int = 1) -> None:
+        """The last rows see the most keys, so they have the first turn. A step has `side` keys."""
+        self.turn, self.top = turn, (self.tiles - 1 - turn) * self._height
         self.addresses, self.part = self.arguments.locate(matrix, range(len(self.types)), HEADS + 1)
-        self.start = self.part * self.fields.part_length
-        self.stop = self.end_of(self.query_and_head(self.top + (self._height - 1))[0])
+        length, last = self.fields.part_length, self.last_query()
+        self.start = self.part * length
+        if self.form.is_windowed:  # The parts share only the keys that the tile sees.
+            first = self.start_of(self.query_and_head(self.top)[0]) & -alignment
+            span = maximum(minimum(last + self.lead + 1, self.fields.n) - first, 0)
+            length = round_up(ceil_div(span, ceil_div(maximum(self.fields.n, 1), length)), side)
+            self.start = first + self.part * length
+        self._end = minimum(self.start + length, self.fields.n)
+        self.stop = self.end_of(last)
+
+    def last_query(self) -> Value:
+        return self.query_and_head(self.top + (self._height - 1))[0]
 
     def query_and_head(self, row: Value, is_inside: bool = False) -> tuple[Value, Value]:
         """Rows past the last repeat it."""
         return divide(row if is_inside else minimum(row, self.count - 1), self._heads)
 
+    def start_of(self, query: Value) -> Value:
+        """Of the keys that it sees in any part."""
+        return maximum(query + self.lag, 0) if self.form.is_windowed else constant(0, query.dtype)
+
     def end_of(self, query: Value) -> Value:
         """Of the keys that it sees in this group's part."""
-        end = minimum(self.start + self.fields.part_length, self.fields.n)
-        return minimum(query + self.fields.reach + 1, end)
+        return minimum(query + self.lead + 1, self._end)
 
-    def line(self, slot: int, query: Value, head: Value) -> Strided:
-        matrix = self.arguments.matrix(slot, self.addresses[slot])
+    def sink(self, head: Value) -> Value:
+        """It counts in the first part of the keys alone."""
+        slot = self.form.sinks_slot
+        address = self.addresses[slot] + cast(head, INT64) * self.arguments.stride(slot, HEADS)
+        return select(self.part == 0, cast(load_element(address, self.types[slot]), self.working), -math.inf)
+
+    def line(self, slot: int, query: Value, head: Value, address: Value | None = None) -> Strided:
+        matrix = self.arguments.matrix(slot, self.addresses[slot] if address is None else address)
         head_stride = self.arguments.stride(slot, HEADS)
         skipped = cast(query, INT64) * matrix.row_stride + cast(head, INT64) * head_stride
         return matrix._replace(address=matrix.address + skipped)
@@ -81,9 +114,14 @@ class KeySource(Source):
     matrix: Strided
     first: Value
     stop: Value
+    seen: Value | None = None  # If it is there, only the lines that have a bit in it exist.
 
     def find(self, line: Value, further: range, offset: Value) -> Iterator[tuple[Value, Value]]:
         address, stride, _ = self.matrix
         address += cast(self.first + line, INT64) * stride
         for distance in further:
-            yield address + stride * distance + offset, self.stop - self.first - line > distance
+            if self.seen is None:
+                exists = self.stop - self.first - line > distance
+            else:
+                exists = self.seen >> cast(line, self.seen.dtype) & 1 << distance != 0
+            yield address + stride * distance + offset, exists

@@ -10,12 +10,12 @@ import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 
-from numgemm.codegen.attention import PlainRow, can_overflow, is_finite
+from numgemm.codegen.attention import PlainRow, can_overflow, is_finite, join_sink
 from numgemm.codegen.control import Variable, branch, when
 from numgemm.codegen.convert import cast, saturate
 from numgemm.codegen.values import Value, constant, maximum, select
 from numgemm.core.dtypes import BOOL, INT64, DType
-from numgemm.core.problems import KEYS, MASK, OUT, QUERIES, VALUES
+from numgemm.core.problems import KEYS, MASK, OUT, QUERIES, SCALE, VALUES
 from numgemm.gpu.common.arguments import Strided
 from numgemm.gpu.common.runs import Runs, load_element, store_element, to_words
 from numgemm.gpu.tiles.heads import HeadRows
@@ -41,6 +41,13 @@ class MeanSink:
     def __init__(self, rows: HeadRows) -> None:
         self._rows = rows
         self.needs_mending = can_overflow(rows.working, rows.types[VALUES])
+
+    def with_sink(self, row: Value, peak: Value, total: Value) -> tuple[Value, Value, Value]:
+        """The row's peak and total once any sink has joined them, and what its sums shrink by."""
+        rows = self._rows
+        if not rows.form.has_sinks:
+            return peak, total, constant(1, rows.working)
+        return join_sink(rows.sink(rows.query_and_head(row)[1]), peak, total)
 
     def store(self, row: Value, runs: MeanRuns, heading: tuple[Value, Value, Value] | None = None) -> None:
         """`heading` is whether this thread is the one to store the row's peak and total, and those two."""
@@ -78,9 +85,11 @@ class MeanSink:
             key=functools.partial(read, KEYS),
             mask=None if rows.mask_type is None else functools.partial(read, MASK, query),
             d=rows.fields.d,
-            scale=rows.arguments.number(0, rows.working),
-            start=rows.start,
+            scale=rows.arguments.number(SCALE, rows.working),
+            cap=rows.cap,
+            start=maximum(rows.start, rows.start_of(query)) if rows.form.is_windowed else rows.start,
             stop=rows.end_of(query),
+            sink=rows.sink(head) if rows.form.has_sinks else None,
         )
         # A value that is not finite explains the mean, and is far quicker to find than the mean itself.
         is_wanted = Variable((row < rows.count) & (column < rows.e))

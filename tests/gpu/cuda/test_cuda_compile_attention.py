@@ -8,6 +8,7 @@ from numgemm.gpu.cuda.hopper import attention as hopper_attention
 from numgemm.gpu.cuda.toolchain.generations import SHARED_BYTES
 from numgemm.gpu.matrix.attention.kernel import MatrixAttentionKernel
 from tests.gpu.cuda.generations import Generation, assert_no_spills
+from tests.harness import tiers
 
 
 class Attending(Generation):
@@ -16,7 +17,7 @@ class Attending(Generation):
         super().__init__(capability, family)
 
     def attend(self, d, dtype, cached=None, mask=None, m=4096, n=4096, **options):
-        """The kernels on tensor cores that were loaded: for many rows, and for few."""
+        """The loaded kernels on tensor cores: for many rows and for few, then those for a survey."""
         q, k = self.array((32, m, d), dtype), self.array((8, n, d), cached or dtype)
         ng.attention(q, k, k, mask=mask and self.array((m, n), mask), **options)
         return [x for x in dict.fromkeys(self.kernels) if isinstance(x, MatrixAttentionKernel)]
@@ -44,12 +45,42 @@ def test_the_largest_tiles_compile_without_spills(capability, d, mask):
         assert_no_spills(kernel, capability)
 
 
+@pytest.mark.parametrize(
+    ("capability", "d", "names"),
+    tiers(
+        [((9, 0), 128, "window"), ((9, 0), 128, "mask")],
+        exhaustive=[
+            (capability, d, names)
+            for capability in [(7, 5), (8, 0), (9, 0), (12, 0)]
+            for d in (64, 128, 256)
+            for names in ("window", "mask", "window softcap sinks")
+        ],
+    ),
+    ids=str,
+)
+def test_windows_and_surveys_compile_without_spills(capability, d, names):
+    site = Attending(capability)
+    options = {"window": (1024, 0), "softcap": 50.0, "sinks": site.array((32,), "float32"), "mask": "bool"}
+    dtype = "bfloat16" if capability >= (8, 0) else "float16"
+    for kernel in site.attend(d, dtype, **{name: options[name] for name in names.split()})[-2:]:
+        assert_no_spills(kernel, capability)
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "is_surveyed"), [(1, 4096, False), (1, 100_000, True), (4096, 4096, True)]
+)
+def test_a_mask_is_surveyed_only_beside_much_work(m, n, is_surveyed):
+    (site := Attending((9, 0))).attend(128, "bfloat16", mask="bool", m=m, n=n)
+    assert ("surveyed" in site.launch.implementation) == is_surveyed
+
+
 @pytest.mark.parametrize("capability", SHARED_BYTES, ids=str)
 def test_both_tiles_fit_for_every_head_size(capability):
     for d in range(8, 257, 8):
         for mask in (None, "bool"):
-            tall, thin = Attending(capability).attend(d, "float16", mask=mask)
-            assert max(tall.needs.local_bytes, thin.needs.local_bytes) <= SHARED_BYTES[capability]
+            kernels = Attending(capability).attend(d, "float16", mask=mask)
+            assert len(kernels) == (4 if mask else 2)
+            assert max(x.needs.local_bytes for x in kernels) <= SHARED_BYTES[capability]
 
 
 def test_the_first_call_loads_the_kernels_of_all_lengths():

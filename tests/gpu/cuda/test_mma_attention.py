@@ -1,16 +1,20 @@
 """Attention on tensor cores against the oracle, on each generation that this GPU can stand in for."""
 
+import itertools
+
 import numpy as np
 import pytest
 
 import numgemm as ng
 from numgemm.gpu.cuda.toolchain import driver
 from numgemm.gpu.matrix.attention import family
+from numgemm.gpu.portable import attention as portable
 from tests import fresh
 from tests.gpu.cuda.generations import held_to
-from tests.gpu.devices import opened
+from tests.gpu.devices import choosing_again, opened
 from tests.harness import check_attention
 from tests.operands import array, attention_operands, place, poisoned, random
+from tests.ops.test_attention_options import WINDOWS, all_three, hiding_whole_tiles
 
 # Heads, groups, M and N.
 SIZES = [(4, 2, 1, 300), (3, 1, 7, 5), (2, 2, 150, 70), (6, 2, 50, 270), (1, 1, 200, 200)]
@@ -18,7 +22,7 @@ SIZES = [(4, 2, 1, 300), (3, 1, 7, 5), (2, 2, 150, 70), (6, 2, 50, 270), (1, 1, 
 
 @pytest.fixture(params=["7.5", "8.0", "own"])
 def cuda(request):
-    """Every call runs with each tile, with its keys whole and in parts."""
+    """Every call runs with each tile, its keys whole and in parts, and a bool mask surveyed and not."""
     backend, gpu, choice, taken = opened(request, "cuda"), driver.device(0), [0, 1], []
     capability = gpu.capability if request.param == "own" else tuple(map(int, request.param.split(".")))
 
@@ -27,10 +31,12 @@ def cuda(request):
         return (tall, thin)[choice[0]], choice[1]
 
     def check(q, k, v, **options):
-        for choice[:] in [(0, 1), (0, 2), (1, 1), (1, 3)]:
+        surveys = (False, True)[: 1 + (getattr(options.get("mask"), "dtype", None) == np.bool_)]
+        for choice[:], is_surveyed in itertools.product([(0, 1), (0, 2), (1, 1), (1, 3)], surveys):
             taken.clear()
             with held_to(capability) as patch:
                 patch.setattr(family, "choose", choose)
+                patch.setattr(portable, "is_worth_a_survey", lambda *_, answer=is_surveyed: answer)
                 result = check_attention(backend, q, k, v, **options)
             assert taken
         return result.astype(np.float32)
@@ -73,6 +79,40 @@ def test_masks(cuda):
         k[:, ~kept], v[:, ~kept] = np.inf, np.nan
         for mask in (kept, kept & flags((heads, m, n), 0.9)):
             assert np.isfinite(cuda(q, k, v, mask=mask)).all()
+
+
+@pytest.mark.parametrize("d", [64, 128])
+def test_windows_caps_and_sinks(cuda, d):
+    for sizes, window in zip([*SIZES, (1, 1, 300, 700)], WINDOWS[::-1], strict=True):
+        q, k, v = attention_operands(*sizes, d, d, cuda.dtype)
+        options = all_three(sizes[0], cuda.dtype)
+        cuda(q, k, v, window=window, causal=sizes[0] == 6)
+        k[:, : max(sizes[3] - sizes[2] - 33, 0)] = v[:, : max(sizes[3] - sizes[2] - 33, 0)] = np.nan
+        for softcap, scale in [(1.5, -0.3), (50, 3), (1e9, None)]:
+            assert np.isfinite(cuda(q, k, v, **options | {"softcap": softcap}, scale=scale)).all()
+
+
+@pytest.mark.parametrize("kind", ["bool", "float32"])
+def test_windows_caps_and_sinks_with_masks(cuda, kind):
+    for heads, groups, m, n in SIZES:
+        q, k, v = attention_operands(heads, groups, m, n, 64, 64, cuda.dtype)
+        k[:, : max(n - m - 33, 0)] = v[:, : max(n - m - 33, 0)] = np.nan
+        assert np.isfinite(cuda(q, k, v, mask=random((m, n), kind), **all_three(heads))).all()
+
+
+@pytest.mark.parametrize("d", [64, 128])
+def test_masks_that_hide_whole_tiles(cuda, d):
+    operands, masks = hiding_whole_tiles(d, cuda.dtype, n=700)
+    for index, mask in enumerate(masks):
+        assert np.isfinite(cuda(*operands, mask=mask, causal=index % 3 == 2)).all()
+
+
+def test_the_portable_kernel_follows_a_survey(request):
+    backend, (operands, masks) = opened(request, "cuda"), hiding_whole_tiles(8, "float32")
+    with choosing_again() as patch:
+        patch.setattr(portable, "is_worth_a_survey", lambda *_: True)
+        for mask, window in itertools.product(masks, (None, (700, 5))):
+            assert np.isfinite(check_attention(backend, *operands, mask=mask, window=window)).all()
 
 
 def test_steep_scores_and_nan(cuda):

@@ -14,6 +14,7 @@ from numgemm.gpu.matrix.selection.family import MatrixSelections
 from numgemm.gpu.matrix.weights.family import WeightProducts
 from numgemm.gpu.matrix.weights.multiplier import Multiplier
 from numgemm.gpu.matrix.weights.transport import Transport
+from numgemm.gpu.portable import attention as portable
 from numgemm.gpu.site import GpuSite
 from numgemm.gpu.sycl.sites import SyclSite
 from numgemm.gpu.sycl.target import SyclTarget
@@ -22,6 +23,7 @@ from tests.gpu.cuda import test_weights
 from tests.gpu.sycl.emulated_mma import EmulatedMma, any_in_warp
 from tests.harness import check_attention, check_matmul, tiers
 from tests.operands import array, attention_operands, factors, place, random
+from tests.ops.test_attention_options import all_three, hiding_whole_tiles
 from tests.ops.test_top_k import check_top_k
 from tests.specs import Packed
 
@@ -139,3 +141,31 @@ def test_attention(gpu, which, types, has_mask, monkeypatch):
         mask = random((35, 150), "bool") if has_mask else None
         check_attention(gpu, q, k, v, mask=mask, causal=True, scale=-0.3 if d == 35 else None)
     assert len(taken) >= 4
+
+
+@pytest.mark.parametrize(
+    ("capability", "which", "is_surveyed", "has_options"),
+    tiers(
+        exhaustive=[
+            (AMPERE, 1, True, True),
+            (AMPERE, 0, True, False),
+            (AMPERE, 0, False, True),
+            (TURING, 0, True, True),
+        ],
+    ),
+    ids=str,
+)
+def test_attention_that_skips_keys(gpu, which, is_surveyed, has_options, monkeypatch):
+    taken = []
+
+    def choose(problem, tall, thin, units):
+        taken.append(((tall, thin)[which], 1 + len(taken) % 3))
+        return taken[-1]
+
+    monkeypatch.setattr(attention, "choose", choose)
+    monkeypatch.setattr(portable, "is_worth_a_survey", lambda *_: is_surveyed)
+    operands, masks = hiding_whole_tiles(16, "float16", 45, 420)
+    for index, mask in enumerate(masks):
+        options = all_three(4) | {"window": (150, 2)} if has_options else {}
+        assert np.isfinite(check_attention(gpu, *operands, mask=mask, causal=index == 2, **options)).all()
+    assert len(taken) >= 6

@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 from numgemm.codegen.control import Variable, branch, load, loop, store, when
 from numgemm.codegen.values import Value, constant, maximum, minimum, select
-from numgemm.core.dtypes import UINT8, UINT16
-from numgemm.core.problems import KEYS, MASK, OUT, QUERIES, VALUES
-from numgemm.core.strides import round_up
+from numgemm.core.dtypes import INT64, UINT8, UINT16
+from numgemm.core.problems import KEYS, LEFT, MASK, OUT, QUERIES, RIGHT, VALUES
+from numgemm.core.strides import ceil_div, round_up
 from numgemm.cpu.kernels.attention import masks
 from numgemm.cpu.kernels.attention.fetching import Queue
 from numgemm.cpu.kernels.attention.panel import FACTORS, SUMS, TOTALS
@@ -79,6 +79,8 @@ class _Task:
 
     def finish(self, panel: _Place) -> None:
         plan = self.plan
+        with when(plan.join_sinks != 0):
+            call(plan.join_sinks, self.frame.address, panel.state, panel.first, panel.rows, self.heads)
         means = panel.state + SUMS * plan.line_bytes
         with when(plan.transpose != 0):
             pitch = plan.sum_columns * plan.lane_bytes
@@ -103,10 +105,8 @@ class _Attending(_Task):
     def run(self, start: Value, stop: Value) -> None:
         frame, job, plan = self.frame, self.job, self.plan
         self.keys, self.values = _Staged(), _Staged()
-        # A row sees keys up to its position plus this.
-        self.lead = select(plan.causal != 0, job.size(COLUMNS) - job.size(ROWS) // self.heads, WHOLE)
-        stop = minimum(stop, (self.row + self.rows - 1) // self.heads + self.lead + 1)
         shared = frame.addresses[OUT] + start // job.task_columns * job.part_bytes
+        start, stop = self._find_keys(start, stop)
         for panel in self.panels(shared):
             self._begin(panel)
         for first, count in frame.blocks(start, stop, plan.block_keys):
@@ -122,6 +122,26 @@ class _Attending(_Task):
             with when(plan.is_split == 0):
                 self.finish(panel)
 
+    def _find_keys(self, start: Value, stop: Value) -> tuple[Value, Value]:
+        """The task's own. A row sees those from its position plus `lag` to its position plus `lead`."""
+        frame, job, plan, n = self.frame, self.job, self.plan, self.job.size(COLUMNS)
+        shift, first, end = n - job.size(ROWS) // self.heads, Variable(start), Variable(stop)
+        lag, lead = Variable(-WHOLE), Variable(select(plan.causal != 0, shift, WHOLE))
+        with when(plan.is_windowed != 0):
+            lag.value = shift - frame.number(LEFT, INT64)
+            lead.value = minimum(lead.value, shift + frame.number(RIGHT, INT64))
+            # The parts share only the keys that some row sees.
+            hidden, parts = maximum(lag.value, 0), maximum(ceil_div(n, job.task_columns), 1)
+            length = ceil_div(n - hidden, parts)
+            own = hidden + start // job.task_columns * length
+            unseen = maximum(self.row // self.heads + lag.value - own, 0)
+            first.value, end.value = (
+                own + unseen // plan.block_keys * plan.block_keys,
+                minimum(own + length, n),
+            )
+        self.lag, self.lead = lag.value, lead.value
+        return first.value, minimum(end.value, (self.row + self.rows - 1) // self.heads + self.lead + 1)
+
     def _mend(self, panel: _Place, start: Value, stop: Value) -> None:
         plan, is_wide = self.plan, self.plan.transpose != 0
         means, totals = (panel.state + line * plan.line_bytes for line in (SUMS, TOTALS))
@@ -129,7 +149,7 @@ class _Attending(_Task):
         step = select(is_wide, plan.line_bytes, plan.lane_bytes)
         for row in loop(0, panel.rows):
             own = panel.table + row * ENTRY_BYTES, totals + row * plan.lane_bytes, means + row * pitch
-            call(plan.mend_row, self.frame.address, *own, step, start, stop, self.lead)
+            call(plan.mend_row, self.frame.address, *own, step, start, stop, self.lag, self.lead)
 
     def _begin(self, panel: _Place) -> None:
         plan, rows, is_wide = self.plan, self.filled(panel), self.plan.transpose != 0
@@ -152,7 +172,7 @@ class _Attending(_Task):
             Queue(frame).add(frame.scratch + plan.queue, corner, rows, job.stride(slot, ROWS), size)
 
         with when(~is_last | moves_on):
-            first = select(is_last, 0, following)
+            first = select(is_last, maximum(self.lag, 0), following)
             count = minimum(stop - first, plan.block_keys)
             add(KEYS, first, count, plan.d * plan.key_bytes, is_last)
             add(VALUES, first, count, plan.e * plan.value_bytes, is_last)
@@ -166,7 +186,9 @@ class _Attending(_Task):
         """Leaves out the keys at either end of the block that none of the panel's rows sees."""
         plan, found = self.plan, Words(stack(4 * WORD))
         last_position = Words(panel.table + (panel.rows - 1) * ENTRY_BYTES)[POSITION]
-        count = minimum(count, last_position + self.lead + 1 - first)
+        end = minimum(first + count, last_position + self.lead + 1)
+        first = maximum(first, Words(panel.table)[POSITION] + self.lag)
+        count = end - first
         found[masks.FIRST] = 0
         found[masks.END] = found[masks.SEEN_BY_ANY] = found[masks.SEEN_BY_ALL] = count
         seen = self.frame.scratch + plan.seen
@@ -192,6 +214,8 @@ class _Attending(_Task):
         keys = select(in_place, source[0], staged), select(in_place, source[1], plan.key_pitch)
         sizes = count, plan.score_depth, panel.rows
         call(plan.score, frame.address, *keys, plan.staged_key_bytes, panel.queries, frame.scratch, *sizes, 0)
+        with when(plan.cap != 0):
+            call(plan.cap, frame.address, panel.rows, count)
         with when(is_masked):
             call(plan.load_mask, frame.address, *self._mask_rows(panel, first), count, self.spare)
             turns, turned = (plan.transpose != 0) & (plan.is_mask_shared == 0), frame.scratch + plan.mask
@@ -199,7 +223,8 @@ class _Attending(_Task):
                 pitch = round_up(count, plan.lanes) * plan.lane_bytes
                 call(plan.transpose, self.spare, pitch, panel.rows, count, turned, plan.line_bytes)
             call(plan.apply_mask, frame.address, select(turns, turned, self.spare), self.filled(panel), count)
-        call(plan.softmax, frame.address, panel.state, panel.table, panel.rows, count, self.lead - first)
+        seen = self.lag - first, self.lead - first
+        call(plan.softmax, frame.address, panel.state, panel.table, panel.rows, count, *seen)
 
     def _weigh(self, panel: _Place, first: Value, count: Value, has_holes: Value, seen: Value) -> None:
         """A hole is a key that no row sees. Its value may be NaN, which a weight of 0 would not cancel."""

@@ -55,7 +55,8 @@ class ApplyMask(Piece):
 
     def emit(self, at: Value, mask: Value, rows: Value, count: Value) -> None:
         frame, working, size = Frame(at), self.working, self.working.itemsize
-        plan, scale, lanes = AttentionRecord.of(frame), scale_size(frame, working), self.unit.bytes // size
+        plan, lanes = AttentionRecord.of(frame), self.unit.bytes // size
+        scale = select(plan.cap != 0, 1.0, scale_size(frame, working))
         pitch, scores, step = plan.panel_rows * size, frame.scratch, lanes if self.is_wide else 0
 
         def apply(is_shared: bool) -> None:

@@ -22,6 +22,7 @@ from numgemm.codegen.maths.polynomials import Fit
 from numgemm.codegen.target import current
 from numgemm.codegen.values import Value, maximum, multiply_add, select
 from numgemm.core.dtypes import DType
+from numgemm.core.problems import SCALE
 from numgemm.cpu.machine.isa import VectorUnit
 from numgemm.cpu.runtime.job import Frame
 
@@ -68,11 +69,11 @@ class Panel(NamedTuple):
 
 def scale_size(frame: Frame, working: DType) -> Value:
     """What is left of the scale once the queries have taken their part."""
-    return split_scale(frame.number(0, working))[1]
+    return split_scale(frame.number(SCALE, working))[1]
 
 
 def steepness(frame: Frame, working: DType, is_scaled: Value) -> Value:
-    """What turns a difference of scores into a power of two. Adding a mask has scaled them already."""
+    """What turns a difference of scores into a power of two. A cap or a float mask scales them earlier."""
     return select(is_scaled, 1.0, scale_size(frame, working)) * LOG2_E
 
 

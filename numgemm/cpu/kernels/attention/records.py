@@ -18,7 +18,9 @@ class AttentionRecord(Record):
     d: int
     e: int
     causal: int
+    is_windowed: int
     adds_mask: int
+    is_scaled: int  # whether a cap or a float mask has scaled the scores before the softmax
     is_mask_shared: int  # by all the rows of a group
     is_split: int  # whether tasks take parts of the keys, and leave their states in shared memory
 
@@ -32,11 +34,13 @@ class AttentionRecord(Record):
     stage_keys: int
     stage_values: int
     score: int
+    cap: int
     softmax: int
     weigh: int
     divide: int
     mend_row: int
     merge: int
+    join_sinks: int
     store_rows: int
 
     lanes: int

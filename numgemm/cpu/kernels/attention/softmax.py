@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from numgemm.codegen.attention import share_of
+from numgemm.codegen.attention import SoftCap, share_of
 from numgemm.codegen.control import Variable, load, loop, store, when
 from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value, ValueLike, constant, maximum, minimum, multiply_add, select, shuffle
@@ -20,6 +21,7 @@ from numgemm.cpu.kernels.attention.panel import (
     SUMS,
     TOTALS,
     Panel,
+    scale_size,
     steepness,
     weight,
 )
@@ -56,10 +58,22 @@ class Start(_OnPanel):
 
 
 @dataclass(frozen=True)
+class Cap(_OnPanel):
+    """Scales a block's scores, and caps them."""
+
+    def emit(self, at: Value, rows: Value, count: Value) -> None:
+        frame, working = Frame(at), self.panel.working
+        cap, scale = SoftCap.read(frame.number, working), scale_size(frame, working)
+        for offset in self.offsets(rows):
+            for line in loop(0, ceil_div(count, self.panel.keys_in_line)):
+                self.write(frame.scratch + offset, line, cap(self.read(frame.scratch + offset, line) * scale))
+
+
+@dataclass(frozen=True)
 class Softmax(_OnPanel):
     """Replaces scores by the weights that `dot` takes, and leaves the factors that rescale the old sums.
 
-    A row sees the block's keys up to its position plus `lead`. Weights past `count` are 0.
+    A row sees the block's keys from its position plus `lag` to that plus `lead`. Weights past `count` are 0.
     """
 
     dot: Dot
@@ -68,13 +82,16 @@ class Softmax(_OnPanel):
     def extensions(self) -> tuple[str, ...]:
         return self.dot.extensions
 
-    def emit(self, at: Value, state: Value, table: Value, rows: Value, count: Value, lead: Value) -> None:
+    def emit(
+        self, at: Value, state: Value, table: Value, rows: Value, count: Value, lag: Value, lead: Value
+    ) -> None:
         frame, panel = Frame(at), self.panel
-        slope = steepness(frame, panel.working, AttentionRecord.of(frame).adds_mask != 0)
+        slope = steepness(frame, panel.working, AttentionRecord.of(frame).is_scaled != 0)
         lines = round_up(ceil_div(count, panel.keys_in_line), max(LINES_AT_ONCE, self.dot.depth_unit))
         for offset in self.offsets(rows):
             scores, own = frame.scratch + offset, state + offset
-            self._hide(scores, table + offset // panel.working.itemsize * ENTRY_BYTES, lines, count, lead)
+            entries = table + offset // panel.working.itemsize * ENTRY_BYTES
+            self._hide(scores, entries, lines, count, lag, lead)
             old = self.read(own, MAXIMA)
             greatest = self._greatest(scores, lines, old)
             total, factor = (
@@ -85,20 +102,26 @@ class Softmax(_OnPanel):
             self.write(own, TOTALS, multiply_add(self.read(own, TOTALS), factor, total))
             self.write(own, FACTORS, factor)
 
-    def _hide(self, scores: Value, table: Value, lines: Value, count: Value, lead: Value) -> None:
-        panel = self.panel
+    def _hide(self, scores: Value, table: Value, lines: Value, count: Value, lag: Value, lead: Value) -> None:
+        panel, borders = self.panel, stack(4 * self.panel.lanes)
 
-        def seen_by(row: ValueLike) -> Value:
-            return maximum(minimum(Words(table + row * ENTRY_BYTES)[POSITION] + lead + 1, count), 0)
+        def border(row: ValueLike, shift: Value) -> Value:
+            return maximum(minimum(Words(table + row * ENTRY_BYTES)[POSITION] + shift, count), 0)
 
-        first, counts = seen_by(0) // panel.keys_in_line, stack(4 * panel.lanes)
-        with when(first < lines):
-            for lane in loop(0, panel.lanes):
-                store(counts + 4 * lane, cast(seen_by(lane % panel.rows) - lane // panel.rows, INT32))
-            ends = load(counts, INT32, panel.lanes)
-            for line in loop(first, lines):
-                is_seen = cast(line * panel.keys_in_line, INT32) < ends
-                self.write(scores, line, select(is_seen, self.read(scores, line), float("-inf")))
+        def hide(first: Value, last: Value, shift: Value, sees: Callable[[Value, Value], Value]) -> None:
+            with when(first < last):
+                for lane in loop(0, panel.lanes):
+                    store(
+                        borders + 4 * lane, cast(border(lane % panel.rows, shift) - lane // panel.rows, INT32)
+                    )
+                own = load(borders, INT32, panel.lanes)
+                for line in loop(first, last):
+                    is_seen = sees(cast(line * panel.keys_in_line, INT32), own)
+                    self.write(scores, line, select(is_seen, self.read(scores, line), float("-inf")))
+
+        latest_start = border(min(panel.rows, panel.lanes) - 1, lag)
+        hide(constant(0), ceil_div(latest_start, panel.keys_in_line), lag, operator.ge)
+        hide(border(0, lead + 1) // panel.keys_in_line, lines, lead + 1, operator.lt)
 
     def _across_keys(self, parts: list[Variable], combine: Callable[[Value, Value], Value]) -> Value:
         x, distance = functools.reduce(combine, [part.value for part in parts]), self.panel.rows
@@ -147,7 +170,7 @@ class Merge(_OnPanel):
     def emit(self, at: Value, state: Value, other: Value, rows: Value) -> None:
         frame, panel, size = Frame(at), self.panel, self.panel.working.itemsize
         plan, both = AttentionRecord.of(frame), (state, other)
-        slope = steepness(frame, panel.working, plan.adds_mask != 0)
+        slope = steepness(frame, panel.working, plan.is_scaled != 0)
 
         def combine(offset: Value, factors: list[Value]) -> None:
             ours, theirs = (self.read(x + offset, 0) for x in both)

@@ -114,11 +114,11 @@ def _tile(width: int) -> WarpTile:
 
 
 def _on_warpgroups(kernel: MatrixAttentionKernel) -> MatrixAttentionKernel:
-    """What replaces a kernel for many rows of one type. With a mask it would be no quicker."""
-    *arrays, _ = names = kernel.type_names
-    if len(arrays) > MASK or len(set(arrays)) > 1:
+    """What replaces a kernel for many rows of one type. With a mask at each step, it is no quicker."""
+    names, form = kernel.type_names, kernel.form
+    if (form.has_mask and not kernel.is_surveyed) or len(set(names[:MASK])) > 1:
         return kernel
-    return WarpgroupAttentionKernel(kernel.scoring, kernel.weighing, 1, names, _tile(kernel.tile.width))
+    return WarpgroupAttentionKernel(kernel.scoring, kernel.weighing, 1, names, form, _tile(kernel.tile.width))
 
 
 @functools.cache

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from numgemm.core.cache import memoized
-from numgemm.core.dtypes import BFLOAT16, FLOAT8_E4M3, FLOAT8_E5M2, FLOAT32, HALVES, DType
-from numgemm.core.problems import MASK, Attention, Problem
+from numgemm.core.dtypes import BFLOAT16, BOOL, FLOAT8_E4M3, FLOAT8_E5M2, FLOAT32, HALVES, DType
+from numgemm.core.problems import MASK, Attention, AttentionForm, Problem
 from numgemm.core.sizes import greatest, least
 from numgemm.core.strides import ceil_div, round_up
 from numgemm.gpu.common.commands import Grid, Launch
@@ -20,6 +21,7 @@ from numgemm.gpu.matrix.attention.kernel import MatrixAttentionKernel
 from numgemm.gpu.portable import attention
 from numgemm.gpu.portable.joining import JoinKernel
 from numgemm.gpu.tiles.instructions import Instruction
+from numgemm.gpu.tiles.survey import SurveyKernel
 
 _WIDTHS = (32, 48, 64, 80, 96, 128, 160, 192, 256)
 _BYTES = FLOAT8_E4M3, FLOAT8_E5M2  # either 16-bit type holds them exactly
@@ -31,6 +33,7 @@ _FEW_KEYS = 1024  # up to which the thin tile is the quicker way to fill an idle
 _MOST_ROUNDS = 5
 _FULL_ENOUGH = 0.6  # this share of the multiprocessors draws all that memory gives
 _START_STEPS, _JOIN_STEPS = 1, 2  # what a group's start and end cost, and the joining of parts
+_SURVEYED_SCORES = 2**18
 
 _MOST = 2**30  # sizes and indices are int32
 
@@ -79,22 +82,30 @@ def _parts(groups: int, steps: int, slots: int, most_rounds: int) -> int:
 
 
 @memoized
-def _kernels(machine: Machine, family: MatrixAttention, dtypes: tuple[DType, ...], size: int) -> _Kernels:
-    """Loads the kernels of all lengths, for heads of this size. There are none for what it does not take."""
+def _kernels(
+    machine: Machine, family: MatrixAttention, dtypes: tuple[DType, ...], form: AttentionForm, size: int
+) -> list[_Kernels]:
+    """Loads the kernels of all lengths, for heads of this size. There are none for what it does not take.
+
+    For a bool mask, those that follow a survey come after those that do not.
+    """
     (result, q, k, v), by_type = dtypes[:MASK], {x.types: x for x in reversed(family.instructions)}
     is_rounded = q == v == result  # else the weights keep all their bits, which float16 lacks the range for
     weights = v if is_rounded else BFLOAT16
     scoring, weighing = by_type.get((FLOAT32, q, q)), by_type.get((FLOAT32, weights, weights))
     if not (scoring and weighing and q in HALVES and k in (q, *_BYTES) and v in (weights, *_BYTES)):
-        return {}
-    width, names = next(x for x in _WIDTHS if x >= size), tuple(x.name for x in (*dtypes, FLOAT32))
+        return []
+    width, has_bools = next(x for x in _WIDTHS if x >= size), form.has_mask and dtypes[MASK] == BOOL
     is_direct, terms = is_rounded and k == q and scoring.copies_ahead, 1 if is_rounded else _EXACT_TERMS
-    found = tiles(width, is_direct, len(dtypes) > MASK, machine.limits)
-    tall, thin = (MatrixAttentionKernel(scoring, weighing, terms, names, tile) for tile in found)
-    kernels = family.adapt(tall) if family.adapt else tall, thin
-    for kernel in (JoinKernel(FLOAT32, result), *kernels):
+    found, pairs = tiles(width, is_direct, form.has_mask, machine.limits), []
+    for has_chart in (False, True)[: 1 + has_bools]:
+        names = attention.slot_names(dtypes, FLOAT32, has_chart)
+        tall, thin = (MatrixAttentionKernel(scoring, weighing, terms, names, form, tile) for tile in found)
+        pairs.append((family.adapt(tall) if family.adapt else tall, thin))
+    surveys = [SurveyKernel(form.is_windowed)] * has_bools
+    for kernel in (JoinKernel(FLOAT32, result), *surveys, *itertools.chain(*pairs)):
         machine.load(kernel)
-    return {kernel.tile: kernel for kernel in kernels}
+    return [{kernel.tile: kernel for kernel in pair} for pair in pairs]
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,25 +114,27 @@ class MatrixAttention:
     instructions: tuple[Instruction, ...]  # the best first
     adapt: Callable[[MatrixAttentionKernel], MatrixAttentionKernel] | None  # the kernel for many rows
 
-    def _kernels(self, machine: Machine, problem: Attention) -> _Kernels:
+    def _kernels(self, machine: Machine, problem: Attention) -> list[_Kernels]:
         size = max(problem.d, problem.e)
         if problem.working != FLOAT32 or size > _WIDTHS[-1]:
-            return {}
-        return _kernels(machine, self, problem.dtypes, int(size))
+            return []
+        return _kernels(machine, self, problem.dtypes, problem.form, int(size))
 
     def prepare(self, machine: Machine, problem: Problem) -> Launch | None:
         if not isinstance(problem, Attention):
             return None
         count, matrices, n = problem.heads * problem.m, math.prod(problem.batch), max(problem.n, 1)
-        if max(count * matrices, 2 * n) >= _MOST or not (kernels := self._kernels(machine, problem)):
+        if max(count * matrices, 2 * n) >= _MOST or not (pairs := self._kernels(machine, problem)):
             return None
-        tall, thin = kernels
+        is_surveyed = attention.is_worth_a_survey(problem, machine.limits.units, _SURVEYED_SCORES)
+        tall, thin = kernels = pairs[is_surveyed]
         tile, parts = choose(problem, tall, thin, machine.limits.units)
         length = round_up(ceil_div(n, parts), tile.side)
         matrices *= ceil_div(n, length)
         band = min(ceil_div(_BAND_BYTES, 4 * tile.width * length), matrices)
         name, groups = f"{self.name} attention {tile.rows}x{tile.side}", matrices * ceil_div(count, tile.rows)
-        return attention.launch(machine, problem, name, kernels[tile], Grid(groups), length, matrices, band)
+        kernel, grid = kernels[tile], Grid(groups)
+        return attention.launch(machine, problem, name, kernel, grid, length, is_surveyed, matrices, band)
 
     def prepare_all(self, machine: Machine, problem: Problem) -> None:
         if isinstance(problem, Attention):

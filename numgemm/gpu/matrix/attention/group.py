@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from numgemm.codegen.attention import can_overflow, split_scale
 from numgemm.codegen.convert import cast
-from numgemm.codegen.values import Value
+from numgemm.codegen.values import Value, maximum
 from numgemm.core.dtypes import FLOAT32, INT32, DType
-from numgemm.core.problems import KEYS, QUERIES, VALUES
+from numgemm.core.problems import KEYS, QUERIES, SCALE, VALUES, AttentionForm
 from numgemm.gpu.common.arguments import COLUMNS, ROWS, Arguments, Block, divide
-from numgemm.gpu.common.kernel import GpuTarget
+from numgemm.gpu.common.kernel import WORD, GpuTarget
+from numgemm.gpu.common.runs import VECTOR_BYTES
 from numgemm.gpu.tiles.heads import HEADS, AttentionFields, HeadRows, KeySource, QuerySource
 from numgemm.gpu.tiles.instructions import BLOCK_LINES, WARP, Instruction
 from numgemm.gpu.tiles.schedules import in_bands
 from numgemm.gpu.tiles.sheets import PaddedSheet, Sheet
 from numgemm.gpu.tiles.sources import has_vectors
+from numgemm.gpu.tiles.survey import Chart
 
 LANES = 8  # the elements of a chunk, in the instruction's 16-bit type
 QUAD = 4  # the neighbouring threads that hold one row of a block
 SUM_BYTES = 4
+_WORDS_ASIDE = 5
 
 
 @dataclass(frozen=True)
@@ -56,28 +60,34 @@ class WarpTile:
         return self.sheet(0, self.side).end
 
     @property
-    def ends_start(self) -> int:
-        """After the lines comes an int32 for each row, which spares registers: the end of its keys."""
+    def borders_start(self) -> int:
+        """After the lines comes an int32 for each row, which spares registers: a border of its keys."""
         return self.sheet(0, self.rows).end + 2 * self.stages * self.stage_bytes
 
     @property
-    def scale_start(self) -> int:
-        return self.ends_start + self.rows * INT32.itemsize
+    def aside_start(self) -> int:
+        """Then come a few words that hold for the whole group."""
+        return self.borders_start + self.rows * INT32.itemsize
 
     @property
     def local_bytes(self) -> int:
-        return max(self.scale_start + FLOAT32.itemsize, self.shares * self.rows * self.sums_pitch)
+        return max(self.aside_start + _WORDS_ASIDE * WORD, self.shares * self.rows * self.sums_pitch)
 
 
 @dataclass(frozen=True)
 class AttentionDesign:
-    """All that a kernel is compiled for. The block's last slot is the scratch."""
+    """All that a kernel is compiled for. The block's last slot is the scratch, after any chart."""
 
     scoring: Instruction
     weighing: Instruction
     terms: int  # the 16-bit numbers whose sum stands for a weight
     type_names: tuple[str, ...]  # of each slot
+    form: AttentionForm
     tile: WarpTile
+
+    @property
+    def is_surveyed(self) -> bool:
+        return len(self.type_names) > self.form.sinks_slot + self.form.has_sinks + 1
 
     @property
     def block(self) -> Block:
@@ -90,13 +100,16 @@ class WarpRows(HeadRows):
 
     def __init__(self, design: AttentionDesign, gpu: GpuTarget) -> None:
         self.design, self.gpu, self.tile = design, gpu, (tile := design.tile)
-        super().__init__(arguments := Arguments(gpu, design.block, INT32), design.type_names, tile.rows)
+        arguments = Arguments(gpu, design.block, INT32)
+        super().__init__(arguments, design.type_names, design.form, tile.rows)
         # The scale of the scores, and its part for the queries if their products could overflow.
-        self.query_scale, self.scale = None, arguments.number(0, FLOAT32)
+        self.query_scale, self.scale = None, arguments.number(SCALE, FLOAT32)
         if can_overflow(FLOAT32, self.types[QUERIES], self.types[KEYS]):
             self.query_scale, self.scale = split_scale(self.scale)
 
         self.schedule()
+        self._free_words = iter(range(_WORDS_ASIDE))
+        self.chart = Chart(self, tile.side, self.put_aside) if design.is_surveyed else None
         self._traits = {slot: self._traits_of(slot) for slot in (QUERIES, KEYS, VALUES)}
 
         down, self.share = divide(gpu.thread() // WARP, tile.shares)
@@ -108,7 +121,18 @@ class WarpRows(HeadRows):
 
     def schedule(self) -> None:
         *_, matrices, band = self.arguments.fields()
-        self.place(*in_bands(cast(self.gpu.group(), INT32), matrices, self.tiles, band))
+        side, has_mask = self.tile.side, self.form.has_mask
+        # A chart has whole steps, and a mask is quickest to load in aligned runs.
+        alignment = side if self.design.is_surveyed else VECTOR_BYTES if has_mask else 1
+        self.place(*in_bands(cast(self.gpu.group(), INT32), matrices, self.tiles, band), side, alignment)
+        if self.form.is_windowed and has_mask and not self.design.is_surveyed:
+            self.start = maximum(self.start, self.lag)  # The keys before that may hold anything.
+
+    def put_aside(self, x: Value) -> Callable[[], Value]:
+        """Keeps what all threads share in local memory, since a register for it would spill."""
+        offset = self.tile.aside_start + next(self._free_words) * WORD
+        self.gpu.store_local(offset, x)
+        return lambda: self.gpu.load_local(offset, x.dtype)
 
     def end_of_row(self, row: Value) -> Value:
         return self.end_of(self.query_and_head(row)[0])
@@ -131,4 +155,6 @@ class WarpRows(HeadRows):
     def keys(self, slot: int, first: Value) -> KeySource:
         """Or their values."""
         matrix = self.arguments.matrix(slot, self.addresses[slot])
-        return KeySource(*self._traits[slot], matrix, first, self.stop)
+        # A weight of 0 would not hide a NaN, so the values that no row sees arrive as zeros.
+        seen = self.chart.seen(first) if self.chart and slot == VALUES else None
+        return KeySource(*self._traits[slot], matrix, first, self.stop, seen)

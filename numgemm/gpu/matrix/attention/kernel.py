@@ -9,11 +9,12 @@ import functools
 import itertools
 from collections.abc import Sequence
 
-from numgemm.codegen.control import loop, when
+from numgemm.codegen.control import Variable, repeat_while, when
 from numgemm.codegen.values import Value, constant
 from numgemm.core.dtypes import INT32
 from numgemm.core.problems import KEYS, NUMBER_BYTES, QUERIES, VALUES
 from numgemm.gpu.common.kernel import GpuTarget, Kernel, Needs
+from numgemm.gpu.common.runs import assign, values_of
 from numgemm.gpu.matrix.attention.group import AttentionDesign, WarpRows
 from numgemm.gpu.matrix.attention.products import WarpProducts
 from numgemm.gpu.matrix.attention.results import store_rows
@@ -26,7 +27,7 @@ class MatrixAttentionKernel(AttentionDesign, Kernel):
 
     @property
     def needs(self) -> Needs:
-        tile, size = self.tile, self.block.size([]) + NUMBER_BYTES
+        tile, size = self.tile, self.block.size([]) + self.form.numbers * NUMBER_BYTES
         return Needs(tile.threads, size, (), tile.local_bytes, tile.resident, starts_early=True)
 
     def emit(self, gpu: GpuTarget) -> None:
@@ -39,9 +40,30 @@ class MatrixAttentionKernel(AttentionDesign, Kernel):
         store_rows(group, softmax, products)
 
 
+class _Steps:
+    """The first key of the step that is multiplied now, and of the `ahead` that follow it."""
+
+    def __init__(self, group: WarpRows, ahead: int) -> None:
+        self._side, self._chart = group.tile.side, group.chart
+        self._firsts = [Variable(group.start)]
+        if self._chart:  # It leaves out the steps that no row sees.
+            self._firsts[0].value = self._chart.next_seen(group.start)
+            for _ in range(ahead):
+                self._firsts.append(Variable(self._chart.next_seen(self._firsts[-1].value + self._side)))
+
+    def __getitem__(self, ahead: int) -> Value:
+        return self._firsts[ahead].value if self._chart else self._firsts[0].value + ahead * self._side
+
+    def move_on(self) -> None:
+        last = self._firsts[-1].value + self._side
+        assign(
+            self._firsts, [*values_of(self._firsts[1:]), self._chart.next_seen(last) if self._chart else last]
+        )
+
+
 def _sweep(group: WarpRows, softmax: WarpSoftmax, products: WarpProducts) -> None:
     gpu, tile, copiers, in_turns = group.gpu, group.tile, products.copiers, products.in_turns
-    zero, ahead = constant(0, INT32), (tile.stages - 1) * tile.side
+    zero, ahead = constant(0, INT32), tile.stages - 1
 
     def fetch(slots: Sequence[int], key: Value, stage: Value) -> None:
         for slot in slots:
@@ -53,29 +75,30 @@ def _sweep(group: WarpRows, softmax: WarpSoftmax, products: WarpProducts) -> Non
 
     copiers[QUERIES].start(zero, queries := group.queries())
     copiers[QUERIES].land(zero, queries)
-    ring = StageRing(tile.stages, tile.stage_bytes)
+    ring, steps = StageRing(tile.stages, tile.stage_bytes), _Steps(group, ahead + in_turns)
     if in_turns:
         for stage, slot in itertools.product(range(tile.stages - 1), (KEYS, VALUES)):
-            fetch([slot], group.start + stage * tile.side, zero + stage * tile.stage_bytes)
+            fetch([slot], steps[stage], zero + stage * tile.stage_bytes)
             land(slot, zero + stage * tile.stage_bytes)
-        fetch([KEYS], group.start + ahead, ring.written)
+        fetch([KEYS], steps[ahead], ring.written)
     else:
-        fetch([KEYS, VALUES], group.start, zero)
+        fetch([KEYS, VALUES], steps[0], zero)
     if group.query_scale is not None:
         land(KEYS, ring.written)  # the queries were sent before these, so they have arrived too
         gpu.barrier()
         products.scale_queries(group.query_scale)
 
-    for key in loop(group.start, group.stop, tile.side):
-        mask = softmax.load_mask(key)
+    with repeat_while(lambda: steps[0] < group.stop):
+        mask = softmax.load_mask(key := steps[0])
         land(KEYS, ring.written)
         products.share_lines()
         coming = [VALUES] if in_turns else [KEYS, VALUES]
-        scores = products.score(ring.read, functools.partial(fetch, coming, key + ahead, ring.written))
+        scores = products.score(ring.read, functools.partial(fetch, coming, steps[ahead], ring.written))
         if in_turns:
             land(VALUES, ring.written)
             products.share_lines()
-            fetch([KEYS], key + (ahead + tile.side), ring.read)
+            fetch([KEYS], steps[ahead + 1], ring.read)
         softmax.add_step(scores, key, mask, functools.partial(products.add_values, ring.read))
         ring.turn()
+        steps.move_on()
     group.design.scoring.await_copies(0)

@@ -36,18 +36,19 @@ def store_rows(group: WarpRows, softmax: WarpSoftmax, products: WarpProducts) ->
     group.schedule()  # again, so that no register holds the result's place during the sweep
     sink, rows = MeanSink(group), minimum(group.count - group.top, tile.rows)
     for own in loop(gpu.thread() // _TEAM, rows, tile.threads // _TEAM):
-        _JoinedRow(group, own, scale).store(sink)
+        _JoinedRow(group, own, scale, sink).store()
 
 
 class _JoinedRow:
-    def __init__(self, group: WarpRows, index: Value, scale: Value) -> None:
-        self._group, self._row, tile = group, group.top + index, group.tile
+    def __init__(self, group: WarpRows, index: Value, scale: Value, sink: MeanSink) -> None:
+        self._group, self._sink, self._row, tile = group, sink, group.top + index, group.tile
         self._starts = [(index + share * tile.rows) * tile.sums_pitch for share in range(tile.shares)]
         (peaks, totals), peak = self._read(tile.width, 2), Variable(constant(-math.inf, FLOAT32))
         _, lowered = raise_peak(peak, peaks, peaks)
         self._factors = [quick_exp2(x * (scale * LOG2_E)) if tile.shares > 1 else 1 for x in lowered]
-        self._peak, self._total = peak.value * scale, self._joined(totals)
-        self._inverse = 1.0 / self._total
+        self._of_keys = self._joined(totals)
+        self._peak, self._total, shrink = sink.with_sink(self._row, peak.value * scale, self._of_keys)
+        self._inverse = shrink / self._total
 
     def _read(self, column: ValueLike, lanes: int) -> list[tuple[Value, ...]]:
         """For each column, what each share found."""
@@ -59,12 +60,12 @@ class _JoinedRow:
 
     def _means(self, column: Value, lanes: int) -> list[Value]:
         return [
-            select(self._total == 0.0, 0.0, self._joined(x) * self._inverse)
+            select(self._of_keys == 0.0, 0.0, self._joined(x) * self._inverse)
             for x in self._read(column, lanes)
         ]
 
-    def store(self, sink: MeanSink) -> None:
-        group, half, member = self._group, LANES // 2, self._group.gpu.thread() % _TEAM
+    def store(self) -> None:
+        group, sink, half, member = self._group, self._sink, LANES // 2, self._group.gpu.thread() % _TEAM
         probe = Variable(constant(0, FLOAT32))  # it becomes NaN once a stored mean is not finite
 
         def runs() -> Iterator[tuple[Value, list[Value]]]:

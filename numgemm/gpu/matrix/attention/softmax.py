@@ -10,9 +10,9 @@ from collections.abc import Callable
 from numgemm.codegen.control import Variable, loop, when
 from numgemm.codegen.convert import cast
 from numgemm.codegen.maths.exponentials import LOG2_E, quick_exp2
-from numgemm.codegen.values import Value, constant, minimum, multiply_add, select
+from numgemm.codegen.values import Value, ValueLike, constant, minimum, multiply_add, select
 from numgemm.core.dtypes import BOOL, FLOAT32, INT32, UINT16
-from numgemm.core.problems import MASK
+from numgemm.core.problems import MASK, SCALE
 from numgemm.gpu.common.runs import (
     Runs,
     assign,
@@ -38,71 +38,97 @@ class WarpSoftmax:
     def __init__(self, group: WarpRows) -> None:
         self._group, self._gpu, self._tile = group, group.gpu, group.tile
         self._mask = group.mask_type
+        self._is_scaled = self._mask not in (None, BOOL) or group.form.is_capped  # at each step
         self.sums = zero_sums(group.design.weighing, group.tile.warp_rows, group.tile.width + BLOCK_LINES)
         self.peaks = [Variable(constant(-math.inf, FLOAT32)) for _ in group.own_rows]
 
         # A positive scale keeps the order of scores, so it can wait and join the exponential's own factor.
         scale, (least, most) = group.scale, _MODEST_SCALES
-        self._waits = (scale > least) & (scale < most) & constant(self._mask in (None, BOOL), BOOL)
-        self._early_scale, self._late_scale = select(self._waits, 1.0, scale), select(self._waits, scale, 1.0)
-        if group.query_scale is not None and self._mask in (None, BOOL):
+        self._waits = (scale > least) & (scale < most) & constant(not self._is_scaled, BOOL)
+        self._early_scale, late_scale = select(self._waits, 1.0, scale), select(self._waits, scale, 1.0)
+        if group.query_scale is not None and not self._is_scaled:
             # Only a huge scale is then early, and that is whole. As a parameter, it takes no register.
-            self._early_scale = select(self._waits, 1.0, abs(group.arguments.number(0, FLOAT32)))
+            self._early_scale = select(self._waits, 1.0, abs(group.arguments.number(SCALE, FLOAT32)))
 
+        self.late_scale = (lambda: late_scale) if group.query_scale is None else group.put_aside(late_scale)
+
+        # A row's border is the end of its keys, or with a window their start, from which the end follows.
         for row in loop(self._gpu.thread(), self._tile.rows, self._tile.threads):
-            self._gpu.store_local(self._end_offset(row), group.end_of_row(group.top + row))
+            query = group.query_and_head(group.top + row)[0]
+            border = query + group.lag if group.form.is_windowed else group.end_of(query)
+            self._gpu.store_local(self._border_offset(row), border)
+        if group.form.is_windowed:
+            self._window_keys = group.put_aside(group.lead - group.lag + 1)
+        if group.chart:  # Few steps read the mask, so no register holds a row's place in it.
+            self._corner = [group.put_aside(x) for x in (group.top, group.addresses[MASK])]
 
-        if group.query_scale is not None:
-            self._gpu.store_local(self._tile.scale_start, self._late_scale)
+    def _border_offset(self, row: ValueLike) -> ValueLike:
+        return row * INT32.itemsize + self._tile.borders_start
 
-    def late_scale(self) -> Value:
-        """One that had to be worked out lies in local memory, since a register for it would spill."""
-        is_stored = self._group.query_scale is not None
-        return self._gpu.load_local(self._tile.scale_start, FLOAT32) if is_stored else self._late_scale
-
-    def _end_offset(self, row: Value) -> Value:
-        return row * INT32.itemsize + self._tile.ends_start
+    def _keys_of(self, row: ValueLike) -> tuple[Value, Value]:
+        """Where they start and end."""
+        border = self._gpu.load_local(self._border_offset(row), INT32)
+        if not self._group.form.is_windowed:
+            return constant(0, INT32), border
+        return border, minimum(border + self._window_keys(), self._group.stop)
 
     def load_mask(self, key: Value) -> RowWords:
-        """The words of each row."""
-        if self._mask is None:
-            return []
+        """The words of each row, unless a chart leaves that to the few steps that need them."""
+        return [] if self._mask is None or self._group.chart else self._mask_words(key)
+
+    def _mask_words(self, key: Value) -> RowWords:
         group, first = self._group, key + self._group.own_key
         runs = Runs([constant(0)], minimum(first, group.stop - 1), group.stop - first, group.run)
-        rows = [group.query_and_head(group.top + row) for row in group.own_rows]
-        return [runs.load(group.line(MASK, *row), self._mask) for row in rows]
+        top, address = [x() for x in self._corner] if group.chart else (group.top, None)
+        lines = [group.line(MASK, *group.query_and_head(top + row), address) for row in group.own_rows]
+        return [runs.load(line, group.types[MASK]) for line in lines]
 
     def add_step(
         self, scores: BlockRows, key: Value, mask: RowWords, add_values: Callable[..., None]
     ) -> None:
-        is_seen, kept = constant(True, BOOL), []
-        if self._mask == BOOL:
+        is_seen, kept, chart = constant(True, BOOL), [], self._group.chart
+        if self._mask == BOOL and not chart:
             own = [functools.reduce(operator.or_, words) for words in zip(*mask, strict=True)]
             words = [across(self._gpu, x, ALONG_COLUMN, operator.or_) for x in own]
             is_seen = self._gpu.any_in_warp(functools.reduce(operator.or_, own) != 0)
             # A weight of 0 would not hide a NaN, so the values that no row of the warp sees are cleared.
             kept = to_words([select(x, constant(-1, UINT16), 0) for x in from_words(words, BOOL)])
         with when(is_seen):
-            self._hide(scores, key, mask)
+            self._scale(scores, mask)
+            self._hide_ends(scores, key)
+            if self._mask == BOOL:
+                with when(chart.needs_mask(key) if chart else is_seen):
+                    for row, words in zip(scores, mask or self._mask_words(key), strict=True):
+                        for cell, x in zip(row, from_words(words, BOOL), strict=True):
+                            cell.value = select(x, cell.value, -math.inf)
             add_values(self.sums, self._weigh(scores), kept)
 
-    def _hide(self, scores: BlockRows, key: Value, mask: RowWords) -> None:
-        group = self._group
-        if is_scaled := self._mask not in (None, BOOL):
+    def _scale(self, scores: BlockRows, mask: RowWords) -> None:
+        """Caps the scores, and adds a float mask."""
+        scale, cap = self._early_scale, self._group.cap
+        if cap:
+            for row in scores:
+                assign(row, [cap(cell.value * scale) for cell in row])
+        if self._mask not in (None, BOOL):
             for row, words in zip(scores, mask, strict=True):
-                for cell, x in zip(row, from_words(words, group.types[MASK]), strict=True):
-                    cell.value = multiply_add(cell.value, self._early_scale, cast(x, FLOAT32))
-        last_whole = group.end_of_row(group.top) - self._tile.side  # the last step whose keys all rows see
-        with when(key > (last_whole if is_scaled else select(self._waits, last_whole, -1)), likely=False):
+                for cell, x in zip(row, from_words(words, self._group.types[MASK]), strict=True):
+                    cell.value = multiply_add(cell.value, 1.0 if cap else scale, cast(x, FLOAT32))
+
+    def _hide_ends(self, scores: BlockRows, key: Value) -> None:
+        """Hides the keys before each row's first, and past its last."""
+        group, is_windowed = self._group, self._group.form.is_windowed
+        first_end = self._keys_of(0)[1] if is_windowed else group.end_of_row(group.top)
+        last_whole = first_end - self._tile.side  # the last step whose keys all rows see
+        is_ragged = key > (last_whole if self._is_scaled else select(self._waits, last_whole, -1))
+        if is_windowed:
+            is_ragged |= key < self._keys_of(self._tile.rows - 1)[0]
+        with when(is_ragged, likely=False):
             for row, own in zip(scores, group.own_rows, strict=True):
-                count = self._gpu.load_local(self._end_offset(own), INT32) - key - group.own_key
+                start, end = (x - key - group.own_key for x in self._keys_of(own))
                 for index, cell in enumerate(row):
-                    scaled = cell.value if is_scaled else cell.value * self._early_scale
-                    cell.value = select(count > index, scaled, -math.inf)
-        if self._mask == BOOL:
-            for row, words in zip(scores, mask, strict=True):
-                for cell, x in zip(row, from_words(words, BOOL), strict=True):
-                    cell.value = select(x, cell.value, -math.inf)
+                    scaled = cell.value if self._is_scaled else cell.value * self._early_scale
+                    is_seen = (end > index) & (start <= index) if is_windowed else end > index
+                    cell.value = select(is_seen, scaled, -math.inf)
 
     def _weigh(self, scores: BlockRows) -> RowWords:
         gpu, factor = self._gpu, self.late_scale() * LOG2_E
