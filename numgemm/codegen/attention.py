@@ -103,13 +103,14 @@ class PlainRow(NamedTuple):
     start: Value
     stop: Value
     sink: Value | None = None
+    takes: Callable[[Value], Value] = lambda _: constant(True, BOOL)  # whether a key in that range counts
 
     def visible_keys(self) -> Iterator[tuple[Value, Value]]:
         """A run-time loop over the keys that no bool mask hides, with what a float mask adds to each."""
-        zero, yes = constant(0, self.scale.dtype), constant(True, BOOL)
+        zero = constant(0, self.scale.dtype)
         for index in loop(self.start, self.stop):
             term = self.mask(index) if self.mask else zero
-            with when(term if term.dtype == BOOL else yes):
+            with when(self.takes(index) & term if term.dtype == BOOL else self.takes(index)):
                 yield index, zero if term.dtype == BOOL else term
 
     def weighted_keys(self) -> Iterator[NextKey]:

@@ -84,7 +84,7 @@ def _window(call: Call, window: Any) -> tuple[Number | None, ...]:
         raise ValueError(f"window must be a pair (left, right), but has {len(window)} items")
     sides = tuple([_number(call, "a side of window", side) for side in window])
     for side in filter(None, sides):
-        if side.dtype not in INTEGERS:
+        if side.dtype not in INTEGERS or side.dtype == BOOL:
             raise TypeError(f"window must hold integers or None, not {window}")
         _side(call.numbers[side.place])
     return sides if any(sides) else ()

@@ -103,7 +103,8 @@ def test_values_whose_sum_would_overflow(backend, dtype):
     for sizes in FEW_AND_MANY:
         q, k, v = attention_operands(*sizes, dtype)
         v, options = array(np.clip(to_float64(v), -4, 4) + 8, dtype), all_three(sizes[0], dtype)
-        check_scaled_values(backend, top_of(dtype), q, k, v, **options)
+        for window in (options["window"], (700, 0)):
+            check_scaled_values(backend, top_of(dtype), q, k, v, **options | {"window": window})
 
 
 @pytest.mark.one_isa

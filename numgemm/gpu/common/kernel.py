@@ -114,6 +114,10 @@ class GpuTarget(Target, ABC):
         """The whole warp must call it."""
         raise NotImplementedError
 
+    def ballot(self, condition: Value) -> Value:
+        """A uint32 with a bit for each thread of the warp where it holds. The whole warp must call it."""
+        raise NotImplementedError
+
     def await_earlier_kernels(self) -> None:
         """A kernel that `starts_early` must come here before it touches global memory."""
 

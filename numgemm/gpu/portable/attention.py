@@ -21,8 +21,8 @@ from numgemm.gpu.tiles.survey import GROUP_KEYS, SurveyKernel, line_bytes
 _FEW_ROWS = 24  # up to which the thin tile wastes less
 _GROUPS_A_UNIT = 4
 _LEAST_STEPS = 2  # of a part
-_COUNTED_ROWS = 128  # Fewer rows take about as long, since they wait for their keys.
-_SURVEYED_SCORES = 2**16
+_COUNTED_ROWS = 64  # Fewer rows take about as long, since they wait for their keys.
+_SURVEYED_SCORES = 2**15
 
 
 def _tiles(working: DType, limits: DeviceLimits) -> list[AttentionTile]:
@@ -92,7 +92,7 @@ def launch(
     parts, reach = ceil_div(max(n, 1), length), n - problem.m if problem.causal else n
     row = FIRST_MEAN + round_up(problem.e, JOINED)
     part_stride, *scratch = dense((parts, *shape[:-1], row), problem.working.itemsize)
-    fields = AttentionFields(n, problem.d, reach, length, part_stride if parts > 1 else 0)
+    fields = AttentionFields(n, problem.d, reach, parts, length, part_stride if parts > 1 else 0)
     places, strides, commands, spare = [*slots(len(problem.dtypes))], [*problem.strides], [], 0
     if is_surveyed:
         survey, chart, spare = _survey(machine, problem, reach, kernel.tile.rows)
@@ -122,7 +122,7 @@ def _survey(machine: Machine, problem: Attention, reach: int, height: int) -> tu
         outer.insert(0, size if stride else 0)
         size *= count
     chart, shape = (*outer, 0, 2 * line, line), (*batch, problem.heads, problem.m, problem.e)
-    fields = *AttentionFields(n, problem.d, reach, n, 0), height
+    fields = *AttentionFields(n, problem.d, reach, 1, n, 0), height
     fixed = kernel.block.encode(fields, shape, (*problem.strides[: MASK + 1], chart, chart))
     grid = Grid(math.prod(batch) * tiles * ceil_div(n, GROUP_KEYS))
     return command(machine.load(kernel), grid, *slots(MASK + 1), SCRATCH, SCRATCH, fixed), chart, size

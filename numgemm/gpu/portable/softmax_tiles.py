@@ -102,7 +102,7 @@ class AttentionKernel(Kernel):
 
     def emit(self, gpu: GpuTarget) -> None:
         thread = _ThreadRows(self, gpu)
-        for key in loop(thread.rows.start, thread.rows.stop, self.tile.side):
+        for key in loop(thread.rows.start, thread.rows.stop, thread.rows.stride):
             with when(thread.sees_any(key)):
                 now = thread.anew(key)
                 now.add_values(key, now.weigh(key, now.score(key)))
@@ -121,7 +121,7 @@ class _ThreadRows:
         self._early_scale, self._late_scale = split_scale(rows.arguments.number(SCALE, self._dtype))
 
         rest, across = divide(gpu.group(), ceil_div(rows.e, tile.columns))
-        rows.place(*divide(rest, rows.tiles), tile.side, tile.side if self._mask == BOOL else 1)
+        rows.place(*divide(rest, rows.tiles), tile.side, has_chart=self._mask == BOOL)
         self._chart = Chart(rows, tile.side) if self._mask == BOOL else None
         self._left = across * tile.columns
         self._places = [rows.query_and_head(self._row(i)) for i in range(tile.each)]

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 from numgemm.codegen.attention import SoftCap
 from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value, constant, maximum, minimum, select
-from numgemm.core.dtypes import BY_NAME, INT64
+from numgemm.core.dtypes import BOOL, BY_NAME, INT64
 from numgemm.core.problems import LEFT, MASK, QUERIES, RIGHT, AttentionForm
-from numgemm.core.strides import ceil_div, round_up
+from numgemm.core.strides import ceil_div
 from numgemm.gpu.common.arguments import COLUMNS, ROWS, Arguments, Strided, divide
-from numgemm.gpu.common.runs import load_element
+from numgemm.gpu.common.runs import VECTOR_BYTES, load_element
 from numgemm.gpu.tiles.sources import Source
 
 HEADS = ROWS + 1
@@ -26,7 +26,8 @@ class AttentionFields(NamedTuple):
     n: Any
     d: Any
     reach: Any  # row i sees no key past i + reach
-    part_length: Any  # the keys that a group takes; the parts are an axis outside all others
+    parts: Any  # of the keys; they are an axis outside all others
+    part_length: Any  # the keys that a group takes, unless steps are dealt
     part_stride: Any  # in scratch; 0 if the kernel writes the result itself
 
 
@@ -54,19 +55,29 @@ class HeadRows:
             )
             self.lag, self.lead = n - m - left, minimum(self.lead, n - m + right)
 
-    def place(self, matrix: Value, turn: Value, side: int, alignment: int = 1) -> None:
-        """The last rows see the most keys, so they have the first turn. A step has `side` keys."""
-        self.turn, self.top = turn, (self.tiles - 1 - turn) * self._height
+    def place(self, matrix: Value, turn: Value, side: int, has_chart: bool = False) -> None:
+        """The last rows see the most keys, so they have the first turn.
+
+        The group takes steps of `side` keys, which lie `stride` apart. Where a window or a chart leaves
+        keys out, the steps are dealt to the parts in turn, so that each still gets its share of the work.
+        """
+        self.turn, self.top, fields = turn, (self.tiles - 1 - turn) * self._height, self.fields
         self.addresses, self.part = self.arguments.locate(matrix, range(len(self.types)), HEADS + 1)
-        length, last = self.fields.part_length, self.last_query()
-        self.start = self.part * length
-        if self.form.is_windowed:  # The parts share only the keys that the tile sees.
-            first = self.start_of(self.query_and_head(self.top)[0]) & -alignment
-            span = maximum(minimum(last + self.lead + 1, self.fields.n) - first, 0)
-            length = round_up(ceil_div(span, ceil_div(maximum(self.fields.n, 1), length)), side)
-            self.start = first + self.part * length
-        self._end = minimum(self.start + length, self.fields.n)
-        self.stop = self.end_of(last)
+        self.origin = self.start_of(self.query_and_head(self.top)[0])  # of the steps of all parts
+        if self.form.is_windowed and self.form.has_mask:
+            # A mask is quickest to load in aligned runs, but keys before every window may hold anything.
+            self.origin = maximum(self.origin & -VECTOR_BYTES, self.lag)
+        self._side, self.is_dealt = side, has_chart or self.form.is_windowed
+        if self.is_dealt:
+            self.start, self.stride, self._end = self.origin + self.part * side, fields.parts * side, fields.n
+        else:
+            self.start, self.stride = self.part * fields.part_length, constant(side, fields.n.dtype)
+            self._end = minimum(self.start + fields.part_length, fields.n)
+        self.stop = self.end_of(self.last_query())
+
+    def takes(self, key: Value) -> Value:
+        """Whether a key between `start` and `stop` lies in one of the group's steps."""
+        return (key - self.start) % self.stride < self._side if self.is_dealt else constant(True, BOOL)
 
     def last_query(self) -> Value:
         return self.query_and_head(self.top + (self._height - 1))[0]

@@ -90,6 +90,7 @@ class MeanSink:
             start=maximum(rows.start, rows.start_of(query)) if rows.form.is_windowed else rows.start,
             stop=rows.end_of(query),
             sink=rows.sink(head) if rows.form.has_sinks else None,
+            takes=rows.takes,
         )
         # A value that is not finite explains the mean, and is far quicker to find than the mean itself.
         is_wanted = Variable((row < rows.count) & (column < rows.e))

@@ -77,10 +77,8 @@ class SurveyKernel(Kernel):
         rows = HeadRows(arguments, [UINT8.name] * self.block.slots, self.form, arguments.fields()[-1])
         rest, across = divide(gpu.group(), ceil_div(rows.fields.n, GROUP_KEYS))
         rows.place(*divide(rest, rows.tiles), side=1)
-        key = across * GROUP_KEYS + cast(run * _RUN, INT64)
-        low, high = (cast(clamp(x - key, 0, _RUN), UINT32) for x in (rows.start, rows.stop))
-        one = constant(1, UINT32)
-        wanted = (one << high) - 1 & ~((one << low) - 1)
+        key = rows.origin + across * GROUP_KEYS + cast(run * _RUN, INT64)
+        wanted = (constant(1, UINT32) << cast(clamp(rows.stop - key, 0, _RUN), UINT32)) - 1
         gpu.await_earlier_kernels()
         gpu.let_next_kernel_start()
 
@@ -128,7 +126,7 @@ def _in_register(x: Value) -> Callable[[], Value]:
 
 
 class Chart:
-    """A group's view of it. Each step starts at a multiple of its `side` keys."""
+    """A group's view of it. Its bits start at the origin of the tile's steps, which have `side` keys."""
 
     def __init__(
         self, rows: HeadRows, side: int, keep: Callable[[Value], Callable[[], Value]] = _in_register
@@ -136,13 +134,18 @@ class Chart:
         self._rows, self._side, self._slot = rows, side, CHART % len(rows.types)
         self._pitch = rows.arguments.stride(self._slot, ROWS)
         self._start = keep(rows.addresses[self._slot] + cast(rows.turn, INT64) * self._pitch)
+        self._origin = keep(rows.origin) if rows.form.is_windowed else _in_register(rows.origin)
 
     @property
     def exists(self) -> Value:
         return self._pitch != 0
 
     def address(self, key: Value, line: int) -> Value:
-        return self._start() + cast(key >> 3, INT64) + self._rows.arguments.stride(self._slot, COLUMNS) * line
+        return (
+            self._start()
+            + cast(key - self._origin() >> 3, INT64)
+            + self._rows.arguments.stride(self._slot, COLUMNS) * line
+        )
 
     def _bits(self, key: Value, line: int) -> Value:
         return load_element(self.address(key, line), integer(self._side, signed=False))
@@ -156,10 +159,3 @@ class Chart:
 
     def needs_mask(self, key: Value) -> Value:
         return self._bits(key, 1) != 0
-
-    def next_seen(self, key: Value) -> Value:
-        """The first step from that one on of which some row sees a key, or one past the group's last key."""
-        found = Variable(key)
-        with repeat_while(lambda: (self.seen(found.value) == 0) & (found.value < self._rows.stop)):
-            found.value += self._side
-        return found.value

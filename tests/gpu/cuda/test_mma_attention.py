@@ -133,6 +133,7 @@ def test_sums_that_would_overflow(cuda):
         q, k, v = (x.astype(np.float32) for x in attention_operands(4, 2, 45, 300, d, d, "bfloat16"))
         v = (v.clip(-4, 4) + 8) * np.resize([2.0**124, 1.0, -(2.0**124)], d)
         cuda(*(array(x, "bfloat16") for x in (q, k, v)), causal=True)
+        cuda(*(array(x, "bfloat16") for x in (q, k, v)), window=(200, 0), sinks=random(4))
         cuda(*(array(x * 2.0**64, "bfloat16") for x in (q, k)), array(v, "bfloat16"), scale=-(2.0**-130))
 
 

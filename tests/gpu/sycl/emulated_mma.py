@@ -30,6 +30,12 @@ def any_in_warp(gpu, condition):
     )
 
 
+def ballot(gpu, condition):
+    bit = cast(condition, INT32) << gpu.thread() % 32
+    total = gpu.built_in("sub_group_reduce_add", "i", bit.ir.type, bit.ir, effect="convergent")
+    return bit.like(total).view(UINT32)
+
+
 def _outlined(name, body, *operands):
     """Calls `body` as one function, which the driver builds far sooner. It has its last operand's type."""
     caller = builder()

@@ -9,6 +9,7 @@ import pytest
 from numgemm.gpu.common.kernel import DeviceLimits
 from numgemm.gpu.cuda import mma
 from numgemm.gpu.matrix.attention import family as attention
+from numgemm.gpu.matrix.attention.group import WarpTile
 from numgemm.gpu.matrix.selection import routes as selection
 from numgemm.gpu.matrix.selection.family import MatrixSelections
 from numgemm.gpu.matrix.weights.family import WeightProducts
@@ -20,7 +21,7 @@ from numgemm.gpu.sycl.sites import SyclSite
 from numgemm.gpu.sycl.target import SyclTarget
 from tests.gpu import devices, gathering_checks, matrix_checks
 from tests.gpu.cuda import test_weights
-from tests.gpu.sycl.emulated_mma import EmulatedMma, any_in_warp
+from tests.gpu.sycl.emulated_mma import EmulatedMma, any_in_warp, ballot
 from tests.harness import check_attention, check_matmul, tiers
 from tests.operands import array, attention_operands, factors, place, random
 from tests.ops.test_attention_options import all_three, hiding_whole_tiles
@@ -49,6 +50,7 @@ def gpu(request, capability):
         patch.setattr(SyclSite, "limits", DeviceLimits(4, 1024, 99 << 10, sub_group=32))
         patch.setattr(SyclSite, "families", property(lambda x: (*families, *GpuSite.families.fget(x))))
         patch.setattr(SyclTarget, "any_in_warp", any_in_warp)
+        patch.setattr(SyclTarget, "ballot", ballot)
         yield backend
 
 
@@ -143,29 +145,21 @@ def test_attention(gpu, which, types, has_mask, monkeypatch):
     assert len(taken) >= 4
 
 
-@pytest.mark.parametrize(
-    ("capability", "which", "is_surveyed", "has_options"),
-    tiers(
-        exhaustive=[
-            (AMPERE, 1, True, True),
-            (AMPERE, 0, True, False),
-            (AMPERE, 0, False, True),
-            (TURING, 0, True, True),
-        ],
-    ),
-    ids=str,
-)
-def test_attention_that_skips_keys(gpu, which, is_surveyed, has_options, monkeypatch):
-    taken = []
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("capability", [AMPERE], ids=str)
+def test_attention_that_skips_keys(gpu, monkeypatch):
+    """The driver takes long to build each kernel, so two small tiles stand in."""
+    tile, taken = WarpTile(32, 16, 1, 1, 16, 2, 2), []
 
-    def choose(problem, tall, thin, units):
-        taken.append(((tall, thin)[which], 1 + len(taken) % 3))
+    def choose(*_):
+        taken.append((tile, 1 + len(taken) % 3))
         return taken[-1]
 
+    monkeypatch.setattr(attention, "tiles", lambda *_: [tile, dataclasses.replace(tile, stages=1)])
     monkeypatch.setattr(attention, "choose", choose)
-    monkeypatch.setattr(portable, "is_worth_a_survey", lambda *_: is_surveyed)
-    operands, masks = hiding_whole_tiles(16, "float16", 45, 420)
+    monkeypatch.setattr(portable, "is_worth_a_survey", lambda *_: True)
+    operands, masks = hiding_whole_tiles(16, "float16", 20, 1100)
     for index, mask in enumerate(masks):
-        options = all_three(4) | {"window": (150, 2)} if has_options else {}
-        assert np.isfinite(check_attention(gpu, *operands, mask=mask, causal=index == 2, **options)).all()
+        options = all_three(4) | {"window": (1000, 2), "mask": mask, "causal": index == 2}
+        assert np.isfinite(check_attention(gpu, *operands, **options)).all()
     assert len(taken) >= 6

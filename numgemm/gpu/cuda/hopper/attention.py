@@ -99,7 +99,7 @@ class _WarpgroupProducts(WarpProducts):
 
 
 class WarpgroupAttentionKernel(MatrixAttentionKernel):
-    products = _WarpgroupProducts
+    products, clears_in_registers = _WarpgroupProducts, False
 
     @property
     def needs(self) -> Needs:

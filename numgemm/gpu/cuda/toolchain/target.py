@@ -52,6 +52,9 @@ class CudaTarget(GpuTarget):
     def any_in_warp(self, condition: Value) -> Value:
         return condition.like(self.call("llvm.nvvm.vote.any.sync", condition.ir.type, _INT(-1), condition.ir))
 
+    def ballot(self, condition: Value) -> Value:
+        return Value(self.call("llvm.nvvm.vote.ballot.sync", _INT, _INT(-1), condition.ir), UINT32)
+
     def await_earlier_kernels(self) -> None:
         if self._capability >= STARTS_EARLY:
             emit("griddepcontrol.wait;")

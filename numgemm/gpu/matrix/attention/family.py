@@ -33,7 +33,7 @@ _FEW_KEYS = 1024  # up to which the thin tile is the quicker way to fill an idle
 _MOST_ROUNDS = 5
 _FULL_ENOUGH = 0.6  # this share of the multiprocessors draws all that memory gives
 _START_STEPS, _JOIN_STEPS = 1, 2  # what a group's start and end cost, and the joining of parts
-_SURVEYED_SCORES = 2**18
+_SURVEYED_SCORES = 2**17
 
 _MOST = 2**30  # sizes and indices are int32
 

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from numgemm.codegen.attention import can_overflow, split_scale
 from numgemm.codegen.convert import cast
-from numgemm.codegen.values import Value, maximum
+from numgemm.codegen.values import Value
 from numgemm.core.dtypes import FLOAT32, INT32, DType
 from numgemm.core.problems import KEYS, QUERIES, SCALE, VALUES, AttentionForm
 from numgemm.gpu.common.arguments import COLUMNS, ROWS, Arguments, Block, divide
 from numgemm.gpu.common.kernel import WORD, GpuTarget
-from numgemm.gpu.common.runs import VECTOR_BYTES
 from numgemm.gpu.tiles.heads import HEADS, AttentionFields, HeadRows, KeySource, QuerySource
 from numgemm.gpu.tiles.instructions import BLOCK_LINES, WARP, Instruction
 from numgemm.gpu.tiles.schedules import in_bands
@@ -24,7 +23,7 @@ from numgemm.gpu.tiles.survey import Chart
 LANES = 8  # the elements of a chunk, in the instruction's 16-bit type
 QUAD = 4  # the neighbouring threads that hold one row of a block
 SUM_BYTES = 4
-_WORDS_ASIDE = 5
+_WORDS_ASIDE = 6
 
 
 @dataclass(frozen=True)
@@ -85,6 +84,10 @@ class AttentionDesign:
     form: AttentionForm
     tile: WarpTile
 
+    # A weight of 0 would not hide a NaN, so the values that no row sees become zeros. If they pass through
+    # registers, each step's mask clears them there. If not, a chart does so as they are fetched.
+    clears_in_registers: ClassVar[bool] = True
+
     @property
     def is_surveyed(self) -> bool:
         return len(self.type_names) > self.form.sinks_slot + self.form.has_sinks + 1
@@ -110,6 +113,9 @@ class WarpRows(HeadRows):
         self.schedule()
         self._free_words = iter(range(_WORDS_ASIDE))
         self.chart = Chart(self, tile.side, self.put_aside) if design.is_surveyed else None
+        self.mask_guide = (
+            None if design.clears_in_registers else self.chart
+        )  # It stands in for most steps' masks.
         self._traits = {slot: self._traits_of(slot) for slot in (QUERIES, KEYS, VALUES)}
 
         down, self.share = divide(gpu.thread() // WARP, tile.shares)
@@ -121,12 +127,8 @@ class WarpRows(HeadRows):
 
     def schedule(self) -> None:
         *_, matrices, band = self.arguments.fields()
-        side, has_mask = self.tile.side, self.form.has_mask
-        # A chart has whole steps, and a mask is quickest to load in aligned runs.
-        alignment = side if self.design.is_surveyed else VECTOR_BYTES if has_mask else 1
-        self.place(*in_bands(cast(self.gpu.group(), INT32), matrices, self.tiles, band), side, alignment)
-        if self.form.is_windowed and has_mask and not self.design.is_surveyed:
-            self.start = maximum(self.start, self.lag)  # The keys before that may hold anything.
+        place = in_bands(cast(self.gpu.group(), INT32), matrices, self.tiles, band)
+        self.place(*place, self.tile.side, self.design.is_surveyed)
 
     def put_aside(self, x: Value) -> Callable[[], Value]:
         """Keeps what all threads share in local memory, since a register for it would spill."""
@@ -155,6 +157,5 @@ class WarpRows(HeadRows):
     def keys(self, slot: int, first: Value) -> KeySource:
         """Or their values."""
         matrix = self.arguments.matrix(slot, self.addresses[slot])
-        # A weight of 0 would not hide a NaN, so the values that no row sees arrive as zeros.
-        seen = self.chart.seen(first) if self.chart and slot == VALUES else None
+        seen = self.mask_guide.seen(first) if self.mask_guide and slot == VALUES else None
         return KeySource(*self._traits[slot], matrix, first, self.stop, seen)

@@ -10,8 +10,8 @@ import itertools
 from collections.abc import Sequence
 
 from numgemm.codegen.control import Variable, repeat_while, when
-from numgemm.codegen.values import Value, constant
-from numgemm.core.dtypes import INT32
+from numgemm.codegen.values import Value, constant, select
+from numgemm.core.dtypes import INT32, UINT32
 from numgemm.core.problems import KEYS, NUMBER_BYTES, QUERIES, VALUES
 from numgemm.gpu.common.kernel import GpuTarget, Kernel, Needs
 from numgemm.gpu.common.runs import assign, values_of
@@ -19,6 +19,7 @@ from numgemm.gpu.matrix.attention.group import AttentionDesign, WarpRows
 from numgemm.gpu.matrix.attention.products import WarpProducts
 from numgemm.gpu.matrix.attention.results import store_rows
 from numgemm.gpu.matrix.attention.softmax import WarpSoftmax
+from numgemm.gpu.tiles.instructions import WARP
 from numgemm.gpu.tiles.pipeline import StageRing
 
 
@@ -44,21 +45,37 @@ class _Steps:
     """The first key of the step that is multiplied now, and of the `ahead` that follow it."""
 
     def __init__(self, group: WarpRows, ahead: int) -> None:
-        self._side, self._chart = group.tile.side, group.chart
-        self._firsts = [Variable(group.start)]
-        if self._chart:  # It leaves out the steps that no row sees.
-            self._firsts[0].value = self._chart.next_seen(group.start)
+        self._group, self._firsts = group, [Variable(group.start)]
+        if group.chart:
+            self._coming = Variable(constant(0, UINT32))  # a bit for each of the next steps that is taken
+            self._firsts[0].value = self._first_taken(group.start)
             for _ in range(ahead):
-                self._firsts.append(Variable(self._chart.next_seen(self._firsts[-1].value + self._side)))
+                self._firsts.append(Variable(self._first_taken(self._firsts[-1].value + group.stride)))
 
     def __getitem__(self, ahead: int) -> Value:
-        return self._firsts[ahead].value if self._chart else self._firsts[0].value + ahead * self._side
+        return (
+            self._firsts[ahead].value
+            if self._group.chart
+            else self._firsts[0].value + self._group.stride * ahead
+        )
 
     def move_on(self) -> None:
-        last = self._firsts[-1].value + self._side
-        assign(
-            self._firsts, [*values_of(self._firsts[1:]), self._chart.next_seen(last) if self._chart else last]
-        )
+        last = self._first_taken(self._firsts[-1].value + self._group.stride)
+        assign(self._firsts, [*values_of(self._firsts[1:]), last])
+
+    def _first_taken(self, key: Value) -> Value:
+        """From that step on, the first that no chart hides, or that lies past the group's last key."""
+        if not (chart := (group := self._group).chart):
+            return key
+        found, coming, lane = Variable(key), self._coming, group.gpu.thread() % WARP
+        with repeat_while(lambda: coming.value == 0):  # Each thread of a warp looks at one step.
+            own = found.value + lane * group.stride
+            coming.value = group.gpu.ballot((chart.seen(own) != 0) | (own >= group.stop))
+            found.value += select(coming.value == 0, WARP * group.stride, 0)
+        with repeat_while(lambda: coming.value & 1 == 0):
+            found.value, coming.value = found.value + group.stride, coming.value >> 1
+        coming.value >>= 1
+        return found.value
 
 
 def _sweep(group: WarpRows, softmax: WarpSoftmax, products: WarpProducts) -> None:

@@ -59,7 +59,7 @@ class WarpSoftmax:
             self._gpu.store_local(self._border_offset(row), border)
         if group.form.is_windowed:
             self._window_keys = group.put_aside(group.lead - group.lag + 1)
-        if group.chart:  # Few steps read the mask, so no register holds a row's place in it.
+        if group.mask_guide:  # Few steps read the mask, so no register holds a row's place in it.
             self._corner = [group.put_aside(x) for x in (group.top, group.addresses[MASK])]
 
     def _border_offset(self, row: ValueLike) -> ValueLike:
@@ -74,24 +74,23 @@ class WarpSoftmax:
 
     def load_mask(self, key: Value) -> RowWords:
         """The words of each row, unless a chart leaves that to the few steps that need them."""
-        return [] if self._mask is None or self._group.chart else self._mask_words(key)
+        return [] if self._mask is None or self._group.mask_guide else self._mask_words(key)
 
     def _mask_words(self, key: Value) -> RowWords:
         group, first = self._group, key + self._group.own_key
         runs = Runs([constant(0)], minimum(first, group.stop - 1), group.stop - first, group.run)
-        top, address = [x() for x in self._corner] if group.chart else (group.top, None)
+        top, address = [x() for x in self._corner] if group.mask_guide else (group.top, None)
         lines = [group.line(MASK, *group.query_and_head(top + row), address) for row in group.own_rows]
         return [runs.load(line, group.types[MASK]) for line in lines]
 
     def add_step(
         self, scores: BlockRows, key: Value, mask: RowWords, add_values: Callable[..., None]
     ) -> None:
-        is_seen, kept, chart = constant(True, BOOL), [], self._group.chart
+        is_seen, kept, chart = constant(True, BOOL), [], self._group.mask_guide
         if self._mask == BOOL and not chart:
             own = [functools.reduce(operator.or_, words) for words in zip(*mask, strict=True)]
             words = [across(self._gpu, x, ALONG_COLUMN, operator.or_) for x in own]
             is_seen = self._gpu.any_in_warp(functools.reduce(operator.or_, own) != 0)
-            # A weight of 0 would not hide a NaN, so the values that no row of the warp sees are cleared.
             kept = to_words([select(x, constant(-1, UINT16), 0) for x in from_words(words, BOOL)])
         with when(is_seen):
             self._scale(scores, mask)
