@@ -35,7 +35,7 @@ def dtype(request):
 
 
 def implementation(q, k, v):
-    problem = attention.gather(None, q, k, v, *[None] * 5).program().work[-1].problem
+    problem = attention.gather(None, q, k, v, *[None] * 8).program().work[-1].problem
     return cpu_backend.prepare(problem).implementation.split()[1:]
 
 
