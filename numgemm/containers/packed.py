@@ -104,7 +104,7 @@ def refuse_stack(name: str, shape: Shape) -> None:
 class PackedMatrix(Stored):
     """An immutable 2-D `b`, or a stack of them, in its device's own layout. `pack` makes one."""
 
-    __slots__ = ("_group_size", "_offset", "_scale", "_values", "_whole", "_zero_point")
+    __slots__ = ("__weakref__", "_group_size", "_offset", "_scale", "_values", "_whole", "_zero_point")
 
     @untraced
     def __init__(self, b: Any, *, device: Any = None) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from numgemm.containers import packed
 from numgemm.containers.packed import PackedMatrix
 from numgemm.torch import stored
+from numgemm.torch.arrangement import Arrangement
 from numgemm.torch.loans import Loan
 from numgemm.torch.stored import Format, Parts
 from numgemm.torch.ties import Tie, tie, version_of
@@ -27,9 +28,9 @@ class Contents:
     def table(self) -> nn.Parameter | None:
         return None if self.tie is None else self.tie.table()
 
-    def tie_to(self, table: nn.Parameter, is_transposed: bool) -> None:
+    def tie_to(self, table: nn.Parameter, arrangement: Arrangement) -> None:
         """The matrix stands for the table as that is now."""
-        self.tie = tie(table, is_transposed)
+        self.tie = tie(table, arrangement)
 
     def current(self) -> PackedMatrix | None:
         if (tie := self.tie) is not None and (table := tie.table()) is not None:
@@ -40,15 +41,14 @@ class Contents:
                 loan.settle(self._take)
         return self._matrix
 
-    def lend(self, parts: Parts, is_transposed: bool) -> Parts:
-        """Tensors over the memory of `parts`, which are a copy of the matrix. It follows writes into them."""
-        loan = Loan(parts, is_transposed, self._loans)
-        return {part: loan.lend(part) for part in parts}
+    def follow(self, parts: Parts, lent: Parts, arrangement: Arrangement) -> None:
+        """The matrix takes what is written into `lent`, which share the memory of its copy in `parts`."""
+        Loan(parts, lent, arrangement, self._loans)
 
     def _take(self, written: Loan) -> None:
-        values = written.parts["values"]
-        parts = written.parts | {"values": values.T if written.is_transposed else values}
-        self._write(stored.from_parts(self.form, parts, values.device))
+        own = written.arrangement.cut if self.form.is_quantized else written.arrangement.rows
+        parts = {part: own(x) for part, x in written.parts.items()}
+        self._write(stored.from_parts(self.form, parts, parts["values"].device))
         for loan in self._loans.copy():
             if loan is not written:  # or a later write into it would undo this one
                 loan.copy_from(written)
@@ -61,7 +61,7 @@ class Contents:
 
     def _copy_table(self) -> None:
         if self.tie is not None and (table := self.table) is not None and self._matrix is not None:
-            rows = table.detach().T if self.tie.is_transposed else table.detach()
+            rows = self.tie.arrangement.rows(table.detach())
             self.overwrite(stored.from_floats(self.form, rows.to(self._matrix.device)))
 
     def overwrite(self, matrix: PackedMatrix | None, sources: Iterable[object] = ()) -> None:
@@ -77,7 +77,7 @@ class Contents:
             packed.overwrite(self._matrix, matrix)
         self.exported.clear()
         if self.tie is not None and (table := self.table) is not None:
-            self.tie_to(table, self.tie.is_transposed)
+            self.tie_to(table, self.tie.arrangement)
 
     def copy(self) -> Contents:
         """On the CPU a matrix is never written to, so both can hold the same one."""

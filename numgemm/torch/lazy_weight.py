@@ -7,6 +7,7 @@ the `__torch_function__` and calls its layers, where it would otherwise multiply
 from __future__ import annotations
 
 import contextlib
+import copy
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -16,8 +17,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from numgemm.torch import operators
-from numgemm.torch.packed_weight import PackedWeight
+from numgemm.torch import adapters
+from numgemm.torch.weight import Weight
 
 _PROPERTIES = (
     "shape dtype device ndim layout itemsize requires_grad grad grad_fn is_cpu is_cuda is_meta is_nested"
@@ -28,36 +29,43 @@ _NEED_NO_ELEMENTS = {
     *(getattr(Tensor, name) for name in _METHODS.split()),
 }
 _READ_ONLY = (
-    "the weight of a numgemm.torch.Linear cannot be changed in place, nor through a view: "
+    "the weight of an accelerated layer cannot be changed in place, nor through a view: "
     "change its clone(), and assign that to layer.weight"
 )
-_FROZEN = "the weight of a numgemm.torch.Linear is frozen, and can get no gradient"
+_FROZEN = "the weight of an accelerated layer is frozen, and can get no gradient"
 _UNCOUNTED_WRITES = (Tensor.apply_, Tensor.map_, Tensor.map2_)  # which leave a tensor's version as it was
 
 
-def dequantized(packed: PackedWeight, is_transposed: bool) -> Tensor:
-    rows = operators.dequantize(packed.for_operators(), packed.form_text, packed.dtype)
-    return rows.T.contiguous() if is_transposed else rows
-
-
 class LazyWeight(Tensor):
-    _source: tuple[PackedWeight, bool]
+    _source: Weight  # as it was when this was read from its `_owner`
+    _owner: Weight
     _itself: weakref.ref[Tensor]  # `swap_tensors` asks no hook, but refuses a tensor that has one of these
+    _is_hf_initialized = True  # or `transformers` would fill it with random values
 
     @staticmethod
-    def __new__(cls: Any, packed: PackedWeight, is_transposed: bool) -> LazyWeight:
-        shape = (packed.form.out_features, packed.form.in_features)[:: -1 if is_transposed else 1]
-        weight = Tensor._make_wrapper_subclass(cls, shape, dtype=packed.dtype, device=packed.device)
-        weight._source, weight._itself = (packed, is_transposed), weakref.ref(weight)
+    def __new__(cls: Any, owner: Weight) -> LazyWeight:
+        shape, first = owner.arrangement.shape, owner.pieces[0]
+        weight = Tensor._make_wrapper_subclass(cls, shape, dtype=first.dtype, device=first.device)
+        weight._source, weight._owner, weight._itself = copy.copy(owner), owner, weakref.ref(weight)
         return weight
 
     @property
     def data(self) -> Tensor:
-        return self
+        if not adapters.is_merging():
+            return self
+        self._owner.become_float()
+        return self._owner.lent()["values"]
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        raise RuntimeError(_READ_ONLY)
+        if not adapters.is_merging():
+            raise RuntimeError(_READ_ONLY)
+        self._owner.become_float(value)
+
+    def data_ptr(self) -> int:
+        """peft and `transformers` compare addresses to find ties."""
+        table = self._source.pieces[0].contents.table
+        return super().data_ptr() if table is None else table.data_ptr()
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -75,7 +83,7 @@ class LazyWeight(Tensor):
 
 
 class WeightView(Tensor):
-    """What would be a view of an `nn.Linear`'s weight. It views a copy, in which a write would be lost."""
+    """What would be a view of the original's weight. It views a copy, in which a write would be lost."""
 
     _numgemm_refusal = _READ_ONLY  # for numgemm's own `out=`
 
@@ -103,7 +111,7 @@ def _on_elements(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 
     def elements(weight: LazyWeight) -> Tensor:
         with torch.inference_mode(False):  # whose tensors do not count their changes
-            copies.append(dequantized(*weight._source))
+            copies.append(weight._source.dequantized())
         return copies[-1]
 
     if function in _UNCOUNTED_WRITES and isinstance(args[0], LazyWeight | WeightView):
@@ -116,7 +124,7 @@ def _on_elements(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         result = function(*args, **kwargs)
         if versions != [x._version for x in guarded]:
             raise RuntimeError(_READ_ONLY)
-        if any(copy.requires_grad for copy in copies):
+        if any(x.requires_grad for x in copies):
             raise RuntimeError(_FROZEN)
         if not isinstance(result, Tensor | np.ndarray | tuple):
             return result

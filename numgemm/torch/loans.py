@@ -15,30 +15,33 @@ from torch import Tensor
 from torch.utils import dlpack
 
 from numgemm.core.tensors import are_watched
+from numgemm.torch.arrangement import Arrangement
 from numgemm.torch.stored import Parts
+
+
+def borrowed(parts: Parts) -> Parts:
+    """Each tensor has a storage of its own, whose end can be seen while a loan holds the memory."""
+
+    def over(memory: Tensor) -> Tensor:
+        raw = dlpack.from_dlpack(dlpack.to_dlpack(_bytes_of(memory)))
+        return raw.view(memory.dtype).view(memory.shape).detach()
+
+    with torch.inference_mode(False):  # whose tensors do not count their changes
+        return {part: over(memory) for part, memory in parts.items()}
 
 
 class Loan:
     """It adds itself to `loans`, and leaves them once nobody can write to it, unless it has been written."""
 
-    def __init__(self, parts: Parts, is_transposed: bool, loans: list[Loan]) -> None:
-        self.parts, self.is_transposed, self._loans = parts, is_transposed, loans
-        self._lent: list[weakref.ref[Tensor]] = []
-        self._storages = 0  # of the lent tensors, which their views keep alive
+    def __init__(self, parts: Parts, lent: Parts, arrangement: Arrangement, loans: list[Loan]) -> None:
+        self.parts, self.arrangement, self._loans = parts, arrangement, loans
+        self._lent = [weakref.ref(tensor) for tensor in lent.values()]
+        self._storages = len(lent)  # of the lent tensors, which their views keep alive
         self._checksum = self._summed()
         self._seen: object = None
+        for tensor in lent.values():
+            weakref.finalize(tensor.untyped_storage(), self._note_return).atexit = False
         loans.append(self)
-
-    def lend(self, part: str) -> Tensor:
-        """The tensor has a storage of its own, whose end can be seen while the loan holds the memory."""
-        memory = self.parts[part]
-        with torch.inference_mode(False):  # whose tensors do not count their changes
-            raw = dlpack.from_dlpack(dlpack.to_dlpack(_bytes_of(memory)))
-            tensor = raw.view(memory.dtype).view(memory.shape).detach()
-        self._lent.append(weakref.ref(tensor))
-        self._storages += 1
-        weakref.finalize(tensor.untyped_storage(), self._note_return).atexit = False
-        return tensor
 
     def holds(self, tensor: object) -> bool:
         return any(lent() is tensor for lent in self._lent)

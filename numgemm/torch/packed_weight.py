@@ -1,4 +1,4 @@
-"""A layer's only copy of its weight, in one format and on one device. It is replaced to change either."""
+"""The only copy of one product's weight, in one format and on one device. It is replaced to change either."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 from numgemm.torch import stored
+from numgemm.torch.arrangement import Arrangement
 from numgemm.torch.contents import Contents
 from numgemm.torch.handles import new_handle
 from numgemm.torch.stored import Format, Parts
@@ -33,9 +34,11 @@ class PackedWeight:
 
     @classmethod
     def of_floats(cls, rows: Tensor, quantized_to: str | None, group_size: int | None) -> PackedWeight:
-        """`rows` is `(out_features, in_features)`."""
+        """`rows` is `(out_features, in_features)`, or a stack of such."""
         name = quantized_to or stored.type_name("weight", rows.dtype)
-        form = Format(name, quantized_to is not None, rows.shape[0], rows.shape[1], group_size)
+        form = Format(
+            name, quantized_to is not None, rows.shape[-2], rows.shape[-1], group_size, *rows.shape[:-2]
+        )
         return cls(
             Contents(form, None if rows.is_meta else stored.from_floats(form, rows)), rows.device, rows.dtype
         )
@@ -73,18 +76,21 @@ class PackedWeight:
         if new.form == self.form:
             self.contents.overwrite(new.contents.current(), sources)
             return self
-        return new._tied_to(*self._tie())
+        return new.tied_as(self)
+
+    def tied_as(self, other: PackedWeight) -> PackedWeight:
+        return self._tied_to(*other._tie())
 
     def copy(self) -> PackedWeight:
         return PackedWeight(self.contents.copy(), self.device, self.dtype)
 
     def _tie(self) -> tuple[Any, ...]:
         tie, table = self.contents.tie, self.contents.table
-        return () if tie is None or table is None else (table, tie.is_transposed)
+        return () if tie is None or table is None else (table, *tie.arrangement)
 
-    def _tied_to(self, table: nn.Parameter | None = None, is_transposed: bool = False) -> PackedWeight:
+    def _tied_to(self, table: nn.Parameter | None = None, *arrangement: Any) -> PackedWeight:
         if table is not None:
-            self.contents.tie_to(table, is_transposed)
+            self.contents.tie_to(table, Arrangement(*arrangement))
         return self
 
     def for_operators(self) -> list[Tensor]:
@@ -121,7 +127,7 @@ def _reopen(described: Tensor, raw: Parts, dtype: torch.dtype, *tie: Any) -> Pac
     try:
         form = stored.format_in_tensor(described)
     except ValueError as error:
-        error.add_note("torch.save's old format, without zip files, cannot hold a numgemm.torch.Linear.")
+        error.add_note("torch.save's old format, without zip files, cannot hold an accelerated layer.")
         raise
     parts = {part: raw[part].view(kind) for part, (_, kind) in stored.layout(form).items()}
     return PackedWeight.of_parts(form, parts, parts["values"].device, dtype)._tied_to(*tie)

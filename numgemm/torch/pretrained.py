@@ -24,7 +24,9 @@ def is_stumbling_block(weight: Any) -> bool:
 
 
 def _with_stumbling_blocks(state: dict[str, Any]) -> dict[str, Any]:
-    weights = [key.removesuffix("_format") for key in state if key.endswith(".weight_format")]
+    weights = [
+        key.removesuffix("_format") for key in state if key.endswith(("weight_format", "_proj_format"))
+    ]
     text = list(b"quantised by numgemm")
     return {name: torch.tensor(text, dtype=torch.uint8, device="cpu") for name in weights} | state
 

@@ -1,6 +1,7 @@
 """A layer's weight as plain tensors, for state dicts, pickles and exported programs.
 
-Each tensor has a row for each output feature. Every later release must read what this one writes.
+Each tensor has a row for each output feature, and a stack has one more axis before that.
+Every later release must read what this one writes.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ from numgemm.core.arrays import HostArray, restride
 from numgemm.core.dtypes import BY_NAME, UINT8, DType, bits, parse, raw_type
 from numgemm.core.strides import Shape, ceil_div
 
-VERSION = 1
+VERSION = 2  # which adds `matrices`. A single matrix is still written as version 1.
 PARTS = ("values", "scale", "zero_point")
 
 Parts = dict[str, torch.Tensor]
@@ -36,20 +37,29 @@ class Format(NamedTuple):
     out_features: int
     in_features: int
     group_size: int | None
+    matrices: int | None = None  # of a stack
+
+    @property
+    def shape(self) -> Shape:
+        return (*(() if self.matrices is None else (self.matrices,)), self.out_features, self.in_features)
 
     def text(self) -> str:
-        return json.dumps({"version": VERSION, **self._asdict()}, separators=(",", ":"))
+        fields = {"version": VERSION, **self._asdict()}
+        if self.matrices is None:
+            del fields["matrices"]
+            fields["version"] = 1
+        return json.dumps(fields, separators=(",", ":"))
 
     def __str__(self) -> str:
         groups = "" if self.group_size is None else f" with group_size={self.group_size}"
-        return f"{self.type} weights of shape ({self.out_features}, {self.in_features}){groups}"
+        return f"{self.type} weights of shape {self.shape}{groups}"
 
 
 @functools.cache
 def read_format(text: str) -> Format:
     try:
         fields = json.loads(text)
-        if (version := fields.pop("version")) == VERSION:
+        if (version := fields.pop("version")) in (1, VERSION):
             form = Format(**fields)
             if form.type not in BY_NAME or form.group_size is not None and form.group_size < 1:
                 raise ValueError
@@ -84,20 +94,24 @@ def layout(form: Format) -> dict[str, tuple[Shape, torch.dtype]]:
     for part, dtype in types.items():
         width = form.in_features if part == "values" else groups
         width, dtype = (ceil_div(width, 2), UINT8) if bits(dtype) == 4 else (width, dtype)
-        found[part] = (form.out_features, width), getattr(torch, dtype.name)
+        found[part] = (*form.shape[:-1], width), getattr(torch, dtype.name)
     return found
 
 
 def to_parts(matrix: PackedMatrix, device: torch.device) -> Parts:
     b = matrix.unpack()
     arrays = {part: getattr(b, part) for part in PARTS} if isinstance(b, Quantized) else {"values": b}
-    return {part: _to_tensor(_on_host(x).T).to(device) for part, x in arrays.items() if x is not None}
+    return {
+        part: _to_tensor(_on_host(x).swapaxes(-1, -2)).to(device)
+        for part, x in arrays.items()
+        if x is not None
+    }
 
 
 def from_floats(form: Format, rows: torch.Tensor) -> PackedMatrix:
-    if tuple(rows.shape) != (form.out_features, form.in_features):
+    if tuple(rows.shape) != form.shape:
         raise ValueError(f"a table of shape {tuple(rows.shape)} cannot give the {form} that are tied to it")
-    b = rows.detach().T
+    b = rows.detach().mT
     if form.is_quantized:
         return PackedMatrix(quantize(b, form.type, per="column", group_size=form.group_size))
     return PackedMatrix(b.to(getattr(torch, form.type)))
@@ -107,11 +121,17 @@ def from_parts(form: Format, parts: Mapping[str, Any], device: torch.device) -> 
     check_parts(form, parts)
     site = site_of(torch.empty(0, device=device))
     rows = site.upload(_from_tensor(parts["values"], BY_NAME[form.type], form.in_features))
-    values = Held(site, restride(rows, rows.shape[::-1], rows.strides[::-1]))
+    values = Held(site, restride(rows, _last_two_swapped(rows.shape), _last_two_swapped(rows.strides)))
     if not form.is_quantized:
         return PackedMatrix(values)
-    terms = {part: _on_host(parts[part].detach()).T for part in layout(form) if part != "values"}
+    terms = {
+        part: _on_host(parts[part].detach()).swapaxes(-1, -2) for part in layout(form) if part != "values"
+    }
     return PackedMatrix(Quantized(values, **terms, group_size=form.group_size))
+
+
+def _last_two_swapped(axes: Shape) -> Shape:
+    return (*axes[:-2], axes[-1], axes[-2])
 
 
 def check_parts(form: Format, parts: Mapping[str, Any]) -> None:
@@ -138,8 +158,8 @@ def _to_tensor(rows: HostArray) -> torch.Tensor:
     """4-bit values lie two to a byte along each row, the earlier in the low half."""
     raw, dtype = rows.view(raw_type(rows.dtype)), rows.dtype
     if bits(dtype) == 4:
-        raw = np.pad(raw, [(0, 0), (0, raw.shape[1] % 2)])
-        raw, dtype = raw[:, ::2] & 15 | raw[:, 1::2] << 4, UINT8
+        raw = np.pad(raw, [(0, 0)] * (raw.ndim - 1) + [(0, raw.shape[-1] % 2)])
+        raw, dtype = raw[..., ::2] & 15 | raw[..., 1::2] << 4, UINT8
     tensor = torch.empty(raw.shape, dtype=getattr(torch, dtype.name), device="cpu")
     _on_host(tensor).view(raw.dtype)[...] = raw
     return tensor
@@ -149,8 +169,8 @@ def _from_tensor(tensor: torch.Tensor, dtype: DType, width: int) -> HostArray:
     rows = _on_host(tensor.detach())
     if bits(dtype) != 4:
         return rows
-    pairs = np.stack([rows & 15, rows >> 4], axis=2)
-    return pairs.reshape(len(rows), 2 * rows.shape[1])[:, :width].view(dtype)
+    pairs = np.stack([rows & 15, rows >> 4], axis=-1)
+    return pairs.reshape(*rows.shape[:-1], 2 * rows.shape[-1])[..., :width].view(dtype)
 
 
 def type_name(name: str, dtype: Any) -> str:

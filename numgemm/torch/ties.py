@@ -9,6 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from numgemm.torch.arrangement import Arrangement
+
 _NEW_PARAMETER = nn.Parameter.__new__.__code__
 
 
@@ -16,7 +18,7 @@ class Tie(NamedTuple):
     """A parameter that a matrix is a copy of. The tie does not keep it alive."""
 
     table: weakref.ref[nn.Parameter]
-    is_transposed: bool
+    arrangement: Arrangement
     version: int | None  # when it was copied
 
 
@@ -43,10 +45,10 @@ class TiedParameter(nn.Parameter):
             torch.autograd.graph.increment_version(self)
 
 
-def tie(table: nn.Parameter, is_transposed: bool) -> Tie:
+def tie(table: nn.Parameter, arrangement: Arrangement) -> Tie:
     if type(table) is nn.Parameter:
         table.__class__ = TiedParameter
-    return Tie(weakref.ref(table), is_transposed, version_of(table))
+    return Tie(weakref.ref(table), arrangement, version_of(table))
 
 
 def version_of(tensor: Tensor) -> int | None:

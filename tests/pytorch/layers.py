@@ -30,6 +30,10 @@ def mlp_on(device):
     return nn.Sequential(nn.Linear(K, N), nn.ReLU(), nn.Linear(N, K)).to(device).eval()
 
 
+def packed_of(layer):
+    return layer._weights["weight"].pieces[0]
+
+
 def stored_matrix(state, prefix=""):
     """The `b` that a state dict stands for, read by the manual's description alone."""
 
@@ -62,11 +66,11 @@ def check_layer(layer, x):
 
 
 def with_weights_of(accelerated, original):
-    """A copy of the original model, whose linear layers hold the dequantised weights."""
+    """A copy of the original model, whose swapped layers hold the dequantised weights."""
     twin = copy.deepcopy(original)
     for name, module in accelerated.named_modules():
-        if isinstance(module, Linear):
-            twin.get_submodule(name).weight = nn.Parameter(module.weight.clone())
+        for weight in getattr(module, "_weights", ()):
+            setattr(twin.get_submodule(name), weight, nn.Parameter(getattr(module, weight).clone()))
     return twin
 
 

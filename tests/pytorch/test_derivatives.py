@@ -77,10 +77,9 @@ def test_forward_mode_is_right_through_a_graph(models):
 
 
 @pytest.mark.parametrize("way", BACKWARD)
-def test_reverse_mode_is_refused(models, way):
-    model, _, x = models
-    with refused(RuntimeError, "backward|functorch"):
-        BACKWARD[way](model, x)
+def test_reverse_mode_is_right(models, way):
+    model, twin, x = models
+    assert_close(BACKWARD[way](model, x), BACKWARD[way](twin, x))
 
 
 def test_a_derivative_by_the_weight_is_refused(device):

@@ -10,8 +10,8 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import numgemm as ng
 from numgemm.torch import accelerate
-from tests.harness import refused, tiers
-from tests.pytorch.layers import GROUPS, INT8, K, N, assert_close, layer_on, mlp_on
+from tests.harness import tiers
+from tests.pytorch.layers import GROUPS, INT8, K, N, assert_close, layer_on, mlp_on, packed_of
 
 pytestmark = pytest.mark.one_isa
 
@@ -30,13 +30,13 @@ def test_one_graph_serves_all_sizes_and_later_weights(device, compiler):
 
 
 @COMPILERS
-def test_a_compiled_layer_raises_only_in_the_backward_pass(device, compiler):
+def test_a_compiled_layer_gives_its_inputs_gradient(device, compiler):
     layer, x = layer_on(device, **INT8), torch.randn(3, K, device=device, requires_grad=True)
     with torch.autocast(device.type, torch.bfloat16):
         y = torch.compile(layer, fullgraph=True, backend=compiler)(x)
         assert y.dtype == torch.bfloat16 and torch.equal(y, layer(x))
-    with refused(RuntimeError, "backward", "inference"):
-        y.sum().backward()
+    y.sum().backward()
+    torch.testing.assert_close(x.grad, layer.weight.sum(0).expand(3, K), rtol=0.01, atol=0.01)
 
 
 class ReadsWeight(nn.Module):
@@ -74,7 +74,7 @@ def test_an_exported_program_carries_its_weights(device, kind, strict):
 @pytest.mark.exhaustive
 def test_the_operator_keeps_pytorchs_rules(device):
     layer = layer_on(device, **INT8)
-    weight, form = list(layer._packed.parts().values()), layer._packed.form_text
+    weight, form = list(packed_of(layer).parts().values()), packed_of(layer).form_text
     arguments = torch.randn(3, K, device=device), weight, form, layer.bias, None
     assert set(torch.library.opcheck(torch.ops.numgemm.linear, arguments).values()) == {"SUCCESS"}
     before = torch.ops.numgemm.dequantize(weight, form, torch.float32)

@@ -13,7 +13,7 @@ from torch import nn
 import numgemm as ng
 from numgemm.torch import Linear
 from tests.harness import refused, tiers
-from tests.pytorch.layers import GROUPS, INT8, K, N, assert_close, check_layer, layer_on
+from tests.pytorch.layers import GROUPS, INT8, K, N, assert_close, check_layer, layer_on, packed_of
 
 pytestmark = pytest.mark.one_isa
 
@@ -83,20 +83,14 @@ def test_layers_with_no_features(device, options):
         assert torch.equal(layer(x), original(x))
 
 
-def test_only_a_backward_pass_through_it_raises(device):
-    layer, head, x = (
-        layer_on(device, **INT8),
-        nn.Linear(N, 1, device=device),
-        torch.randn(3, K, device=device),
-    )
-    head(expected := layer(x)).sum().backward()
-    assert head.weight.grad is not None
-    for leaf in (layer.bias, x):
-        leaf.requires_grad_(True)
-        assert torch.equal(y := layer(x), expected)
-        with refused(RuntimeError, "backward", "inference"):
-            y.sum().backward()
-        leaf.requires_grad_(False)
+@pytest.mark.parametrize("options", [{}, GROUPS], ids=str)
+def test_the_input_and_an_unfrozen_bias_get_gradients(device, options):
+    layer, x = layer_on(device, **options), torch.randn(2, 3, K, device=device)
+    expected, gradient = layer(x), torch.randn(2, 3, N, device=device)
+    assert not expected.requires_grad
+    assert torch.equal(y := layer.requires_grad_()(x.requires_grad_()), expected)
+    y.backward(gradient)
+    assert_close((x.grad, layer.bias.grad), (gradient @ layer.weight, gradient.sum((0, 1))))
 
 
 def test_autocast(device):
@@ -150,7 +144,9 @@ def test_it_keeps_one_copy_of_its_weight_and_frees_it(device):
     layer(torch.ones(K, device=device, requires_grad=True)), layer.state_dict()
     assert [x.numel() for x in (*layer.parameters(), *layer.buffers())] == [N]
     packed = (
-        weakref.ref(layer._packed.contents.current()._values.data.array) if device.type == "cpu" else weight
+        weakref.ref(packed_of(layer).contents.current()._values.data.array)
+        if device.type == "cpu"
+        else weight
     )
     del original
     assert weight() is None

@@ -11,7 +11,18 @@ from torch import nn
 
 from numgemm.torch import Linear, accelerate
 from tests.harness import refused
-from tests.pytorch.layers import GROUPS, INT8, SAMPLES, K, N, assert_close, check_layer, layer_on, mlp_on
+from tests.pytorch.layers import (
+    GROUPS,
+    INT8,
+    SAMPLES,
+    K,
+    N,
+    assert_close,
+    check_layer,
+    layer_on,
+    mlp_on,
+    packed_of,
+)
 
 safetensors = pytest.importorskip("safetensors.torch")
 
@@ -66,7 +77,7 @@ def test_a_write_into_a_state_dict_reaches_the_layer(device, options, mode):
 def test_a_layer_keeps_no_state_dict_that_was_dropped(device, options):
     layer = layer_on(device, **options)
     state = layer.state_dict()
-    (loan,) = map(weakref.ref, layer._packed.contents._loans)
+    (loan,) = map(weakref.ref, packed_of(layer).contents._loans)
     del state
     assert loan() is None
 
@@ -161,7 +172,7 @@ def test_a_state_dict_of_another_kind_is_refused_and_changes_nothing(device):
         (other | {"weight_zero_point": other["weight_zero_point"] + 16}, ["zero_point", "range"]),
         ({key: x for key, x in other.items() if "scale" not in key}, ["scale"]),
         ({key: x for key, x in other.items() if "format" not in key}, ["weight_format"]),
-        (with_format(b'"version":1', b'"version":2'), ["version 2", "upgrade"]),
+        (with_format(b'"version":1', b'"version":3'), ["version 3", "upgrade"]),
         (with_format(b"{", b""), ["damaged"]),
         (with_format(b"uint4", b"uint3"), ["damaged"]),
         (with_format(b":16", b":0"), ["damaged"]),

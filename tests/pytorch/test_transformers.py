@@ -1,7 +1,6 @@
 """Tiny models of `transformers`, with random weights."""
 
 import copy
-import pickle
 
 import pytest
 import torch
@@ -41,7 +40,9 @@ def test_models(device, name, monkeypatch):
     original, inputs = built(name, device)
     assert_close(accelerate(copy.deepcopy(original))(**inputs).logits, original(**inputs).logits)
     model = accelerate(copy.deepcopy(original), **INT8)
-    assert not any(type(x).__name__ == "Conv1D" or isinstance(x, nn.Linear) for x in model.modules())
+    for new, old in zip(model.modules(), original.modules(), strict=True):
+        assert isinstance(new, type(old)) and isinstance(new, nn.Linear) == isinstance(old, nn.Linear)
+        assert isinstance(new, Linear) == (type(old).__name__ in ("Linear", "Conv1D"))
     expected = with_weights_of(model, original)(**inputs).logits
     model.tie_weights(recompute_mapping=False)
     assert type(model.get_output_embeddings()) is Linear
@@ -112,14 +113,13 @@ def test_a_file_without_the_tied_copies_loads_whole(device, name, tmp_path):
     assert_close(target(**inputs).logits, source(**inputs).logits)
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_a_model_from_the_meta_device_gets_the_buffers_that_no_file_holds(device, name):
-    source, inputs = built(name, device)
+def test_a_model_from_the_meta_device_names_the_buffer_that_no_file_holds(device):
+    source, inputs = built("Bert", device)
     with torch.device("meta"):
         target = accelerate(type(source)(source.config).eval(), **INT8)
     target.load_state_dict(accelerate(source, **INT8).state_dict(), assign=True)
-    assert torch.equal(target(**inputs).logits, source(**inputs).logits)
-    assert b"meta_buffers" not in pickle.dumps(target)
+    with refused(RuntimeError, "position_ids", "from_pretrained"):
+        target(**inputs)
 
 
 def test_the_sample_with_experts_and_a_4_bit_output_layer_loads_whole(device):

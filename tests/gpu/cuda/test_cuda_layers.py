@@ -12,6 +12,7 @@ from tests.gpu import devices
 torch = pytest.importorskip("torch")
 
 from numgemm.torch import accelerate  # noqa: E402
+from tests.pytorch.layers import packed_of  # noqa: E402
 
 K, N = 512, 4096
 KINDS = {
@@ -43,7 +44,7 @@ def assert_replays(compiled, x, expected):
 
 
 def matrix_of(model):
-    return weakref.ref(model[0]._packed.contents.current()._values.data.array.owner)
+    return weakref.ref(packed_of(model[0]).contents.current()._values.data.array.owner)
 
 
 @kinds
