@@ -78,7 +78,8 @@ def matmul(
 
     Either operand may be a `Quantized`, and `b` a `PackedMatrix`. Products of 8-bit integers are
     exact. The result is in `a`'s library and on its device, wherever `device` has the work run.
-    `a_quantize="int8"` or `"uint8"` first quantises each row of a float `a`, for an integer `b`.
+    `a_quantize="int8"` or `"uint8"` first quantises each row of a float `a`, for a `b` of integers or 4-bit
+    floats.
     Beside a `b` in groups, each row has a scale for each group.
 
     A post-op is an `Eltwise`, `Binary`, `Accumulate` or `Prelu`, a function of one float, or one of

@@ -89,9 +89,7 @@ def precompile(
         return program.work
 
     lowered(typical, empty=0)  # for its errors, which then show the true shapes
-    widens = (
-        depth is RUNTIME and not size and b.values.dtype in INTEGERS and (a_quantize or a.dtype in INTEGERS)
-    )
+    widens = depth is RUNTIME and not size and (a_quantize or {a.dtype, b.values.dtype} <= INTEGERS)
     products = {}
     for k in _DEPTHS if widens else [typical]:
         for problem, _, _ in lowered(k, empty=1):

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from numgemm.codegen.convert import cast
 from numgemm.codegen.evaluate import Reader, evaluate
-from numgemm.codegen.values import Value, multiply_add
+from numgemm.codegen.target import current
+from numgemm.codegen.values import Value, constant, multiply_add, select, vector_of
 from numgemm.core.decoding import Decoding
+from numgemm.core.dtypes import FLOAT4, FLOAT32, INTEGERS, UINT8, DType
 
 
 class Decoder(NamedTuple):
@@ -25,3 +29,19 @@ class Decoder(NamedTuple):
         if self.scale is None:
             return x if self.offset is None else self.offset
         return x * self.scale if self.offset is None else multiply_add(x, self.scale, self.offset)
+
+
+def look_up(codes: Value, table: Sequence[int]) -> Value:
+    """The entry of 16 that each byte of a vector names."""
+    entries = vector_of([table[i % 16] for i in range(codes.lanes)], UINT8)
+    if (found := current().fast("look_up", codes, entries)) is not None:
+        return found
+    choices = [constant(x, UINT8, codes.lanes) for x in table]
+    for bit in (1, 2, 4, 8):
+        choices = [select(codes & bit != 0, y, x) for x, y in zip(choices[::2], choices[1::2], strict=True)]
+    return choices[0]
+
+
+def as_factor(x: Value, dtype: DType) -> Value:
+    """An element in the type that multiplies it. As an integer, a 4-bit float is its number of halves."""
+    return cast(cast(x, FLOAT32) * 2 if x.dtype == FLOAT4 and dtype in INTEGERS else x, dtype)

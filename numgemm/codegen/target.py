@@ -61,7 +61,8 @@ class Target:
         `exp2` and `reciprocal` are within about 2 units in the last place. `scale` is `x * 2**n`, rounded
         once. `exponent` is `floor(log2(|x|))`, and comes with `mantissa`, which is `x` scaled into
         [0.75, 1.5), 1 for 0 and infinity, and NaN for a negative `x`. `fraction` is `x - floor(x)`, and comes
-        with a `scale` that takes the floor of its `n`.
+        with a `scale` that takes the floor of its `n`. `look_up` gives the byte that each byte of `x` names,
+        among the same 16 lanes of the other vector.
         """
         return None
 

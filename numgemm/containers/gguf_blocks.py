@@ -1,6 +1,6 @@
 """Reads llama.cpp's weights: a GGUF tensor's rows are runs of blocks, each with its values and their scales.
 
-The values only move and keep their width, and the scales keep the narrowest type that holds them exactly.
+The values only move and keep their width. Most types become a `CompactMatrix`, whose blocks are as small.
 """
 
 from __future__ import annotations
@@ -11,17 +11,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numgemm.containers.quantized import Quantized
+from numgemm.containers.compact import CompactMatrix, Fields
+from numgemm.containers.quantized import Quantized, from_compact
 from numgemm.core.arrays import HostArray
+from numgemm.core.compact import COMPACT
 from numgemm.core.dtypes import (
     BFLOAT16,
     FLOAT4,
     FLOAT8_E8M0,
     FLOAT16,
     FLOAT32,
-    INT4,
     INT8,
-    UINT4,
     UINT8,
     DType,
 )
@@ -34,10 +34,8 @@ _ROWS_AT_ONCE = 64  # likewise
 class _Format(NamedTuple):
     length: int  # of a block, along K
     block: DType
-    dtype: DType  # of the values
-    # From an array of blocks: the bytes of the values, the scales, and the offsets if there are any.
-    read: Callable[[HostArray], tuple[HostArray, ...]] | None = None
-    group_size: int = 32
+    read: Callable[[HostArray], Fields] | None = None  # from an array of blocks
+    dtype: DType | None = None  # of the values, in a type that is not kept compact
 
 
 def _block(**fields: Any) -> DType:
@@ -59,64 +57,78 @@ def _five_bits(x: HostArray) -> HostArray:
     return _fields(x["low"], 4, 16) | high * 16
 
 
-def _k_terms(x: HostArray) -> tuple[HostArray, HostArray]:
+def _with_k_terms(x: HostArray, codes: HostArray) -> Fields:
     """Eight scales and eight minima of 6 bits. The last four of each are split over the bytes."""
     scales, minima, rest = np.ascontiguousarray(x["terms"]).view(np.uint32).T
 
-    def times(unit: HostArray, first: HostArray, low: HostArray) -> HostArray:
-        words = np.stack([first & 0x3F3F3F3F, low & 0x0F0F0F0F | first >> 2 & 0x30303030], axis=1)
-        return unit.astype(FLOAT32)[:, None] * words.view(UINT8)
+    def joined(first: HostArray, low: HostArray) -> HostArray:
+        return np.stack([first & 0x3F3F3F3F, low & 0x0F0F0F0F | first >> 2 & 0x30303030], axis=1)
 
-    return times(x["scale"], scales, rest), times(-x["minimum"], minima, rest >> 4)
+    return Fields(codes, (x["scale"], -x["minimum"]), (joined(scales, rest), joined(minima, rest >> 4)))
 
 
-def _q6_k(x: HostArray) -> tuple[HostArray, ...]:
-    values = _fields(x["low"], 4, 64) | _fields(x["high"], 2, 32) * 16
-    return values - 32, x["scale"].astype(FLOAT32)[:, None] * x["terms"].view(INT8)
+def _q3_k(x: HostArray) -> Fields:
+    low, high = x["low_terms"], x["high_terms"]
+    scales = np.hstack([low & 15, low >> 4]) | np.hstack([high >> shift & 3 for shift in (0, 2, 4, 6)]) * 16
+    return Fields(_fields(x["low"], 2, 32) | _fields(x["high"], 1, 32) * 4, (x["scale"],), (scales - 32,))
+
+
+def _iq4_xs(x: HostArray) -> Fields:
+    group = np.arange(8, dtype=UINT8)
+    low, high = (
+        x["low_terms"][:, group // 2] >> group % 2 * 4,
+        x["high_terms"][:, group // 4] >> group % 4 * 2,
+    )
+    return Fields(_fields(x["low"], 4, 16), (x["scale"],), ((low & 15 | (high & 3) * 16) - 32,))
+
+
+def _nibbles(x: HostArray) -> Fields:
+    return Fields(_fields(x["low"], 4, 16), (x["scale"],))
 
 
 _FORMATS = {
-    "F32": _Format(1, np.dtype("<u4"), FLOAT32),
-    "F16": _Format(1, np.dtype("<u2"), FLOAT16),
-    "BF16": _Format(1, np.dtype("<u2"), BFLOAT16),
-    "Q8_0": _Format(32, _block(scale=_HALF, low=32), INT8, lambda x: (x["low"], x["scale"])),
-    "Q4_0": _Format(
-        32, _block(scale=_HALF, low=16), INT4, lambda x: (_fields(x["low"], 4, 16) ^ 8, x["scale"])
-    ),
+    "F32": _Format(1, np.dtype("<u4"), dtype=FLOAT32),
+    "F16": _Format(1, np.dtype("<u2"), dtype=FLOAT16),
+    "BF16": _Format(1, np.dtype("<u2"), dtype=BFLOAT16),
+    "Q8_0": _Format(32, _block(scale=_HALF, low=32), lambda x: Fields(x["low"], (x["scale"],)), INT8),
+    "MXFP4": _Format(32, _block(scale=FLOAT8_E8M0, low=16), _nibbles, FLOAT4),
+    "Q4_0": _Format(32, _block(scale=_HALF, low=16), _nibbles),
     "Q4_1": _Format(
         32,
         _block(scale=_HALF, offset=_HALF, low=16),
-        UINT4,
-        lambda x: (_fields(x["low"], 4, 16), x["scale"], x["offset"]),
+        lambda x: Fields(_fields(x["low"], 4, 16), (x["scale"], x["offset"])),
     ),
-    "Q5_0": _Format(
-        32, _block(scale=_HALF, high=4, low=16), INT8, lambda x: (_five_bits(x) - 16, x["scale"])
-    ),
+    "Q5_0": _Format(32, _block(scale=_HALF, high=4, low=16), lambda x: Fields(_five_bits(x), (x["scale"],))),
     "Q5_1": _Format(
         32,
         _block(scale=_HALF, offset=_HALF, high=4, low=16),
-        INT8,
-        lambda x: (_five_bits(x), x["scale"], x["offset"]),
+        lambda x: Fields(_five_bits(x), (x["scale"], x["offset"])),
     ),
+    "Q2_K": _Format(
+        256,
+        _block(terms=16, low=64, scale=_HALF, minimum=_HALF),
+        lambda x: Fields(_fields(x["low"], 2, 32), (x["scale"], -x["minimum"]), (x["terms"],)),
+    ),
+    "Q3_K": _Format(256, _block(high=32, low=64, low_terms=8, high_terms=4, scale=_HALF), _q3_k),
     "Q4_K": _Format(
         256,
         _block(scale=_HALF, minimum=_HALF, terms=12, low=128),
-        UINT4,
-        lambda x: (_fields(x["low"], 4, 32), *_k_terms(x)),
+        lambda x: _with_k_terms(x, _fields(x["low"], 4, 32)),
     ),
     "Q5_K": _Format(
         256,
         _block(scale=_HALF, minimum=_HALF, terms=12, high=32, low=128),
-        INT8,
-        lambda x: (_fields(x["low"], 4, 32) | _fields(x["high"], 1, 32) * 16, *_k_terms(x)),
+        lambda x: _with_k_terms(x, _fields(x["low"], 4, 32) | _fields(x["high"], 1, 32) * 16),
     ),
-    "Q6_K": _Format(256, _block(low=128, high=64, terms=16, scale=_HALF), INT8, _q6_k, group_size=16),
-    "MXFP4": _Format(
-        32,
-        _block(scale=UINT8, low=16),
-        FLOAT4,
-        lambda x: (_fields(x["low"], 4, 16), x["scale"].view(FLOAT8_E8M0)),
+    "Q6_K": _Format(
+        256,
+        _block(low=128, high=64, terms=16, scale=_HALF),
+        lambda x: Fields(
+            _fields(x["low"], 4, 64) | _fields(x["high"], 2, 32) * 16, (x["scale"],), (x["terms"],)
+        ),
     ),
+    "IQ4_NL": _Format(32, _block(scale=_HALF, low=16), _nibbles),
+    "IQ4_XS": _Format(256, _block(scale=_HALF, high_terms=2, low_terms=4, low=128), _iq4_xs),
 }
 
 
@@ -127,17 +139,18 @@ def from_gguf(tensor: Any) -> Any:
     """
     form, blocks = _blocks_of(tensor)
     if form.read is None:
+        assert form.dtype is not None
         return blocks.view(form.dtype).swapaxes(-1, -2)
     (*stack, n, across), run, step = blocks.shape, blocks.reshape(-1), _BYTES_AT_ONCE // form.block.itemsize
-    with np.errstate(invalid="ignore"):  # an infinite scale times 0
-        parts = [np.empty((len(run), *x.shape[1:]), x.dtype) for x in form.read(np.zeros(1, form.block))]
-        for start in range(0, len(run), step):
-            for part, piece in zip(parts, form.read(run[start : start + step]), strict=True):
-                part[start : start + step] = piece
-    k = across * form.length
-    scale, *offset = (_transposed(x.reshape(*stack, n, k // form.group_size)) for x in parts[1:])
-    values = parts[0].view(form.dtype).reshape(*stack, n, k).swapaxes(-1, -2)
-    return Quantized(values, scale, None, form.group_size, *offset)
+    if form.dtype is None:
+        matrix = CompactMatrix(COMPACT[tensor.tensor_type.name], (*stack, across * form.length, n))
+        matrix.fill(blocks, form.read)
+        return from_compact(matrix)
+    values = np.empty((len(run), form.length), UINT8)
+    for start in range(0, len(run), step):
+        values[start : start + step] = form.read(run[start : start + step]).codes
+    rows = values.view(form.dtype).reshape(*stack, n, across * form.length)
+    return Quantized(rows.swapaxes(-1, -2), _transposed(blocks["scale"]), None, form.length)
 
 
 def _transposed(x: HostArray) -> HostArray:

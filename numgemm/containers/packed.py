@@ -9,11 +9,14 @@ import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
 
+import numpy as np
+
 from numgemm.calls.call import Call, Held, home_of, in_native_order
 from numgemm.calls.placement import site_named
 from numgemm.containers import pickling
 from numgemm.containers.columns import columns_at, lower_take
-from numgemm.containers.quantized import Quantized, check_zero_point
+from numgemm.containers.compact import CompactMatrix
+from numgemm.containers.quantized import Quantized, check_zero_point, compact_of, from_compact
 from numgemm.core.arrays import Array, Bundle, bare, restride
 from numgemm.core.dtypes import DType
 from numgemm.core.dynamo import untraced
@@ -21,7 +24,7 @@ from numgemm.core.errors import DeviceError
 from numgemm.core.names import Stored
 from numgemm.core.site import Site
 from numgemm.core.strides import Shape
-from numgemm.cpu.sites import NUMPY
+from numgemm.cpu.sites import NUMPY, backend
 from numgemm.lowering import product
 from numgemm.lowering.executable import copy_now
 from numgemm.lowering.operands import Operand
@@ -41,16 +44,26 @@ class PackedValues:
     """The elements of a packed matrix, without its scales. `whole` is that matrix for a repeated call."""
 
     __slots__ = (
-        "_captured", "_group_size", "_terms", "data", "dtype", "label", "layout", "shape", "site", "sums",
-        "whole",
+        "_captured", "_group_size", "_terms", "compact", "data", "dtype", "label", "layout", "shape", "site",
+        "sums", "whole",
     )  # fmt: skip
 
-    def __init__(self, site: Site, b: Array, group_size: int | None, terms: tuple[Any, ...]) -> None:
-        data, self.layout = site.pack(b, group_size)
-        self.site, self.shape, self.dtype = site, b.shape, b.dtype
+    def __init__(
+        self, site: Site, b: Array | CompactMatrix, group_size: int | None, terms: tuple[Any, ...]
+    ) -> None:
+        self.site, self.shape, self.compact = site, b.shape, b if isinstance(b, CompactMatrix) else None
+        data: Array
+        if isinstance(b, CompactMatrix):
+            data, self.layout, self.dtype = (
+                b.data,
+                backend().compact_layout(b.form, b.shape[-2]),
+                b.form.dtype,
+            )
+        else:
+            (data, self.layout), self.dtype = site.pack(b, group_size), b.dtype
         self.data = Held(site, site.keep(data))
         self.sums: Held | None = None  # of each column, once a zero point of `a` has needed them
-        self.label = repr((b.shape, b.dtype, self.layout))  # for keys: a string remembers its hash
+        self.label = repr((b.shape, self.dtype, self.layout))  # for keys: a string remembers its hash
         self._captured = site.is_capturing()  # then each replay of the graph packs other values
         self._group_size, self._terms = group_size, terms
         # A scalar is one of a call's numbers, so a matrix that has one is walked part by part.
@@ -110,6 +123,9 @@ class PackedMatrix(Stored):
     def __init__(self, b: Any, *, device: Any = None) -> None:
         b = b.unpack() if isinstance(b, PackedMatrix) else b
         self._group_size: int | None
+        if (matrix := compact_of(b)) and (site := Call(NUMPY, device).site).device == "cpu":
+            self._hold_compact(matrix, site)
+            return
         values, scale, zero_point, self._group_size = (
             (b.values, b.scale, b.zero_point, b.group_size) if isinstance(b, Quantized) else (b, *[None] * 3)
         )
@@ -122,6 +138,18 @@ class PackedMatrix(Stored):
         self._offset = pickling.hold("offset", b.offset if isinstance(b, Quantized) else None, call.site)
         terms = self._scale, self._zero_point, self._offset
         self._values = PackedValues(call.site, in_native_order(call.arrays[0]), self._group_size, terms)
+        self._whole = self._values.whole
+
+    def _hold_compact(self, matrix: CompactMatrix, site: Site) -> None:
+        """Its terms lie in its blocks. The ones here only give their types to a product's formulas."""
+        form = matrix.form
+        blanks = [Held(site, np.full((1, 1), np.nan, form.term_type)) for _ in range(form.terms)]
+        self._scale, self._offset, self._zero_point, self._group_size = (
+            *(*blanks, None)[:2],
+            None,
+            form.group_size,
+        )
+        self._values = PackedValues(site, matrix, form.group_size, (self._scale, None, self._offset))
         self._whole = self._values.whole
 
     @property
@@ -139,6 +167,8 @@ class PackedMatrix(Stored):
     @property
     def nbytes(self) -> int:
         """The memory that it holds, padding and scales included."""
+        if matrix := self._values.compact:
+            return matrix.data.nbytes
         parts = self._values.data, self._scale, self._zero_point, self._offset
         arrays = [x.array for x in parts if isinstance(x, Held)]
         return sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)
@@ -146,6 +176,8 @@ class PackedMatrix(Stored):
     @untraced
     def unpack(self) -> Any:
         """A new array with the values that were packed, or a `Quantized` if they came with scales."""
+        if matrix := self._values.compact:
+            return from_compact(matrix)
         site = self._values.site
         values = site.export(self._values.unpack())
         if self._scale is None:
@@ -181,11 +213,13 @@ class PackedMatrix(Stored):
         return self._state(bytes)
 
     def _state(self, wrap: Callable[[memoryview], Any]) -> dict[str, Any]:
-        arrays = Held(self._values.site, self._values.unpack()), self._scale, self._zero_point, self._offset
+        matrix, terms = self._values.compact, (self._scale, self._zero_point, self._offset)
+        arrays = (None,) * 4 if matrix else (Held(self._values.site, self._values.unpack()), *terms)
         return {
             "version": pickling.FORMAT_VERSION,
             "device": self.device,
             "group_size": self._group_size,
+            "compact": matrix and matrix.encode(wrap),
             **{name: pickling.encode(x, wrap) for name, x in zip(_ARRAYS, arrays, strict=True)},
         }
 
@@ -194,9 +228,11 @@ class PackedMatrix(Stored):
             state = pickling.migrated("PackedMatrix", state)
             b, scale, zero_point, offset = (pickling.decode(state[name]) for name in _ARRAYS)
             terms, device = (scale, zero_point, state["group_size"], offset), state["device"]
-            if len(b.shape) not in (2, 3):
+            if state["compact"] is not None:
+                b = from_compact(CompactMatrix.from_pickle(state["compact"]))
+            elif len(b.shape) not in (2, 3):
                 raise TypeError(f"its values have the shape {b.shape}")
-            if any(term is not None for term in terms):
+            elif any(term is not None for term in terms):
                 b = Quantized(b, *terms)
         try:
             device = site_named(device, NUMPY).device
@@ -206,8 +242,9 @@ class PackedMatrix(Stored):
 
 
 def sum_columns(matrix: PackedMatrix) -> None:
-    """Now, and not in the first product that needs the sums."""
-    matrix._values.column_sums(matrix._values.site)
+    """Now, and not in the first product that needs the sums. No product with groups does."""
+    if matrix._group_size is None:
+        matrix._values.column_sums(matrix._values.site)
 
 
 def overwrite(target: PackedMatrix, source: PackedMatrix) -> None:

@@ -27,12 +27,15 @@ from numgemm.lowering.executable import run_now
 from numgemm.lowering.operands import Operand, Recipe
 from numgemm.lowering.program import Program
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
-# Version 2 only adds fields, which a reader of version 1 would drop without a word.
-_ADDED_IN_2 = {
-    "PackedMatrix": {"offset": None},
-    "MatmulPlan": {"b_offset": None, "group_size": None, "a_quantize": None},
+# Later versions only add fields, which an earlier reader would drop without a word.
+_ADDED_IN = {
+    2: {
+        "PackedMatrix": {"offset": None},
+        "MatmulPlan": {"b_offset": None, "group_size": None, "a_quantize": None},
+    },
+    3: {"PackedMatrix": {"compact": None}},
 }
 
 # What a traced function holds beside operations.
@@ -61,7 +64,9 @@ def migrated(what: str, state: dict[str, Any]) -> dict[str, Any]:
             f"this {what} was pickled in format {version} by a newer numgemm; "
             f"this one reads formats up to {FORMAT_VERSION}, so upgrade it"
         )
-    return _ADDED_IN_2[what] | state if version == 1 else state
+    for later in range(version + 1, FORMAT_VERSION + 1):
+        state = _ADDED_IN[later].get(what, {}) | state
+    return state
 
 
 def decode_formula(stored: Iterable[tuple[Any, ...]]) -> Formula:

@@ -4,12 +4,26 @@ from __future__ import annotations
 
 import sys
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
+
+import numpy as np
 
 from numgemm.calls.array_types import is_lazy
 from numgemm.calls.call import Call, Held, home_of, shape_and_type, view
 from numgemm.calls.labels import Paired, require_agreement
-from numgemm.core.dtypes import FLOAT4, FLOAT8S, FLOAT32, FLOATS, INTEGERS, DType, value_range
+from numgemm.containers import pickling
+from numgemm.containers.compact import CompactMatrix
+from numgemm.core.dtypes import (
+    FLOAT4,
+    FLOAT8S,
+    FLOAT32,
+    FLOATS,
+    INTEGERS,
+    UINT8,
+    DType,
+    raw_type,
+    value_range,
+)
 from numgemm.core.dynamo import untraced
 from numgemm.core.names import Stored
 from numgemm.core.strides import Shape, as_index, broadcasts_to, grouped_shape
@@ -38,6 +52,9 @@ class Quantized(Stored):
     offset: Any = None
 
     _group_label = "None"  # for keys
+    _compact: ClassVar[Any] = (
+        None  # Where it has one, its arrays are decoded from that when they are first read.
+    )
 
     @untraced
     def __post_init__(self) -> None:
@@ -70,11 +87,13 @@ class Quantized(Stored):
 
     @property
     def shape(self) -> Shape:
-        return shape_and_type("values", self.values)[0]
+        return shape_and_type("values", self.values)[0] if "values" in vars(self) else self._compact.shape
 
     @property
     def dtype(self) -> DType:
-        return shape_and_type("values", self.values)[1]
+        return (
+            shape_and_type("values", self.values)[1] if "values" in vars(self) else self._compact.form.dtype
+        )
 
     @untraced
     def dequantize(self) -> Any:
@@ -84,11 +103,63 @@ class Quantized(Stored):
         terms = tuple(call.term(name, getattr(self, name)) for name in _TERMS)
         return call.ask(_lower_dequantize, (values, terms, self.group_size)).run()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        if (matrix := compact_of(self)) is None:
+            return super().__reduce__()
+        return *self._reopening(), {"version": pickling.FORMAT_VERSION, "compact": matrix.encode()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        with pickling.reading("Quantized"):
+            matrix = CompactMatrix.from_pickle(pickling.migrated("Quantized", state)["compact"])
+        vars(self).update(vars(from_compact(matrix)))
+
+
+class _Decoded:
+    """Gives an array that an instance does not have yet."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, instance: Any, owner: type) -> Any:
+        if instance is None or instance._compact is None:
+            return None
+        for name, array in instance._compact.decode().items():
+            vars(instance).setdefault(name, array)
+        return vars(instance)[self._name]
+
+
+for _name in ("values", "scale", "offset"):
+    setattr(Quantized, _name, _Decoded(_name))
+
+
+def from_compact(matrix: CompactMatrix) -> Quantized:
+    size = matrix.form.group_size
+    vars(made := object.__new__(Quantized)).update(_compact=matrix, group_size=size, _group_label=str(size))
+    return made if matrix.data.size else Quantized(**matrix.decode(), group_size=size)
+
+
+def compact_of(b: Any) -> CompactMatrix | None:
+    """The blocks that `b` came from, unless its owner has written into the arrays that were decoded."""
+    if not isinstance(b, Quantized) or (matrix := b._compact) is None:
+        return None
+    for name, original in matrix.decode().items() if "values" in vars(b) else ():
+        now, raw = getattr(b, name), UINT8 if original is None else raw_type(original.dtype)
+        if original is not None and not (
+            now.dtype == original.dtype and np.array_equal(now.view(raw), original.view(raw))
+        ):
+            return None
+    return matrix
+
 
 def unchecked(group_size: int | None, values: Any, scale: Any, zero_point: Any = None) -> Quantized:
     """From arrays that are known to fit."""
     vars(made := object.__new__(Quantized)).update(
-        values=values, scale=scale, zero_point=zero_point, group_size=group_size, _group_label=str(group_size)
+        values=values,
+        scale=scale,
+        zero_point=zero_point,
+        offset=None,
+        group_size=group_size,
+        _group_label=str(group_size),
     )
     return made
 

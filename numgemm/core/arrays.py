@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -96,6 +97,12 @@ def restride(array: Array, shape: Shape, strides: Strides, offset: int = 0) -> A
     raw = array.view(f"u{array.itemsize}")
     start = np.lib.stride_tricks.as_strided(raw, (2,), (offset,))[1:] if offset else raw
     return np.lib.stride_tricks.as_strided(start, shape, strides).view(array.dtype)
+
+
+def aligned_bytes(shape: Shape) -> HostArray:
+    """A new array that starts on a line of the cache."""
+    memory = np.empty(math.prod(shape) + 64, UINT8)
+    return memory[-memory.ctypes.data % 64 :][: math.prod(shape)].reshape(shape)
 
 
 def may_overlap(x: Array, y: Array) -> bool:

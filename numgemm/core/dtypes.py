@@ -117,6 +117,11 @@ def value_range(dtype: DType) -> tuple[int, int]:
     return (-span // 2, span // 2 - 1) if native(dtype) in SIGNED else (0, span - 1)
 
 
+def factor_range(dtype: DType) -> tuple[int, int]:
+    """Of a factor in sums of integers, where a 4-bit float counts as its number of halves."""
+    return (-12, 12) if dtype == FLOAT4 else value_range(dtype)
+
+
 def narrowest(candidates: tuple[DType, ...], least: int, greatest: int, otherwise: DType) -> DType:
     """The first of these integer types that holds both values."""
     for dtype in candidates:

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
+from numgemm.core.compact import Compact
 from numgemm.core.decoding import PLAIN, Decoding
 from numgemm.core.dtypes import DType
 from numgemm.core.formula import Formula, Reduction
@@ -50,7 +51,9 @@ class Product(NamedTuple):
     its `load_row` reads arrays over `(m, k // group_size)`. Slot `A_SUMS` is one of those, with the int32
     sums of `a`'s groups.
 
-    With a `b_layout`, slot `B` holds what the site's `pack` made, and its strides mean nothing.
+    With a `b_layout`, slot `B` holds what the site's `pack` made, and its strides mean nothing. A compact one
+    holds its own scale and offset, which take the place of the float arrays that are loaded for them.
+    In sums of integers, a 4-bit float counts as its number of halves.
     `symmetric` promises that `b` is `a` transposed and that the epilogue loads no array.
     """
 
@@ -246,6 +249,7 @@ class Gather(NamedTuple):
     strides: tuple[Strides, ...]
     spacing: Spacing
     missing: int
+    compact: Compact | None = None  # Then each element is a block of a column, and `out` gets its float32s.
 
 
 class Scan(NamedTuple):

@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from numgemm.core.arrays import Array, HostArray
+from numgemm.core.compact import Compact
 from numgemm.core.dtypes import DType
 from numgemm.core.problems import Problem, Spacing
 from numgemm.core.script import Replay, Script, Template
@@ -24,6 +25,7 @@ class Columns(NamedTuple):
     shape: Shape
     strides: Strides
     spacing: Spacing  # of the columns
+    compact: Compact | None = None  # Then the grid is of blocks, and the spacing finds a column's panel.
 
 
 class Site(ABC):

@@ -9,7 +9,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from numgemm.core.arrays import HostArray
-from numgemm.core.dtypes import HALVES
+from numgemm.core.compact import COMPACT, Compact
+from numgemm.core.dtypes import FLOATS, HALVES
+from numgemm.core.formula import loaded_slots
 from numgemm.core.problems import (
     OUT,
     A,
@@ -133,6 +135,10 @@ def pack(b: HostArray, group_size: int | None, on_tensors: bool) -> tuple[HostAr
     return panels.pack(isa.current(), b, group_size, run)
 
 
+def compact_layout(form: Compact, k: int) -> Panels:
+    return panels.compact_layout(isa.current(), form, k)
+
+
 def prepare_all(problem: Problem) -> None:
     threads.compile_runtime()
     if isinstance(problem, Selection):
@@ -147,6 +153,13 @@ def prepare_all(problem: Problem) -> None:
     products.planner_for(isa.current(), tuning.current(), problem).compile_direct()
     for example in _examples(problem):
         products.prepare(isa.current(), tuning.current(), example, any_size=True)
+
+
+def _compact_forms(problem: Product) -> list[Compact]:
+    """Those whose matrices have the types and the groups of this one."""
+    loaded = problem.b_decode.slots | loaded_slots(problem.group_sum)
+    own = problem.dtypes[B], problem.group_size, [dtype for dtype in loaded.values() if dtype in FLOATS]
+    return [x for x in COMPACT.values() if (x.dtype, x.group_size, [x.term_type] * x.terms) == own]
 
 
 def _examples(problem: Product) -> Iterator[Product]:
@@ -166,7 +179,8 @@ def _examples(problem: Product) -> Iterator[Product]:
         packed = panels.choose_layout(
             isa.current(), (k, n), b, problem.group_size if problem.group_sum else None
         )[0]
-        for a_order, b_order, layout in itertools.product((1, -1), (1, -1), (None, packed)):
+        compact = [compact_layout(form, k) for form in _compact_forms(problem) if k % form.length == 0]
+        for a_order, b_order, layout in itertools.product((1, -1), (1, -1), (None, packed, *compact)):
             # No column of the result is next to another, so it needs the epilogue.
             strides: list[Strides] = [(2**20, 2**10)] * len(problem.dtypes)
             strides[A], strides[B] = (2**20, a.itemsize)[::a_order], (2**20, b.itemsize)[::b_order]

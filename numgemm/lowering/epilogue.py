@@ -119,6 +119,7 @@ def _float_epilogue(
         x = recipe.cast(x, working)
         for part in rest:
             x = recipe.apply("add", x, recipe.cast(part, working))
+        x = x if request.sums_groups else grouped.halved(recipe, x, request)
         if has_offset:
             x = _scaled_and_offset(recipe, x, request)
         x = recipe.fold(stages.apply(recipe, recipe.fold(x, before), request.stages), after)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from numgemm.core.compact import Compact
 from numgemm.core.dtypes import ELEMENTS, FLOAT32, NIBBLES, DType, integer, raw_type
 from numgemm.core.problems import Gather, Spacing
 from numgemm.core.site import Columns
@@ -25,12 +26,19 @@ def take(
     _gather(program, (target, source, indices), Spacing(length, step, length, 0), target.dtype)
 
 
-def _gather(program: Program, operands: tuple[Operand, ...], spacing: Spacing, element: DType) -> None:
+def _gather(
+    program: Program,
+    operands: tuple[Operand, ...],
+    spacing: Spacing,
+    element: DType,
+    compact: Compact | None = None,
+) -> None:
     shape, raw = program.shape(operands[0]), raw_type(operands[0].dtype)
     if 0 not in shape:
         strides = [stretch(program.shape(x), program.strides[x.place], len(shape)) for x in operands]
         shape, merged = elementwise.in_memory_order(shape, strides)
-        problem = Gather(shape, (raw, raw, operands[2].dtype), merged, spacing, -ELEMENTS[element].has_nan)
+        dtypes, missing = (raw, raw, operands[2].dtype), -ELEMENTS[element].has_nan
+        problem = Gather(shape, dtypes, merged, spacing, missing, compact)
         program.work.append(Work(problem, operands, NumberPacker()))
 
 
@@ -53,14 +61,19 @@ def take_columns(
     count, stored = math.prod(outer), layout.columns(k, n, values.dtype)
     assert isinstance(stored, Columns)
 
+    def picks(axes: int) -> Operand:
+        return program.view(indices, outer + (1,) * axes, program.strides[indices.place] + (0,) * axes)
+
+    if form := stored.compact:
+        blocks = program.view(target, shape := (*outer, *stored.shape), dense(shape, 4 * form.length))
+        source = program.view(values, stored.shape, stored.strides)
+        return _gather(program, (blocks, source, picks(1)), stored.spacing, FLOAT32, form)
+
     def gathered(
         source: Operand, shape: Shape, strides: Strides, spacing: Spacing, element: DType
     ) -> Operand:
         rows = program.new((*outer, *shape), source.dtype)
-        picks = program.view(
-            indices, outer + (1,) * len(shape), program.strides[indices.place] + (0,) * len(shape)
-        )
-        _gather(program, (rows, program.view(source, shape, strides), picks), spacing, element)
+        _gather(program, (rows, program.view(source, shape, strides), picks(len(shape))), spacing, element)
         return rows
 
     def as_columns(rows: Operand, dtype: DType, height: int) -> Operand:
@@ -92,7 +105,9 @@ def unpacked(program: Program, values: Operand, layout: Any) -> Operand:
     (k, n), size = program.shape(values), values.dtype.itemsize
     if not k * n:
         return program.new((k, n), values.dtype)
-    word_bytes, shape, strides, (_, step, period, leap) = layout.columns(k, n, values.dtype)
+    word_bytes, shape, strides, (_, step, period, leap), compact = layout.columns(k, n, values.dtype)
+    if compact:
+        raise TypeError(f"b is packed as {compact.name}, which cannot be cut into groups: pass its unpack()")
     across, steps = (ceil_div(n, period), period), (period * step + leap, step)
 
     def copied(dtype: DType, sizes: Shape, moves: Strides) -> Operand:

@@ -70,6 +70,11 @@ def _formula(
     return recipe.fused_rows(*values, (recipe.reduce(SUM, x), INT32), *scale)
 
 
+def halved(recipe: Recipe, x: int, request: Request) -> int:
+    """Makes up for counting 4-bit floats in halves, if that was done."""
+    return recipe.apply("mul", x, recipe.constant(0.5, recipe.dtype(x))) if request.counts_halves else x
+
+
 def group_sum(slots: Slots, request: Request) -> Formula:
     """`(sum - zero_point * sum of a) * scale + offset * sum of a`, times the scale of `a`'s group."""
     recipe, a, b = Recipe(slots), request.a, request.b
@@ -77,9 +82,11 @@ def group_sum(slots: Slots, request: Request) -> Formula:
     x, of_a = recipe.add("input", INT32), recipe.read(a.sums, INT32, per_row=True)
     if b.zero_point is not None:
         x = recipe.apply("sub", x, recipe.fold(of_a, [("mul", b.zero_point)]))
-    x = recipe.fold(recipe.cast(x, FLOAT32), [("mul", b.scale)])
+    x = recipe.cast(x, FLOAT32)
+    assert b.scale is not None
+    x = recipe.apply("mul", x, halved(recipe, recipe.read(b.scale, FLOAT32), request))
     if b.offset is not None:
-        x = recipe.apply("add", x, recipe.fold(recipe.cast(of_a, FLOAT32), [("mul", b.offset)]))
+        x = recipe.apply("multiply_add", recipe.cast(of_a, FLOAT32), recipe.read(b.offset, FLOAT32), x)
     if request.a_group_scale is not None:
         x = recipe.apply("mul", x, recipe.read(request.a_group_scale, FLOAT32, per_row=True))
     return recipe.finish(x)

@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from numgemm.core import product_types
-from numgemm.core.dtypes import BOOL, FLOAT32, INTEGERS, DType
+from numgemm.core.dtypes import BOOL, FLOAT32, INT8, INTEGERS, DType
 from numgemm.core.formula import Formula
 from numgemm.lowering.operands import Argument, Number, Operand
 from numgemm.lowering.stages import Stage
@@ -44,6 +44,7 @@ class Request(NamedTuple):
     b_layout: Hashable = None
     symmetric: bool = False  # whether b is a transposed
     a_quantize: DType | None = None  # the type that `a` is quantised to first
+    counts_halves: bool = False  # whether b's 4-bit floats are then multiplied as integers, twice as large
     sliding: Sliding | None = None  # of a convolution
     picks: Operand | None = None  # the index of each row's matrix
     # Lowering adds these.
@@ -56,9 +57,8 @@ class Request(NamedTuple):
     @property
     def has_integers(self) -> bool:
         """Whether both factors are multiplied as integers."""
-        return (
-            self.a_quantize is not None or self.a.values.dtype in INTEGERS
-        ) and self.b.values.dtype in INTEGERS
+        is_a_whole = self.a_quantize is not None or self.a.values.dtype in INTEGERS
+        return self.counts_halves or (is_a_whole and self.b.values.dtype in INTEGERS)
 
     @property
     def sums_groups(self) -> bool:
@@ -89,7 +89,7 @@ class Request(NamedTuple):
         """
         if self.sums_groups:
             return FLOAT32, False
-        a, b = self.a.values.dtype, self.b.values.dtype
+        a, b = self.a.values.dtype, INT8 if self.counts_halves else self.b.values.dtype
         shifted = self.a.zero_point is not None, self.b.zero_point is not None
         usual = product_types.accumulator(a, b, k, *shifted)
         if usual not in INTEGERS or max(a.itemsize, b.itemsize) not in (2, 4):

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from numgemm.calls.call import Call
+from numgemm.containers.packed import PackedMatrix
 from numgemm.core.arrays import Label
 from numgemm.core.strides import as_index
 from numgemm.lowering import convolution
@@ -64,7 +65,9 @@ def options(window: Any, stride: Any, padding: Any, dilation: Any, groups: Any) 
 
 def gather(*arguments: Any) -> Call:
     """The arguments of matmul's `gather`, and then the `options`."""
-    call = matmul.gather(*arguments[:-1])
-    return call.ask(
-        convolution.lower, call.request._replace(symmetric=False, sliding=Sliding(*arguments[-1]))
-    )
+    out, a, b, *rest, sliding = arguments
+    # Blocks cannot be cut at the edges of groups.
+    is_decoded = Sliding(*sliding).groups > 1 and isinstance(b, PackedMatrix) and bool(b._values.compact)
+    call = matmul.gather(out, a, b.unpack() if is_decoded else b, *rest)
+    call.repeatable &= not is_decoded
+    return call.ask(convolution.lower, call.request._replace(symmetric=False, sliding=Sliding(*sliding)))

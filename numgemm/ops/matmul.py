@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 from numgemm.calls import chain
 from numgemm.calls.call import Call, Held, home_of
 from numgemm.containers.packed import PackedMatrix, PackedValues, refuse_stack
-from numgemm.containers.quantized import Quantized, check_zero_point
+from numgemm.containers.quantized import Quantized, check_zero_point, from_compact
 from numgemm.core.arrays import address
-from numgemm.core.dtypes import BY_NAME, BYTES, FLOATS, INTEGERS, UINT8, DType
+from numgemm.core.dtypes import BY_NAME, BYTES, FLOAT4, FLOATS, INT8, INTEGERS, UINT8, DType
 from numgemm.lowering import product
 from numgemm.lowering.operands import Operand
 from numgemm.lowering.product_request import Factor, Request
@@ -76,6 +76,9 @@ def gather(
     if isinstance(b.values, PackedValues) and not takes_stack:
         refuse_stack("b", b.values.shape)
     call = Call(home_of(a.values), device)
+    if type(b.values) is PackedValues and b.values.compact and call.site.device != "cpu":
+        call.require_reachable("b", b.values.site)
+        b, call.repeatable = parts_of("b", from_compact(b.values.compact)), False
     target, dtype = call.destination(out, out_dtype)
     left = Factor(
         call.array("a", a.values), call.term("a_scale", a.scale), call.term("a_zero_point", a.zero_point)
@@ -89,10 +92,15 @@ def gather(
     right = Factor(values, *own, sums, call.term("b_offset", b.offset))
     if a.offset is not None:
         raise ValueError("a has an offset, which only b can have: pass a's dequantize()")
-    if narrowed is not None and values.dtype not in INTEGERS:
-        raise TypeError(f"a_quantize needs an integer b, not one of {values.dtype}: quantize b first")
+    counts_halves = narrowed is not None and values.dtype == FLOAT4
+    if narrowed is not None and values.dtype not in INTEGERS and not counts_halves:
+        raise TypeError(
+            f"a_quantize needs a b of integers or 4-bit floats, not {values.dtype}: quantize b first"
+        )
     if a.group_size is not None or b.group_size is not None:
-        _check_groups(a, b, left.values.dtype if narrowed is None else narrowed, values.dtype)
+        _check_groups(
+            a, b, left.values.dtype if narrowed is None else narrowed, INT8 if counts_halves else values.dtype
+        )
     addend = None if bias is None else call.argument("bias", bias)
     divisor = shift = None
     if not a_scale is b_scale is out_scale is a_zero_point is b_zero_point is out_zero_point is None:
@@ -117,8 +125,9 @@ def gather(
     stages = () if type(post_ops) is tuple and not post_ops else chain.gather(call, post_ops, call.argument)
     symmetric = layout is None and _is_transposed(call, left.values, values)
     request = Request(
-        left, right, addend, stages, divisor, shift, target, dtype, b.group_size, layout, symmetric, narrowed
-    )
+        left, right, addend, stages, divisor, shift, target, dtype, b.group_size, layout, symmetric, narrowed,
+        counts_halves,
+    )  # fmt: skip
     return call.ask(product.lower, request)
 
 
@@ -160,7 +169,11 @@ def gather_b(call: Call, b: Any, needs_sums: bool) -> tuple[Operand, Operand | N
         return call.array("b", Held(b.site, b.unpack())), None, None
     call.join(b.site)
     values = b.operand(call)
-    sums = b.column_sums(call.site) if needs_sums and b.dtype in INTEGERS and all(b.shape) else b.sums
+    sums = (
+        b.column_sums(call.site)
+        if needs_sums and (b.dtype in INTEGERS or b.dtype == FLOAT4) and all(b.shape)
+        else b.sums
+    )
     return values, None if sums is None else call.add(sums.array), b.layout
 
 

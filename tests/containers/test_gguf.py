@@ -5,43 +5,11 @@ import pytest
 
 import numgemm as ng
 from tests import oracle, specs
+from tests.gguf_tensors import FORMATS, random_tensor, spec_of, written
 from tests.harness import check, refused, tiers
 from tests.operands import random
 
 gguf = pytest.importorskip("gguf")
-
-# The values' type, the scales' type, and where a block has float16 fields.
-FORMATS = {
-    "Q8_0": ("int8", "float16", [0]),
-    "Q4_0": ("int4", "float16", [0]),
-    "Q4_1": ("uint4", "float16", [0, 2]),
-    "Q5_0": ("int8", "float16", [0]),
-    "Q5_1": ("int8", "float16", [0, 2]),
-    "Q4_K": ("uint4", "float32", [0, 2]),
-    "Q5_K": ("int8", "float32", [0, 2]),
-    "Q6_K": ("int8", "float32", [208]),
-    "MXFP4": ("float4_e2m1fn", "float8_e8m0fnu", []),
-}
-
-
-def written(folder, data, kind, **options):
-    writer = gguf.GGUFWriter(path := folder / f"{kind}-{data.shape}.gguf", "test", **options)
-    writer.add_tensor("blk.0.weight", data, raw_dtype=gguf.GGMLQuantizationType[kind])
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return gguf.GGUFReader(path).tensors[0]
-
-
-def random_tensor(folder, kind, k, n, **options):
-    length, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
-    blocks = random((n * k // length, size), "uint8")
-    for start in FORMATS[kind][2]:
-        blocks[:, start : start + 2] = random((len(blocks), 1), "float16").view(np.uint8)
-    if kind == "MXFP4":
-        blocks[:, 0] %= 140
-    return written(folder, blocks.reshape(n, -1), kind, **options)
 
 
 @pytest.mark.parametrize("kind", FORMATS)
@@ -64,10 +32,9 @@ def test_a_3d_tensor_gives_a_stack(tmp_path, kind):
     np.testing.assert_array_equal(q.dequantize(), gguf.dequantize(tensor.data, tensor.tensor_type).mT)
 
 
-@pytest.mark.parametrize("kind", tiers(["MXFP4"], [], FORMATS))
-def test_products_with_them(backend, tmp_path, kind):
-    q = ng.from_gguf(random_tensor(tmp_path, kind, 512, 45))
-    b = specs.Quantized(q.values, q.scale, None, q.group_size, q.offset)
+@pytest.mark.parametrize("kind", tiers([], ["MXFP4"], FORMATS))
+def test_products_with_their_arrays(backend, tmp_path, kind):
+    b = spec_of(ng.from_gguf(random_tensor(tmp_path, kind, 512, 45)))
     for a in (random((1, 512)), random((40, 512))):
         check(backend, ng.matmul, oracle.matmul(a, b), a, specs.Packed(b))
 
@@ -88,7 +55,7 @@ def test_what_it_refuses(tmp_path):
         (good._replace(shape=np.array([48, 4])), ["K", 48, 32]),
         (written(tmp_path, random(8), "F32"), ["2-D"]),
         (written(tmp_path, random((2, 2, 2, 2)), "F32"), ["2-D", "3-D"]),
-        (written(tmp_path, random((2, 84), "uint8"), "Q2_K"), ["Q2_K"]),
+        (written(tmp_path, random((2, 66), "uint8"), "IQ2_XXS"), ["IQ2_XXS"]),
         (written(tmp_path, random((2, 3)), "F32", **big), ["big-endian"]),
         (random_tensor(tmp_path, "Q4_0", 64, 3, **big), ["big-endian"]),
     ]:

@@ -53,8 +53,8 @@ def test_a_plan():
 @pytest.mark.parametrize("name", ["packed-int8", "plan"])
 def test_a_newer_format_is_refused(name):
     stored = sample(name)
-    with refused(ValueError, type(stored).__name__, 3, "upgrade"):
-        object.__new__(type(stored)).__setstate__(stored.__getstate__() | {"version": 3})
+    with refused(ValueError, type(stored).__name__, 4, "upgrade"):
+        object.__new__(type(stored)).__setstate__(stored.__getstate__() | {"version": 4})
 
 
 def with_offsets():
@@ -76,7 +76,7 @@ def test_a_grouped_plan():
 
 def test_version_1_migrates_to_what_would_be_written_now():
     old = sample("packed-groups").__getstate__()
-    assert (old["version"], old["offset"], old["group_size"]) == (2, None, 2)
+    assert (old["version"], old["offset"], old["group_size"]) == (3, None, 2)
     assert old["values"] == ("uint4", (5, 3), bytes.fromhex("1032547698ba0c01"))
 
 
@@ -111,6 +111,33 @@ def test_quantized_weights_of_release_0_2(name):
 @pytest.mark.parametrize("dtype", PLAIN_TYPES)
 def test_packed_matrices_of_release_0_2(dtype):
     assert_same_bits(sample(f"packed-{dtype}", 2).unpack(), counting(5, 11, dtype))
+
+
+@pytest.mark.parametrize("kind", ["Q2_K", "Q3_K", "Q4_K", "Q5_1", "Q6_K", "IQ4_XS"])
+def test_compact_blocks(kind):
+    """Each is a stack of one matrix, whose 17 columns have these bytes in the file."""
+    gguf = pytest.importorskip("gguf")
+    length, size = gguf.GGML_QUANT_SIZES[stored := gguf.GGMLQuantizationType[kind]]
+    blocks = np.uint8(np.arange(17 * size) * 151 % 251).reshape(1, 17, size)
+    found = sample(f"quantized-{kind}" if kind == "Q5_1" else f"packed-{kind}", 3)
+    found = found if kind == "Q5_1" else found.unpack()
+    assert found.shape == (1, length, 17)
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(found.dequantize(), gguf.dequantize(blocks, stored).mT)
+
+
+def test_damaged_blocks_are_refused():
+    state = sample("packed-Q2_K", 3).__getstate__()
+    name, shape, content = state["compact"]
+    for compact, mention in [
+        ((name, shape, content[:-1]), "truncated"),
+        ((name, (255, 17), content), "shape"),
+        ((name, (256, -17), content), "shape"),
+        (("Q1_K", shape, content), "upgrade"),
+        ((name, shape), "damaged"),
+    ]:
+        with refused(ValueError, mention):
+            reopen(ng.PackedMatrix, state | {"compact": compact})
 
 
 def many_steps(v):

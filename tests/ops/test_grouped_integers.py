@@ -93,6 +93,19 @@ def test_a_quantize_takes_a_scale_for_each_row_and_group(backend, narrow, b_type
         check(backend, ng.matmul, expected, a, Packed(b), a_quantize=narrow)
 
 
+@pytest.mark.parametrize(
+    ("narrow", "group_size"),
+    tiers([("int8", 32)], [("uint8", None)], [("uint8", 32), ("int8", None), ("int8", 6)]),
+)
+def test_a_quantize_beside_four_bit_floats(backend, narrow, group_size):
+    for m, n, k in SHAPES[:3]:
+        a, b = factors(m, n, k, "float32", "float4_e2m1fn")
+        b = weights(b, group_size, offset=narrow == "uint8")
+        expected = oracle.matmul(quantized_by_groups(a, narrow, group_size or k).astype("f4"), b)
+        for right in (b, Packed(b)):
+            check(backend, ng.matmul, expected, a, right, a_quantize=narrow)
+
+
 @pytest.mark.exhaustive
 def test_top_k_and_sixteen_bit_results(backend):
     a, b = factors(7, 900, 96, "float16", "int4")

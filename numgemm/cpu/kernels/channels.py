@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from numgemm.codegen.control import Variable, load, loop, repeat_while, store, when
 from numgemm.codegen.convert import cast
+from numgemm.codegen.decoding import as_factor
 from numgemm.codegen.values import Value, constant, minimum, multiply_add, select, shuffle
 from numgemm.core.decoding import Decoding
 from numgemm.core.dtypes import FLOATS, DType, raw_type
@@ -104,7 +105,7 @@ class _Block:
                 decode = decoder(frame, task.b_decode, k // self.own.group_size, j, self.lanes, count)
                 store(
                     frame.scratch + (v * depth + k) * self.vector,
-                    decode(cast(from_raw(raw, task.b), task.working)),
+                    decode(as_factor(from_raw(raw, task.b), task.working)),
                 )
 
     def _tile(self, window: Sequence[Value], row: Value, height: Value, count: Value) -> None:

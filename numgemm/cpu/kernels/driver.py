@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from numgemm.codegen.control import Variable, choose, loop, when
 from numgemm.codegen.values import Value, ValueLike, as_value, maximum, minimum, select
+from numgemm.core.compact import LONG_BLOCK, PANEL
 from numgemm.core.problems import OUT
 from numgemm.core.strides import ceil_div, round_up
 from numgemm.cpu.kernels.strips import Lookahead, StripRecord
@@ -46,6 +47,7 @@ class BlockedRecord(StripRecord):
     stage_a: int
     decode_a: int
     b_is_packed: int
+    compact_bytes: int = 0  # of a long block of a compact b's panel
     b_depth_unit: int  # blocks of b that are read in place are multiples of these
     b_column_unit: int
     staged_column_bytes: int
@@ -86,7 +88,8 @@ def stage(
     `outers` are the first and their count. `depths` are the first k, the depth and the padded depth.
     """
     (copy, decode), (k, depth, padded_depth) = pieces, depths
-    call(copy, *source, outers[1], depth, padded_depth, *target)
+    with when(copy != 0):
+        call(copy, *source, outers[1], depth, padded_depth, *target)
     with when(decode != 0):
         call(decode, frame.address, *outers, k, depth, *target)
 
@@ -207,7 +210,15 @@ class _BlockOfB:
         # A block of a packed matrix is one run.
         is_packed = own.b_is_packed != 0
         strides = select(is_packed, WHOLE, self.b_strides[0]), self.b_strides[1]
-        self._aim(corner, (select(is_packed, 1, depth), width), strides, rows)
+        shape = select(is_packed, 1, depth), width
+        # In a compact one, each panel has a run.
+        is_compact, first, run = (
+            own.compact_bytes != 0,
+            *[x * own.compact_bytes // LONG_BLOCK for x in (k, depth)],
+        )
+        shape = select(is_compact, ceil_div(width, PANEL), shape[0]), select(is_compact, run, shape[1])
+        strides = select(is_compact, PANEL * strides[1], strides[0]), select(is_compact, 1, strides[1])
+        self._aim(corner + first, shape, strides, rows)
 
     def _aim(
         self, corner: Value, shape: tuple[Value, Value], strides: tuple[Value, Value], rows: Value

@@ -11,8 +11,10 @@ from numgemm.codegen.control import Variable, branch, load, loop, store, when
 from numgemm.codegen.convert import cast
 from numgemm.codegen.target import builder
 from numgemm.codegen.values import Value, constant, minimum, select
+from numgemm.core.compact import PANEL, Compact
 from numgemm.core.dtypes import INT64, SIGNED, UINT8, DType, native
 from numgemm.core.problems import INDICES, OUT, SOURCE, Spacing
+from numgemm.cpu.kernels.blocks import dequantize
 from numgemm.cpu.machine.native import Piece, call_external
 from numgemm.cpu.machine.vectors import LINE, prefetch
 from numgemm.cpu.runtime.job import COLUMNS, ROWS, Frame, Record, Words, record
@@ -37,6 +39,7 @@ class GatherRecord(Record):
 class GatherTask(Piece):
     source: DType  # an unsigned integer, in either byte order
     index: DType
+    compact: Compact | None = None
 
     def emit(self, at: Value, items: Value, row: Value, rows: Value, column: Value, columns: Value) -> None:
         frame = Frame(at)
@@ -56,6 +59,8 @@ class _Box:
         )
 
     def emit(self) -> None:
+        if self.task.compact:
+            return self._by_blocks(self.task.compact)
         size, steps = self.task.source.itemsize, self.steps
         way, length = partial(self._by_rows, self._copy_strided), self.columns * size
         if self.task.source.isnative:
@@ -103,6 +108,13 @@ class _Box:
             for j in loop(unrolled, self.columns):
                 offset = gathering.offset(self._position(indices + j * steps[INDICES]), self.spacing)
                 self._move(target + j * steps[OUT], source + j * steps[SOURCE] + offset)
+
+    def _by_blocks(self, form: Compact) -> None:
+        for i in loop(0, self.rows):
+            for j in loop(0, self.columns):
+                target, source, index = (self._start(slot, i) + j * self.steps[slot] for slot in range(FAULT))
+                column = self._position(index)
+                dequantize(form, source + gathering.offset(column, self.spacing), column % PANEL, target)
 
     def _by_rows(self, copy: Callable[[Value, Value], None], looks_ahead: bool = False) -> None:
         for i in loop(0, self.rows):

@@ -10,17 +10,19 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from numgemm.codegen.control import Variable, load, loop, store, when
 from numgemm.codegen.evaluate import evaluate_terms
 from numgemm.codegen.values import Value, ValueLike, constant, multiply_add, select
-from numgemm.core.dtypes import FLOAT32, INT32, DType, raw_type
+from numgemm.core.dtypes import FLOAT32, FLOATS, INT32, DType, raw_type
 from numgemm.core.formula import Formula, loaded_slots
 from numgemm.core.problems import A_SUMS
 from numgemm.cpu.kernels.amx import Backlog, Tiles, TileStrip
-from numgemm.cpu.kernels.outer import OuterStrip, RegisterTile, Sums
+from numgemm.cpu.kernels.outer import OuterStrip, RegisterTile
 from numgemm.cpu.kernels.staging import each_group
 from numgemm.cpu.kernels.strips import Lookahead, StripArguments
+from numgemm.cpu.machine.dots import Dot
 from numgemm.cpu.machine.native import stack
 from numgemm.cpu.machine.vectors import LINE, from_raw, prefetch, read
 from numgemm.cpu.runtime.job import COLUMNS, ROWS, Frame
@@ -28,14 +30,53 @@ from numgemm.cpu.runtime.job import COLUMNS, ROWS, Frame
 Terms = dict[int, Value]  # by slot
 
 
-class _Scaler:
+def staged_terms(dot: Dot, panel: Value, column_bytes: Value, group: Value, count: int) -> list[Value]:
+    """Where a panel that was staged from a compact b has a group's terms: from its end, backwards."""
+    return [
+        panel + dot.nr * (column_bytes - (group * count + i + 1) * FLOAT32.itemsize) for i in range(count)
+    ]
+
+
+class GroupSums:
+    """One vector of integer sums, which stay in 16 bits for as many words as they can. None starts at 0."""
+
+    def __init__(self, dot: Dot, start: Value | None) -> None:
+        self._dot, self._sums, self._words = dot, start, 0
+        self._pairs: Value | None = None
+
+    def add(self, a: Value, b: Value) -> None:
+        dot = self._dot
+        if not dot.narrow_words:
+            self._sums = dot.add_products(self.value, a, b)
+            return
+        self._pairs, self._words = dot.add_narrowly(self._pairs, a, b), self._words + 1
+        if self._words % dot.narrow_words == 0:
+            self._sums = self.value
+
+    @property
+    def value(self) -> Value:
+        if self._pairs is not None:
+            self._sums, self._pairs = self._dot.add_pairs(self._sums, self._pairs), None
+        return constant(0, INT32, self._dot.lanes) if self._sums is None else self._sums
+
+
+class Scaler:
     """Reads the terms of a tile's groups, and applies them. The tile has `width` columns from each panel."""
 
     def __init__(
-        self, x: StripArguments, formula: Formula, panels: list[Value], width: int, lanes: int
+        self,
+        x: StripArguments,
+        formula: Formula,
+        panels: list[Value],
+        width: int,
+        lanes: int,
+        has_own_terms: bool,
     ) -> None:
         self._x, self._formula, self._panels, self._width, self._lanes = x, formula, panels, width, lanes
-        frame, self._b_types = x.frame, loaded_slots(formula)
+        frame, loaded = x.frame, loaded_slots(formula)
+        # A compact b brings its scale and its offset, which are the only floats among these.
+        self.own_slots = [slot for slot, dtype in loaded.items() if has_own_terms and dtype in FLOATS]
+        self._b_types = {slot: dtype for slot, dtype in loaded.items() if slot not in self.own_slots}
         self._a_types = {A_SUMS: INT32} | loaded_slots(formula, "load_row")
         self._corners = {slot: frame.element(slot, 0, x.column) for slot in self._b_types}
         self._corners |= {
@@ -78,15 +119,35 @@ class _Scaler:
                 store(copy + column * dtype.itemsize, terms)
         return select(is_dense, place, copy)
 
+    def staged(self, dot: Dot, group: Value) -> Callable[[int], Terms]:
+        """`of_columns`, with the terms that were staged beside the values."""
+        x, of_columns = self._x, self.of_columns(group)
+        index = group - x.start // x.hints.group_size
+
+        def vector(v: int) -> Terms:
+            panel, column = divmod(v * self._lanes, self._width)
+            corner = x.b + self._panels[panel] * x.b_column_stride + column * FLOAT32.itemsize
+            places = staged_terms(dot, corner, x.b_column_stride, index, len(self.own_slots))
+            own = [load(place, FLOAT32, self._lanes) for place in places]
+            return of_columns(v) | dict(zip(self.own_slots, own, strict=True))
+
+        return vector
+
+    def start(self, of_row: Terms, dot: Dot) -> Value | None:
+        """What a row's sums start from: less what shifting `b` adds to them."""
+        return (of_row[A_SUMS] * -dot.shift).splat(self._lanes) if dot.shift else None
+
+    def added(self, total: Value, sums: Value, terms: Terms) -> Value:
+        formula, values = self._formula, dict[int, Value]()
+        evaluate_terms(formula, range(len(formula)), values, lambda slot, _: terms[slot], self._number, sums)
+        if formula[-1].op != "mul":
+            return total + values[len(formula) - 1]
+        left, right = (values[term] for term in formula[-1].arguments)
+        return multiply_add(left, right, total)
+
     def add(self, place: Value, sums: Value, terms: Terms) -> None:
         """To the totals there."""
-        formula, total, values = self._formula, load(place, FLOAT32, self._lanes), dict[int, Value]()
-        evaluate_terms(formula, range(len(formula)), values, lambda slot, _: terms[slot], self._number, sums)
-        if formula[-1].op == "mul":
-            left, right = (values[term] for term in formula[-1].arguments)
-            store(place, multiply_add(left, right, total))
-        else:
-            store(place, total + values[len(formula) - 1])
+        store(place, self.added(load(place, FLOAT32, self._lanes), sums, terms))
 
     def _number(self, slot: int, dtype: DType) -> Value:
         return self._x.frame.number(slot, dtype)
@@ -96,6 +157,8 @@ class _Scaler:
 class GroupedStrip(OuterStrip):
     group_sum: Formula
     trip: int
+    is_one_trip: bool  # whether a trip is a whole group
+    has_own_terms: bool  # whether b was staged from a compact one
 
     @property
     def lane(self) -> DType:
@@ -118,7 +181,7 @@ class _GroupedTile(RegisterTile):
 
     def compute(self, starts: Sequence[Value]) -> list[list[Value]]:
         strip, x, dot, vectors = self.strip, self.x, self.dot, len(self.columns)
-        scaler = _Scaler(x, strip.group_sum, self.panels, self.width, dot.lanes)
+        scaler = Scaler(x, strip.group_sum, self.panels, self.width, dot.lanes, strip.has_own_terms)
         memory = stack(strip.rows * vectors * dot.unit.bytes)
         totals = [
             [memory + (i * vectors + v) * dot.unit.bytes for v in range(vectors)] for i in range(strip.rows)
@@ -128,28 +191,35 @@ class _GroupedTile(RegisterTile):
                 store(place, constant(0, FLOAT32, dot.lanes))
 
         def add_group(group: Value, first: Value, last: Value) -> None:
-            of_columns = scaler.of_columns(group)
-            sums = self._variables([scaler.of_row(i, group)[A_SUMS] * -dot.shift for i in range(strip.rows)])
-            for k in loop(first, last, strip.trip):
-                self._add_trip(sums, k)
+            of_columns = scaler.staged(dot, group)
+            begins = [scaler.start(scaler.of_row(i, group), dot) for i in range(strip.rows)]
+            if strip.is_one_trip:
+                sums = self._after_trip([[begin] * vectors for begin in begins], first)
+            else:
+                running = self._variables([constant(0, INT32) if x is None else x for x in begins])
+                for k in loop(first, last, strip.trip):
+                    found = self._after_trip([[x.value for x in row] for row in running], k)
+                    for variable, value in zip(
+                        itertools.chain(*running), itertools.chain(*found), strict=True
+                    ):
+                        variable.value = value
+                sums = [[x.value for x in row] for row in running]
             column_terms = [of_columns(v) for v in range(vectors)]
             for i, places in enumerate(totals):
                 row_terms = scaler.of_row(i, group)
                 for place, total, terms in zip(places, sums[i], column_terms, strict=True):
-                    scaler.add(place, total.value, terms | row_terms)
+                    scaler.add(place, total, terms | row_terms)
 
         each_group(x.frame, x.start, x.depth, add_group)
         return [[load(place, FLOAT32, dot.lanes) for place in row] for row in totals]
 
-    def _add_trip(self, sums: Sums, k: Value) -> None:
-        if not self.dot.has_narrow_sums:
-            return self._trip(sums, k, self.strip.trip)
-        self._trip(narrow := self._variables([constant(0, INT32)] * len(sums)), k, self.strip.trip)
-        for total, pairs in zip(itertools.chain(*sums), itertools.chain(*narrow), strict=True):
-            total.value = self.dot.add_pairs(total.value, pairs.value)
+    def _after_trip(self, starts: Sequence[Sequence[Value | None]], k: Value) -> list[list[Value]]:
+        sums = [[GroupSums(self.dot, start) for start in row] for row in starts]
+        self._trip(sums, k, self.strip.trip)
+        return [[each.value for each in row] for row in sums]
 
-    def _add_products(self, sums: Value, a: Value, b: Value) -> Value:
-        return (self.dot.add_narrowly if self.dot.has_narrow_sums else self.dot.add_products)(sums, a, b)
+    def _add_products(self, sums: Any, a: Value, b: Value) -> None:
+        sums.add(a, b)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -158,6 +228,7 @@ class GroupedTileStrip(TileStrip):
 
     group_sum: Formula
     trip: int
+    has_own_terms: bool
 
     @property
     def lane(self) -> DType:
@@ -167,14 +238,14 @@ class GroupedTileStrip(TileStrip):
         self, x: StripArguments, j: Value, tiles: Tiles, lookahead: Lookahead, backlog: Backlog
     ) -> None:
         lanes, vectors, pitch, buffer = self.dot.lanes, tiles[-1][1] + 1, 2 * LINE, backlog.buffer
-        scaler = _Scaler(x, self.group_sum, [j], vectors * lanes, lanes)
+        scaler = Scaler(x, self.group_sum, [j], vectors * lanes, lanes, self.has_own_terms)
         sums, waiting = stack(self.rows * pitch), Variable(-1)
         for i in loop(0, x.rows):
             store(buffer + i * pitch, constant(0, FLOAT32, vectors * lanes))
 
         def scale_waiting() -> None:
             with when(waiting.value >= 0, likely=True):
-                of_columns = scaler.of_columns(waiting.value)
+                of_columns = scaler.staged(self.dot, waiting.value)
                 column_terms = [of_columns(v) for v in range(vectors)]
                 for i in loop(0, x.rows):
                     row_terms = scaler.of_row(i, waiting.value)

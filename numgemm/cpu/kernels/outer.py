@@ -6,6 +6,7 @@ import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from numgemm.codegen.control import Variable, branch, load, loop, repeat_while, store, when
 from numgemm.codegen.decoding import Decoder
@@ -26,7 +27,7 @@ _BUSY_SUMS = 8
 
 _PANEL_AHEAD = 512  # bytes
 
-Sums = list[list[Variable]]
+Sums = list[list[Any]]  # of what a tile's `_add_products` adds to
 
 
 @dataclass(frozen=True)
@@ -196,10 +197,10 @@ class RegisterTile:
             pairs = list(itertools.product(range(rows), range(vectors)))
             # Hold the shorter side in registers, and let the longer one pass through.
             for i, v in pairs if rows >= vectors else sorted(pairs, key=lambda pair: pair[1]):
-                sums[i][v].value = self._add_products(sums[i][v].value, a(i), b(v))
+                self._add_products(sums[i][v], a(i), b(v))
 
-    def _add_products(self, sums: Value, a: Value, b: Value) -> Value:
-        return self.dot.add_products(sums, a, b)
+    def _add_products(self, sums: Any, a: Value, b: Value) -> None:
+        sums.value = self.dot.add_products(sums.value, a, b)
 
     def _words(self, k: Value, decoders: Sequence[Decoder]) -> StepReader:
         source, dot, column_stride = self.source, self.dot, self.x.b_column_stride

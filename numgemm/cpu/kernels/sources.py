@@ -15,8 +15,9 @@ import numpy as np
 
 from numgemm.codegen.control import load
 from numgemm.codegen.convert import cast
-from numgemm.codegen.decoding import Decoder
-from numgemm.codegen.values import Value, constant, vector_of
+from numgemm.codegen.decoding import Decoder, look_up
+from numgemm.codegen.values import Value, constant, shuffle, vector_of
+from numgemm.core.compact import Compact
 from numgemm.core.decoding import PLAIN, Decoding
 from numgemm.core.dtypes import (
     BFLOAT16,
@@ -50,6 +51,8 @@ _LONG_GROUP = 64
 # In a float32 with one of these exponents, the nibble at that place of the last 16 bits counts in ones.
 _NIBBLE_EXPONENTS = [(127 + 23 - 4 * place) << 23 for place in range(4)]
 
+_FLOAT4_VALUES = np.arange(16, dtype=UINT8).view(FLOAT4).astype(FLOAT32)
+
 
 class Source(NamedTuple):
     """A plain array with dense rows or, with `panel`, a run of panels `[K / group][panel][group]`.
@@ -61,6 +64,7 @@ class Source(NamedTuple):
     group: int = 1
     panel: int = 0
     shift: int = 0  # the dot's
+    compact: Compact | None = None  # Then kernels of its own read it.
 
     @staticmethod
     def staged(dot: Dot) -> Source:
@@ -96,8 +100,8 @@ class Source(NamedTuple):
             return interleaving(
                 dot, self, width, lambda k, column, count: fetch(k, column, raw_type(self.dtype), count)
             )
-        if self.dtype == FLOAT4:
-            return lambda word, v: _look_up(fetch(0, v * lanes, UINT32, lanes) >> 4 * _nibble(word))
+        if self.dtype == FLOAT4 and dot.lane == FLOAT32:
+            return lambda word, v: _as_float32(fetch(0, v * lanes, UINT32, lanes) >> 4 * _nibble(word))
         if self.has_nibbles and dot.lane == FLOAT32:
             raised = self.raised_words(dot, corner, column_stride)
             return lambda word, v: raised(word, v) - self.excess(word)
@@ -115,6 +119,11 @@ class Source(NamedTuple):
                 return dot.b_words(fetch(0, v * lanes, self.dtype, lanes * self.group), self.shift)
             if self.has_nibbles and dot.group == 4:
                 return self._nibbles_as_bytes(unsigned_nibbles(v), word)
+            if self.dtype == FLOAT4:
+                quad, first = divmod(word * dot.group, 4)
+                halves = self._nibbles_as_bytes(unsigned_nibbles(v), quad).view(INT8)
+                chosen = [4 * lane + first + k for lane in range(lanes) for k in range(dot.group)]
+                return cast(shuffle(halves, chosen), dot.b).view(dot.lane)
             stored = fetch(0, v * lanes, integer(self.group * bits(self.dtype), self.dtype in SIGNED), lanes)
             rows = [cast(_extract(stored, self.dtype, word * dot.group + k), dot.b) for k in range(dot.group)]
             return interleave(rows).view(dot.lane)
@@ -128,6 +137,8 @@ class Source(NamedTuple):
     def _nibbles_as_bytes(self, unsigned: Value, word: int) -> Value:
         raised = 8 * (self.dtype in SIGNED)
         x = (unsigned >> 4 * word & 0x0F0F0F0F).view(UINT8)
+        if self.dtype == FLOAT4:
+            return look_up(x, [int(2 * value) + self.shift for value in _FLOAT4_VALUES]).view(INT32)
         return (x - (raised - self.shift)).view(INT32)
 
     def raised_words(self, dot: Dot, corner: Value, column_stride: Value) -> StepReader:
@@ -168,9 +179,9 @@ def interleaving(dot: Dot, source: Source, width: int, row: Callable[[int, int, 
     return vector
 
 
-def _look_up(words: Value) -> Value:
+def _as_float32(words: Value) -> Value:
     """The 4-bit float in the lowest nibble of each word, as a float32."""
-    table = np.arange(16, dtype=UINT8).view(FLOAT4).astype(FLOAT32).view(UINT32)
+    table = _FLOAT4_VALUES.view(UINT32)
     features = target().unit.features
 
     def permute(instruction: str, entries: list[int]) -> Value:

@@ -12,10 +12,12 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from numgemm.codegen.convert import cast
+from numgemm.codegen.decoding import as_factor
 from numgemm.codegen.values import Value, constant, multiply_add
 from numgemm.core.cache import lazy_attribute
 from numgemm.core.dtypes import (
     BFLOAT16,
+    FLOAT4,
     FLOAT32,
     FLOAT64,
     FLOATS,
@@ -26,6 +28,7 @@ from numgemm.core.dtypes import (
     NIBBLES,
     UINT8,
     DType,
+    factor_range,
     value_range,
 )
 from numgemm.cpu.machine.isa import InstructionSet, VectorUnit
@@ -49,6 +52,7 @@ class Dot:
     extensions: tuple[str, ...] = ()
     # Added to `b`, which gives it the signedness that the instruction needs. Sums start corrected for it.
     shift: int = 0
+    narrow_words: int = 0  # So many words' products can be added up in 16 bits, or none.
 
     @lazy_attribute
     def group(self) -> int:
@@ -89,7 +93,7 @@ class Dot:
         return cast(x, self.a).view(self.lane)
 
     def b_words(self, x: Value, shift: int) -> Value:
-        x = cast(x, self.b)
+        x = as_factor(x, INT8 if x.dtype == FLOAT4 and shift else self.b)
         return (x.view(UINT8) + shift % 256 if shift else x).view(self.lane)
 
     def group_depth(self, group_size: int) -> int:
@@ -100,17 +104,17 @@ class Dot:
         emit = next(row.emit for row in INSTRUCTIONS if row.name == self.name and row.emit)
         return emit(self, sums, a, b)
 
-    @lazy_attribute
-    def has_narrow_sums(self) -> bool:
-        """Whether a trip's sums fit 16 bits: each is of 16 products, which are at most 128 times 15."""
-        return self.name == "pmaddubsw" and self.a == INT8
-
-    def add_narrowly(self, pairs: Value, a: Value, b: Value) -> Value:
-        """To a pair of 16-bit sums in each word. That takes one multiplication, and not two."""
+    def add_narrowly(self, pairs: Value | None, a: Value, b: Value) -> Value:
+        """To a pair of 16-bit sums in each word, if there are any yet. That takes one multiplication."""
+        if pairs is None:
+            return target().update(constant(0, INT32, self.lanes), "vpmaddubsw $4, $3, $0", b, a)
         return target().update(pairs, "vpmaddubsw $4, $3, $1; vpaddw $1, $0, $0", b, a)
 
-    def add_pairs(self, sums: Value, pairs: Value) -> Value:
-        return _pmaddwd(self, sums, pairs, constant(0x10001, INT32, self.lanes))
+    def add_pairs(self, sums: Value | None, pairs: Value) -> Value:
+        ones = constant(0x10001, INT32, self.lanes)
+        if sums is None:
+            return target().update(constant(0, INT32, self.lanes), "vpmaddwd $3, $4, $0", pairs, ones)
+        return _pmaddwd(self, sums, pairs, ones)
 
 
 def _fma(dot: Dot, sums: Value, a: Value, b: Value) -> Value:
@@ -165,7 +169,7 @@ class Instruction(NamedTuple):
     needs: tuple[str, ...] = ()  # of the instruction set
     brings: tuple[str, ...] = ()  # further extensions, which every processor with it has
     only_along_k: bool = False
-    only_nibbles: bool = False  # with a wider b it would saturate
+    only_narrow: bool = False  # with a b of more than 6 bits it would saturate
 
 
 _AMX_INT8, _VNNI = ("amx-tile", "amx-int8"), (("avx512vnni",), ("avxvnni",))
@@ -184,8 +188,8 @@ INSTRUCTIONS = (
     *(Instruction("vpdpbusd", INT8, UINT8, INT32, _vnni, needs) for needs in _VNNI),
     Instruction("udot", UINT8, UINT8, INT32, _neon, ("dotprod",)),
     Instruction("sdot", INT8, INT8, INT32, _neon, ("dotprod",)),
-    Instruction("pmaddubsw", UINT8, INT8, INT32, _pmaddubsw, ("avx2",), only_nibbles=True),
-    Instruction("pmaddubsw", INT8, UINT8, INT32, _pmaddubsw, ("avx2",), only_nibbles=True),
+    Instruction("pmaddubsw", UINT8, INT8, INT32, _pmaddubsw, ("avx2",), only_narrow=True),
+    Instruction("pmaddubsw", INT8, UINT8, INT32, _pmaddubsw, ("avx2",), only_narrow=True),
     *(Instruction("vpdpwssd", INT16, INT16, INT32, _vnni, needs) for needs in _VNNI),
     Instruction("pmaddwd", INT16, INT16, INT32, _pmaddwd, ("avx2",)),
     *(Instruction("multiply", t, t, t, _multiply) for t in (INT32, INT64)),
@@ -197,11 +201,11 @@ def sum_type(accumulator: DType) -> DType:
     return accumulator if accumulator in FLOATS else INT64 if accumulator.itemsize == 8 else INT32
 
 
-def _holds(element: DType, lane: DType, dtype: DType) -> bool:
+def _holds(element: DType, lane: DType, dtype: DType, values: tuple[int, int] | None = None) -> bool:
     """Whether an instruction's element can stand for an operand's."""
     if element == lane or lane in FLOATS:
         return element in (lane, dtype)
-    (least, greatest), (low, high) = value_range(element), value_range(dtype)
+    (least, greatest), (low, high) = value_range(element), values or factor_range(dtype)
     return least <= low and high <= greatest
 
 
@@ -213,22 +217,27 @@ def choose_dot(
     tiles: bool = True,
     along_k: bool = False,
     group_size: int = 0,
+    b_range: tuple[int, int] | None = None,
 ) -> Dot:
     """The widest that is exact. Sums of 8-bit products stay in 32 bits over one block of K, always.
 
-    With a `group_size`, no word reaches over two groups.
+    With a `group_size`, no word reaches over two groups. `b_range` is for values that do not fill their type.
     """
     lane = INT32 if accumulator not in FLOATS and a.itemsize == b.itemsize == 1 else sum_type(accumulator)
     tiles &= group_size % _LEAST_TILE_DEPTH == 0
     has, dots = {*isa.unit.features, *isa.extensions} - (set() if tiles else {"amx-tile"}), []
+    b_range = b_range or (factor_range(b) if b in NIBBLES else None)
+    span = b_range[1] - b_range[0] if b_range else 255
     for row in INSTRUCTIONS:
-        suits = along_k >= row.only_along_k and (b in NIBBLES) >= row.only_nibbles
+        suits = along_k >= row.only_along_k and (span < 64) >= row.only_narrow
         if suits and row.lane == lane and has >= {*row.needs} and _holds(row.a, lane, a):
-            dot = Dot(row.name, isa.unit, row.a, row.b, lane, row.needs + row.brings)
-            if _holds(row.b, lane, b):
+            # Each word adds two products to a 16-bit sum, and each is at most 128 times the span.
+            words = 1 << (128 // span).bit_length() - 1 if row.only_narrow and row.a == INT8 else 0
+            dot = Dot(row.name, isa.unit, row.a, row.b, lane, row.needs + row.brings, 0, words)
+            if _holds(row.b, lane, b, b_range):
                 dots.append(dot)
             elif row.b.itemsize == b.itemsize == 1 and lane not in FLOATS:
-                dots.append(replace(dot, shift=value_range(row.b)[0] - value_range(b)[0]))
+                dots.append(replace(dot, shift=value_range(row.b)[0] - (b_range or value_range(b))[0]))
     return min(
         (dot for dot in dots if group_size % dot.group == 0),
         key=lambda dot: (-dot.products_per_cycle, dot.name == "pmaddubsw", dot.shift != 0),

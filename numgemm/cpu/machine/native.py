@@ -35,6 +35,14 @@ _AVX512_FLOAT_PARTS = {
     "mantissa": ("getmant", 0b1111),
 }
 
+# By the feature that has it, and the bytes of its vectors.
+_LOOK_UPS = {
+    ("avx2", 16): "llvm.x86.ssse3.pshuf.b.128",
+    ("avx2", 32): "llvm.x86.avx2.pshuf.b",
+    ("avx512bw", 64): "llvm.x86.avx512.pshuf.b.512",
+    ("neon", 16): "llvm.aarch64.neon.tbl1.v16i8",
+}
+
 
 @dataclass(frozen=True)
 class Piece(ABC):
@@ -73,6 +81,10 @@ class CpuTarget(Target):
         self.converts_float16 = "f16c" in self.unit.features or "neon" in self.unit.features
 
     def fast(self, name: str, x: Value, *others: Value) -> Value | None:
+        if name == "look_up":
+            found = [_LOOK_UPS.get((feature, x.lanes)) for feature in self.unit.features]
+            callee = next(filter(None, found), None)
+            return x.like(self.call(callee, x.ir.type, others[0].ir, x.ir)) if callee else None
         if name not in _AVX512_FLOAT_PARTS or "avx512f" not in self.unit.features or not x.lanes:
             return None
         instruction, *modes = _AVX512_FLOAT_PARTS[name]

@@ -21,10 +21,12 @@ _LOOK_UP_CYCLES = 3
 
 def prepare(isa: InstructionSet, tuning: Tuning, problem: Gather) -> Command:
     shape, dtypes, strides = problem[:3]
-    task = native.address(GatherTask(isa.unit, dtypes[SOURCE], dtypes[INDICES]))
+    task = native.address(GatherTask(isa.unit, dtypes[SOURCE], dtypes[INDICES], problem.compact))
     record, count, size = GatherRecord(**problem.spacing._asdict()), math.prod(shape), dtypes[SOURCE].itemsize
     cycles = count * _LOOK_UP_CYCLES
-    if strides[INDICES][-1] == 0 and strides[SOURCE][-1] == size:
+    if problem.compact:
+        cycles = count * problem.compact.length
+    elif strides[INDICES][-1] == 0 and strides[SOURCE][-1] == size:
         cycles = cycles // shape[-1] + count * size // 12
 
     def divide(threads: int) -> list[Pass]:

@@ -8,15 +8,18 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from numgemm.core.cache import lazy_attribute
+from numgemm.core.compact import Compact
 from numgemm.core.decoding import PLAIN, Decoding
 from numgemm.core.dtypes import FLOAT32, FLOATS, HALVES, INT32, DType, raw_type
 from numgemm.core.formula import Formula
 from numgemm.core.problems import OUT, A, B
-from numgemm.core.sizes import Table
+from numgemm.core.sizes import Table, least
+from numgemm.core.strides import round_up
 from numgemm.cpu.kernels.amx import TileState, TileStrip
+from numgemm.cpu.kernels.compact import CompactStager, CompactStrip
 from numgemm.cpu.kernels.direct import DirectTask, InnerPatch, OuterPatch
 from numgemm.cpu.kernels.dot_products import DotsTask
 from numgemm.cpu.kernels.driver import ProductTask
@@ -36,6 +39,7 @@ from numgemm.cpu.machine.dots import TILE_ROWS, Dot, choose_dot, sum_type
 from numgemm.cpu.machine.isa import PORTABLE, InstructionSet
 from numgemm.cpu.machine.tuning import Tuning
 from numgemm.cpu.planning.routes import BLOCKED, DIRECT, DIRECT_INNER, DOTS, INNER, STREAM, TINY, CpuRoute
+from numgemm.cpu.planning.sizes import greatest_depth
 from numgemm.cpu.planning.tasks import Divider
 
 _LEAST_COLUMNS = 16  # of a task
@@ -58,9 +62,16 @@ class ProductKind(NamedTuple):
     packed: Source | None  # if b is in panels
 
     def dot(self, a: DType, b: DType, tiles: bool, along_k: bool = False) -> Dot:
-        if self.group_sum:
-            return choose_dot(self.isa, a, b, INT32, tiles, group_size=self.group_size)
-        return choose_dot(self.isa, a, b, self.accumulator, tiles, along_k)
+        if not self.group_sum:
+            return choose_dot(self.isa, a, b, self.accumulator, tiles, along_k)
+        form = self.compact
+        dot = choose_dot(self.isa, a, b, INT32, tiles, False, self.group_size, form and form.value_range)
+        # Codes widen soonest as they are, without a sign.
+        return dataclasses.replace(dot, shift=form.bias) if form and dot.group < 4 else dot
+
+    @property
+    def compact(self) -> Compact | None:
+        return self.packed.compact if self.packed else None
 
 
 class StripTable:
@@ -119,6 +130,11 @@ class Kit:
         self.is_a_ready = (self.a == dot.a or is_alike) and not kind.a_decode
 
         self._decode, self._scale = split_scale(kind.b_decode, kind.group_size)
+        # Staging leaves a compact b's terms beside its integers, and applies them to floats.
+        self.term_bytes = 0
+        if form := kind.compact:
+            self._decode, self._scale = Decoding(kind.b_decode.zero_point), PLAIN
+            self.term_bytes = form.terms * FLOAT32.itemsize * bool(kind.group_sum)
         self.is_b_ready = source == Source.staged(dot) and not self._decode
         self.reads_b_in_place = route is not BLOCKED or self.is_b_ready
         # The blocks of a plain b that is streamed have ragged edges, which are staged.
@@ -136,6 +152,14 @@ class Kit:
             Table(self.mr * self.column_unit, self._patch),
             functools.cache(self._mover),
         )
+
+    def packed_depth(self, slab: int) -> int:
+        """Of the blocks of a packed b. A compact one is a single slab, of which staging takes a part."""
+        return least(slab, greatest_depth(self.dot)) if self.kind.compact and self.route is BLOCKED else slab
+
+    def staged_column_bytes(self, depth: int) -> int:
+        values = round_up(depth, max(self.dot.span, self.source.group)) * self.dot.b.itemsize
+        return values + depth // self.kind.group_size * self.term_bytes if self.term_bytes else values
 
     @lazy_attribute
     def task(self) -> int:
@@ -187,6 +211,9 @@ class Kit:
         """Those that read a b in place which is not as staging would leave it."""
         if self.route is INNER:
             return _lasting_table(InnerStrip(self.unit, self.dot, self.total, self.mr, self.source))
+        if form := self.kind.compact:
+            own = form, greatest_depth(self.dot), self._decode, self.kind.group_sum
+            return _lasting_table(CompactStrip(self.unit, self.dot, self.total, self.mr, *own))
         return self._strips(self.total, 0, self.source, self._decode)
 
     def _strips(self, total: DType, lookahead_lines: int, source: Source, decode: Decoding) -> StripTable:
@@ -195,9 +222,11 @@ class Kit:
             return _lasting_table(
                 TileStrip(*head) if uses_tiles else OuterStrip(*head, source, decode, self._scale)
             )
+        trip = self.depth_unit
+        fields: Any = {"group_sum": group_sum, "trip": trip, "has_own_terms": bool(self.term_bytes)}
         if uses_tiles:
-            return _lasting_table(GroupedTileStrip(*head, group_sum=group_sum, trip=self.depth_unit))
-        return _lasting_table(GroupedStrip(*head, source, group_sum=group_sum, trip=self.depth_unit))
+            return _lasting_table(GroupedTileStrip(*head, **fields))
+        return _lasting_table(GroupedStrip(*head, source, is_one_trip=trip == self.kind.group_size, **fields))
 
     def _stage_a(self, along_k: bool) -> tuple[int, int]:
         return self._stager(Source(self.a), False, along_k, self.kind.a_decode)
@@ -206,6 +235,8 @@ class Kit:
         return self._stager(Source(self.a), False, along_k, self.kind.a_decode, WindowStager)
 
     def _stage_b(self, along_k: bool) -> tuple[int, int]:
+        if form := self.kind.compact:
+            return 0, native.address(CompactStager(self.unit, self.dot, form, self._decode))
         return self._stager(self.source, True, along_k, self._decode)
 
     def _stager(

@@ -6,19 +6,18 @@ summation depends only on `b`. The matrices of a stack follow one another.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from numgemm.core.arrays import HostArray
+from numgemm.core.arrays import HostArray, aligned_bytes
+from numgemm.core.compact import PANEL, Compact
 from numgemm.core.dtypes import (
     BFLOAT16,
     BYTES,
     FLOAT32,
     INT32,
-    INTEGERS,
     NIBBLES,
     UINT8,
     DType,
@@ -34,7 +33,6 @@ from numgemm.cpu.kernels.sources import Source
 from numgemm.cpu.machine import native
 from numgemm.cpu.machine.dots import choose_dot
 from numgemm.cpu.machine.isa import InstructionSet
-from numgemm.cpu.machine.vectors import LINE
 from numgemm.cpu.planning.routes import NARROW
 from numgemm.cpu.planning.sizes import even_blocks, greatest_depth, whole_groups
 from numgemm.cpu.runtime.job import Command, Header, Pass
@@ -51,7 +49,14 @@ class Panels(NamedTuple):
     slab: int
     strides: Strides  # that find the corner of a block, as those of a plain array would
 
+    @property
+    def compact(self) -> Compact | None:
+        return self.source.compact if self.source else None
+
     def columns(self, k: int, n: int, dtype: DType) -> Columns:
+        if form := self.compact:
+            spacing = Spacing(n, 0, PANEL, PANEL * form.column_bytes(k))
+            return Columns(1, (k // form.length,), (form.block_bytes,), spacing, form)
         if self.source is None:
             return Columns(dtype.itemsize, (k,), self.strides[:1], Spacing(n, self.strides[1], n, 0))
         _, group, panel = self.source[:3]
@@ -71,12 +76,17 @@ def choose_layout(
     dot = choose_dot(isa, a, dtype, accumulator(a, dtype, 1))
     group = 8 if dtype in NIBBLES else 2 if dtype == BFLOAT16 else dot.group
     slab = even_blocks(k, greatest_depth(dot), 16) if k > greatest_depth(dot) else k
-    unit = choose_dot(isa, UINT8, dtype, INT32).depth_unit if dtype in NIBBLES & INTEGERS else dot.depth_unit
+    unit = choose_dot(isa, UINT8, dtype, INT32).depth_unit if dtype in NIBBLES else dot.depth_unit
     slab, width = round_up(max(slab, 1), max(group, unit)), round_up(n, max(dot.nr, floats.nr))
     if group_size and dtype.itemsize == 1:
         slab = whole_groups(k, greatest_depth(dot), group_size)
     strides = (width * bits(dtype) // 8, slab * bits(dtype) // 8)
     return Panels(isa, Source(dtype, group, dot.nr), slab, strides), (round_up(k, slab), width)
+
+
+def compact_layout(isa: InstructionSet, form: Compact, k: int) -> Panels:
+    """Its kernels find a block's place along K themselves."""
+    return Panels(isa, Source(form.dtype, 4, PANEL, compact=form), k, (0, form.column_bytes(k)))
 
 
 def pack(
@@ -86,7 +96,7 @@ def pack(
     layout, shape = choose_layout(isa, (k, n), b.dtype, group_size)
     if layout.source is None:
         return b.swapaxes(-1, -2).copy(), layout
-    data = _aligned((*stack, shape[0] * shape[1] * bits(b.dtype) // 8))
+    data = aligned_bytes((*stack, shape[0] * shape[1] * bits(b.dtype) // 8))
     if data.size:
         along_k = 0 < abs(b.strides[-2]) < abs(b.strides[-1])
         task = native.address(PackTask(isa.unit, bits(b.dtype), *layout.source[1:3], along_k))
@@ -98,11 +108,6 @@ def pack(
 
         run(Command(f"cpu {isa.name} pack", divide, data.size, data.size >= _PARALLEL_BYTES), [data, b])
     return data, layout
-
-
-def _aligned(shape: Shape) -> HostArray:
-    memory = np.empty(math.prod(shape) + LINE, UINT8)
-    return memory[-memory.ctypes.data % LINE :][: math.prod(shape)].reshape(shape)
 
 
 def unpack(data: HostArray, layout: Panels, shape: Shape, dtype: DType) -> HostArray:

@@ -10,6 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from numgemm.core.compact import LONG_BLOCK, PANEL
 from numgemm.core.problems import OUT
 from numgemm.core.sizes import least
 from numgemm.core.strides import Shape, Strides, ceil_div, round_up
@@ -180,7 +181,7 @@ class BlockedPasses(DividedPasses):
         if not kit.reads_b_in_place or (kit.has_edges and (any_size or k % dot.group or x.n % dot.lanes)):
             self.staged_strips = kit.staged_strips(lines, rounds).address(heights)
             self.stage_b = kit.stage_b(x.b_along_k)
-            self.staged_column_bytes = round_up(kc, max(dot.span, kit.source.group)) * dot.b.itemsize
+            self.staged_column_bytes = kit.staged_column_bytes(kc)
             if kit.route is BLOCKED and not symmetric:
                 is_strided = not kit.source.panel and b not in strides[kit.b_slot][-2:]
                 steps = 1 + x.b_along_k + 2 * bool(self.stage_b[1])
@@ -248,6 +249,9 @@ class BlockedPasses(DividedPasses):
             stage_a=self.stage_a[0],
             decode_a=self.stage_a[1],
             b_is_packed=kit.source.panel > 0,
+            compact_bytes=form.column_bytes(LONG_BLOCK) * PANEL
+            if (form := kit.kind.compact) and stages_b
+            else 0,
             b_depth_unit=dot.group if kit.has_edges else 1,
             b_column_unit=dot.lanes if kit.has_edges else 1,
             staged_column_bytes=staged_column_bytes,

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from typing import Any, cast
 
 from numgemm.core import cache
-from numgemm.core.dtypes import FLOATS, NIBBLES
+from numgemm.core.dtypes import FLOAT4, FLOATS, NIBBLES
 from numgemm.core.problems import A, B, Product
 from numgemm.core.strides import Shape, Strides
 from numgemm.cpu.machine.isa import InstructionSet
@@ -64,6 +64,7 @@ class Planner:
         types = kind.dtypes[A], kind.dtypes[B]
         self._itemsizes = types[0].itemsize, types[1].itemsize
         self._is_decoded = bool(kind.a_decode or kind.b_decode or kind.group_sum)
+        self._is_decoded |= types[1] == FLOAT4 and kind.accumulator not in FLOATS
         self._sums_floats = kind.accumulator in FLOATS
         self._may_be_direct = self._sums_floats and not self._is_decoded and min(self._itemsizes) >= 4
         self._may_be_direct &= self._order.uses_direct_routes
@@ -75,8 +76,14 @@ class Planner:
         self.has_panels = kind.packed is not None
         if packed := kind.packed:
             # The kernel reads a group's scales once, so a group must end where a step along K does.
-            fits = kind.group_size % packed.step(dot) == 0 and packed.panel <= dot.nr
+            fits = kind.group_size % packed.step(dot) == 0 and (
+                packed.panel <= dot.nr or bool(packed.compact)
+            )
             self._stream_rows *= fits and not dot.uses_tiles
+            if (
+                packed.compact and dot.unit.registers <= 16
+            ):  # Zen 3, 6 rows of floats: 2.7 ms, and 2.0 staged.
+                self._stream_rows = min(self._stream_rows, 4)
         elif kind.group_sum:  # the blocks of a plain b that is streamed are shallower than a group
             self._stream_rows = 0
 
@@ -138,7 +145,8 @@ class Planner:
         strides: Sequence[Strides] = problem.strides
         kit, slab = self._kit(route, is_swapped, k > self._order.vector_k), 0
         if layout := cast("Panels | None", problem.b_layout):
-            slab, strides = layout.slab, [*strides[:B], (0,) * len(batch) + layout.strides, *strides[B + 1 :]]
+            slab = kit.packed_depth(layout.slab)
+            strides = [*strides[:B], (0,) * len(batch) + layout.strides, *strides[B + 1 :]]
         if problem.group_sum and not kit.source.panel:
             slab = whole_groups(k, greatest_depth(kit.dot), problem.group_size)
         if is_swapped:  # b.T @ a.T, into out.T

@@ -13,7 +13,7 @@ from llvmlite import ir
 
 from numgemm.codegen.control import Variable
 from numgemm.codegen.convert import cast
-from numgemm.codegen.decoding import Decoder
+from numgemm.codegen.decoding import Decoder, as_factor
 from numgemm.codegen.evaluate import evaluate
 from numgemm.codegen.target import builder
 from numgemm.codegen.values import Value, constant, minimum, multiply_add
@@ -127,7 +127,7 @@ class FactorReader:
             elements = [(words[0] >> cast((k & 1) << 2, UINT8)).view(self._dtype)]
         else:
             elements = [half.view(self._dtype) for x in from_words(words, UINT8) for half in (x, x >> 4)]
-        return [cast(element, self._work.arithmetic.lane) for element in elements]
+        return [as_factor(element, self._work.arithmetic.lane) for element in elements]
 
     def decode(self, element: Value, line: Value, k: Value) -> Value:
         """A run lies within one group of scales, so `k` may be its first element's."""

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from numgemm.core.dtypes import (
+    FLOAT4,
     FLOAT8_E5M2,
     FLOAT8S,
     FLOAT32,
@@ -18,7 +19,7 @@ from numgemm.core.dtypes import (
     INT32,
     INTEGERS,
     NIBBLES,
-    SIGNED,
+    UINT4,
     UINT8,
     DType,
 )
@@ -62,7 +63,7 @@ class WeightProducts(ProductFamily[WeightKernel]):
         ):
             return
         target, parts = _parts_of(problem.dtypes[A])
-        as_byte = INT8 if problem.dtypes[B] in SIGNED else UINT8
+        as_byte = UINT8 if problem.dtypes[B] in (UINT4, UINT8) else INT8
         types = (FLOAT32, target, target) if target in HALVES else (INT32, as_byte, target)
         fixed = (
             scaling,
@@ -145,12 +146,13 @@ def _scaling(problem: Product) -> Scaling | None:
     if b not in _STORED or problem.a_decode or piece < _LEAST_PIECE:
         return None
     target, parts = _parts_of(a)
-    unpacking = Unpacking(b, b in NIBBLES and problem.b_layout is not None, target)
+    counts_halves = b == FLOAT4 and a in INTEGERS
+    unpacking = Unpacking(b, b in NIBBLES and problem.b_layout is not None, target, counts_halves)
     if problem.group_sum:
         is_whole = piece == problem.group_size and piece * target.itemsize >= 2 * _LEAST_PIECE
         return IntegerScaling(unpacking, problem.group_sum) if is_whole else None
     if a in (INT8, UINT8):
-        is_taken = problem.accumulator == INT32 and b in NIBBLES & INTEGERS and problem.k <= _MOST_NIBBLE_K
+        is_taken = problem.accumulator == INT32 and b in NIBBLES and problem.k <= _MOST_NIBBLE_K
     else:
         # An infinite weight times a part that is zero would be NaN.
         is_taken = problem.accumulator == FLOAT32 and a != INT16 and not (parts > 1 and b == FLOAT8_E5M2)

@@ -28,12 +28,14 @@ from numgemm.gpu.tiles.instructions import Instruction
 
 _BOTH = 0x10001  # repeats a half in a word
 _SIGNS = 0x8000 * _BOTH
+_HALVES = (0x03020100, 0x0C080604), (0xFDFEFF00, 0xF4F8FAFC)  # of the 4-bit floats, as bytes
 
 
 class Unpacking(NamedTuple):
     stored: DType
     paired: bool  # two a byte
     target: DType  # a 16-bit float or a byte
+    counts_halves: bool = False  # whether 4-bit floats stand for integers that are twice as large
 
     @property
     def chunk_blocks(self) -> int:
@@ -43,6 +45,8 @@ class Unpacking(NamedTuple):
     @property
     def exponent(self) -> int:
         """The words hold the weights times 2 to this."""
+        if self.counts_halves:
+            return -1 if self.target in HALVES else 0
         if self.target not in HALVES:
             return 8 - bits(self.stored)
         return 1 - ELEMENTS[self.target].mantissa if self.stored in INTEGERS else 0
@@ -85,6 +89,8 @@ class Unpacking(NamedTuple):
 
     def decode(self, instruction: Instruction, word: Value, addend: Value | None) -> Value:
         if self.target not in HALVES:
+            if self.counts_halves:
+                return self._halves(instruction, word)
             if self.paired:
                 return (word & 0x000F000F) << 4 | word & 0xF000F000
             return word << 4 & 0xF0F0F0F0 if self.stored in NIBBLES else word
@@ -99,6 +105,19 @@ class Unpacking(NamedTuple):
             negative = self._power(self.exponent + bits(self.stored) - 1) | 0x8000
             addend = constant(negative * _BOTH if self._excess else 0, UINT32)
         return instruction.multiply_add_pairs(subnormals, lift, addend)
+
+    def _halves(self, instruction: Instruction, word: Value) -> Value:
+        """Each nibble picks a byte from the table for either sign, and its sign then picks one of the two."""
+        if self.paired:
+            nibbles = word >> 8
+        else:
+            low = word & 0x0F0F0F0F
+            nibbles = instruction.permute(low | low >> 4, low, constant(0x20, UINT32))
+        positive, negative = (
+            instruction.permute(constant(first, UINT32), constant(last, UINT32), nibbles & 0x7777)
+            for first, last in _HALVES
+        )
+        return instruction.permute(positive, negative, nibbles >> 1 & 0x4444 | 0x3210)
 
     def _float(self, instruction: Instruction, word: Value) -> Value:
         """Of elements at the top of each half."""
