@@ -33,7 +33,8 @@ def _add_products(name, sums, a, b):
     types = next(types for key, types in _OPERAND_TYPES.items() if key in name)
     lane = FLOAT32 if BFLOAT16 in types else INT16 if "ubsw" in name and "vpmaddwd" not in name else INT32
     products = cast(a.view(types[0]), lane) * cast(b.view(types[1]), lane)
-    sums, group = sums.view(lane), products.lanes // sums.lanes
+    sums = sums.view(lane)
+    group = products.lanes // sums.lanes
     for k in range(group):
         sums += shuffle(products, range(k, products.lanes, group))
     return sums
