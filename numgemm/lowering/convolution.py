@@ -179,8 +179,6 @@ def _quantized_items(program: Program, x: Operand, dtype: DType) -> Factor:
 def _group_sums(program: Program, request: Request, form: Form) -> Operand:
     """Of each window's groups along K: a product with a matrix that marks each element's group."""
     rows, size = request.a.values, request.group_size
-    if request.b.zero_point is request.b.offset is None:  # nothing reads them
-        return elementwise.fill(program, program.new((), INT32), 0)
     k = program.shape(rows)[-1]
     marks = elementwise.fill(program, program.new((k, groups := ceil_div(k, size)), INT8), 0)
     lines, shifts = program.view(marks, (k,), (groups,)), program.view(marks, (groups,), (1,))

@@ -173,12 +173,16 @@ def test_a_stack_whose_groups_serve_every_tap(backend):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "group_size"),
-    tiers(one_isa=[("uint8", None)], slow=[("int8", 32)], exhaustive=[("int8", None), ("uint8", 32)]),
+    ("dtype", "b_type", "group_size"),
+    tiers(
+        one_isa=[("uint8", "int8", None)],
+        slow=[("int8", "int4", 32)],
+        exhaustive=[("int8", "int8", None), ("int8", "int8", 32), ("uint8", "int8", 32)],
+    ),
 )
-def test_a_quantize_takes_a_scale_for_each_item(backend, dtype, group_size):
+def test_a_quantize_takes_a_scale_for_each_item(backend, dtype, b_type, group_size):
     for layer in (LAYERS[0], GROUPED[0]):
-        (a, b), options = operands(*layer, "float32", "int8"), layer[3] | {"window": layer[1]}
+        (a, b), options = operands(*layer, "float32", b_type), layer[3] | {"window": layer[1]}
         b = (
             in_groups(as_matrix(b), group_size, False)
             if group_size
