@@ -9,10 +9,12 @@ import pytest
 import numgemm as ng
 from numgemm.gpu.cuda.toolchain import driver
 from numgemm.gpu.matrix.weights import routes
+from tests import oracle
 from tests.gpu.cuda.generations import held_to
 from tests.gpu.devices import choosing_again, opened
-from tests.harness import check_matmul
+from tests.harness import check, check_matmul
 from tests.operands import array, factors, place, poisoned, random, scales
+from tests.ops.test_grouped_integers import quantized_by_groups
 from tests.oracle import dtypes
 from tests.specs import Binary, Packed, Quantized
 
@@ -110,6 +112,18 @@ def test_formats(cuda, a_type, b_type, group_size, zero_point, offset):
             check_matmul(cuda, a, Packed(weights(b, group_size, zero_point, offset)))
             if index == 1:
                 check_matmul(cuda, a, weights(b, group_size, zero_point, offset))
+
+
+FP4_CASES = [("int8", 32, True), ("int8", None, False), ("uint8", 64, True)]
+
+
+@pytest.mark.parametrize(("narrow", "group_size", "is_packed"), FP4_CASES)
+def test_a_quantize_beside_four_bit_floats(cuda, narrow, group_size, is_packed):
+    a, b = factors(13, 75, 800, "float32", FP4)
+    b = weights(b, group_size)
+    expected = oracle.matmul(quantized_by_groups(a, narrow, group_size or 800).astype("f4"), b)
+    with on_tile(1):
+        check(cuda, ng.matmul, expected, a, Packed(b) if is_packed else b, a_quantize=narrow)
 
 
 def test_groups_beside_a_zero_point_of_a(cuda):

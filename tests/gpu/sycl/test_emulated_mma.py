@@ -102,6 +102,12 @@ def test_quantised_picks(gpu):
         )
 
 
+@pytest.mark.parametrize("capability", [AMPERE], ids=str)
+@pytest.mark.parametrize("case", test_weights.FP4_CASES, ids=str)
+def test_four_bit_floats_as_integers(gpu, case):
+    test_weights.test_a_quantize_beside_four_bit_floats(gpu, *case)
+
+
 @pytest.mark.parametrize(("capability", "tile"), [(AMPERE, 3), (TURING, 2)], ids=str)
 def test_top_k(gpu, tile, monkeypatch):
     taken = []
