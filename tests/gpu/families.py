@@ -51,10 +51,14 @@ def attention(m, dtype, mask=None):
     return call
 
 
-def convolution(shape, taps, outputs, dtype="bfloat16", **options):
+def convolution(shape, taps, outputs, dtype="bfloat16", weights=None, **options):
     def call(site):
         b = site.array((taps, taps, shape[-1] // options.get("groups", 1), outputs), dtype)
-        ng.conv(site.array(shape, dtype), b, padding="same", **options)
+        if weights:
+            values = site.array((k := math.prod(b.shape[:-1]), outputs), weights)
+            groups, size = (k // 32, 32) if weights == "int4" else (1, None)
+            b = ng.pack(ng.Quantized(values, site.array((groups, outputs)), None, size))
+        ng.conv(site.array(shape, dtype), b, window=taps, padding="same", **options)
 
     return call
 

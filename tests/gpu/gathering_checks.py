@@ -58,6 +58,16 @@ def check_filled_windows(gpu, layers=(LAYERS[0], LAYERS[-1])):
         check_conv(gpu, a, b, post_ops=["relu"], **terms, **described[3])
 
 
+def check_quantised_windows(gpu, a_type, b_type, group_size, layers=(LAYERS[0], *LAYERS[3:])):
+    for shape, window, outputs, options in layers:
+        a, b = layer(shape, window, outputs, options, a_type, b_type)
+        b = b.reshape(-1, outputs)
+        terms = math.ceil(len(b) / group_size) if group_size else 1, outputs
+        b = Quantized(b, scales(terms, 0.1), None, group_size, random(terms) if group_size else None)
+        zero_point = {"a_zero_point": -5} if a_type == "int8" and not group_size else {}
+        check_conv(gpu, a, Packed(b), window=window, **zero_point, **options)
+
+
 def check_picks(gpu, a_type, b_type=None, stacks=STACKS):
     for tokens, chosen, matrices, k, n in stacks:
         a, b = values((tokens, 1, k), a_type), values((matrices, k, n), b_type or a_type)
@@ -98,8 +108,13 @@ def check_sorting(gpu, dtype):
 
 def check_channels(gpu, dtype):
     """Lanes that are groups, outputs and single, each beside windows that overlap and that do not."""
-    for channels, outputs, groups in [(1, 1, 24), (3, 8, 5), (2, 3, 7)]:
-        for window, options in [((3, 3), {}), ((2, 9), {"stride": 2}), ((3, 2), {"dilation": 2})]:
+    for channels, outputs, groups in [(1, 1, 24), (1, 2, 12), (8, 4, 3), (3, 8, 5), (2, 3, 7)]:
+        for window, options in [
+            ((3, 3), {}),
+            ((2, 9), {}),
+            ((3, 5), {"stride": 2}),
+            ((3, 2), {"dilation": 2}),
+        ]:
             options = options | {"padding": "same", "groups": groups}
             a, b = layer((2, 9, 19, channels * groups), window, outputs * groups, options, dtype)
             check_conv(gpu, a, b, **options)

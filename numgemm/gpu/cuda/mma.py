@@ -77,7 +77,7 @@ def _tiles(capability: Capability) -> tuple[tuple[MatrixTile, ...], ...]:
         MatrixTile(128, 64, 4, 2, stages) if capability[0] in (10, 11) else MatrixTile(128, 128, 2, 4, stages)
     )
     return (
-        (MatrixTile(128, 256, 2, 4, stages), lesser),
+        (MatrixTile(128, 256, 2, 4, stages), lesser, MatrixTile(128, 64, 4, 2, stages)),
         (MatrixTile(64, 64, 2, 2, stages, resident=2),),
         (MatrixTile(16, 64, 1, 4, deep, resident=3),),
     )
@@ -139,7 +139,7 @@ def beside_wgmma() -> MatrixProducts:
 def weights(capability: Capability) -> WeightProducts:
     multipliers = tuple(map(Multiplier, family(capability).instructions))
     choices = tuple((tile, Transport(), multipliers) for tile in WEIGHT_TILES)
-    return WeightProducts("sm_{}{} weights".format(*capability), choices)
+    return WeightProducts("sm_{}{} weights".format(*capability), choices, choices[-3:])
 
 
 def _in_short_steps(kernel: MatrixAttentionKernel) -> MatrixAttentionKernel:

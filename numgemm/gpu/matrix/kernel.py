@@ -133,9 +133,7 @@ class _ProductGroup:
             table = RowTable(arguments, tile.stages * tile.stage_bytes)
             table.write(place, tile.rows, gpu.thread(), panel.threads)
             gpu.barrier()
-            return GatherFeed(
-                panel, table, place.matrix, instruction.types[A], skipped, skipped + k, _AT_ONCE
-            )
+            return GatherFeed(panel, table, place.matrix, (skipped, skipped + k, panel.depth), _AT_ONCE)
 
         self._feeds = [*map(feed, self._panels, ks)]
         self._k = minimum(*ks)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import math
 import operator
 from dataclasses import dataclass
@@ -26,13 +27,15 @@ from numgemm.gpu.common.family import Machine, floor_power_of_two
 from numgemm.gpu.common.gathering import MOST_FOR_TILES, gathering_of, load_run
 from numgemm.gpu.common.kernel import DeviceLimits, GpuTarget, Kernel, Needs
 from numgemm.gpu.common.repack import Lines, Repack, after_copies
-from numgemm.gpu.common.runs import Run, from_words, vector_bytes
+from numgemm.gpu.common.runs import VECTOR_BYTES, Run, from_words, vector_bytes
 from numgemm.gpu.portable.factors import Sums
 from numgemm.gpu.tiles import windows
 from numgemm.gpu.tiles.schedules import in_bands
 
 _MOST_OUTPUTS = 32  # of a group. More fill half of a portable tile
 _THREADS = 128
+_FEW_TAPS, _MANY_TAPS = 3, 7
+_MOST_STEP = 2**24  # so that int32 holds the places of a strip's windows past the last
 _MOST_ABREAST = 16  # threads along the channels. The others of a group lie below them, and share rows of `a`
 
 
@@ -42,6 +45,7 @@ class Strip(NamedTuple):
     taps: int = 1  # along the last axis, that are taken together
     step: int = 1  # from what one window reads to what the next does, in loads
     is_one_group: bool = False  # whether the lanes are outputs of one group, or else groups
+    depth: int = 1  # the channels of that group that are loaded together
 
 
 class _Fields(NamedTuple):
@@ -61,7 +65,9 @@ class _Fields(NamedTuple):
     size: Any
     gap: Any  # between loads
     stride: Any
+    gap_stride: Any
     channel_stride: Any
+    tap_stride: Any  # in `b`
 
 
 @dataclass(frozen=True)
@@ -112,33 +118,45 @@ class ChannelKernel(Kernel):
         fields, wide = _Fields(*arguments.fields()), _Fields(*self.kind(arguments.gpu, self.block).fields())
         line = arguments.window(arguments.matrix(A, matrices[A]).at(zero, column))
         weights, fill = arguments.matrix(B, matrices[B]), arguments.fill(matrix, a)
-        sums, a_lanes = Sums(strip.windows, strip.lanes, dtype), 1 if strip.is_one_group else strip.lanes
+        sums, a_lanes = (
+            Sums(strip.windows, strip.lanes, dtype),
+            strip.depth if strip.is_one_group else strip.lanes,
+        )
         last = (strip.windows - 1) * strip.step  # the last window's first load
 
-        def add(start: Value, size: Value, x: Value, k: Value, left: Value) -> None:
-            """Some taps of one channel. Every load starts before any sum waits."""
-            inputs = []
+        def add(address: Value, size: Value, x: Value, k: Value, left: Value) -> None:
+            """Some taps of a few channels. Every load starts before any sum waits."""
+            inputs, stored, nothing = [], [], constant(0, raw_type(b))
+            address += cast(x, INT64) * wide.stride
             for index in range(last + strip.taps):
-                at = (x + fields.gap * index).view(UINT32)
-                is_inside = (at < size.view(UINT32)) & (left > max(index - last, 0))
-                inputs.append(load_run(start + cast(at, INT64) * wide.stride, is_inside, fill, a_lanes))
-            places = (weights.at(k + fields.channels * tap, column) for tap in range(strip.taps))
-            stored = [
-                load_run(at, left > tap, constant(0, raw_type(b)), strip.lanes)
-                for tap, at in enumerate(places)
-            ]
+                is_inside = x.view(UINT32) < size.view(UINT32)
+                inputs.append(
+                    load_run(
+                        address,
+                        is_inside & (left > index - last) if index > last else is_inside,
+                        fill,
+                        a_lanes,
+                    )
+                )
+                address, x = address + wide.gap_stride, x + fields.gap
+            address = weights.at(k, column)
+            for tap in range(strip.taps):
+                places = (address + weights.row_stride * channel for channel in range(strip.depth))
+                stored.append([load_run(at, left > tap, nothing, strip.lanes) for at in places])
+                address += wide.tap_stride
             read = functools.cache(lambda index: [cast(x, dtype) for x in from_words(inputs[index], a)])
             with contextlib.ExitStack() as taken:
-                for tap, words in enumerate(stored):
+                for tap, runs in enumerate(stored):
                     taken.enter_context(when(left > tap))
-                    for lane, weight in enumerate(from_words(words, b)):
+                    for channel, lane in itertools.product(range(strip.depth), range(strip.lanes)):
+                        weight = cast(from_words(runs[channel], b)[lane], dtype)
                         for window, cell in enumerate(sums.cells[lane :: strip.lanes]):
-                            element = read(window * strip.step + tap)[lane % a_lanes]
-                            cell.value = multiply_add(element, cast(weight, dtype), cell.value)
+                            element = read(window * strip.step + tap)[channel if strip.is_one_group else lane]
+                            cell.value = multiply_add(element, weight, cell.value)
 
         for outer in loop(zero, fields.outer_taps):
             start, is_inside = arguments.tap(outer, fields.outer_taps).find(line)
-            for channel in loop(zero, fields.channels):
+            for channel in loop(zero, fields.channels, strip.depth):
                 for tap in loop(zero, fields.taps, strip.taps):
                     add(
                         start + cast(channel, INT64) * wide.channel_stride,
@@ -151,14 +169,38 @@ class ChannelKernel(Kernel):
 
 
 def _strips(problem: Convolution, limits: DeviceLimits) -> list[Strip]:
-    """With single lanes, with lanes that are groups, and with lanes that are outputs."""
-    last, size = problem.slides[-1], problem.product.accumulator.itemsize
-    count, taps = (4, 3) if limits.is_lean or not limits.is_gpu else (8, 7)
-    strip = Strip(count, 1)
-    if last.dilation == 1 and last.step <= 2:
-        strip = Strip(count // int(last.step), 1, taps, int(last.step))
-    wide = strip._replace(lanes=16 // size)
-    return [strip, wide, wide._replace(is_one_group=True)] if limits.is_gpu else [strip] * 3
+    """The best come first, and the last takes everything."""
+    product, last, is_roomy = problem.product, problem.slides[-1], limits.is_gpu and not limits.is_lean
+    taps, step = (_FEW_TAPS, int(last.step)) if last.dilation == 1 and last.step <= 2 else (1, 1)
+    single = Strip((8 if is_roomy else 4) // step, 1, taps, step)
+    of_groups = single._replace(lanes=VECTOR_BYTES // product.accumulator.itemsize)
+    of_outputs = of_groups._replace(is_one_group=True)
+    if not is_roomy:
+        return [of_outputs, of_groups, single][-1 if not limits.is_gpu else 0 :]
+    wider = [of_groups._replace(windows=single.windows // 2, lanes=8)] * (
+        product.dtypes[A].itemsize <= 2 < of_groups.lanes
+    )
+    longer = [x._replace(taps=_MANY_TAPS) for x in (*wider, of_groups)[:1]] * (taps > 1)
+    return [of_outputs._replace(depth=of_groups.lanes), of_outputs, *longer, *wider, of_groups, single]
+
+
+def _suits(strip: Strip, problem: Convolution, is_aligned: bool) -> bool:
+    (groups, *slides), size = problem.slides, problem.product.dtypes[A].itemsize
+    if strip.is_one_group:
+        lanes, count, stride, columns = (
+            strip.depth,
+            problem.channels,
+            problem.channel_stride,
+            problem.product.n,
+        )
+    else:
+        lanes, count, stride, columns = strip.lanes, groups.windows, groups.stride, groups.windows
+    others = groups.stride if strip.is_one_group else problem.channel_stride * (problem.channels > 1)
+    moves = functools.reduce(operator.or_, [x.stride for x in slides], others | count * size)
+    has_runs = lanes == 1 or (is_aligned and stride == size and moves % (lanes * size) == 0)
+    return (
+        has_runs and columns % strip.lanes == 0 and (strip.taps <= _FEW_TAPS or slides[-1].taps > _FEW_TAPS)
+    )
 
 
 def _kernel(problem: Convolution, strip: Strip, limits: DeviceLimits) -> ChannelKernel:
@@ -190,33 +232,29 @@ def prepare(machine: Machine, problem: Problem) -> Launch | None:
         return None
     product, last = convolution.product, convolution.slides[-1]
     is_small = windows.is_small(convolution) and math.prod(product.shape) < 4 * MOST_FOR_TILES
-    if not is_small or product.n > _MOST_OUTPUTS or product.m % last.windows or not product.k:
+    if (
+        not is_small
+        or last.step > _MOST_STEP
+        or product.n > _MOST_OUTPUTS
+        or product.m % last.windows
+        or not product.k
+    ):
         return None
     return by_alignment(functools.partial(_launch, machine, convolution))
 
 
 def _launch(machine: Machine, problem: Convolution, is_a_aligned: bool, is_b_aligned: bool) -> Launch:
     product, (*outer, last), channels = problem.product, problem.slides, problem.channels
-    (groups, *batch), n, a, b = product.batch, product.n, product.dtypes[A], product.dtypes[B]
-    single, of_groups, of_outputs = _strips(problem, machine.limits)
-    strip, moves = single, functools.reduce(operator.or_, [x.stride for x in problem.slides[1:]])
-    if n % of_outputs.lanes == 0:
-        strip = of_outputs
-    elif is_a_aligned and outer[0].stride == a.itemsize and groups % of_groups.lanes == 0 and channels == 1:
-        strip = single if moves % vector_bytes(a, of_groups.lanes) else of_groups
+    (groups, *batch), n, b = product.batch, product.n, product.dtypes[B]
+    strip = next(x for x in _strips(problem, machine.limits) if _suits(x, problem, is_a_aligned))
     others, columns = (groups, n) if strip.is_one_group else (n, groups)
 
     strides = []
     for slot, (of_group, *steps, row, column) in enumerate(product.strides):
         line = 0 if slot == B else row * last.windows
         if slot == A:  # It counts lines here.
-            of_group, steps, line, row, column = (
-                of_group // last.windows,
-                [x // last.windows for x in steps],
-                1,
-                0,
-                0,
-            )
+            of_group, *steps = (x // last.windows for x in (of_group, *steps))
+            line, row, column = 1, 0, 0
         other, along = (of_group, column) if strip.is_one_group else (column, of_group)
         strides.append((*steps, line, other, row, along))
     # The weights are few. Unless their lanes lie side by side, they are copied so.
@@ -233,10 +271,11 @@ def _launch(machine: Machine, problem: Convolution, is_a_aligned: bool, is_b_ali
     abreast = math.gcd(runs, min(_MOST_ABREAST, kernel.threads)) if is_dense or not last.stride else 1
     shape = (*batch, product.m // last.windows, others, last.windows, columns)
     downs, strips = math.prod(shape[:-3]), ceil_div(last.windows, strip.windows)
+    gap = 1 if strip.taps > 1 else last.step
     fields = _Fields(
         downs * strips * runs, abreast, kernel.threads // abreast, downs, strips, runs // abreast, others,
         math.prod(x.taps for x in outer), channels, last.taps, last.step, last.dilation, last.before,
-        last.size, 1 if strip.taps > 1 else last.step, last.stride, problem.channel_stride,
+        last.size, gap, last.stride, gap * last.stride, problem.channel_stride, channels * strides[B][-2],
     )  # fmt: skip
     lines = windows.gathering(problem._replace(slides=(*outer, Slide(1, 1, 0)), channels=1))
     grid = Grid(ceil_div(fields.threads, kernel.threads))

@@ -57,6 +57,7 @@ _WEIGHT = 2**20  # of a sum in a tile's cost, beside 1 for a group
 
 # Fitted on an H200: microseconds, and multiplications in each on one multiprocessor.
 _DIRECT_START, _DIRECT_RATE = 2.6, 45_000
+_WINDOW_SLOWDOWN = 4  # of the direct kernel, whose threads each find their own taps
 _TILED_START, _TILED_RATE = 7.4, 130_000
 
 
@@ -163,6 +164,7 @@ def expected_time(problem: Product, units: int) -> tuple[int, int]:
     start, rate = _TILED_START, _TILED_RATE * 4 // problem.accumulator.itemsize
     if _suits_patches(problem):
         shapes, start, rate = [SQUARE], _DIRECT_START, _DIRECT_RATE
+        rate //= _WINDOW_SLOWDOWN if gathering_of(problem).has_windows else 1
     sums = functools.reduce(least, [count_tiles(problem, x) * x.rows * x.columns for x in shapes])
     return ticks(start), sums * problem.k * ticks(1 / (rate * units))
 

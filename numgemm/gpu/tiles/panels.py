@@ -45,8 +45,8 @@ class Panel(ChunkCopier):
         matrix, lines = place.lines(self.slot, self.slot, address)
         address, axes = matrix.at(constant(0), first), [(lines, matrix.row_stride), (k, matrix.column_stride)]
         (lines, line_stride), (length, stride) = axes if self.along_k else axes[::-1]
-        is_whole = has_vectors(self._dtype, length, stride, address | line_stride, self._lanes)
-        return MatrixSource(self._dtype, length, stride, is_whole, address, line_stride, lines)
+        is_whole = has_vectors(self.dtype, length, stride, address | line_stride, self._lanes)
+        return MatrixSource(self.dtype, length, stride, is_whole, address, line_stride, lines)
 
     def fragments(self, stage: Value, first: Value) -> Fragments:
         return Fragments(

@@ -21,17 +21,17 @@ from numgemm.codegen.values import Value, ValueLike, constant, select
 from numgemm.core.dtypes import FLOATS, INT32, INT64, UINT64, DType, raw_type
 from numgemm.core.errors import DeviceError
 from numgemm.core.problems import OUT, A, Indexed, Product
-from numgemm.core.sizes import least
+from numgemm.core.sizes import greatest, least
 from numgemm.core.strides import ceil_div
 from numgemm.gpu.common.arguments import COLUMNS, ROWS, Arguments, Block, Strided
 from numgemm.gpu.common.commands import Grid, Launch, Place, command, slots
-from numgemm.gpu.common.family import Machine, floor_power_of_two
+from numgemm.gpu.common.family import Machine, ceil_power_of_two, floor_power_of_two
 from numgemm.gpu.common.gathering import MOST_FOR_TILES, Gathered, Gathering, Row, Tap, gathering_of
 from numgemm.gpu.common.kernel import WORD, GpuTarget, Kernel, Needs
 from numgemm.gpu.common.runs import load_element, store_element
 from numgemm.gpu.common.teams import Team
 
-_THREADS = 1024
+_LEAST_THREADS, _THREADS = 128, 1024
 _MOST_TURNS = 2  # of a single group that does all the phases, beyond which a launch for each is quicker
 _CLEAR, _COUNT, _ADD_UP, _PLACE = _PHASES = range(4)
 _HALF = 32  # bits of a word that holds two counts
@@ -135,12 +135,12 @@ class SortingKernel(Kernel):
     slots: int
     index: DType
     out: DType
-    threads: int
+    threads: int  # at most
 
     @property
     def block(self) -> Block:
-        """Its fields are the first and last phases, the groups, the matrices, all rows, and a tile's."""
-        return Block(self.slots + 1, 6)
+        """Its fields are the first and last phases, the grid, the matrices, all rows, and a tile's."""
+        return Block(self.slots + 1, 7)
 
     @property
     def needs(self) -> Needs:
@@ -148,7 +148,7 @@ class SortingKernel(Kernel):
 
     def emit(self, gpu: GpuTarget) -> None:
         arguments, last_slot, thread = Arguments(gpu, self.block), self.slots - 1, cast(gpu.thread(), INT64)
-        first, last, groups, matrices, rows, tile = arguments.fields()
+        first, last, groups, threads, matrices, rows, tile = arguments.fields()
         counts, starts, ranks, offsets, tiles = Directory.at(
             arguments.address(self.slots), matrices, rows, last_slot
         )
@@ -158,7 +158,7 @@ class SortingKernel(Kernel):
             return select((first <= phase) & (last >= phase), count, 0)
 
         def each(count: Value) -> Iterator[Value]:
-            return loop(gpu.group() * self.threads + thread, count, groups * self.threads)
+            return loop(gpu.group() * threads + thread, count, groups * threads)
 
         def locate(row: Value, slots: Any) -> dict[int, Value]:
             return arguments.locate(cast(row, INT32), slots, ROWS)[0]
@@ -175,8 +175,8 @@ class SortingKernel(Kernel):
                 ranks + row * WORD, matrix << _HALF | cast(gpu.count_up(counts + matrix * WORD), INT64)
             )
 
-        team, total = Team(gpu, constant(self.threads, INT32), constant(1, INT32)), Variable(0)
-        for turn in loop(0, during(_ADD_UP, matrices + 1), self.threads):
+        team, total = Team(gpu, cast(threads, INT32), constant(1, INT32)), Variable(0)
+        for turn in loop(0, during(_ADD_UP, matrices + 1), threads):
             matrix = select(turn + thread < matrices, turn + thread, matrices)
             count = select(matrix < matrices, _word(counts, matrix), 0)
             before, more = team.scan("add", ceil_div(count, tile) << _HALF | count, constant(0))
@@ -200,7 +200,7 @@ class SortingKernel(Kernel):
         for row in loop(gpu.group(), select(_word(counts, matrices) > 0, placed, 0), groups):
             with when(_word(ranks, row) >> _HALF == matrices):
                 start = locate(row, [OUT])[OUT]
-                for column in loop(thread, arguments.size(COLUMNS), self.threads):
+                for column in loop(thread, arguments.size(COLUMNS), threads):
                     store_element(start + column * arguments.stride(OUT, COLUMNS), missing)
 
 
@@ -236,14 +236,17 @@ def after_sorting(machine: Machine, problem: Product, tile_rows: int, launch: La
     (given, matrices, _), count = gathering_of(problem).origin, len(problem.dtypes)
     threads = floor_power_of_two(min(_THREADS, machine.limits.threads, machine.limits.local_bytes // WORD))
     kernel, start = SortingKernel(count, given.dtypes[-1], given.dtypes[OUT], threads), launch.spare
+    threads = min(threads, ceil_power_of_two(greatest(greatest(matrices + 1, problem.m), _LEAST_THREADS)))
     of_matrices, of_rows = ceil_div(matrices + 1, threads), ceil_div(problem.m, threads)
     runs = [(x, x, groups) for x, groups in zip(_PHASES, (of_matrices, of_rows, 1, of_rows), strict=True)]
     if of_matrices <= _MOST_TURNS >= of_rows:
         runs = [(_CLEAR, _PLACE, 1)]
     strides = *given.strides, (0,) * len(given.shape)
-    blocks = [kernel.block.encode((*x, matrices, problem.m, tile_rows), given.shape, strides) for x in runs]
+    blocks = [
+        kernel.block.encode((*x, threads, matrices, problem.m, tile_rows), given.shape, strides) for x in runs
+    ]
     sorting = [
-        command(machine.load(kernel), Grid(groups), *slots(count), start, block)
+        command(machine.load(kernel), Grid(groups, threads=threads), *slots(count), start, block)
         for (_, _, groups), block in zip(runs, blocks, strict=True)
     ]
     end = (

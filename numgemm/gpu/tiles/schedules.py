@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 
 from numgemm.codegen.values import Value, ValueLike, minimum
 from numgemm.core.problems import A, Product
+from numgemm.core.sizes import greatest, least
 from numgemm.core.strides import ceil_div
 from numgemm.gpu.common.arguments import COLUMNS, ROWS, Arguments, Strided, divide
 from numgemm.gpu.common.gathering import gathering_of
@@ -25,6 +26,14 @@ def count_tiles(problem: Product, tile: Extent) -> int:
     if gathering_of(problem).has_picks:
         return count_downs(problem, tile.rows) * ceil_div(problem.n, tile.columns)
     return math.prod(problem.batch) * ceil_div(problem.m, tile.rows) * ceil_div(problem.n, tile.columns)
+
+
+def usual_tiles(problem: Product, tile: Extent) -> int:
+    """For estimates. A matrix that rows pick leaves half a tile empty, or all but their few rows."""
+    if not gathering_of(problem).has_picks:
+        return count_tiles(problem, tile)
+    picked = least(problem.batch[0], problem.m)
+    return greatest(picked, problem.m // tile.rows + picked // 2) * ceil_div(problem.n, tile.columns)
 
 
 def in_bands(index: Value, downs: Value, acrosses: Value, height: ValueLike) -> tuple[Value, Value]:

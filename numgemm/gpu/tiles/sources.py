@@ -102,7 +102,7 @@ class ChunkCopier:
     ) -> None:
         self._gpu, self._instruction, self.sheet, self.threads = gpu, instruction, sheet, threads
         self.thread = gpu.thread() if thread is None else thread
-        self._dtype, self._staged, self._place = dtype, dtype if staged is None else staged, place
+        self.dtype, self._staged, self._place = dtype, dtype if staged is None else staged, place
         self._lanes = VECTOR_BYTES // self._staged.itemsize
         # A team of neighbouring threads shares each line.
         self._team = team = max(min(BANK_CHUNKS, ceil_power_of_two(sheet.chunks)), threads // sheet.lines)
@@ -122,13 +122,13 @@ class ChunkCopier:
         return source.has_vectors if self._team <= left else source.has_vectors & (self._chunk < left)
 
     def _store(self, offset: Value, words: Sequence[Value]) -> None:
-        if self._dtype != self._staged:
-            words = rounded_pairs([cast(x, FLOAT32) for x in from_words(words, self._dtype)], self._staged)
+        if self.dtype != self._staged:
+            words = rounded_pairs([cast(x, FLOAT32) for x in from_words(words, self.dtype)], self._staged)
         self._gpu.store_local(offset, vector(words))
 
     def find_own(self, source: Source, downs: range) -> Iterator[tuple[Value, Value]]:
         """This thread's first chunk in each of some of its lines."""
-        return source.find(self._line, downs, cast(self._chunk * (self._lanes * self._dtype.itemsize), INT64))
+        return source.find(self._line, downs, cast(self._chunk * (self._lanes * self.dtype.itemsize), INT64))
 
     def start(self, stage: Value, source: Source) -> None:
         """Starts the whole sheet on its way."""
@@ -143,9 +143,9 @@ class ChunkCopier:
                 line = select(is_across, index % sheet.lines, index // sheet.chunks)
                 chunk = select(is_across, index // sheet.lines, index % sheet.chunks)
                 ((address, exists),) = source.find(line, range(1), cast(chunk * lanes, INT64) * source.stride)
-                count, words = source.length - chunk * lanes, word_cells(self._dtype, lanes)
+                count, words = source.length - chunk * lanes, word_cells(self.dtype, lanes)
                 with when(exists & (count > 0)):
-                    assign(words, gather_words(address, source.stride, count, self._dtype, lanes))
+                    assign(words, gather_words(address, source.stride, count, self.dtype, lanes))
                 offset = stage + sheet.corner(self._place(line), chunk) + sheet.start
                 self._store(offset, values_of(words))
 
@@ -153,7 +153,7 @@ class ChunkCopier:
         """Starts one part of this thread's chunks on their way, if the source has vectors."""
         own = self._own[part * len(self._own) // parts : (part + 1) * len(self._own) // parts]
         downs = range(own[0][0], own[-1][0] + 1, self._downs.step) if own else range(0)
-        size, fill, self._held = self._lanes * self._dtype.itemsize, source.fill, []
+        size, fill, self._held = self._lanes * self.dtype.itemsize, source.fill, []
         for down, (line, exists) in zip(downs, self.find_own(source, downs), strict=True):
             for across in (x for x in self._acrosses if (down, x) in own):
                 is_inside = exists & (source.length - self._chunk * self._lanes > across * self._lanes)
@@ -173,7 +173,7 @@ class ChunkCopier:
                 self._held.append((down, across))
                 assign(cells, [constant(0, cell.value.dtype) if fill is None else fill for cell in cells])
                 with when(is_inside & wanted):
-                    assign(cells, load_words(address, self._dtype, self._lanes))
+                    assign(cells, load_words(address, self.dtype, self._lanes))
 
     def land(self, stage: Value, source: Source) -> None:
         """Stores the chunks that `fetch` left in registers."""

@@ -144,7 +144,7 @@ def gathering(problem: Convolution) -> Gathering:
     product, slides, channels, channel_stride, is_filled = _with_long_runs(problem)
     size, axes, unit, top_bits, low_bits = product.dtypes[A].itemsize, list[_Axis](), 1, 0, 0
     for x in reversed(slides):
-        windows = x.windows, _reciprocal(x.windows), x.step * x.stride
+        windows = x.windows, _reciprocal(x.windows), x.step * x.stride * (x.windows > 1)
         taps = x.taps, _reciprocal(x.taps), x.dilation * x.stride * (x.taps > 1)
         axes.append(
             _Axis(*windows, *taps, x.dilation, _reciprocal(x.dilation), x.step, x.before, x.size, unit)

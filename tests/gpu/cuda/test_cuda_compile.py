@@ -25,7 +25,7 @@ WIDE = {
 
 
 # These spill a few words on some generation. "thin" and "layer_norm" were slower on an H100 without.
-SPILLING = {"small", "thin", "layer_norm", "quantize", "prefill"}
+SPILLING = {"small", "thin", "layer_norm", "quantize", "prefill", "windows"}
 
 
 def _assert_in_registers(kernel, capability, may_spill=False):
@@ -45,7 +45,8 @@ def test_each_family_compiles(family):
 
 @pytest.mark.parametrize(
     "family",
-    ["large", "small", "thin", "direct", "split", "sum", "layer_norm", "quantize", "look_up", "cumsum"],
+    ["large", "small", "thin", "direct", "split", "sum", "layer_norm", "quantize", "look_up", "cumsum"]
+    + ["windows", "experts"],
 )
 def test_sums_and_parameters_stay_out_of_local_memory(family):
     for kernel in kernels_of(FAMILIES[family], H100):

@@ -7,6 +7,8 @@ import pytest
 from numgemm.gpu.cuda import mma
 from numgemm.gpu.cuda.hopper import backend, tiles
 from numgemm.gpu.cuda.hopper import weights as hopper_weights
+from numgemm.gpu.matrix.kernel import MatrixKernel
+from numgemm.gpu.matrix.weights.kernel import WeightKernel
 from numgemm.gpu.site import GpuSite
 from tests.gpu.cuda.generations import Generation, assert_no_spills
 from tests.gpu.cuda.test_cuda_compile_hopper import assemble
@@ -44,7 +46,8 @@ def called(capability, call):
         (HOPPER, convolution((32, 224, 224, 3), 7, 64, stride=2), r"wgmma \d+x64"),
         (HOPPER, convolution((32, 14, 14, 1024), 3, 1024, groups=32), r"wgmma \d+x64"),
         (HOPPER, convolution((32, 56, 56, 128), 3, 128, groups=32), "portable channels 8x4"),
-        (HOPPER, convolution((32, 56, 56, 96), 7, 96, groups=96), "portable channels 8x4"),
+        (HOPPER, convolution((32, 56, 56, 96), 7, 96, groups=96), "portable channels 4x8"),
+        (HOPPER, convolution((8, 64, 64, 512), 3, 512, weights="int8"), r"weights \d+x\d+"),
         (HOPPER, convolution((32, 56, 56, 99), 3, 99, groups=99, stride=2), "portable channels 4x1"),
         (HOPPER, convolution((32, 56, 56, 64), 3, 64, "float32"), r"portable tiled \d+x\d+"),
         (HOPPER, convolution((1, 9, 9, 64), 3, 64, dilation=2**30), "portable direct 4x4.*"),
@@ -125,6 +128,21 @@ def test_wgmma_kernels_compile(name, tile):
     )
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("capability", [(7, 5), (8, 0), (8, 9), HOPPER, (12, 0)], ids=str)
+@pytest.mark.parametrize(
+    "form",
+    [("float16", None), ("int8", None), ("float16", "int8"), ("float16", "int4"), ("int8", "int4")],
+    ids=str,
+)
+def test_every_tile_on_mma_compiles_without_spills(capability, form):
+    for call in (convolution((8, 64, 64, 512), 3, 512, *form), experts(4096, 8, 128, 2048, 1536, *form)):
+        site = called(capability, call)
+        site.prepare_all(site.problem)
+        for kernel in {x for x in site.kernels if isinstance(x, MatrixKernel | WeightKernel)}:
+            assert_no_spills(kernel, capability)
+
+
 @pytest.mark.parametrize(
     ("capability", "call"),
     [
@@ -132,10 +150,12 @@ def test_wgmma_kernels_compile(name, tile):
         ((8, 0), SAMPLES["windows"]),
         ((8, 6), SAMPLES["filled"]),
         ((12, 0), SAMPLES["picks"]),
+        (HOPPER, convolution((8, 64, 64, 512), 3, 512, weights="int8")),
+        ((8, 0), convolution((1, 9, 9, 512), 3, 512, weights="int4")),
+        (HOPPER, convolution((32, 56, 56, 128), 3, 128, groups=32)),
         ((8, 0), experts(4096, 8, 128, 2048, 1536, weights="int4")),
         (HOPPER, experts(4096, 8, 128, 2048, 1536, weights="int4")),
         (HOPPER, experts(4, 8, 128, 2048, 1536, weights="int4")),
-        (HOPPER, convolution((8, 64, 64, 512), 3, 512, "float32")),
         (HOPPER, convolution((8, 64, 64, 512), 3, 3, "float32")),
         (HOPPER, convolution((32, 56, 56, 96), 7, 96, groups=96, **FUSED)),
         ((7, 5), convolution((32, 56, 56, 96), 3, 96, "float32", groups=24, stride=2)),

@@ -97,6 +97,15 @@ def test_quantised_picks_on_every_tile(cuda, capability, a_type, b_type, group_s
                 break
 
 
+@pytest.mark.parametrize("tile", range(3))
+@pytest.mark.parametrize(
+    "form", [(None, "int8", None), (None, "uint4", 32), ("int8", "int4", 64), ("int8", "int4", None)], ids=str
+)
+def test_quantised_windows_on_every_tile(cuda, form, tile):
+    with on_tile(tile, shares=1 + tile % 2):
+        checks.check_quantised_windows(cuda, form[0] or half(), *form[1:])
+
+
 def test_sorting(cuda):
     checks.check_sorting(cuda, "float16")
 

@@ -83,23 +83,23 @@ def test_quantised_weights(gpu, tile, types, form):
             check_matmul(gpu, a, Packed(test_weights.weights(b, *form)))
 
 
-@pytest.mark.parametrize(("capability", "size"), [(AMPERE, 1), (TURING, 2)], ids=str)
-def test_gathered_rows(gpu, capability, size):
-    layers = [((2, 5, 7, 16), (3, 3), 40, {"padding": 1}), ((1, 9, 17, 3), (5, 7), 19, {"padding": "same"})]
+# One is read in chunks, and the other element by element.
+_LAYERS = [((2, 4, 5, 16), (3, 3), 24, {"padding": 1}), ((1, 4, 17, 3), (5, 5), 19, {"padding": "same"})]
+
+
+@pytest.mark.parametrize(("capability", "size"), tiers([(AMPERE, 2)], exhaustive=[(TURING, 1)]), ids=str)
+def test_gathered_rows(gpu, size):
     for _ in matrix_checks.steered(size, [(2, False)]):
-        if capability == AMPERE:
-            gathering_checks.check_windows(gpu, "bfloat16", layers=layers)
-        gathering_checks.check_filled_windows(gpu, layers)
-    for _ in matrix_checks.steered(size, [(1, capability == TURING)]):
-        gathering_checks.check_picks(gpu, "float16", stacks=[(50, 2, 4, 80, 72), (5, 2, 9, 75, 37)])
+        gathering_checks.check_filled_windows(gpu, _LAYERS)
+    for _ in matrix_checks.steered(size, [(1, True)]):
+        gathering_checks.check_picks(gpu, "int8", stacks=[(50, 2, 4, 80, 72), (5, 2, 9, 75, 37)])
 
 
 @pytest.mark.parametrize("capability", [AMPERE], ids=str)
-def test_quantised_picks(gpu):
+def test_gathered_rows_beside_quantised_weights(gpu):
     with test_weights.on_tile(0):
-        gathering_checks.check_quantised_picks(
-            gpu, "int8", "uint4", 32, [(1, 2, 4, 96, 70), (20, 2, 4, 600, 37)]
-        )
+        gathering_checks.check_quantised_picks(gpu, "int8", "uint4", 32, [(20, 2, 4, 600, 37)])
+        gathering_checks.check_quantised_windows(gpu, "bfloat16", "int8", None, _LAYERS)
 
 
 @pytest.mark.parametrize("capability", [AMPERE], ids=str)

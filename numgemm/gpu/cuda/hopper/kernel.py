@@ -20,9 +20,10 @@ from numgemm.gpu.common.arguments import Arguments
 from numgemm.gpu.common.kernel import WORD, GpuTarget, Kernel, Needs
 from numgemm.gpu.cuda.hopper import ptx
 from numgemm.gpu.cuda.hopper.consumer import Consumer, variants
+from numgemm.gpu.cuda.hopper.copiers import Copiers
 from numgemm.gpu.cuda.hopper.epilogue import Epilogue
 from numgemm.gpu.cuda.hopper.parameters import Parameters, block_for, prefetch_maps
-from numgemm.gpu.cuda.hopper.producer import COPIERS, Producer
+from numgemm.gpu.cuda.hopper.producer import Producer
 from numgemm.gpu.cuda.hopper.ranges import Record
 from numgemm.gpu.cuda.hopper.schedule import Ring, Schedule
 from numgemm.gpu.cuda.hopper.tiles import HopperTile
@@ -53,13 +54,13 @@ class TensorCoreProduct(Kernel):
     def emit(self, gpu: GpuTarget) -> None:
         tile, dtype, parameters = self.tile, self.factors[0], Parameters(gpu, self.slots, self.kind)
         schedule, ring = Schedule(parameters, tile, dtype), Ring(parameters, tile, dtype)
+        producer = (Copiers if tile.finds_rows else Producer)(parameters, schedule, ring, tile, dtype)
         record = Record(gpu, self.needs) if dtype == FLOAT32 else None
 
         def produce() -> None:
             if tile.trades_registers:
                 ptx.set_registers(tile.registers[0], grow=False)
-            with contextlib.nullcontext() if tile.finds_rows else when(schedule.warp == tile.consumer_warps):
-                Producer(parameters, schedule, ring, tile, dtype).run()
+            producer.run()
             with when(schedule.splits > 1):
                 ptx.sync_cluster(ordered=False)  # to match the consumers' in `Staging.add_splits`
 
@@ -77,7 +78,7 @@ class TensorCoreProduct(Kernel):
 
         with when(gpu.thread() == 32):
             prefetch_maps(gpu)
-        ring.initialise(gpu.thread(), 1 + COPIERS * tile.finds_rows, schedule.pair * tile.consumer_warps)
+        ring.initialise(gpu.thread(), producer.fillers, schedule.pair * tile.consumer_warps)
         gpu.barrier()
         with when(schedule.pair > 1):
             ptx.sync_cluster(ordered=False)

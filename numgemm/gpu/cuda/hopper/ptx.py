@@ -92,9 +92,11 @@ def arrive(barrier: Value) -> None:
     emit("mbarrier.arrive.shared::cta.b64 _, [{0}];", barrier)
 
 
-def arrive_after_copies(barrier: Value, is_counted: bool) -> None:
-    """Once this thread's `cp.async`s have landed. Unless counted, it only holds the barrier up till then."""
-    emit(f"cp.async.mbarrier.arrive{'.noinc' * is_counted}.shared::cta.b64 [{{0}}];", barrier)
+def arrive_after_copies(barrier: Value, after_stores: bool) -> None:
+    """Once this thread's `cp.async`s have landed. Only an ordinary arrival also follows its stores."""
+    emit(f"cp.async.mbarrier.arrive{'' if after_stores else '.noinc'}.shared::cta.b64 [{{0}}];", barrier)
+    if after_stores:
+        arrive(barrier)
 
 
 def show_to_wgmma() -> None:

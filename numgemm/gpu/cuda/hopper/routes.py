@@ -23,6 +23,8 @@ _PRODUCT_RATE = 58_000  # sums that a multiprocessor takes through one step of K
 _STORE_RATE = 12_500  # sums that it takes through a plain epilogue
 _LINE_RATE = 720  # lines that it gets from L2 while all the others do too
 _LEAST_STEP, _GATHERED_STEP = 0.1, 0.7
+_CHUNK_RATE, _ELEMENT_RATE = 450, 42  # gathered rows that a block's copiers take through one step
+_FINDING = 1.0  # of a tile's rows
 _COPY_RATE = 2e6  # bytes read or written
 _COPY_CALL = 18.0  # on the host, for its scratch and its launch: measured at 13 to 26
 _LAUNCH = 2.0
@@ -147,4 +149,9 @@ def _kernel_time(problem: Product, route: HopperRoute, units: int) -> int:
     cluster = 0.3 * (route.pair > 1) + (0.7 + 0.25 * route.splits) * (route.splits > 1)
     # The two overlap, but not wholly.
     working = greatest(multiplying, fetching) + least(multiplying, fetching) // 10
-    return working + waves * ticks(sums / _STORE_RATE) + ticks(cluster)
+    working += waves * ticks(sums / _STORE_RATE)
+    if tile.finds_rows:  # The copiers of blocks that share a multiprocessor wait side by side.
+        rate = _CHUNK_RATE if factors(problem)[0].has_chunks(along_k=True) else _ELEMENT_RATE
+        copying = ceil_div(waves, route.residents) * (steps * ticks(tile.rows / rate) + ticks(_FINDING))
+        working = greatest(working, copying) + least(working, copying) // 10
+    return working + ticks(cluster)

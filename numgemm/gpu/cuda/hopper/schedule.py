@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from numgemm.codegen.control import Variable, loop
 from numgemm.codegen.convert import cast
-from numgemm.codegen.values import Value, constant, minimum, select
+from numgemm.codegen.values import Value, ValueLike, constant, minimum, select
 from numgemm.core.dtypes import FLOAT8S, INT32, DType
 from numgemm.core.strides import ceil_div
 from numgemm.gpu.cuda.hopper import ptx
@@ -62,7 +62,7 @@ class Ring:
         self.table = self._barriers + BARRIER_BYTES
         self._stage, self._parity = Variable(constant(0, INT32)), Variable(constant(0, INT32))
 
-    def initialise(self, thread: Value, fillers: int, readers: Value) -> None:
+    def initialise(self, thread: Value, fillers: ValueLike, readers: Value) -> None:
         ptx.init_ring_barriers(self._barriers, thread, MAX_STAGES, fillers, readers)
 
     @property

@@ -13,8 +13,10 @@ from numgemm.gpu.matrix.weights.multiplier import Multiplier
 from numgemm.gpu.matrix.weights.scaling import OF_COLUMNS, OF_ROWS, Scaling
 from numgemm.gpu.matrix.weights.stages import Table
 from numgemm.gpu.matrix.weights.transport import Transport
+from numgemm.gpu.tiles.gathers import ROW_BYTES
 from numgemm.gpu.tiles.instructions import WARP
 from numgemm.gpu.tiles.sheets import Sheet
+from numgemm.gpu.tiles.windows import Windows
 
 _STAGE_ALIGNMENT = 1024  # the period of a sheet's mixing
 
@@ -82,6 +84,11 @@ class Design:
     @property
     def block(self) -> Block:
         return Block(self.slots, len(WeightFields._fields) + self.kind.words, head=self.transport.head)
+
+    @property
+    def table_bytes(self) -> int:
+        """Of a tile's windows, after the stages."""
+        return self.tile.rows * ROW_BYTES * issubclass(self.kind, Windows)
 
     @property
     def layout(self) -> Layout:

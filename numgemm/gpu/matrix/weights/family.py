@@ -49,31 +49,26 @@ _STORED = NIBBLES | FLOAT8S | {INT8, UINT8}
 _LEAST_PIECE, _MOST_PIECE = 16, 128
 _MOST_NIBBLE_K = 2**15  # beside 8-bit integers, where 4-bit weights are multiplied as 16 times themselves
 
+# Each tile, with its transport and a multiplier for each instruction.
+Choices = tuple[tuple[WeightTile, Transport, tuple[Multiplier, ...]], ...]
+
 
 @dataclass(frozen=True)
 class WeightProducts(ProductFamily[WeightKernel]):
-    # Each tile, with its transport and a multiplier for each instruction.
-    choices: tuple[tuple[WeightTile, Transport, tuple[Multiplier, ...]], ...]
+    choices: Choices
+    for_windows: Choices = ()  # whose threads copy
 
     def kernels(self, problem: Problem, limits: DeviceLimits) -> Iterator[WeightKernel]:
-        if (
-            not isinstance(problem, Product)
-            or gathering_of(problem).has_windows
-            or not (scaling := _scaling(problem))
-        ):
+        if not isinstance(problem, Product) or not (scaling := _scaling(problem)):
             return
         target, parts = _parts_of(problem.dtypes[A])
         as_byte = UINT8 if problem.dtypes[B] in (UINT4, UINT8) else INT8
         types = (FLOAT32, target, target) if target in HALVES else (INT32, as_byte, target)
-        fixed = (
-            scaling,
-            _piece(problem),
-            parts,
-            problem.epilogue,
-            len(problem.dtypes),
-            gathering_of(problem).kind,
-        )
-        for tile, transport, multipliers in self.choices:
+        gathering, choices = gathering_of(problem), self.choices
+        fixed = scaling, _piece(problem), parts, problem.epilogue, len(problem.dtypes), gathering.kind
+        if gathering.has_windows:  # which are never copied, and so never converted
+            choices = () if problem.dtypes[A] in CONVERSIONS else self.for_windows
+        for tile, transport, multipliers in choices:
             multiplier = next((x for x in multipliers if x.instruction.types == types), None)
             if multiplier and (
                 kernel := routes.fitted(WeightKernel(multiplier, transport, tile, *fixed), limits)
@@ -87,10 +82,9 @@ class WeightProducts(ProductFamily[WeightKernel]):
         if not (kernels := [*self.kernels(problem, limits)]):
             return None
         factors, can_read = self.factors(problem), kernels[0].transport.can_read
-        copies = [
-            x.converts or bool(x.gathering) or not (y and can_read(x))
-            for x, y in zip(factors, aligned, strict=True)
-        ]
+        copies = [x.converts or not (y and can_read(x)) for x, y in zip(factors, aligned, strict=True)]
+        if problem.gathering:  # Picked rows are copied in their tiles' order.
+            copies[0] = gathering_of(problem).has_picks
         route = routes.choose(problem, kernels, limits, [*itertools.compress(factors, copies)])
         return route._replace(copies=copies) if route else None
 
@@ -123,7 +117,7 @@ class WeightProducts(ProductFamily[WeightKernel]):
         for layout in LAYOUTS:
             for kernel in self.kernels(problem._replace(b_layout=layout), machine.limits):
                 machine.load(kernel)
-                if not kernel.transport.clusters and not problem.gathering:
+                if not kernel.transport.clusters and not gathering_of(problem).has_picks:
                     # A K of two steps has two shares, which load their own kernels.
                     halves = problem._replace(k=2 * kernel.tile.step)
                     self.launch(machine, halves, WeightRoute(kernel, 2))

@@ -23,10 +23,13 @@ from numgemm.gpu.matrix.weights.scaling import OF_COLUMNS, OF_ROWS
 from numgemm.gpu.matrix.weights.stages import TermFeed
 from numgemm.gpu.matrix.weights.transport import Course, Ending, Window
 from numgemm.gpu.matrix.weights.warp import Warp
+from numgemm.gpu.tiles.gathers import GatherFeed, RowTable
 from numgemm.gpu.tiles.instructions import BLOCK_LINES
 from numgemm.gpu.tiles.schedules import banded_place
+from numgemm.gpu.tiles.sheets import BANK_BYTES, BANK_CHUNKS, Sheet
 from numgemm.gpu.tiles.sinks import store_tile
-from numgemm.gpu.tiles.sources import MatrixSource
+from numgemm.gpu.tiles.sources import ChunkCopier, MatrixSource
+from numgemm.gpu.tiles.windows import Windows
 
 _BAND = 16  # rows of tiles that run together
 _SUM_PADDING = 4  # of each row of sums, which puts a warp's in different banks
@@ -37,7 +40,7 @@ class WeightKernel(Design, Kernel):
     def needs(self) -> Needs:
         tile, formulas = self.tile, (self.epilogue, *self.scaling.formulas)
         sums = tile.warps_deep * tile.rows * (tile.columns + _SUM_PADDING) * 4
-        local_bytes = max(tile.stages * self.layout.size + self.transport.own_bytes, sums)
+        local_bytes = max(tile.stages * self.layout.size + self.transport.own_bytes + self.table_bytes, sums)
         needs = Needs(tile.threads, self.block.size(formulas), formulas, local_bytes, tile.resident)
         return self.transport.adapt(needs)
 
@@ -86,9 +89,28 @@ class _WeightGroup:
             words = functools.partial(scaling.words, side, arguments.number)
             pieces = start // piece, ceil_div(stop, piece)
             feeds.append(TermFeed(gpu, table, terms, words, lines, pieces, fields.groups_a_piece))
+        if isinstance(arguments, Windows):
+            windows[0] = windows[0]._replace(feeds=self._gathering(arguments, start, stop))
         ring = tile.threads, tile.stages, layout.size, steps
         work = self._warp.peek, self._warp.start, self._warp.end, self._finish
         return Course(gpu, self._kernel.multiplier.instruction, *ring, windows, feeds, fields.shares, *work)
+
+    def _gathering(self, arguments: Windows, start: Value, stop: Value) -> list[GatherFeed]:
+        """A feed for each plane of `a`'s sheet."""
+        gpu, tile, instruction, feeds = self._gpu, self._tile, self._kernel.multiplier.instruction, []
+        table, dtype = RowTable(arguments, tile.stages * self._layout.size), self._scaling.unpacking.target
+        table.write(self._place, tile.rows, gpu.thread(), tile.threads)
+        gpu.barrier()
+        for byte in range(0, tile.step * dtype.itemsize, BANK_BYTES):
+            copier = ChunkCopier(
+                gpu, instruction, Sheet(byte * tile.rows, tile.rows, BANK_CHUNKS), tile.threads, dtype
+            )
+            feeds.append(
+                GatherFeed(
+                    copier, table, self._place.matrix, (start + byte // dtype.itemsize, stop, tile.step), 2
+                )
+            )
+        return feeds
 
     def _offset(self, unit: Value | int, row: Value, column: Value) -> Value:
         """Of a warp's total."""

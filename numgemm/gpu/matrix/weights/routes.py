@@ -12,6 +12,7 @@ from numgemm.core.problems import Product
 from numgemm.core.sizes import greatest, least
 from numgemm.core.strides import ceil_div
 from numgemm.gpu.common.costs import cheapest, ticks
+from numgemm.gpu.common.gathering import gathering_of
 from numgemm.gpu.common.kernel import RESERVED_BYTES, DeviceLimits
 from numgemm.gpu.common.repack import Lines
 from numgemm.gpu.matrix.offers import Route
@@ -19,7 +20,7 @@ from numgemm.gpu.matrix.weights.kernel import WeightKernel
 from numgemm.gpu.matrix.weights.multiplier import STRIP
 from numgemm.gpu.matrix.weights.stages import groups_a_piece
 from numgemm.gpu.portable.routes import expected_time
-from numgemm.gpu.tiles.schedules import count_tiles
+from numgemm.gpu.tiles.schedules import usual_tiles
 
 _MOST_SUMS, _MOST_IN_PASSES = 128, 160  # in a thread's registers
 _BURDEN = 32  # the sums that make way for each thing that needs more of those
@@ -68,7 +69,7 @@ def _variants(kernel: WeightKernel) -> Iterator[WeightKernel]:
 
 def _staged(kernel: WeightKernel, limits: DeviceLimits, most: int) -> WeightKernel | None:
     room = (limits.local_bytes + RESERVED_BYTES) // kernel.tile.resident - RESERVED_BYTES
-    stages = min((room - kernel.transport.own_bytes) // kernel.layout.size, most)
+    stages = min((room - kernel.transport.own_bytes - kernel.table_bytes) // kernel.layout.size, most)
     kernel = dataclasses.replace(kernel, tile=kernel.tile._replace(stages=stages))
     return kernel if stages >= 2 and kernel.needs.local_bytes <= room else None
 
@@ -77,7 +78,7 @@ def choose(
     problem: Product, kernels: Sequence[WeightKernel], limits: DeviceLimits, copied: Sequence[Lines]
 ) -> WeightRoute | None:
     """None for the portable kernels."""
-    tiles = [count_tiles(problem, x.tile) for x in kernels]
+    tiles = [usual_tiles(problem, x.tile) for x in kernels]
     largest = functools.reduce(greatest, [problem.m, problem.n, problem.k, *tiles])
     has_ratio = groups_a_piece(problem, min(x.piece for x in kernels)) is not None
     if not problem.k or largest > _MOST or not has_ratio or any(x.is_broadcast for x in copied):
@@ -88,7 +89,8 @@ def choose(
         for time in _times(problem, x, count, limits.units)
     ]
     index, time = cheapest(times)
-    time += sum(ticks(_COPY_CALL) + x.copy_bytes * ticks(2 * _BYTE_TIME / limits.units) for x in copied)
+    call = _LAUNCH_TIME if gathering_of(problem).has_picks else _COPY_CALL  # Picks need scratch in any case.
+    time += sum(ticks(call) + x.copy_bytes * ticks(2 * _BYTE_TIME / limits.units) for x in copied)
     if time >= sum(expected_time(problem, limits.units)):
         return None
     return Route(kernels[index // _MOST_SHARES], index % _MOST_SHARES + 1)
@@ -116,7 +118,7 @@ def _times(problem: Product, kernel: WeightKernel, tiles: int, units: int) -> It
         time = ceil_div(tiles * shares, usable) * ticks(group) + adding + once
         if shares == 1:
             whole, ruled_out = time, is_full * time
-        if shares == 1 or kernel.transport.clusters or not problem.gathering:
+        if shares == 1 or kernel.transport.clusters or not gathering_of(problem).has_picks:
             yield time if shares == 1 else time + ruled_out
         else:
             yield whole  # Picked rows have no place in the shares' scratch.

@@ -21,7 +21,7 @@ from numgemm.gpu.common.repack import Lines
 from numgemm.gpu.common.runs import assign, scalars, values_of, vector
 from numgemm.gpu.matrix.weights.stages import TermFeed
 from numgemm.gpu.tiles.instructions import Instruction
-from numgemm.gpu.tiles.pipeline import MatrixFeed, Pipeline
+from numgemm.gpu.tiles.pipeline import Feed, MatrixFeed, Pipeline
 from numgemm.gpu.tiles.sheets import Sheet
 from numgemm.gpu.tiles.sources import ChunkCopier, MatrixSource
 
@@ -35,6 +35,7 @@ class Window(NamedTuple):
     source: MatrixSource  # of its bytes
     corner: tuple[Value, Value, Value]  # for TMA: its first byte and line, and what stands for its matrix
     lines: Value  # of the whole factor
+    feeds: Sequence[Feed] = ()  # that gather its lines, in place of the source
 
 
 class Ending:
@@ -129,10 +130,11 @@ class Transport:
 
     def run(self, course: Course) -> None:
         gpu, instruction = course.gpu, course.instruction
-        feeds = [
-            MatrixFeed(ChunkCopier(gpu, instruction, x.sheet, course.threads, UINT8), x.source)
-            for x in course.windows
-        ]
+        feeds: list[Feed] = []
+        for x in course.windows:
+            feeds += x.feeds or [
+                MatrixFeed(ChunkCopier(gpu, instruction, x.sheet, course.threads, UINT8), x.source)
+            ]
         pipeline = Pipeline(gpu, instruction, feeds, course.stages, course.stage_bytes)
         in_lockstep(course, pipeline, Ending(gpu), lambda step: None)
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 
 from numgemm.codegen.evaluate import Reader
 from numgemm.codegen.values import Value
-from numgemm.core.dtypes import FLOAT32, INTEGERS
+from numgemm.core.dtypes import FLOAT32
 from numgemm.gpu.common.arguments import divide
 from numgemm.gpu.common.kernel import GpuTarget
 from numgemm.gpu.common.runs import VECTOR_BYTES, values_of
@@ -19,12 +19,9 @@ from numgemm.gpu.matrix.weights.design import Design
 from numgemm.gpu.matrix.weights.multiplier import STRIP, Piece
 from numgemm.gpu.matrix.weights.scaling import Words
 from numgemm.gpu.matrix.weights.stages import Table
-from numgemm.gpu.matrix.weights.transport import Transport
 from numgemm.gpu.tiles.instructions import BLOCK_LINES, WARP
 from numgemm.gpu.tiles.multipliers import Factor, zero_sums
 from numgemm.gpu.tiles.sheets import BANK_CHUNKS
-
-_CHUNKS_AHEAD = 2  # that are on their way to registers while one is decoded
 
 
 class Warp:
@@ -41,11 +38,6 @@ class Warp:
         self.column, self._columns = across * width + column, range(0, width, BLOCK_LINES)
         self._pieces, self._tops = tile.unit // design.piece, range(0, tile.rows, tile.rows // tile.passes)
         self._piece_blocks = design.piece * unpacking.target.itemsize // VECTOR_BYTES
-        # Threads that copy, and decode 4-bit floats, would spill a second chunk with CUDA 12's compiler.
-        is_tight = (
-            type(design.transport) is Transport and unpacking.paired and unpacking.stored not in INTEGERS
-        )
-        self._chunks_ahead = 1 if is_tight else _CHUNKS_AHEAD
 
         # Running products would hold the registers of words that need no decoding. Many passes leave none.
         blocks = range(self._piece_blocks if unpacking.chunk_blocks > 1 and tile.passes <= 2 else 0)
@@ -95,7 +87,8 @@ class Warp:
             if block is None:
                 return self._of_column(stage, 0, column)[0]
             chunk, place = divmod(block, unpacking.chunk_blocks)
-            words, *_ = (stored(column, x) for x in range(chunk, min(chunk + self._chunks_ahead + 1, chunks)))
+            # The next chunk is on its way to registers while this one is decoded.
+            words, *_ = (stored(column, x) for x in range(chunk, min(chunk + 2, chunks)))
             return unpacking.pick(gpu, self._multiplier.instruction, words, place)
 
         return read

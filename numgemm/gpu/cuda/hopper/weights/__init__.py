@@ -22,4 +22,4 @@ def family() -> WeightProducts:
     instructions = mma.family((9, 0)).instructions
     kinds = (_FEW_ROWS, Boxes(), Multiplier), (_MANY_ROWS, Relay(), WarpGroupMultiplier)
     choices = [(tile, way, tuple(map(kind, instructions))) for tiles, way, kind in kinds for tile in tiles]
-    return WeightProducts("sm_90a weights", tuple(choices))
+    return WeightProducts("sm_90a weights", tuple(choices), mma.weights((9, 0)).for_windows)

@@ -62,7 +62,7 @@ class BoxCopies:
         course, shared = self._course, shared_start(self._course.gpu) + self.stage(step)
         with when(ptx.is_elected()):
             ptx.expect_bytes(self.filled(step), self._step_bytes)
-            for slot, (sheet, _, (first, line, matrix), _) in reversed(list(enumerate(course.windows, A))):
+            for slot, (sheet, _, (first, line, matrix), *_) in reversed(list(enumerate(course.windows, A))):
                 first += step * (sheet.chunks * VECTOR_BYTES)
                 for byte in range(0, sheet.chunks * VECTOR_BYTES, sheet.span * VECTOR_BYTES):
                     at = first + byte, line, cast(matrix, INT32)
