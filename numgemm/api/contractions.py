@@ -22,6 +22,7 @@ AxesLike = SupportsIndex | Sequence[SupportsIndex | Sequence[SupportsIndex]]
 
 
 class EinsumOptions(ResultOptions, total=False):
+    dtype: DTypeLike
     optimize: Any
 
 
@@ -41,6 +42,7 @@ def einsum(
     subscripts: Any,
     /,
     *operands: Any,
+    dtype: DTypeLike = None,
     out_dtype: DTypeLike = None,
     out: Any = None,
     device: Device = None,
@@ -50,10 +52,12 @@ def einsum(
 
     Three or more are contracted in a good order, whatever `optimize` says. Their integers are summed in
     64 bits, and their floats in float32 at least.
+
+    `dtype` is NumPy's: the type to compute in, to which every operand must cast safely. Its integers wrap.
     """
     if not isinstance(subscripts, str):
         subscripts, operands = from_lists((subscripts, *operands))
-    return _einsum(out, subscripts, operands, out_dtype, device)
+    return _einsum(out, subscripts, operands, dtype, out_dtype, device)
 
 
 @overload

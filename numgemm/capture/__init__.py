@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from numgemm.calls.complex_views import part_type
 from numgemm.capture import attention, host, leaves, library, methods, primitives, results, surroundings
 from numgemm.capture.compounds import Complex, is_complex
 from numgemm.capture.dispatch import as_any, as_array, dispatch
@@ -21,6 +22,7 @@ from numgemm.core.dtypes import parse_result
 from numgemm.core.tracing import tracing
 from numgemm.graph.nodes import Line
 from numgemm.graph.traces import Trace
+from numgemm.ops.contraction import gather_einsum
 
 methods.install()
 
@@ -176,6 +178,9 @@ def inline(
 
 def primitive(gather: Any, arguments: Sequence[Any]) -> Any:
     """One of numgemm's functions, called by a function that is being traced."""
-    if any(map(is_complex, items_in(arguments))):
+    asks_for_complex = (
+        gather is gather_einsum and arguments[3] is not None and part_type(arguments[3]) is not None
+    )
+    if asks_for_complex or any(map(is_complex, items_in(arguments))):
         return dispatch("numgemm", None, complex_arrays.numgemms_own, (gather, *arguments), {})
     return dispatch("numgemm", None, lambda *given: primitives.call(gather, given), arguments, {})

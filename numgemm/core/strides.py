@@ -10,6 +10,7 @@ Shape = tuple[int, ...]
 Strides = tuple[int, ...]
 
 MAX_DIMENSIONS = 12
+NUMPY_DIMENSIONS = 64  # Contractions and fused functions take as many as an array can have.
 MAX_ELEMENTS = 2**48  # of an operand. No machine's addresses reach further, so only broadcasting gives more
 
 

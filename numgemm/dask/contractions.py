@@ -16,18 +16,18 @@ from numgemm.core.dtypes import DType
 from numgemm.dask.arrays import add_along_k, aligned, blockwise, check_destination, chunked, stand_in
 from numgemm.lowering.contraction import types_of
 from numgemm.lowering.contraction.complex_pairs import PART
-from numgemm.lowering.contraction.tensors import without
+from numgemm.lowering.contraction.tensors import among, without
 from numgemm.ops import contraction
 
 _einsum = Repeats(contraction.gather_einsum).run
 
 
-def einsum(out: Any, text: str, operands: Sequence[Any], out_dtype: Any, device: Any) -> da.Array:
+def einsum(out: Any, text: str, operands: Sequence[Any], dtype: Any, out_dtype: Any, device: Any) -> da.Array:
     """Each of these takes the arguments of its function's `gather`."""
     check_destination(out, device)
     arrays = [chunked(f"operands[{place}]", x, takes_complex=True) for place, x in enumerate(operands)]
-    check = contraction.gather_einsum(None, text, tuple(map(stand_in, arrays)), out_dtype, None)
-    return _contract(check, arrays, device)
+    check = contraction.gather_einsum(None, text, tuple(map(stand_in, arrays)), dtype, out_dtype, None)
+    return _contract(check, arrays, device, None if dtype is None else contraction.computed_type(dtype))
 
 
 def tensordot(out: Any, a: Any, b: Any, axes: Any, out_dtype: Any, device: Any) -> da.Array:
@@ -37,19 +37,26 @@ def tensordot(out: Any, a: Any, b: Any, axes: Any, out_dtype: Any, device: Any) 
     return _contract(check, [a, b], device)
 
 
-def _contract(check: Call, arrays: Sequence[Any], device: Any) -> da.Array:
+def _contract(check: Call, arrays: Sequence[Any], device: Any, computed_in: DType | None = None) -> da.Array:
     request = check.request
     # The types are those of the whole contraction, so integers get the bits that they would in memory.
     accumulator, dtype = types_of(check.program(), request)
     if PART in request.labels:
         accumulator, dtype = (np.result_type(part, np.complex64) for part in (accumulator, dtype))
     labels, result = [without(term.labels, PART) for term in request.terms], without(request.labels, PART)
+    # Each summed label is one more axis of the blocks, for which those of size 1 could leave no room.
+    sizes = [
+        pair for x, own in zip(arrays, labels, strict=True) for pair in zip(own, np.shape(x), strict=True)
+    ]
+    kept = result + "".join([label for label, size in sizes if size != 1])
+    arrays = [_squeezed(x, own, kept) for x, own in zip(arrays, labels, strict=True)]
+    labels = [among(own, kept) for own in labels]
     summed = tuple(dict.fromkeys(without("".join(labels), result)))
     pairs = list(map(_indexed, arrays, labels))
 
     def by_blocks(block_type: DType) -> da.Array:
         text = f"{','.join(labels)}->{result}"
-        function = functools.partial(_block, text, len(summed), block_type, device)
+        function = functools.partial(_block, text, len(summed), computed_in, block_type, device)
         one_each = dict.fromkeys(summed, 1)
         return blockwise("einsum", function, (*summed, *result), pairs, block_type, adjust_chunks=one_each)
 
@@ -57,10 +64,16 @@ def _contract(check: Call, arrays: Sequence[Any], device: Any) -> da.Array:
     if math.prod(whole.numblocks[: len(summed)]) == 1:
         return whole[(0,) * len(summed)]
     total = add_along_k(by_blocks(accumulator), len(summed))
-    if dtype == accumulator:
+    if computed_in is not None and computed_in.kind in "iu":  # The sum of the blocks wraps too.
+        total = total.astype(computed_in)
+    if dtype == total.dtype:
         return total
     store = functools.partial(_stored, dtype, device)
     return blockwise("store", store, aligned(total)[1], [aligned(total)], dtype)
+
+
+def _squeezed(x: Any, labels: str, kept: str) -> Any:
+    return x[tuple([slice(None) if label in kept else 0 for label in labels])] if without(labels, kept) else x
 
 
 def _indexed(x: Any, labels: str) -> tuple[Any, Any]:
@@ -74,9 +87,9 @@ def _indexed(x: Any, labels: str) -> tuple[Any, Any]:
 # The rest runs on the workers.
 
 
-def _block(text: str, summed: int, dtype: DType, device: Any, *blocks: Any) -> Any:
-    return np.asarray(_einsum(None, text, blocks, dtype, device))[(None,) * summed]
+def _block(text: str, summed: int, computed_in: DType | None, dtype: DType, device: Any, *blocks: Any) -> Any:
+    return np.asarray(_einsum(None, text, blocks, computed_in, dtype, device))[(None,) * summed]
 
 
 def _stored(dtype: DType, device: Any, total: Any) -> Any:
-    return _einsum(None, "...", (total,), dtype, device)
+    return _einsum(None, "...", (total,), None, dtype, device)

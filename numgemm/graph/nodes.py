@@ -26,7 +26,7 @@ from typing import Any, NamedTuple
 
 from numgemm.core.dtypes import BOOL, INT64, DType
 from numgemm.core.formula import Reduction
-from numgemm.core.strides import MAX_DIMENSIONS
+from numgemm.core.strides import NUMPY_DIMENSIONS
 from numgemm.graph import views
 from numgemm.graph.terms import Scalar, Term, Terms, apply, hint, identity, on_sizes
 from numgemm.graph.views import Access, Sizes
@@ -130,8 +130,8 @@ class Graph:
         self._covered: dict[Term, frozenset[Term]] = {}  # the sizes that each broadcast size comes of
 
     def append(self, node: Node) -> Node:
-        if len(node.shape) > MAX_DIMENSIONS:
-            raise ValueError(f"an array has the shape {node.shape}: at most {MAX_DIMENSIONS} dimensions")
+        if len(node.shape) > NUMPY_DIMENSIONS:
+            raise ValueError(f"an array has the shape {node.shape}: at most {NUMPY_DIMENSIONS} dimensions")
         node.position, node.line = len(self.nodes), self.line
         self.nodes.append(node)
         if node.target is not None:

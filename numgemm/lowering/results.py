@@ -42,14 +42,15 @@ def destination(
     dtype: DType,
     layout: Layout | None = None,
     exclusive: Container[object] = (),
+    most_dimensions: int = MAX_DIMENSIONS,
 ) -> Operand:
     """The array to compute a result into.
 
     An input may lie on `out` element for element, unless it is `exclusive`: one whose elements are not
     read just before the same element of the result is stored.
     """
-    if len(shape) > MAX_DIMENSIONS:
-        raise ValueError(f"the operands give a result of shape {shape}: at most {MAX_DIMENSIONS} dimensions")
+    if len(shape) > most_dimensions:
+        raise ValueError(f"the operands give a result of shape {shape}: at most {most_dimensions} dimensions")
     if out is None:
         program.results.append(result := program.new(shape, dtype, layout))
         return result

@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from numgemm.calls import complex_views
 from numgemm.calls.call import Call, home_of, view_as_stored
 from numgemm.calls.complex_views import as_parts, is_complex, part_type
 from numgemm.containers.packed import PackedMatrix
 from numgemm.containers.quantized import Quantized
-from numgemm.core.dtypes import native, require_use
+from numgemm.core.dtypes import DType, native, parse_result, require_use
 from numgemm.core.strides import MAX_DIMENSIONS, Shape, broadcasts_to
 from numgemm.lowering import contraction, product
 from numgemm.lowering.contraction import Request, Term
@@ -22,16 +24,24 @@ from numgemm.ops.subscripts import Axes
 class _Contraction(Call):
     """Until it is asked, a term's labels only say whether it is complex."""
 
-    def __init__(self, out: Any, operands: Mapping[str, Any], out_dtype: Any, device: Any) -> None:
+    def __init__(
+        self, out: Any, operands: Mapping[str, Any], out_dtype: Any, device: Any, dtype: Any = None
+    ) -> None:
         values = list(operands.values())
         super().__init__(home_of(next((x for x in values if getattr(x, "ndim", 0)), values[0])), device)
-        self._part = PART if any(map(is_complex, values)) else ""
+        dtype = None if dtype is None else computed_type(dtype)
+        is_complex_type = dtype is not None and dtype.kind == "c"
+        self._computed_in = part_type(dtype) if is_complex_type else dtype
+        self._part = PART if is_complex_type or any(map(is_complex, values)) else ""
         if self._part:
             self.wrap = complex_views.from_parts
             out, out_dtype = _complex_destination(out, out_dtype)
         self._out, self._dtype = self.destination(out, out_dtype)
         takes_weights = len(values) == 2 and not self._part
         self.terms = [self.labelled(*each, "weights" if takes_weights else None) for each in operands.items()]
+        for name, operand, part in self.terms if dtype is not None else ():
+            own = np.result_type(operand.dtype, np.complex64) if part else operand.dtype
+            require_safe_cast(name, own, dtype)
 
     def labelled(self, name: str, value: Any, use: str | None = None) -> Term:
         if isinstance(value, Quantized | PackedMatrix):
@@ -39,8 +49,7 @@ class _Contraction(Call):
         part = PART if is_complex(value) else ""
         site, array = view_as_stored(name, as_parts(name, value) if part else value)
         require_use(name, native(array.dtype), use)
-        if (rank := len(array.shape) - len(part)) > MAX_DIMENSIONS:
-            raise ValueError(f"{name} has {rank} dimensions: at most {MAX_DIMENSIONS}")
+        rank = len(array.shape) - len(part)
         return Term(name, self.add(self.bring(name, site, array, from_host=not rank)), part)
 
     def extents(self, term: Term) -> Shape:
@@ -48,8 +57,22 @@ class _Contraction(Call):
 
     def contract(self, labels: Sequence[str], result: str, bias: Term | None = None) -> Call:
         terms = [x._replace(labels=own + x.labels) for x, own in zip(self.terms, labels, strict=True)]
-        request = Request(tuple(terms), result + self._part, self._out, self._dtype, bias)
+        request = Request(tuple(terms), result + self._part, self._out, self._dtype, bias, self._computed_in)
         return self.ask(contraction.lower, request)
+
+
+def computed_type(dtype: Any) -> DType:
+    """einsum's `dtype`, in NumPy's spelling."""
+    part = part_type(dtype)
+    return parse_result("dtype", dtype) if part is None else np.result_type(part, np.complex64)
+
+
+def require_safe_cast(name: str, held: DType, dtype: DType) -> None:
+    if not np.can_cast(held, dtype):
+        raise TypeError(
+            f"{name} holds {held}, which cannot be cast safely to dtype={dtype}: "
+            f"convert it first, or round only the result"
+        )
 
 
 def _complex_destination(out: Any, out_dtype: Any) -> tuple[Any, Any]:
@@ -66,10 +89,12 @@ def _complex_destination(out: Any, out_dtype: Any) -> tuple[Any, Any]:
     return as_parts("out", out, to_write=True), None
 
 
-def gather_einsum(out: Any, text: str, operands: tuple[Any, ...], out_dtype: Any, device: Any) -> Call:
+def gather_einsum(
+    out: Any, text: str, operands: tuple[Any, ...], dtype: Any, out_dtype: Any, device: Any
+) -> Call:
     if not operands:
         raise ValueError("einsum needs at least one operand")
-    call = _Contraction(out, {f"operands[{i}]": x for i, x in enumerate(operands)}, out_dtype, device)
+    call = _Contraction(out, {f"operands[{i}]": x for i, x in enumerate(operands)}, out_dtype, device, dtype)
     return call.contract(*subscripts.parse(text, [len(call.extents(term)) for term in call.terms]))
 
 
@@ -90,6 +115,8 @@ def gather_matmul(out: Any, a: Any, b: Any, bias: Any, *rest: Any) -> Call:
             raise TypeError(f"a complex product takes no {name}: only bias, out_dtype, out and device")
     call = _Contraction(out, {"a": a, "b": b}, out_dtype, device)
     left, right = map(call.extents, call.terms)
+    if (rank := max(len(left), len(right))) > MAX_DIMENSIONS:
+        raise ValueError(f"a factor has {rank} dimensions: at most {MAX_DIMENSIONS}")
     geometry = product.measure(left, right)
     m, n = "m" * geometry.has_m, "n" * geometry.has_n
     labels, result = subscripts.parse(f"...{m}k,...k{n}->...{m}{n}", (len(left), len(right)))

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import string
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from numgemm.core.strides import Shape, as_index
-from numgemm.lowering.contraction.tensors import without
+from numgemm.core.strides import NUMPY_DIMENSIONS, Shape, as_index
+from numgemm.lowering.contraction.tensors import LETTERS, without
 
-LETTERS = string.ascii_uppercase + string.ascii_lowercase  # as NumPy numbers them
+# Ellipses and tensordot may have more axes than there are letters. Unicode leaves these for private use.
+_LABELS = LETTERS + "".join([chr(0xE000 + index) for index in range(2 * NUMPY_DIMENSIONS)])
 
 Axes = int | tuple[tuple[int, ...], tuple[int, ...]]
 
@@ -17,9 +17,9 @@ Axes = int | tuple[tuple[int, ...], tuple[int, ...]]
 def parse(subscripts: str, ranks: Sequence[int]) -> tuple[list[str], str]:
     """A letter for each axis of each operand, and of the result. Ellipses get letters that are spare."""
     inputs, arrow, output = subscripts.replace(" ", "").partition("->")
-    terms, spare = inputs.split(","), without(LETTERS, subscripts)
+    terms, spare = inputs.split(","), without(_LABELS, subscripts)
     for term in (*terms, output):
-        if wrong := without(term.replace("...", "", 1), LETTERS):
+        if wrong := without(term.replace("...", "", 1), _LABELS):
             raise ValueError(f"subscripts {subscripts!r} have a stray {wrong[0]!r}: use letters and '...'")
     if len(terms) != len(ranks):
         raise ValueError(f"subscripts {subscripts!r} are for {len(terms)} operands, not {len(ranks)}")
@@ -27,8 +27,6 @@ def parse(subscripts: str, ranks: Sequence[int]) -> tuple[list[str], str]:
     for place, (term, count) in enumerate(zip(terms, unnamed, strict=True)):
         if count < 0 or (count and "..." not in term):
             raise ValueError(f"operands[{place}] has {ranks[place]} dimensions, but the subscripts {term!r}")
-    if max(unnamed) > len(spare):
-        raise ValueError(f"subscripts {subscripts!r} stand for more than {len(LETTERS)} axes")
     batch = spare[: max(unnamed)]
     if not arrow:
         output = "..." + "".join([letter for letter in LETTERS if inputs.count(letter) == 1])
@@ -84,8 +82,8 @@ def of_tensordot(axes: Axes, left: Shape, right: Shape) -> tuple[list[str], str]
     of_b = distinct_axes("b", axes[1], len(right))
     if [left[i] for i in of_a] != [right[i] for i in of_b]:
         raise ValueError(f"a of shape {left} and b of shape {right} disagree on the summed axes, {axes}")
-    paired, x = dict(zip(of_b, of_a, strict=True)), LETTERS[: len(left)]
-    y = "".join([LETTERS[paired.get(axis, len(left) + axis)] for axis in range(len(right))])
+    paired, x = dict(zip(of_b, of_a, strict=True)), _LABELS[: len(left)]
+    y = "".join([_LABELS[paired.get(axis, len(left) + axis)] for axis in range(len(right))])
     return [x, y], without(x, y) + without(y, x)
 
 

@@ -12,6 +12,7 @@ from tests.operands import random
 da = pytest.importorskip("dask.array")
 
 from tests.api.test_dask import computed, never_computed  # noqa: E402
+from tests.ops.test_einsum import COMPUTED_IN, in_a_type, with_many_axes  # noqa: E402
 
 
 def whole_numbers(shape, dtype):
@@ -111,3 +112,17 @@ def test_a_memory_map_beside_a_dask_array_is_not_copied(tmp_path):
     lazy = ng.matmul(da.from_array(X, 1), mapped)
     mapped[:] = X
     np.testing.assert_array_equal(computed(lazy), X @ X)
+
+
+@pytest.mark.parametrize(("left", "right", "dtype"), COMPUTED_IN)
+def test_dtype(left, right, dtype):
+    for text, *arrays in in_a_type(left, right, dtype)[:3]:
+        found = computed(ng.einsum(text, *[da.from_array(x, 4) for x in arrays], dtype=dtype))
+        np.testing.assert_array_equal(found, np.einsum(text, *arrays, dtype=dtype), strict=True)
+
+
+@pytest.mark.slow
+def test_many_axes():
+    for name, arguments in with_many_axes(30):
+        lazy = [da.from_array(x, (1, *x.shape[1:])) if isinstance(x, np.ndarray) else x for x in arguments]
+        np.testing.assert_array_equal(computed(getattr(ng, name)(*lazy)), getattr(np, name)(*arguments))

@@ -1,12 +1,13 @@
 """einsum, tensordot and complex products against NumPy's. Small whole numbers make every sum exact."""
 
 import random as stdlib_random
+import string
 
 import numpy as np
 import pytest
 
 import numgemm as ng
-from tests.harness import refused, untouched
+from tests.harness import refused, tiers, untouched
 from tests.operands import LAYOUTS, place, poisoned, random
 from tests.oracle import dtypes
 
@@ -27,7 +28,7 @@ def wide(x):
     return x.astype(complex if x.dtype.kind == "c" else float) if isinstance(x, np.ndarray) else x
 
 
-def check(backend, function, expected, dtype, *args, layout="C", **kwargs):
+def check(backend, function, expected, dtype, /, *args, layout="C", **kwargs):
     """A new result, and then one into a poisoned `out`."""
     note = str([(x.dtype, x.shape, x.strides) if isinstance(x, np.ndarray) else x for x in args])
     with untouched(args):
@@ -107,6 +108,123 @@ def test_sizes_at_which_copies_pay(backend, dtype):
 def test_many_axes(backend):
     for subscripts in ("abcdefghijkz,kjihgfedcbaz->bdfhjacegik", "abcdefghijkl,lkjihgfedcba->"):
         check_einsum(backend, "float32", subscripts, *shaped(subscripts, **dict.fromkeys(subscripts, 2)))
+
+
+def ranked(rank, twos, dtype="float32", layout="F"):
+    """So many of its first axes have 2 elements, and the rest have 1."""
+    return whole((2,) * twos, dtype, layout).reshape((2,) * twos + (1,) * (rank - twos))
+
+
+MOST_AXES = 32 if np.__version__ < "2" else 64
+
+
+def with_many_axes(most=MOST_AXES):
+    """The name of a function, and its arguments."""
+    letters, x = string.ascii_letters[:15], ranked(15, 15)
+    shuffled = "".join(stdlib_random.Random(0).sample(letters, 15))
+    half, wide_x = most // 2, ranked(most, 5)
+    return [
+        ("einsum", (f"{letters}->{shuffled}", x)),
+        ("einsum", (f"{letters}->{letters[::2]}", x)),
+        ("einsum", (f"{letters},{shuffled}->{letters[:0:-1]}", x, x)),
+        ("einsum", (f"{letters},XYcl->{letters.replace('c', 'X').replace('l', 'Y')}", x, ranked(4, 4))),
+        (
+            "einsum",
+            (f"{letters},Xc->{shuffled.replace('c', 'X')}", ranked(15, 15, "complex64"), ranked(2, 2)),
+        ),
+        ("einsum", ("...,...", wide_x, wide_x.T)),
+        ("einsum", ("ij...,jk...,kl...->il...", *[ranked(most - 2, 5)] * 2, ranked(most - 3, 3))),
+        ("tensordot", (x, ranked(14, 14), (list(range(0, 14, 2)), [13, 1, 4, 0, 7, 9, 2]))),
+        ("tensordot", (ranked(half + 1, 4), ranked(half + 1, 3), (1, 2))),
+        ("tensordot", (wide_x, wide_x, [list(range(2, most))] * 2)),
+    ]
+
+
+@pytest.mark.one_isa
+def test_as_many_axes_as_numpy_takes(backend):
+    for name, arguments in with_many_axes():
+        expected = getattr(np, name)(*arguments)
+        check(backend, getattr(ng, name), expected, expected.dtype.name, *arguments)
+
+
+@pytest.mark.slow
+@pytest.mark.one_isa
+@pytest.mark.parametrize("library", [np, ng], ids=["numpy", "numgemm"])
+def test_as_many_axes_in_a_fused_function(backend, library):
+    for name, arguments in with_many_axes():
+        fused = ng.fuse(lambda *given, name=name: getattr(library, name)(*given) * 2)
+        np.testing.assert_array_equal(backend.call(fused, *arguments), getattr(np, name)(*arguments) * 2)
+
+
+def test_too_many_axes():
+    with refused(ValueError, "dimensions|dimension"):
+        ng.tensordot(x := ranked(MOST_AXES // 2 + 1, 1), x, 0)
+
+
+# The types of two operands, and einsum's `dtype`.
+COMPUTED_IN = tiers(
+    one_isa=[("int8", "uint8", "int16"), ("float32", "float32", "float64")],
+    slow=[("int8", "int8", "int8"), ("int16", "uint8", "int16"), ("float32", "int8", "complex64")],
+    exhaustive=[
+        ("uint8", "uint8", "uint32"),
+        ("uint16", "uint8", "uint16"),
+        ("uint16", "uint16", "uint32"),
+        ("uint32", "bool", "uint64"),
+        ("int32", "int16", "int32"),
+        ("int32", "uint32", "int64"),
+        ("int8", "int8", "int64"),
+        ("bool", "bool", "bool"),
+        ("bool", "bool", "int8"),
+        ("bool", "bool", "float32"),
+        ("int8", "uint8", "float16"),
+        ("int16", "float16", "float32"),
+        ("int64", "int32", "float64"),
+        ("complex64", "float32", "complex128"),
+    ],
+)
+
+
+def in_a_type(left, right, dtype):
+    """Subscripts and operands. Integers overflow `dtype`, and a float64's sums need more than float32."""
+
+    def drawn(shape, name):
+        if np.dtype(dtype).kind in "iub":
+            return random(shape, name)
+        x = whole(shape, "int8" if name == "bool" else name).astype(name)
+        return x * x.dtype.type(4097) if dtype in ("float64", "complex128") else x
+
+    a, b = drawn((7, 9), left), drawn((9, 5), right)
+    return [
+        ("ij,jk", a, b),
+        ("ij->i", a),
+        ("ij->j", a),
+        ("ij,jk,jk->ki", a, b, b),
+        ("ij,ij->ij", a, a),
+        ("ji", a),
+    ]
+
+
+@pytest.mark.parametrize(("left", "right", "dtype"), COMPUTED_IN)
+def test_dtype(backend, left, right, dtype):
+    for arguments in in_a_type(left, right, dtype):
+        expected = np.einsum(arguments[0], *[x.astype(dtype) for x in arguments[1:]])
+        check(backend, ng.einsum, wide(expected), dtype, *arguments, dtype=dtype)
+
+
+@pytest.mark.parametrize(("left", "right", "dtype"), COMPUTED_IN)
+def test_dtype_in_a_fused_function(backend, left, right, dtype):
+    for library in (np, ng):
+        arguments = in_a_type(left, right, dtype)[0]
+        fused = ng.fuse(lambda *given, library=library: library.einsum(*given, dtype=dtype))
+        found = backend.call(fused, *arguments)
+        np.testing.assert_array_equal(found, np.einsum(*arguments, dtype=dtype), strict=True)
+
+
+def test_dtype_wraps_before_out_dtype_saturates():
+    x = np.int8([100, 100, 100])
+    assert ng.einsum("i->", x, dtype="int8", out_dtype="float32") == 44
+    assert ng.einsum("i->", x, dtype="int16", out_dtype="int8") == 127
+    assert [ng.einsum("i->", x, dtype=each) for each in (np.int8, np.int16, np.int8)] == [44, 300, 44]
 
 
 def test_empty_axes(backend):
@@ -255,6 +373,10 @@ X, Z = np.ones((2, 3), np.float32), np.ones((3, 3), np.complex64)
         (ValueError, ["'...'"], lambda: ng.einsum("...j->j", X)),
         (ValueError, ["'i'", 1, 3], lambda: ng.einsum("ii", X[:1])),
         (ValueError, ["operands[0]", "operands[1]", (2, 3)], lambda: ng.einsum("ij,jk", X, X)),
+        (TypeError, ["operands[0]", "float32", "int64"], lambda: ng.einsum("ij,ij", X, X, dtype="int64")),
+        (TypeError, ["operands[1]", "complex64"], lambda: ng.einsum("ij,jk", X, Z, dtype="float64")),
+        (TypeError, ["float32", "float16"], lambda: ng.fuse(lambda x: np.einsum("ij->", x, dtype="f2"))(X)),
+        (TypeError, ["dtype"], lambda: ng.einsum("ij", X, dtype="text")),
         (ValueError, [52], lambda: ng.einsum(X, [0, 52])),
         (ValueError, ["out", (2, 3), (3, 2)], lambda: ng.einsum("ji", X, out=X.copy())),
         (TypeError, ["operands[0]", "int4"], lambda: ng.einsum("ij", random((2, 2), "int4"))),

@@ -203,6 +203,8 @@ def _einsum(
 ) -> Any:
     if not isinstance(text, str):
         raise Unsupported("it gives einsum complex numbers and lists of axes")
+    for place, x in enumerate(operands if dtype is not None else ()):
+        contraction.require_safe_cast(f"operands[{place}]", as_any(x).dtype, np.dtype(dtype))
     if len(operands) == 1 and out is None and dtype is None:  # The result may be a view.
         return _rearranged(functools.partial(form, text, **named), operands[0])
     return _multiplied_out(functools.partial(form, text, **named), operands, dtype, out)
@@ -216,8 +218,8 @@ def _kron(form: Form, a: Any, b: Any) -> Any:
 def numgemms_own(gather: Any, out: Any, *given: Any) -> Any:
     """Its products, which alone take complex numbers. The arguments are those of `gather`."""
     if gather is contraction.gather_einsum:
-        text, operands, out_dtype, _ = given
-        result = np.einsum(text, *operands)
+        text, operands, dtype, out_dtype, _ = given
+        result = np.einsum(text, *operands, dtype=None if dtype is None else contraction.computed_type(dtype))
     elif gather is contraction.gather_tensordot:
         a, b, (axes, *_), out_dtype, _ = given
         result = np.tensordot(a, b, axes)

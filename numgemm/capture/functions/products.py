@@ -19,6 +19,7 @@ from numgemm.capture.recorder import Value, current, working
 from numgemm.capture.symbols import Array, holding
 from numgemm.core.dtypes import BEYOND_NUMPY, BOOL, FLOAT32, FLOATS, INT64, DType, integer
 from numgemm.core.formula import SUM
+from numgemm.core.strides import MAX_DIMENSIONS
 from numgemm.graph import views
 from numgemm.graph.nodes import Node
 from numgemm.graph.terms import Scalar, apply, on_sizes, settle
@@ -137,7 +138,7 @@ def _contracted(
         return _finished(arranged(total, [*range(len(result))])._node, dtype or own, out)
     factors = tuple([holding(node := _factor(x, accumulator), node.dtype) for x in arrays])
     text = f"{','.join(labels)}->{result}"
-    found = primitives.call(contraction.gather_einsum, (None, text, factors, accumulator, None))
+    found = primitives.call(contraction.gather_einsum, (None, text, factors, None, accumulator, None))
     return _finished(found._node, dtype or own, out)
 
 
@@ -151,7 +152,8 @@ def _as_matrix_product(
     if depths[0] != depths[1] and not settle(apply(operator.eq, *depths)):  # One is broadcast.
         return None
     m, n = (without(result, other)[-1:] or "?" for other in labels[::-1])
-    order = without(result, m + n)
+    if len(order := without(result, m + n)) + 2 > MAX_DIMENSIONS:
+        return None
     a, b = (
         _by_labels(arrays[0], labels[0], order + m + summed),
         _by_labels(arrays[1], labels[1], order + summed + n),
@@ -167,7 +169,10 @@ def einsum(
     text, given = (
         (operands[0], operands[1:]) if isinstance(operands[0], str) else subscripts.from_lists(operands)
     )
-    arrays = [as_array(x) if dtype is None else as_array(x).astype(dtype) for x in given]
+    arrays = [*map(as_array, given)]
+    for place, x in enumerate(arrays if dtype is not None else ()):
+        contraction.require_safe_cast(f"operands[{place}]", x._dtype, np.dtype(dtype))
+        arrays[place] = x.astype(dtype)
     labels, result = subscripts.parse(text, [len(x._shape) for x in arrays])
     if len(arrays) == 1 and not without(labels[0], result) and out is None:
         return _by_labels(arrays[0], labels[0], result)

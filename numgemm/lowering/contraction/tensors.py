@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import string
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -10,6 +11,8 @@ from numgemm.core.dtypes import DType
 from numgemm.lowering import elementwise
 from numgemm.lowering.operands import Operand, Recipe
 from numgemm.lowering.program import Program
+
+LETTERS = string.ascii_uppercase + string.ascii_lowercase  # as NumPy numbers them
 
 
 class Tensor(NamedTuple):

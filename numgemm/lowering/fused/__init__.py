@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from numgemm.core.dtypes import DType
+from numgemm.core.strides import NUMPY_DIMENSIONS
 from numgemm.graph.fusion import schedule_for
 from numgemm.graph.kernels import Kernel, Thresholds
 from numgemm.graph.results import Wishes
@@ -52,7 +53,9 @@ def lower_kernels(program: Program, request: Request) -> list[Kernel | None]:
     memory = Memory(program, schedule, values, arguments, overlaps)
     program.inputs = program.inputs._replace(overlaps=())  # Each kernel sees to them itself.
     for result, node, out in zip(trace.results, schedule.results, outs, strict=True):
-        target = destination(program, out, memory.sizes(result.node.shape), node.dtype)
+        target = destination(
+            program, out, memory.sizes(result.node.shape), node.dtype, most_dimensions=NUMPY_DIMENSIONS
+        )
         memory.put(node, memory.as_dense(target, node) if out is None else target)
     for written in [arguments[number] for number in trace.written]:
         assert isinstance(written, Operand)
