@@ -94,7 +94,7 @@ def trace(function: Callable[..., Any], arguments: tuple[Any, ...], keywords: di
     keeps_scalars_in_memory = False
     while True:
         with recording(recorder := Recorder(name, keeps_scalars_in_memory)):
-            traced = _record(recorder, function, arguments, keywords)
+            traced = finished(recorder, *surroundings.run(function, arguments, keywords, Tracer()))
         if recorder.refusal is not None:
             raise recorder.refusal
         # An array with no axes is read as a number, unless a write may reach it.
@@ -103,10 +103,8 @@ def trace(function: Callable[..., Any], arguments: tuple[Any, ...], keywords: di
             return traced
 
 
-def _record(
-    recorder: Recorder, function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]
-) -> Traced:
-    returned, reader = surroundings.run(function, arguments, keywords, Tracer())
+def finished(recorder: Recorder, returned: Any, reader: Any) -> Traced:
+    """A caller that finds each call's leaves itself gives no reader."""
     build = results.taken_apart(returned, found := list[Any]())
     listed = [*map(results.result_of, found)]
     attention.rewrite(recorder)

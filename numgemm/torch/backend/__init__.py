@@ -1,0 +1,38 @@
+"""The `numgemm` back end of `torch.compile`, which PyTorch finds by its entry point.
+
+AOTAutograd makes a graph of ATen's operators with no writes, and itself sees to inputs that are written to
+and to results that alias them. `partition` cuts that graph into segments, and each runs as one program.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor, fx
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
+from torch._inductor import config as inductor_config
+from torch.utils._pytree import tree_leaves
+
+from numgemm.torch.backend.decompositions import decompositions
+from numgemm.torch.backend.segments import log, with_programs
+
+
+def compile_graph(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+    if any(map(_records_gradients, module.graph.nodes)):
+        log.info("a graph runs in PyTorch, since it needs gradients: call it under torch.no_grad()")
+        return module.forward
+    compiler = aot_autograd(
+        fw_compiler=lambda graph, _: make_boxed_func(graph),
+        inference_compiler=lambda graph, _: make_boxed_func(with_programs(graph)),
+        decompositions=decompositions(),
+    )
+    # Without this, a random operator whose result is unused is dropped, and later ones draw other numbers.
+    with inductor_config.patch(fallback_random=True):
+        return compiler(module, example_inputs)
+
+
+def _records_gradients(node: fx.Node) -> bool:
+    values = tree_leaves(node.meta.get("example_value")) if node.op != "placeholder" else ()
+    return any(isinstance(x, Tensor) and x.grad_fn is not None for x in values)

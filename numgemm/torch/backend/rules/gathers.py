@@ -1,0 +1,51 @@
+"""Look-ups by tensors of indices."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from numgemm.capture.dispatch import axis_of
+from numgemm.capture.recorder import Unsupported
+from numgemm.core.dtypes import INT64
+from numgemm.torch.backend.rules.shapes import cut
+from numgemm.torch.backend.rules.table import Wanted, rule
+from numgemm.torch.backend.values import Reshape, as_type
+
+
+def _checked(wanted: Wanted, indices: Any, size: Any, counts_back: bool = False) -> Any:
+    """NumPy counts a negative index from the end. Where PyTorch refuses one, it is put out of range."""
+    if indices._dtype.kind != "i":
+        raise Unsupported("it indexes with a mask")
+    indices = as_type(indices, INT64)
+    if wanted.conditions is not None:
+        wanted.conditions.append((indices >= (-size if counts_back else 0)) & (indices < size))
+        return indices
+    return indices if counts_back else np.where(indices < 0, size, indices)
+
+
+@rule("embedding")
+def embedding(wanted: Wanted, weight: Any, indices: Any, *_: Any) -> Any:
+    return index_select(wanted, weight, 0, indices)
+
+
+@rule("index_select.default")
+def index_select(wanted: Wanted, x: Any, dim: int, indices: Any) -> Any:
+    return Reshape(cut(x, dim, _checked(wanted, np.atleast_1d(indices), x.shape[dim])), wanted.shape)
+
+
+@rule("gather.default")
+def gather(wanted: Wanted, x: Any, dim: int, indices: Any, *, sparse_grad: bool) -> Any:
+    axis = axis_of(dim, x.ndim)
+    part = x[tuple([slice(None if i == axis else size) for i, size in enumerate(indices.shape)])]
+    return np.take_along_axis(part, _checked(wanted, indices, x.shape[axis]), axis)
+
+
+@rule("index.Tensor _unsafe_index.Tensor")
+def index(wanted: Wanted, x: Any, indices: Sequence[Any]) -> Any:
+    if any(each is not None and not each.ndim for each in indices):
+        raise Unsupported("an index has no axes")
+    pairs = zip(indices, x.shape, strict=False)
+    return x[tuple([slice(None) if i is None else _checked(wanted, i, size, True) for i, size in pairs])]

@@ -1,0 +1,246 @@
+"""Under the back end, all that a caller can see is as in eager PyTorch."""
+
+import copy
+import importlib.metadata
+import logging
+import tomllib
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from numgemm.torch import accelerate
+from numgemm.torch.backend import compile_graph
+from tests.pytorch.compiling import assert_alike, check, compiled, launches, watched
+
+pytestmark = pytest.mark.one_isa
+slow = pytest.mark.slow
+
+
+@pytest.fixture(autouse=True)
+def without_gradients():
+    with torch.no_grad():
+        yield
+
+
+def network(device):
+    return nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 8), nn.ReLU()).to(device).eval()
+
+
+def test_the_entry_point_names_it():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    target = project["entry-points"]["torch_dynamo_backends"]["numgemm"]
+    assert importlib.metadata.EntryPoint("numgemm", target, "").load() is compile_graph
+
+
+def test_new_sizes_need_no_new_trace(device):
+    calls = [(torch.randn(n, m, 8, device=device),) for n, m in ((2, 3), (5, 4), (3, 7), (2, 2))]
+    with launches() as programs:
+        check(network(device), *calls, dynamic=True)
+    assert [len(x) for x in programs] == [2]
+
+
+def test_an_operator_that_it_lacks_runs_between_programs(device):
+    first = network(device)
+    with launches() as programs:
+        check(lambda x: first(first(x).sort().values), (torch.randn(3, 8, device=device),), left=["sort"])
+    assert [len(x) for x in programs] == [2, 2]
+
+
+@slow
+def test_a_use_that_a_rule_refuses_runs_in_pytorch(device):
+    def pooled(x):
+        peaks, places = F.max_pool2d(x.relu(), 2, return_indices=True)
+        return peaks.relu(), places
+
+    check(pooled, (torch.randn(1, 2, 4, 4, device=device),), left=["max_pool2d_with_indices"])
+
+
+@slow
+def test_types_and_shapes_that_it_lacks_run_in_pytorch(device):
+    def unusual(x):
+        return (
+            torch.view_as_real(torch.fft.rfft(x.relu()) * 2).relu(),
+            x.relu().nonzero() + 1,
+            x * x.sum().item(),
+        )
+
+    x = torch.randn(3, 8, device=device)
+    assert_alike(compiled(unusual)(x), unusual(x))
+
+
+def test_a_graph_that_needs_gradients_runs_in_pytorch(device):
+    model, x = network(device), torch.randn(3, 8, device=device)
+    fast = compiled(twin := copy.deepcopy(model))
+    with torch.enable_grad():
+        for each in (model, fast):
+            each(x).square().sum().backward()
+    assert all(
+        torch.equal(a.grad, b.grad) for a, b in zip(model.parameters(), twin.parameters(), strict=True)
+    )
+    fast(x)
+    assert watched(fast, x)[1] == set()
+
+
+def test_parameters_are_read_at_each_call(device):
+    model, x = network(device), torch.randn(3, 8, device=device)
+    fast = check(model, (x,))
+    changes = [
+        lambda: model[0].weight.mul_(2),
+        lambda: model[0].bias.data.add_(1),
+        lambda: setattr(model[2].weight, "data", torch.randn(8, 16, device=device)),
+        lambda: setattr(model[2], "weight", nn.Parameter(torch.randn(8, 16, device=device))),
+    ]
+    for change in changes:
+        change()
+        assert_alike(fast(x), model(x))
+
+
+def test_a_parameter_whose_memory_was_freed_is_not_read(device):
+    model, x = network(device), torch.randn(3, 8, device=device)
+    fast = check(model, (x,))
+    model[0].weight.untyped_storage().resize_(0)
+    with pytest.raises((RuntimeError, ValueError)):
+        fast(x)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        pytest.param({"weights": "int8", "activations": "uint8"}, marks=slow),
+        pytest.param({"weights": "uint4", "group_size": 8}, marks=slow),
+    ],
+    ids=str,
+)
+def test_swapped_layers_join_the_program_and_follow_loads(device, options):
+    model, x = accelerate(network(device), **options), torch.randn(3, 8, device=device)
+    with launches() as programs:
+        fast = check(model, (x,))
+    assert [len(x) for x in programs] == [2] or "activations" in options
+    model.load_state_dict(accelerate(network(device), **options).state_dict())
+    assert_alike(fast(x), model(x))
+
+
+def test_results_alias_as_in_eager(device):
+    def views(x):
+        y = x.relu()
+        return x[1:], y, y.T, y[:, ::2], y.clone(), y[:1].expand(3, -1)
+
+    x = torch.randn(3, 8, device=device)
+    of_x, y, turned, part, clone, repeated = check(views, (x,))(x)
+    assert of_x.data_ptr() == x[1:].data_ptr()
+    assert y.data_ptr() == turned.data_ptr() == part.data_ptr() == repeated.data_ptr() != clone.data_ptr()
+
+
+@slow
+def test_pytorchs_operators_see_eager_strides(device):
+    x = torch.randn(8, 3, device=device).T
+    check(lambda x: (x.relu(), x.relu().as_strided((4,), (5,), 1).relu()), (x,), (x[:, ::2].repeat(1, 2),))
+
+
+def test_writes_reach_inputs_and_views_of_them(device):
+    def write(x, row):
+        row.relu_()
+        return x.relu()
+
+    ours = (theirs := torch.randn(3, 8, device=device)).clone()
+    version = ours._version
+    assert_alike(compiled(write)(ours, ours[1]), write(theirs, theirs[1]))
+    assert torch.equal(ours, theirs) and ours._version > version
+
+
+@slow
+def test_buffers_are_updated(device):
+    theirs = nn.BatchNorm1d(8).to(device).train()
+    fast = compiled(ours := copy.deepcopy(theirs))
+    for x in torch.randn(2, 5, 8, device=device):
+        assert_alike((fast(x), ours.state_dict()), (theirs(x), theirs.state_dict()))
+
+
+@slow
+def test_random_operators_draw_the_same_numbers(device):
+    def noisy(x):
+        first = torch.rand_like(x.relu())
+        torch.rand(3, device=x.device)
+        return first, F.dropout(x.relu(), 0.5), torch.randn(4, device=x.device).relu()
+
+    fast, x, drawn = compiled(noisy), torch.randn(3, 8, device=device), []
+    for function in (fast, fast, noisy):
+        torch.manual_seed(1)
+        drawn.append((function(x), function(x), torch.rand(1, device=device)))
+    assert_alike(drawn[:2], drawn[2:] * 2)
+
+
+@pytest.mark.parametrize(
+    ("look_up", "bad"),
+    [
+        (lambda x, i: F.embedding(i, x), (3, -1)),
+        pytest.param(lambda x, i: x.gather(0, i[None]), (3, -1), marks=slow),
+        pytest.param(lambda x, i: x[i], (3, -4), marks=slow),
+        pytest.param(lambda x, i: x[i, i], (3, -4), marks=slow),
+    ],
+)
+def test_bad_indices_raise_pytorchs_errors(device, look_up, bad):
+    if device.type == "cuda":
+        pytest.skip("an assertion on the device ends the process: tests/gpu/cuda has that test")
+    x = torch.randn(3, 8)
+    fast = check(look_up, (x, torch.tensor([0, 2])))
+    for indices in (torch.tensor([0, each]) for each in bad):
+        with pytest.raises((IndexError, RuntimeError)) as expected:
+            look_up(x, indices)
+        with pytest.raises(expected.type) as found:
+            fast(x, indices)
+        assert str(found.value) == str(expected.value)
+
+
+@slow
+def test_an_integer_divided_by_zero_raises():
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        compiled(lambda x, y: x // y)(torch.tensor([1, 2]), torch.tensor([1, 0]))
+
+
+@slow
+def test_empty_tensors_and_those_with_no_axes(device):
+    model = network(device)
+    check(model, (torch.randn(0, 8, device=device),), (torch.randn(8, device=device),))
+    x, scalar = torch.randn(3, 8, device=device), torch.tensor(2.0, device=device)
+    check(lambda x, s: (x * s, x.sum() + s), (x, scalar), (x, scalar + 1))
+
+
+@slow
+def test_autocast_and_inference_mode(device):
+    model, x = network(device), torch.randn(3, 8, device=device)
+    with torch.inference_mode(), torch.autocast(device.type, torch.bfloat16):
+        check(model, (x,))
+
+
+def test_a_tensor_that_numgemm_refuses_runs_in_pytorch(device, caplog):
+    fast, x = compiled(F.relu), torch.randn(3, 8, device=device)
+    with torch.autograd.forward_ad.dual_level(), caplog.at_level(logging.WARNING):
+        assert_alike(fast(torch.autograd.forward_ad.make_dual(x, x)), x.relu())
+    assert "ran in PyTorch" in caplog.text
+
+
+def test_a_residual_block_is_its_convolutions_whatever_the_strides(device):
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.convolutions = nn.ModuleList(nn.Conv2d(8, 8, 3, padding=1, bias=False) for _ in range(3))
+            self.norms = nn.ModuleList(nn.BatchNorm2d(8) for _ in range(3))
+
+        def forward(self, x):
+            first, second, third = (
+                nn.Sequential(*x) for x in zip(self.convolutions, self.norms, strict=True)
+            )
+            x = first(x).relu()
+            return (third(second(x).relu()) + x).relu()
+
+    block, x = Block().to(device).eval(), torch.randn(1, 8, 40, 40, device=device)
+    for image in (x, x.contiguous(memory_format=torch.channels_last)):
+        with launches() as programs:
+            check(block, (image,))
+        # Only the input's copy and the three convolutions store an image.
+        assert [stored for stored in programs[0] if stored >= x.nbytes] == [x.nbytes] * 4
