@@ -1,4 +1,4 @@
-"""Chats with SmolLM2-135M-Instruct, or another Llama model. Each step is one fused function."""
+"""Chats with SmolLM2-135M-Instruct, or another Llama or Qwen3-MoE model. Each step is one fused function."""
 
 import argparse
 import itertools
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from parts.architectures import UnknownModel
 from parts.arrays import mover, on_host
-from parts.checkpoints import Checkpoint, at_random, fetch, from_file, from_hub, side_by_side
+from parts.checkpoints import Checkpoint, at_random, fetch, from_file, from_hub, joined
 
 import numgemm as ng
 
@@ -30,48 +30,59 @@ class Precision(NamedTuple):
 QUANTISED = {"cpu": Precision("float32", "int8", "float16"), "gpu": Precision("float16", None, "float16")}
 
 
+Columns = tuple[ng.PackedMatrix, ...]  # of one matrix, or of one stack, where its parts differ in format
+
+
 class Layer(NamedTuple):
     attention_norm: Any
-    query_key_value: ng.PackedMatrix
-    attention_out: ng.PackedMatrix
+    query_key_value: Columns
+    attention_out: Columns
     feed_norm: Any
-    gate_up: ng.PackedMatrix
-    down: ng.PackedMatrix
+    gate_up: Columns
+    down: Columns
+    # Qwen3-MoE has these too.
+    query_norm: Any = None
+    key_norm: Any = None
+    router: Any = None
+
+
+def packed(matrices: list[Any], device: str) -> Columns:
+    return tuple(ng.pack(b, device=device) for b in joined(matrices))
 
 
 def read_layer(checkpoint: Checkpoint, index: int, device: str) -> Layer:
     def weight(*names: str) -> Any:
         found = [checkpoint.weights[f"blk.{index}.{name}"] for name in names]
-        if len(found[0].shape) == 1:
-            return mover(device)(found[0])
-        return ng.pack(side_by_side(found) if found[1:] else found[0], device=device)
+        return mover(device)(found[0]) if len(found[0].shape) == 1 else packed(found, device)
 
     attention = weight("attn_norm"), weight("attn_q", "attn_k", "attn_v"), weight("attn_output")
-    return Layer(*attention, weight("ffn_norm"), weight("ffn_gate", "ffn_up"), weight("ffn_down"))
+    if not checkpoint.architecture.experts:
+        return Layer(*attention, weight("ffn_norm"), weight("ffn_gate", "ffn_up"), weight("ffn_down"))
+    feed = weight("ffn_norm"), weight("ffn_gate_exps", "ffn_up_exps"), weight("ffn_down_exps")
+    norms = (weight(name).reshape(2, -1) for name in ("attn_q_norm", "attn_k_norm"))
+    return Layer(*attention, *feed, *norms, *weight("ffn_gate_inp"))
 
 
 class Model:
     """It never changes. Each conversation has a cache of its own, so several may take turns on it."""
 
     def __init__(self, checkpoint: Checkpoint, context: int, device: str = "cpu") -> None:
-        weights, (depth, _, groups, self.epsilon, speeds, window) = (
-            checkpoint.weights,
-            checkpoint.architecture,
-        )
+        depth, _, groups, self.epsilon, speeds, window, self.experts = checkpoint.architecture
+        weights = checkpoint.weights
         if window is not None and window < context:  # a window that covers the context hides nothing
             raise UnknownModel(f"a context of {context} tokens and sliding_window", window)
         self.move = move = mover(device)
         self.layers = [read_layer(checkpoint, index, device) for index in range(depth)]
-        self.embeddings = ng.pack(weights["token_embd"], device=device)
+        (self.embeddings,) = packed([weights["token_embd"]], device)
         self.norm = move(weights["output_norm"])
-        self.output = ng.pack(weights["output"], device=device) if "output" in weights else self.embeddings
+        self.output = packed([weights["output"]], device) if "output" in weights else (self.embeddings,)
 
         angles = np.outer(np.arange(context), speeds)[:, None]
         self.cos, self.sin = (move(np.float32(x)) for x in (np.cos(angles), np.sin(angles) * [[-1], [1]]))
         self.is_key = move(np.array([True, False]).reshape(2, 1, 1, 1, 1))
         self.cache_shape = depth, 2, groups, context, 2, len(speeds)
 
-        is_quantised = isinstance(weights["blk.0.attn_k"], ng.Quantized)
+        is_quantised = self.layers[0].down[0].dtype.itemsize == 1
         self.precision = QUANTISED["cpu" if device == "cpu" else "gpu"] if is_quantised else Precision()
         self.steps_ahead = 1 if device == "cpu" else 8  # A GPU works on while the host starts the next step.
 
@@ -79,9 +90,15 @@ class Model:
         """What it keeps of a conversation: by layer, key or value, group, token, half and feature."""
         return self.move(np.zeros(self.cache_shape, self.precision.cache))
 
-    def linear(self, x: Any, b: ng.PackedMatrix) -> Any:
-        narrow = self.precision.a_quantize if "int" in b.dtype.name else None
-        return ng.matmul(x, b, a_quantize=narrow, out_dtype="float32")
+    def linear(self, x: Any, columns: Columns, *chosen: Any) -> Any:
+        """Beside stacks, it takes the index of each row's expert."""
+
+        def product(b: ng.PackedMatrix) -> Any:
+            narrow = self.precision.a_quantize if b.dtype.itemsize == 1 else None
+            multiply = ng.indexed_matmul if chosen else ng.matmul
+            return multiply(x, b, *chosen, a_quantize=narrow, out_dtype="float32")
+
+        return np.concatenate([*map(product, columns)], axis=-1) if columns[1:] else product(columns[0])
 
     def normalise(self, x: Any, weight: Any) -> Any:
         return ng.rms_norm(x, weight, eps=self.epsilon, out_dtype=self.precision.activations)
@@ -90,15 +107,21 @@ class Model:
         """`x` has a row for each token from position `start`, and `cache` is this layer's."""
         tokens, end, (_, groups, _, _, half) = len(x), start + len(x), cache.shape
 
-        def rotated(heads: Any) -> Any:
+        def rotated(heads: Any, norm: Any) -> Any:
+            if norm is not None:
+                heads = heads / np.sqrt((heads * heads).mean((-2, -1), keepdims=True) + self.epsilon) * norm
             return heads * self.cos[start:end] + heads[..., ::-1, :] * self.sin[start:end]
 
         projected = self.linear(self.normalise(x, layer.attention_norm), layer.query_key_value)
         heads = projected.reshape(tokens, -1, 2, half).swapaxes(0, 1)
         queries, news = heads[: -2 * groups], heads[-2 * groups :].reshape(2, groups, tokens, 2, half)
-        cache[:, :, start:end] = np.where(self.is_key, rotated(news), news)
+        cache[:, :, start:end] = np.where(self.is_key, rotated(news, layer.key_norm), news)
         keys, values = cache[:, :, :end].reshape(2, groups, end, -1)
-        queries = rotated(queries).astype(self.precision.activations).reshape(-1, tokens, 2 * half)
+        queries = (
+            rotated(queries, layer.query_norm)
+            .astype(self.precision.activations)
+            .reshape(-1, tokens, 2 * half)
+        )
 
         # Storing through a view joins the heads.
         attended = np.empty((tokens, len(queries), 2 * half), queries.dtype)
@@ -106,9 +129,16 @@ class Model:
         return self.linear(attended.reshape(tokens, -1), layer.attention_out)
 
     def feed(self, layer: Layer, x: Any) -> Any:
-        gate, up = np.split(self.linear(self.normalise(x, layer.feed_norm), layer.gate_up), 2, axis=1)
-        hidden = gate / (1 + np.exp(-gate)) * up
-        return self.linear(hidden.astype(self.precision.activations), layer.down)
+        def through(x: Any, *chosen: Any) -> Any:
+            gate, up = np.split(self.linear(x, layer.gate_up, *chosen), 2, axis=-1)
+            hidden = gate / (1 + np.exp(-gate)) * up
+            return self.linear(hidden.astype(self.precision.activations), layer.down, *chosen)
+
+        x = self.normalise(x, layer.feed_norm)
+        if layer.router is None:
+            return through(x)
+        scores, chosen = ng.top_k(x, layer.router, self.experts, out_dtype="float32")
+        return (through(x[:, None], chosen) * ng.softmax(scores)[..., None]).sum(axis=1)
 
     @ng.fuse
     def logits(self, tokens: Any, cache: Any, start: int, last: int = 1) -> Any:

@@ -19,6 +19,7 @@ LLAMA_3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 24, "norm_topk_prob": True}
 TOKENS = list(range(20))
 
 
@@ -29,6 +30,9 @@ def saved(folder, kind, **options):
     model = transformers.AutoModelForCausalLM.from_config(
         transformers.AutoConfig.for_model(kind, **SIZES, **options)
     )
+    for name, parameter in model.named_parameters():
+        if "norm" in name:  # which all start at 1
+            parameter.data.uniform_(0.5, 1.5)
     model.save_pretrained(folder)
     return model.eval()(torch.tensor([TOKENS])).logits[0].detach().numpy()
 
@@ -46,6 +50,7 @@ def logits(generate, checkpoint):
         ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 500.0}}),
         ("llama", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 500.0, **LLAMA_3}}),
         ("mistral", {"sliding_window": 20}),
+        ("qwen3_moe", EXPERTS),
     ],
 )
 def test_generate_has_the_logits_of_transformers(example, tmp_path, kind, options):
@@ -69,6 +74,7 @@ def test_generate_has_the_logits_of_transformers(example, tmp_path, kind, option
         ("llama", {"attention_bias": True}, "attention_bias"),
         ("llama", {"hidden_act": "gelu"}, "hidden_act"),
         ("llama", {"logit_cap": 30}, "logit_cap"),
+        ("qwen3_moe", EXPERTS | {"norm_topk_prob": False}, "norm_topk_prob"),
     ],
 )
 def test_generate_refuses_by_name(example, tmp_path, kind, options, mention):
@@ -78,7 +84,7 @@ def test_generate_refuses_by_name(example, tmp_path, kind, options, mention):
         logits(generate, generate.from_hub(str(tmp_path)))
 
 
-def written(path, weights, fields, architecture="llama"):
+def written(path, weights, fields, architecture="llama", halved=()):
     gguf = pytest.importorskip("gguf")
     writer = gguf.GGUFWriter(path, architecture)
     usual = {
@@ -91,9 +97,12 @@ def written(path, weights, fields, architecture="llama"):
     for key, value in (usual | fields).items():
         writer.add_key_value(f"{architecture}.{key}", value, gguf.GGUFValueType.get_type(value))
     for name, x in weights.items():
-        if name.endswith(("attn_q", "attn_k")):  # the features that rotate together become neighbours
+        if architecture == "llama" and name.endswith(
+            ("attn_q", "attn_k")
+        ):  # Rotated pairs become neighbours.
             x = x.reshape(32, -1, 2, 8).swapaxes(2, 3).reshape(x.shape)
-        writer.add_tensor(name if name.endswith("bias") else f"{name}.weight", x.T.copy())
+        rows = (x.mT if x.ndim > 1 else x).astype(np.float16 if name.endswith(halved) else x.dtype, "C")
+        writer.add_tensor(name if name.endswith("bias") else f"{name}.weight", rows)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -125,6 +134,15 @@ def test_generate_from_a_gguf_file(example, tmp_path):
     ]:
         with refused(ValueError, mention):
             logits(generate, generate.from_file(written(path, *described)))
+
+
+@pytest.mark.slow
+def test_generate_from_a_gguf_file_of_experts_in_several_types(example, tmp_path):
+    generate, fields = example("generate"), {"rope.freq_base": 1e4, "expert_count": 5, "expert_used_count": 2}
+    expected = saved(tmp_path, "qwen3_moe", **EXPERTS)
+    weights, halved = generate.from_hub(str(tmp_path)).weights, ("attn_v", "ffn_up_exps")
+    path = written(tmp_path / "model.gguf", weights, fields, "qwen3moe", halved)
+    np.testing.assert_allclose(logits(generate, generate.from_file(path)), expected, atol=2e-2)
 
 
 @pytest.mark.slow

@@ -1,6 +1,8 @@
-"""A Llama model's weights as the `b`s of `numgemm.matmul`: from Hugging Face, from a GGUF file, or random."""
+"""A model's weights as the `b`s of `numgemm.matmul`: from Hugging Face, from a GGUF file, or random."""
 
+import itertools
 import json
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,13 +21,13 @@ from parts.architectures import (
 
 class Checkpoint(NamedTuple):
     architecture: Architecture
-    weights: dict[str, Any]  # by their names in a GGUF file, less ".weight"
+    weights: dict[str, Any]  # by their names in a GGUF file, less ".weight". `joined` takes the matrices
     vocabulary: list[str] | None = None  # if the file has its own
 
 
 def converted(name: str, x: np.ndarray, dtype: str) -> Any:
     """An integer type is quantised in groups of 32. The embeddings, which suffer most, keep 8 bits."""
-    if x.ndim == 1 or dtype == "float32":
+    if x.ndim == 1 or dtype == "float32" or name.endswith("ffn_gate_inp"):  # which chooses the experts
         return x
     return ng.quantize(x, dtype if name.startswith("blk") else "int8", per="column", group_size=32)
 
@@ -59,12 +61,17 @@ def from_hub(model: str, dtype: str = "float32") -> Checkpoint:
 
     config = json.loads(Path(fetch(model, "config.json")).read_text())
     found = from_config(config)
-    names, weights = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, found.depth), {}
+    family = gguf.MODEL_ARCH.QWEN3MOE if found.experts else gguf.MODEL_ARCH.LLAMA
+    names, weights, stacks = gguf.get_tensor_name_map(family, found.depth), {}, {}
     for name, tensor in load_file(fetch(model, "model.safetensors")).items():
-        if not name.endswith("rotary_emb.inv_freq"):  # which transformers computes afresh too
+        if expert := re.fullmatch(r"(.*\.experts)\.(\d+)(\.\w+)\.weight", name):
+            stacks.setdefault(names[expert[1] + expert[3]], {})[int(expert[2])] = tensor.T
+        elif not name.endswith("rotary_emb.inv_freq"):  # which transformers computes afresh too
             name = names.get_name(name.removesuffix(".weight")) or name
             weights[name] = converted(name, tensor.astype(np.float32).T, dtype)
-    require_tensors(set(weights), found.depth)
+    for name, experts in stacks.items():
+        weights[name] = converted(name, np.float32([experts[i] for i in range(len(experts))]), dtype)
+    require_tensors(set(weights), found)
     if "output" not in weights and not config.get("tie_word_embeddings"):
         raise UnknownModel("a missing tensor", "lm_head")
     return Checkpoint(found, weights)
@@ -76,30 +83,35 @@ def from_file(path: Path) -> Checkpoint:
     reader = gguf.GGUFReader(path)
     found, weights = from_fields(reader.fields), {}
     tensors = {tensor.name.removesuffix(".weight"): tensor for tensor in reader.tensors}
-    require_tensors(set(tensors), found.depth)
-    for name, tensor in tensors.items():
-        is_matrix = len(tensor.shape) == 2
-        x = ng.from_gguf(tensor) if is_matrix else np.array(gguf.dequantize(tensor.data, tensor.tensor_type))
-        # llama.cpp rotates neighbouring features together, and Hugging Face the two halves of a head.
-        if heads := name.endswith("attn_q") * found.heads + name.endswith("attn_k") * found.groups:
-            x = side_by_side([x], np.arange(x.shape[1]).reshape(heads, -1, 2).swapaxes(1, 2).ravel())
-        weights[name] = x
+    require_tensors(set(tensors), found)
+    for name, x in tensors.items():
+        # For Llama, llama.cpp rotates neighbouring features together, and Hugging Face the halves of a head.
+        heads = name.endswith("attn_q") * found.heads + name.endswith("attn_k") * found.groups
+        if heads and not found.experts:
+            x = x._replace(data=x.data[np.arange(len(x.data)).reshape(heads, -1, 2).swapaxes(1, 2).ravel()])
+        weights[name] = x if len(x.shape) > 1 else np.array(gguf.dequantize(x.data, x.tensor_type))
     found = found._replace(speeds=found.speeds / weights.pop("rope_freqs", 1))
     vocabulary = reader.fields.get("tokenizer.ggml.tokens")
     return Checkpoint(found, weights, vocabulary and vocabulary.contents())
 
 
-def side_by_side(matrices: list[Any], columns: Any = slice(None)) -> Any:
-    """One matrix, with these of all their columns. Where their formats differ, it gets 8 bits."""
+def joined(matrices: list[Any]) -> list[Any]:
+    """The `b`s that have all their columns. Only neighbours in one format can share a `b`."""
+    runs = itertools.groupby(matrices, lambda x: getattr(x, "tensor_type", None))
+    return [side_by_side([*run]) for _, run in runs]
+
+
+def side_by_side(matrices: list[Any]) -> Any:
     first = matrices[0]
+    if hasattr(
+        first, "tensor_type"
+    ):  # A file's tensors are joined as they are stored, which keeps them compact.
+        data = np.concatenate([x.data for x in matrices], axis=-2) if matrices[1:] else first.data
+        shape = np.array([first.shape[0], data.shape[-2], *first.shape[2:]], np.int64)
+        return ng.from_gguf(first._replace(shape=shape, data=data))
+    if not matrices[1:] or first is None:
+        return first
     if not isinstance(first, ng.Quantized):
-        return np.hstack(matrices)[:, columns]
-    if len({(x.dtype, x.group_size, x.offset is None) for x in matrices}) > 1:
-        floats = side_by_side([x.dequantize() for x in matrices], columns)
-        return ng.quantize(floats, "int8", per="column", group_size=32)
-
-    def join(part: str) -> Any:
-        parts = [getattr(x, part) for x in matrices]
-        return None if parts[0] is None else side_by_side(parts, columns)
-
-    return ng.Quantized(join("values"), join("scale"), join("zero_point"), first.group_size, join("offset"))
+        return np.concatenate(matrices, axis=-1)
+    parts = (side_by_side([getattr(x, part) for x in matrices]) for part in ("values", "scale", "zero_point"))
+    return ng.Quantized(*parts, first.group_size)

@@ -16,7 +16,7 @@ import numpy as np
 import numgemm as ng
 from benchmarks.harness.case import Case, Contender
 from benchmarks.parts.examples import example
-from peers.gguf_files import SMOL, model_file
+from peers.gguf_files import EXPERTS, SMOL, model_file
 
 CONTEXT, PROMPT, CACHED, STEPS, WINDOWS = 512, 256, 64, 16, 4
 KINDS = ("Q8_0", "Q4_0")
@@ -36,7 +36,7 @@ def llama_cpp(size: str, kind: str, **options: bool) -> Any:
 
 
 def jobs(size: str, kind: str, is_decoding: bool, peers: frozenset[str]) -> Iterator[Contender]:
-    model, tokens = ours(size, kind), np.random.default_rng(0).integers(100, 30_000, PROMPT).tolist()
+    model, tokens = ours(size, kind), np.random.default_rng(0).integers(100, 18_000, PROMPT).tolist()
     indices, cache = np.array(tokens), model.new_cache()
     cached, end, step = (CACHED, CACHED + STEPS, 1) if is_decoding else (0, PROMPT, PROMPT)
 
@@ -97,6 +97,15 @@ CASES = [
     for size, group in (("135M", "generation"), ("360M", "other-generation"), ("1B", "other-generation"))
     for kind in KINDS
     for job, target in (("decoding", 1.15 if size == "135M" else 1.0), ("prefill", 1.3))
+] + [
+    Case(
+        "experts-generation",
+        f"{EXPERTS} Q4_K_M, {job}",
+        partial(jobs, EXPERTS, "Q4_K_M", job == "decoding"),
+        series=job,
+        target=target,
+    )
+    for job, target in (("decoding", 1.1), ("prefill", 1.5))
 ]
 
 if __name__ == "__main__":
