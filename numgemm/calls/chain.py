@@ -11,7 +11,7 @@ from numgemm.calls.call import Call
 from numgemm.calls.post_ops import Accumulate, Beta, Binary, Eltwise, Prelu
 from numgemm.core.cache import imported
 from numgemm.core.formula import Formula
-from numgemm.lowering.operands import Argument, fixed_number
+from numgemm.lowering.operands import Argument
 from numgemm.lowering.stages import Stage
 
 MAX_POST_OPS = 32
@@ -67,8 +67,9 @@ def _checked(op: Any) -> CheckedPostOp:
 
 @functools.cache
 def named_stage(name: str) -> Stage:
+    """Its numbers are compiled in, which leaves one instruction of a ReLU's five."""
     op = Eltwise(name)  # type: ignore[arg-type]
-    return Stage("eltwise", op._function, tuple(map(fixed_number, op._numbers)))
+    return Stage("named", (op._function, *op._numbers), ())
 
 
 def operand_of(op: CheckedPostOp) -> Any:

@@ -13,7 +13,7 @@ from numgemm.lowering.program import Program
 
 
 class Stage(NamedTuple):
-    """`detail` is a function's name, a user's formula, or whether `Accumulate`'s scale is 0 or 1."""
+    """`detail` is a function's name, maybe with its numbers; a formula; or whether a scale is 0 or 1."""
 
     kind: str
     detail: Any
@@ -34,7 +34,9 @@ def apply(recipe: Recipe, x: int, stages: Sequence[Stage]) -> int:
             x = _inline(recipe, x, detail, arguments)
             continue
         terms = [recipe.read(argument, dtype) for argument in arguments]
-        if kind == "eltwise":
+        if kind == "named":
+            detail, *terms = detail[0], *[recipe.constant(number, dtype) for number in detail[1:]]
+        if kind in ("eltwise", "named"):
             x = recipe.apply("mul", recipe.apply(detail, x, *terms[:-1]), terms[-1])
         elif kind == "binary":
             x = recipe.cast(combine(recipe, detail, x, terms[0]), dtype)

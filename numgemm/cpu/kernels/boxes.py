@@ -48,7 +48,7 @@ class BoxTask(Piece):
                             _move(frame, slot, frame.element(slot, i, j), inner.addresses[slot], box)
                     lines = select(own.joined == 0, height, select(own.joined == 1, depth, 1))
                     count = depth * height * width // lines
-                    call(own.kernel, inner.address, 0, lines, 0, count, 0, 0)
+                    call(own.kernel, inner.address, 0, lines, 0, count)
                     with when(_has(own.staged, OUT)):
                         _move(frame, OUT, frame.element(OUT, i, j), inner.addresses[OUT], box, back=True)
             frame.advance(BATCH, depth)

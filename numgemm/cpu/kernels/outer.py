@@ -188,11 +188,11 @@ class RegisterTile:
             self._add(sums, k + offset, decoders)
 
     def _add(self, sums: Sums, k: Value, decoders: Sequence[Decoder]) -> None:
-        x, dot, rows, vectors = self.x, self.dot, len(sums), len(self.columns)
+        dot, rows, vectors = self.dot, len(sums), len(self.columns)
         words = self._words(k, decoders)
         for word in range(self.step // dot.group):
-            a_place = x.a + (k + word * dot.group) * dot.a.itemsize
-            a = functools.cache(lambda i, at=a_place: load(at + x.a_pitch * i, dot.lane).splat(dot.lanes))
+            offset = (k + word * dot.group) * dot.a.itemsize
+            a = functools.cache(lambda i, at=offset: load(self._row_of_a(i) + at, dot.lane).splat(dot.lanes))
             b = functools.cache(functools.partial(words, word))
             pairs = list(itertools.product(range(rows), range(vectors)))
             # Hold the shorter side in registers, and let the longer one pass through.
@@ -218,6 +218,9 @@ class RegisterTile:
             return decoders[v](stored) if decoders else stored
 
         return vector
+
+    def _row_of_a(self, row: int) -> Value:
+        return self.x.a + self.x.a_pitch * row
 
     def _fetch_next_sums(self) -> None:
         strip, x = self.strip, self.x

@@ -1,4 +1,4 @@
-"""The kernel that evaluates a formula over rows of elements: epilogues, and all elementwise work.
+"""The kernel that evaluates a formula over rows of elements, for all elementwise work.
 
 Its hot loop knows only contiguous vectors. Whatever is broadcast, strided or ragged passes through
 a vector on the stack, so one copy of the formula serves every layout. Dense rows have further copies.
@@ -39,7 +39,12 @@ class ElementwiseRecord(Record):
     streams: int  # whether the arrays are too large to stay in the caches
 
 
-class _Cursor:
+def lanes_for(formula: Formula) -> int:
+    lanes = target().unit.bytes // max(BY_NAME[step.dtype].itemsize for step in formula)
+    return min(64, lanes * (1 if len(formula) > _LONG_FORMULA else 2))
+
+
+class Cursor:
     """Where the hot loop finds an operand's vectors."""
 
     def __init__(self, frame: Frame, slot: int, dtype: DType, lanes: int, row: Value, column: Value) -> None:
@@ -70,22 +75,10 @@ class _Cursor:
     def fetch_ahead(self, trip: Value) -> None:
         prefetch(self.vector(trip) + _AHEAD, level=1, size=self.lanes * self.dtype.itemsize)
 
-    def claim_below(self, trip: Value) -> None:
-        """Stores fetch their lines one by one, so ask for those of a later row."""
-        size = self.lanes * self.dtype.itemsize
-        prefetch(self.vector(trip) + 2 * self.pitch, level=1, size=size, to_write=True)
-
 
 @dataclass(frozen=True)
 class RowKernel(Piece):
-    """`sums` is the address of the formula's input, whose rows may be read past their end."""
-
     steps: Formula
-    rounds_natively: bool = False
-
-    @property
-    def extensions(self) -> tuple[str, ...]:
-        return ("avx512bf16",) if self.rounds_natively else ()
 
     @property
     def formula(self) -> Formula:
@@ -98,41 +91,33 @@ class RowKernel(Piece):
         rows: Value,
         column: Value,
         columns: Value,
-        sums: Value,
-        sums_pitch: Value,
     ) -> None:
         frame, types = Frame(at), [BY_NAME[step.dtype] for step in self.steps]
-        lanes = self.unit.bytes // max(dtype.itemsize for dtype in types)
-        lanes = min(64, lanes * (1 if len(self.steps) > _LONG_FORMULA else 2))
+        lanes = lanes_for(self.steps)
         numbers = {slot: frame.number(slot, dtype) for slot, dtype in number_slots(self.steps).items()}
-        inputs = {s: _Cursor(frame, s, t, lanes, row, column) for s, t in loaded_slots(self.steps).items()}
-        out = _Cursor(frame, OUT, types[-1], lanes, row, column)
-        sum_type = next((BY_NAME[step.dtype] for step in self.steps if step.op == "input"), None)
+        inputs = {s: Cursor(frame, s, t, lanes, row, column) for s, t in loaded_slots(self.steps).items()}
+        out = Cursor(frame, OUT, types[-1], lanes, row, column)
         is_simple = out.is_dense
-        streams = (ElementwiseRecord.of(frame).streams != 0) & (sums == 0) & (sum_type is None)
+        streams = ElementwiseRecord.of(frame).streams != 0
         long_row = select(streams | (self.unit.bytes == LINE), 64 * lanes, 1024 * lanes)
         for cursor in inputs.values():
             is_simple &= cursor.is_dense | cursor.is_broadcast
 
-        def result(i: Value, j: Value, trip: Value) -> Value:
-            total = None
-            if sum_type is not None:
-                total = load(sums + i * sums_pitch + (j + trip * lanes) * sum_type.itemsize, sum_type, lanes)
+        def result(trip: Value) -> Value:
             return evaluate(
                 self.steps,
                 lambda slot, dtype: load(inputs[slot].vector(trip), dtype, lanes),
                 lambda slot, _: numbers[slot],
-                total,
             ).splat(lanes)
 
         left = rows
-        if sum_type is None and (len(self.steps) > SHORT_FORMULA or len(inputs) > 2):
+        if len(self.steps) > SHORT_FORMULA or len(inputs) > 2:
             is_dense = functools.reduce(operator.and_, [x.is_dense for x in inputs.values()], out.is_dense)
             is_dense &= (columns >= lanes) & ~(streams & (columns >= long_row))
             for i in loop(0, select(is_dense, rows, 0)):
                 self._dense_row(inputs, out, numbers, i, columns)
             left = select(is_dense, 0, rows)
-        if sum_type is None and len(self.steps) <= SHORT_FORMULA:
+        if len(self.steps) <= SHORT_FORMULA:
             is_plain = is_simple & ~streams & (columns >= lanes // 2)
             for i in loop(0, select(is_plain, left, 0)):
                 self._plain_row(inputs, out, numbers, i, columns, columns >= long_row)
@@ -153,11 +138,7 @@ class RowKernel(Piece):
                 out.start_run(j, count, is_read=False)
                 trips = select(is_simple, maximum(count // lanes, 1), 1)
                 for trip in loop(0, trips):
-                    if sum_type is None:
-                        _store_or_stream(out, trip, result(i, j, trip), streams)
-                    else:
-                        out.claim_below(trip)
-                        store(out.vector(trip), result(i, j, trip))
+                    _store_or_stream(out, trip, result(trip), streams)
                 with when(~out.is_direct, likely=False):
                     write(out.place, out.stride, load(out.buffer, raw_type(out.dtype), lanes), count)
                 done.value = j + minimum(trips * lanes, count)
@@ -165,7 +146,7 @@ class RowKernel(Piece):
             builder().fence("seq_cst")  # streamed stores keep no order of their own
 
     def _dense_row(
-        self, inputs: dict[int, _Cursor], out: _Cursor, numbers: dict[int, Value], i: Value, columns: Value
+        self, inputs: dict[int, Cursor], out: Cursor, numbers: dict[int, Value], i: Value, columns: Value
     ) -> None:
         """One index serves all its arrays, as a stencil needs. Stores start at the boundary of a vector.
 
@@ -192,8 +173,8 @@ class RowKernel(Piece):
 
     def _plain_row(
         self,
-        inputs: dict[int, _Cursor],
-        out: _Cursor,
+        inputs: dict[int, Cursor],
+        out: Cursor,
         numbers: dict[int, Value],
         i: Value,
         columns: Value,
@@ -230,7 +211,7 @@ class RowKernel(Piece):
         run(done.value, columns - lanes)
 
 
-def _store_or_stream(out: _Cursor, trip: Value, x: Value, streams: Value) -> None:
+def _store_or_stream(out: Cursor, trip: Value, x: Value, streams: Value) -> None:
     align = min(x.lanes * x.dtype.itemsize, target().unit.bytes)
     is_streamed = streams & out.is_direct & (out.first % align == 0)
 
@@ -253,7 +234,7 @@ class StridedTask(Piece):
 
     def emit(self, at: Value, items: Value, row: Value, rows: Value, column: Value, columns: Value) -> None:
         frame = Frame(at)
-        narrow = partial(call, ElementwiseRecord.of(frame).kernel, at, row, rows, column, columns, 0, 0)
+        narrow = partial(call, ElementwiseRecord.of(frame).kernel, at, row, rows, column, columns)
         for _ in frame.items(items):
             branch(columns < STRIDED_LANES, narrow, lambda: self._rows(frame, row, rows, column, columns))
 
@@ -296,4 +277,4 @@ class ElementwiseTask(Piece):
     def emit(self, at: Value, items: Value, row: Value, rows: Value, column: Value, columns: Value) -> None:
         frame = Frame(at)
         for _ in frame.items(items):
-            call(ElementwiseRecord.of(frame).kernel, at, row, rows, column, columns, 0, 0)
+            call(ElementwiseRecord.of(frame).kernel, at, row, rows, column, columns)

@@ -179,7 +179,7 @@ def _keep_one(scores: _Scores, best: Shortlist, column: Value, is_last: Value) -
 
 @dataclass(frozen=True)
 class Sieve(Piece):
-    """It is called as a `RowKernel` is, with each row's stretches in order.
+    """It is called as an `Epilogue` is, with each row's stretches in order.
 
     A Euclidean search has a bias for each column, and often a short K. Beside so little work the finisher's
     own pass would count, so the sieve can add such a bias itself.

@@ -90,7 +90,7 @@ def inside(first: Value, step: Value, count: Value, size: Value) -> tuple[Value,
     return low, maximum(high, low)
 
 
-def _advance(counters: Sequence[Variable], limits: Sequence[Value]) -> None:
+def advance(counters: Sequence[Variable], limits: Sequence[Value]) -> None:
     """Carries from the last counter, which has just grown, to those before it."""
     for i in range(len(counters) - 1, 0, -1):
         is_past = counters[i].value >= limits[i]
@@ -147,10 +147,10 @@ class WindowStager(Stager):
                 self._pad(place + high * pitch, pitch, count - high, run, padding)
                 filled.value += run
                 tap[2].value, tap[3].value = tap[2].value + taps, constant(0)
-                _advance(tap[:3], limits[:3])
+                advance(tap[:3], limits[:3])
             done.value += count
             window[-1].value += count
-            _advance(window, [slide.windows for slide in slides])
+            advance(window, [slide.windows for slide in slides])
         with when(depth < padded):
             self._pad(
                 target + depth * size, pitch, rows, padded - depth, constant(0, self.dot.lane, self.dot.lanes)
@@ -171,12 +171,12 @@ class WindowStager(Stager):
 
         def by_whole_vectors() -> None:
             pairs = (block.depth + span - 1) // (2 * span) * (2 * span)
-            for i in loop(0, block.outers):
+            for i in loop(0, select(pairs > 0, block.outers, 0)):
                 for k in loop(0, pairs, 2 * span):
                     for j in (k, k + span):
                         put(i, j, load(block.at(i, 0) + j * dtype.itemsize, raw_type(dtype), span))
-                with when(pairs < block.depth):
-                    put(i, pairs, load(block.at(i, 0) + pairs * dtype.itemsize, raw_type(dtype), span))
+            for i in loop(0, select(pairs < block.depth, block.outers, 0)):
+                put(i, pairs, load(block.at(i, 0) + pairs * dtype.itemsize, raw_type(dtype), span))
 
         def to_the_edge() -> None:
             for i in loop(0, block.outers):

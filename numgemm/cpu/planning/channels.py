@@ -8,24 +8,26 @@ from numgemm.core.dtypes import FLOAT32, FLOATS, DType, raw_type
 from numgemm.core.problems import A, B, Convolution
 from numgemm.core.sizes import greatest, least
 from numgemm.core.strides import ceil_div, round_up
-from numgemm.cpu.kernels.channels import PIXEL_BYTES, PIXEL_PITCH, PIXELS, ChannelsRecord, ChannelsTask
-from numgemm.cpu.kernels.rows import RowKernel
+from numgemm.cpu.kernels.channels import WINDOWS, ChannelsRecord, ChannelsTask
+from numgemm.cpu.kernels.epilogues import Epilogue
 from numgemm.cpu.kernels.tiles import MoveTile
 from numgemm.cpu.machine import native
 from numgemm.cpu.machine.dots import sum_type
 from numgemm.cpu.machine.isa import InstructionSet
 from numgemm.cpu.machine.tuning import Tuning
 from numgemm.cpu.machine.vectors import LINE, PAGE
-from numgemm.cpu.planning.sizes import even_blocks
+from numgemm.cpu.planning.sizes import even_blocks, odd_lines
 from numgemm.cpu.runtime.job import WORD, Command, Header, Pass
 
-_MOST_CHANNELS = 16  # of a group
+_MOST_CHANNELS = 16  # of a group. With a whole vector of outputs too, a product reads it in place.
 _DEEPEST = 2048
 _EXACT_DEPTH = 256  # So many products of bytes have an exact sum in float32.
-_LONGEST_STEP = 4  # Windows that lie further apart are staged tap by tap.
-_BLOCK_BYTES = 512  # of a staged pixel, unless one vector takes more
-_LINES_BYTES = 24 * 1024  # of a tile's staged lines, which stay in the first-level cache
-_WIDEST_TILE = 64
+_RUN_TAPS = 7  # Their weights take the registers that a tile's sums leave.
+_RUN_WEIGHTS = 24  # With several channels they pass through memory, but each lengthens the code.
+_LONGEST_STEP = 3  # of windows that share the loads of their pixels
+_MOST_VECTORS = 128  # of a block of channels
+_STAGED_BYTES = 2**18  # of its b
+_STRIP_BYTES = 8 * 1024  # of sums
 _TASKS_A_THREAD = 2
 
 
@@ -42,7 +44,7 @@ def suits(isa: InstructionSet, problem: Convolution) -> bool:
     product, lanes = problem.product, isa.unit.bytes // _working_type(problem)[0].itemsize
     if problem.slides[0].windows == 1 or product.group_sum or not 0 < product.k <= _DEEPEST:
         return False
-    if product.n > lanes or problem.channels > _MOST_CHANNELS:
+    if product.n > lanes or problem.channels > _MOST_CHANNELS - (product.n == lanes):
         return False
     return product.n == 1 or all(
         [x[0] == product.n * x[-1] for slot, x in enumerate(product.strides) if slot != A]
@@ -52,42 +54,53 @@ def suits(isa: InstructionSet, problem: Convolution) -> bool:
 def prepare(isa: InstructionSet, tuning: Tuning, problem: Convolution, table: list[int]) -> Command:
     product, (groups, _, z, y, x), unit = problem.product, problem.slides, isa.unit
     (working, total), channels, outputs = _working_type(problem), int(problem.channels), int(product.n)
-    reach = (x.taps - 1) * x.dilation + 1
-    is_one_run = x.step <= least(x.taps, _LONGEST_STEP) and reach <= x.taps * PIXELS
-    step, runs = (int(x.step), 1) if is_one_run else (1, x.taps)
+    shares_pixels = x.dilation == 1 and x.step < x.taps and x.step <= _LONGEST_STEP
+    longest = min(_RUN_TAPS, _RUN_WEIGHTS // channels)
+    shares_pixels = shares_pixels and x.step < longest
+    step, taps = (int(x.step), int(least(x.taps, longest))) if shares_pixels else (1, 1)
     a, b = product.dtypes[A], product.dtypes[B]
-    task = native.address(
-        ChannelsTask(unit, a, b, working, total, channels, outputs, step, product.a_decode, product.b_decode)
+    piece = ChannelsTask(
+        unit,
+        a,
+        b,
+        working,
+        total,
+        channels,
+        outputs,
+        step,
+        taps,
+        int(x.taps % taps),
+        product.a_decode,
+        product.b_decode,
     )
-    pieces = native.address(RowKernel(unit, product.epilogue)), native.address(MoveTile(unit, raw_type(a)))
+    task = native.address(piece)
 
     columns, used = groups.windows * outputs, unit.bytes // working.itemsize // outputs * outputs
-    vector_bytes = channels * unit.bytes
-    most = min(max(_BLOCK_BYTES // vector_bytes, 2), PIXEL_BYTES // vector_bytes)
-    vectors = even_blocks(ceil_div(columns, used), most, 1)
-    fitting = _LINES_BYTES // (z.taps * y.taps * runs * step * vectors * vector_bytes)
-    width = even_blocks(x.windows, least(greatest(fitting // PIXELS, 1) * PIXELS, _WIDEST_TILE), PIXELS)
-    pixels = (width - 1) * step + (reach if is_one_run else 1)
-    common = math.gcd(int(y.step), int(y.dilation))
-    offsets = product.k * vectors * unit.bytes
-    lines = round_up(offsets + product.k * WORD, LINE)
-    sums = lines + z.taps * y.taps * runs * pixels * PIXEL_PITCH
-    moved = sums + width * PIXEL_PITCH * total.itemsize // working.itemsize + PIXEL_PITCH
+    vectors = even_blocks(
+        ceil_div(columns, used), least(_STAGED_BYTES // (product.k * unit.bytes), _MOST_VECTORS), 1
+    )
+    pixels = z.taps * y.taps * ceil_div(x.taps, taps) * piece.run_pixels
+    pixel_bytes, sums_pitch = (
+        vectors * used // outputs * channels * a.itemsize,
+        odd_lines((vectors * used + unit.bytes) * total.itemsize),
+    )
+    strip_windows = greatest(_STRIP_BYTES // sums_pitch, 1)
+    addresses = round_up(product.k * vectors * unit.bytes, LINE)
+    padding = round_up(addresses + pixels * WORD, LINE)
+    sums = round_up(padding + pixel_bytes + unit.bytes, LINE)
+    moved = sums + (strip_windows + WINDOWS) * sums_pitch + PAGE
     record = ChannelsRecord(
         group_size=product.group_size,
-        epilogue=pieces[0],
-        mover=pieces[1],
-        tile_width=width,
-        runs=runs,
-        run_pixels=pixels,
-        period=y.dilation // common,
-        shift=least(y.step // common, y.taps),
-        offsets=offsets,
-        lines=lines,
+        epilogue=native.address(Epilogue(unit, product.epilogue)),
+        mover=native.address(MoveTile(unit, raw_type(a))),
+        strip_windows=strip_windows,
+        sums_pitch=sums_pitch,
+        addresses=addresses,
+        padding=padding,
         sums=sums,
         moved=moved,
     )
-    scratch_bytes = round_up(moved + pixels * vectors * used * channels * a.itemsize + LINE, PAGE)
+    scratch_bytes = round_up(moved + pixels * pixel_bytes, PAGE)
     shape, items = (*product.batch[1:], product.m, columns), math.prod(product.batch[1:])
     strides = [
         (*s[1:-1], 0 if slot == A else s[0] if outputs == 1 else s[-1])
@@ -102,7 +115,7 @@ def prepare(isa: InstructionSet, tuning: Tuning, problem: Convolution, table: li
         if threads > 1:
             across = items * ceil_div(columns, vectors * used)
             down = threads // math.gcd(threads, int(across)) if across < _TASKS_A_THREAD * threads else 1
-            line = x.windows if product.m >= down * x.windows else PIXELS
+            line = x.windows if product.m >= down * x.windows else WINDOWS
             header.task_rows = round_up(ceil_div(product.m, down), line)
         return [Pass(header, record, shape, strides, table)]
 

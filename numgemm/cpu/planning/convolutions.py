@@ -13,6 +13,7 @@ from numgemm.cpu.planning.passes import BlockedPasses, Gathering
 from numgemm.cpu.runtime.job import Command
 
 _JOINED_BYTES = 128  # Taps that are shorter are worth copying together, though that cuts each line in three.
+_LEAST_WORDS = 16  # of a tap that a microkernel reads in place
 
 
 def prepare(isa: InstructionSet, tuning: Tuning, problem: Convolution, any_size: bool = False) -> Command:
@@ -28,8 +29,16 @@ def prepare(isa: InstructionSet, tuning: Tuning, problem: Convolution, any_size:
     kit, sizes, shape, steps = planner.describe(shown, planner.choose_unswapped(shown), False)
     table = _table(problem)._replace(**_joined(problem)).words(problem.slides)
     strides = [*steps[:A], product.strides[A], *steps[A + 1 :]]
-    passes = BlockedPasses(kit, sizes, shape, strides, False, any_size, Gathering(along_k, table))
-    return products.command(passes, f"{kit.name} windows")
+    is_in_place = kit.may_read_windows and problem.channel_stride == size
+    is_in_place = (
+        is_in_place
+        and problem.channels >= _LEAST_WORDS * kit.dot.group
+        and problem.channels % kit.dot.group == 0
+    )
+    passes = BlockedPasses(
+        kit, sizes, shape, strides, False, any_size, Gathering(along_k, problem.channels * is_in_place, table)
+    )
+    return products.command(passes, f"{kit.name} windows" + " in place" * is_in_place)
 
 
 def _table(problem: Convolution) -> WindowTable:

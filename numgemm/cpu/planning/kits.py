@@ -23,10 +23,11 @@ from numgemm.cpu.kernels.compact import CompactStager, CompactStrip
 from numgemm.cpu.kernels.direct import DirectTask, InnerPatch, OuterPatch
 from numgemm.cpu.kernels.dot_products import DotsTask
 from numgemm.cpu.kernels.driver import ProductTask
+from numgemm.cpu.kernels.epilogues import Epilogue
 from numgemm.cpu.kernels.grouped import GroupedStrip, GroupedTileStrip
+from numgemm.cpu.kernels.indirect import IndirectStrip, TapFinder
 from numgemm.cpu.kernels.inner import InnerStrip, inner_rows
 from numgemm.cpu.kernels.outer import UNROLL, OuterStrip
-from numgemm.cpu.kernels.rows import RowKernel
 from numgemm.cpu.kernels.side_tasks import GatherTask, MirrorTask, StageTask
 from numgemm.cpu.kernels.sources import Source, split_scale
 from numgemm.cpu.kernels.staging import Decode, Stager
@@ -147,6 +148,7 @@ class Kit:
 
         self.staged_strips = functools.cache(self._staged_strips)
         self.stage_a, self.stage_b = functools.cache(self._stage_a), functools.cache(self._stage_b)
+        self.indirect_strips = functools.cache(self._indirect_strips)
         self.stage_windows = functools.cache(self._stage_windows)
         self._patches, self.mover = (
             Table(self.mr * self.column_unit, self._patch),
@@ -174,7 +176,7 @@ class Kit:
     def epilogue(self) -> int:
         # The bfloat16 dots flush subnormal numbers already, as the instruction that rounds to bfloat16 does.
         rounds_natively = "avx512bf16" in self.dot.extensions
-        return native.address(RowKernel(self.unit, self.kind.epilogue, rounds_natively=rounds_natively))
+        return native.address(Epilogue(self.unit, self.kind.epilogue, rounds_natively=rounds_natively))
 
     @lazy_attribute
     def enter_and_leave(self) -> tuple[int, int]:
@@ -233,6 +235,20 @@ class Kit:
 
     def _stage_windows(self, along_k: bool) -> tuple[int, int]:
         return self._stager(Source(self.a), False, along_k, self.kind.a_decode, WindowStager)
+
+    @lazy_attribute
+    def may_read_windows(self) -> bool:
+        """Whether a plain microkernel, with no work on the rows of `a`, meets a staged b."""
+        is_plain = not (self.dot.uses_tiles or self.dot.shift or self.kind.group_sum or self._scale)
+        return self.route is BLOCKED and self.is_a_ready and is_plain
+
+    @lazy_attribute
+    def tap_finder(self) -> int:
+        return native.address(TapFinder(self.unit, self.a))
+
+    def _indirect_strips(self, lookahead_lines: int, rounds: bool) -> StripTable:
+        head = self.unit, self.dot, self.out if rounds else self.total, self.dot.mr, lookahead_lines
+        return _lasting_table(IndirectStrip(*head, Source.staged(self.dot)))
 
     def _stage_b(self, along_k: bool) -> tuple[int, int]:
         if form := self.kind.compact:

@@ -23,7 +23,7 @@ from numgemm.cpu.planning.kits import Kit
 from numgemm.cpu.planning.routes import BLOCKED, STREAM
 from numgemm.cpu.planning.sizes import Blocks, Matrices, odd_lines
 from numgemm.cpu.planning.tasks import Division, Extent
-from numgemm.cpu.runtime.job import WHOLE, Header, Pass, Record
+from numgemm.cpu.runtime.job import WHOLE, WORD, Header, Pass, Record
 
 _GATHERED_COLUMNS = 1024
 _TRANSPOSED_ROWS = 96  # of a transposed a that are staged at once, so that each of its lines is fetched once
@@ -139,6 +139,7 @@ class Gathering(NamedTuple):
     """How the rows of `a` are staged from windows."""
 
     along_k: bool
+    channels_in_place: int  # of a tap, or 0 if the windows are copied
     table: Sequence[int]
 
 
@@ -175,11 +176,13 @@ class BlockedPasses(DividedPasses):
         heights = tuple(range(1, mr + 1)) if any_size else (least(m, mr), (m - 1) % mr + 1)
         self.direct_strips = self.staged_strips = self.staged_column_bytes = 0
         self.stage_a = self.stage_b = 0, 0
+        is_indirect = gathering and gathering.channels_in_place
+        staged_strips = kit.indirect_strips if is_indirect else kit.staged_strips
         if kit.reads_b_in_place:
-            table = kit.staged_strips(lines, rounds) if kit.is_b_ready else kit.converting_strips
+            table = staged_strips(lines, rounds) if kit.is_b_ready else kit.converting_strips
             self.direct_strips = table.address(heights)
         if not kit.reads_b_in_place or (kit.has_edges and (any_size or k % dot.group or x.n % dot.lanes)):
-            self.staged_strips = kit.staged_strips(lines, rounds).address(heights)
+            self.staged_strips = staged_strips(lines, rounds).address(heights)
             self.stage_b = kit.stage_b(x.b_along_k)
             self.staged_column_bytes = kit.staged_column_bytes(kc)
             if kit.route is BLOCKED and not symmetric:
@@ -194,7 +197,8 @@ class BlockedPasses(DividedPasses):
         may_overread = kit.is_exact and kit.route is BLOCKED and strides[kit.a_slot][-2] == k * a > 0
         self.spare_rows = ceil_div(kit.depth_unit, k) if may_overread else WHOLE
         if gathering:
-            self.a_in_place, self.stage_a = False, kit.stage_windows(gathering.along_k)
+            self.a_in_place = False
+            self.stage_a = (kit.tap_finder, 0) if is_indirect else kit.stage_windows(gathering.along_k)
         elif any_size or not self.a_in_place or dot.uses_tiles or k % kit.depth_unit:
             self.stage_a = kit.stage_a(x.a_along_k)
 
@@ -210,13 +214,15 @@ class BlockedPasses(DividedPasses):
         nc, sum_rows = sizes.even_blocks(columns, blocks.nc // unit * unit, unit), mr if epilogue else 0
         if epilogue and x.k > kc:
             rows = sum_rows = sizes.even_blocks(rows, sizes.waiting_rows(nc, sum_bytes), mr)
-        spoiled = dot.span if self.gathering else 0  # elements after each row, and rows after the last
-        a_pitch = odd_lines((round_up(kc, max(dot.span, kit.depth_unit)) + spoiled) * dot.a.itemsize)
+        a_pitch = odd_lines(round_up(kc, max(dot.span, kit.depth_unit)) * dot.a.itemsize)
         is_one_block = x.k <= kc and x.n <= nc and x.a_along_k and not self.gathering
         fetches_next_a = x.items > 1 and is_one_block and mr < x.m <= pace.stacked_a_bytes // a_pitch
         a_rows = mr * (pace.a_chunk_bytes // (mr * a_pitch) or 1) if x.a_along_k else _TRANSPOSED_ROWS
+        a_bytes = a_rows * a_pitch
+        if self.gathering:
+            a_rows, a_pitch, a_bytes = self._room_for_windows(self.gathering)
         a_offset, sums_pitch = nc * staged_column_bytes + LINE - 1 & -LINE, odd_lines(nc * sum_bytes)
-        sums_offset = a_offset + (a_rows + spoiled) * a_pitch if self.stage_a[0] else a_offset
+        sums_offset = a_offset + a_bytes if self.stage_a[0] else a_offset
         result_bytes = x.items * x.m * x.n * sum_bytes // threads
         record = BlockedRecord(
             group_size=kit.kind.group_size,
@@ -275,6 +281,20 @@ class BlockedPasses(DividedPasses):
             scratch_bytes=round_up(sums_offset + sum_rows * sums_pitch + 8 * LINE, PAGE),
         )
         return Pass(header, record, self.shape, self.strides, self.gathering.table if self.gathering else ())
+
+    def _room_for_windows(self, gathering: Gathering) -> tuple[int, int, int]:
+        """The rows that are staged at once, their pitch, and the bytes that staging touches."""
+        dot, mr, kc = self.kit.dot, self.blocks.mr, self.blocks.kc
+        pitch = odd_lines((round_up(kc, max(dot.span, self.kit.depth_unit)) + dot.span) * dot.a.itemsize)
+        if channels := gathering.channels_in_place:
+            addresses = round_up((kc // channels + 2) * WORD, LINE)
+            return _LOOKAHEAD_STRIPS * mr, addresses, _LOOKAHEAD_STRIPS * mr * addresses + pitch
+        rows = (
+            mr * (2 * self.kit.tuning.pace.a_chunk_bytes // (mr * pitch) or 1)
+            if gathering.along_k
+            else _TRANSPOSED_ROWS
+        )
+        return rows, pitch, (rows + dot.span) * pitch
 
     def _sharing_b(self, threads: int, extent: Extent) -> list[Pass]:
         """All of b is staged as `pack` would lay it out."""
