@@ -38,6 +38,8 @@ def prepare(isa: InstructionSet, tuning: Tuning, problem: Convolution, any_size:
     passes = BlockedPasses(
         kit, sizes, shape, strides, False, any_size, Gathering(along_k, problem.channels * is_in_place, table)
     )
+    if any_size:
+        _ = kit.staging_task, kit.gathering_task
     return products.command(passes, f"{kit.name} windows" + " in place" * is_in_place)
 
 
