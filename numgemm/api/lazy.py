@@ -11,6 +11,7 @@ from typing import Any
 
 from numgemm.api.repeats import Repeats
 from numgemm.calls.array_types import is_lazy
+from numgemm.calls.complex_views import is_complex
 from numgemm.calls.labels import Paired, require_agreement
 from numgemm.core.cache import imported
 from numgemm.core.tracing import tracing
@@ -27,7 +28,10 @@ def check_labels(pairing: Callable[..., Iterable[Paired]], arguments: Sequence[A
 
 
 def door(
-    gather: Callable[..., Any], pairing: Callable[..., Iterable[Paired]], lazy_form: str | None = None
+    gather: Callable[..., Any],
+    pairing: Callable[..., Iterable[Paired]],
+    lazy_form: str | None = None,
+    complex_form: Callable[..., Any] | None = None,
 ) -> Callable[..., Any]:
     """Runs a function. A Dask array among its arguments sends them to `lazy_form`, "module.name" in dask/."""
 
@@ -38,6 +42,8 @@ def door(
         if lazy_form and any_is_lazy(arguments[1:]):
             module, name = lazy_form.split(".")
             return getattr(imported(f"numgemm.dask.{module}"), name)(*arguments)
+        if complex_form and any(map(is_complex, arguments[1:3])):
+            return complex_form(*arguments)
         return gather(*arguments)
 
     return Repeats(full_path).run

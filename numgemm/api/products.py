@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, SupportsIndex, Unpack, overload
 
+from numgemm.api.fused import fuse
 from numgemm.api.lazy import door
 from numgemm.api.signatures import (
     Activations,
@@ -20,11 +22,38 @@ from numgemm.api.signatures import (
     PerAxis,
 )
 from numgemm.calls.post_ops import PostOp
+from numgemm.core.arrays import Label
+from numgemm.lowering.windows import Sliding
 from numgemm.ops import conv as conv_op
 from numgemm.ops import indexed, pairing
+from numgemm.ops.contraction import refuse_beside_complex
 
-_conv = door(conv_op.gather, pairing.conv)
-_indexed_matmul = door(indexed.gather, pairing.indexed_matmul)
+
+@functools.cache
+def _fused(function: Callable[..., Any]) -> Callable[..., Any]:
+    return fuse(function)
+
+
+def _convolve(a: Any, b: Any, bias: Any, options: tuple[Any, ...]) -> Any:
+    return conv(a, b, bias=bias, **dict(zip(Sliding._fields, options, strict=True)))
+
+
+def _pick(a: Any, b: Any, bias: Any, index: Any) -> Any:
+    return indexed_matmul(a, b, index, bias=bias)
+
+
+def _on_complex(function: Callable[..., Any], out: Any, a: Any, b: Any, bias: Any, *rest: Any) -> Any:
+    """A fused function takes complex numbers apart, which leaves real products."""
+    *_, out_dtype, device, _, last = rest
+    refuse_beside_complex(*rest[:-1])
+    last = tuple(last) if type(last) is Label else last
+    return _fused(function)(a, b, bias, last, out=out, out_dtype=out_dtype, device=device)
+
+
+_conv = door(conv_op.gather, pairing.conv, complex_form=functools.partial(_on_complex, _convolve))
+_indexed_matmul = door(
+    indexed.gather, pairing.indexed_matmul, complex_form=functools.partial(_on_complex, _pick)
+)
 
 
 @overload

@@ -14,6 +14,7 @@ from numgemm.calls.placement import site_named
 from numgemm.calls.post_ops import Accumulate, Binary, Eltwise, Prelu
 from numgemm.capture import host, leaves
 from numgemm.capture.dispatch import as_array
+from numgemm.capture.dispatch import call as call_numpy
 from numgemm.capture.leaves import Format, Numbers, Weights
 from numgemm.capture.recipes import mapped
 from numgemm.capture.recorder import Unsupported, current
@@ -275,6 +276,8 @@ def call(gather: Any, given: Sequence[Any]) -> Any:
         arguments[place] = mapped(_as_count, arguments[place])
     if rule.post_ops:
         arguments[rule.post_ops] = _traced_post_ops(arguments[rule.post_ops])
+    if gather is indexed.gather and type(arguments[-1]) not in (Array, Block) and np.ndim(arguments[-1]) == 0:
+        arguments[-1] = call_numpy("full", (), arguments[-1])
     if rule.name == "sum":
         arguments[1:3] = [list(x) if type(x) is Numbers else x for x in arguments[1:3]]
     if (out := arguments[0]) is not None and type(out) is not Block:

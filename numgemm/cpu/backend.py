@@ -148,7 +148,9 @@ def prepare_all(problem: Problem) -> None:
         for m in (1, 2**12):
             example = problem.product._replace(m=m)
             if isinstance(problem, Convolution):
-                convolutions.prepare(isa.current(), tuning.current(), problem._replace(product=example), any_size=True)
+                convolutions.prepare(
+                    isa.current(), tuning.current(), problem._replace(product=example), any_size=True
+                )
             else:
                 prepare(problem._replace(product=example))
     if not isinstance(problem, Product):

@@ -103,16 +103,22 @@ def gather_tensordot(out: Any, a: Any, b: Any, by_value: tuple[Axes], out_dtype:
     return call.contract(*subscripts.of_tensordot(by_value[0], *map(call.extents, call.terms)))
 
 
-def gather_matmul(out: Any, a: Any, b: Any, bias: Any, *rest: Any) -> Call:
-    """Real operands take `matmul.gather`, whose arguments these are."""
-    if not is_complex(a) and not is_complex(b):
-        return matmul.gather(out, a, b, bias, *rest)
-    *terms, post_ops, out_dtype, device, a_quantize = rest
+def refuse_beside_complex(*rest: Any) -> None:
+    """Takes the arguments of matmul's `gather` that follow `bias`."""
+    *terms, post_ops, _, _, a_quantize = rest
     chained = None if isinstance(post_ops, list | tuple) and not post_ops else post_ops
     names = *matmul.Terms._fields[1:], "post_ops", "a_quantize"
     for name, value in zip(names, (*terms, chained, a_quantize), strict=True):
         if value is not None:
             raise TypeError(f"a complex product takes no {name}: only bias, out_dtype, out and device")
+
+
+def gather_matmul(out: Any, a: Any, b: Any, bias: Any, *rest: Any) -> Call:
+    """Real operands take `matmul.gather`, whose arguments these are."""
+    if not is_complex(a) and not is_complex(b):
+        return matmul.gather(out, a, b, bias, *rest)
+    refuse_beside_complex(*rest)
+    out_dtype, device = rest[-3:-1]
     call = _Contraction(out, {"a": a, "b": b}, out_dtype, device)
     left, right = map(call.extents, call.terms)
     if (rank := max(len(left), len(right))) > MAX_DIMENSIONS:

@@ -7,8 +7,8 @@ from tests import oracle, specs
 from tests.backends import Backend
 from tests.cpu.emulation import emulated
 from tests.cpu.problems import launch_for
-from tests.harness import check_matmul
-from tests.operands import beside_unmapped_page, factors, place, scales
+from tests.harness import check_conv, check_indexed, check_matmul
+from tests.operands import beside_unmapped_page, factors, place, random, scales
 
 CPU = Backend("cpu")
 
@@ -33,6 +33,20 @@ def test_ragged_products_over_several_blocks_of_k(name, a_type, b_type, instruct
         for rows in (16, 17, 31):  # which AMX reads in place when b is narrow
             check_matmul(CPU, beside_unmapped_page(a[:rows, :128], "end"), b[:128, :40])
         assert launch_for(a, b).implementation.split()[1:] == [name, "blocked", instruction]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "a_type"), [("amx", "uint8"), ("avx_vnni", "uint8"), ("avx_vnni", "int8")])
+def test_windows_and_picked_matrices(name, a_type):
+    with emulated(name):
+        for channels in (3, 132):
+            a, b = (
+                beside_unmapped_page(random((1, 7, 9, channels), a_type), "end"),
+                random((3, 3, channels, 40), "int8"),
+            )
+            check_conv(CPU, a, b, padding=1, a_zero_point=7)
+        index = [0] * 35 + [2] * 17 + [3]
+        check_indexed(CPU, random((53, 70), a_type), specs.Packed(random((4, 70, 40), "int8")), index)
 
 
 @pytest.mark.parametrize(

@@ -71,7 +71,7 @@ def random_layer(rng):
     padding = rng.integers(0, 5, (rank, 2)).tolist()
     least = [max((w - 1) * d + 1 - sum(p), 0) for w, d, p in zip(window, dilation, padding, strict=True)]
     sizes = [x + int(rng.integers(0, 40 // rank**2 + 1)) for x in least]
-    channels, outputs = [(1, 1), (1, 2), (4, 4), (3, 20), (18, 3), (9, 18)][rng.integers(6)]
+    channels, outputs = [(1, 1), (1, 2), (4, 4), (3, 20), (18, 3), (17, 18)][rng.integers(6)]
     options = {"stride": stride, "dilation": dilation, "padding": "same" if rng.random() < 0.2 else padding}
     return (
         (int(rng.integers(1, 3)), *sizes, channels * groups),
@@ -233,6 +233,19 @@ def test_new_sizes_are_patched_in(backend):
             oracle.conv(a, b, padding="same", stride=2, groups=groups).check(
                 backend.call(ng.conv, a, b, padding="same", stride=2, groups=groups)
             )
+
+
+@pytest.mark.slow
+@pytest.mark.one_isa
+def test_long_depthwise_windows(backend):
+    for options in ({"padding": [(16, 0)]}, {"stride": 2}):
+        check_conv(
+            backend,
+            beside_unmapped_page(random((2, 45, 21)), "end"),
+            random((17, 1, 21)),
+            groups=21,
+            **options,
+        )
 
 
 def test_same_bits_at_any_thread_count():

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from numgemm.capture import primitives
 from numgemm.capture.compounds import Complex, is_complex, spelled_part
 from numgemm.capture.dispatch import ON_COMPLEX, NotPlain, as_any, call, implements
 from numgemm.capture.functions.complex_arithmetic import paired, parts
@@ -18,7 +19,7 @@ from numgemm.capture.functions.numerics import result_type
 from numgemm.capture.functions.shapes import dense_ravel
 from numgemm.capture.recorder import Unsupported
 from numgemm.core.dtypes import BOOL, DType
-from numgemm.ops import contraction
+from numgemm.ops import contraction, conv, indexed
 
 Form = Callable[..., Any]
 
@@ -223,11 +224,19 @@ def numgemms_own(gather: Any, out: Any, *given: Any) -> Any:
     elif gather is contraction.gather_tensordot:
         a, b, (axes, *_), out_dtype, _ = given
         result = np.tensordot(a, b, axes)
-    elif gather is contraction.gather_matmul:
-        a, b, bias, *terms, post_ops, out_dtype, _, a_quantize = given
-        if post_ops or any(x is not None for x in (*terms, a_quantize)):
-            raise TypeError("a complex product takes only bias, out_dtype, out and device")
-        result = np.matmul(as_any(a), b)
+    elif gather in (contraction.gather_matmul, conv.gather, indexed.gather):
+        a, b, bias, *rest = given
+        last = [] if gather is contraction.gather_matmul else [rest.pop()]
+        contraction.refuse_beside_complex(*rest)
+        out_dtype = rest[-3]
+
+        def real_product(*factors: Any) -> Any:
+            return primitives.call(gather, (None, *factors, *[None] * 7, (), None, None, None, *last))
+
+        result = _multiplied_out(real_product, (a, b)) if last and (is_complex(a) or is_complex(b)) else None
+        result = result if last else np.matmul(as_any(a), b)
+        if gather is indexed.gather and np.ndim(bias) > 1:
+            bias = np.broadcast_to(as_any(bias), (len(b), np.shape(bias)[-1]))[as_any(last[0])]
         if not is_complex(result):
             raise TypeError("a real product takes no complex bias or out")
         if bias is not None:
