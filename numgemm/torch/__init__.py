@@ -1,4 +1,4 @@
-"""PyTorch layers that multiply by packed weights. Only this package imports PyTorch."""
+"""PyTorch layers that multiply by packed weights."""
 
 import torch as _torch
 
@@ -11,8 +11,9 @@ from numgemm.torch.layer import _blank  # noqa: F401 (pickles name it)
 from numgemm.torch.linear import Linear
 from numgemm.torch.meta_buffers import _require_buffers  # noqa: F401 (pickles name it)
 from numgemm.torch.packed_weight import _reopen  # noqa: F401 (pickles name it)
+from numgemm.torch.reporting import report
 from numgemm.torch.swapping import accelerate
 
-__all__ = ["Linear", "accelerate"]
+__all__ = ["Linear", "accelerate", "report"]
 
-_njit_refusals.refuse(__name__, [Linear, accelerate])
+_njit_refusals.refuse(__name__, [Linear, accelerate, report])

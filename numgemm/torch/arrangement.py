@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
+import torch
 from torch import Tensor
 
 from numgemm.core.strides import Shape
@@ -24,6 +25,10 @@ class Arrangement(NamedTuple):
         if self.order == "filters":
             original = original.movedim(1, -1).flatten(1)
         return self.cut(original.mT if self.order == "columns" else original)
+
+    def rows_shape(self) -> Shape:
+        """Of all the pieces."""
+        return tuple(self._replace(pieces=1).rows(torch.empty(self.shape, device="meta")).shape)
 
     def cut(self, rows: Tensor) -> Tensor:
         return rows if self.pieces == 1 else rows.tensor_split(self.pieces)[self.piece]

@@ -15,10 +15,10 @@ from numgemm.torch.experts import Experts, are_experts
 from numgemm.torch.layer import Layer
 from numgemm.torch.linear import AnyLinear
 from numgemm.torch.multihead import Multihead
-from numgemm.torch.options import Options, check_weight
+from numgemm.torch.options import Options, check_weight, checked_patterns
 
 _OUTPUT_GROUP = 32
-SKIPPED, OF_PEFT = "named in skip", "peft trains it"
+_Projection = nn.modules.linear.NonDynamicallyQuantizableLinear
 
 
 class Choice(NamedTuple):
@@ -40,51 +40,72 @@ def kind_of(module: nn.Module) -> type[Layer] | None:
     return Experts if are_experts(module) else None
 
 
-def choose(model: nn.Module, options: Options, skip: Iterable[str]) -> tuple[list[Choice], dict[str, str]]:
-    """The layers to swap or to quantise, and by name the reason for each that could be and is not."""
-    modules = dict(model.named_modules(remove_duplicate=False))
-    reasons = {id(inner): OF_PEFT for module in adapters.modules_of_peft(model) for inner in module.modules()}
-    reasons |= {id(inner): SKIPPED for module in _matches(modules, skip) for inner in module.modules()}
-    outputs, choices = _output_layers(model), dict[int, Choice]()
+def choose(model: nn.Module, options: Options, skip: Iterable[str]) -> list[Choice]:
+    """The layers to swap or to quantise. A layer that is skipped under one name is skipped under all."""
+    left = adapters.modules_of_peft(model)
+    for pattern in checked_patterns(skip):
+        if not (matches := matching(model, pattern)):
+            raise ValueError(f"skip's pattern {pattern!r} matches no name in model.named_modules()")
+        left += matches
+    skipped = {id(inner) for module in left for inner in module.modules()}
+    outputs, floats, choices = _output_layers(model), _saved_by_their_owners(model), dict[int, Choice]()
     projections: set[int] = set()  # which only a swapped attention calls
-    for name, module in modules.items():
+    for name, module in model.named_modules(remove_duplicate=False):
         if id(module) in choices:
             choices[id(module)].names.append(name)
-        elif id(module) not in reasons and (
+        elif id(module) not in skipped and (
             kind := _kind_to_take(module, options, id(module) in projections)
         ):
             own = _for_output(options) if id(module) in outputs else kind.options_for(options)
+            own = own._replace(weights=None, group_size=None) if id(module) in floats else own
             try:
                 _check_layer(name or "model", module, kind, own)
-            except (TypeError, ValueError) as error:
+            except (TypeError, ValueError):
                 if type(module) in linear.source_types() or isinstance(module, Layer):
                     raise
-                reasons[id(module)] = str(error).removeprefix(f"{name or 'model'} ").partition(":")[0]
                 continue
             choices[id(module)] = Choice([name], kind, own)
             if kind is Multihead:
                 projections.add(id(module.out_proj))
-    return list(choices.values()), {name: reasons[id(x)] for name, x in modules.items() if id(x) in reasons}
+    return list(choices.values())
+
+
+def reasons_to_leave(model: nn.Module) -> dict[int, str]:
+    """By the id of each module that is, or derives from, a kind that is swapped."""
+    reasons, bases = {}, (*linear.source_types(), *convolution.SOURCE_TYPES, nn.MultiheadAttention)
+    for module in model.modules():
+        if kind := kind_of(module):
+            try:
+                _check_layer("it", module, kind, Options(None, None, None))
+                reasons[id(module)] = "it was skipped, or never accelerated"
+            except (TypeError, ValueError) as error:
+                reasons[id(module)] = str(error).partition(":")[0]
+        elif type(module) is _Projection:
+            reasons[id(module)] = "its attention was left"
+        elif isinstance(module, bases):
+            reasons[id(module)] = "a subclass may compute something else"
+    return reasons | {
+        id(inner): "it is peft's" for x in adapters.modules_of_peft(model) for inner in x.modules()
+    }
+
+
+def matching(model: nn.Module, pattern: str) -> list[nn.Module]:
+    return [x for name, x in model.named_modules(remove_duplicate=False) if fnmatchcase(name, pattern)]
+
+
+def _saved_by_their_owners(model: nn.Module) -> set[int]:
+    """sentence-transformers loads its `Dense` modules by itself, and could not read quantised weights."""
+    owners = [x for x in model.modules() if type(x).__module__.startswith("sentence_transformers.")]
+    return {id(child) for owner in owners for child in owner.children()}
 
 
 def _kind_to_take(module: nn.Module, options: Options, is_projection: bool) -> type[Layer] | None:
     if isinstance(module, Layer):
         is_float = any(not weight.form.is_quantized for weight in module._weights.values())
         return type(module) if is_float and options.weights is not None else None
-    if is_projection and type(module) is nn.modules.linear.NonDynamicallyQuantizableLinear:
+    if is_projection and type(module) is _Projection:
         return AnyLinear
     return kind_of(module)
-
-
-def _matches(modules: dict[str, nn.Module], patterns: Iterable[str]) -> list[nn.Module]:
-    found = []
-    for pattern in [patterns] if isinstance(patterns, str) else patterns:
-        if not isinstance(pattern, str):
-            raise TypeError(f"skip must hold strings, not this {type(pattern).__name__}")
-        if not (matches := [module for name, module in modules.items() if fnmatchcase(name, pattern)]):
-            raise ValueError(f"skip's pattern {pattern!r} matches no name in model.named_modules()")
-        found += matches
-    return found
 
 
 def _check_layer(name: str, layer: Any, kind: type[Layer], options: Options) -> None:

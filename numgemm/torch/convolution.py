@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
+from numgemm.calls.call import Call
 from numgemm.core.dtypes import BY_NAME, NIBBLES
+from numgemm.ops import conv as conv_op
 from numgemm.torch import windows
 from numgemm.torch.arrangement import Arrangement
-from numgemm.torch.layer import Layer, autocast, is_unseen, weight_property
+from numgemm.torch.layer import Layer, autocast, is_unseen, weight_property, zeros_for
 from numgemm.torch.options import Options
 
 SOURCE_TYPES = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_WIDEST_TYPICAL_RESULT = 67
 
 
 class Convolution(Layer, kind="convolution"):
@@ -45,6 +48,26 @@ class Convolution(Layer, kind="convolution"):
             fn(like.movedim(-1, 1) if self._is_channels_last else like)
         )
         return super()._apply(fn, recurse)
+
+    def typical_calls(self: Any) -> Iterator[Call]:
+        """Of small and large inputs, channels-first and channels-last."""
+        weight, bias = self._weights["weight"], self._parameters["bias"]
+        packed, window = weight.pieces[0], weight.arrangement.shape[2:]
+        sliding = window, self.stride, self._zeros_around(window), self.dilation
+        options = conv_op.options(**windows.conv_options(*sliding, self.groups))
+        filters = windows.filters_of(packed.contents.current(), self.groups)
+        for count in (1, 3, _WIDEST_TYPICAL_RESULT):
+            counts = (*[min(count, 3)] * (len(window) - 1), count)
+            steps = zip(counts, window, self.stride, self.dilation, strict=True)
+            sizes = [(n - 1) * step + (taps - 1) * gap + 1 for n, taps, step, gap in steps]
+            first, last = (
+                zeros_for(packed, 1, self.in_channels, *sizes),
+                zeros_for(packed, 1, *sizes, self.in_channels),
+            )
+            for x in (first, last.movedim(-1, 1)):
+                y = windows.new_result(x, self.out_channels, *sliding, self._is_channels_last)
+                terms = bias, *[None] * 6, (), None, None, weight.activations
+                yield conv_op.gather(y.movedim(1, -1), x.movedim(1, -1), filters, *terms, options)
 
     def forward(self: Any, input: Tensor) -> Tensor:
         weight, bias = self._weights["weight"], self._parameters["bias"]

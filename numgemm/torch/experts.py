@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from numgemm.api.products import indexed_matmul
+from numgemm.calls.call import Call
+from numgemm.ops import indexed
 from numgemm.torch.arrangement import Arrangement
-from numgemm.torch.layer import Layer, autocast, is_unseen, weight_property
+from numgemm.torch.layer import Layer, autocast, is_unseen, weight_property, zeros_for
 
 # Multiplies rows by the matrices that an index picks from the stack of that name, and adds their biases.
 Projection = Callable[[Any, str, Tensor, Tensor], Tensor]
@@ -69,6 +72,16 @@ class Experts(Layer, kind="experts"):
     def arrangements(cls, source: Any) -> dict[str, Arrangement]:
         order: Any = "columns" if source.is_transposed else "rows"
         return {name: Arrangement(tuple(getattr(source, name).shape), order) for name in _stacks_of(source)}
+
+    def typical_calls(self) -> Iterator[Call]:
+        for (stack, weight), tokens in itertools.product(self._weights.items(), (1, 2, 32)):
+            packed, terms = (
+                weight.pieces[0],
+                (bias_of(self, stack), *[None] * 6, (), None, None, weight.activations),
+            )
+            x = zeros_for(packed, tokens, 2 if stack == "down_proj" else 1, packed.form.in_features)
+            index = torch.zeros((tokens, 2), dtype=torch.int64, device=packed.device)
+            yield indexed.gather(None, x, packed.contents.current(), *terms, index)
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         return mix(self, _project, hidden_states, top_k_index, top_k_weights)

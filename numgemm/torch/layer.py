@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, Self
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from numgemm.api.signatures import Activations
+from numgemm.calls.call import Call
 from numgemm.core.tensors import are_watched
 from numgemm.torch import adapters, pretrained
 from numgemm.torch.arrangement import Arrangement
@@ -43,6 +44,10 @@ def autocast(x: Tensor) -> Tensor:
     return x
 
 
+def zeros_for(packed: PackedWeight, *shape: int) -> Tensor:
+    return torch.zeros(shape, dtype=packed.dtype, device=packed.device)
+
+
 def weight_property(name: str) -> Any:
     def read(layer: Layer) -> Tensor | None:
         """Of the original's shape. It is dequantised at each use of its elements."""
@@ -65,6 +70,10 @@ class Layer(nn.Module, metaclass=abc.ABCMeta):
     _shared_biases: tuple[str, ...] = ()
     _weights: dict[str, Weight]
 
+    def __new__(cls, *arguments: Any, **keywords: Any) -> Any:
+        """peft builds an adapter by calling the class of the layer under it, and expects the original."""
+        return cls._original(*arguments, **keywords) if arguments or keywords else super().__new__(cls)
+
     def __init_subclass__(cls, kind: str | None = None) -> None:
         if kind is not None:
             cls._kind, _kinds[kind] = kind, cls
@@ -82,10 +91,19 @@ class Layer(nn.Module, metaclass=abc.ABCMeta):
     def class_for(cls, original: Any) -> type[Self]:
         return _derived(cls, original)
 
-    def _take_weights(self, source: nn.Module, options: Options, takes_floats: bool) -> None:
+    @abc.abstractmethod
+    def typical_calls(self) -> Iterator[Call]:
+        """Its products, on zeros of enough sizes to meet every kind of problem."""
+
+    def _takes_floats(self) -> bool:
+        """Whether a state dict's float weights replace quantised ones, as those of a released model must."""
+        return True
+
+    def _take_weights(self, source: nn.Module, options: Options, packed: Mapping[str, Weight]) -> None:
+        """Some may have been `packed` already."""
         pretrained.guard_saves()
         self._weights = {
-            name: Weight.of(getattr(source, name), arrangement, options, takes_floats)
+            name: packed.get(name) or Weight.of(getattr(source, name), arrangement, options)
             for name, arrangement in self.arrangements(source).items()
         }
         for name in self._weights:
@@ -168,7 +186,7 @@ class Layer(nn.Module, metaclass=abc.ABCMeta):
         assigns = local_metadata.get("assign_to_params_buffers", False)
         for name, weight in self._weights.items():
             try:
-                missing = weight.load(state_dict, prefix + name, assigns)
+                missing = weight.load(state_dict, prefix + name, assigns, self._takes_floats())
             except (TypeError, ValueError) as error:
                 error_msgs.append(f"{prefix}{name} cannot be loaded into a layer of {weight.form}: {error}")
                 return

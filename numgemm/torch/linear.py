@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,10 +11,13 @@ from torch import Tensor, nn
 
 from numgemm.api.functions import matmul
 from numgemm.api.signatures import Activations, DTypeLike
+from numgemm.calls.call import Call
+from numgemm.ops import matmul as matmul_op
 from numgemm.torch.arrangement import Arrangement
-from numgemm.torch.layer import Layer, autocast, is_unseen, weight_property
+from numgemm.torch.layer import Layer, autocast, is_unseen, weight_property, zeros_for
 from numgemm.torch.options import check_weight, checked_options
 from numgemm.torch.packed_weight import PackedWeight
+from numgemm.torch.weight import Weight
 
 
 def source_types() -> tuple[type[nn.Module], ...]:
@@ -42,6 +46,13 @@ def linear(x: Tensor, packed: PackedWeight, bias: Tensor | None, activations: Ac
     return torch.ops.numgemm.linear(autocast(x), packed.for_operators(), packed.form_text, bias, activations)
 
 
+def linear_calls(weight: Weight, bias: Tensor | None) -> Iterator[Call]:
+    packed = weight.pieces[0]
+    for rows in (1, 16):
+        x = zeros_for(packed, rows, packed.form.in_features)
+        yield matmul_op.gather(None, x, packed.contents.current(), bias, a_quantize=weight.activations)
+
+
 class AnyLinear(Layer, kind="linear"):
     """`x @ weight.T + bias` in `x`'s type, with a frozen weight."""
 
@@ -61,6 +72,12 @@ class AnyLinear(Layer, kind="linear"):
     def _take_weights(self, *arguments: Any) -> None:
         super()._take_weights(*arguments)
         self.out_features, self.in_features = self._weights["weight"].form.shape
+
+    def _takes_floats(self) -> bool:
+        return self._original not in source_types()
+
+    def typical_calls(self) -> Iterator[Call]:
+        return linear_calls(self._weights["weight"], self._parameters["bias"])
 
     def forward(self, input: Tensor) -> Tensor:
         weight = self._weights["weight"]
@@ -95,7 +112,7 @@ class Linear(AnyLinear, nn.Linear):
         new = object.__new__(cls if isinstance(layer, nn.Linear) else AnyLinear.class_for(source_types()[1]))
         nn.Module.__init__(new)
         new._parameters["bias"] = None
-        new._take_weights(layer, options, False)
+        new._take_weights(layer, options, {})
         if not isinstance(layer, nn.Linear):
             new.nx, new.nf = new.in_features, new.out_features
         return new.train(layer.training)
@@ -109,7 +126,7 @@ class Linear(AnyLinear, nn.Linear):
             arrangement = (
                 (packed.form.shape[::-1], "columns") if is_transposed else (packed.form.shape, "rows")
             )
-            state["_weights"] = {"weight": (arrangement, [packed], state.pop("activations"), False)}
+            state["_weights"] = {"weight": (arrangement, [packed], state.pop("activations"))}
             if is_transposed and len(source_types()) > 1:
                 self.__class__ = AnyLinear.class_for(source_types()[1])
         AnyLinear.__setstate__(self, state)

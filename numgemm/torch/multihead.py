@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from numgemm.calls.call import Call
 from numgemm.torch.arrangement import Arrangement
 from numgemm.torch.layer import Layer, weight_property
-from numgemm.torch.linear import linear
+from numgemm.torch.linear import linear, linear_calls
 
 _check_ranks = functional._mha_shape_check  # type: ignore[attr-defined]
 _SEPARATE = ("q_proj_weight", "k_proj_weight", "v_proj_weight")
@@ -39,6 +41,11 @@ class Multihead(Layer, kind="attention"):
         if source._qkv_same_embed_dim:
             return {"in_proj_weight": Arrangement(tuple(source.in_proj_weight.shape), pieces=3)}
         return {name: Arrangement(tuple(getattr(source, name).shape)) for name in _SEPARATE}
+
+    def typical_calls(self) -> Iterator[Call]:
+        bias = self._parameters["in_proj_bias"]
+        for weight in self._weights.values():
+            yield from linear_calls(weight, None if bias is None else bias.chunk(3)[0])
 
     def forward(
         self: Any,

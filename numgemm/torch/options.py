@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -39,6 +40,13 @@ def checked_options(weights: DTypeLike, activations: Activations, group_size: in
         if name is None:
             raise ValueError(f"group_size={group_size} needs quantised weights, not weights=None")
     return Options(name, activations, group_size)
+
+
+def checked_patterns(skip: Iterable[str]) -> list[str]:
+    for pattern in (patterns := [skip] if isinstance(skip, str) else list(skip)):
+        if not isinstance(pattern, str):
+            raise TypeError(f"skip must hold strings, not this {type(pattern).__name__}")
+    return patterns
 
 
 def check_weight(name: str, weight: Any, stored_as: str | None = None) -> None:

@@ -9,10 +9,11 @@ from typing import Any, TypeVar
 from torch import nn
 
 from numgemm.api.signatures import Activations, DTypeLike
-from numgemm.torch import linear, meta_buffers, multihead
+from numgemm.torch import meta_buffers, multihead, preparing, reporting
 from numgemm.torch.choosing import Choice, choose
 from numgemm.torch.layer import Layer
 from numgemm.torch.options import checked_options
+from numgemm.torch.weight import Weight
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -30,17 +31,18 @@ def accelerate(
     `skip` holds `fnmatch` patterns of the qualified names of modules to leave alone, with all that is
     in them. The other options are `Linear.from_torch`'s, but a language model's output layer keeps float
     activations, and is quantised no further than to int8 in groups of 32. Convolutions take 8 bits where 4
-    are asked. Returns the model.
+    are asked. It compiles the layers' kernels, and returns the model.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    choices, _ = choose(model, checked_options(weights, activations, group_size), skip)
+    choices = choose(model, checked_options(weights, activations, group_size), skip)
     meta_buffers.guard(model)
-    swap(model, choices)
+    swap(model, choices, {})
     return model
 
 
-def swap(model: nn.Module, choices: list[Choice]) -> None:
+def swap(model: nn.Module, choices: list[Choice], packed: dict[tuple[nn.Module, str], Weight]) -> None:
+    """Some weights may have been `packed` already, by their modules and names."""
     holders = Counter(id(x) for module in model.modules() for x in module._parameters.values())
     # Layers are swapped one at a time, so that each old weight is freed before the next is packed.
     for names, kind, options in choices:
@@ -51,7 +53,9 @@ def swap(model: nn.Module, choices: list[Choice]) -> None:
                     weight.quantize(options)
             continue
         new = _heir(kind, old)
-        new._take_weights(old, options, type(old) not in linear.source_types())
+        new._take_weights(
+            old, options, {name: x for name in old._parameters if (x := packed.get((old, name)))}
+        )
         _keep_ties(new, old, holders)
         if old is model:  # no parent holds it, so it becomes the new layer
             model.__class__, model.__dict__ = type(new), vars(new)
@@ -60,6 +64,8 @@ def swap(model: nn.Module, choices: list[Choice]) -> None:
             parent, _, child = name.rpartition(".")
             model.get_submodule(parent)._modules[child] = new
     multihead.call_layers(model)
+    reporting.warn_if_mostly_left(model)
+    preparing.prepare(model)
 
 
 def _heir(kind: type[Layer], old: nn.Module) -> Layer:

@@ -15,29 +15,54 @@ from numgemm.torch import loans, operators, pretrained, stored
 from numgemm.torch.arrangement import Arrangement
 from numgemm.torch.options import Options, check_weight, checked_options
 from numgemm.torch.packed_weight import PackedWeight
-from numgemm.torch.stored import Format, Parts
+from numgemm.torch.stored import Parts
 
 
 class Weight:
-    """If it `takes_floats`, a state dict with float values makes it float, and otherwise raises."""
+    """The activations that were asked for apply only while it is quantised."""
 
     def __init__(
-        self,
-        arrangement: Arrangement,
-        pieces: list[PackedWeight],
-        activations: Activations,
-        takes_floats: bool,
+        self, arrangement: Arrangement, pieces: list[PackedWeight], activations: Activations
     ) -> None:
-        self.arrangement, self._asked_activations, self.takes_floats = arrangement, activations, takes_floats
+        self.arrangement, self._asked_activations = arrangement, activations
         self._hold(pieces)
 
     @classmethod
-    def of(cls, original: Tensor, arrangement: Arrangement, options: Options, takes_floats: bool) -> Weight:
-        pieces = _packed(original, arrangement, options.weights, options.group_size)
-        return cls(arrangement, pieces, options.activations, takes_floats)
+    def of(cls, original: Tensor, arrangement: Arrangement, options: Options) -> Weight:
+        return cls(
+            arrangement,
+            _packed(original, arrangement, options.weights, options.group_size),
+            options.activations,
+        )
+
+    @classmethod
+    def of_stored(
+        cls,
+        parts: Parts,
+        arrangement: Arrangement,
+        activations: Activations,
+        device: torch.device,
+        dtype: torch.dtype,
+    ) -> Weight:
+        """From a state dict's quantised tensors, by the names of their parts."""
+        if "format" not in parts:
+            raise ValueError("the state dict lacks its weight_format")
+        form = stored.format_in_tensor(parts["format"])
+        if form.shape != arrangement.rows_shape():
+            raise ValueError(f"the state dict has {form}")
+        checked_options(form.type, activations, form.group_size)
+        stored.check_parts(form, parts)
+        own = form._replace(out_features=form.out_features // arrangement.pieces)
+        pieces = [
+            PackedWeight.of_parts(
+                own, {part: x.cut(parts[part]) for part in stored.layout(form)}, device, dtype
+            )
+            for x in arrangement.each_piece()
+        ]
+        return cls(arrangement, pieces, activations)
 
     def as_plain_data(self) -> tuple[Any, ...]:
-        return tuple(self.arrangement), self.pieces, self._asked_activations, self.takes_floats
+        return tuple(self.arrangement), self.pieces, self._asked_activations
 
     @classmethod
     def of_plain_data(cls, arrangement: tuple[Any, ...], *rest: Any) -> Weight:
@@ -123,7 +148,7 @@ class Weight:
         parts = self.lent() | {"format": stored.format_as_tensor(self.form).to(self.pieces[0].device)}
         return {f"{key}_{part}": tensor for part, tensor in parts.items()}
 
-    def load(self, state: dict[str, Any], key: str, assigns: bool) -> list[str]:
+    def load(self, state: dict[str, Any], key: str, assigns: bool, takes_floats: bool) -> list[str]:
         """Takes its own tensors out of `state`. Returns the keys that are missing."""
         keys = {"floats": key} | {part: f"{key}_{part}" for part in (*stored.PARTS, "format")}
         found = {part: state.pop(name) for part, name in keys.items() if name in state}
@@ -134,7 +159,7 @@ class Weight:
                 piece.contents.follow_loaded_table()
             wanted = [*stored.layout(self.form), "format"] if self.form.is_quantized else ["floats"]
             return [keys[part] for part in wanted]
-        pieces = self._loaded(found, assigns)
+        pieces = self._loaded(found, assigns, takes_floats)
         if not assigns:
             pieces = [
                 old.loaded_with(new, found.values()) for old, new in zip(self.pieces, pieces, strict=True)
@@ -142,26 +167,18 @@ class Weight:
         self._hold(pieces)
         return []
 
-    def _loaded(self, found: dict[str, Any], takes_device: bool) -> list[PackedWeight]:
+    def _loaded(self, found: dict[str, Any], takes_device: bool, takes_floats: bool) -> list[PackedWeight]:
         """In the format that was stored. To quantise floats here would hide a wrong file."""
         old = self.pieces[0]
         if old.device.type == "meta" and not takes_device:
             raise ValueError("the layer is on the meta device, so pass assign=True")
         if "floats" in found:
-            if self.form.is_quantized and not self.takes_floats:
+            if self.form.is_quantized and not takes_floats:
                 raise ValueError("the state dict's weight is not quantised, so load it before accelerate")
             check_weight("weight", floats := found["floats"])
             return self._packed_from(floats if takes_device else floats.to(old.device, old.dtype), None, None)
-        if "format" not in found:
-            raise ValueError("the state dict lacks its weight_format")
-        form = stored.format_in_tensor(found["format"])
-        if form.shape != self.form.shape:
-            raise ValueError(f"the state dict has {form}")
-        checked_options(form.type, self._asked_activations, form.group_size)
-        stored.check_parts(form, found)
-        return _of_parts(
-            form, found, self.arrangement, found["values"].device if takes_device else old.device, old.dtype
-        )
+        device = getattr(found.get("values"), "device", old.device) if takes_device else old.device
+        return Weight.of_stored(found, self.arrangement, self._asked_activations, device, old.dtype).pieces
 
 
 def _joined(rows: list[Tensor]) -> Tensor:
@@ -172,13 +189,3 @@ def _packed(
     original: Tensor, arrangement: Arrangement, weights: str | None, group_size: int | None
 ) -> list[PackedWeight]:
     return [PackedWeight.of_floats(x.rows(original), weights, group_size) for x in arrangement.each_piece()]
-
-
-def _of_parts(
-    form: Format, parts: Parts, arrangement: Arrangement, device: torch.device, dtype: torch.dtype
-) -> list[PackedWeight]:
-    own = form._replace(out_features=form.out_features // arrangement.pieces)
-    return [
-        PackedWeight.of_parts(own, {part: x.cut(parts[part]) for part in stored.layout(form)}, device, dtype)
-        for x in arrangement.each_piece()
-    ]

@@ -15,3 +15,9 @@ def device(backend):
     torch.manual_seed(0)
     torch.compiler.reset()
     return torch.empty(0, device=backend.device).device
+
+
+@pytest.fixture(autouse=True)
+def lazy_kernels(monkeypatch):
+    """Tests compile only what they run. One that is about preparing calls `monkeypatch.undo()`."""
+    monkeypatch.setattr("numgemm.torch.preparing.prepare", lambda model: None)

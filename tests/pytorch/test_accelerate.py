@@ -1,13 +1,27 @@
 """Which layers are swapped, and what they keep."""
 
+import copy
+import re
+import warnings
+
 import pytest
 import torch
 from torch import nn
 from torch.nn.utils import prune
 
-from numgemm.torch import Linear, accelerate
+from numgemm.torch import Linear, accelerate, report
 from tests.harness import refused
-from tests.pytorch.layers import INT8, K, N, assert_close, check_layer, mlp_on, with_weights_of
+from tests.pytorch.layers import (
+    GROUPS,
+    INT8,
+    K,
+    N,
+    assert_close,
+    check_layer,
+    mlp_on,
+    packed_of,
+    with_weights_of,
+)
 
 pytestmark = pytest.mark.one_isa
 
@@ -131,3 +145,30 @@ def test_4_bit_weights_refuse_a_float64_layer_before_any_swap(weights):
     assert all(type(layer) is nn.Linear for layer in model)
     with refused(TypeError, "float64", weights):
         Linear.from_torch(model[1], weights=weights)
+
+
+def test_float_layers_take_new_options_and_quantised_ones_stay(device):
+    original = mlp_on(device)
+    model = accelerate(copy.deepcopy(original), skip=["0"], **GROUPS)
+    first = accelerate(model)[0]
+    accelerate(model, **INT8)
+    assert model[0] is first and "weights=uint4" in repr(model[2])
+    assert torch.equal(first.weight, Linear.from_torch(original[0], **INT8).weight)
+
+
+def test_the_report_and_the_warning():
+    model = nest()
+    model["table"], model["recurrent"] = nn.Embedding(999, 99), nn.RNN(2, 3)
+    with pytest.warns(UserWarning, match=r"^5\d% .* Linear \(it was skipped") as caught:
+        accelerate(model, skip=["a"], **GROUPS)
+    assert caught[0].filename == __file__
+    held = sum(packed_of(x).contents.current().nbytes for x in (model.b[0], model.b[2], model.head))
+    assert {tuple(re.split(" {2,}", line)) for line in report(model).splitlines()} == {
+        ("kind", "layers", "format", "bytes", "left because"),
+        ("Linear", "2", "float32", f"{8 * K * N:,}", "it was skipped, or never accelerated"),
+        ("Linear", "3", "uint4 in groups of 16", f"{held:,}"),
+        ("RNN", "1", "float32", "60", "numgemm has no such layer"),
+        ("Special", "1", "float32", "16", "a subclass may compute something else"),
+    }
+    with warnings.catch_warnings(action="error"):
+        accelerate(model)

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 import pickle
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 from torch import func, nn
 
 from numgemm.torch import accelerate
+from tests.fresh import compiling_nothing
 from tests.harness import refused, tiers
 from tests.pytorch.layers import GROUPS, INT8, assert_close, with_weights_of
 
@@ -150,6 +152,25 @@ def test_other_derivatives(device, kind):
         ]
     assert_close(*found)
     assert_close(torch.vmap(model)(torch.stack([x, -x])), torch.stack([twin(x), twin(-x)]))
+
+
+@pytest.mark.alone
+@pytest.mark.parametrize(
+    "kinds", tiers(slow=["attention experts"], exhaustive=["conv grouped", "biased separate"])
+)
+def test_accelerate_compiles_all_that_a_request_can_reach(device, kinds, monkeypatch):
+    monkeypatch.undo()
+    models = {kind: accelerate(KINDS[kind][0]().to(device).eval(), **INT8) for kind in kinds.split()}
+    with compiling_nothing():
+        for (kind, model), size in itertools.product(models.items(), (*range(1, 20), 33, 100, 515)):
+            shape = (
+                (size, *KINDS[kind][1])
+                if kind not in ("conv", "grouped")
+                else (1 + size % 3, *KINDS[kind][1][:-1], 3 + size)
+            )
+            x = torch.randn(shape, device=device)
+            for given in (x, x, x.movedim(1, -1).contiguous().movedim(-1, 1)):
+                model(given)
 
 
 CONVOLUTIONS = {

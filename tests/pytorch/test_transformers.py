@@ -13,26 +13,11 @@ from tests.pytorch.layers import INT8, SAMPLES, assert_close, with_weights_of
 transformers = pytest.importorskip("transformers")
 load_file = pytest.importorskip("safetensors.torch").load_file
 
+from tests.pytorch.models import SIZES, built  # noqa: E402
+
 pytestmark = pytest.mark.one_isa
 
-SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 2}
-MODELS = {
-    "Llama": ("ForCausalLM", SIZES | {"tie_word_embeddings": True}),
-    "GPT2": ("LMHeadModel", {"n_embd": 32, "n_layer": 1, "n_head": 2, "bos_token_id": 0, "eos_token_id": 0}),
-    "T5": (
-        "ForConditionalGeneration",
-        {"d_model": 32, "d_ff": 48, "d_kv": 8, "num_layers": 1, "num_heads": 2},
-    ),
-    "Bert": ("ForMaskedLM", SIZES),
-}
-
-
-def built(name, device):
-    head, sizes = MODELS[name]
-    config = getattr(transformers, f"{name}Config")(vocab_size=50, use_cache=False, **sizes)
-    tokens = torch.randint(50, (2, 6), device=device)
-    inputs = {"input_ids": tokens} | ({"decoder_input_ids": tokens} if name == "T5" else {})
-    return getattr(transformers, name + head)(config).to(device).eval(), inputs
+MODELS = ["Llama", "GPT2", "T5", "Bert"]
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -50,16 +35,6 @@ def test_models(device, name, monkeypatch):
     monkeypatch.delattr("numgemm.PackedMatrix.unpack")
     with torch.inference_mode():
         assert_close(model(**inputs).logits, expected)
-
-
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("options", [{}, INT8], ids=str)
-@pytest.mark.parametrize("name", MODELS)
-def test_save_pretrained(device, name, options, tmp_path):
-    (source, inputs), (target, _) = built(name, device), built(name, device)
-    accelerate(source, **options).save_pretrained(tmp_path)
-    accelerate(target, **options).load_state_dict(load_file(tmp_path / "model.safetensors"), strict=False)
-    assert torch.equal(target(**inputs).logits, source(**inputs).logits)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -88,18 +63,6 @@ def test_a_model_can_be_filled_through_its_state_dict(device, name):
         for key, tensor in each.state_dict().items():
             tensor.copy_(other.state_dict()[key])
     assert_close(model(**inputs).logits, original(**inputs).logits)
-
-
-@pytest.mark.parametrize("is_given", [False, True])
-@pytest.mark.parametrize("name", MODELS)
-def test_plain_layers_refuse_a_quantised_save(name, is_given, tmp_path):
-    source, inputs = built(name, "cpu")
-    accelerate(source, **INT8).save_pretrained(tmp_path, state_dict=source.state_dict() if is_given else None)
-    with refused(RuntimeError, "ignore_mismatched_sizes"):
-        type(source).from_pretrained(tmp_path)
-    target = accelerate(built(name, "cpu")[0], **INT8)
-    report = target.load_state_dict(load_file(tmp_path / "model.safetensors"), strict=False)
-    assert torch.equal(target(**inputs).logits, source(**inputs).logits) and not report.unexpected_keys
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -12,6 +12,7 @@ from tests.gpu import devices
 torch = pytest.importorskip("torch")
 
 from numgemm.torch import accelerate  # noqa: E402
+from tests.pytorch.conftest import lazy_kernels  # noqa: E402, F401
 from tests.pytorch.layers import packed_of  # noqa: E402
 
 K, N = 512, 4096
