@@ -23,7 +23,7 @@ def _is_called_from(*functions: str) -> bool:
 
 
 def is_merging() -> bool:
-    return _is_called_from(".merge", ".unmerge")
+    return _is_called_from(".merge", ".unmerge", "._restore_weights")
 
 
 def is_copying_to_train() -> bool:
