@@ -104,6 +104,12 @@ def plain_patch(accumulator: DType, limits: DeviceLimits) -> Patch:
     return LEAN_SQUARE if limits.is_lean and accumulator.itemsize > 4 else SQUARE
 
 
+def _patch_of(problem: Product, limits: DeviceLimits) -> Patch:
+    """Windows take more registers than other rows."""
+    patch = plain_patch(problem.accumulator, limits)
+    return patch._replace(rows=ceil_div(patch.rows, 2)) if limits.is_lean and gathering_of(problem).has_windows else patch
+
+
 def _tiles(accumulator: DType, limits: DeviceLimits) -> list[Tile]:
     def fits(tile: Tile) -> bool:
         return tile.threads <= limits.threads and tile.local_bytes(accumulator) <= limits.local_bytes
@@ -139,7 +145,7 @@ def _has_token_kernel(problem: Product, limits: DeviceLimits) -> bool:
 
 def reachable(problem: Product, limits: DeviceLimits) -> list[PortableRoute]:
     """A route of each kind that `choose` could give for these types."""
-    shapes: list[Tile | Patch] = [*_tiles_of(problem, limits), plain_patch(problem.accumulator, limits)]
+    shapes: list[Tile | Patch] = [*_tiles_of(problem, limits), _patch_of(problem, limits)]
     routes = [PortableRoute(shape) for shape in shapes] + [
         PortableRoute(shape, 2)
         for shape in shapes
@@ -173,7 +179,7 @@ def choose(problem: Product, limits: DeviceLimits) -> PortableRoute:
     m, k, shared_k = usual_rows(problem), problem.k, _shared_k(problem)
     tiles = [t for t in _tiles_of(problem, limits) if t not in _LARGEST or k >= _LEAST_LARGE_K]
     if not tiles or _suits_patches(problem):
-        patch = plain_patch(problem.accumulator, limits)
+        patch = _patch_of(problem, limits)
         shares = _shares(count_tiles(problem, patch), shared_k * 16 // _TEAM_THREADS, limits)
         streams = all(map(all, orders(problem, TOKEN.depth)))
         if m == shares == 1 and k >= 16 * TOKEN.depth and streams and _has_token_kernel(problem, limits):

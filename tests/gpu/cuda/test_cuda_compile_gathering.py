@@ -117,7 +117,7 @@ SAMPLES = {
         ],
     ),
 )
-def test_wgmma_kernels_compile(name, tile):
+def test_wgmma_products_compile(name, tile):
     (kernel,) = (x for x in called(HOPPER, SAMPLES[name]).kernels if hasattr(x, "factors"))
     tile = FINDING[tile]
     registers = assemble(backend.TensorCoreProduct(tile, *list(vars(kernel).values())[1:]))
@@ -161,6 +161,6 @@ def test_every_tile_on_mma_compiles_without_spills(capability, form):
         ((7, 5), convolution((32, 56, 56, 96), 3, 96, "float32", groups=24, stride=2)),
     ],
 )
-def test_the_other_kernels_compile_without_spills(capability, call):
+def test_each_other_kernel_compiles_without_spills(capability, call):
     for command in called(capability, call).launch.commands:
         assert_no_spills(command.loaded.kernel, capability)

@@ -1,7 +1,7 @@
 """Calls that reach every family of kernels, with the types and formulas that need most registers."""
 
 import numgemm as ng
-from tests.gpu.families import FAMILIES, SHAPES, attention, product
+from tests.gpu.families import FAMILIES, SHAPES, attention, convolution, experts, product
 
 
 def _four_bits(shape, a_type):
@@ -56,6 +56,22 @@ CALLS |= {
     "prefill float64": attention(4096, "float64"),
 }
 RARE_CALLS = _products("small") | _products("thin") | _products("split")
+RARE_CALLS |= {
+    f"convolution {shape} {outputs} {groups} {name}": convolution(shape, 3, outputs, name, groups=groups)
+    for shape, outputs, groups in [
+        ((8, 64, 64, 256), 256, 1),
+        ((1, 5, 5, 64), 64, 1),
+        ((8, 64, 64, 64), 3, 1),
+        ((8, 64, 64, 64), 64, 64),
+        ((8, 64, 64, 64), 64, 16),
+    ]
+    for name in ("float32", "int8", "float64")
+}
+RARE_CALLS |= {
+    f"experts {tokens} {name} {weights}": experts(tokens, 2, 8, 512, 512, name, weights)
+    for tokens in (1, 12, 4096)
+    for name, weights in [("float32", None), ("float64", None), ("bfloat16", "int4"), ("int8", "int4")]
+}
 RARE_CALLS |= {
     f"attention {m} {name} {mask}": attention(m, name, mask)
     for m in (1, 4096)

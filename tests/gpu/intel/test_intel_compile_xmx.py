@@ -11,6 +11,7 @@ from numgemm.gpu.matrix.kernel import MatrixKernel
 from numgemm.gpu.sycl import xmx
 from numgemm.gpu.tiles.panels import STEP_BYTES
 from tests.gpu.devices import INTEL_GPUS
+from tests.gpu.families import convolution, experts
 from tests.gpu.intel.ocloc import build
 from tests.gpu.matrix_checks import steered
 from tests.gpu.recording import RecordingSite
@@ -52,6 +53,26 @@ def test_the_inner_loop_has_dpas_and_nothing_spills(device, pair):
             assert all(re.findall(r":(\w+)", x)[2:4] == [TYPES[t] for t in pair[::-1]] for x in found), found[
                 0
             ]
+
+
+@pytest.mark.parametrize("device", ["acm-g10", "pvc"])
+@pytest.mark.parametrize(
+    "call",
+    [
+        convolution((8, 64, 64, 256), 3, 256),
+        convolution((8, 64, 64, 256), 3, 256, "uint8", a_zero_point=3),
+        experts(4096, 2, 8, 512, 512),
+    ],
+)
+def test_gathered_rows_spill_nothing(device, call):
+    site = WithXmx(INTEL_GPUS[device])
+    for size in (0, 1):
+        for _ in steered(size, [(1, True)]):
+            call(site)
+    kernels = {x for x in site.kernels if isinstance(x, MatrixKernel) and x.kind.words}
+    assert len(kernels) == 2
+    for kernel in kernels:
+        assert not (built := build(kernel, device)).spilled, built.log
 
 
 @pytest.mark.parametrize("device", ["acm-g10", "pvc"])

@@ -75,9 +75,9 @@ def _product(
         if slot == A and (route.gathers or route.tile.finds_rows):
             continue
         tensor = matrix.in_place() if aligned[order[slot] - A] else None
-        if tensor is None:
-            copied[order[slot]] = matrix
-        tensors[slot] = tensor or matrix.of_copy()
+        if tensor is None or (not tensor.k_major and routes.wants_copy_of_b(problem, machine.limits.units)):
+            copied[order[slot]], tensor = matrix, matrix.of_copy()
+        tensors[slot] = tensor
     maps = [tensor.map(Place(order[slot]), tensor.box) for slot, tensor in tensors.items()]
 
     kernel, cluster = kernel_for(problem, route.tile), route.pair * route.splits

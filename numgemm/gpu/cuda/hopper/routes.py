@@ -24,6 +24,7 @@ _STORE_RATE = 12_500  # sums that it takes through a plain epilogue
 _LINE_RATE = 720  # lines that it gets from L2 while all the others do too
 _LEAST_STEP, _GATHERED_STEP = 0.1, 0.7
 _CHUNK_RATE, _ELEMENT_RATE = 450, 42  # gathered rows that a block's copiers take through one step
+_LEAST_PADDED_STEPS = 24  # on each multiprocessor, that cost more than a copy
 _FINDING = 1.0  # of a tile's rows
 _COPY_RATE = 2e6  # bytes read or written
 _COPY_CALL = 18.0  # on the host, for its scratch and its launch: measured at 13 to 26
@@ -117,6 +118,13 @@ def is_possible(problem: Product) -> bool:
     fits = all(x <= MAX_SIZE for x in (problem.m, problem.n, 3 * problem.k, 2 * tiles))
     copy_bytes = 6 * greatest(problem.m, problem.n) * (problem.k + BOX)
     return has_kernel(problem) and problem.k > 0 and fits and copy_bytes <= MAX_STRIDE
+
+
+def wants_copy_of_b(problem: Product, units: int) -> bool:
+    """TMA is slow to pad a few outputs to a box's width, which a box along K is spared."""
+    if not gathering_of(problem).has_windows or problem.n >= BOX:
+        return False
+    return count_tiles(problem, TINY) * ceil_div(problem.k, BOX) > _LEAST_PADDED_STEPS * units
 
 
 def _suits_portable(problem: Product) -> bool:

@@ -50,6 +50,7 @@ def fitted(kernel: WeightKernel, limits: DeviceLimits) -> WeightKernel | None:
         kernel = dataclasses.replace(kernel, tile=(tile := tile._replace(passes=1)))
     sums = (strips * scaling.by_piece + (strips + scaling.sums_rows) / tile.passes) * tile.rows / 2
     burdens = kernel.parts > 1, scaling.sums_rows, scaling.needs_whole_groups, not copies_ahead
+    sums += _BURDEN // 2 * (scaling.by_piece and kernel.table_bytes > 0)
     if sums + sum(burdens) * _BURDEN > (_MOST_SUMS if tile.passes == 1 else _MOST_IN_PASSES):
         return None
     most = _MOST_STAGES if copies_ahead else 2
