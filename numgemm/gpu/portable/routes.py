@@ -107,7 +107,11 @@ def plain_patch(accumulator: DType, limits: DeviceLimits) -> Patch:
 def _patch_of(problem: Product, limits: DeviceLimits) -> Patch:
     """Windows take more registers than other rows."""
     patch = plain_patch(problem.accumulator, limits)
-    return patch._replace(rows=ceil_div(patch.rows, 2)) if limits.is_lean and gathering_of(problem).has_windows else patch
+    return (
+        patch._replace(rows=ceil_div(patch.rows, 2))
+        if limits.is_lean and gathering_of(problem).has_windows
+        else patch
+    )
 
 
 def _tiles(accumulator: DType, limits: DeviceLimits) -> list[Tile]:

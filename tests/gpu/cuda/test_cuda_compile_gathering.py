@@ -4,12 +4,14 @@ import re
 
 import pytest
 
+from numgemm.gpu.common.repack import Lines
 from numgemm.gpu.cuda import mma
 from numgemm.gpu.cuda.hopper import backend, tiles
 from numgemm.gpu.cuda.hopper import weights as hopper_weights
 from numgemm.gpu.matrix.kernel import MatrixKernel
 from numgemm.gpu.matrix.weights.kernel import WeightKernel
 from numgemm.gpu.site import GpuSite
+from numgemm.gpu.tiles import windows
 from tests.gpu.cuda.generations import Generation, assert_no_spills
 from tests.gpu.cuda.test_cuda_compile_hopper import assemble
 from tests.gpu.families import convolution, experts
@@ -42,9 +44,10 @@ def called(capability, call):
     [
         (HOPPER, convolution((32, 56, 56, 64), 3, 64), r"wgmma \d+x64"),
         (HOPPER, convolution((8, 64, 64, 512), 3, 512), "wgmma 128x256.*"),
+        (HOPPER, convolution((32, 56, 56, 64), 3, 32), r"wgmma \d+x64, b repacked"),
         (HOPPER, convolution((1, 7, 7, 512), 3, 512), r"wgmma \d+x64, K in \d parts"),
         (HOPPER, convolution((32, 224, 224, 3), 7, 64, stride=2), r"wgmma \d+x64"),
-        (HOPPER, convolution((32, 14, 14, 1024), 3, 1024, groups=32), r"wgmma \d+x64"),
+        (HOPPER, convolution((32, 14, 14, 1024), 3, 1024, groups=32), r"wgmma \d+x64.*"),
         (HOPPER, convolution((32, 56, 56, 128), 3, 128, groups=32), "portable channels 8x4"),
         (HOPPER, convolution((32, 56, 56, 96), 7, 96, groups=96), "portable channels 4x8"),
         (HOPPER, convolution((8, 64, 64, 512), 3, 512, weights="int8"), r"weights \d+x\d+"),
@@ -61,6 +64,12 @@ def called(capability, call):
 )
 def test_routes(capability, call, route):
     assert re.fullmatch(rf"recorder (sm_\w+ )?{route}", called(capability, call).launch.implementation)
+
+
+def test_the_rows_of_patches_are_read_in_chunks():
+    for taps, has_chunks in ((16, True), (14, False)):
+        problem = called(HOPPER, convolution((8, 224, 224, 3), taps, 768, stride=taps)).problem
+        assert Lines.of(windows.as_product(problem))[0].has_chunks(along_k=True) == has_chunks
 
 
 def test_a_convolution_needs_no_scratch_and_few_rows_are_sorted_in_one_launch():

@@ -214,9 +214,9 @@ def test_commands_past_the_limits_are_the_same(gpu, monkeypatch):
         assert [started(driver, lambda: ng.top_k(a, b, 5)) for _ in range(2)] == [kept] * 2
 
 
-def _quantised(site, dtype, group_size=None):
-    scales = site.array((2048 // (group_size or 2048), 1024))
-    return ng.pack(ng.Quantized(site.array((2048, 1024), dtype), scales, None, group_size))
+def _quantised(site, dtype, group_size=None, *stack):
+    scales = site.array((*stack, 2048 // (group_size or 2048), 1024))
+    return ng.pack(ng.Quantized(site.array((*stack, 2048, 1024), dtype), scales, None, group_size))
 
 
 GROWING = {
@@ -228,7 +228,27 @@ GROWING = {
     "portable": lambda site: partial(lambda w, x: ng.matmul(x, w), site.array((2048, 40), "float64")),
     "rms_norm": lambda site: ng.rms_norm,
     "attention": lambda site: partial(_decode, site.array((32, 1, 128), "bfloat16")),
+    "conv": lambda site: partial(_convolve, site.array((3, 3, 64, 32), "bfloat16"), 1),
+    "depthwise": lambda site: partial(_convolve, site.array((3, 3, 1, 64), "bfloat16"), 64),
+    "experts": lambda site: partial(
+        _choose, site.array((16, 2048, 1024), "bfloat16"), site.array((5000, 2), "int64")
+    ),
+    "int4 experts": lambda site: partial(
+        _choose, _quantised(site, "int4", 128, 16), site.array((5000, 2), "int64")
+    ),
 }
+
+
+def _convolve(b, groups, x):
+    image = x.array._replace(shape=(1, x.shape[0], 32, 64), strides=(0, 4096, 128, 2))
+    return ng.conv(x.site.export(image), b, padding=1, groups=groups)
+
+
+def _choose(b, index, x):
+    tokens = x.array._replace(shape=(x.shape[0], 1, 2048), strides=(4096, 0, 2))
+    return ng.indexed_matmul(
+        x.site.export(tokens), b, x.site.export(index.array._replace(shape=(x.shape[0], 2)))
+    )
 
 
 def _decode(q, x):

@@ -25,7 +25,6 @@ from numgemm.gpu.matrix.weights.transport import Course, Ending, Window
 from numgemm.gpu.matrix.weights.warp import Warp
 from numgemm.gpu.tiles.gathers import GatherFeed, RowTable
 from numgemm.gpu.tiles.instructions import BLOCK_LINES
-from numgemm.gpu.tiles.picks import Picks
 from numgemm.gpu.tiles.schedules import banded_place
 from numgemm.gpu.tiles.sheets import BANK_BYTES, BANK_CHUNKS, Sheet
 from numgemm.gpu.tiles.sinks import store_tile
@@ -57,8 +56,8 @@ class _WeightGroup:
         self._kernel, self._gpu, self._tile, self._layout = kernel, gpu, kernel.tile, kernel.layout
         self._scaling, self._arguments = kernel.scaling, arguments
         tile, self._fields = kernel.tile, WeightFields(*arguments.fields())
-        self._index, self._share = divide(cast(gpu.group(), INT32), self._fields.shares)
-        self._place = banded_place(arguments, self._index, tile, _BAND)
+        index, self._share = divide(cast(gpu.group(), INT32), self._fields.shares)
+        self._place = banded_place(arguments, index, tile, _BAND)
         self._warp = Warp(kernel, gpu, arguments.number, self._fields)
 
     def course(self) -> Course:
@@ -138,11 +137,9 @@ class _WeightGroup:
 
         ending.barrier()
         self._stage_totals()
-        # A place that comes from a directory is read again, which frees its registers till here.
-        place = banded_place(self._arguments, self._index, tile, _BAND) if self._kernel.kind is Picks else self._place
         with ending.reading():
             store_tile(
-                place, tile, epilogue, read, lanes=lanes,
+                self._place, tile, epilogue, read, lanes=lanes,
                 thread=self._gpu.thread() + ending.rank * tile.threads, threads=ending.ranks * tile.threads,
                 share_stride=self._fields.share_stride, share=self._share,
             )  # fmt: skip

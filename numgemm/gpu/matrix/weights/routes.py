@@ -20,6 +20,7 @@ from numgemm.gpu.matrix.weights.kernel import WeightKernel
 from numgemm.gpu.matrix.weights.multiplier import STRIP
 from numgemm.gpu.matrix.weights.stages import groups_a_piece
 from numgemm.gpu.portable.routes import expected_time
+from numgemm.gpu.tiles.picks import Picks
 from numgemm.gpu.tiles.schedules import usual_tiles
 
 _MOST_SUMS, _MOST_IN_PASSES = 128, 160  # in a thread's registers
@@ -52,6 +53,8 @@ def fitted(kernel: WeightKernel, limits: DeviceLimits) -> WeightKernel | None:
     burdens = kernel.parts > 1, scaling.sums_rows, scaling.needs_whole_groups, not copies_ahead
     sums += _BURDEN // 2 * (scaling.by_piece and kernel.table_bytes > 0)
     if sums + sum(burdens) * _BURDEN > (_MOST_SUMS if tile.passes == 1 else _MOST_IN_PASSES):
+        return None
+    if kernel.kind is Picks and tile.passes == 2:  # It would spill, and its neighbours in size are as quick.
         return None
     most = _MOST_STAGES if copies_ahead else 2
     fitting = [x for x in (_staged(x, limits, most) for x in _variants(kernel)) if x]
