@@ -12,14 +12,17 @@ import numpy as np
 FOLDER = Path(tempfile.gettempdir()) / "numgemm-benchmark-models"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+QUANTISED_TYPES = "Q2_K Q3_K Q4_0 Q4_1 Q4_K IQ4_NL IQ4_XS MXFP4 Q5_0 Q5_1 Q5_K Q6_K Q8_0".split()
+
 # Shapes that run with random weights: width, hidden width, layers, heads, groups of heads, vocabulary.
 SHAPES = {"360M": (960, 2560, 32, 15, 5, 49152), "1B": (2048, 5632, 22, 32, 4, 32000)}
+SHAPES["4 layers"] = (2048, 5632, 4, 32, 4, 1024)  # of the 1B, which show one type's speed
 # An eighth of Qwen3-30B-A3B, in layers and in vocabulary, with random weights. It comes only in Q4_K_M.
 EXPERTS, _EXPERTS_SHAPE = "Qwen3-MoE", (2048, 768, 6, 32, 4, 18992)
 # Where a type's block has its float16 units, and their ratios that leave the weights about 0.
 _UNITS = {
-    **dict.fromkeys(("Q8_0", "Q4_0", "Q5_0", "IQ4_NL", "IQ4_XS"), (0, [1])),
-    **{"Q4_1": (0, [1, -7.5]), "Q5_1": (0, [1, -15.5]), "Q4_K": (0, [1, 7.5]), "Q5_K": (0, [1, 15.5])},
+    **dict.fromkeys(("IQ4_NL", "IQ4_XS"), (0, [1])),
+    **{"Q4_K": (0, [1, 7.5]), "Q5_K": (0, [1, 15.5])},
     **{"Q2_K": (80, [1, 1.5]), "Q3_K": (108, [1]), "Q6_K": (208, [1])},
 }
 _KEYS = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads vocab_size"
@@ -58,10 +61,14 @@ def model_file(size: str, kind: str) -> Path:
 def _add_llama(writer: Any, config: dict[str, Any], size: str, kind: str) -> None:
     import gguf
 
+    generator = np.random.default_rng(0)
     for name, x in _random_tensors(config) if size in SHAPES else _smol_tensors(config):
         quantised = gguf.GGMLQuantizationType["F32" if x.ndim == 1 else kind if "blk" in name else "Q8_0"]
         # Quantising is slow, and a model of random weights may as well repeat its rows.
-        data = gguf.quantize(x[:64] if size in SHAPES and x.ndim == 2 else x, quantised)
+        if size in SHAPES and x.ndim == 2:
+            data = random_blocks(quantised.name, (64, x.shape[1]), x.shape[1] ** -0.5, generator)
+        else:
+            data = gguf.quantize(np.array(x), quantised)
         writer.add_tensor(f"{name}.weight", np.resize(data, (len(x), *data.shape[1:])), raw_dtype=quantised)
 
 
@@ -70,12 +77,13 @@ def random_blocks(kind: str, shape: tuple[int, ...], spread: float, generator: A
     import gguf
 
     length, size = gguf.GGML_QUANT_SIZES[stored := gguf.GGMLQuantizationType[kind]]
+    if kind not in _UNITS:  # The gguf package can quantise to these.
+        return gguf.quantize(generator.standard_normal(shape, np.float32) * spread, stored)
     blocks = np.frombuffer(bytearray(generator.bytes(math.prod(shape) // length * size)), np.uint8)
     blocks, (start, ratios) = blocks.reshape(-1, size), _UNITS[kind]
     units = blocks[:, start : start + 2 * len(ratios)].view(np.float16)
     units[:64] = ratios
-    unit = spread / gguf.dequantize(blocks[:64], stored).std()
-    units[:] = np.float16(ratios) * unit
+    units[:] = np.float16(ratios) * (spread / gguf.dequantize(blocks[:64], stored).std())
     return blocks.reshape(*shape[:-1], -1)
 
 
@@ -153,14 +161,11 @@ def _smol_tensors(config: dict[str, Any]) -> Iterator[tuple[str, np.ndarray]]:
 
 def _random_tensors(config: dict[str, Any]) -> Iterator[tuple[str, np.ndarray]]:
     width, hidden, layers, heads, groups, vocabulary = (config[key] for key in _KEYS.split())
-    generator, narrow = np.random.default_rng(0), width // heads * groups
+    narrow = width // heads * groups
     layer = {"attn_norm": (width,), "ffn_norm": (width,), "ffn_down": (width, hidden)}
     layer |= dict.fromkeys(["attn_q", "attn_output"], (width, width))
     layer |= dict.fromkeys(["attn_k", "attn_v"], (narrow, width))
     layer |= dict.fromkeys(["ffn_gate", "ffn_up"], (hidden, width))
     shapes = {f"blk.{i}.{name}": shape for i in range(layers) for name, shape in layer.items()}
     for name, shape in ({"token_embd": (vocabulary, width), "output_norm": (width,)} | shapes).items():
-        x = np.ones(shape, np.float32) if len(shape) == 1 else np.empty(shape, np.float32)
-        if x.ndim == 2:
-            x[:64] = generator.standard_normal((64, shape[1]), np.float32) / math.sqrt(shape[1])
-        yield name, x
+        yield name, np.broadcast_to(np.float32(1), shape)  # Of a matrix, only the shape is used.

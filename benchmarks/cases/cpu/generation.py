@@ -6,7 +6,7 @@ llama.cpp takes part once `pip install llama-cpp-python` has built it for this p
 
 import functools
 import importlib.util
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pydoc_data.topics import topics
 from typing import Any
@@ -16,7 +16,7 @@ import numpy as np
 import numgemm as ng
 from benchmarks.harness.case import Case, Contender
 from benchmarks.parts.examples import example
-from peers.gguf_files import EXPERTS, SMOL, model_file
+from peers.gguf_files import EXPERTS, QUANTISED_TYPES, SMOL, model_file
 
 CONTEXT, PROMPT, CACHED, STEPS, WINDOWS = 512, 256, 64, 16, 4
 KINDS = ("Q8_0", "Q4_0")
@@ -36,7 +36,8 @@ def llama_cpp(size: str, kind: str, **options: bool) -> Any:
 
 
 def jobs(size: str, kind: str, is_decoding: bool, peers: frozenset[str]) -> Iterator[Contender]:
-    model, tokens = ours(size, kind), np.random.default_rng(0).integers(100, 18_000, PROMPT).tolist()
+    model = ours(size, kind)
+    tokens = np.random.default_rng(0).integers(100, model.embeddings.shape[1], PROMPT).tolist()
     indices, cache = np.array(tokens), model.new_cache()
     cached, end, step = (CACHED, CACHED + STEPS, 1) if is_decoding else (0, PROMPT, PROMPT)
 
@@ -86,26 +87,21 @@ def print_perplexities(kind: str) -> None:
     print(f"{kind}: numgemm {own:.3f}, llama.cpp {theirs:.3f} ({own / theirs - 1:+.2%})", flush=True)
 
 
+def cases(group: str, size: str, kinds: Iterable[str], decoding: float, prefill: float) -> list[Case]:
+    """With those targets."""
+    return [
+        Case(group, f"{size} {kind}, {job}", partial(jobs, size, kind, job == "decoding"), job, target)
+        for kind in kinds
+        for job, target in (("decoding", decoding), ("prefill", prefill))
+    ]
+
+
 CASES = [
-    Case(
-        group,
-        f"{size} {kind}, {job}",
-        partial(jobs, size, kind, job == "decoding"),
-        series=job,
-        target=target,
-    )
-    for size, group in (("135M", "generation"), ("360M", "other-generation"), ("1B", "other-generation"))
-    for kind in KINDS
-    for job, target in (("decoding", 1.15 if size == "135M" else 1.0), ("prefill", 1.3))
-] + [
-    Case(
-        "experts-generation",
-        f"{EXPERTS} Q4_K_M, {job}",
-        partial(jobs, EXPERTS, "Q4_K_M", job == "decoding"),
-        series=job,
-        target=target,
-    )
-    for job, target in (("decoding", 1.1), ("prefill", 1.5))
+    *cases("generation", "135M", KINDS, 1.15, 1.3),
+    *cases("other-generation", "360M", KINDS, 1.0, 1.3),
+    *cases("other-generation", "1B", KINDS, 1.0, 1.3),
+    *cases("experts-generation", EXPERTS, ["Q4_K_M"], 1.1, 1.5),
+    *cases("types-generation", "4 layers", QUANTISED_TYPES, 1.0, 1.0),
 ]
 
 if __name__ == "__main__":
