@@ -18,7 +18,8 @@ _OPERAND_TYPES = {
     "vpdpbusd": (UINT8, INT8),
     "vpdpwssd": (INT16, INT16),
     "dpbf16ps": (BFLOAT16, BFLOAT16),
-    "vpmaddubsw": (UINT8, INT8),
+    "pmaddubs": (UINT8, INT8),
+    "pmadd.ub": (UINT8, INT8),
     "pmadd": (INT16, INT16),
     "sdot": (INT8, INT8),
     "udot": (UINT8, UINT8),
@@ -31,7 +32,7 @@ _OPERAND_TYPES = {
 
 def _add_products(name, sums, a, b):
     types = next(types for key, types in _OPERAND_TYPES.items() if key in name)
-    lane = FLOAT32 if BFLOAT16 in types else INT16 if "ubsw" in name and "vpmaddwd" not in name else INT32
+    lane = FLOAT32 if BFLOAT16 in types else INT16 if "pmadd.ub" in name or "ubs.w" in name else INT32
     products = cast(a.view(types[0]), lane) * cast(b.view(types[1]), lane)
     sums = sums.view(lane)
     group = products.lanes // sums.lanes
@@ -57,9 +58,8 @@ class Emulator(native.CpuTarget):
         if not name.startswith(("llvm.x86", "llvm.aarch64")):
             return super().call(name, result, *arguments)
         words = constant(0, INT32, self.unit.bytes // 4)
-        return _add_products(
-            name, *(words.like(self.builder.bitcast(x, words.ir.type)) for x in arguments)
-        ).ir
+        given = [words.like(self.builder.bitcast(x, words.ir.type)) for x in arguments]
+        return _add_products(name, *[words, *given][-3:]).ir
 
     def assembly(self, text, *arguments: Value):
         self.tiles = native.stack(8 * 1024) if self.tiles is None else self.tiles

@@ -24,7 +24,7 @@ from numgemm.cpu.kernels.grouped import GroupSums, Scaler, staged_terms
 from numgemm.cpu.kernels.sources import decoder
 from numgemm.cpu.kernels.strips import STREAMS, Strip, StripArguments
 from numgemm.cpu.machine.dots import Dot
-from numgemm.cpu.machine.native import Piece, target
+from numgemm.cpu.machine.native import Piece, pinned
 from numgemm.cpu.machine.vectors import blocks, prefetch
 from numgemm.cpu.runtime.job import COLUMNS, Frame
 
@@ -175,8 +175,8 @@ class _Tile:
                 for sums, left in zip(totals, a[word], strict=True):
                     sums[v].value = dot.add_products(sums[v].value, left, weights)
                 # LLVM would otherwise start on every vector at once, and run out of registers.
-                for sums in totals if dot.unit.constraint and (totals[1:] or word == len(a) - 1) else ():
-                    sums[v].value = target().update(sums[v].value, "")
+                for sums in totals if totals[1:] or word == len(a) - 1 else ():
+                    sums[v].value = pinned(sums[v].value)
 
     def _add_integers(self, totals: Totals, group: _Group) -> None:
         dot, scaler, row = self.dot, self.scaler, self._row_of_terms(group)

@@ -23,7 +23,7 @@ from numgemm.cpu.kernels.outer import OuterStrip, RegisterTile
 from numgemm.cpu.kernels.staging import each_group
 from numgemm.cpu.kernels.strips import Lookahead, StripArguments
 from numgemm.cpu.machine.dots import Dot
-from numgemm.cpu.machine.native import stack
+from numgemm.cpu.machine.native import pinned, stack
 from numgemm.cpu.machine.vectors import LINE, from_raw, prefetch, read
 from numgemm.cpu.runtime.job import COLUMNS, ROWS, Frame
 
@@ -77,6 +77,7 @@ class Scaler:
         # A compact b brings its scale and its offset, which are the only floats among these.
         self.own_slots = [slot for slot, dtype in loaded.items() if has_own_terms and dtype in FLOATS]
         self._b_types = {slot: dtype for slot, dtype in loaded.items() if slot not in self.own_slots}
+        self._first_group = x.start // x.hints.group_size
         self._a_types = {A_SUMS: INT32} | loaded_slots(formula, "load_row")
         self._corners = {slot: frame.element(slot, 0, x.column) for slot in self._b_types}
         self._corners |= {
@@ -122,7 +123,7 @@ class Scaler:
     def staged(self, dot: Dot, group: Value) -> Callable[[int], Terms]:
         """`of_columns`, with the terms that were staged beside the values."""
         x, of_columns = self._x, self.of_columns(group)
-        index = group - x.start // x.hints.group_size
+        index = group - self._first_group
 
         def vector(v: int) -> Terms:
             panel, column = divmod(v * self._lanes, self._width)
@@ -135,7 +136,7 @@ class Scaler:
 
     def start(self, of_row: Terms, dot: Dot) -> Value | None:
         """What a row's sums start from: less what shifting `b` adds to them."""
-        return (of_row[A_SUMS] * -dot.shift).splat(self._lanes) if dot.shift else None
+        return pinned(of_row[A_SUMS].splat(self._lanes)) * -dot.shift if dot.shift else None
 
     def added(self, total: Value, sums: Value, terms: Terms) -> Value:
         formula, values = self._formula, dict[int, Value]()

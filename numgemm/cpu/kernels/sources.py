@@ -38,7 +38,7 @@ from numgemm.core.dtypes import (
     raw_type,
 )
 from numgemm.cpu.machine.dots import Dot
-from numgemm.cpu.machine.native import target
+from numgemm.cpu.machine.native import pinned, target
 from numgemm.cpu.machine.vectors import from_raw, interleave, part, prefetch, read
 from numgemm.cpu.runtime.job import COLUMNS, Frame
 
@@ -112,7 +112,7 @@ class Source(NamedTuple):
             if self.dtype not in SIGNED:
                 return stored
             flipped = stored ^ 0x88888888
-            return target().update(flipped, "") if dot.unit.constraint else flipped  # or LLVM flips each half
+            return pinned(flipped)  # or LLVM flips each half
 
         def vector(word: int, v: int) -> Value:
             if self.group == dot.group:
@@ -149,7 +149,7 @@ class Source(NamedTuple):
             stored = load(corner + self.offset(v * dot.lanes, column_stride), UINT32, dot.lanes)
             flips = functools.reduce(operator.or_, _NIBBLE_EXPONENTS, 0x8888 * (self.dtype in SIGNED))
             x = (stored >> 16 if upper else stored & 0xFFFF) ^ flips
-            return target().update(x, "") if dot.unit.constraint else x  # or LLVM flips each nibble apart
+            return pinned(x)  # or LLVM flips each nibble apart
 
         masks = [exponent | 15 << 4 * place for place, exponent in enumerate(_NIBBLE_EXPONENTS)]
         return lambda word, v: (half(_nibble(word) >= 4, v) & masks[_nibble(word) % 4]).view(FLOAT32)

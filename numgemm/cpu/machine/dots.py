@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from numgemm.codegen.convert import cast
 from numgemm.codegen.decoding import as_factor
-from numgemm.codegen.values import Value, constant, multiply_add
+from numgemm.codegen.values import Value, constant, llvm_type, multiply_add
 from numgemm.core.cache import lazy_attribute
 from numgemm.core.dtypes import (
     BFLOAT16,
@@ -32,9 +32,13 @@ from numgemm.core.dtypes import (
     value_range,
 )
 from numgemm.cpu.machine.isa import InstructionSet, VectorUnit
-from numgemm.cpu.machine.native import target
+from numgemm.cpu.machine.native import pinned, target
 
 TILE_ROWS = 16  # of an AMX register, each of 16 words
+
+# LLVM's names for `vpmaddubsw` and `vpmaddwd`, by the bytes of a vector.
+_PAIRS_OF_BYTES = {32: "avx2.pmadd.ub.sw", 64: "avx512.pmaddubs.w.512"}
+_PAIRS_OF_HALVES = {32: "avx2.pmadd.wd", 64: "avx512.pmaddw.d.512"}
 
 _GROUP_WORDS = 8
 _LEAST_TILE_DEPTH = 32  # in groups that are shorter, scaling the sums takes all the time
@@ -106,15 +110,17 @@ class Dot:
 
     def add_narrowly(self, pairs: Value | None, a: Value, b: Value) -> Value:
         """To a pair of 16-bit sums in each word, if there are any yet. That takes one multiplication."""
-        if pairs is None:
-            return target().update(constant(0, INT32, self.lanes), "vpmaddubsw $4, $3, $0", b, a)
-        return target().update(pairs, "vpmaddubsw $4, $3, $1; vpaddw $1, $0, $0", b, a)
+        products = _adding_pairs(_PAIRS_OF_BYTES, INT16, b.view(INT8), a.view(INT8))
+        return products if pairs is None else pinned(pairs + products)
 
     def add_pairs(self, sums: Value | None, pairs: Value) -> Value:
-        ones = constant(0x10001, INT32, self.lanes)
-        if sums is None:
-            return target().update(constant(0, INT32, self.lanes), "vpmaddwd $3, $4, $0", pairs, ones)
-        return _pmaddwd(self, sums, pairs, ones)
+        widened = _adding_pairs(_PAIRS_OF_HALVES, INT32, pairs, constant(1, INT16, pairs.lanes))
+        return widened if sums is None else sums + widened
+
+
+def _adding_pairs(names: dict[int, str], dtype: DType, x: Value, y: Value) -> Value:
+    name, lanes = names[x.lanes * x.dtype.itemsize], x.lanes // 2
+    return Value(target().call(f"llvm.x86.{name}", llvm_type(dtype, lanes), x.ir, y.ir), dtype)
 
 
 def _fma(dot: Dot, sums: Value, a: Value, b: Value) -> Value:
@@ -130,7 +136,7 @@ def _fma_pairs(dot: Dot, sums: Value, a: Value, b: Value) -> Value:
 
 # Where multiplying and adding are two instructions, LLVM would regroup them and run out of registers.
 def _multiply(dot: Dot, sums: Value, a: Value, b: Value) -> Value:
-    return target().update(sums + a * b, "") if dot.unit.constraint else sums + a * b
+    return pinned(sums + a * b)
 
 
 def _pmaddwd(dot: Dot, sums: Value, a: Value, b: Value) -> Value:

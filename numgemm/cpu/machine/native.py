@@ -132,6 +132,11 @@ def target() -> CpuTarget:
     return cast(CpuTarget, current())
 
 
+def pinned(x: Value) -> Value:
+    """The same vector. LLVM can neither regroup arithmetic across it, nor change the order of two such."""
+    return target().update(x, "") if target().unit.constraint else x
+
+
 def call(address: Value, *arguments: ValueLike) -> Value:
     """Call the piece, or the function of words, at a run-time address."""
     signature = ir.FunctionType(_WORD, [_WORD] * len(arguments))
