@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from traceback import walk_tb
@@ -11,12 +12,32 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from numgemm.calls.complex_views import part_type
-from numgemm.capture import attention, host, leaves, library, methods, primitives, results, surroundings
+from numgemm.capture import (
+    attention,
+    flattening,
+    host,
+    leaves,
+    library,
+    methods,
+    primitives,
+    results,
+    surroundings,
+)
 from numgemm.capture.compounds import Complex, is_complex
 from numgemm.capture.dispatch import as_any, as_array, dispatch
 from numgemm.capture.functions import complex_arrays
 from numgemm.capture.recipes import items_in
-from numgemm.capture.recorder import READ, Leaf, Recorder, Unsupported, Value, current, is_users, working
+from numgemm.capture.recorder import (
+    READ,
+    Leaf,
+    Recorder,
+    Unsupported,
+    Value,
+    current,
+    is_users,
+    users_line,
+    working,
+)
 from numgemm.capture.symbols import Block, Symbol, fresh, write
 from numgemm.core.dtypes import parse_result
 from numgemm.core.tracing import tracing
@@ -58,6 +79,9 @@ class Tracer:
     def refuse(self, reason: str) -> NoReturn:
         current().refuse(reason)
 
+    def class_check(self, cls: type) -> Callable[[], None]:
+        return functools.partial(leaves.refuse_if_disguised, cls, users_line())
+
 
 def _misuse_of_symbol(error: Exception) -> str | None:
     """Python raises these itself. They become refusals only once the function has failed to catch them."""
@@ -67,6 +91,8 @@ def _misuse_of_symbol(error: Exception) -> str | None:
         return "it calls an array or a number: whatever converts to an array behaves as NumPy's in it"
     if isinstance(error, TypeError) and str(error).endswith("(type Number)"):
         return f"Python needs a real number from {str(error).split()[0]}: call that method by its name"
+    if isinstance(error, TypeError) and str(error).startswith("called match pattern must be a"):
+        return "it matches against a class that cannot be followed: use isinstance"
     return None
 
 
@@ -108,6 +134,7 @@ def finished(recorder: Recorder, returned: Any, reader: Any) -> Traced:
     build = results.taken_apart(returned, found := list[Any]())
     listed = [*map(results.result_of, found)]
     attention.rewrite(recorder)
+    flattening.rewrite(recorder, [x.node for x in listed])
     trace = Trace(recorder, listed)
     if any(x.op == "argument" for x in trace.nodes):
         recorder.refuse("it keeps a value from inside a post-op's function")

@@ -10,7 +10,6 @@ from numgemm.calls.complex_views import part_type
 from numgemm.capture.symbols import Array, Block, Number, Symbol
 from numgemm.core.dtypes import DType
 from numgemm.graph.nodes import Node
-from numgemm.graph.terms import hint
 from numgemm.graph.views import Sizes
 
 
@@ -26,9 +25,6 @@ class Complex(Symbol):
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         return np.ndarray if type(self._real) is Block else self._weak or self._dtype.type
-
-    def __repr__(self) -> str:
-        return f"<traced {self._dtype} of shape {tuple(map(hint, self._shape))}>"
 
     @property
     def _dtype(self) -> DType:
@@ -54,9 +50,6 @@ class Selected(Symbol):
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         return np.ndarray
-
-    def __repr__(self) -> str:
-        return f"<traced {self._values._dtype}, selected by a mask>"
 
 
 def complex_type(part: DType) -> DType:

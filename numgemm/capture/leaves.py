@@ -5,6 +5,7 @@ from __future__ import annotations
 import array
 import collections
 import contextlib
+import numbers
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -21,7 +22,7 @@ from numgemm.containers.packed import PackedMatrix
 from numgemm.containers.quantized import Quantized
 from numgemm.core.dtypes import INTEGERS, native, require_use
 from numgemm.graph import views
-from numgemm.graph.nodes import Node
+from numgemm.graph.nodes import Line, Node
 from numgemm.graph.terms import Source
 
 _PROTOCOLS = (
@@ -86,6 +87,20 @@ def is_leaf(value: Any, is_whole_argument: bool = False) -> bool:
         own = object.__getattribute__(value, "__dict__")
     # In Dask's expression mode, an array has none of them.
     return any(hasattr(kind, name) or name in own for name in _PROTOCOLS) or is_lazy_type(kind)
+
+
+def refuse_if_disguised(kinds: Any, line: Line | None = None) -> None:
+    """Every array's symbol passes for NumPy's. So a test for one of its real classes would fail."""
+    recorder = current()
+    for leaf in recorder.leaves:
+        value = recorder.pool[leaf.source][leaf.place]
+        is_array = not leaf.format and not isinstance(value, (*SEQUENCES, numbers.Number, np.generic))
+        if is_array and isinstance(value, kinds) and not isinstance(np.empty(0), kinds):
+            recorder.refuse(
+                f"it may test for {type(value).__name__}, the class of {leaf.name}, "
+                f"but every array in it behaves as NumPy's: test that outside",
+                line,
+            )
 
 
 def holds_numbers(items: Any, depth: int = 64) -> bool:

@@ -109,6 +109,8 @@ def replacement(function: Any) -> Callable[..., Any]:
         return scalars.BUILT_INS[function]
     if (module := str(getattr(function, "__module__", None) or type(function).__module__)) == "math":
         return scalars.of_math(function)
+    if module == "torch" and function is sys.modules["torch"].is_tensor:
+        return lambda x: scalars.is_instance(x, sys.modules["torch"].Tensor)
     if module == "cmath":
         return scalars.of_cmath(function)
     if module == "statistics" and not isinstance(function, type):

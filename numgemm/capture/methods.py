@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import math
 import operator
@@ -22,7 +23,6 @@ from numgemm.capture.scalars import PYTHON_NUMBERS, on_numbers, real_value
 from numgemm.capture.symbols import Array, Block, Number, number, term_of
 from numgemm.containers.packed import PackedMatrix
 from numgemm.core.dtypes import BOOL, FLOATS
-from numgemm.core.tracing import tracing
 from numgemm.graph import views
 from numgemm.graph.terms import settle
 
@@ -302,9 +302,8 @@ def _add_to_arrays(scalar: type, array: type) -> None:
         format=lambda self, spec: (
             real_value(self, functools.partial(_formatted, spec=spec), "it makes text of an array's elements")
             if spec
-            else _text(self, format)
+            else scalars.text(self, format)
         ),
-        str=lambda self: _text(self, str),
         round=_round,
         **{
             x.__name__: lambda self, x=x: scalars.of_elements(x, self)
@@ -345,11 +344,10 @@ def _formatted(x: Any, spec: str) -> str:
     return x if isinstance(x, str) else format(x, spec)
 
 
-def _text(x: Any, convert: Callable[[Any], str]) -> str:
-    """A scalar that the host has may name a key. Any other array gets a placeholder, as for a log."""
-    if tracing.get() is None or type(x) is Selected or x._shape or not host.recipe_of(None, (x,)):
-        return repr(x)
-    return real_value(x, convert, "it makes text of an array's elements")
+def _as_python(x: Any) -> Any:
+    if type(x) is not Numbers:
+        return x
+    return collections.deque(x._as_items()) if x._kind is collections.deque else x._as_items()
 
 
 def _sequence_operator(name: str, on_arrays: Callable[..., Any], is_reflected: bool) -> Callable[..., Any]:
@@ -358,8 +356,9 @@ def _sequence_operator(name: str, on_arrays: Callable[..., Any], is_reflected: b
 
     def method(x: Numbers, y: Any) -> Any:
         is_list = isinstance(y, tuple | list)
-        if name in ("eq", "ne") and (is_list or y is None or isinstance(y, str)):
-            return real(x._as_items(), y._as_items() if type(y) is Numbers else y)
+        is_no_array = is_list or y is None or isinstance(y, str | range | collections.deque)
+        if name in _COMPARISONS and is_no_array:
+            return real(_as_python(x), _as_python(y))
         if not (name == "add" and is_list or name == "mul" and isinstance(y, int) and type(y) is not Array):
             return on_arrays(x, y)
 
@@ -376,7 +375,7 @@ def _sequence_operator(name: str, on_arrays: Callable[..., Any], is_reflected: b
 
 def _add_to_lists() -> None:
     Sequence.register(Numbers)  # `match` asks the real type, and not `__class__`.
-    for name in ("add", "mul", "eq", "ne", "radd", "rmul"):
+    for name in ("add", "mul", "radd", "rmul", *_COMPARISONS):
         _special(
             Numbers,
             **{
@@ -410,7 +409,6 @@ def _add_to_lists() -> None:
         len=lambda self: len(self._as_items()),
         iter=lambda self: iter(self._as_items()),
         hash=lambda self: hash(self._as_items()),
-        str=lambda self: str(self._as_items()),
         array=lambda self, dtype=None, copy=None: np.array(self._as_items(), dtype),
         **dict.fromkeys(("setitem", "delitem"), _refusing(change)),
         **{
@@ -461,6 +459,8 @@ def install() -> None:
     for kind in (Number, Array, Complex, Selected, Numbers):
         _add_operators(kind)
         _add_protocols(kind)
+    for shown in (Array, Complex, Selected, Numbers, Weights):
+        _special(shown, **{x.__name__: functools.partialmethod(scalars.text, x) for x in (str, repr)})
     _add_to_numbers()
     for kinds in ((Array, Block), (Complex, Complex), (Selected, Selected)):
         _add_to_arrays(*kinds)

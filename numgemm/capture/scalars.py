@@ -12,9 +12,10 @@ import numpy as np
 from numgemm.capture import faults, host, reals, surroundings
 from numgemm.capture.compounds import Complex, Selected
 from numgemm.capture.dispatch import as_array, dispatch
-from numgemm.capture.leaves import Numbers
+from numgemm.capture.leaves import Numbers, Weights, refuse_if_disguised
 from numgemm.capture.recorder import Unsupported, current
 from numgemm.capture.symbols import Array, Block, Number, Symbol, number, term_of, weakly
+from numgemm.core.tracing import tracing
 from numgemm.graph.terms import Term, apply, hint, settle
 
 PYTHON_NUMBERS = (Number, bool, int, float, complex)
@@ -134,6 +135,16 @@ def _type(*given: Any, **keywords: Any) -> Any:
     return given[0].__class__ if is_symbol else type(*given, **keywords)
 
 
+def is_instance(x: Any, kinds: Any) -> bool:
+    if (
+        not (answer := isinstance(x, kinds))
+        and issubclass(type(x), Symbol)
+        and isinstance(x, np.ndarray | np.generic)
+    ):
+        refuse_if_disguised(kinds)
+    return answer
+
+
 def _has(x: Any, name: str) -> bool:
     """The symbol of a scalar or a list has more attributes than what it stands for."""
     is_richer = type(x) in (Number, Numbers) or (type(x) is Array and x._weak)
@@ -149,14 +160,38 @@ def _get(x: Any, name: str, *default: Any) -> Any:
     )
 
 
+def placeholder(x: Any) -> str:
+    if type(x) is Selected:
+        return f"<traced {x._dtype}, selected by a mask>"
+    if type(x) in (Numbers, Weights):
+        return f"<traced {x.__class__.__name__}>"
+    return f"<traced {x._dtype} of shape {tuple(map(hint, x._shape))}>"
+
+
+def text(x: Any, convert: Callable[[Any], str]) -> str:
+    """Text that may steer the function must be the real one. A log line or an error gets a placeholder."""
+    if (recorder := tracing.get()) is None:
+        return placeholder(x)
+    is_known = type(x) not in (Selected, Weights) and host.recipe_of(None, (x,)) is not None
+    is_scalar = type(x) in (Array, Complex) and not x._shape
+    if not (is_known and is_scalar and convert is not repr) and surroundings.is_only_shown():
+        return placeholder(x)
+    if type(x) is Numbers:
+        return convert(x._as_items())
+    reason = "it turns its argument into text" if recorder.paths else "it makes text of an array's elements"
+    if not is_known:
+        recorder.refuse(f"{reason}, other than inside a call of print or of a logger")
+    return real_value(x, lambda y: y if isinstance(y, str) else convert(y), reason)
+
+
 def _print(*values: Any, **keywords: Any) -> None:
     """Text that is only printed cannot change a result, so it needs no array's value."""
 
     def shown(x: Any) -> Any:
         if type(x) is Numbers:
-            return f"<traced {x._kind.__name__}>"
+            return placeholder(x)
         if isinstance(x, Array):
-            return "<traced number>" if current().paths else repr(x)
+            return "<traced number>" if current().paths else placeholder(x)
         return x
 
     print(*map(shown, values), **keywords)
@@ -169,6 +204,7 @@ BUILT_INS: dict[Any, Callable[..., Any]] = {
     len: _length,
     id: lambda x: current().refuse("it takes the id of a number") if type(x) is Array else id(x),
     print: _print,
+    isinstance: is_instance,
     hasattr: _has,
     getattr: _get,
     type: _type,

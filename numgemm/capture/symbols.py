@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,7 +18,7 @@ from numgemm.capture.recorder import (
 from numgemm.core.dtypes import DType
 from numgemm.graph import views
 from numgemm.graph.nodes import Line, Node, stretched
-from numgemm.graph.terms import Scalar, Term, hint, on_sizes
+from numgemm.graph.terms import Scalar, Term, on_sizes
 from numgemm.graph.views import Access, Sizes
 
 # A type checker cannot see the methods that symbols get later.
@@ -132,12 +131,6 @@ class Array(Symbol):
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         return np.ndarray if type(self) is Block else self._weak or self._dtype.type
-
-    def __repr__(self) -> str:
-        if (recorder := self._storage.recorder).paths is not None:
-            with contextlib.suppress(TypeError):  # Debuggers and tracebacks call it too.
-                recorder.refuse("it turns its argument into text")
-        return f"<traced {self._dtype} of shape {tuple(map(hint, self._shape))}>"
 
     @property
     def _recorder(self) -> Recorder:

@@ -70,9 +70,13 @@ class _Search:
         first, best = kernels[0], Found()
         if _is_matrix_by_vector(first):
             return self._sharing_a_matrix(kernels)
-        for may_add_up in (False, True) if self._inflates(first) else ():
+        if not self._inflates(first):
+            return best
+        others = self._huge_partners(kernels)
+        for may_add_up in (False, True):
             for axis, length in enumerate(first.shape):
-                if found := self._along(kernels, axis, {}, {first}, may_add_up):
+                found = self._along(kernels, axis, {}, {first, *others}, may_add_up) if others else Found()
+                if found := found or self._along(kernels, axis, {}, {first}, may_add_up):
                     best = found
                     if not self.schedule.exceeds(
                         _bytes_of(first.outputs[0].target.node), self.slab_bytes * length
@@ -81,6 +85,21 @@ class _Search:
             if best:
                 break
         return best
+
+    def _huge_partners(self, kernels: Sequence[Kernel]) -> set[Kernel]:
+        """The other huge products and broadcasts that live beside the first, as a complex one's parts do."""
+        found, most = {kernels[0]}, _MOST_SLABS_STORED * self.slab_bytes
+        makers = {
+            node: kernel
+            for kernel in kernels
+            for _, (node, _) in kernel.outputs
+            if self._is_large_temporary(node) and self.schedule.exceeds(_bytes_of(node), most)
+        }
+        for _ in makers:
+            for node, maker in makers.items():
+                if maker.order <= max(x.order for x in found):
+                    found |= {maker, *self.readers[node]}
+        return {x for x in found.intersection(makers.values()) - {kernels[0]} if self._inflates(x)}
 
     def _sharing_a_matrix(self, kernels: Sequence[Kernel]) -> Found:
         assert kernels[0].product is not None
@@ -126,13 +145,9 @@ class _Search:
                 break
             reads = [x for x in kernel.loads if x.node in cut]
             waits = any(x.node in late for x in kernel.loads)
-            axis = (
-                reads[0].access[cut[reads[0].node]].plain_axis
-                if reads
-                else None
-                if slabs.kernels
-                else first_axis
-            )
+            axis = reads[0].access[cut[reads[0].node]].plain_axis if reads else None
+            if not reads and kernel in needed and first_axis < len(kernel.shape) + bool(kernel.product):
+                axis = first_axis  # A partner's readers show whether that is the right one.
             joins = axis is not None and not waits and self._fits(kernel, axis, slabs, cut)
             adds_up = joins and kernel.sums_along(axis)
             if adds_up and may_add_up and kernel in needed:
@@ -147,7 +162,7 @@ class _Search:
             slabs.kernels.append((kernel, axis))
             needed = needed - {kernel}
             for _, (node, access) in kernel.outputs:
-                if adds_up:
+                if adds_up or node.op == "join":  # Other kernels have the rest of a join.
                     late.add(node)
                     continue
                 cut[node] = own = _axis_walked(access, axis) or 0
@@ -171,7 +186,10 @@ class _Search:
         if any(_axis_walked(x.access, axis) != cut[x.node] for x in kernel.loads if x.node in cut):
             return False
         for _, (node, access) in kernel.outputs:
-            if node.op == "join" or (not kernel.sums_along(axis) and _axis_walked(access, axis) is None):
+            if node.op == "join":
+                if self._is_large_temporary(node):
+                    return False
+            elif not kernel.sums_along(axis) and _axis_walked(access, axis) is None:
                 return False
         return all(self.schedule.same(kernel.length(axis), x.length(own)) for x, own in slabs.kernels[:1])
 
@@ -185,4 +203,4 @@ class _Search:
         sums = {kernel.product.node} if kernel.product else {*kernel.folds}
         (value, target), *others = kernel.outputs
         is_bare = not others and sums == {value.node} and value.node.dtype == target.node.dtype
-        return set() if is_bare and is_fresh(target.node) else sums
+        return set() if is_bare and is_fresh(target.node) and target.node.op != "join" else sums

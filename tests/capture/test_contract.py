@@ -90,6 +90,10 @@ def nearest_other(a, b):
     return distances.min(1)
 
 
+def turned(x):
+    return x + 1j * x[::-1]
+
+
 NEVER_WHOLE = {
     "kernel sums": lambda a, b: np.exp(-((a[:, None] - b) ** 2).sum(-1)).sum(1),
     "column sums": lambda a, b: np.exp(-((a[:, None] - b) ** 2).sum(-1)).sum(0),
@@ -116,6 +120,26 @@ NEVER_WHOLE = {
     "neighbours": nearest_other,
     "a column and a row": lambda a, b: np.exp(a[:, :1] * b.T[:1]).var(),
     "a stack": lambda a, b: (a.reshape(2, -1, a.shape[1]) @ b.T).max(-1),
+    "two products": lambda a, b: (a @ b.T - (a * a) @ (b * b).T).max(1),
+    "complex sizes": lambda a, b: abs(turned(a) @ turned(b).conj().T).max(1),
+    "complex rows": lambda a, b: (turned(a) @ turned(b).T).sum(1),
+    "complex columns": lambda a, b: (turned(a) @ turned(b).T).sum(0),
+    "complex total": lambda a, b: ng.matmul(turned(a), turned(b).T).sum(),
+    "complex spread": lambda a, b: (turned(a) @ b.T).var(),
+    "waves": lambda a, b: np.exp(1j * (a @ b.T)).sum(1),
+    "joined sums": lambda a, b: np.concatenate([(p := a @ b.T).sum(1), p.max(1), p.min(0)]),
+    "flat": lambda a, b: np.tanh((a @ b.T).flatten()).sum(),
+    "flat place": lambda a, b: (a @ b.T).reshape(-1).argmax(),
+    "flat spread": lambda a, b: (a @ b.T).ravel().std(),
+    "flat dot": lambda a, b: (p := (a @ b.T).ravel()) @ p,
+    "flat pairs": lambda a, b: abs(a[:, None] - b).ravel().mean(),
+    "flat matrices": lambda a, b: (a.reshape(2, -1, a.shape[1]) @ b.T).reshape(2, -1).max(1),
+    "merged rows": lambda a, b: softly_summed((a.reshape(2, -1, a.shape[1]) @ b.T).reshape(-1, len(b))),
+    "weighted rows": lambda a, b: (
+        (a.reshape(2, -1, a.shape[1]) @ b.T).reshape(len(a), len(b)) * a[:, :1]
+    ).sum(0),
+    "place among numbers": lambda a, b: np.nanargmax(a @ b.T, 1),
+    "place in columns": lambda a, b: np.nanargmin(a @ b.T, 0),
 }
 
 
@@ -124,7 +148,7 @@ NEVER_WHOLE = {
 def test_what_only_feeds_reductions_is_never_stored_whole(case, depth):
     a, b = np.empty((20_000, depth), np.float32), np.empty((30_000, depth), np.float32)
     needed = write_script(ng.fuse(NEVER_WHOLE[case])._describe((a, b), {}).program())[0].arena_bytes
-    assert needed < 20_000 * 30_000 // 10
+    assert needed < 20_000 * 30_000 * (8 if "complex" in case else 4) // 40
 
 
 @pytest.mark.parametrize("case", NEVER_WHOLE)

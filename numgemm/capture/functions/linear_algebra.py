@@ -9,18 +9,27 @@ from typing import Any
 
 import numpy as np
 
+from numgemm.capture import host
 from numgemm.capture.dispatch import as_any, as_array, axes_of, axis_of, call, implements, size_of
 from numgemm.capture.functions.creation import assigned, below_diagonal
 from numgemm.capture.functions.numerics import inexact, result_type, squared_size
 from numgemm.capture.functions.shapes import at_least, diagonal_view
 from numgemm.capture.recorder import Unsupported, current
-from numgemm.capture.symbols import Block, holding
+from numgemm.capture.symbols import Array, Block, holding
 from numgemm.graph import views
+
+
+def _order(ord: Any) -> Any:
+    """One of NumPy's scalars becomes Python's number, on which the forms can branch."""
+    try:
+        return host.derive(operator.methodcaller("item"), ord) if type(ord) in (Array, Block) else ord
+    except Unsupported:
+        raise Unsupported("it takes a norm whose order comes from an array's elements") from None
 
 
 @implements("linalg.vector_norm")
 def vector_norm(x: Any, /, *, axis: Any = None, keepdims: Any = False, ord: Any = 2) -> Any:
-    values, over = inexact(x), {"axis": axis, "keepdims": keepdims}
+    values, ord, over = inexact(x), _order(ord), {"axis": axis, "keepdims": keepdims}
     if isinstance(ord, str):
         raise ValueError(f"{ord!r} is no order of a vector's norm")
     if ord is None or ord == 2:
@@ -39,7 +48,7 @@ def vector_norm(x: Any, /, *, axis: Any = None, keepdims: Any = False, ord: Any 
 
 @implements("linalg.norm")
 def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: Any = False) -> Any:
-    axes = tuple(axes_of(axis, (values := inexact(x)).ndim))
+    axes, ord = tuple(axes_of(axis, (values := inexact(x)).ndim)), _order(ord)
     if len(axes) == 1 or (axis is None and ord is None):
         return vector_norm(values, axis=axes, keepdims=keepdims, ord=ord)
     if len(axes) != 2:

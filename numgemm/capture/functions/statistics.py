@@ -110,7 +110,8 @@ def _place_of(name: str, a: Any, axis: Any = None, out: Any = None, *, keepdims:
     found = call(name, _worst_for_nan(name, x), axis, keepdims=keepdims)
     beyond = x.size if axis is None else x.shape[axis_of(axis, x.ndim)]
     zeros = np.broadcast_to(call("zeros", (), found.dtype), beyond)
-    return store(found + zeros[np.isnan(x).all(axis, keepdims=keepdims) * beyond], out)
+    index = np.where(np.isnan(x).all(axis, keepdims=keepdims), beyond, found)  # One pass over x gives both.
+    return store(np.where(index < beyond, index, 0) + zeros[index], out)
 
 
 for _name in ("max", "min"):

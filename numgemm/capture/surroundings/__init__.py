@@ -7,6 +7,7 @@ each read as a place, and gives a symbol for an array or a number. Later calls v
 from __future__ import annotations
 
 import contextvars
+import sys
 import types
 from collections.abc import Callable
 from typing import Any
@@ -14,17 +15,24 @@ from typing import Any
 import numpy as np
 
 from numgemm.capture.surroundings import origins
+from numgemm.capture.surroundings.bytecode import fate_of_value
 from numgemm.capture.surroundings.constants import pin
 from numgemm.capture.surroundings.functions import is_copy
 from numgemm.capture.surroundings.lenient import Lenient
-from numgemm.capture.surroundings.libraries import Callee, callee, is_replaced_where_called, unwrapped
+from numgemm.capture.surroundings.libraries import (
+    Callee,
+    callee,
+    is_followed,
+    is_replaced_where_called,
+    unwrapped,
+)
 from numgemm.capture.surroundings.objects import Mirror
 from numgemm.capture.surroundings.places import Record, Tracer
 from numgemm.capture.surroundings.reader import Reader, reader_of
 from numgemm.capture.surroundings.results import plain
 from numgemm.capture.surroundings.substitutes import Surroundings
 
-__all__ = ["Reader", "Tracer", "followed", "habits", "is_fused", "run"]
+__all__ = ["Reader", "Tracer", "followed", "habits", "is_fused", "is_only_shown", "run"]
 
 _current: contextvars.ContextVar[Record] = contextvars.ContextVar("surroundings")
 
@@ -62,6 +70,18 @@ def is_fused(function: Any) -> bool:
 def habits() -> frozenset[str]:
     """Of all the code that this run has met."""
     return _current.get().habits
+
+
+def is_only_shown() -> bool:
+    """Whether the text that is being made can only reach a person: by a log line, an error or a debugger."""
+    frame: types.FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not run.__code__:
+        if (fate := fate_of_value(frame)) in ("logged", "raised") or frame.f_globals.get("__name__") == "bdb":
+            return True
+        if fate == "kept" and is_followed(frame):
+            return False
+        frame = frame.f_back
+    return frame is None
 
 
 def _shadows(record: Record, function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:

@@ -8,6 +8,7 @@ import itertools
 import sys
 import types
 from collections.abc import Iterator
+from typing import Literal
 
 
 @functools.lru_cache(maxsize=1024)
@@ -47,14 +48,47 @@ def is_only_called(code: types.CodeType, variable: str) -> bool:
     )
 
 
+_LOGGERS = frozenset("print pprint pp warn warning debug info error exception critical log".split())
+_ENDS_EXPRESSION = ("POP_", "STORE_", "RETURN_", "RAISE_", "YIELD_", "JUMP_IF", "JUMP_BACKWARD")
+
+
+def fate_of_value(frame: types.FrameType) -> Literal["logged", "raised", "returned", "kept"]:
+    """What becomes of the expression that the frame is working out."""
+    steps = list(dis.get_instructions(frame.f_code))
+    index = next(
+        (
+            i
+            for i, x in enumerate(steps)
+            if x.offset > frame.f_lasti and x.opname.startswith(_ENDS_EXPRESSION)
+        ),
+        0,
+    )
+    call, end = steps[index - 1], steps[index].opname
+    if end in ("RAISE_VARARGS", "RETURN_VALUE"):
+        return "raised" if end == "RAISE_VARARGS" else "returned"
+    if end != "POP_TOP" or not call.opname.startswith("CALL"):
+        return "kept"
+    # A call starts where the name of its callee does.
+    names = [x.argval for x in steps[:index] if x.opname.startswith("LOAD_") and _start(x) == _start(call)]
+    return "logged" if names and isinstance(names[-1], str) and names[-1] in _LOGGERS else "kept"
+
+
+def _start(step: dis.Instruction) -> tuple[int | None, int | None] | None:
+    return step.positions and (step.positions.lineno, step.positions.col_offset)
+
+
 @functools.lru_cache(maxsize=1024)
 def habits_of(code: types.CodeType) -> frozenset[str]:
-    """How it might tell a symbol from a value: by "identity", with anything but None, or by "type"."""
+    """How it might tell a symbol from a value: by "identity", with anything but None, or by "type".
+
+    If it can do the latter without `isinstance` or `hasattr`, it also looks at a "class".
+    """
     found = {"type" for name in code.co_names if name in ("type", "isinstance", "hasattr", "__class__")}
+    found |= {"class" for name in code.co_names if name in ("type", "__class__")}
     for last, this in itertools.pairwise(dis.get_instructions(code)):
         follows_none = (last.opname, last.argval, this.is_jump_target) == ("LOAD_CONST", None, False)
         if this.opname == "MATCH_CLASS" or (this.opname == "IS_OP" and not follows_none):
-            found.add("identity" if this.opname == "IS_OP" else "type")
+            found.update(["identity"] if this.opname == "IS_OP" else ["type", "class"])
     return frozenset(found).union(*[habits_of(x) for x in code.co_consts if isinstance(x, types.CodeType)])
 
 

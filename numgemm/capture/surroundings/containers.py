@@ -60,6 +60,8 @@ def seen_key(place: Place) -> Any:
 def real_key(record: Record, key: Any) -> Any:
     if type(key) is tuple:
         return tuple(real_key(record, part) for part in key)
+    if type(key) is slice:
+        return slice(*real_key(record, (key.start, key.stop, key.step)))
     if record.tracer.is_symbol(key):
         if not isinstance(key, numbers.Real):
             _refuse_key(record, key)

@@ -153,6 +153,8 @@ def with_dispatch(place: Place) -> Any:
         return place.own("dispatch").through(place.record.once(("dispatch", id(real)), lambda: ask)).seen()
 
     def shadow(*arguments: Any, **keywords: Any) -> Any:
+        for cls in place.value.registry if place.record.tracer.is_symbol(arguments[0]) else ():
+            place.record.tracer.class_check(cls)()
         return dispatch(arguments[0].__class__)(*arguments, **keywords)
 
     vars(shadow)["dispatch"] = dispatch

@@ -48,6 +48,12 @@ class Callee:
     def __instancecheck__(self, instance: Any) -> bool:
         return isinstance(instance, self._function)
 
+    def __or__(self, other: Any) -> Any:
+        return self._function | unwrapped(other)
+
+    def __ror__(self, other: Any) -> Any:
+        return other | self._function
+
     def __eq__(self, other: object) -> bool:
         return self is other or bool(self._function == other)
 

@@ -29,6 +29,9 @@ class Tracer(Protocol):
 
     def refuse(self, reason: str) -> NoReturn: ...
 
+    def class_check(self, cls: type) -> Callable[[], None]:
+        """What refuses the run if an array that was read is of that class, and its symbol is not."""
+
 
 class _Missing:
     """What a place holds when there is no such item or attribute."""

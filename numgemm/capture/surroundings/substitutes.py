@@ -49,6 +49,8 @@ class Surroundings(Record):
             return self._by_identity(place, self._leaf)
         if kind is tuple:
             return tuple([item.seen() for item in place.items()])
+        if kind is slice:
+            return slice(*[place.field(name).seen() for name in ("start", "stop", "step")])
         if is_constant(value):
             return pin(place)
         if issubclass(kind, type):
@@ -81,6 +83,8 @@ class Surroundings(Record):
         return self.tracer.leaf(place.value, place.name, place.is_argument)
 
     def _class(self, cls: type) -> Any:
+        check = self.tracer.class_check(cls)
+        self.last_checks.append(lambda: check() if "class" in self.habits else None)
         if is_library(cls) or is_written_in_c(cls):
             return callee(self, cls) if objection(cls) or cls is np.errstate else cls
         if issubclass(cls, BaseException) or (issubclass(cls, enum.Enum) and is_plain_enum(cls)):
