@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import sys
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -12,6 +13,7 @@ import numpy as np
 from numgemm.api.functions import matmul
 from numgemm.api.signatures import Device, Out
 from numgemm.calls.call import Held, shape_and_type, view_as_stored, view_to_write
+from numgemm.calls.labels import require_agreement
 from numgemm.calls.post_ops import Beta, PostOp, as_real
 from numgemm.containers.quantized import check_zero_point
 from numgemm.core.arrays import restride
@@ -20,6 +22,8 @@ from numgemm.core.dynamo import untraced
 from numgemm.core.strides import Shape, Strides, as_index, extent, get_strides, may_overlap_itself, stretch
 from numgemm.core.tensors import note_written
 from numgemm.cpu.sites import NUMPY
+from numgemm.ops import pairing
+from numgemm.ops.pairing import foreign_operands, has_labels
 
 Transpose = bool | Literal["N", "T", "n", "t"]
 
@@ -80,6 +84,7 @@ def gemm(
         left, right, result = _windows(*sizes)
     except TypeError:  # one may be unhashable, such as a 0-D array
         left, right, result = _windows.__wrapped__(*sizes)
+    buffers = a, b, bias, c_zero_point
     a, b, out = _cut("a", a, left, offset_a), _cut("b", b, right, offset_b), _cut("c", c, result, offset_c)
     alpha, beta = as_real("alpha", alpha), as_real("beta", beta)
     if beta != 0 and isinstance(post_ops, list | tuple):
@@ -87,10 +92,27 @@ def gemm(
     if c_zero_point is not None:
         check_zero_point("c_zero_point", c_zero_point, None)
         c_zero_point = _masked("c_zero_point", c_zero_point, c_zero_point_mask, 0, result.shape)
+    bias = None if bias is None else _masked("bias", bias, bias_mask, offset_bias, result.shape)
+    if "pandas" in sys.modules and has_labels(
+        foreign_operands((*buffers, a_zero_point, b_zero_point, post_ops))
+    ):
+        masks = [
+            mask if x is not None else 0 for mask, x in ((bias_mask, bias), (c_zero_point_mask, c_zero_point))
+        ]
+        windows = left, right, *[_masked_window(int(mask), result.shape) for mask in masks]
+        parts = zip(
+            ("a", "b", "bias", "c_zero_point"),
+            buffers,
+            (offset_a, offset_b, offset_bias, 0),
+            windows,
+            strict=True,
+        )
+        cut = [(name, x, offset, window.shape, window.strides) for name, x, offset, window in parts]
+        require_agreement(pairing.gemm(cut, a_zero_point, b_zero_point, post_ops))
     matmul(
         a,
         b,
-        bias=None if bias is None else _masked("bias", bias, bias_mask, offset_bias, result.shape),
+        bias=bias,
         a_scale=None if alpha == 1 else alpha,
         a_zero_point=a_zero_point,
         b_zero_point=b_zero_point,

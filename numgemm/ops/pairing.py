@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from numgemm.calls import chain
+from numgemm.calls.array_types import is_xarray
 from numgemm.calls.call import view
 from numgemm.calls.labels import Paired, is_labelled
 from numgemm.calls.post_ops import Binary, Prelu
 from numgemm.containers.quantized import Quantized
-from numgemm.core.strides import Shape
+from numgemm.core.strides import Shape, Strides
 from numgemm.ops import subscripts
 from numgemm.ops.matmul import Parts, Terms, parts_of
 
@@ -63,6 +64,28 @@ def _result_terms(rest: Sequence[Any], keys: Sequence[Hashable]) -> Iterator[Pai
     for name in ("bias", "out_scale", "out_zero_point"):
         yield Paired(name, getattr(terms, name), keys)
     yield from _post_ops(rest[len(Terms._fields)], keys)
+
+
+def gemm(
+    buffers: Iterable[tuple[str, Any, int, Shape, Strides]],
+    a_zero_point: Any,
+    b_zero_point: Any,
+    post_ops: Any,
+) -> Iterator[Paired]:
+    """Each buffer comes with its name, and its matrices' offset, shape and strides, which count elements.
+
+    A flat buffer labels an axis only where it is read as a vector along that one.
+    """
+    for name, buffer, offset, shape, strides in buffers:
+        keys = (*_BATCH, *{"a": "mk", "b": "kn"}.get(name, "mn"))[-len(shape) :]
+        axes = [axis for axis in zip(keys, shape, strides, strict=True) if axis[1] != 1 and axis[2]]
+        if len(axes) == 1 and is_labelled(buffer) and buffer.ndim and 0 not in shape:
+            ((key, size, step),) = axes
+            places = offset + step * np.arange(size)
+            yield Paired(name, buffer[places] if is_xarray(buffer) else buffer.take(places), (key,))
+    yield Paired("a_zero_point", a_zero_point, (*_BATCH, "m", None))
+    yield Paired("b_zero_point", b_zero_point, (*_BATCH, None, "n"))
+    yield from _post_ops(post_ops, (*_BATCH, "m", "n"))
 
 
 def binary(out: Any, op: Any, x: Any, y: Any, *rest: Any) -> Iterator[Paired]:

@@ -334,3 +334,12 @@ def test_expression_mode():
             raise AssertionError("it was not refused")
     """
     run(script, DASK_ARRAY__QUERY_PLANNING=True)
+
+
+def test_attention_with_a_window_and_sinks_is_lazy_over_the_batch():
+    def function(q, k, sinks):
+        return ng.attention(q, k, k, window=(3, 0), softcap=2.0, sinks=sinks)
+
+    q, k, sinks = random((4, 4, 9, 4)), random((4, 2, 9, 4)), random(4)
+    found = ng.fuse(function)(da.from_array(q, (1, -1, -1, -1)), da.from_array(k, (2, -1, -1, -1)), sinks)
+    np.testing.assert_allclose(found.compute(), function(q, k, sinks), atol=1e-6)

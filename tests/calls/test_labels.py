@@ -142,3 +142,30 @@ def test_a_fused_function_does_not_reduce_labelled_arrays(make):
             ng.fuse(function)(series, X[1])
     others = ng.fuse(lambda s, x: s / s.shape[-1] + x.sum(keepdims=True))
     np.testing.assert_array_equal(others(series, X[1]), [7.5, 8])
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: x.to_xarray()], ids=["pandas", "xarray"])
+def test_gemm_pairs_the_labels_of_vectors(wrap):
+    def vector(labels):
+        return wrap(pd.Series(np.arange(1.0, len(labels) + 1), list(labels)))
+
+    def multiply(a, b, m=1, n=1, ldb=1, **options):
+        return ng.gemm("N", "N", m, n, 3, a, 3, b, ldb, np.zeros(m * n), n, **options)
+
+    assert multiply(vector("abc"), vector("abc")) == 14
+    assert multiply(vector("zabc"), vector("axbycz"), ldb=2, offset_a=1) == 31
+    assert multiply(vector("abcdef"), vector("cba"), m=2).tolist() == [
+        14,
+        32,
+    ]  # A matrix's axes have no labels.
+    with refused(ValueError, "a", "b", "labels"):
+        multiply(vector("abc"), vector("cba"))
+    with refused(ValueError, "labels"):
+        multiply(vector("abcd"), vector("abc"), offset_a=1)
+    row = {"n": 2, "ldb": 2, "bias": vector("xy"), "bias_mask": 2}
+    assert multiply(np.ones(3), np.ones(6), **row, post_ops=[ng.Binary("mul", vector("xy"))]).tolist() == [
+        4,
+        10,
+    ]
+    with refused(ValueError, "bias", "labels"):
+        multiply(np.ones(3), np.ones(6), **row, post_ops=[ng.Binary("mul", vector("yx"))])

@@ -42,6 +42,9 @@ class Tracer:
             return lambda x: {Array: np.ndarray, Float: float, Int: int}.get(type(x), type(x))
         return function
 
+    def class_check(self, cls):
+        return lambda: None
+
     def is_symbol(self, value):
         return type(value) in (Array, Float, Int)
 
