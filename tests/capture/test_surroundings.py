@@ -321,7 +321,7 @@ class Mode(enum.Enum):
         (np.dtype("f4"), np.dtype(">f4")),
         (float, int),
         (np.tanh, np.exp),
-        (slice(1, 2), slice(1, 3)),
+        (slice("a", None), slice("b", None)),
         (frozenset("a"), frozenset("b")),
         (Plain, Data),
         (Activation.SCALED, Activation.NONE),

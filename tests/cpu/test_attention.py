@@ -71,7 +71,7 @@ def test_the_same_bits_at_every_thread_count(dtype):
     ]:
         q, k, v = attention_operands(*sizes, dtype)
         window = abs(np.arange(sizes[3]) - 2 * np.arange(sizes[2])[:, None] - 200) < 150
-        for options in ({}, {"causal": True}, {"mask": window}):
+        for options in ({}, {"causal": True}, {"mask": window}, {"window": (150, 9), "sinks": q[:, 0, 0]}):
             ng.set_num_threads(1)
             serial = ng.attention(q, k, v, **options)
             for count in (2, 3, 16):

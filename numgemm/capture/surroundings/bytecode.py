@@ -69,8 +69,8 @@ def fate_of_value(frame: types.FrameType) -> Literal["logged", "raised", "return
     if end != "POP_TOP" or not call.opname.startswith("CALL"):
         return "kept"
     # A call starts where the name of its callee does.
-    names = [x.argval for x in steps[:index] if x.opname.startswith("LOAD_") and _start(x) == _start(call)]
-    return "logged" if names and isinstance(names[-1], str) and names[-1] in _LOGGERS else "kept"
+    names = [x.argval for x in steps[:index] if x.opcode in dis.hasname and _start(x) == _start(call)]
+    return "logged" if names and names[-1] in _LOGGERS else "kept"
 
 
 def _start(step: dis.Instruction) -> tuple[int | None, int | None] | None:

@@ -54,6 +54,8 @@ class _Kit(NamedTuple):
     staged_keys: DType
     staged_values: DType
     pieces: dict[str, int]  # by their names in the record
+    enter: int  # the pieces around a thread's tasks, or 0
+    leave: int
 
 
 @cache.memoized
@@ -111,7 +113,9 @@ def _kit(isa: InstructionSet, dtypes: tuple[DType, ...], panel: Panel, form: Att
         "stage_keys": _stager(panel, k, staged[0], True),
         "stage_values": _stager(panel, v, staged[1], value_dot.group == 1),
     }
-    return _Kit(panel, score_dot, value_dot, *staged, pieces)
+    uses_tiles = score_dot.uses_tiles or value_dot.uses_tiles
+    enter, leave = (address(TileState(unit, is_release)) if uses_tiles else 0 for is_release in (False, True))
+    return _Kit(panel, score_dot, value_dot, *staged, pieces, enter, leave)
 
 
 def _stager(panel: Panel, source: DType, staged: DType, along_rows: bool) -> int:
@@ -151,7 +155,8 @@ def _layout(
     lies: tuple[int, int],
     flags: tuple[bool, bool, bool],
 ) -> _Layout:
-    panel, score_dot, value_dot, staged_k, staged_v, pieces = _kits(isa, dtypes, working, form)[narrow_rows]
+    kit = _kits(isa, dtypes, working, form)[narrow_rows]
+    panel, score_dot, value_dot, staged_k, staged_v, pieces, enter, leave = kit
     (d, e), (causal, is_mask_shared, is_split), size = sizes, flags, working.itemsize
     k, v, unit, rows = dtypes[KEYS], dtypes[VALUES], isa.unit, panel.rows
     keys = _NARROW_BLOCK_KEYS if narrow_rows and d + e <= _NARROW_BLOCK_COLUMNS else _BLOCK_KEYS
@@ -222,8 +227,6 @@ def _layout(
         **pieces,
     )
     tasks = address(AttentionTask(unit)), address(MergeTask(PORTABLE))
-    uses_tiles = score_dot.uses_tiles or value_dot.uses_tiles
-    enter, leave = (address(TileState(unit, is_release)) if uses_tiles else 0 for is_release in (False, True))
     name = f"cpu {isa.name} attention {'narrow' if narrow_rows else 'wide'} {score_dot.name}"
     return _Layout(record, *tasks, enter, leave, name, min(value_dot.products_per_cycle, 2 * panel.lanes))
 

@@ -80,7 +80,6 @@ class SurveyKernel(Kernel):
         key = rows.origin + across * GROUP_KEYS + cast(run * _RUN, INT64)
         wanted = (constant(1, UINT32) << cast(clamp(rows.stop - key, 0, _RUN), UINT32)) - 1
         gpu.await_earlier_kernels()
-        gpu.let_next_kernel_start()
 
         found = Variable(constant(0, UINT32))
         with when(wanted != 0):
