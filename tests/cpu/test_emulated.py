@@ -45,6 +45,7 @@ def test_windows_and_picked_matrices(name, a_type):
                 random((3, 3, channels, 40), "int8"),
             )
             check_conv(CPU, a, b, padding=1, a_zero_point=7)
+        check_conv(CPU, random((1, 7, 9, 24), a_type), random((3, 3, 4, 24), "int8"), padding=1, groups=6)
         index = [0] * 35 + [2] * 17 + [3]
         check_indexed(CPU, random((53, 70), a_type), specs.Packed(random((4, 70, 40), "int8")), index)
 

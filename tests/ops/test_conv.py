@@ -25,6 +25,7 @@ GROUPED = [
     ((1, 13, 12, 8), (5, 3), 16, {"stride": 2, "padding": "same", "groups": 8}),
     ((2, 6, 9, 36), (3, 3), 36, {"padding": 1, "groups": 9}),
     ((1, 50, 10), (4,), 15, {"dilation": 2, "padding": [(6, 0)], "groups": 5}),
+    ((1, 5, 11, 24), (3, 3), 21, {"padding": 1, "groups": 3}),
     ((1, 6, 7, 12), (2, 3), 74, {"padding": 1, "groups": 2}),
 ]
 
@@ -59,7 +60,7 @@ def channels_first(x):
     ),
 )
 def test_types(backend, a_type, b_type):
-    for layer in LAYERS + GROUPED[:2] + GROUPED[-1:]:
+    for layer in LAYERS + GROUPED[:2] + GROUPED[-2:]:
         (a, b), window, options = operands(*layer, a_type, b_type), layer[1], layer[3]
         check_conv(backend, beside_unmapped_page(a, "end"), b, **options)
         check_conv(backend, beside_unmapped_page(a, "start"), Packed(as_matrix(b)), window=window, **options)
@@ -105,7 +106,7 @@ def test_channels_first_arrays_are_views(backend):
 
 @pytest.mark.one_isa
 def test_narrow_groups_and_few_outputs(backend):
-    for layer in [*GROUPED[2:4], ((1, 9, 9, 12), (3, 3), 2, {"padding": 1}), ((1, 3, 4, 9), (3, 3), 40, {})]:
+    for layer in [*GROUPED[2:5], ((1, 9, 9, 12), (3, 3), 2, {"padding": 1}), ((1, 3, 4, 9), (3, 3), 40, {})]:
         a, b = operands(*layer)
         check_conv(backend, a, b, **layer[3])
         check_conv(backend, a, Packed(as_matrix(b)), window=layer[1], **layer[3])
@@ -122,7 +123,7 @@ def test_whole_epilogue(backend):
             check_conv(backend, a, b, bias=random(outputs), post_ops=post_ops, out=out, **layer[3])
 
 
-@pytest.mark.parametrize("layer", tiers(one_isa=[0], slow=[6], exhaustive=[1, 8, 10]))
+@pytest.mark.parametrize("layer", tiers(one_isa=[0], slow=[6, 8], exhaustive=[1, 10, 11]))
 def test_padding_stands_for_real_zero(backend, layer):
     layer = (LAYERS + GROUPED)[layer]
     (a, b), outputs, options = operands(*layer, "uint8", "int8"), layer[2], layer[3]

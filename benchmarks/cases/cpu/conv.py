@@ -7,13 +7,25 @@ from functools import partial
 import numpy as np
 
 import numgemm as ng
-from benchmarks.harness.case import Case, Contender
+from benchmarks.cases.cpu.startup import PEAK, in_new_processes
+from benchmarks.harness.case import Case, Contender, Probe
 from benchmarks.parts.data import agrees, as_tensor, blank, random
 from benchmarks.parts.layers import HELD_OUT_LAYERS, LAYERS, Layer
 from benchmarks.parts.products import weights_for_onednn
 from peers import onednn
 
 A_SCALE, OUT_SCALE = 0.02, 0.05
+
+SCRATCH = f"""
+{PEAK}
+import numpy as np, numgemm as ng
+a, out = np.ones((2, 1, 512, 512, 64), np.float32)
+b = np.ones((3, 3, 64, 64), np.float32)
+ng.conv(a[:, :9, :9], b, padding=1)
+before = peak()
+ng.conv(a, b, padding=1, out=out)
+print(peak() - before)
+"""
 
 
 class Operands:
@@ -125,4 +137,10 @@ def cases(group: str, layers: dict[str, Layer]) -> Iterator[Case]:
             )
 
 
-CASES = [*cases("conv", LAYERS), *cases("held-out-conv", HELD_OUT_LAYERS)]
+CASES = [
+    *cases("conv", LAYERS),
+    *cases("held-out-conv", HELD_OUT_LAYERS),
+    Probe(
+        "memory", "a convolution whose windows are 600 MB", partial(in_new_processes, SCRATCH), "bytes", 8e6
+    ),
+]

@@ -11,17 +11,25 @@ from dataclasses import dataclass
 
 from numgemm.codegen.control import Variable, load, loop, repeat_while, store, when
 from numgemm.codegen.convert import cast
-from numgemm.codegen.decoding import as_factor
-from numgemm.codegen.values import Value, constant, minimum, multiply_add, select, shuffle, vector_of
+from numgemm.codegen.values import (
+    Value,
+    ValueLike,
+    constant,
+    minimum,
+    select,
+    shuffle,
+    vector_of,
+)
 from numgemm.core.decoding import Decoding
-from numgemm.core.dtypes import FLOATS, INT64, DType, raw_type
+from numgemm.core.dtypes import INT64, DType, integer, raw_type
 from numgemm.core.problems import B
 from numgemm.core.strides import ceil_div, round_up
 from numgemm.cpu.kernels.sources import decoder
 from numgemm.cpu.kernels.staging import GroupRecord
 from numgemm.cpu.kernels.windows import Windows, advance, inside, position
+from numgemm.cpu.machine.dots import Dot
 from numgemm.cpu.machine.native import Piece, call
-from numgemm.cpu.machine.vectors import from_raw, read
+from numgemm.cpu.machine.vectors import from_raw, interleave, read
 from numgemm.cpu.runtime.job import COLUMNS, WORD, Frame, record
 
 WINDOWS = 8  # of a tile, whose sums keep the multipliers busy
@@ -45,7 +53,7 @@ class ChannelsRecord(GroupRecord):
 class ChannelsTask(Piece):
     a: DType
     b: DType
-    working: DType
+    dot: Dot
     total: DType
     channels: int  # of a group, in `a`
     outputs: int  # and in the result
@@ -54,6 +62,10 @@ class ChannelsTask(Piece):
     last_taps: int  # of a shorter run that ends each line, or 0
     a_decode: Decoding
     b_decode: Decoding
+
+    @property
+    def extensions(self) -> tuple[str, ...]:
+        return self.dot.extensions
 
     @property
     def run_pixels(self) -> int:
@@ -67,17 +79,17 @@ class ChannelsTask(Piece):
 
 
 class _Block:
-    """A task's block of output channels."""
+    """A task's block of output channels. A vector has some `groups`, or a group has a `share` of vectors."""
 
     def __init__(self, task: ChannelsTask, frame: Frame, column: Value, columns: Value) -> None:
         self.task, self.frame, self.column, self.columns = task, frame, column, columns
         self.own, self.windows, self.scratch = ChannelsRecord.of(frame), Windows(frame), frame.scratch
         self.z, self.y, self.x = self.windows.slides[2:]
-        self.lanes = task.unit.bytes // task.working.itemsize
-        groups = self.lanes // task.outputs  # of a vector
-        self.used, self.span = groups * task.outputs, groups * task.channels
-        self.vectors, self.depth = ceil_div(columns, self.used), frame.job.k
-        self.reach = self.vectors * (self.span * task.a.itemsize)  # what is loaded of a pixel
+        self.lanes = task.dot.lanes
+        self.groups, self.share = max(self.lanes // task.outputs, 1), ceil_div(task.outputs, self.lanes)
+        self.used, self.span = min(self.groups * task.outputs, self.lanes), self.groups * task.channels
+        self.vectors, self.depth = ceil_div(columns, self.used), frame.job.k // task.dot.group
+        self.reach = self.vectors // self.share * (self.span * task.a.itemsize)  # what is loaded of a pixel
         self.decode = decoder(frame, task.a_decode, constant(0), constant(0), 0, constant(1))
 
     def compute(self, first: Value, last: Value) -> None:
@@ -103,15 +115,16 @@ class _Block:
 
     def _stage_b(self) -> None:
         frame, task, stride = self.frame, self.task, self.frame.job.stride(B, COLUMNS)
-        for k in loop(0, self.depth):
-            row, group = frame.element(B, k, self.column), k // self.own.group_size
+        dot, group = task.dot, self.own.group_size
+        for word in loop(0, self.depth):
+            k = word * dot.group
+            rows, scales = [frame.element(B, k + i, self.column) for i in range(dot.group)], k // group
             for v in loop(0, self.vectors):
                 j, count = v * self.used, minimum(self.columns - v * self.used, self.used)
-                x = as_factor(
-                    from_raw(read(row + j * stride, stride, task.b, self.lanes, count), task.b), task.working
-                )
-                decode = decoder(frame, task.b_decode, group, self.column + j, self.lanes, count)
-                store(self.scratch + (v * self.depth + k) * task.unit.bytes, decode(x))
+                raw = interleave([read(row + j * stride, stride, task.b, self.lanes, count) for row in rows])
+                decode = decoder(frame, task.b_decode, scales, self.column + j, self.lanes, count)
+                words = decode(dot.b_words(from_raw(raw, task.b), 0))
+                store(self.scratch + (v * self.depth + word) * task.unit.bytes, words)
 
     def _line(self, window: Sequence[Value], taps: Sequence[Value]) -> tuple[Value, Value]:
         line, exists = self.windows.line(window, taps)
@@ -123,6 +136,7 @@ class _Block:
         step, group_stride = x.step if task.run_taps == 1 else constant(1), self.windows.slides[0].stride
         pitch, elements = step * x.stride, self.columns // task.outputs * task.channels
         is_dense = (group_stride == task.channels * size) & (self.windows.own.channel_stride == size)
+        gap = self.windows.own.channel_stride if task.channels > 1 else group_stride
         order, run = vector_of(range(_LISTED), INT64), Variable(0)
         places, offsets, moved_offsets = order * step, order * pitch, order * self.reach
         for z in loop(0, self.z.taps):
@@ -136,21 +150,12 @@ class _Block:
                     with when(~(is_dense & (is_safe | (elements * size == self.reach))), likely=False):
                         buffer = self.scratch + self.own.moved + run.value * count * self.reach
                         low, high = inside(start, step, constant(count), length)
-                        source = (
-                            first + low * pitch,
-                            pitch,
-                            self.windows.own.channel_stride if task.channels > 1 else group_stride,
+                        there, here = (
+                            (first + low * pitch, pitch, gap),
+                            (buffer + low * self.reach, self.reach, size),
                         )
                         with when(low < high):
-                            call(
-                                self.own.mover,
-                                *source,
-                                buffer + low * self.reach,
-                                self.reach,
-                                size,
-                                high - low,
-                                elements,
-                            )
+                            call(self.own.mover, *there, *here, high - low, elements)
                         found.value, leap.value = moved_offsets + buffer, self.reach
                     listed = self.scratch + self.own.addresses + run.value * (count * WORD)
                     for i in range(0, count, _LISTED):
@@ -170,12 +175,12 @@ class _Block:
         lines, taps, pitch = self.z.taps * self.y.taps, self.x.taps, own.sums_pitch
         addresses, size = self.scratch + own.addresses, self.span * task.a.itemsize
         for v in loop(0, self.vectors):
-            sums = [Variable(constant(0, task.working, self.lanes)) for _ in range(WINDOWS)]
+            sums = [Variable(constant(0, task.dot.lane, self.lanes)) for _ in range(WINDOWS)]
             b, listed = Variable(self.scratch + v * self.depth * vector), Variable(addresses)
 
             def add_run(count: int) -> None:
-                self._add_run(sums, listed.value, v * size, b.value, count)  # noqa: B023
-                b.value += count * task.channels * vector  # noqa: B023
+                self._add_run(sums, listed.value, v // self.share * size, b.value, count)  # noqa: B023
+                b.value += count * task.channels // task.dot.group * vector  # noqa: B023
                 listed.value += task.run_pixels * WORD  # noqa: B023
 
             for _ in loop(0, lines):
@@ -188,21 +193,41 @@ class _Block:
                 store(place + i * pitch, cast(total.value, task.total))
 
     def _add_run(self, sums: list[Variable], listed: Value, offset: Value, b: Value, taps: int) -> None:
-        task, count = self.task, taps * self.task.channels
-        weights = [load(b + k * task.unit.bytes, task.working, self.lanes) for k in range(count)]
-        firsts = [min(lane, self.used - 1) // task.outputs * task.channels for lane in range(self.lanes)]
-        for pixel in range((WINDOWS - 1) * task.step + taps):
-            raw = load(load(listed + pixel * WORD, INT64) + offset, raw_type(task.a), self.span)
-            whole = shuffle(
-                raw, [min(lane, self.span - 1) for lane in range(round_up(self.span, self.lanes))]
+        """A vector of one group takes its words in turn. Any other loads them all, and picks among them."""
+        task, dot = self.task, self.task.dot
+        words, word_bytes = task.channels // dot.group, dot.group * task.a.itemsize
+        pixels = range((WINDOWS - 1) * task.step + taps)
+
+        def weights(word: ValueLike) -> list[Value]:
+            return [
+                load(b + (word + tap * words) * task.unit.bytes, dot.lane, dot.lanes) for tap in range(taps)
+            ]
+
+        def place(pixel: int) -> Value:
+            return load(listed + pixel * WORD, INT64) + offset
+
+        def add(pixel: int, a: Value, factors: list[Value]) -> None:
+            for tap, factor in enumerate(factors):
+                i, rest = divmod(pixel - tap, task.step)
+                if 0 <= i < WINDOWS and not rest:
+                    sums[i].value = dot.add_products(sums[i].value, a, factor)
+
+        if self.groups == 1:
+            for word in loop(0, words):
+                factors = weights(word)
+                for pixel in pixels:
+                    raw = load(place(pixel) + word * word_bytes, integer(8 * word_bytes, signed=False))
+                    add(pixel, self._words(raw.splat(dot.lanes).view(raw_type(task.a))), factors)
+            return
+        by_word = [*map(weights, range(words))]
+        firsts = [min(lane, self.used - 1) // task.outputs * words for lane in range(dot.lanes)]
+        for pixel in pixels:
+            raw = load(place(pixel), raw_type(task.a), self.span)
+            whole = self._words(
+                shuffle(raw, [min(i, self.span - 1) for i in range(round_up(self.span, dot.span))])
             )
-            values = self.decode(cast(from_raw(whole, task.a), task.working))
-            for c in range(task.channels):
-                a = shuffle(values, [first + c for first in firsts])
-                for tap in range(taps):
-                    i, rest = divmod(pixel - tap, task.step)
-                    if 0 <= i < WINDOWS and not rest:
-                        old, weight = sums[i].value, weights[tap * task.channels + c]
-                        sums[i].value = (
-                            multiply_add(a, weight, old) if task.working in FLOATS else old + a * weight
-                        )
+            for index, factors in enumerate(by_word):
+                add(pixel, shuffle(whole, [first + index for first in firsts]), factors)
+
+    def _words(self, raw: Value) -> Value:
+        return self.decode(self.task.dot.a_words(from_raw(raw, self.task.a)))

@@ -25,10 +25,10 @@ class WindowTable(NamedTuple):
     channels: Any
     channel_stride: Any
     fill_slot: Any  # or 0
-    end: Any  # of the array, in bytes from its first element
-    # The windows of a line that meet no padding along it, if their taps there are one run of memory.
-    first_joined: Any = 0
-    last_joined: Any = 0
+    # The array's bytes, from its first element.
+    start: Any
+    end: Any
+    joins_taps: Any = False  # whether a window's taps along x are one run of memory, and are copied as one
 
     def words(self, slides: Sequence[Slide]) -> list[int]:
         return [*self, *[x for slide in slides for x in slide]]
@@ -64,8 +64,9 @@ class Windows:
         return bits if dtype.isnative else swap_bytes(bits)
 
     def may_read(self, first: Value, last: Value, size: ValueLike) -> Value:
-        """Whether `size` bytes from each of two elements lie within the array, and so from any between."""
-        return maximum(first, last) + size <= self.origin + self.own.end
+        """Whether `size` bytes from each of two addresses lie within the array, and so from any between."""
+        low, high = minimum(first, last) - self.origin, maximum(first, last) - self.origin
+        return (low >= self.own.start) & (high + size <= self.own.end)
 
 
 def position(slide: Slide, window: ValueLike, tap: ValueLike) -> Value:
@@ -124,27 +125,37 @@ class WindowStager(Stager):
         first_tap = digits(k, [maximum(limit, 1) for limit in limits])
         with repeat_while(lambda: done.value < rows):
             now = window[-1].value
-            is_joined = (own.first_joined <= now) & (now < own.last_joined)
-            edge = select(
-                is_joined, own.last_joined, select(now < own.first_joined, own.first_joined, x.windows)
-            )
-            count, corner = minimum(edge - now, rows - done.value), target + done.value * pitch
+            count, corner = minimum(x.windows - now, rows - done.value), target + done.value * pitch
             tap, filled = [Variable(i) for i in first_tap], Variable(0)
             with repeat_while(lambda: filled.value < depth):
                 line, exists = windows.line([i.value for i in window], [i.value for i in tap[:2]])
-                taps = select(is_joined, x.taps - tap[2].value, 1)
-                run = minimum(taps * own.channels - tap[3].value, depth - filled.value)
-                start = position(x, now, tap[2].value)
-                low, high = inside(start, x.step, count, select(exists, x.size, 0))
-                place = corner + filled.value * size
-                source = line + (start + low * x.step) * x.stride + tap[3].value * own.channel_stride
-                self._pad(place, pitch, low, run, padding)
-                with when(low < high):
-                    strides = x.step * x.stride, own.channel_stride
-                    self._copy(
-                        windows, Copy(source, *strides, high - low, run, run, place + low * pitch, pitch)
-                    )
-                self._pad(place + high * pitch, pitch, count - high, run, padding)
+                start, skipped, place = (
+                    position(x, now, tap[2].value),
+                    tap[3].value,
+                    corner + filled.value * size,
+                )
+                first, leap = line + start * x.stride + skipped * own.channel_stride, x.step * x.stride
+                reach = x.taps * x.stride + self.dot.span * self.source.dtype.itemsize
+                joins = (own.joins_taps != 0) & (
+                    ~exists | windows.may_read(first, first + (count - 1) * leap, reach)
+                )
+                taps = select(joins, x.taps - tap[2].value, 1)
+                run = minimum(taps * own.channels - skipped, depth - filled.value)
+                low, high = inside(start, x.step, count, select(exists, x.size - taps + 1, 0))
+                # Joined taps are copied with whatever lies beside the line, which padding then replaces.
+                top, bottom = select(joins, 0, low), select(joins & exists, count, select(joins, 0, high))
+                self._pad(place, pitch, top, run, padding)
+                with when(top < bottom):
+                    source = first + top * leap, leap, own.channel_stride
+                    self._copy(windows, Copy(*source, bottom - top, run, run, place + top * pitch, pitch))
+                self._pad(place + bottom * pitch, pitch, count - bottom, run, padding)
+                with when(joins & exists):
+                    for i in loop(0, count - high + low):
+                        edge = select(i < low, i, i - low + high)
+                        before = -(start + edge * x.step) * own.channels - skipped
+                        self._pad_ends(
+                            place + edge * pitch, run, (before, before + x.size * own.channels), padding
+                        )
                 filled.value += run
                 tap[2].value, tap[3].value = tap[2].value + taps, constant(0)
                 advance(tap[:3], limits[:3])
@@ -160,6 +171,12 @@ class WindowStager(Stager):
         for i in loop(0, rows):
             for k in loop(0, depth, self.dot.span):
                 store(target + i * pitch + k * self.dot.a.itemsize, words)
+
+    def _pad_ends(self, target: Value, depth: Value, kept: tuple[Value, Value], words: Value) -> None:
+        element = words.view(self.dot.a).lane(0)
+        for first, last in ((0, minimum(kept[0], depth)), (maximum(kept[1], 0), depth)):
+            for k in loop(first, last):
+                store(target + k * self.dot.a.itemsize, element)
 
     def _copy(self, windows: Windows, block: Copy) -> None:
         if not self.along_k:
@@ -183,7 +200,7 @@ class WindowStager(Stager):
                 for k in loop(0, block.depth, span):
                     put(i, k, read(block.at(i, k), block.k_stride, dtype, span, block.depth - k))
 
-        reach = (block.depth + span) * dtype.itemsize
+        reach = (block.depth + span - 1) * dtype.itemsize
         is_safe = windows.may_read(block.address, block.at(block.outers - 1, 0), reach)
         branch((block.k_stride == dtype.itemsize) & is_safe, by_whole_vectors, to_the_edge)
         return None

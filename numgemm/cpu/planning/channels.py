@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+import operator
 
-from numgemm.core.dtypes import FLOAT32, FLOATS, DType, raw_type
+from numgemm.core.dtypes import BYTES, FLOAT32, FLOATS, raw_type
 from numgemm.core.problems import A, B, Convolution
 from numgemm.core.sizes import greatest, least
 from numgemm.core.strides import ceil_div, round_up
@@ -12,39 +13,45 @@ from numgemm.cpu.kernels.channels import WINDOWS, ChannelsRecord, ChannelsTask
 from numgemm.cpu.kernels.epilogues import Epilogue
 from numgemm.cpu.kernels.tiles import MoveTile
 from numgemm.cpu.machine import native
-from numgemm.cpu.machine.dots import sum_type
+from numgemm.cpu.machine.dots import Dot, choose_dot, sum_type
 from numgemm.cpu.machine.isa import InstructionSet
 from numgemm.cpu.machine.tuning import Tuning
 from numgemm.cpu.machine.vectors import LINE, PAGE
+from numgemm.cpu.planning import tasks
 from numgemm.cpu.planning.sizes import even_blocks, odd_lines
 from numgemm.cpu.runtime.job import WORD, Command, Header, Pass
 
-_MOST_CHANNELS = 16  # of a group. With a whole vector of outputs too, a product reads it in place.
+_MOST_CHANNELS = 16  # of each group, where a vector has several
 _DEEPEST = 2048
 _EXACT_DEPTH = 256  # So many products of bytes have an exact sum in float32.
 _RUN_TAPS = 7  # Their weights take the registers that a tile's sums leave.
 _RUN_WEIGHTS = 24  # With several channels they pass through memory, but each lengthens the code.
 _LONGEST_STEP = 3  # of windows that share the loads of their pixels
-_MOST_VECTORS = 128  # of a block of channels
+_MOST_UNITS = 128  # of a block of channels
 _STAGED_BYTES = 2**18  # of its b
 _STRIP_BYTES = 8 * 1024  # of sums
-_TASKS_A_THREAD = 2
+_LISTING_VECTORS = 2  # that take as long as listing a tile's pixels
 
 
-def _working_type(problem: Convolution) -> tuple[DType, DType]:
-    """In registers, and in memory."""
-    product = problem.product
-    total = sum_type(product.accumulator)
-    are_bytes = product.dtypes[A].itemsize == product.dtypes[B].itemsize == 1
-    return FLOAT32 if total not in FLOATS and are_bytes and product.k <= _EXACT_DEPTH else total, total
+def _dot(isa: InstructionSet, problem: Convolution) -> Dot:
+    """Bytes take their dot instruction where a group has whole words, and else are multiplied as floats."""
+    product, lane = problem.product, sum_type(problem.product.accumulator)
+    a, b = product.dtypes[A], product.dtypes[B]
+    if lane not in FLOATS and a.itemsize == b.itemsize == 1:
+        dot = choose_dot(isa, a, b, product.accumulator, tiles=False)
+        if b in BYTES and dot.group > 1 and not dot.shift and problem.channels % dot.group == 0:
+            return dot
+        lane = FLOAT32 if product.k <= _EXACT_DEPTH else lane
+    return Dot("fma" if lane in FLOATS else "multiply", isa.unit, lane, lane, lane)
 
 
 def suits(isa: InstructionSet, problem: Convolution) -> bool:
     """The columns of all groups must be one axis of every array."""
-    product, lanes = problem.product, isa.unit.bytes // _working_type(problem)[0].itemsize
+    product = problem.product
     if problem.slides[0].windows == 1 or product.group_sum or not 0 < product.k <= _DEEPEST:
         return False
-    if product.n > lanes or problem.channels > _MOST_CHANNELS - (product.n == lanes):
+    lanes = _dot(isa, problem).lanes
+    if lanes < product.n != 2 * lanes or (2 * product.n <= lanes and problem.channels > _MOST_CHANNELS):
         return False
     return product.n == 1 or all(
         [x[0] == product.n * x[-1] for slot, x in enumerate(product.strides) if slot != A]
@@ -53,39 +60,28 @@ def suits(isa: InstructionSet, problem: Convolution) -> bool:
 
 def prepare(isa: InstructionSet, tuning: Tuning, problem: Convolution, table: list[int]) -> Command:
     product, (groups, _, z, y, x), unit = problem.product, problem.slides, isa.unit
-    (working, total), channels, outputs = _working_type(problem), int(problem.channels), int(product.n)
+    dot, total = _dot(isa, problem), sum_type(product.accumulator)
+    channels, outputs = int(problem.channels), int(product.n)
     shares_pixels = x.dilation == 1 and x.step < x.taps and x.step <= _LONGEST_STEP
-    longest = min(_RUN_TAPS, _RUN_WEIGHTS // channels)
+    longest = min(_RUN_TAPS, _RUN_WEIGHTS * dot.group // channels) if 2 * outputs <= dot.lanes else _RUN_TAPS
     shares_pixels = shares_pixels and x.step < longest
     step, taps = (int(x.step), int(least(x.taps, longest))) if shares_pixels else (1, 1)
     a, b = product.dtypes[A], product.dtypes[B]
-    piece = ChannelsTask(
-        unit,
-        a,
-        b,
-        working,
-        total,
-        channels,
-        outputs,
-        step,
-        taps,
-        int(x.taps % taps),
-        product.a_decode,
-        product.b_decode,
-    )
+    sizes = channels, outputs, step, taps, int(x.taps % taps)
+    piece = ChannelsTask(unit, a, b, dot, total, *sizes, product.a_decode, product.b_decode)
     task = native.address(piece)
 
-    columns, used = groups.windows * outputs, unit.bytes // working.itemsize // outputs * outputs
-    vectors = even_blocks(
-        ceil_div(columns, used), least(_STAGED_BYTES // (product.k * unit.bytes), _MOST_VECTORS), 1
-    )
+    # A unit is the fewest whole groups that fill their vectors as far as they can.
+    columns, used = groups.windows * outputs, max(dot.lanes // outputs, 1) * outputs
+    unit_bytes, units = ceil_div(used, dot.lanes) * unit.bytes, ceil_div(columns, used)
+    block = even_blocks(units, least(_STAGED_BYTES // (product.k * unit_bytes), _MOST_UNITS), 1)
     pixels = z.taps * y.taps * ceil_div(x.taps, taps) * piece.run_pixels
     pixel_bytes, sums_pitch = (
-        vectors * used // outputs * channels * a.itemsize,
-        odd_lines((vectors * used + unit.bytes) * total.itemsize),
+        block * used // outputs * channels * a.itemsize,
+        odd_lines((block * used + unit.bytes) * total.itemsize),
     )
     strip_windows = greatest(_STRIP_BYTES // sums_pitch, 1)
-    addresses = round_up(product.k * vectors * unit.bytes, LINE)
+    addresses = round_up(product.k * block * unit_bytes, LINE)
     padding = round_up(addresses + pixels * WORD, LINE)
     sums = round_up(padding + pixel_bytes + unit.bytes, LINE)
     moved = sums + (strip_windows + WINDOWS) * sums_pitch + PAGE
@@ -106,17 +102,34 @@ def prepare(isa: InstructionSet, tuning: Tuning, problem: Convolution, table: li
         (*s[1:-1], 0 if slot == A else s[0] if outputs == 1 else s[-1])
         for slot, s in enumerate(product.strides)
     ]
-    cycles = items * product.m * ceil_div(columns, used) * (product.k // 2 + 4 + len(product.epilogue) // 2)
+    cycles = (
+        items
+        * product.m
+        * units
+        * unit_bytes
+        // unit.bytes
+        * (product.k // 2 + 4 + len(product.epilogue) // 2)
+    )
 
     def divide(threads: int) -> list[Pass]:
         header = Header(
-            task=task, threads=threads, k=product.k, task_columns=vectors * used, scratch_bytes=scratch_bytes
+            task=task, threads=threads, k=product.k, task_columns=block * used, scratch_bytes=scratch_bytes
         )
         if threads > 1:
-            across = items * ceil_div(columns, vectors * used)
-            down = threads // math.gcd(threads, int(across)) if across < _TASKS_A_THREAD * threads else 1
-            line = x.windows if product.m >= down * x.windows else WINDOWS
-            header.task_rows = round_up(ceil_div(product.m, down), line)
+            wide, header.task_rows = _piece(items, product.m, x.windows, units, block, threads)
+            header.task_columns = wide * used
         return [Pass(header, record, shape, strides, table)]
 
     return Command(f"cpu {isa.name} channels", divide, cycles, cycles >= tuning.pace.parallel_cycles)
+
+
+def _piece(items: int, rows: int, width: int, units: int, most: int, threads: int) -> tuple[int, int]:
+    """The units and rows of a task. An image is cut between its lines, and a lone line between tiles."""
+    line, options = width if rows > width else WINDOWS, []
+    for down, across in tasks.grids(int(items), threads):
+        height, wide = round_up(ceil_div(rows, down), line), least(ceil_div(units, across), most)
+        count = items * ceil_div(rows, height) * ceil_div(units, wide)
+        options.append(
+            (ceil_div(count, threads) * (height * (wide + _LISTING_VECTORS) + WINDOWS * wide), wide, height)
+        )
+    return min(options, key=operator.itemgetter(0))[1:]

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from numgemm.core.problems import A, Convolution, Slide
-from numgemm.core.sizes import greatest, least
-from numgemm.core.strides import ceil_div, extent
+from numgemm.core.problems import A, Convolution
+from numgemm.core.strides import extent
 from numgemm.cpu.kernels.windows import WindowTable
 from numgemm.cpu.machine.isa import InstructionSet
 from numgemm.cpu.machine.tuning import Tuning
@@ -12,7 +11,7 @@ from numgemm.cpu.planning import channels, products
 from numgemm.cpu.planning.passes import BlockedPasses, Gathering
 from numgemm.cpu.runtime.job import Command
 
-_JOINED_BYTES = 128  # Taps that are shorter are worth copying together, though that cuts each line in three.
+_JOINED_BYTES = 128  # Taps that are shorter are copied together, though their padding then costs more.
 _LEAST_WORDS = 16  # of a tap that a microkernel reads in place
 
 
@@ -27,7 +26,7 @@ def prepare(isa: InstructionSet, tuning: Tuning, problem: Convolution, any_size:
     strides[A] = (*strides[A][:-2], *((product.k * size, size) if along_k else (size, product.m * size)))
     shown = product._replace(strides=tuple(strides))
     kit, sizes, shape, steps = planner.describe(shown, planner.choose_unswapped(shown), False)
-    table = _table(problem)._replace(**_joined(problem)).words(problem.slides)
+    table = _table(problem)._replace(joins_taps=along_k and _has_joined_taps(problem)).words(problem.slides)
     strides = [*steps[:A], product.strides[A], *steps[A + 1 :]]
     is_in_place = kit.may_read_windows and problem.channel_stride == size
     is_in_place = (
@@ -46,21 +45,12 @@ def prepare(isa: InstructionSet, tuning: Tuning, problem: Convolution, any_size:
 def _table(problem: Convolution) -> WindowTable:
     product, slides, count, channel_stride, is_filled = problem
     shape, strides = (*[x.size for x in slides], count), (*[x.stride for x in slides], channel_stride)
-    end = extent(shape, strides, product.dtypes[A].itemsize)[1]
+    ends = extent(shape, strides, product.dtypes[A].itemsize)
     stride = channel_stride if count > 1 else product.dtypes[A].itemsize
-    return WindowTable(count, stride, (len(product.dtypes) - 1) * is_filled, end)
+    return WindowTable(count, stride, (len(product.dtypes) - 1) * is_filled, *ends)
 
 
 def _has_joined_taps(problem: Convolution) -> bool:
     x, count, size = problem.slides[-1], problem.channels, problem.product.dtypes[A].itemsize
     is_dense = count == 1 or problem.channel_stride == size
-    return is_dense and x.taps > 1 and x.dilation * x.stride == count * size <= _JOINED_BYTES
-
-
-def _joined(problem: Convolution) -> dict[str, int]:
-    x: Slide = problem.slides[-1]
-    if not _has_joined_taps(problem):
-        return {}
-    first = least(ceil_div(x.before, x.step), x.windows)
-    last = ceil_div(greatest(x.size + x.before - (x.taps - 1) * x.dilation, 0), x.step)
-    return {"first_joined": first, "last_joined": least(last, x.windows)}
+    return is_dense and x.taps > 1 == x.dilation and x.stride == count * size <= _JOINED_BYTES
