@@ -97,7 +97,7 @@ class _Readers(dict[type, Reader]):
             reader: Reader = _read_scalar
         elif issubclass(kind, np.dtype) or name in ("torch.dtype", "torch.device"):
             reader = _as_label
-        elif name in ("torch.Tensor", "torch.nn.parameter.Parameter"):
+        elif name in ("torch.Tensor", "torch.nn.parameter.Parameter", "numgemm.torch.ties.TiedParameter"):
             reader = _read_tensor
         elif name == "cupy.ndarray":
             reader = _read_cupy

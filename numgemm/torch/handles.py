@@ -41,6 +41,12 @@ def new_handle(contents: Contents, device: torch.device, dtype: torch.dtype) -> 
     return handle
 
 
+def matrix_of(weight: Sequence[Tensor], form: str) -> PackedMatrix:
+    """While a CUDA graph is being captured, kernels need `matrix_for`."""
+    contents, _ = _handles.get(weight[0].untyped_storage(), (None, None))
+    return contents and contents.current() or _packed(weight, form)
+
+
 @contextlib.contextmanager
 def matrix_for(weight: Sequence[Tensor], form: str) -> Iterator[PackedMatrix]:
     """For the kernels that the block launches.
@@ -49,11 +55,11 @@ def matrix_for(weight: Sequence[Tensor], form: str) -> Iterator[PackedMatrix]:
     holds the memory of `weight`, which no other weight can then get. It need not hold a layer's matrix,
     and must not, since Inductor keeps its graphs long after their models have gone.
     """
-    contents, memory = _handles.get(weight[0].untyped_storage(), (None, None))
-    matrix = contents and contents.current() or _packed(weight, form)
-    if (graph := _graph_being_captured(weight[0])) is None:
+    matrix = matrix_of(weight, form)
+    if (graph := graph_being_captured(weight[0])) is None:
         yield matrix
         return
+    contents, memory = _handles.get(weight[0].untyped_storage(), (None, None))
     graph.owners.append(memory if contents else list(weight))
     graph.holds_constants = not (contents and _is_in_inductors_graph())
     try:
@@ -68,7 +74,7 @@ def _is_in_inductors_graph() -> bool:
     return "torch._inductor.cudagraph_trees" in modules
 
 
-def _graph_being_captured(tensor: Tensor) -> Any:
+def graph_being_captured(tensor: Tensor) -> Any:
     if not tensor.is_cuda:
         return None
     from numgemm.gpu.cuda import graphs, sites  # which a machine with no GPU never loads

@@ -1,6 +1,7 @@
 """Whole models with swapped layers and numgemm's attention, beside eager PyTorch."""
 
 import copy
+import logging
 
 import pytest
 import torch
@@ -8,10 +9,11 @@ import torch
 from tests.harness import refused, tiers
 from tests.pytorch.layers import INT8, with_weights_of
 
-pytest.importorskip("transformers")
+transformers = pytest.importorskip("transformers")
 
 import numgemm.transformers  # noqa: E402, F401
 from numgemm.torch import accelerate, report  # noqa: E402
+from numgemm.torch.backend import compile_graph  # noqa: E402
 from tests.pytorch.models import MODELS, built, inputs_for, result  # noqa: E402
 
 pytestmark = pytest.mark.one_isa
@@ -73,6 +75,26 @@ def test_generate(device, name, cache):
         inputs = inputs_for(model, batch, 5)
         ours = model.generate(**inputs, **options, cache_implementation=cache, disable_compile=True)
         assert_near(torch.stack(ours.logits), torch.stack(eager.generate(**inputs, **options).logits))
+
+
+@pytest.mark.parametrize("name", tiers(slow=["Llama"], exhaustive=["Qwen2Moe", "Gemma2"]))
+def test_a_compiled_step_of_generate(device, name, caplog):
+    model, eager, _ = pair(name, device)
+    options = {"max_new_tokens": 4, "use_cache": True, "output_logits": True, "return_dict_in_generate": True}
+    (config := transformers.CompileConfig(backend=compile_graph, mode=None))._compile_all_devices = True
+    inputs = inputs_for(model, 1, 2)
+    with caplog.at_level(logging.DEBUG, "numgemm.torch.backend"):
+        ours = model.generate(**inputs, **options, cache_implementation="static", compile_config=config)
+    assert_near(torch.stack(ours.logits), torch.stack(eager.generate(**inputs, **options).logits))
+    assert "attention" in caplog.text and (name != "Llama" or "PyTorch" not in caplog.text)
+
+
+def test_a_compiled_copy_to_a_place_that_is_out_of_range_raises():
+    place = torch.compile(lambda x, index: x.index_copy(1, index, x[:, :1] + 1), backend=compile_graph)
+    assert place(x := torch.zeros(2, 3), torch.tensor([2])).tolist() == [[0, 0, 1]] * 2
+    for index in (3, -1):
+        with refused(IndexError, "bounds|range"):
+            place(x, torch.tensor([index]))
 
 
 @pytest.mark.slow

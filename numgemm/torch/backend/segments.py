@@ -18,7 +18,7 @@ from numgemm.core.errors import Stale
 from numgemm.torch.backend.partition import REFUSED, partitioned
 from numgemm.torch.backend.rules import rule_for
 from numgemm.torch.backend.translation import Packed, Refusal, order_of, packed_in, translate
-from numgemm.torch.handles import matrix_for
+from numgemm.torch.handles import graph_being_captured, matrix_for, matrix_of
 
 log = logging.getLogger("numgemm.torch.backend")
 
@@ -70,9 +70,11 @@ class _Segment:
         """The graph writes to nothing, so PyTorch may start again. It raises its own error for bad input."""
         try:
             with contextlib.ExitStack() as held:
+                find: Any = matrix_of  # which saves a millisecond on a model's hundreds of layers
+                if self._parts and graph_being_captured(self._parts[0][0](arguments)[0]) is not None:
+                    find = lambda weight, form: held.enter_context(matrix_for(weight, form))  # noqa: E731
                 matrices = [
-                    adapt(held.enter_context(matrix_for(pick(arguments), form)), *options)
-                    for pick, form, adapt, options in self._parts
+                    adapt(find(pick(arguments), form), *options) for pick, form, adapt, options in self._parts
                 ]
                 return self._results((*self._pick(arguments), *matrices))
         except Refusal as refusal:

@@ -3,6 +3,7 @@
 from numgemm.torch.backend.rules import (  # noqa: F401 (They fill the table.)
     attention,
     creation,
+    decoding,
     elementwise,
     encoders,
     gathers,
