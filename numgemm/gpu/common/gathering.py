@@ -82,6 +82,7 @@ class Gathering(NamedTuple):
     origin: Any = None  # the problem
     # For picks: words with each row's distance from `a`'s first element, and with each matrix's rows.
     tables: tuple[Place, Place] | tuple[None, None] = None, None
+    joined: int = 0  # the channels of each group, where a family has joined several into one
 
     @property
     def grain(self) -> int:

@@ -1,6 +1,7 @@
 """The routes and cubins of convolutions and indexed products, which need no GPU."""
 
 import re
+from dataclasses import replace
 
 import pytest
 
@@ -44,10 +45,10 @@ def called(capability, call):
     [
         (HOPPER, convolution((32, 56, 56, 64), 3, 64), r"wgmma \d+x64"),
         (HOPPER, convolution((8, 64, 64, 512), 3, 512), "wgmma 128x256.*"),
-        (HOPPER, convolution((32, 56, 56, 64), 3, 32), r"wgmma \d+x64, b repacked"),
+        (HOPPER, convolution((32, 56, 56, 64), 3, 32), "wgmma 128x64"),
         (HOPPER, convolution((1, 7, 7, 512), 3, 512), r"wgmma \d+x64, K in \d parts"),
         (HOPPER, convolution((32, 224, 224, 3), 7, 64, stride=2), r"wgmma \d+x64"),
-        (HOPPER, convolution((32, 14, 14, 1024), 3, 1024, groups=32), r"wgmma \d+x64.*"),
+        (HOPPER, convolution((32, 14, 14, 1024), 3, 1024, groups=32), r"wgmma \d+x64, groups joined"),
         (HOPPER, convolution((32, 56, 56, 128), 3, 128, groups=32), "portable channels 8x4"),
         (HOPPER, convolution((32, 56, 56, 96), 7, 96, groups=96), "portable channels 4x8"),
         (HOPPER, convolution((8, 64, 64, 512), 3, 512, weights="int8"), r"weights \d+x\d+"),
@@ -90,7 +91,7 @@ def test_a_convolution_needs_no_scratch_and_few_rows_are_sorted_in_one_launch():
         [
             convolution((2, 9, 9, c), w, o, groups=12)
             for w in (3, 7)
-            for c, o in [(12, 12), (48, 48), (24, 36), (768, 768)]
+            for c, o in [(12, 12), (48, 48), (24, 36), (192, 192), (768, 768)]
         ],
         *(
             [experts(x, 2, 8, 512, n, weights=w) for x in (1, 50, 9000) for n in (3, 2048)]
@@ -128,8 +129,20 @@ SAMPLES = {
 )
 def test_wgmma_products_compile(name, tile):
     (kernel,) = (x for x in called(HOPPER, SAMPLES[name]).kernels if hasattr(x, "factors"))
-    tile = FINDING[tile]
-    registers = assemble(backend.TensorCoreProduct(tile, *list(vars(kernel).values())[1:]))
+    _assemble(replace(kernel, tile=FINDING[tile]))
+
+
+@pytest.mark.parametrize(("items", "width"), [(32, 16), (1, 32)])
+def test_joined_products_compile(items, width):
+    (kernel,) = called(
+        HOPPER, convolution((items, 14, 14, 512), 3, 512, groups=512 // width, **FUSED)
+    ).kernels
+    assert kernel.tile.joined == width
+    _assemble(kernel)
+
+
+def _assemble(kernel):
+    registers, tile = assemble(kernel), kernel.tile
     producer, consumer = tile.registers
     assert registers * tile.threads * tile.max_residents <= 2**16
     assert registers * tile.threads == 32 * (4 * producer + tile.consumer_warps * consumer), (

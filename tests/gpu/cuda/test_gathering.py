@@ -2,6 +2,7 @@
 
 import itertools
 
+import numpy as np
 import pytest
 
 import numgemm as ng
@@ -14,6 +15,9 @@ from tests.gpu import matrix_checks
 from tests.gpu.cuda.generations import held_to
 from tests.gpu.cuda.test_weights import half, on_tile
 from tests.gpu.devices import choosing_again, opened
+from tests.harness import check_conv
+from tests.operands import place, random
+from tests.specs import Binary
 
 HOPPER = (9, 0)
 LARGE, WIDE, MEDIUM, TALL, SMALL, TINY = tiles.tiles_for(tiles.BFLOAT16, finds_rows=True)
@@ -42,8 +46,10 @@ def hopper(request, cuda):
         if not (problem.gathering and routes.is_possible(problem)):
             return None
         tile = route.tile if route.tile in tiles.tiles_for(problem.dtypes[A], finds_rows=True) else MEDIUM
+        if width := gathering_of(problem).joined:
+            tile = (tile if tile.columns == tiles.BOX else TALL)._replace(joined=width)
         steps = -(-problem.k // tiles.depth(problem.dtypes[A]))
-        pair = 1 if gathering_of(problem).has_picks else route.pair
+        pair = 1 if gathering_of(problem).has_picks or not tile.can_pair else route.pair
         taken.append(route._replace(tile=tile, splits=min(route.splits, steps), pair=pair))
         return taken[-1]
 
@@ -56,6 +62,17 @@ def hopper(request, cuda):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn"])
 def test_windows_on_wgmma(hopper, dtype):
     checks.check_windows(hopper, dtype)
+
+
+def test_joined_groups(hopper):
+    for width, groups, window in [(16, 8, (3, 3)), (32, 2, (2, 5)), (16, 4, (1, 1))]:
+        options = {"padding": "same", "groups": groups}
+        a, b = checks.layer((3, 9, 14, width * groups), window, width * groups, options, "bfloat16")
+        a[0, 4, 4, width] = np.inf
+        post_ops = [Binary("mul", random((3, 1, 1, width * groups)))]
+        along_k = np.moveaxis(np.moveaxis(b, -1, 0).copy(), 0, -1)
+        for left, right in [(a, b), (checks.channels_first(a), along_k), (a, place(b, "stepped"))]:
+            check_conv(hopper, left, right, bias=random(width * groups), post_ops=post_ops, **options)
 
 
 def test_filled_windows_on_wgmma(hopper):

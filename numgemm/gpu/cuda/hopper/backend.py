@@ -13,7 +13,7 @@ from numgemm.gpu.common.commands import Command, Grid, Launch, Place, by_alignme
 from numgemm.gpu.common.family import Machine, first_launch
 from numgemm.gpu.common.gathering import gathering_of
 from numgemm.gpu.common.repack import after_copies
-from numgemm.gpu.cuda.hopper import parameters, ranges, routes
+from numgemm.gpu.cuda.hopper import groups, parameters, ranges, routes
 from numgemm.gpu.cuda.hopper.consumer import variants
 from numgemm.gpu.cuda.hopper.kernel import TensorCoreProduct
 from numgemm.gpu.cuda.hopper.matrices import Matrix, Tensor, factors, transposed, transposed_slots
@@ -36,7 +36,7 @@ class TensorCores:
     def prepare(self, machine: Machine, problem: Problem) -> Launch | None:
         if not isinstance(problem, Product):
             return None
-        problem = plain_strides(problem)
+        problem = groups.joined(plain_strides(problem))
         route = routes.choose(problem, machine.limits.units)
         if route is None or sum(x.copy_bytes for x in factors(problem) if x.needs_copy) > self.most_copied:
             return None
@@ -46,8 +46,9 @@ class TensorCores:
 
     def prepare_all(self, machine: Machine, problem: Problem) -> None:
         if isinstance(problem, Product) and routes.has_kernel(problem):
-            for tile in tiles_for(problem.dtypes[A], bool(problem.gathering)):
-                machine.load(kernel_for(problem, tile))
+            for width in (0, *groups.widths(problem)):
+                for tile in tiles_for(problem.dtypes[A], bool(problem.gathering), width):
+                    machine.load(kernel_for(problem, tile))
             if problem.dtypes[A] == FLOAT32:
                 machine.load(ranges.Sample())
                 machine.load(Split())
@@ -75,9 +76,9 @@ def _product(
         if slot == A and (route.gathers or route.tile.finds_rows):
             continue
         tensor = matrix.in_place() if aligned[order[slot] - A] else None
-        if tensor is None or (not tensor.k_major and routes.wants_copy_of_b(problem, machine.limits.units)):
-            copied[order[slot]], tensor = matrix, matrix.of_copy()
-        tensors[slot] = tensor
+        if tensor is None:
+            copied[order[slot]] = matrix
+        tensors[slot] = (tensor or matrix.of_copy())._replace(depth=route.tile.joined or BOX)
     maps = [tensor.map(Place(order[slot]), tensor.box) for slot, tensor in tensors.items()]
 
     kernel, cluster = kernel_for(problem, route.tile), route.pair * route.splits

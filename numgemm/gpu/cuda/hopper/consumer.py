@@ -59,6 +59,8 @@ class Consumer:
         def run(variant: Wgmma) -> None:
             if variant.gathers:
                 self._multiply_gathered(variant, index)
+            elif self._tile.joined:
+                self._multiply_joined(variant)
             elif variant.a == FLOAT32:
                 self._multiply_parts(variant)
             elif variant.a in FLOAT8S:
@@ -91,6 +93,19 @@ class Consumer:
             ring.advance()
         assign(sums, ptx.wait_for_products(values_of(sums)))
         self._release(previous.value)
+
+    def _multiply_joined(self, variant: Wgmma) -> None:
+        """Each group's slices of `a` meet the first slices of its own columns."""
+        schedule, width = self._schedule, self._tile.joined
+        for step in loop(schedule.first_step, schedule.end_step):
+            self._wait_until_filled()
+            started, keep = [], step - schedule.first_step
+            for column in range(0, BOX, width):
+                a, b = zip(*self._factors(variant, column), strict=True)
+                factors = [*zip(a[column * SLICES // BOX :][: width * SLICES // BOX], b, strict=False)]
+                sums = values_of(self._sums[column // 2 :][: width // 2])
+                started += ptx.start_products(sums, variant, factors, keep)
+            assign(self._sums, self._finish_step(started))
 
     def _multiply_parts(self, variant: Wgmma) -> None:
         schedule, subtotals = self._schedule, [Variable(zero) for zero in self._zeros]
@@ -179,16 +194,15 @@ class Consumer:
             ptx.arrive_at_block(emptied, schedule.rank ^ schedule.lane)
 
     def _factors(self, variant: Wgmma, column: int = 0) -> list[tuple[Value, Value]]:
-        """The descriptors of each slice of this stage. A `column` needs a `b` whose K is contiguous."""
+        """The descriptors of each slice of this stage. Across lines, `column` must be in the first box."""
+        skipped = column * (LINE_BYTES if variant.b_k_major else variant.b.itemsize)
         terms = TERMS if variant.a == FLOAT32 else [(0, 0)]
         b = (self._ring.data & 0x3FFFF) >> 4
         a = b + (self._schedule.warp >> 2) * (BOX_BYTES >> 4)
         return [
             (
                 ptx.slice_descriptor(a, self._tile.offset(A, a_part), variant.a_k_major, index),
-                ptx.slice_descriptor(
-                    b, self._tile.offset(B, b_part) + column * LINE_BYTES, variant.b_k_major, index
-                ),
+                ptx.slice_descriptor(b, self._tile.offset(B, b_part) + skipped, variant.b_k_major, index),
             )
             for a_part, b_part in terms
             for index in range(SLICES)

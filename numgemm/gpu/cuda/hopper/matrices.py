@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 from numgemm.core.dtypes import BOOL, FLOAT32, HALVES
@@ -10,6 +11,7 @@ from numgemm.core.problems import A, B, Product
 from numgemm.core.sizes import greatest, least
 from numgemm.core.strides import Shape, Strides, round_up
 from numgemm.gpu.common.commands import Place, TensorMap, Tiling
+from numgemm.gpu.common.gathering import gathering_of
 from numgemm.gpu.common.repack import Lines
 from numgemm.gpu.common.runs import VECTOR_BYTES
 from numgemm.gpu.cuda.hopper.tiles import BOX, LINE_BYTES
@@ -26,11 +28,12 @@ class Tensor(NamedTuple):
     sizes: Shape
     strides: Strides  # of the last two
     batch_steps: Strides
+    depth: int = BOX  # of a box whose lines each hold one k
 
     @property
     def box(self) -> Shape:
         # The lines that a short box leaves stale only reach sums that are never stored.
-        return LINE_BYTES // self.itemsize, least(self.sizes[1], BOX) if self.k_major else BOX, 1
+        return LINE_BYTES // self.itemsize, least(self.sizes[1], BOX) if self.k_major else self.depth, 1
 
     def map(self, place: Place, box: Shape) -> TensorMap:
         return TensorMap(place, Tiling(self.itemsize, self.sizes, self.strides, box))
@@ -75,7 +78,8 @@ class Matrix(Lines):
 
 
 def factors(problem: Product) -> tuple[Matrix, Matrix]:
-    return Matrix.of(problem, (A, B) if problem.dtypes[A] == FLOAT32 else ())
+    a, b = Matrix.of(problem, (A, B) if problem.dtypes[A] == FLOAT32 else ())
+    return a, replace(b, k=b.k // BOX * width) if (width := gathering_of(problem).joined) else b
 
 
 def transposed_slots(problem: Product) -> list[int]:

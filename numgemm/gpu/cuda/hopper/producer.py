@@ -73,7 +73,7 @@ class Producer:
         first, lines, k_major = sides[slot]
         for part, index in itertools.product(range(count), range(0, lines // BOX, 1 + to_pair)):
             box: ValueLike = self.schedule.rank + index if to_pair else index
-            k, line = (step * count + part) * depth(self.dtype), first + box * BOX
+            k, line = (step * count + part) * (tile.joined or depth(self.dtype)), first + box * BOX
             if self.dtype in HALVES:
                 k, line = select(k_major != 0, k, line), select(k_major != 0, line, k)
             to = ring.data + tile.offset(slot, part) + box * BOX_BYTES

@@ -24,7 +24,7 @@ _STORE_RATE = 12_500  # sums that it takes through a plain epilogue
 _LINE_RATE = 720  # lines that it gets from L2 while all the others do too
 _LEAST_STEP, _GATHERED_STEP = 0.1, 0.7
 _CHUNK_RATE, _ELEMENT_RATE = 450, 42  # gathered rows that a block's copiers take through one step
-_LEAST_PADDED_STEPS = 24  # on each multiprocessor, that cost more than a copy
+_PADDING = 0.32  # of a box of `b` that TMA must fill up with zeros, line by line
 _FINDING = 1.0  # of a tile's rows
 _COPY_RATE = 2e6  # bytes read or written
 _COPY_CALL = 18.0  # on the host, for its scratch and its launch: measured at 13 to 26
@@ -51,6 +51,7 @@ class HopperRoute(NamedTuple):
             ", in pairs": self.pair > 1,
             f", K in {self.splits} parts": self.splits > 1,
             ", gathering": self.gathers,
+            ", groups joined": self.tile.joined > 0,
             ", transposed": self.transposes,
         }
         return f"{self.tile.rows}x{self.tile.columns}" + "".join(
@@ -95,7 +96,7 @@ def choose(problem: Product, units: int) -> HopperRoute | None:
 
 def candidates(problem: Product, units: int) -> Iterator[HopperRoute]:
     steps = ceil_div(problem.k, depth(problem.dtypes[A]))
-    for tile in tiles_for(problem.dtypes[A], bool(problem.gathering)):
+    for tile in tiles_for(problem.dtypes[A], bool(problem.gathering), gathering_of(problem).joined):
         tiles = HopperRoute(tile).tiles(problem)
         routes = [HopperRoute(tile, residents=least(ceil_div(tiles, units), tile.max_residents))]
         if tile.can_pair and problem.m > tile.rows and not gathering_of(problem).has_picks:
@@ -118,13 +119,6 @@ def is_possible(problem: Product) -> bool:
     fits = all(x <= MAX_SIZE for x in (problem.m, problem.n, 3 * problem.k, 2 * tiles))
     copy_bytes = 6 * greatest(problem.m, problem.n) * (problem.k + BOX)
     return has_kernel(problem) and problem.k > 0 and fits and copy_bytes <= MAX_STRIDE
-
-
-def wants_copy_of_b(problem: Product, units: int) -> bool:
-    """TMA is slow to pad a few outputs to a box's width, which a box along K is spared."""
-    if not gathering_of(problem).has_windows or problem.n >= BOX:
-        return False
-    return count_tiles(problem, TINY) * ceil_div(problem.k, BOX) > _LEAST_PADDED_STEPS * units
 
 
 def _suits_portable(problem: Product) -> bool:
@@ -154,6 +148,8 @@ def _kernel_time(problem: Product, route: HopperRoute, units: int) -> int:
     )
     multiplying = waves * steps * ticks(step)
     fetching = blocks * steps * lines * ticks(1 / (units * route.pair * _LINE_RATE))
+    if tile.finds_rows and problem.n < BOX and not factors(problem)[1].is_along_k:
+        fetching = greatest(fetching, blocks * steps * ticks(_PADDING * tile.columns / BOX / units))
     cluster = 0.3 * (route.pair > 1) + (0.7 + 0.25 * route.splits) * (route.splits > 1)
     # The two overlap, but not wholly.
     working = greatest(multiplying, fetching) + least(multiplying, fetching) // 10

@@ -51,9 +51,8 @@ class HopperTile(NamedTuple):
     rows: int
     columns: int
     max_residents: int  # blocks on one multiprocessor, which limits each thread's registers
-    finds_rows: bool = (
-        False  # whether a warpgroup of producers copies the rows of `a`, which lie in no matrix
-    )
+    finds_rows: bool = False  # whether a warpgroup copies the rows of `a`, which lie in no matrix
+    joined: int = 0  # the channels of each of the `groups` that share a step
 
     @property
     def consumer_warps(self) -> int:
@@ -115,7 +114,9 @@ _FINDING = tuple(
 )
 
 
-def tiles_for(dtype: DType, finds_rows: bool = False) -> tuple[HopperTile, ...]:
+def tiles_for(dtype: DType, finds_rows: bool = False, joined: int = 0) -> tuple[HopperTile, ...]:
+    if joined:
+        return tuple(x._replace(joined=joined) for x in _FINDING if x.columns == BOX)
     if finds_rows:
         return _FINDING[dtype.itemsize == 1 :]  # Beside the copiers, the largest spills in 8 bits.
     # A float32 product keeps two sets of sums in registers and three parts in each stage.
