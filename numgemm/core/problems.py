@@ -80,12 +80,6 @@ class Product(NamedTuple):
         """Of the result."""
         return (*self.batch, self.m, self.n)
 
-    def with_b_strides(self, matrix: Strides) -> Product:
-        """With the strides of a packed `b`, which the whole batch shares."""
-        strides = list(self.strides)
-        strides[B] = (0,) * len(self.batch) + matrix
-        return self._replace(strides=tuple(strides))
-
     def transposed(self) -> Product:
         """`b.T @ a.T`, into `out.T`. No array changes its slot, so its a is in slot `B`."""
         strides = tuple((*s[:-2], s[-1], s[-2]) for s in self.strides)

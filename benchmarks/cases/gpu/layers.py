@@ -31,10 +31,11 @@ def contender(name: str, call: Callable[[Any], Any], operands: list[Any], expect
     )
 
 
-def with_cudnn(layer: Layer, b: Any) -> Callable[[Any], Any]:
+def with_cudnn(layer: Layer, b: Any, is_channels_first: bool = False) -> Callable[[Any], Any]:
     """On channels-last tensors. PyTorch has those only from two axes of space on."""
     flat, torch().backends.cudnn.benchmark = len(layer.space) == 1, True
     weights = (b[None] if flat else b).movedim(-1, 0).contiguous().movedim(-1, 1)
+    weights = weights.contiguous() if is_channels_first else weights
     options = {
         name: (int(name != "padding"), x) if flat and name != "groups" else x
         for name, x in layer.options.items()
@@ -48,12 +49,24 @@ def with_cudnn(layer: Layer, b: Any) -> Callable[[Any], Any]:
     return convolve
 
 
-def convolving(layer: Layer, peers: frozenset[str]) -> Iterator[Contender]:
-    a, b = normal(*layer.a_shape, dtype="bfloat16"), normal(*layer.b_shape, dtype="bfloat16")
+def channels_first(x: Any) -> Any:
+    return x.movedim(-1, 1).contiguous().movedim(1, -1)
+
+
+def convolving(layer: Layer, peers: frozenset[str], form: str = "") -> Iterator[Contender]:
+    dtype, torch().backends.cudnn.allow_tf32 = form if form == "float32" else "bfloat16", False
+    a, b = normal(*layer.a_shape, dtype=dtype), normal(*layer.b_shape, dtype=dtype)
+    weights, options = b, dict[str, Any](layer.options)
+    if form == "int8 weights":
+        quantized = ng.quantize(b.flatten(0, -2), "int8", per="column")
+        weights, b = ng.pack(quantized), quantized.dequantize().bfloat16().view(b.shape)
+        options["window"] = layer.window
+    if is_channels_first := form == "channels first":
+        a, options["out"] = channels_first(a), channels_first(normal(*layer.out_shape, dtype=dtype))
     expected = with_cudnn(layer, b.float())(a.float())
-    yield contender("numgemm", lambda x: ng.conv(x, b, **layer.options), [a] * CALLS, expected)
+    yield contender("numgemm", lambda x: ng.conv(x, weights, **options), [a] * CALLS, expected)
     if "torch" in peers:
-        yield contender("cuDNN", with_cudnn(layer, b), [a] * CALLS, expected)
+        yield contender("cuDNN", with_cudnn(layer, b, is_channels_first), [a] * CALLS, expected)
 
 
 def choosing(experts: Experts, tokens: int, is_int4: bool, peers: frozenset[str]) -> Iterator[Contender]:
@@ -98,6 +111,12 @@ CASES = [
     *layer_cases("gpu-conv", in_batches(LAYERS) | LARGE_LAYERS),
     *layer_cases("gpu-conv-single", LAYERS),
     *layer_cases("gpu-conv-held-out", in_batches(HELD_OUT_LAYERS)),
+    *(
+        cuda_case("gpu-conv-forms", f"{name}, {form}", partial(convolving, layer, form=form), series=form)
+        for form in ("float32", "int8 weights", "channels first")
+        for name, layer in in_batches(LAYERS).items()
+        if name in ("ResNet-50 res2 3x3", "ResNet-50 res5 3x3", "MobileNetV2 depthwise 14")
+    ),
     *(
         cuda_case(
             "gpu-experts",

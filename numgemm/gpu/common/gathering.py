@@ -94,6 +94,10 @@ class Gathering(NamedTuple):
         return isinstance(self.origin, Convolution)
 
     @property
+    def has_groups(self) -> bool:
+        return self.has_windows and self.origin.slides[0].windows > 1
+
+    @property
     def has_picks(self) -> bool:
         """If so, the batch is the stack, and the rows are those of all its matrices together."""
         return isinstance(self.origin, Indexed)

@@ -95,10 +95,8 @@ class MatrixKernel(Kernel):
     @property
     def needs(self) -> Needs:
         tile, formulas = self.tile, (self.epilogue,)
-        threads, local_bytes = (
-            tile.warps * self.instruction.warp,
-            tile.local_bytes(self.instruction, self.kind),
-        )
+        threads = tile.warps * self.instruction.warp
+        local_bytes = tile.local_bytes(self.instruction, self.kind)
         size = self.block.size(formulas)
         return Needs(threads, size, formulas, local_bytes, tile.resident, sub_group=self.instruction.warp)
 

@@ -29,8 +29,8 @@ from numgemm.gpu.common.kernel import DeviceLimits, GpuTarget, Kernel, Needs
 from numgemm.gpu.common.repack import Lines, Repack, after_copies
 from numgemm.gpu.common.runs import VECTOR_BYTES, Run, from_words, vector_bytes
 from numgemm.gpu.portable.factors import Sums
-from numgemm.gpu.tiles import windows
 from numgemm.gpu.tiles.schedules import in_bands
+from numgemm.gpu.tiles.windows import FilledWindows, Windows, gathering, is_small
 
 _MOST_OUTPUTS = 32  # of a group. More fill half of a portable tile
 _THREADS = 128
@@ -46,6 +46,11 @@ class Strip(NamedTuple):
     step: int = 1  # from what one window reads to what the next does, in loads
     is_one_group: bool = False  # whether the lanes are outputs of one group, or else groups
     depth: int = 1  # the channels of that group that are loaded together
+
+    @property
+    def loaded(self) -> int:
+        """The elements of `a` in one load."""
+        return self.depth if self.is_one_group else self.lanes
 
 
 class _Fields(NamedTuple):
@@ -74,7 +79,7 @@ class _Fields(NamedTuple):
 class ChannelKernel(Kernel):
     """Its rows are the windows of one line, and its columns the lanes' axis. Its windows are whole lines."""
 
-    kind: type[windows.Windows]
+    kind: type[Windows]
     types: tuple[DType, DType, DType]  # of the sums, `a` and `b`
     epilogue: Formula
     slots: int
@@ -107,21 +112,13 @@ class ChannelKernel(Kernel):
                 place.store_result(self.epilogue, sums.run(row, strip.lanes))
 
     def _sum(
-        self,
-        arguments: windows.Windows,
-        matrices: dict[int, Value],
-        matrix: Value,
-        first: Value,
-        column: Value,
+        self, arguments: Windows, matrices: dict[int, Value], matrix: Value, first: Value, column: Value
     ) -> Sums:
         strip, (dtype, a, b), zero = self.strip, self.types, constant(0, INT32)
         fields, wide = _Fields(*arguments.fields()), _Fields(*self.kind(arguments.gpu, self.block).fields())
         line = arguments.window(arguments.matrix(A, matrices[A]).at(zero, column))
         weights, fill = arguments.matrix(B, matrices[B]), arguments.fill(matrix, a)
-        sums, a_lanes = (
-            Sums(strip.windows, strip.lanes, dtype),
-            strip.depth if strip.is_one_group else strip.lanes,
-        )
+        sums = Sums(strip.windows, strip.lanes, dtype)
         last = (strip.windows - 1) * strip.step  # the last window's first load
 
         def add(address: Value, size: Value, x: Value, k: Value, left: Value) -> None:
@@ -129,15 +126,8 @@ class ChannelKernel(Kernel):
             inputs, stored, nothing = [], [], constant(0, raw_type(b))
             address += cast(x, INT64) * wide.stride
             for index in range(last + strip.taps):
-                is_inside = x.view(UINT32) < size.view(UINT32)
-                inputs.append(
-                    load_run(
-                        address,
-                        is_inside & (left > index - last) if index > last else is_inside,
-                        fill,
-                        a_lanes,
-                    )
-                )
+                is_inside = (x.view(UINT32) < size.view(UINT32)) & (left > max(index - last, 0))
+                inputs.append(load_run(address, is_inside, fill, strip.loaded))
                 address, x = address + wide.gap_stride, x + fields.gap
             address = weights.at(k, column)
             for tap in range(strip.taps):
@@ -176,48 +166,39 @@ def _strips(problem: Convolution, limits: DeviceLimits) -> list[Strip]:
     of_groups = single._replace(lanes=VECTOR_BYTES // product.accumulator.itemsize)
     of_outputs = of_groups._replace(is_one_group=True)
     if not is_roomy:
-        return [of_outputs, of_groups, single][-1 if not limits.is_gpu else 0 :]
-    wider = [of_groups._replace(windows=single.windows // 2, lanes=8)] * (
-        product.dtypes[A].itemsize <= 2 < of_groups.lanes
-    )
-    longer = [x._replace(taps=_MANY_TAPS) for x in (*wider, of_groups)[:1]] * (taps > 1)
-    return [of_outputs._replace(depth=of_groups.lanes), of_outputs, *longer, *wider, of_groups, single]
+        return [of_outputs, of_groups, single] if limits.is_gpu else [single]
+    is_short = product.dtypes[A].itemsize <= 2 < of_groups.lanes
+    widest = of_groups._replace(windows=single.windows // 2, lanes=8) if is_short else of_groups
+    longest = widest._replace(taps=_MANY_TAPS) if taps > 1 else widest
+    return [of_outputs._replace(depth=of_groups.lanes), of_outputs, longest, widest, of_groups, single]
 
 
 def _suits(strip: Strip, problem: Convolution, is_aligned: bool) -> bool:
     (groups, *slides), size = problem.slides, problem.product.dtypes[A].itemsize
-    if strip.is_one_group:
-        lanes, count, stride, columns = (
-            strip.depth,
-            problem.channels,
-            problem.channel_stride,
-            problem.product.n,
-        )
-    else:
-        lanes, count, stride, columns = strip.lanes, groups.windows, groups.stride, groups.windows
-    others = groups.stride if strip.is_one_group else problem.channel_stride * (problem.channels > 1)
-    moves = functools.reduce(operator.or_, [x.stride for x in slides], others | count * size)
-    has_runs = lanes == 1 or (is_aligned and stride == size and moves % (lanes * size) == 0)
+    axes = (problem.channels, problem.channel_stride), (groups.windows, groups.stride)
+    (count, stride), (others, other_stride) = axes if strip.is_one_group else axes[::-1]
+    moves = functools.reduce(
+        operator.or_, [x.stride for x in slides], other_stride * (others > 1) | count * size
+    )
+    has_runs = strip.loaded == 1 or (is_aligned and stride == size and moves % (strip.loaded * size) == 0)
+    columns = problem.product.n if strip.is_one_group else groups.windows
     return (
         has_runs and columns % strip.lanes == 0 and (strip.taps <= _FEW_TAPS or slides[-1].taps > _FEW_TAPS)
     )
 
 
 def _kernel(problem: Convolution, strip: Strip, limits: DeviceLimits) -> ChannelKernel:
-    product, kind = problem.product, windows.FilledWindows if problem.is_filled else windows.Windows
-    types, threads = (
-        (product.accumulator, *product.dtypes[A : B + 1]),
-        floor_power_of_two(min(_THREADS, limits.threads)),
-    )
-    return ChannelKernel(kind, types, product.epilogue, len(product.dtypes), strip, threads)  # type: ignore[arg-type]
+    product, kind = problem.product, FilledWindows if problem.is_filled else Windows
+    types = product.accumulator, product.dtypes[A], product.dtypes[B]
+    threads = floor_power_of_two(min(_THREADS, limits.threads))
+    return ChannelKernel(kind, types, product.epilogue, len(product.dtypes), strip, threads)
 
 
 def _in_groups(problem: Problem) -> Convolution | None:
     """If it is a convolution in groups whose elements need no decoding."""
     if not isinstance(problem, Product) or problem.a_decode or problem.b_decode or problem.group_sum:
         return None
-    gathering = gathering_of(problem)
-    return gathering.origin if gathering.has_windows and gathering.origin.slides[0].windows > 1 else None
+    return problem.gathering.origin if gathering_of(problem).has_groups else None
 
 
 def prepare_all(machine: Machine, problem: Problem) -> None:
@@ -230,14 +211,16 @@ def prepare_all(machine: Machine, problem: Problem) -> None:
 def prepare(machine: Machine, problem: Problem) -> Launch | None:
     if not (convolution := _in_groups(problem)):
         return None
-    product, last = convolution.product, convolution.slides[-1]
-    is_small = windows.is_small(convolution) and math.prod(product.shape) < 4 * MOST_FOR_TILES
+    product, (_, *others, last) = convolution.product, convolution.slides
+    if product.n > _MOST_OUTPUTS or product.m % last.windows or not product.k:
+        return None
+    # Threads and coordinates are counted in int32.
+    strips = ceil_div(last.windows, _strips(convolution, machine.limits)[-1].windows)
+    threads, one_group = math.prod(product.shape) // last.windows * strips, (Slide(1, 1, 0), *others, last)
     if (
-        not is_small
+        threads >= MOST_FOR_TILES
         or last.step > _MOST_STEP
-        or product.n > _MOST_OUTPUTS
-        or product.m % last.windows
-        or not product.k
+        or not is_small(convolution._replace(slides=one_group))
     ):
         return None
     return by_alignment(functools.partial(_launch, machine, convolution))
@@ -277,7 +260,7 @@ def _launch(machine: Machine, problem: Convolution, is_a_aligned: bool, is_b_ali
         math.prod(x.taps for x in outer), channels, last.taps, last.step, last.dilation, last.before,
         last.size, gap, last.stride, gap * last.stride, problem.channel_stride, channels * strides[B][-2],
     )  # fmt: skip
-    lines = windows.gathering(problem._replace(slides=(*outer, Slide(1, 1, 0)), channels=1))
+    lines = gathering(problem._replace(slides=(*outer, Slide(1, 1, 0)), channels=1))
     grid = Grid(ceil_div(fields.threads, kernel.threads))
     command = kernel.block.command(machine.load(kernel), grid, (*fields, *lines.words), shape, strides)
     name = f"{machine.device} portable channels {strip.windows}x{strip.lanes}"

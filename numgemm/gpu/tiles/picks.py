@@ -35,6 +35,7 @@ _LEAST_THREADS, _THREADS = 128, 1024
 _MOST_TURNS = 2  # of a single group that does all the phases, beyond which a launch for each is quicker
 _CLEAR, _COUNT, _ADD_UP, _PLACE = _PHASES = range(4)
 _HALF = 32  # bits of a word that holds two counts
+_TILE_BYTES = 3 * WORD
 _MOST_ROWS = 2**31 - 1
 
 
@@ -61,21 +62,21 @@ def _word(array: Value, index: ValueLike, dtype: DType = INT64) -> Value:
 
 
 class _Scattered(Strided):
-    """Its address is that of its rows' offsets, and its row stride says only how they are aligned."""
+    """Its rows' offsets lie in a table, and its row stride says only how they are aligned."""
 
-    first: Value
+    offsets: Value
+
+    @staticmethod
+    def of(matrix: Strided, offsets: Value) -> Strided:
+        scattered = _Scattered(*matrix)
+        scattered.offsets = offsets
+        return scattered
 
     def at(self, row: Value, column: Value) -> Value:
-        return self.first + _word(self.address, row) + cast(column, INT64) * self.column_stride
+        return self.address + _word(self.offsets, row) + cast(column, INT64) * self.column_stride
 
     def below(self, rows: Value) -> Strided:
-        return _scattered(self._replace(address=self.first), self.address + cast(rows, INT64) * WORD)
-
-
-def _scattered(matrix: Strided, offsets: Value) -> Strided:
-    scattered = _Scattered(offsets, *matrix[1:])
-    scattered.first = matrix.address
-    return scattered
+        return self.of(self, self.offsets + cast(rows, INT64) * WORD)
 
 
 class Picks(Gathered):
@@ -88,31 +89,27 @@ class Picks(Gathered):
 
     @property
     def _directory(self) -> Directory:
-        return Directory.at(
-            self.address(self.last_slot), self._count(ROWS + 1), self._count(ROWS), self.last_slot
-        )
+        matrices, rows = self._count(ROWS + 1), self._count(ROWS)
+        return Directory.at(self.address(self.last_slot), matrices, rows, self.last_slot)
 
     def rows(self, slot: int, address: Value) -> Strided:
-        return _scattered(
-            self.matrix(slot, address), self._directory.offsets + self._count(ROWS) * (slot * WORD)
-        )
+        offsets = self._directory.offsets + self._count(ROWS) * (slot * WORD)
+        return _Scattered.of(self.matrix(slot, address), offsets)
 
     def row(self, matrix: Value, line: Value) -> Row:
         zero = constant(0, line.dtype)
         return Row(self.rows(A, self.address(A)).at(line, zero), zero, zero)
 
     def tap(self, k: Value, end: Value) -> Tap:
-        return Tap(
-            cast(k, INT64) * self.stride(A, COLUMNS), constant(0, k.dtype), constant(1, k.dtype), k < end
-        )
+        zero = constant(0, k.dtype)
+        return Tap(cast(k, INT64) * self.stride(A, COLUMNS), zero, zero + 1, k < end)
 
     def downs(self, rows: int) -> Value:
         return cast(_word(self._directory.starts, self._count(ROWS + 1)) >> _HALF, self.size(ROWS).dtype)
 
     def span(self, matrix: Value, down: Value, rows: int) -> tuple[Value, Value, Value]:
-        matrix, top, end = (
-            _word(self._directory.tiles, cast(down, INT64) * 3 + i, down.dtype) for i in range(3)
-        )
+        entry = self._directory.tiles + cast(down, INT64) * _TILE_BYTES
+        matrix, top, end = (_word(entry, field, down.dtype) for field in range(3))
         return matrix, top, end
 
     def tiles(self, columns: int, most: Value) -> Value:
@@ -149,9 +146,8 @@ class SortingKernel(Kernel):
     def emit(self, gpu: GpuTarget) -> None:
         arguments, last_slot, thread = Arguments(gpu, self.block), self.slots - 1, cast(gpu.thread(), INT64)
         first, last, groups, threads, matrices, rows, tile = arguments.fields()
-        counts, starts, ranks, offsets, tiles = Directory.at(
-            arguments.address(self.slots), matrices, rows, last_slot
-        )
+        directory = Directory.at(arguments.address(self.slots), matrices, rows, last_slot)
+        counts, starts, ranks, offsets, tiles = directory
 
         def during(phase: int, count: Value) -> Value:
             gpu.global_barrier()
@@ -171,9 +167,8 @@ class SortingKernel(Kernel):
         for row in each(during(_COUNT, rows)):
             index = cast(load_element(locate(row, [last_slot])[last_slot], self.index), INT64)
             matrix = select(index.view(UINT64) < matrices.view(UINT64), index, matrices)
-            store_element(
-                ranks + row * WORD, matrix << _HALF | cast(gpu.count_up(counts + matrix * WORD), INT64)
-            )
+            rank = cast(gpu.count_up(counts + matrix * WORD), INT64)
+            store_element(ranks + row * WORD, matrix << _HALF | rank)
 
         team, total = Team(gpu, cast(threads, INT32), constant(1, INT32)), Variable(0)
         for turn in loop(0, during(_ADD_UP, matrices + 1), threads):
@@ -194,7 +189,7 @@ class SortingKernel(Kernel):
                 store_element(offsets + (rows * slot + top + rank) * WORD, address - arguments.address(slot))
             with when((rank % tile == 0) & (matrix < matrices)):
                 for field, x in enumerate((matrix, top + rank, top + count)):
-                    store_element(tiles + ((first_tile + rank // tile) * 3 + field) * WORD, x)
+                    store_element(tiles + (first_tile + rank // tile) * _TILE_BYTES + field * WORD, x)
 
         missing = constant(-(self.out in FLOATS), raw_type(self.out))  # All ones are a NaN of any float.
         for row in loop(gpu.group(), select(_word(counts, matrices) > 0, placed, 0), groups):
@@ -206,21 +201,18 @@ class SortingKernel(Kernel):
 
 def as_product(problem: Indexed) -> Product:
     product, matrices, leaps = problem
-    rows, size, along = (
-        math.prod(product.batch) * product.m,
-        product.dtypes[A].itemsize,
-        product.strides[A][-1],
-    )
+    rows, size = math.prod(product.batch) * product.m, product.dtypes[A].itemsize
     if rows > _MOST_ROWS or matrices > _MOST_ROWS:
         raise DeviceError(f"a GPU sorts at most {_MOST_ROWS} rows and matrices, not {rows} and {matrices}")
     downs = [functools.reduce(operator.or_, x[:-1]) for x in product.strides]
-    strides = tuple(
-        [(leap, down, x[-1]) for leap, down, x in zip(leaps, downs, product.strides, strict=True)]
-    )
-    grain, is_along_k = downs[A] | product.k * size if along == size else 1, along == size or not downs[A]
+    strides = tuple(zip(leaps, downs, [x[-1] for x in product.strides], strict=True))
+    is_dense = product.strides[A][-1] == size
+    grain, is_along_k = downs[A] | product.k * size if is_dense else 1, is_dense or not downs[A]
     directory = Directory.at(Place(len(leaps) - 1), matrices, rows, len(leaps) - 1)
     tables = directory.offsets + A * rows * WORD, directory.counts
-    gathering = Gathering(Picks, [grain], is_along_k, rows < MOST_FOR_TILES > product.k, problem, tables)
+    gathering = Gathering(
+        Picks, [grain], is_along_k, greatest(rows, product.k) < MOST_FOR_TILES, problem, tables
+    )
     return product._replace(batch=(matrices,), m=rows, strides=strides, gathering=gathering)
 
 
@@ -239,18 +231,15 @@ def after_sorting(machine: Machine, problem: Product, tile_rows: int, launch: La
     threads = min(threads, ceil_power_of_two(greatest(greatest(matrices + 1, problem.m), _LEAST_THREADS)))
     of_matrices, of_rows = ceil_div(matrices + 1, threads), ceil_div(problem.m, threads)
     runs = [(x, x, groups) for x, groups in zip(_PHASES, (of_matrices, of_rows, 1, of_rows), strict=True)]
-    if of_matrices <= _MOST_TURNS >= of_rows:
+    if greatest(of_matrices, of_rows) <= _MOST_TURNS:
         runs = [(_CLEAR, _PLACE, 1)]
     strides = *given.strides, (0,) * len(given.shape)
-    blocks = [
-        kernel.block.encode((*x, threads, matrices, problem.m, tile_rows), given.shape, strides) for x in runs
-    ]
-    sorting = [
-        command(machine.load(kernel), Grid(groups, threads=threads), *slots(count), start, block)
-        for (_, _, groups), block in zip(runs, blocks, strict=True)
-    ]
-    end = (
-        Directory.at(start, matrices, problem.m, count - 1).tiles + count_downs(problem, tile_rows) * 3 * WORD
-    )
+    loaded, sorting = machine.load(kernel), []
+    for first, last, groups in runs:
+        fields = first, last, groups, threads, matrices, problem.m, tile_rows
+        block = kernel.block.encode(fields, given.shape, strides)
+        sorting.append(command(loaded, Grid(groups, threads=threads), *slots(count), start, block))
+    tiles = Directory.at(start, matrices, problem.m, count - 1).tiles
+    end = tiles + count_downs(problem, tile_rows) * _TILE_BYTES
     name = f"{launch.implementation}, rows sorted by index"
     return Launch(name, sorting + launch.using({count - 1: start}), end.offset)

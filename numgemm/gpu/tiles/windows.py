@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value, constant, maximum, minimum, select
 from numgemm.core.dtypes import INT32, INT64, UINT32, DType, raw_type
-from numgemm.core.problems import A, Convolution, Product, Slide
+from numgemm.core.problems import A, Convolution, Product
 from numgemm.core.sizes import greatest
 from numgemm.gpu.common.arguments import divide
 from numgemm.gpu.common.gathering import MOST_FOR_TILES, Gathered, Gathering, Row, Tap
 from numgemm.gpu.common.runs import load_element
+from numgemm.lowering.windows import meets_padding
 
 NARROW = 8  # outputs of a group, which would leave most of any tile empty
 
@@ -116,17 +117,12 @@ class FilledWindows(Windows):
         return load_element(self.locate(matrix, [self.last_slot])[0][self.last_slot], raw_type(dtype))
 
 
-def _reach(slide: Slide) -> int:
-    """From the first tap of the first window to the last tap of the last."""
-    return (slide.windows - 1) * slide.step + (slide.taps - 1) * slide.dilation
-
-
 def _with_long_runs(problem: Convolution) -> Convolution:
     """Taps that touch in memory and meet no padding count as channels, as in an image's patches."""
     *others, last = problem.slides
     channels, apart = problem.channels, last.dilation * last.stride
     stride = apart if channels == 1 else problem.channel_stride
-    if apart != channels * stride or last.before or _reach(last) >= last.size:
+    if apart != channels * stride or meets_padding(last):
         return problem
     slides = (*others, last._replace(taps=1))
     return problem._replace(slides=slides, channels=channels * last.taps, channel_stride=stride)
@@ -136,7 +132,7 @@ def is_small(problem: Convolution) -> bool:
     """Whether int32 holds its counts and coordinates. Each axis's margins take under four times its taps."""
     slides = problem.slides
     counts = math.prod(x.windows for x in slides), problem.product.k * 4**_SPACE
-    reaches = (_reach(x) + x.size + x.before + x.dilation for x in slides)
+    reaches = ((x.windows - 1) * x.step + x.taps * x.dilation + x.size + x.before for x in slides)
     return functools.reduce(greatest, [*counts, *reaches]) < MOST_FOR_TILES
 
 
@@ -146,9 +142,8 @@ def gathering(problem: Convolution) -> Gathering:
     for x in reversed(slides):
         windows = x.windows, _reciprocal(x.windows), x.step * x.stride * (x.windows > 1)
         taps = x.taps, _reciprocal(x.taps), x.dilation * x.stride * (x.taps > 1)
-        axes.append(
-            _Axis(*windows, *taps, x.dilation, _reciprocal(x.dilation), x.step, x.before, x.size, unit)
-        )
+        dilation = x.dilation, _reciprocal(x.dilation)
+        axes.append(_Axis(*windows, *taps, *dilation, x.step, x.before, x.size, unit))
         if len(axes) <= _SPACE:
             top = unit << (x.taps - 1).bit_length()
             unit, top_bits, low_bits = 2 * top, top_bits + top, low_bits + top - unit

@@ -15,9 +15,7 @@ from numgemm.gpu.tiles import windows
 
 def widths(problem: Product) -> tuple[int, ...]:
     """That its groups could be joined at."""
-    gathering = gathering_of(problem)
-    has_groups = gathering.has_windows and gathering.origin.slides[0].windows > 1
-    return (16, 32) if has_groups and problem.dtypes[A] in HALVES else ()
+    return (16, 32) if gathering_of(problem).has_groups and problem.dtypes[A] in HALVES else ()
 
 
 def joined(problem: Product) -> Product:

@@ -143,9 +143,8 @@ def _kernel_time(problem: Product, route: HopperRoute, units: int) -> int:
     waves, steps = ceil_div(blocks, units), ceil_div(ceil_div(problem.k, depth(dtype)), route.splits)
     terms = len(TERMS) if dtype == FLOAT32 else 1
     step = _GATHERED_STEP if route.gathers else max(terms * sums / _PRODUCT_RATE, _LEAST_STEP)
-    lines = parts(dtype) * (
-        least(tile.rows, usual_rows(problem)) * route.pair + least(tile.columns, problem.n)
-    )
+    rows = least(tile.rows, usual_rows(problem))
+    lines = parts(dtype) * (rows * route.pair + least(tile.columns, problem.n))
     multiplying = waves * steps * ticks(step)
     fetching = blocks * steps * lines * ticks(1 / (units * route.pair * _LINE_RATE))
     if tile.finds_rows and problem.n < BOX and not factors(problem)[1].is_along_k:
