@@ -10,8 +10,8 @@ if _Version(_transformers.__version__).release < (5, 17):
 
 from numgemm.api import njit_refusals as _njit_refusals
 from numgemm.transformers import interfaces as _interfaces  # noqa: F401 (it registers them)
-from numgemm.transformers import loading as _loading  # noqa: F401 (it registers the quantiser)
 from numgemm.transformers.config import NumgemmConfig
+from numgemm.transformers.loading import _Quantizer  # noqa: F401 (pickles name it)
 
 __all__ = ["NumgemmConfig"]
 

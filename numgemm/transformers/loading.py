@@ -40,7 +40,9 @@ class _Place(NamedTuple):
 
 
 @register_quantizer(pretrained.METHOD)
-class NumgemmQuantizer(HfQuantizer):
+class _Quantizer(HfQuantizer):
+    __module__ = "numgemm.transformers"  # as pickles name it
+
     quantization_config: NumgemmConfig
     is_trainable = is_compileable = True
 
@@ -94,12 +96,13 @@ class _Loading:
 
     def __init__(self, model: Any, choices: list[Choice]) -> None:
         self.model, self.choices = model, choices
+        self._places = dict(self._each_place())
         self.awaited: dict[str, _Place] = {}
         self.files: dict[str, str] = {}  # by the key of each part of a saved quantised weight
         self._saved: dict[str, str] = {}  # the checkpoint's key, by the model's
         self._packed: dict[tuple[nn.Module, str], Weight] = {}
 
-    def _places(self) -> Iterator[tuple[str, _Place]]:
+    def _each_place(self) -> Iterator[tuple[str, _Place]]:
         for names, kind, options in self.choices:
             module = self.model.get_submodule(names[0])
             for name, arrangement in kind.arrangements(module).items():
@@ -109,7 +112,7 @@ class _Loading:
     def expect_floats(self) -> None:
         """A tied weight is packed in the end, from its table."""
         tied = pretrained.tied_keys(self.model)
-        self.awaited = {key: place for key, place in self._places() if key not in tied}
+        self.awaited = {key: place for key, place in self._places.items() if key not in tied}
 
     def pack(self, key: str, floats: Tensor) -> Tensor:
         if (place := self.awaited.pop(key, None)) is None or floats.shape != place.arrangement.shape:
@@ -131,7 +134,7 @@ class _Loading:
             if key + suffix in files
         }
         prefix = f"{self.model.base_model_prefix}."
-        for key, place in self._places():
+        for key, place in self._places.items():
             if saved := next(
                 (x for x in (key, prefix + key, key.removeprefix(prefix)) if x in weights), None
             ):
@@ -169,6 +172,11 @@ class _Loading:
     def finish(self, config: NumgemmConfig) -> None:
         for key in self._saved:
             self._unpack_saved(key, config)
+        for key, place in self._places.items():  # which transformers 5.17 leaves to a quantiser
+            if getattr(place.module, place.name).shape != place.arrangement.shape:
+                raise RuntimeError(
+                    f"the checkpoint's {key} does not fit the model's shape {place.arrangement.shape}"
+                )
         swapping.swap(self.model, list(filter(self._was_loaded, self.choices)), self._packed)
 
     def _was_loaded(self, choice: Choice) -> bool:

@@ -12,6 +12,7 @@ from tests.harness import refused, tiers
 from tests.pytorch.layers import GROUPS, INT8, assert_close
 
 transformers = pytest.importorskip("transformers")
+pytest.importorskip("accelerate")  # for device_map
 
 from safetensors.torch import load_file, save_file  # noqa: E402
 
@@ -132,7 +133,7 @@ def test_a_weight_of_another_shape_or_a_damaged_one_raises(tmp_path):
         (tmp_path / "floats", {"quantization_config": NumgemmConfig(**INT8)}),
         (tmp_path, {}),
     ):
-        with refused(RuntimeError, "ignore_mismatched_sizes"):
+        with refused(RuntimeError, "ignore_mismatched_sizes|does not fit"):
             type(model).from_pretrained(path, intermediate_size=40, **options)
     state = {key: x.clone() for key, x in load_file(tmp_path / "model.safetensors").items()}
     del state["model.layers.0.mlp.up_proj.weight_scale"]
