@@ -58,7 +58,9 @@ class Convolution(Layer, kind="convolution"):
         filters = windows.filters_of(packed.contents.current(), self.groups)
         for count in (1, 3, _WIDEST_TYPICAL_RESULT):
             counts = (*[min(count, 3)] * (len(window) - 1), count)
-            steps = zip(counts, window, self.stride, self.dilation, strict=True)
+            steps = zip(
+                counts, window, *[windows.per_axis(x, len(window)) for x in sliding[1::2]], strict=True
+            )
             sizes = [(n - 1) * step + (taps - 1) * gap + 1 for n, taps, step, gap in steps]
             first, last = (
                 zeros_for(packed, 1, self.in_channels, *sizes),
@@ -98,6 +100,9 @@ class Convolution(Layer, kind="convolution"):
         if self.padding_mode != "zeros" or self.padding == "valid":
             return [0, 0] * len(window)
         if self.padding == "same":
-            totals = [(taps - 1) * step for taps, step in zip(window, self.dilation, strict=True)]
+            totals = [
+                (taps - 1) * step
+                for taps, step in zip(window, windows.per_axis(self.dilation, len(window)), strict=True)
+            ]
             return [side for total in totals for side in (total // 2, total - total // 2)]
         return [side for size in windows.per_axis(self.padding, len(window)) for side in (size, size)]
