@@ -83,7 +83,7 @@ class CompactMatrix:
         form = self.form
         codes = np.empty(blocks.size * PANEL * form.length, UINT8)
         run_now(NUMPY, _Shuffle(form, to_planes=False), _quads(codes, blocks), blocks["words"])
-        if form.table:  # two at a time
+        if form.table:  # NumPy looks up two codes as soon as one.
             table = np.resize(np.array(form.table, np.uint16), 256)
             codes = (table[:16, None] << 8 | table).take(codes.view("<u2")).view(UINT8)
         return codes - form.bias & 15 if form.dtype in NIBBLES else codes - form.bias
@@ -93,10 +93,9 @@ class CompactMatrix:
         for i in range(self.form.terms):
             term = blocks["units"][..., i : i + 1, :].astype(self.form.term_type)
             if width:
+                times = stored[..., i, :].view(INT8) if width == 8 else stored[..., 0, :] >> 4 * i & 15
                 with np.errstate(invalid="ignore"):  # an infinite unit times 0
-                    term = term * (
-                        stored[..., i, :].view(INT8) if width == 8 else stored[..., 0, :] >> 4 * i & 15
-                    )
+                    term = term * times
             yield term
 
     def encode(self, wrap: Callable[[memoryview], Any] = bytes) -> tuple[str, Shape, Any]:

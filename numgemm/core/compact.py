@@ -46,7 +46,9 @@ class Compact(NamedTuple):
     table: tuple[int, ...] = ()
     group_size: int = 32
     terms: int = 1  # 2 with an offset
-    multiplier_bits: int = 0  # 8 are signed, and 4 unsigned. With none, a block is one group
+    multiplier_bits: int = (
+        0  # 8 are signed, and 4 unsigned, the scale's lower. With none, a block is one group
+    )
 
     @property
     def length(self) -> int:

@@ -4,12 +4,14 @@ import copy
 import dataclasses
 import pickle
 import tracemalloc
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import numgemm as ng
 from numgemm.core.compact import COMPACT
+from numgemm.cpu.planning.tasks import Divider, Division
 from tests import oracle
 from tests.cpu.emulation import emulated
 from tests.gguf_tensors import FORMATS, gguf, random_tensor, spec_of, written
@@ -110,6 +112,22 @@ def test_take(backend, tmp_path, kind):
     np.testing.assert_array_equal(backend.to_host(packed.take(indices)), wanted)
 
 
+@pytest.mark.one_isa
+def test_another_device_takes_what_was_packed_for_the_cpu(backend, tmp_path):
+    (packed, b), a = loaded(tmp_path, "Q4_K"), random((3, 512))
+    for _ in range(2):
+        oracle.matmul(a, b).check(ng.matmul(a, packed, device=backend.device))
+
+
+@pytest.mark.parametrize("narrow", tiers([], ["int8"], [None]))
+def test_threads_that_stage_it_together(tmp_path, monkeypatch, narrow):
+    (packed, b), a = loaded(tmp_path, "Q3_K", 1280, 83), random((26, 1280))
+    division = mock.Mock(return_value=Division((1, 24, 83), 1280, shares_b=True))
+    monkeypatch.setattr(Divider, "divide", division)
+    expected(a, b, narrow).check(ng.matmul(a, packed, a_quantize=narrow))
+    assert division.called
+
+
 def test_inside_a_fused_function(tmp_path):
     packed, _ = loaded(tmp_path, "Q3_K")
 
@@ -149,7 +167,9 @@ def test_threads_dask_top_k_and_conv(tmp_path):
     for groups in (1, 2, 2):
         x, options = random((2, 5, 2048 * groups)), {"window": 2, "groups": groups, "padding": 1}
         wanted = ng.conv(x, ng.Quantized(**vars(b)).dequantize(), **options)
-        np.testing.assert_allclose(ng.conv(x, packed, **options), wanted, atol=1e-5 * abs(wanted).max())
+        for narrow, share in [(None, 1e-5), ("int8", 0.03)]:
+            found = ng.conv(x, packed, a_quantize=narrow, **options)
+            np.testing.assert_allclose(found, wanted, atol=share * abs(wanted).max())
 
 
 @pytest.mark.slow

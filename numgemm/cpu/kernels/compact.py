@@ -43,32 +43,32 @@ class CompactStager(Piece):
         self, at: Value, outer: Value, outers: Value, start: Value, depth: Value, target: Value, stride: Value
     ) -> None:
         frame, dot, form = Frame(at), self.dot, self.form
-        word_bytes, pitch = dot.nr * dot.lane.itemsize, frame.job.stride(B, COLUMNS)
+        size, pitch = dot.lane.itemsize, frame.job.stride(B, COLUMNS)
+
+        def stage_step(block: Block, j: Value, k: Value, step: Value) -> None:
+            panel, within, quad = target + (j - j % dot.nr) * stride, j % dot.nr, block.quads(step)
+            corner = panel + ((k + step * STEP) // dot.group * dot.nr + within) * size
+            for group, quads in groups_of_step(form, step):
+                index, terms, decode = k // form.group_size + group, block.terms(group), Decoder()
+                if dot.lane in FLOATS:
+                    row = start // form.group_size + index
+                    given = decoder(frame, self.decode, row, outer + j, dot.lanes, outers - j)
+                    decode = float_decoder(form, dot, terms, given.zero_point)
+                else:
+                    places = staged_terms(dot, panel + within * FLOAT32.itemsize, stride, index, form.terms)
+                    for place, term in zip(places, terms, strict=True):
+                        store(place, term)
+                for q in quads:
+                    for i, word in enumerate(dot_words(form, dot, quad(q)), q * 4 // dot.group):
+                        store(corner + i * dot.nr * size, decode(word))
+
         for j in loop(0, outers, dot.lanes):
-            column, panel = outer + j, target + (j - j % dot.nr) * stride
-            corner = frame.addresses[B] + (column - column % PANEL) * pitch
+            column = (outer + j) % PANEL
+            source = frame.addresses[B] + (outer + j - column) * pitch
             for k in loop(0, depth, form.length):
-                address = corner + (start + k) // form.length * form.block_bytes
-                block = Block(form, address, column % PANEL, dot.lanes)
+                block = Block(form, source + (start + k) // form.length * form.block_bytes, column, dot.lanes)
                 for step in loop(0, form.length // STEP):
-                    quad, decode = block.quads(step), Decoder()
-                    place = (
-                        panel + (k + step * STEP) // dot.group * word_bytes + j % dot.nr * dot.lane.itemsize
-                    )
-                    for group, quads in groups_of_step(form, step):
-                        index, terms = k // form.group_size + group, block.terms(group)
-                        if dot.lane in FLOATS:
-                            row = start // form.group_size + index
-                            given = decoder(frame, self.decode, row, column, dot.lanes, outers - j)
-                            decode = float_decoder(form, dot, terms, given.zero_point)
-                        else:
-                            for at, term in zip(
-                                staged_terms(dot, panel, stride, index, form.terms), terms, strict=True
-                            ):
-                                store(at + j % dot.nr * FLOAT32.itemsize, term)
-                        for q in quads:
-                            for i, word in enumerate(dot_words(form, dot, quad(q)), q * 4 // dot.group):
-                                store(place + i * word_bytes, decode(word))
+                    stage_step(block, j, k, step)
 
 
 @dataclass(frozen=True)
@@ -111,10 +111,8 @@ class _Tile:
 
     def __init__(self, strip: CompactStrip, x: StripArguments, panels: list[Value]) -> None:
         self.strip, self.x, self.dot, self.form = strip, x, strip.dot, strip.form
-        self.corners, self.within = (
-            [x.b + j * x.b_column_stride for j in panels],
-            range(0, PANEL, self.dot.lanes),
-        )
+        self.corners = [x.b + j * x.b_column_stride for j in panels]
+        self.within = range(0, PANEL, self.dot.lanes)  # the vectors of a panel
         self.columns = [j + column for j in panels for column in self.within]
         self.ahead = 4 * x.hints.stream_ahead
         if strip.group_sum:
