@@ -1,9 +1,11 @@
 """Under the back end, all that a caller can see is as in eager PyTorch."""
 
 import copy
+import gc
 import importlib.metadata
 import logging
 import tomllib
+import weakref
 from pathlib import Path
 
 import pytest
@@ -91,11 +93,22 @@ def test_parameters_are_read_at_each_call(device):
         lambda: model[0].weight.mul_(2),
         lambda: model[0].bias.data.add_(1),
         lambda: setattr(model[2].weight, "data", torch.randn(8, 16, device=device)),
+        lambda: setattr(model[2].weight, "data", model[2].weight.data.view(16, 8).T),
+        lambda: setattr(model[2].bias, "data", model[2].bias.data[:1].expand(8)),
         lambda: setattr(model[2], "weight", nn.Parameter(torch.randn(8, 16, device=device))),
     ]
     for change in changes:
         change()
         assert_alike(fast(x), model(x))
+
+
+def test_a_compiled_graph_does_not_keep_its_model_alive(device):
+    model = accelerate(network(device), skip=["0"])
+    check(model, (torch.randn(3, 8, device=device),))
+    memories = [weakref.ref(x.untyped_storage()) for x in model.parameters()]
+    del model
+    gc.collect()
+    assert not any(x() for x in memories)
 
 
 def test_a_parameter_whose_memory_was_freed_is_not_read(device):
@@ -152,6 +165,47 @@ def test_writes_reach_inputs_and_views_of_them(device):
     assert torch.equal(ours, theirs) and ours._version > version
 
 
+def test_a_write_waits_for_the_program_that_reads_its_target(device):
+    def swap(x, y):
+        before = x.relu()
+        x.copy_(y)
+        return before
+
+    x, y = torch.randn(2, 3, 8, device=device)
+    assert_alike(compiled(swap)(written := x.clone(), y.clone()), x.relu())
+    assert torch.equal(written, y)
+
+
+@pytest.mark.parametrize(
+    ("places", "reads_first", "left"),
+    [
+        ([3, 1], False, {"index_copy_"}),
+        pytest.param([3, 1], True, {"index_copy", "copy_"}, marks=slow),
+        pytest.param([3], False, {"copy_"}, marks=slow),
+    ],
+)
+def test_a_cache_is_written_in_place_where_that_is_safe_and_quicker(device, places, reads_first, left):
+    def step(cache, place, x):
+        before = cache.relu() if reads_first else None
+        return cache.index_copy_(0, place, x).relu(), before
+
+    fast, ours = compiled(step), (theirs := torch.randn(5, 8, device=device)).clone()
+    for place in (torch.tensor(places, device=device) + shift for shift in range(2)):
+        found, operators = watched(fast, ours, place, x := torch.randn(len(places), 8, device=device))
+        assert_alike((found, ours), (step(theirs, place, x), theirs))
+    assert operators == left
+
+
+def test_a_scattered_copy_stays_apart_from_its_source(device):
+    def step(cache, place, x):
+        cache.copy_(updated := cache.index_copy(0, place, x))
+        return updated[1]
+
+    cache, place = torch.zeros(5, 8, device=device), torch.tensor([1, 2], device=device)
+    row = compiled(step)(cache, place, torch.ones(2, 8, device=device))
+    assert cache.sum() == 16 and cache.zero_() is cache and row.sum() == 8
+
+
 @slow
 def test_buffers_are_updated(device):
     theirs = nn.BatchNorm1d(8).to(device).train()
@@ -179,6 +233,7 @@ def test_random_operators_draw_the_same_numbers(device):
     [
         (lambda x, i: F.embedding(i, x), (3, -1)),
         pytest.param(lambda x, i: x.gather(0, i[None]), (3, -1), marks=slow),
+        pytest.param(lambda x, i: x.index_copy(0, i[1:], x[:1]), (3, -1), marks=slow),
         pytest.param(lambda x, i: x[i], (3, -4), marks=slow),
         pytest.param(lambda x, i: x[i, i], (3, -4), marks=slow),
     ],

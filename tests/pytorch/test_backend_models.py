@@ -113,6 +113,15 @@ def test_a_model_runs_in_numgemm(device, name):
     check(model, *calls(name, device), dynamic=name == "GPT2" or None)
 
 
+def test_numgemms_own_attention_with_sinks_and_experts(device):
+    import numgemm.transformers  # noqa: F401
+
+    options = {"head_dim": 16, "sliding_window": 4, "num_local_experts": 4, "num_experts_per_tok": 2}
+    config = transformers.GptOssConfig(**DECODER, **options, attn_implementation="numgemm")
+    model = accelerate(with_random_terms(transformers.GptOssModel(config)).to(device))
+    check(model, *calls("Llama", device))
+
+
 @pytest.mark.parametrize("norm_first", [False, True])
 def test_pytorchs_own_encoder_and_attention(device, norm_first):
     layer = nn.TransformerEncoderLayer(

@@ -5,7 +5,11 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.fx.experimental.proxy_tensor import make_fx
 
+from numgemm.torch.attention import attend
+from numgemm.torch.backend.decompositions import decompositions
+from numgemm.torch.backend.segments import with_programs
 from tests.pytorch.compiling import check
 
 pytestmark = [pytest.mark.one_isa, pytest.mark.slow]
@@ -206,6 +210,11 @@ def test_attention(device):
     check(attention, call(5, 8), call(7, 24), dynamic=True)
 
 
+def test_numgemms_attention_with_a_cap_and_sinks(device):
+    q, k, v = torch.randn(3, 2, 4, 5, 16, device=device)
+    check(lambda *x: attend(*x[:3], None, True, 0.5, 2.0, x[3], 0), (q, k, v, torch.randn(4, device=device)))
+
+
 def test_pooling_and_resizing(device):
     def pools(x):
         return (
@@ -240,3 +249,33 @@ def test_convolutions_and_their_norms(device):
         )
 
     check(convolutions, *images(device), dynamic=True)
+
+
+def traced(function, *arguments):
+    """As a program, from operators that the CPU lacks. Only their shapes are worked out."""
+    graph = make_fx(function, decompositions(), tracing_mode="fake")(*arguments)
+    graph.graph.eliminate_dead_code()
+    return with_programs(graph)(*arguments)
+
+
+def test_the_operators_that_only_cuda_chooses():
+    (q, k, v), bias, terms = torch.randn(3, 2, 4, 8, 16), torch.randn(2, 4, 8, 8), torch.rand(4, 4) + 0.5
+    aten, plain = torch.ops.aten, F.scaled_dot_product_attention
+
+    def on_cuda(q, k, v, bias, terms):
+        return (
+            aten._scaled_dot_product_flash_attention(q, k, v, 0.0, True, scale=0.3)[0],
+            aten._scaled_dot_product_efficient_attention(q, k, v, bias, False)[0],
+            aten._scaled_dot_product_cudnn_attention(q, k, v, None, False, 0.0, True)[0],
+            aten.cudnn_batch_norm(q, *terms, False, 0.1, 1e-5)[0],
+            aten._fused_rms_norm(q, [16], k[0, 0, 0], 1e-6)[0],
+        )
+
+    expected = (
+        plain(q, k, v, is_causal=True, scale=0.3),
+        plain(q, k, v, bias),
+        plain(q, k, v, is_causal=True),
+        F.batch_norm(q, *terms[2:], *terms[:2]),
+        F.rms_norm(q, [16], k[0, 0, 0], 1e-6),
+    )
+    torch.testing.assert_close(traced(on_cuda, q, k, v, bias, terms), expected)

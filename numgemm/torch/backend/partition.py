@@ -80,7 +80,7 @@ class _Partition:
                     members += together
                     waiting.update(together)
                 continue
-            if members and (must_wait or node.op == "output"):
+            if members and (must_wait or node.op == "output" or _writes(node)):
                 steps.append(members)
                 members, waiting = [], set()
             steps.append(node)
@@ -127,10 +127,14 @@ class _Partition:
         graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
         for node in inputs:
             copies[node] = graph.placeholder(node.name)
-            copies[node].meta["val"] = node.meta.get("val")
+            copies[node].meta = dict(node.meta)
         self._copy(graph, nodes, copies)
         graph.output(tuple([copies[x] for x in results]))
         return graph
+
+
+def _writes(node: fx.Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
 
 
 def _items_of(node: fx.Node) -> list[fx.Node]:

@@ -7,6 +7,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, fx
 
@@ -21,6 +22,7 @@ from numgemm.graph.nodes import Node
 from numgemm.graph.terms import Scalar, Source
 from numgemm.graph.views import Sizes
 from numgemm.torch.backend import sizes
+from numgemm.torch.backend.inputs import Packed, packed_in
 from numgemm.torch.backend.rules import TYPES, Wanted, rule_for
 from numgemm.torch.backend.values import Reshape, as_type, require_same, resized, resolved
 
@@ -30,18 +32,6 @@ class Refusal(Exception):
 
     def __init__(self, reasons: dict[fx.Node, Exception]) -> None:
         self.reasons = reasons
-
-
-class Packed(NamedTuple):
-    """A swapped layer's matrix. All the uses of its inputs are equal, and share one."""
-
-    nodes: tuple[fx.Node, ...]
-    form: str
-
-
-def packed_in(node: fx.Node) -> Packed | None:
-    rule = rule_for(node.target)
-    return Packed(tuple(node.args[1]), node.args[2]) if rule and rule.matrix else None  # type: ignore[arg-type]
 
 
 def order_of(x: Tensor) -> list[int]:
@@ -111,7 +101,7 @@ class _Translation:
         recorder, symbols = self._recorder, {x: name for name, x in sizes.symbols_in(self._graph).items()}
         recorder.is_inside = True  # No operation has a recipe, since NumPy runs nothing on the host.
         for key, value in given.items():
-            if isinstance(key, fx.Node) and isinstance(value, Tensor) and value.dim():
+            if isinstance(key, fx.Node) and np.ndim(value):
                 recorder.declared = tuple([term_of(self._size(size)) for size in key.meta["val"].shape])
             self._values[key] = leaves.symbol_for(value, getattr(key, "name", "weight"), READ, True)
             if key in symbols:

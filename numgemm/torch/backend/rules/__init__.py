@@ -3,7 +3,6 @@
 from numgemm.torch.backend.rules import (  # noqa: F401 (They fill the table.)
     attention,
     creation,
-    decoding,
     elementwise,
     encoders,
     gathers,

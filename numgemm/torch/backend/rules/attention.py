@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from numgemm.capture.dispatch import call
+from numgemm.capture.dispatch import call, sizes_of
 from numgemm.capture.recorder import Unsupported, current
 from numgemm.capture.symbols import holding, term_of
-from numgemm.core.dtypes import BOOL, FLOAT64, DType
+from numgemm.core.dtypes import BOOL, FLOAT64
 from numgemm.graph.nodes import Node
 from numgemm.lowering.fused.routines import Lowered
-from numgemm.lowering.operands import Number, Operand
+from numgemm.lowering.operands import Number
 from numgemm.lowering.program import Program
 from numgemm.ops import attention
 from numgemm.torch.backend.rules.table import Wanted, rule
@@ -22,14 +22,17 @@ from numgemm.torch.backend.values import Reshape, resolved
 
 def _lower(program: Program, *given: Any) -> None:
     """Each position's heads lie side by side in the result, as the next layer reads them."""
-    *inputs, is_causal, dtype = given
+    *inputs, is_causal, has_cap, has_sinks, dtype = given
     (count, heads, m, _), e = program.shape(inputs[0]), program.shape(inputs[2])[-1]
     program.results.append(result := program.new((count, m, heads, e), dtype))
     item, row, head, element = program.strides[result.place]
-    out: Operand = program.view(result, (count, heads, m, e), (item, head, row, element))
-    attention.lower(
-        program, attention.Request(tuple(inputs), is_causal, Number(0, FLOAT64, float), out, dtype)
+    out = program.view(result, (count, heads, m, e), (item, head, row, element))
+    scale, cap = (Number(place, FLOAT64, float) for place in range(2))
+    sinks = inputs.pop() if has_sinks else None
+    request = attention.Request(
+        tuple(inputs), is_causal, scale, out, dtype, (), cap if has_cap else None, sinks
     )
+    attention.lower(program, request)
 
 
 def _shared_heads(x: Any) -> Any:
@@ -55,25 +58,36 @@ def _as_given(mask: Any) -> Node:
     return mask._stored
 
 
+@rule("numgemm::attention", takes_reshapes=True)
+def own_attention(
+    wanted: Wanted, q: Any, k: Any, v: Any, mask: Any, is_causal: bool, scale: Any, softcap: Any, sinks: Any
+) -> Any:
+    q, keys, values = resolved(q), _shared_heads(k), _shared_heads(v)
+    if keys.shape[1] != values.shape[1]:
+        keys, values = resolved(k), resolved(v)
+    if not q.ndim == keys.ndim == values.ndim == 4 or not q.shape[0] == keys.shape[0] == values.shape[0]:
+        raise Unsupported("its operands broadcast")
+    count, heads, m, d = q.shape
+    numbers = [d**-0.5 if scale is None else scale, *([] if softcap is None else [softcap])]
+    options = is_causal, softcap is not None, sinks is not None, wanted.dtype
+    operands = [x._stored for x in (q, keys, values)]
+    operands += [] if mask is None else [_as_given(resolved(mask))]
+    operands += [] if sinks is None else [resolved(sinks)._stored]
+    routine = Lowered("attention", _lower, *options, numbers=[*map(term_of, numbers)])
+    shape = sizes_of((count, m, heads, values.shape[3]))
+    return holding(current().call(routine, wanted.dtype, shape, *operands), wanted.dtype)
+
+
 def attend(
     wanted: Wanted, q: Any, k: Any, v: Any, mask: Any, is_causal: bool, dropout: float, scale: Any
 ) -> Any:
-    q, mask, keys, values = resolved(q), resolved(mask), _shared_heads(k), _shared_heads(v)
-    if keys.shape[1] != values.shape[1]:
-        keys, values = resolved(k), resolved(v)
-    if dropout or not q.ndim == keys.ndim == values.ndim == 4 or q.shape[0] != keys.shape[0]:
-        raise Unsupported("it has dropout, or shapes that broadcast")
-    (count, heads, m, d), n = q.shape, keys.shape[2]
-    if is_causal and m != n:  # PyTorch lines the first query up with the first key, and numgemm the last.
+    """As `scaled_dot_product_attention`, whose causal mask starts from the first key, and not the last."""
+    if dropout:
+        raise Unsupported("it has dropout")
+    if is_causal and (m := q.shape[-2]) != (n := k.shape[-2]):
         seen, is_causal = call("tri", m, n, dtype=BOOL), False
-        mask = seen if mask is None else np.where(seen, mask, -math.inf)
-    dtype: DType = wanted.dtype
-    routine = Lowered(
-        "attention", _lower, is_causal, dtype, numbers=[term_of(d**-0.5 if scale is None else scale)]
-    )
-    operands = [x._stored for x in (q, keys, values)] + ([] if mask is None else [_as_given(mask)])
-    shape = tuple(map(term_of, (count, m, heads, values.shape[3])))
-    return (holding(current().call(routine, dtype, shape, *operands), dtype).swapaxes(1, 2),)
+        mask = seen if mask is None else np.where(seen, resolved(mask), -math.inf)
+    return (own_attention(wanted, q, k, v, mask, is_causal, scale, None, None).swapaxes(1, 2),)
 
 
 @rule("_scaled_dot_product_flash_attention_for_cpu", takes_reshapes=True)

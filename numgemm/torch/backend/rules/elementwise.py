@@ -61,13 +61,22 @@ formula("sign sgn")(lambda x: np.where(x == x, np.sign(x), 0))
 formula("relu")(lambda x: np.maximum(x, 0))
 formula("silu")(lambda x: step("swish", x, 1))
 formula("leaky_relu")(lambda x, slope: np.where(x > 0, x, x * slope))
-formula("hardsigmoid")(lambda x: np.clip(x + 3, 0, 6) * (1 / 6))
-formula("hardswish")(lambda x: x * np.clip(x + 3, 0, 6) * (1 / 6))
-formula("clamp hardtanh")(lambda x, low, high: np.clip(x, low, high))
+formula("hardsigmoid")(lambda x: step("hardsigmoid", x, 1 / 6, 0.5))
+formula("hardswish")(lambda x: x * step("hardsigmoid", x, 1 / 6, 0.5))
 formula("clamp_min")(np.maximum)
 formula("clamp_max")(np.minimum)
 formula("elu")(lambda x, alpha, scale, inner: np.where(x > 0, x, alpha * np.expm1(x * inner)) * scale)
 formula("softplus")(lambda x, beta, limit: np.where(x * beta > limit, x, np.log1p(np.exp(x * beta)) / beta))
+
+
+@rule("clamp hardtanh")
+def clamp(wanted: Wanted, x: Any, low: Any, high: Any) -> Any:
+    """Bounds that are known to be no NaN take one instruction each."""
+    if wanted.dtype in FLOATS and all(
+        type(bound) in (int, float) and bound == bound for bound in (low, high)
+    ):
+        return pointwise(wanted, functools.partial(step, "clip"), x, low, high)
+    return pointwise(wanted, np.clip, x, low, high)
 
 
 @rule("gelu")

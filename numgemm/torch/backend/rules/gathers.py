@@ -1,4 +1,4 @@
-"""Look-ups by tensors of indices."""
+"""Look-ups and replacements by tensors of indices."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from numgemm.capture.dispatch import axis_of
+from numgemm.capture.dispatch import axis_of, call
 from numgemm.capture.recorder import Unsupported
 from numgemm.core.dtypes import INT64
 from numgemm.torch.backend.rules.shapes import cut
@@ -34,6 +34,17 @@ def embedding(wanted: Wanted, weight: Any, indices: Any, *_: Any) -> Any:
 @rule("index_select.default")
 def index_select(wanted: Wanted, x: Any, dim: int, indices: Any) -> Any:
     return Reshape(cut(x, dim, _checked(wanted, np.atleast_1d(indices), x.shape[dim])), wanted.shape)
+
+
+@rule("index_copy.default")
+def index_copy(wanted: Wanted, x: Any, dim: int, index: Any, source: Any) -> Any:
+    """Each place takes its old value or the new one. The look-up of the place checks the index."""
+    if index._shape != (1,):
+        raise Unsupported("it copies to several places")
+    axis = axis_of(dim, x.ndim)
+    places = call("arange", x.shape[axis])
+    place = places[_checked(wanted, index, x.shape[axis])]
+    return np.where((places == place)[(..., *[None] * (x.ndim - 1 - axis))], source, x)
 
 
 @rule("gather.default")

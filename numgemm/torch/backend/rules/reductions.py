@@ -14,7 +14,7 @@ from numgemm.capture.dispatch import axes_of, axis_of, call
 from numgemm.capture.functions.shapes import arranged
 from numgemm.capture.recorder import Unsupported
 from numgemm.core.dtypes import FLOAT32, FLOAT64
-from numgemm.torch.backend.rules.elementwise import pointwise
+from numgemm.torch.backend.rules.elementwise import pointwise, step
 from numgemm.torch.backend.rules.table import Wanted, rule
 from numgemm.torch.backend.values import Reshape, as_type, in_order, resolved, rounded, widened
 
@@ -129,6 +129,8 @@ def _standardised(x: Any, axes: tuple[int, ...], eps: Any) -> Any:
 
 
 def _affine(x: Any, weight: Any, bias: Any) -> Any:
+    if weight is not None and bias is not None:
+        return step("multiply_add", x, weight, bias)
     x = x if weight is None else x * weight
     return x if bias is None else x + bias
 

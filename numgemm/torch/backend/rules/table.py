@@ -38,7 +38,7 @@ class Rule(NamedTuple):
     matrix: Callable[..., Any] | None = None
 
 
-def as_packed(matrix: Any, *arguments: Any) -> Any:
+def as_packed(matrix: Any, arguments: Any) -> Any:
     return matrix
 
 

@@ -41,7 +41,7 @@ def convolution(wanted: Wanted, x: Any, weight: Any, bias: Any, *options: Any) -
     return np.moveaxis(conv(channels_last(x), filters, bias=bias, out_dtype=wanted.dtype, **sliding), -1, 1)
 
 
-@rule("numgemm::conv", matrix=lambda matrix, *arguments: filters_of(matrix, arguments[-2]))
+@rule("numgemm::conv", matrix=lambda matrix, arguments: filters_of(matrix, arguments[-2]))
 def packed_convolution(
     wanted: Wanted, x: Any, matrix: Any, bias: Any, activations: Any, *sliding: Any
 ) -> Any:
