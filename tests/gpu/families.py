@@ -43,10 +43,11 @@ def _narrow_floats(site):
     ng.matmul(site.array((1, 512), "float8_e4m3fn"), b, out_dtype="float8_e4m3fn")
 
 
-def attention(m, dtype, mask=None):
+def attention(m, dtype, mask=None, has_options=False):
     def call(site):
         q, k = site.array((8, m, 128), dtype), site.array((2, 4096, 128), dtype)
-        ng.attention(q, k, k, mask=mask and site.array((m, 4096), mask))
+        options = {"window": (99, 0), "softcap": 50, "sinks": site.array((8,), dtype)} if has_options else {}
+        ng.attention(q, k, k, mask=mask and site.array((m, 4096), mask), **options)
 
     return call
 

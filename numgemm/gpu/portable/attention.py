@@ -25,12 +25,13 @@ _COUNTED_ROWS = 64  # Fewer rows take about as long, since they wait for their k
 _SURVEYED_SCORES = 2**15
 
 
-def _tiles(working: DType, limits: DeviceLimits) -> list[AttentionTile]:
+def _tiles(problem: Attention, limits: DeviceLimits) -> list[AttentionTile]:
     """For many rows, and for few. One more row for each thread would spill."""
-    lanes = VECTOR_BYTES // working.itemsize
+    lanes = VECTOR_BYTES // problem.working.itemsize
     tiles = [AttentionTile(16, 16, 3, lanes), AttentionTile(8, 16, 1, lanes)]
     if limits.is_lean:
         tiles = [AttentionTile(16, 16, 2, lanes), AttentionTile(16, 16, 1, lanes)]
+        tiles = tiles[all(problem.form) :]  # With every option, two rows a thread would spill too.
     fitting = [x for x in tiles if x.threads <= limits.threads and x.local_bytes <= limits.local_bytes]
     return fitting if fitting and limits.is_gpu else [AttentionTile(8, 8, 2, lanes)]
 
@@ -52,7 +53,7 @@ def is_worth_a_survey(problem: Attention, units: int, least_scores: int) -> bool
 
 def prepare_all(machine: Machine, problem: Problem) -> None:
     if isinstance(problem, Attention):
-        for tile in _tiles(problem.working, machine.limits):
+        for tile in _tiles(problem, machine.limits):
             machine.load(_kernel(problem, tile))
         machine.load(JoinKernel(problem.working, problem.dtypes[OUT]))
         if problem.mask_type == BOOL:
@@ -63,7 +64,7 @@ def prepare(machine: Machine, problem: Problem) -> Launch | None:
     if not isinstance(problem, Attention):
         return None
     n, count, limits = max(problem.n, 1), problem.heads * problem.m, machine.limits
-    tile = _tiles(problem.working, limits)[-1 if count <= _FEW_ROWS else 0]
+    tile = _tiles(problem, limits)[-1 if count <= _FEW_ROWS else 0]
     groups = math.prod(problem.batch) * ceil_div(count, tile.rows) * ceil_div(problem.e, tile.columns)
     if 2 * groups <= _GROUPS_A_UNIT * limits.units:  # so that a cache that grows compiles nothing
         machine.load(JoinKernel(problem.working, problem.dtypes[OUT]))

@@ -79,6 +79,7 @@ class SurveyKernel(Kernel):
         rows.place(*divide(rest, rows.tiles), side=1)
         key = rows.origin + across * GROUP_KEYS + cast(run * _RUN, INT64)
         wanted = (constant(1, UINT32) << cast(clamp(rows.stop - key, 0, _RUN), UINT32)) - 1
+        # Attention must not start early, or its groups pile up on the multiprocessors that are free first.
         gpu.await_earlier_kernels()
 
         found = Variable(constant(0, UINT32))

@@ -54,6 +54,7 @@ CALLS = FAMILIES | _products("large") | _products("direct")
 CALLS |= {
     "softmax float64": _rows(ng.softmax, "float64"),
     "prefill float64": attention(4096, "float64"),
+    "prefill with all options": attention(4096, "float32", "bool", has_options=True),
 }
 RARE_CALLS = _products("small") | _products("thin") | _products("split")
 RARE_CALLS |= {

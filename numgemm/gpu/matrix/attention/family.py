@@ -40,15 +40,18 @@ _MOST = 2**30  # sizes and indices are int32
 _Kernels = dict[WarpTile, MatrixAttentionKernel]
 
 
-def tiles(width: int, is_direct: bool, has_mask: bool, limits: DeviceLimits) -> list[WarpTile]:
-    """For many rows, and for few. Keys that come through registers leave too few for 32 rows a warp."""
+def tiles(width: int, is_direct: bool, is_crowded: bool, limits: DeviceLimits) -> list[WarpTile]:
+    """For many rows, and for few. Keys that come through registers leave too few for 32 rows a warp.
+
+    A mask or a cap crowds the registers too.
+    """
     tall = [WarpTile(width, 16, 4, 1, side, 1, 2) for side in (64, 32) if side * width <= 64 * 192]
     tall.append(WarpTile(width, 16, 2, 1, 16, 1, 2))
-    if is_direct and width <= 64 and not has_mask:
+    if is_direct and width <= 64 and not is_crowded:
         has_room = limits.local_bytes >= 3 * WarpTile(64, 32, 4, 1, 64, 1, 3).local_bytes
         tall.insert(0, WarpTile(width, 32, 4, 1, 64, 1, 3 if has_room else 2))
     elif is_direct and 64 < width <= 128:
-        tall.insert(0, WarpTile(width, 32, 4, 1, *((32, 2) if has_mask else (64, 1)), 2))
+        tall.insert(0, WarpTile(width, 32, 4, 1, *((32, 2) if is_crowded else (64, 1)), 2))
     thin = [WarpTile(width, 16, 1, shares, 16 * shares, 1, 2) for shares in (4, 2)]
     if is_direct:
         thin.insert(0, replace(thin[0], stages=2))
@@ -97,7 +100,7 @@ def _kernels(
         return []
     width, has_bools = next(x for x in _WIDTHS if x >= size), form.has_mask and dtypes[MASK] == BOOL
     is_direct, terms = is_rounded and k == q and scoring.copies_ahead, 1 if is_rounded else _EXACT_TERMS
-    found, pairs = tiles(width, is_direct, form.has_mask, machine.limits), []
+    found, pairs = tiles(width, is_direct, form.has_mask or form.is_capped, machine.limits), []
     for has_chart in (False, True)[: 1 + has_bools]:
         names = attention.slot_names(dtypes, FLOAT32, has_chart)
         tall, thin = (MatrixAttentionKernel(scoring, weighing, terms, names, form, tile) for tile in found)
