@@ -103,6 +103,9 @@ def test_a_value_is_stored_where_it_would_be_computed_again_and_again():
 
 
 IN_SLABS = {
+    "complex": lambda a, b: ((a + 1j * a[::-1]) @ (b - 2j * b[::-1]).T).sum(1),
+    "flattened": lambda a, b: (a @ b.T).ravel().argmax(),
+    "among numbers": lambda a, b: np.nanargmax(np.where((p := a @ b.T) > 1, np.nan, p), 1),
     "pairwise": lambda a, b: np.exp(-((a[:, None] - b) ** 2).sum(-1)).sum(1),
     "the largest product": lambda a, b: (a @ b.T).max(),
     "both ways": lambda a, b: ((d := a @ b.T).min(0), d.min(1)),
