@@ -22,7 +22,7 @@ WITH_ONEDNN = ONEDNN_LIBRARY=$(abspath $(ONEDNN))/lib/libdnnl.so LD_PRELOAD=$(ab
 # So does its PoCL, which takes the place of Intel's CPU device. The selector hides any GPU.
 WITH_POCL = OCL_ICD_FILENAMES=$(abspath $(POCL))/lib/libpocl.so LD_PRELOAD=$(abspath $(POCL))/lib/libstdc++.so.6 ONEAPI_DEVICE_SELECTOR=opencl:cpu
 
-.PHONY: demo test test-slow lint test-newest-python test-dpnp test-sycl test-pocl test-intel-compile test-cuda-compile test-cuda12-compile test-cuda test-onednn examples wheel-check bench asv-quick
+.PHONY: demo test test-slow lint test-newest-python test-dpnp test-sycl test-pocl test-intel-compile test-cuda-compile test-cuda12-compile test-cuda test-onednn examples wheel-check bench asv-quick asv-compare
 
 demo: $(VENV)/.has-numgemm
 	$(RUN) -m numgemm
@@ -112,6 +112,11 @@ asv-quick: $(VENV)/.has-bench
 	$(RUN) -m asv machine --yes > /dev/null
 	$(RUN) -m asv run --python=same --quick --show-stderr --dry-run \
 		--bench '^(?!.*(Models|Programs|cold fuse))' --bench 'Models.*res5' --bench 'Programs.*sobel' --bench 'cold fuse.*stencil'
+
+# One real comparison with release 0.2, which lacks the second case. The factor leaves speed out of its verdict.
+asv-compare: $(VENV)/.has-bench
+	$(RUN) -m asv machine --yes > /dev/null
+	$(RUN) -m asv continuous --quick --show-stderr --factor 1000 --bench 'Reference.*gemm 256 float32' 48d72ce HEAD
 
 $(VENV)/.has-numgemm: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

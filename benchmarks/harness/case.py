@@ -1,6 +1,6 @@
 """What a benchmark is, and where the table of them comes from.
 
-Every module under ``benchmarks/cases`` lists its benchmarks in ``CASES``. Importing one
+Every module under ``benchmarks/cases`` and ``internals`` lists its benchmarks in ``CASES``. Importing one
 must be cheap and need no optional package: data and peers are made inside `Case.contenders`.
 """
 
@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numgemm as ng
-from benchmarks import cases
 
 
 @dataclass(frozen=True)
@@ -64,8 +63,9 @@ class Probe:
     device: str = "cpu"
 
 
-def all_cases() -> list[Case | Probe]:
-    modules = pkgutil.walk_packages(cases.__path__, f"{cases.__name__}.")
+def all_cases(folders: tuple[str, ...] = ("cases", "internals")) -> list[Case | Probe]:
+    packages = [importlib.import_module(f"benchmarks.{folder}") for folder in folders]
+    modules = [x for each in packages for x in pkgutil.walk_packages(each.__path__, f"{each.__name__}.")]
     tables = [importlib.import_module(module.name) for module in modules if not module.ispkg]
     return [case for table in tables for case in table.CASES]
 

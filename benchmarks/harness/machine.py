@@ -4,33 +4,19 @@ import importlib
 import importlib.metadata
 import importlib.util
 import os
-import platform
-from pathlib import Path
 
 import llvmlite.binding as llvm
 import numpy as np
 import threadpoolctl
 
 import numgemm as ng
-from numgemm.cpu.machine import isa
-from numgemm.cpu.runtime.cores import usable_cores
 from peers import onednn
 
 
-def features() -> set[str]:
-    """LLVM's names for the features of the instruction set in use."""
-    return {*isa.current().unit.features, *isa.current().extensions}
-
-
-def has_vnni() -> bool:
-    return bool(features() & {"avx512vnni", "avxvnni", "dotprod"})
-
-
-def processor() -> str:
-    cpuinfo = Path("/proc/cpuinfo")
-    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
-    model = next((line.split(":")[1].strip() for line in lines if "model name" in line), platform.machine())
-    return f"{model} ({llvm.get_host_cpu_name()}, {usable_cores()} threads)"
+def has_vnni(names: tuple[str, ...] = ("avx512vnni", "avxvnni", "dotprod")) -> bool:
+    """Whether the peers may use it."""
+    is_withheld = os.environ.get("ONEDNN_MAX_CPU_ISA") in ("AVX2", "AVX512_CORE")
+    return not is_withheld and any(map(llvm.get_host_cpu_features().get, names))
 
 
 def load_peers(wanted: list[str]) -> dict[str, str]:

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import llvmlite.binding as llvm
 import numpy as np
 
-from benchmarks.harness import machine
 from benchmarks.harness.case import Case
+from numgemm.cpu.machine import isa
 
 SECONDS_PER_RUN = 0.01
 RUNS = 12
@@ -27,6 +27,11 @@ class Loop(NamedTuple):
     operations: int
     before: str = "vzeroall"
     after: str = "vzeroupper"
+
+
+def instruction_features() -> set[str]:
+    """LLVM's names for the features of the instruction set in use."""
+    return {*isa.current().unit.features, *isa.current().extensions}
 
 
 def _vector_loop(feature: str, instruction: str, operations: int) -> Loop:
@@ -99,7 +104,7 @@ def _loops_per_second(function: Callable[[int, int, int], None], buffers: list[n
 
 
 def _may_run(loop: Loop) -> bool:
-    if loop.feature not in machine.features():
+    if loop.feature not in instruction_features():
         return False
     # Linux lends the tile registers on request: arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA).
     return not loop.feature.startswith("amx") or ctypes.CDLL(None).syscall(158, 0x1023, 18) == 0
@@ -120,7 +125,7 @@ def operations_per_second(dtype: str, threads: int) -> float:
 @functools.cache
 def bytes_per_second(footprint: int, threads: int) -> float:
     """How fast the threads read that many bytes over and over, from whichever level holds them."""
-    register, width = ("zmm", 64) if "avx512f" in machine.features() else ("ymm", 32)
+    register, width = ("zmm", 64) if "avx512f" in instruction_features() else ("ymm", 32)
     # Several streams keep more cache misses in flight than one does.
     streams = ["(%rax)", "(%rax,%rsi)", "(%rax,%rsi,2)", "(%rax,%r8)"]
     loads = [
@@ -137,7 +142,7 @@ def bytes_per_second(footprint: int, threads: int) -> float:
 
 def least_seconds(case: Case, threads: int) -> tuple[float, str] | None:
     """The time that the case would take at the peak which bounds it, and that peak's name."""
-    if "avx2" not in machine.features():
+    if "avx2" not in instruction_features():
         return None
     bounds = []
     if case.peak_dtype in LOOPS:

@@ -2,6 +2,7 @@
 
 import contextlib
 import multiprocessing
+import platform
 import re
 import sys
 import traceback
@@ -9,6 +10,7 @@ from argparse import Namespace
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import llvmlite.binding as llvm
 import numba
 from tqdm import tqdm
 
@@ -17,6 +19,14 @@ from benchmarks.harness import machine, peak, report, timing
 from benchmarks.harness.case import Case, Probe, all_cases, is_present
 from benchmarks.harness.timing import Result
 from numgemm.cpu.machine import isa
+from numgemm.cpu.runtime.cores import usable_cores
+
+
+def _processor() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    model = next((line.split(":")[1].strip() for line in lines if "model name" in line), platform.machine())
+    return f"{model} ({llvm.get_host_cpu_name()}, {usable_cores()} threads)"
 
 
 def select(cases: list, groups: list[str], pattern: str) -> list:
@@ -83,7 +93,7 @@ def run(cases: list[Case | Probe], options: Namespace) -> tuple[list[str], list[
         _compile_in_parallel(cases, options)
     peers = machine.load_peers(options.peers)
     ours = f"numgemm ({options.isa or isa.current().name}) on Numba {numba.__version__}"
-    setting = [f"{machine.processor()}; {ours}", ", ".join(peers.values())]
+    setting = [f"{_processor()}; {ours}", ", ".join(peers.values())]
     if any(case.device != "cpu" and is_present(case.device) for case in cases):
         setting.append(f"Devices: {', '.join(ng.devices())}")
     if saved := _saved_with_peers(options.peer_times):

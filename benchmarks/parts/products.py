@@ -98,7 +98,7 @@ def torch_is_tuned(product: Product) -> bool:
         case "float16":
             return torch.ops.mkldnn._is_mkldnn_fp16_supported()
         case "uint8":
-            return not product.batch and "avx512vnni" in machine.features()
+            return not product.batch and machine.has_vnni(("avx512vnni",))
     return True
 
 

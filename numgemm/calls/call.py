@@ -16,7 +16,7 @@ import numpy as np
 from numgemm.calls.array_types import admit, is_lazy, is_xarray, unwrapped
 from numgemm.calls.labels import Paired, require_agreement
 from numgemm.calls.placement import site_named, site_of
-from numgemm.core.arrays import Array, DeviceArray, address, may_overlap
+from numgemm.core.arrays import Array, DeviceArray, address, may_overlap, restride
 from numgemm.core.dlpack import offers_only_dlpack
 from numgemm.core.dtypes import (
     BOOL,
@@ -115,6 +115,15 @@ def move(array: Array, source: Site, target: Site) -> Array:
     return target.upload(in_native_order(source.download(array)))
 
 
+def _for_the_cpu(array: Array, source: Site) -> Array:
+    """A device's array where it lies, or else a copy with its axes in the same order, which is one run."""
+    if (shared := source.on_host(array)) is not None:
+        return shared
+    order = sorted(range(len(array.shape)), key=lambda axis: -abs(array.strides[axis]))
+    shape, strides = (tuple([own[axis] for axis in order]) for own in (array.shape, array.strides))
+    return source.download(restride(array, shape, strides)).transpose(np.argsort(order))
+
+
 # Gives the shape and strides that a call is to see, from an array's place and its own.
 Describer = Callable[[int, Shape, Strides], tuple[Shape, Strides]]
 _describer = contextvars.ContextVar[Describer | None]("describer", default=None)
@@ -192,7 +201,14 @@ class Call:
         self.join(site)
         if not (from_host and site.device == "cpu"):
             self.require_reachable(name, site)
+        if self.site.device == "cpu" != site.device:
+            return _for_the_cpu(array, site)
         return move(array, site, self.site)
+
+    def shared_with_cpu(self, site: Site, array: Array) -> tuple[Site, Array]:
+        """An array that the CPU is to write counts as the host's, if the host can reach its memory."""
+        is_wanted = self.may_move and self.site.device == "cpu"
+        return (NUMPY, shared) if is_wanted and (shared := site.on_host(array)) is not None else (site, array)
 
     def join(self, site: Site) -> None:
         """An operand's site has a say in the result's kind of memory."""
@@ -243,7 +259,7 @@ class Call:
         dtype = None if out_dtype is None else parse_result("out_dtype", out_dtype)
         if out is None:
             return None, dtype
-        site, target = view_to_write("out", out)
+        site, target = self.shared_with_cpu(*view_to_write("out", out))
         self.require_reachable("out", site)
         held, array = parse_result("the dtype of out", target.dtype), target
         if dtype is not None and dtype != held:
@@ -257,7 +273,7 @@ class Call:
 
     def written(self, name: str, value: Any, copy: Array | None = None) -> Operand:
         """An array that is read and written. `copy` is one at the working site, if the caller has made it."""
-        site, target = view_to_write(name, value)
+        site, target = self.shared_with_cpu(*view_to_write(name, value))
         require_use(name, native(target.dtype))
         require_distinct_elements(target.shape, target.strides, target.dtype)
         self._outs.append(self.add(self.bring(name, site, in_native_order(target)) if copy is None else copy))

@@ -187,7 +187,11 @@ def _footprint(x: Array) -> Any:
 
 def _moved_together(call: Call, traced: Traced, written: Given, others: Given) -> dict[int, Array]:
     """Copies, by id, of the arrays that overlap a written one, which must do so on the device too."""
-    arrays = [(leaf, x, *view_as_stored(leaf.name, x)) for leaf, x in (*written, *others) if _is_array(leaf)]
+    arrays = [
+        (leaf, x, *call.shared_with_cpu(*view_as_stored(leaf.name, x)))
+        for leaf, x in (*written, *others)
+        if _is_array(leaf)
+    ]
     read_early = {leaf for step in traced.host_steps for leaf in step.plan.leaves}
     suspects = [
         x for x in arrays if x[2].device != call.site.device or not x[3].dtype.isnative or x[0] in read_early

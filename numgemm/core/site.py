@@ -79,6 +79,10 @@ class Site(ABC):
     def download(self, array: Array) -> HostArray:
         """A host array with the values of any array here, once the work on it is done."""
 
+    def on_host(self, array: Array) -> HostArray | None:
+        """A host array over the same memory, once the work on it is done, if the host can reach that."""
+        return None
+
     @abstractmethod
     def compile(self, script: Script) -> Replay:
         """Choose the kernels for a script's problems, and compile those that are new."""

@@ -71,3 +71,25 @@ def test_old_hardware_and_old_drivers(monkeypatch, capability, version, mentions
 def test_a_malformed_name(name):
     with refused(ValueError, "device", name):
         ng.matmul([1.0], [1.0], device=name)
+
+
+@pytest.mark.parametrize(
+    ("name", "capability", "has_them"),
+    [
+        ("NVIDIA GeForce GTX 1660 SUPER", (7, 5), False),
+        ("NVIDIA T600 Laptop GPU", (7, 5), False),
+        ("NVIDIA GeForce RTX 2060", (7, 5), True),
+        ("Tesla T4", (7, 5), True),
+        ("NVIDIA GeForce MX570", (8, 6), True),
+    ],
+)
+def test_a_card_without_tensor_cores_gets_the_portable_kernels(monkeypatch, name, capability, has_them):
+    pytest.importorskip("cuda.bindings")
+    stand_in = OneGpuDriver(capability, 13000)
+    stand_in.cuDeviceGetName = lambda length, device: (0, name.encode().ljust(length, b"\0"))
+    stand_in.cuDevicePrimaryCtxRetain = lambda device: (0, 1)
+    monkeypatch.setattr(driver, "cuda_release", lambda: 13)
+    monkeypatch.setattr(driver, "library", lambda: stand_in)
+    site = object.__new__(sites.DriverSite)
+    site.gpu = driver.Device(0)
+    assert any("gpu.matrix" in type(family).__module__ for family in site.families) == has_them

@@ -1,9 +1,7 @@
 """`attention` on the CPU beside PyTorch's `scaled_dot_product_attention`, and the memory that it takes."""
 
-import statistics
 from collections.abc import Iterator
 from functools import partial
-from timeit import timeit
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +10,6 @@ import numgemm as ng
 from benchmarks.cases.cpu.startup import PEAK, in_new_processes
 from benchmarks.harness.case import Case, Contender, Probe
 from benchmarks.parts.data import random
-from numgemm.core.cache import forgetters
 
 
 class Layer(NamedTuple):
@@ -83,15 +80,6 @@ print(peak() - before)
 """
 
 
-def new_size_seconds() -> float:
-    """What the first call on each length of a growing cache takes beyond the second."""
-    q, cache = random((8, 1, 32), "float32"), random((2, 400, 32), "float32")
-    calls = [partial(ng.attention, q, cache[:, :n], cache[:, :n], causal=True) for n in range(2, 400)]
-    for forget in forgetters:
-        forget()
-    return statistics.median(timeit(call, number=1) - timeit(call, number=1) for call in calls)
-
-
 def cases() -> Iterator[Case | Probe]:
     for dtype in ("float32", "bfloat16"):
         for name, x in LAYERS.items():
@@ -111,7 +99,6 @@ def cases() -> Iterator[Case | Probe]:
     yield Case(
         "attention", "a small call", partial(contenders, Layer(1, 2, 2, 4, 8, 16), "float32"), limit=6e-6
     )
-    yield Probe("attention", "a new size", new_size_seconds, "seconds", 15e-6)
     yield Probe("memory", "attention at 32,000 tokens", partial(in_new_processes, SCRATCH), "bytes", 64e6)
 
 

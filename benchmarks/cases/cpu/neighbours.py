@@ -1,16 +1,14 @@
 """Calls that take turns with another library's, whose idle threads want the same cores."""
 
 import importlib
-import timeit
 from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
 
 import numgemm as ng
-from benchmarks.harness.case import Case, Contender, Probe
+from benchmarks.harness.case import Case, Contender
 from benchmarks.parts.data import as_tensor, blank, product_check, random
-from numgemm.cpu.machine import tuning
 
 TURNS = 10
 
@@ -41,15 +39,6 @@ def beside(library: str, n: int, dtype: str, peers: frozenset[str]) -> Iterator[
         )
 
 
-def launch_seconds() -> float:
-    """A whole call that is as small as a parallel one can be made, less the same call on one thread."""
-    x = np.ones((ng.get_num_threads(), 32), np.float32)[:, :16]
-    with tuning.forced(tuning.current().but(parallel_cycles=0)):
-        call = partial(ng.binary, "add", x, x, out=np.empty(x.shape, np.float32))
-        parallel = min(timeit.repeat(call, number=1000, repeat=20))
-    return (parallel - min(timeit.repeat(call, number=1000, repeat=20))) / 1000
-
-
 CASES = [
     Case(
         "neighbours",
@@ -66,5 +55,4 @@ CASES = [
         )
         for n in (128, 512)
     ),
-    Probe("neighbours", "a parallel launch", launch_seconds, "seconds", limit=5e-6),
 ]

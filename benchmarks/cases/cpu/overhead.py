@@ -15,13 +15,6 @@ import numgemm as ng
 from benchmarks.harness.case import Case, Contender, Probe
 from benchmarks.parts.data import as_tensor, product_check
 from benchmarks.parts.products import Product, ours
-from numgemm.cpu.machine import tuning
-from numgemm.cpu.runtime import thread_count
-from numgemm.cpu.sites import NUMPY
-from numgemm.lowering import elementwise
-from numgemm.lowering.executable import executable
-from numgemm.lowering.operands import Operand
-from numgemm.lowering.program import Inputs, Program
 
 
 def from_python(product: Product, peers: frozenset[str]) -> Iterator[Contender]:
@@ -51,13 +44,15 @@ def njit_against_python(product: Product, peers: frozenset[str]) -> Iterator[Con
     python = ours(product)
 
     def on_one_thread() -> None:
-        with thread_count.one_thread():
-            python.call()
+        threads = ng.get_num_threads()
+        ng.set_num_threads(1)
+        python.call()
+        ng.set_num_threads(threads)
 
     yield Contender("Python call", on_one_thread, python.is_right)
 
 
-def _seconds(call: Callable[[], object]) -> float:
+def least_seconds(call: Callable[[], object]) -> float:
     call()
     return min(timeit.repeat(call, number=500, repeat=15)) / 500
 
@@ -68,22 +63,22 @@ def _small(*shape: int) -> np.ndarray:
 
 def fused_layer(wrap: Callable[[np.ndarray], Any]) -> float:
     x, w, residual, bias = map(wrap, (*_small(3, 8, 8), _small(8)))
-    return _seconds(lambda: ng.matmul(x, w, bias=bias, post_ops=["gelu", ng.Binary("add", residual)]))
+    return least_seconds(lambda: ng.matmul(x, w, bias=bias, post_ops=["gelu", ng.Binary("add", residual)]))
 
 
 def changing_scale() -> float:
     (x, w), scales = _small(2, 8, 8), itertools.count(0.5)
-    return _seconds(lambda: ng.matmul(x, w, a_scale=next(scales)))
+    return least_seconds(lambda: ng.matmul(x, w, a_scale=next(scales)))
 
 
 def quantizing() -> float:
     x = _small(8, 8)
-    return _seconds(lambda: ng.quantize(x, per="row"))
+    return least_seconds(lambda: ng.quantize(x, per="row"))
 
 
 def through_gemm() -> float:
     a, b, c = _small(3, 64)
-    return _seconds(lambda: ng.gemm("N", "N", 8, 8, 8, a, 8, b, 8, c, 8, alpha=0.5, beta=0.5))
+    return least_seconds(lambda: ng.gemm("N", "N", 8, 8, 8, a, 8, b, 8, c, 8, alpha=0.5, beta=0.5))
 
 
 def new_size(call: Callable[[int], object]) -> float:
@@ -123,21 +118,6 @@ def growing_function() -> float:
     return new_size(lambda size: normalise(x[:size]))
 
 
-def _copies(program: Program, request: tuple[int, Operand, Operand]) -> None:
-    for _ in range(request[0]):
-        elementwise.copy(program, *request[1:])
-
-
-def further_launch(threads: int) -> float:
-    """What each more small pass adds to a program. On several threads, that is mostly the barrier."""
-    arrays = [_small(threads, 32)[:, :16] for _ in range(2)]
-    inputs = Inputs(tuple(x.shape for x in arrays), tuple(x.strides for x in arrays))
-    operands = [Operand(place, x.dtype) for place, x in enumerate(arrays)]
-    with tuning.forced(tuning.current().but(parallel_cycles=0) if threads > 1 else tuning.current()):
-        short, long = (executable(NUMPY, _copies, (count, *operands), inputs) for count in (1, 101))
-        return (_seconds(partial(long.run, arrays, [])) - _seconds(partial(short.run, arrays, []))) / 100
-
-
 HOST_TIMES = [
     ("bias, gelu and a residual", partial(fused_layer, np.asarray), 5),
     ("the same on PyTorch's tensors", partial(fused_layer, as_tensor), 10),
@@ -150,8 +130,6 @@ HOST_TIMES = [
     ("a new size: binary", growing_add, 15),
     ("a new size: einsum", growing_contraction, 15),
     ("a new size: a fused function", growing_function, 15),
-    ("a further launch of a program", partial(further_launch, 1), 0.3),
-    ("a barrier between its passes", lambda: further_launch(ng.get_num_threads()), 2),
 ]
 
 CASES = [

@@ -1,4 +1,4 @@
-"""The portable GPU kernels beside PyTorch on an NVIDIA GPU, and beside dpnp on a SYCL device."""
+"""Elementwise work beside PyTorch on an NVIDIA GPU, and the portable kernels beside dpnp on a SYCL device."""
 
 import importlib
 import itertools
@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import Any
-from unittest import mock
 
 import numpy as np
 
@@ -14,21 +13,8 @@ import numgemm as ng
 from benchmarks.harness.case import Case, Contender, Probe
 from benchmarks.parts.cuda import cuda_case, normal, torch
 from benchmarks.parts.data import blank, product_check, random
-from numgemm.gpu.site import GpuSite
 
 ELEMENTS = 2**26  # 256 MB of float32
-
-# Batch, M, K, N, and whether b is stored transposed.
-PRODUCTS = {
-    "4096^3": ((), 4096, 4096, 4096, False),
-    "4097^3": ((), 4097, 4097, 4097, False),
-    "1024^3": ((), 1024, 1024, 1024, False),
-    "one token": ((), 1, 4096, 16384, True),
-    "4 beams": ((), 4, 4096, 16384, False),
-    "30 x 14336 x 4096": ((), 30, 14336, 4096, False),
-    "2048 of 40 x 64 x 40": ((2048,), 40, 64, 40, False),
-    "1,000,000 of 4^3": ((1_000_000,), 4, 4, 4, False),
-}
 
 
 def entries(
@@ -42,25 +28,6 @@ def entries(
             yield Contender(
                 name, partial(call, out=out), lambda out=out: (out - expected).abs().max() <= tolerance
             )
-
-
-def product(shape: tuple, peers: frozenset[str]) -> Iterator[Contender]:
-    batch, m, k, n, transposed = shape
-    a, b = normal(*batch, m, k), normal(*batch, n, k).mT if transposed else normal(*batch, k, n)
-    torch().backends.cuda.matmul.allow_tf32 = False
-    calls = {"numgemm": partial(ng.matmul, a, b), "cuBLAS": partial(torch().matmul, a, b)}
-    ours, *others = entries(a.double() @ b.double(), a.dtype, calls, peers)
-    # The first call chooses the kernel, and later ones repeat that choice.
-    with mock.patch("numgemm.gpu.cuda.sites.CudaSite.families", GpuSite.families):
-        forget_choices()
-        ours.call()
-    yield ours
-    yield from others
-
-
-def forget_choices() -> None:
-    for forget in importlib.import_module("numgemm.core.cache").forgetters:
-        forget()
 
 
 def addition(dtype: str, y_shape: tuple[int, ...], peers: frozenset[str]) -> Iterator[Contender]:
@@ -138,12 +105,6 @@ def default_queue() -> Any:
 
 
 def cases() -> Iterator[Case | Probe]:
-    for name, shape in PRODUCTS.items():
-        operations = 2 * int(np.prod((*shape[0], *shape[1:4])))
-        target = 0.75 if name == "4096^3" else None
-        yield cuda_case(
-            "portable", f"float32 {name}", partial(product, shape), operations=operations, target=target
-        )
     size = 4 * ELEMENTS
     for name, contenders, passes, target in [
         ("add float32", partial(addition, "float32", ()), 3, 0.95),

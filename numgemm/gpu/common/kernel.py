@@ -61,6 +61,11 @@ class Kernel(ABC):
     @abstractmethod
     def needs(self) -> Needs: ...
 
+    @property
+    def name(self) -> str:
+        """What profilers show."""
+        return f"numgemm_{type(self).__name__}"
+
     @abstractmethod
     def emit(self, gpu: GpuTarget) -> None:
         """Write the body of one thread."""

@@ -114,6 +114,8 @@ class CudaSite(GpuSite):
 
     @property
     def families(self) -> tuple[Family, ...]:
+        if not self.gpu.has_tensor_cores:
+            return super().families
         return (
             hopper_attention.family() if self._is_hopper else mma.attention(self.gpu.capability),
             *self._products(math.inf),

@@ -62,6 +62,7 @@ def compile_kernel(kernel: Kernel, queue: Any) -> spirv.Module:
     def entry(block: Any, first_group: Any, pointers: Any) -> None:
         body(block, first_group, pointers)  # type: ignore[call-arg]
 
+    entry.__qualname__ = kernel.name  # numba-dpex's own name for it starts with this.
     block_type = dpex.USMNdArray(1, "C", types.uint8, queue=dpex.DpctlSyclQueue(queue))
     addresses = spirv.addresses_of(kernel)
     pointers = types.UniTuple(types.CPointer(types.uint8, addrspace=GLOBAL), spirv.count_pointers(addresses))

@@ -137,12 +137,12 @@ class Launcher:
             return json.dumps(described).encode() + b"\0" + with_sub_group(code, kernel.needs.sub_group)
 
         described, _, code = stored_binary(kernel, "spv", self._toolchain(), compile_).partition(b"\0")
-        module, programs = spirv.Module(code, *json.loads(described)), self._dpctl.program
+        module, (build, refusal) = spirv.Module(code, *json.loads(described)), runtime.spirv_builder()
         try:
-            program = programs.create_program_from_spirv(self._queue, code, BUILD_OPTIONS)
-        except programs.SyclProgramCompilationError as error:
+            bundle = build(self._queue, code, BUILD_OPTIONS)
+        except refusal as error:
             raise DeviceError(f"the driver of {self._device} could not build a kernel") from error
-        entry = program.get_sycl_kernel(module.entry)
+        entry = bundle.get_sycl_kernel(module.entry)
         if entry.work_group_size < kernel.needs.threads:  # such a launch would silently run nothing
             raise DeviceError(
                 f"{self._device} can run {entry.work_group_size} threads of a kernel "

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import importlib
+import importlib.util
 import os
 import re
 import sys
@@ -49,11 +49,20 @@ def dpctl() -> Any:
     try:
         if needs_libraries:
             _load_libraries()
-        for name in ("dpctl.memory", "dpctl.program", "dpctl.utils", _tensor_name()):
+        for name in ("dpctl.memory", "dpctl.utils", _tensor_name()):
             importlib.import_module(name)
     except (ImportError, OSError) as error:
         raise DeviceError(f"{INSTALL}: {error}") from error
     return sys.modules["dpctl"]
+
+
+def spirv_builder() -> tuple[Any, type[Exception]]:
+    """The function that builds a bundle of kernels, and its error. Releases after 0.22 rename both."""
+    if importlib.util.find_spec("dpctl.compiler"):
+        module = importlib.import_module("dpctl.compiler")
+        return module.create_kernel_bundle_from_spirv, module.SyclKernelBundleCompilationError
+    module = importlib.import_module("dpctl.program")
+    return module.create_program_from_spirv, module.SyclProgramCompilationError
 
 
 @functools.cache

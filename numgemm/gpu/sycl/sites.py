@@ -124,6 +124,15 @@ class SyclSite(GpuSite):
         source.owner.sycl_queue.wait()
         memory.copy_to_host(_bytes(target))
 
+    def on_host(self, array: Any) -> HostArray | None:
+        if array.owner.usm_type == "device" or 0 in array.shape:
+            return None
+        for queue in {self.queue, array.owner.sycl_queue}:
+            queue.wait()
+        memory = array.owner.usm_data
+        whole = np.frombuffer(memory, UINT8)
+        return np.ndarray(array.shape, array.dtype, whole, array.address - memory._pointer, array.strides)
+
     def _memory(self, array: DeviceArray, size: int) -> Any:
         return self._dpctl.memory.as_usm_memory(_Span(array.address, size, self.queue))
 

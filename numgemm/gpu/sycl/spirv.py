@@ -126,7 +126,7 @@ def _emit(kernel: Kernel, most_words: int) -> _Target:
     module = ir.Module()
     module.triple = _TRIPLE
     signature = ir.FunctionType(ir.VoidType(), [_POINTER, _LONG])
-    entry = ir.Function(module, signature, f"numgemm_{type(kernel).__name__}")  # what profilers show
+    entry = ir.Function(module, signature, kernel.name)
     entry.calling_convention = "spir_kernel"
     entry.args[0].add_attribute("noalias")
     variables, body = entry.append_basic_block(), entry.append_basic_block()

@@ -24,6 +24,10 @@ class InSubGroups(Kernel):
     def needs(self) -> Needs:
         return self.kernel.needs._replace(sub_group=self.size)
 
+    @property
+    def name(self) -> str:
+        return self.kernel.name
+
     def emit(self, gpu: GpuTarget) -> None:
         gpu.warp = max(self.size, 1)
         self.kernel.emit(gpu)

@@ -60,6 +60,9 @@ class StandInDriver:
         self._callbacks.append(ctypes.CFUNCTYPE(ctypes.c_int, *arguments)(noting))
         return 0, ctypes.cast(self._callbacks[-1], ctypes.c_void_p).value
 
+    def cuDeviceGetName(self, length, device):
+        return 0, b"NVIDIA H100".ljust(length, b"\0")
+
     def cuGetErrorString(self, status):
         return 0, b"invalid argument"
 

@@ -133,3 +133,40 @@ def test_the_host_may_touch_such_memory_once_a_call_returns(dpnp, usm_type):
         assert (on_host(x) == n).all()
         ng.matmul(plain, plain)  # the next result's copy must not be left behind this
         assert (on_host(ng.binary("add", x, value, device="cpu")) == n + value).all()
+
+
+@pytest.mark.parametrize("usm_type", USM_TYPES)
+def test_the_cpu_works_on_memory_that_it_can_reach_where_that_lies(dpnp, monkeypatch, usm_type):
+    host = random((60, 50))
+    x, out = (
+        dpnp.asarray(host, usm_type=usm_type) * 2,
+        dpnp.zeros((50, 53), dtype="float32", usm_type=usm_type),
+    )
+    copies, read = [], sites.SyclSite.read
+    monkeypatch.setattr(sites.SyclSite, "read", lambda *arguments: copies.append(read(*arguments)))
+    if usm_type != "device":
+        monkeypatch.delattr(sites.SyclSite, "write")
+    ng.matmul(x.T, x, out=out[:, 2:52], device="cpu")
+    assert len(copies) == 2 * (usm_type == "device")
+    np.testing.assert_allclose(dpnp.asnumpy(out), np.pad(4 * host.T @ host, ((0, 0), (2, 1))), atol=1e-3)
+
+
+def test_a_fused_function_on_the_cpu_writes_to_views_of_shared_memory(dpnp):
+    def shift(later, earlier):
+        later += 1
+        return earlier * 2
+
+    x, host = dpnp.arange(9, dtype="float32", usm_type="shared"), np.arange(9, dtype="float32")
+    result = ng.fuse(shift)(x[1:], x[::-1], device="cpu")
+    np.testing.assert_array_equal(dpnp.asnumpy(result), shift(host[1:], host[::-1]))
+    np.testing.assert_array_equal(dpnp.asnumpy(x), host)
+
+
+def test_kernels_have_their_own_names(sycl, monkeypatch):
+    names, load = set(), launcher.Launcher.load
+    monkeypatch.setattr(
+        launcher.Launcher, "load", lambda *x: names.add((found := load(*x))[1].entry) or found
+    )
+    with devices.choosing_again():
+        sycl.call(ng.binary, "add", random(5), 1.0)
+    assert any("numgemm_ElementwiseKernel" in name for name in names)

@@ -92,11 +92,6 @@ def _libdevice() -> bytes:
     raise DeviceError(f"{INSTALL}: no folder above {nvvm} holds {_LIBDEVICE}")
 
 
-def entry_name(kernel: Kernel) -> str:
-    """The name of a cubin's function, which profilers show."""
-    return f"numgemm_{type(kernel).__name__}"
-
-
 def compile_kernel(kernel: Kernel, capability: Capability, runs_on: Capability | None = None) -> Compiled:
     """The code is that of `capability`. `runs_on` assembles it for a later GPU."""
     suffix = "a" if kernel.needs.exact_architecture else ""
@@ -109,7 +104,7 @@ def _write_module(kernel: Kernel, capability: Capability) -> ir.Module:
     module, needs, integer = ir.Module(), kernel.needs, ir.IntType(32)
     module.triple, module.data_layout = _TRIPLE, _DATA_LAYOUT
     words = ir.ArrayType(ir.IntType(8 * WORD), ceil_div(needs.parameter_bytes, WORD))
-    entry = ir.Function(module, ir.FunctionType(ir.VoidType(), [words.as_pointer()]), entry_name(kernel))
+    entry = ir.Function(module, ir.FunctionType(ir.VoidType(), [words.as_pointer()]), kernel.name)
     # The block is passed by value, as CUDA C++'s `const __grid_constant__` passes one. NVVM reads
     # LLVM 7's dialect, which llvmlite no longer writes, and a newer one from Blackwell on.
     (block,), by_value = entry.args, f"byval({words})" if capability >= (10, 0) else "byval"

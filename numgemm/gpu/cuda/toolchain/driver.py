@@ -23,10 +23,9 @@ from numgemm.gpu.cuda.toolchain.compiler import (
     bindings,
     compile_kernel,
     cuda_release,
-    entry_name,
     toolchain,
 )
-from numgemm.gpu.cuda.toolchain.generations import SHARED_BYTES, held_capability
+from numgemm.gpu.cuda.toolchain.generations import SHARED_BYTES, has_tensor_cores, held_capability
 
 _LEAST_CAPABILITY = (7, 5)
 _LEAST_DRIVER = (12, 4)  # which brought `cuFuncLoad`
@@ -160,6 +159,8 @@ class Device:
             index, "MULTIPROCESSOR_COUNT", "MAX_THREADS_PER_BLOCK", "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"
         )
         self.limits = DeviceLimits(units, threads, min(shared, SHARED_BYTES.get(self.capability, shared)))
+        name = call("cuDeviceGetName", 256, call("cuDeviceGet", index)).decode(errors="replace")
+        self.has_tensor_cores = has_tensor_cores(name, self.own_capability)
         self.architecture = "sm_{}{}".format(*self.own_capability)
         self.context = int(call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", index)))
 
@@ -193,7 +194,7 @@ class Device:
         shared_bytes = library().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         with self.current():
             module = call("cuModuleLoadData", cubin)
-            function = call("cuModuleGetFunction", module, entry_name(kernel).encode())
+            function = call("cuModuleGetFunction", module, kernel.name.encode())
             call("cuFuncLoad", function)
             call("cuFuncSetAttribute", function, shared_bytes, kernel.needs.local_bytes)
         return int(function)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 
 from numgemm.gpu.cuda.toolchain.compiler import Capability
 
@@ -16,6 +17,14 @@ SHARED_BYTES = {
         (10, 0): 227, (10, 3): 227, (11, 0): 227, (12, 0): 99, (12, 1): 99,
     }.items()
 }  # fmt: skip
+
+# These cards have the chips TU116 and TU117. They run Turing's matrix instructions, but on ordinary units.
+_WITHOUT_TENSOR_CORES = re.compile(r"\b(GTX 16\d\d|MX[45]50|T(400|500|550|600|1000|1200|2000)|CMP 30HX)\b")
+
+
+def has_tensor_cores(name: str, capability: Capability) -> bool:
+    """The driver has no attribute for it."""
+    return capability != (7, 5) or not _WITHOUT_TENSOR_CORES.search(name)
 
 
 def held_capability(own: Capability) -> Capability:

@@ -1,8 +1,17 @@
 """The table of cases as asv benchmarks: numgemm alone, tracked from commit to commit."""
 
+import contextlib
+import os
+import subprocess
+from collections.abc import Iterator
+
+from asv_runner.benchmarks.mark import SkipNotImplemented
+
 from benchmarks.harness.case import Case, Probe, all_cases, is_present
 
-_TABLE = {f"{case.group}: {case.name}": case for case in all_cases()}
+from . import ROOT
+
+_TABLE = {f"{case.group}: {case.name}": case for case in all_cases(("cases",))}
 _TIMED = {name: case for name, case in _TABLE.items() if isinstance(case, Case)}
 # These groups only check that tuning generalises, so they are not tracked.
 _UNTRACKED = ("other-", "more-", "held-out")
@@ -13,6 +22,26 @@ def _names_of_probes(unit: str) -> list[str]:
     return [name for name, case in _TABLE.items() if isinstance(case, Probe) and case.unit == unit]
 
 
+def _is_earlier_commit() -> bool:
+    head = subprocess.run(
+        ["git", "-C", ROOT, "rev-parse", "HEAD"], capture_output=True, text=True
+    ).stdout.strip()
+    return os.environ.get("ASV_COMMIT", head) not in (head, "")
+
+
+@contextlib.contextmanager
+def _skipping_what_is_missing() -> Iterator[None]:
+    """An environment may lack a package, and an earlier commit a feature. Today's must have them all."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise SkipNotImplemented(str(error)) from error
+    except (AttributeError, ImportError, TypeError, ValueError, subprocess.CalledProcessError) as error:
+        if not _is_earlier_commit():
+            raise
+        raise SkipNotImplemented(str(error)) from error
+
+
 class _Suite:
     param_names = ["case"]
     timeout = 300
@@ -20,13 +49,17 @@ class _Suite:
     def setup(self, name: str) -> None:
         self.case = _TABLE[name]
         if not is_present(self.case.device):
-            # asv's way to skip.
-            raise NotImplementedError
+            raise SkipNotImplemented(f"there is no {self.case.device} device")
         if isinstance(self.case, Case):
-            self.ours = next(self.case.contenders(frozenset()))
-            self.call()
+            with _skipping_what_is_missing():
+                self.ours = next(self.case.contenders(frozenset()))
+                self.call()
             if not self.ours.is_right():
                 raise ArithmeticError(f"numgemm's result is wrong in {name}")
+
+    def measure(self) -> float:
+        with _skipping_what_is_missing():
+            return self.case.measure()
 
     def call(self) -> None:
         self.ours.call()
@@ -39,7 +72,7 @@ class _Timed(_Suite):
 
 
 class Speed(_Timed):
-    params = [name for name in _ON_CPU if not name.startswith(("models", "programs"))]
+    params = [name for name in _ON_CPU if not name.startswith(("models", "programs", "reference"))]
 
 
 class Models(_Timed):
@@ -48,6 +81,12 @@ class Models(_Timed):
 
 class Programs(_Timed):
     params = [name for name in _ON_CPU if name.startswith("programs")]
+
+
+class Reference(_Timed):
+    """The plain loops, which are the baseline, and the tuned kernels on the same calls."""
+
+    params = [name for name in _ON_CPU if name.startswith("reference")]
 
 
 class Devices(_Timed):
@@ -66,7 +105,7 @@ class Scratch(_Suite):
     unit = "bytes"
 
     def track_bytes(self, name: str) -> float:
-        return self.case.measure()
+        return self.measure()
 
 
 class Startup(_Suite):
@@ -74,4 +113,4 @@ class Startup(_Suite):
     unit = "seconds"
 
     def track_seconds(self, name: str) -> float:
-        return self.case.measure()
+        return self.measure()

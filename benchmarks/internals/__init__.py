@@ -1,0 +1,1 @@
+"""Cases that reach inside numgemm, so that they hold for this commit alone. asv leaves them out."""
