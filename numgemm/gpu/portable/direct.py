@@ -46,21 +46,15 @@ class DirectKernel(Kernel):
         return Needs(self.threads, size, formulas, sums * self.arithmetic.accumulator.itemsize, resident=2)
 
     def emit(self, gpu: GpuTarget) -> None:
-        work = ThreadProduct(gpu, self.arithmetic)
-        first = gpu.group() * (constant(self.threads) >> work.fields.team_shift)
-        with work.arguments.if_needed(first, self.patch.columns):
-            self._compute(gpu, work, first)
-
-    def _compute(self, gpu: GpuTarget, work: ThreadProduct, first_patch: Value) -> None:
-        (rows, columns, depth), thread = self.patch, gpu.thread()
+        work, (rows, columns, depth), thread = ThreadProduct(gpu, self.arithmetic), self.patch, gpu.thread()
         shift = cast(work.fields.team_shift, INT32)
         members, teams = constant(1, INT32) << shift, constant(self.threads, INT32) >> shift
         # Neighbouring threads follow the larger factor's memory: along K, or from patch to patch.
         interleaved = work.fields.interleaved != 0
         member = select(interleaved, thread // teams, thread & (members - 1))
         team = select(interleaved, thread & (teams - 1), thread >> shift)
-        patch, patches = first_patch + cast(team, INT64), work.arguments.tiles(columns, work.fields.patches)
-        _, outer, top, left, _, _ = work.place(minimum(patch, patches - 1), self.patch)
+        patch = gpu.group() * cast(teams, INT64) + cast(team, INT64)
+        _, outer, top, left, _, _ = work.place(minimum(patch, work.fields.patches - 1), self.patch)
         a, b, start, stop = work.inputs(outer)
         found = (
             [a.row(minimum(top + i, work.m - 1)) for i in range(rows)]
@@ -88,7 +82,7 @@ class DirectKernel(Kernel):
             sweep(sums, start, stop, turn, cast(members, INT64))
         self._add_up(gpu, sums, member, members, select(interleaved, teams, 1))
 
-        with when((member == 0) & (patch < patches)):
+        with when((member == 0) & (patch < work.fields.patches)):
             matrices = work.outputs(outer)
             for row in loop(constant(0, INT32), cast(minimum(work.m - top, rows), INT32)):
                 place = Run(work.arguments, matrices, top + cast(row, INT64), left, columns)

@@ -16,7 +16,7 @@ from numgemm.codegen.convert import cast
 from numgemm.codegen.decoding import Decoder, as_factor
 from numgemm.codegen.evaluate import evaluate
 from numgemm.codegen.target import builder
-from numgemm.codegen.values import Value, constant, minimum, multiply_add
+from numgemm.codegen.values import Value, constant, maximum, minimum, multiply_add, select
 from numgemm.core.decoding import Decoding
 from numgemm.core.dtypes import BY_NAME, INT32, UINT8, DType
 from numgemm.core.formula import Formula, loaded_slots
@@ -34,6 +34,7 @@ from numgemm.gpu.common.runs import (
     vector_bytes,
     word_cells,
 )
+from numgemm.gpu.tiles.picks import Picks
 from numgemm.gpu.tiles.schedules import Extent, TilePlace
 
 Indices = Sequence[Value]
@@ -175,7 +176,12 @@ class ThreadProduct:
     def place(self, index: Value, tile: Extent) -> TilePlace:
         """Of a tile, which are counted row by row. It comes before all else, since it says where rows end."""
         rest, across = divide(index, ceil_div(self.n, tile.columns))
-        outer, top, self.m = self.arguments.span(*divide(rest, self.arguments.downs(tile.rows)), tile.rows)
+        downs = self.arguments.downs(tile.rows)
+        outer, top, self.m = self.arguments.span(*divide(rest, maximum(downs, 1)), tile.rows)
+        if isinstance(self.arguments, Picks):
+            # A spare tile gets no rows and no K. PoCL miscompiles the barriers if a branch skips it.
+            outer, top, self.m, k = (select(rest < downs, x, 0) for x in (outer, top, self.m, self.fields.k))
+            self.fields = self.fields._replace(k=k)
         return TilePlace(self.arguments, outer, top, across * tile.columns, self.m, self.n)
 
     def inputs(self, index: Value) -> tuple[FactorReader, FactorReader, Value, Value]:

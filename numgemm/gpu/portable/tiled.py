@@ -75,12 +75,7 @@ class TiledKernel(Kernel):
         return Needs(self.tile.threads, size, formulas, local, self.tile.resident)
 
     def emit(self, gpu: GpuTarget) -> None:
-        work = ThreadProduct(gpu, self.arithmetic)
-        with work.arguments.if_needed(gpu.group(), self.tile.columns):
-            self._compute(gpu, work)
-
-    def _compute(self, gpu: GpuTarget, work: ThreadProduct) -> None:
-        tile, dtype, table = self.tile, self.arithmetic.lane, None
+        tile, work, dtype, table = self.tile, ThreadProduct(gpu, self.arithmetic), self.arithmetic.lane, None
         _, outer, top, left, _, _ = own = work.place(gpu.group(), tile)
         a, b, start, stop = work.inputs(outer)
         if isinstance(a, GatheredReader):

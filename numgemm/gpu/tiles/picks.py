@@ -2,7 +2,7 @@
 
 A kernel first sorts the rows by their index, and leaves a `Directory` in scratch. The product then counts
 rows in that order, and looks up where each lies. Their order within a matrix changes from run to run, but no
-sum depends on it. The host allows for the most tiles that any indices need, and spare groups leave at once.
+sum depends on it. The host allows for the most tiles that any indices need, and spare groups do nothing.
 """
 
 from __future__ import annotations

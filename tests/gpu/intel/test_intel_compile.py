@@ -24,6 +24,7 @@ FAMILY_KERNELS = {
     "Elementwise",
     "Sweep",
     "Attention",
+    "Survey",
     "Join",
     "Shortlist",
     "Merge",

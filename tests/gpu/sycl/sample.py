@@ -6,7 +6,15 @@ import numpy as np
 
 import numgemm as ng
 from tests import oracle, specs
-from tests.harness import check, check_attention, check_binary, check_matmul, check_sum
+from tests.harness import (
+    check,
+    check_attention,
+    check_binary,
+    check_conv,
+    check_indexed,
+    check_matmul,
+    check_sum,
+)
 from tests.operands import attention_operands, factors, in_groups, random
 
 
@@ -27,6 +35,17 @@ def byte_product(backend):
 
 def packed_groups(backend):
     check_matmul(backend, random((1, 256)), specs.Packed(in_groups(random((256, 40), "uint4"), 32)))
+
+
+def convolutions(backend):
+    for groups in (1, 8):
+        check_conv(backend, random((2, 9, 9, 8)), random((3, 3, 8 // groups, 40)), padding=1, groups=groups)
+
+
+def indexed_products(backend):
+    """One group sorts the first, and several the second."""
+    for rows in (5, 3000):
+        check_indexed(backend, random((rows, 20)), random((4, 20, 30)), random(rows, "uint8") % 4)
 
 
 def binary_and_sum(backend):
@@ -85,5 +104,5 @@ def reorder(backend):
 
 SAMPLE = [
     *(batched_product, long_product, byte_product, packed_groups, binary_and_sum, softmax_and_norms),
-    *(attention, top_k, einsum, gemm, fuse, quantize_and_take, reorder),
+    *(attention, top_k, einsum, gemm, fuse, quantize_and_take, reorder, convolutions, indexed_products),
 ]
