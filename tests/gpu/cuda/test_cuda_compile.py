@@ -25,7 +25,8 @@ WIDE = {
 
 
 # These spill a few words on some generation. "thin" and "layer_norm" were slower on an H100 without.
-SPILLING = {"small", "thin", "layer_norm", "quantize", "prefill", "windows"}
+# "experts" takes the same tile as "thin".
+SPILLING = {"small", "thin", "layer_norm", "quantize", "prefill", "windows", "experts"}
 
 
 def _assert_in_registers(kernel, capability, may_spill=False):
