@@ -88,7 +88,8 @@ test-onednn: $(VENV)/.has-test $(ONEDNN)/lib/libdnnl.so
 	$(WITH_ONEDNN) $(RUN) -m pytest $(PYTEST_FLAGS) tests/onednn
 
 examples: $(VENV)/.has-examples $(VENV)/.has-test $(VENV)/.has-dev
-	$(RUN) -m pytest --exhaustive tests/test_generation.py tests/pytorch/test_real_model.py
+	$(RUN) -m pytest --exhaustive tests/test_generation.py tests/pytorch/test_real_model.py tests/pytorch/test_backend_real_models.py
+	$(RUN) examples/accelerate_model.py
 	$(RUN) examples/generate.py --weights int8 --tokens 24
 	$(RUN) examples/embed.py
 	$(RUN) examples/gram.py

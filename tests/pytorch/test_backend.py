@@ -165,6 +165,16 @@ def test_writes_reach_inputs_and_views_of_them(device):
     assert torch.equal(ours, theirs) and ours._version > version
 
 
+def test_a_graph_that_aotautograd_refuses_runs_in_pytorch(device, caplog):
+    def write(x, bits):
+        x.add_(1)
+        return bits + 1
+
+    ours = (theirs := torch.randn(8, device=device)).clone()
+    assert_alike(compiled(write)(ours, ours.view(torch.int32)), write(theirs, theirs.view(torch.int32)))
+    assert "runs in PyTorch" in caplog.text
+
+
 def test_a_write_waits_for_the_program_that_reads_its_target(device):
     def swap(x, y):
         before = x.relu()

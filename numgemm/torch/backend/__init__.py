@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import Tensor, fx
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.exc import TorchDynamoException
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._guards import TracingContext
 from torch._inductor import config as inductor_config
@@ -35,9 +36,15 @@ def compile_graph(
         decompositions=decompositions(),
         keep_inference_input_mutations=True,
     )
-    # Without this, a random operator whose result is unused is dropped, and later ones draw other numbers.
-    with inductor_config.patch(fallback_random=True):
-        return compiler(module, example_inputs)
+    try:
+        # An unused random operator would be dropped, and later ones would draw other numbers.
+        with inductor_config.patch(fallback_random=True):
+            return compiler(module, example_inputs)
+    except TorchDynamoException:  # With some of these, Dynamo asks to trace again.
+        raise
+    except Exception as error:
+        log.warning("a graph runs in PyTorch, since compiling it raised %r", error)
+        return module.forward
 
 
 def _compile_inference(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
