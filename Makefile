@@ -11,9 +11,14 @@ ONEDNN ?= .venv/onednn
 NEWEST ?= .venv/python3.14
 OCLOC ?= .venv/ocloc
 POCL ?= .venv/pocl
+QEMU ?= .venv/qemu
+ARM ?= .venv/arm
+WINE ?= .venv/wine
+WINDOWS ?= .venv/windows
 
 RUN = $(VENV)/bin/python
 PYTEST_FLAGS ?= -n 2
+PLATFORM_TESTS ?= tests/platforms
 # Most of PyTorch and the GPU stacks is never imported, so modules are compiled as they are first used.
 INSTALL = pip install -qq --no-compile
 unexport PYTHONDONTWRITEBYTECODE
@@ -21,8 +26,13 @@ unexport PYTHONDONTWRITEBYTECODE
 WITH_ONEDNN = ONEDNN_LIBRARY=$(abspath $(ONEDNN))/lib/libdnnl.so LD_PRELOAD=$(abspath $(ONEDNN))/lib/libstdc++.so.6
 # So does its PoCL, which takes the place of Intel's CPU device. The selector hides any GPU.
 WITH_POCL = OCL_ICD_FILENAMES=$(abspath $(POCL))/lib/libpocl.so LD_PRELOAD=$(abspath $(POCL))/lib/libstdc++.so.6 ONEAPI_DEVICE_SELECTOR=opencl:cpu
+# qemu is slow at SVE and at pointer authentication, which no kernel uses.
+ON_ARM = LD_LIBRARY_PATH=$(abspath $(QEMU))/usr/lib/x86_64-linux-gnu $(QEMU)/usr/bin/qemu-aarch64 -cpu max,sve=off,pauth=off -L $(abspath $(ARM))
+# Without these programs, Wine neither offers downloads, nor adds to the desktop's menus, nor waits in a debugger.
+WITH_WINE = LD_LIBRARY_PATH=$(abspath $(WINE))/usr/lib/x86_64-linux-gnu WINEPREFIX=$(abspath $(WINDOWS))/wine WINEDEBUG=-all DISPLAY= \
+	WINEDLLOVERRIDES="mscoree,mshtml,winemenubuilder.exe,winedbg.exe=;ucrtbase=n,b"
 
-.PHONY: demo test test-slow lint test-newest-python test-dpnp test-sycl test-pocl test-intel-compile test-cuda-compile test-cuda12-compile test-cuda test-onednn examples wheel-check bench asv-quick asv-compare
+.PHONY: demo test test-slow lint test-newest-python test-dpnp test-sycl test-pocl test-intel-compile test-cuda-compile test-cuda12-compile test-cuda test-onednn test-arm test-windows examples wheel-check bench asv-quick asv-compare
 
 demo: $(VENV)/.has-numgemm
 	$(RUN) -m numgemm
@@ -86,6 +96,16 @@ test-cuda: $(VENV)/.has-test $(VENV)/.has-dev $(VENV)/.has-cuda
 
 test-onednn: $(VENV)/.has-test $(ONEDNN)/lib/libdnnl.so
 	$(WITH_ONEDNN) $(RUN) -m pytest $(PYTEST_FLAGS) tests/onednn
+
+# The first line fails where the tests of Arm's instructions would be skipped.
+test-arm: $(QEMU)/.unpacked $(ARM)/.has-test
+	$(ON_ARM) $(ARM)/usr/bin/python3.11 -c "from tests.backends import instruction_sets; assert 'neon_mmla' in instruction_sets()"
+	$(ON_ARM) $(ARM)/usr/bin/python3.11 -m pytest $(PLATFORM_TESTS)
+
+# Under Wine, Python's standard streams must be pipes.
+test-windows: SHELL = bash -o pipefail
+test-windows: $(WINDOWS)/.has-test $(WINDOWS)/.booted
+	true | $(WITH_WINE) $(WINE)/usr/lib/wine/wine64 $(WINDOWS)/python.exe -m pytest $(PLATFORM_TESTS) 2>&1 | cat
 
 examples: $(VENV)/.has-examples $(VENV)/.has-test $(VENV)/.has-dev
 	$(RUN) -m pytest --exhaustive tests/test_generation.py tests/pytorch/test_real_model.py tests/pytorch/test_backend_real_models.py
@@ -154,12 +174,62 @@ $(ONEDNN)/lib/libdnnl.so:
 $(POCL)/lib/libpocl.so:
 	micromamba create --yes --quiet --prefix $(abspath $(POCL)) --channel conda-forge "pocl-cpu=7.*"
 
-# Intel's GPU compiler, from Debian 12. With lists of its own apt needs no root, and no program sees the unpacked driver.
-$(OCLOC)/.unpacked: APT = apt-get -qq -o Debug::NoLocking=true -o Dir::State::Lists=$(abspath $(OCLOC))/apt/lists -o Dir::Cache=$(abspath $(OCLOC))/apt
+# Unpacks Debian 12's packages, with what they need, beside the target. With lists of its own apt needs no root,
+# and no other program sees what is unpacked.
+APT = apt-get -qq -o Debug::NoLocking=true -o Dir::State::Lists=$(abspath $(@D))/apt/lists -o Dir::Cache=$(abspath $(@D))/apt $(APT_FLAGS)
+define unpack
+mkdir -p $(@D)/apt/lists/partial $(@D)/apt/archives/partial
+-$(APT) update
+$(APT) install --download-only --reinstall --no-install-recommends $1
+set -e; for package in $(@D)/apt/archives/*.deb; do dpkg -x $$package $(@D); done
+rm -r $(@D)/apt
+touch $@
+endef
+
 $(OCLOC)/.unpacked:
-	mkdir -p $(OCLOC)/apt/lists/partial $(OCLOC)/apt/archives/partial
-	-$(APT) update
-	$(APT) install --download-only --reinstall --no-install-recommends intel-opencl-icd
-	set -e; for package in $(OCLOC)/apt/archives/*.deb; do dpkg -x $$package $(OCLOC); done
-	rm -r $(OCLOC)/apt
+	$(call unpack,intel-opencl-icd)
+
+$(QEMU)/.unpacked:
+	$(call unpack,qemu-user)
+
+$(WINE)/.unpacked:
+	$(call unpack,wine64 libwine libz-mingw-w64)
+
+# Nothing counts as installed there, so the C library comes too.
+$(ARM)/.unpacked: APT_FLAGS = -o APT::Architecture=arm64 -o APT::Architectures=arm64 -o Dir::State::status=/dev/null
+$(ARM)/.unpacked:
+	$(call unpack,python3.11 libstdc++6)
+
+# Installs another platform's wheels, for numgemm and its tests, into a folder.
+define install_wheels
+$(RUN) -c "import tomllib; p = tomllib.load(open('pyproject.toml', 'rb'))['project']; \
+	print(*p['dependencies'], *p['optional-dependencies']['test'], sep='\n')" > $(@D)/requirements.txt
+$(RUN) -m $(INSTALL) --upgrade --only-binary=:all: --requirement $(@D)/requirements.txt --target $(@D)/$1 $2
+endef
+
+# Emulated, Python would be slow to compile its modules. Bytecode is the same on any processor.
+$(ARM)/.has-test: $(ARM)/.unpacked $(VENV)/.has-numgemm
+	$(call install_wheels,usr/lib/python3/dist-packages,--python-version 3.11 $(patsubst %,--platform manylinux%_aarch64,2014 _2_27 _2_28 _2_34))
+	-$(RUN) -m compileall -qq -j 0 -x /tests/ $(ARM)/usr/lib/python3 $(ARM)/usr/lib/python3.11
+	touch $@
+
+# Python's WMI module does not work under Wine 8.
+$(WINDOWS)/python.exe:
+	micromamba create --yes --quiet --prefix $(abspath $(WINDOWS)) --platform win-64 --channel conda-forge python=3.12
+	rm $(WINDOWS)/DLLs/_wmi.pyd
+
+# pip reads markers for this platform, and so misses colorama.
+$(WINDOWS)/.has-test: $(WINDOWS)/python.exe $(VENV)/.has-numgemm
+	$(call install_wheels,Lib/site-packages,--python-version 3.12 --platform win_amd64 colorama)
+	touch $@
+
+# Debian's script looks for the server in /usr, and its zlib is a package apart. Wine 8's C library lacks functions that NumPy calls.
+$(WINDOWS)/.booted: SYSTEM32 = $(WINDOWS)/wine/drive_c/windows/system32
+$(WINDOWS)/.booted: $(WINE)/.unpacked $(WINDOWS)/python.exe
+	ln -sf wineserver64 $(WINE)/usr/lib/wine/wineserver
+	mkdir -p $(SYSTEM32)
+	cp $(WINE)/usr/x86_64-w64-mingw32/lib/zlib1.dll $(SYSTEM32)
+	$(WITH_WINE) $(WINE)/usr/lib/wine/wine64 wineboot --init
+	$(WITH_WINE) $(WINE)/usr/lib/wine/wineserver --wait
+	cp $(WINDOWS)/ucrtbase.dll $(SYSTEM32)
 	touch $@

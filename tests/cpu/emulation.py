@@ -21,8 +21,10 @@ _OPERAND_TYPES = {
     "pmaddubs": (UINT8, INT8),
     "pmadd.ub": (UINT8, INT8),
     "pmadd": (INT16, INT16),
-    "sdot": (INT8, INT8),
-    "udot": (UINT8, UINT8),
+    **dict.fromkeys(("usdot", "usmmla"), (UINT8, INT8)),
+    **dict.fromkeys(("sdot", "smmla"), (INT8, INT8)),
+    **dict.fromkeys(("udot", "ummla"), (UINT8, UINT8)),
+    **dict.fromkeys(("bfdot", "bfmmla"), (BFLOAT16, BFLOAT16)),
     "dpbssd": (INT8, INT8),
     "dpbsud": (INT8, UINT8),
     "dpbusd": (UINT8, INT8),
@@ -31,6 +33,11 @@ _OPERAND_TYPES = {
 
 
 def _add_products(name, sums, a, b):
+    if "mmla" in name:  # lane 2i + j takes both words of row i and of column j
+        for k in range(2):
+            words = shuffle(a, [k, k, 2 + k, 2 + k]), shuffle(b, [k, 2 + k, k, 2 + k])
+            sums = _add_products(name.replace("mmla", "dot"), sums, *words)
+        return sums
     types = next(types for key, types in _OPERAND_TYPES.items() if key in name)
     lane = FLOAT32 if BFLOAT16 in types else INT16 if "pmadd.ub" in name or "ubs.w" in name else INT32
     products = cast(a.view(types[0]), lane) * cast(b.view(types[1]), lane)

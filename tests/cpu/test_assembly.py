@@ -33,6 +33,10 @@ MIXED, SIGNED = (UINT8, INT8, INT32), (INT8, INT8, INT32)
         ("neon", FLOATS, "fmla", ".4s"),
         ("neon_dot", SIGNED, "sdot", ".4s"),
         ("neon_dot", MIXED, "udot", ".4s"),
+        ("neon_usdot", MIXED, "usdot", ".4s"),
+        ("neon_mmla", SIGNED, "smmla", ".4s"),
+        ("neon_mmla", MIXED, "usmmla", ".4s"),
+        ("neon_mmla", HALVES, "bfmmla", ".4s"),
     ],
     ids=lambda x: x if isinstance(x, str) else f"{x[0]}-{x[1]}",
 )
@@ -41,7 +45,7 @@ def test_the_hot_loop_has_the_right_instruction_and_spills_no_vector(name, types
     kernel = OuterStrip(dot.unit, dot, dot.lane, dot.mr, 2, Source.staged(dot))
     loop = hot_loop(compile_for(kernel, *(ARM if "neon" in name else X86)), instruction)
     products = [line for line in loop if instruction in line and register in line]
-    assert len(products) == UNROLL * dot.mr * dot.nr // dot.lanes
+    assert len(products) == UNROLL * dot.mr * dot.nr // dot.lanes // (2 if "mmla" in instruction else 1)
     assert not [line for line in loop if re.search(r"mm\d.*%r[sb]p|%r[sb]p.*mm\d|\bq\d+,.*\[(sp|x29)", line)]
 
 

@@ -20,6 +20,11 @@ CPU = Backend("cpu")
         ("amx", "bfloat16", "bfloat16", "tdpbf16ps"),
         ("avx_vnni", "int8", "int8", "vpdpbusd"),
         ("neon_dot", "uint8", "int8", "udot"),
+        pytest.param("neon_mmla", "int8", "uint8", "usmmla", marks=pytest.mark.slow),
+        pytest.param("neon_mmla", "bfloat16", "bfloat16", "bfmmla", marks=pytest.mark.slow),
+        pytest.param("neon_mmla", "uint8", "int8", "usmmla", marks=pytest.mark.exhaustive),
+        pytest.param("neon_mmla", "uint8", "uint8", "ummla", marks=pytest.mark.exhaustive),
+        pytest.param("neon_mmla", "int8", "int8", "smmla", marks=pytest.mark.exhaustive),
         pytest.param("avx512_vnni", "uint8", "uint8", "vpdpbusd", marks=pytest.mark.exhaustive),
         pytest.param("avx512_bf16", "bfloat16", "bfloat16", "vdpbf16ps", marks=pytest.mark.exhaustive),
     ],
@@ -70,6 +75,9 @@ def test_top_k(name, a_type, b_type):
         pytest.param("amx", "int8", 16, "vpdpbusd", marks=pytest.mark.exhaustive),
         pytest.param("avx_vnni", "int4", 32, "vpdpbusd", marks=pytest.mark.exhaustive),
         pytest.param("neon_dot", "int4", 32, "sdot", marks=pytest.mark.exhaustive),
+        pytest.param("neon_mmla", "int4", 32, "smmla", marks=pytest.mark.exhaustive),
+        pytest.param("neon_mmla", "uint8", 128, "usmmla", marks=pytest.mark.slow),
+        pytest.param("neon_usdot", "uint8", 32, "usdot", marks=pytest.mark.exhaustive),
     ],
 )
 def test_groups_and_nibbles_beside_bytes(name, b_type, group_size, instruction):

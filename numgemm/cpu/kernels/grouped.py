@@ -19,7 +19,7 @@ from numgemm.core.dtypes import FLOAT32, FLOATS, INT32, DType, raw_type
 from numgemm.core.formula import Formula, loaded_slots
 from numgemm.core.problems import A_SUMS
 from numgemm.cpu.kernels.amx import Backlog, Tiles, TileStrip
-from numgemm.cpu.kernels.outer import OuterStrip, RegisterTile
+from numgemm.cpu.kernels.outer import OuterStrip, RegisterTile, Sums
 from numgemm.cpu.kernels.staging import each_group
 from numgemm.cpu.kernels.strips import Lookahead, StripArguments
 from numgemm.cpu.machine.dots import Dot
@@ -58,6 +58,10 @@ class GroupSums:
         if self._pairs is not None:
             self._sums, self._pairs = self._dot.add_pairs(self._sums, self._pairs), None
         return constant(0, INT32, self._dot.lanes) if self._sums is None else self._sums
+
+    @value.setter
+    def value(self, sums: Value) -> None:
+        self._sums = sums
 
 
 class Scaler:
@@ -195,16 +199,15 @@ class _GroupedTile(RegisterTile):
             of_columns = scaler.staged(dot, group)
             begins = [scaler.start(scaler.of_row(i, group), dot) for i in range(strip.rows)]
             if strip.is_one_trip:
-                sums = self._after_trip([[begin] * vectors for begin in begins], first)
+                running: Sums = [[GroupSums(dot, begin) for _ in self.columns] for begin in begins]
+                with self._in_squares(running):
+                    self._trip(running, first, strip.trip)
             else:
                 running = self._variables([constant(0, INT32) if x is None else x for x in begins])
-                for k in loop(first, last, strip.trip):
-                    found = self._after_trip([[x.value for x in row] for row in running], k)
-                    for variable, value in zip(
-                        itertools.chain(*running), itertools.chain(*found), strict=True
-                    ):
-                        variable.value = value
-                sums = [[x.value for x in row] for row in running]
+                with self._in_squares(running):
+                    for k in loop(first, last, strip.trip):
+                        self._add_trip(running, k)
+            sums = [[x.value for x in row] for row in running]
             column_terms = [of_columns(v) for v in range(vectors)]
             for i, places in enumerate(totals):
                 row_terms = scaler.of_row(i, group)
@@ -214,10 +217,11 @@ class _GroupedTile(RegisterTile):
         each_group(x.frame, x.start, x.depth, add_group)
         return [[load(place, FLOAT32, dot.lanes) for place in row] for row in totals]
 
-    def _after_trip(self, starts: Sequence[Sequence[Value | None]], k: Value) -> list[list[Value]]:
-        sums = [[GroupSums(self.dot, start) for start in row] for row in starts]
+    def _add_trip(self, running: Sums, k: Value) -> None:
+        sums = [[GroupSums(self.dot, x.value) for x in row] for row in running]
         self._trip(sums, k, self.strip.trip)
-        return [[each.value for each in row] for row in sums]
+        for variable, found in zip(itertools.chain(*running), itertools.chain(*sums), strict=True):
+            variable.value = found.value
 
     def _add_products(self, sums: Any, a: Value, b: Value) -> None:
         sums.add(a, b)

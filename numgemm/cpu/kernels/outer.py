@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from numgemm.codegen.values import Value, ValueLike, as_value, constant, multipl
 from numgemm.core.decoding import PLAIN, Decoding
 from numgemm.core.dtypes import HALVES, bits
 from numgemm.core.strides import ceil_div
+from numgemm.cpu.kernels import squares
 from numgemm.cpu.kernels.sources import Source, StepReader, decoder
 from numgemm.cpu.kernels.staging import each_group
 from numgemm.cpu.kernels.strips import STREAMS, Lookahead, Strip, StripArguments
@@ -111,6 +113,7 @@ class RegisterTile:
         self.k_stride, self.step = self.source.k_stride(x.b_k_stride), self.source.step(self.dot)
         self.rows_ahead, self.stream_ahead = x.hints.rows_ahead, x.hints.stream_ahead
         self.is_hot = strip.is_staged and self.width >= self.dot.nr
+        self.has_squares = self.is_hot and self.dot.uses_squares and strip.rows > 1
         self.line = ceil_div(LINE, self.k_stride) if isinstance(self.k_stride, int) else 1  # of a panel's K
         if self.is_hot:
             with when(x.hints.fetches_sums != 0):
@@ -166,8 +169,9 @@ class RegisterTile:
         trip = UNROLL * self.step if self.is_hot else self.line if len(self.panels) > 1 else 0
         if trip > self.step:
             start, first = first, first + (last - first) // trip * trip
-            for k in loop(start, first, trip):
-                self._trip(sums, k, trip, decoders)
+            with self._in_squares(sums):
+                for k in loop(start, first, trip):
+                    self._trip(sums, k, trip, decoders)
         elif self.strip.is_staged and len(self.panels) == 1:  # a narrow tile, which is not worth unrolling
             for start, depth in blocks(first, last, UNROLL * self.step):
                 self.lookahead.move()
@@ -179,13 +183,25 @@ class RegisterTile:
                 self._fetch_ahead(k)
             self._add(sums, k, decoders)
 
+    @contextlib.contextmanager
+    def _in_squares(self, sums: Sums) -> Iterator[None]:
+        """Within it, the sums lie as `_trip` takes them."""
+        squares.turn(self.dot, sums if self.has_squares else ())
+        yield
+        squares.turn(self.dot, sums if self.has_squares else ())
+
     def _trip(self, sums: Sums, k: Value, depth: int, decoders: Sequence[Decoder] = ()) -> None:
         if self.is_hot:
             self.lookahead.move()
         for offset in range(0, depth, self.step):
             if offset % self.line == 0:
                 self._fetch_ahead(k + offset)
-            self._add(sums, k + offset, decoders)
+            if not self.has_squares:
+                self._add(sums, k + offset, decoders)
+            elif offset % (2 * self.step) == 0:
+                a = [self._row_of_a(i) + (k + offset) * self.dot.a.itemsize for i in range(len(sums))]
+                b = [self._words(k + offset + word * self.step, ()) for word in range(2)]
+                squares.add_two_words(self.dot, sums, a, b)
 
     def _add(self, sums: Sums, k: Value, decoders: Sequence[Decoder]) -> None:
         dot, rows, vectors = self.dot, len(sums), len(self.columns)

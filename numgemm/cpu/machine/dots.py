@@ -11,8 +11,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from llvmlite import ir
+
 from numgemm.codegen.convert import cast
 from numgemm.codegen.decoding import as_factor
+from numgemm.codegen.target import builder
 from numgemm.codegen.values import Value, constant, llvm_type, multiply_add
 from numgemm.core.cache import lazy_attribute
 from numgemm.core.dtypes import (
@@ -76,6 +79,16 @@ class Dot:
         return "amx-tile" in self.extensions
 
     @lazy_attribute
+    def uses_squares(self) -> bool:
+        """Whether a full tile has one of Arm's matrix instructions. `add_products` serves the others."""
+        return self.name.endswith("mmla")
+
+    @lazy_attribute
+    def is_b_first(self) -> bool:
+        """An instruction for bytes of mixed signs takes the unsigned ones first."""
+        return (self.a, self.b) == (INT8, UINT8)
+
+    @lazy_attribute
     def mr(self) -> int:
         """Rows of the register tile. A product in three parts needs spare registers."""
         is_cramped = self.lane == INT64 or (self.name == "pmaddubsw" and self.unit.registers < 32)
@@ -107,6 +120,10 @@ class Dot:
     def add_products(self, sums: Value, a: Value, b: Value) -> Value:
         emit = next(row.emit for row in INSTRUCTIONS if row.name == self.name and row.emit)
         return emit(self, sums, a, b)
+
+    def add_square(self, sums: Value, rows: Value, columns: Value) -> Value:
+        """Two words of two rows, times two words of two columns, for four sums in row order."""
+        return pinned(_arm(self.name, sums, rows, columns))  # or LLVM reorders them, and spills
 
     def add_narrowly(self, pairs: Value | None, a: Value, b: Value) -> Value:
         """To a pair of 16-bit sums in each word, if there are any yet. That takes one multiplication."""
@@ -144,7 +161,7 @@ def _pmaddwd(dot: Dot, sums: Value, a: Value, b: Value) -> Value:
 
 
 def _pmaddubsw(dot: Dot, sums: Value, a: Value, b: Value) -> Value:
-    words, ones = (b, a) if dot.a == INT8 else (a, b), constant(0x10001, INT32, dot.lanes)
+    words, ones = (b, a) if dot.is_b_first else (a, b), constant(0x10001, INT32, dot.lanes)
     text = "vpmaddubsw $4, $3, $1; vpmaddwd $5, $1, $1; vpaddd $1, $0, $0"
     return target().update(sums, text, *words, ones)
 
@@ -158,12 +175,31 @@ def _vdpbf16ps(dot: Dot, sums: Value, a: Value, b: Value) -> Value:
 
 
 def _vnni(dot: Dot, sums: Value, a: Value, b: Value) -> Value:
-    words = (b, a) if dot.a == INT8 else (a, b)  # the unsigned operand comes first
+    words = (b, a) if dot.is_b_first else (a, b)
     return _intrinsic(f"llvm.x86.avx512.{dot.name}.{8 * dot.unit.bytes}", INT32, sums, *words)
 
 
+class _BFloat(ir.Type):
+    """LLVM has this type, and llvmlite lacks it."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+_BFLOATS = ir.VectorType(_BFloat(), 8)
+
+
+def _arm(name: str, sums: Value, *words: Value) -> Value:
+    if sums.dtype != FLOAT32:
+        return _intrinsic(f"llvm.aarch64.neon.{name}.v4i32.v16i8", INT8, sums, *words)
+    callee = f"llvm.aarch64.neon.{name}" + ".v4f32.v8bf16" * (name == "bfdot")
+    factors = (builder().bitcast(x.ir, _BFLOATS) for x in words)
+    return sums.like(target().call(callee, sums.ir.type, sums.ir, *factors))
+
+
 def _neon(dot: Dot, sums: Value, a: Value, b: Value) -> Value:
-    return _intrinsic(f"llvm.aarch64.neon.{dot.name}.v4i32.v16i8", INT8, sums, a, b)
+    words = (b, a) if dot.is_b_first else (a, b)
+    return _arm(dot.name.replace("mmla", "dot"), sums, *words)
 
 
 class Instruction(NamedTuple):
@@ -179,11 +215,14 @@ class Instruction(NamedTuple):
 
 
 _AMX_INT8, _VNNI = ("amx-tile", "amx-int8"), (("avx512vnni",), ("avxvnni",))
+_I8MM = ("dotprod", "i8mm")
+_MMLA = (*_I8MM, "bf16")  # Asking for all three keeps them from `neon_usdot`.
 
 # Of two that are as wide, the earlier is better.
 INSTRUCTIONS = (
     Instruction("tdpbf16ps", BFLOAT16, BFLOAT16, FLOAT32, None, ("amx-tile", "amx-bf16"), ("avx512bf16",)),
     Instruction("vdpbf16ps", BFLOAT16, BFLOAT16, FLOAT32, _vdpbf16ps, ("avx512bf16",)),
+    *(Instruction(name, BFLOAT16, BFLOAT16, FLOAT32, _neon, ("bf16",)) for name in ("bfmmla", "bfdot")),
     Instruction("fma_pairs", BFLOAT16, BFLOAT16, FLOAT32, _fma_pairs, only_along_k=True),
     *(Instruction("fma", t, t, t, _fma) for t in (FLOAT32, FLOAT64)),
     Instruction("tdpbusd", UINT8, INT8, INT32, None, _AMX_INT8),
@@ -192,8 +231,14 @@ INSTRUCTIONS = (
     Instruction("tdpbuud", UINT8, UINT8, INT32, None, _AMX_INT8),
     *(Instruction("vpdpbusd", UINT8, INT8, INT32, _vnni, needs) for needs in _VNNI),
     *(Instruction("vpdpbusd", INT8, UINT8, INT32, _vnni, needs) for needs in _VNNI),
+    Instruction("ummla", UINT8, UINT8, INT32, _neon, _MMLA),
+    Instruction("smmla", INT8, INT8, INT32, _neon, _MMLA),
+    Instruction("usmmla", UINT8, INT8, INT32, _neon, _MMLA),
+    Instruction("usmmla", INT8, UINT8, INT32, _neon, _MMLA),
     Instruction("udot", UINT8, UINT8, INT32, _neon, ("dotprod",)),
     Instruction("sdot", INT8, INT8, INT32, _neon, ("dotprod",)),
+    Instruction("usdot", UINT8, INT8, INT32, _neon, _I8MM),
+    Instruction("usdot", INT8, UINT8, INT32, _neon, _I8MM),
     Instruction("pmaddubsw", UINT8, INT8, INT32, _pmaddubsw, ("avx2",), only_narrow=True),
     Instruction("pmaddubsw", INT8, UINT8, INT32, _pmaddubsw, ("avx2",), only_narrow=True),
     *(Instruction("vpdpwssd", INT16, INT16, INT32, _vnni, needs) for needs in _VNNI),
@@ -245,6 +290,6 @@ def choose_dot(
             elif row.b.itemsize == b.itemsize == 1 and lane not in FLOATS:
                 dots.append(replace(dot, shift=value_range(row.b)[0] - (b_range or value_range(b))[0]))
     return min(
-        (dot for dot in dots if group_size % dot.group == 0),
+        (dot for dot in dots if group_size % dot.group == 0 and tiles >= dot.uses_squares),
         key=lambda dot: (-dot.products_per_cycle, dot.name == "pmaddubsw", dot.shift != 0),
     )

@@ -8,14 +8,13 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import importlib
 import sys
 from typing import NamedTuple
 
 import numba
 
 from numgemm.cpu.machine import tuning
-from numgemm.cpu.machine.processor import processor
+from numgemm.cpu.machine.processor import arm_extensions, processor
 from numgemm.cpu.machine.setting import Setting
 
 
@@ -52,6 +51,8 @@ INSTRUCTION_SETS = (
     InstructionSet("avx512", _AVX512),
     InstructionSet("avx_vnni", _AVX2, ("avxvnni",)),
     InstructionSet("avx2", _AVX2),
+    InstructionSet("neon_mmla", _NEON, ("dotprod", "i8mm", "bf16")),
+    InstructionSet("neon_usdot", _NEON, ("dotprod", "i8mm")),
     InstructionSet("neon_dot", _NEON, ("dotprod",)),
     InstructionSet("neon", _NEON),
     InstructionSet("portable", PORTABLE),
@@ -71,10 +72,8 @@ def _features() -> frozenset[str]:
     features = {name[1:] for name in processor()[2].split(",") if name.startswith("+")}
     if is_arm():
         features.add("neon")
-        # LLVM does not list the dot instruction on Apple's and Amazon's processors. NumPy asks the system.
-        is_host = vars(numba.config)["CPU_NAME"] is vars(numba.config)["CPU_FEATURES"] is None
-        if is_host and importlib.import_module("numpy._core._multiarray_umath").__cpu_features__["ASIMDDP"]:
-            features.add("dotprod")
+        if vars(numba.config)["CPU_NAME"] is vars(numba.config)["CPU_FEATURES"] is None:
+            features |= arm_extensions()
     return frozenset(features)
 
 
@@ -91,8 +90,8 @@ def runnable() -> tuple[InstructionSet, ...]:
 
 @functools.cache
 def _best() -> InstructionSet:
-    uses_dots = tuning.current().order.uses_bfloat16_dots
-    return next(isa for isa in runnable() if uses_dots or "avx512bf16" not in isa.extensions)
+    unwanted = set() if tuning.current().order.uses_bfloat16_dots else {"avx512bf16", "bf16"}
+    return next(isa for isa in runnable() if unwanted.isdisjoint(isa.extensions))
 
 
 _setting = Setting(_best)

@@ -3,18 +3,52 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import os
+import sys
+from typing import NamedTuple
 
 from numba.core.registry import cpu_target
 
 from numgemm.core.cache import exclusively
 
 
+class _Query(NamedTuple):
+    """How each system is asked for one of Arm's extensions."""
+
+    linux: tuple[int, int]  # AT_HWCAP or AT_HWCAP2, and a bit of it
+    macos: bytes
+    windows: int  # PF_ARM_..._INSTRUCTIONS_AVAILABLE
+
+
+_ARM_EXTENSIONS = {
+    "dotprod": _Query((16, 20), b"hw.optional.arm.FEAT_DotProd", 43),
+    "i8mm": _Query((26, 13), b"hw.optional.arm.FEAT_I8MM", 66),
+    "bf16": _Query((26, 14), b"hw.optional.arm.FEAT_BF16", 68),
+}
+
+
 @functools.cache
 def processor() -> tuple[str, str, str]:
     """The triple, name and features that Numba compiles for."""
     return exclusively(lambda: cpu_target.target_context.codegen().magic_tuple())
+
+
+def arm_extensions() -> set[str]:
+    """Those with dot instructions that the system reports. LLVM does not list them."""
+    return {name for name, query in _ARM_EXTENSIONS.items() if _is_reported(query)}
+
+
+def _is_reported(query: _Query) -> bool:
+    if sys.platform == "win32":
+        return bool(ctypes.WinDLL("kernel32").IsProcessorFeaturePresent(query.windows))
+    if sys.platform == "darwin":
+        answer, size = ctypes.c_int(0), ctypes.c_size_t(4)  # An unknown name leaves the answer at 0.
+        ctypes.CDLL(None).sysctlbyname(query.macos, ctypes.byref(answer), ctypes.byref(size), None, None)
+        return bool(answer.value)
+    entry, bit = query.linux
+    return sys.platform == "linux" and bool(ctypes.CDLL(None).getauxval(ctypes.c_ulong(entry)) >> bit & 1)
 
 
 def cache_bytes() -> tuple[int, int]:

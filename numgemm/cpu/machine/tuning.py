@@ -109,6 +109,8 @@ class Tuning:
 
 
 _INTEL = {"uses_bfloat16_dots": False}
+# By published peak rates, their `smmla` does no more than `sdot`, and Apple's `bfdot` less than FMA.
+_WITHOUT_MMLA = {"uses_bfloat16_dots": False}
 _ZEN = {
     "stream_ahead": 512,  # asking from afar disturbs its own prefetcher
     # A core reaches only the 32 MiB of its own die, though glibc may count them all.
@@ -125,12 +127,13 @@ _ZEN4 = _ZEN | {"far_result_bytes": 32 * MIB}  # its third-level cache keeps up 
 # 4 x 4096 x 12600 loses a quarter in float32 by asking for its rows, and is far quicker so in 8 bits.
 _ZEN5 = _ZEN4 | {"followed_row_bytes": 8 * KIB}
 
-# By LLVM's name for the processor.
+# By LLVM's name for the processor, up to any hyphen.
 MICROARCHITECTURES: dict[str, dict[str, Any]] = {
     **dict.fromkeys(("znver1", "znver2", "znver3"), _ZEN3),
     "znver4": _ZEN4,
     "znver5": _ZEN5,
     **dict.fromkeys(("cooperlake", "sapphirerapids", "emeraldrapids", "graniterapids"), _INTEL),
+    **dict.fromkeys(("apple", "cyclone", "oryon"), _WITHOUT_MMLA),
 }
 
 
@@ -145,7 +148,8 @@ def for_processor(name: str, level2_bytes: int, level3_bytes: int) -> Tuning:
         wavefront_bytes=level2,
         streamed_bytes=(level3_bytes or 32 * MIB) * 3 // 2,
     )
-    return Tuning(Order(transposed_column_bytes=level2 // 768), pace).but(**MICROARCHITECTURES.get(name, {}))
+    corrections = MICROARCHITECTURES.get(name.partition("-")[0], {})
+    return Tuning(Order(transposed_column_bytes=level2 // 768), pace).but(**corrections)
 
 
 def defaults() -> Tuning:

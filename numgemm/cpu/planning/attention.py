@@ -75,7 +75,9 @@ def _kit(isa: InstructionSet, dtypes: tuple[DType, ...], panel: Panel, form: Att
         dtypes[: form.sinks_slot],
         not panel.narrow_rows,
     )
-    score_dot = choose_dot(isa, q, k, working, tiles=is_wide, along_k=not is_wide)
+    score_dot = choose_dot(
+        isa, q, k, working, tiles=is_wide and "amx-tile" in isa.extensions, along_k=not is_wide
+    )
     # Weights are rounded to bfloat16 only if the result will be.
     value_dot = choose_dot(isa, v, out if is_wide and q == BFLOAT16 else working, working)
     if is_wide:
