@@ -15,6 +15,8 @@ QEMU ?= .venv/qemu
 ARM ?= .venv/arm
 WINE ?= .venv/wine
 WINDOWS ?= .venv/windows
+# The mirror that this system's apt uses.
+DEBIAN ?= $(shell apt-get indextargets --no-release-info --format '$$(REPO_URI)' 'Release: bookworm' | head -n 1)
 
 RUN = $(VENV)/bin/python
 PYTEST_FLAGS ?= -n 2
@@ -75,7 +77,7 @@ test-pocl: $(DPNP_VENV)/.has-current-stack $(SYCL_VENV)/.has-pinned-stack $(POCL
 	$(WITH_POCL) $(DPNP_VENV)/bin/python -m pytest $(PYTEST_FLAGS) --backend pocl tests/gpu/sycl/test_pocl.py
 	$(WITH_POCL) $(SYCL_VENV)/bin/python -m pytest $(PYTEST_FLAGS) --backend pocl tests/gpu/sycl/test_pocl.py -k own
 
-test-intel-compile: $(VENV)/.has-test $(OCLOC)/.unpacked
+test-intel-compile: $(VENV)/.has-test $(OCLOC)/.has-compiler
 	OCLOC_ROOT=$(abspath $(OCLOC)) $(RUN) -m pytest $(PYTEST_FLAGS) -rP tests/gpu/intel
 
 test-cuda-compile: $(VENV)/.has-test $(VENV)/.has-cuda
@@ -174,7 +176,7 @@ $(ONEDNN)/lib/libdnnl.so:
 $(POCL)/lib/libpocl.so:
 	micromamba create --yes --quiet --prefix $(abspath $(POCL)) --channel conda-forge "pocl-cpu=7.*"
 
-# Unpacks Debian 12's packages, with what they need, beside the target. With lists of its own apt needs no root,
+# Unpacks Debian's packages, with what they need, beside the target. With lists of its own apt needs no root,
 # and no other program sees what is unpacked.
 APT = apt-get -qq -o Debug::NoLocking=true -o Dir::State::Lists=$(abspath $(@D))/apt/lists -o Dir::Cache=$(abspath $(@D))/apt $(APT_FLAGS)
 define unpack
@@ -186,8 +188,12 @@ rm -r $(@D)/apt
 touch $@
 endef
 
-$(OCLOC)/.unpacked:
-	$(call unpack,intel-opencl-icd)
+# Intel's current GPU compiler is in Debian's unstable suite. Nothing counts as installed, so its C library comes too.
+$(OCLOC)/.has-compiler: APT_FLAGS = -o Dir::Etc::SourceList=$(abspath $(@D))/sources.list -o Dir::Etc::SourceParts=- -o Dir::State::status=/dev/null
+$(OCLOC)/.has-compiler:
+	mkdir -p $(@D)
+	echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $(DEBIAN) sid main" > $(@D)/sources.list
+	$(call unpack,intel-ocloc intel-opencl-icd)
 
 $(QEMU)/.unpacked:
 	$(call unpack,qemu-user)

@@ -13,7 +13,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [lint, test, test-slow, test-newest-python, test-onednn, test-cuda-compile, examples, wheel-check, asv-quick, test-dpnp, test-sycl, test-pocl]
+        target: [lint, test, test-slow, test-newest-python, test-onednn, test-cuda-compile, examples, wheel-check, asv-quick, asv-compare, test-dpnp, test-sycl, test-pocl]
     steps:
       - uses: actions/checkout@v4
         with:
@@ -25,14 +25,18 @@ jobs:
         if: matrix.target == 'test-onednn' || matrix.target == 'test-newest-python' || matrix.target == 'test-pocl'
       - run: make ${{ matrix.target }}
 
-  intel-compile:
-    name: test-intel-compile
+  on-debian:
+    name: ${{ matrix.target }}
     runs-on: ubuntu-latest
-    container: python:3.11-bookworm # what spills depends on the release of Intel's compiler
+    container: python:3.11-bookworm # These unpack Debian's packages.
     timeout-minutes: 60
+    strategy:
+      fail-fast: false
+      matrix:
+        target: [test-intel-compile, test-arm]
     steps:
       - uses: actions/checkout@v4
-      - run: make test-intel-compile
+      - run: make ${{ matrix.target }}
 
   other-systems:
     name: test on ${{ matrix.os }}

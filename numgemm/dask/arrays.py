@@ -69,7 +69,7 @@ class LazyProduct(NamedTuple):
         if isinstance(b, da.Array):
             right, new_axes = (b, (*range(-b.ndim, _M), _K, _N)), None
         else:
-            rest = [x.rechunk({x.ndim - 1: -1}) if _shape(x) else x for x in rest]
+            rest = [x.rechunk({x.ndim - 1: -1}) if shape_of(x) else x for x in rest]
             right, new_axes = (in_one_piece(b), ()), {_N: b.shape[1]}
         options = _without_operands(self.post_ops), self.dtype, self.device, self.a_quantize
         return blockwise(
@@ -135,10 +135,10 @@ def binary(
     check_destination(out, device)
     post_ops = _post_ops(post_ops)
     x, y = chunked("x", x), chunked("y", y)
-    shape = result_shape(_shape(x), _shape(y))
+    shape = result_shape(shape_of(x), shape_of(y))
     operands = [chain.operand_of(post_op) for post_op in post_ops]
     for place, operand in enumerate(operands):
-        if not broadcasts_to(_shape(operand), shape):
+        if not broadcasts_to(shape_of(operand), shape):
             raise ValueError(
                 f"post_ops[{place}]'s operand of shape {operand.shape} does not broadcast "
                 f"to the result, {shape}"
@@ -153,19 +153,19 @@ def sum(out: Any, arrays: Sequence[Any], scales: Any, out_dtype: Any, device: An
     check_list(arrays)
     arrays = [chunked(f"arrays[{place}]", array) for place, array in enumerate(arrays)]
     for place, array in enumerate(arrays):
-        if _shape(array) != _shape(arrays[0]):
+        if shape_of(array) != shape_of(arrays[0]):
             raise ValueError(
-                f"arrays[{place}] has the shape {_shape(array)}, but arrays[0] has {_shape(arrays[0])}"
+                f"arrays[{place}] has the shape {shape_of(array)}, but arrays[0] has {shape_of(arrays[0])}"
             )
     scales = unwrapped(scales)
-    if not isinstance(scales, list | tuple | None) and len(_shape(scales)) != 1:
-        raise ValueError(f"scales must hold one number for each array, but has the shape {_shape(scales)}")
+    if not isinstance(scales, list | tuple | None) and len(shape_of(scales)) != 1:
+        raise ValueError(f"scales must hold one number for each array, but has the shape {shape_of(scales)}")
     listed = None if scales is None else [_scalar(f"scales[{i}]", scale) for i, scale in enumerate(scales)]
     function = functools.partial(blocks.total, len(arrays), listed is not None)
     return _elementwise("sum", function, arrays + (listed or []), out_dtype, device)
 
 
-def _shape(value: Any) -> Shape:
+def shape_of(value: Any) -> Shape:
     """In Dask's expression mode, an array has few methods and none of NumPy's functions."""
     return value.shape if isinstance(value, da.Array) else np.shape(value)
 
@@ -216,7 +216,7 @@ def chunked(name: str, value: Any, takes_complex: bool = False) -> Any:
 
 def _scalar(name: str, value: Any) -> Any:
     scale = chunked(name, value)
-    if math.prod(_shape(scale)) != 1:
+    if math.prod(shape_of(scale)) != 1:
         raise ValueError(f"{name} must be a scalar, not an array of shape {scale.shape}")
     return scale[(0,) * scale.ndim] if isinstance(scale, da.Array) else scale
 
@@ -249,7 +249,7 @@ def _factor(name: str, factor: Any, scale: Any, zero_point: Any) -> tuple[Any, A
 
 def _with_axes(missing: tuple[int, ...], term: Any) -> Any:
     for axis in reversed(missing):
-        term = term[(..., None) + (slice(None),) * (-axis - 1)] if len(_shape(term)) >= -axis else term
+        term = term[(..., None) + (slice(None),) * (-axis - 1)] if len(shape_of(term)) >= -axis else term
     return term
 
 
@@ -332,10 +332,10 @@ def _elementwise(
 ) -> da.Array:
     # A call on empty arrays checks the types and finds the result's.
     dtype = function(
-        *(stand_in(x, (0,) * min(len(_shape(x)), 1)) for x in arguments), out_dtype=out_dtype
+        *(stand_in(x, (0,) * min(len(shape_of(x)), 1)) for x in arguments), out_dtype=out_dtype
     ).dtype
     function = functools.partial(function, out_dtype=dtype, device=device)
-    axes = tuple(range(-max(len(_shape(x)) for x in arguments), 0))
+    axes = tuple(range(-max(len(shape_of(x)) for x in arguments), 0))
     if len(arguments) <= _MOST_ARGUMENTS:
         return blockwise(name, function, axes, [*map(aligned, arguments)], dtype)
     places: dict[tuple[DType, Shape], list[int]] = {}

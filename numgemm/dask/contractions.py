@@ -13,7 +13,15 @@ import numpy as np
 from numgemm.api.repeats import Repeats
 from numgemm.calls.call import Call
 from numgemm.core.dtypes import DType
-from numgemm.dask.arrays import add_along_k, aligned, blockwise, check_destination, chunked, stand_in
+from numgemm.dask.arrays import (
+    add_along_k,
+    aligned,
+    blockwise,
+    check_destination,
+    chunked,
+    shape_of,
+    stand_in,
+)
 from numgemm.lowering.contraction import types_of
 from numgemm.lowering.contraction.complex_pairs import PART
 from numgemm.lowering.contraction.tensors import among, without
@@ -46,7 +54,7 @@ def _contract(check: Call, arrays: Sequence[Any], device: Any, computed_in: DTyp
     labels, result = [without(term.labels, PART) for term in request.terms], without(request.labels, PART)
     # Each summed label is one more axis of the blocks, for which those of size 1 could leave no room.
     sizes = [
-        pair for x, own in zip(arrays, labels, strict=True) for pair in zip(own, np.shape(x), strict=True)
+        pair for x, own in zip(arrays, labels, strict=True) for pair in zip(own, shape_of(x), strict=True)
     ]
     kept = result + "".join([label for label, size in sizes if size != 1])
     arrays = [_squeezed(x, own, kept) for x, own in zip(arrays, labels, strict=True)]

@@ -29,11 +29,14 @@ def reported(engines, threads, local_kb, sub_groups, is_gpu=True):
     )
 
 
-# By ocloc's names: Iris Xe, Arc A770 and Max 1100.
+# By ocloc's names: Iris Xe, Arc A770, Max 1100, Arc B580, and the GPUs of Lunar Lake and Panther Lake.
 INTEL_GPUS = {
     "tgllp": reported(96, 512, 64, [8, 16, 32]),
     "acm-g10": reported(512, 1024, 64, [8, 16, 32]),
     "pvc": reported(448, 1024, 128, [16, 32]),
+    "bmg": reported(160, 1024, 128, [16, 32]),
+    "lnl-m": reported(64, 1024, 128, [16, 32]),
+    "ptl-h": reported(96, 1024, 128, [16, 32]),
 }
 INTEL_GPU = INTEL_GPUS["tgllp"]
 

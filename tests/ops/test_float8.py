@@ -164,7 +164,7 @@ def test_types_that_have_one_use():
         (lambda: ng.quantize(x, E8M0, per="row"), [E8M0]),
         (lambda: ng.Quantized(powers, 1.0), [E8M0]),
         (lambda: ng.Quantized(random((4, 4), E4M3), 1.0, 3), ["zero_point", E4M3]),
-        (lambda: ng.matmul(x, nibbles, a_quantize="int8"), ["a_quantize", FLOAT4]),
+        (lambda: ng.matmul(x, random((4, 4), E4M3), a_quantize="int8"), ["a_quantize", E4M3]),
     ]:
         with refused(TypeError, *mentions):
             call()

@@ -52,6 +52,7 @@ class Needs(NamedTuple):
     exact_architecture: bool = False  # for instructions that only this compute capability has
     starts_early: bool = False  # it may set up while the previous kernel ends, and waits for that itself
     sub_group: int = 0  # on SYCL, the threads that must run abreast, if the device's own number will not do
+    doubles_registers: bool = False  # on XMX, where half as many sub-groups then fit on a core
 
 
 class Kernel(ABC):

@@ -134,7 +134,7 @@ class Launcher:
     def _build(self, kernel: Kernel) -> tuple[Any, spirv.Module]:
         def compile_() -> bytes:
             code, *described = self._compile(kernel)
-            return json.dumps(described).encode() + b"\0" + with_sub_group(code, kernel.needs.sub_group)
+            return json.dumps(described).encode() + b"\0" + with_sub_group(code, kernel.needs)
 
         described, _, code = stored_binary(kernel, "spv", self._toolchain(), compile_).partition(b"\0")
         module, (build, refusal) = spirv.Module(code, *json.loads(described)), runtime.spirv_builder()

@@ -21,7 +21,7 @@ from numgemm.gpu.common.family import Family
 from numgemm.gpu.common.kernel import DeviceLimits, Kernel
 from numgemm.gpu.replay import Launches, Start, in_turn
 from numgemm.gpu.site import ForeignArray, GpuSite, require_readable
-from numgemm.gpu.sycl import lifetimes, proof, runtime
+from numgemm.gpu.sycl import lifetimes, proof, runtime, xmx_proofs
 from numgemm.gpu.sycl.generations import limits_of
 from numgemm.gpu.sycl.launcher import launcher
 from numgemm.gpu.sycl.sub_groups import fitted
@@ -70,7 +70,7 @@ class SyclSite(GpuSite):
 
     @property
     def families(self) -> tuple[Family, ...]:
-        return *proof.families(self.queue.sycl_device, self.limits.sub_group), *super().families
+        return *xmx_proofs.families(self.queue.sycl_device, self.limits.sub_group), *super().families
 
     @property
     def has_float64(self) -> bool:

@@ -1,4 +1,4 @@
-"""Fixes how many threads of a kernel run abreast, which Intel's compiler would otherwise choose."""
+"""Fixes how many threads run abreast, and their registers, which Intel's compiler would choose."""
 
 from __future__ import annotations
 
@@ -12,7 +12,11 @@ from numgemm.gpu.common.kernel import DeviceLimits, GpuTarget, Kernel, Needs
 _HEADER_WORDS = 5
 _ENTRY_POINT, _EXECUTION_MODE, _CAPABILITY = 15, 16, 17
 _SUBGROUP_SIZE, _SUBGROUP_DISPATCH = 35, 58
+_DECORATE, _USER_SEMANTIC, _TYPES = 71, 5635, range(19, 40)
 _VERSION_1_1 = 0x10100
+
+# Intel's compiler reads this note, and gives each of an engine's threads 256 registers. Others ignore it.
+_FOUR_THREADS = np.frombuffer(b"num-thread-per-eu 4\0", "<u4").tolist()
 
 
 @dataclass(frozen=True)
@@ -38,14 +42,18 @@ def fitted(kernel: Kernel, limits: DeviceLimits) -> Kernel:
     return InSubGroups(kernel, kernel.needs.sub_group or limits.sub_group)
 
 
-def with_sub_group(module: bytes, size: int) -> bytes:
+def with_sub_group(module: bytes, needs: Needs) -> bytes:
     """Adds the size to a module of one entry. numba-dpex has no way to pass it to its translator."""
-    if not size:
+    if not (size := needs.sub_group):
         return module
     words, at = np.frombuffer(module, "<u4").tolist(), _HEADER_WORDS
     while words[at] & 0xFFFF != _ENTRY_POINT:
         at += words[at] >> 16
     entry, end = words[at + 2], at + (words[at] >> 16)
+    if needs.doubles_registers:  # Decorations end where the types start.
+        while words[at] & 0xFFFF not in _TYPES:
+            at += words[at] >> 16
+        words[at:at] = 3 + len(_FOUR_THREADS) << 16 | _DECORATE, entry, _USER_SEMANTIC, *_FOUR_THREADS
     words[end:end] = 4 << 16 | _EXECUTION_MODE, entry, _SUBGROUP_SIZE, size
     words[_HEADER_WORDS:_HEADER_WORDS] = 2 << 16 | _CAPABILITY, _SUBGROUP_DISPATCH
     words[1] = max(words[1], _VERSION_1_1)

@@ -10,7 +10,7 @@ from llvmlite import ir
 from numgemm.codegen.control import pointer
 from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value
-from numgemm.core.dtypes import FLOAT32, INT32, INT64
+from numgemm.core.dtypes import FLOAT32, INT32, INT64, UINT32
 from numgemm.core.strides import ceil_div
 from numgemm.gpu.common.kernel import GLOBAL, LOCAL, GpuTarget, c_name
 
@@ -73,6 +73,17 @@ class SyclTarget(GpuTarget):
     def exchange(self, word: Value, distance: Value) -> Value:
         arguments = word.ir, distance.ir
         return word.like(self.built_in("sub_group_shuffle_xor", "jj", _INT, *arguments, effect="convergent"))
+
+    def any_in_warp(self, condition: Value) -> Value:
+        return self._of_sub_group("any", cast(condition, INT32)) != 0
+
+    def ballot(self, condition: Value) -> Value:
+        return self._of_sub_group("reduce_add", cast(condition, INT32) << self.thread() % self.warp).view(
+            UINT32
+        )
+
+    def _of_sub_group(self, name: str, x: Value) -> Value:
+        return x.like(self.built_in(f"sub_group_{name}", "i", _INT, x.ir, effect="convergent"))
 
     def anew(self, x: Value, counter: Value) -> Value:
         """Intel's compiler hoists all that it can. It cannot tell that this adds 0."""

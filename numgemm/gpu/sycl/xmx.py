@@ -6,16 +6,26 @@ piece of every row of `a`, and one whole column of `b` and of the sums.
 
 from __future__ import annotations
 
+import functools
+import operator
+import typing
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
+from numgemm.codegen.convert import cast
 from numgemm.codegen.target import current
-from numgemm.codegen.values import Value
-from numgemm.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, INT32, UINT8
+from numgemm.codegen.values import Value, multiply_add, select
+from numgemm.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, INT32, UINT8, UINT32
 from numgemm.core.problems import OUT, A, B
-from numgemm.gpu.common.runs import scalars, vector
+from numgemm.gpu.common.runs import from_words, rounded_pairs, scalars, vector
+from numgemm.gpu.matrix.attention.family import MatrixAttention
+from numgemm.gpu.matrix.family import MatrixProducts
 from numgemm.gpu.matrix.kernel import MatrixTile
+from numgemm.gpu.matrix.weights.design import WeightTile
+from numgemm.gpu.matrix.weights.family import WeightProducts
+from numgemm.gpu.matrix.weights.multiplier import Multiplier
+from numgemm.gpu.matrix.weights.transport import Transport
 from numgemm.gpu.sycl import runtime
 from numgemm.gpu.sycl.target import SyclTarget
 from numgemm.gpu.tiles.instructions import Instruction, Spread
@@ -43,6 +53,8 @@ TILES = {
     ),
 }
 
+_WEIGHT_ROWS, _WEIGHT_COLUMNS = (8, 16, 32), 128  # of a tile, in which each thread has one column
+
 # By PCI identifier. In sub-groups of 8: Arc A, Flex and Arrow Lake H have XMX. Of 16: all but Max 1550VG.
 _NARROW_WITH_XMX, _WIDE_WITHOUT_XMX = {*range(0x5690, 0x56D0), 0x7D51, 0x7DD1}, {0x0BD4}
 
@@ -61,8 +73,24 @@ class Xmx(Instruction):
         )
         return scalars(self.call(name, _mangled(letters), *operands))
 
+    def multiply_add_pairs(self, x: Value, y: Value, z: Value) -> Value:
+        dtype = self.types[A]
+        halves = zip(*(from_words([word], dtype) for word in (x, y, z)), strict=True)
+        low, high = (multiply_add(*(cast(term, FLOAT32) for term in terms)) for terms in halves)
+        if dtype == BFLOAT16:
+            return low.view(UINT32) >> 16 | high.view(UINT32) & 0xFFFF0000
+        return rounded_pairs([low, high], dtype)[0]
+
+    def permute(self, low: Value, high: Value, selector: Value) -> Value:
+        """Most selectors are constants, which leave a few shifts and masks."""
+        digits = [selector.view(UINT32) >> 4 * place for place in range(4)]
+        picked = [
+            (select(x & 4 != 0, high, low) >> (x & 3) * 8 & 0xFF) << 8 * i for i, x in enumerate(digits)
+        ]
+        return functools.reduce(operator.or_, picked)
+
     def call(self, name: str, codes: str, a: Value, b: Value, sums: Value) -> Value:
-        gpu = cast(SyclTarget, current())
+        gpu = typing.cast(SyclTarget, current())
         return sums.like(gpu.built_in(name, codes, sums.ir.type, a.ir, b.ir, sums.ir, effect="convergent"))
 
 
@@ -73,8 +101,15 @@ def _mangled(letters: Sequence[str]) -> str:
     )
 
 
-def instructions(width: int) -> tuple[Instruction, ...]:
-    return tuple(Xmx(types, _TABLE[width], _ROWS, _HALVES, _ROWS, copies_ahead=False) for types in _TYPES)
+def families(width: int) -> tuple[MatrixProducts, WeightProducts, MatrixAttention]:
+    table = tuple(Xmx(types, _TABLE[width], _ROWS, _HALVES, _ROWS, copies_ahead=False) for types in _TYPES)
+    tiles = [WeightTile(rows, _WEIGHT_COLUMNS, _WEIGHT_COLUMNS // width, warp=width) for rows in _WEIGHT_ROWS]
+    choices = tuple((tile, Transport(), tuple(map(Multiplier, table))) for tile in tiles)
+    return (
+        MatrixProducts("xmx", table, TILES[width]),
+        WeightProducts("xmx weights", choices, choices[1:]),
+        MatrixAttention("xmx", table, None),
+    )
 
 
 def is_on(device: Any, width: int) -> bool:

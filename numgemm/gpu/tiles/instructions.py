@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from numgemm.codegen.values import Value
 from numgemm.core.dtypes import FLOAT8S, DType
-from numgemm.core.problems import OUT, A
+from numgemm.core.problems import OUT, A, B
 from numgemm.gpu.common.kernel import GpuTarget
 
 Blocks = tuple[tuple[int, int], ...]
@@ -57,6 +57,11 @@ class Instruction(ABC):
         return self.spreads[A].lines * self.spreads[A].threads
 
     @property
+    def holds_columns(self) -> bool:
+        """Whether each thread holds one whole column of `b` and of the sums, as on XMX."""
+        return self.spreads[B].threads == 1
+
+    @property
     def extent(self) -> tuple[int, int, int]:
         """In blocks: the rows, the columns and `a`'s K."""
         (rows, k), (columns, _) = max(self.a_blocks), max(self.b_blocks)
@@ -86,7 +91,10 @@ class Instruction(ABC):
     def multiply(self, sums: Sequence[Value], a: Sequence[Value], b: Sequence[Value]) -> list[Value]: ...
 
     def multiply_add_pairs(self, x: Value, y: Value, z: Value) -> Value:
-        """`x * y + z` on words of two of the instruction's 16-bit floats, subnormals included."""
+        """`x * y + z` on words of two of the instruction's 16-bit floats, subnormals included.
+
+        It need not round: callers ask only for results that the type holds, or that underflow.
+        """
         raise NotImplementedError
 
     def permute(self, low: Value, high: Value, selector: Value) -> Value:

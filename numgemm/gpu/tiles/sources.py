@@ -12,6 +12,7 @@ from numgemm.codegen.control import loop, when
 from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value, constant, select
 from numgemm.core.dtypes import BOOL, FLOAT32, INT32, INT64, DType
+from numgemm.gpu.common.arguments import divide
 from numgemm.gpu.common.family import ceil_power_of_two
 from numgemm.gpu.common.kernel import GpuTarget
 from numgemm.gpu.common.runs import (
@@ -180,3 +181,25 @@ class ChunkCopier:
         for (down, across), cells in zip(self._held, self._cells, strict=False):
             with when(self._wants(source, across)):
                 self._store(self._offset(stage, down, across), values_of(cells))
+
+
+class RolledCopier(ChunkCopier):
+    """It copies one chunk after another, and so holds no registers while a step is multiplied."""
+
+    def fetch(self, stage: Value, source: Source, part: int = 0, parts: int = 1) -> None:
+        sheet, lanes = self.sheet, self._lanes
+        with when(source.has_vectors):
+            for index in loop(self.thread, sheet.lines * sheet.chunks, self.threads):
+                (line, chunk), words = divide(index, sheet.chunks), word_cells(self.dtype, lanes)
+                offset = cast(chunk * (lanes * self.dtype.itemsize), INT64)
+                ((address, exists),) = source.find(line, range(1), offset)
+                if source.fill is not None:
+                    assign(words, [source.fill] * len(words))
+                with when(exists & (source.length > chunk * lanes)):
+                    assign(words, load_words(address, self.dtype, lanes))
+                self._store(stage + sheet.corner(self._place(line), chunk) + sheet.start, values_of(words))
+
+
+def copier_for(instruction: Instruction) -> type[ChunkCopier]:
+    """For a kernel whose threads have much work beside their sums. On XMX they have half the registers."""
+    return RolledCopier if instruction.holds_columns else ChunkCopier

@@ -14,6 +14,7 @@ from numgemm.gpu.sycl.sub_groups import fitted, with_sub_group
 from tests.gpu.devices import INTEL_GPUS
 
 ROOT = Path(os.environ.get("OCLOC_ROOT", ".venv/ocloc")).absolute()
+LIBRARIES = ROOT / "usr/lib/x86_64-linux-gnu"
 
 
 class Built(NamedTuple):
@@ -55,20 +56,21 @@ def _spir_v(kernel):
 def build(kernel, device):
     """As the driver of a device in `INTEL_GPUS` would."""
     kernel = fitted(kernel, INTEL_GPUS[device])
-    return assemble(with_sub_group(_spir_v(kernel), kernel.needs.sub_group), device)
+    return assemble(with_sub_group(_spir_v(kernel), kernel.needs), device)
 
 
 def assemble(module, device):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.spv").write_bytes(module)
         settings = {
-            "LD_LIBRARY_PATH": str(ROOT / "usr/lib/x86_64-linux-gnu"),
+            "LD_LIBRARY_PATH": str(LIBRARIES),
             "IGC_ShaderDumpEnable": "1",
             "IGC_DumpToCustomDir": folder,
         }
         arguments = ["-spirv_input", "-file", "kernel.spv", "-device", device, "-options", BUILD_OPTIONS]
+        # It needs a newer C library than the system may have, so that library's own loader starts it.
         run = subprocess.run(
-            [ROOT / "usr/bin/ocloc", "compile", *arguments],
+            [LIBRARIES / "ld-linux-x86-64.so.2", next(ROOT.glob("usr/bin/ocloc*")), "compile", *arguments],
             cwd=folder,
             env=settings,
             capture_output=True,

@@ -13,7 +13,7 @@ from numgemm.codegen.control import Variable, loop, when
 from numgemm.codegen.convert import cast
 from numgemm.codegen.target import builder, current
 from numgemm.codegen.values import Value, constant, multiply_add
-from numgemm.core.dtypes import BOOL, FLOAT32, INT32, UINT16, UINT32, UINT64
+from numgemm.core.dtypes import FLOAT32, INT32, UINT16, UINT32, UINT64
 from numgemm.gpu.common.runs import assign, from_words, load_words, scalars, to_words, vector, word_cells
 from numgemm.gpu.cuda.mma import Mma
 
@@ -21,19 +21,6 @@ from numgemm.gpu.cuda.mma import Mma
 def _shuffle(word, lane):
     call = current().built_in("sub_group_shuffle", "jj", word.ir.type, word.ir, lane.ir, effect="convergent")
     return word.like(call)
-
-
-def any_in_warp(gpu, condition):
-    flag = cast(condition, INT32)
-    return cast(
-        flag.like(gpu.built_in("sub_group_any", "i", flag.ir.type, flag.ir, effect="convergent")), BOOL
-    )
-
-
-def ballot(gpu, condition):
-    bit = cast(condition, INT32) << gpu.thread() % 32
-    total = gpu.built_in("sub_group_reduce_add", "i", bit.ir.type, bit.ir, effect="convergent")
-    return bit.like(total).view(UINT32)
 
 
 def _outlined(name, body, *operands):

@@ -18,10 +18,9 @@ from numgemm.gpu.matrix.weights.transport import Transport
 from numgemm.gpu.portable import attention as portable
 from numgemm.gpu.site import GpuSite
 from numgemm.gpu.sycl.sites import SyclSite
-from numgemm.gpu.sycl.target import SyclTarget
 from tests.gpu import devices, gathering_checks, matrix_checks
 from tests.gpu.cuda import test_weights
-from tests.gpu.sycl.emulated_mma import EmulatedMma, any_in_warp, ballot
+from tests.gpu.sycl.emulated_mma import EmulatedMma
 from tests.harness import check_attention, check_matmul, tiers
 from tests.operands import array, attention_operands, factors, place, random
 from tests.ops.test_attention_options import all_three, hiding_whole_tiles
@@ -49,8 +48,6 @@ def gpu(request, capability):
     with devices.choosing_again() as patch:
         patch.setattr(SyclSite, "limits", DeviceLimits(4, 1024, 99 << 10, sub_group=32))
         patch.setattr(SyclSite, "families", property(lambda x: (*families, *GpuSite.families.fget(x))))
-        patch.setattr(SyclTarget, "any_in_warp", any_in_warp)
-        patch.setattr(SyclTarget, "ballot", ballot)
         yield backend
 
 

@@ -22,7 +22,7 @@ from numgemm.gpu.cuda.toolchain.assembly import emit, shared_start
 from numgemm.gpu.matrix.attention.family import MatrixAttention
 from numgemm.gpu.matrix.attention.group import LANES, WarpTile
 from numgemm.gpu.matrix.attention.kernel import MatrixAttentionKernel
-from numgemm.gpu.matrix.attention.products import ALONG_ROW, SQUARE, RowWords, WarpProducts, across
+from numgemm.gpu.matrix.attention.products import SQUARE, RowWords, WarpProducts, across
 from numgemm.gpu.tiles.instructions import BLOCK_LINES
 from numgemm.gpu.tiles.multipliers import BlockRows, zero_sums
 from numgemm.gpu.tiles.sheets import BANK_CHUNKS, Sheet
@@ -95,7 +95,7 @@ class _WarpgroupProducts(WarpProducts):
         ptx.wait_for_block_products(columns)
 
     def total(self, sums: Sequence[Variable]) -> Value:
-        return across(self._group.gpu, sums[-1].value, ALONG_ROW, operator.add)
+        return across(self._group.gpu, sums[-1].value, self._group.tile.along_row, operator.add)
 
 
 class WarpgroupAttentionKernel(MatrixAttentionKernel):

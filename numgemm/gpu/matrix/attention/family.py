@@ -16,6 +16,7 @@ from numgemm.gpu.common.commands import Grid, Launch
 from numgemm.gpu.common.costs import cheapest
 from numgemm.gpu.common.family import Machine
 from numgemm.gpu.common.kernel import DeviceLimits
+from numgemm.gpu.matrix.attention import turned
 from numgemm.gpu.matrix.attention.group import WarpTile
 from numgemm.gpu.matrix.attention.kernel import MatrixAttentionKernel
 from numgemm.gpu.portable import attention
@@ -100,10 +101,16 @@ def _kernels(
         return []
     width, has_bools = next(x for x in _WIDTHS if x >= size), form.has_mask and dtypes[MASK] == BOOL
     is_direct, terms = is_rounded and k == q and scoring.copies_ahead, 1 if is_rounded else _EXACT_TERMS
-    found, pairs = tiles(width, is_direct, form.has_mask or form.is_capped, machine.limits), []
+    kind, found, pairs = (
+        MatrixAttentionKernel,
+        tiles(width, is_direct, form.has_mask or form.is_capped, machine.limits),
+        [],
+    )
+    if scoring.holds_columns:
+        kind, found = turned.TurnedAttentionKernel, turned.tiles(width, scoring.warp, machine.limits)
     for has_chart in (False, True)[: 1 + has_bools]:
         names = attention.slot_names(dtypes, FLOAT32, has_chart)
-        tall, thin = (MatrixAttentionKernel(scoring, weighing, terms, names, form, tile) for tile in found)
+        tall, thin = (kind(scoring, weighing, terms, names, form, tile) for tile in found)
         pairs.append((family.adapt(tall) if family.adapt else tall, thin))
     surveys = [SurveyKernel(form.is_windowed)] * has_bools
     for kernel in (JoinKernel(FLOAT32, result), *surveys, *itertools.chain(*pairs)):
@@ -117,7 +124,7 @@ class MatrixAttention:
     instructions: tuple[Instruction, ...]  # the best first
     adapt: Callable[[MatrixAttentionKernel], MatrixAttentionKernel] | None  # the kernel for many rows
 
-    def _kernels(self, machine: Machine, problem: Attention) -> list[_Kernels]:
+    def kernels(self, machine: Machine, problem: Attention) -> list[_Kernels]:
         size = max(problem.d, problem.e)
         if problem.working != FLOAT32 or size > _WIDTHS[-1]:
             return []
@@ -127,18 +134,25 @@ class MatrixAttention:
         if not isinstance(problem, Attention):
             return None
         count, matrices, n = problem.heads * problem.m, math.prod(problem.batch), max(problem.n, 1)
-        if max(count * matrices, 2 * n) >= _MOST or not (pairs := self._kernels(machine, problem)):
+        if max(count * matrices, 2 * n) >= _MOST or not (pairs := self.kernels(machine, problem)):
             return None
         is_surveyed = attention.is_worth_a_survey(problem, machine.limits.units, _SURVEYED_SCORES)
         tall, thin = kernels = pairs[is_surveyed]
         tile, parts = choose(problem, tall, thin, machine.limits.units)
+        return self.launch(machine, problem, kernels[tile], parts)
+
+    def launch(
+        self, machine: Machine, problem: Attention, kernel: MatrixAttentionKernel, parts: int
+    ) -> Launch:
+        tile, count, n = kernel.tile, problem.heads * problem.m, max(problem.n, 1)
         length = round_up(ceil_div(n, parts), tile.side)
-        matrices *= ceil_div(n, length)
+        matrices = math.prod(problem.batch) * ceil_div(n, length)
         band = min(ceil_div(_BAND_BYTES, 4 * tile.width * length), matrices)
         name, groups = f"{self.name} attention {tile.rows}x{tile.side}", matrices * ceil_div(count, tile.rows)
-        kernel, grid = kernels[tile], Grid(groups)
-        return attention.launch(machine, problem, name, kernel, grid, length, is_surveyed, matrices, band)
+        return attention.launch(
+            machine, problem, name, kernel, Grid(groups), length, kernel.is_surveyed, matrices, band
+        )
 
     def prepare_all(self, machine: Machine, problem: Problem) -> None:
         if isinstance(problem, Attention):
-            self._kernels(machine, problem)
+            self.kernels(machine, problem)

@@ -35,10 +35,26 @@ class WarpTile:
     side: int  # the keys of a step
     stages: int
     resident: int
+    warp: int = WARP
+    quad: int = QUAD  # or 1, where a thread holds whole rows
+    slices: int = 1  # the warps that have the same rows and keys, each for some columns of the values
 
     @property
     def threads(self) -> int:
-        return self.warps_down * self.shares * WARP
+        return self.warps_down * self.slices * self.shares * self.warp
+
+    @property
+    def warp_columns(self) -> int:
+        return self.width // self.slices
+
+    @property
+    def along_row(self) -> list[int]:
+        """The distances between the threads that hold one row."""
+        return [1 << bit for bit in range(self.quad.bit_length() - 1)]
+
+    @property
+    def along_column(self) -> list[int]:
+        return [1 << bit for bit in range(self.quad.bit_length() - 1, self.warp.bit_length() - 1)]
 
     @property
     def rows(self) -> int:
@@ -118,12 +134,16 @@ class WarpRows(HeadRows):
         )  # It stands in for most steps' masks.
         self._traits = {slot: self._traits_of(slot) for slot in (QUERIES, KEYS, VALUES)}
 
-        down, self.share = divide(gpu.thread() // WARP, tile.shares)
-        self.warp_top, self.warp_keys = down * tile.warp_rows, tile.side // tile.shares
-        self.row, self.column = design.scoring.place_of_sums(gpu.thread() % WARP)
-        self.run = self.warp_keys // QUAD
-        self.own_key = self.share * self.warp_keys + self.column // 2 * self.run
-        self.own_rows = [self.warp_top + self.row + i for i in range(0, tile.warp_rows, BLOCK_LINES)]
+        warp, lane = divide(gpu.thread(), tile.warp)
+        rest, self.share = divide(warp, tile.shares)
+        down, across = divide(rest, tile.slices)
+        self.warp_top, self.warp_left = down * tile.warp_rows, across * tile.warp_columns
+        self.row, member = divide(lane, tile.quad)
+        self.column, self.warp_keys = 2 * member, tile.side // tile.shares
+        self.run = self.warp_keys // tile.quad
+        self.own_key = self.share * self.warp_keys + member * self.run
+        lines = range(0, tile.warp_rows, tile.warp // tile.quad)
+        self.own_rows = [self.warp_top + self.row + i for i in lines]
 
     def schedule(self) -> None:
         *_, matrices, band = self.arguments.fields()
@@ -141,8 +161,8 @@ class WarpRows(HeadRows):
 
     def place_of_key(self, key: Any) -> Any:
         """Keys are dealt so that each thread's scores are those of a run, as a mask holds them."""
-        within = key % self.warp_keys
-        return key - within + within % self.run // 2 * BLOCK_LINES + within // self.run * 2 + key % 2
+        within, block = key % self.warp_keys, 2 * self.tile.quad
+        return key - within + within % self.run // 2 * block + within // self.run * 2 + key % 2
 
     def _traits_of(self, slot: int) -> tuple[DType, Value, Value, Value]:
         """The fields that every source has."""

@@ -19,7 +19,6 @@ from numgemm.gpu.matrix.attention.group import AttentionDesign, WarpRows
 from numgemm.gpu.matrix.attention.products import WarpProducts
 from numgemm.gpu.matrix.attention.results import store_rows
 from numgemm.gpu.matrix.attention.softmax import WarpSoftmax
-from numgemm.gpu.tiles.instructions import WARP
 from numgemm.gpu.tiles.pipeline import StageRing
 
 
@@ -32,8 +31,9 @@ class MatrixAttentionKernel(AttentionDesign, Kernel):
         return Needs(tile.threads, size, (), tile.local_bytes, tile.resident, starts_early=True)
 
     def emit(self, gpu: GpuTarget) -> None:
+        gpu.converts_float16 = True  # Every GPU with matrix instructions does.
         group = WarpRows(self, gpu)
-        softmax, products = WarpSoftmax(group), self.products(group)
+        softmax, products = WarpSoftmax(group, self.products.zero_sums(group)), self.products(group)
         gpu.await_earlier_kernels()
         with when(group.fields.part_stride != 0):
             gpu.let_next_kernel_start()
@@ -67,11 +67,11 @@ class _Steps:
         """From that step on, the first that no chart hides, or that lies past the group's last key."""
         if not (chart := (group := self._group).chart):
             return key
-        found, coming, lane = Variable(key), self._coming, group.gpu.thread() % WARP
+        found, coming, lane = Variable(key), self._coming, group.gpu.thread() % group.tile.warp
         with repeat_while(lambda: coming.value == 0):  # Each thread of a warp looks at one step.
             own = found.value + lane * group.stride
             coming.value = group.gpu.ballot((chart.seen(own) != 0) | (own >= group.stop))
-            found.value += select(coming.value == 0, WARP * group.stride, 0)
+            found.value += select(coming.value == 0, group.tile.warp * group.stride, 0)
         with repeat_while(lambda: coming.value & 1 == 0):
             found.value, coming.value = found.value + group.stride, coming.value >> 1
         coming.value >>= 1

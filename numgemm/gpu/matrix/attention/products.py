@@ -19,9 +19,7 @@ from numgemm.gpu.common.runs import VECTOR_BYTES, rounded_pairs, scalars, split_
 from numgemm.gpu.matrix.attention.group import QUAD, WarpRows
 from numgemm.gpu.tiles.instructions import BLOCK_LINES
 from numgemm.gpu.tiles.multipliers import BlockRows, Fragments, multiply, zero_sums
-from numgemm.gpu.tiles.sources import ChunkCopier
-
-ALONG_ROW, ALONG_COLUMN = (1, 2), (4, 8, 16)  # the distances between a block's threads
+from numgemm.gpu.tiles.sources import copier_for
 
 SQUARE = 2 * BLOCK_LINES  # the side of the four blocks that are loaded together
 
@@ -47,7 +45,7 @@ class WarpProducts:
         values = keys + tile.stages * tile.stage_bytes
         room = 8 if tile.width <= 128 else 4  # beside the sums
         self.copiers = {
-            slot: ChunkCopier(
+            slot: copier_for(instruction)(
                 group.gpu, instruction, tile.sheet(start, lines), tile.threads, group.types[slot],
                 staged=instruction.types[A], place=place, room=room,
             )
@@ -57,6 +55,11 @@ class WarpProducts:
                 (VALUES, design.weighing, values, tile.side, group.place_of_key),
             ]
         }  # fmt: skip
+
+    @staticmethod
+    def zero_sums(group: WarpRows) -> BlockRows:
+        """The last two of each row hold its total, as if their values were 1."""
+        return zero_sums(group.design.weighing, group.tile.warp_rows, group.tile.width + BLOCK_LINES)
 
     def _place_of_row(self, row: Any) -> Any:
         return row

@@ -12,7 +12,7 @@ from numgemm.codegen.control import Variable, loop, when
 from numgemm.codegen.maths.exponentials import LOG2_E, quick_exp2
 from numgemm.codegen.values import Value, ValueLike, constant, minimum, multiply_add, select
 from numgemm.core.dtypes import FLOAT32
-from numgemm.gpu.common.runs import scalars, values_of, vector
+from numgemm.gpu.common.runs import scalars, vector
 from numgemm.gpu.matrix.attention.group import LANES, SUM_BYTES, WarpRows
 from numgemm.gpu.matrix.attention.products import WarpProducts
 from numgemm.gpu.matrix.attention.softmax import WarpSoftmax
@@ -27,10 +27,11 @@ def store_rows(group: WarpRows, softmax: WarpSoftmax, products: WarpProducts) ->
     gpu.barrier()
     corner = (group.share * tile.rows + group.own_rows[0]) * tile.sums_pitch + group.column * SUM_BYTES
     for index, (sums, peak) in enumerate(zip(softmax.sums, softmax.peaks, strict=True)):
-        floats = values_of(sums[:-2]) + [peak.value, products.total(sums)]
-        for pair in range(len(floats) // 2):
-            offset = (index * tile.sums_pitch + pair * SUM_BYTES) * BLOCK_LINES
-            gpu.store_local(corner + offset, vector(floats[2 * pair : 2 * pair + 2]))
+        floats = [x for cell in sums[:-2] for x in scalars(cell.value)] + [peak.value, products.total(sums)]
+        for first in range(0, len(floats), 2):
+            column = group.warp_left + first * tile.quad if first < len(floats) - 2 else tile.width
+            offset = index * BLOCK_LINES * tile.sums_pitch + column * SUM_BYTES
+            gpu.store_local(corner + offset, vector(floats[first : first + 2]))
     gpu.barrier()
 
     group.schedule()  # again, so that no register holds the result's place during the sweep

@@ -20,10 +20,9 @@ from numgemm.gpu.common.runs import (
     to_words,
 )
 from numgemm.gpu.matrix.attention.group import WarpRows
-from numgemm.gpu.matrix.attention.products import ALONG_COLUMN, ALONG_ROW, RowWords, across
-from numgemm.gpu.tiles.instructions import BLOCK_LINES
+from numgemm.gpu.matrix.attention.products import RowWords, across
 from numgemm.gpu.tiles.means import raise_peak
-from numgemm.gpu.tiles.multipliers import BlockRows, zero_sums
+from numgemm.gpu.tiles.multipliers import BlockRows
 
 # In powers of two. A weight may grow this far above 1 before its row's peak is raised and its sums shrink.
 _HEADROOM = 8.0
@@ -33,13 +32,11 @@ _MODEST_SCALES = 2.0**-60, 2.0**60
 
 
 class WarpSoftmax:
-    """A warp's running sums. Their last block of columns holds the totals, as if its values were 1."""
-
-    def __init__(self, group: WarpRows) -> None:
+    def __init__(self, group: WarpRows, sums: BlockRows) -> None:
         self._group, self._gpu, self._tile = group, group.gpu, group.tile
         self._mask = group.mask_type
         self._is_scaled = self._mask not in (None, BOOL) or group.form.is_capped  # at each step
-        self.sums = zero_sums(group.design.weighing, group.tile.warp_rows, group.tile.width + BLOCK_LINES)
+        self.sums = sums
         self.peaks = [Variable(constant(-math.inf, FLOAT32)) for _ in group.own_rows]
 
         # A positive scale keeps the order of scores, so it can wait and join the exponential's own factor.
@@ -89,7 +86,7 @@ class WarpSoftmax:
         is_seen, kept, chart = constant(True, BOOL), [], self._group.mask_guide
         if self._mask == BOOL and not chart:
             own = [functools.reduce(operator.or_, words) for words in zip(*mask, strict=True)]
-            words = [across(self._gpu, x, ALONG_COLUMN, operator.or_) for x in own]
+            words = [across(self._gpu, x, self._tile.along_column, operator.or_) for x in own]
             is_seen = self._gpu.any_in_warp(functools.reduce(operator.or_, own) != 0)
             kept = to_words([select(x, constant(-1, UINT16), 0) for x in from_words(words, BOOL)])
         with when(is_seen):
@@ -133,7 +130,7 @@ class WarpSoftmax:
         gpu, factor = self._gpu, self.late_scale() * LOG2_E
         greater = functools.partial(gpu.combine, "max")
         tops = [
-            across(gpu, functools.reduce(greater, [x.value for x in row]), ALONG_ROW, greater)
+            across(gpu, functools.reduce(greater, [x.value for x in row]), self._tile.along_row, greater)
             for row in scores
         ]
         shifts = [Variable(peak.value * -factor) for peak in self.peaks]

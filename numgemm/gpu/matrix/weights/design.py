@@ -32,10 +32,11 @@ class WeightTile(NamedTuple):
     stages: int = 2
     unit: int = 128  # elements of K
     passes: int = 1  # over parts of the rows, each with sums of its own, which join the totals in turn
+    warp: int = WARP
 
     @property
     def threads(self) -> int:
-        return self.warps_across * self.warps_deep * WARP
+        return self.warps_across * self.warps_deep * self.warp
 
     @property
     def step(self) -> int:
@@ -94,7 +95,7 @@ class Design:
     def layout(self) -> Layout:
         tile, unpacking, pieces = self.tile, self.scaling.unpacking, self.tile.step // self.piece
         blocks = tile.step * unpacking.target.itemsize // VECTOR_BYTES
-        a = Sheet(0, tile.rows, blocks * self.parts)
+        a = Sheet(0, tile.rows, blocks * self.parts, self.multiplier.staged)
         b = Sheet(a.end, tile.columns, blocks // unpacking.chunk_blocks)
         of_columns = Table(b.end, tile.columns, pieces, self.scaling.word_count(OF_COLUMNS))
         of_rows = Table(of_columns.end, tile.rows, pieces, self.scaling.word_count(OF_ROWS))

@@ -69,7 +69,7 @@ class WeightProducts(ProductFamily[WeightKernel]):
         if gathering.has_windows:  # which are never copied, and so never converted
             choices = () if problem.dtypes[A] in CONVERSIONS else self.for_windows
         for tile, transport, multipliers in choices:
-            multiplier = next((x for x in multipliers if x.instruction.types == types), None)
+            multiplier = next((x for x in multipliers if x.types == types), None)
             if multiplier and (
                 kernel := routes.fitted(WeightKernel(multiplier, transport, tile, *fixed), limits)
             ):

@@ -6,6 +6,7 @@ finds runs along the rows.
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 import operator
@@ -18,17 +19,17 @@ from numgemm.core.strides import ceil_div
 from numgemm.gpu.common.arguments import COLUMNS, ROWS, Arguments, divide
 from numgemm.gpu.common.kernel import GpuTarget, Kernel, Needs
 from numgemm.gpu.common.runs import VECTOR_BYTES, scalars
+from numgemm.gpu.matrix.weights.columns import ColumnWarp
 from numgemm.gpu.matrix.weights.design import Design, WeightFields
 from numgemm.gpu.matrix.weights.scaling import OF_COLUMNS, OF_ROWS
 from numgemm.gpu.matrix.weights.stages import TermFeed
 from numgemm.gpu.matrix.weights.transport import Course, Ending, Window
 from numgemm.gpu.matrix.weights.warp import Warp
 from numgemm.gpu.tiles.gathers import GatherFeed, RowTable
-from numgemm.gpu.tiles.instructions import BLOCK_LINES
 from numgemm.gpu.tiles.schedules import banded_place
-from numgemm.gpu.tiles.sheets import BANK_BYTES, BANK_CHUNKS, Sheet
+from numgemm.gpu.tiles.sheets import BANK_BYTES, BANK_CHUNKS
 from numgemm.gpu.tiles.sinks import store_tile
-from numgemm.gpu.tiles.sources import ChunkCopier, MatrixSource
+from numgemm.gpu.tiles.sources import MatrixSource, copier_for
 from numgemm.gpu.tiles.windows import Windows
 
 _BAND = 16  # rows of tiles that run together
@@ -45,6 +46,7 @@ class WeightKernel(Design, Kernel):
         return self.transport.adapt(needs)
 
     def emit(self, gpu: GpuTarget) -> None:
+        gpu.converts_float16 = True  # Every GPU with matrix instructions does.
         arguments = self.kind(gpu, self.block, INT32)
         index = cast(gpu.group(), INT32) // WeightFields(*arguments.fields()).shares
         with arguments.if_needed(index, self.tile.columns):
@@ -58,7 +60,11 @@ class _WeightGroup:
         tile, self._fields = kernel.tile, WeightFields(*arguments.fields())
         index, self._share = divide(cast(gpu.group(), INT32), self._fields.shares)
         self._place = banded_place(arguments, index, tile, _BAND)
-        self._warp = Warp(kernel, gpu, arguments.number, self._fields)
+        self._warp = (
+            ColumnWarp(kernel, gpu, arguments.number)
+            if kernel.multiplier.instruction.holds_columns
+            else Warp(kernel, gpu, arguments.number, self._fields)
+        )
 
     def course(self) -> Course:
         arguments, fields, layout, scaling = self._arguments, self._fields, self._layout, self._scaling
@@ -102,9 +108,8 @@ class _WeightGroup:
         table.write(self._place, tile.rows, gpu.thread(), tile.threads)
         gpu.barrier()
         for byte in range(0, tile.step * dtype.itemsize, BANK_BYTES):
-            copier = ChunkCopier(
-                gpu, instruction, Sheet(byte * tile.rows, tile.rows, BANK_CHUNKS), tile.threads, dtype
-            )
+            plane = dataclasses.replace(self._layout.a, start=byte * tile.rows, chunks=BANK_CHUNKS)
+            copier = copier_for(instruction)(gpu, instruction, plane, tile.threads, dtype)
             feeds.append(
                 GatherFeed(
                     copier, table, self._place.matrix, (start + byte // dtype.itemsize, stop, tile.step), 2
@@ -119,10 +124,8 @@ class _WeightGroup:
     def _stage_totals(self) -> None:
         warp = self._warp
         corner, pitch = self._offset(warp.unit, warp.row, warp.column), self._tile.columns + _SUM_PADDING
-        for line, totals in enumerate(warp.totals):
-            for cell, total in enumerate(totals):
-                row = cell // 2 * BLOCK_LINES + cell % 2
-                self._gpu.store_local(corner + (row * pitch + line * BLOCK_LINES) * 4, total.value)
+        for row, column, total in warp.places():
+            self._gpu.store_local(corner + (row * pitch + column) * 4, total)
 
     def _finish(self, ending: Ending) -> None:
         tile, epilogue, dtype = self._tile, self._kernel.epilogue, self._warp.totals[0][0].value.dtype

@@ -2,7 +2,7 @@
 
 The factors change places: the weights are the instruction's `a`, 16 columns at a time, so that a few rows of
 activations fill its narrow side, and a thread's sums need the scales of two columns only. So a block of rows
-of the sums stands for 8 columns of the result.
+of the sums stands for 8 columns of the result. `columns` has the other way, for XMX.
 """
 
 from __future__ import annotations
@@ -13,11 +13,11 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from numgemm.codegen.values import Value, constant
-from numgemm.core.dtypes import INT32
-from numgemm.core.problems import B
+from numgemm.core.dtypes import INT32, DType
+from numgemm.core.problems import A, B
 from numgemm.gpu.common.kernel import GpuTarget
 from numgemm.gpu.common.runs import VECTOR_BYTES
-from numgemm.gpu.tiles.instructions import BLOCK_LINES, Instruction
+from numgemm.gpu.tiles.instructions import BLOCK_LINES, Instruction, Spread
 from numgemm.gpu.tiles.multipliers import BlockRows, Factor, Fragments, multiply
 from numgemm.gpu.tiles.sheets import Sheet
 
@@ -42,6 +42,22 @@ class Multiplier:
 
     # Microseconds for 128 x 128 weights on one multiprocessor of an H200, and more for each row.
     times: ClassVar[tuple[float, float]] = 0.25, 0.008
+
+    @property
+    def types(self) -> tuple[DType, DType, DType]:
+        """Of the sums, the weights and the activations."""
+        sums, a, b = self.instruction.types
+        return (sums, b, a) if self.instruction.holds_columns else (sums, a, b)
+
+    @property
+    def strip(self) -> int:
+        """The columns of the weights that one instruction takes."""
+        return self.instruction.warp if self.instruction.holds_columns else STRIP
+
+    @property
+    def staged(self) -> Spread:
+        """Of the activations' blocks."""
+        return self.instruction.spreads[A if self.instruction.holds_columns else B]
 
     def four_times(self, gpu: GpuTarget, word: Value, sizes: Sequence[Value]) -> tuple[Value, ...]:
         """A constant as the weights of two blocks. No compiler knows `sizes`, which are not negative."""

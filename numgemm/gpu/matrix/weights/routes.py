@@ -17,7 +17,6 @@ from numgemm.gpu.common.kernel import RESERVED_BYTES, DeviceLimits
 from numgemm.gpu.common.repack import Lines
 from numgemm.gpu.matrix.offers import Route
 from numgemm.gpu.matrix.weights.kernel import WeightKernel
-from numgemm.gpu.matrix.weights.multiplier import STRIP
 from numgemm.gpu.matrix.weights.stages import groups_a_piece
 from numgemm.gpu.portable.routes import expected_time
 from numgemm.gpu.tiles.picks import Picks
@@ -46,10 +45,12 @@ WeightRoute = Route[WeightKernel]
 def fitted(kernel: WeightKernel, limits: DeviceLimits) -> WeightKernel | None:
     """With as many stages as there is room for; and if those are few, with smaller ones or more room."""
     tile, scaling, copies_ahead = kernel.tile, kernel.scaling, kernel.multiplier.instruction.copies_ahead
-    strips = tile.columns // tile.warps_across // STRIP
+    strip = kernel.multiplier.strip
+    strips = tile.columns // tile.warps_across // strip
     if not scaling.by_piece:
         kernel = dataclasses.replace(kernel, tile=(tile := tile._replace(passes=1)))
-    sums = (strips * scaling.by_piece + (strips + scaling.sums_rows) / tile.passes) * tile.rows / 2
+    sums = (strips * scaling.by_piece + (strips + scaling.sums_rows) / tile.passes) * tile.rows
+    sums *= strip / tile.warp
     burdens = kernel.parts > 1, scaling.sums_rows, scaling.needs_whole_groups, not copies_ahead
     sums += _BURDEN // 2 * (scaling.by_piece and kernel.table_bytes > 0)
     if sums + sum(burdens) * _BURDEN > (_MOST_SUMS if tile.passes == 1 else _MOST_IN_PASSES):

@@ -23,7 +23,7 @@ from numgemm.gpu.matrix.weights.stages import TermFeed
 from numgemm.gpu.tiles.instructions import Instruction
 from numgemm.gpu.tiles.pipeline import Feed, MatrixFeed, Pipeline
 from numgemm.gpu.tiles.sheets import Sheet
-from numgemm.gpu.tiles.sources import ChunkCopier, MatrixSource
+from numgemm.gpu.tiles.sources import MatrixSource, copier_for
 
 Sides = Sequence[tuple[Lines, Sheet]]  # `a` and `b`, each with the sheet that it fills
 
@@ -133,7 +133,9 @@ class Transport:
         feeds: list[Feed] = []
         for x in course.windows:
             feeds += x.feeds or [
-                MatrixFeed(ChunkCopier(gpu, instruction, x.sheet, course.threads, UINT8), x.source)
+                MatrixFeed(
+                    copier_for(instruction)(gpu, instruction, x.sheet, course.threads, UINT8), x.source
+                )
             ]
         pipeline = Pipeline(gpu, instruction, feeds, course.stages, course.stage_bytes)
         in_lockstep(course, pipeline, Ending(gpu), lambda step: None)

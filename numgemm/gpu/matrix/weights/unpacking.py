@@ -77,15 +77,20 @@ class Unpacking(NamedTuple):
             return [gpu.load_local(offset + gpu.thread() % 4 * 4, UINT32)]
         return scalars(gpu.load_local(offset, UINT32, 4))
 
-    def pick(self, gpu: GpuTarget, instruction: Instruction, chunk: list[Value], block: int) -> Value:
-        """This thread's bytes of one block, repeated to fill a word."""
-        place = gpu.thread() % 4
+    def pick(self, instruction: Instruction, chunk: list[Value], block: int, place: Value) -> Value:
+        """The bytes of the word at one of a block's four places, repeated to fill a word."""
         if self.chunk_blocks == 1:
             return chunk[0]
         if self.chunk_blocks == 2:
             return instruction.permute(chunk[2 * block], chunk[2 * block + 1], place * 0x2222 + 0x1100)
         shift = 0 if self.stored in INTEGERS else 4  # both floats go to the top of their halves
         return instruction.permute(chunk[block] << shift, chunk[block], place * 0x1111 + 0x4400)
+
+    def pick_all(self, instruction: Instruction, chunk: list[Value], block: int) -> list[Value]:
+        """The same for each place, from a whole chunk."""
+        if self.chunk_blocks == 1:
+            return chunk
+        return [self.pick(instruction, chunk, block, constant(place, INT32)) for place in range(4)]
 
     def decode(self, instruction: Instruction, word: Value, addend: Value | None) -> Value:
         if self.target not in HALVES:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from numgemm.codegen.evaluate import Reader
 from numgemm.codegen.values import Value
@@ -51,6 +51,12 @@ class Warp:
             zero_sums(instruction, width, tile.rows, FLOAT32) if design.scaling.by_piece else self._sums
         )
 
+    def places(self) -> Iterator[tuple[int, int, Value]]:
+        """Each total, after its row and its column."""
+        for line, totals in enumerate(self.totals):
+            for cell, total in enumerate(totals):
+                yield cell // 2 * BLOCK_LINES + cell % 2, line * BLOCK_LINES, total.value
+
     def peek(self, stage: Value) -> list[Value]:
         return [*itertools.starmap(self._reader(stage), self._first_reads)]
 
@@ -89,7 +95,7 @@ class Warp:
             chunk, place = divmod(block, unpacking.chunk_blocks)
             # The next chunk is on its way to registers while this one is decoded.
             words, *_ = (stored(column, x) for x in range(chunk, min(chunk + 2, chunks)))
-            return unpacking.pick(gpu, self._multiplier.instruction, words, place)
+            return unpacking.pick(self._multiplier.instruction, words, place, gpu.thread() % 4)
 
         return read
 
