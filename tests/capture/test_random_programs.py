@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import importlib
 import re
 import traceback
 from unittest import mock
@@ -73,6 +74,8 @@ def check_call(backend, program, fused, call, has_out):
         options["out"] = outs[0] if program.is_single else outs
 
     def with_globals(*arguments, w, q, **keywords):
+        if type(w).__module__ == "torch":  # NumPy's `w.max(0)` is refused on a closed-over tensor.
+            w = importlib.import_module("cupy").from_dlpack(w)
         program.scope.update(w=w, q=ng.pack(q, device=keywords.get("device")) if program.packs else q)
         return fused(*arguments, **keywords)
 
