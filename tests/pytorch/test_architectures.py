@@ -86,7 +86,8 @@ def test_a_compiled_step_of_generate(device, name, caplog):
     with caplog.at_level(logging.DEBUG, "numgemm.torch.backend"):
         ours = model.generate(**inputs, **options, cache_implementation="static", compile_config=config)
     assert_near(torch.stack(ours.logits), torch.stack(eager.generate(**inputs, **options).logits))
-    assert "attention" in caplog.text and (name != "Llama" or "PyTorch" not in caplog.text)
+    left = {x for x in caplog.messages if "PyTorch" in x}  # It stores a small cache after the program.
+    assert "attention" in caplog.text and (name != "Llama" or left == {"PyTorch runs aten.copy_.default"})
 
 
 def test_a_compiled_copy_to_a_place_that_is_out_of_range_raises():

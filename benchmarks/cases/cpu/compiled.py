@@ -1,7 +1,4 @@
-"""Whole models under `accelerate` and the back end of `torch.compile`, beside ONNX Runtime and OpenVINO.
-
-`python -m benchmarks.cases.cpu.compiled` prints each one's error, and the share of its time in numgemm.
-"""
+"""Whole models under `accelerate` and the back end of `torch.compile`, beside ONNX Runtime and OpenVINO."""
 
 import copy
 import functools
@@ -10,11 +7,9 @@ import math
 import subprocess
 import sys
 import time
-import timeit
 from collections.abc import Callable, Iterator
 from pydoc_data.topics import topics
 from typing import Any
-from unittest import mock
 
 import numpy as np
 
@@ -151,23 +146,6 @@ def compilers(peers: frozenset[str]) -> Iterator[Contender]:
         yield Contender(backend, functools.partial(subprocess.run, command, check=True), lambda: True)
 
 
-def share_inside(call: Callable[[], object], count: int = 5) -> float:
-    """Of a call's time, the part from a segment's start to its end. The rest is mostly Dynamo's guards."""
-    from numgemm.torch.backend.inputs import Inputs
-
-    inside, plain = [], Inputs.call
-
-    def timed(*arguments: Any) -> Any:
-        start = time.perf_counter()
-        result = plain(*arguments)
-        inside.append(time.perf_counter() - start)
-        return result
-
-    with mock.patch.object(Inputs, "call", timed):
-        total = timeit.timeit(call, number=count)
-    return sum(inside) / total
-
-
 def _case(name: str, is_int8: bool, series: str, target: float) -> Case:
     title = f"{name} {'int8' if is_int8 else 'float32'}"
     return Case("compiled", title, functools.partial(contenders, name, is_int8), series, target)
@@ -179,9 +157,3 @@ CASES = [
     *[_case("MiniLM", is_int8, "one short sentence", 1.0) for is_int8 in (False, True)],
     Case("compiling", "a process that compiles BERT, with warm caches", compilers, target=1.0),
 ]
-
-if __name__ == "__main__":
-    for case in CASES[:-1]:
-        calls, error = dict(runners(*case.contenders.args, True)), error_of(case.contenders.args[0])
-        errors = ", ".join(f"{title} {error(call()):.2g}" for title, call in calls.items())
-        print(f"{case.name}: {errors}; {share_inside(calls['numgemm']):.0%} in numgemm", flush=True)
