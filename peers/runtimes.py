@@ -1,7 +1,5 @@
 """ONNX Runtime and OpenVINO on one exported model, in float32 or with the 8 bits that each recommends."""
 
-import os
-import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,10 +7,6 @@ from typing import Any
 import numpy as np
 
 from peers.gguf_files import FOLDER
-
-# Both would report their use to their makers.
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-sys.modules["openvino_telemetry"] = None
 
 Inputs = Sequence[np.ndarray]
 

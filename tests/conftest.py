@@ -26,6 +26,7 @@ import gc
 import hypothesis
 import pytest
 
+import peers  # noqa: F401 (It turns their telemetry off.)
 from tests import backends, fresh, operands
 
 hypothesis.settings.register_profile(
