@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from numgemm.codegen.control import Variable, branch, loop
+from numgemm.codegen.control import Variable, branch, loop, when
 from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value, constant, minimum
 from numgemm.core.dtypes import INT32
@@ -143,11 +143,11 @@ class _ProductGroup:
         pipeline.synchronise()
         first = self._read_slice(0) if self._tile.reads_ahead else {}
         carried = {block: Variable(piece) for block, piece in first.items()}
-        for _ in loop(constant(0, INT32), self._k, self._panels[0].depth):
+        for k in loop(constant(0, INT32), self._k, self._panels[0].depth):
             for feed in self._feeds:
                 feed.gather(pipeline.written)
             with self._collecting():
-                self._step_reading_ahead(carried) if carried else self._plain_step()
+                self._step_reading_ahead(carried) if carried else self._plain_step(self._k - k)
         pipeline.await_copies(0)
         self._gpu.barrier()
 
@@ -184,10 +184,13 @@ class _ProductGroup:
             ready = coming
         assign([*carried.values()], [*ready.values()])
 
-    def _plain_step(self) -> None:
+    def _plain_step(self, k_left: Value) -> None:
         """It fetches last, so that chunks and fragments never need registers at once."""
         for slice_ in range(_SLICES):
-            self._multiply(self._read_slice(slice_))
+            # Without a branch, Arc's compiler works out every slice's addresses before the loop, and spills.
+            is_needed = k_left > slice_ * self._panels[0].depth // _SLICES
+            with when(is_needed) if self._instruction.warp == 8 else contextlib.nullcontext():
+                self._multiply(self._read_slice(slice_))
         self._fetch(0, 1)
         self._pipeline.advance()
         self._pipeline.synchronise()

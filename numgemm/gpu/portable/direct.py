@@ -51,9 +51,13 @@ class DirectKernel(Kernel):
         members, teams = constant(1, INT32) << shift, constant(self.threads, INT32) >> shift
         # Neighbouring threads follow the larger factor's memory: along K, or from patch to patch.
         interleaved = work.fields.interleaved != 0
-        member = select(interleaved, thread // teams, thread & (members - 1))
-        team = select(interleaved, thread & (teams - 1), thread >> shift)
-        patch = gpu.group() * cast(teams, INT64) + cast(team, INT64)
+
+        def member_and_patch(thread: Value) -> tuple[Value, Value]:
+            team = select(interleaved, thread & (teams - 1), thread >> shift)
+            patch = gpu.group() * cast(teams, INT64) + cast(team, INT64)
+            return select(interleaved, thread // teams, thread & (members - 1)), patch
+
+        member, patch = member_and_patch(thread)
         _, outer, top, left, _, _ = work.place(minimum(patch, work.fields.patches - 1), self.patch)
         a, b, start, stop = work.inputs(outer)
         found = (
@@ -80,6 +84,7 @@ class DirectKernel(Kernel):
                 work.add_group(sums, integers, group, *lines)
         else:
             sweep(sums, start, stop, turn, cast(members, INT64))
+        member, patch = member_and_patch(gpu.anew(thread, stop))
         self._add_up(gpu, sums, member, members, select(interleaved, teams, 1))
 
         with when((member == 0) & (patch < work.fields.patches)):

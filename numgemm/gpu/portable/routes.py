@@ -42,6 +42,10 @@ LEAN_SMALL, LEAN_THIN, LEAN_WIDE = (tile._replace(unroll=4, buffers=1) for tile 
 LEAN_SQUARE = Patch(2, 2, depth=2)  # for 64-bit sums
 LEAN_TOKEN = TOKEN._replace(columns=2)
 _LARGEST = (LARGE, LARGE_WIDE, LEAN_LARGE)
+# In sub-groups of 16, twice the sums fit. With fewer, a third of the loop's instructions on Max would read.
+_FULLER = {
+    t: t._replace(threads_across=t.threads_across // 2, runs_across=2) for t in [LEAN_SMALL, LEAN_THIN]
+}
 
 # For a processor, whose compiler makes vectors of neighbouring threads, and for a device with small groups.
 NARROW = Tile(8, 8, 4, 4, lanes=1, depth=8, unroll=1)
@@ -105,13 +109,9 @@ def plain_patch(accumulator: DType, limits: DeviceLimits) -> Patch:
 
 
 def _patch_of(problem: Product, limits: DeviceLimits) -> Patch:
-    """Windows take more registers than other rows."""
+    """Gathered rows take more registers than others."""
     patch = plain_patch(problem.accumulator, limits)
-    return (
-        patch._replace(rows=ceil_div(patch.rows, 2))
-        if limits.is_lean and gathering_of(problem).has_windows
-        else patch
-    )
+    return patch._replace(rows=ceil_div(patch.rows, 2)) if limits.is_lean and problem.gathering else patch
 
 
 def _tiles(accumulator: DType, limits: DeviceLimits) -> list[Tile]:
@@ -136,7 +136,7 @@ def _tiles_of(problem: Product, limits: DeviceLimits) -> list[Tile]:
         ]
     if problem.group_sum:
         return [t for t in tiles if t not in _LARGEST and problem.group_size % t.depth == 0]
-    return tiles
+    return [_FULLER.get(t, t) for t in tiles] if limits.sub_group == 16 else tiles
 
 
 def _token(limits: DeviceLimits) -> PortableRoute:

@@ -106,7 +106,7 @@ class AttentionKernel(Kernel):
             with when(thread.sees_any(key)):
                 now = thread.anew(key)
                 now.add_values(key, now.weigh(key, now.score(key)))
-        thread.finish()
+        thread.anew(thread.rows.stop).finish()
 
 
 class _ThreadRows:
@@ -177,13 +177,15 @@ class _ThreadRows:
     def _stage(self, slot: int, key: Value, first: Value, length: Value) -> None:
         """A piece of the keys or values."""
         tile, matrix = self._tile, self.rows.arguments.matrix(slot, self.rows.addresses[slot])
-        lines = [self._y + line for line in range(0, tile.side, tile.down)]
-        keys = [minimum(key + cast(line, INT64), self.rows.stop - 1) for line in lines]
-        for line, run in zip(lines, self._fetch(slot, matrix, keys, first, length), strict=True):
-            if slot == VALUES:  # a weight of 0 would not hide a NaN
-                is_seen = self._is_seen(line) if self._mask == BOOL else line < self._count(key)
-                run = [select(is_seen, x, 0.0) for x in run]
-            self._gpu.store_local(self._right_panel(line, self._x * tile.lanes), vector(run))
+        is_rolled = self._gpu.warp == 8  # Xe-LP has the registers for one line's addresses at a time.
+        for top in loop(self._y, tile.side, tile.down) if is_rolled else [self._y]:
+            lines = [top + line for line in range(0, tile.down if is_rolled else tile.side, tile.down)]
+            keys = [minimum(key + cast(line, INT64), self.rows.stop - 1) for line in lines]
+            for line, run in zip(lines, self._fetch(slot, matrix, keys, first, length), strict=True):
+                if slot == VALUES:  # a weight of 0 would not hide a NaN
+                    is_seen = self._is_seen(line) if self._mask == BOOL else line < self._count(key)
+                    run = [select(is_seen, x, 0.0) for x in run]
+                self._gpu.store_local(self._right_panel(line, self._x * tile.lanes), vector(run))
 
     def _count(self, key: Value) -> Value:
         """Of the keys in the step that starts there."""

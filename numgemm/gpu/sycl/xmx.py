@@ -103,7 +103,10 @@ def _mangled(letters: Sequence[str]) -> str:
 
 def families(width: int) -> tuple[MatrixProducts, WeightProducts, MatrixAttention]:
     table = tuple(Xmx(types, _TABLE[width], _ROWS, _HALVES, _ROWS, copies_ahead=False) for types in _TYPES)
-    tiles = [WeightTile(rows, _WEIGHT_COLUMNS, _WEIGHT_COLUMNS // width, warp=width) for rows in _WEIGHT_ROWS]
+    tiles = [
+        WeightTile(rows, _WEIGHT_COLUMNS, _WEIGHT_COLUMNS // width, warp=width, doubles_registers=True)
+        for rows in _WEIGHT_ROWS
+    ]
     choices = tuple((tile, Transport(), tuple(map(Multiplier, table))) for tile in tiles)
     return (
         MatrixProducts("xmx", table, TILES[width]),

@@ -84,7 +84,8 @@ class SurveyKernel(Kernel):
 
         found = Variable(constant(0, UINT32))
         with when(wanted != 0):
-            by_any, by_all = self._read(rows, key, cast(member, INT64))
+            ahead = _AHEAD // 2 if gpu.warp == 8 else _AHEAD  # Xe-LP would spill.
+            by_any, by_all = self._read(rows, key, cast(member, INT64), ahead)
             found.value = by_any & wanted | ~by_all << _RUN
         both = Team(gpu, constant(_MEMBERS, INT32), constant(_RUNS, INT32)).fold(
             [found.value], lambda x, y: [x[0] | y[0]]
@@ -93,7 +94,7 @@ class SurveyKernel(Kernel):
             for line, bits in enumerate((both, both >> _RUN)):
                 store_element(Chart(rows, _RUN).address(key, line), cast(bits, UINT16))
 
-    def _read(self, rows: HeadRows, key: Value, member: Value) -> tuple[Value, Value]:
+    def _read(self, rows: HeadRows, key: Value, member: Value, ahead: int) -> tuple[Value, Value]:
         """The keys that any of this thread's rows sees, and some that all do. It skips repeated rows."""
         by_any, by_all = word_cells(BOOL, _RUN), word_cells(BOOL, _RUN)
         assign(by_all, [constant(2**32 - 1, UINT32)] * len(by_all))
@@ -108,12 +109,12 @@ class SurveyKernel(Kernel):
         for head in loop(0, heads):
             query = Variable(first + member)
             with repeat_while(lambda query=query: (query.value <= last) & is_open()):  # type: ignore[misc]
-                queries = [minimum(query.value + i * _MEMBERS, last) for i in range(_AHEAD)]
+                queries = [minimum(query.value + i * _MEMBERS, last) for i in range(ahead)]
                 words = Runs(queries, key, count, _RUN).load(rows.line(MASK, constant(0), head), BOOL)
                 for index, word in enumerate(words):
                     by_any[index % len(by_any)].value |= word
                     by_all[index % len(by_all)].value &= word
-                query.value += _AHEAD * _MEMBERS
+                query.value += ahead * _MEMBERS
         return _bits(values_of(by_any)), _bits(values_of(by_all))
 
 

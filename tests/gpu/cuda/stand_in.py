@@ -190,6 +190,7 @@ def standing_in():
     stand_in, gpu = StandInDriver(), object.__new__(driver.Device)
     gpu.index, gpu.context, gpu.limits = 0, CONTEXT, H100
     gpu.capability = gpu.own_capability = 9, 0
+    gpu.has_tensor_cores = True
     gpu._function = stand_in.new
     with choosing_again() as patch:
         patch.setattr(driver, "library", lambda: stand_in)

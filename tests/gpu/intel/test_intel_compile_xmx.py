@@ -50,7 +50,8 @@ def test_the_inner_loop_has_dpas_and_nothing_spills(device, pair):
         assert built.sub_group == site.limits.sub_group and not built.spilled, built.log
         assert not declares_float64(built.module)
         if isinstance(kernel, MatrixKernel):
-            found = [x for x in built.inner_loop(r"\bdpas") if "dpas.8x8" in x]
+            # On Arc the compiler starts each run with a `dpas` of its own, which reads no sums.
+            found = [x for x in built.inner_loop(r"\bdpas") if "dpas.8x8" in x and "null:" not in x]
             rows, columns = kernel.tile.warp_shape
             assert len(found) == rows // 8 * columns // built.sub_group * STEP_BYTES // 32
             # The assembler names `b` first.

@@ -51,8 +51,8 @@ class _TurnedProducts(WarpProducts):
         group, instruction, zero = self._group, self._group.design.scoring, constant(0, INT32)
         scores = zero_sums(instruction, group.warp_keys, group.tile.warp)
         first = group.share * group.warp_keys
-        # The loop stays rolled, or Intel's compiler reads far ahead and spills.
-        for byte in loop(zero, 2 * group.tile.width, 2 * _DEPTH):
+        # Its length is a run-time one, or Intel's compiler unrolls the loop, reads far ahead and spills.
+        for byte in loop(zero, 2 * cast(group.fields.d, INT32), 2 * _DEPTH):
             keys = Fragments(group.gpu, instruction, A, self.copiers[KEYS].sheet, stage + byte, first)
             queries = Fragments(group.gpu, instruction, B, self.copiers[QUERIES].sheet, byte, group.warp_top)
             multiply(instruction, scores, keys, queries, 2 * _DEPTH)

@@ -33,6 +33,7 @@ class WeightTile(NamedTuple):
     unit: int = 128  # elements of K
     passes: int = 1  # over parts of the rows, each with sums of its own, which join the totals in turn
     warp: int = WARP
+    doubles_registers: bool = False
 
     @property
     def threads(self) -> int:

@@ -43,7 +43,7 @@ class WeightKernel(Design, Kernel):
         sums = tile.warps_deep * tile.rows * (tile.columns + _SUM_PADDING) * 4
         local_bytes = max(tile.stages * self.layout.size + self.transport.own_bytes + self.table_bytes, sums)
         needs = Needs(tile.threads, self.block.size(formulas), formulas, local_bytes, tile.resident)
-        return self.transport.adapt(needs)
+        return self.transport.adapt(needs._replace(doubles_registers=tile.doubles_registers))
 
     def emit(self, gpu: GpuTarget) -> None:
         gpu.converts_float16 = True  # Every GPU with matrix instructions does.
