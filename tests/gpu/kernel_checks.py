@@ -23,6 +23,8 @@ ROUTES = {
     "large": (shapes.LARGE, shapes.LEAN_LARGE),
     "small": (shapes.SMALL, shapes.LEAN_SMALL),
     "thin": (shapes.THIN, shapes.LEAN_THIN),
+    "fuller-small": (shapes._FULLER[shapes.LEAN_SMALL],) * 2,
+    "fuller-thin": (shapes._FULLER[shapes.LEAN_THIN],) * 2,
     "narrow": (shapes.NARROW, shapes.NARROW),
     "direct": (shapes.SQUARE, shapes.SQUARE),
     "token": (shapes.TOKEN, shapes.LEAN_TOKEN),
@@ -45,7 +47,7 @@ def route(request, gpu):
     return shapes.PortableRoute(ROUTES[name][gpu.device.startswith("sycl")], 3 if split else 1)
 
 
-@routes()
+@routes(*FLOAT32_ROUTES, "fuller-small", "fuller-thin")
 def test_every_order_and_alignment(gpu, route):
     layouts = [*itertools.product(("C", "F"), repeat=2), ("padded", "C"), ("stepped", "reversed")]
     with on_route(route):

@@ -106,7 +106,7 @@ class AttentionKernel(Kernel):
             with when(thread.sees_any(key)):
                 now = thread.anew(key)
                 now.add_values(key, now.weigh(key, now.score(key)))
-        thread.anew(thread.rows.stop).finish()
+        thread.anew(thread.rows.fields.n).finish()
 
 
 class _ThreadRows:
