@@ -130,11 +130,13 @@ wheel-check: $(VENV)/.has-dev
 bench: $(VENV)/.has-bench $(ONEDNN)/lib/libdnnl.so
 	$(WITH_ONEDNN) $(RUN) -m benchmarks $(BENCH_FLAGS)
 
-# Runs each benchmark once, to show that it works. One stands for all the model shapes, programs or cold fused calls, which share their code.
+# Runs benchmarks once, to show that they work. Where a group's cases share their code, one stands for all.
+SAMPLED = Models|Programs|cold fuse|conv:|experts:|generation:|gguf-types:|compil(ed|ing):|transformers:|rows:|Devices
+SAMPLES = Models.*res5 Programs.*sobel cold.fuse.*stencil Speed.*conv:.*res5 Speed.*experts:.OLMoE.down.int8,.one generation:.135M.Q8_0,.decoding \
+	gguf-types:.Q4_K,.1.x compiled:.MiniLM.float32 transformers:.Experts,.eager Speed.*rows:.rms_norm.*768 hopper:.1024.bfloat16
 asv-quick: $(VENV)/.has-bench
 	$(RUN) -m asv machine --yes > /dev/null
-	$(RUN) -m asv run --python=same --quick --show-stderr --dry-run \
-		--bench '^(?!.*(Models|Programs|cold fuse))' --bench 'Models.*res5' --bench 'Programs.*sobel' --bench 'cold fuse.*stencil'
+	$(RUN) -m asv run --python=same --quick --show-stderr --dry-run --bench '^(?!.*($(SAMPLED)))' $(foreach x,$(SAMPLES),--bench '$x')
 
 # One real comparison with release 0.2, which lacks the second case. The factor leaves speed out of its verdict.
 asv-compare: $(VENV)/.has-bench

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
@@ -143,7 +144,8 @@ def compilers(peers: frozenset[str]) -> Iterator[Contender]:
     """Each call is a new process, which also imports and loads. The first one fills the caches on disk."""
     for backend in ["numgemm", *["inductor"] * ("torch" in peers)]:
         command = [sys.executable, "-c", f"from {__spec__.name} import first_call; first_call({backend!r})"]
-        yield Contender(backend, functools.partial(subprocess.run, command, check=True), lambda: True)
+        run = functools.partial(subprocess.run, command, check=True, cwd=Path(__file__).parents[3])
+        yield Contender(backend, run, lambda: True)
 
 
 def _case(name: str, is_int8: bool, series: str, target: float) -> Case:

@@ -63,8 +63,8 @@ def test_a_driver_that_runs_nothing_is_refused(new_device, idle):
 
 
 def test_a_proof_is_remembered_for_its_driver(new_device, monkeypatch):
-    prove, proofs, counts = proof._prove_portable, [], []
-    monkeypatch.setattr(proof, "_prove_portable", lambda site: proofs.append(prove(site)))
+    prove, proofs, counts = proof.prove_portable, [], []
+    monkeypatch.setattr(proof, "prove_portable", lambda site: proofs.append(prove(site)))
     for version in ("1", "1", "2"):
         with devices.choosing_again() as patch:
             patch.setattr(proof, "_sound", set())
