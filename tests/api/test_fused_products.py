@@ -98,7 +98,8 @@ def test_complex_numbers(backend, types):
     index, dtype = np.array([2, 0])[:, None], np.result_type(*types)
     expected = np.einsum("nxtc,tco->nxo", windows(a, (3,), 2, 1), b) + bias[0]
     found = backend.call(ng.conv, a, b, stride=2, padding=1, bias=bias[0])
-    np.testing.assert_allclose(found, expected.astype(dtype), atol=1e-5, strict=True)
+    assert (found.dtype, found.shape) == (dtype, expected.shape)
+    np.testing.assert_allclose(found, expected.astype(dtype), atol=1e-5)
     out = np.full((2, 9, 5), np.nan, dtype)
     assert backend.call(ng.indexed_matmul, a, b, index, bias=bias, out=out) is out
     np.testing.assert_allclose(out, a @ b[index[:, 0]] + bias[index], atol=1e-5)
