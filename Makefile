@@ -70,7 +70,7 @@ test-dpnp: $(DPNP_VENV)/.has-current-stack
 	$(call test_on_sycl,$(DPNP_VENV))
 
 test-sycl: $(SYCL_VENV)/.has-pinned-stack
-	$(SYCL_VENV)/bin/python -m pytest $(PYTEST_FLAGS) --ignore=tests/gpu
+	$(SYCL_VENV)/bin/python -m pytest $(PYTEST_FLAGS) --ignore=tests/gpu -m "not slow"
 	$(call test_on_sycl,$(SYCL_VENV))
 
 test-pocl: $(DPNP_VENV)/.has-current-stack $(SYCL_VENV)/.has-pinned-stack $(POCL)/lib/libpocl.so

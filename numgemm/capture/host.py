@@ -56,7 +56,8 @@ def comes_of_tensors(x: Any) -> bool:
     recorder = current()
     if recorder.is_inside or (recipe := getattr(x, "_recipe", None)) is None:
         return False
-    return any(is_tensor(recorder.pool[y.source][y.place]) for y in Plan(recipe, recorder.owners).leaves)
+    closed_over = [y for y in Plan(recipe, recorder.owners).leaves if not y.is_argument]
+    return any(is_tensor(recorder.pool[y.source][y.place]) for y in closed_over)
 
 
 def give_recipes(result: Any, recipe: Recipe) -> None:

@@ -272,3 +272,5 @@ def test_methods_that_a_closed_over_tensor_defines_otherwise():
             ng.fuse(function)(x)
     agreed = ng.fuse(lambda x: x * w.max() + np.var(w) + w.transpose(1, 0) + (x * w).max(0))
     np.testing.assert_allclose(agreed(x), 5 + w.numpy().var() + w.numpy().T + [3, 5], rtol=1e-6)
+    # An argument has NumPy's methods, even if it has no axes.
+    assert ng.fuse(lambda scale: (scale * x).max(0))(w[1, 1]).tolist() == [5, 5]

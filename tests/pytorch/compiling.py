@@ -32,6 +32,11 @@ def watched(function, *arguments, **keywords):
     return result, {name.removeprefix("aten::") for name in names} - _FREE
 
 
+def as_traced(x):
+    """For the few results whose strides on CUDA are not those that PyTorch's own tracing gives."""
+    return x.contiguous() if x.is_cuda else x
+
+
 def _strides(x):
     return [stride for size, stride in zip(x.shape, x.stride(), strict=True) if size > 1 and x.numel()]
 

@@ -25,7 +25,8 @@ def pair(name, device, **options):
     eager, inputs = built(
         name, device, attn_implementation="eager", experts_implementation="eager", **options
     )
-    model = built(name, device, attn_implementation="numgemm", **options)[0]
+    attention = "numgemm" if eager._can_set_attn_implementation() else "eager"  # Falcon once could not.
+    model = built(name, device, attn_implementation=attention, **options)[0]
     model.load_state_dict(eager.state_dict())
     return accelerate(model, **INT8), with_weights_of(model, eager), inputs
 

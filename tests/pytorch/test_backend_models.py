@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from numgemm.torch import accelerate
-from tests.pytorch.compiling import check
+from tests.pytorch.compiling import as_traced, check, watched
 
 transformers = pytest.importorskip("transformers")
 
@@ -110,7 +110,9 @@ def calls(name, device):
 def test_a_model_runs_in_numgemm(device, name):
     model = built(name, device)
     model = accelerate(model) if name in SWAPPED else model
-    check(model, *calls(name, device), dynamic=name == "GPT2" or None)
+    inputs = calls(name, device)
+    draws = watched(model, **inputs[0])[1] & {"rand"}  # Some releases of Wav2Vec2 draw even in eval mode.
+    check(model, *inputs, dynamic=name == "GPT2" or None, left=draws)
 
 
 def test_numgemms_own_attention_with_sinks_and_experts(device):
@@ -132,7 +134,7 @@ def test_pytorchs_own_encoder_and_attention(device, norm_first):
     def encode(x, padding):
         future = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool, device=device).triu(1)
         y = layer(x, future if norm_first else None, padding)
-        return layer.self_attn(y, y, y, padding, need_weights=False)[0]
+        return as_traced(layer.self_attn(y, y, y, padding, need_weights=False)[0])
 
     masks = [text(*pair)["attention_mask"].to(device) == 0 for pair in ((2, 5), (3, 9))]
     check(encode, *[(torch.randn(*x.shape, 32, device=device), x) for x in masks])

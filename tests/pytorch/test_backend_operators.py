@@ -10,7 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from numgemm.torch.attention import attend
 from numgemm.torch.backend.decompositions import decompositions
 from numgemm.torch.backend.segments import with_programs
-from tests.pytorch.compiling import check
+from tests.pytorch.compiling import as_traced, check
 
 pytestmark = [pytest.mark.one_isa, pytest.mark.slow]
 
@@ -228,7 +228,7 @@ def test_pooling_and_resizing(device):
             F.adaptive_avg_pool2d(x[..., :9, :8], (3, 2)),
             F.pixel_shuffle(x, 2),
             F.interpolate(x, scale_factor=2),
-            F.interpolate(x, (5, 6), mode="bilinear"),
+            as_traced(F.interpolate(x, (5, 6), mode="bilinear")),
         )
 
     check(pools, *images(device), dynamic=False)
