@@ -125,7 +125,9 @@ def test_numgemms_own_attention_with_sinks_and_experts(device):
 
 
 @pytest.mark.parametrize("norm_first", [False, True])
-def test_pytorchs_own_encoder_and_attention(device, norm_first):
+def test_pytorchs_own_encoder_and_attention(device, norm_first, monkeypatch):
+    # On CUDA, the eager fast path approximates GELU, so it is no oracle.
+    monkeypatch.setattr(torch.backends.mha, "_is_fastpath_enabled", device.type == "cpu")
     layer = nn.TransformerEncoderLayer(
         32, 2, 48, 0, "gelu" if norm_first else "relu", batch_first=True, norm_first=norm_first
     )
