@@ -62,12 +62,12 @@ test-newest-python: $(VENV)/.has-test $(NEWEST)/.has-test
 define test_on_sycl
 $1/bin/python -c "import numgemm as ng; ng.matmul([[1.0]], [[1.0]], device='sycl')"
 $1/bin/python -m pytest $(PYTEST_FLAGS) --backend sycl -m shared --ignore=tests/gpu
-$1/bin/python -m pytest $(PYTEST_FLAGS) --backend sycl-as-gpu -m shared --ignore=tests/gpu
 $1/bin/python -m pytest $(PYTEST_FLAGS) --backend sycl tests/gpu/sycl
 endef
 
 test-dpnp: $(DPNP_VENV)/.has-current-stack
 	$(call test_on_sycl,$(DPNP_VENV))
+	$(DPNP_VENV)/bin/python -m pytest $(PYTEST_FLAGS) --backend sycl-as-gpu -m shared --ignore=tests/gpu
 
 test-sycl: $(SYCL_VENV)/.has-pinned-stack
 	$(SYCL_VENV)/bin/python -m pytest $(PYTEST_FLAGS) --ignore=tests/gpu -m "not slow"

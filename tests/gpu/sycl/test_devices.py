@@ -68,7 +68,7 @@ def test_a_proof_is_remembered_for_its_driver(new_device, monkeypatch):
     for version in ("1", "1", "2"):
         with devices.choosing_again() as patch:
             patch.setattr(proof, "_sound", set())
-            patch.setattr(proof, "_driver_of", lambda device, version=version: version)
+            patch.setattr(proof, "driver_of", lambda device, version=version: version)
             check_binary(new_device, "add", ONES, 1)
         counts.append(len(proofs))
     assert counts == [1, 1, 2]
