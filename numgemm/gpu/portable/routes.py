@@ -42,7 +42,7 @@ LEAN_SMALL, LEAN_THIN, LEAN_WIDE = (tile._replace(unroll=4, buffers=1) for tile 
 LEAN_SQUARE = Patch(2, 2, depth=2)  # for 64-bit sums
 LEAN_TOKEN = TOKEN._replace(columns=2)
 _LARGEST = (LARGE, LARGE_WIDE, LEAN_LARGE)
-# In sub-groups of 16, twice the sums fit. With fewer, a third of the loop's instructions on Max would read.
+# Sub-groups of 16 get twice the sums for each thread, or only two thirds of Max's inner loop would multiply.
 _FULLER = {
     t: t._replace(threads_across=t.threads_across // 2, runs_across=2) for t in [LEAN_SMALL, LEAN_THIN]
 }
