@@ -101,13 +101,13 @@ def _kernels(
         return []
     width, has_bools = next(x for x in _WIDTHS if x >= size), form.has_mask and dtypes[MASK] == BOOL
     is_direct, terms = is_rounded and k == q and scoring.copies_ahead, 1 if is_rounded else _EXACT_TERMS
-    kind, found, pairs = (
-        MatrixAttentionKernel,
-        tiles(width, is_direct, form.has_mask or form.is_capped, machine.limits),
-        [],
-    )
+    kind: type[MatrixAttentionKernel]
     if scoring.holds_columns:
         kind, found = turned.TurnedAttentionKernel, turned.tiles(width, scoring.warp, machine.limits)
+    else:
+        is_crowded = form.has_mask or form.is_capped
+        kind, found = MatrixAttentionKernel, tiles(width, is_direct, is_crowded, machine.limits)
+    pairs = []
     for has_chart in (False, True)[: 1 + has_bools]:
         names = attention.slot_names(dtypes, FLOAT32, has_chart)
         tall, thin = (kind(scoring, weighing, terms, names, form, tile) for tile in found)
