@@ -14,6 +14,11 @@ from typing import NamedTuple
 from numgemm.core.dtypes import BOOL, BY_NAME, DType
 
 COMPARISONS = ("ge", "gt", "le", "lt", "eq", "ne")
+# Each takes about one instruction.
+CHEAP_OPERATIONS = frozenset(
+    """cast store truncate add sub mul neg abs min max fmin fmax select eq ne lt le gt ge invert floor ceil
+    trunc rint copysign signbit bitwise_and bitwise_or bitwise_xor left_shift right_shift""".split()
+)
 
 
 class Step(NamedTuple):

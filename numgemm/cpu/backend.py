@@ -183,7 +183,7 @@ def _examples(problem: Product) -> Iterator[Product]:
         (32, 256, 256),
         (64, 256, 256),
         (256, 256, 16),
-        (256, 256, 256),
+        (512, 512, 256),
     ):
         packed = panels.choose_layout(
             isa.current(), (k, n), b, problem.group_size if problem.group_sum else None

@@ -8,6 +8,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from numgemm.core.formula import CHEAP_OPERATIONS
 from numgemm.graph import views
 from numgemm.graph.kernels import Schedule
 from numgemm.graph.nodes import Node
@@ -15,10 +16,6 @@ from numgemm.graph.terms import Scalar, Term
 
 # In additions, for arrays beyond the nearest caches.
 LOAD, _STORE, _DIVISION, _FUNCTION = 4, 6, 4, 10
-_CHEAP = frozenset(
-    """cast store truncate add sub mul neg abs min max fmin fmax select eq ne lt le gt ge invert floor ceil
-    trunc rint copysign signbit bitwise_and bitwise_or bitwise_xor left_shift right_shift""".split()
-)
 _DIVISIONS = frozenset(("div", "sqrt", "reciprocal"))
 
 MOST_READS = 32  # of one kernel
@@ -69,7 +66,7 @@ def pasts(nodes: Sequence[Node], writes: Mapping[Node, list[int]], schedule: Sch
         row_length = next((x.row_length for x in given if x.row_length is not None), None)
         if node.is_map:
             cost += bool(reads) * (
-                1 if node.op in _CHEAP else _DIVISION if node.op in _DIVISIONS else _FUNCTION
+                1 if node.op in CHEAP_OPERATIONS else _DIVISION if node.op in _DIVISIONS else _FUNCTION
             )
             is_inflated = is_inflated or _outgrows_arguments(node) or _outgrows_them_now(node, schedule)
         elif node.op == "call":

@@ -26,6 +26,8 @@ from numgemm.torch.ties import version_of
 
 # By a handle's storage: what it stands for, and the tensor that owns its memory.
 _handles: weakref.WeakKeyDictionary[Any, tuple[Contents, Tensor]] = weakref.WeakKeyDictionary()
+# The same by a handle's identity, which is quicker to find. A model has hundreds, and each call needs all.
+_contents_by_id: dict[int, Contents] = {}
 # By the storage of the first stored part: the matrix, and what the parts were when they were packed.
 _packed_parts: weakref.WeakKeyDictionary[Any, tuple[PackedMatrix, object]] = weakref.WeakKeyDictionary()
 
@@ -38,12 +40,14 @@ def new_handle(contents: Contents, device: torch.device, dtype: torch.dtype) -> 
     # With a storage of its own, the handle can go and free its matrix while a graph holds its address.
     handle = dlpack.from_dlpack(dlpack.to_dlpack(memory))
     _handles[handle.untyped_storage()] = contents, memory
+    _contents_by_id[id(handle)] = contents
+    weakref.finalize(handle, _contents_by_id.pop, id(handle))
     return handle
 
 
 def matrix_of(weight: Sequence[Tensor], form: str) -> PackedMatrix:
     """While a CUDA graph is being captured, kernels need `matrix_for`."""
-    contents, _ = _handles.get(weight[0].untyped_storage(), (None, None))
+    contents = _contents_by_id.get(id(weight[0])) or _handles.get(weight[0].untyped_storage(), (None,))[0]
     return contents and contents.current() or _packed(weight, form)
 
 

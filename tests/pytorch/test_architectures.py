@@ -88,7 +88,9 @@ def test_a_compiled_step_of_generate(device, name, caplog):
         ours = model.generate(**inputs, **options, cache_implementation="static", compile_config=config)
     assert_near(torch.stack(ours.logits), torch.stack(eager.generate(**inputs, **options).logits))
     left = {x for x in caplog.messages if "PyTorch" in x}  # It stores a small cache after the program.
-    assert "attention" in caplog.text and (name != "Llama" or left == {"PyTorch runs aten.copy_.default"})
+    assert "attention" in caplog.text and (
+        name != "Llama" or left == {"PyTorch runs aten._foreach_copy_.default"}
+    )
 
 
 def test_a_compiled_copy_to_a_place_that_is_out_of_range_raises():

@@ -309,3 +309,18 @@ def test_a_residual_block_is_its_convolutions_whatever_the_strides(device):
             check(block, (image,))
         # Only the input's copy and the three convolutions store an image.
         assert [stored for stored in programs[0] if stored >= x.nbytes] == [x.nbytes] * 4
+
+
+def test_several_writes_to_inputs_run_as_one_call(device):
+    def step(x, y):
+        x.mul_(2)
+        y.add_(x)
+        return y.relu()
+
+    theirs = [torch.randn(8, device=device) for _ in range(2)]
+    ours = [x.clone() for x in theirs]
+    fast = compiled(step)
+    for _ in range(2):
+        found, operators = watched(fast, *ours)
+        assert_alike((found, ours), (step(*theirs), theirs))
+    assert operators == {"_foreach_copy_"}

@@ -22,8 +22,10 @@ from numgemm.codegen.values import (
 )
 from numgemm.core.decoding import Decoding
 from numgemm.core.dtypes import INT64, DType, integer, raw_type
+from numgemm.core.formula import Formula
 from numgemm.core.problems import B
 from numgemm.core.strides import ceil_div, round_up
+from numgemm.cpu.kernels.epilogues import RegisterEpilogue
 from numgemm.cpu.kernels.sources import decoder
 from numgemm.cpu.kernels.staging import GroupRecord
 from numgemm.cpu.kernels.windows import Windows, advance, inside, position
@@ -62,6 +64,11 @@ class ChannelsTask(Piece):
     last_taps: int  # of a shorter run that ends each line, or 0
     a_decode: Decoding
     b_decode: Decoding
+    epilogue: Formula  # If it has one, the columns are whole vectors and no sum passes through memory.
+
+    @property
+    def formula(self) -> Formula:
+        return self.epilogue
 
     @property
     def extensions(self) -> tuple[str, ...]:
@@ -103,15 +110,17 @@ class _Block:
             now, sums = [i.value for i in window], self.scratch + own.sums
             count = minimum(minimum(x.windows - now[-1], last - row.value), WINDOWS)
             self._list_pixels(now)
-            self._multiply(sums + waiting.value * own.sums_pitch)
-            row.value, waiting.value = row.value + count, waiting.value + count
+            self._multiply(sums + waiting.value * own.sums_pitch, row.value, count)
+            row.value += count
             window[-1].value += count
             advance(window, [slide.windows for slide in self.windows.slides])
-            with when((waiting.value >= own.strip_windows) | (row.value == last)):
-                strip = row.value - waiting.value, waiting.value, self.column, self.columns
-                call(own.epilogue, self.frame.address, *strip, sums, own.sums_pitch)
-                waiting.value = constant(0)
-                self.frame.return_if_stopped()
+            self.frame.return_if_stopped()
+            if not self.task.epilogue:
+                waiting.value += count
+                with when((waiting.value >= own.strip_windows) | (row.value == last)):
+                    strip = row.value - waiting.value, waiting.value, self.column, self.columns
+                    call(own.epilogue, self.frame.address, *strip, sums, own.sums_pitch)
+                    waiting.value = constant(0)
 
     def _stage_b(self) -> None:
         frame, task, stride = self.frame, self.task, self.frame.job.stride(B, COLUMNS)
@@ -170,10 +179,14 @@ class _Block:
                             )
                     run.value += 1
 
-    def _multiply(self, results: Value) -> None:
+    def _multiply(self, results: Value, row: Value, rows: Value) -> None:
         task, vector, own = self.task, self.task.unit.bytes, self.own
         lines, taps, pitch = self.z.taps * self.y.taps, self.x.taps, own.sums_pitch
         addresses, size = self.scratch + own.addresses, self.span * task.a.itemsize
+        if task.epilogue:
+            finishing = RegisterEpilogue(
+                self.frame, task.epilogue, self.lanes, (row, self.column), rows, WINDOWS
+            )
         for v in loop(0, self.vectors):
             sums = [Variable(constant(0, task.dot.lane, self.lanes)) for _ in range(WINDOWS)]
             b, listed = Variable(self.scratch + v * self.depth * vector), Variable(addresses)
@@ -190,7 +203,11 @@ class _Block:
                     add_run(task.last_taps)
             place = results + v * (self.used * task.total.itemsize)
             for i, total in enumerate(sums):
-                store(place + i * pitch, cast(total.value, task.total))
+                if task.epilogue:
+                    with when(i < rows, likely=True):
+                        finishing.store(i, v * self.lanes, cast(total.value, task.total))
+                else:
+                    store(place + i * pitch, cast(total.value, task.total))
 
     def _add_run(self, sums: list[Variable], listed: Value, offset: Value, b: Value, taps: int) -> None:
         """A vector of one group takes its words in turn. Any other loads them all, and picks among them."""

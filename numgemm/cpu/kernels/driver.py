@@ -58,6 +58,7 @@ class BlockedRecord(StripRecord):
     sums_pitch: int
     staged_strips: int  # the address of a table of pieces
     direct_strips: int  # the same for a b that is read in place, or 0
+    finishing_strip: int  # a piece for strips of `mr` rows that also runs the epilogue, or 0
 
 
 @dataclass(frozen=True)
@@ -167,23 +168,15 @@ class _BlockOfB:
             own.symmetric != 0, lambda: maximum(i - self.j, 0) // own.nr * own.nr, lambda: as_value(0)
         )
 
+        finishes = (own.finishing_strip != 0) & (height == own.mr)
+
         def run(table: Value, b: tuple[ValueLike, ...], first: Value, last: Value) -> None:
             with when(first < last):
-                kernel = Words(table)[ceil_div(height, own.row_unit) - 1]
-                place = (sums + first * own.sum_bytes, pitch)
-                call(
-                    kernel,
-                    frame.address,
-                    a,
-                    a_pitch,
-                    *b,
-                    *place,
-                    height,
-                    last - first,
-                    self.depth,
-                    self.k,
-                    self.j + first,
-                )
+                entry = choose(own.row_unit == 1, lambda: height, lambda: ceil_div(height, own.row_unit)) - 1
+                kernel = select(finishes, own.finishing_strip, Words(table)[entry])
+                place = sums + first * own.sum_bytes, pitch
+                extent = height, last - first, self.depth, self.k, self.j + first
+                call(kernel, frame.address, a, a_pitch, *b, *place, *extent)
 
         run(
             own.direct_strips,
@@ -193,7 +186,7 @@ class _BlockOfB:
         )
         staged = (frame.scratch + skipped * own.staged_column_bytes, 0, own.staged_column_bytes)
         run(own.staged_strips, staged, self.direct + skipped, self.width)
-        with when(self.is_last & (own.epilogue != 0)):
+        with when(self.is_last & (own.epilogue != 0) & ~finishes):
             columns = (self.j + skipped, self.width - skipped)
             call(own.epilogue, frame.address, i, height, *columns, sums + skipped * own.sum_bytes, pitch)
 

@@ -1,32 +1,36 @@
-"""The kernel that turns a strip of a product's sums into results.
-
-Its rows are few and often short, so it takes one run of columns through all of them before the next run.
-"""
+"""Turns a strip of a product's sums into results: from memory, or while they are still in registers."""
 
 from __future__ import annotations
 
 import functools
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from numgemm.codegen.control import Variable, load, loop, repeat_while, store, when
 from numgemm.codegen.evaluate import evaluate
-from numgemm.codegen.values import Value, minimum, select
-from numgemm.core.dtypes import BY_NAME, raw_type
-from numgemm.core.formula import Formula, loaded_slots, number_slots
+from numgemm.codegen.values import Value, ValueLike, minimum, select
+from numgemm.core.dtypes import BY_NAME, DType, raw_type
+from numgemm.core.formula import CHEAP_OPERATIONS, Formula, loaded_slots, number_slots
 from numgemm.core.problems import OUT
+from numgemm.core.strides import Strides
 from numgemm.cpu.kernels.rows import Cursor, lanes_for
-from numgemm.cpu.machine.native import Piece
-from numgemm.cpu.machine.vectors import prefetch, read, write
-from numgemm.cpu.runtime.job import Frame
+from numgemm.cpu.machine.native import Piece, stack
+from numgemm.cpu.machine.vectors import from_raw, prefetch, read, write
+from numgemm.cpu.runtime.job import COLUMNS, ROWS, Frame
 
 # Rows up to so many bytes ask for the lines of the next strip's results, which then come while it multiplies.
 _SHORT_ROW = 512
+_UNROLLED_STEPS = 10
+_LIGHT = CHEAP_OPERATIONS | {"multiply_add", "linear", "clip", "relu", "hardswish", "div", "traced"}
 
 
 @dataclass(frozen=True)
 class Epilogue(Piece):
-    """`sums` is the address of the formula's input, whose rows may be read past their end."""
+    """`sums` is the address of the formula's input, whose rows may be read past their end.
+
+    They are few and often short, so it takes one run of columns through all of them before the next run.
+    """
 
     steps: Formula
     rounds_natively: bool = False
@@ -94,6 +98,50 @@ class Epilogue(Piece):
                     place = out.corner + i * out.pitch + j * out.stride
                     write(place, out.stride, load(out.buffer, raw_type(out.dtype), lanes), count)
             done.value = j + minimum(trips * lanes, count)
+
+
+def suits_registers(steps: Formula) -> bool:
+    """Whether it does some work, but so little that it may be written out for each sum of a tile."""
+    work = [x.op for x in steps if x.op not in ("input", "load", "number", "constant")]
+    return 0 < len(work) <= _UNROLLED_STEPS and _LIGHT.issuperset(work)
+
+
+def has_plain_rows(steps: Formula, strides: Sequence[Strides]) -> bool:
+    """Whether the result is dense along its rows, and each input is dense or broadcast there."""
+    inputs = [strides[slot][-1] in (0, dtype.itemsize) for slot, dtype in loaded_slots(steps).items()]
+    return strides[OUT][-1] == BY_NAME[steps[-1].dtype].itemsize and all(inputs)
+
+
+class RegisterEpilogue:
+    """For a few plain rows from `corner`. Its stores drain while the next tile multiplies."""
+
+    def __init__(
+        self, frame: Frame, steps: Formula, lanes: int, corner: tuple[Value, Value], rows: Value, most: int
+    ) -> None:
+        self._frame, self._steps, self._lanes, job = frame, steps, lanes, frame.job
+        self._out, self._inputs = (frame.element(OUT, *corner), job.stride(OUT, ROWS)), {}
+        for slot, dtype in loaded_slots(steps).items():
+            first, size = frame.element(slot, *corner), lanes * dtype.itemsize
+            pitch, stride, buffer = job.stride(slot, ROWS), job.stride(slot, COLUMNS), stack(most * size)
+            # A broadcast input becomes a vector on the stack for each row.
+            for i in loop(0, select(stride == 0, rows, 0)):
+                store(buffer + i * size, load(first + i * pitch, raw_type(dtype)).splat(lanes))
+            self._inputs[slot] = select(stride == 0, buffer, first), select(stride == 0, size, pitch), stride
+
+    def store(self, row: ValueLike, column: Value, sums: Value, count: Value | None = None) -> None:
+        """A vector at the edge has only `count` columns."""
+
+        def element(slot: int, dtype: DType) -> Value:
+            first, pitch, stride = self._inputs[slot]
+            place = first + pitch * row + stride * column
+            if count is None:
+                return load(place, dtype, self._lanes)
+            return from_raw(read(place, dtype.itemsize, dtype, self._lanes, count), dtype)
+
+        result = evaluate(self._steps, element, self._frame.number, sums).splat(self._lanes)
+        size = result.dtype.itemsize
+        place = self._out[0] + self._out[1] * row + column * size
+        store(place, result) if count is None else write(place, size, result, count)
 
 
 def _fill_buffer(x: Cursor, place: Value, count: Value) -> None:

@@ -10,17 +10,21 @@ from dataclasses import dataclass
 from typing import Any
 
 from numgemm.codegen.control import Variable, branch, load, loop, repeat_while, store, when
+from numgemm.codegen.convert import cast
 from numgemm.codegen.decoding import Decoder
 from numgemm.codegen.values import Value, ValueLike, as_value, constant, multiply_add, select
 from numgemm.core.decoding import PLAIN, Decoding
 from numgemm.core.dtypes import HALVES, bits
+from numgemm.core.formula import Formula
 from numgemm.core.strides import ceil_div
 from numgemm.cpu.kernels import squares
+from numgemm.cpu.kernels.epilogues import RegisterEpilogue
 from numgemm.cpu.kernels.sources import Source, StepReader, decoder
 from numgemm.cpu.kernels.staging import each_group
 from numgemm.cpu.kernels.strips import STREAMS, Lookahead, Strip, StripArguments
 from numgemm.cpu.machine.native import stack
 from numgemm.cpu.machine.vectors import LINE, across, blocks, joined, prefetch
+from numgemm.cpu.runtime.job import Frame
 
 UNROLL = 4  # words of K in one trip of the loop
 
@@ -40,10 +44,15 @@ class OuterStrip(Strip):
     source: Source
     decode: Decoding = PLAIN  # maps each element of b
     scale: Decoding = PLAIN  # applies to the sums of each group
+    epilogue: Formula = ()  # If it has one, K is a single block and it stores results, and no sums.
+
+    @property
+    def formula(self) -> Formula:
+        return self.epilogue
 
     @property
     def is_staged(self) -> bool:
-        return self.source == Source.staged(self.dot) and not self.decode
+        return self.source.lies_as_staged(self.dot) and not self.decode
 
     @property
     def streamed_sums(self) -> int:
@@ -57,6 +66,9 @@ class OuterStrip(Strip):
         dot, vectors = self.dot, self.dot.nr // self.dot.lanes
         starts, lookahead = self.corrections(x), Lookahead(x.frame, self.lookahead_lines)
         buffer, done, edge = stack(self.rows * vectors * dot.unit.bytes), Variable(0), Variable(x.columns)
+        if self.epilogue:
+            corner = x.frame.words[Frame.STRIP_ROW], x.column
+            finishing = RegisterEpilogue(x.frame, self.epilogue, dot.lanes, corner, x.rows, self.rows)
 
         def tile(panels: list[Value], vectors: int, may_be_ragged: bool = False) -> None:
             current = self.tile(x, panels, vectors, lookahead)
@@ -64,7 +76,10 @@ class OuterStrip(Strip):
             places = [(i, v, total) for i, row in enumerate(sums) for v, total in enumerate(row)]
 
             def whole() -> None:
-                if self.total in HALVES and vectors % 2 == 0:  # one instruction rounds two vectors
+                if self.epilogue:
+                    for i, v, total in places:
+                        finishing.store(i, js[v], cast(total, self.total))
+                elif self.total in HALVES and vectors % 2 == 0:  # one instruction rounds two vectors
                     pairs = [(i, v, joined(s, sums[i][v + 1])) for i, v, s in places if v % 2 == 0]
                     self.store_whole(x, [(self.sum_at(x, i, js[v]), s) for i, v, s in pairs])
                 else:
@@ -95,7 +110,11 @@ class OuterStrip(Strip):
         for width in range(vectors, 0, -1) if self.is_staged else [vectors]:
             while_left((width - 1) * dot.lanes + 1 if self.is_staged else 1, width, may_be_ragged=True)
         with when(edge.value < x.columns):
-            self.store_buffered(x, buffer, edge.value, x.columns - edge.value)
+            if self.epilogue:
+                for i, j, sums in self.buffered(x, buffer, x.columns - edge.value):
+                    finishing.store(i, edge.value + j, cast(sums, self.total), x.columns - edge.value - j)
+            else:
+                self.store_buffered(x, buffer, edge.value, x.columns - edge.value)
         lookahead.save()
 
 
@@ -115,7 +134,7 @@ class RegisterTile:
         self.is_hot = strip.is_staged and self.width >= self.dot.nr
         self.has_squares = self.is_hot and self.dot.uses_squares and strip.rows > 1
         self.line = ceil_div(LINE, self.k_stride) if isinstance(self.k_stride, int) else 1  # of a panel's K
-        if self.is_hot:
+        if self.is_hot and not strip.epilogue:
             with when(x.hints.fetches_sums != 0):
                 self._fetch_next_sums()
 

@@ -22,6 +22,7 @@ from numgemm.core.decoding import PLAIN, Decoding
 from numgemm.core.dtypes import (
     BFLOAT16,
     BOOL,
+    BYTES,
     FLOAT4,
     FLOAT8S,
     FLOAT32,
@@ -69,6 +70,11 @@ class Source(NamedTuple):
     @staticmethod
     def staged(dot: Dot) -> Source:
         return Source(dot.b, dot.group, dot.nr)
+
+    def lies_as_staged(self, dot: Dot) -> bool:
+        """Bytes of the other sign do too, since one instruction shifts them."""
+        is_shifted = self.shift != 0 and self.dtype in BYTES
+        return (self._replace(dtype=dot.b, shift=0) if is_shifted else self) == Source.staged(dot)
 
     def step(self, dot: Dot) -> int:
         """The elements along K that are read together."""

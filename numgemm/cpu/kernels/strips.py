@@ -7,6 +7,7 @@ a strip, which is a few rows of `a`, by a whole block of `b`.
 from __future__ import annotations
 
 from abc import abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -145,13 +146,18 @@ class Strip(Piece):
                 result.value = earlier + result.value
         write(place, size, result.value, count)
 
-    def store_buffered(self, x: StripArguments, buffer: Value, column: Value, count: Value) -> None:
-        """Write `count` columns of a tile that waits on the stack in rows of `nr` sums."""
+    def buffered(
+        self, x: StripArguments, buffer: Value, count: Value
+    ) -> Iterator[tuple[Value, Value, Value]]:
+        """A run-time loop over `count` columns of a tile that waits on the stack in rows of `nr` sums."""
         dot = self.dot
         for j in loop(0, count, dot.lanes):
             for i in loop(0, x.rows):
-                sums = load(buffer + (i * dot.nr + j) * dot.lane.itemsize, self.lane, dot.lanes)
-                self.store_ragged(x, self.sum_at(x, i, column + j), sums, count - j)
+                yield i, j, load(buffer + (i * dot.nr + j) * dot.lane.itemsize, self.lane, dot.lanes)
+
+    def store_buffered(self, x: StripArguments, buffer: Value, column: Value, count: Value) -> None:
+        for i, j, sums in self.buffered(x, buffer, count):
+            self.store_ragged(x, self.sum_at(x, i, column + j), sums, count - j)
 
 
 class Lookahead:

@@ -83,6 +83,9 @@ class Pace:
     stacked_a_bytes: int = 128 * KIB
     # Tiles load fastest from the start of a line, which repays a copy of a in any wider block.
     uncopied_columns: int = 64
+    # Up to this many rows, a microkernel shifts the bytes of a packed b itself, and none is staged.
+    shifting_rows: int = 64
+    finished_sums: int = 2**14  # of a product that repays a microkernel with its epilogue inside
     # What tasks may cost for being smaller, on many threads. They let a quick thread relieve a slow one.
     finer_percent: int = 8
 
@@ -123,7 +126,10 @@ _ZEN3 = _ZEN | {
     "followed_row_bytes": 2 * KIB,
     "many_rows": 768,  # 2048 x 2048 x 2048 in float32: 85 GOP/s with blocks of 1 MiB, and 80 with 256 KiB
 }
-_ZEN4 = _ZEN | {"far_result_bytes": 32 * MIB}  # its third-level cache keeps up with the stores
+_ZEN4 = _ZEN | {
+    "far_result_bytes": 32 * MIB,  # Its third-level cache keeps up with the stores.
+    "shifting_rows": 256,  # It has pipes to spare beside the multipliers.
+}
 # 4 x 4096 x 12600 loses a quarter in float32 by asking for its rows, and is far quicker so in 8 bits.
 _ZEN5 = _ZEN4 | {"followed_row_bytes": 8 * KIB}
 

@@ -10,7 +10,7 @@ from numgemm.core.problems import A, B, Convolution
 from numgemm.core.sizes import greatest, least
 from numgemm.core.strides import ceil_div, round_up
 from numgemm.cpu.kernels.channels import WINDOWS, ChannelsRecord, ChannelsTask
-from numgemm.cpu.kernels.epilogues import Epilogue
+from numgemm.cpu.kernels.epilogues import Epilogue, has_plain_rows, suits_registers
 from numgemm.cpu.kernels.tiles import MoveTile
 from numgemm.cpu.machine import native
 from numgemm.cpu.machine.dots import Dot, choose_dot, sum_type
@@ -68,11 +68,17 @@ def prepare(isa: InstructionSet, tuning: Tuning, problem: Convolution, table: li
     step, taps = (int(x.step), int(least(x.taps, longest))) if shares_pixels else (1, 1)
     a, b = product.dtypes[A], product.dtypes[B]
     sizes = channels, outputs, step, taps, int(x.taps % taps)
-    piece = ChannelsTask(unit, a, b, dot, total, *sizes, product.a_decode, product.b_decode)
+    strides = [
+        (*s[1:-1], 0 if slot == A else s[0] if outputs == 1 else s[-1])
+        for slot, s in enumerate(product.strides)
+    ]
+    columns, used = groups.windows * outputs, max(dot.lanes // outputs, 1) * outputs
+    finishes = used % dot.lanes == 0 and suits_registers(product.epilogue) and columns % dot.lanes == 0
+    epilogue = product.epilogue if finishes and has_plain_rows(product.epilogue, strides) else ()
+    piece = ChannelsTask(unit, a, b, dot, total, *sizes, product.a_decode, product.b_decode, epilogue)
     task = native.address(piece)
 
     # A unit is the fewest whole groups that fill their vectors as far as they can.
-    columns, used = groups.windows * outputs, max(dot.lanes // outputs, 1) * outputs
     unit_bytes, units = ceil_div(used, dot.lanes) * unit.bytes, ceil_div(columns, used)
     block = even_blocks(units, least(_STAGED_BYTES // (product.k * unit_bytes), _MOST_UNITS), 1)
     pixels = z.taps * y.taps * ceil_div(x.taps, taps) * piece.run_pixels
@@ -87,7 +93,7 @@ def prepare(isa: InstructionSet, tuning: Tuning, problem: Convolution, table: li
     moved = sums + (strip_windows + WINDOWS) * sums_pitch + PAGE
     record = ChannelsRecord(
         group_size=product.group_size,
-        epilogue=native.address(Epilogue(unit, product.epilogue)),
+        epilogue=0 if epilogue else native.address(Epilogue(unit, product.epilogue)),
         mover=native.address(MoveTile(unit, raw_type(a))),
         strip_windows=strip_windows,
         sums_pitch=sums_pitch,
@@ -98,10 +104,6 @@ def prepare(isa: InstructionSet, tuning: Tuning, problem: Convolution, table: li
     )
     scratch_bytes = round_up(moved + pixels * pixel_bytes, PAGE)
     shape, items = (*product.batch[1:], product.m, columns), math.prod(product.batch[1:])
-    strides = [
-        (*s[1:-1], 0 if slot == A else s[0] if outputs == 1 else s[-1])
-        for slot, s in enumerate(product.strides)
-    ]
     cycles = (
         items
         * product.m

@@ -37,6 +37,7 @@ def prepare(isa: InstructionSet, tuning: Tuning, problem: Convolution, any_size:
     passes = BlockedPasses(
         kit, sizes, shape, strides, False, any_size, Gathering(along_k, problem.channels * is_in_place, table)
     )
+    passes.finish_in_registers(any_size)
     if any_size:
         _ = kit.staging_task, kit.gathering_task
     return products.command(passes, f"{kit.name} windows" + " in place" * is_in_place)

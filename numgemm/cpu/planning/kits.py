@@ -23,7 +23,7 @@ from numgemm.cpu.kernels.compact import CompactStager, CompactStrip
 from numgemm.cpu.kernels.direct import DirectTask, InnerPatch, OuterPatch
 from numgemm.cpu.kernels.dot_products import DotsTask
 from numgemm.cpu.kernels.driver import ProductTask
-from numgemm.cpu.kernels.epilogues import Epilogue
+from numgemm.cpu.kernels.epilogues import Epilogue, suits_registers
 from numgemm.cpu.kernels.grouped import GroupedStrip, GroupedTileStrip
 from numgemm.cpu.kernels.indirect import IndirectStrip, TapFinder
 from numgemm.cpu.kernels.inner import InnerStrip, inner_rows
@@ -85,6 +85,11 @@ class StripTable:
     def _compile(self, index: int) -> int:
         return native.address(dataclasses.replace(self._tallest, rows=(index + 1) * self._unit))
 
+    @functools.cache  # noqa: B019 (Tables last as long as the process.)
+    def finishing(self, epilogue: Formula) -> int:
+        """The address of its tallest microkernel, with an epilogue of its own."""
+        return native.address(dataclasses.replace(self._tallest, epilogue=epilogue))  # type: ignore[call-arg]
+
     def address(self, heights: tuple[int, ...]) -> int:
         for height in heights:
             self._addresses[(height - 1) // self._unit]
@@ -138,6 +143,9 @@ class Kit:
             self.term_bytes = form.terms * FLOAT32.itemsize * bool(kind.group_sum)
         self.is_b_ready = source == Source.staged(dot) and not self._decode
         self.reads_b_in_place = route is not BLOCKED or self.is_b_ready
+        self.may_shift_b = (
+            bool(dot.shift) and source.lies_as_staged(dot) and not (kind.b_decode or kind.group_sum)
+        )
         # The blocks of a plain b that is streamed have ragged edges, which are staged.
         self.has_edges = route is STREAM and not source.panel
         self.depth_unit = dot.span if route is INNER else dot.depth_unit
@@ -203,10 +211,14 @@ class Kit:
     def _mover(self, dtype: DType) -> int:
         return native.address(MoveTile(self.unit, raw_type(dtype)))
 
-    def _staged_strips(self, lookahead_lines: int, rounds: bool) -> StripTable:
-        return self._strips(
-            self.out if rounds else self.total, lookahead_lines, Source.staged(self.dot), PLAIN
-        )
+    def _staged_strips(self, lookahead_lines: int, rounds: bool, shifts_b: bool = False) -> StripTable:
+        source = self.source if shifts_b else Source.staged(self.dot)
+        return self._strips(self.out if rounds else self.total, lookahead_lines, source, PLAIN)
+
+    @lazy_attribute
+    def may_finish_in_registers(self) -> bool:
+        is_plain = self.route is BLOCKED and not (self.dot.uses_tiles or self.kind.group_sum)
+        return is_plain and suits_registers(self.kind.epilogue)
 
     @lazy_attribute
     def converting_strips(self) -> StripTable:

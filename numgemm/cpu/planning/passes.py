@@ -15,6 +15,7 @@ from numgemm.core.problems import OUT
 from numgemm.core.sizes import least
 from numgemm.core.strides import Shape, Strides, ceil_div, round_up
 from numgemm.cpu.kernels.driver import BlockedRecord
+from numgemm.cpu.kernels.epilogues import has_plain_rows
 from numgemm.cpu.kernels.side_tasks import GATHERED_BYTES, MIRROR_TILE, GatherRecord, StageRecord
 from numgemm.cpu.kernels.tiny import TINY_ROWS, TINY_SCRATCH, TinyRecord
 from numgemm.cpu.machine.vectors import LINE, PAGE
@@ -178,11 +179,15 @@ class BlockedPasses(DividedPasses):
         self.stage_a = self.stage_b = 0, 0
         is_indirect = gathering and gathering.channels_in_place
         staged_strips = kit.indirect_strips if is_indirect else kit.staged_strips
-        if kit.reads_b_in_place:
-            table = staged_strips(lines, rounds) if kit.is_b_ready else kit.converting_strips
+        shifts_b = kit.may_shift_b and kit.route is BLOCKED and m <= kit.tuning.pace.shifting_rows
+        self.finishing_strip, self._strips = 0, staged_strips(lines, rounds)
+        if shifts_b:
+            self._strips = kit.staged_strips(lines, rounds, True)
+        if is_in_place := kit.reads_b_in_place or shifts_b:
+            table = self._strips if kit.is_b_ready or shifts_b else kit.converting_strips
             self.direct_strips = table.address(heights)
-        if not kit.reads_b_in_place or (kit.has_edges and (any_size or k % dot.group or x.n % dot.lanes)):
-            self.staged_strips = staged_strips(lines, rounds).address(heights)
+        if not is_in_place or (kit.has_edges and (any_size or k % dot.group or x.n % dot.lanes)):
+            self.staged_strips = self._strips.address(heights)
             self.stage_b = kit.stage_b(x.b_along_k)
             self.staged_column_bytes = kit.staged_column_bytes(kc)
             if kit.route is BLOCKED and not symmetric:
@@ -201,6 +206,16 @@ class BlockedPasses(DividedPasses):
             self.stage_a = (kit.tap_finder, 0) if is_indirect else kit.stage_windows(gathering.along_k)
         elif any_size or not self.a_in_place or dot.uses_tiles or k % kit.depth_unit:
             self.stage_a = kit.stage_a(x.a_along_k)
+
+    def finish_in_registers(self, any_size: bool) -> None:
+        """Has the microkernel run the epilogue, where that repays compiling one more."""
+        kit, x = self.kit, self.x
+        if not (self.epilogue and kit.may_finish_in_registers) or self.symmetric:
+            return
+        is_simple = has_plain_rows(kit.kind.epilogue, self.strides)
+        is_large = x.items * x.m * x.n >= kit.tuning.pace.finished_sums and x.m >= self.blocks.mr
+        if (repays := is_simple and is_large and x.k <= self.blocks.kc) or any_size:
+            self.finishing_strip = self._strips.finishing(kit.kind.epilogue) * repays
 
     def _multiplying(self, threads: int, division: Division) -> list[Pass]:
         if division.shares_b:
@@ -268,6 +283,7 @@ class BlockedPasses(DividedPasses):
             sums_pitch=sums_pitch,
             staged_strips=self.staged_strips,
             direct_strips=self.direct_strips,
+            finishing_strip=self.finishing_strip,
         )
         header = Header(
             task=self.task,

@@ -32,6 +32,8 @@ def prepare(isa: InstructionSet, tuning: Tuning, problem: Product, any_size: boo
     choice = planner.choose_usual(problem) if any_size else planner.choose(problem)
     passes = planner.plan(problem, *choice, any_size)
     kit, symmetric = passes.kit, problem.symmetric and choice[0] in (BLOCKED, *DIRECT)
+    if isinstance(passes, BlockedPasses):
+        passes.finish_in_registers(any_size)
     if any_size:  # compile the side tasks too
         _ = kit.staging_task, kit.gathering_task, problem.symmetric and kit.mirroring_task
     return command(passes, kit.name + " symmetric" * symmetric)

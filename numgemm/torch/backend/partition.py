@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 from numgemm.torch.backend import sizes
 from numgemm.torch.backend.rules import TYPES, rule_for
+from numgemm.torch.backend.writes import join_copies
 
 REFUSED = "numgemm_refused"  # the key, in a node's `meta`, that leaves it to PyTorch
 
@@ -24,7 +25,8 @@ Step = fx.Node | list[fx.Node]
 
 def partitioned(module: fx.GraphModule, program_for: Callable[[fx.Graph], Any]) -> fx.GraphModule:
     """`program_for` takes a segment's graph, and gives what is called in its place."""
-    return fx.GraphModule(module, _Partition(module.graph).rewritten(program_for))
+    join_copies(graph := _Partition(module.graph).rewritten(program_for))
+    return fx.GraphModule(module, graph)
 
 
 def _tensors_of(node: fx.Node) -> list[Tensor]:

@@ -1,8 +1,9 @@
-"""Gives a write into a few rows of an input, such as a cache of keys, back its cost."""
+"""Makes the writes into inputs, such as caches of keys, cheap: they touch few rows, or run as one call."""
 
 from __future__ import annotations
 
 import operator
+import types
 from typing import Any
 
 import torch
@@ -45,3 +46,26 @@ def scatter_in_place(graph: fx.Graph) -> None:
             scatter.target = _IN_PLACE[scatter.target]
             write.replace_all_uses_with(scatter)
             graph.erase_node(write)
+
+
+def join_copies(graph: fx.Graph) -> None:
+    """The last writes of a partitioned graph become one, if each copies a program's result to an input."""
+    writes: list[Any] = []
+    for node in [*graph.nodes][-2::-1]:
+        if node.target is not _aten.copy_.default or node.users or not _is_from_a_program(node):
+            break
+        writes.insert(0, node)
+    if len(writes) > 1:
+        with graph.inserting_before(writes[0]):
+            graph.call_function(
+                _aten._foreach_copy_.default, tuple([[x.args[i] for x in writes] for i in range(2)])
+            )
+        for node in writes:
+            graph.erase_node(node)
+
+
+def _is_from_a_program(write: Any) -> bool:
+    """Such a source is a new tensor, which no other write can change."""
+    target, source = write.args[:2]
+    is_item = source.target is operator.getitem and isinstance(source.args[0].target, types.FunctionType)
+    return target.op == "placeholder" and is_item
