@@ -10,6 +10,7 @@ from pathlib import Path
 from benchmarks.harness.timing import Result
 
 _COLUMNS = "{:<50} {:>9} {:>12} {:>11} {:>6} {:>9} {:<4}  {}"
+BARS = 0.9, 0.8, 0.6, 0.5
 CROWD = 100  # cases in a section, from which the worst ten are named and the plot names none
 
 
@@ -74,14 +75,10 @@ def _summary_line(label: str, results: list[Result]) -> str:
 
 
 def _shares(results: list[Result]) -> Iterator[str]:
-    lasting = [result for result in results if min(result.peers.values()) >= 10e-6]
-    for name, members in {**grouped(lasting, lambda result: result.series), "all": lasting}.items():
-        ratios = [result.ratio for result in members]
-        yield (
-            f"  {name}, from 10 us: {len(ratios)} cases, geometric mean {geometric_mean(members):.2f}, "
-            f"{sum(r >= 0.9 for r in ratios)} at 0.9 or more, {sum(r < 0.6 for r in ratios)} under 0.6, "
-            f"worst {min(ratios):.2f}"
-        )
+    """On the CPU, a shorter call is mostly Python's."""
+    lasting = [x for x in results if x.threads is None or min(x.peers.values()) >= 10e-6]
+    shares = [f"{sum(x.ratio >= bar for x in lasting) / len(lasting):.0%} at {bar} or more" for bar in BARS]
+    yield f"  {len(lasting)} cases count: geometric mean {geometric_mean(lasting):.2f}, {', '.join(shares)}"
 
 
 def summary(results: list[Result]) -> Iterator[str]:

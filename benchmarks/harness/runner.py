@@ -81,7 +81,7 @@ def _compile_in_parallel(cases: list[Case | Probe], options: Namespace) -> None:
     """A case that fails here fails again when it is timed, and is reported then."""
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
         for case in cases:
-            if isinstance(case, Case) and case.device == "cpu":
+            if isinstance(case, Case) and is_present(case.device):
                 pool.submit(_fill_disk_cache, case.group, case.name, options.isa)
 
 
