@@ -21,6 +21,13 @@ OTHERS = [
     ("int4", 32, "int8"),
     ("uint4", 128, "float32"),
 ]
+# With their targets at many rows. They stand for Q4_0, Q4_K and Q6_K.
+GROUPS = [
+    (("int4", 32, None), 0.7),
+    (("uint4", 32, None), 0.7),
+    (("int8", 16, None), 0.5),
+    *[((dtype, size, "int8"), 0.5) for dtype, size in (("int4", 128), ("uint4", 32), ("int8", 16))],
+]
 LEAST_CALLS = 8  # in a graph, whose own launch would otherwise count
 
 
@@ -62,4 +69,15 @@ CASES = [
         for m in (1, 16, 64, 128, 192, 256, 512, 2048)
     ),
     *(weights_case("gpu-formats", form, m, 4096, 14336) for form in OTHERS for m in (1, 16, 2048)),
+    *(
+        weights_case("gpu-few-rows", form, m, k, n, target)
+        for form, target in ((INT4, 2.6), (INT8, 1.6))
+        for k, n in ((3584, 18944), (18944, 3584), (4096, 4096))
+        for m in (1, 12)
+    ),
+    *(
+        weights_case("gpu-groups", form, m, 4096, 14336, target)
+        for form, target in GROUPS
+        for m in (128, 512, 2048)
+    ),
 ]
