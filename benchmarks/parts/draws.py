@@ -3,6 +3,7 @@
 The variable SWEEP_SEED draws other calls. PyTorch in float64 gives the results that all must match.
 """
 
+import functools
 import importlib
 import math
 import os
@@ -273,18 +274,35 @@ class Drawer:
         )
 
     def indexed_matmul(self) -> Draw:
-        """Every matrix has as many rows, so that the peer can take them as a stack."""
+        """Every matrix has as many rows, so the peer takes a stack. It is told the rows' sorted order."""
         m, k, n, count = self._sizes(
             4, lambda m, k, n, count: count <= 256 and self._fits_product(m, k, n, count)
         )
         dtype = self._pick(self._scale.floats)
 
-        def prepared(a: Any, b: Any) -> tuple[Any, ...]:
-            index = np.arange(count)[:, None].repeat(m, 1)
-            return a, b, index if isinstance(a, np.ndarray) else _torch().tensor(index, device=a.device)
+        @functools.cache
+        def order(place: Any) -> Any:
+            rows = np.random.default_rng(0).permutation(count * m)
+            return rows if place is None else _torch().tensor(rows, device=place)
 
-        operands = [Operand((count, m, k), dtype), Operand((count, k, n), dtype, self._pick("CT"))]
-        return Draw("", operands, ng.indexed_matmul, lambda a, b: a @ b, np.matmul, prepared=prepared)
+        def order_for(a: Any) -> Any:
+            return order(None if isinstance(a, np.ndarray) else a.device)
+
+        def theirs(a: Any, b: Any) -> Any:
+            products = (a[order_for(a)].reshape(count, m, k) @ b).reshape(-1, n)
+            result = np.empty_like(products) if isinstance(a, np.ndarray) else _torch().empty_like(products)
+            result[order_for(a)] = products
+            return result
+
+        operands = [Operand((count * m, k), dtype), Operand((count, k, n), dtype, self._pick("CT"))]
+        return Draw(
+            "",
+            operands,
+            ng.indexed_matmul,
+            theirs,
+            theirs,
+            prepared=lambda a, b: (a, b, order_for(a).argsort() // m),
+        )
 
     def fuse(self) -> Draw:
         function = FUSED[name := self._pick([*FUSED])]

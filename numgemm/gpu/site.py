@@ -19,7 +19,17 @@ from numgemm.gpu.common import packing
 from numgemm.gpu.common.commands import Launch, Loaded
 from numgemm.gpu.common.family import Family, first_launch
 from numgemm.gpu.common.kernel import DeviceLimits, Kernel
-from numgemm.gpu.portable import attention, channels, elementwise, gather, products, rows, scans
+from numgemm.gpu.portable import (
+    attention,
+    channels,
+    elementwise,
+    gather,
+    mixed_rows,
+    products,
+    rows,
+    scans,
+    turning,
+)
 from numgemm.gpu.portable.selection import Selections
 from numgemm.gpu.replay import Launches, launches_of
 from numgemm.gpu.tiles import picks, windows
@@ -43,7 +53,8 @@ class GpuSite(Site):
     @property
     def families(self) -> tuple[Family, ...]:
         """In the order in which they are offered a problem."""
-        return channels, products, elementwise, rows, attention, gather, scans, Selections((products,))
+        by_elements = turning, elementwise, mixed_rows, rows
+        return channels, products, *by_elements, attention, gather, scans, Selections((products,))
 
     @abstractmethod
     def allocate(self, shape: Shape, dtype: DType) -> tuple[int, Any]:

@@ -13,7 +13,7 @@ import numgemm as ng
 from numgemm.gpu.portable import routes as shapes
 from tests import oracle
 from tests.gpu import gathering_checks
-from tests.gpu.devices import on_route
+from tests.gpu.devices import choosing_again, on_route
 from tests.harness import assert_same_bits, check_binary, check_matmul
 from tests.operands import factors, in_groups, place, poisoned, random, scales
 from tests.specs import Accumulate, Binary, Packed, Quantized
@@ -25,6 +25,7 @@ ROUTES = {
     "thin": (shapes.THIN, shapes.LEAN_THIN),
     "fuller-small": (shapes._FULLER[shapes.LEAN_SMALL],) * 2,
     "fuller-thin": (shapes._FULLER[shapes.LEAN_THIN],) * 2,
+    "cube": (shapes.CUBE, shapes.CUBE),
     "narrow": (shapes.NARROW, shapes.NARROW),
     "direct": (shapes.SQUARE, shapes.SQUARE),
     "token": (shapes.TOKEN, shapes.LEAN_TOKEN),
@@ -47,7 +48,7 @@ def route(request, gpu):
     return shapes.PortableRoute(ROUTES[name][gpu.device.startswith("sycl")], 3 if split else 1)
 
 
-@routes(*FLOAT32_ROUTES, "fuller-small", "fuller-thin")
+@routes(*FLOAT32_ROUTES, "cube", "fuller-small", "fuller-thin")
 def test_every_order_and_alignment(gpu, route):
     layouts = [*itertools.product(("C", "F"), repeat=2), ("padded", "C"), ("stepped", "reversed")]
     with on_route(route):
@@ -150,6 +151,23 @@ def test_runs_of_every_length_and_alignment(gpu, types):
         x = place(random((3, 5, columns), types[0]), layout)
         for y_shape in ((3, 5, columns), (5, 1), (columns,)):
             check_binary(gpu, "add", x, random(y_shape, types[1]))
+
+
+@pytest.mark.parametrize("types", [("float16", "uint8"), ("float64", "bool")], ids="-".join)
+def test_tiles_of_inputs_in_another_order(gpu, types):
+    for shape in [(131, 130), (5, 4001), (4001, 5), (70, 3, 90), (4, 65, 64)]:
+        for layouts in [("F", "C"), ("transposed", "F"), ("stepped", "transposed")]:
+            x, y = (place(random(shape, dtype), layout) for dtype, layout in zip(types, layouts, strict=True))
+            check_binary(gpu, "sub", x, y)
+        check_binary(gpu, "sub", place(x, "F"), y[..., :1])
+
+
+def test_a_small_factor_is_copied_beside_a_large_one(gpu):
+    with choosing_again() as patch:
+        patch.setattr(shapes, "_LEAST_HELPED_BYTES", 0)
+        a, b = factors(300, 2, 100)
+        check_matmul(gpu, a, b)
+        check_matmul(gpu, place(b.T, "stepped"), place(a.T, "C"))
 
 
 @pytest.mark.parametrize("per", ["tensor", "row", "column"])

@@ -46,6 +46,14 @@ def test_several_results_from_two_arrays(gpu):
             np.testing.assert_array_equal(found, expected)
 
 
+def test_arrays_in_two_orders_pass_through_copies(gpu):
+    x, y = (random((3, 300, 301), "int32", limit=1000) for _ in range(2))
+    for layouts in [("F", "C"), ("transposed", "transposed")]:
+        found = gpu.call(ng.fuse(_statistics), *map(place, (x, y), layouts))
+        for ours, expected in zip(found, _statistics(x, y), strict=True):
+            np.testing.assert_array_equal(ours, expected)
+
+
 # Heads, groups, M, N, D and E. Both tiles, with whole and ragged pieces, and with the keys in parts.
 ATTENTIONS = [
     (2, 1, 64, 128, 64, 128),
@@ -103,3 +111,16 @@ def test_lists_merge_in_several_rounds(gpu):
     a, b = factors(2, 70_001, 16, "bfloat16")
     for k in (3, 100, 70_001):
         _check_selection(gpu, a, np.asfortranarray(b), k)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64", "int32"])
+def test_long_lists_are_found_by_counting(gpu, dtype):
+    """The scores come as the bias of a product of zeros, so they are exact."""
+    for (m, n), k, largest in [((3, 40), 17, True), ((1, 20_011), 300, False), ((40, 5000), 2048, True)]:
+        a, b, ramp = np.zeros((m, 1), dtype), np.zeros((1, n), dtype), np.arange(m * n).reshape(m, n) % 60_000
+        tied, spoilt = random((m, n), "int8", limit=2).astype(dtype), random((m, n), dtype)
+        spoilt[:, ::3] = 7 if dtype == "int32" else np.nan
+        for scores in (ramp.astype(dtype), tied, spoilt):
+            values, columns = gpu.call(ng.top_k, a, b, k, largest=largest, bias=scores, out_dtype=dtype)
+            assert_same_bits(columns, oracle.best_columns(scores, k, largest))
+            np.testing.assert_array_equal(values, np.take_along_axis(scores, columns, -1))

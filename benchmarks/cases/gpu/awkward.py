@@ -57,7 +57,8 @@ def attention(width: int, variant: str = "") -> Draw:
     operands += [Operand((1, heads, 2048, 2048), "bfloat16")] * (variant == "a bias")
 
     def prepared(q: Any, *rest: Any) -> tuple[Any, ...]:
-        return q, *[x.to(torch().float8_e4m3fn) if narrow else x for x in rest]
+        fp8 = torch().float8_e4m3fn
+        return q, *[x.copy_(x.to(fp8)).to(fp8) if narrow else x for x in rest]
 
     return Draw(
         variant,

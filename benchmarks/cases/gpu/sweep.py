@@ -22,7 +22,7 @@ def laid_out(x: Operand) -> Any:
 def contenders(draw: Draw, peers: frozenset[str]) -> Iterator[Contender]:
     torch().backends.cudnn.allow_tf32 = False
     tensors = [*map(laid_out, draw.operands)]
-    matches = matcher(draw, tensors)
+    own, matches = draw.prepared(*tensors), matcher(draw, tensors)
 
     def contender(name: str, function: Callable, operands: Any) -> Contender:
         out = {"out": tensors[0].new_zeros(draw.out)} if draw.out else {}
@@ -30,7 +30,7 @@ def contenders(draw: Draw, peers: frozenset[str]) -> Iterator[Contender]:
         replay = captured(lambda _: call(), [None] * CALLS)
         return Contender(name, replay, lambda: matches(replay()), repeats=CALLS)
 
-    yield contender("numgemm", draw.ours, draw.prepared(*tensors))
+    yield contender("numgemm", draw.ours, own)
     if "torch" in peers:
         yield contender("PyTorch", draw.torch, tensors)
 

@@ -14,6 +14,7 @@ from numgemm.cpu.machine.native import Piece, call
 from numgemm.cpu.machine.vectors import picked, prefetch, spaced, transpose
 
 _UNROLL = 4
+_AHEAD = 2048  # bytes
 _SHORT_LINE = 16  # elements, which do not repay a loop along them
 NEAR_STEPS = 6  # fewer elements than this are woven together, or picked apart, in whole vectors
 
@@ -87,7 +88,10 @@ class MoveTile(Piece):
         size = self.raw.itemsize
         for i in loop(0, lines):
             for j in _overlapping(count, lanes):
-                x = spaced(old.corner + i * old.pitch + j * (step * size), self.raw, lanes, step)
+                place = old.corner + i * old.pitch + j * (step * size)
+                if step > 1:
+                    prefetch(place + _AHEAD, level=1, size=lanes * step * size)
+                x = spaced(place, self.raw, lanes, step)
                 store(new.corner + i * new.pitch + j * size, x)
 
     def _weave(self, old: _Lines, new: _Lines, lines: Value, count: int, lanes: int) -> None:

@@ -101,8 +101,12 @@ class GpuTarget(Target, ABC):
         self.barrier()
 
     @abstractmethod
-    def count_up(self, address: Value) -> Value:
-        """Add 1 to the int32 in global memory, atomically. It gives what was there before."""
+    def count_up(self, address: Value, amount: Value) -> Value:
+        """Add to the int32 in global memory, atomically. It gives what was there before."""
+
+    @abstractmethod
+    def count_up_locally(self, offset: Value) -> Value:
+        """The same with 1, in local memory."""
 
     def exchange(self, word: Value, distance: Value) -> Value:
         """The uint32 of the thread whose index is this one's xor `distance`. The whole warp must call it."""

@@ -15,8 +15,20 @@ from numgemm.codegen.control import when
 from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value, minimum, select
 from numgemm.core.arena import ALIGNMENT
-from numgemm.core.dtypes import BFLOAT16, FLOAT8S, FLOAT16, FLOAT32, INT16, INT32, INT64, DType, largest
-from numgemm.core.problems import A, B, Product
+from numgemm.core.dtypes import (
+    BFLOAT16,
+    FLOAT8S,
+    FLOAT16,
+    FLOAT32,
+    INT8,
+    INT16,
+    INT32,
+    INT64,
+    UINT8,
+    DType,
+    largest,
+)
+from numgemm.core.problems import OUT, A, B, Product
 from numgemm.core.strides import MAX_DIMENSIONS, Shape, Strides, ceil_div, dense, round_up, stretch
 from numgemm.gpu.common.arguments import COLUMNS, ROWS, Arguments, Block, divide
 from numgemm.gpu.common.commands import Grid, Launch, Place, Section, command
@@ -29,9 +41,9 @@ UNIT = 32  # elements of K that neighbouring threads copy, and so whole sectors 
 PLANE = 64  # elements of K, which in 16 bits fill the width of a sheet's plane
 
 # The type of the parts, and their number. Beside groups, an int16 is a byte less its zero point.
-CONVERSIONS = {FLOAT32: (BFLOAT16, 3), INT16: (FLOAT16, 1), **dict.fromkeys(FLOAT8S, (FLOAT16, 1))}
+CONVERSIONS = {FLOAT32: (BFLOAT16, 3), **dict.fromkeys((INT8, UINT8, INT16, *FLOAT8S), (FLOAT16, 1))}
 
-_THREADS = 256
+COPYING_THREADS = 256
 _COPY, _SOURCE = 0, 1
 # Its rows are the lines, and its columns run along K.
 BLOCK = Block(slots=2, fields=4, axes=MAX_DIMENSIONS)
@@ -129,7 +141,7 @@ class Repack(Kernel):
 
     @property
     def needs(self) -> Needs:
-        return Needs(_THREADS, BLOCK.size([]) + WORD * bool(self.picked), resident=4)
+        return Needs(COPYING_THREADS, BLOCK.size([]) + WORD * bool(self.picked), resident=4)
 
     @property
     def run_length(self) -> int:
@@ -147,7 +159,7 @@ class Repack(Kernel):
         count = math.prod(matrix.stored_batch) * bands * units << shift
         shape = (*matrix.stored_batch, matrix.lines, matrix.k)
         strides = [(*x.batch_strides, x.line_stride, x.k_stride) for x in (matrix.copied(), matrix)]
-        groups = ceil_div(count * UNIT // self.run_length, _THREADS)
+        groups = ceil_div(count * UNIT // self.run_length, COPYING_THREADS)
         return groups, BLOCK.encode((count, shift, units, bands), shape, strides)
 
     def emit(self, gpu: GpuTarget) -> None:
@@ -165,7 +177,7 @@ class Repack(Kernel):
         lines, k = arguments.size(ROWS), arguments.size(COLUMNS)
         line_stride, k_stride = arguments.stride(_SOURCE, ROWS), arguments.stride(_SOURCE, COLUMNS)
         unit, inside_unit = divide(
-            (group * _THREADS + cast(arguments.gpu.thread(), INT64)) * self.run_length, UNIT
+            (group * COPYING_THREADS + cast(arguments.gpu.thread(), INT64)) * self.run_length, UNIT
         )
         band, along = divide(unit >> shift, units)
         matrix, band = divide(band, bands)
@@ -193,6 +205,13 @@ class Repack(Kernel):
             at = first + (first - first % PLANE) * (len(parts) - 1)
             for part, words in enumerate(parts):
                 store_words(copy + line * arguments.stride(_COPY, ROWS) + (at + part * PLANE) * size, words)
+
+
+def reading_copies(problem: Product, factors: Sequence[Lines], copied: Container[int]) -> Product:
+    """With the strides of the factors, or for those slots of their copies."""
+    a, b = (x.copied() if slot in copied else x for slot, x in enumerate(factors, A))
+    own = (*a.batch_strides, a.line_stride, a.k_stride), (*b.batch_strides, b.k_stride, b.line_stride)
+    return problem._replace(strides=(problem.strides[OUT], *own, *problem.strides[B + 1 :]))
 
 
 def after_copies(

@@ -200,6 +200,26 @@ class Runs:
             branch(self._are_vectors(matrix, starts, dtype), whole, scatter)
 
 
+class SpacedRun(Runs):
+    """A run in a matrix's first row, whose elements lie `gap` columns apart.
+
+    Where memory allows no vectors, neighbouring threads then read neighbouring elements.
+    """
+
+    def __init__(self, column: Value, count: Value, lanes: int, gap: Value) -> None:
+        super().__init__([constant(0)], column, count, lanes)
+        self.column, self.count, self._gap = column, count, gap
+
+    def _are_vectors(self, matrix: Strided, starts: Sequence[Value], dtype: DType) -> Value:
+        # This asks about the row and not the run, so that it is worked out once.
+        is_aligned = (matrix.address & (vector_bytes(dtype, self._lanes) - 1)) == 0
+        is_dense = (matrix.column_stride == dtype.itemsize) & (self._gap == 1)
+        return is_aligned & is_dense & (self.count >= self._lanes)
+
+    def _step(self, matrix: Strided) -> Value:
+        return matrix.column_stride * cast(self._gap, INT64)
+
+
 def evaluate_runs(
     formula: Formula, words: dict[int, list[Value]], arguments: Arguments, inputs: Sequence[Value | None]
 ) -> list[Value]:

@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Generic, NamedTuple, TypeVar
 
-from numgemm.core.problems import OUT, A, B, Problem, Product
+from numgemm.core.problems import A, Problem, Product
 from numgemm.gpu.common.commands import Launch
 from numgemm.gpu.common.family import Machine, first_launch
 from numgemm.gpu.common.gathering import gathering_of
 from numgemm.gpu.common.kernel import DeviceLimits
-from numgemm.gpu.common.repack import Lines, after_copies
+from numgemm.gpu.common.repack import Lines, after_copies, reading_copies
 from numgemm.gpu.portable import products
 from numgemm.gpu.portable.routes import plain_strides
 from numgemm.gpu.tiles.picks import after_sorting
@@ -74,7 +74,6 @@ class ProductFamily(ABC, Generic[Choice]):
     def launch(self, machine: Machine, problem: Product, route: Route[Choice]) -> Launch:
         copies = self._copies(problem, route)
         a, b = (x.copied() if slot in copies else x for slot, x in enumerate(self.factors(problem), A))
-        own = (*a.batch_strides, a.line_stride, a.k_stride), (*b.batch_strides, b.k_stride, b.line_stride)
-        problem = problem._replace(strides=(problem.strides[OUT], *own, *problem.strides[B + 1 :]))
+        problem = reading_copies(problem, self.factors(problem), copies)
         launch = after_copies(machine, copies, self.multiply(machine, problem, route, a, b))
         return after_sorting(machine, problem, self.rows_of(route.choice), launch)

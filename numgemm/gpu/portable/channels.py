@@ -20,6 +20,7 @@ from numgemm.codegen.values import Value, constant, minimum, multiply_add, selec
 from numgemm.core.dtypes import INT32, INT64, UINT32, DType, raw_type
 from numgemm.core.formula import Formula, loaded_slots
 from numgemm.core.problems import OUT, A, B, Convolution, Problem, Product, Slide
+from numgemm.core.sizes import greatest
 from numgemm.core.strides import ceil_div
 from numgemm.gpu.common.arguments import COLUMNS, ROWS, Block, divide
 from numgemm.gpu.common.commands import Grid, Launch, by_alignment
@@ -37,6 +38,7 @@ _THREADS = 128
 _FEW_TAPS, _MANY_TAPS = 3, 7
 _MOST_STEP = 2**24  # so that int32 holds the places of a strip's windows past the last
 _MOST_ABREAST = 16  # threads along the channels. The others of a group lie below them, and share rows of `a`
+_LEAST_ABREAST = 4  # With fewer, the loads of a warp would scatter.
 
 
 class Strip(NamedTuple):
@@ -252,11 +254,13 @@ def _launch(machine: Machine, problem: Convolution, is_a_aligned: bool, is_b_ali
     kernel, runs = _kernel(problem, strip, machine.limits), others * columns // strip.lanes
     is_dense = abs(problem.channel_stride) <= abs(last.stride) and abs(outer[0].stride) <= abs(last.stride)
     abreast = math.gcd(runs, min(_MOST_ABREAST, kernel.threads)) if is_dense or not last.stride else 1
+    if is_dense and abreast < _LEAST_ABREAST:
+        abreast = runs
     shape = (*batch, product.m // last.windows, others, last.windows, columns)
     downs, strips = math.prod(shape[:-3]), ceil_div(last.windows, strip.windows)
-    gap = 1 if strip.taps > 1 else last.step
+    gap, height = 1 if strip.taps > 1 else last.step, greatest(kernel.threads // abreast, 1)
     fields = _Fields(
-        downs * strips * runs, abreast, kernel.threads // abreast, downs, strips, runs // abreast, others,
+        downs * strips * runs, abreast, height, downs, strips, runs // abreast, others,
         math.prod(x.taps for x in outer), channels, last.taps, last.step, last.dilation, last.before,
         last.size, gap, last.stride, gap * last.stride, problem.channel_stride, channels * strides[B][-2],
     )  # fmt: skip

@@ -1,33 +1,50 @@
-"""The elementwise family: each thread computes one run of a row."""
+"""The elementwise family: each thread computes one run.
+
+Where rows are dense and aligned, a run is a vector. Otherwise its elements lie far apart along the longest
+axis, and neighbouring threads take neighbouring elements.
+"""
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from numgemm.codegen.control import when
+from numgemm.codegen.control import choose, when
 from numgemm.codegen.convert import cast
-from numgemm.core.dtypes import INT64, DType
+from numgemm.codegen.values import constant, minimum, select
+from numgemm.core.dtypes import BOOL, INT32, INT64, DType
 from numgemm.core.formula import Formula, loaded_slots
-from numgemm.core.problems import OUT, Elementwise, Gather, Problem
+from numgemm.core.problems import OUT, Elementwise, Problem
 from numgemm.core.strides import ceil_div
-from numgemm.gpu.common.arguments import USUAL_AXES, Arguments, Block, split
-from numgemm.gpu.common.commands import Command, Grid, Launch
+from numgemm.gpu.common.arguments import COLUMNS, ROWS, USUAL_AXES, Arguments, Block, split
+from numgemm.gpu.common.commands import Grid, Launch
 from numgemm.gpu.common.family import Machine
 from numgemm.gpu.common.kernel import DeviceLimits, GpuTarget, Kernel, Needs
-from numgemm.gpu.common.runs import VECTOR_BYTES, Run
+from numgemm.gpu.common.runs import VECTOR_BYTES, SpacedRun, evaluate_runs, to_words, vector_bytes
 
 THREADS = 128  # up to 4 % quicker than 256 on an H200, for 8-bit types
 
 # Past this many steps a formula is bound by arithmetic, and more lanes only take longer to compile.
 _LONG_FORMULA = 100
+_LONG_ROW = 2048  # Its runs' elements lie so far apart that warps still read whole lines.
+
+
+class _Fields(NamedTuple):
+    """Runs lie along the block's last axis. In the order of the threads, it comes before `inner` others."""
+
+    inner: Any
+    runs: Any  # along that axis
+    step: Any  # from one run's first element to the next's
+    gap: Any  # between a run's elements
+    whole: Any  # the first column whose run lacks an element, if there are gaps
+    count: Any  # the elements of the runs before it
 
 
 @dataclass(frozen=True)
 class ElementwiseKernel(Kernel):
-    """Its fields count the threads along a row and along a column."""
-
     block: Block
     formula: Formula
     lanes: int
@@ -38,15 +55,24 @@ class ElementwiseKernel(Kernel):
         return Needs(self.threads, self.block.size([self.formula]), (self.formula,), starts_early=True)
 
     def emit(self, gpu: GpuTarget) -> None:
-        arguments = Arguments(gpu, self.block)
-        across, down = arguments.fields()
-        rest, run = split(gpu.group() * self.threads + cast(gpu.thread(), INT64), across)
-        rest, row = split(rest, down)
-        matrices, excess = arguments.locate(rest, [OUT, *loaded_slots(self.formula)])
+        arguments, inputs = Arguments(gpu, self.block), loaded_slots(self.formula)
+        fields = _Fields(*arguments.fields())
+        index = gpu.group() * self.threads + cast(gpu.thread(), INT64)
+        rest = choose(fields.inner == 1, lambda: index, lambda: index // fields.inner)
+        inside = index - rest * fields.inner
+        rest, column = split(rest, fields.runs)
+        addresses, excess = arguments.locate(rest * fields.inner + inside, [OUT, *inputs], ROWS)
+        rows = {slot: arguments.matrix(slot, address) for slot, address in addresses.items()}
+        column *= fields.step
+        left = minimum(arguments.size(COLUMNS) - column, self.lanes)
+        count = select(fields.gap == 1, left, fields.count - cast(column >= fields.whole, INT64))
         gpu.await_earlier_kernels()
         gpu.let_next_kernel_start()
         with when(excess == 0):
-            Run(arguments, matrices, row, run * self.lanes, self.lanes).store_result(self.formula)
+            run = SpacedRun(column, cast(count, INT32), self.lanes, fields.gap)
+            words = {slot: run.load(rows[slot], dtype) for slot, dtype in inputs.items()}
+            results = evaluate_runs(self.formula, words, arguments, [None] * self.lanes)
+            run.store(rows[OUT], to_words(results), results[0].dtype, [constant(True, BOOL)])
 
 
 def _lanes(dtypes: tuple[DType, ...], formula: Formula, limits: DeviceLimits) -> int:
@@ -57,7 +83,7 @@ def _lanes(dtypes: tuple[DType, ...], formula: Formula, limits: DeviceLimits) ->
 
 
 def kernel_for(problem: Elementwise, limits: DeviceLimits) -> ElementwiseKernel:
-    block = Block(len(problem.dtypes), 2, max(USUAL_AXES, len(problem.shape)))
+    block = Block(len(problem.dtypes), len(_Fields._fields), max(USUAL_AXES, len(problem.shape)))
     lanes = _lanes(problem.dtypes, problem.formula, limits)
     return ElementwiseKernel(block, problem.formula, lanes, min(THREADS, limits.threads))
 
@@ -70,16 +96,27 @@ def prepare_all(machine: Machine, problem: Problem) -> None:
 def prepare(machine: Machine, problem: Problem) -> Launch | None:
     if not isinstance(problem, Elementwise):
         return None
-    return Launch(
-        f"{machine.device} elementwise", [by_runs(machine, kernel_for(problem, machine.limits), problem)]
-    )
+    kernel = kernel_for(problem, machine.limits)
+    shape, lanes, last = problem.shape, kernel.lanes, len(problem.shape) - 1
+    if _has_vectors(problem, lanes):
+        axis, fields = last, _Fields(1, ceil_div(shape[last], lanes), lanes, 1, 0, 0)
+    else:
+        axis = last if shape[last] >= _LONG_ROW else max(range(last + 1), key=shape.__getitem__)
+        gap = ceil_div(shape[axis], lanes)
+        count = ceil_div(shape[axis], gap)
+        fields = _Fields(math.prod(shape[axis + 1 :]), gap, 1, gap, shape[axis] - (count - 1) * gap, count)
+    # An axis of size 1 stands in for the rows of a problem that has none.
+    axes = [*zip(shape, *problem.strides, strict=True)] + [(1,) + (0,) * len(problem.strides)] * (not last)
+    sizes, *strides = zip(*axes[:axis], *axes[axis + 1 :], axes[axis], strict=True)
+    grid = Grid(ceil_div(math.prod(sizes[:-1]) * fields.runs, kernel.threads))
+    command = kernel.block.command(machine.load(kernel), grid, fields, sizes, strides)
+    return Launch(f"{machine.device} elementwise", [command])
 
 
-def by_runs(machine: Machine, kernel: Any, problem: Elementwise | Gather, *fields: int) -> Command:
-    """A thread for each run. The kernel has a `block`, `lanes` and `threads`, and maybe more `fields`."""
-    *outer, last = zip(problem.shape, *problem.strides, strict=True)
-    outer = outer or [(1,) + (0,) * len(problem.strides)]
-    shape, *strides = zip(*outer, last, strict=True)
-    down, across = shape[-2], ceil_div(shape[-1], kernel.lanes)
-    groups = ceil_div(math.prod(shape[:-2]) * down * across, kernel.threads)
-    return kernel.block.command(machine.load(kernel), Grid(groups), (across, down, *fields), shape, strides)
+def _has_vectors(problem: Elementwise, lanes: int) -> bool:
+    """Whether each array's rows are broadcast, or dense and aligned if its first is."""
+    for dtype, (*outer, step) in zip(problem.dtypes, problem.strides, strict=True):
+        misfit = functools.reduce(operator.or_, outer, 0) % vector_bytes(dtype, lanes)
+        if lanes > 1 and step and (step != dtype.itemsize or misfit):
+            return False
+    return problem.shape[-1] >= lanes

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from numgemm.codegen import gathering
@@ -10,19 +11,20 @@ from numgemm.codegen.convert import cast
 from numgemm.codegen.values import constant, minimum
 from numgemm.core.dtypes import BOOL, INT64, DType
 from numgemm.core.problems import INDICES, OUT, SOURCE, Gather, Problem, Spacing
+from numgemm.core.strides import ceil_div
 from numgemm.gpu.common.arguments import COLUMNS, USUAL_AXES, Arguments, Block, split
-from numgemm.gpu.common.commands import Launch
+from numgemm.gpu.common.commands import Grid, Launch
 from numgemm.gpu.common.family import Machine
 from numgemm.gpu.common.kernel import DeviceLimits, GpuTarget, Kernel, Needs
 from numgemm.gpu.common.runs import VECTOR_BYTES, Run, assign, from_words, load_element, to_words, word_cells
-from numgemm.gpu.portable.elementwise import THREADS, by_runs
+from numgemm.gpu.portable.elementwise import THREADS
 
 _MOST_LANES = 8  # each may have an index of its own
 
 
 @dataclass(frozen=True)
 class GatherKernel(Kernel):
-    """Its fields are those of an `ElementwiseKernel`, what a missing element reads, and the spacing."""
+    """Its fields are the runs of a row, the rows, what a missing element reads, and the spacing."""
 
     block: Block
     raw: DType
@@ -80,5 +82,15 @@ def prepare_all(machine: Machine, problem: Problem) -> None:
 def prepare(machine: Machine, problem: Problem) -> Launch | None:
     if not isinstance(problem, Gather):
         return None
-    only = by_runs(machine, kernel_for(problem, machine.limits), problem, problem.missing, *problem.spacing)
+    kernel, (*outer, last) = (
+        kernel_for(problem, machine.limits),
+        zip(problem.shape, *problem.strides, strict=True),
+    )
+    shape, *strides = zip(*outer or [(1,) + (0,) * len(problem.strides)], last, strict=True)
+    across = ceil_div(shape[-1], kernel.lanes)
+    grid, fields = (
+        Grid(ceil_div(math.prod(shape[:-1]) * across, kernel.threads)),
+        (across, shape[-2], problem.missing),
+    )
+    only = kernel.block.command(machine.load(kernel), grid, (*fields, *problem.spacing), shape, strides)
     return Launch(f"{machine.device} gather", [only])

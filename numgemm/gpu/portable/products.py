@@ -16,6 +16,7 @@ from numgemm.gpu.common.commands import Grid, Launch
 from numgemm.gpu.common.family import Machine
 from numgemm.gpu.common.gathering import gathering_of, usual_rows
 from numgemm.gpu.common.kernel import DeviceLimits
+from numgemm.gpu.common.repack import Lines, Repack, after_copies, reading_copies
 from numgemm.gpu.portable import routes
 from numgemm.gpu.portable.direct import DirectKernel, Patch
 from numgemm.gpu.portable.factors import Arithmetic, Fields
@@ -31,13 +32,17 @@ def prepare(machine: Machine, problem: Problem) -> Launch | None:
     if not isinstance(problem, Product):
         return None
     problem = routes.plain_strides(problem)
-    return _on_route(machine, problem, routes.choose(problem, machine.limits))
+    copies = routes.worth_copying(problem, machine.limits)
+    problem = reading_copies(problem, Lines.of(problem), copies)
+    return after_copies(machine, copies, _on_route(machine, problem, routes.choose(problem, machine.limits)))
 
 
 def prepare_all(machine: Machine, problem: Problem) -> None:
     if isinstance(problem, Product):
         for layout, route in itertools.product(packing.LAYOUTS, routes.reachable(problem, machine.limits)):
             _on_route(machine, routes.plain_strides(problem)._replace(b_layout=layout), route)
+        for factor in Lines.of(problem) if routes.may_copy(problem, machine.limits) else ():
+            machine.load(Repack.of(factor))
 
 
 def _on_route(machine: Machine, problem: Product, route: PortableRoute) -> Launch:

@@ -9,7 +9,7 @@ import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from numgemm.core.dtypes import DType
+from numgemm.core.dtypes import NIBBLES, DType
 from numgemm.core.problems import A, B, Product
 from numgemm.core.sizes import greatest, least
 from numgemm.core.strides import ceil_div
@@ -18,7 +18,7 @@ from numgemm.gpu.common.costs import cheapest, ticks
 from numgemm.gpu.common.family import floor_power_of_two
 from numgemm.gpu.common.gathering import gathering_of, usual_rows
 from numgemm.gpu.common.kernel import DeviceLimits
-from numgemm.gpu.common.repack import Lines
+from numgemm.gpu.common.repack import COPYING_THREADS, Lines
 from numgemm.gpu.common.runs import vector_bytes
 from numgemm.gpu.portable.direct import Patch
 from numgemm.gpu.portable.tiled import Tile
@@ -28,8 +28,8 @@ from numgemm.gpu.tiles.schedules import count_tiles
 # At 4096^3, 16 x 8 sums a thread gave 0.86 (0.83 at depth 16), 8 x 8 gave 0.78, 8 x 4 0.75 and 4 x 4 0.60.
 LARGE = Tile(8, 16, 4, 2, lanes=4, depth=8, unroll=8, resident=2)
 SMALL = Tile(8, 16, 2, 1, lanes=4, depth=16, unroll=16, resident=4)
-_LARGE_SPEEDUP = 0.86 / 0.75
 THIN = Tile(4, 32, 2, 1, lanes=4, depth=16, unroll=16, resident=4)  # 30 x 14336 x 4096: 0.98; SMALL 0.52
+CUBE = Tile(8, 8, 1, 1, lanes=4, depth=16, unroll=16, resident=8)  # for small or narrow matrices
 # For 64-bit sums. At 4096^3 in float64 they took 6.3 and 8.7 ms.
 LARGE_WIDE = Tile(8, 16, 4, 4, lanes=2, depth=8, unroll=8, resident=2)
 WIDE = Tile(16, 16, 2, 2, lanes=2, depth=8, unroll=8, resident=2)
@@ -42,6 +42,7 @@ LEAN_SMALL, LEAN_THIN, LEAN_WIDE = (tile._replace(unroll=4, buffers=1) for tile 
 LEAN_SQUARE = Patch(2, 2, depth=2)  # for 64-bit sums
 LEAN_TOKEN = TOKEN._replace(columns=2)
 _LARGEST = (LARGE, LARGE_WIDE, LEAN_LARGE)
+_SPEEDUPS = dict.fromkeys(_LARGEST, 0.86 / 0.75) | {CUBE: 0.6 / 0.75}
 # Sub-groups of 16 get twice the sums for each thread, or only two thirds of Max's inner loop would multiply.
 _FULLER = {
     t: t._replace(threads_across=t.threads_across // 2, runs_across=2) for t in [LEAN_SMALL, LEAN_THIN]
@@ -57,6 +58,8 @@ _SKINNY, _TINY = 8, 24
 _LEAST_LARGE_K = 256  # below it the epilogue dominates, which suits more and smaller groups
 _LEAST_SHARE = 128  # of K for a group: 512^3 gave 0.88 in four shares, 0.61 in one and 0.82 in eight
 _TEAM_THREADS = 256
+_MOST_CUBE_COLUMNS = 96  # Wider tiles fill the device better by sharing K.
+_LARGER, _LEAST_HELPED_BYTES = 8, 2**23
 _WEIGHT = 2**20  # of a sum in a tile's cost, beside 1 for a group
 
 # Fitted on an H200: microseconds, and multiplications in each on one multiprocessor.
@@ -121,7 +124,7 @@ def _tiles(accumulator: DType, limits: DeviceLimits) -> list[Tile]:
     if not limits.is_gpu:
         wanted = []
     elif accumulator.itemsize == 4:
-        wanted = [LEAN_LARGE, LEAN_SMALL, LEAN_THIN] if limits.is_lean else [LARGE, SMALL, THIN]
+        wanted = [LEAN_LARGE, LEAN_SMALL, LEAN_THIN] if limits.is_lean else [LARGE, SMALL, THIN, CUBE]
     else:
         wanted = [LEAN_WIDE] if limits.is_lean else [LARGE_WIDE, WIDE]
     return [*filter(fits, wanted)] or [*filter(fits, [NARROW])]
@@ -135,7 +138,7 @@ def _tiles_of(problem: Product, limits: DeviceLimits) -> list[Tile]:
             t for t in tiles if t.local_bytes(problem.accumulator) + t.rows * ROW_BYTES <= limits.local_bytes
         ]
     if problem.group_sum:
-        return [t for t in tiles if t not in _LARGEST and problem.group_size % t.depth == 0]
+        return [t for t in tiles if t not in _SPEEDUPS and problem.group_size % t.depth == 0]
     return [_FULLER.get(t, t) for t in tiles] if limits.sub_group == 16 else tiles
 
 
@@ -163,6 +166,27 @@ def _suits_patches(problem: Product) -> bool:
     return least(m, n) <= _SKINNY or greatest(m, n) <= _TINY or not gathering_of(problem).suits_tiles
 
 
+def may_copy(problem: Product, limits: DeviceLimits) -> bool:
+    is_plain = not (problem.gathering or problem.a_decode or problem.b_decode or problem.group_sum)
+    return (
+        limits.is_gpu
+        and limits.threads >= COPYING_THREADS
+        and is_plain
+        and not NIBBLES & {problem.dtypes[A], problem.dtypes[B]}
+    )
+
+
+def worth_copying(problem: Product, limits: DeviceLimits) -> dict[int, Lines]:
+    """A small factor, by its slot, if only that keeps a large one from being read in vectors."""
+    if may_copy(problem, limits) and problem.b_layout is None:
+        sides = [*zip((A, B), Lines.of(problem), orders(problem, SQUARE.lanes), strict=True)]
+        for (slot, small, own), (_, large, other) in (sides, sides[::-1]):
+            is_small = other.vectors and not own.vectors and _LARGER * small.copy_bytes <= large.stored_bytes
+            if is_small and large.stored_bytes >= _LEAST_HELPED_BYTES and not small.is_broadcast:
+                return {slot: small}
+    return {}
+
+
 def _shared_k(problem: Product) -> int:
     """What shares may divide. One could cut a group, and picked rows have no place in their scratch."""
     return 0 if problem.group_sum or gathering_of(problem).has_picks else problem.k
@@ -182,6 +206,7 @@ def expected_time(problem: Product, units: int) -> tuple[int, int]:
 def choose(problem: Product, limits: DeviceLimits) -> PortableRoute:
     m, k, shared_k = usual_rows(problem), problem.k, _shared_k(problem)
     tiles = [t for t in _tiles_of(problem, limits) if t not in _LARGEST or k >= _LEAST_LARGE_K]
+    tiles = [t for t in tiles if t != CUBE or problem.n <= _MOST_CUBE_COLUMNS]
     if not tiles or _suits_patches(problem):
         patch = _patch_of(problem, limits)
         shares = _shares(count_tiles(problem, patch), shared_k * 16 // _TEAM_THREADS, limits)
@@ -194,7 +219,7 @@ def choose(problem: Product, limits: DeviceLimits) -> PortableRoute:
         """Of tiles that take as long, the one with the fewest groups wins."""
         groups = count_tiles(problem, tile)
         busiest = ceil_div(groups, limits.units) * tile.rows * tile.columns
-        return busiest * round(_WEIGHT / (_LARGE_SPEEDUP if tile in _LARGEST else 1)) + groups
+        return busiest * round(_WEIGHT / _SPEEDUPS.get(tile, 1)) + groups
 
     tile = tiles[cheapest([*map(cost, tiles)])[0]]
     return PortableRoute(
@@ -216,7 +241,8 @@ def team_size(problem: Product, patch: Patch, shares: int, along_k: bool, limits
     """Enough threads for each patch to fill the device, and to read whole stretches of memory together."""
     threads, steps = patch_threads(patch, problem.accumulator, limits), problem.k // (shares * patch.depth)
     # 8 x 4096 x 4096 gave 1.3 with two groups for each multiprocessor, 0.9 with one and 0.8 with four.
-    wanted = min(2 * limits.units * threads // (shares * count_tiles(problem, patch)), steps)
+    groups = 2 if all([x.vectors for x in orders(problem, patch.lanes)]) else 6  # Narrow loads need more.
+    wanted = min(groups * limits.units * threads // (shares * count_tiles(problem, patch)), steps)
     if along_k:
         wanted = max(wanted, min(8, steps // 4))
     else:

@@ -21,6 +21,7 @@ from numgemm.gpu.common.commands import SCRATCH, Command, Grid, Launch, Place, b
 from numgemm.gpu.common.family import Family, Machine, first_launch, floor_power_of_two
 from numgemm.gpu.common.kernel import WORD, DeviceLimits
 from numgemm.gpu.common.runs import VECTOR_BYTES
+from numgemm.gpu.portable.counting import Counting
 from numgemm.gpu.portable.merging import Merges, Scratch, merge_kernel
 from numgemm.gpu.portable.ranking import Lists, Progress, Scores, ShortlistKernel
 from numgemm.gpu.portable.routes import plain_strides
@@ -32,6 +33,7 @@ _ROWS = 1024  # of a block, unless it holds whole rows
 _UNIT = 128  # a block's sides are multiples of it, to suit tiles
 _SEGMENT, _SHORT_SEGMENT = 1024, 256  # the second is for long lists, which look at it again and again
 _LONG_LIST = 64
+_COUNTED_ROWS = 256  # of a block whose best are found by counting, unless it holds whole rows
 
 
 class _Blocks(NamedTuple):
@@ -57,9 +59,10 @@ def _even(size: int, most: int, unit: int) -> int:
     return size if size <= most else round_up(ceil_div(size, ceil_div(size, most // unit * unit)), unit)
 
 
-def _blocks_of(problem: Selection, cells: int) -> _Blocks:
+def _blocks_of(problem: Selection, cells: int, counting: Counting | None) -> _Blocks:
     product, kept, itemsize = problem.product, problem.kept, problem.product.dtypes[OUT].itemsize
-    room, outer = max(cells // product.n, min(_ROWS, cells // (8 * kept)), 1), [product.m]
+    most = min(_COUNTED_ROWS if counting else _ROWS, cells // (8 * kept))
+    room, outer = max(cells // product.n, most, 1), [product.m]
     outer[0] = _even(product.m, room, _UNIT)
     for size in reversed(product.batch):  # a block's rows are neighbours in the result
         is_whole = tuple(outer) == (*product.batch, product.m)[-len(outer) :]
@@ -71,16 +74,20 @@ def _blocks_of(problem: Selection, cells: int) -> _Blocks:
         _SHORT_SEGMENT if kept > _LONG_LIST else _SEGMENT,
     )
     scratch = Scratch(rows, product.dtypes[OUT], rows * pitch)
-    levels = scratch.levels(ceil_div(width, segment), min(kept, segment, width), kept)
+    if counting:
+        number = counting.segments(rows, width)
+        levels = [scratch.lists(number, kept * (number > 1))]
+    else:
+        levels = scratch.levels(ceil_div(width, segment), min(kept, segment, width), kept)
     spare = scratch.lists(1, kept if width < product.n else 0)
     return _Blocks((*outer, width), segment, pitch, levels, spare, scratch)
 
 
-def _blocks(problem: Selection) -> _Blocks:
+def _blocks(problem: Selection, counting: Counting | None) -> _Blocks:
     """The largest that fit. Only one row's spare list may pass the limit, and only if it is long itself."""
     cells = SCRATCH_BYTES // problem.product.dtypes[OUT].itemsize
     while True:
-        blocks = _blocks_of(problem, cells)
+        blocks = _blocks_of(problem, cells, counting)
         is_long = problem.kept * 4 * WORD > SCRATCH_BYTES and math.prod(blocks.shape[:-1]) == 1
         if (blocks.spare.values.offset if is_long else blocks.scratch.size) <= SCRATCH_BYTES:
             return blocks
@@ -130,11 +137,14 @@ class Selections:
                 family.prepare_all(machine, problem.product)
             machine.load(_shortlist_kernel(problem, machine.limits))
             machine.load(merge_kernel(problem.product.dtypes[OUT], machine.limits))
+            if counting := Counting.of(machine, problem):
+                machine.load(counting.kernel)
 
 
 class _BlockWalk:
     def __init__(self, machine: Machine, products: tuple[Family, ...], problem: Selection) -> None:
-        product, blocks = problem.product, _blocks(problem)
+        self._counting = Counting.of(machine, problem)
+        product, blocks = problem.product, _blocks(problem, self._counting)
         self._machine, self._problem, self._blocks = machine, problem, blocks
         self._steps, whole = _steps(product)[A:], product.shape
         self._starts = [
@@ -145,10 +155,11 @@ class _BlockWalk:
         moves = (zip(self._starts, steps, strict=True) for steps in self._steps[:2])
         self._moves = math.gcd(*[math.gcd(*starts) * step for move in moves for starts, step in move])
 
-        lists = blocks.scratch.rows * blocks.levels[0].number
-        self._shortlist = machine.load(_shortlist_kernel(problem, machine.limits)), Grid(lists)
         self._levels = blocks.levels if blocks.levels[0].number > 1 or blocks.spare.room else []
-        self._merges = Merges(machine, blocks.scratch, self._levels, blocks.spare.room)
+        if not self._counting:
+            lists = blocks.scratch.rows * blocks.levels[0].number
+            self._shortlist = machine.load(_shortlist_kernel(problem, machine.limits)), Grid(lists)
+            self._merges = Merges(machine, blocks.scratch, self._levels, blocks.spare.room)
 
     def launch(self, *aligned: bool) -> Launch:
         is_aligned, blocks = all(aligned) and self._moves % VECTOR_BYTES == 0, self._blocks
@@ -156,7 +167,8 @@ class _BlockWalk:
         product = first_launch(families, self._machine, _block_product(self._problem.product, blocks))
         name = f"{product.implementation}, selecting from blocks of {'x'.join(map(str, blocks.shape))}"
         start = round_up(blocks.scratch.size, ALIGNMENT)
-        count = math.prod(map(len, self._starts)) * (len(product.commands) + 1 + len(self._levels))
+        merges = blocks.levels[0].number > 1 if self._counting else len(self._levels)
+        count = math.prod(map(len, self._starts)) * (len(product.commands) + 1 + merges)
         commands = _Generated(count, functools.partial(self._commands, product, SCRATCH + start))
         return Launch(name, commands, start + product.scratch_bytes)
 
@@ -170,8 +182,12 @@ class _BlockWalk:
                 corner, lists = (*outer, scores.first_column), [*self._levels, target]
                 moved = {slot: Place(slot, _offset(corner, x)) for slot, x in enumerate(self._steps, A)}
                 yield from product.using({OUT: SCRATCH, SCRATCH.slot: products_scratch, **moved})
-                yield command(*self._shortlist, *lists[0], *progress, *scores)
-                yield from self._merges.commands(progress, lists)
+                if self._counting:
+                    rows, parts = self._blocks.scratch.rows, self._blocks.levels[0]
+                    yield from self._counting.commands(rows, scores, progress, parts, target)
+                else:
+                    yield command(*self._shortlist, *lists[0], *progress, *scores)
+                    yield from self._merges.commands(progress, lists)
 
     def _along_row(self, result: Lists, spare: Lists) -> Iterator[tuple[Scores, Progress, Lists]]:
         """Each block, the best before it, and where the best after it go."""
@@ -179,7 +195,8 @@ class _BlockWalk:
         target, source = (result, spare) if len(starts) % 2 else (spare, result)
         width, hop = blocks.shape[-1], scattering_hop(len(starts))
         for turn in range(len(starts)):
-            index = (turn * hop - 1) % len(starts)
+            # Counting breaks ties by an entry's place, so it needs the columns in order.
+            index = turn if self._counting else (turn * hop - 1) % len(starts)
             seen = index * width - starts[index]
             scores = Scores(SCRATCH, blocks.pitch, width, starts[index], seen, blocks.segment)
             yield scores, Progress(source.values, source.columns, min(done, kept), kept, largest), target

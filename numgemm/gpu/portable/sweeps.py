@@ -23,13 +23,12 @@ from numgemm.core.sweeps import Sweeps, start_of
 from numgemm.gpu.common.arguments import COLUMNS, ROWS, Arguments, Block, Strided, split
 from numgemm.gpu.common.kernel import WORD, GpuTarget, Kernel, Needs
 from numgemm.gpu.common.runs import (
-    Runs,
+    SpacedRun,
     assign,
     from_words,
     load_element,
     store_element,
     to_words,
-    vector_bytes,
     word_cells,
 )
 from numgemm.gpu.common.teams import join_team
@@ -84,27 +83,6 @@ class SweepKernel(Kernel):
                     row.write_row()
 
 
-class _RowRun(Runs):
-    """A run whose elements lie `gap` columns apart."""
-
-    def __init__(self, column: Value, count: Value, lanes: int, gap: Value) -> None:
-        super().__init__([constant(0)], column, count, lanes)
-        self.column, self.count, self._gap = column, count, gap
-
-    def _are_vectors(self, matrix: Strided, starts: Sequence[Value], dtype: DType) -> Value:
-        # Asked of the row, not of the run, so that it is worked out once.
-        is_aligned = (matrix.address & (vector_bytes(dtype, self._lanes) - 1)) == 0
-        return (
-            is_aligned
-            & (matrix.column_stride == dtype.itemsize)
-            & (self._gap == 1)
-            & (self.count >= self._lanes)
-        )
-
-    def _step(self, matrix: Strided) -> Value:
-        return matrix.column_stride * cast(self._gap, INT64)
-
-
 class _Row:
     """A part of a row as one thread sees it. A team past the last row only keeps the others company."""
 
@@ -152,7 +130,7 @@ class _Row:
         terms = [x for x in self.sweeps.needed(wanted, self._shared) if x not in self.sweeps.per_element]
         evaluate_terms(self._formula, terms, self._shared, load, self._arguments.number)
 
-    def _sweep(self, stage: int, wanted: Sequence[int]) -> Iterator[tuple[_RowRun, list[list[Value]]]]:
+    def _sweep(self, stage: int, wanted: Sequence[int]) -> Iterator[tuple[SpacedRun, list[list[Value]]]]:
         """Emits a loop's body for each run that has elements. It gives the lanes of each wanted term."""
         self._share(wanted)
         lanes, runs, terms = self._kernel.lanes, self._kernel.runs, self.sweeps.needed(wanted, self._shared)
@@ -167,14 +145,14 @@ class _Row:
         others = [slot for slot in loaded if slot not in held]
         is_stale = self._is_stale if stage else constant(True, BOOL)
 
-        def fetch(run: _RowRun, words: dict[int, list[Variable]], slots: Sequence[int]) -> None:
+        def fetch(run: SpacedRun, words: dict[int, list[Variable]], slots: Sequence[int]) -> None:
             with when(run.column < stop):
                 for slot in slots:
                     assign(words[slot], run.load(self._lines[slot], loaded[slot]))
 
         for column in loop(first, stop, stride * runs):
             starts = [column + stride * i for i in range(runs)]
-            step = [_RowRun(at, (stop - at + gap - 1) >> self._gap_shift, lanes, gap) for at in starts]
+            step = [SpacedRun(at, (stop - at + gap - 1) >> self._gap_shift, lanes, gap) for at in starts]
             words = [own | {slot: word_cells(loaded[slot], lanes) for slot in others} for own in self._held]
             with when(is_stale):
                 for run, cells in zip(step, words, strict=True):  # all loads start before any is used

@@ -66,9 +66,15 @@ class SyclTarget(GpuTarget):
     def global_barrier(self) -> None:
         self.built_in("barrier", "j", ir.VoidType(), _INT(_LOCAL_FENCE | _GLOBAL_FENCE), effect="noduplicate")
 
-    def count_up(self, address: Value) -> Value:
-        place = pointer(address, _INT, GLOBAL)
-        return Value(self.built_in("atomic_add", "PU3AS1Vii", _INT, place, _INT(1), effect="nounwind"), INT32)
+    def count_up(self, address: Value, amount: Value) -> Value:
+        return self._atomic_add(pointer(address, _INT, GLOBAL), GLOBAL, amount.ir)
+
+    def count_up_locally(self, offset: Value) -> Value:
+        return self._atomic_add(self._pointer(self.local_memory, offset, _INT), LOCAL, _INT(1))
+
+    def _atomic_add(self, place: ir.Value, space: int, amount: ir.Value) -> Value:
+        codes = f"PU3AS{space}Vii"
+        return Value(self.built_in("atomic_add", codes, _INT, place, amount, effect="nounwind"), INT32)
 
     def exchange(self, word: Value, distance: Value) -> Value:
         arguments = word.ir, distance.ir

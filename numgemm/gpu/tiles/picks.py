@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from numgemm.codegen.control import Variable, loop, when
 from numgemm.codegen.convert import cast
-from numgemm.codegen.values import Value, ValueLike, constant, select
+from numgemm.codegen.values import Value, ValueLike, constant, minimum, select
 from numgemm.core.dtypes import FLOATS, INT32, INT64, UINT64, DType, raw_type
 from numgemm.core.errors import DeviceError
 from numgemm.core.problems import OUT, A, Indexed, Product
@@ -164,11 +164,31 @@ class SortingKernel(Kernel):
         for matrix in each(during(_CLEAR, matrices + 1)):
             store_element(counts + matrix * WORD, constant(0))
 
-        for row in each(during(_COUNT, rows)):
-            index = cast(load_element(locate(row, [last_slot])[last_slot], self.index), INT64)
-            matrix = select(index.view(UINT64) < matrices.view(UINT64), index, matrices)
-            rank = cast(gpu.count_up(counts + matrix * WORD), INT64)
-            store_element(ranks + row * WORD, matrix << _HALF | rank)
+        # Few matrices are counted in the group first, since atomic additions to one address take turns.
+        are_few = matrices < threads
+        for start in loop(gpu.group() * threads, during(_COUNT, rows), groups * threads):
+            row, rank = start + thread, Variable(constant(0, INT32))
+            index = load_element(locate(minimum(row, rows - 1), [last_slot])[last_slot], self.index)
+            matrix = select(
+                cast(index, INT64).view(UINT64) < matrices.view(UINT64), cast(index, INT64), matrices
+            )
+            counter = cast(select(are_few, matrix, thread), INT32) * 4
+            gpu.store_local(gpu.thread() * 4, rank.value)
+            gpu.barrier()
+            with when(row < rows):
+                rank.value = gpu.count_up_locally(counter)
+            gpu.barrier()
+            with when((found := gpu.load_local(gpu.thread() * 4, INT32)) > 0):
+                gpu.store_local(
+                    gpu.thread() * 4, gpu.count_up(counts + select(are_few, thread, matrix) * WORD, found)
+                )
+            gpu.barrier()
+            with when(row < rows):
+                store_element(
+                    ranks + row * WORD,
+                    matrix << _HALF | cast(rank.value + gpu.load_local(counter, INT32), INT64),
+                )
+            gpu.barrier()
 
         team, total = Team(gpu, cast(threads, INT32), constant(1, INT32)), Variable(0)
         for turn in loop(0, during(_ADD_UP, matrices + 1), threads):

@@ -1,13 +1,16 @@
 """Complex products on the real kernels. A complex tensor is a real one with one more label, of size 2.
 
 Beside a real factor, that label is a free one like any other. Two complex factors make one real product
-with four times the multiplications.
+with four times the multiplications, or one pass over both where that would reuse nothing.
 """
 
 from __future__ import annotations
 
+import functools
+
 from numgemm.lowering.contraction import pairs
 from numgemm.lowering.contraction.tensors import Space, Tensor, among, without
+from numgemm.lowering.operands import Recipe, Slots
 
 # Along these lie the real and the imaginary part. The second tells one factor's from the other's.
 PART, OTHER_PART = "0", "1"
@@ -19,6 +22,21 @@ def multiply(space: Space, a: Tensor, b: Tensor, kept: str, target: Tensor | Non
         return pairs.multiply(space, a, b, kept, target)
     free = without(among(a.order + without(b.order, a.strides), kept), PART)
     target = target or space.new(free + PART)
+    parts = [[space.at(x, PART, index) for index in (0, 1)] for x in (a, b)]
+    run = pairs.lone_sum(space, parts[0][0], parts[1][0], kept) if without(a.strides, kept) else ""
+    # A product does better where the sum runs down memory.
+    if run is not None and parts[0][0].order.endswith(run):
+        recipe = Recipe(Slots(results=2))
+        (xr, xi), (yr, yi) = (
+            [recipe.read(space.view(x, (*free, run)), space.accumulator) for x in own] for own in parts
+        )
+        times = functools.partial(recipe.apply, "mul")
+        terms = [
+            recipe.apply("sub", times(xr, yr), times(xi, yi)),
+            recipe.apply("add", times(xr, yi), times(xi, yr)),
+        ]
+        pairs.store_sums(space, recipe, terms, [space.at(target, PART, index) for index in (0, 1)], free, run)
+        return target
     smaller, larger = sorted((b, a), key=lambda x: space.count(x.strides))
     for x, y in ((larger, smaller), (smaller, larger)):
         lies_along_k = without(without(x.order, PART)[-1:], kept)

@@ -10,7 +10,7 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from numgemm.core.dtypes import INT8, INTEGERS, NIBBLES
+from numgemm.core.dtypes import FLOATS, INT8, INTEGERS, NIBBLES
 from numgemm.core.formula import SUM
 from numgemm.core.sizes import greatest, least
 from numgemm.core.strides import MAX_DIMENSIONS
@@ -42,6 +42,12 @@ def multiply(space: Space, a: Tensor, b: Tensor, kept: str, target: Tensor | Non
         larger, smaller = sorted((a, b), key=lambda x: -space.count(x.strides))
         target = target or space.new(without(smaller.order, larger.strides) + larger.order)
         return space.combine("mul", a, b, target)
+    if (run := lone_sum(space, a, b, kept)) is not None:
+        recipe, rest = Recipe(), among(a.order, kept)
+        terms = [recipe.read(space.view(x, (*rest, run)), space.accumulator) for x in (a, b)]
+        target = target or space.new(rest)
+        store_sums(space, recipe, [recipe.apply("mul", *terms)], [target], rest, run)
+        return target
     if target and without(target.order[-1:], b.strides) and b.operand.dtype not in NIBBLES:
         a, b = b, a  # kernels store along N
     given = a, b, target
@@ -55,6 +61,23 @@ def multiply(space: Space, a: Tensor, b: Tensor, kept: str, target: Tensor | Non
     )
     product.bare(space.program, Request(Factor(x), Factor(y), dtype=out.dtype), space.accumulator, out)
     return space.copy(result, target) if target and result is not target else result
+
+
+def lone_sum(space: Space, a: Tensor, b: Tensor, kept: str) -> str | None:
+    """The summed labels, if they are one axis and no float is used twice. Then no product kernel helps."""
+    run, *others = space.runs(without(a.order, kept), a, b)
+    are_floats = {space.accumulator, a.operand.dtype, b.operand.dtype} <= FLOATS
+    return run if are_floats and not others and a.strides.keys() == b.strides.keys() else None
+
+
+def store_sums(
+    space: Space, recipe: Recipe, terms: list[int], targets: list[Tensor], rest: str, run: str
+) -> None:
+    """The recipe reads views with an axis for each label of `rest`, and one for the `run` that is summed."""
+    totals = [recipe.reduce(SUM, term) if run else term for term in terms]
+    fused = recipe.fused_rows(*[(total, targets[0].operand.dtype) for total in totals])
+    results, shape = [space.view(x, (*rest, "")) for x in targets], tuple(map(space.count, (*rest, run)))
+    rows.store(space.program, shape, results, fused, -1 if run else None)
 
 
 def _arrangements(
@@ -103,10 +126,10 @@ def reduce(space: Space, x: Tensor, kept: str, target: Tensor | None = None) -> 
     rest, dtype = without(x.order, run), x.operand.dtype
     result = target if target and not later else space.new(rest)
     if x.order.endswith(run) and dtype not in NIBBLES:
-        recipe, source = Recipe(), space.view(x, (*rest, run))
-        total = recipe.reduce(SUM, recipe.read(source, space.accumulator))
-        fused = recipe.fused_rows((total, result.operand.dtype))
-        rows.store(space.program, space.program.shape(source), [space.view(result, (*rest, ""))], fused)
+        recipe = Recipe()
+        store_sums(
+            space, recipe, [recipe.read(space.view(x, (*rest, run)), space.accumulator)], [result], rest, run
+        )
     else:
         ones = space.new(run, INT8 if dtype.itemsize == 1 and space.accumulator in INTEGERS else None)
         elementwise.fill(space.program, ones.operand, 1)

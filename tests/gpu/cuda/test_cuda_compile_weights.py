@@ -28,6 +28,7 @@ def called(capability, shape, a_type, b_type, group_size=None, offset=False):
     zero_point = site.array(terms, "uint8") if b_type.startswith("uint") else None
     offset = site.array(terms) if offset else None
     b = ng.pack(ng.Quantized(site.array((k, n), b_type), site.array(terms), zero_point, group_size, offset))
+    site.kernels.clear()  # Those were for packing.
     ng.matmul(site.array((m, k), a_type), b, post_ops=["gelu"])
     return site
 

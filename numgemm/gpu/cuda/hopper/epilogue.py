@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from numgemm.codegen.control import choose, load, loop, store, when
 from numgemm.codegen.values import Value, ValueLike, constant, minimum
-from numgemm.core.dtypes import HALVES, INT32, DType
+from numgemm.core.dtypes import BOOL, HALVES, INT32, DType, raw_type
 from numgemm.core.formula import Formula, loaded_slots
 from numgemm.core.problems import OUT
 from numgemm.gpu.common.arguments import Strided
@@ -23,8 +23,10 @@ from numgemm.gpu.common.runs import (
     load_element,
     rounded_pairs,
     scalars,
+    store_element,
     to_words,
     vector,
+    vector_bytes,
 )
 from numgemm.gpu.cuda.hopper import ptx
 from numgemm.gpu.cuda.hopper.parameters import Parameters
@@ -60,6 +62,16 @@ class Staging:
         addresses = [self.address(row, column + first) for first in range(0, count, 4)]
         groups = [load(address, self._dtype, 4, align=VECTOR_BYTES, space=LOCAL) for address in addresses]
         return [x for group in groups for x in scalars(group)]
+
+    def put_back(self, rows: Sequence[Value], column: Value, words: Sequence[Value]) -> None:
+        """The results of a run of each row take the place of its first four sums, if they fit."""
+        each = len(words) // len(rows)
+        for i, row in enumerate(rows if each * words[0].dtype.itemsize <= VECTOR_BYTES else ()):
+            store(self.address(row, column), vector(words[i * each :][:each]), align=4 * each, space=LOCAL)
+
+    def result(self, row: Value, column: Value, dtype: DType, width: int) -> Value:
+        place = self.address(row, column & -width) + (column & width - 1) * dtype.itemsize
+        return load(place, dtype, align=dtype.itemsize, space=LOCAL)
 
     def add_splits(self) -> Value:
         """One block of the cluster adds up this warp's rows, in the order of K. True in that block."""
@@ -101,6 +113,9 @@ class Epilogue:
             ptx.sync_warp()
         with when(has_work):
             target, *sources = self._parameters.matrices(self._place.matrix, [OUT, *loaded])
+            # A thread's own stores to rows that are not aligned would each touch a sector of their own.
+            is_relayed = ((target.address | target.row_stride) & vector_bytes(out, width) - 1) != 0
+            is_relayed &= constant(out.itemsize <= 4, BOOL)
             for offset in loop(0, minimum(self._n - self._place.left, chunks * BOX), BOX):
                 left = self._place.left + offset
                 for first in loop(0, minimum(self._m - self._top, WARP_ROWS), height):
@@ -117,7 +132,22 @@ class Epilogue:
                         with when(first == 0):
                             self._stage(staging, sums, offset)
                     inputs = [x for row in rows for x in staging.read(row, column, width)]
-                    runs.store(target, self._results(formula, out, inputs, operands), out, runs.inside)
+                    words = self._results(formula, out, inputs, operands)
+                    with when(~is_relayed):
+                        runs.store(target, words, out, runs.inside)
+                    with when(is_relayed):
+                        staging.put_back(rows, column, words)
+                with when(is_relayed):
+                    self._relay(staging, target, left, out, width)
+
+    def _relay(self, staging: Staging, target: Strided, left: Value, out: DType, width: int) -> None:
+        """Stores the results that were put back, with neighbouring threads on neighbouring columns."""
+        ptx.sync_warp()
+        for row in loop(0, minimum(self._m - self._top, WARP_ROWS)):
+            columns = [self._schedule.lane + first for first in range(0, BOX, 32)]
+            for column, x in [(j, staging.result(row, j, raw_type(out), width)) for j in columns]:
+                with when(left + column < self._n):
+                    store_element(target.at(self._top + row, left + column), x)
 
     def _stage(self, staging: Staging, sums: Sequence[Value], offset: Value) -> None:
         ptx.sync_warp()

@@ -43,8 +43,12 @@ class CudaTarget(GpuTarget):
     def barrier(self) -> None:
         self.call("llvm.nvvm.barrier0", ir.VoidType())
 
-    def count_up(self, address: Value) -> Value:
-        return emit("atom.global.add.u32 $0, [{0}], 1;", address, results=[INT32])[0]
+    def count_up(self, address: Value, amount: Value) -> Value:
+        return emit("atom.global.add.u32 $0, [{0}], {1};", address, amount, results=[INT32])[0]
+
+    def count_up_locally(self, offset: Value) -> Value:
+        place = self._pointer(self.local_memory, offset, _INT)
+        return Value(self.builder.atomic_rmw("add", place, _INT(1), "monotonic"), INT32)
 
     def exchange(self, word: Value, distance: Value) -> Value:
         return emit("shfl.sync.bfly.b32 $0, $1, $2, 31, -1;", word, distance, results=[UINT32])[0]

@@ -16,6 +16,7 @@ from numgemm.core.strides import ceil_div
 from numgemm.gpu.common.kernel import RESERVED_BYTES, WORD, DeviceLimits
 from numgemm.gpu.matrix.selection.kernel import SelectionTile
 from numgemm.gpu.matrix.selection.order import MOST_COLUMNS
+from numgemm.gpu.portable.counting import FEW
 from numgemm.gpu.portable.merging import FAN
 from numgemm.gpu.tiles.instructions import Instruction
 from numgemm.gpu.tiles.panels import STEP_BYTES
@@ -30,6 +31,7 @@ TILES = (
 MOST_SCRATCH_BYTES = 64 << 20
 
 _LONGEST_LIST = 128  # of the first pass. Sorting it takes time by the square
+_COLUMNS_AN_ENTRY, _DEEP = 1000, 16
 _WAVES = 4
 _RETURNS = 0.1  # how many lists of a random table may be expected to prove too short
 
@@ -55,12 +57,18 @@ def bands(problem: Selection, tile: SelectionTile) -> int:
 def choose(problem: Selection, instruction: Instruction, limits: DeviceLimits) -> SelectionRoute | None:
     """None leaves it to products in blocks."""
     product = problem.product
-    if not product.k or max(_rows(problem), product.n, product.k) > MOST_COLUMNS:
+    if not product.k or max(_rows(problem), product.n, product.k) > MOST_COLUMNS or _suits_blocks(problem):
         return None
     fitting = [tile for tile in tiles(instruction) if tile.local_bytes(problem.kept) <= limits.local_bytes]
     filled = [tile for tile in fitting if tile.rows < 2 * product.m] or fitting[-1:]
     routes = [x for tile in filled for x in _routes(problem, tile, limits) if x.room <= _LONGEST_LIST]
     return min(routes, key=lambda route: _cost(problem, route, limits), default=None)
+
+
+def _suits_blocks(problem: Selection) -> bool:
+    """Whether entries are common, or the scores are far fewer than the factors' elements."""
+    m, n, k = problem.product[1:4]
+    return (problem.kept > FEW and n < _COLUMNS_AN_ENTRY * problem.kept) or _DEEP * m * n <= k * (m + n)
 
 
 def is_mostly_product(problem: Selection) -> bool:

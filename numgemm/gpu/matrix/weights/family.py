@@ -61,13 +61,13 @@ class WeightProducts(ProductFamily[WeightKernel]):
     def kernels(self, problem: Problem, limits: DeviceLimits) -> Iterator[WeightKernel]:
         if not isinstance(problem, Product) or not (scaling := _scaling(problem)):
             return
-        target, parts = _parts_of(problem.dtypes[A])
+        target, parts = _parts_of(problem)
         as_byte = UINT8 if problem.dtypes[B] in (UINT4, UINT8) else INT8
         types = (FLOAT32, target, target) if target in HALVES else (INT32, as_byte, target)
         gathering, choices = gathering_of(problem), self.choices
         fixed = scaling, _piece(problem), parts, problem.epilogue, len(problem.dtypes), gathering.kind
         if gathering.has_windows:  # which are never copied, and so never converted
-            choices = () if problem.dtypes[A] in CONVERSIONS else self.for_windows
+            choices = () if _converts(problem) else self.for_windows
         for tile, transport, multipliers in choices:
             multiplier = next((x for x in multipliers if x.types == types), None)
             if multiplier and (
@@ -76,7 +76,7 @@ class WeightProducts(ProductFamily[WeightKernel]):
                 yield kernel
 
     def factors(self, problem: Product) -> tuple[Lines, Lines]:
-        return Lines.of(problem, [A] if problem.dtypes[A] in CONVERSIONS else [])
+        return Lines.of(problem, [A] if _converts(problem) else [])
 
     def route(self, problem: Product, limits: DeviceLimits, aligned: Sequence[bool]) -> WeightRoute | None:
         if not (kernels := [*self.kernels(problem, limits)]):
@@ -125,8 +125,15 @@ class WeightProducts(ProductFamily[WeightKernel]):
                     machine.load(Repack.of(x))
 
 
-def _parts_of(dtype: DType) -> tuple[DType, int]:
-    return CONVERSIONS.get(dtype, (dtype, 1))
+def _converts(problem: Product) -> bool:
+    """Bytes are multiplied as floats only in groups that are shorter than their instruction."""
+    if problem.dtypes[A] in (INT8, UINT8):
+        return bool(problem.group_sum) and problem.group_size == _LEAST_PIECE
+    return problem.dtypes[A] in CONVERSIONS
+
+
+def _parts_of(problem: Product) -> tuple[DType, int]:
+    return CONVERSIONS[problem.dtypes[A]] if _converts(problem) else (problem.dtypes[A], 1)
 
 
 def _piece(problem: Product) -> int:
@@ -139,7 +146,7 @@ def _scaling(problem: Product) -> Scaling | None:
     a, b, piece = problem.dtypes[A], problem.dtypes[B], _piece(problem)
     if b not in _STORED or problem.a_decode or piece < _LEAST_PIECE:
         return None
-    target, parts = _parts_of(a)
+    target, parts = _parts_of(problem)
     counts_halves = b == FLOAT4 and a in INTEGERS
     unpacking = Unpacking(b, b in NIBBLES and problem.b_layout is not None, target, counts_halves)
     if problem.group_sum:
