@@ -76,6 +76,10 @@ def experts(tokens, chosen, matrices, k, n, dtype="bfloat16", weights=None, **op
     return call
 
 
+def _transposed(x):
+    return x.site.export(x.array._replace(strides=x.array.strides[::-1]))
+
+
 def lowered(lowering, *dtypes):
     return lambda site: run_now(site, lowering, *(site.array((9999,), dtype).array for dtype in dtypes))
 
@@ -95,6 +99,8 @@ FAMILIES = {
         "div", site.array((9,), "int8"), 3, x_scale=0.1, post_ops=["mish", "pow", _own]
     ),
     "sum": lambda site: ng.sum([site.array((9,), t) for t in ("float32", "bfloat16", "uint8")], [0.1, 2, 3]),
+    "turning": lambda site: ng.binary("add", site.array((256, 256)), _transposed(site.array((256, 256)))),
+    "long_lists": lambda site: ng.top_k(site.array((1, 8)), site.array((8, 9999)), 500),
     "take": lambda site: ng.pack(site.array((64, 9), "int8")).take([3, -1]),
     "look_up": lowered(lambda program, *operands: take(program, *operands, 9, 4), "uint8", "uint8", "int32"),
     "cumsum": lowered(lambda program, *operands: cumulate(program, *operands, 0, SUM), "float32", "float32"),

@@ -153,13 +153,17 @@ def test_runs_of_every_length_and_alignment(gpu, types):
             check_binary(gpu, "add", x, random(y_shape, types[1]))
 
 
-@pytest.mark.parametrize("types", [("float16", "uint8"), ("float64", "bool")], ids="-".join)
+@pytest.mark.parametrize(
+    "types", [("float16", "float16"), ("uint8", "float32"), ("float64", "bool")], ids="-".join
+)
 def test_tiles_of_inputs_in_another_order(gpu, types):
-    for shape in [(131, 130), (5, 4001), (4001, 5), (70, 3, 90), (4, 65, 64)]:
+    for shape in [(131, 130), (5, 4001), (4001, 13), (70, 3, 90), (4, 65, 64), (136, 200), (3, 8, 1000)]:
         for layouts in [("F", "C"), ("transposed", "F"), ("stepped", "transposed")]:
             x, y = (place(random(shape, dtype), layout) for dtype, layout in zip(types, layouts, strict=True))
             check_binary(gpu, "sub", x, y)
         check_binary(gpu, "sub", place(x, "F"), y[..., :1])
+    shifted = random(136 * 200 + 1, types[0])[1:].reshape(200, 136).T  # Only its address is misaligned.
+    check_binary(gpu, "sub", shifted, random((136, 200), types[1]))
 
 
 def test_a_small_factor_is_copied_beside_a_large_one(gpu):

@@ -27,6 +27,7 @@ class Patch(NamedTuple):
     rows: int
     columns: int
     depth: int
+    ahead: int = 1  # the steps that are loaded together where memory allows no vectors
 
     @property
     def lanes(self) -> int:
@@ -46,7 +47,11 @@ class DirectKernel(Kernel):
         return Needs(self.threads, size, formulas, sums * self.arithmetic.accumulator.itemsize, resident=2)
 
     def emit(self, gpu: GpuTarget) -> None:
-        work, (rows, columns, depth), thread = ThreadProduct(gpu, self.arithmetic), self.patch, gpu.thread()
+        work, (rows, columns, depth), thread = (
+            ThreadProduct(gpu, self.arithmetic),
+            self.patch[:3],
+            gpu.thread(),
+        )
         shift = cast(work.fields.team_shift, INT32)
         members, teams = constant(1, INT32) << shift, constant(self.threads, INT32) >> shift
         # Neighbouring threads follow the larger factor's memory: along K, or from patch to patch.
@@ -69,12 +74,20 @@ class DirectKernel(Kernel):
 
         def sweep(sums: Sums, first: Value, last: Value, turn: ValueLike, turns: ValueLike) -> None:
             middle = select(work.has_vectors(a, b, depth), last - (last - first) % depth, first)
-            for step, begin, end in (
-                [(depth, first, middle), (1, middle, last)] if depth > 1 else [(1, first, last)]
-            ):
-                for k in loop(begin + turn * step, end, turns * step):
-                    slabs = _Slab(a, top, rows, k, step, found), _Slab(b, left, columns, k, step)
+
+            def add(ks: Sequence[Value], step: int) -> None:
+                """All the loads start before any sum waits."""
+                pairs = [(_Slab(a, top, rows, k, step, found), _Slab(b, left, columns, k, step)) for k in ks]
+                for slabs in pairs:
                     sums.add_outer_products(zip(*(slab.by_k() for slab in slabs), strict=True))
+
+            for start in loop(first + turn * depth, middle, turns * depth) if depth > 1 else ():
+                add([start], depth)
+            k = Variable((middle if depth > 1 else first) + turn)
+            for count in sorted({self.patch.ahead, 1}, reverse=True):
+                with repeat_while(lambda: k.value + turns * (count - 1) < last):  # noqa: B023
+                    add([k.value + turns * i for i in range(count)], 1)
+                    k.value += turns * count
 
         if self.arithmetic.group_sum:  # members take turns by whole groups
             size, integers = work.fields.group_size, Sums(rows, columns, INT32)

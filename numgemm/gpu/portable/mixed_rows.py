@@ -11,7 +11,7 @@ from numgemm.core.formula import FormulaBuilder, loaded_slots
 from numgemm.core.problems import Elementwise, Problem, Rows
 from numgemm.core.strides import Strides, dense, round_up
 from numgemm.core.sweeps import Sweeps
-from numgemm.gpu.common.commands import Launch, Place
+from numgemm.gpu.common.commands import Command, Launch, Place
 from numgemm.gpu.common.family import Machine, first_launch
 from numgemm.gpu.portable import elementwise, rows, turning
 from numgemm.lowering.elementwise import in_memory_order
@@ -60,7 +60,7 @@ def prepare(machine: Machine, problem: Problem) -> Launch | None:
         steps = dense(tuple([shape[axis] for axis in order]), problem.dtypes[slot].itemsize)
         strides[slot] = tuple([steps[order.index(axis)] for axis in range(len(shape))])
     main = rows.launch(machine, problem._replace(strides=tuple(strides)))
-    before, after, places, end = [], [], {}, main.spare
+    before, after, places, end = list[Command](), list[Command](), {}, main.spare
     for slot, size in sizes.items():
         places[slot], end = end, end + size
         ends = [(places[slot], strides[slot]), (Place(slot), problem.strides[slot])]

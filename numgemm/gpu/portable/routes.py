@@ -33,7 +33,7 @@ CUBE = Tile(8, 8, 1, 1, lanes=4, depth=16, unroll=16, resident=8)  # for small o
 # For 64-bit sums. At 4096^3 in float64 they took 6.3 and 8.7 ms.
 LARGE_WIDE = Tile(8, 16, 4, 4, lanes=2, depth=8, unroll=8, resident=2)
 WIDE = Tile(16, 16, 2, 2, lanes=2, depth=8, unroll=8, resident=2)
-SQUARE = Patch(4, 4, depth=4)
+SQUARE = Patch(4, 4, depth=4, ahead=4)
 TOKEN = Patch(1, 4, depth=16)  # one row times 4096 x 16384 int4 weights: 29 us on an H200
 
 # For Intel's GPUs, whose threads have half the registers. None of these has been timed.
@@ -58,7 +58,7 @@ _SKINNY, _TINY = 8, 24
 _LEAST_LARGE_K = 256  # below it the epilogue dominates, which suits more and smaller groups
 _LEAST_SHARE = 128  # of K for a group: 512^3 gave 0.88 in four shares, 0.61 in one and 0.82 in eight
 _TEAM_THREADS = 256
-_MOST_CUBE_COLUMNS = 96  # Wider tiles fill the device better by sharing K.
+_MOST_CUBE_K = 384  # Beyond it, larger tiles fill the device better by sharing K.
 _LARGER, _LEAST_HELPED_BYTES = 8, 2**23
 _WEIGHT = 2**20  # of a sum in a tile's cost, beside 1 for a group
 
@@ -108,12 +108,16 @@ def orders(problem: Product, lanes: int) -> Iterator[FactorOrder]:
 def plain_patch(accumulator: DType, limits: DeviceLimits) -> Patch:
     if not limits.is_gpu:
         return SINGLE
-    return LEAN_SQUARE if limits.is_lean and accumulator.itemsize > 4 else SQUARE
+    if limits.is_lean:
+        return LEAN_SQUARE if accumulator.itemsize > 4 else SQUARE._replace(ahead=1)
+    return SQUARE
 
 
 def _patch_of(problem: Product, limits: DeviceLimits) -> Patch:
-    """Gathered rows take more registers than others."""
+    """Gathered rows and decoded elements take more registers than others."""
     patch = plain_patch(problem.accumulator, limits)
+    if problem.a_decode or problem.b_decode or problem.group_sum or gathering_of(problem).has_windows:
+        patch = patch._replace(ahead=1)
     return patch._replace(rows=ceil_div(patch.rows, 2)) if limits.is_lean and problem.gathering else patch
 
 
@@ -163,7 +167,9 @@ def reachable(problem: Product, limits: DeviceLimits) -> list[PortableRoute]:
 
 def _suits_patches(problem: Product) -> bool:
     m, n = usual_rows(problem), problem.n
-    return least(m, n) <= _SKINNY or greatest(m, n) <= _TINY or not gathering_of(problem).suits_tiles
+    is_shallow = problem.k <= _SKINNY and least(m, n) <= 2 * _SKINNY
+    is_small = least(m, n) <= _SKINNY or greatest(m, n) <= _TINY or is_shallow
+    return is_small or not gathering_of(problem).suits_tiles
 
 
 def may_copy(problem: Product, limits: DeviceLimits) -> bool:
@@ -205,8 +211,8 @@ def expected_time(problem: Product, units: int) -> tuple[int, int]:
 
 def choose(problem: Product, limits: DeviceLimits) -> PortableRoute:
     m, k, shared_k = usual_rows(problem), problem.k, _shared_k(problem)
-    tiles = [t for t in _tiles_of(problem, limits) if t not in _LARGEST or k >= _LEAST_LARGE_K]
-    tiles = [t for t in tiles if t != CUBE or problem.n <= _MOST_CUBE_COLUMNS]
+    tiles = [t for t in _tiles_of(problem, limits) if t not in _LARGEST or not _SKINNY < k < _LEAST_LARGE_K]
+    tiles = [t for t in tiles if t != CUBE or least(problem.n - CUBE.columns, k - _MOST_CUBE_K) <= 0]
     if not tiles or _suits_patches(problem):
         patch = _patch_of(problem, limits)
         shares = _shares(count_tiles(problem, patch), shared_k * 16 // _TEAM_THREADS, limits)
@@ -222,9 +228,9 @@ def choose(problem: Product, limits: DeviceLimits) -> PortableRoute:
         return busiest * round(_WEIGHT / _SPEEDUPS.get(tile, 1)) + groups
 
     tile = tiles[cheapest([*map(cost, tiles)])[0]]
-    return PortableRoute(
-        tile, 1 if tile in _LARGEST else _shares(count_tiles(problem, tile), shared_k, limits)
-    )
+    # The smallest tile has half the threads of the others.
+    groups = ceil_div(count_tiles(problem, tile), 1 + (tile == CUBE))
+    return PortableRoute(tile, 1 if tile in _LARGEST else _shares(groups, shared_k, limits))
 
 
 def _shares(groups: int, k: int, limits: DeviceLimits) -> int:
@@ -241,8 +247,7 @@ def team_size(problem: Product, patch: Patch, shares: int, along_k: bool, limits
     """Enough threads for each patch to fill the device, and to read whole stretches of memory together."""
     threads, steps = patch_threads(patch, problem.accumulator, limits), problem.k // (shares * patch.depth)
     # 8 x 4096 x 4096 gave 1.3 with two groups for each multiprocessor, 0.9 with one and 0.8 with four.
-    groups = 2 if all([x.vectors for x in orders(problem, patch.lanes)]) else 6  # Narrow loads need more.
-    wanted = min(groups * limits.units * threads // (shares * count_tiles(problem, patch)), steps)
+    wanted = min(2 * limits.units * threads // (shares * count_tiles(problem, patch)), steps)
     if along_k:
         wanted = max(wanted, min(8, steps // 4))
     else:

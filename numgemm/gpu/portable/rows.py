@@ -85,7 +85,7 @@ def arrange(problem: Rows, kernel: SweepKernel, limits: DeviceLimits) -> SweepFi
     if not sweeps.reductions:
         parts = ceil_div(steps, _PART_STEPS) if sweeps.element_writes else 1
     elif room > 1 and steps >= _LEAST_STEPS_TO_SPLIT:
-        parts = max(parts, min(room, steps // _PART_STEPS))
+        parts = max(parts, min(room, steps))
     length = round_up(ceil_div(max(n, 1), max(parts, 1)), members * step)
     shifts = members.bit_length() - 1, teams.bit_length() - 1
     return SweepFields(*shifts, interleaved, spread, bands, ceil_div(max(n, 1), length), length)

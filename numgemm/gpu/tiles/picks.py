@@ -167,16 +167,16 @@ class SortingKernel(Kernel):
         # Few matrices are counted in the group first, since atomic additions to one address take turns.
         are_few = matrices < threads
         for start in loop(gpu.group() * threads, during(_COUNT, rows), groups * threads):
-            row, rank = start + thread, Variable(constant(0, INT32))
+            row, own = start + thread, Variable(constant(0, INT32))
             index = load_element(locate(minimum(row, rows - 1), [last_slot])[last_slot], self.index)
             matrix = select(
                 cast(index, INT64).view(UINT64) < matrices.view(UINT64), cast(index, INT64), matrices
             )
             counter = cast(select(are_few, matrix, thread), INT32) * 4
-            gpu.store_local(gpu.thread() * 4, rank.value)
+            gpu.store_local(gpu.thread() * 4, own.value)
             gpu.barrier()
             with when(row < rows):
-                rank.value = gpu.count_up_locally(counter)
+                own.value = gpu.count_up_locally(counter)
             gpu.barrier()
             with when((found := gpu.load_local(gpu.thread() * 4, INT32)) > 0):
                 gpu.store_local(
@@ -186,7 +186,7 @@ class SortingKernel(Kernel):
             with when(row < rows):
                 store_element(
                     ranks + row * WORD,
-                    matrix << _HALF | cast(rank.value + gpu.load_local(counter, INT32), INT64),
+                    matrix << _HALF | cast(own.value + gpu.load_local(counter, INT32), INT64),
                 )
             gpu.barrier()
 

@@ -45,8 +45,8 @@ def multiply(space: Space, a: Tensor, b: Tensor, kept: str, target: Tensor | Non
     products = pairs.multiply(space, _relabelled(a), b, kept + OTHER_PART, None)
     by_real, by_imaginary = (space.at(products, OTHER_PART, index) for index in (0, 1))
     for index, op in enumerate(("sub", "add")):
-        terms = space.at(by_real, PART, index), space.at(by_imaginary, PART, 1 - index)
-        space.combine(op, *terms, space.at(target, PART, index))
+        addends = space.at(by_real, PART, index), space.at(by_imaginary, PART, 1 - index)
+        space.combine(op, *addends, space.at(target, PART, index))
     return target
 
 

@@ -58,7 +58,7 @@ def called(capability, call):
         ((8, 0), convolution((8, 64, 64, 512), 3, 512), "mma 128x256"),
         (HOPPER, experts(4096, 8, 128, 2048, 1536), r"wgmma 128x\d+, rows sorted by index"),
         (HOPPER, experts(16, 8, 128, 2048, 1536), r"wgmma 64x\d+, rows sorted by index"),
-        (HOPPER, experts(16, 8, 128, 2048, 1536, weights="int4"), r"weights 8x64, a repacked, rows .*"),
+        (HOPPER, experts(16, 8, 128, 2048, 1536, weights="int4"), r"weights 8x32, a repacked, rows .*"),
         (HOPPER, experts(1, 8, 128, 2048, 1536, "float32"), r"portable direct \dx4, rows .*"),
         ((8, 0), experts(1, 8, 128, 2048, 1536), "mma 16x64, rows sorted by index"),
     ],

@@ -67,7 +67,7 @@ def test_every_tile_compiles_without_spills(capability):
 @pytest.mark.parametrize(
     ("shape", "route"),
     [
-        ((1, 4096, 14336), "8x64"),
+        ((1, 4096, 14336), "8x32"),
         ((16, 14336, 4096), "16x32"),
         ((192, 14336, 4096), "96x128, K in 2 parts"),
         ((384, 4096, 14336), "192x128"),

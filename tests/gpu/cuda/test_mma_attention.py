@@ -58,6 +58,14 @@ def test_head_sizes(cuda, d, e):
     cuda(*attention_operands(2, 1, 3, 0, d, e, cuda.dtype))
 
 
+@pytest.mark.parametrize("cuda", ["8.0", "own"], indirect=True)
+@pytest.mark.parametrize(("d", "e"), [(512, 512), (576, 512), (64, 300), (300, 40)])
+def test_wide_heads_take_a_launch_for_each_slice_of_the_values(cuda, d, e):
+    for sizes in SIZES[::3]:
+        q, k, v = attention_operands(*sizes, d, e, cuda.dtype)
+        cuda(q, k, v, causal=True, mask=flags(sizes[2:]))
+
+
 def test_strides_and_batches(cuda):
     operands = attention_operands(4, 2, 45, 200, 64, 64, cuda.dtype)
     for layout in ("transposed", "padded", "stepped"):

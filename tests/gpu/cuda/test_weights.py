@@ -102,6 +102,8 @@ def test_every_stored_value_is_decoded_exactly(cuda, a_type, b_type):
         ("int8", "int4", None, False, False),
         ("uint8", "uint4", None, True, False),
         ("int8", "int8", 32, False, False),
+        ("int8", "int8", 16, False, False),
+        ("uint8", "uint4", 16, True, True),
         ("int8", "int4", 128, True, False),
     ],
 )

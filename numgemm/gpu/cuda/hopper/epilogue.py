@@ -35,6 +35,7 @@ from numgemm.gpu.cuda.hopper.tiles import BOX, STAGING_BYTES, WARP_ROWS
 from numgemm.gpu.tiles.schedules import TilePlace
 
 _SHARE = WARP_ROWS * BOX // 32  # a thread's part of the staging area, in sums
+_RELAYED_ROWS = 4  # at once
 
 
 class Staging:
@@ -143,11 +144,19 @@ class Epilogue:
     def _relay(self, staging: Staging, target: Strided, left: Value, out: DType, width: int) -> None:
         """Stores the results that were put back, with neighbouring threads on neighbouring columns."""
         ptx.sync_warp()
-        for row in loop(0, minimum(self._m - self._top, WARP_ROWS)):
-            columns = [self._schedule.lane + first for first in range(0, BOX, 32)]
-            for column, x in [(j, staging.result(row, j, raw_type(out), width)) for j in columns]:
-                with when(left + column < self._n):
-                    store_element(target.at(self._top + row, left + column), x)
+        rows, columns = (
+            minimum(self._m - self._top, WARP_ROWS),
+            [self._schedule.lane + x for x in range(0, BOX, 32)],
+        )
+        for first in loop(0, rows, _RELAYED_ROWS):
+            # Past the last row, a thread stores that one again.
+            places = [(minimum(first + i, rows - 1), j) for j in columns for i in range(_RELAYED_ROWS)]
+            found = [staging.result(*at, raw_type(out), width) for at in places]
+            for j in columns:
+                with when(left + j < self._n):
+                    for (row, column), x in zip(places, found, strict=True):
+                        if column is j:
+                            store_element(target.at(self._top + row, left + j), x)
 
     def _stage(self, staging: Staging, sums: Sequence[Value], offset: Value) -> None:
         ptx.sync_warp()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from numgemm.gpu.cuda.hopper.tiles import BOX, TERMS, TINY, HopperTile, depth, p
 from numgemm.gpu.portable.routes import expected_time
 from numgemm.gpu.tiles.schedules import count_tiles
 
+_SHALLOW = 16  # A tile's step is mostly padding for so short a K.
 _MAX_SPLITS = 8  # the largest cluster that every Hopper GPU schedules
 
 # Fitted to every route's time on 80 shapes, on an H100 and an H200. Rates are per microsecond.
@@ -27,7 +29,8 @@ _CHUNK_RATE, _ELEMENT_RATE = 450, 42  # gathered rows that a block's copiers tak
 _PADDING = 0.32  # of a box of `b` that TMA must fill up with zeros, line by line
 _FINDING = 1.0  # of a tile's rows
 _COPY_RATE = 2e6  # bytes read or written
-_COPY_CALL = 18.0  # on the host, for its scratch and its launch: measured at 13 to 26
+_COPY_CALL, _SPLITTING_CALL = 3.0, 18.0  # Splitting float32 takes several more launches.
+_PORTABLE_START, _PORTABLE_STORE_RATE = 6.0, 6000  # beyond this kernel's start; results of a multiprocessor
 _LAUNCH = 2.0
 
 
@@ -86,7 +89,11 @@ def choose(problem: Product, units: int) -> HopperRoute | None:
     routes = [*candidates(problem, units)]
     index, time = cheapest([copies(route) + _kernel_time(problem, route, units) for route in routes])
     best, (_, portable) = routes[index], expected_time(problem, units)
-    if copies(best) and portable < time:
+    others = ticks(_PORTABLE_START) + math.prod(problem.shape) * ticks(1 / (_PORTABLE_STORE_RATE * units))
+    is_doubtful = (
+        copies(best) or problem.k <= _SHALLOW or best.splits == _MAX_SPLITS > 4 * best.tiles(problem)
+    )
+    if is_doubtful and portable + others < time:
         return None
     # fp8 sums keep fewer bits on the tensor cores, which gains nothing where a launch takes longer.
     if problem.dtypes[A] in FLOAT8S and portable < ticks(_LAUNCH):
@@ -133,7 +140,8 @@ def _suits_portable(problem: Product) -> bool:
 def _copy_time(matrix: Matrix) -> int:
     if not matrix.needs_copy:
         return 0
-    return ticks(_COPY_CALL) + (matrix.stored_bytes + matrix.copy_bytes) * ticks(1 / _COPY_RATE)
+    call = _SPLITTING_CALL if matrix.converts else _COPY_CALL
+    return ticks(call) + (matrix.stored_bytes + matrix.copy_bytes) * ticks(1 / _COPY_RATE)
 
 
 def _kernel_time(problem: Product, route: HopperRoute, units: int) -> int:

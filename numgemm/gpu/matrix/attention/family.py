@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Callable
@@ -9,10 +10,10 @@ from dataclasses import dataclass, replace
 
 from numgemm.core.cache import memoized
 from numgemm.core.dtypes import BFLOAT16, BOOL, FLOAT8_E4M3, FLOAT8_E5M2, FLOAT32, HALVES, DType
-from numgemm.core.problems import MASK, Attention, AttentionForm, Problem
+from numgemm.core.problems import MASK, OUT, VALUES, Attention, AttentionForm, Problem
 from numgemm.core.sizes import greatest, least
 from numgemm.core.strides import ceil_div, round_up
-from numgemm.gpu.common.commands import Grid, Launch
+from numgemm.gpu.common.commands import Grid, Launch, Place
 from numgemm.gpu.common.costs import cheapest
 from numgemm.gpu.common.family import Machine
 from numgemm.gpu.common.kernel import DeviceLimits
@@ -25,6 +26,7 @@ from numgemm.gpu.tiles.instructions import Instruction
 from numgemm.gpu.tiles.survey import SurveyKernel
 
 _WIDTHS = (32, 48, 64, 80, 96, 128, 160, 192, 256)
+_WIDER = (384, 512, 576)  # of keys, whose values then take a launch for each slice of the greatest width
 _BYTES = FLOAT8_E4M3, FLOAT8_E5M2  # either 16-bit type holds them exactly
 _EXACT_TERMS = 3  # of bfloat16, for a float32
 
@@ -57,6 +59,14 @@ def tiles(width: int, is_direct: bool, is_crowded: bool, limits: DeviceLimits) -
     if is_direct:
         thin.insert(0, replace(thin[0], stages=2))
     return [x for both in (tall, thin) for x in [x for x in both if x.local_bytes <= limits.local_bytes][:1]]
+
+
+def wider_tiles(key_width: int, limits: DeviceLimits) -> list[WarpTile]:
+    """For many rows and for few, or none if either does not fit."""
+    tile = functools.partial(WarpTile, _WIDTHS[-1], 16, stages=1, resident=1, wider=key_width)
+    kinds = [tile(8, 1, 32), tile(4, 1, 32), tile(2, 1, 16)], [tile(1, 4, 64), tile(1, 2, 32)]
+    found = [x for kind in kinds for x in [x for x in kind if x.local_bytes <= limits.local_bytes][:1]]
+    return found if len(found) == len(kinds) else []
 
 
 def choose(problem: Attention, tall: WarpTile, thin: WarpTile, units: int) -> tuple[WarpTile, int]:
@@ -99,10 +109,14 @@ def _kernels(
     scoring, weighing = by_type.get((FLOAT32, q, q)), by_type.get((FLOAT32, weights, weights))
     if not (scoring and weighing and q in HALVES and k in (q, *_BYTES) and v in (weights, *_BYTES)):
         return []
-    width, has_bools = next(x for x in _WIDTHS if x >= size), form.has_mask and dtypes[MASK] == BOOL
+    width, has_bools = next(x for x in _WIDTHS + _WIDER if x >= size), form.has_mask and dtypes[MASK] == BOOL
     is_direct, terms = is_rounded and k == q and scoring.copies_ahead, 1 if is_rounded else _EXACT_TERMS
     kind: type[MatrixAttentionKernel]
-    if scoring.holds_columns:
+    if width in _WIDER:
+        kind, found = MatrixAttentionKernel, wider_tiles(width, machine.limits)
+        if not (found and is_direct):
+            return []
+    elif scoring.holds_columns:
         kind, found = turned.TurnedAttentionKernel, turned.tiles(width, scoring.warp, machine.limits)
     else:
         is_crowded = form.has_mask or form.is_capped
@@ -111,7 +125,7 @@ def _kernels(
     for has_chart in (False, True)[: 1 + has_bools]:
         names = attention.slot_names(dtypes, FLOAT32, has_chart)
         tall, thin = (kind(scoring, weighing, terms, names, form, tile) for tile in found)
-        pairs.append((family.adapt(tall) if family.adapt else tall, thin))
+        pairs.append((family.adapt(tall) if family.adapt and width in _WIDTHS else tall, thin))
     surveys = [SurveyKernel(form.is_windowed)] * has_bools
     for kernel in (JoinKernel(FLOAT32, result), *surveys, *itertools.chain(*pairs)):
         machine.load(kernel)
@@ -125,8 +139,8 @@ class MatrixAttention:
     adapt: Callable[[MatrixAttentionKernel], MatrixAttentionKernel] | None  # the kernel for many rows
 
     def kernels(self, machine: Machine, problem: Attention) -> list[_Kernels]:
-        size = max(problem.d, problem.e)
-        if problem.working != FLOAT32 or size > _WIDTHS[-1]:
+        size = max(problem.d, min(problem.e, _WIDTHS[-1]))
+        if problem.working != FLOAT32 or max(problem.d, problem.e) > _WIDER[-1]:
             return []
         return _kernels(machine, self, problem.dtypes, problem.form, int(size))
 
@@ -139,7 +153,16 @@ class MatrixAttention:
         is_surveyed = attention.is_worth_a_survey(problem, machine.limits.units, _SURVEYED_SCORES)
         tall, thin = kernels = pairs[is_surveyed]
         tile, parts = choose(problem, tall, thin, machine.limits.units)
-        return self.launch(machine, problem, kernels[tile], parts)
+        if problem.e <= tile.width:
+            return self.launch(machine, problem, kernels[tile], parts)
+        commands, launches = [], []
+        for first in range(0, problem.e, tile.width):
+            own = problem._replace(e=min(problem.e - first, tile.width))
+            launches.append(self.launch(machine, own, kernels[tile], parts))
+            commands += launches[-1].using(
+                {x: Place(x, first * problem.strides[x][-1]) for x in (OUT, VALUES)}
+            )
+        return launches[0]._replace(commands=commands)
 
     def launch(
         self, machine: Machine, problem: Attention, kernel: MatrixAttentionKernel, parts: int
@@ -147,7 +170,7 @@ class MatrixAttention:
         tile, count, n = kernel.tile, problem.heads * problem.m, max(problem.n, 1)
         length = round_up(ceil_div(n, parts), tile.side)
         matrices = math.prod(problem.batch) * ceil_div(n, length)
-        band = min(ceil_div(_BAND_BYTES, 4 * tile.width * length), matrices)
+        band = min(ceil_div(_BAND_BYTES, 4 * tile.key_width * length), matrices)
         name, groups = f"{self.name} attention {tile.rows}x{tile.side}", matrices * ceil_div(count, tile.rows)
         return attention.launch(
             machine, problem, name, kernel, Grid(groups), length, kernel.is_surveyed, matrices, band

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from numgemm.codegen.attention import can_overflow, split_scale
@@ -28,7 +28,7 @@ _WORDS_ASIDE = 6
 
 @dataclass(frozen=True)
 class WarpTile:
-    width: int  # of queries, keys and values: a multiple of 16
+    width: int  # of values, and of queries and keys unless they are `wider`: a multiple of 16
     warp_rows: int
     warps_down: int
     shares: int  # the warps that have the same rows
@@ -38,6 +38,11 @@ class WarpTile:
     warp: int = WARP
     quad: int = QUAD  # or 1, where a thread holds whole rows
     slices: int = 1  # the warps that have the same rows and keys, each for some columns of the values
+    wider: int = 0
+
+    @property
+    def key_width(self) -> int:
+        return self.wider or self.width
 
     @property
     def threads(self) -> int:
@@ -66,8 +71,11 @@ class WarpTile:
         return (self.width + BLOCK_LINES) * SUM_BYTES
 
     def sheet(self, start: int, lines: int) -> Sheet:
-        """Each line holds a whole query, key or value. Zeros fill it up."""
-        return PaddedSheet(start, lines, self.width // LANES)
+        """Each line holds a whole query or key. Zeros fill it up."""
+        return PaddedSheet(start, lines, self.key_width // LANES)
+
+    def value_sheet(self, start: int) -> Sheet:
+        return replace(self.sheet(start, self.side), chunks=self.width // LANES)
 
     @property
     def stage_bytes(self) -> int:

@@ -46,13 +46,13 @@ class WarpProducts:
         room = 8 if tile.width <= 128 else 4  # beside the sums
         self.copiers = {
             slot: copier_for(instruction)(
-                group.gpu, instruction, tile.sheet(start, lines), tile.threads, group.types[slot],
+                group.gpu, instruction, sheet, tile.threads, group.types[slot],
                 staged=instruction.types[A], place=place, room=room,
             )
-            for slot, instruction, start, lines, place in [
-                (QUERIES, design.scoring, 0, tile.rows, self._place_of_row),
-                (KEYS, design.scoring, keys, tile.side, group.place_of_key),
-                (VALUES, design.weighing, values, tile.side, group.place_of_key),
+            for slot, instruction, sheet, place in [
+                (QUERIES, design.scoring, tile.sheet(0, tile.rows), self._place_of_row),
+                (KEYS, design.scoring, tile.sheet(keys, tile.side), group.place_of_key),
+                (VALUES, design.weighing, tile.value_sheet(values), group.place_of_key),
             ]
         }  # fmt: skip
 
@@ -92,7 +92,7 @@ class WarpProducts:
         group, instruction, sheet = self._group, self._group.design.scoring, self.copiers[QUERIES].sheet
         scores = zero_sums(instruction, group.tile.warp_rows, group.warp_keys)
         queries = Fragments(group.gpu, instruction, A, sheet, constant(0, INT32), group.warp_top)
-        multiply(instruction, scores, queries, self._own_keys(KEYS, stage), 2 * group.tile.width)
+        multiply(instruction, scores, queries, self._own_keys(KEYS, stage), 2 * group.tile.key_width)
         return scores
 
     def total(self, sums: Sequence[Variable]) -> Value:

@@ -25,7 +25,7 @@ from numgemm.gpu.tiles.schedules import usual_tiles
 _MOST_SUMS, _MOST_IN_PASSES = 128, 160  # in a thread's registers
 _BURDEN = 32  # the sums that make way for each thing that needs more of those
 _MOST_STAGES, _ENOUGH_STAGES = 6, 3
-_MOST_SHARES = 8
+_MOST_SHARES, _FEW_ROWS = 8, 16
 _MOST = 2**27  # sizes, and the bytes of a line, are int32
 
 # Microseconds on one multiprocessor of an H200, for 128 x 128 weights.
@@ -83,6 +83,8 @@ def choose(
     problem: Product, kernels: Sequence[WeightKernel], limits: DeviceLimits, copied: Sequence[Lines]
 ) -> WeightRoute | None:
     """None for the portable kernels."""
+    if problem.m <= _FEW_ROWS:
+        kernels = [x for x in kernels if x.tile.rows <= _FEW_ROWS] or kernels
     tiles = [usual_tiles(problem, x.tile) for x in kernels]
     largest = functools.reduce(greatest, [problem.m, problem.n, problem.k, *tiles])
     has_ratio = groups_a_piece(problem, min(x.piece for x in kernels)) is not None
@@ -120,7 +122,10 @@ def _times(problem: Product, kernel: WeightKernel, tiles: int, units: int) -> It
         elif shares > 1:
             scratch = math.prod(problem.shape) * (shares * 4)
             adding = ticks(_LAUNCH_TIME) + scratch * ticks(2 * _BYTE_TIME / units)
-        time = ceil_div(tiles * shares, usable) * ticks(group) + adding + once
+        busiest = ceil_div(tiles * shares, usable)
+        if shares == 1 and tile.rows <= _FEW_ROWS:  # Such a group is no quicker for having fewer neighbours.
+            busiest = greatest(busiest, tile.resident)
+        time = busiest * ticks(group) + adding + once
         if shares == 1:
             whole, ruled_out = time, is_full * time
         if shares == 1 or kernel.transport.clusters or not gathering_of(problem).has_picks:

@@ -12,7 +12,13 @@ from numgemm.gpu.matrix.weights.design import WeightTile
 from numgemm.gpu.matrix.weights.family import WeightProducts
 from numgemm.gpu.matrix.weights.multiplier import Multiplier
 
-_FEW_ROWS = (*mma.WEIGHT_TILES[:2], WeightTile(16, 32, 1, 8), WeightTile(32, 32, 2, 4))
+_FEW_ROWS = (
+    WeightTile(8, 32, 1, 4, resident=4),
+    mma.WEIGHT_TILES[1],
+    WeightTile(16, 32, 1, 8),
+    WeightTile(32, 32, 2, 4),
+    WeightTile(8, 32, 1, 8, resident=2),
+)
 _PASSES = {32: 1, 64: 1, 96: 1, 128: 1, 192: 2, 256: 4}  # by a tile's rows
 _MANY_ROWS = tuple(WeightTile(rows, 128, 8, passes=passes) for rows, passes in _PASSES.items())
 
