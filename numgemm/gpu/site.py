@@ -11,7 +11,7 @@ import numpy as np
 
 from numgemm.core.arrays import DeviceArray, HostArray
 from numgemm.core.dtypes import UINT8, DType
-from numgemm.core.problems import Convolution, Indexed, Problem
+from numgemm.core.problems import A, Convolution, Indexed, Problem
 from numgemm.core.script import Replay, Script
 from numgemm.core.site import Site
 from numgemm.core.strides import Shape, dense, stretch
@@ -19,6 +19,7 @@ from numgemm.gpu.common import packing
 from numgemm.gpu.common.commands import Launch, Loaded
 from numgemm.gpu.common.family import Family, first_launch
 from numgemm.gpu.common.kernel import DeviceLimits, Kernel
+from numgemm.gpu.common.repack import Lines, Repack, after_copies
 from numgemm.gpu.portable import (
     attention,
     channels,
@@ -32,7 +33,7 @@ from numgemm.gpu.portable import (
 )
 from numgemm.gpu.portable.selection import Selections
 from numgemm.gpu.replay import Launches, launches_of
-from numgemm.gpu.tiles import picks, windows
+from numgemm.gpu.tiles import padding, picks, windows
 from numgemm.lowering.executable import copy_now
 
 
@@ -107,11 +108,16 @@ class GpuSite(Site):
         return self.prepare(problem).implementation
 
     def prepare(self, problem: Problem) -> Launch:
-        return first_launch(self.families, self, _for_families(problem))
+        copies: dict[int, Lines] = {}
+        if isinstance(problem, Convolution) and padding.may_pad(problem, self.limits):
+            problem, copies = padding.padded(problem)
+        return after_copies(self, copies, first_launch(self.families, self, _for_families(problem)))
 
     def prepare_all(self, problem: Problem) -> None:
         for family in self.families:
             family.prepare_all(self, _for_families(problem))
+        if isinstance(problem, Convolution) and padding.may_pad(problem, self.limits):
+            self.load(Repack(problem.product.dtypes[A]))
 
     def pack(self, b: Any, group_size: int | None = None) -> tuple[DeviceArray, Hashable]:
         *stack, k, n = b.shape

@@ -5,16 +5,18 @@ importing them all and defining the fixture `gpu`.
 """
 
 import itertools
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import numgemm as ng
 from numgemm.gpu.portable import routes as shapes
+from numgemm.gpu.tiles import padding
 from tests import oracle
 from tests.gpu import gathering_checks
 from tests.gpu.devices import choosing_again, on_route
-from tests.harness import assert_same_bits, check_binary, check_matmul
+from tests.harness import assert_same_bits, check_binary, check_conv, check_matmul
 from tests.operands import factors, in_groups, place, poisoned, random, scales
 from tests.specs import Accumulate, Binary, Packed, Quantized
 
@@ -198,6 +200,18 @@ def test_packing_keeps_every_value(gpu, dtype):
 def test_windows(gpu, route):
     with on_route(route):
         gathering_checks.check_windows(gpu, "float32")
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_channels_that_are_not_aligned_are_padded(gpu, dtype):
+    image, filters = random((2, 9, 10, 29), dtype), random((3, 2, 29, 11), dtype)
+    first = np.moveaxis(np.ascontiguousarray(np.moveaxis(image, -1, 1)), 1, -1)
+    with choosing_again() as patch:
+        patch.setattr(padding, "_LEAST_TERMS", 0)
+        patch.setattr(padding, "padded", spy := mock.Mock(wraps=padding.padded))
+        check_conv(gpu, image, filters, padding=1, stride=(1, 2), bias=random(11))
+        check_conv(gpu, first, Packed(filters.reshape(-1, 11)), window=(3, 2), dilation=2)
+        assert all(padding.padded(*call.args)[1] for call in [*spy.call_args_list]) and spy.called
 
 
 @routes("thin", "direct")

@@ -13,6 +13,7 @@ from numgemm.gpu.portable.long_lists import Candidates, Crew, LongListKernel, en
 from numgemm.gpu.portable.ranking import Lists, Progress, Scores
 
 FEW = 16  # So many are found sooner one by one than by counting.
+_FEW_OF_SHORT, _SORTED_ROW = 4, 256
 
 _LOCAL_BYTES = 64 << 10
 _SHORT_DIGIT, _LONG_DIGIT, _SHORT_ROW = 8, 11, 4096  # A short row does not repay clearing many bins.
@@ -32,7 +33,8 @@ class Counting(NamedTuple):
         threads = floor_power_of_two(min(limits.threads, 1024 if limits.is_gpu else 64))
         kernel = LongListKernel(problem.product.dtypes[OUT], threads, min(limits.local_bytes, _LOCAL_BYTES))
         counting = Counting(machine, kernel, problem.kept)
-        return counting if FEW < problem.kept <= counting._crew(threads, _LONG_DIGIT).capacity else None
+        fewest = _FEW_OF_SHORT if problem.product.n <= _SORTED_ROW else FEW
+        return counting if fewest < problem.kept <= counting._crew(threads, _LONG_DIGIT).capacity else None
 
     def _crew(self, threads: int, digit_bits: int) -> Crew:
         crew = Crew(threads, digit_bits, 1 << digit_bits, 0)

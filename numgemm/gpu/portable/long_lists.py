@@ -142,7 +142,10 @@ class _Segment:
     ) -> None:
         """Fixes that word's `bits` from the first, digit by digit, until few entries too many reach it."""
         gpu, crew, shift, low = self._gpu, self._crew, Variable(bits[0]), bar[word]
-        dtype, enough = low.value.dtype, minimum(self._kept + (self._kept >> 2) + 16, crew.capacity)
+        dtype, enough = (
+            low.value.dtype,
+            minimum(maximum(self._kept + (self._kept >> 2) + 16, 64), crew.capacity),
+        )
         with repeat_while(lambda: (count.value > enough) & (shift.value > bits[1])):
             below = maximum(shift.value - crew.digit_bits, bits[1])
             bins = constant(1, INT32) << shift.value - below

@@ -18,6 +18,7 @@ _FEW_ROWS = (
     WeightTile(16, 32, 1, 8),
     WeightTile(32, 32, 2, 4),
     WeightTile(8, 32, 1, 8, resident=2),
+    WeightTile(16, 64, 4, 2, resident=3),
 )
 _PASSES = {32: 1, 64: 1, 96: 1, 128: 1, 192: 2, 256: 4}  # by a tile's rows
 _MANY_ROWS = tuple(WeightTile(rows, 128, 8, passes=passes) for rows, passes in _PASSES.items())
