@@ -13,7 +13,7 @@ import numpy as np
 
 from numgemm.codegen.control import Variable, load, loop, repeat_while, store, when
 from numgemm.codegen.convert import cast
-from numgemm.codegen.values import Value, ValueLike, constant, minimum, select, shuffle
+from numgemm.codegen.values import Value, ValueLike, constant, maximum, minimum, select, shuffle
 from numgemm.core.dtypes import BOOL, ELEMENTS, FLOATS, INT64, SIGNED, DType, integer, value_range
 from numgemm.cpu.machine.vectors import read, write
 from numgemm.cpu.runtime.job import WORD
@@ -93,7 +93,7 @@ class Shortlist(ABC):
 
     @abstractmethod
     def worst(self) -> Entry:
-        """As it was opened, or later."""
+        """The entry to beat. While the list is open, it may be an earlier and so a worse one."""
 
     @abstractmethod
     def open(self) -> None: ...
@@ -138,7 +138,7 @@ class Ladder(Shortlist):
 
 
 class Heap(Shortlist):
-    """Its first entry is its worst."""
+    """Its first entry is its worst. It fills from its end, where entries have least far to sink."""
 
     def worst(self) -> Entry:
         return self.stored(0)
@@ -147,22 +147,28 @@ class Heap(Shortlist):
         with when(self.is_new):
             for place in loop(0, self.size):
                 self[place] = self.vacancy
+        self._vacant = vacant = Variable(select(self.is_new, self.size, 0))
         self.is_new = constant(False, BOOL)
+        with repeat_while(
+            lambda: (vacant.value < self.size) & self[minimum(vacant.value, self.size - 1)].is_vacant
+        ):
+            vacant.value += 1
 
     def offer(self, entry: Entry) -> None:
         with when(self[0].is_worse_than(entry)):
-            self._replace_worst(entry, self.size)
+            self._vacant.value = maximum(self._vacant.value - 1, 0)
+            self._sink(entry, self._vacant.value, self.size)
 
     def close(self, is_final: Value) -> None:
         with when(is_final):
             for done in loop(1, self.size):
                 left = self.size - done
                 last, self[left] = self[left], self.ranking.result(self[0])
-                self._replace_worst(last, left)
+                self._sink(last, constant(0), left)
             self[0] = self.ranking.result(self[0])
 
-    def _replace_worst(self, entry: Entry, size: Value) -> None:
-        hole, child = Variable(0), Variable(0)
+    def _sink(self, entry: Entry, place: Value, size: Value) -> None:
+        hole, child = Variable(place), Variable(0)
 
         def has_worse_child() -> Value:
             left, right = (minimum(2 * hole.value + side, size - 1) for side in (1, 2))

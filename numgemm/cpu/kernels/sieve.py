@@ -34,6 +34,7 @@ from numgemm.cpu.runtime.job import COLUMNS, ROWS, Frame, Record, record
 
 LANES = 16
 RUN = 4 * LANES  # the scores that one test covers. A row may be read so far past its end
+_HALVINGS = 7
 
 
 @record
@@ -117,6 +118,30 @@ class _Scores:
         peak = across(maximum, peaks.value)
         return peak, cast(across(minimum, select(peaks.value == peak, places.value, current.value)), INT64)
 
+    def floor(self, peak: Value, kept: Value) -> Value:
+        """A level that at least `kept` scores reach, and not many more. It is found by halving."""
+        troughs = Variable(peak.splat(LANES))
+
+        def lower(_: Value, vectors: list[Value]) -> None:
+            for vector in vectors:
+                troughs.value = minimum(troughs.value, select(vector > self.lowest, vector, peak))
+
+        self.each_run(lower)
+        low, high = Variable(across(minimum, troughs.value)), Variable(peak)
+        found = Variable(constant(self.lowest, self.dtype))
+        for _ in loop(0, _HALVINGS):
+            halves = [x.value * 0.5 if self.is_float else x.value >> 1 for x in (low, high)]
+            middle, counts = halves[0] + halves[1], Variable(constant(0, INT32, LANES))
+
+            def count(_: Value, vectors: list[Value]) -> None:
+                counts.value += sum(cast(vector >= middle, INT32) for vector in vectors)  # noqa: B023
+
+            self.each_run(count)
+            is_reached = cast(across(Value.__add__, counts.value), INT64) >= kept
+            found.value, low.value = (select(is_reached, middle, x.value) for x in (found, low))
+            high.value = select(is_reached, high.value, middle)
+        return found.value
+
     def first_number(self) -> Value:
         """The first place that holds no NaN, or else 0."""
         place = Variable(0)
@@ -151,10 +176,14 @@ def _sift(scores: _Scores, best: Shortlist, column: Value, is_last: Value) -> No
     # Columns come in order, so one that only ties with the worst has lost.
     risen = lane_bits(~(peaks <= bar()))
     with when((risen != 0) | best.worst().is_vacant | is_last):
-        best.open()
         floor = Variable(constant(scores.lowest, scores.dtype))
-        with when(count_bits(risen) > best.size):
-            floor.value = _level(peaks, best.size, scores.lowest)
+        if isinstance(best, Heap):
+            with when(best.worst().is_vacant & (scores.count > best.size)):
+                floor.value = scores.floor(across(maximum, peaks), best.size)
+        else:
+            with when(count_bits(risen) > best.size):
+                floor.value = _level(peaks, best.size, scores.lowest)
+        best.open()
         for j in loop(0, scores.count, RUN):
             candidates = Variable(scores.not_below(maximum(floor.value, bar()), j))
             with repeat_while(lambda: candidates.value != 0):  # noqa: B023

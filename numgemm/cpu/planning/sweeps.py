@@ -95,6 +95,13 @@ def _block(problem: Rows, kernels: _Kernels, across: bool) -> tuple[int, int]:
     block_rows, chunk = max(_NEAR_BYTES // row_bytes, 1), _ALONG_DEPTH * lanes
     if rows < lanes and any([0 < abs(down) < abs(along) for down, along in steps]):
         block_rows, chunk = rows, chunk // 4  # They share their lines of memory.
+    elif turned := [
+        size
+        for slot, size in kernels.slots
+        if 0 < abs(problem.strides[slot][-2]) < abs(problem.strides[slot][-1])
+    ]:
+        # A tile of such an array has whole lines of memory, and is turned in squares.
+        block_rows, chunk = max(block_rows, 2 * LINE // min(turned)), chunk // 16
     elif all(
         [0 in each for each in steps]
     ):  # All rows read the same elements, which are staged once for them.

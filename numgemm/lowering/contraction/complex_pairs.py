@@ -14,6 +14,7 @@ from numgemm.lowering.operands import Recipe, Slots
 
 # Along these lie the real and the imaginary part. The second tells one factor's from the other's.
 PART, OTHER_PART = "0", "1"
+_REUSES = 16  # of each element, which repay a copy
 
 
 def multiply(space: Space, a: Tensor, b: Tensor, kept: str, target: Tensor | None) -> Tensor:
@@ -22,6 +23,14 @@ def multiply(space: Space, a: Tensor, b: Tensor, kept: str, target: Tensor | Non
         return pairs.multiply(space, a, b, kept, target)
     free = without(among(a.order + without(b.order, a.strides), kept), PART)
     target = target or space.new(free + PART)
+    for x, y in ((a, b), (b, a)):  # An outer product is quickest as a sum over the parts.
+        is_inner = without(target.order, PART)[-1:] in y.strides.keys() - x.strides.keys()
+        if (
+            is_inner
+            and not without(a.strides, kept)
+            and _REUSES * space.count(y.strides) <= space.count(target.strides)
+        ):
+            return pairs.multiply(space, _relabelled(x), _expanded(space, y, x, target), kept, target)
     parts = [[space.at(x, PART, index) for index in (0, 1)] for x in (a, b)]
     run = pairs.lone_sum(space, parts[0][0], parts[1][0], kept) if without(a.strides, kept) else ""
     # A product does better where the sum runs down memory.
