@@ -14,7 +14,7 @@ from tests.harness import assert_same_bits, check_conv, check_matmul
 from tests.operands import beside_unmapped_page, factors, place, random
 
 CPU = Backend("cpu")
-EAGER = tuning.for_processor("generic", 0, 0).but(uses_direct_routes=False, finished_sums=0)
+EAGER = tuning.for_processor("generic", 0, 0).but(uses_direct_routes=False, finished_sums=0, vector_k=NEVER)
 
 
 def finishes(a, b, **terms):
