@@ -69,7 +69,7 @@ def prepare(problem: Problem) -> Command:
 
 
 def _fault_place(script: Script) -> int:
-    """Of the further array in which problems note an index that is out of range. 0 if there is none."""
+    """The index of the extra array where problems note an index out of range, or 0 if none can."""
     if not any([type(x.problem) in _MAY_FAULT for x in script.steps]):
         return 0
     return 1 + max([0, *(binding.array for x in script.steps for binding in x.bindings)])
@@ -165,7 +165,7 @@ def prepare_all(problem: Problem) -> None:
 
 
 def _compact_forms(problem: Product) -> list[Compact]:
-    """Those whose matrices have the types and the groups of this one."""
+    """The compact formats whose types and groups match those of the problem's `b`."""
     loaded = problem.b_decode.slots | loaded_slots(problem.group_sum)
     own = problem.dtypes[B], problem.group_size, [dtype for dtype in loaded.values() if dtype in FLOATS]
     return [x for x in COMPACT.values() if (x.dtype, x.group_size, [x.term_type] * x.terms) == own]

@@ -163,7 +163,7 @@ def _call_python(state: Words, inputs: Words) -> Value:
 
 
 class _Slot:
-    """Its version is odd while a thread writes it. A reader copies it, and checks that the version stayed."""
+    """A cached output. Its version is odd during a write, so a reader copies it and checks the version."""
 
     def __init__(self, slots: Value, sizes: Sequence[Value]) -> None:
         mixed = sum((size * pow(_MIXER, index, 2**64) for index, size in enumerate(sizes, 1)), constant(0))

@@ -42,7 +42,7 @@ class NumpySite(Site):
     has_tensors = False  # Calls on tensors keep to PyTorch's limit on threads, and may borrow its own.
 
     def view(self, name: str, value: Any) -> HostArray:
-        """One of NumPy's own types stays in the other byte order."""
+        """An array of one of NumPy's own types keeps its byte order, even if that is not the host's."""
         try:
             array = dlpack.view(name, value) if dlpack.offers_only_dlpack(value) else np.asarray(value)
         except ValueError as error:

@@ -56,7 +56,7 @@ class Arrangement(NamedTuple):
 
 
 class Launches:
-    """Those of a script. Only a run shows whether the `watched` arrays are aligned, as most launches hope."""
+    """A script's launches. Most assume that the `watched` arrays are aligned, which only a run shows."""
 
     def __init__(self, steps: Sequence[Step], temporaries: int = 0) -> None:
         self._temporaries, scratch = temporaries, Binding(ARENA, temporaries)
@@ -94,7 +94,7 @@ Start = Callable[[bytes, list[Any]], None]
 def in_turn(
     launches: Launches, starter: Callable[[Kernel, Grid], Start], new_arena: Callable[[int], Any]
 ) -> Replay:
-    """For a runtime that only Python can call. `new_arena` gives an array of so many bytes."""
+    """A replay for a runtime that only Python can call. `new_arena` takes a number of bytes."""
 
     def resolve(arrangement: Arrangement) -> Iterator[_Resolved]:
         for (loaded, grid, words, numbers_at, patches), bindings, numbers in arrangement.commands():

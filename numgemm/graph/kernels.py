@@ -90,9 +90,7 @@ class Thresholds(NamedTuple):
 
     large: int  # elements
     slab_bytes: int
-    short_length: int | None = (
-        None  # It stands for that of every fold that might be unrolled, to compile that.
-    )
+    short_length: int | None = None  # For compiling ahead, it replaces the length of folds that might unroll.
 
 
 class Schedule:
@@ -110,7 +108,7 @@ class Schedule:
         self.swappable: set[Node] = set()  # arrays that writes may move between two blocks of memory
         self.to_split: set[Node] = set()  # sums that could run in slabs, if they had kernels of their own
         self.inflated: set[Node] = set()  # what comes of a product or a broadcast
-        self.is_wasteful = False  # It stores one of those whole, which is huge.
+        self.is_wasteful = False  # whether a huge `inflated` node is stored whole
         self.assumed: dict[Scalar, Any] = {}
         self.formulas: dict[Any, Any] = {}  # which lowering keeps here
         self.values: Values | None = values  # of the call that it is being made for

@@ -33,7 +33,7 @@ Totals = list[list[Variable]]  # by row and vector
 
 @dataclass(frozen=True)
 class CompactStager(Piece):
-    """It stands where a `Decode` does, since it needs the block's place in `b`, and no copy precedes it."""
+    """Stages a compact `b` straight from its blocks. It takes a `Decode`'s place, to know where they lie."""
 
     dot: Dot
     form: Compact
@@ -73,7 +73,7 @@ class CompactStager(Piece):
 
 @dataclass(frozen=True)
 class CompactStrip(Strip):
-    """It takes all of K at once, so that each panel is one long run of memory."""
+    """The microkernel for few rows. It takes all of K at once, so each panel is one long run of memory."""
 
     form: Compact
     depth: int  # of the blocks of K whose sums are added one by one
@@ -100,9 +100,9 @@ class _Group(NamedTuple):
     """One group of a tile's columns."""
 
     readers: list[Block]  # for each vector
-    block: Value  # its place along K
+    block: Value  # the block's index along K
     step: Value  # in the block
-    place: Value  # likewise
+    place: Value  # the group's index in the block
     quads: range  # of the step
 
 
@@ -144,7 +144,7 @@ class _Tile:
                 add(totals, _Group(found, index, step, group, quads))
 
     def _a_words(self, group: _Group, quad: int) -> list[list[Value]]:
-        """For each word of a quad, that of each row."""
+        """For each word of a quad, the word that each row of `a` multiplies it by."""
         x, dot = self.x, self.dot
         k = group.block * self.form.length + group.step * STEP + 4 * quad - x.start
         places = [x.a + (k + first) * dot.a.itemsize for first in range(0, 4, dot.group)]

@@ -76,7 +76,7 @@ class _Box:
         return self.corners[slot] + row * self.pitches[slot]
 
     def _position(self, address: Value) -> Value:
-        """Of the index there. One that is out of range ends the task."""
+        """The position that the index at `address` names. An index out of range ends the task."""
         index = load(address, self.task.index)
         place = Variable(cast(index, INT64))
         with when(~gathering.is_below(place.value, self.spacing.length), likely=False):

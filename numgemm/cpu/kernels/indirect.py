@@ -21,7 +21,7 @@ from numgemm.cpu.runtime.job import WORD, Frame, Words, stack_words
 
 @dataclass(frozen=True)
 class TapFinder(Piece):
-    """It is called as a `WindowStager` is. One row of padding follows the last row of addresses."""
+    """Stages the taps' addresses, with a `WindowStager`'s arguments. A row of padding comes last."""
 
     dtype: DType
 

@@ -34,7 +34,7 @@ class PackRecord(Record):
 
 @dataclass(frozen=True)
 class PackTask(Piece):
-    """Its rows are one slab, and its columns whole panels."""
+    """Packs part of a matrix. A task's rows are one slab, and its columns are whole panels."""
 
     bits: int
     group: int

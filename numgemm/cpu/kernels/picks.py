@@ -67,7 +67,7 @@ def _read(start: Value, index: Value, kind: Any) -> Any:
 
 @dataclass(frozen=True)
 class SortTask(Piece):
-    """Its pass has one more slot than the product, in which it notes an index that is out of range."""
+    """Sorts rows by their matrices. A slot after the product's notes any index that is out of range."""
 
     dtype: DType
 
@@ -136,7 +136,7 @@ def _cut_into_blocks(own: Any, shared: Words, matrix: Value, first: Value, count
 
 @dataclass(frozen=True)
 class BlocksTask(Piece):
-    """Its pass's rows are equal shares of the work, which may start and end at any block's columns."""
+    """Multiplies blocks. A task's "rows" are equal shares of the work, which may cut a block's columns."""
 
     def emit(
         self, at: Value, items: Value, share: Value, count: Value, column: Value, columns: Value

@@ -148,7 +148,7 @@ class RowKernel(Piece):
     def _dense_row(
         self, inputs: dict[int, Cursor], out: Cursor, numbers: dict[int, Value], i: Value, columns: Value
     ) -> None:
-        """One index serves all its arrays, as a stencil needs. Stores start at the boundary of a vector.
+        """Computes a row with one index for all arrays, as a stencil needs, and with aligned stores.
 
         The vectors at its ends overlap others, so they are computed first and stored last.
         """

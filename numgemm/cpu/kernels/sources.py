@@ -165,7 +165,7 @@ class Source(NamedTuple):
 
 
 def _nibble(element: int) -> int:
-    """Its place in a word, from the lowest."""
+    """An element's place among the nibbles of a word, counted from the lowest."""
     return element % 4 * 2 + element // 4
 
 
@@ -228,7 +228,7 @@ def split_scale(decode: Decoding, group_size: int) -> tuple[Decoding, Decoding]:
 
 
 def decoder(frame: Frame, decoding: Decoding, row: Value, column: Value, lanes: int, count: Value) -> Decoder:
-    """With the terms of `count` columns in vectors of `lanes`, or of one column if that is 0."""
+    """A decoder with the terms of `count` columns, in vectors of `lanes`. With no lanes it has one column."""
 
     def term(slot: int, dtype: DType) -> Value:
         place, stride = frame.element(slot, row, column), frame.job.stride(slot, COLUMNS)

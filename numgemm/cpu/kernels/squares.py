@@ -14,7 +14,7 @@ from numgemm.codegen.values import Value, shuffle
 from numgemm.cpu.machine.dots import Dot
 from numgemm.cpu.machine.vectors import joined
 
-# These pick lanes from two vectors. Where b comes first a square is transposed, and has every other column.
+# Shuffles of two vectors. Where b comes first, a square is transposed and has every other column.
 _HALVES, _ALTERNATE = ((0, 1, 4, 5), (2, 3, 6, 7)), ((0, 4, 2, 6), (1, 5, 3, 7))
 _ZIPPED = (0, 4, 1, 5), (2, 6, 3, 7)
 

@@ -76,7 +76,7 @@ class Strip(Piece):
 
     @property
     def lane(self) -> DType:
-        """Of a tile's sums when it is finished."""
+        """The type of a finished tile's sums."""
         return self.dot.lane
 
     def emit(

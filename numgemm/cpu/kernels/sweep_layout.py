@@ -18,7 +18,7 @@ _CHEAP_STEPS = 8
 
 
 class Sweep(NamedTuple):
-    """Each list holds terms."""
+    """One pass over a row. Each list holds terms of the formula."""
 
     targets: list[int]  # reductions, or writes of elements
     sources: list[int]  # their arguments, or the conditions of searches

@@ -35,7 +35,7 @@ class WindowTable(NamedTuple):
 
 
 class Windows:
-    """From inside a piece. `slides` are those over the groups, the items, and z, y and x."""
+    """A convolution's table, as a piece reads it. Its `slides` run over groups, items, z, y and x."""
 
     def __init__(self, frame: Frame) -> None:
         table, head, width = frame.job.table, len(WindowTable._fields), len(Slide._fields)
@@ -44,7 +44,7 @@ class Windows:
         self.slides = [Slide(*[table[head + width * i + j] for j in range(width)]) for i in range(_SLIDES)]
 
     def at_row(self, row: Value) -> list[Value]:
-        """Which window it is, along each slide."""
+        """The index of a row's window along each slide."""
         number = self._frame.addresses[A] - self.origin + row * self._frame.job.stride(A, ROWS)
         return digits(number, [slide.windows for slide in self.slides])
 
@@ -74,7 +74,7 @@ def position(slide: Slide, window: ValueLike, tap: ValueLike) -> Value:
 
 
 def digits(number: Value, sizes: Sequence[Value]) -> list[Value]:
-    """In C's order. Most numbers end before the first size, and a division is slow."""
+    """The number's index along each size, in C's order. A branch skips the slow division where it gives 0."""
     found = []
     for size in sizes[:0:-1]:
         rest = choose(number < size, lambda: constant(0), lambda: number // size)  # noqa: B023
@@ -101,7 +101,7 @@ def advance(counters: Sequence[Variable], limits: Sequence[Value]) -> None:
 
 @dataclass(frozen=True)
 class WindowStager(Stager):
-    """It takes a stretch of windows in one line, and of K within one tap or several, at a time.
+    """Stages windows, a stretch of one line at a time. A stretch of K lies within one tap or spans several.
 
     Whole vectors are stored, so it spoils up to a vector past each row and, across K, as many further rows.
     """

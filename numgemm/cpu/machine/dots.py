@@ -126,7 +126,7 @@ class Dot:
         return pinned(_arm(self.name, sums, rows, columns))  # or LLVM reorders them, and spills
 
     def add_narrowly(self, pairs: Value | None, a: Value, b: Value) -> Value:
-        """To a pair of 16-bit sums in each word, if there are any yet. That takes one multiplication."""
+        """Adds products to the two 16-bit sums in each word, in one multiplication. None starts the sums."""
         products = _adding_pairs(_PAIRS_OF_BYTES, INT16, b.view(INT8), a.view(INT8))
         return products if pairs is None else pinned(pairs + products)
 
@@ -218,7 +218,7 @@ _AMX_INT8, _VNNI = ("amx-tile", "amx-int8"), (("avx512vnni",), ("avxvnni",))
 _I8MM = ("dotprod", "i8mm")
 _MMLA = (*_I8MM, "bf16")  # Asking for all three keeps them from `neon_usdot`.
 
-# Of two that are as wide, the earlier is better.
+# Of two instructions that are equally wide, the earlier is better.
 INSTRUCTIONS = (
     Instruction("tdpbf16ps", BFLOAT16, BFLOAT16, FLOAT32, None, ("amx-tile", "amx-bf16"), ("avx512bf16",)),
     Instruction("vdpbf16ps", BFLOAT16, BFLOAT16, FLOAT32, _vdpbf16ps, ("avx512bf16",)),
@@ -248,7 +248,7 @@ INSTRUCTIONS = (
 
 
 def sum_type(accumulator: DType) -> DType:
-    """Of sums in memory. Integers wrap alike whatever their sign."""
+    """The type of sums in memory. Integers wrap alike whatever their sign, so signed types serve for all."""
     return accumulator if accumulator in FLOATS else INT64 if accumulator.itemsize == 8 else INT32
 
 

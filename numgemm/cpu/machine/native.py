@@ -46,7 +46,7 @@ _LOOK_UPS = {
 
 @dataclass(frozen=True)
 class Piece(ABC):
-    """Its fields are all that its code depends on: types, formulas and tile shapes, never sizes."""
+    """One compiled function. Its fields are all that its code depends on, and are never run-time sizes."""
 
     unit: VectorUnit
 
@@ -65,7 +65,7 @@ class Piece(ABC):
 
     @property
     def attributes(self) -> tuple[str, ...]:
-        """LLVM's, of the function."""
+        """The attributes that LLVM gives the function."""
         return ()
 
     @property

@@ -36,7 +36,7 @@ def processor() -> tuple[str, str, str]:
 
 
 def arm_extensions() -> set[str]:
-    """Those with dot instructions that the system reports. LLVM does not list them."""
+    """The extensions with dot instructions that the system reports. LLVM does not list them."""
     return {name for name, query in _ARM_EXTENSIONS.items() if _is_reported(query)}
 
 
@@ -52,7 +52,7 @@ def _is_reported(query: _Query) -> bool:
 
 
 def cache_bytes() -> tuple[int, int]:
-    """Of the second and third levels, or 0. Only glibc tells them."""
+    """The sizes of the second-level and third-level caches, or zeros. Only glibc reports them."""
     with contextlib.suppress(AttributeError, OSError, ValueError):
         # _SC_LEVEL2_CACHE_SIZE and _SC_LEVEL3_CACHE_SIZE
         return max(os.sysconf(191), 0), max(os.sysconf(194), 0)

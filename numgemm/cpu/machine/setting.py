@@ -21,7 +21,7 @@ class Setting(Generic[Choice]):
 
     @contextlib.contextmanager
     def forced(self, choice: Choice) -> Iterator[None]:
-        """In every thread. Launches that were made with another choice are forgotten."""
+        """Forces the choice in every thread, and forgets the launches that were made with another."""
         previous = self._switch(choice)
         try:
             yield

@@ -52,7 +52,7 @@ class Order:
     # Zen 3, 30 x 14336 x 2048 in float32: 68 GOP/s in blocks 64 deep, and 52 in blocks 512 deep.
     few_rows: int = 72
     few_rows_depth: int = 64
-    # Of a column of b's block, when a is transposed: wider blocks transpose it less often.
+    # The bytes in a column of b's block when a is transposed: wider blocks transpose a less often.
     # Zen 3, x.T @ x: 166 GOP/s against 153.
     transposed_column_bytes: int
 
@@ -68,7 +68,7 @@ class Pace:
 
     parallel_cycles: int = 30_000  # the work that repays a parallel launch
 
-    # Of a block of b. With few strips of a, the next block is on its way for most of the time.
+    # The size of b's blocks. With few strips of a, the next block is on its way for most of the time.
     few_strips: int = 24
     few_strips_block_bytes: int
     block_bytes: int

@@ -49,12 +49,12 @@ def count_bits(word: Value) -> Value:
 
 
 def lowest_bit(word: Value) -> Value:
-    """Its place, in a word that is not 0."""
+    """The index of the lowest set bit. The word must not be 0."""
     return word.like(target().builder.cttz(word.ir, ir.IntType(1)(1)))
 
 
 def highest_bit(word: Value) -> Value:
-    """Its place, in a word that is not 0."""
+    """The index of the highest set bit. The word must not be 0."""
     return 63 - word.like(target().builder.ctlz(word.ir, ir.IntType(1)(1)))
 
 
@@ -193,7 +193,7 @@ def interleave(rows: Sequence[Value]) -> Value:
 
 
 def transpose(rows: Sequence[Value]) -> list[Value]:
-    """Of a square of vectors. It moves lanes within 16 bytes and then whole 16 bytes, as x86 does best."""
+    """Transposes a square of vectors: within 16 bytes first, and then whole 16 bytes, as x86 does best."""
     rows, lanes = list(rows), len(rows)
     near = 16 // rows[0].dtype.itemsize
     for _ in range(near.bit_length() - 1):

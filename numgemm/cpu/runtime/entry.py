@@ -67,7 +67,7 @@ def list_items(a_list: Value) -> Words:
 
 
 def length(sequence: Value) -> Value:
-    """Of a tuple, a list or bytes."""
+    """The length of a tuple, a list or bytes."""
     return load(sequence + object.__basicsize__, INT64)
 
 

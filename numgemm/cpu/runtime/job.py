@@ -83,7 +83,7 @@ class Header(Record):
     slots: int = 0
     axes: int = 0
     axes_offset: int = 0  # in bytes from the header
-    next_pass: int = 0  # likewise, or 0
+    next_pass: int = 0  # in bytes from the header, or 0 in the last pass
     is_long: int = 0  # whether a look at all the other threads costs next to nothing beside a share
     later_team_passes: int = 0  # of those that have several threads
 
@@ -110,7 +110,7 @@ def _getter(cls: type) -> Callable[[Record], Sequence[int]]:
 
 
 def extended(base: Record, cls: type[Fields], **fields: int) -> Fields:
-    """A record of a subclass."""
+    """A copy of `base` as its subclass `cls`, with the `fields` that the subclass adds."""
     kind: type = type(base)
     return cls(**dict(zip(_names(kind), _getter(kind)(base), strict=True)), **fields)
 
@@ -246,7 +246,7 @@ class Job(_Fields):
         return self.axis(axis)[slot + 1]
 
     def address(self, slot: ValueLike, arrays: Words) -> Value:
-        """Of a slot's first element, given those of a run's arrays."""
+        """The address of a slot's first element, given the addresses of a run's arrays."""
         bindings = self.axis(self.axes)
         return arrays[bindings[2 * slot]] + bindings[2 * slot + 1]
 
@@ -256,7 +256,7 @@ class Job(_Fields):
 
 
 def prologue_of(job: Value) -> Any:
-    """From inside a piece. Reading an attribute loads that field."""
+    """A job's prologue, as a piece sees it: reading an attribute loads that field."""
     return _Fields(Prologue, job)
 
 
@@ -287,7 +287,7 @@ class Frame:
         self.address = address
         self.words = Words(address)
         self.job = Job(self.words[self.JOB])
-        # Of each slot's first element in the current item of the batch.
+        # The address of each slot's first element in the current item of the batch.
         self.addresses = Words(address + self.ADDRESSES * WORD)
 
     @property
@@ -322,7 +322,7 @@ class Frame:
             builder().ret(constant(0).ir)
 
     def blocks(self, start: ValueLike, stop: Value, size: ValueLike) -> Iterator[tuple[Value, Value]]:
-        """Such a loop, over the start and length of each block."""
+        """Loops over the start and length of each block, and returns from the task if the run is stopped."""
         for first in loop(start, stop, size):
             self.return_if_stopped()
             yield first, minimum(stop - first, size)
@@ -331,7 +331,7 @@ class Frame:
         return load(self.words[self.NUMBERS] + slot * NUMBER_BYTES, dtype)
 
     def origin(self, slot: ValueLike) -> Value:
-        """Of a slot's first element in the whole batch."""
+        """The address of a slot's first element in the whole batch."""
         return self.job.address(slot, Words(self.words[self.ARRAYS]))
 
     def element(self, slot: ValueLike, row: ValueLike, column: ValueLike) -> Value:

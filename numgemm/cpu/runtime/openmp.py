@@ -61,7 +61,7 @@ class _BorrowedTeam(Team):
         self.words[_PARALLEL], self.words[_THREAD] = functions
 
     def start(self, body: int, member: int) -> None:
-        """OpenMP starts them."""
+        """OpenMP starts its own threads."""
 
 
 def team_of(threads: int) -> int:
@@ -87,7 +87,7 @@ def _team() -> _BorrowedTeam | None:
         end_threads = library.omp_pause_resource_all
     except (AttributeError, OSError):  # a build without OpenMP 5
         return None
-    # Or the threads that numgemm started would hang PyTorch in a child.
+    # Unless they end before a fork, the threads that numgemm started would hang PyTorch in the child.
     os.register_at_fork(before=lambda: end_threads(_PAUSE_SOFT), after_in_child=_team.cache_clear)
     return _BorrowedTeam(functions, ctypes.PYFUNCTYPE(ctypes.c_int)(("omp_get_max_threads", library)))
 

@@ -22,7 +22,7 @@ _AFFINITY_BYTES = 128
 
 
 def pause() -> None:
-    """For each turn of a spinning loop."""
+    """Tells the processor that this thread is spinning. A waiting loop calls it in each turn."""
     if is_x86():
         target().assembly("pause")
     elif is_arm():

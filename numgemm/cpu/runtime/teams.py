@@ -31,7 +31,7 @@ LAUNCH, IS_TAKEN = range(2)
 # Words that different threads write lie two cache lines apart, since processors fetch lines in pairs.
 _APART = 16
 TICKET, _WORKER, _BRIEF, _PASS, _CALLERS_CORE = range(_APART, _APART + 5)
-# Of a member.
+# The words of a member's record.
 _CLAIMED, _DONE = range(2)
 _IS_ASLEEP, _LOCK, _TEAM, _INDEX = range(_APART, _APART + 4)
 _RECORD_WORDS = 2 * _APART
@@ -182,7 +182,7 @@ class Team:
         self.grow(1)
 
     def grow(self, size: int) -> None:
-        """It runs exclusively, so that no job and no interrupt meets a member that is half enrolled."""
+        """Adds members exclusively, so that no job and no interrupt meets one that is half enrolled."""
         body = native.address(MemberLoop(PORTABLE))
 
         def add_members() -> None:

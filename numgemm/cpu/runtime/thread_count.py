@@ -80,7 +80,7 @@ def for_this_call(on_tensors: bool = False) -> int:
 
 @contextlib.contextmanager
 def one_thread() -> Iterator[None]:
-    """For the calls that this thread makes."""
+    """Limits the calls that this thread makes to one thread each."""
     previous, _calling_thread.limit = _calling_thread.limit, 1
     try:
         yield

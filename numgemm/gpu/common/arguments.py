@@ -51,7 +51,7 @@ class Block(NamedTuple):
         return axis * (1 + self.slots) + (self.rank + 1)
 
     def size(self, formulas: Iterable[Formula]) -> int:
-        """In bytes."""
+        """The block's size in bytes, with the numbers that the formulas read."""
         numbers = max((slot + 1 for formula in formulas for slot in number_slots(formula)), default=0)
         return self.axis(self.axes) * WORD + numbers * NUMBER_BYTES
 
@@ -63,7 +63,7 @@ class Block(NamedTuple):
     def command(
         self, loaded: Loaded, grid: Grid, fields: Sequence[int], shape: Shape, strides: Sequence[Strides]
     ) -> Command:
-        """For a block with no head, whose slots are its problem's."""
+        """The command for a kernel whose block has no head, and whose slots are its problem's."""
         return command(loaded, grid, *slots(self.slots), self.encode(fields, shape, strides))
 
 
@@ -144,11 +144,11 @@ class Arguments:
         return matrix, down * rows, self.size(ROWS)
 
     def tiles(self, columns: int, most: Value) -> Value:
-        """How many there are, of the `most` that the host allowed for."""
+        """The number of tiles, which may be below the `most` that the host allowed for."""
         return most
 
     def if_needed(self, tile: Value, columns: int) -> contextlib.AbstractContextManager[None]:
-        """Its body runs if that is one of them."""
+        """A context whose body runs only if `tile` is below the number of tiles."""
         return contextlib.nullcontext()
 
 

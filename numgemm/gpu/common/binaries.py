@@ -16,7 +16,7 @@ from numgemm.core import cache
 from numgemm.core.formula import is_private
 from numgemm.gpu.common.kernel import Kernel
 
-# Those of Numba's settings that reach the code that numba-dpex makes.
+# Numba's settings that change the code that numba-dpex makes.
 _SETTINGS = (
     "OPT", "DEBUG", "DEBUGINFO_DEFAULT", "BOUNDSCHECK", "EXTEND_VARIABLE_LIFETIMES", "LOOP_VECTORIZE",
     "SLP_VECTORIZE",

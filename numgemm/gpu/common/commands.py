@@ -23,7 +23,7 @@ class Grid(NamedTuple):
     groups: int
     cluster: int = 1  # groups in a CUDA cluster
     local_bytes: int | None = None  # for each group, where less than the kernel's own figure will do
-    threads: int | None = None  # likewise
+    threads: int | None = None  # in each group, where fewer than the kernel's own figure will do
 
 
 class Loaded(NamedTuple):
@@ -62,7 +62,7 @@ class Tiling(NamedTuple):
 
 
 class TensorMap(NamedTuple):
-    """It takes `MAP_BYTES` of a block, which the driver writes."""
+    """TMA's description of a matrix. The driver writes it into `MAP_BYTES` of a parameter block."""
 
     place: Place
     tiling: Tiling
@@ -93,7 +93,7 @@ class Command(NamedTuple):
     patches: Sequence[Patch]  # applied last
 
     def using(self, places: Mapping[int, Place]) -> Command:
-        """With those places in the stead of some slots."""
+        """The same command, with `places` standing in for the slots that are its keys."""
         patches = [
             Patch(at, places[place.slot] + place.offset if place.slot in places else place, tiling)
             for at, place, tiling in self.patches

@@ -34,7 +34,7 @@ class Machine(Protocol):
 
 class Family(Protocol):
     def prepare(self, machine: Machine, problem: Problem) -> Launch | None:
-        """None leaves the problem to the next family."""
+        """The problem's launch, or None to leave the problem to the next family."""
 
     def prepare_all(self, machine: Machine, problem: Problem) -> None:
         """Load all that `prepare` could choose for these types and formulas."""

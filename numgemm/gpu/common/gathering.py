@@ -32,7 +32,7 @@ def load_run(address: Value, is_inside: Value, fill: Value, lanes: int) -> list[
 
 
 class Row(NamedTuple):
-    """Its margins have a field for each axis of a window, whose top bit a tap in the padding sets."""
+    """One row of `a`. Each margin has a bit field for each axis, whose top bit a tap in the padding sets."""
 
     address: Value
     after: Value
@@ -54,7 +54,7 @@ class Tap(NamedTuple):
 
 
 class Gathered(Arguments, ABC):
-    """Its first word is the `grain`. It counts in the type of the line or the k that it is given."""
+    """A gathering kernel's arguments. The first word is the `grain`. Counts are typed as `line` or `k`."""
 
     is_filled = False
 
@@ -63,7 +63,7 @@ class Gathered(Arguments, ABC):
 
     @abstractmethod
     def tap(self, k: Value, end: Value) -> Tap:
-        """None exists from the `end` on."""
+        """The tap at `k`. A tap at `end` or beyond is marked as not existing."""
 
     def fill(self, matrix: Value, dtype: DType) -> Value:
         """The bits of the padding."""
@@ -99,7 +99,7 @@ class Gathering(NamedTuple):
 
     @property
     def has_picks(self) -> bool:
-        """If so, the batch is the stack, and the rows are those of all its matrices together."""
+        """Whether rows pick their matrices. Then the batch is the stack, and M counts all matrices' rows."""
         return isinstance(self.origin, Indexed)
 
 
@@ -111,5 +111,5 @@ def gathering_of(problem: Product) -> Gathering:
 
 
 def usual_rows(problem: Product) -> int:
-    """That meet one matrix of `b`."""
+    """The number of rows that meet one matrix of `b`, on average."""
     return problem.m // least(problem.batch[0], problem.m) if gathering_of(problem).has_picks else problem.m

@@ -97,7 +97,7 @@ class GpuTarget(Target, ABC):
         """Wait for the whole group, and for its writes to local memory."""
 
     def global_barrier(self) -> None:
-        """The same, and for its writes to global memory."""
+        """Wait for the whole group, and for its writes to both local and global memory."""
         self.barrier()
 
     @abstractmethod
@@ -106,7 +106,7 @@ class GpuTarget(Target, ABC):
 
     @abstractmethod
     def count_up_locally(self, offset: Value) -> Value:
-        """The same with 1, in local memory."""
+        """Add 1 to the int32 in local memory, atomically. It gives what was there before."""
 
     def exchange(self, word: Value, distance: Value) -> Value:
         """The uint32 of the thread whose index is this one's xor `distance`. The whole warp must call it."""
@@ -132,7 +132,7 @@ class GpuTarget(Target, ABC):
         """A kernel that `starts_early` must come here before it touches global memory."""
 
     def let_next_kernel_start(self) -> None:
-        """If that one `starts_early`."""
+        """Let the next kernel set up while this one runs, if the next one `starts_early`."""
 
     def combine(self, op: str, x: Value, y: Value) -> Value:
         """One step of a reduction."""
@@ -144,7 +144,7 @@ class GpuTarget(Target, ABC):
         return self._load(self.parameters, offset, dtype, 0)
 
     def fixed_parameter(self, part: range, offset: ValueLike, dtype: DType) -> Value:
-        """One within a `part` of the block that stays the same from call to call."""
+        """A parameter within a `part` of the block that stays the same from call to call."""
         return self.parameter(offset, dtype)
 
     def load_local(self, offset: ValueLike, dtype: DType, lanes: int = 0) -> Value:

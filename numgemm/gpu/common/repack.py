@@ -45,7 +45,7 @@ CONVERSIONS = {FLOAT32: (BFLOAT16, 3), **dict.fromkeys((INT8, UINT8, INT16, *FLO
 
 COPYING_THREADS = 256
 _COPY, _SOURCE = 0, 1
-# Its rows are the lines, and its columns run along K.
+# In a copy's block, the rows are the factor's lines and the columns run along K.
 BLOCK = Block(slots=2, fields=4, axes=MAX_DIMENSIONS)
 
 
@@ -67,7 +67,7 @@ class Lines:
 
     @classmethod
     def of(cls, problem: Product, converted: Container[int] = ()) -> tuple[Self, Self]:
-        """`converted` names slots."""
+        """The lines of `a` and of `b`. A factor whose slot is in `converted` is read from a copy in parts."""
         *a_batch, a_line, a_k = problem.strides[A]
         *b_batch, b_k, b_line = problem.strides[B]
         a = problem.dtypes[A], problem.batch, problem.m, problem.k, tuple(a_batch), a_line, a_k
@@ -208,7 +208,7 @@ class Repack(Kernel):
 
 
 def reading_copies(problem: Product, factors: Sequence[Lines], copied: Container[int]) -> Product:
-    """With the strides of the factors, or for those slots of their copies."""
+    """The problem with the strides of the factors, or of their copies for the slots in `copied`."""
     a, b = (x.copied() if slot in copied else x for slot, x in enumerate(factors, A))
     own = (*a.batch_strides, a.line_stride, a.k_stride), (*b.batch_strides, b.k_stride, b.line_stride)
     return problem._replace(strides=(problem.strides[OUT], *own, *problem.strides[B + 1 :]))

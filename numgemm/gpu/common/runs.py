@@ -145,7 +145,7 @@ class Runs:
         return aligned & (matrix.column_stride == dtype.itemsize) & (self._count >= self._lanes)
 
     def _step(self, matrix: Strided) -> Value:
-        """From one element to the next, where they are handled one by one."""
+        """The bytes from one element to the next, where elements are handled one by one."""
         return matrix.column_stride
 
     def _addresses(self, start: Value, step: Value) -> Iterator[Value]:
@@ -161,7 +161,7 @@ class Runs:
         return [word for run in runs for word in to_words(run)]
 
     def load(self, matrix: Strided, dtype: DType) -> list[Value]:
-        """Their words, row by row. Elements past a row's end repeat its last."""
+        """The words of the runs, row by row. Elements past a row's end repeat its last."""
         starts = self._starts(matrix)
 
         def whole() -> list[Value]:

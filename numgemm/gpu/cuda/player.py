@@ -74,7 +74,7 @@ class Entry(NamedTuple):
 
 
 class Fill(NamedTuple):
-    """Its value is an array's address plus `offset`, or the word at `offset` in the run's numbers."""
+    """What a run writes into a command: an array's address plus `offset`, or the number at `offset`."""
 
     at: Any
     kind: Any  # `ADDRESS`, `NUMBER`, or for a tensor map how far into the command its `MapArguments` are
@@ -83,7 +83,7 @@ class Fill(NamedTuple):
 
 
 class MapArguments(NamedTuple):
-    """Those of `cuTensorMapEncodeTiled`. The box and the steps are three 32-bit integers each."""
+    """The arguments of `cuTensorMapEncodeTiled`. The box and the steps are three 32-bit integers each."""
 
     element: Any
     width: Any
@@ -109,7 +109,7 @@ class GraphState(NamedTuple):
     block: Any  # where the nodes' parameters point
     table: Any  # a copy of the one that the nodes were last patched from
     groups_at: Any  # in a node's parameters
-    arena: Any  # its own, which never moves
+    arena: Any  # the graph's own arena, which never moves
     arena_bytes: Any
 
 

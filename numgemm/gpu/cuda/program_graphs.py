@@ -60,7 +60,7 @@ class ProgramGraph:
         self.address: int = self._state.ctypes.data
 
     def _own_arena(self, gpu: driver.Device, needed: int) -> tuple[int, int]:
-        """Its address and size, or zeros. A pool may move an arena at each run, which patches every node."""
+        """A new arena's address and size, or zeros. A pool's arena may move, which patches every node."""
         if 0 < needed <= _MOST_OWN_BYTES:
             with contextlib.suppress(MemoryError):
                 self._arena = driver.Memory(gpu, size := 2 * needed)  # Later sizes may need more.

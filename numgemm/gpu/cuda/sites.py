@@ -42,7 +42,7 @@ HOPPER = (9, 0)
 class CudaArray(ForeignArray):
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
-        """It names the stream that made it, whichever is current now."""
+        """The interface names the stream that made the array, whichever stream is current now."""
         stream = self.array.owner.stream or streams.DEFAULT
         return self.raw.__cuda_array_interface__ | {"version": 3, "stream": stream}
 
@@ -106,7 +106,7 @@ class CudaSite(GpuSite):
         return self.gpu.capability == self.gpu.own_capability == HOPPER
 
     def _products(self, most_copied: float) -> tuple[Family, ...]:
-        """On tensor cores."""
+        """The families that run products on tensor cores."""
         families: tuple[Any, ...] = mma.family(self.gpu.capability), mma.weights(self.gpu.capability)
         if self._is_hopper:
             families = TensorCores(self.gpu), mma.beside_wgmma(), hopper_weights.family()

@@ -65,7 +65,7 @@ def in_clusters(size: int) -> Any:
 
 
 def _new_structure(name: str) -> tuple[Any, Any]:
-    """One of the driver's, and the memory that it lies in. Its wrapper holds one, and so is no smaller."""
+    """A structure of the driver's, and its memory. The wrapper embeds one, so its size is enough."""
     kind = getattr(driver.library(), name)
     memory = ctypes.create_string_buffer(kind.__basicsize__)
     return kind(_ptr=ctypes.addressof(memory)), memory
@@ -84,7 +84,7 @@ _configurations: dict[int, tuple[GroupShape, Any, Any]] = {}
 
 @functools.cache
 def _configuration(shape: GroupShape) -> int:
-    """For a single cluster, on the default stream."""
+    """The address of a launch configuration for a single cluster, on the default stream."""
     launch, memory = _new_structure(_CONFIGURATION)
     attributes = [_starting_early()] * shape.is_early + [in_clusters(shape.cluster)] * (shape.cluster > 1)
     shape.describe(launch)

@@ -86,7 +86,7 @@ class MatrixKernel(Kernel):
 
     @property
     def block(self) -> Block:
-        """Its fields are how far along K `a` and `b` may be read, the K of a share, and the shares' stride.
+        """The fields are how far along K `a` and `b` may be read, the K of a share, and the shares' stride.
 
         Shares are an axis outside all others. With a stride, they store their sums without the epilogue.
         """
@@ -185,7 +185,7 @@ class _ProductGroup:
         assign([*carried.values()], [*ready.values()])
 
     def _plain_step(self, k_left: Value) -> None:
-        """It fetches last, so that chunks and fragments never need registers at once."""
+        """A step that fetches last, so that chunks and fragments never need registers at once."""
         for slice_ in range(_SLICES):
             # Without a branch, Arc's compiler works out every slice's addresses before the loop, and spills.
             is_needed = k_left > slice_ * self._panels[0].depth // _SLICES

@@ -38,17 +38,17 @@ class ProductFamily(ABC, Generic[Choice]):
 
     @abstractmethod
     def route(self, problem: Product, limits: DeviceLimits, aligned: Sequence[bool]) -> Route[Choice] | None:
-        """None declines. `aligned` is about the addresses of `a` and `b`."""
+        """The route, or None to decline. `aligned` says whether the addresses of `a` and `b` are."""
 
     @abstractmethod
     def multiply(
         self, machine: Machine, problem: Product, route: Route[Choice], a: Lines, b: Lines
     ) -> Launch:
-        """The problem has the strides of those factors, which may be copies."""
+        """The launch that multiplies `a` and `b`, which may be copies. The problem has their strides."""
 
     @abstractmethod
     def rows_of(self, choice: Choice) -> int:
-        """In a tile."""
+        """The rows in a tile of this choice."""
 
     def factors(self, problem: Product) -> tuple[Lines, Lines]:
         return Lines.of(problem)

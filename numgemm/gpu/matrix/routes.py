@@ -59,7 +59,7 @@ def choose(
     limits: DeviceLimits,
     aligned: Sequence[bool],
 ) -> MatrixRoute | None:
-    """None for the portable kernels. `aligned` is about the addresses of `a` and `b`."""
+    """The quickest route, or None if the portable kernels win. `aligned` is for the factors' addresses."""
     largest = max(problem.m, problem.n, problem.k, *(count_tiles(problem, x) for x in tiles))
     if not problem.k or largest > _MOST:
         return None
@@ -107,7 +107,7 @@ def _ways(
 
 
 def _group_time(problem: Product, tile: MatrixTile, shares: int, groups: int, gathered: int) -> float:
-    """Of the groups on one multiprocessor, which share its work and wait for memory side by side."""
+    """The time of one multiprocessor's groups, which share its work and wait for memory side by side."""
     size, sums = problem.dtypes[A].itemsize, tile.rows * tile.columns
     steps = share_length(problem, shares) * size // STEP_BYTES
     step = sums / (_WIDE_RATE if size == 8 else _PRODUCT_RATE) + (tile.rows + tile.columns) / _LINE_RATE

@@ -26,7 +26,7 @@ _SURVEYED_SCORES = 2**15
 
 
 def _tiles(problem: Attention, limits: DeviceLimits) -> list[AttentionTile]:
-    """For many rows, and for few. One more row for each thread would spill."""
+    """The tiles for many rows and for few. One more row for each thread would spill."""
     lanes = VECTOR_BYTES // problem.working.itemsize
     tiles = [AttentionTile(16, 16, 3, lanes), AttentionTile(8, 16, 1, lanes)]
     if limits.is_lean:
@@ -88,7 +88,7 @@ def launch(
     is_surveyed: bool,
     *more_fields: int,
 ) -> Launch:
-    """Of a kernel whose groups each take a part of the keys of that length."""
+    """The launch of a kernel whose groups each take a part of `length` keys."""
     n, shape = problem.n, (*problem.batch, problem.heads, problem.m, problem.e)
     parts, reach = ceil_div(max(n, 1), length), n - problem.m if problem.causal else n
     row = FIRST_MEAN + round_up(problem.e, JOINED)
@@ -114,7 +114,7 @@ def launch(
 
 
 def _survey(machine: Machine, problem: Attention, reach: int, height: int) -> tuple[Command, Strides, int]:
-    """With the strides and the bytes of its chart, which starts the scratch."""
+    """The survey's command, and the strides and the bytes of its chart, which starts the scratch."""
     kernel, n, mask = SurveyKernel(problem.form.is_windowed), problem.n, problem.strides[MASK]
     batch = [size if stride else 1 for size, stride in zip(problem.batch, mask, strict=False)]
     tiles, line = ceil_div(problem.heads * problem.m, height), line_bytes(n)

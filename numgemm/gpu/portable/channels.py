@@ -79,7 +79,7 @@ class _Fields(NamedTuple):
 
 @dataclass(frozen=True)
 class ChannelKernel(Kernel):
-    """Its rows are the windows of one line, and its columns the lanes' axis. Its windows are whole lines."""
+    """Rows are one line's windows, and columns are the lanes' axis. `kind` sees each line as a window."""
 
     kind: type[Windows]
     types: tuple[DType, DType, DType]  # of the sums, `a` and `b`

@@ -97,7 +97,7 @@ class DirectKernel(Kernel):
                 work.add_group(sums, integers, group, *lines)
         else:
             sweep(sums, start, stop, turn, cast(members, INT64))
-        # These are worked out again, since Panther Lake would spill to keep them through the sweep.
+        # The member and the patch are worked out again, since Panther Lake would spill to keep them.
         member, patch = member_and_patch(gpu.anew(thread, stop))
         self._add_up(gpu, sums, member, members, select(interleaved, teams, 1))
 

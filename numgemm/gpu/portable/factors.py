@@ -145,7 +145,7 @@ class FactorReader:
 
 
 class GatheredReader(FactorReader):
-    """Of an `a` whose rows lie in no matrix. Its runs lie along K."""
+    """Reads an `a` whose rows lie in no matrix, in runs along K."""
 
     def __init__(
         self, work: ThreadProduct, matrices: dict[int, Value], arguments: Gathered, index: Value
@@ -174,7 +174,7 @@ class ThreadProduct:
         self.m, self.n = self.arguments.size(ROWS), self.arguments.size(COLUMNS)
 
     def place(self, index: Value, tile: Extent) -> TilePlace:
-        """Of a tile, which are counted row by row. It comes before all else, since it says where rows end."""
+        """Places a tile, counting row by row. Call it first, since it sets where the rows end."""
         rest, across = divide(index, ceil_div(self.n, tile.columns))
         downs = self.arguments.downs(tile.rows)
         outer, top, self.m = self.arguments.span(*divide(rest, maximum(downs, 1)), tile.rows)
@@ -218,7 +218,7 @@ class ThreadProduct:
             cell.value = 0
 
     def outputs(self, index: Value) -> dict[int, Value]:
-        """The epilogue's matrices there."""
+        """The addresses of the result's and the epilogue's matrices, at a flat index of the outer axes."""
         matrices, share = self.arguments.locate(index, [OUT, *loaded_slots(self.arithmetic.epilogue)])
         return matrices | {OUT: matrices[OUT] + share * self.fields.share_stride}
 

@@ -24,7 +24,7 @@ _MOST_LANES = 8  # each may have an index of its own
 
 @dataclass(frozen=True)
 class GatherKernel(Kernel):
-    """Its fields are the runs of a row, the rows, what a missing element reads, and the spacing."""
+    """The block's fields are the runs of a row, the rows, what a missing element reads, and the spacing."""
 
     block: Block
     raw: DType

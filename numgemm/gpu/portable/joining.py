@@ -34,7 +34,7 @@ class JoinKernel(Kernel):
 
     @property
     def block(self) -> Block:
-        """Its fields are the number of parts, and their stride in scratch."""
+        """The fields are the number of parts, and their stride in scratch."""
         return Block(2, 2)
 
     @property

@@ -17,7 +17,7 @@ FAN = 16
 
 
 class Scratch:
-    """It grows by the lists that it gives."""
+    """Hands out room for lists in a launch's scratch, and counts the bytes in `size`."""
 
     def __init__(self, rows: int, dtype: DType, size: int = 0) -> None:
         self.rows, self.dtype, self.size = rows, dtype, size
@@ -31,7 +31,7 @@ class Scratch:
         return Lists(values, columns, lengths, number, room)
 
     def levels(self, number: int, room: int, kept: int) -> list[Lists]:
-        """These lists, and what each merge but the last makes of them."""
+        """Room for `number` lists, and for what each merge but the last makes of them."""
         levels = [self.lists(number, room)]
         while levels[-1].number > FAN:
             levels.append(self.lists(ceil_div(levels[-1].number, FAN), min(kept, levels[-1].room * FAN)))

@@ -58,7 +58,7 @@ class Scores(NamedTuple):
 
 
 def read_words(gpu: GpuTarget, *kinds: Any) -> list[Any]:
-    """From a block that starts with the words of some tuples."""
+    """Reads a named tuple of each kind from the words that start the parameter block."""
     words = (gpu.parameter(index * WORD) for index in range(_size(*kinds) // WORD))
     return [kind(*(next(words) for _ in kind._fields)) for kind in kinds]
 

@@ -36,7 +36,7 @@ _TOTALS = 2  # the slot of the scratch
 
 
 class ScanFields(NamedTuple):
-    """As those of `SweepFields`."""
+    """The fields that `SweepFields` also has mean the same here."""
 
     member_shift: Any
     team_shift: Any

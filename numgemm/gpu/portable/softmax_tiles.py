@@ -188,7 +188,7 @@ class _ThreadRows:
                 self._gpu.store_local(self._right_panel(line, self._x * tile.lanes), vector(run))
 
     def _count(self, key: Value) -> Value:
-        """Of the keys in the step that starts there."""
+        """The number of keys in the step that starts at `key`."""
         return cast(minimum(self.rows.stop - key, self._tile.side), INT32)
 
     def _flags(self, line: Value) -> Value:
@@ -302,6 +302,6 @@ class _ThreadRows:
                     sink.mend(self._row(bit // width), self._column(bit % width))
 
     def _column(self, index: ValueLike) -> Value:
-        """Of one of this thread's sums in a row."""
+        """The column of this thread's sum `index` in a row."""
         lanes = self._tile.lanes
         return self._left + cast(self._x * lanes + (index // lanes * self._tile.side + index % lanes), INT64)

@@ -142,7 +142,7 @@ class TiledKernel(Kernel):
                 panel.copy(k, stop, lanes)
 
         def take_turns(middle: Value) -> None:
-            """Its loops have run-time lengths, or Intel's compiler would unroll them and spill."""
+            """Copies and multiplies in turn. With fixed lengths, Intel's compiler would unroll and spill."""
             for k in loop(start, stop, tile.depth):
                 branch(k < middle, *(functools.partial(copy, k, lanes) for lanes in (tile.lanes, 1)))
                 gpu.barrier()
@@ -231,7 +231,7 @@ class _Panel(NamedTuple):
             self.gpu.store_local(offset + lane * self.tile.pitch(self.lines, self.dtype), value)
 
     def decoded(self, values: list[Value], line: Value, k: Value) -> list[Value]:
-        """Of a run that lies inside the factor."""
+        """The decoded values of a run that lies inside the factor."""
         across = cast(~self.factor.along_k, INT64)
         return [self.factor.decode(x, line + across * lane, k) for lane, x in enumerate(values)]
 

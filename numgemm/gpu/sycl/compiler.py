@@ -38,7 +38,7 @@ def toolchain() -> Hashable:
 
 
 def compile_kernel(kernel: Kernel, queue: Any) -> spirv.Module:
-    """Its table, which numba-dpex passes as an array, holds the whole block."""
+    """Compiles with numba-dpex, which passes the table as an array. So the table holds the whole block."""
     runtime.dpctl()
     try:
         dpex = importlib.import_module("numba_dpex")

@@ -27,7 +27,7 @@ GENERATIONS = {
 
 
 def limits_of(device: Any) -> DeviceLimits:
-    """Of a `dpctl.SyclDevice`. A processor, or a GPU of no known width, leaves sub-groups to its compiler."""
+    """A `dpctl.SyclDevice`'s limits. A CPU, or a GPU of unknown width, leaves sub-groups to its compiler."""
     threads = min(device.max_work_group_size, device.max_work_item_sizes1d[0])
     limits = DeviceLimits(device.max_compute_units, threads, device.local_mem_size, _REGISTERS, device.is_gpu)
     width = min(device.sub_group_sizes, default=0)

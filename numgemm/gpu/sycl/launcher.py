@@ -41,7 +41,7 @@ class _Table(NamedTuple):
 
 
 class Launcher:
-    """For one queue of the current stack. Errors call its device `device`."""
+    """Starts kernels on one queue of the current stack. `device` is the device's name in errors."""
 
     def __init__(self, queue: Any, device: str) -> None:
         self._queue, self._device, self._dpctl = queue, device, runtime.dpctl()
@@ -76,14 +76,14 @@ class Launcher:
         return start
 
     def write(self, memory: Any, source: HostArray, owner: Any) -> None:
-        """Into the new array `owner`. The bytes of `source` are free again on return."""
+        """Copies `source` into the `memory` of the new array `owner`. `source` may change on return."""
         if source.size > _MOST_STAGED_BYTES or self._is_on_host(owner.usm_data):
             return memory.copy_from_host(source)
         event = self._queue.memcpy_async(memory, staged := source.copy(), source.size)
         self._follow(self._managers[self._queue], event, (staged, owner))
 
     def _reached(self, memories: list[Any], addresses: list[int], most: int) -> list[Any]:
-        """Those that hold an address. Beyond `most`, device memory gives way, since it is always resident."""
+        """Up to `most` memories that hold an address. Device memory gives way, being always resident."""
         distinct = {range(x._pointer, x._pointer + x.nbytes): x for x in memories}
         reached = [x for span, x in distinct.items() if any(map(span.__contains__, addresses))]
         if len(reached) > most and (count := sum(map(self._is_on_host, reached))) > most:

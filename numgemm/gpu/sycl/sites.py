@@ -256,7 +256,7 @@ def _select(name: str) -> Any:
 
 
 def device_names(gpus_only: bool) -> list[str]:
-    """dpnp's default comes first."""
+    """dpnp's default device comes first."""
     try:
         dpctl = runtime.dpctl()
     except DeviceError:

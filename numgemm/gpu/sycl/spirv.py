@@ -48,7 +48,7 @@ sys.stdout.buffer.write(machine.emit_object(module))
 
 
 class Module(NamedTuple):
-    """Its entry takes the table, the first group's index, `words`, and then so many `pointers`."""
+    """A compiled kernel. Its entry takes the table, the first group's index, `words`, and then `pointers`."""
 
     code: bytes
     entry: str
@@ -140,7 +140,7 @@ def _emit(kernel: Kernel, most_words: int) -> _Target:
 
 
 def _assemble(module: ir.Module) -> bytes:
-    """It is not optimised, since every driver does that for its own device."""
+    """Translates to SPIR-V without optimising, since every driver optimises for its own device."""
     command = [sys.executable, "-P", "-c", _TRANSLATOR, str(Path(llvmlite.__file__).parents[1])]
     run = subprocess.run(command, input=str(module).encode(), capture_output=True)
     if run.returncode:

@@ -58,7 +58,7 @@ def _for_weights(site: GpuSite, family: WeightProducts, problem: Problem) -> Ite
 
 
 def _prove_weights(site: GpuSite, family: WeightProducts, multiplier: Multiplier) -> None:
-    """With packed 4-bit integers. Beside floats they have groups, whose scales are whole numbers too."""
+    """Checks a product of packed 4-bit integers. Beside floats they have groups, with whole-number scales."""
     sums, decoded, activations = multiplier.types
     a, b = (
         proof.whole_numbers((_M, _K), activations),
@@ -152,7 +152,7 @@ class _Proven:
 
 @functools.cache
 def families(device: Any, width: int) -> tuple[Family, ...]:
-    """None for a device without XMX."""
+    """The families on XMX, each proved before its first use. A device without XMX gets an empty tuple."""
     if not xmx.is_on(device, width):
         return ()
     plain, weights, attention = xmx.families(width)

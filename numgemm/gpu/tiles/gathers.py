@@ -38,7 +38,7 @@ class RowTable:
 
 @dataclass(frozen=True)
 class _GatheredSource(Source):
-    """Its taps know where the rows end, so its `length` is just a step's."""
+    """Gathered rows. The taps know where the rows end, so `length` is only that of a step."""
 
     table: RowTable
     ks: tuple[Value, Value]  # the step's first, and the end

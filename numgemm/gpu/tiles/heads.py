@@ -87,15 +87,15 @@ class HeadRows:
         return divide(row if is_inside else minimum(row, self.count - 1), self._heads)
 
     def start_of(self, query: Value) -> Value:
-        """Of the keys that it sees in any part."""
+        """The first key that the query sees in any part."""
         return maximum(query + self.lag, 0) if self.form.is_windowed else constant(0, query.dtype)
 
     def end_of(self, query: Value) -> Value:
-        """Of the keys that it sees in this group's part."""
+        """The end of the keys that the query sees in this group's part."""
         return minimum(query + self.lead + 1, self._end)
 
     def sink(self, head: Value) -> Value:
-        """It counts in the first part of the keys alone."""
+        """The head's sink, which counts only in the first part of the keys."""
         slot = self.form.sinks_slot
         address = self.addresses[slot] + cast(head, INT64) * self.arguments.stride(slot, HEADS)
         return select(self.part == 0, cast(load_element(address, self.types[slot]), self.working), -math.inf)
@@ -120,7 +120,7 @@ class QuerySource(Source):
 
 @dataclass(frozen=True)
 class KeySource(Source):
-    """Of the keys or the values, from the `first` up to the last that a tile sees."""
+    """The lines of the keys or the values, from `first` up to the last that a tile sees."""
 
     matrix: Strided
     first: Value

@@ -46,7 +46,7 @@ class Instruction(ABC):
     """`sums += a @ b`. Offsets count bytes of local memory."""
 
     types: tuple[DType, DType, DType]  # of the sums, `a` and `b`
-    spreads: tuple[Spread, Spread, Spread]  # likewise
+    spreads: tuple[Spread, Spread, Spread]  # in the same order
     a_blocks: Blocks  # for each piece: which block of lines, and which of K
     b_blocks: Blocks
     sum_blocks: Blocks  # which block of rows, and which of columns
@@ -63,13 +63,13 @@ class Instruction(ABC):
 
     @property
     def extent(self) -> tuple[int, int, int]:
-        """In blocks: the rows, the columns and `a`'s K."""
+        """The instruction's rows, its columns and `a`'s K, each counted in blocks."""
         (rows, k), (columns, _) = max(self.a_blocks), max(self.b_blocks)
         return rows + 1, columns + 1, k + 1
 
     @property
     def sums_in_block(self) -> int:
-        """That each thread holds."""
+        """How many of a block's sums each thread holds."""
         return self.spreads[OUT].piece_bytes // self.types[OUT].itemsize
 
     @property

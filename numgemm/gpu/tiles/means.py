@@ -50,7 +50,7 @@ class MeanSink:
         return join_sink(rows.sink(rows.query_and_head(row)[1]), peak, total)
 
     def store(self, row: Value, runs: MeanRuns, heading: tuple[Value, Value, Value] | None = None) -> None:
-        """`heading` is whether this thread is the one to store the row's peak and total, and those two."""
+        """Stores a row's means. `heading` has whether this thread stores the peak and total, and both."""
         rows, size = self._rows, self._rows.working.itemsize
         place = rows.query_and_head(row, is_inside=True)
 

@@ -22,7 +22,7 @@ Factor = Callable[[int, int], Value]
 
 
 def zero_sums(instruction: Instruction, rows: int, columns: int, dtype: DType | None = None) -> BlockRows:
-    """For a warp's part of a tile, whose sizes count elements."""
+    """Zeroed sums for a warp's part of a tile, which has `rows` by `columns` elements."""
     spread, zero = instruction.spreads[OUT], constant(0, instruction.types[OUT] if dtype is None else dtype)
     return [[Variable(zero) for _ in range(columns // spread.threads)] for _ in range(rows // spread.lines)]
 

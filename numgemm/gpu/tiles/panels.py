@@ -22,7 +22,7 @@ STEP_BYTES = BANK_BYTES  # of each line, in one stage
 
 
 class Panel(ChunkCopier):
-    """It has `lines` of the factor in `slot`, at the offset `start` of each stage."""
+    """Copies `lines` of the factor in `slot` to the offset `start` of each stage."""
 
     def __init__(
         self,
@@ -41,7 +41,7 @@ class Panel(ChunkCopier):
         super().__init__(gpu, instruction, sheet, threads, dtype)
 
     def source(self, place: TilePlace, address: Value, first: Value, k: Value) -> MatrixSource:
-        """Of a tile's lines in the matrix at `address`, for `k` elements from the `first`."""
+        """The source of a tile's lines in the matrix at `address`, for `k` elements from `first` on."""
         matrix, lines = place.lines(self.slot, self.slot, address)
         address, axes = matrix.at(constant(0), first), [(lines, matrix.row_stride), (k, matrix.column_stride)]
         (lines, line_stride), (length, stride) = axes if self.along_k else axes[::-1]
@@ -62,6 +62,6 @@ def panels_of(
     along_k: Sequence[bool],
     a_stages: int = 1,
 ) -> tuple[Panel, Panel]:
-    """Those of `a` and `b`. So many sheets of `a` lie before the first of `b`."""
+    """The panels of `a` and `b`. `a_stages` sheets of `a` lie before the first sheet of `b`."""
     a = Panel(gpu, instruction, threads, A, 0, tile.rows, along_k[0])
     return a, Panel(gpu, instruction, threads, B, a_stages * a.sheet.end, tile.columns, along_k[1])

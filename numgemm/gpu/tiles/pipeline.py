@@ -97,7 +97,7 @@ class Pipeline(StageRing):
             feed.land(stage)
 
     def await_copies(self, pending: int) -> None:
-        """Of all but the last `pending` steps that were fetched."""
+        """Waits for the copies of all fetched steps but the last `pending`."""
         self._instruction.await_copies(pending)
 
     def prime(self) -> None:
@@ -108,7 +108,7 @@ class Pipeline(StageRing):
             self.land(stage)
 
     def synchronise(self) -> None:
-        """After this, every thread may read the one stage and write the other."""
+        """Waits until every thread may read the stage `read` and write the stage `written`."""
         self.await_copies(self._stages - 2)
         self._gpu.barrier()
 

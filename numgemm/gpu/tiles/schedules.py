@@ -29,7 +29,7 @@ def count_tiles(problem: Product, tile: Extent) -> int:
 
 
 def usual_tiles(problem: Product, tile: Extent) -> int:
-    """For estimates. A matrix that rows pick leaves half a tile empty, or all but their few rows."""
+    """An estimate of the tiles. Each matrix that rows pick needs one, and leaves half a tile empty."""
     if not gathering_of(problem).has_picks:
         return count_tiles(problem, tile)
     picked = least(problem.batch[0], problem.m)

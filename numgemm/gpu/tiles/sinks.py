@@ -33,7 +33,7 @@ class LocalSums:
         return (row + near) * self._pitch + mixed * self._dtype.itemsize + (below - near) * self._pitch
 
     def write(self, sums: BlockRows, top: Value, left: Value) -> None:
-        """A warp's, whose part of the tile starts there."""
+        """Writes the sums of a warp, whose part of the tile starts at row `top` and column `left`."""
         instruction, spread, each = (
             self._instruction,
             self._instruction.spreads[OUT],

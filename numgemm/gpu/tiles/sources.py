@@ -184,7 +184,7 @@ class ChunkCopier:
 
 
 class RolledCopier(ChunkCopier):
-    """It copies one chunk after another, and so holds no registers while a step is multiplied."""
+    """Copies one chunk after another, and so holds no registers while a step is multiplied."""
 
     def fetch(self, stage: Value, source: Source, part: int = 0, parts: int = 1) -> None:
         sheet, lanes = self.sheet, self._lanes
@@ -201,5 +201,5 @@ class RolledCopier(ChunkCopier):
 
 
 def copier_for(instruction: Instruction) -> type[ChunkCopier]:
-    """For a kernel whose threads have much work beside their sums. On XMX they have half the registers."""
+    """The copier for a kernel with much work beside its sums. On XMX, threads have half the registers."""
     return RolledCopier if instruction.holds_columns else ChunkCopier

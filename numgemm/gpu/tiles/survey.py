@@ -32,9 +32,8 @@ from numgemm.gpu.common.runs import (
 from numgemm.gpu.common.teams import Team
 from numgemm.gpu.tiles.heads import HEADS, AttentionFields, HeadRows
 
-CHART = (
-    -2
-)  # its slot, before the scratch. The stride of its columns leads from one line of bits to the other.
+# The chart's slot, before the scratch. The stride of its columns leads from one line of bits to the other.
+CHART = -2
 
 _RUN, _RUNS = 16, 16  # the keys of a thread, and the runs of a group
 _MEMBERS = 4  # the threads that share a run's rows
@@ -44,7 +43,7 @@ GROUP_KEYS = _RUN * _RUNS  # to a multiple of which a chart's lines are padded
 
 
 def _bits(words: Sequence[Value]) -> Value:
-    """One for each byte, which says that it is not 0."""
+    """A bit for each byte of the words, which is set if the byte is not 0."""
     flags = [cast(x, UINT32) << index for index, x in enumerate(from_words(words, BOOL))]
     return functools.reduce(operator.or_, flags)
 
@@ -55,7 +54,7 @@ def _has_zero_byte(words: Sequence[Value]) -> Value:
 
 @dataclass(frozen=True)
 class SurveyKernel(Kernel):
-    """It has attention's slots up to the mask, the chart and a scratch. Its last field is a tile's height."""
+    """The slots are attention's up to the mask, the chart and a scratch. The last field is a tile's rows."""
 
     is_windowed: bool
 

@@ -54,7 +54,7 @@ def _reciprocal(divisor: int) -> int:
 
 
 def _divide(x: Value, divisor: Value, reciprocal: Value) -> tuple[Value, Value]:
-    """In 32 bits, the reciprocal gives a quotient that is at most 1 too small."""
+    """The quotient and the remainder. In 32 bits, the reciprocal's quotient is at most 1 too small."""
     if x.dtype == INT64:
         return divide(x, divisor)
     quotient = cast(_wide(x) * _wide(reciprocal) >> 32, x.dtype)
@@ -63,7 +63,7 @@ def _divide(x: Value, divisor: Value, reciprocal: Value) -> tuple[Value, Value]:
 
 
 def _wide(x: Value) -> Value:
-    """Of what is not negative."""
+    """`x` as an int64. It must not be negative."""
     return x if x.dtype == INT64 else cast(x.view(UINT32), INT64)
 
 
@@ -71,7 +71,7 @@ class Windows(Gathered):
     words = len(_Head._fields) + _SLIDES * len(_Axis._fields)
 
     def _geometry(self, dtype: DType) -> tuple[_Head, list[_Axis]]:
-        """The last axis comes first."""
+        """The block's head and axes, with the last axis first."""
         words, head, each = (
             [self.own(i, dtype) for i in range(self.words)],
             len(_Head._fields),

@@ -123,7 +123,7 @@ class _Attending(_Task):
                 self.finish(panel)
 
     def _find_keys(self, start: Value, stop: Value) -> tuple[Value, Value]:
-        """The task's own. A row sees those from its position plus `lag` to its position plus `lead`."""
+        """The task's keys. A row sees the keys from its position plus `lag` to its position plus `lead`."""
         frame, job, plan, n = self.frame, self.job, self.plan, self.job.size(COLUMNS)
         shift, first, end = n - job.size(ROWS) // self.heads, Variable(start), Variable(stop)
         lag, lead = Variable(-WHOLE), Variable(select(plan.causal != 0, shift, WHOLE))

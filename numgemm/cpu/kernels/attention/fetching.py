@@ -37,7 +37,7 @@ class Queue:
         self.words[_END] = end.value
 
     def take(self, most: ValueLike) -> tuple[Words, Value]:
-        """Some lines, and how many."""
+        """Removes up to `most` lines from the queue, and gives their addresses and their count."""
         first = self.words[_NEXT]
         count = minimum((self.words[_END] - first) // WORD, most)
         self.words[_NEXT] = first + count * WORD

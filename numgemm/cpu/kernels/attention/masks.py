@@ -20,7 +20,7 @@ FIRST, END, SEEN_BY_ANY, SEEN_BY_ALL = range(4)
 
 @dataclass(frozen=True)
 class Survey(Piece):
-    """It also leaves a byte for each key in `seen`, which is 0 if no row sees it."""
+    """Surveys a bool mask, and leaves a byte for each key in `seen`, which is 0 if no row sees the key."""
 
     def emit(
         self, table: Value, rows: Value, offset: Value, stride: Value, count: Value, seen: Value, into: Value

@@ -59,7 +59,7 @@ def _times_power(x: Value, factor: Value) -> Value:
 
 @dataclass(frozen=True)
 class Transpose(Piece):
-    """In whole squares of vectors."""
+    """Transposes a matrix in whole squares of vectors, so it reads and writes past ragged edges."""
 
     lane: DType
 

@@ -50,7 +50,7 @@ class Panel(NamedTuple):
 
     @property
     def key_bytes(self) -> int:
-        """Of one key's scores."""
+        """The bytes that one key's scores take."""
         return self.rows * self.working.itemsize
 
     @property

@@ -144,7 +144,7 @@ class WideProduct(PanelProduct):
 
 @dataclass(frozen=True)
 class TileProduct(PanelProduct):
-    """On AMX. `a` is dense along K, and it and `c` have room for whole tiles."""
+    """A panel's product on AMX. `a` is dense along K, and both `a` and `c` have room for whole tiles."""
 
     def multiply(self, x: _Arguments) -> None:
         buffer = stack(2 * TILE_ROWS * 2 * LINE)
@@ -192,7 +192,7 @@ class TileProduct(PanelProduct):
 
 
 def _distance(stride: Value, row_bytes: Value) -> Value:
-    """From a row of keys or values to the one that is asked for meanwhile."""
+    """The bytes from a row of keys or values to the row that is prefetched while it is read."""
     return stride * (constant(_BYTES_AHEAD) // maximum(row_bytes, LINE) + 1)
 
 

@@ -49,7 +49,7 @@ class AttentionRecord(Record):
     line_bytes: int
     block_keys: int
     query_words: int  # of a row, in whole vectors
-    sum_columns: int  # likewise
+    sum_columns: int  # of a row, in whole vectors
     score_depth: int  # d, as the kernel pads it
     value_columns: int  # the same for e
     weight_unit: int  # the kernel takes a multiple of so many weights

@@ -130,7 +130,7 @@ class Softmax(_OnPanel):
         return x
 
     def _greatest(self, scores: Value, lines: Value, old: Value) -> Value:
-        """It ignores NaN, which reaches the total through its own weight."""
+        """The greatest score. NaN is ignored here, since it reaches the total through its own weight."""
         parts = [Variable(old) for _ in range(LINES_AT_ONCE)]
         for line in loop(0, lines, LINES_AT_ONCE):
             for i, part in enumerate(parts):

@@ -31,7 +31,7 @@ _ROWS = 64  # of one instruction, which four warps run together
 
 
 class _BoxSheet(Sheet):
-    """Its planes are as wide as wgmma's boxes, however short the lines."""
+    """A sheet whose planes are as wide as wgmma's boxes, however short the lines."""
 
     span = BANK_CHUNKS
 

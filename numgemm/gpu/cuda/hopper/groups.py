@@ -14,12 +14,12 @@ from numgemm.gpu.tiles import windows
 
 
 def widths(problem: Product) -> tuple[int, ...]:
-    """That its groups could be joined at."""
+    """The widths of a convolution's groups at which several can be joined into one."""
     return (16, 32) if gathering_of(problem).has_groups and problem.dtypes[A] in HALVES else ()
 
 
 def joined(problem: Product) -> Product:
-    """Or the problem as it is."""
+    """The problem with its narrow groups joined into wider ones, or unchanged if they cannot be."""
     if problem.n not in widths(problem):
         return problem
     convolution, n = gathering_of(problem).origin, problem.n

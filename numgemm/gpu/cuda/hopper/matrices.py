@@ -50,7 +50,7 @@ class Matrix(Lines):
         return not self.gathering and self.in_place() is None
 
     def in_place(self) -> Tensor | None:
-        """None if it needs a copy even when its address is aligned."""
+        """The tensor that TMA reads in place, or None if even an aligned matrix needs a copy."""
         # A caller's bool may be any byte.
         if self.converts or self.gathering or (self.dtype == BOOL and not self.is_packed):
             return None

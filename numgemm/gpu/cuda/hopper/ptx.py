@@ -93,14 +93,14 @@ def arrive(barrier: Value) -> None:
 
 
 def arrive_after_copies(barrier: Value, after_stores: bool) -> None:
-    """Once this thread's `cp.async`s have landed. Only an ordinary arrival also follows its stores."""
+    """Arrives once this thread's `cp.async`s have landed. Only an ordinary arrival also awaits its stores."""
     emit(f"cp.async.mbarrier.arrive{'' if after_stores else '.noinc'}.shared::cta.b64 [{{0}}];", barrier)
     if after_stores:
         arrive(barrier)
 
 
 def show_to_wgmma() -> None:
-    """It reads shared memory by another path than the one that ordinary stores and copies take."""
+    """Makes ordinary stores and copies visible to wgmma, which reads shared memory by another path."""
     emit("fence.proxy.async.shared::cta;")
 
 
@@ -139,7 +139,7 @@ def descriptor(start: Value, offset: int, between_boxes: int = VECTOR_BYTES) -> 
 
 
 def slice_descriptor(start: Value, offset: int, k_major: bool, index: int) -> Value:
-    """Of slice `index` of K, in TMA's boxes."""
+    """The descriptor of slice `index` of K, for data that lies in TMA's boxes."""
     offset += index * (LINE_BYTES if k_major else BOX_BYTES) // SLICES
     return descriptor(start, offset, VECTOR_BYTES if k_major else BOX_BYTES)
 

@@ -38,7 +38,7 @@ RECORD_BYTES = 256
 
 
 class Record:
-    """Its address is the last word of a kernel's parameters."""
+    """The record that the kernels share. Its address is the last word of a kernel's parameters."""
 
     def __init__(self, gpu: GpuTarget, needs: Needs) -> None:
         self._address = gpu.parameter(needs.parameter_bytes - WORD)
@@ -70,7 +70,7 @@ class Record:
 
     @property
     def lowering(self) -> Value:
-        """Its square, which float32 may not hold, undoes both lifts."""
+        """The factor that undoes both lifts when applied twice. float32 may not hold its square."""
         return self._read(_LOWERING)
 
 
@@ -83,7 +83,7 @@ _SAMPLE_BLOCK = Block(slots=B + 1, fields=3, axes=MAX_DIMENSIONS)
 
 @dataclass(frozen=True)
 class Sample(Kernel):
-    """One warp, which fills the record."""
+    """A kernel of one warp, which samples the factors and fills the record."""
 
     @property
     def needs(self) -> Needs:

@@ -65,7 +65,7 @@ class HopperTile(NamedTuple):
 
     @property
     def registers(self) -> tuple[int, int]:
-        """Of a producer and of a consumer, once they have traded. Before, all threads have as many."""
+        """The registers of a producer and of a consumer, once they have traded. All threads start equal."""
         if not self.finds_rows:
             return 40, 232
         return (56, 224) if self.columns > 2 * BOX else (88, 208 if self.rows > BOX else 168)

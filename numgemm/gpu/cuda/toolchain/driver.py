@@ -67,7 +67,7 @@ def call(name: str, *arguments: Any) -> Any:
 
 @functools.cache
 def address_of(name: str) -> int:
-    """Of a function, in the form that it had in the oldest driver that numgemm supports."""
+    """The address of a driver function, in the form that it has in the oldest supported driver."""
     version = 1000 * _LEAST_DRIVER[0] + 10 * _LEAST_DRIVER[1]
     legacy = library().CUdriverProcAddress_flags.CU_GET_PROC_ADDRESS_LEGACY_STREAM
     if not (address := call("cuGetProcAddress", name.encode(), version, int(legacy))):
@@ -102,7 +102,7 @@ class Capture(NamedTuple):
 
 
 def capture_of(stream: int) -> Capture | None:
-    """None if work on the stream runs, and is not recorded in a graph."""
+    """The capture that records the stream's work in a graph, or None if the work runs at once."""
     if not stream:  # the default stream cannot be captured
         return None
     # This fails only where no capture can be.
@@ -182,7 +182,7 @@ class Device:
             call("cuCtxPopCurrent")
 
     def load(self, kernel: Kernel) -> Loaded:
-        """With its `CUfunction`, which is compiled and loaded on first use."""
+        """The kernel with its `CUfunction`, which is compiled and loaded on first use."""
         key = self, self.capability, kernel
         return cache.once(key, lambda: Loaded(kernel, kernel.needs, self._function(kernel)))
 

@@ -79,17 +79,17 @@ class WarpTile:
 
     @property
     def stage_bytes(self) -> int:
-        """Of a step's keys, or of its values."""
+        """The bytes that a step's keys take, or its values."""
         return self.sheet(0, self.side).end
 
     @property
     def borders_start(self) -> int:
-        """After the lines comes an int32 for each row, which spares registers: a border of its keys."""
+        """The offset of each row's border of keys, an int32. They lie after the lines, to spare registers."""
         return self.sheet(0, self.rows).end + 2 * self.stages * self.stage_bytes
 
     @property
     def aside_start(self) -> int:
-        """Then come a few words that hold for the whole group."""
+        """The offset, after the borders, of a few words that hold for the whole group."""
         return self.borders_start + self.rows * INT32.itemsize
 
     @property
@@ -137,9 +137,8 @@ class WarpRows(HeadRows):
         self.schedule()
         self._free_words = iter(range(_WORDS_ASIDE))
         self.chart = Chart(self, tile.side, self.put_aside) if design.is_surveyed else None
-        self.mask_guide = (
-            None if design.clears_in_registers else self.chart
-        )  # It stands in for most steps' masks.
+        # The chart stands in for most steps' masks.
+        self.mask_guide = None if design.clears_in_registers else self.chart
         self._traits = {slot: self._traits_of(slot) for slot in (QUERIES, KEYS, VALUES)}
 
         warp, lane = divide(gpu.thread(), tile.warp)
@@ -183,7 +182,7 @@ class WarpRows(HeadRows):
         return QuerySource(*self._traits[QUERIES], self)
 
     def keys(self, slot: int, first: Value) -> KeySource:
-        """Or their values."""
+        """The source of the keys or the values, as `slot` says, from the key `first` on."""
         matrix = self.arguments.matrix(slot, self.addresses[slot])
         seen = self.mask_guide.seen(first) if self.mask_guide and slot == VALUES else None
         return KeySource(*self._traits[slot], matrix, first, self.stop, seen)

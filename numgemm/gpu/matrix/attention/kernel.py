@@ -64,7 +64,7 @@ class _Steps:
         assign(self._firsts, [*values_of(self._firsts[1:]), last])
 
     def _first_taken(self, key: Value) -> Value:
-        """From that step on, the first that no chart hides, or that lies past the group's last key."""
+        """The first step from `key` on that the chart does not hide, or that lies past the last key."""
         if not (chart := (group := self._group).chart):
             return key
         found, coming, lane = Variable(key), self._coming, group.gpu.thread() % group.tile.warp

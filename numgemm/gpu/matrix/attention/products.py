@@ -96,7 +96,7 @@ class WarpProducts:
         return scores
 
     def total(self, sums: Sequence[Variable]) -> Value:
-        """Of a row's weights."""
+        """The total of a row's weights."""
         return sums[-1].value
 
     def add_values(self, stage: Value, sums: BlockRows, weights: RowWords, kept: Sequence[Value]) -> None:

@@ -63,7 +63,7 @@ class WarpSoftmax:
         return row * INT32.itemsize + self._tile.borders_start
 
     def _keys_of(self, row: ValueLike) -> tuple[Value, Value]:
-        """Where they start and end."""
+        """Where the keys that a row sees start and end."""
         border = self._gpu.load_local(self._border_offset(row), INT32)
         if not self._group.form.is_windowed:
             return constant(0, INT32), border

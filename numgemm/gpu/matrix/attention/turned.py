@@ -28,7 +28,7 @@ _MOST_COLUMNS = 128  # whose sums a thread has the registers for
 
 
 def tiles(width: int, warp: int, limits: DeviceLimits) -> list[WarpTile]:
-    """For many rows, and for few."""
+    """The tile for many rows, and the tile for few."""
     slices = ceil_power_of_two(ceil_div(width, _MOST_COLUMNS))
     tile = functools.partial(WarpTile, width, warp, stages=1, resident=1, warp=warp, quad=1, slices=slices)
     tall = [tile(rows // warp, 1, _DEPTH) for rows in (64, 32)]
@@ -51,7 +51,7 @@ class _TurnedProducts(WarpProducts):
         group, instruction, zero = self._group, self._group.design.scoring, constant(0, INT32)
         scores = zero_sums(instruction, group.warp_keys, group.tile.warp)
         first = group.share * group.warp_keys
-        # Its length is a run-time one, or Intel's compiler unrolls the loop, reads far ahead and spills.
+        # The loop has a run-time length, or Intel's compiler would unroll it, read far ahead and spill.
         for byte in loop(zero, 2 * cast(group.fields.d, INT32), 2 * _DEPTH):
             keys = Fragments(group.gpu, instruction, A, self.copiers[KEYS].sheet, stage + byte, first)
             queries = Fragments(group.gpu, instruction, B, self.copiers[QUERIES].sheet, byte, group.warp_top)
@@ -59,7 +59,7 @@ class _TurnedProducts(WarpProducts):
         return [[cell for (cell,) in scores]]
 
     def _own_mask(self, kept: Sequence[Value]) -> Value:
-        """For this thread's one or two keys of the values, from the word of each pair of keys."""
+        """The mask of this thread's one or two lines of values. `kept` has a word for each pair of keys."""
         key, (word, *others) = self._group.row * (_DEPTH // self._group.tile.warp), kept
         for pair, other in enumerate(others, 1):
             word = select(key // 2 == pair, other, word)

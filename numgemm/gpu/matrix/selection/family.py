@@ -46,7 +46,7 @@ class MatrixSelections:
         return _passes(machine, self.products.name, problem._replace(product=product), route, kernel)
 
     def prepare_all(self, machine: Machine, problem: Problem) -> None:
-        """No plan selects."""
+        """A plan never holds a selection, so nothing is compiled ahead."""
 
 
 def _kernel(
@@ -64,7 +64,7 @@ def _kernel(
 def _passes(
     machine: Machine, name: str, problem: Selection, route: SelectionRoute, kernel: SelectionKernel
 ) -> Launch:
-    """One share's lists are the result. Those of several meet in scratch."""
+    """With one share, its lists are the result. The lists of several shares are merged in scratch."""
     (product, kept, largest), (tile, shares, room) = problem, route
     tiles, shape = ceil_div(product.n, tile.columns), product.shape
     fields = *(x.readable_k for x in Lines.of(product)), shares, scattering_hop(tiles)

@@ -59,7 +59,7 @@ class SelectionKernel(Kernel):
 
     @property
     def block(self) -> Block:
-        """Its fields are how far along K `a` and `b` may be read, the shares, and the hop between tiles."""
+        """The fields are how far along K `a` and `b` may be read, the shares, and the hop between tiles."""
         return Block(len(self.varies), 4, head=sum(len(kind._fields) for kind in HEAD))
 
     @property
@@ -149,7 +149,7 @@ class _SelectionGroup:
             yield panel.source(place, self._matrices[panel.slot], step * panel.depth, k - step * panel.depth)
 
     def offsets(self, stage: Value, step: Value) -> tuple[Value, Value]:
-        """Of a step's panels. All stages of `a` come before those of `b`."""
+        """The offsets of a step's two panels. All stages of `a` come before those of `b`."""
         a_bytes, b_bytes = self._tile.rows * STEP_BYTES, self._tile.columns * STEP_BYTES
         return select(self.keeps_a, step, stage) * a_bytes, stage * b_bytes
 

@@ -55,7 +55,7 @@ def bands(problem: Selection, tile: SelectionTile) -> int:
 
 
 def choose(problem: Selection, instruction: Instruction, limits: DeviceLimits) -> SelectionRoute | None:
-    """None leaves it to products in blocks."""
+    """The cheapest route, or None to leave the selection to products in blocks."""
     product = problem.product
     if not product.k or max(_rows(problem), product.n, product.k) > MOST_COLUMNS or _suits_blocks(problem):
         return None

@@ -38,12 +38,12 @@ class Band(NamedTuple):
 
 
 def column_of(first: Value, index: Any) -> Value:
-    """Of one of a thread's sums in a row, given its first's."""
+    """The column of a thread's sum `index` in a row, given the column of its first sum."""
     return first + (index // 2 * BLOCK_LINES + index % 2)
 
 
 class Shortlists:
-    """They lie from the offset `start`. This thread has scores of `rows`."""
+    """A band's shortlists, which lie in local memory from `start`. This thread has scores of `rows`."""
 
     def __init__(self, gpu: GpuTarget, dtype: DType, band: Band, rows: Sequence[Value], start: int) -> None:
         self._gpu, self._band, self._rows, self._start = gpu, band, rows, start
@@ -107,7 +107,7 @@ class Shortlists:
                 self._admit(row, bar, line, first, functools.reduce(operator.or_, bits) & allowed)
 
     def _admit(self, row: Value, bar: Variable, scores: Sequence[Value], first: Value, bits: Value) -> None:
-        """There is a bit for each score that may enter."""
+        """Lets scores into a row's list, best first. `bits` has a bit for each score that may enter."""
         waiting = Variable(bits)
         with repeat_while(lambda: self._gpu.any_in_warp(waiting.value != 0)):
             score, index = _best(scores, waiting.value)

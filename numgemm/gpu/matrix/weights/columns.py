@@ -25,7 +25,7 @@ _SPAN = 32  # elements of K, which hold whole stored chunks of any type
 
 
 class ColumnWarp:
-    """It takes all the rows of a tile that is one warp deep. `column` is this thread's first."""
+    """A warp that takes all rows of a tile that is one warp deep. `column` is this thread's first."""
 
     def __init__(self, design: Design, gpu: GpuTarget, number: Reader) -> None:
         self._design, self._gpu, self._number, tile = design, gpu, number, design.tile
@@ -51,7 +51,7 @@ class ColumnWarp:
         return []
 
     def start(self, stage: Value, peeked: Sequence[Value]) -> None:
-        """Its loops stay rolled, or Intel's compiler reads far ahead and spills."""
+        """Multiplies a stage. The loops stay rolled, or Intel's compiler would read far ahead and spill."""
         design, scaling, tile, table = self._design, self._scaling, self._design.tile, self._layout.of_columns
         width, turn = self._columns.stop + tile.warp * scaling.sums_rows, max(design.piece, _SPAN)
         for first in loop(constant(0, INT32), tile.unit, turn):
@@ -75,7 +75,7 @@ class ColumnWarp:
     def _multiply(
         self, stage: Value, sums: BlockRows, first: Value, blocks: range, terms: Sequence[Words]
     ) -> None:
-        """Those `blocks` of K count from the `first`."""
+        """Adds the products of some `blocks` of K, which count from the block `first`."""
         instruction, sheet, parts = self._instruction, self._layout.a, self._design.parts
         weights = self._weights(stage, first, blocks, terms)
         for part in loop(constant(0, INT32), parts):  # The smallest comes first.
@@ -92,7 +92,7 @@ class ColumnWarp:
     def _weights(
         self, stage: Value, first: Value, blocks: range, terms: Sequence[Words]
     ) -> list[list[Value]]:
-        """For each column and block. After them comes a column of ones, which gives the sums of the rows."""
+        """The weights of each column and block, and then a column of ones if the rows' sums are needed."""
         sheet, instruction, unpacking = self._layout.b, self._instruction, self._scaling.unpacking
 
         def decode(column: int, block: int, addend: Value | None) -> Value:

@@ -57,7 +57,7 @@ class WeightFields(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """Of a stage."""
+    """Where the factors and their tables lie in a stage."""
 
     a: Sheet
     b: Sheet
@@ -89,7 +89,7 @@ class Design:
 
     @property
     def table_bytes(self) -> int:
-        """Of a tile's windows, after the stages."""
+        """The bytes of the table of a tile's windows, which lies after the stages."""
         return self.tile.rows * ROW_BYTES * issubclass(self.kind, Windows)
 
     @property

@@ -142,7 +142,7 @@ def _piece(problem: Product) -> int:
 
 
 def _scaling(problem: Product) -> Scaling | None:
-    """None for what this family does not take."""
+    """How the problem's weights are scaled, or None if this family does not take the problem."""
     a, b, piece = problem.dtypes[A], problem.dtypes[B], _piece(problem)
     if b not in _STORED or problem.a_decode or piece < _LEAST_PIECE:
         return None

@@ -118,7 +118,7 @@ class _WeightGroup:
         return feeds
 
     def _offset(self, unit: Value | int, row: Value, column: Value) -> Value:
-        """Of a warp's total."""
+        """The offset of one of a warp's totals in local memory."""
         return ((row + unit * self._tile.rows) * (self._tile.columns + _SUM_PADDING) + column) * 4
 
     def _stage_totals(self) -> None:

@@ -45,7 +45,7 @@ class Multiplier:
 
     @property
     def types(self) -> tuple[DType, DType, DType]:
-        """Of the sums, the weights and the activations."""
+        """The types of the sums, the weights and the activations."""
         sums, a, b = self.instruction.types
         return (sums, b, a) if self.instruction.holds_columns else (sums, a, b)
 
@@ -56,7 +56,7 @@ class Multiplier:
 
     @property
     def staged(self) -> Spread:
-        """Of the activations' blocks."""
+        """How the activations' blocks lie in a warp."""
         return self.instruction.spreads[A if self.instruction.holds_columns else B]
 
     def four_times(self, gpu: GpuTarget, word: Value, sizes: Sequence[Value]) -> tuple[Value, ...]:

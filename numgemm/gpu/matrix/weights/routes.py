@@ -44,7 +44,7 @@ WeightRoute = Route[WeightKernel]
 
 
 def fitted(kernel: WeightKernel, limits: DeviceLimits) -> WeightKernel | None:
-    """With as many stages as there is room for; and if those are few, with smaller ones or more room."""
+    """The kernel with as many stages as fit, or None. If few fit, it gets smaller stages or more room."""
     tile, scaling, copies_ahead = kernel.tile, kernel.scaling, kernel.multiplier.instruction.copies_ahead
     strip = kernel.multiplier.strip
     strips = tile.columns // tile.warps_across // strip
@@ -85,7 +85,7 @@ def _staged(kernel: WeightKernel, limits: DeviceLimits, most: int) -> WeightKern
 def choose(
     problem: Product, kernels: Sequence[WeightKernel], limits: DeviceLimits, copied: Sequence[Lines]
 ) -> WeightRoute | None:
-    """None for the portable kernels."""
+    """The quickest route, or None to leave the product to the portable kernels."""
     if problem.m <= _FEW_ROWS:
         kernels = [x for x in kernels if x.tile.rows <= _FEW_ROWS] or kernels
     tiles = [usual_tiles(problem, x.tile) for x in kernels]
@@ -107,7 +107,7 @@ def choose(
 
 
 def _times(problem: Product, kernel: WeightKernel, tiles: int, units: int) -> Iterator[int]:
-    """With each number of shares. Where the tiles fill the device, several count as no better than one."""
+    """The time for each number of shares. Where tiles fill the device, more shares count as no gain."""
     tile, (decoding, row), k = kernel.tile, kernel.multiplier.times, int(problem.k)
     row += max(_SQUARE / tile.columns - 1, 0) * _FETCHING_TIME
     square = decoding + (tile.passes - 1) * _PASS_TIME + tile.rows * kernel.parts * row

@@ -20,7 +20,7 @@ _RATIO_BITS = 30  # of the fixed-point number that turns a piece's index into it
 
 
 def groups_a_piece(problem: Product, piece: int) -> int | None:
-    """That number, or None if it is too coarse for this K."""
+    """The fixed-point ratio of groups to pieces, or None if it is too coarse for this K."""
     if problem.group_size >= problem.k:
         return 0
     each = problem.group_size // piece

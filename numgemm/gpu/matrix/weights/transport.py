@@ -125,7 +125,7 @@ class Transport:
         return needs
 
     def can_read(self, factor: Lines) -> bool:
-        """If its address is aligned."""
+        """Whether the factor can be read in place, provided that its address is aligned."""
         return factor.has_chunks(along_k=True)
 
     def run(self, course: Course) -> None:

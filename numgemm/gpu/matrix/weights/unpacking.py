@@ -87,7 +87,7 @@ class Unpacking(NamedTuple):
         return instruction.permute(chunk[block] << shift, chunk[block], place * 0x1111 + 0x4400)
 
     def pick_all(self, instruction: Instruction, chunk: list[Value], block: int) -> list[Value]:
-        """The same for each place, from a whole chunk."""
+        """What `pick` gives for each of a block's four places, from a whole chunk."""
         if self.chunk_blocks == 1:
             return chunk
         return [self.pick(instruction, chunk, block, constant(place, INT32)) for place in range(4)]
@@ -125,7 +125,7 @@ class Unpacking(NamedTuple):
         return instruction.permute(positive, negative, nibbles >> 1 & 0x4444 | 0x3210)
 
     def _float(self, instruction: Instruction, word: Value) -> Value:
-        """Of elements at the top of each half."""
+        """Widens the narrow float at the top of each half of the word to the instruction's 16-bit float."""
         element, half = ELEMENTS[self.stored], ELEMENTS[self.target]
         below, shift = 16 - element.bits, half.exponent - element.exponent
         magnitudes = word & (element.magnitudes << below) * _BOTH

@@ -58,7 +58,7 @@ class BoxCopies:
         return step % self._course.stages * self._course.stage_bytes
 
     def start(self, step: Value) -> None:
-        """A whole warp comes here."""
+        """Starts the copies of a step. A whole warp must call it, since it elects one thread."""
         course, shared = self._course, shared_start(self._course.gpu) + self.stage(step)
         with when(ptx.is_elected()):
             ptx.expect_bytes(self.filled(step), self._step_bytes)
