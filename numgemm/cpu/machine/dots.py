@@ -265,18 +265,19 @@ def choose_dot(
     a: DType,
     b: DType,
     accumulator: DType,
-    tiles: bool = True,
+    matrix_units: bool = True,
     along_k: bool = False,
     group_size: int = 0,
     b_range: tuple[int, int] | None = None,
 ) -> Dot:
-    """The widest that is exact. Sums of 8-bit products stay in 32 bits over one block of K, always.
+    """The widest exact instruction. Sums of 8-bit products always stay in 32 bits over one block of K.
 
+    `matrix_units` allows AMX's tiles and Arm's matrix instructions.
     With a `group_size`, no word reaches over two groups. `b_range` is for values that do not fill their type.
     """
     lane = INT32 if accumulator not in FLOATS and a.itemsize == b.itemsize == 1 else sum_type(accumulator)
-    tiles &= group_size % _LEAST_TILE_DEPTH == 0
-    has, dots = {*isa.unit.features, *isa.extensions} - (set() if tiles else {"amx-tile"}), []
+    matrix_units &= group_size % _LEAST_TILE_DEPTH == 0
+    has, dots = {*isa.unit.features, *isa.extensions} - (set() if matrix_units else {"amx-tile"}), []
     b_range = b_range or (factor_range(b) if b in NIBBLES else None)
     span = b_range[1] - b_range[0] if b_range else 255
     for row in INSTRUCTIONS:
@@ -290,6 +291,6 @@ def choose_dot(
             elif row.b.itemsize == b.itemsize == 1 and lane not in FLOATS:
                 dots.append(replace(dot, shift=value_range(row.b)[0] - (b_range or value_range(b))[0]))
     return min(
-        (dot for dot in dots if group_size % dot.group == 0 and tiles >= dot.uses_squares),
+        (dot for dot in dots if group_size % dot.group == 0 and (matrix_units or not dot.uses_squares)),
         key=lambda dot: (-dot.products_per_cycle, dot.name == "pmaddubsw", dot.shift != 0),
     )

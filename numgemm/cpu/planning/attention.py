@@ -76,7 +76,7 @@ def _kit(isa: InstructionSet, dtypes: tuple[DType, ...], panel: Panel, form: Att
         not panel.narrow_rows,
     )
     score_dot = choose_dot(
-        isa, q, k, working, tiles=is_wide and "amx-tile" in isa.extensions, along_k=not is_wide
+        isa, q, k, working, matrix_units=is_wide and "amx-tile" in isa.extensions, along_k=not is_wide
     )
     # Weights are rounded to bfloat16 only if the result will be.
     value_dot = choose_dot(isa, v, out if is_wide and q == BFLOAT16 else working, working)

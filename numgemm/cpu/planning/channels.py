@@ -38,7 +38,7 @@ def _dot(isa: InstructionSet, problem: Convolution) -> Dot:
     product, lane = problem.product, sum_type(problem.product.accumulator)
     a, b = product.dtypes[A], product.dtypes[B]
     if lane not in FLOATS and a.itemsize == b.itemsize == 1:
-        dot = choose_dot(isa, a, b, product.accumulator, tiles=False)
+        dot = choose_dot(isa, a, b, product.accumulator, matrix_units=False)
         if b in BYTES and dot.group > 1 and not dot.shift and problem.channels % dot.group == 0:
             return dot
         lane = FLOAT32 if product.k <= _EXACT_DEPTH else lane

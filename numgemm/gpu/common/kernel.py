@@ -72,6 +72,11 @@ class Kernel(ABC):
         """Write the body of one thread."""
 
 
+def spills_easily(warp: int) -> bool:
+    """Whether the GPU is Xe-LP or Arc's A series, where code that works out many addresses at once spills."""
+    return warp == 8
+
+
 def c_name(function: Callable[..., float]) -> str:
     """What the devices' maths libraries call a function from `math`."""
     return "tgamma" if function.__name__ == "gamma" else function.__name__

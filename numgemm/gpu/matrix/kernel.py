@@ -20,7 +20,7 @@ from numgemm.core.formula import Formula, identity
 from numgemm.core.problems import OUT, A, B
 from numgemm.gpu.common.arguments import Arguments, Block, divide
 from numgemm.gpu.common.gathering import Gathered
-from numgemm.gpu.common.kernel import DeviceLimits, GpuTarget, Kernel, Needs
+from numgemm.gpu.common.kernel import DeviceLimits, GpuTarget, Kernel, Needs, spills_easily
 from numgemm.gpu.common.runs import assign
 from numgemm.gpu.tiles.gathers import ROW_BYTES, GatherFeed, RowTable
 from numgemm.gpu.tiles.instructions import Instruction
@@ -189,7 +189,7 @@ class _ProductGroup:
         for slice_ in range(_SLICES):
             # Without a branch, Arc's compiler works out every slice's addresses before the loop, and spills.
             is_needed = k_left > slice_ * self._panels[0].depth // _SLICES
-            with when(is_needed) if self._instruction.warp == 8 else contextlib.nullcontext():
+            with when(is_needed) if spills_easily(self._instruction.warp) else contextlib.nullcontext():
                 self._multiply(self._read_slice(slice_))
         self._fetch(0, 1)
         self._pipeline.advance()

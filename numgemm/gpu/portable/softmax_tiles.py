@@ -24,7 +24,7 @@ from numgemm.core.dtypes import BOOL, INT32, INT64, UINT8, UINT32
 from numgemm.core.problems import KEYS, MASK, NUMBER_BYTES, QUERIES, SCALE, VALUES, AttentionForm
 from numgemm.core.strides import ceil_div
 from numgemm.gpu.common.arguments import Arguments, Block, Strided, divide
-from numgemm.gpu.common.kernel import GpuTarget, Kernel, Needs
+from numgemm.gpu.common.kernel import GpuTarget, Kernel, Needs, spills_easily
 from numgemm.gpu.common.runs import (
     VECTOR_BYTES,
     Runs,
@@ -177,7 +177,7 @@ class _ThreadRows:
     def _stage(self, slot: int, key: Value, first: Value, length: Value) -> None:
         """A piece of the keys or values."""
         tile, matrix = self._tile, self.rows.arguments.matrix(slot, self.rows.addresses[slot])
-        is_rolled = self._gpu.warp == 8  # Xe-LP has the registers for one line's addresses at a time.
+        is_rolled = spills_easily(self._gpu.warp)  # A loop holds only one line's addresses at a time.
         for top in loop(self._y, tile.side, tile.down) if is_rolled else [self._y]:
             lines = [top + line for line in range(0, tile.down if is_rolled else tile.side, tile.down)]
             keys = [minimum(key + cast(line, INT64), self.rows.stop - 1) for line in lines]

@@ -19,7 +19,7 @@ from numgemm.core.dtypes import BOOL, INT32, INT64, UINT8, UINT16, UINT32, integ
 from numgemm.core.problems import MASK, NUMBER_BYTES, AttentionForm
 from numgemm.core.strides import ceil_div, round_up
 from numgemm.gpu.common.arguments import COLUMNS, ROWS, Arguments, Block, divide
-from numgemm.gpu.common.kernel import WORD, GpuTarget, Kernel, Needs
+from numgemm.gpu.common.kernel import WORD, GpuTarget, Kernel, Needs, spills_easily
 from numgemm.gpu.common.runs import (
     Runs,
     assign,
@@ -83,7 +83,7 @@ class SurveyKernel(Kernel):
 
         found = Variable(constant(0, UINT32))
         with when(wanted != 0):
-            ahead = _AHEAD // 2 if gpu.warp == 8 else _AHEAD  # Xe-LP would spill.
+            ahead = _AHEAD // 2 if spills_easily(gpu.warp) else _AHEAD
             by_any, by_all = self._read(rows, key, cast(member, INT64), ahead)
             found.value = by_any & wanted | ~by_all << _RUN
         both = Team(gpu, constant(_MEMBERS, INT32), constant(_RUNS, INT32)).fold(
