@@ -75,13 +75,9 @@ def address(array: Array | Sketch) -> int:
     return array.address if isinstance(array, tuple) else array.__array_interface__["data"][0]
 
 
-def bare(array: Array | Sketch, offset: int = 0) -> DeviceArray:
+def bare(array: Array | Sketch) -> DeviceArray:
     """Enough for a launch, which reads only the address and owner."""
-    return DeviceArray(address(array) + offset, (), (), UINT8, getattr(array, "owner", array))
-
-
-def shifted(array: Array | Sketch, offset: int) -> Any:
-    return bare(array, offset) if offset else array
+    return DeviceArray(address(array), (), (), UINT8, getattr(array, "owner", array))
 
 
 def restride(array: Array, shape: Shape, strides: Strides, offset: int = 0) -> Array:

@@ -61,7 +61,7 @@ def loaded_slots(formula: Formula, op: str = "load") -> dict[int, DType]:
 
 def number_slots(formula: Formula) -> dict[int, DType]:
     """The run-time numbers that a formula reads, and their types."""
-    return {s.detail: BY_NAME[s.dtype] for s in formula if s.op == "number" and isinstance(s.detail, int)}
+    return loaded_slots(formula, "number")
 
 
 def is_private(formula: Formula) -> bool:

@@ -7,11 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 import dask.array as da
+import numpy as np
 
 from numgemm.calls.call import Call
 from numgemm.core.dtypes import DType
-from numgemm.dask.arrays import check_destination, chunked, stand_in
-from numgemm.dask.rows import RowResult, by_blocks
+from numgemm.dask.arrays import aligned, blockwise, check_destination, chunked, stand_in
 from numgemm.ops import normalise
 
 
@@ -22,13 +22,26 @@ def _lazily(name: str, gather: Callable[..., Call], out: Any, *arguments: Any) -
     check = gather(None, *map(stand_in, (x, weight, bias)), eps, axis, out_dtype, None)
     dtype, along = check.program().results[0].dtype, check.request.axis
     rows = da.moveaxis(x, along, -1)  # only softmax has an axis, and it has no weights
-    function = functools.partial(_block, gather, eps, dtype, device)
-    (result,) = by_blocks(name, function, [rows, weight, bias], [RowResult(dtype, rows.shape[-1])])
+    pairs = [_whole_rows(array, place) for place, array in enumerate((rows, weight, bias))]
+    function, label = functools.partial(_block, gather, eps, dtype, device), len(pairs)
+    axes = (*range(1 - rows.ndim, 0), label)
+    result = blockwise(name, function, axes, pairs, dtype, new_axes={label: rows.shape[-1]})
     return da.moveaxis(result, -1, along)
 
 
-def _block(gather: Callable[..., Call], eps: Any, dtype: DType, device: Any, *blocks: Any) -> tuple[Any]:
-    return (gather(None, *blocks, eps, None, dtype, device).run(),)
+def _whole_rows(x: Any, label: int) -> tuple[Any, Any]:
+    """An argument of `blockwise` and its axes. The last has a label of its own, since it may broadcast."""
+    if not isinstance(x, da.Array) or not x.ndim:
+        return aligned(x)
+    if x.numblocks[-1] > 1:  # Longer rows make for fewer in a block.
+        x = x.rechunk(dict.fromkeys(range(x.ndim - 1), "auto" if x.size else -1) | {x.ndim - 1: -1})
+    return x, (*range(1 - x.ndim, 0), label)
+
+
+def _block(gather: Callable[..., Call], eps: Any, dtype: DType, device: Any, *blocks: Any) -> Any:
+    """Dask wraps a block in a list if it has an axis that the result lacks."""
+    arrays = [x[0] if type(x) is list else x for x in blocks]
+    return np.asarray(gather(None, *arrays, eps, None, dtype, device).run())
 
 
 softmax = functools.partial(_lazily, "softmax", normalise.gather_softmax)

@@ -106,8 +106,8 @@ class Record(ABC):
             self._made[key] = make()
         return self._made[key]
 
-    def first_place(self, value: Any, role: str = "") -> Place | None:
-        return self._firsts.get((role, id(value)))
+    def first_place(self, value: Any) -> Place | None:
+        return self._firsts.get(("", id(value)))
 
     def merge(self, place: Place, role: str = "") -> Place:
         """The place at which this object was first met, where it must be found at later calls too."""
