@@ -62,11 +62,13 @@ class ProductKind(NamedTuple):
     group_sum: Formula
     packed: Source | None  # if b is in panels
 
-    def dot(self, a: DType, b: DType, tiles: bool, along_k: bool = False) -> Dot:
+    def dot(self, a: DType, b: DType, matrix_units: bool, along_k: bool = False) -> Dot:
         if not self.group_sum:
-            return choose_dot(self.isa, a, b, self.accumulator, tiles, along_k)
+            return choose_dot(self.isa, a, b, self.accumulator, matrix_units, along_k)
         form = self.compact
-        dot = choose_dot(self.isa, a, b, INT32, tiles, False, self.group_size, form and form.value_range)
+        dot = choose_dot(
+            self.isa, a, b, INT32, matrix_units, False, self.group_size, form and form.value_range
+        )
         # Codes widen soonest as they are, without a sign.
         return dataclasses.replace(dot, shift=form.bias) if form and dot.group < 4 else dot
 
@@ -111,8 +113,8 @@ class Kit:
                 "fma" if self.total in FLOATS else "multiply", self.unit, self.total, self.total, self.total
             )
         else:
-            tiles = route is BLOCKED and (is_deep or self.total in FLOATS)
-            dot = kind.dot(self.a, self.b, tiles, along_k=route is INNER)
+            matrix_units = route is BLOCKED and (is_deep or self.total in FLOATS)
+            dot = kind.dot(self.a, self.b, matrix_units, along_k=route is INNER)
         self.dot, self.name = dot, f"cpu {kind.isa.name} {route.name.lower()} {dot.name}"
 
         self.source = source = (kind.packed or Source(self.b))._replace(shift=dot.shift)

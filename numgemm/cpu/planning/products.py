@@ -71,9 +71,9 @@ class Planner:
         self._may_be_direct = self._sums_floats and not self._is_decoded and min(self._itemsizes) >= 4
         self._may_be_direct &= self._order.uses_direct_routes
         self._lanes = kind.isa.unit.bytes // kind.accumulator.itemsize
-        self.bounds = routes.bounds(kind.dot(*types, tiles=False), self._order)
+        self.bounds = routes.bounds(kind.dot(*types, matrix_units=False), self._order)
         # Tiles keep up with memory only where they read b in place and do nothing else.
-        dot = kind.dot(*types, tiles=not kind.group_sum and types[1] not in NIBBLES)
+        dot = kind.dot(*types, matrix_units=not kind.group_sum and types[1] not in NIBBLES)
         self._stream_rows = min(dot.mr, self.bounds.stream_rows)
         self.has_panels = kind.packed is not None
         if packed := kind.packed:

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 
 from numgemm.core.arrays import DeviceArray
 from numgemm.core.dtypes import FLOAT32, NIBBLES, UINT4, UINT8, DType, bits
-from numgemm.core.problems import Spacing
+from numgemm.core.problems import B, Product, Spacing
 from numgemm.core.site import Columns, Site
 from numgemm.core.strides import ceil_div
+from numgemm.gpu.common.gathering import gathering_of
 from numgemm.lowering import elementwise
 from numgemm.lowering.executable import copy_now, run_now
 from numgemm.lowering.operands import Operand, Recipe
@@ -34,6 +35,16 @@ LAYOUTS = None, K_MAJOR  # that a plan's `b` may come in
 def pitch(k: int, dtype: DType) -> int:
     """The bytes from one line to the next."""
     return ceil_div(k * bits(dtype), 8 * _LINE_ALIGNMENT) * _LINE_ALIGNMENT
+
+
+def plain_strides(problem: Product) -> Product:
+    """The problem with the strides of its packed `b`, if it has one."""
+    if problem.b_layout is None:
+        return problem
+    dtype = problem.dtypes[B]
+    leap = problem.strides[B][:1] if gathering_of(problem).has_picks else (0,) * len(problem.batch)
+    own = (*leap, dtype.itemsize, pitch(problem.k, dtype))
+    return problem._replace(strides=(*problem.strides[:B], own, *problem.strides[B + 1 :]))
 
 
 def pack(site: Site, b: DeviceArray, data: DeviceArray) -> None:

@@ -14,9 +14,9 @@ from numgemm.gpu.common.commands import Launch
 from numgemm.gpu.common.family import Machine, first_launch
 from numgemm.gpu.common.gathering import gathering_of
 from numgemm.gpu.common.kernel import DeviceLimits
+from numgemm.gpu.common.packing import plain_strides
 from numgemm.gpu.common.repack import Lines, after_copies, reading_copies
 from numgemm.gpu.portable import products
-from numgemm.gpu.portable.routes import plain_strides
 from numgemm.gpu.tiles.picks import after_sorting
 
 Choice = TypeVar("Choice")

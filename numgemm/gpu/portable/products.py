@@ -31,7 +31,7 @@ _SHARE_MULTIPLE = 16  # keeps the runs of every share aligned
 def prepare(machine: Machine, problem: Problem) -> Launch | None:
     if not isinstance(problem, Product):
         return None
-    problem = routes.plain_strides(problem)
+    problem = packing.plain_strides(problem)
     copies = routes.worth_copying(problem, machine.limits)
     problem = reading_copies(problem, Lines.of(problem), copies)
     return after_copies(machine, copies, _on_route(machine, problem, routes.choose(problem, machine.limits)))
@@ -40,7 +40,7 @@ def prepare(machine: Machine, problem: Problem) -> Launch | None:
 def prepare_all(machine: Machine, problem: Problem) -> None:
     if isinstance(problem, Product):
         for layout, route in itertools.product(packing.LAYOUTS, routes.reachable(problem, machine.limits)):
-            _on_route(machine, routes.plain_strides(problem)._replace(b_layout=layout), route)
+            _on_route(machine, packing.plain_strides(problem)._replace(b_layout=layout), route)
         for factor in Lines.of(problem) if routes.may_copy(problem, machine.limits) else ():
             machine.load(Repack.of(factor))
 

@@ -13,7 +13,6 @@ from numgemm.core.dtypes import NIBBLES, DType
 from numgemm.core.problems import A, B, Product
 from numgemm.core.sizes import greatest, least
 from numgemm.core.strides import ceil_div
-from numgemm.gpu.common import packing
 from numgemm.gpu.common.costs import cheapest, ticks
 from numgemm.gpu.common.family import floor_power_of_two
 from numgemm.gpu.common.gathering import gathering_of, usual_rows
@@ -80,16 +79,6 @@ class FactorOrder(NamedTuple):
 
     along_k: bool
     vectors: bool
-
-
-def plain_strides(problem: Product) -> Product:
-    """The problem with the strides of its packed `b`, if it has one."""
-    if problem.b_layout is None:
-        return problem
-    dtype = problem.dtypes[B]
-    leap = problem.strides[B][:1] if gathering_of(problem).has_picks else (0,) * len(problem.batch)
-    own = (*leap, dtype.itemsize, packing.pitch(problem.k, dtype))
-    return problem._replace(strides=(*problem.strides[:B], own, *problem.strides[B + 1 :]))
 
 
 def orders(problem: Product, lanes: int) -> Iterator[FactorOrder]:

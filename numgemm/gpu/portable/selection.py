@@ -20,11 +20,11 @@ from numgemm.core.strides import Shape, Strides, ceil_div, dense, round_up, stre
 from numgemm.gpu.common.commands import SCRATCH, Command, Grid, Launch, Place, by_alignment, command
 from numgemm.gpu.common.family import Family, Machine, first_launch, floor_power_of_two
 from numgemm.gpu.common.kernel import WORD, DeviceLimits
+from numgemm.gpu.common.packing import plain_strides
 from numgemm.gpu.common.runs import VECTOR_BYTES
 from numgemm.gpu.portable.counting import Counting
 from numgemm.gpu.portable.merging import Merges, Scratch, merge_kernel
 from numgemm.gpu.portable.ranking import Lists, Progress, Scores, ShortlistKernel
-from numgemm.gpu.portable.routes import plain_strides
 
 # For a block with its lists. The block's product may take as much again, for copies of its factors.
 SCRATCH_BYTES = 16 << 20

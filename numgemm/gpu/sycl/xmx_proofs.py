@@ -21,13 +21,13 @@ from numgemm.core.problems import ONE_GROUP, Attention, AttentionForm, B, Proble
 from numgemm.core.strides import dense
 from numgemm.gpu.common.commands import Launch
 from numgemm.gpu.common.family import Family, Machine, first_launch
+from numgemm.gpu.common.packing import plain_strides
 from numgemm.gpu.matrix.attention.family import MatrixAttention
 from numgemm.gpu.matrix.family import MatrixProducts
 from numgemm.gpu.matrix.offers import Route
 from numgemm.gpu.matrix.weights.family import WeightProducts
 from numgemm.gpu.matrix.weights.multiplier import Multiplier
 from numgemm.gpu.portable import products
-from numgemm.gpu.portable.routes import plain_strides
 from numgemm.gpu.site import GpuSite
 from numgemm.gpu.sycl import proof, xmx
 from numgemm.gpu.tiles.instructions import Instruction

@@ -5,9 +5,9 @@ from __future__ import annotations
 from numgemm.core.dtypes import FLOAT32, HALVES
 from numgemm.core.problems import A, B, Convolution
 from numgemm.gpu.common.kernel import DeviceLimits
+from numgemm.gpu.common.packing import plain_strides
 from numgemm.gpu.common.repack import COPYING_THREADS, Lines
 from numgemm.gpu.common.runs import VECTOR_BYTES
-from numgemm.gpu.portable.routes import plain_strides
 from numgemm.gpu.tiles.windows import gathering
 
 _LEAST_TERMS = 2**21  # of all the windows, which repay two more launches

@@ -23,7 +23,6 @@ from numgemm.gpu.cuda.hopper.routes import HopperRoute
 from numgemm.gpu.cuda.hopper.tiles import LARGE, MEDIUM, SMALL, TINY, WIDE
 from numgemm.gpu.cuda.toolchain.compiler import compile_kernel
 from numgemm.gpu.portable import products
-from numgemm.gpu.portable.routes import plain_strides
 from numgemm.ops import matmul
 from tests.gpu.devices import H100
 from tests.gpu.recording import RecordingSite
@@ -58,7 +57,7 @@ def problem(m, k, n, a="bfloat16", b=None, *, batch=(), flipped=(), packed=False
         .work[-1]
         .problem
     )
-    return plain_strides(lowered._replace(b_layout=packing.K_MAJOR if packed else None))
+    return packing.plain_strides(lowered._replace(b_layout=packing.K_MAJOR if packed else None))
 
 
 @pytest.mark.parametrize(

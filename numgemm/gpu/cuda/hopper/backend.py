@@ -12,6 +12,7 @@ from numgemm.core.sizes import least
 from numgemm.gpu.common.commands import Command, Grid, Launch, Place, by_alignment, command
 from numgemm.gpu.common.family import Machine, first_launch
 from numgemm.gpu.common.gathering import gathering_of
+from numgemm.gpu.common.packing import plain_strides
 from numgemm.gpu.common.repack import after_copies
 from numgemm.gpu.cuda.hopper import groups, parameters, ranges, routes
 from numgemm.gpu.cuda.hopper.consumer import variants
@@ -24,7 +25,6 @@ from numgemm.gpu.cuda.hopper.tiles import BOX, HopperTile, parts, tiles_for
 from numgemm.gpu.cuda.tables import resident_clusters
 from numgemm.gpu.cuda.toolchain.driver import Device
 from numgemm.gpu.portable import products
-from numgemm.gpu.portable.routes import plain_strides
 from numgemm.gpu.tiles.picks import after_sorting
 
 

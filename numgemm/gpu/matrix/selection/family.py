@@ -11,6 +11,7 @@ from numgemm.core.problems import OUT, A, Problem, Product, Selection
 from numgemm.core.strides import ceil_div
 from numgemm.gpu.common.commands import Grid, Launch, command, slots
 from numgemm.gpu.common.family import Machine
+from numgemm.gpu.common.packing import plain_strides
 from numgemm.gpu.common.repack import Lines
 from numgemm.gpu.matrix.family import MatrixProducts
 from numgemm.gpu.matrix.routes import along_k
@@ -19,7 +20,6 @@ from numgemm.gpu.matrix.selection.kernel import SelectionKernel, SelectionTile
 from numgemm.gpu.matrix.selection.routes import SelectionRoute
 from numgemm.gpu.portable.merging import Merges, Scratch
 from numgemm.gpu.portable.ranking import Lists, Progress
-from numgemm.gpu.portable.routes import plain_strides
 from numgemm.gpu.portable.selection import scattering_hop
 from numgemm.gpu.tiles.instructions import WORDS, Instruction
 

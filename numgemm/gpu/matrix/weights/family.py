@@ -29,7 +29,7 @@ from numgemm.gpu.common.commands import Grid, Launch
 from numgemm.gpu.common.family import Machine
 from numgemm.gpu.common.gathering import gathering_of
 from numgemm.gpu.common.kernel import DeviceLimits
-from numgemm.gpu.common.packing import LAYOUTS
+from numgemm.gpu.common.packing import LAYOUTS, plain_strides
 from numgemm.gpu.common.repack import CONVERSIONS, Lines, Repack
 from numgemm.gpu.matrix.offers import ProductFamily
 from numgemm.gpu.matrix.weights import routes
@@ -42,7 +42,6 @@ from numgemm.gpu.matrix.weights.stages import groups_a_piece
 from numgemm.gpu.matrix.weights.transport import Transport
 from numgemm.gpu.matrix.weights.unpacking import Unpacking
 from numgemm.gpu.portable import products
-from numgemm.gpu.portable.routes import plain_strides
 from numgemm.gpu.tiles.schedules import count_tiles
 
 _STORED = NIBBLES | FLOAT8S | {INT8, UINT8}
