@@ -122,7 +122,7 @@ def _shortlist_kernel(problem: Selection, limits: DeviceLimits) -> ShortlistKern
 
 @dataclass(frozen=True)
 class Selections:
-    """`products` are offered each block. Only the last, which copies nothing, gets misaligned factors."""
+    """`products` are offered each block. Only the last, which takes any address, gets misaligned factors."""
 
     products: tuple[Family, ...]
 
