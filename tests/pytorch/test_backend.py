@@ -165,6 +165,23 @@ def test_writes_reach_inputs_and_views_of_them(device):
     assert torch.equal(ours, theirs) and ours._version > version
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("starts", [(None, 2, 9, None), (2, None, 3, 2)], ids=str)
+def test_later_calls_may_overlap_otherwise(device, starts, mode):
+    def function(a, b):
+        return a.add_(1) + b
+
+    def arguments(start):
+        x = torch.arange(20.0, device=device)
+        return x[:6], x[:6].clone() if start is None else x[start : start + 6]
+
+    fast = compiled(function)
+    with mode():
+        for start in starts:
+            ours, theirs = arguments(start), arguments(start)
+            assert_alike((fast(*ours), ours), (function(*theirs), theirs))
+
+
 def test_a_graph_that_aotautograd_refuses_runs_in_pytorch(device, caplog):
     def write(x, bits):
         x.add_(1)

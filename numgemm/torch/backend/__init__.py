@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_leaves
 
 from numgemm.torch.backend.decompositions import decompositions
 from numgemm.torch.backend.inputs import STEADY
+from numgemm.torch.backend.overlaps import checking_overlaps
 from numgemm.torch.backend.segments import log, with_programs
 from numgemm.torch.backend.writes import scatter_in_place
 
@@ -39,7 +40,7 @@ def compile_graph(
     try:
         # An unused random operator would be dropped, and later ones would draw other numbers.
         with inductor_config.patch(fallback_random=True):
-            return compiler(module, example_inputs)
+            return checking_overlaps(compiler(module, example_inputs), module, example_inputs)
     except TorchDynamoException:  # With some of these, Dynamo asks to trace again.
         raise
     except Exception as error:
