@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import weakref
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from numgemm.torch.arrangement import Arrangement
 
@@ -45,7 +47,21 @@ class TiedParameter(nn.Parameter):
             torch.autograd.graph.increment_version(self)
 
 
+def _count_fused_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    """A fused optimiser, which is the default of `transformers`, leaves versions as they were."""
+    for group in optimizer.param_groups:
+        for x in group["params"] if group.get("fused") else ():
+            if type(x) is TiedParameter and x.grad is not None:
+                torch.autograd.graph.increment_version(x)
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    register_optimizer_step_post_hook(_count_fused_step)
+
+
 def tie(table: nn.Parameter, arrangement: Arrangement) -> Tie:
+    _watch_optimizers()
     if type(table) is nn.Parameter:
         table.__class__ = TiedParameter
     return Tie(weakref.ref(table), arrangement, version_of(table))

@@ -155,6 +155,13 @@ def test_a_tied_table_still_serves_as_a_parameter(device):
     assert torch.equal(torch.compile(read, backend="aot_eager", fullgraph=True)(), 2 * table)
 
 
+def test_a_tied_layer_follows_a_fused_optimiser(device):
+    model = tied_on(device, INT8)
+    model.table(torch.tensor([1], device=device)).sum().backward()
+    torch.optim.AdamW([model.table.weight], lr=1, fused=True).step()
+    assert_in_step(model)
+
+
 def test_a_cast_of_the_table_leaves_a_tied_layers_values(device):
     model = tied_on(device, INT8)
     before = model.head.weight.clone()
