@@ -53,7 +53,9 @@ class LazyWeight(Tensor):
     def data(self) -> Tensor:
         if not adapters.is_merging():
             return self
-        self._owner.become_float()
+        # Packing it again would cut off a tensor that peft has read, and has yet to write into.
+        if self._owner.form.is_quantized or self._owner.pieces[0].contents.table is not None:
+            self._owner.become_float()
         return self._owner.lent()["values"]
 
     @data.setter

@@ -89,3 +89,12 @@ def test_a_module_to_save_trains(device):
     head = accelerate(model, **INT8).base_model.model.lm_head
     assert type(head.original_module) is Linear and type(head.modules_to_save.default) is nn.Linear
     assert gradients(model, inputs)["base_model.model.lm_head.modules_to_save.default.weight"].any()
+
+
+@pytest.mark.parametrize("safe_merge", [False, True])
+def test_an_adapter_that_reads_the_weight_while_it_writes_is_merged(device, safe_merge):
+    model, inputs = built("Llama", device)
+    config = peft.IA3Config(target_modules=["v_proj"], feedforward_modules=[], init_ia3_weights=False)
+    model = peft.get_peft_model(accelerate(model, **INT8), config)
+    expected = result(model, inputs)
+    assert_close(result(model.merge_and_unload(safe_merge=safe_merge), inputs), expected)
