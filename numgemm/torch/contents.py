@@ -32,6 +32,10 @@ class Contents:
         """The matrix stands for the table as that is now."""
         self.tie = tie(table, arrangement)
 
+    def untied(self) -> Contents:
+        """The matrix as it was last packed, for reading."""
+        return Contents(self.form, self._matrix)
+
     def current(self) -> PackedMatrix | None:
         if (tie := self.tie) is not None and (table := tie.table()) is not None:
             if version_of(table) != tie.version:

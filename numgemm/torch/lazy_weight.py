@@ -112,6 +112,7 @@ def _on_elements(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     copies: list[Tensor] = []
 
     def elements(weight: LazyWeight) -> Tensor:
+        weight._source.part_from_resized_table()
         with torch.inference_mode(False):  # whose tensors do not count their changes
             copies.append(weight._source.dequantized())
         return copies[-1]

@@ -86,6 +86,11 @@ class Weight:
         for piece, arrangement in zip(self.pieces, self.arrangement.each_piece(), strict=True):
             piece.contents.tie_to(table, arrangement)
 
+    def part_from_resized_table(self) -> None:
+        """`transformers` resizes a table first, and then reads the tied layer to build a new one."""
+        if (table := self.pieces[0].contents.table) is not None and table.shape != self.arrangement.shape:
+            self._hold([PackedWeight(x.contents.untied(), x.device, x.dtype) for x in self.pieces])
+
     def assign(self, original: Tensor) -> None:
         form = self.form
         self._hold(self._packed_from(original, form.type if form.is_quantized else None, form.group_size))

@@ -174,3 +174,17 @@ def test_a_sentence_transformer(device, tmp_path):
     loaded = library.SentenceTransformer(str(tmp_path / "saved"), device=str(device))
     assert report(loaded[0]) == report(model[0]) and "int8" in report(loaded)
     assert_close(loaded.encode(texts, convert_to_tensor=True), expected)
+
+
+@pytest.mark.parametrize("size", [40, 60])
+@pytest.mark.parametrize("name", ["Llama", "Bert"])
+def test_a_tied_vocabulary_can_be_resized(device, name, size, tmp_path):
+    model, inputs = built(name, device)
+    inputs["input_ids"] %= 40
+    expected = result(accelerate(model, **INT8), inputs)
+    model.resize_token_embeddings(size)
+    assert model.get_output_embeddings().weight is model.get_input_embeddings().weight
+    assert_close((found := result(accelerate(model, **INT8), inputs))[..., :40], expected[..., :40])
+    assert found.shape[-1] == size
+    model.save_pretrained(tmp_path)
+    assert_same(opened(model, tmp_path), model, inputs)
