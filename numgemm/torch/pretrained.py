@@ -47,11 +47,11 @@ def _quantized_weights(model: nn.Module) -> Iterator[tuple[str, Any]]:
 
 def _stumbling_blocks(model: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
     """Each has its weight's rank, which initialisers read. A tied weight needs none: it gets its table."""
-    tied = tied_keys(model)
+    tied, tables = tied_keys(model), {*map(id, model.parameters())}
     return {
         key: torch.zeros((*[1] * len(shape[1:]), shape[-1] + 1), dtype=torch.uint8, device="cpu")
         for key, weight in _quantized_weights(model)
-        if f"{key}_format" in state and (key not in tied or weight.pieces[0].contents.table is None)
+        if f"{key}_format" in state and (key not in tied or id(weight.pieces[0].contents.table) not in tables)
         for shape in [weight.arrangement.shape]
     }
 

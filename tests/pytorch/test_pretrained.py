@@ -188,3 +188,12 @@ def test_a_tied_vocabulary_can_be_resized(device, name, size, tmp_path):
     assert found.shape[-1] == size
     model.save_pretrained(tmp_path)
     assert_same(opened(model, tmp_path), model, inputs)
+
+
+def test_an_output_layer_whose_table_left_the_model_is_saved_as_untied(device, tmp_path):
+    model, inputs = built("Llama", device)
+    table = accelerate(model, **INT8).get_input_embeddings()
+    model.set_input_embeddings(copy.deepcopy(table))
+    model.config.tie_word_embeddings = False
+    model.save_pretrained(tmp_path)
+    assert_same(opened(model, tmp_path), model, inputs)
