@@ -182,6 +182,24 @@ def test_later_calls_may_overlap_otherwise(device, starts, mode):
             assert_alike((fast(*ours), ours), (function(*theirs), theirs))
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_tied_layer_sees_the_graphs_own_write(device, mode):
+    table, head = nn.Embedding(32, 16), nn.Linear(16, 32, bias=False)
+    head.weight = table.weight
+    model = accelerate(nn.Sequential(table, head).to(device))
+    x = torch.randn(2, 16, device=device)
+
+    def function(x):
+        model[0].weight.mul_(2)
+        return model[1](x)
+
+    with mode():
+        fast = compiled(function)
+        for _ in range(2):
+            assert_alike(fast(x), x @ model[0].weight.T)
+        check(model, (torch.arange(3, device=device),))
+
+
 def test_a_graph_that_aotautograd_refuses_runs_in_pytorch(device, caplog):
     def write(x, bits):
         x.add_(1)

@@ -17,7 +17,10 @@ from numgemm.gpu.portable import elementwise, rows, turning
 from numgemm.lowering.elementwise import in_memory_order
 
 _LEAST_ELEMENTS, _MOST_BYTES = 2**18, 2**28
-_LEAST_SIDE = 16  # With a shorter one, neighbouring threads still share their sectors of memory.
+_LEAST_ROW, _LEAST_SIDE = (
+    16,
+    8,
+)  # With shorter ones, neighbouring threads still share their sectors of memory.
 
 
 def prepare_all(machine: Machine, problem: Problem) -> None:
@@ -52,7 +55,8 @@ def prepare(machine: Machine, problem: Problem) -> Launch | None:
     if (
         not copied
         or sum(sizes.values()) > _MOST_BYTES
-        or min(shape[-1], shape[axes[across[0]] or 0]) < _LEAST_SIDE
+        or shape[-1] < _LEAST_ROW
+        or shape[axes[across[0]] or 0] < _LEAST_SIDE
     ):
         return None
     order = sorted(range(len(shape)), key=lambda axis: -abs(problem.strides[kept[0]][axis]))

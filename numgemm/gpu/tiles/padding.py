@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from numgemm.core.dtypes import FLOAT32, HALVES
 from numgemm.core.problems import A, B, Convolution
 from numgemm.gpu.common.kernel import DeviceLimits
@@ -33,7 +35,8 @@ def padded(problem: Convolution) -> tuple[Convolution, dict[int, Lines]]:
         problem.channels,
     )
     (*b_batch, k_stride, n_stride), dtype = product.strides[B], product.dtypes[A]
-    if gathering(problem).grain % VECTOR_BYTES == 0 or any(b_batch) or product.m * product.k < _LEAST_TERMS:
+    terms = math.prod(product.batch) * product.m * product.k
+    if gathering(problem).grain % VECTOR_BYTES == 0 or any(b_batch) or terms < _LEAST_TERMS:
         return problem, {}
     sizes, steps, taps = (
         tuple([x.size for x in outer]),

@@ -19,9 +19,10 @@ from torch.utils._pytree import tree_leaves
 
 from numgemm.torch.backend.decompositions import decompositions
 from numgemm.torch.backend.inputs import STEADY
-from numgemm.torch.backend.overlaps import checking_overlaps
+from numgemm.torch.backend.overlaps import checking_overlaps, written_inputs
 from numgemm.torch.backend.segments import log, with_programs
 from numgemm.torch.backend.writes import scatter_in_place
+from numgemm.torch.ties import TiedParameter
 
 
 def compile_graph(
@@ -30,6 +31,9 @@ def compile_graph(
     """Every `mode` is the same here: a program is tuned already, and on CUDA it is one CUDA graph."""
     if any(map(_records_gradients, module.graph.nodes)):
         log.info("a graph runs in PyTorch, since it needs gradients: call it under torch.no_grad()")
+        return module.forward
+    if any(type(example_inputs[place]) is TiedParameter for place in written_inputs(module, example_inputs)):
+        log.info("a graph runs in PyTorch, since it writes a table that a packed layer follows")
         return module.forward
     compiler = aot_autograd(
         fw_compiler=lambda graph, _: make_boxed_func(graph),

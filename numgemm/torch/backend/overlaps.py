@@ -13,6 +13,15 @@ from numgemm.torch.backend.segments import log
 from numgemm.torch.ties import version_of
 
 
+def written_inputs(module: fx.GraphModule, example_inputs: Sequence[Any]) -> set[int]:
+    inputs = zip(module.graph.find_nodes(op="placeholder"), example_inputs, strict=True)
+    return {
+        place
+        for place, (node, x) in enumerate(inputs)
+        if isinstance(x, Tensor) and version_of(node.meta.get("example_value", x)) != 0
+    }
+
+
 def checking_overlaps(
     compiled: Callable[..., Any], module: fx.GraphModule, example_inputs: Sequence[Any]
 ) -> Callable[..., Any]:
@@ -23,7 +32,7 @@ def checking_overlaps(
         for place, (node, x) in enumerate(zip(inputs, example_inputs, strict=True))
         if type(x) is Tensor and x.layout is torch.strided and not (x.is_nested or _is_static(node))
     ]
-    written = {place for place in places if version_of(inputs[place].meta["example_value"]) != 0}
+    written = written_inputs(module, example_inputs).intersection(places)
     if not written or len(places) < 2:
         return compiled
     traced = _overlaps(example_inputs, places, written)

@@ -116,7 +116,7 @@ class Epilogue:
             target, *sources = self._parameters.matrices(self._place.matrix, [OUT, *loaded])
             # A thread's own stores to rows that are not aligned would each touch a sector of their own.
             is_relayed = ((target.address | target.row_stride) & vector_bytes(out, width) - 1) != 0
-            is_relayed &= constant(out.itemsize <= 4, BOOL)
+            is_relayed &= (target.column_stride == out.itemsize) & constant(out.itemsize <= 4, BOOL)
             for offset in loop(0, minimum(self._n - self._place.left, chunks * BOX), BOX):
                 left = self._place.left + offset
                 for first in loop(0, minimum(self._m - self._top, WARP_ROWS), height):

@@ -7,7 +7,7 @@ import functools
 import math
 from collections.abc import Iterator, Sequence
 
-from numgemm.core.dtypes import HALVES
+from numgemm.core.dtypes import FLOAT8S, HALVES
 from numgemm.core.problems import Product
 from numgemm.core.sizes import greatest, least
 from numgemm.core.strides import ceil_div, round_up
@@ -30,7 +30,7 @@ _MOST = 2**27  # sizes, and the bytes of a line, are int32
 
 # Microseconds on one multiprocessor of an H200, for 128 x 128 weights.
 _SQUARE = 128
-_BYTES_TIME = 0.5  # of 8-bit weights beside few rows, which wait for memory alone
+_BYTES_TIME = 0.5  # of integer bytes beside few rows, which wait for memory alone
 _PASS_TIME = 0.06  # for each but the first
 _FETCHING_TIME = 0.0015  # of a row of activations once more, for a narrower tile
 # For each group, and for each of its results.
@@ -111,7 +111,8 @@ def _times(problem: Product, kernel: WeightKernel, tiles: int, units: int) -> It
     tile, (decoding, row), k = kernel.tile, kernel.multiplier.times, int(problem.k)
     row += max(_SQUARE / tile.columns - 1, 0) * _FETCHING_TIME
     square = decoding + (tile.passes - 1) * _PASS_TIME + tile.rows * kernel.parts * row
-    if tile.rows <= _FEW_ROWS and not kernel.scaling.unpacking.paired:
+    unpacking = kernel.scaling.unpacking
+    if tile.rows <= _FEW_ROWS and not unpacking.paired and unpacking.stored not in FLOAT8S:
         square = _BYTES_TIME
     ending = _GROUP_TIME / tile.resident + tile.rows * tile.columns * _RESULT_TIME
     once = ticks(_GROUP_TIME * (1 - 1 / tile.resident))
@@ -129,7 +130,7 @@ def _times(problem: Product, kernel: WeightKernel, tiles: int, units: int) -> It
             adding = ticks(_LAUNCH_TIME) + scratch * ticks(2 * _BYTE_TIME / units)
         busiest = ceil_div(tiles * shares, usable)
         if shares == 1 and tile.rows <= _FEW_ROWS:  # Such a group is no quicker for having fewer neighbours.
-            busiest = (greatest if kernel.scaling.unpacking.paired else round_up)(busiest, tile.resident)
+            busiest = (greatest if unpacking.paired else round_up)(busiest, tile.resident)
         time = busiest * ticks(group) + adding + once
         if shares == 1:
             whole, ruled_out = time, is_full * time
