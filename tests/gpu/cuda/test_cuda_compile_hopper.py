@@ -150,6 +150,11 @@ def test_what_tma_cannot_address_is_copied(change):
     assert replace(a, **change).of_copy().sizes[:2] == (64, 5)
 
 
+def test_a_narrow_factor_is_copied_only_beside_a_large_one():
+    sizes = [(11424, 1064, 24), (2048, 1064, 24), (11424, 1064, 64)]
+    assert [factors(problem(*x))[1].needs_copy for x in sizes] == [True, False, False]
+
+
 def test_transposing_swaps_the_factors():
     described = problem(5, 64, 7, "uint8", "int8", batch=(3,), flipped=[A], fused=True)
     assert factors(transposed(described)) == factors(described)[::-1]

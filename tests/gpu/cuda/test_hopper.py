@@ -68,6 +68,12 @@ def test_signs(cuda, route, types):
     check_matmul(cuda, a, specs.Packed(b))
 
 
+def test_a_narrow_factor_beside_a_large_one(cuda):
+    a, b = factors(4104, 24, 1024, "bfloat16")
+    check_matmul(cuda, a, b)
+    check_matmul(cuda, b.T, a.T)
+
+
 @on_routes(["tiny", "gathering"])
 def test_any_nonzero_byte_is_true(cuda, route):
     a, b = (place(random((80, 80), "uint8", limit=3)).view(bool) for _ in range(2))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from numgemm.core.dtypes import BOOL, FLOAT32, HALVES
@@ -18,6 +18,8 @@ from numgemm.gpu.cuda.hopper.tiles import BOX, LINE_BYTES
 
 MAX_SIZE = 2**31 - 1024  # coordinates are int32, and tiles reach past the edge
 MAX_STRIDE = 2**40 - 1
+# TMA pads a short line so slowly that a copy repays once the other factor has this many elements.
+_LEAST_BESIDE_NARROW = 2**22
 
 
 class Tensor(NamedTuple):
@@ -39,7 +41,10 @@ class Tensor(NamedTuple):
         return TensorMap(place, Tiling(self.itemsize, self.sizes, self.strides, box))
 
 
+@dataclass(frozen=True)
 class Matrix(Lines):
+    is_narrow: bool = False  # whether its lines are so few, and read so often, that they must run along K
+
     def of_copy(self) -> Tensor:
         tensor = self.copied()._tensor(True)
         assert tensor is not None
@@ -55,7 +60,9 @@ class Matrix(Lines):
         if self.converts or self.gathering or (self.dtype == BOOL and not self.is_packed):
             return None
         # wgmma transposes 16-bit operands only.
-        return self._tensor(True) or (self._tensor(False) if self.dtype in HALVES else None)
+        return self._tensor(True) or (
+            self._tensor(False) if self.dtype in HALVES and not self.is_narrow else None
+        )
 
     def _tensor(self, k_major: bool) -> Tensor | None:
         axes = [(self.k, self.k_stride), (self.lines, self.line_stride)]
@@ -79,7 +86,14 @@ class Matrix(Lines):
 
 def factors(problem: Product) -> tuple[Matrix, Matrix]:
     a, b = Matrix.of(problem, (A, B) if problem.dtypes[A] == FLOAT32 else ())
+    if not problem.gathering:
+        return _beside(a, b), _beside(b, a)
     return a, replace(b, k=b.k // BOX * width) if (width := gathering_of(problem).joined) else b
+
+
+def _beside(own: Matrix, other: Matrix) -> Matrix:
+    is_narrow = own.dtype in HALVES and own.k_stride != own.dtype.itemsize and own.lines < BOX
+    return replace(own, is_narrow=is_narrow and other.lines * other.k >= _LEAST_BESIDE_NARROW)
 
 
 def transposed_slots(problem: Product) -> list[int]:
