@@ -41,7 +41,7 @@ def anchors_of(page):
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-PAGES = [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -55,7 +55,7 @@ def test_links(page):
 
 
 def test_the_readme_leads_to_every_page():
-    assert set(ROOT.glob("docs/*.md")) <= {target for target, _ in links_of(ROOT / "README.md")}
+    assert set(ROOT.glob("docs/**/*.md")) <= {target for target, _ in links_of(ROOT / "README.md")}
 
 
 def test_the_reference_lists_every_public_name():

@@ -1,1 +1,1 @@
-"""The CPU back end. docs/cpu.md has its map."""
+"""The CPU back end. docs/code/cpu.md has its map."""

@@ -1,1 +1,1 @@
-"""Products on the tensor cores of NVIDIA's Hopper GPUs. `docs/hopper.md` explains the routes."""
+"""Products on the tensor cores of NVIDIA's Hopper GPUs. `docs/code/hopper.md` explains the routes."""
