@@ -26,6 +26,7 @@ def _draw_panel(axes: Any, results: list[Result], rows: list[str], series: list[
         axes.scatter(
             [result.ratio for result in members],
             [rows.index(_row_label(r)) + offset if rows else ranked.index(r) for r in members],
+            marker="os"[index >= 10],  # The colours repeat after ten.
             edgecolors=f"C{index}",
             facecolors="white" if packed else f"C{index}",
             label=f"{name} packed" if packed else name,
