@@ -39,11 +39,15 @@ WITH_WINE = LD_LIBRARY_PATH=$(abspath $(WINE))/usr/lib/x86_64-linux-gnu WINEPREF
 demo: $(VENV)/.has-numgemm
 	$(RUN) -m numgemm
 
+# These start processes and clusters, so test-slow runs them.
+LENGTHY = tests/process $(wildcard tests/api/test_dask_*.py)
+
 test: $(VENV)/.has-test $(VENV)/.has-dev
-	$(RUN) -m pytest $(PYTEST_FLAGS) --ignore=tests/gpu -m "not slow"
+	$(RUN) -m pytest $(PYTEST_FLAGS) --ignore=tests/gpu $(addprefix --ignore=,$(LENGTHY)) -m "not slow"
 
 test-slow: $(VENV)/.has-test $(VENV)/.has-dev
 	$(RUN) -m pytest $(PYTEST_FLAGS) --ignore=tests/gpu -m slow
+	$(RUN) -m pytest $(PYTEST_FLAGS) $(LENGTHY) -m "not slow"
 
 lint: $(VENV)/.has-dev
 	$(RUN) -m ruff check .

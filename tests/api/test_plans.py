@@ -118,6 +118,7 @@ def test_quantized_operands_fill_described_scales(backend):
 
 @pytest.mark.one_isa
 @pytest.mark.alone
+@pytest.mark.slow
 def test_a_runtime_k_may_widen_the_accumulator(backend):
     plan = ng.MatmulPlan(*(TensorDesc(ANY, t) for t in ("uint8", "uint8", "int64")), device=backend.device)
     assert plan.accumulator_dtype == np.int32
@@ -139,6 +140,7 @@ def test_a_wide_result_widens_16_bit_sums(backend):
 
 @pytest.mark.one_isa
 @pytest.mark.alone
+@pytest.mark.slow
 def test_bytes_with_a_few_rows_or_columns_never_compile(backend):
     plan = ng.MatmulPlan(*(TensorDesc(ANY, t) for t in ("int8", "uint8", "int32")), device=backend.device)
     for few, orders in itertools.product((2, 5, 12, 20), itertools.product("CF", repeat=2)):
@@ -284,6 +286,7 @@ def test_quantized_weights_of_any_size_never_compile(backend, a_type, a_quantize
 
 @pytest.mark.one_isa
 @pytest.mark.alone
+@pytest.mark.slow
 def test_groups_follow_from_the_scale(backend):
     plan = grouped_plan(70, 3, n=45, terms=("b_scale", "b_offset"), a_quantize="int8", device=backend.device)
     for same_plan, m in itertools.product((plan, pickle.loads(pickle.dumps(plan))), (1, 1, 40)):
