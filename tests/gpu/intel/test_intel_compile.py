@@ -32,6 +32,8 @@ FAMILY_KERNELS = {
     "Scan",
     "Channel",
     "Sorting",
+    "Turning",
+    "LongList",
 }
 HAS_FLOAT64 = {"pvc"}
 FLOAT32_MAD = r"\bmad .*:f\b"
