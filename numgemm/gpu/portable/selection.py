@@ -125,11 +125,17 @@ class Selections:
     """`products` are offered each block. Only the last, which takes any address, gets misaligned factors."""
 
     products: tuple[Family, ...]
+    counts: bool = True  # whether long lists may be found by counting
+
+    def _counting(self, machine: Machine, problem: Selection) -> Counting | None:
+        return Counting.of(machine, problem) if self.counts else None
 
     def prepare(self, machine: Machine, problem: Problem) -> Launch | None:
         if not isinstance(problem, Selection):
             return None
-        return by_alignment(_BlockWalk(machine, self.products, problem).launch)
+        return by_alignment(
+            _BlockWalk(machine, self.products, problem, self._counting(machine, problem)).launch
+        )
 
     def prepare_all(self, machine: Machine, problem: Problem) -> None:
         if isinstance(problem, Selection):
@@ -137,13 +143,15 @@ class Selections:
                 family.prepare_all(machine, problem.product)
             machine.load(_shortlist_kernel(problem, machine.limits))
             machine.load(merge_kernel(problem.product.dtypes[OUT], machine.limits))
-            if counting := Counting.of(machine, problem):
+            if counting := self._counting(machine, problem):
                 machine.load(counting.kernel)
 
 
 class _BlockWalk:
-    def __init__(self, machine: Machine, products: tuple[Family, ...], problem: Selection) -> None:
-        self._counting = Counting.of(machine, problem)
+    def __init__(
+        self, machine: Machine, products: tuple[Family, ...], problem: Selection, counting: Counting | None
+    ) -> None:
+        self._counting = counting
         product, blocks = problem.product, _blocks(problem, self._counting)
         self._machine, self._problem, self._blocks = machine, problem, blocks
         self._steps, whole = _steps(product)[A:], product.shape
