@@ -40,7 +40,7 @@ demo: $(VENV)/.has-numgemm
 	$(RUN) -m numgemm
 
 # These start processes and clusters, so test-slow runs them.
-LENGTHY = tests/process $(wildcard tests/api/test_dask_*.py)
+LENGTHY = tests/process tests/api/test_typing.py tests/test_examples.py $(wildcard tests/api/test_dask_*.py)
 
 test: $(VENV)/.has-test $(VENV)/.has-dev
 	$(RUN) -m pytest $(PYTEST_FLAGS) --ignore=tests/gpu $(addprefix --ignore=,$(LENGTHY)) -m "not slow"
