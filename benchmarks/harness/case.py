@@ -1,7 +1,8 @@
 """What a benchmark is, and where the table of them comes from.
 
 Every module under ``benchmarks/cases`` and ``internals`` lists its benchmarks in ``CASES``. Importing one
-must be cheap and need no optional package: data and peers are made inside `Case.contenders`.
+must be cheap, and work on a release and with no optional package: data and peers are made inside
+`Case.contenders`.
 """
 
 import functools

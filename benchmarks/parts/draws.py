@@ -85,6 +85,17 @@ class Scale(NamedTuple):
     others: tuple[str, ...]  # of elementwise work
 
 
+def ours(name: str, *leading: Any, **options: Any) -> Callable[..., Any]:
+    """The function is looked up at the call, because asv also lists these calls on releases that lack it."""
+    return lambda *operands: getattr(ng, name)(*leading, *operands, **options)
+
+
+def through_fuse(function: Callable[..., Any]) -> Callable[..., Any]:
+    """One of `FUSED` through `ng.fuse`, which is as late in being looked up."""
+    made = functools.cache(lambda: ng.fuse(lambda x, y: function(np, x, y)))
+    return lambda x, y: made()(x, y)
+
+
 def _torch() -> Any:
     return importlib.import_module("torch")
 
@@ -180,7 +191,7 @@ class Drawer:
         return Draw(
             name,
             [x, Operand(shape[-1:], x.dtype)],
-            partial(getattr(ng, name), eps=1e-2),
+            ours(name, eps=1e-2),
             lambda x, weight: getattr(_functional(), name)(x, shape[-1:], weight, eps=1e-2),
         )
 
@@ -206,7 +217,7 @@ class Drawer:
         return Draw(
             "causal" * causal,
             [Operand(shape, dtype) for shape in shapes],
-            partial(ng.attention, causal=causal),
+            ours("attention", causal=causal),
             lambda *x: _functional().scaled_dot_product_attention(*x, is_causal=causal, enable_gqa=share > 1),
         )
 
@@ -240,7 +251,7 @@ class Drawer:
         return Draw(
             subscripts,
             self._operands(*shapes(*sizes)[:-1], dtype=self._pick([*self._scale.floats, "complex64"])),
-            partial(ng.einsum, subscripts),
+            ours("einsum", subscripts),
             lambda *x: _torch().einsum(subscripts, *x).contiguous(),
             lambda *x: np.ascontiguousarray(np.einsum(subscripts, *x, optimize=len(labels) > 2)),
         )
@@ -268,7 +279,7 @@ class Drawer:
         return Draw(
             f"stride {stride}",
             [Operand((items, side, side, channels), dtype), Operand(filters, dtype)],
-            partial(ng.conv, window=(taps, taps), **options),
+            ours("conv", window=(taps, taps), **options),
             lambda x, w: _functional().conv2d(x.movedim(-1, 1), w.movedim(-1, 1), **options).movedim(1, -1),
             prepared=lambda x, w: (x, ng.pack(w.reshape(filters[0], -1).T)),
         )
@@ -298,7 +309,7 @@ class Drawer:
         return Draw(
             "",
             operands,
-            ng.indexed_matmul,
+            ours("indexed_matmul"),
             theirs,
             theirs,
             prepared=lambda a, b: (a, b, order_for(a).argsort() // m),
@@ -309,7 +320,7 @@ class Drawer:
         return Draw(
             name,
             self._operands(*[self._shape(2, 2, 3)] * 2),
-            ng.fuse(lambda x, y: function(np, x, y)),
+            through_fuse(function),
             lambda x, y: function(_torch(), x, y),
             partial(function, np),
         )

@@ -39,6 +39,17 @@ def run_program(folder, script, **options):
 
 
 @pytest.mark.slow
+def test_asv_can_list_todays_cases_on_the_release(folder):
+    script = f"""
+        sys.path.append({str(HERE.parents[1])!r})
+        from benchmarks.harness.case import all_cases
+        assert "release" in ng.__file__
+        print(len(all_cases(("cases",))))
+    """
+    assert int(run_program(folder, script, path=folder / "release")) > 300
+
+
+@pytest.mark.slow
 def test_the_release(folder):
     hits = [run_program(folder, "print(call_compiled_code())") for _ in range(2)]
     assert hits == ["0", "1"], "Numba's cached caller is compiled again, once"

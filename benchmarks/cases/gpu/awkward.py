@@ -4,12 +4,10 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 import numgemm as ng
 from benchmarks.cases.gpu.sweep import contenders
 from benchmarks.parts.cuda import cuda_case, torch
-from benchmarks.parts.draws import FUSED, Draw, Operand
+from benchmarks.parts.draws import FUSED, Draw, Operand, ours, through_fuse
 
 SIDE = 4096
 
@@ -40,14 +38,12 @@ def fused(name: str, dtype: str, layouts: str) -> Draw:
         return compiled[0](x, y)
 
     operands = [Operand((SIDE, 2 * SIDE), dtype, layout) for layout in layouts]
-    return Draw(name, operands, ng.fuse(lambda x, y: function(np, x, y)), theirs)
+    return Draw(name, operands, through_fuse(function), theirs)
 
 
 def contraction(subscripts: str, dtype: str, *shapes: tuple[int, ...]) -> Draw:
     operands = [Operand(shape, dtype) for shape in shapes]
-    return Draw(
-        subscripts, operands, partial(ng.einsum, subscripts), lambda *x: torch().einsum(subscripts, *x)
-    )
+    return Draw(subscripts, operands, ours("einsum", subscripts), lambda *x: torch().einsum(subscripts, *x))
 
 
 def attention(width: int, variant: str = "") -> Draw:
