@@ -114,7 +114,7 @@ def test_lists_merge_in_several_rounds(gpu):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64", "int32"])
-def test_long_lists(gpu, dtype):
+def test_long_lists_are_found_by_counting(gpu, dtype):
     """The scores come as the bias of a product of zeros, so they are exact."""
     for (m, n), k, largest in [((3, 40), 17, True), ((1, 20_011), 300, False), ((40, 5000), 2048, True)]:
         a, b, ramp = np.zeros((m, 1), dtype), np.zeros((1, n), dtype), np.arange(m * n).reshape(m, n) % 60_000

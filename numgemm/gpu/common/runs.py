@@ -7,6 +7,7 @@ wait for one load before it starts the next.
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -30,6 +31,12 @@ VECTOR_BYTES = 16  # the widest access, and what TMA needs addresses and strides
 def vector_bytes(dtype: DType, lanes: int) -> int:
     """The size of each access to a whole run, and so the alignment that it needs."""
     return min(dtype.itemsize * lanes, VECTOR_BYTES)
+
+
+def lies_in_vectors(dtype: DType, lanes: int, *strides: int) -> bool:
+    """Whether the lines along the last stride are broadcast, or dense and aligned if the first is."""
+    *outer, step = strides
+    return not step or (step == dtype.itemsize and math.gcd(*outer) % vector_bytes(dtype, lanes) == 0)
 
 
 def _word_type(dtype: DType, lanes: int) -> DType:

@@ -19,7 +19,10 @@ Combine = Callable[[Sequence[Value], Sequence[Value]], Sequence[Value]]
 class Team:
     """`members` threads whose indices lie `spacing` apart. Both are powers of two that a group shares."""
 
-    def __init__(self, gpu: GpuTarget, members: Value, spacing: Value, local_start: int = 0) -> None:
+    def __init__(
+        self, gpu: GpuTarget, members: Value, spacing: Value, local_start: int = 0, shuffles: bool = True
+    ) -> None:
+        self._shuffles = shuffles and gpu.warp > 1
         self._gpu, self._spacing, self._span, self._local_start = gpu, spacing, members * spacing, local_start
 
     def fold(self, values: Sequence[Value], combine: Combine) -> list[Value]:
@@ -28,7 +31,7 @@ class Team:
         It uses a word of local memory for each value and thread.
         """
         gpu, cells, distance = self._gpu, [Variable(x) for x in values], Variable(self._spacing)
-        if gpu.warp > 1:
+        if self._shuffles:
             with repeat_while(lambda: distance.value < minimum(self._span, gpu.warp)):
                 own = values_of(cells)
                 assign(cells, combine(own, [self._exchange(x, distance.value) for x in own]))
@@ -64,7 +67,7 @@ class Team:
             before.value = select(is_earlier, gpu.combine(op, before.value, other), before.value)
             total.value = gpu.combine(op, total.value, other)
 
-        if gpu.warp > 1:
+        if self._shuffles:
             with repeat_while(lambda: distance.value < minimum(self._span, gpu.warp)):
                 add(self._exchange(total.value, distance.value), (gpu.thread() & distance.value) != 0)
                 distance.value <<= 1

@@ -6,9 +6,7 @@ axis, and neighbouring threads take neighbouring elements.
 
 from __future__ import annotations
 
-import functools
 import math
-import operator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -23,7 +21,13 @@ from numgemm.gpu.common.arguments import COLUMNS, ROWS, USUAL_AXES, Arguments, B
 from numgemm.gpu.common.commands import Grid, Launch
 from numgemm.gpu.common.family import Machine
 from numgemm.gpu.common.kernel import DeviceLimits, GpuTarget, Kernel, Needs
-from numgemm.gpu.common.runs import VECTOR_BYTES, SpacedRun, evaluate_runs, to_words, vector_bytes
+from numgemm.gpu.common.runs import (
+    VECTOR_BYTES,
+    SpacedRun,
+    evaluate_runs,
+    lies_in_vectors,
+    to_words,
+)
 
 THREADS = 128  # up to 4 % quicker than 256 on an H200, for 8-bit types
 
@@ -114,9 +118,7 @@ def prepare(machine: Machine, problem: Problem) -> Launch | None:
 
 
 def _has_vectors(problem: Elementwise, lanes: int) -> bool:
-    """Whether each array's rows are broadcast, or dense and aligned if its first is."""
-    for dtype, (*outer, step) in zip(problem.dtypes, problem.strides, strict=True):
-        misfit = functools.reduce(operator.or_, outer, 0) % vector_bytes(dtype, lanes)
-        if lanes > 1 and step and (step != dtype.itemsize or misfit):
-            return False
+    arrays = zip(problem.dtypes, problem.strides, strict=True)
+    if lanes > 1 and not all(lies_in_vectors(dtype, lanes, *strides) for dtype, strides in arrays):
+        return False
     return problem.shape[-1] >= lanes

@@ -19,6 +19,7 @@ from numgemm.gpu.common.kernel import WORD, GpuTarget, Kernel, Needs
 from numgemm.gpu.common.runs import assign, load_element, values_of
 from numgemm.gpu.common.teams import Team
 from numgemm.gpu.portable.ranking import Lists, Progress, rank_key, read_words
+from numgemm.gpu.tiles.instructions import WARP
 
 _LOADS_IN_FLIGHT = 8
 # The last bits of a narrow float's key say nothing, so no pass counts them.
@@ -175,7 +176,9 @@ class _Segment:
 
         for _, size in own_bins():
             own.value += size
-        before = Variable(above + Team(gpu, threads, zero + 1, _COUNTERS).scan("add", own.value, zero)[0])
+        # Intel's OpenCL runtime of 2024 hangs or crashes on this kernel if it shuffles in sub-groups.
+        team = Team(gpu, threads, zero + 1, _COUNTERS, shuffles=gpu.warp == WARP)
+        before = Variable(above + team.scan("add", own.value, zero)[0])
         with when((before.value < self._kept) & (before.value + own.value >= self._kept)):
             for index, size in own_bins():
                 with when((before.value < self._kept) & (before.value + size >= self._kept)):

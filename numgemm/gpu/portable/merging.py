@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from numgemm.core.dtypes import DType
 from numgemm.core.strides import ceil_div, round_up
@@ -11,7 +12,7 @@ from numgemm.gpu.common.commands import SCRATCH, Command, Grid, Loaded, command
 from numgemm.gpu.common.family import Machine, floor_power_of_two
 from numgemm.gpu.common.kernel import WORD, DeviceLimits
 from numgemm.gpu.common.runs import VECTOR_BYTES
-from numgemm.gpu.portable.ranking import Lists, Merge, MergeKernel, Progress
+from numgemm.gpu.portable.ranking import Lists, Merge, MergeKernel, Progress, Scores
 
 FAN = 16
 
@@ -36,6 +37,13 @@ class Scratch:
         while levels[-1].number > FAN:
             levels.append(self.lists(ceil_div(levels[-1].number, FAN), min(kept, levels[-1].room * FAN)))
         return levels
+
+
+class Steps(NamedTuple):
+    """What takes a block of scores and the best before it to the best after it."""
+
+    launches: int
+    commands: Callable[[Scores, Progress, Lists], Iterator[Command]]
 
 
 def merge_kernel(dtype: DType, limits: DeviceLimits) -> MergeKernel:

@@ -5,9 +5,7 @@ Threads read each input in runs along its own order. Those of the other order th
 
 from __future__ import annotations
 
-import functools
 import math
-import operator
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -29,6 +27,7 @@ from numgemm.gpu.common.runs import (
     assign,
     evaluate_runs,
     from_words,
+    lies_in_vectors,
     scalars,
     to_words,
     values_of,
@@ -165,10 +164,9 @@ def densest_axis(shape: Shape, strides: Strides) -> int | None:
 
 
 def _has_vectors(problem: Elementwise, turned: int, lanes: int) -> bool:
-    """Whether each array's lines are broadcast, or dense and aligned if its first is."""
     for slot, (dtype, (*outer, down, along)) in enumerate(zip(problem.dtypes, problem.strides, strict=True)):
         pitch, step = (along, down) if turned >> slot & 1 else (down, along)
-        if step and (step != dtype.itemsize or functools.reduce(operator.or_, outer, pitch) % (lanes * step)):
+        if not lies_in_vectors(dtype, lanes, *outer, pitch, step):
             return False
     return (problem.shape[-2] | problem.shape[-1]) % lanes == 0
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import importlib
 import math
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,6 @@ from numgemm.core.strides import Shape
 from numgemm.gpu.common.commands import Grid, Launch, Loaded
 from numgemm.gpu.common.family import Family
 from numgemm.gpu.common.kernel import DeviceLimits, Kernel
-from numgemm.gpu.portable.selection import Selections
 from numgemm.gpu.replay import Launches, Start, in_turn
 from numgemm.gpu.site import ForeignArray, GpuSite, require_readable
 from numgemm.gpu.sycl import lifetimes, proof, runtime, xmx_proofs
@@ -72,9 +70,7 @@ class SyclSite(GpuSite):
 
     @property
     def families(self) -> tuple[Family, ...]:
-        # The counting kernel never ends on the CPU device of numba-dpex's stack, so no SYCL device gets it.
-        portable = [replace(x, counts=False) if isinstance(x, Selections) else x for x in super().families]
-        return *xmx_proofs.families(self.queue.sycl_device, self.limits.sub_group), *portable
+        return *xmx_proofs.families(self.queue.sycl_device, self.limits.sub_group), *super().families
 
     @property
     def has_float64(self) -> bool:

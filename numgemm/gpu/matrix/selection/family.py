@@ -20,7 +20,7 @@ from numgemm.gpu.matrix.selection.kernel import SelectionKernel, SelectionTile
 from numgemm.gpu.matrix.selection.routes import SelectionRoute
 from numgemm.gpu.portable.merging import Merges, Scratch
 from numgemm.gpu.portable.ranking import Lists, Progress
-from numgemm.gpu.portable.selection import scattering_hop
+from numgemm.gpu.portable.shortlisting import scattering_hop
 from numgemm.gpu.tiles.instructions import WORDS, Instruction
 
 _NO_LISTS = Lists(0, 0, 0, 0, 0)
