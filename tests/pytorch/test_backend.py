@@ -137,6 +137,41 @@ def test_swapped_layers_join_the_program_and_follow_loads(device, options):
     assert_alike(fast(x), model(x))
 
 
+class Attending(nn.Module):
+    def __init__(self, twist):
+        super().__init__()
+        self.twist = twist
+        self.q, self.kv, self.out = nn.Linear(32, 32), nn.Linear(32, 64), nn.Linear(32, 32)
+
+    def forward(self, x):
+        q, (k, v) = self.q(x) * 0.5, self.kv(x).chunk(2, -1)
+        q, k, v = (each.unflatten(-1, (2, 16)).transpose(1, 2) for each in (q, k, v))
+        mask = q[..., :1] if self.twist == "a mask of queries" else None
+        keys = k.sin() if self.twist == "turned keys" else k
+        means = F.scaled_dot_product_attention(q, keys, v, mask).transpose(1, 2).flatten(2)
+        return self.out(means), {"keys kept": k, "means kept": means}.get(self.twist, x)
+
+
+@pytest.mark.parametrize(
+    "twist",
+    [
+        "none",
+        *[
+            pytest.param(x, marks=slow)
+            for x in ("keys kept", "means kept", "turned keys", "a mask of queries", "q", "out")
+        ],
+    ],
+)
+def test_attention_is_narrowed_only_between_layers_with_8_bit_activations(device, twist):
+    model, x = Attending(twist).to(device), torch.randn(1, 20, 32, device=device)
+    accelerate(model, weights="int8", activations="int8", skip=[twist] * (twist in ("q", "out")))
+    with launches() as programs:
+        fast = check(model, (x,), tolerance=0.02)
+    assert_alike(fast(x)[1], model(x)[1])
+    # The queries and the means are the only arrays that could have this size.
+    assert programs[0].count(2 * x.numel()) == (2 if twist == "none" else 0)
+
+
 def test_results_alias_as_in_eager(device):
     def views(x):
         y = x.relu()

@@ -16,13 +16,14 @@ from numgemm.capture import leaves
 from numgemm.capture.dispatch import call
 from numgemm.capture.recorder import READ, Recorder, Unsupported
 from numgemm.capture.symbols import number, term_of
-from numgemm.core.dtypes import DType
+from numgemm.core.dtypes import BFLOAT16, DType
 from numgemm.core.strides import Shape
 from numgemm.graph.nodes import Node
 from numgemm.graph.terms import Scalar, Source
 from numgemm.graph.views import Sizes
 from numgemm.torch.backend import sizes
 from numgemm.torch.backend.inputs import Packed, packed_in
+from numgemm.torch.backend.narrowing import narrowed
 from numgemm.torch.backend.rules import TYPES, Wanted, rule_for
 from numgemm.torch.backend.values import Reshape, as_type, require_same, resized, resolved
 
@@ -86,6 +87,7 @@ class _Translation:
         inputs = [x.meta["val"] for x in graph.find_nodes(op="placeholder")]
         self._device = next(x.device for x in inputs if isinstance(x, Tensor) and x.dim())
         self._reasons: dict[fx.Node, Exception] = {}
+        self._narrowed = narrowed(graph)
         self.conditions: list[Any] = []
 
     def _size(self, size: int | torch.SymInt) -> Any:
@@ -93,9 +95,11 @@ class _Translation:
             self._terms[expression] = sizes.evaluator(expression, [*self._symbols])([*self._symbols.values()])
         return number(self._terms[expression])
 
-    def _wanted(self, x: Tensor) -> Wanted:
+    def _wanted(self, node: fx.Node) -> Wanted:
+        x = value if isinstance(value := node.meta["val"], Tensor) else value[0]
+        dtype = BFLOAT16 if node in self._narrowed else TYPES[x.dtype]
         conditions = self.conditions if self._device.type == "cuda" else None
-        return Wanted(tuple(map(self._size, x.shape)), TYPES[x.dtype], order_of(x), conditions)
+        return Wanted(tuple(map(self._size, x.shape)), dtype, order_of(x), conditions)
 
     def run(self, given: dict[fx.Node | Packed, Any]) -> tuple[Any, ...]:
         recorder, symbols = self._recorder, {x: name for name, x in sizes.symbols_in(self._graph).items()}
@@ -124,10 +128,10 @@ class _Translation:
             return self._size(value)
         try:
             found = self._item(node) if node.target is operator.getitem else self._applied(node)
-            return _conformed(found, self._wanted(value)) if isinstance(value, Tensor) else found
+            return _conformed(found, self._wanted(node)) if isinstance(value, Tensor) else found
         except Exception as error:
             self._refuse(node, error)
-            return call("zeros", *self._wanted(value)[:2]) if isinstance(value, Tensor) else ()
+            return call("zeros", *self._wanted(node)[:2]) if isinstance(value, Tensor) else ()
 
     def _refuse(self, node: fx.Node, error: Exception) -> None:
         self._reasons.setdefault(node.args[0] if node.target is operator.getitem else node, error)  # type: ignore[arg-type]
@@ -139,7 +143,7 @@ class _Translation:
         return results[place]
 
     def _applied(self, node: fx.Node) -> Any:
-        rule, value = rule_for(node.target), node.meta["val"]
+        rule = rule_for(node.target)
         assert rule is not None
         positional, named = _with_defaults(node)
         if packed := packed_in(node):
@@ -148,9 +152,7 @@ class _Translation:
             (positional, named),
             lambda x: self._values[x] if rule.takes_reshapes else resolved(self._values[x]),
         )
-        return rule.function(
-            self._wanted(value if isinstance(value, Tensor) else value[0]), *positional, **named
-        )
+        return rule.function(self._wanted(node), *positional, **named)
 
     def _result(self, node: fx.Node) -> Any:
         """With its axes in the order in which they must lie."""

@@ -58,7 +58,7 @@ def _as_given(mask: Any) -> Node:
     return mask._stored
 
 
-@rule("numgemm::attention", takes_reshapes=True)
+@rule("numgemm::attention", takes_reshapes=True, attends=True)
 def own_attention(
     wanted: Wanted, q: Any, k: Any, v: Any, mask: Any, is_causal: bool, scale: Any, softcap: Any, sinks: Any
 ) -> Any:
@@ -90,14 +90,14 @@ def attend(
     return (own_attention(wanted, q, k, v, mask, is_causal, scale, None, None).swapaxes(1, 2),)
 
 
-@rule("_scaled_dot_product_flash_attention_for_cpu", takes_reshapes=True)
+@rule("_scaled_dot_product_flash_attention_for_cpu", takes_reshapes=True, attends=True)
 def on_cpu(
     wanted: Wanted, q: Any, k: Any, v: Any, dropout: float, is_causal: bool, *, attn_mask: Any, scale: Any
 ) -> Any:
     return attend(wanted, q, k, v, attn_mask, is_causal, dropout, scale)
 
 
-@rule("_scaled_dot_product_flash_attention.default", takes_reshapes=True)
+@rule("_scaled_dot_product_flash_attention.default", takes_reshapes=True, attends=True)
 def flash(
     wanted: Wanted, q: Any, k: Any, v: Any, dropout: float, is_causal: bool, *_: Any, scale: Any
 ) -> Any:
@@ -106,7 +106,11 @@ def flash(
     return attend(wanted, q, k, v, None, is_causal, dropout, scale)
 
 
-@rule("_scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention", takes_reshapes=True)
+@rule(
+    "_scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention",
+    takes_reshapes=True,
+    attends=True,
+)
 def with_bias(wanted: Wanted, q: Any, k: Any, v: Any, bias: Any, *options: Any, scale: Any) -> Any:
     _, dropout, is_causal = options[:3]
     return attend(wanted, q, k, v, bias, is_causal, dropout, scale)

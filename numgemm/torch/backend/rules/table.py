@@ -33,6 +33,7 @@ class Rule(NamedTuple):
     function: Callable[..., Any]
     is_view: bool = False
     takes_reshapes: bool = False  # that have been put off
+    attends: bool = False  # Its first arguments are then queries, keys and values.
     # For a swapped layer, it takes the packed matrix and the operator's arguments. What it gives then stands
     # in place of `weight` and `form`.
     matrix: Callable[..., Any] | None = None
