@@ -7,13 +7,14 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from numgemm.calls.call import Call
 from numgemm.core.dtypes import BY_NAME, NIBBLES
 from numgemm.ops import conv as conv_op
 from numgemm.torch import windows
 from numgemm.torch.arrangement import Arrangement
-from numgemm.torch.layer import Layer, autocast, is_unseen, weight_property, zeros_for
+from numgemm.torch.layer import Layer, autocast, is_unseen, operands_of, weight_property, zeros_for
 from numgemm.torch.options import Options
 
 SOURCE_TYPES = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -72,8 +73,7 @@ class Convolution(Layer, kind="convolution"):
                 yield conv_op.gather(y.movedim(1, -1), x.movedim(1, -1), filters, *terms, options)
 
     def forward(self: Any, input: Tensor) -> Tensor:
-        weight, bias = self._weights["weight"], self._parameters["bias"]
-        packed, window = weight.pieces[0], weight.arrangement.shape[2:]
+        window, bias = self._operands["shape"][2:], self._parameters["bias"]
         if isinstance(input, Tensor) and input.dim() == len(window) + 1:
             return Convolution.forward(self, input.unsqueeze(0)).squeeze(0)
         if self.padding_mode != "zeros":
@@ -86,14 +86,13 @@ class Convolution(Layer, kind="convolution"):
             self.groups,
             self._is_channels_last,
         )
-        if is_unseen(input, packed):
+        handles, form, activations = operands_of(self)
+        if not is_dynamo_compiling() and is_unseen(input, packed := self._weights["weight"].pieces[0]):
             try:
-                return windows.convolve(input, packed.contents.current(), bias, weight.activations, *sliding)
+                return windows.convolve(input, packed.contents.current(), bias, activations, *sliding)
             except (TypeError, ValueError, RuntimeError):
                 pass  # the operator serves gradients, or says what is wrong
-        return torch.ops.numgemm.conv(
-            autocast(input), packed.for_operators(), packed.form_text, bias, weight.activations, *sliding
-        )
+        return torch.ops.numgemm.conv(autocast(input), handles, form, bias, activations, *sliding)
 
     def _zeros_around(self: Any, window: tuple[int, ...]) -> list[int]:
         """Before and after each axis in turn."""

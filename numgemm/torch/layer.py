@@ -44,6 +44,17 @@ def autocast(x: Tensor) -> Tensor:
     return x
 
 
+def operands_of(layer: Layer) -> tuple[list[Tensor], str, Activations]:
+    """The operators' `weight`, `form` and `activations`, for a layer with one weight.
+
+    Before each call Dynamo checks every object on the way to these, but skips a dict that has not changed.
+    """
+    operands = layer._operands
+    if torch.compiler._is_exporting_flag:
+        return layer._weights["weight"].pieces[0].for_operators(), operands["form"], operands["activations"]
+    return [operands["handle"]], operands["form"], operands["activations"]
+
+
 def zeros_for(packed: PackedWeight, *shape: int) -> Tensor:
     return torch.zeros(shape, dtype=packed.dtype, device=packed.device)
 
@@ -69,6 +80,7 @@ class Layer(nn.Module, metaclass=abc.ABCMeta):
     _kind: ClassVar[str]
     _shared_biases: tuple[str, ...] = ()
     _weights: dict[str, Weight]
+    _operands: dict[str, Any]  # of the first
 
     def __new__(cls, *arguments: Any, **keywords: Any) -> Any:
         """peft builds an adapter by calling the class of the layer under it, and expects the original."""
@@ -102,10 +114,11 @@ class Layer(nn.Module, metaclass=abc.ABCMeta):
     def _take_weights(self, source: nn.Module, options: Options, packed: Mapping[str, Weight]) -> None:
         """Some may have been `packed` already."""
         pretrained.guard_saves()
-        self._weights = {
+        weights = {
             name: packed.get(name) or Weight.of(getattr(source, name), arrangement, options)
             for name, arrangement in self.arrangements(source).items()
         }
+        vars(self).update(_attributes_for(weights))
         for name in self._weights:
             self._parameters.pop(name, None)
         for name in self._biases:
@@ -132,15 +145,18 @@ class Layer(nn.Module, metaclass=abc.ABCMeta):
 
     def _become_original(self) -> None:
         weights, self.__class__ = vars(self).pop("_weights"), self._original  # type: ignore[assignment]
+        del self._operands
         self._parameters.update({name: nn.Parameter(x.dequantized(), False) for name, x in weights.items()})
 
     def __getstate__(self) -> dict[str, Any]:
         weights = {name: weight.as_plain_data() for name, weight in self._weights.items()}
-        return super().__getstate__() | {"_weights": weights}
+        state = super().__getstate__() | {"_weights": weights}
+        del state["_operands"]
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         weights = {name: Weight.of_plain_data(*data) for name, data in state["_weights"].items()}
-        super().__setstate__(state | {"_weights": weights})
+        super().__setstate__(state | _attributes_for(weights))
         pretrained.guard_saves()
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
@@ -194,6 +210,10 @@ class Layer(nn.Module, metaclass=abc.ABCMeta):
         super()._load_from_state_dict(
             state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
+
+
+def _attributes_for(weights: dict[str, Weight]) -> dict[str, Any]:
+    return {"_weights": weights, "_operands": next(iter(weights.values())).operands}
 
 
 @functools.cache

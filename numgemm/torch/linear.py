@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from numgemm.api.functions import matmul
 from numgemm.api.signatures import Activations, DTypeLike
 from numgemm.calls.call import Call
 from numgemm.ops import matmul as matmul_op
 from numgemm.torch.arrangement import Arrangement
-from numgemm.torch.layer import Layer, autocast, is_unseen, weight_property, zeros_for
+from numgemm.torch.layer import Layer, autocast, is_unseen, operands_of, weight_property, zeros_for
 from numgemm.torch.options import check_weight, checked_options
 from numgemm.torch.packed_weight import PackedWeight
 from numgemm.torch.weight import Weight
@@ -80,8 +81,12 @@ class AnyLinear(Layer, kind="linear"):
         return linear_calls(self._weights["weight"], self._parameters["bias"])
 
     def forward(self, input: Tensor) -> Tensor:
+        bias = self._parameters["bias"]
+        if is_dynamo_compiling() and not input.is_nested:
+            handles, form, activations = operands_of(self)
+            return torch.ops.numgemm.linear(autocast(input), handles, form, bias, activations)
         weight = self._weights["weight"]
-        return linear(input, weight.pieces[0], self._parameters["bias"], weight.activations)
+        return linear(input, weight.pieces[0], bias, weight.activations)
 
 
 class Linear(AnyLinear, nn.Linear):

@@ -25,6 +25,8 @@ class Weight:
         self, arrangement: Arrangement, pieces: list[PackedWeight], activations: Activations
     ) -> None:
         self.arrangement, self._asked_activations = arrangement, activations
+        # Operators take these. The dict is only ever updated, so that its layer can hold it too.
+        self.operands: dict[str, Any] = {"shape": arrangement.shape}
         self._hold(pieces)
 
     @classmethod
@@ -72,6 +74,11 @@ class Weight:
         self.pieces, form = pieces, pieces[0].form
         self.form = form._replace(out_features=form.out_features * len(pieces))
         self.activations = self._asked_activations if form.is_quantized else None
+        self.operands |= {
+            "handle": pieces[0].handle,
+            "form": pieces[0].form_text,
+            "activations": self.activations,
+        }
         # A first call would put the sums in the pool of Inductor's CUDA graphs, where nothing may stay.
         if self.activations == "uint8" and form.group_size is None and pieces[0].device.type == "cuda":
             for piece in pieces:
