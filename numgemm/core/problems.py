@@ -244,6 +244,8 @@ class Gather(NamedTuple):
     spacing: Spacing
     missing: int
     compact: Compact | None = None  # Then each element is a block of a column, and `out` gets its float32s.
+    # Then the position is in `out`, and nothing is written once an index has failed. Only the CPU does this.
+    scatters: bool = False
 
 
 class Scan(NamedTuple):

@@ -26,19 +26,30 @@ def take(
     _gather(program, (target, source, indices), Spacing(length, step, length, 0), target.dtype)
 
 
+def put(program: Program, target: Operand, source: Operand, index: Operand, axis: int) -> None:
+    """On the CPU, `source` replaces the slice of `target` at the one `index` along the axis."""
+    length, strides = program.shape(target)[axis], program.strides[target.place]
+    first, spacing = (
+        program.view(target, program.shape(source), strides),
+        Spacing(length, strides[axis], length, 0),
+    )
+    _gather(program, (first, source, program.view(index, (), ())), spacing, target.dtype, scatters=True)
+
+
 def _gather(
     program: Program,
     operands: tuple[Operand, ...],
     spacing: Spacing,
     element: DType,
     compact: Compact | None = None,
+    scatters: bool = False,
 ) -> None:
     shape, raw = program.shape(operands[0]), raw_type(operands[0].dtype)
     if 0 not in shape:
         strides = [stretch(program.shape(x), program.strides[x.place], len(shape)) for x in operands]
         shape, merged = elementwise.in_memory_order(shape, strides)
         dtypes, missing = (raw, raw, operands[2].dtype), -ELEMENTS[element].has_nan
-        problem = Gather(shape, dtypes, merged, spacing, missing, compact)
+        problem = Gather(shape, dtypes, merged, spacing, missing, compact, scatters)
         program.work.append(Work(problem, operands, NumberPacker()))
 
 

@@ -261,7 +261,8 @@ def test_a_write_waits_for_the_program_that_reads_its_target(device):
     [
         ([3, 1], False, {"index_copy_"}),
         pytest.param([3, 1], True, {"index_copy", "copy_"}, marks=slow),
-        pytest.param([3], False, {"copy_"}, marks=slow),
+        ([3], False, set()),
+        pytest.param([3], True, {"copy_"}, marks=slow),
     ],
 )
 def test_a_cache_is_written_in_place_where_that_is_safe_and_quicker(device, places, reads_first, left):
@@ -273,7 +274,55 @@ def test_a_cache_is_written_in_place_where_that_is_safe_and_quicker(device, plac
     for place in (torch.tensor(places, device=device) + shift for shift in range(2)):
         found, operators = watched(fast, ours, place, x := torch.randn(len(places), 8, device=device))
         assert_alike((found, ours), (step(theirs, place, x), theirs))
-    assert operators == left
+    assert operators == (left or ({"copy_"} if device.type == "cuda" else set()))
+
+
+@pytest.mark.parametrize("axis", [0, *[pytest.param(x, marks=slow) for x in (1, -1)]])
+@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=slow)], ids=str)
+def test_one_slice_of_a_cache_is_written_and_no_other(device, axis, dtype):
+    """The cache is a buffer with gaps. After the write, both PyTorch and a program read it."""
+
+    class Caching(nn.Module):
+        def __init__(self, memory):
+            super().__init__()
+            self.register_buffer("cache", memory[1:-1, 1:, :-1])
+
+        def forward(self, place, x):
+            self.cache.index_copy_(axis, place, x.relu())
+            return self.cache.sort().values.relu(), self.cache.relu()
+
+    ours = (theirs := torch.randn(6, 5, 131, dtype=dtype, device=device)).clone()
+    fast, eager = compiled(Caching(ours)), Caching(theirs)
+    for place in torch.tensor([[3], [0], [2]], device=device):
+        x, version = torch.randn_like(eager.cache.narrow(axis, 0, 1)), ours._version
+        assert_alike(fast(place, x), eager(place, x))
+        assert torch.equal(ours, theirs) and ours._version > version
+
+
+@slow
+def test_a_graph_may_do_nothing_but_write_a_slice(device):
+    def step(cache, place, x):
+        cache.index_copy_(1, place, x)
+
+    for rows, columns in ((3, 5), (4, 7), (2, 9)):
+        ours = (theirs := torch.randn(rows, columns, device=device)).clone()
+        given = torch.tensor([columns - 1], device=device), torch.randn(rows, 1, device=device)
+        step(theirs, *given)
+        compiled(step)(ours, *given)
+        assert torch.equal(ours, theirs)
+
+
+@pytest.mark.parametrize(("word", "place"), [(3, 1), *[pytest.param(0, x, marks=slow) for x in (5, -1)]])
+def test_a_bad_index_leaves_a_cache_as_it_was(word, place):
+    def step(cache, table, words, places):
+        return cache.index_copy_(0, places, F.embedding(words, table)).relu()
+
+    fast, memory, table = compiled(step), torch.zeros(7, 8), torch.randn(3, 8)
+    fast(memory[1:6], table, torch.tensor([2]), torch.tensor([4]))
+    before = memory.clone()
+    with pytest.raises((IndexError, RuntimeError), match="out of"):
+        fast(memory[1:6], table, torch.tensor([word]), torch.tensor([place]))
+    assert torch.equal(memory, before) and torch.equal(memory[5], table[2])
 
 
 def test_a_scattered_copy_stays_apart_from_its_source(device):

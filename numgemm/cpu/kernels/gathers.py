@@ -40,9 +40,13 @@ class GatherTask(Piece):
     source: DType  # an unsigned integer, in either byte order
     index: DType
     compact: Compact | None = None
+    scatters: bool = False
 
     def emit(self, at: Value, items: Value, row: Value, rows: Value, column: Value, columns: Value) -> None:
         frame = Frame(at)
+        if self.scatters:  # What follows a fault is worked out from unwritten memory.
+            with when(Words(frame.addresses[FAULT])[0] != 0):
+                builder().ret(constant(0).ir)
         for _ in frame.items(items):
             _Box(self, frame, row, rows, column, columns).emit()
 
@@ -92,6 +96,9 @@ class _Box:
             fault.update(0, "or", IS_SIGNED * (native(index.dtype) in SIGNED))
         builder().ret(constant(0).ir)
 
+    def _ends(self, target: Value, source: Value, offset: Value) -> tuple[Value, Value]:
+        return (target + offset, source) if self.task.scatters else (target, source + offset)
+
     def _move(self, target: Value, source: Value) -> None:
         store(target, cast(load(source, self.task.source), native(self.task.source)))
 
@@ -104,10 +111,10 @@ class _Box:
             for first in loop(0, unrolled, _UNROLL):
                 for j in (first + n for n in range(_UNROLL)):
                     offset = self._position(indices + j * index_size) * self.spacing.step
-                    self._move(target + j * size, source + j * steps[SOURCE] + offset)
+                    self._move(*self._ends(target + j * size, source + j * steps[SOURCE], offset))
             for j in loop(unrolled, self.columns):
                 offset = gathering.offset(self._position(indices + j * steps[INDICES]), self.spacing)
-                self._move(target + j * steps[OUT], source + j * steps[SOURCE] + offset)
+                self._move(*self._ends(target + j * steps[OUT], source + j * steps[SOURCE], offset))
 
     def _by_blocks(self, form: Compact) -> None:
         for i in loop(0, self.rows):
@@ -118,12 +125,12 @@ class _Box:
 
     def _by_rows(self, copy: Callable[[Value, Value], None], looks_ahead: bool = False) -> None:
         for i in loop(0, self.rows):
-            if looks_ahead:
+            if looks_ahead and not self.task.scatters:
                 later = minimum(i + _ROWS_AHEAD, self.rows - 1)
                 guess = cast(load(self._start(INDICES, later), self.task.index), INT64)
                 prefetch(self._start(SOURCE, later) + guess * self.spacing.step, level=1, size=2 * LINE)
             offset = gathering.offset(self._position(self._start(INDICES, i)), self.spacing)
-            copy(self._start(OUT, i), self._start(SOURCE, i) + offset)
+            copy(*self._ends(self._start(OUT, i), self._start(SOURCE, i), offset))
 
     def _copy_strided(self, target: Value, source: Value) -> None:
         for j in loop(0, self.columns):

@@ -21,7 +21,9 @@ _LOOK_UP_CYCLES = 3
 
 def prepare(isa: InstructionSet, tuning: Tuning, problem: Gather) -> Command:
     shape, dtypes, strides = problem[:3]
-    task = native.address(GatherTask(isa.unit, dtypes[SOURCE], dtypes[INDICES], problem.compact))
+    task = native.address(
+        GatherTask(isa.unit, dtypes[SOURCE], dtypes[INDICES], problem.compact, problem.scatters)
+    )
     record, count, size = GatherRecord(**problem.spacing._asdict()), math.prod(shape), dtypes[SOURCE].itemsize
     cycles = count * _LOOK_UP_CYCLES
     if problem.compact:

@@ -14,6 +14,7 @@ from torch import Tensor, fx
 from numgemm.core.arrays import picker
 from numgemm.cpu.sites import TORCH
 from numgemm.torch.backend.rules import rule_for
+from numgemm.torch.backend.writes import writes
 from numgemm.torch.handles import matrix_for, matrix_of
 
 STEADY = "numgemm_steady"  # the key, in a node's `meta`, that marks a parameter or a buffer
@@ -37,8 +38,13 @@ def _is_array(node: fx.Node) -> bool:
 
 def _is_steady(node: fx.Node) -> bool:
     """Such a tensor is looked at again only when its address or strides change."""
-    x = node.meta["val"]
-    return STEADY in node.meta and x.is_cpu and all(type(n) is int for n in (*x.shape, *x.stride()))
+    x, is_written = node.meta["val"], any(writes(user) and user.args[0] is node for user in node.users)
+    return (
+        STEADY in node.meta
+        and not is_written
+        and x.is_cpu
+        and all(type(n) is int for n in (*x.shape, *x.stride()))
+    )
 
 
 def _without_owner(x: Tensor) -> Any:

@@ -2,6 +2,7 @@
 
 Views and sizes belong to neither side: each side that needs one makes it again. So a program gives only new
 arrays, and whatever PyTorch sees of them has the strides and aliases that it would have had.
+A segment writes to no input, but for single slices of caches whose old elements the graph never reads.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 from numgemm.torch.backend import sizes
 from numgemm.torch.backend.rules import TYPES, rule_for
-from numgemm.torch.backend.writes import join_copies
+from numgemm.torch.backend.writes import is_for_a_program, join_copies, writes
 
 REFUSED = "numgemm_refused"  # the key, in a node's `meta`, that leaves it to PyTorch
 
@@ -59,6 +60,8 @@ class _Partition:
     def _is_covered(self, node: fx.Node) -> bool:
         if node.op != "call_function" or rule_for(node.target) is None or REFUSED in node.meta:
             return False
+        if writes(node) and not is_for_a_program(node):
+            return False
         results = [x for item in _items_of(node) or [node] for x in _tensors_of(item)]
         operands = [x for given in node.all_input_nodes for x in _tensors_of(given)]
         return bool(results) and all(map(self._is_plain, results + operands))
@@ -82,7 +85,7 @@ class _Partition:
                     members += together
                     waiting.update(together)
                 continue
-            if members and (must_wait or node.op == "output" or _writes(node)):
+            if members and (must_wait or node.op == "output" or writes(node)):
                 steps.append(members)
                 members, waiting = [], set()
             steps.append(node)
@@ -115,12 +118,15 @@ class _Partition:
         for step, needed in zip(self._steps, needs, strict=True):
             if not isinstance(step, list):
                 self._copy(graph, [*needed, step], copies)
-            elif results := [x for x in step if x in wanted]:
+                continue
+            in_place = [*filter(writes, step)]
+            if (results := [x for x in step if x in wanted and x not in in_place]) or in_place:
                 inputs = self._in_order(needed - self._views - self._sizes | {*self._symbols.values()})
                 segment = self._subgraph(inputs, [*needed, *step], results)
                 call = graph.call_function(program_for(segment), tuple([copies[x] for x in inputs]))
                 for place, node in enumerate(results):
                     copies[node] = graph.call_function(operator.getitem, (call, place))
+                copies.update({x: copies[x.args[0]] for x in in_place})
         return graph
 
     def _subgraph(
@@ -133,10 +139,6 @@ class _Partition:
         self._copy(graph, nodes, copies)
         graph.output(tuple([copies[x] for x in results]))
         return graph
-
-
-def _writes(node: fx.Node) -> bool:
-    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
 
 
 def _items_of(node: fx.Node) -> list[fx.Node]:

@@ -55,7 +55,7 @@ class _Segment:
         return self._module.forward(*arguments)
 
     def _as_program(self, *arguments: Any) -> Any:
-        """The graph writes to nothing, so PyTorch may start again. It raises its own error for bad input."""
+        """The graph reads nothing that it overwrites, so PyTorch may start again, and raise its own error."""
         try:
             return self._inputs.call(self._results, arguments)
         except Refusal as refusal:

@@ -17,15 +17,29 @@ _IN_PLACE = {
     _aten.index_copy.default: _aten.index_copy_.default,
     _aten.index_put.default: _aten.index_put_.default,
 }
-# A program copies fewer bytes than these in less time than it takes to stop for PyTorch's operator.
-_LEAST_CPU_BYTES, _LEAST_GPU_BYTES = 2**18, 2**25
+# A GPU's program copies fewer bytes than these in less time than it takes to stop for PyTorch's operator.
+_LEAST_GPU_BYTES = 2**25
 
 
-def _stays_in_the_program(scatter: Any) -> bool:
+def writes(node: fx.Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+
+
+def _is_at_one_place(scatter: Any) -> bool:
+    return [*map(hint_of, scatter.args[2].meta["val"].shape)] == [1]
+
+
+def _copies_whole(scatter: Any) -> bool:
     x = scatter.meta["val"]
-    if scatter.target is not _aten.index_copy.default or hint_of(scatter.args[2].meta["val"].numel()) != 1:
+    is_small = x.is_cuda and hint_of(x.numel()) * x.itemsize < _LEAST_GPU_BYTES
+    return is_small and scatter.target is _aten.index_copy.default and _is_at_one_place(scatter)
+
+
+def is_for_a_program(write: Any) -> bool:
+    """A program on the CPU writes one slice itself."""
+    if write.target is not _aten.index_copy_.default or not _is_at_one_place(write):
         return False
-    return hint_of(x.numel()) * x.itemsize < (_LEAST_GPU_BYTES if x.is_cuda else _LEAST_CPU_BYTES)
+    return (x := write.meta["val"]).is_cpu and x.dim() == write.args[3].meta["val"].dim() > 0
 
 
 def _base_of(node: Any) -> fx.Node:
@@ -42,7 +56,7 @@ def scatter_in_place(graph: fx.Graph) -> None:
         target, scatter = write.args[:2]
         if scatter.target not in _IN_PLACE or scatter in returned or {*target.users} != {scatter, write}:
             continue
-        if target not in tree_leaves(scatter.args[1:]) and not _stays_in_the_program(scatter):
+        if target not in tree_leaves(scatter.args[1:]) and not _copies_whole(scatter):
             scatter.target = _IN_PLACE[scatter.target]
             write.replace_all_uses_with(scatter)
             graph.erase_node(write)
@@ -50,17 +64,17 @@ def scatter_in_place(graph: fx.Graph) -> None:
 
 def join_copies(graph: fx.Graph) -> None:
     """The last writes of a partitioned graph become one, if each copies a program's result to an input."""
-    writes: list[Any] = []
+    copies: list[Any] = []
     for node in [*graph.nodes][-2::-1]:
         if node.target is not _aten.copy_.default or node.users or not _is_from_a_program(node):
             break
-        writes.insert(0, node)
-    if len(writes) > 1:
-        with graph.inserting_before(writes[0]):
+        copies.insert(0, node)
+    if len(copies) > 1:
+        with graph.inserting_before(copies[0]):
             graph.call_function(
-                _aten._foreach_copy_.default, tuple([[x.args[i] for x in writes] for i in range(2)])
+                _aten._foreach_copy_.default, tuple([[x.args[i] for x in copies] for i in range(2)])
             )
-        for node in writes:
+        for node in copies:
             graph.erase_node(node)
 
 

@@ -8,8 +8,11 @@ from typing import Any
 import numpy as np
 
 from numgemm.capture.dispatch import axis_of, call
-from numgemm.capture.recorder import Unsupported
+from numgemm.capture.recorder import Unsupported, current
+from numgemm.capture.symbols import writable_node
 from numgemm.core.dtypes import INT64
+from numgemm.lowering import gathers
+from numgemm.lowering.fused.routines import Lowered
 from numgemm.torch.backend.rules.shapes import cut
 from numgemm.torch.backend.rules.table import Wanted, rule
 from numgemm.torch.backend.values import Reshape, as_type
@@ -45,6 +48,21 @@ def index_copy(wanted: Wanted, x: Any, dim: int, index: Any, source: Any) -> Any
     places = call("arange", x.shape[axis])
     place = places[_checked(wanted, index, x.shape[axis])]
     return np.where((places == place)[(..., *[None] * (x.ndim - 1 - axis))], source, x)
+
+
+class _Put(Lowered):
+    writes = True
+
+
+@rule("index_copy_.default")
+def index_copy_in_place(wanted: Wanted, x: Any, dim: int, index: Any, source: Any) -> Any:
+    """It gets only the writes that `writes.is_for_a_program` picks."""
+    if index._shape != (1,):
+        raise Unsupported("it copies to several places")
+    axis = axis_of(dim, x.ndim)
+    operands = as_type(source, x._dtype)._stored, _checked(wanted, index, x.shape[axis])._stored
+    current().call(_Put("index_copy", gathers.put, axis), x._dtype, (), writable_node(x), *operands)
+    return x
 
 
 @rule("gather.default")

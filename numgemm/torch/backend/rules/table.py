@@ -47,7 +47,7 @@ _RULES: dict[str, Rule] = {}
 
 
 def rule(names: str, **options: Any) -> Callable[[Function], Function]:
-    """A name is ATen's unless it has a namespace. One with no overload stands for all of them."""
+    """A name is ATen's unless it has a namespace. One with no overload stands for all that write nothing."""
 
     def register(function: Function) -> Function:
         for name in names.split():
@@ -58,7 +58,9 @@ def rule(names: str, **options: Any) -> Callable[[Function], Function]:
 
 
 def rule_for(target: Any) -> Rule | None:
-    if not isinstance(target, torch._ops.OpOverload) or target._schema.is_mutable:
+    if not isinstance(target, torch._ops.OpOverload):
         return None
     name = target._schema.name
-    return _RULES.get(f"{name}.{target._overloadname}") or _RULES.get(name)
+    return _RULES.get(f"{name}.{target._overloadname}") or (
+        None if target._schema.is_mutable else _RULES.get(name)
+    )
