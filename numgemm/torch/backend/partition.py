@@ -126,7 +126,7 @@ class _Partition:
                 call = graph.call_function(program_for(segment), tuple([copies[x] for x in inputs]))
                 for place, node in enumerate(results):
                     copies[node] = graph.call_function(operator.getitem, (call, place))
-                copies.update({x: copies[x.args[0]] for x in in_place})
+                copies.update({x: copies[x.all_input_nodes[0]] for x in in_place})
         return graph
 
     def _subgraph(
