@@ -11,14 +11,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numgemm.codegen.control import Variable, load, loop, repeat_while, store, when
+from numgemm.codegen.control import Variable, branch, load, loop, repeat_while, store, when
 from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value, ValueLike, constant, maximum, minimum, select, shuffle
-from numgemm.core.dtypes import BOOL, ELEMENTS, FLOATS, INT64, SIGNED, DType, integer, value_range
+from numgemm.core.dtypes import BOOL, ELEMENTS, FLOATS, INT32, INT64, SIGNED, DType, integer, value_range
+from numgemm.core.strides import round_up
+from numgemm.cpu.machine.native import stack
 from numgemm.cpu.machine.vectors import read, write
 from numgemm.cpu.runtime.job import WORD
 
 RUNGS = 16
+# Counting sorts a heap of so many entries sooner than sinking does, or of half as many with 64-bit keys.
+_MOST_COUNTED, _COUNTED_AT_ONCE = 1024, 32
 
 _VACANT = 2**63 - 1  # the tag of a place that no column has taken yet
 
@@ -161,11 +165,49 @@ class Heap(Shortlist):
 
     def close(self, is_final: Value) -> None:
         with when(is_final):
-            for done in loop(1, self.size):
-                left = self.size - done
-                last, self[left] = self[left], self.ranking.result(self[0])
-                self._sink(last, constant(0), left)
-            self[0] = self.ranking.result(self[0])
+            most = _MOST_COUNTED // (1 + (self.ranking.bits == INT64))
+            branch(self.size <= most, self._sort_by_counting, self._sort_by_sinking)
+            for place in loop(0, self.size):
+                self[place] = self.ranking.result(self[place])
+
+    def _sort_by_sinking(self) -> None:
+        for done in loop(1, self.size):
+            left = self.size - done
+            last, self[left] = self[left], self[0]
+            self._sink(last, constant(0), left)
+
+    def _sort_by_counting(self) -> None:
+        """An entry goes after all that have a greater key, which vectors count without a branch."""
+        bits, size = self.ranking.bits, self.size
+        keys, tags = (stack(_MOST_COUNTED * x) for x in (bits.itemsize, WORD))
+        ranks, taken = (stack(_MOST_COUNTED * INT32.itemsize) for _ in range(2))
+        old = Heap(self.ranking, keys, tags, size, self.is_new)
+        for place in loop(0, size):
+            old[place] = self[place]
+        for place in loop(size, round_up(size, _COUNTED_AT_ONCE)):
+            old[place] = self.vacancy
+        for first in loop(0, size, _COUNTED_AT_ONCE):
+            own = load(keys + first * bits.itemsize, bits, _COUNTED_AT_ONCE)
+            greater = Variable(constant(0, INT32, _COUNTED_AT_ONCE))
+            store(taken + first * INT32.itemsize, greater.value)
+            for other in loop(0, size):
+                greater.value = select(old[other].key > own, greater.value + 1, greater.value)
+            store(ranks + first * INT32.itemsize, greater.value)
+        for place in loop(0, size):
+            rank = cast(load(ranks + place * INT32.itemsize, INT32), INT64)
+            equals = load(counter := taken + rank * INT32.itemsize, INT32)
+            store(counter, equals + 1)
+            self._insert(old[place], rank, rank + cast(equals, INT64))
+
+    def _insert(self, entry: Entry, first: Value, end: Value) -> None:
+        """Among the entries from `first` to `end`, which have its key."""
+        hole = Variable(end)
+        with repeat_while(
+            lambda: (hole.value > first) & (self[maximum(hole.value - 1, first)].tag > entry.tag)
+        ):
+            self[hole.value] = self[hole.value - 1]
+            hole.value -= 1
+        self[hole.value] = entry
 
     def _sink(self, entry: Entry, place: Value, size: Value) -> None:
         hole, child = Variable(place), Variable(0)
