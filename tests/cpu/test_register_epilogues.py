@@ -68,3 +68,13 @@ def test_packed_bytes_of_the_wrong_sign_are_shifted_in_registers(dtype):
             with tuning.forced(EAGER.but(shifting_rows=rows)):
                 assert (passes_for(a, packed, 1)[0].record.stage_b == 0) == (rows > 0)
                 np.testing.assert_array_equal(ng.matmul(a, packed), a.astype(np.int64) @ b)
+
+
+@pytest.mark.parametrize("post_ops", [[], ["relu"]], ids=str)
+def test_a_depthwise_convolution_stores_no_more_than_its_channels(post_ops):
+    for channels in (3, 21):
+        image, filters, bias = random((2, 5, 11, channels)), random((3, 3, 1, channels)), random(channels)
+        terms = {"bias": beside_unmapped_page(bias, "end")} if post_ops else {}
+        terms |= {"padding": 1, "groups": channels, "post_ops": post_ops}
+        expected, out = check_conv(CPU, image, filters, **terms), beside_unmapped_page(image * np.nan, "end")
+        assert_same_bits(ng.conv(image, filters, out=out, **terms), expected)

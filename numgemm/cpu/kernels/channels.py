@@ -64,7 +64,8 @@ class ChannelsTask(Piece):
     last_taps: int  # of a shorter run that ends each line, or 0
     a_decode: Decoding
     b_decode: Decoding
-    epilogue: Formula  # If it has one, the columns are whole vectors and no sum passes through memory.
+    epilogue: Formula  # If it has one, groups fill their vectors and no sum passes through memory.
+    is_ragged: bool  # whether that epilogue may meet a last vector with fewer columns
 
     @property
     def formula(self) -> Formula:
@@ -205,7 +206,8 @@ class _Block:
             for i, total in enumerate(sums):
                 if task.epilogue:
                     with when(i < rows, likely=True):
-                        finishing.store(i, v * self.lanes, cast(total.value, task.total))
+                        count = self.columns - v * self.lanes if task.is_ragged else None
+                        finishing.store(i, v * self.lanes, cast(total.value, task.total), count)
                 else:
                     store(place + i * pitch, cast(total.value, task.total))
 

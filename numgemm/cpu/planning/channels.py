@@ -73,9 +73,20 @@ def prepare(isa: InstructionSet, tuning: Tuning, problem: Convolution, table: li
         for slot, s in enumerate(product.strides)
     ]
     columns, used = groups.windows * outputs, max(dot.lanes // outputs, 1) * outputs
-    finishes = used % dot.lanes == 0 and suits_registers(product.epilogue) and columns % dot.lanes == 0
+    finishes = used % dot.lanes == 0 and (len(product.epilogue) == 1 or suits_registers(product.epilogue))
     epilogue = product.epilogue if finishes and has_plain_rows(product.epilogue, strides) else ()
-    piece = ChannelsTask(unit, a, b, dot, total, *sizes, product.a_decode, product.b_decode, epilogue)
+    piece = ChannelsTask(
+        unit,
+        a,
+        b,
+        dot,
+        total,
+        *sizes,
+        product.a_decode,
+        product.b_decode,
+        epilogue,
+        bool(epilogue and columns % dot.lanes),
+    )
     task = native.address(piece)
 
     # A unit is the fewest whole groups that fill their vectors as far as they can.
