@@ -4,11 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from numgemm.core.dtypes import DType
 from numgemm.core.formula import Reduction
 from numgemm.core.problems import Rows
-from numgemm.core.strides import Shape, merge_axes, stretch
+from numgemm.core.strides import Shape, Strides, merge_axes, stretch
+from numgemm.lowering import elementwise
 from numgemm.lowering.operands import BoundFormula, Operand, Recipe
 from numgemm.lowering.program import Program, Work
+
+# Totals that lie in another order than their inputs are copied there, if runs are so short and rows so long.
+_SHORT_RUN, _LONG_ROW = 64, 8
 
 
 def store(
@@ -30,6 +35,13 @@ def store(
     )
     if 0 in sizes:
         return
+    if axis is not None and _are_in_the_way(shape, strides, len(results), outer, axis, sizes):
+        made = [_new_in_order(program, shape, outer, x.dtype) for x in results]
+        store(program, shape, made, fused, axis)
+        for own, result in zip(made, results, strict=True):
+            steps = stretch(program.shape(result), program.strides[result.place], rank)
+            elementwise.copy(program, own, program.view(result, program.shape(own), steps))
+        return
     if axis is not None:
         sizes, merged = (
             (*sizes, shape[axis]),
@@ -39,6 +51,28 @@ def store(
     sizes, merged = (1,) * missing + sizes, tuple([(0,) * missing + steps for steps in merged])
     problem = Rows(sizes, tuple([x.dtype for x in operands]), merged, fused.formula)
     program.work.append(Work(problem, operands, fused.packer))
+
+
+def _are_in_the_way(
+    shape: Shape, strides: list[Strides], count: int, outer: list[int], axis: int, merged: Shape
+) -> bool:
+    """Whether the `count` results have an element for each row, and alone keep rows in short runs."""
+    if len(merged) < 2 or merged[-1] >= _SHORT_RUN or shape[axis] < _LONG_ROW or len(strides) == count:
+        return False
+    if any([steps[axis] != 0 for steps in strides[:count]]):
+        return False
+    alone = merge_axes(
+        tuple([shape[i] for i in outer]), [tuple([s[i] for i in outer]) for s in strides[count:]]
+    )
+    return alone[0][-1] > merged[-1]
+
+
+def _new_in_order(program: Program, shape: Shape, outer: list[int], dtype: DType) -> Operand:
+    """It has one element for each row."""
+    made = program.new(tuple([shape[i] for i in outer]), dtype)
+    steps = dict(zip(outer, program.strides[made.place], strict=True))
+    sizes = tuple([size if i in steps else 1 for i, size in enumerate(shape)])
+    return program.view(made, sizes, tuple([steps.get(i, 0) for i in range(len(shape))]))
 
 
 def combine(program: Program, totals: Operand, axis: int, result: Operand, reduction: Reduction) -> None:

@@ -124,3 +124,26 @@ def test_dot_products_stay_inside_their_arrays(side):
 def test_top_k_of_one_dot_product():
     values, indices = ng.top_k(np.ones((1, 100), "f4"), np.ones((100, 1), "f4"), 1)
     assert (values.item(), indices.item()) == (100, 0)
+
+
+@pytest.mark.one_isa
+@pytest.mark.parametrize("side", ["start", "end"])
+def test_only_the_result_is_turned_where_the_inputs_lie_alike(side):
+    for shape in [(67, 131), (130, 3, 41), (3, 70, 19)]:
+        x, y = (beside_unmapped_page(random(shape[::-1]), side).T for _ in range(2))
+        out = beside_unmapped_page(poisoned(shape, "float32"), side)
+        np.testing.assert_array_equal(ng.binary("sub", x, y, out=out), x - y)
+    x = random((131, 67)).T
+    assert boxes.choose(x.shape, [4] * 3, [(524, 4), x.strides, x.strides], True).staged == [0]
+
+
+@pytest.mark.one_isa
+def test_totals_of_narrow_and_transposed_tables(backend):
+    """Whole numbers have exact sums in any order."""
+    totals = ng.fuse(lambda x: (x.sum(0), x.max(0)))
+    for shape, layout in itertools.product(
+        [(700, 9), (300, 12), (300, 31), (9, 5, 41), (8, 3, 4, 7)], LAYOUTS
+    ):
+        x = place(random(shape, "int8").astype("float32"), layout)
+        for found, expected in zip(backend.call(totals, x), (x.sum(0), x.max(0)), strict=True):
+            np.testing.assert_array_equal(found, expected)

@@ -39,3 +39,10 @@ def test_tensors_give_tensors():
 def test_the_sieve_compiles_for_arm():
     unit = next(x.unit for x in isa.INSTRUCTION_SETS if x.name == "neon")
     assert "fcmgt" in compile_for(Sieve(unit, FLOAT32, True), "aarch64-unknown-linux-gnu", "neoverse-n1")
+
+
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("float64", marks=pytest.mark.slow)])
+def test_ties_keep_their_order_in_lists_of_either_sort(dtype):
+    a, b = (random(shape, "int8", 3).astype(dtype) for shape in ((3, 4), (4, 1500)))
+    for k in (17, 32, 33, 512, 513, 1024, 1025):
+        assert (ng.top_k(a, b, k)[1] == oracle.best_columns(a @ b, k, True)).all()

@@ -15,6 +15,7 @@ from numgemm.cpu.machine.native import stack, target
 
 LINE = 64  # bytes in a cache line
 PAGE = 4096
+ALIASING_BYTES = 2048  # Streams so far apart meet in the same sets of the first-level cache.
 
 _I32 = ir.IntType(32)
 

@@ -15,7 +15,7 @@ from numgemm.cpu.kernels.rows import STRIDED_LANES, STRIDED_STEPS
 from numgemm.cpu.kernels.tiles import MoveTile
 from numgemm.cpu.machine import native
 from numgemm.cpu.machine.isa import VectorUnit
-from numgemm.cpu.machine.vectors import LINE
+from numgemm.cpu.machine.vectors import ALIASING_BYTES, LINE
 
 _MOST_SLOTS = 63  # each has a bit of a word
 _BOX_BYTES, _CROSSWISE_BYTES, _CROSSWISE_ROWS = 2**13, 2**16, 64
@@ -46,6 +46,23 @@ def suits_strided_task(shape: Shape, sizes: list[int], strides: Sequence[Strides
     )
 
 
+def _strided(sizes: list[int], strides: Sequence[Strides], axis: int) -> list[int]:
+    return [slot for slot, size in enumerate(sizes) if strides[slot][axis] not in (0, size)]
+
+
+def _along_the_inputs(
+    shape: Shape, sizes: list[int], strides: Sequence[Strides]
+) -> tuple[Shape, Sequence[Strides]]:
+    """Where several inputs are dense along another axis, it is less work to turn only the result."""
+    count = len(_strided(sizes, strides, -1))
+    for axis in range(len(shape) - 1) if count > 1 else ():
+        is_worth = shape[axis] >= _CROSSWISE_ROWS and strides[OUT][axis] % ALIASING_BYTES != 0
+        if is_worth and len(_strided(sizes, strides, axis)) < count:
+            order = [*range(axis), *range(axis + 1, len(shape)), axis]
+            return tuple(shape[i] for i in order), [tuple(s[i] for i in order) for s in strides]
+    return shape, strides
+
+
 def choose(
     shape: Shape, sizes: list[int], strides: Sequence[Strides], is_short_formula: bool
 ) -> Boxes | None:
@@ -53,7 +70,8 @@ def choose(
 
     A short formula is quick at the ends of rows.
     """
-    strided = [slot for slot, size in enumerate(sizes) if strides[slot][-1] not in (0, size)]
+    shape, strides = _along_the_inputs(shape, sizes, strides)
+    strided = _strided(sizes, strides, -1)
     widest = max(sizes)
     shape, strides, area = (1, 1, *shape), [(0, 0, *steps) for steps in strides], _BOX_BYTES // widest
     # Joining rows pays for longer ones where it stages nothing more for each box.

@@ -16,13 +16,14 @@ from numgemm.cpu.machine.tuning import Tuning
 from numgemm.cpu.machine.vectors import LINE, PAGE
 from numgemm.cpu.planning import products, tasks
 from numgemm.cpu.planning.passes import BlockedPasses
-from numgemm.cpu.planning.routes import BLOCKED
+from numgemm.cpu.planning.routes import BLOCKED, INNER, NARROW
 from numgemm.cpu.planning.sizes import odd_lines
 from numgemm.cpu.runtime.job import WORD, Command, Header, Pass, Record, pass_words
 
 _BLOCK_BYTES = 2**21  # of a block's rows of a
 _BLOCK_ROWS = 48, 384  # the range of that height
 _WIDEST = 4096  # columns that a block's product takes at once
+_LONG_ROW = 256  # From this K, inner products suit few columns even for many rows.
 _SHARES_A_THREAD = 4
 _FETCHED_BYTES_PER_CYCLE = 5
 _ALONG_RESULT = -1
@@ -61,7 +62,9 @@ class PicksPasses:
         few = self._kind(1)
         self.short_rows = self.few_rows = 0 if few.kit.route is BLOCKED else few.blocks.mr
         self.kinds = [few] if self.few_rows else []
-        if rows <= 2 * self.few_rows or (product.b_layout and not self.planner.has_panels and self.few_rows):
+        is_narrow = few.kit.route is INNER and product.n <= NARROW and product.k >= _LONG_ROW
+        is_turned = product.b_layout and not self.planner.has_panels and self.few_rows
+        if rows <= 2 * self.few_rows or is_narrow or is_turned:
             self.few_rows = rows
         else:
             self.kinds.append(

@@ -17,11 +17,11 @@ from numgemm.core.sizes import greatest, least
 from numgemm.core.strides import ceil_div, round_up
 from numgemm.cpu.kernels.sweep_layout import SweepLayout
 from numgemm.cpu.kernels.sweeps import SweepRecord, SweepTask
-from numgemm.cpu.kernels.tiles import MoveTile
+from numgemm.cpu.kernels.tiles import NEAR_STEPS, MoveTile
 from numgemm.cpu.machine import native
 from numgemm.cpu.machine.isa import InstructionSet
 from numgemm.cpu.machine.tuning import KIB, Tuning
-from numgemm.cpu.machine.vectors import LINE, PAGE
+from numgemm.cpu.machine.vectors import ALIASING_BYTES, LINE, PAGE
 from numgemm.cpu.runtime.job import WHOLE, WORD, Command, Header, Pass
 
 # A block of short rows stays in the first-level cache. Up to the second size, one stays in the second.
@@ -30,7 +30,7 @@ _NEAR_BYTES, _BLOCK_BYTES = 8 * KIB, 256 * KIB
 _ALONG_DEPTH, _ACROSS_DEPTH = 128, 16
 _ACROSS_BYTES = 4 * KIB  # of each stream
 _STRIP_BYTES = 1 * KIB
-_ALIASING_BYTES = 2 * KIB  # Streams so far apart meet in the same sets of the first-level cache.
+_CACHE_WAYS = 8
 _MOST_SEGMENTS = 64
 _TASKS_PER_THREAD = 4
 
@@ -57,14 +57,24 @@ def _kernels(isa: InstructionSet, formula: Formula) -> _Kernels:
     )
 
 
+def _staging(size: int, step: int, pitch: int) -> int:
+    """Roughly what it costs to bring an array's elements side by side, where they lie `step` bytes apart."""
+    if step in (0, size):
+        return 0
+    if -size <= step < NEAR_STEPS * size:
+        return 1
+    return 2 if pitch == size else 4
+
+
 def _runs_across(problem: Rows, kernels: _Kernels) -> bool:
-    *_, rows, n = problem.shape
-    if min(rows, n) < kernels.layout.lanes:
+    (*_, rows, n), lanes = problem.shape, kernels.layout.lanes
+    if n < lanes or rows < lanes * 3 // 8:
         return rows > n
     staged = 0  # along the rows, less across them
     for slot, size in kernels.slots:
         *_, down, along = problem.strides[slot]
-        staged += (along not in (0, size)) - (down not in (0, size))
+        # Rows too few to fill a vector are staged anyway.
+        staged += _staging(size, along, down) - max(_staging(size, down, along), rows < lanes)
     return staged > 0
 
 
@@ -89,12 +99,13 @@ def _block(problem: Rows, kernels: _Kernels, across: bool) -> tuple[int, int]:
         fitting = (_NEAR_BYTES if n <= _ACROSS_DEPTH else _BLOCK_BYTES) // row_bytes // lanes * lanes
         # Memory gives narrow strips slowly, so those pay only where they spare computing again.
         is_worth = fitting >= (2 * lanes if layout.kept or n <= _ACROSS_DEPTH else _STRIP_BYTES // size)
-        shares_sets = any([along != 0 and along % _ALIASING_BYTES == 0 for _, along in steps])
+        shares_sets = any([along != 0 and along % ALIASING_BYTES == 0 for _, along in steps])
         block_rows = min(fitting if is_worth else WHOLE, _ACROSS_BYTES // size, round_up(rows, lanes))
         return block_rows, _ACROSS_DEPTH // (1 + shares_sets)
     block_rows, chunk = max(_NEAR_BYTES // row_bytes, 1), _ALONG_DEPTH * lanes
     if rows < lanes and any([0 < abs(down) < abs(along) for down, along in steps]):
-        block_rows, chunk = rows, chunk // 4  # They share their lines of memory.
+        # They share their lines of memory. More staged rows, a page apart, would evict each other.
+        block_rows, chunk = rows, chunk // (4 if rows <= _CACHE_WAYS else 16)
     elif turned := [
         size
         for slot, size in kernels.slots
