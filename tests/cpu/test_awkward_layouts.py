@@ -129,7 +129,7 @@ def test_top_k_of_one_dot_product():
 @pytest.mark.one_isa
 @pytest.mark.parametrize("side", ["start", "end"])
 def test_only_the_result_is_turned_where_the_inputs_lie_alike(side):
-    for shape in [(67, 131), (130, 3, 41), (3, 70, 19)]:
+    for shape in [(67, 131), (130, 3, 41), (3, 70, 19), (4, 3001)]:
         x, y = (beside_unmapped_page(random(shape[::-1]), side).T for _ in range(2))
         out = beside_unmapped_page(poisoned(shape, "float32"), side)
         np.testing.assert_array_equal(ng.binary("sub", x, y, out=out), x - y)

@@ -6,11 +6,11 @@ one table, with further passes in it: one for the real rows, and others each kin
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from numgemm.codegen.control import Variable, load, loop, repeat_while, when
+from numgemm.codegen.control import Variable, branch, load, loop, repeat_while, when
 from numgemm.codegen.convert import cast
 from numgemm.codegen.target import builder
 from numgemm.codegen.values import Value, constant, maximum, minimum, select
@@ -19,7 +19,7 @@ from numgemm.core.problems import OUT
 from numgemm.core.strides import ceil_div
 from numgemm.cpu.kernels.driver import BlockedRecord
 from numgemm.cpu.kernels.gathers import IS_SIGNED, PICKS_A_MATRIX
-from numgemm.cpu.machine.native import Piece, call
+from numgemm.cpu.machine.native import Piece, call, call_external
 from numgemm.cpu.runtime.job import COLUMNS, ROWS, WORD, Frame, Job, Record, Words, record, stack_words
 
 
@@ -192,7 +192,19 @@ class _BlockProduct:
 
     def _move(self, slot: Value, plan: SlotPlan, first: Value, count: Value, is_back: bool = False) -> None:
         step, own_step = self.rows.stride(slot, COLUMNS), self.frame.job.stride(slot, COLUMNS)
-        for i in loop(0, self.block.height):
-            real = self.addresses[i * self.rows.slots + slot] + first * step, 0, step
-            copy = self.frame.element(slot, i, first), 0, own_step
-            call(plan.mover, *(copy + real if is_back else real + copy), 1, select(own_step == 0, 1, count))
+
+        def each_row(move: Callable[[Value, Value, Value, Value], object]) -> None:
+            for i in loop(0, self.block.height):
+                real = self.addresses[i * self.rows.slots + slot] + first * step, step
+                copy = self.frame.element(slot, i, first), own_step
+                move(*(copy + real if is_back else real + copy))
+
+        def dense(source: Value, _: Value, target: Value, size: Value) -> None:
+            call_external("memcpy", target, source, count * size)
+
+        def strided(source: Value, source_step: Value, target: Value, target_step: Value) -> None:
+            call(
+                plan.mover, source, 0, source_step, target, 0, target_step, 1, select(own_step == 0, 1, count)
+            )
+
+        branch((step == own_step) & (step != 0), lambda: each_row(dense), lambda: each_row(strided))

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from numgemm.codegen.control import Variable, in_memory, load, loop, store, when
+from numgemm.codegen.control import in_memory, load, loop, store, when
+from numgemm.codegen.target import builder
 from numgemm.codegen.values import Value, ValueLike, constant, maximum, minimum, select
 from numgemm.core.dtypes import DType, raw_type
 from numgemm.cpu.machine.native import Piece, call
@@ -73,14 +74,12 @@ class MoveTile(Piece):
             for side in (16, 8, 4, 2)
             if least <= side <= max(least, min(most, 8))
         ]
-        done = Variable(0)
         for suits, way in ways:
-            with when((new.step == size) & suits & (done.value == 0)):
+            with when((new.step == size) & suits):
                 way()
-                done.value = constant(1)
-        with when(done.value == 0):
-            turns = (count < _SHORT_LINE) & (count < lines)
-            self._by_elements(old.turned(turns), new.turned(turns), *_swapped(turns, lines, count))
+                builder().ret(constant(0).ir)
+        turns = (count < _SHORT_LINE) & (count < lines)
+        self._by_elements(old.turned(turns), new.turned(turns), *_swapped(turns, lines, count))
 
     def _by_vectors(
         self, old: _Lines, new: _Lines, lines: Value, count: Value, step: int, lanes: int

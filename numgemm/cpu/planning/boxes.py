@@ -56,8 +56,7 @@ def _along_the_inputs(
     """Where several inputs are dense along another axis, it is less work to turn only the result."""
     count = len(_strided(sizes, strides, -1))
     for axis in range(len(shape) - 1) if count > 1 else ():
-        is_worth = shape[axis] >= _CROSSWISE_ROWS and strides[OUT][axis] % ALIASING_BYTES != 0
-        if is_worth and len(_strided(sizes, strides, axis)) < count:
+        if strides[OUT][axis] % ALIASING_BYTES != 0 and len(_strided(sizes, strides, axis)) < count:
             order = [*range(axis), *range(axis + 1, len(shape)), axis]
             return tuple(shape[i] for i in order), [tuple(s[i] for i in order) for s in strides]
     return shape, strides
