@@ -32,7 +32,8 @@ def compile_graph(
     if any(map(_records_gradients, module.graph.nodes)):
         log.info("a graph runs in PyTorch, since it needs gradients: call it under torch.no_grad()")
         return module.forward
-    if any(type(example_inputs[place]) is TiedParameter for place in written_inputs(module, example_inputs)):
+    written = written_inputs(module, example_inputs)
+    if any(type(example_inputs[place]) is TiedParameter for place in written):
         log.info("a graph runs in PyTorch, since it writes a table that a packed layer follows")
         return module.forward
     compiler = aot_autograd(
@@ -44,7 +45,7 @@ def compile_graph(
     try:
         # An unused random operator would be dropped, and later ones would draw other numbers.
         with inductor_config.patch(fallback_random=True):
-            return checking_overlaps(compiler(module, example_inputs), module, example_inputs)
+            return checking_overlaps(compiler(module, example_inputs), module, example_inputs, written)
     except TorchDynamoException:  # With some of these, Dynamo asks to trace again.
         raise
     except Exception as error:

@@ -23,7 +23,7 @@ def written_inputs(module: fx.GraphModule, example_inputs: Sequence[Any]) -> set
 
 
 def checking_overlaps(
-    compiled: Callable[..., Any], module: fx.GraphModule, example_inputs: Sequence[Any]
+    compiled: Callable[..., Any], module: fx.GraphModule, example_inputs: Sequence[Any], written: set[int]
 ) -> Callable[..., Any]:
     """PyTorch runs a call whose inputs overlap otherwise. Parameters and buffers are too many to look at."""
     inputs = module.graph.find_nodes(op="placeholder")
@@ -32,8 +32,7 @@ def checking_overlaps(
         for place, (node, x) in enumerate(zip(inputs, example_inputs, strict=True))
         if type(x) is Tensor and x.layout is torch.strided and not (x.is_nested or _is_static(node))
     ]
-    written = written_inputs(module, example_inputs).intersection(places)
-    if not written or len(places) < 2:
+    if written.isdisjoint(places) or len(places) < 2:
         return compiled
     traced = _overlaps(example_inputs, places, written)
 
