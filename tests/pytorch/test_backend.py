@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from numgemm.torch import accelerate
+from numgemm.torch.attention import attend
 from numgemm.torch.backend import compile_graph
 from tests.pytorch.compiling import assert_alike, check, compiled, launches, watched
 
@@ -138,38 +139,51 @@ def test_swapped_layers_join_the_program_and_follow_loads(device, options):
 
 
 class Attending(nn.Module):
+    """The keys have a bias that bfloat16 would drown them in."""
+
     def __init__(self, twist):
         super().__init__()
-        self.twist = twist
-        self.q, self.kv, self.out = nn.Linear(32, 32), nn.Linear(32, 64), nn.Linear(32, 32)
+        self.twist, self.q, self.k, self.v, self.out = twist, *[nn.Linear(32, 32) for _ in range(4)]
+        nn.init.normal_(self.k.bias, 0, 100 if twist != "keys in another order" else 1)
 
     def forward(self, x):
-        q, (k, v) = self.q(x) * 0.5, self.kv(x).chunk(2, -1)
-        q, k, v = (each.unflatten(-1, (2, 16)).transpose(1, 2) for each in (q, k, v))
-        mask = q[..., :1] if self.twist == "a mask of queries" else None
-        keys = k.sin() if self.twist == "turned keys" else k
-        means = F.scaled_dot_product_attention(q, keys, v, mask).transpose(1, 2).flatten(2)
+        q, k, v = (
+            each.unflatten(-1, (2, 16)).transpose(1, 2) for each in (self.q(x) * 8, self.k(x), self.v(x))
+        )
+        k = {"turned keys": k.sin(), "keys in another order": k.transpose(1, 2).view_as(k)}.get(self.twist, k)
+        mask, v = (
+            q[..., :1] if self.twist == "a mask of queries" else None,
+            k if self.twist == "one layer" else v,
+        )
+        if self.twist == "capped":
+            means = attend(q, k, v, None, False, None, 5000.0, None).flatten(2)
+        else:
+            means = F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(2)
         return self.out(means), {"keys kept": k, "means kept": means}.get(self.twist, x)
 
 
-@pytest.mark.parametrize(
-    "twist",
-    [
-        "none",
-        *[
-            pytest.param(x, marks=slow)
-            for x in ("keys kept", "means kept", "turned keys", "a mask of queries", "q", "out")
-        ],
-    ],
+TWISTS = (
+    "capped",
+    "keys kept",
+    "means kept",
+    "turned keys",
+    "keys in another order",
+    "one layer",
+    "a mask of queries",
+    "q",
+    "out",
 )
+
+
+@pytest.mark.parametrize("twist", ["none", *[pytest.param(x, marks=slow) for x in TWISTS]])
 def test_attention_is_narrowed_only_between_layers_with_8_bit_activations(device, twist):
     model, x = Attending(twist).to(device), torch.randn(1, 20, 32, device=device)
     accelerate(model, weights="int8", activations="int8", skip=[twist] * (twist in ("q", "out")))
     with launches() as programs:
         fast = check(model, (x,), tolerance=0.02)
-    assert_alike(fast(x)[1], model(x)[1])
-    # The queries and the means are the only arrays that could have this size.
-    assert programs[0].count(2 * x.numel()) == (2 if twist == "none" else 0)
+    assert_alike(fast(x)[1], model(x)[1], 3e-4)
+    # Only the queries, keys, values and means could have this size.
+    assert programs[0].count(2 * x.numel()) == (4 if twist == "none" else 0)
 
 
 def test_results_alias_as_in_eager(device):
@@ -323,6 +337,15 @@ def test_a_bad_index_leaves_a_cache_as_it_was(word, place):
     with pytest.raises((IndexError, RuntimeError), match="out of"):
         fast(memory[1:6], table, torch.tensor([word]), torch.tensor([place]))
     assert torch.equal(memory, before) and torch.equal(memory[5], table[2])
+
+
+@slow
+@pytest.mark.parametrize("types", [(torch.int32, torch.float32), (torch.int64, torch.float64)], ids=str)
+def test_a_cache_refuses_the_types_that_eager_does(types):
+    cache, place, x = torch.zeros(5, 8), torch.ones(1, dtype=types[0]), torch.ones(1, 8, dtype=types[1])
+    with pytest.raises((RuntimeError, IndexError)):
+        compiled(lambda cache, place, x: cache.index_copy_(0, place, x).relu())(cache, place, x)
+    assert not cache.any()
 
 
 def test_a_scattered_copy_stays_apart_from_its_source(device):

@@ -1,31 +1,58 @@
 """Finds attention that lies between layers with 8-bit activations, which then runs in bfloat16.
 
-Those layers round each input to a 254th of its row's range. bfloat16 rounds less, and multiplies sooner.
+Those layers round each input to a 254th of its row's range, which costs more than bfloat16 does. The keys'
+bias is the exception: however large, softmax cancels it, but not its rounding. So it is left out.
 """
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from numgemm.torch.backend.rules import rule_for
 
 _aten = torch.ops.aten
 _SCALINGS = _aten.mul.Tensor, _aten.mul.Scalar, _aten.div.Tensor, _aten.div.Scalar
-_ACTIVATIONS = 4  # The place of that argument of `numgemm::linear`.
+_COPIES = _aten.clone.default, *_SCALINGS
+BIAS, _ACTIVATIONS = 3, 4  # The places of those arguments of `numgemm::linear`.
+_CAP_AND_SINKS = slice(6, 8)  # Likewise of `numgemm::attention`.
 
 
-def narrowed(graph: fx.Graph) -> set[fx.Node]:
-    """The nodes whose float32 results become bfloat16. Nothing but those layers and attention reads them."""
-    found: set[fx.Node] = set()
+class Narrowing(NamedTuple):
+    narrow: set[fx.Node]  # Their float32 becomes bfloat16, which only those layers and attention read.
+    unbiased: set[fx.Node]  # The layers that give keys.
+
+
+def narrowing_of(graph: fx.Graph) -> Narrowing:
+    found = Narrowing(set(), set())
     for node in graph.nodes:
-        if (rule := rule_for(node.target)) and rule.attends:
-            found |= _around(node)
+        if (rule := rule_for(node.target)) and rule.attends and (nodes := _around(node)):
+            layer = _source_of(node.args[1])
+            if layer.args[BIAS] is None or _cancels_bias(node):
+                found.narrow.update(nodes)
+                found.unbiased.add(layer)
     return found
+
+
+def _cancels_bias(attention: Any) -> bool:
+    """Whether the bias of the keys' layer only moves all the scores of a row alike, which changes nothing."""
+    q, keys, v = attention.args[:3]
+    layer, is_own = _source_of(keys), attention.target.namespace == "numgemm"
+    if layer in (_source_of(q), _source_of(v)):
+        return False
+    if is_own and any(x is not None for x in attention.args[_CAP_AND_SINKS]):
+        return False
+    while keys.target in _COPIES:
+        keys = keys.args[0]
+    step, features = keys.meta["val"].stride(-2), layer.meta["val"].shape[-1]
+    while keys.target not in _COPIES and keys is not layer:
+        keys = keys.args[0]
+    return keys is layer and statically_known_true(step % features == 0)
 
 
 def _around(attention: Any) -> set[fx.Node]:

@@ -23,7 +23,7 @@ from numgemm.graph.terms import Scalar, Source
 from numgemm.graph.views import Sizes
 from numgemm.torch.backend import sizes
 from numgemm.torch.backend.inputs import Packed, packed_in
-from numgemm.torch.backend.narrowing import narrowed
+from numgemm.torch.backend.narrowing import BIAS, narrowing_of
 from numgemm.torch.backend.rules import TYPES, Wanted, rule_for
 from numgemm.torch.backend.values import Reshape, as_type, require_same, resized, resolved
 
@@ -87,7 +87,7 @@ class _Translation:
         inputs = [x.meta["val"] for x in graph.find_nodes(op="placeholder")]
         self._device = next(x.device for x in inputs if isinstance(x, Tensor) and x.dim())
         self._reasons: dict[fx.Node, Exception] = {}
-        self._narrowed = narrowed(graph)
+        self._narrow, self._unbiased = narrowing_of(graph)
         self.conditions: list[Any] = []
 
     def _size(self, size: int | torch.SymInt) -> Any:
@@ -97,7 +97,7 @@ class _Translation:
 
     def _wanted(self, node: fx.Node) -> Wanted:
         x = value if isinstance(value := node.meta["val"], Tensor) else value[0]
-        dtype = BFLOAT16 if node in self._narrowed else TYPES[x.dtype]
+        dtype = BFLOAT16 if node in self._narrow else TYPES[x.dtype]
         conditions = self.conditions if self._device.type == "cuda" else None
         return Wanted(tuple(map(self._size, x.shape)), dtype, order_of(x), conditions)
 
@@ -146,6 +146,8 @@ class _Translation:
         rule = rule_for(node.target)
         assert rule is not None
         positional, named = _with_defaults(node)
+        if node in self._unbiased:
+            positional[BIAS] = None
         if packed := packed_in(node):
             positional[1:3] = [self._values[packed]]
         positional, named = fx.node.map_arg(

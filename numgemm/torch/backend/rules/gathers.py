@@ -39,11 +39,17 @@ def index_select(wanted: Wanted, x: Any, dim: int, indices: Any) -> Any:
     return Reshape(cut(x, dim, _checked(wanted, np.atleast_1d(indices), x.shape[dim])), wanted.shape)
 
 
+def _require_one_place(x: Any, index: Any, source: Any) -> None:
+    if index._shape != (1,):
+        raise Unsupported("it copies to several places")
+    if (index._dtype, source._dtype) != (INT64, x._dtype):
+        raise Unsupported("it has types that only PyTorch's tracing takes")
+
+
 @rule("index_copy.default")
 def index_copy(wanted: Wanted, x: Any, dim: int, index: Any, source: Any) -> Any:
     """Each place takes its old value or the new one. The look-up of the place checks the index."""
-    if index._shape != (1,):
-        raise Unsupported("it copies to several places")
+    _require_one_place(x, index, source)
     axis = axis_of(dim, x.ndim)
     places = call("arange", x.shape[axis])
     place = places[_checked(wanted, index, x.shape[axis])]
@@ -57,10 +63,9 @@ class _Put(Lowered):
 @rule("index_copy_.default")
 def index_copy_in_place(wanted: Wanted, x: Any, dim: int, index: Any, source: Any) -> Any:
     """It gets only the writes that `writes.is_for_a_program` picks."""
-    if index._shape != (1,):
-        raise Unsupported("it copies to several places")
+    _require_one_place(x, index, source)
     axis = axis_of(dim, x.ndim)
-    operands = as_type(source, x._dtype)._stored, _checked(wanted, index, x.shape[axis])._stored
+    operands = source._stored, _checked(wanted, index, x.shape[axis])._stored
     current().call(_Put("index_copy", gathers.put, axis), x._dtype, (), writable_node(x), *operands)
     return x
 
