@@ -156,7 +156,7 @@ class Attending(nn.Module):
             k if self.twist == "one layer" else v,
         )
         if self.twist == "capped":
-            means = attend(q, k, v, None, False, None, 5000.0, None).flatten(2)
+            means = attend(q, k, v, None, False, None, 5000.0, None, 0.0).flatten(2)
         else:
             means = F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(2)
         return self.out(means), {"keys kept": k, "means kept": means}.get(self.twist, x)
