@@ -34,7 +34,8 @@ _packed_parts: weakref.WeakKeyDictionary[Any, tuple[PackedMatrix, object]] = wea
 
 def new_handle(contents: Contents, device: torch.device, dtype: torch.dtype) -> Tensor:
     # Inductor would write a constant of fewer axes into its code, by value.
-    memory = torch.zeros((1, 1), dtype=dtype, device=device)
+    # TorchScript would merge handles that are equal, which NaN never is.
+    memory = torch.full((1, 1), torch.nan, dtype=dtype, device=device)
     if memory.is_meta:
         return memory
     # With a storage of its own, the handle can go and free its matrix while a graph holds its address.

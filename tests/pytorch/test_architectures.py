@@ -87,9 +87,10 @@ def test_a_compiled_step_of_generate(device, name, caplog):
     with caplog.at_level(logging.DEBUG, "numgemm.torch.backend"):
         ours = model.generate(**inputs, **options, cache_implementation="static", compile_config=config)
     assert_near(torch.stack(ours.logits), torch.stack(eager.generate(**inputs, **options).logits))
-    left = {x for x in caplog.messages if "PyTorch" in x}  # It stores a small cache after the program.
+    # After the program it stores the cache's length, and on CUDA a small cache too.
+    left, copy = {x for x in caplog.messages if "PyTorch" in x}, "_foreach_" * (device.type == "cuda")
     assert "attention" in caplog.text and (
-        name != "Llama" or left == {"PyTorch runs aten._foreach_copy_.default"}
+        name != "Llama" or left == {f"PyTorch runs aten.{copy}copy_.default"}
     )
 
 

@@ -196,3 +196,12 @@ def test_importing_numgemm_does_not_import_pytorch():
     subprocess.run(
         [sys.executable, "-c", "import sys, numgemm; assert 'torch' not in sys.modules"], check=True
     )
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_torchscript_keeps_layers_of_one_shape_apart(device):
+    layers = [Linear.from_torch(nn.Linear(8, 8, bias=False, device=device)) for _ in range(2)]
+    model, x = nn.Sequential(*layers), torch.randn(3, 8, device=device)
+    traced = torch.jit.trace(model, x, check_trace=False)
+    for _ in range(3):  # It optimises the graph after the first calls.
+        assert torch.equal(traced(x), model(x))
