@@ -28,10 +28,12 @@ def take(
 
 def put(program: Program, target: Operand, source: Operand, index: Operand, axis: int) -> None:
     """On the CPU, `source` replaces the slice of `target` at the one `index` along the axis."""
-    length, strides = program.shape(target)[axis], program.strides[target.place]
+    shape, strides = program.shape(target), program.strides[target.place]
+    if (wanted := (*shape[:axis], 1, *shape[axis + 1 :])) != program.shape(source):
+        raise ValueError(f"a slice of shape {wanted} cannot take an array of shape {program.shape(source)}")
     first, spacing = (
-        program.view(target, program.shape(source), strides),
-        Spacing(length, strides[axis], length, 0),
+        program.view(target, wanted, strides),
+        Spacing(shape[axis], strides[axis], shape[axis], 0),
     )
     _gather(program, (first, source, program.view(index, (), ())), spacing, target.dtype, scatters=True)
 

@@ -50,6 +50,7 @@ def _cancels_bias(attention: Any) -> bool:
     while keys.target in _COPIES:
         keys = keys.args[0]
     step, features = keys.meta["val"].stride(-2), layer.meta["val"].shape[-1]
+    # If only views lie between, that step shows whether all the keys have the same features.
     while keys.target not in _COPIES and keys is not layer:
         keys = keys.args[0]
     return keys is layer and statically_known_true(step % features == 0)
@@ -68,7 +69,7 @@ def _around(attention: Any) -> set[fx.Node]:
     is_quantized = all(_quantizes(x) and after.isdisjoint(x.all_input_nodes[1:]) for x in _readers(after))
     # A scaling joins its layer's epilogue only if nothing is rounded between them.
     scaled = {x for x in sources if all(user.target in _SCALINGS for user in x.users)}
-    return before - scaled | after if is_quantized else set()
+    return (before - scaled) | after if is_quantized else set()
 
 
 def _quantizes(node: fx.Node) -> bool:
