@@ -42,7 +42,7 @@ def test_the_sieve_compiles_for_arm():
 
 
 @pytest.mark.parametrize("dtype", ["float32", pytest.param("float64", marks=pytest.mark.slow)])
-def test_ties_keep_their_order_in_lists_of_either_sort(dtype):
+def test_ties_keep_their_order_in_lists_of_every_kind(dtype):
     a, b = (random(shape, "int8", 3).astype(dtype) for shape in ((3, 4), (4, 1500)))
-    for k in (17, 32, 33, 512, 513, 1024, 1025):
+    for k in (2, 15, 16, 17, 32, 33, 512, 513, 1024, 1025):
         assert (ng.top_k(a, b, k)[1] == oracle.best_columns(a @ b, k, True)).all()

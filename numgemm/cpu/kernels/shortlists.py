@@ -17,7 +17,7 @@ from numgemm.codegen.values import Value, ValueLike, constant, maximum, minimum,
 from numgemm.core.dtypes import BOOL, ELEMENTS, FLOATS, INT32, INT64, SIGNED, DType, integer, value_range
 from numgemm.core.strides import round_up
 from numgemm.cpu.machine.native import stack
-from numgemm.cpu.machine.vectors import read, write
+from numgemm.cpu.machine.vectors import count_bits, lane_bits, lanes_below, read, write
 from numgemm.cpu.runtime.job import WORD
 
 RUNGS = 16
@@ -111,27 +111,34 @@ class Shortlist(ABC):
 
 
 class Ladder(Shortlist):
-    """At most `RUNGS` entries, in order. While it is open they are vectors, so an offer takes no branch."""
+    """At most `RUNGS` entries, in order. While it is open they are vectors, so an offer takes no branch.
+
+    Offers come in the order of their columns, so one that ties goes below, and no tags are compared.
+    """
 
     def worst(self) -> Entry:
         return self.stored(self.size - 1)
 
     def open(self) -> None:
         self._rungs = [Variable(x.splat(RUNGS)) for x in self.vacancy]
+        self._filled = Variable(0)
         with when(~self.is_new):
             for rungs, address, dtype in zip(
                 self._rungs, (self.keys, self.tags), (self.ranking.bits, INT64), strict=True
             ):
                 rungs.value = read(address, dtype.itemsize, dtype, RUNGS, self.size).view(dtype)
+            self._filled.value = self.size - count_bits(lane_bits(self._rungs[1].value == _VACANT))
 
     def offer(self, entry: Entry) -> None:
-        old = Entry(*(rungs.value for rungs in self._rungs))
+        old, filled = Entry(*(rungs.value for rungs in self._rungs)), self._filled.value
         # The entry itself stands above the first rung.
         above = Entry(
             *(shuffle(x, [RUNGS, *range(RUNGS - 1)], y.splat(RUNGS)) for x, y in zip(old, entry, strict=True))
         )
-        new = _either(old.is_worse_than(entry), _either(above.is_worse_than(entry), above, entry), old)
-        self._rungs[0].value, self._rungs[1].value = new
+        stays = (old.key >= entry.key) & lanes_below(filled, RUNGS)
+        follows = (above.key >= entry.key) & lanes_below(filled + 1, RUNGS)
+        self._rungs[0].value, self._rungs[1].value = _either(stays, old, _either(follows, entry, above))
+        self._filled.value = filled + 1
 
     def close(self, is_final: Value) -> None:
         entries = Entry(*(rungs.value for rungs in self._rungs))

@@ -181,7 +181,7 @@ def _sift(scores: _Scores, best: Shortlist, column: Value, is_last: Value) -> No
             with when(best.worst().is_vacant & (scores.count > best.size)):
                 floor.value = scores.floor(across(maximum, peaks), best.size)
         else:
-            with when(count_bits(risen) > best.size):
+            with when(count_bits(risen) >= best.size):
                 floor.value = _level(peaks, best.size, scores.lowest)
         best.open()
         for j in loop(0, scores.count, RUN):
