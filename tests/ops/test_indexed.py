@@ -48,6 +48,26 @@ def test_layouts(backend, layout):
 
 
 @pytest.mark.one_isa
+@pytest.mark.parametrize("dtype", tiers(["float32"], exhaustive=["float64", "bfloat16", "int8"]))
+def test_tiny_matrices(backend, dtype):
+    for tokens, chosen, k, n in [
+        (1, 1, 1, 1),
+        (7001, 1, 3, 2),
+        (301, 3, 8, 31),
+        (2, 5, 1, 32),
+        (9, 1, 32, 1),
+    ]:
+        a, b = (beside_unmapped_page(random(x, dtype), "end") for x in ((tokens, 1, k), (6, k, n)))
+        index, factor = picks((tokens, chosen), 7), Binary("mul", random((tokens, chosen, 1)))
+        check_indexed(backend, a, b, beside_unmapped_page(index, "end"))
+        check_indexed(backend, a, b[::-1], place(index, "F"), bias=random(n), post_ops=[factor])
+        check_indexed(
+            backend, a, place(b, "transposed"), index, out=poisoned((tokens, chosen, n), dtype, "F")
+        )
+        check_indexed(backend, a, b, index, bias=random((6, n)))
+
+
+@pytest.mark.one_isa
 def test_the_index_broadcasts_with_the_rows(backend):
     b = random((5, 20, 30))
     for rows, index in (((), ()), ((7,), ()), ((), (7,)), ((2, 1, 3), (4, 1)), ((0,), (0,)), ((3, 1), (0,))):
@@ -127,10 +147,11 @@ def test_a_matrix_that_no_row_picks_is_not_read():
 
 
 @pytest.mark.one_isa
+@pytest.mark.parametrize("side", [4, 64])
 @pytest.mark.parametrize("bad", [-1, 5, 2**40])
-def test_an_index_out_of_range(backend, bad):
-    a, b = random((300, 64)), random((5, 64, 64))
-    index, out = picks(300, 5), poisoned((300, 64), "float32")
+def test_an_index_out_of_range(backend, bad, side):
+    a, b = random((300, side)), random((5, side, side))
+    index, out = picks(300, 5), poisoned((300, side), "float32")
     index[17] = bad
     if backend.device == "cpu":
         for target in (out, a):
@@ -153,10 +174,11 @@ def test_a_bad_index_leaves_borrowed_threads_free():
 
 
 @pytest.mark.one_isa
-def test_new_sizes_are_patched_in(backend):
-    b = random((6, 40, 50))
+@pytest.mark.parametrize(("k", "n"), [(40, 50), (3, 5)])
+def test_new_sizes_are_patched_in(backend, k, n):
+    b = random((6, k, n))
     for tokens in (9, 12, 10, 310, 2, 17, 1, 300, 11):
-        a, index = random((tokens, 1, 40)), picks((tokens, 2), 6)
+        a, index = random((tokens, 1, k)), picks((tokens, 2), 6)
         oracle.indexed_matmul(a, b, index).check(backend.call(ng.indexed_matmul, a, b, index))
 
 

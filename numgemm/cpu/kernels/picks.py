@@ -65,9 +65,43 @@ def _read(start: Value, index: Value, kind: Any) -> Any:
     return kind(*[_at(start, index, kind)[field] for field in range(len(kind._fields))])
 
 
+def _stop_if_out_of_range(frame: Frame, index: Value, dtype: DType, matrices: Value) -> None:
+    """The pass's last slot, which follows the product's, gets a note of it."""
+    with when(index.view(UINT64) >= matrices.view(UINT64), likely=False):
+        fault = Words(frame.addresses[frame.job.slots - 1])
+        fault[0], fault[1], fault[2] = PICKS_A_MATRIX | IS_SIGNED * (native(dtype) in SIGNED), index, matrices
+        frame.stop()
+        builder().ret(constant(0).ir)
+
+
+def picked_matrix(index: Value, matrices: Value) -> Value:
+    """The caller's other threads could have changed the index since it was checked."""
+    return select(index.view(UINT64) < matrices.view(UINT64), index, 0)
+
+
+@record
+class CheckRecord(Record):
+    matrices: int
+
+
+@dataclass(frozen=True)
+class CheckTask(Piece):
+    """Checks the indices of rows that are not sorted."""
+
+    dtype: DType
+
+    def emit(self, at: Value, items: Value, row: Value, rows: Value, column: Value, columns: Value) -> None:
+        frame = Frame(at)
+        slot, matrices = frame.job.slots - 2, CheckRecord.of(frame).matrices
+        for _ in frame.items(items):
+            for i in loop(row, row + rows):
+                index = cast(load(frame.element(slot, i, 0), self.dtype), INT64)
+                _stop_if_out_of_range(frame, index, self.dtype, matrices)
+
+
 @dataclass(frozen=True)
 class SortTask(Piece):
-    """Sorts rows by their matrices. A slot after the product's notes any index that is out of range."""
+    """Checks the indices, and sorts rows by them."""
 
     dtype: DType
 
@@ -82,14 +116,7 @@ class SortTask(Piece):
         for matrix in loop(0, own.matrices):
             ends[matrix] = 0
         for index in self._indices(frame):
-            with when(index.view(UINT64) >= own.matrices.view(UINT64), likely=False):
-                fault, kind = (
-                    Words(frame.addresses[slots]),
-                    PICKS_A_MATRIX | IS_SIGNED * (native(self.dtype) in SIGNED),
-                )
-                fault[0], fault[1], fault[2] = kind, index, own.matrices
-                frame.stop()
-                builder().ret(constant(0).ir)
+            _stop_if_out_of_range(frame, index, self.dtype, own.matrices)
             ends[index] += 1
         shared[0] = shared[1] = 0
         for matrix in loop(0, own.matrices):
@@ -98,8 +125,7 @@ class SortTask(Piece):
                 _cut_into_blocks(own, shared, matrix, first.value, count)
             first.value += count
         for index in self._indices(frame):
-            # The caller's other threads could have changed the index since it was counted.
-            matrix = select(index.view(UINT64) < own.matrices.view(UINT64), index, 0)
+            matrix = picked_matrix(index, own.matrices)
             place = minimum(ends[matrix], first.value - 1)
             ends[matrix] = place + 1
             for slot in loop(0, slots):

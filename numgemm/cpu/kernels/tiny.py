@@ -13,9 +13,10 @@ from functools import partial
 from numgemm.codegen.control import Variable, branch, load, loop, repeat_while, store, when
 from numgemm.codegen.convert import cast
 from numgemm.codegen.target import builder
-from numgemm.codegen.values import Value, constant, maximum, minimum, multiply_add, select
-from numgemm.core.dtypes import DType
+from numgemm.codegen.values import Value, ValueLike, constant, maximum, minimum, multiply_add, select
+from numgemm.core.dtypes import INT64, DType
 from numgemm.core.problems import OUT, A, B
+from numgemm.cpu.kernels.picks import picked_matrix
 from numgemm.cpu.machine.native import Piece, call
 from numgemm.cpu.machine.vectors import LINE, blocks, prefetch, stream
 from numgemm.cpu.runtime.job import BATCH, COLUMNS, ROWS, Frame, Record, record
@@ -34,13 +35,16 @@ class TinyRecord(Record):
     epilogue: int  # 0 if sums go straight to the result
     fetches: int  # whether the stack is asked for ahead
     streams: int  # whether the result is stored past the caches
+    # For rows that pick their matrices.
+    matrices: int = 0
+    leap: int = 0
 
 
 class _Stack:
     def __init__(self, corner: Value, item: Value, row: Value, column: Value) -> None:
         self._corner, self._item, self._row, self.column = corner, item, row, column
 
-    def at(self, item: Value, row: Value, column: Value) -> Value:
+    def at(self, item: Value, row: Value, column: ValueLike) -> Value:
         return self._corner + item * self._item + row * self._row + column * self.column
 
     def fetch_ahead(self, item: Value) -> None:
@@ -53,6 +57,7 @@ class TinyTask(Piece):
     a: DType
     b: DType
     total: DType
+    index: DType | None = None  # of the last slot, if each row picks its own b
 
     def emit(self, at: Value, items: Value, row: Value, rows: Value, column: Value, columns: Value) -> None:
         frame = Frame(at)
@@ -81,6 +86,7 @@ class TinyTask(Piece):
         scratch = [frame.scratch, rows * pitch, pitch, constant(size)]
         sums = [select(own.epilogue == 0, *pair) for pair in zip(out, scratch, strict=True)]
         operands = _Stack(*a), _Stack(*b), _Stack(*sums)
+        leap = self._leaps(frame, row)
 
         lanes, is_dense, j = self.unit.bytes // size, operands[1].column == self.b.itemsize, Variable(0)
         for width in [2 * lanes >> shift for shift in range(lanes.bit_length() + 1)]:
@@ -98,7 +104,8 @@ class TinyTask(Piece):
                             with when(fetches & ~streams):
                                 operands[2].fetch_ahead(item)
                             for i in loop(first, last, height):
-                                self._tile(*operands, item, i, j.value, depth, height, width, streams)
+                                leaps = [leap(item, i + n) for n in range(height)]
+                                self._tile(*operands, item, i, j.value, depth, leaps, width, streams)
                 j.value += width
         with when(own.epilogue != 0):
             for item in frame.items(items):
@@ -114,6 +121,17 @@ class TinyTask(Piece):
                 )
             frame.advance(BATCH, -items)
 
+    def _leaps(self, frame: Frame, row: Value) -> Callable[[Value, Value], ValueLike]:
+        """Gives, for an item and a row of a chunk, how far its matrix lies from the first."""
+        if (dtype := self.index) is None:
+            return lambda item, i: 0
+        job, slot, own = frame.job, frame.job.slots - 1, TinyRecord.of(frame)
+        indices = _Stack(frame.element(slot, row, 0), *(job.stride(slot, x) for x in (BATCH, ROWS, COLUMNS)))
+        matrices, leap = own.matrices, own.leap
+        return lambda item, i: (
+            picked_matrix(cast(load(indices.at(item, i, 0), dtype), INT64), matrices) * leap
+        )
+
     def _tile(
         self,
         a: _Stack,
@@ -123,15 +141,15 @@ class TinyTask(Piece):
         row: Value,
         column: Value,
         depth: Value,
-        height: int,
+        leaps: list[ValueLike],
         width: int,
         streams: Value,
     ) -> None:
-        lanes = width if width > 1 else 0
+        lanes, height = width if width > 1 else 0, len(leaps)
         sums = [Variable(constant(0, self.total, lanes)) for _ in range(height)]
         for k in loop(0, depth):
-            right = cast(load(b.at(item, k, column), self.b, lanes), self.total)
             for i, total in enumerate(sums):
+                right = cast(load(b.at(item, k, column) + leaps[i], self.b, lanes), self.total)
                 left = cast(load(a.at(item, row + i, k), self.a), self.total)
                 total.value = multiply_add(left, right, total.value)
         results = [(out.at(item, row + i, column), total.value) for i, total in enumerate(sums)]

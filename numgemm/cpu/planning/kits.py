@@ -182,6 +182,9 @@ class Kit:
             whole(self.unit, self.a, self.b, self.total) if whole else ProductTask(PORTABLE)
         )
 
+    def picking_task(self, index: DType) -> int:
+        return native.address(TinyTask(self.unit, self.a, self.b, self.total, index))
+
     @lazy_attribute
     def epilogue(self) -> int:
         # The bfloat16 dots flush subnormal numbers already, as the instruction that rounds to bfloat16 does.

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from numgemm.core.compact import LONG_BLOCK, PANEL
+from numgemm.core.dtypes import DType
 from numgemm.core.problems import OUT
 from numgemm.core.sizes import least
 from numgemm.core.strides import Shape, Strides, ceil_div, round_up
@@ -36,8 +37,12 @@ _FETCHED_MATRIX_BYTES = 256  # the processor keeps up with a stack of smaller on
 
 
 class TinyPasses:
-    def __init__(self, kit: Kit, x: Matrices, shape: Shape, strides: Sequence[Strides]) -> None:
-        self.kit, self.x, self.shape, self.strides, self.task = kit, x, shape, strides, kit.task
+    def __init__(
+        self, kit: Kit, x: Matrices, shape: Shape, strides: Sequence[Strides], index: DType | None = None
+    ) -> None:
+        """With the type of an `index`, each row picks its own b."""
+        self.kit, self.x, self.shape, self.strides = kit, x, shape, strides
+        self.task = kit.task if index is None else kit.picking_task(index)
         (out, a, b), m, n, k, pace = x.itemsizes, x.m, x.n, x.k, kit.tuning.pace
         is_bare = x.epilogue_steps == 1 and (strides[OUT][-1] == out or n == 1)
         traffic = x.items * (m * n * out + m * k * a + k * n * b)

@@ -5,20 +5,29 @@ from __future__ import annotations
 import math
 
 from numgemm.core.formula import loaded_slots
-from numgemm.core.problems import A_SUMS, OUT, A, Indexed, Product
+from numgemm.core.problems import A_SUMS, OUT, A, B, Indexed, Product
 from numgemm.core.sizes import greatest, least
 from numgemm.core.strides import ceil_div, round_up
 from numgemm.cpu.kernels.driver import BlockedRecord
-from numgemm.cpu.kernels.picks import Block, BlocksTask, PicksRecord, SlotPlan, SortTask
+from numgemm.cpu.kernels.picks import (
+    Block,
+    BlocksTask,
+    CheckRecord,
+    CheckTask,
+    PicksRecord,
+    SlotPlan,
+    SortTask,
+)
+from numgemm.cpu.kernels.tiny import TINY_ROWS
 from numgemm.cpu.machine import native
 from numgemm.cpu.machine.isa import PORTABLE, InstructionSet
 from numgemm.cpu.machine.tuning import Tuning
 from numgemm.cpu.machine.vectors import LINE, PAGE
 from numgemm.cpu.planning import products, tasks
-from numgemm.cpu.planning.passes import BlockedPasses
-from numgemm.cpu.planning.routes import BLOCKED, INNER, NARROW
+from numgemm.cpu.planning.passes import BlockedPasses, TinyPasses
+from numgemm.cpu.planning.routes import BLOCKED, INNER, NARROW, TINY
 from numgemm.cpu.planning.sizes import odd_lines
-from numgemm.cpu.runtime.job import WORD, Command, Header, Pass, Record, pass_words
+from numgemm.cpu.runtime.job import WHOLE, WORD, Command, Header, Pass, Record, pass_words
 
 _BLOCK_BYTES = 2**21  # of a block's rows of a
 _BLOCK_ROWS = 48, 384  # the range of that height
@@ -27,12 +36,36 @@ _LONG_ROW = 256  # From this K, inner products suit few columns even for many ro
 _SHARES_A_THREAD = 4
 _FETCHED_BYTES_PER_CYCLE = 5
 _ALONG_RESULT = -1
+_UNSORTED_ELEMENTS, _UNSORTED_ROW_CYCLES = 256, 8  # the most that a matrix has; beside its products
 
 
 def prepare(isa: InstructionSet, tuning: Tuning, problem: Indexed) -> Command:
+    product, planner = problem.product, products.planner_for(isa, tuning, problem.product)
+    picks_only_b = not any([leap for slot, leap in enumerate(problem.leaps) if slot != B])
+    if picks_only_b and product.k * product.n <= _UNSORTED_ELEMENTS:
+        if planner.choose_usual(product._replace(m=TINY_ROWS))[0] is TINY:
+            return _unsorted(planner, problem)
     passes = PicksPasses(isa, tuning, problem)
     name = f"{passes.kinds[-1].kit.name} indexed"
     return Command(name, passes.divide, passes.cycles, passes.cycles >= tuning.pace.parallel_cycles)
+
+
+def _unsorted(planner: products.Planner, problem: Indexed) -> Command:
+    """A tiny matrix is multiplied sooner than a row is sorted, so the rows stay where they are."""
+    product, index = problem.product, problem.product.dtypes[-1]
+    main = TinyPasses(*planner.describe(product, TINY, False), index)
+    main.record.matrices, main.record.leap = problem.matrices, problem.leaps[B]
+    check, strides = native.address(CheckTask(PORTABLE, index)), [*main.strides, (0,) * len(main.shape)]
+
+    def divide(threads: int) -> list[Pass]:
+        header = Header(task=check, task_items=WHOLE)
+        return [
+            Pass(header, CheckRecord(matrices=problem.matrices), main.shape, strides),
+            *main.divide(threads),
+        ]
+
+    cycles = main.x.items * product.m * (_UNSORTED_ROW_CYCLES + product.k * product.n // 4)
+    return Command(f"{main.kit.name} indexed", divide, cycles, cycles >= main.kit.tuning.pace.parallel_cycles)
 
 
 def _row_lengths(product: Product) -> dict[int, int]:
