@@ -33,8 +33,9 @@ def multiply(space: Space, a: Tensor, b: Tensor, kept: str, target: Tensor | Non
             return pairs.multiply(space, _relabelled(x), _expanded(space, y, x, target), kept, target)
     parts = [[space.at(x, PART, index) for index in (0, 1)] for x in (a, b)]
     run = pairs.lone_sum(space, parts[0][0], parts[1][0], kept) if without(a.strides, kept) else ""
-    # A product does better where the sum runs down memory.
-    if run is not None and parts[0][0].order.endswith(run):
+    if run and without(a.strides, kept + run):
+        return pairs.reduce(space, multiply(space, a, b, without(a.order, run), None), kept, target)
+    if run is not None:
         recipe = Recipe(Slots(results=2))
         (xr, xi), (yr, yi) = (
             [recipe.read(space.view(x, (*free, run)), space.accumulator) for x in own] for own in parts
@@ -49,7 +50,9 @@ def multiply(space: Space, a: Tensor, b: Tensor, kept: str, target: Tensor | Non
     smaller, larger = sorted((b, a), key=lambda x: space.count(x.strides))
     for x, y in ((larger, smaller), (smaller, larger)):
         lies_along_k = without(without(x.order, PART)[-1:], kept)
-        if lies_along_k and space.count(y.strides) <= space.count(x.strides) + space.count(target.strides):
+        own, other, results = (space.count(each.strides) for each in (x, y, target))
+        # A factor that lies otherwise is copied too, which only a larger result repays.
+        if other <= own + results if lies_along_k else own + 2 * other <= results:
             return pairs.multiply(space, _relabelled(x), _expanded(space, y, x, target), kept, target)
     products = pairs.multiply(space, _relabelled(a), b, kept + OTHER_PART, None)
     by_real, by_imaginary = (space.at(products, OTHER_PART, index) for index in (0, 1))

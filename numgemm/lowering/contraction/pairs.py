@@ -22,6 +22,7 @@ from numgemm.lowering.product_request import Factor, Request
 # Rough halves of cycles, which only rank the arrangements.
 _LAUNCH, _MATRIX, _COPIED_ELEMENT, _DENSE_ELEMENT = 8000, 200, 3, 1
 _WORST_SPREAD = 8
+_LONG_RUN = 64
 
 
 class _Arrangement(NamedTuple):
@@ -43,6 +44,8 @@ def multiply(space: Space, a: Tensor, b: Tensor, kept: str, target: Tensor | Non
         target = target or space.new(without(smaller.order, larger.strides) + larger.order)
         return space.combine("mul", a, b, target)
     if (run := lone_sum(space, a, b, kept)) is not None:
+        if without(a.strides, kept + run):
+            return reduce(space, multiply(space, a, b, without(a.order, run), None), kept, target)
         recipe, rest = Recipe(), among(a.order, kept)
         terms = [recipe.read(space.view(x, (*rest, run)), space.accumulator) for x in (a, b)]
         target = target or space.new(rest)
@@ -64,10 +67,12 @@ def multiply(space: Space, a: Tensor, b: Tensor, kept: str, target: Tensor | Non
 
 
 def lone_sum(space: Space, a: Tensor, b: Tensor, kept: str) -> str | None:
-    """The summed labels, if they are one axis and no float is used twice. Then no product kernel helps."""
-    run, *others = space.runs(without(a.order, kept), a, b)
+    """The run to sum first, if no float is used twice. Then no product kernel helps."""
+    runs = space.runs(without(a.order, kept), a, b)
     are_floats = {space.accumulator, a.operand.dtype, b.operand.dtype} <= FLOATS
-    return run if are_floats and not others and a.strides.keys() == b.strides.keys() else None
+    if not are_floats or a.strides.keys() != b.strides.keys():
+        return None
+    return runs[-1] if len(runs) == 1 or space.count(runs[-1]) >= _LONG_RUN else max(runs, key=space.count)
 
 
 def store_sums(
