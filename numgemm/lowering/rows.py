@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from numgemm.core.dtypes import DType
@@ -14,6 +15,7 @@ from numgemm.lowering.program import Program, Work
 
 # Totals that lie in another order than their inputs are copied there, if runs are so short and rows so long.
 _SHORT_RUN, _LONG_ROW = 64, 8
+_WORTH_A_COPY = 2**14  # elements
 
 
 def store(
@@ -25,6 +27,8 @@ def store(
     """
     operands, rank = (*results, *fused.operands), len(shape)
     strides = [stretch(program.shapes[x.place], program.strides[x.place], rank) for x in operands]
+    if axis is not None and (order := _order_of_inputs(shape, strides, len(results), axis % rank)):
+        return _store_and_copy(program, shape, results, fused, axis, order)
     # Follow the array through memory that moves along the most axes.
     leader = min(strides, key=lambda steps: steps.count(0))
     outer = sorted(range(rank), key=lambda i: -abs(leader[i]))
@@ -36,12 +40,7 @@ def store(
     if 0 in sizes:
         return
     if axis is not None and _are_in_the_way(shape, strides, len(results), outer, axis, sizes):
-        made = [_new_in_order(program, shape, outer, x.dtype) for x in results]
-        store(program, shape, made, fused, axis)
-        for own, result in zip(made, results, strict=True):
-            steps = stretch(program.shape(result), program.strides[result.place], rank)
-            elementwise.copy(program, own, program.view(result, program.shape(own), steps))
-        return
+        return _store_and_copy(program, shape, results, fused, axis, outer)
     if axis is not None:
         sizes, merged = (
             (*sizes, shape[axis]),
@@ -51,6 +50,38 @@ def store(
     sizes, merged = (1,) * missing + sizes, tuple([(0,) * missing + steps for steps in merged])
     problem = Rows(sizes, tuple([x.dtype for x in operands]), merged, fused.formula)
     program.work.append(Work(problem, operands, fused.packer))
+
+
+def _store_and_copy(
+    program: Program,
+    shape: Shape,
+    results: Sequence[Operand],
+    fused: BoundFormula,
+    axis: int,
+    order: list[int],
+) -> None:
+    """The results are made with their axes in that order, and then copied to their places."""
+    made = [_new_in_order(program, shape, order, x.dtype) for x in results]
+    store(program, shape, made, fused, axis)
+    for own, result in zip(made, results, strict=True):
+        steps = stretch(program.shape(result), program.strides[result.place], len(shape))
+        elementwise.copy(program, own, program.view(result, program.shape(own), steps))
+
+
+def _order_of_inputs(shape: Shape, strides: list[Strides], count: int, axis: int) -> list[int] | None:
+    """If the inputs are dense along one axis and the `count` results along another, and rows take a third.
+
+    A tile has only two axes, so it could not use the whole of each line of memory that it touches.
+    """
+    if len(shape) < 3 or len(moving := [i for i, size in enumerate(shape) if size > 1]) < 3:
+        return None
+    made, read = (
+        [sorted(moving, key=lambda i: -abs(steps[i])) for steps in own if all([steps[i] for i in moving])]
+        for own in (strides[:count], strides[count:])
+    )
+    if len(made) < count or len({x[-1] for x in read}) != 1 or len({axis, made[0][-1], read[0][-1]}) < 3:
+        return None
+    return read[0] if math.prod(shape) >= _WORTH_A_COPY else None
 
 
 def _are_in_the_way(
@@ -67,10 +98,10 @@ def _are_in_the_way(
     return alone[0][-1] > merged[-1]
 
 
-def _new_in_order(program: Program, shape: Shape, outer: list[int], dtype: DType) -> Operand:
-    """It has one element for each row."""
-    made = program.new(tuple([shape[i] for i in outer]), dtype)
-    steps = dict(zip(outer, program.strides[made.place], strict=True))
+def _new_in_order(program: Program, shape: Shape, order: list[int], dtype: DType) -> Operand:
+    """It has size 1 along any axis that the order lacks."""
+    made = program.new(tuple([shape[i] for i in order]), dtype)
+    steps = dict(zip(order, program.strides[made.place], strict=True))
     sizes = tuple([size if i in steps else 1 for i, size in enumerate(shape)])
     return program.view(made, sizes, tuple([steps.get(i, 0) for i in range(len(shape))]))
 

@@ -28,6 +28,7 @@ SHAPES = [
     ((41, 3, 70), (1, 3, 70)),
     ((37, 311, 2), (37, 1, 2)),
     ((601, 4), (601, 1)),
+    ((3, 131, 2, 3, 2), (1, 1, 2, 3, 1)),
 ]
 TYPES = tiers(
     one_isa=[("float32", "float32"), ("uint8", "uint8")],
@@ -147,3 +148,19 @@ def test_totals_of_narrow_and_transposed_tables(backend):
         x = place(random(shape, "int8").astype("float32"), layout)
         for found, expected in zip(backend.call(totals, x), (x.sum(0), x.max(0)), strict=True):
             np.testing.assert_array_equal(found, expected)
+
+
+def stored_in_order(x, order):
+    return beside_unmapped_page(x.transpose(order), "end").transpose(np.argsort(order))
+
+
+@pytest.mark.one_isa
+@pytest.mark.parametrize("axis", [0, 2])
+def test_rows_of_arrays_whose_axes_lie_in_any_order(backend, axis):
+    below_peak = ng.fuse(lambda x, y: x - x.max(axis, keepdims=True) + y)
+    for shape in [(19, 21, 43), (9, 2, 47, 21)]:
+        x, y = (random(shape, "int8", most).astype("float32") for most in (100, 50))
+        for order in itertools.permutations(range(len(shape))):
+            for other in (y, stored_in_order(y, order)):
+                found = backend.call(below_peak, stored_in_order(x, order), other)
+                np.testing.assert_array_equal(found, x - x.max(axis, keepdims=True) + y)

@@ -118,9 +118,12 @@ class RowKernel(Piece):
                 self._dense_row(inputs, out, numbers, i, columns)
             left = select(is_dense, 0, rows)
         if len(self.steps) <= SHORT_FORMULA:
-            is_plain = is_simple & ~streams & (columns >= lanes // 2)
+            # A step in a wider type than any array's often narrows, as a saturating sum does.
+            widest = max([x.dtype.itemsize for x in (out, *inputs.values())])
+            width = min(self.unit.bytes // widest, lanes)
+            is_plain = is_simple & ~streams & (columns >= width)
             for i in loop(0, select(is_plain, left, 0)):
-                self._plain_row(inputs, out, numbers, i, columns, columns >= long_row)
+                self._plain_row(inputs, out, numbers, i, columns, width, columns >= long_row)
             left = select(is_plain, 0, left)
         for i in loop(0, left):
             for cursor in inputs.values():
@@ -178,10 +181,11 @@ class RowKernel(Piece):
         numbers: dict[int, Value],
         i: Value,
         columns: Value,
+        lanes: int,
         aligns: Value,
     ) -> None:
         """Vectors overlap at its ends. They are computed before either is stored: `out` may be an input."""
-        lanes, size = out.lanes // 2, out.dtype.itemsize
+        size = out.dtype.itemsize
         for cursor in inputs.values():
             cursor.start_row(i)
         out.start_row(i, is_read=False)

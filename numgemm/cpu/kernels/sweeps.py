@@ -23,7 +23,7 @@ from numgemm.core.formula import Formula, Reduction, number_slots
 from numgemm.core.strides import round_up
 from numgemm.core.sweeps import start_of
 from numgemm.cpu.kernels.sweep_layout import SweepLayout
-from numgemm.cpu.kernels.tiles import ArrayTile
+from numgemm.cpu.kernels.tiles import ArrayTile, unstage_all
 from numgemm.cpu.machine.native import Piece, call
 from numgemm.cpu.machine.vectors import across as fold_lanes
 from numgemm.cpu.machine.vectors import blocks, lane_indices
@@ -220,8 +220,8 @@ class _RowBlock:
                 is_new = not any(term in earlier.loads for earlier in layout.sweeps[:index])
                 tiles[layout.slot(term)].stage(None if is_new else restages)
             (self._across if self.across else self._along)(index, tiles, column, columns)
-            for term in sweep.targets if index == len(layout.reductions) else ():
-                tiles[layout.slot(term)].unstage()
+            if index == len(layout.reductions):
+                unstage_all([tiles[layout.slot(term)] for term in sweep.targets])
 
     def _elements(
         self,

@@ -160,6 +160,19 @@ class ArrayTile:
         with when(self._is_staged, likely=False):
             call(self._copy, *self._buffer, *self._array, *self._shape)
 
+    def unstage_with(self, other: ArrayTile) -> None:
+        """Where the two are a complex array's parts, their lines are woven together."""
+        (corner, pitch, step), (buffer, line_bytes, size) = self._array, self._buffer
+        (lines, count), gap = self._shape, other._buffer[0] - buffer
+        is_pair = (step == 2 * size) & (count >= self._lanes)
+        for own, wanted in zip(other._array, (corner + size, pitch, step), strict=True):
+            is_pair &= own == wanted
+        for i in loop(0, select(is_pair, lines, 0)):
+            call(self._copy, buffer + i * line_bytes, size, gap, corner + i * pitch, step, size, count, 2)
+        with when(~is_pair):
+            self.unstage()
+            other.unstage()
+
     def _at(self, line: Value, offset: Value) -> Value:
         return self._corner + line * self.pitch + (offset & self._moves) * self.dtype.itemsize
 
@@ -174,3 +187,12 @@ class ArrayTile:
 
     def fetch(self, line: Value, offset: Value, ahead: ValueLike, to_write: bool = False) -> None:
         prefetch(self._at(line, offset) + ahead, 2, self._lanes * self.dtype.itemsize, to_write)
+
+
+def unstage_all(tiles: list[ArrayTile]) -> None:
+    while tiles:
+        first, *tiles = tiles
+        if tiles and tiles[0].dtype == first.dtype:
+            first.unstage_with(tiles.pop(0))
+        else:
+            first.unstage()

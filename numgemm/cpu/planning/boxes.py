@@ -21,6 +21,7 @@ _MOST_SLOTS = 63  # each has a bit of a word
 _BOX_BYTES, _CROSSWISE_BYTES, _CROSSWISE_ROWS = 2**13, 2**16, 64
 _SHORT_ROW_BYTES = 768  # copying it costs less than the kernel's ragged end
 _SHORT_AXIS = 8
+_SMALL_BOX = 128  # elements, which cost less than starting on them does
 _STREAMING_BYTES = 2**21  # of arrays that a core's own caches cannot hold
 
 
@@ -62,6 +63,15 @@ def _along_the_inputs(
     return shape, strides
 
 
+def _with_many_items(shape: Shape, strides: Sequence[Strides]) -> tuple[Shape, Sequence[Strides]]:
+    """A box has the last three axes. If they hold few elements, the longest other one becomes its items."""
+    if len(shape) < 4 or math.prod(shape[-3:]) >= _SMALL_BOX:
+        return shape, strides
+    axis = max(range(len(shape) - 2), key=shape.__getitem__)
+    shape, *strides = [(*x[:axis], *x[axis + 1 : -2], x[axis], *x[-2:]) for x in (shape, *strides)]
+    return shape, strides
+
+
 def choose(
     shape: Shape, sizes: list[int], strides: Sequence[Strides], is_short_formula: bool
 ) -> Boxes | None:
@@ -69,7 +79,7 @@ def choose(
 
     A short formula is quick at the ends of rows.
     """
-    shape, strides = _along_the_inputs(shape, sizes, strides)
+    shape, strides = _with_many_items(*_along_the_inputs(shape, sizes, strides))
     strided = _strided(sizes, strides, -1)
     widest = max(sizes)
     shape, strides, area = (1, 1, *shape), [(0, 0, *steps) for steps in strides], _BOX_BYTES // widest

@@ -31,6 +31,7 @@ _ALONG_DEPTH, _ACROSS_DEPTH = 128, 16
 _ACROSS_BYTES = 4 * KIB  # of each stream
 _STRIP_BYTES = 1 * KIB
 _CACHE_WAYS = 8
+_LEAST_TURNED = 8  # rows, which fill a square of registers
 _MOST_SEGMENTS = 64
 _TASKS_PER_THREAD = 4
 
@@ -78,11 +79,24 @@ def _runs_across(problem: Rows, kernels: _Kernels) -> bool:
     return staged > 0
 
 
-def _with_more_rows(problem: Rows, lanes: int) -> Rows:
-    """Where the last two axes are both short, the one before them is quicker to run vectors along."""
-    if len(problem.shape) < 3 or not max(problem.shape[-2:]) < lanes <= problem.shape[-3]:
+def _with_better_rows(problem: Rows, kernels: _Kernels) -> Rows:
+    """An earlier axis serves as the rows if it fills vectors that neither of the last two would.
+
+    So does one along which an array is dense, whose lines of memory a block would otherwise waste.
+    """
+    shape, lanes, last = problem.shape, kernels.layout.lanes, len(problem.shape) - 1
+    if last < 2:
         return problem
-    shape, *strides = [(*x[:-3], x[-2], x[-3], x[-1]) for x in (problem.shape, *problem.strides)]
+    dense = [
+        axis
+        for axis in range(last)
+        if any([problem.strides[slot][axis] == size for slot, size in kernels.slots])
+        and shape[axis] >= _LEAST_TURNED
+    ]
+    rows = last - 2 if max(shape[-2:]) < lanes <= shape[-3] else max(dense, default=last - 1)
+    if rows == last - 1:
+        return problem
+    shape, *strides = [(*x[:rows], *x[rows + 1 : last], x[rows], x[last]) for x in (shape, *problem.strides)]
     return problem._replace(shape=shape, strides=tuple(strides))
 
 
@@ -122,7 +136,7 @@ def _block(problem: Rows, kernels: _Kernels, across: bool) -> tuple[int, int]:
 
 def prepare(isa: InstructionSet, tuning: Tuning, given: Rows) -> Command:
     kernels = _kernels(isa, given.formula)
-    problem = _with_more_rows(given, kernels.layout.lanes)
+    problem = _with_better_rows(given, kernels)
     layout, across = kernels.layout, _runs_across(problem, kernels)
     (*outer, items, rows, n), lanes, size = (1, *problem.shape), layout.lanes, layout.widest
     row_bytes, (block_rows, chunk) = max(n, 1) * size, _block(problem, kernels, across)
