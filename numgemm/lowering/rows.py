@@ -69,7 +69,7 @@ def _store_and_copy(
 
 
 def _order_of_inputs(shape: Shape, strides: list[Strides], count: int, axis: int) -> list[int] | None:
-    """If the inputs are dense along one axis and the `count` results along another, and rows take a third.
+    """If they are dense along another axis than the `count` results, and have their rows in another order.
 
     A tile has only two axes, so it could not use the whole of each line of memory that it touches.
     """
@@ -79,7 +79,9 @@ def _order_of_inputs(shape: Shape, strides: list[Strides], count: int, axis: int
         [sorted(moving, key=lambda i: -abs(steps[i])) for steps in own if all([steps[i] for i in moving])]
         for own in (strides[:count], strides[count:])
     )
-    if len(made) < count or len({x[-1] for x in read}) != 1 or len({axis, made[0][-1], read[0][-1]}) < 3:
+    if len(made) < count or len({x[-1] for x in read}) != 1 or made[0][-1] == read[0][-1]:
+        return None
+    if [i for i in made[0] if i != axis] == [i for i in read[0] if i != axis]:
         return None
     return read[0] if math.prod(shape) >= _WORTH_A_COPY else None
 

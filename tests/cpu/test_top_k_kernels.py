@@ -1,11 +1,12 @@
 """What is particular to top_k on the CPU."""
 
+import numpy as np
 import pytest
 
 import numgemm as ng
 from numgemm.core.dtypes import FLOAT32
 from numgemm.cpu.kernels.sieve import Sieve
-from numgemm.cpu.machine import isa
+from numgemm.cpu.machine import isa, tuning
 from tests import fresh, oracle
 from tests.cpu.assembly import compile_for
 from tests.operands import beside_unmapped_page, factors, random
@@ -46,3 +47,9 @@ def test_ties_keep_their_order_in_lists_of_every_kind(dtype):
     a, b = (random(shape, "int8", 3).astype(dtype) for shape in ((3, 4), (4, 1500)))
     for k in (2, 15, 16, 17, 32, 33, 512, 513, 1024, 1025):
         assert (ng.top_k(a, b, k)[1] == oracle.best_columns(a @ b, k, True)).all()
+
+
+def test_nan_fills_a_list_that_takes_several_stretches():
+    a, b = random((5, 4096)), np.full((60, 4096), np.nan, np.float32).T
+    with tuning.forced(tuning.current().but(few_strips_block_bytes=2**16)):
+        assert (ng.top_k(a, b, 16)[1] == np.arange(16)).all()

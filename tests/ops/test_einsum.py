@@ -296,16 +296,17 @@ def test_tensordot(backend):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "complex64"])
-def test_sums_that_use_no_element_twice(backend, dtype):
+def test_sums_that_reuse_little(backend, dtype):
     for shape, layout in itertools.product([(3, 5, 70), (2, 70, 5)], ("C", "F", "stepped")):
         a, b = whole(shape, dtype, layout), whole(shape, dtype)[:, ::-1]
         for result in ("", "i", "j", "ik"):
             check_einsum(backend, dtype, f"ijk,ijk->{result}", a, b)
+            check_einsum(backend, dtype, f"ijk,jk->{result}", a, b[0])
 
 
 @pytest.mark.parametrize("dtype", tiers(["complex64"], slow=["complex128"]))
 def test_complex_results_that_are_larger_than_their_factors(backend, dtype):
-    for subscripts in ("i,j->ij", "i,j->ji", "ij,ij->ij", "aki,akj->aij", "aki,akj->aji"):
+    for subscripts in ("i,j->ij", "i,j->ji", "ij,ji->ij", "aki,akj->aij", "aki,akj->aji"):
         for layout in ("C", "F", "stepped"):
             check_einsum(
                 backend, dtype, subscripts, *shaped(subscripts, dtype, i=13, j=1043, k=2), layout=layout

@@ -10,7 +10,7 @@ from tests.operands import LAYOUTS, beside_unmapped_page, place, poisoned, rando
 from tests.specs import Accumulate, Binary, Packed, Quantized
 
 # Tokens, the matrices that each picks, all matrices, K and N.
-SIZES = [(1, 4, 6, 70, 100), (9, 2, 5, 600, 40), (150, 2, 7, 33, 50), (5, 3, 4, 20, 3)]
+SIZES = [(1, 4, 6, 70, 100), (9, 2, 5, 600, 40), (15, 2, 7, 733, 51), (150, 2, 7, 33, 50), (5, 3, 4, 20, 3)]
 
 
 def picks(shape, matrices):
@@ -85,7 +85,7 @@ def test_types_of_the_index(backend, dtype):
 
 @pytest.mark.one_isa
 def test_bias_is_picked_and_post_ops_follow_the_rows(backend):
-    for tokens, chosen, matrices, k, n in SIZES[:3]:
+    for tokens, chosen, matrices, k, n in SIZES[:4]:
         a, b, index = random((tokens, 1, k)), random((matrices, k, n)), picks((tokens, chosen), matrices)
         for bias, varying in ((random((matrices, n)), (tokens, chosen, 1)), (random(n), (tokens, 1, n))):
             post_ops, out = (
@@ -126,7 +126,7 @@ def test_quantized_stacks(backend, a_type, dtype, size, has_terms):
     ("dtype", "size"), tiers(slow=[("int8", 32)], exhaustive=[("uint8", None), ("uint8", 32)])
 )
 def test_a_quantize_is_matmuls(backend, dtype, size):
-    for tokens, chosen, matrices, k, n in SIZES[:3]:
+    for tokens, chosen, matrices, k, n in SIZES[:4]:
         a, b = random((tokens, 1, k)), weights(matrices, k, n, "int4", size, False)
         index = picks((tokens, chosen), matrices)
         result = backend.call(ng.indexed_matmul, a, Packed(b), index, a_quantize=dtype)
@@ -185,7 +185,7 @@ def test_new_sizes_are_patched_in(backend, k, n):
 def test_same_bits_at_any_thread_count():
     before = ng.get_num_threads()
     try:
-        for tokens, k, n in ((1, 700, 900), (900, 600, 70), (30, 20, 5000)):
+        for tokens, k, n in ((1, 700, 900), (900, 600, 70), (30, 20, 5000), (5, 9000, 61)):
             a, b, index, results = random((tokens, 1, k)), random((4, k, n)), picks((tokens, 2), 4), []
             for threads in (1, 2, 7):
                 ng.set_num_threads(threads)

@@ -17,7 +17,6 @@ from numgemm.codegen.values import Value, constant, maximum, minimum, select
 from numgemm.core.dtypes import INT64, SIGNED, UINT64, DType, native
 from numgemm.core.problems import OUT
 from numgemm.core.strides import ceil_div
-from numgemm.cpu.kernels.driver import BlockedRecord
 from numgemm.cpu.kernels.gathers import IS_SIGNED, PICKS_A_MATRIX
 from numgemm.cpu.machine.native import Piece, call, call_external
 from numgemm.cpu.runtime.job import COLUMNS, ROWS, WORD, Frame, Job, Record, Words, record, stack_words
@@ -31,6 +30,8 @@ class PicksRecord(Record):
     short_rows: int  # the most that a block of the first kind has
     row_unit: int
     column_unit: int
+    few_columns: int  # that the product of a block of the first kind takes at once
+    many_columns: int
     fetching_rows: int  # that take as long as fetching a matrix does
     shares: int
     # In bytes from the table, which starts with each slot's `SlotPlan`.
@@ -189,6 +190,7 @@ class _BlockProduct:
         own, table = PicksRecord.of(frame), frame.job.table.address
         self.outer, self.block, self.table, self.rows = frame, block, table, Job(table + own.rows_pass)
         self.addresses = Words(frame.shared + own.addresses + block.first * self.rows.slots * WORD)
+        self.columns = select(block.is_few != 0, own.few_columns, own.many_columns)
         frame.words[Frame.JOB] = table + select(block.is_few != 0, own.few_pass, own.many_pass)
         self.frame = Frame(frame.address)
 
@@ -199,7 +201,7 @@ class _BlockProduct:
             with when((plan.mover != 0) & (plan.length >= 0)):
                 frame.addresses[slot] = frame.scratch + plan.offset
                 self._move(slot, plan, constant(0), plan.length)
-        for column, width in self.outer.blocks(left, right, BlockedRecord.of(frame).nc):
+        for column, width in self.outer.blocks(left, right, self.columns):
             for slot, plan in self._slots():
                 with when(plan.length < 0):
                     frame.addresses[slot] = (

@@ -8,6 +8,7 @@ from numgemm.core.formula import loaded_slots
 from numgemm.core.problems import A_SUMS, OUT, A, B, Indexed, Product
 from numgemm.core.sizes import greatest, least
 from numgemm.core.strides import ceil_div, round_up
+from numgemm.cpu.kernels.direct import DirectRecord
 from numgemm.cpu.kernels.driver import BlockedRecord
 from numgemm.cpu.kernels.picks import (
     Block,
@@ -24,8 +25,9 @@ from numgemm.cpu.machine.isa import PORTABLE, InstructionSet
 from numgemm.cpu.machine.tuning import Tuning
 from numgemm.cpu.machine.vectors import LINE, PAGE
 from numgemm.cpu.planning import products, tasks
+from numgemm.cpu.planning.direct import DirectPasses
 from numgemm.cpu.planning.passes import BlockedPasses, TinyPasses
-from numgemm.cpu.planning.routes import BLOCKED, INNER, NARROW, TINY
+from numgemm.cpu.planning.routes import BLOCKED, DIRECT_OUTER, INNER, NARROW, STREAM, TINY
 from numgemm.cpu.planning.sizes import odd_lines
 from numgemm.cpu.runtime.job import WHOLE, WORD, Command, Header, Pass, Record, pass_words
 
@@ -33,6 +35,7 @@ _BLOCK_BYTES = 2**21  # of a block's rows of a
 _BLOCK_ROWS = 48, 384  # the range of that height
 _WIDEST = 4096  # columns that a block's product takes at once
 _LONG_ROW = 256  # From this K, inner products suit few columns even for many rows.
+_NARROW = 64  # columns
 _SHARES_A_THREAD = 4
 _FETCHED_BYTES_PER_CYCLE = 5
 _ALONG_RESULT = -1
@@ -78,6 +81,11 @@ def _row_lengths(product: Product) -> dict[int, int]:
     return varying | {OUT: _ALONG_RESULT, A: product.k}
 
 
+def _columns(inner: Pass) -> int:
+    assert isinstance(inner.record, BlockedRecord | DirectRecord)
+    return inner.record.nc
+
+
 class PicksPasses:
     """Its `kinds` of block are those of few rows and those of many, as far as there can be any."""
 
@@ -110,7 +118,7 @@ class PicksPasses:
             last.x, last.kit.dot, ceil_div(rows, picked), product.n, product.n
         )
 
-    def _kind(self, height: int, is_many: bool = False) -> BlockedPasses:
+    def _kind(self, height: int, is_many: bool = False) -> BlockedPasses | DirectPasses:
         """The product of a block, in which a slot that is copied has dense rows."""
         product, planner = self.problem.product, self.planner
         strides = [own[-2:] for own in product.strides]
@@ -120,6 +128,11 @@ class PicksPasses:
             strides[slot] = odd_lines(count * step), step
         dense = product._replace(batch=(), m=height, strides=tuple(strides))
         route = BLOCKED if is_many else planner.choose_unswapped(dense)
+        # A plain b's ragged edge would be staged. Patches of one row serve a block of any height.
+        is_ragged = route is STREAM and product.n <= _NARROW and product.n % planner.lanes != 0
+        if is_ragged and planner.choose(dense) == (DIRECT_OUTER, False):
+            kit, x, _, steps = planner.describe(dense, DIRECT_OUTER, False)
+            return DirectPasses(kit, x, (self.most_rows, product.n), steps, False)
         kit, x, _, steps = planner.describe(dense, route, False)
         x.is_b_near = False  # Each call may pick other matrices.
         return BlockedPasses(kit, x, (greatest(self.most_rows, height), product.n), steps, False, True)
@@ -161,6 +174,8 @@ class PicksPasses:
             short_rows=self.short_rows,
             row_unit=kinds[-1].blocks.mr,
             column_unit=unit,
+            few_columns=_columns(inner[0]),
+            many_columns=_columns(inner[-1]),
             fetching_rows=self.fetching_rows,
             shares=(shares := 1 if threads == 1 else threads * _SHARES_A_THREAD),
             rows_pass=offsets[0],
@@ -173,8 +188,8 @@ class PicksPasses:
         main = Header(
             task=self.task,
             threads=threads,
-            enter=kinds[-1].state[0],
-            leave=kinds[-1].state[1],
+            enter=kinds[-1].kit.enter_and_leave[0],
+            leave=kinds[-1].kit.enter_and_leave[1],
             task_rows=1,
             shared_bytes=shared_bytes,
             scratch_bytes=round_up(scratch_bytes, PAGE),
@@ -187,9 +202,8 @@ class PicksPasses:
 
     def _narrowed(self, inner: Pass, slot: int, length: int) -> int:
         """The pitch of a slot's copy. One along the result needs room for only a block of columns."""
-        assert isinstance(inner.record, BlockedRecord)
         pitch, step = inner.strides[slot]
         if length == _ALONG_RESULT:
-            pitch = odd_lines(inner.record.nc * step)
+            pitch = odd_lines(_columns(inner) * step)
             inner.strides = [*inner.strides[:slot], (pitch, step), *inner.strides[slot + 1 :]]
         return pitch

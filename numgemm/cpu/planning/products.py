@@ -70,7 +70,7 @@ class Planner:
         self._sums_floats = kind.accumulator in FLOATS
         self._may_be_direct = self._sums_floats and not self._is_decoded and min(self._itemsizes) >= 4
         self._may_be_direct &= self._order.uses_direct_routes
-        self._lanes = kind.isa.unit.bytes // kind.accumulator.itemsize
+        self.lanes = kind.isa.unit.bytes // kind.accumulator.itemsize
         self.bounds = routes.bounds(kind.dot(*types, matrix_units=False), self._order)
         # Tiles keep up with memory only where they read b in place and do nothing else.
         dot = kind.dot(*types, matrix_units=not kind.group_sum and types[1] not in NIBBLES)
@@ -92,7 +92,7 @@ class Planner:
     def choose(self, problem: Product) -> Choice:
         usual = self.choose_usual(problem)
         if self._may_be_direct and problem.k and not problem.b_layout:
-            return direct.choose(problem, usual, self._lanes, self._order)
+            return direct.choose(problem, usual, self.lanes, self._order)
         return usual
 
     def choose_usual(self, problem: Product) -> Choice:

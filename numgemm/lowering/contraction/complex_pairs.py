@@ -1,7 +1,7 @@
 """Complex products on the real kernels. A complex tensor is a real one with one more label, of size 2.
 
 Beside a real factor, that label is a free one like any other. Two complex factors make one real product
-with four times the multiplications, or one pass over both where that would reuse nothing.
+with four times the multiplications, or one pass over both where that would reuse little.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from numgemm.lowering.operands import Recipe, Slots
 # Along these lie the real and the imaginary part. The second tells one factor's from the other's.
 PART, OTHER_PART = "0", "1"
 _REUSES = 16  # of each element, which repay a copy
+_FEW_USES = 4  # which do not
 
 
 def multiply(space: Space, a: Tensor, b: Tensor, kept: str, target: Tensor | None) -> Tensor:
@@ -32,9 +33,11 @@ def multiply(space: Space, a: Tensor, b: Tensor, kept: str, target: Tensor | Non
         ):
             return pairs.multiply(space, _relabelled(x), _expanded(space, y, x, target), kept, target)
     parts = [[space.at(x, PART, index) for index in (0, 1)] for x in (a, b)]
-    run = pairs.lone_sum(space, parts[0][0], parts[1][0], kept) if without(a.strides, kept) else ""
+    smaller, larger = sorted((b, a), key=lambda x: space.count(x.strides))
+    uses = _FEW_USES if _lies_along_k(larger, kept) else 1
+    run = pairs.lone_sum(space, parts[0][0], parts[1][0], kept, uses) if without(a.strides, kept) else ""
     if run and without(a.strides, kept + run):
-        return pairs.reduce(space, multiply(space, a, b, without(a.order, run), None), kept, target)
+        return pairs.reduce(space, multiply(space, a, b, without(a.order + b.order, run), None), kept, target)
     if run is not None:
         recipe = Recipe(Slots(results=2))
         (xr, xi), (yr, yi) = (
@@ -47,12 +50,10 @@ def multiply(space: Space, a: Tensor, b: Tensor, kept: str, target: Tensor | Non
         ]
         pairs.store_sums(space, recipe, terms, [space.at(target, PART, index) for index in (0, 1)], free, run)
         return target
-    smaller, larger = sorted((b, a), key=lambda x: space.count(x.strides))
     for x, y in ((larger, smaller), (smaller, larger)):
-        lies_along_k = without(without(x.order, PART)[-1:], kept)
         own, other, results = (space.count(each.strides) for each in (x, y, target))
         # A factor that lies otherwise is copied too, which only a larger result repays.
-        if other <= own + results if lies_along_k else own + 2 * other <= results:
+        if other <= own + results if _lies_along_k(x, kept) else own + 2 * other <= results:
             return pairs.multiply(space, _relabelled(x), _expanded(space, y, x, target), kept, target)
     products = pairs.multiply(space, _relabelled(a), b, kept + OTHER_PART, None)
     by_real, by_imaginary = (space.at(products, OTHER_PART, index) for index in (0, 1))
@@ -60,6 +61,10 @@ def multiply(space: Space, a: Tensor, b: Tensor, kept: str, target: Tensor | Non
         addends = space.at(by_real, PART, index), space.at(by_imaginary, PART, 1 - index)
         space.combine(op, *addends, space.at(target, PART, index))
     return target
+
+
+def _lies_along_k(x: Tensor, kept: str) -> bool:
+    return bool(without(without(x.order, PART)[-1:], kept))
 
 
 def _relabelled(x: Tensor) -> Tensor:

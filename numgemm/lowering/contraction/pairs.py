@@ -23,6 +23,7 @@ from numgemm.lowering.product_request import Factor, Request
 _LAUNCH, _MATRIX, _COPIED_ELEMENT, _DENSE_ELEMENT = 8000, 200, 3, 1
 _WORST_SPREAD = 8
 _LONG_RUN = 64
+_WOVEN_SUMS = 2  # may lie between the terms of a sum over rows, as a complex number's parts do
 
 
 class _Arrangement(NamedTuple):
@@ -66,12 +67,17 @@ def multiply(space: Space, a: Tensor, b: Tensor, kept: str, target: Tensor | Non
     return space.copy(result, target) if target and result is not target else result
 
 
-def lone_sum(space: Space, a: Tensor, b: Tensor, kept: str) -> str | None:
-    """The run to sum first, if no float is used twice. Then no product kernel helps."""
-    runs = space.runs(without(a.order, kept), a, b)
-    are_floats = {space.accumulator, a.operand.dtype, b.operand.dtype} <= FLOATS
-    if not are_floats or a.strides.keys() != b.strides.keys():
+def lone_sum(space: Space, a: Tensor, b: Tensor, kept: str, uses: int = 1) -> str | None:
+    """The run to sum first, if one factor's floats are used once and the other's at most `uses` times.
+
+    No product kernel then helps.
+    """
+    if not {space.accumulator, a.operand.dtype, b.operand.dtype} <= FLOATS:
         return None
+    fewest, most = sorted([space.count(without(x.strides, y.strides)) for x, y in ((a, b), (b, a))])
+    if fewest > 1 or most > uses:
+        return None
+    runs = space.runs(without(a.order, kept), a, b)
     return runs[-1] if len(runs) == 1 or space.count(runs[-1]) >= _LONG_RUN else max(runs, key=space.count)
 
 
@@ -130,7 +136,7 @@ def reduce(space: Space, x: Tensor, kept: str, target: Tensor | None = None) -> 
         return space.copy(x, target) if target else x
     rest, dtype = without(x.order, run), x.operand.dtype
     result = target if target and not later else space.new(rest)
-    if x.order.endswith(run) and dtype not in NIBBLES:
+    if space.count(x.order.partition(run[-1])[2]) <= _WOVEN_SUMS and dtype not in NIBBLES:
         recipe = Recipe()
         store_sums(
             space, recipe, [recipe.read(space.view(x, (*rest, run)), space.accumulator)], [result], rest, run
