@@ -202,14 +202,19 @@ class _Block:
                     add_run(task.run_taps)
                 if task.last_taps:
                     add_run(task.last_taps)
-            place = results + v * (self.used * task.total.itemsize)
-            for i, total in enumerate(sums):
-                if task.epilogue:
+            if task.epilogue:
+                count = self.columns - v * self.lanes if task.is_ragged else None
+                for (i, total), finish in zip(
+                    enumerate(sums), finishing.rows_from(v * self.lanes), strict=False
+                ):
                     with when(i < rows, likely=True):
-                        count = self.columns - v * self.lanes if task.is_ragged else None
-                        finishing.store(i, v * self.lanes, cast(total.value, task.total), count)
-                else:
-                    store(place + i * pitch, cast(total.value, task.total))
+                        finish(cast(total.value, task.total), 0, count)
+            else:
+                for i, total in enumerate(sums):
+                    store(
+                        results + v * (self.used * task.total.itemsize) + i * pitch,
+                        cast(total.value, task.total),
+                    )
 
     def _add_run(self, sums: list[Variable], listed: Value, offset: Value, b: Value, taps: int) -> None:
         """A vector of one group takes its words in turn. Any other loads them all, and picks among them."""

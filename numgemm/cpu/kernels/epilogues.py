@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from numgemm.codegen.control import Variable, load, loop, repeat_while, store, when
 from numgemm.codegen.evaluate import evaluate
-from numgemm.codegen.values import Value, ValueLike, minimum, select
+from numgemm.codegen.values import Value, ValueLike, constant, minimum, select
 from numgemm.core.dtypes import BY_NAME, DType, raw_type
 from numgemm.core.formula import CHEAP_OPERATIONS, Formula, loaded_slots, number_slots
 from numgemm.core.problems import OUT
@@ -22,6 +22,7 @@ from numgemm.cpu.runtime.job import COLUMNS, ROWS, Frame
 # Rows up to so many bytes ask for the lines of the next strip's results, which then come while it multiplies.
 _SHORT_ROW = 512
 _UNROLLED_STEPS = 10
+_RESULT = -1  # in the place of a slot, since `OUT` may be an input too
 _LIGHT = CHEAP_OPERATIONS | {"multiply_add", "linear", "clip", "relu", "hardswish", "div", "traced"}
 
 
@@ -119,28 +120,49 @@ class RegisterEpilogue:
         self, frame: Frame, steps: Formula, lanes: int, corner: tuple[Value, Value], rows: Value, most: int
     ) -> None:
         self._frame, self._steps, self._lanes, job = frame, steps, lanes, frame.job
-        self._out, self._inputs = (frame.element(OUT, *corner), job.stride(OUT, ROWS)), {}
+        self._arrays = {
+            _RESULT: (
+                frame.element(OUT, *corner),
+                job.stride(OUT, ROWS),
+                constant(BY_NAME[steps[-1].dtype].itemsize),
+            )
+        }
         for slot, dtype in loaded_slots(steps).items():
             first, size = frame.element(slot, *corner), lanes * dtype.itemsize
             pitch, stride, buffer = job.stride(slot, ROWS), job.stride(slot, COLUMNS), stack(most * size)
             # A broadcast input becomes a vector on the stack for each row.
             for i in loop(0, select(stride == 0, rows, 0)):
                 store(buffer + i * size, load(first + i * pitch, raw_type(dtype)).splat(lanes))
-            self._inputs[slot] = select(stride == 0, buffer, first), select(stride == 0, size, pitch), stride
+            self._arrays[slot] = select(stride == 0, buffer, first), select(stride == 0, size, pitch), stride
 
-    def store(self, row: ValueLike, column: Value, sums: Value, count: Value | None = None) -> None:
-        """A vector at the edge has only `count` columns."""
+    def rows_from(self, column: Value, top: ValueLike = 0) -> Iterator[Callable[..., None]]:
+        """Gives each row's function of some sums, their columns from there and, at an edge, their count.
 
+        The numbers are read once for all, since LLVM would read them again after each store.
+        """
+        numbers = {slot: self._frame.number(slot, dtype) for slot, dtype in number_slots(self._steps).items()}
+        places = {slot: x + pitch * top + step * column for slot, (x, pitch, step) in self._arrays.items()}
+        while True:
+            yield functools.partial(self._store, numbers, places)
+            places = {slot: x + self._arrays[slot][1] for slot, x in places.items()}
+
+    def _store(
+        self,
+        numbers: dict[int, Value],
+        places: dict[int, Value],
+        sums: Value,
+        offset: ValueLike = 0,
+        count: Value | None = None,
+    ) -> None:
         def element(slot: int, dtype: DType) -> Value:
-            first, pitch, stride = self._inputs[slot]
-            place = first + pitch * row + stride * column
+            place = places[slot] + self._arrays[slot][2] * offset
             if count is None:
                 return load(place, dtype, self._lanes)
             return from_raw(read(place, dtype.itemsize, dtype, self._lanes, count), dtype)
 
-        result = evaluate(self._steps, element, self._frame.number, sums).splat(self._lanes)
+        result = evaluate(self._steps, element, lambda slot, _: numbers[slot], sums).splat(self._lanes)
         size = result.dtype.itemsize
-        place = self._out[0] + self._out[1] * row + column * size
+        place = places[_RESULT] + size * offset
         store(place, result) if count is None else write(place, size, result, count)
 
 

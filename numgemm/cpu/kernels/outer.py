@@ -77,8 +77,9 @@ class OuterStrip(Strip):
 
             def whole() -> None:
                 if self.epilogue:
-                    for i, v, total in places:
-                        finishing.store(i, js[v], cast(total, self.total))
+                    for row, finish in zip(sums, finishing.rows_from(js[0]), strict=False):
+                        for j, total in zip(js, row, strict=True):
+                            finish(cast(total, self.total), j - js[0])
                 elif self.total in HALVES and vectors % 2 == 0:  # one instruction rounds two vectors
                     pairs = [(i, v, joined(s, sums[i][v + 1])) for i, v, s in places if v % 2 == 0]
                     self.store_whole(x, [(self.sum_at(x, i, js[v]), s) for i, v, s in pairs])
@@ -112,7 +113,9 @@ class OuterStrip(Strip):
         with when(edge.value < x.columns):
             if self.epilogue:
                 for i, j, sums in self.buffered(x, buffer, x.columns - edge.value):
-                    finishing.store(i, edge.value + j, cast(sums, self.total), x.columns - edge.value - j)
+                    next(finishing.rows_from(edge.value, i))(
+                        cast(sums, self.total), j, x.columns - edge.value - j
+                    )
             else:
                 self.store_buffered(x, buffer, edge.value, x.columns - edge.value)
         lookahead.save()
