@@ -135,6 +135,7 @@ class RegisterTile:
         self.k_stride, self.step = self.source.k_stride(x.b_k_stride), self.source.step(self.dot)
         self.rows_ahead, self.stream_ahead = x.hints.rows_ahead, x.hints.stream_ahead
         self.is_hot = strip.is_staged and self.width >= self.dot.nr
+        self.is_unrolled = self.is_hot or (strip.is_staged and strip.rows == self.dot.mr and len(panels) == 1)
         self.has_squares = self.is_hot and self.dot.uses_squares and strip.rows > 1
         self.line = ceil_div(LINE, self.k_stride) if isinstance(self.k_stride, int) else 1  # of a panel's K
         if self.is_hot and not strip.epilogue:
@@ -188,13 +189,13 @@ class RegisterTile:
         return [[Variable(start.splat(self.dot.lanes)) for _ in self.columns] for start in starts]
 
     def _run(self, sums: Sums, first: Value, last: Value, decoders: Sequence[Decoder]) -> None:
-        trip = UNROLL * self.step if self.is_hot else self.line if len(self.panels) > 1 else 0
+        trip = UNROLL * self.step if self.is_unrolled else self.line if len(self.panels) > 1 else 0
         if trip > self.step:
             start, first = first, first + (last - first) // trip * trip
             with self._in_squares(sums):
                 for k in loop(start, first, trip):
                     self._trip(sums, k, trip, decoders)
-        elif self.strip.is_staged and len(self.panels) == 1:  # a narrow tile, which is not worth unrolling
+        elif self.strip.is_staged and len(self.panels) == 1:  # a narrow corner, not worth unrolling
             for start, depth in blocks(first, last, UNROLL * self.step):
                 self.lookahead.move()
                 for k in loop(start, start + depth, self.step):
@@ -213,7 +214,7 @@ class RegisterTile:
         squares.turn(self.dot, sums if self.has_squares else ())
 
     def _trip(self, sums: Sums, k: Value, depth: int, decoders: Sequence[Decoder] = ()) -> None:
-        if self.is_hot:
+        if self.is_unrolled:
             self.lookahead.move()
         for offset in range(0, depth, self.step):
             if offset % self.line == 0:
