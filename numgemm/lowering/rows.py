@@ -27,8 +27,19 @@ def store(
     """
     operands, rank = (*results, *fused.operands), len(shape)
     strides = [stretch(program.shapes[x.place], program.strides[x.place], rank) for x in operands]
-    if axis is not None and (order := _order_of_inputs(shape, strides, len(results), axis % rank)):
-        return _store_and_copy(program, shape, results, fused, axis, order)
+    if axis is not None and (crossing := _crossing(shape, strides, len(results), axis % rank)):
+        order, others, are_all = crossing
+        if are_all and len({own[-1] for own in others.values()}) == 1:
+            return _store_and_copy(program, shape, results, fused, axis, next(iter(others.values())))
+        turned = [
+            elementwise.copy(
+                program, _seen_as(program, x, shape), _new_in_order(program, shape, order, x.dtype)
+            )
+            if slot in others
+            else x
+            for slot, x in enumerate(fused.operands, len(results))
+        ]
+        return store(program, shape, results, fused._replace(operands=tuple(turned)), axis)
     # Follow the array through memory that moves along the most axes.
     leader = min(strides, key=lambda steps: steps.count(0))
     outer = sorted(range(rank), key=lambda i: -abs(leader[i]))
@@ -64,26 +75,39 @@ def _store_and_copy(
     made = [_new_in_order(program, shape, order, x.dtype) for x in results]
     store(program, shape, made, fused, axis)
     for own, result in zip(made, results, strict=True):
-        steps = stretch(program.shape(result), program.strides[result.place], len(shape))
-        elementwise.copy(program, own, program.view(result, program.shape(own), steps))
+        elementwise.copy(program, own, _seen_as(program, result, program.shape(own)))
 
 
-def _order_of_inputs(shape: Shape, strides: list[Strides], count: int, axis: int) -> list[int] | None:
-    """If they are dense along another axis than the `count` results, and have their rows in another order.
+def _seen_as(program: Program, x: Operand, shape: Shape) -> Operand:
+    return program.view(x, shape, stretch(program.shape(x), program.strides[x.place], len(shape)))
 
-    A tile has only two axes, so it could not use the whole of each line of memory that it touches.
+
+def _crossing(
+    shape: Shape, strides: list[Strides], count: int, axis: int
+) -> tuple[list[int], dict[int, list[int]], bool] | None:
+    """Finds the inputs whose densest axis, and order of rows, differ from those of the `count` results.
+
+    A tile has only two axes, so it would waste most of each line of memory that it touches. This gives the
+    results' order of axes, each such slot's own, and whether they are all the inputs of full size.
     """
     if len(shape) < 3 or len(moving := [i for i, size in enumerate(shape) if size > 1]) < 3:
         return None
-    made, read = (
-        [sorted(moving, key=lambda i: -abs(steps[i])) for steps in own if all([steps[i] for i in moving])]
-        for own in (strides[:count], strides[count:])
-    )
-    if len(made) < count or len({x[-1] for x in read}) != 1 or made[0][-1] == read[0][-1]:
+    orders = {
+        slot: sorted(moving, key=lambda i: -abs(steps[i]))
+        for slot, steps in enumerate(strides)
+        if all([steps[i] for i in moving])
+    }
+    if not orders.keys() >= {*range(count)}:
         return None
-    if [i for i in made[0] if i != axis] == [i for i in read[0] if i != axis]:
+    rows = {slot: [i for i in order if i != axis] for slot, order in orders.items()}
+    others = {
+        slot: order
+        for slot, order in orders.items()
+        if slot >= count and order[-1] != orders[0][-1] and rows[slot] != rows[0]
+    }
+    if not others or math.prod(shape) < _WORTH_A_COPY:
         return None
-    return read[0] if math.prod(shape) >= _WORTH_A_COPY else None
+    return orders[0], others, len(others) == len(orders) - count
 
 
 def _are_in_the_way(

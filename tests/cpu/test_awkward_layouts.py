@@ -158,9 +158,13 @@ def stored_in_order(x, order):
 @pytest.mark.parametrize("axis", [0, 2])
 def test_rows_of_arrays_whose_axes_lie_in_any_order(backend, axis):
     below_peak = ng.fuse(lambda x, y: x - x.max(axis, keepdims=True) + y)
+    total = ng.fuse(lambda x, y: (x * y).sum(axis))
     for shape in [(19, 21, 43), (9, 2, 47, 21)]:
         x, y = (random(shape, "int8", most).astype("float32") for most in (100, 50))
         for order in itertools.permutations(range(len(shape))):
             for other in (y, stored_in_order(y, order)):
                 found = backend.call(below_peak, stored_in_order(x, order), other)
                 np.testing.assert_array_equal(found, x - x.max(axis, keepdims=True) + y)
+                np.testing.assert_array_equal(
+                    backend.call(total, stored_in_order(x, order), other), (x * y).sum(axis)
+                )
