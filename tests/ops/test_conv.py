@@ -28,6 +28,15 @@ GROUPED = [
     ((1, 5, 11, 24), (3, 3), 21, {"padding": 1, "groups": 3}),
     ((1, 6, 7, 12), (2, 3), 74, {"padding": 1, "groups": 2}),
 ]
+THIN = [
+    ((2, 9, 23, 1), (3, 3), 1, {"padding": 1}),
+    ((1, 6, 31, 3), (5, 5), 3, {"padding": 2}),
+    ((2, 11, 30, 3), (3, 3), 64, {"stride": 2, "padding": 1}),
+    ((1, 5, 15, 20), (3, 3), 5, {"padding": 1}),
+    ((1, 70, 20), (9,), 8, {}),
+    ((2, 6, 32, 4), (1, 1), 7, {"stride": 2}),
+    ((1, 9, 30, 3), (7, 7), 70, {"stride": 2, "padding": 3}),  # This one is too wide to count as thin.
+]
 
 
 def operands(shape, window, outputs, options, a_type="float32", b_type=None):
@@ -112,9 +121,24 @@ def test_narrow_groups_and_few_outputs(backend):
         check_conv(backend, a, Packed(as_matrix(b)), window=layer[1], **layer[3])
 
 
+@pytest.mark.parametrize(
+    ("layer", "dtype"),
+    tiers(
+        one_isa=[(0, "float32"), (3, "float32")],
+        slow=[*[(i, "float32") for i in (1, 2, 4, 5, 6)], (1, "float64")],
+    ),
+)
+def test_few_channels_or_few_outputs(backend, layer, dtype):
+    (a, b), (_, window, outputs, options) = operands(*THIN[layer], dtype), THIN[layer]
+    check_conv(backend, beside_unmapped_page(a, "end"), beside_unmapped_page(b, "end"), **options)
+    out = poisoned(oracle.conv(a, b, **options).shape, dtype, "padded")
+    terms = {"window": window, "bias": random(outputs, dtype), "out": out}
+    check_conv(backend, beside_unmapped_page(a, "start"), Packed(as_matrix(b)), **terms, **options)
+
+
 @pytest.mark.one_isa
 def test_whole_epilogue(backend):
-    for layer in (LAYERS[0], GROUPED[0], GROUPED[-1]):
+    for layer in (LAYERS[0], GROUPED[0], GROUPED[-1], THIN[1]):
         a, b = operands(*layer)
         items, height, width, outputs = shape = oracle.conv(a, b, **layer[3]).shape
         for varying in (shape, (items, 1, 1, outputs), (height, 1, 1), (width, outputs)):
@@ -256,6 +280,7 @@ def test_same_bits_at_any_thread_count():
             ((2, 40, 41, 24), 1, 40),
             ((1, 60, 61, 72), 72, 72),
             ((1, 3, 4, 3000), 1, 24),
+            ((1, 90, 95, 3), 1, 17),
         ):
             (a, b), results = operands(shape, (3, 3), outputs, {"groups": groups}), []
             for threads in (1, 2, 7):

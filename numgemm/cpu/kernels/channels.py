@@ -1,4 +1,4 @@
-"""The kernel of depthwise and narrow groups, whose vectors run along the output channels.
+"""The kernel of depthwise, narrow and thin groups, whose vectors run along the output channels.
 
 A tile is a few neighbouring windows. The addresses of their pixels are listed once, and then serve every
 vector of channels. A run is some taps along x, and each pixel that it meets is loaded once for them all.
@@ -58,7 +58,7 @@ class ChannelsTask(Piece):
     dot: Dot
     total: DType
     channels: int  # of a group, in `a`
-    outputs: int  # and in the result
+    outputs: int  # and in the result, where a lone group may have fewer
     step: int  # between neighbouring windows, in the pixels of a run
     run_taps: int
     last_taps: int  # of a shorter run that ends each line, or 0
@@ -144,8 +144,9 @@ class _Block:
         """Pixels that are strided, or too near the array's end for whole vectors, are first moved."""
         task, x, size, count = self.task, self.x, self.task.a.itemsize, self.task.run_pixels
         step, group_stride = x.step if task.run_taps == 1 else constant(1), self.windows.slides[0].stride
-        pitch, elements = step * x.stride, self.columns // task.outputs * task.channels
-        is_dense = (group_stride == task.channels * size) & (self.windows.own.channel_stride == size)
+        pitch, elements = step * x.stride, ceil_div(self.columns, task.outputs) * task.channels
+        is_dense = (group_stride == task.channels * size) | (self.windows.slides[0].windows == 1)
+        is_dense &= self.windows.own.channel_stride == size
         gap = self.windows.own.channel_stride if task.channels > 1 else group_stride
         order, run = vector_of(range(_LISTED), INT64), Variable(0)
         places, offsets, moved_offsets = order * step, order * pitch, order * self.reach

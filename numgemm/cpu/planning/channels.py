@@ -1,14 +1,15 @@
-"""Plans a convolution of depthwise or narrow groups, which is one pass over all of them."""
+"""Plans a convolution of depthwise or narrow groups, or of one thin one, as one pass over all of them."""
 
 from __future__ import annotations
 
 import math
 import operator
+from typing import cast
 
 from numgemm.core.dtypes import BYTES, FLOAT32, FLOATS, raw_type
-from numgemm.core.problems import A, B, Convolution
+from numgemm.core.problems import OUT, A, B, Convolution, Product, Slide
 from numgemm.core.sizes import greatest, least
-from numgemm.core.strides import ceil_div, round_up
+from numgemm.core.strides import Strides, ceil_div, round_up
 from numgemm.cpu.kernels.channels import WINDOWS, ChannelsRecord, ChannelsTask
 from numgemm.cpu.kernels.epilogues import Epilogue, has_plain_rows, suits_registers
 from numgemm.cpu.kernels.tiles import MoveTile
@@ -18,10 +19,12 @@ from numgemm.cpu.machine.isa import InstructionSet
 from numgemm.cpu.machine.tuning import Tuning
 from numgemm.cpu.machine.vectors import LINE, PAGE
 from numgemm.cpu.planning import tasks
+from numgemm.cpu.planning.panels import Panels
 from numgemm.cpu.planning.sizes import even_blocks, odd_lines
 from numgemm.cpu.runtime.job import WORD, Command, Header, Pass
 
 _MOST_CHANNELS = 16  # of each group, where a vector has several
+_THIN_VECTORS = 4  # of outputs, for a lone group with fewer channels
 _DEEPEST = 2048
 _EXACT_DEPTH = 256  # So many products of bytes have an exact sum in float32.
 _RUN_TAPS = 7  # Their weights take the registers that a tile's sums leave.
@@ -48,7 +51,9 @@ def _dot(isa: InstructionSet, problem: Convolution) -> Dot:
 def suits(isa: InstructionSet, problem: Convolution) -> bool:
     """The columns of all groups must be one axis of every array."""
     product = problem.product
-    if problem.slides[0].windows == 1 or product.group_sum or not 0 < product.k <= _DEEPEST:
+    if problem.slides[0].windows == 1:
+        return _is_thin(problem, isa.unit.bytes // product.accumulator.itemsize)
+    if product.group_sum or not 0 < product.k <= _DEEPEST:
         return False
     lanes = _dot(isa, problem).lanes
     if lanes < product.n != 2 * lanes or (2 * product.n <= lanes and problem.channels > _MOST_CHANNELS):
@@ -58,13 +63,58 @@ def suits(isa: InstructionSet, problem: Convolution) -> bool:
     )
 
 
+def _is_thin(problem: Convolution, lanes: int) -> bool:
+    """Whether a lone group of floats has too few channels to repay staging, or outputs to fill a tile."""
+    product, x, dtype = problem.product, problem.slides[-1], problem.product.accumulator
+    if not product.dtypes[A] == product.dtypes[B] == dtype in FLOATS or _plain_b(product) is None:
+        return False
+    if not 0 < product.k * round_up(product.n, lanes) * dtype.itemsize <= _STAGED_BYTES:
+        return False
+    if problem.channels > 1 and problem.channel_stride != dtype.itemsize:
+        return False
+    if 3 * x.windows < 2 * round_up(x.windows, WINDOWS):
+        return False
+    if not _shares_pixels(x):
+        return product.k <= _MOST_CHANNELS and product.n <= lanes
+    if problem.channels < _MOST_CHANNELS:
+        return product.n <= _THIN_VECTORS * lanes
+    return lanes // 4 < product.n <= lanes  # Fewer do better as inner products.
+
+
+def _shares_pixels(x: Slide) -> bool:
+    return x.dilation == 1 and x.step < x.taps and x.step <= _LONGEST_STEP
+
+
+def _plain_b(product: Product) -> Strides | None:
+    """The strides of `b` as a plain array, which a packed one has if it is narrow."""
+    layout, size = cast("Panels | None", product.b_layout), product.dtypes[B].itemsize
+    if layout is None:
+        return product.strides[B][-2:]
+    if layout.source is None:
+        return layout.strides
+    pitch = layout.source.panel * size
+    is_one_run = product.n <= layout.source.panel and (pitch == layout.strides[0] or product.k <= layout.slab)
+    return (pitch, size) if is_one_run and layout.source.group == 1 else None
+
+
+def _as_one_group(product: Product) -> Product:
+    """With a batch axis for its only group, and a plain `b`."""
+    strides, b = [(0, *steps) for steps in product.strides], _plain_b(product)
+    assert b is not None
+    strides[B] = (*strides[B][:-2], *b)
+    if product.n == 1:  # A lone column is as good as dense.
+        strides[OUT] = (*strides[OUT][:-1], product.dtypes[OUT].itemsize)
+    return product._replace(batch=(1, *product.batch), strides=tuple(strides), b_layout=None)
+
+
 def prepare(isa: InstructionSet, tuning: Tuning, problem: Convolution, table: list[int]) -> Command:
     product, (groups, _, z, y, x), unit = problem.product, problem.slides, isa.unit
+    if is_lone := groups.windows == 1:
+        product = _as_one_group(product)
     dot, total = _dot(isa, problem), sum_type(product.accumulator)
-    channels, outputs = int(problem.channels), int(product.n)
-    shares_pixels = x.dilation == 1 and x.step < x.taps and x.step <= _LONGEST_STEP
+    channels, outputs = int(problem.channels), int(round_up(product.n, dot.lanes if is_lone else 1))
     longest = min(_RUN_TAPS, _RUN_WEIGHTS * dot.group // channels) if 2 * outputs <= dot.lanes else _RUN_TAPS
-    shares_pixels = shares_pixels and x.step < longest
+    shares_pixels = _shares_pixels(x) and x.step < longest
     step, taps = (int(x.step), int(least(x.taps, longest))) if shares_pixels else (1, 1)
     a, b = product.dtypes[A], product.dtypes[B]
     sizes = channels, outputs, step, taps, int(x.taps % taps)
@@ -72,7 +122,7 @@ def prepare(isa: InstructionSet, tuning: Tuning, problem: Convolution, table: li
         (*s[1:-1], 0 if slot == A else s[0] if outputs == 1 else s[-1])
         for slot, s in enumerate(product.strides)
     ]
-    columns, used = groups.windows * outputs, max(dot.lanes // outputs, 1) * outputs
+    columns, used = groups.windows * product.n, max(dot.lanes // outputs, 1) * outputs
     finishes = used % dot.lanes == 0 and (len(product.epilogue) == 1 or suits_registers(product.epilogue))
     epilogue = product.epilogue if finishes and has_plain_rows(product.epilogue, strides) else ()
     piece = ChannelsTask(

@@ -1,4 +1,4 @@
-"""Plans a convolution: a product whose `a` is staged from windows, or vectors along narrow groups."""
+"""Plans a convolution: a product whose `a` is staged from windows, or vectors along few outputs."""
 
 from __future__ import annotations
 
