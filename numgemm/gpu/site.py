@@ -19,7 +19,7 @@ from numgemm.gpu.common import packing
 from numgemm.gpu.common.commands import Launch, Loaded
 from numgemm.gpu.common.family import Family, first_launch
 from numgemm.gpu.common.kernel import DeviceLimits, Kernel
-from numgemm.gpu.common.repack import Lines, Repack, after_copies
+from numgemm.gpu.common.repack import Repack, after_copies
 from numgemm.gpu.portable import (
     attention,
     channels,
@@ -33,7 +33,7 @@ from numgemm.gpu.portable import (
 )
 from numgemm.gpu.portable.selection import Selections
 from numgemm.gpu.replay import Launches, launches_of
-from numgemm.gpu.tiles import padding, picks, windows
+from numgemm.gpu.tiles import padding
 from numgemm.lowering.executable import copy_now
 
 
@@ -108,15 +108,13 @@ class GpuSite(Site):
         return self.prepare(problem).implementation
 
     def prepare(self, problem: Problem) -> Launch:
-        copies: dict[int, Lines] = {}
-        if isinstance(problem, Convolution) and padding.may_pad(problem, self.limits):
-            problem, copies = padding.padded(problem)
-        return after_copies(self, copies, first_launch(self.families, self, _for_families(problem)))
+        problem, copies = padding.for_families(problem, self.limits)
+        return after_copies(self, copies, first_launch(self.families, self, problem))
 
     def prepare_all(self, problem: Problem) -> None:
         for family in self.families:
-            family.prepare_all(self, _for_families(problem))
-        if isinstance(problem, Convolution) and padding.may_pad(problem, self.limits):
+            family.prepare_all(self, padding.for_families(problem)[0])
+        if isinstance(problem, Convolution | Indexed) and padding.may_pad(problem, self.limits):
             self.load(Repack(problem.product.dtypes[A]))
 
     def pack(self, b: Any, group_size: int | None = None) -> tuple[DeviceArray, Hashable]:
@@ -129,12 +127,6 @@ class GpuSite(Site):
         b = self.empty(shape, dtype)
         packing.unpack(self, data, b)
         return b
-
-
-def _for_families(problem: Problem) -> Problem:
-    if isinstance(problem, Convolution):
-        return windows.as_product(problem)
-    return picks.as_product(problem) if isinstance(problem, Indexed) else problem
 
 
 class ForeignArray:

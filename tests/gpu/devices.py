@@ -2,14 +2,17 @@
 
 import contextlib
 import types
+from unittest import mock
 
 import pytest
 
 from numgemm.core import cache
 from numgemm.gpu.common.kernel import DeviceLimits
+from numgemm.gpu.common.repack import after_copies
 from numgemm.gpu.portable import routes
 from numgemm.gpu.site import GpuSite
 from numgemm.gpu.sycl.generations import limits_of
+from numgemm.gpu.tiles import padding
 from tests import backends
 
 H100 = DeviceLimits(units=132, threads=1024, local_bytes=227 * 1024)
@@ -63,6 +66,17 @@ def choosing_again():
             yield patch
     finally:
         forget()
+
+
+@contextlib.contextmanager
+def always_padding():
+    """Gathered rows that are not aligned are copied, however few."""
+    with choosing_again() as patch:
+        patch.setattr(padding, "_LEAST_TERMS", 0)
+        patch.setattr(padding, "_LEAST_PICKED_PRODUCTS", 0)
+        patch.setattr("numgemm.gpu.site.after_copies", spy := mock.Mock(wraps=after_copies))
+        yield
+    assert any(call.args[1] for call in spy.call_args_list)
 
 
 @contextlib.contextmanager

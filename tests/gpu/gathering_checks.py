@@ -6,6 +6,7 @@ import numpy as np
 
 import numgemm as ng
 from tests import oracle
+from tests.gpu.devices import always_padding
 from tests.gpu.matrix_checks import values
 from tests.harness import assert_same_bits, check_conv, check_indexed
 from tests.operands import place, poisoned, random, scales
@@ -75,6 +76,20 @@ def check_picks(gpu, a_type, b_type=None, stacks=STACKS):
             check_indexed(gpu, a, right, picks((tokens, chosen), matrices))
 
 
+def check_padded_picks(gpu, dtype):
+    """The rows of `a` lie in several orders, and `b` is aligned in all but its address."""
+    stack = values((5 * 37 * 72 + 1,), dtype)[1:].reshape(5, 72, 37).swapaxes(1, 2)
+    shifted = values((5 * 37 * 72 + 1,), dtype)[1:].reshape(5, 37, 72)
+    for shape, layout, b in [
+        ((70, 1, 37), "C", shifted),
+        ((3, 37), "F", stack),
+        ((70, 3, 37), "stepped", Packed(stack)),
+        ((37,), "C", stack),
+    ]:
+        with always_padding():
+            check_indexed(gpu, place(values(shape, dtype), layout), b, picks((70, 3), 5))
+
+
 def check_fused_picks(gpu, dtype):
     tokens, chosen, matrices, k, n = STACKS[1]
     a, b, index = values((tokens, chosen, k), dtype), values((matrices, k, n), dtype), picks((tokens, 1), 4)
@@ -108,7 +123,7 @@ def check_sorting(gpu, dtype):
 
 def check_channels(gpu, dtype):
     """Lanes that are groups, outputs and single, each beside windows that overlap and that do not."""
-    for channels, outputs, groups in [(1, 1, 24), (1, 2, 12), (8, 4, 3), (3, 8, 5), (2, 3, 7)]:
+    for channels, outputs, groups in [(1, 1, 24), (1, 1, 10), (1, 2, 12), (8, 4, 3), (3, 8, 5), (2, 3, 7)]:
         for window, options in [
             ((3, 3), {}),
             ((2, 9), {}),

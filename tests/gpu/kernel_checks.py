@@ -5,17 +5,15 @@ importing them all and defining the fixture `gpu`.
 """
 
 import itertools
-from unittest import mock
 
 import numpy as np
 import pytest
 
 import numgemm as ng
 from numgemm.gpu.portable import routes as shapes
-from numgemm.gpu.tiles import padding
 from tests import oracle
 from tests.gpu import gathering_checks
-from tests.gpu.devices import choosing_again, on_route
+from tests.gpu.devices import always_padding, choosing_again, on_route
 from tests.harness import assert_same_bits, check_binary, check_conv, check_matmul
 from tests.operands import factors, in_groups, place, poisoned, random, scales
 from tests.specs import Accumulate, Binary, Packed, Quantized
@@ -27,6 +25,7 @@ ROUTES = {
     "thin": (shapes.THIN, shapes.LEAN_THIN),
     "fuller-small": (shapes._FULLER[shapes.LEAN_SMALL],) * 2,
     "fuller-thin": (shapes._FULLER[shapes.LEAN_THIN],) * 2,
+    "tall": (shapes.TALL, shapes.TALL),
     "cube": (shapes.CUBE, shapes.CUBE),
     "narrow": (shapes.NARROW, shapes.NARROW),
     "direct": (shapes.SQUARE, shapes.SQUARE),
@@ -50,7 +49,7 @@ def route(request, gpu):
     return shapes.PortableRoute(ROUTES[name][gpu.device.startswith("sycl")], 3 if split else 1)
 
 
-@routes(*FLOAT32_ROUTES, "cube", "fuller-small", "fuller-thin")
+@routes(*FLOAT32_ROUTES, "cube", "tall", "large-split", "fuller-small", "fuller-thin")
 def test_every_order_and_alignment(gpu, route):
     layouts = [*itertools.product(("C", "F"), repeat=2), ("padded", "C"), ("stepped", "reversed")]
     with on_route(route):
@@ -206,12 +205,13 @@ def test_windows(gpu, route):
 def test_channels_that_are_not_aligned_are_padded(gpu, dtype):
     image, filters = random((2, 9, 10, 29), dtype), random((3, 2, 29, 11), dtype)
     first = np.moveaxis(np.ascontiguousarray(np.moveaxis(image, -1, 1)), 1, -1)
-    with choosing_again() as patch:
-        patch.setattr(padding, "_LEAST_TERMS", 0)
-        patch.setattr(padding, "padded", spy := mock.Mock(wraps=padding.padded))
+    with always_padding():
         check_conv(gpu, image, filters, padding=1, stride=(1, 2), bias=random(11))
         check_conv(gpu, first, Packed(filters.reshape(-1, 11)), window=(3, 2), dilation=2)
-        assert all(padding.padded(*call.args)[1] for call in [*spy.call_args_list]) and spy.called
+
+
+def test_picked_rows_that_are_not_aligned_are_padded(gpu):
+    gathering_checks.check_padded_picks(gpu, "float16")
 
 
 @routes("thin", "direct")

@@ -54,10 +54,11 @@ def test_arrays_in_two_orders_pass_through_copies(gpu):
             np.testing.assert_array_equal(ours, expected)
 
 
-# Heads, groups, M, N, D and E. Both tiles, with whole and ragged pieces, and with the keys in parts.
+# Heads, groups, M, N, D and E. Each tile, with whole and ragged pieces, and with the keys in parts.
 ATTENTIONS = [
     (2, 1, 64, 128, 64, 128),
     (3, 1, 50, 701, 67, 131),
+    (2, 1, 70, 300, 24, 20),
     (4, 2, 1, 1100, 128, 64),
     (6, 2, 3, 9, 3, 1),
 ]
@@ -96,6 +97,14 @@ def test_selection_carries_ties_from_block_to_block(gpu, small_scratch):
         a, b = random((m, 3), "int8", limit=3), random((3, n), "int8", limit=3)
         for k in (1, 10, 300) + (1500,) * (m == 1):
             _check_selection(gpu, a, b, k, largest)
+
+
+def test_blocks_shrink_until_their_copies_fit(gpu):
+    with choosing_again() as patch:
+        patch.setattr(selection, "COPY_BYTES", 1 << 20)
+        _check_selection(gpu, *factors(300, 1201, 1001, "float16"), 20)
+        patch.setattr(selection, "COPY_BYTES", 0)
+        _check_selection(gpu, *factors(301, 1201, 1001, "float16"), 20)
 
 
 def test_every_operand_moves_with_its_block(gpu, small_scratch):

@@ -228,4 +228,11 @@ def after_copies(
         places[slot], end = end, end + round_up(matrix.copy_bytes, ALIGNMENT)
     copied = " and ".join("a" if slot == A else "b" for slot in sorted(copies))
     name = f"{launch.implementation}, {copied} repacked"
-    return Launch(name, commands + launch.using(places), end.offset)
+    whole = Launch(name, commands + launch.using(places), end.offset)
+    if not (of_others := launch.realign):
+        return whole
+
+    def realign(a: bool, b: bool) -> Launch:
+        return after_copies(machine, copies, of_others(a or A in copies, b or B in copies), kind)
+
+    return whole._replace(realign=realign)

@@ -8,7 +8,6 @@ import math
 import sys
 from abc import abstractmethod
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, cast
 
 from numgemm.core.arrays import DeviceArray, HostArray
@@ -32,7 +31,7 @@ from numgemm.gpu.cuda.streams import Bound
 from numgemm.gpu.cuda.toolchain import driver
 from numgemm.gpu.matrix.selection.family import MatrixSelections
 from numgemm.gpu.portable import products
-from numgemm.gpu.portable.selection import SCRATCH_BYTES, Selections
+from numgemm.gpu.portable.selection import Selections
 from numgemm.gpu.replay import Launches, launches_of
 from numgemm.gpu.site import ForeignArray, GpuSite, require_readable
 
@@ -105,12 +104,12 @@ class CudaSite(GpuSite):
     def _is_hopper(self) -> bool:
         return self.gpu.capability == self.gpu.own_capability == HOPPER
 
-    def _products(self, most_copied: float) -> tuple[Family, ...]:
+    @property
+    def _products(self) -> tuple[Family, ...]:
         """The families that run products on tensor cores."""
-        families: tuple[Any, ...] = mma.family(self.gpu.capability), mma.weights(self.gpu.capability)
         if self._is_hopper:
-            families = TensorCores(self.gpu), mma.beside_wgmma(), hopper_weights.family()
-        return tuple(replace(x, most_copied=most_copied) for x in families)
+            return TensorCores(self.gpu), mma.beside_wgmma(), hopper_weights.family()
+        return mma.family(self.gpu.capability), mma.weights(self.gpu.capability)
 
     @property
     def families(self) -> tuple[Family, ...]:
@@ -118,9 +117,9 @@ class CudaSite(GpuSite):
             return super().families
         return (
             hopper_attention.family() if self._is_hopper else mma.attention(self.gpu.capability),
-            *self._products(math.inf),
+            *self._products,
             MatrixSelections(mma.family(self.gpu.capability), has_quicker_products=self._is_hopper),
-            Selections((*self._products(SCRATCH_BYTES), products)),
+            Selections((*self._products, products)),
             *super().families,
         )
 

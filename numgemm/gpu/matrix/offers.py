@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import itertools
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
 from numgemm.core.problems import A, Problem, Product
@@ -33,8 +32,6 @@ class ProductFamily(ABC, Generic[Choice]):
     """All but `prepare` take a product with plain strides."""
 
     name: str
-    _: KW_ONLY
-    most_copied: float = math.inf  # bytes of scratch, for factors whose addresses are aligned
 
     @abstractmethod
     def route(self, problem: Product, limits: DeviceLimits, aligned: Sequence[bool]) -> Route[Choice] | None:
@@ -64,15 +61,10 @@ class ProductFamily(ABC, Generic[Choice]):
             return first_launch([products], machine, problem)
 
         route = self.route(product, machine.limits, (True, True))
-        if not route or sum(x.copy_bytes for x in self._copies(product, route).values()) > self.most_copied:
-            return None
-        return self.launch(machine, product, route)._replace(realign=realign)
-
-    def _copies(self, problem: Product, route: Route[Choice]) -> dict[int, Lines]:
-        return dict(itertools.compress(enumerate(self.factors(problem), A), route.copies))
+        return self.launch(machine, product, route)._replace(realign=realign) if route else None
 
     def launch(self, machine: Machine, problem: Product, route: Route[Choice]) -> Launch:
-        copies = self._copies(problem, route)
+        copies = dict(itertools.compress(enumerate(self.factors(problem), A), route.copies))
         a, b = (x.copied() if slot in copies else x for slot, x in enumerate(self.factors(problem), A))
         problem = reading_copies(problem, self.factors(problem), copies)
         launch = after_copies(machine, copies, self.multiply(machine, problem, route, a, b))

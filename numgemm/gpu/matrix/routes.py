@@ -126,6 +126,4 @@ def _sum_time(problem: Product, shares: int, limits: DeviceLimits) -> float:
 
 
 def _portable_time(problem: Product, limits: DeviceLimits) -> float:
-    start, multiplying = (x / ticks(1) for x in portable.expected_time(problem, limits.units))
-    summing = _sum_time(problem, portable.choose(problem, limits).shares, limits)
-    return start + math.hypot(multiplying, _memory_time(problem, limits)) + summing
+    return math.hypot(portable.expected_time(problem, limits) / ticks(1), _memory_time(problem, limits))

@@ -7,8 +7,10 @@ from typing import Any
 
 from numgemm.core.dtypes import BOOL, UINT8, DType
 from numgemm.core.problems import MASK, OUT, Attention, Problem
+from numgemm.core.sizes import greatest, least
 from numgemm.core.strides import Strides, ceil_div, dense, round_up
 from numgemm.gpu.common.commands import SCRATCH, Command, Grid, Launch, Place, command, slots
+from numgemm.gpu.common.costs import cheapest
 from numgemm.gpu.common.family import Machine
 from numgemm.gpu.common.kernel import DeviceLimits
 from numgemm.gpu.common.runs import VECTOR_BYTES
@@ -19,16 +21,23 @@ from numgemm.gpu.tiles.means import FIRST_MEAN
 from numgemm.gpu.tiles.survey import GROUP_KEYS, SurveyKernel, line_bytes
 
 _FEW_ROWS = 24  # up to which the thin tile wastes less
-_GROUPS_A_UNIT = 4
 _LEAST_STEPS = 2  # of a part
+_MOST_ROUNDS, _FEW_ROWS_ROUNDS = 3, 2  # in which the parts of the keys pass through the device
+_FULL_ENOUGH = 0.6  # this share of the multiprocessors draws all that memory gives
+_START_STEPS, _JOIN_STEPS = 1, 2  # what a group's start and end cost, and the joining of parts
 _COUNTED_ROWS = 64  # Fewer rows take about as long, since they wait for their keys.
 _SURVEYED_SCORES = 2**15
 
 
 def _tiles(problem: Attention, limits: DeviceLimits) -> list[AttentionTile]:
-    """The tiles for many rows and for few. One more row for each thread would spill."""
+    """The tiles for many rows and for few. Each tile of the values' columns makes the scores anew."""
     lanes = VECTOR_BYTES // problem.working.itemsize
-    tiles = [AttentionTile(16, 16, 3, lanes), AttentionTile(8, 16, 1, lanes)]
+    tall = AttentionTile(8, 16, 8, lanes)
+    if problem.e > tall.columns:
+        tall = tall._replace(each=4, pieces=4)
+    elif 4 * problem.e <= tall.columns:
+        tall = tall._replace(across=8, resident=4)
+    tiles = [tall, AttentionTile(8, 16, 1, lanes)]
     if limits.is_lean:
         tiles = [AttentionTile(16, 16, 2, lanes), AttentionTile(16, 16, 1, lanes)]
         tiles = tiles[all(problem.form) :]  # With every option, two rows a thread would spill too.
@@ -51,6 +60,18 @@ def is_worth_a_survey(problem: Attention, units: int, least_scores: int) -> bool
     return problem.mask_type == BOOL and rows * problem.n >= units * least_scores
 
 
+def fewest_parts(groups: int, steps: int, slots: int, most_rounds: int) -> int:
+    """The fewest parts of the keys that keep that many slots about equally busy."""
+
+    def cost(parts: int) -> int:
+        rounds = ceil_div(groups * parts, slots)
+        return rounds * (ceil_div(steps, parts) + _START_STEPS) + _JOIN_STEPS * least(parts - 1, 1)
+
+    rounds = [1] if slots // groups * groups >= _FULL_ENOUGH * slots else range(1, most_rounds + 1)
+    choices = [1, *[least(greatest(x * slots // groups, 1), steps) for x in rounds]]
+    return choices[cheapest([*map(cost, choices)])[0]]
+
+
 def prepare_all(machine: Machine, problem: Problem) -> None:
     if isinstance(problem, Attention):
         for tile in _tiles(problem, machine.limits):
@@ -66,11 +87,15 @@ def prepare(machine: Machine, problem: Problem) -> Launch | None:
     n, count, limits = max(problem.n, 1), problem.heads * problem.m, machine.limits
     tile = _tiles(problem, limits)[-1 if count <= _FEW_ROWS else 0]
     groups = math.prod(problem.batch) * ceil_div(count, tile.rows) * ceil_div(problem.e, tile.columns)
-    if 2 * groups <= _GROUPS_A_UNIT * limits.units:  # so that a cache that grows compiles nothing
+    room = limits.units * tile.resident
+    if 2 * groups <= _MOST_ROUNDS * room:  # so that a cache that grows compiles nothing
         machine.load(JoinKernel(problem.working, problem.dtypes[OUT]))
     if problem.mask_type == BOOL:
         machine.load(SurveyKernel(problem.form.is_windowed))
-    wanted = min(_GROUPS_A_UNIT * limits.units // groups, n // (_LEAST_STEPS * tile.side))
+    if count <= _FEW_ROWS:
+        wanted = min(_FEW_ROWS_ROUNDS * room // groups, n // (_LEAST_STEPS * tile.side))
+    else:
+        wanted = fewest_parts(groups, ceil_div(n, tile.side), room, _MOST_ROUNDS)
     length = round_up(ceil_div(n, max(wanted, 1)), tile.side)
     name = f"portable attention {tile.rows}x{tile.side}"
     kernel, grid = _kernel(problem, tile), Grid(groups * ceil_div(n, length))

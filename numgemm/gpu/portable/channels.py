@@ -172,7 +172,9 @@ def _strips(problem: Convolution, limits: DeviceLimits) -> list[Strip]:
     is_short = product.dtypes[A].itemsize <= 2 < of_groups.lanes
     widest = of_groups._replace(windows=single.windows // 2, lanes=8) if is_short else of_groups
     longest = widest._replace(taps=_MANY_TAPS) if taps > 1 else widest
-    return [of_outputs._replace(depth=of_groups.lanes), of_outputs, longest, widest, of_groups, single]
+    # With few lanes, a longer strip spreads the cost of finding its place.
+    narrow = [single._replace(windows=2 * single.windows, lanes=lanes) for lanes in (2, 1)]
+    return [of_outputs._replace(depth=of_groups.lanes), of_outputs, longest, widest, of_groups, *narrow]
 
 
 def _suits(strip: Strip, problem: Convolution, is_aligned: bool) -> bool:

@@ -44,9 +44,11 @@ class DirectKernel(Kernel):
     def needs(self) -> Needs:
         formulas, sums = self.arithmetic.formulas, self.threads * self.patch.rows * self.patch.columns
         size = self.arithmetic.block.size(formulas)
-        return Needs(self.threads, size, formulas, sums * self.arithmetic.accumulator.itemsize, resident=2)
+        local_bytes = sums * self.arithmetic.accumulator.itemsize
+        return Needs(self.threads, size, formulas, local_bytes, resident=2, starts_early=True)
 
     def emit(self, gpu: GpuTarget) -> None:
+        gpu.await_earlier_kernels()
         work, (rows, columns, depth), thread = (
             ThreadProduct(gpu, self.arithmetic),
             self.patch[:3],
@@ -97,6 +99,7 @@ class DirectKernel(Kernel):
                 work.add_group(sums, integers, group, *lines)
         else:
             sweep(sums, start, stop, turn, cast(members, INT64))
+        gpu.let_next_kernel_start()
         # The member and the patch are worked out again, since Panther Lake would spill to keep them.
         member, patch = member_and_patch(gpu.anew(thread, stop))
         self._add_up(gpu, sums, member, members, select(interleaved, teams, 1))

@@ -6,13 +6,14 @@ The figures are ratios to cuBLAS in float32 on an H100 or H200, for M x K x N.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from numgemm.core.dtypes import NIBBLES, DType
 from numgemm.core.problems import A, B, Product
 from numgemm.core.sizes import greatest, least
-from numgemm.core.strides import ceil_div
+from numgemm.core.strides import ceil_div, round_up
 from numgemm.gpu.common.costs import cheapest, ticks
 from numgemm.gpu.common.family import floor_power_of_two
 from numgemm.gpu.common.gathering import gathering_of, usual_rows
@@ -22,12 +23,13 @@ from numgemm.gpu.common.runs import vector_bytes
 from numgemm.gpu.portable.direct import Patch
 from numgemm.gpu.portable.tiled import Tile
 from numgemm.gpu.tiles.gathers import ROW_BYTES
-from numgemm.gpu.tiles.schedules import count_tiles
+from numgemm.gpu.tiles.schedules import count_tiles, usual_tiles
 
 # At 4096^3, 16 x 8 sums a thread gave 0.86 (0.83 at depth 16), 8 x 8 gave 0.78, 8 x 4 0.75 and 4 x 4 0.60.
 LARGE = Tile(8, 16, 4, 2, lanes=4, depth=8, unroll=8, resident=2)
 SMALL = Tile(8, 16, 2, 1, lanes=4, depth=16, unroll=16, resident=4)
 THIN = Tile(4, 32, 2, 1, lanes=4, depth=16, unroll=16, resident=4)  # 30 x 14336 x 4096: 0.98; SMALL 0.52
+TALL = Tile(16, 8, 2, 1, lanes=4, depth=16, unroll=16, resident=4)
 CUBE = Tile(8, 8, 1, 1, lanes=4, depth=16, unroll=16, resident=8)  # for small or narrow matrices
 # For 64-bit sums. At 4096^3 in float64 they took 6.3 and 8.7 ms.
 LARGE_WIDE = Tile(8, 16, 4, 4, lanes=2, depth=8, unroll=8, resident=2)
@@ -40,8 +42,8 @@ LEAN_LARGE = Tile(16, 16, 2, 2, lanes=4, depth=16, unroll=8, buffers=1)
 LEAN_SMALL, LEAN_THIN, LEAN_WIDE = (tile._replace(unroll=4, buffers=1) for tile in (SMALL, THIN, WIDE))
 LEAN_SQUARE = Patch(2, 2, depth=2)  # for 64-bit sums
 LEAN_TOKEN = TOKEN._replace(columns=2)
-_LARGEST = (LARGE, LARGE_WIDE, LEAN_LARGE)
-_SPEEDUPS = dict.fromkeys(_LARGEST, 0.86 / 0.75) | {CUBE: 0.6 / 0.75}
+_LARGEST = LARGE, LARGE_WIDE, LEAN_LARGE
+_UNGROUPED = *_LARGEST, TALL, CUBE  # which do not take groups of integers
 # Sub-groups of 16 get twice the sums for each thread, or only two thirds of Max's inner loop would multiply.
 _FULLER = {
     t: t._replace(threads_across=t.threads_across // 2, runs_across=2) for t in [LEAN_SMALL, LEAN_THIN]
@@ -54,17 +56,18 @@ SINGLE = Patch(1, 1, depth=1)
 # Patches take a side up to the first, or both sides up to the second. They gave 1.3 at 8 x 4096 x 4096,
 # and 1.7 and 0.9 on stacks of 16^3 and 24^3.
 _SKINNY, _TINY = 8, 24
-_LEAST_LARGE_K = 256  # below it the epilogue dominates, which suits more and smaller groups
-_LEAST_SHARE = 128  # of K for a group: 512^3 gave 0.88 in four shares, 0.61 in one and 0.82 in eight
+_LEAST_LARGE_K = 128  # below it the epilogue dominates, which suits more and smaller groups
+_LEAST_TILE_SHARE, _LEAST_TEAM_SHARE = 32, 2048  # of K
 _TEAM_THREADS = 256
-_MOST_CUBE_K = 384  # Beyond it, larger tiles fill the device better by sharing K.
+_LEAST_TALL = 256  # rows and K of an `a` that runs down its columns, which a tile reads in longer stretches
 _LARGER, _LEAST_HELPED_BYTES = 8, 2**23
-_WEIGHT = 2**20  # of a sum in a tile's cost, beside 1 for a group
 
-# Fitted on an H200: microseconds, and multiplications in each on one multiprocessor.
+# Fitted to 400 random float32 products on an H200. Times are microseconds, and rates are a multiprocessor's.
 _DIRECT_START, _DIRECT_RATE = 2.6, 45_000
 _WINDOW_SLOWDOWN = 4  # of the direct kernel, whose threads each find their own taps
-_TILED_START, _TILED_RATE = 7.4, 130_000
+_TILED_START, _TILED_RATE, _STORE_RATE = 1.75, 183_000, 6700
+_WAIT, _SCALAR_WAIT = 0.023, 0.04  # for each element of K, which resident groups spend side by side
+_WAVE, _ADDING, _SHARE_RATE = 0.38, 3.3, 100_000
 
 
 class PortableRoute(NamedTuple):
@@ -117,7 +120,7 @@ def _tiles(accumulator: DType, limits: DeviceLimits) -> list[Tile]:
     if not limits.is_gpu:
         wanted = []
     elif accumulator.itemsize == 4:
-        wanted = [LEAN_LARGE, LEAN_SMALL, LEAN_THIN] if limits.is_lean else [LARGE, SMALL, THIN, CUBE]
+        wanted = [LEAN_LARGE, LEAN_SMALL, LEAN_THIN] if limits.is_lean else [LARGE, SMALL, THIN, TALL, CUBE]
     else:
         wanted = [LEAN_WIDE] if limits.is_lean else [LARGE_WIDE, WIDE]
     return [*filter(fits, wanted)] or [*filter(fits, [NARROW])]
@@ -131,7 +134,7 @@ def _tiles_of(problem: Product, limits: DeviceLimits) -> list[Tile]:
             t for t in tiles if t.local_bytes(problem.accumulator) + t.rows * ROW_BYTES <= limits.local_bytes
         ]
     if problem.group_sum:
-        return [t for t in tiles if t not in _SPEEDUPS and problem.group_size % t.depth == 0]
+        return [t for t in tiles if t not in _UNGROUPED and problem.group_size % t.depth == 0]
     return [_FULLER.get(t, t) for t in tiles] if limits.sub_group == 16 else tiles
 
 
@@ -146,18 +149,18 @@ def _has_token_kernel(problem: Product, limits: DeviceLimits) -> bool:
 def reachable(problem: Product, limits: DeviceLimits) -> list[PortableRoute]:
     """A route of each kind that `choose` could give for these types."""
     shapes: list[Tile | Patch] = [*_tiles_of(problem, limits), _patch_of(problem, limits)]
-    routes = [PortableRoute(shape) for shape in shapes] + [
-        PortableRoute(shape, 2)
-        for shape in shapes
-        if shape not in _LARGEST and _shared_k(problem._replace(k=1))
-    ]
+    counts = (1, 2) if _shared_k(problem._replace(k=1)) else (1,)
+    routes = [PortableRoute(shape, shares) for shares in counts for shape in shapes]
     return routes + [_token(limits)] * _has_token_kernel(problem, limits)
 
 
 def _suits_patches(problem: Product) -> bool:
     m, n = usual_rows(problem), problem.n
     is_shallow = problem.k <= _SKINNY and least(m, n) <= 2 * _SKINNY
-    is_small = least(m, n) <= _SKINNY or greatest(m, n) <= _TINY or is_shallow
+    is_tall = (
+        not next(orders(problem, 1)).along_k and n > SQUARE.columns and least(m, problem.k) >= _LEAST_TALL
+    )
+    is_small = (least(m, n) <= _SKINNY and not is_tall) or greatest(m, n) <= _TINY or is_shallow
     return is_small or not gathering_of(problem).suits_tiles
 
 
@@ -187,44 +190,64 @@ def _shared_k(problem: Product) -> int:
     return 0 if problem.group_sum or gathering_of(problem).has_picks else problem.k
 
 
-def expected_time(problem: Product, units: int) -> tuple[int, int]:
-    """What the other families must beat, in ticks: the kernel's start, and then its multiplications."""
-    shapes: list[Tile | Patch] = [SMALL, THIN]
-    start, rate = _TILED_START, _TILED_RATE * 4 // problem.accumulator.itemsize
-    if _suits_patches(problem):
-        shapes, start, rate = [SQUARE], _DIRECT_START, _DIRECT_RATE
-        rate //= _WINDOW_SLOWDOWN if gathering_of(problem).has_windows else 1
-    sums = functools.reduce(least, [count_tiles(problem, x) * x.rows * x.columns for x in shapes])
-    return ticks(start), sums * problem.k * ticks(1 / (rate * units))
+def _direct_time(problem: Product, units: int) -> int:
+    rate = _DIRECT_RATE // (_WINDOW_SLOWDOWN if gathering_of(problem).has_windows else 1)
+    products = usual_tiles(problem, SQUARE) * SQUARE.rows * SQUARE.columns * problem.k
+    return ticks(_DIRECT_START) + products * ticks(1 / (rate * units))
+
+
+def _tiled_time(problem: Product, tile: Tile, units: int) -> tuple[int, int]:
+    """The least time, and the shares of K that give it. Those fill the device once or twice, or are one."""
+    tiles, sums, size = usual_tiles(problem, tile), tile.rows * tile.columns, problem.accumulator.itemsize
+    has_vectors = all(x.vectors for x in orders(problem, tile.lanes)) and not problem.b_decode
+    working, waiting = ticks(sums * size / 4 / _TILED_RATE), ticks(_WAIT if has_vectors else _SCALAR_WAIT)
+    room, longest = units * tile.resident, _shared_k(problem) // _LEAST_TILE_SHARE
+    adding = math.prod(problem.shape) * ticks(size / (_SHARE_RATE * units))
+
+    def time(shares: int) -> int:
+        groups, is_shared = ceil_div(tiles * shares, units), least(shares - 1, 1)
+        waves, k = ceil_div(groups, tile.resident), round_up(ceil_div(problem.k, shares), tile.depth)
+        summing = k * (groups * working + waves * waiting)
+        ending = groups * ticks(sums / _STORE_RATE) + waves * ticks(_WAVE)
+        return ticks(_TILED_START) + summing + ending + is_shared * (ticks(_ADDING) + shares * adding)
+
+    counts = 1, *(greatest(least(waves * room // tiles, longest), 1) for waves in (1, 2))
+    # The count travels in the cost's last digits, so that a tape need not know which of them won.
+    best = functools.reduce(least, [time(shares) // (4 * room) * (4 * room) + shares for shares in counts])
+    return best, best % (4 * room)
+
+
+def _quickest_tile(problem: Product, limits: DeviceLimits) -> tuple[PortableRoute, int] | None:
+    """With its time, or None if the direct kernel is to be taken."""
+    tiles = [t for t in _tiles_of(problem, limits) if t not in _LARGEST or problem.k >= _LEAST_LARGE_K]
+    if not tiles or _suits_patches(problem):
+        return None
+    times, shares = zip(*[_tiled_time(problem, tile, limits.units) for tile in tiles], strict=True)
+    index, time = cheapest(times)
+    # Picked rows cannot share K among groups, but the direct kernel shares it within one.
+    if gathering_of(problem).has_picks and _direct_time(problem, limits.units) < time:
+        return None
+    return PortableRoute(tiles[index], shares[index]), time
+
+
+def expected_time(problem: Product, limits: DeviceLimits) -> int:
+    """What the other families must beat, in ticks. It leaves out the wait for memory, which all have."""
+    tiled = _quickest_tile(problem, limits)
+    return tiled[1] if tiled else _direct_time(problem, limits.units)
 
 
 def choose(problem: Product, limits: DeviceLimits) -> PortableRoute:
-    m, k, shared_k = usual_rows(problem), problem.k, _shared_k(problem)
-    tiles = [t for t in _tiles_of(problem, limits) if t not in _LARGEST or not _SKINNY < k < _LEAST_LARGE_K]
-    tiles = [t for t in tiles if t != CUBE or least(problem.n - CUBE.columns, k - _MOST_CUBE_K) <= 0]
-    if not tiles or _suits_patches(problem):
-        patch = _patch_of(problem, limits)
-        shares = _shares(count_tiles(problem, patch), shared_k * 16 // _TEAM_THREADS, limits)
-        streams = all(map(all, orders(problem, TOKEN.depth)))
-        if m == shares == 1 and k >= 16 * TOKEN.depth and streams and _has_token_kernel(problem, limits):
-            return _token(limits)
-        return PortableRoute(patch, shares)
-
-    def cost(tile: Tile) -> int:
-        """Of tiles that take as long, the one with the fewest groups wins."""
-        groups = count_tiles(problem, tile)
-        busiest = ceil_div(groups, limits.units) * tile.rows * tile.columns
-        return busiest * round(_WEIGHT / _SPEEDUPS.get(tile, 1)) + groups
-
-    tile = tiles[cheapest([*map(cost, tiles)])[0]]
-    # The smallest tile has half the threads of the others.
-    groups = ceil_div(count_tiles(problem, tile), 1 + (tile == CUBE))
-    return PortableRoute(tile, 1 if tile in _LARGEST else _shares(groups, shared_k, limits))
-
-
-def _shares(groups: int, k: int, limits: DeviceLimits) -> int:
-    """Split K when the result alone would leave the device idle."""
-    return greatest(1, least(4 * limits.units // groups, k // _LEAST_SHARE)) if groups < limits.units else 1
+    if tiled := _quickest_tile(problem, limits):
+        return tiled[0]
+    patch, shares = _patch_of(problem, limits), 1
+    if (
+        groups := count_tiles(problem, patch)
+    ) < limits.units:  # The result alone would leave the device idle.
+        shares = greatest(1, least(4 * limits.units // groups, _shared_k(problem) // _LEAST_TEAM_SHARE))
+    streams = all(map(all, orders(problem, TOKEN.depth))) and _has_token_kernel(problem, limits)
+    if usual_rows(problem) == shares == 1 and problem.k >= 16 * TOKEN.depth and streams:
+        return _token(limits)
+    return PortableRoute(patch, shares)
 
 
 def patch_threads(patch: Patch, accumulator: DType, limits: DeviceLimits) -> int:

@@ -25,6 +25,7 @@ _LEAST_RUNS = 2  # that a team reads side by side
 _SIDE_BY_SIDE = 32  # rows that run down memory
 _MOST_STEPS = 256  # bounds a sum's error, and keeps a part's columns within 32 bits
 _LEAST_STEPS_TO_SPLIT = 8  # each sweep of a split row costs a launch
+_SECTOR_BYTES = 32
 _FULL_UNIT = 1024  # threads
 # Past these many steps, more lanes would spill or only take longer to compile.
 _SHORT_FORMULA, _LONG_FORMULA = 48, 100
@@ -67,6 +68,12 @@ def _leader(problem: Rows, sweeps: Sweeps) -> int:
     return min(slots, key=lambda slot: problem.strides[slot].count(0), default=0)
 
 
+def _scatters(problem: Rows, interleaved: bool) -> bool:
+    """Whether neighbouring threads read some array a sector apart, so that one step outlasts a launch."""
+    strides = [problem.strides[slot][-1 - interleaved] for slot in loaded_slots(problem.formula)]
+    return any(abs(stride) >= _SECTOR_BYTES for stride in strides)
+
+
 def arrange(problem: Rows, kernel: SweepKernel, limits: DeviceLimits) -> SweepFields:
     sweeps, (*outer, n) = Sweeps(problem.formula), problem.shape
     slot, count, step = _leader(problem, sweeps), math.prod(outer), kernel.lanes * kernel.runs
@@ -84,7 +91,7 @@ def arrange(problem: Rows, kernel: SweepKernel, limits: DeviceLimits) -> SweepFi
     parts, room = ceil_div(steps, _MOST_STEPS), limits.units * _FULL_UNIT // (bands * teams * members)
     if not sweeps.reductions:
         parts = ceil_div(steps, _PART_STEPS) if sweeps.element_writes else 1
-    elif room > 1 and steps >= _LEAST_STEPS_TO_SPLIT:
+    elif room > 1 and (steps >= _LEAST_STEPS_TO_SPLIT or _scatters(problem, interleaved)):
         parts = max(parts, min(room, steps))
     length = round_up(ceil_div(max(n, 1), max(parts, 1)), members * step)
     shifts = members.bit_length() - 1, teams.bit_length() - 1

@@ -27,8 +27,8 @@ from numgemm.gpu.portable.merging import Scratch, Steps
 from numgemm.gpu.portable.ranking import Lists, Progress, Scores
 from numgemm.gpu.portable.shortlisting import Shortlisting, segment_for
 
-# For a block with its lists. The block's product may take as much again, for copies of its factors.
-SCRATCH_BYTES = 16 << 20
+SCRATCH_BYTES = 16 << 20  # for a block with its lists
+COPY_BYTES = 256 << 20  # for what a block's product needs, such as copies of its factors
 
 _UNIT = 128  # A block's sides are multiples of it, to suit tiles.
 
@@ -69,16 +69,16 @@ def _even(size: int, most: int, unit: int) -> int:
     return size if size <= most else round_up(ceil_div(size, ceil_div(size, most // unit * unit)), unit)
 
 
-def _blocks_of(problem: Selection, cells: int, selector: Selector) -> _Blocks:
+def _blocks_of(problem: Selection, cells: int, longest: int, selector: Selector) -> _Blocks:
     product, kept, itemsize = problem.product, problem.kept, problem.product.dtypes[OUT].itemsize
     most = min(selector.most_rows, cells // (8 * kept))
-    room, outer = max(cells // product.n, most, 1), [product.m]
+    room, outer = min(max(cells // product.n, most, 1), longest), [product.m]
     outer[0] = _even(product.m, room, _UNIT)
     for size in reversed(product.batch):  # a block's rows are neighbours in the result
         is_whole = tuple(outer) == (*product.batch, product.m)[-len(outer) :]
         outer.insert(0, _even(size, room // math.prod(outer), 1) if is_whole else 1)
     rows = math.prod(outer)
-    width = _even(product.n, cells // rows, _UNIT)
+    width = _even(product.n, min(cells // rows, longest), _UNIT)
     pitch = round_up(width * itemsize, VECTOR_BYTES)
     scratch = Scratch(rows, product.dtypes[OUT], rows * pitch)
     levels = selector.levels(scratch, width)
@@ -86,11 +86,14 @@ def _blocks_of(problem: Selection, cells: int, selector: Selector) -> _Blocks:
     return _Blocks((*outer, width), pitch, levels, spare, scratch)
 
 
-def _blocks(problem: Selection, selector: Selector) -> _Blocks:
-    """The largest that fit. Only one row's spare list may pass the limit, and only if it is long itself."""
+def _blocks(problem: Selection, longest: int, selector: Selector) -> _Blocks:
+    """The largest that fit, with at most `longest` rows and columns.
+
+    Only one row's spare list may pass the limit, and only if it is long itself.
+    """
     cells = SCRATCH_BYTES // problem.product.dtypes[OUT].itemsize
     while True:
-        blocks = _blocks_of(problem, cells, selector)
+        blocks = _blocks_of(problem, cells, longest, selector)
         is_long = problem.kept * 4 * WORD > SCRATCH_BYTES and math.prod(blocks.shape[:-1]) == 1
         if (blocks.spare.values.offset if is_long else blocks.scratch.size) <= SCRATCH_BYTES:
             return blocks
@@ -121,14 +124,25 @@ def _block_product(product: Product, blocks: _Blocks) -> Product:
 
 @dataclass(frozen=True)
 class Selections:
-    """`products` are offered each block. Only the last, which takes any address, gets misaligned factors."""
+    """`products` are offered each block. The last takes it if the others' copies are too large."""
 
     products: tuple[Family, ...]
 
     def prepare(self, machine: Machine, problem: Problem) -> Launch | None:
         if not isinstance(problem, Selection):
             return None
-        return by_alignment(_BlockWalk(machine, self.products, problem).launch)
+        return by_alignment(functools.partial(self._launch, machine, problem))
+
+    def _launch(self, machine: Machine, problem: Selection, *aligned: bool) -> Launch:
+        """Blocks shrink until the copies of their factors fit."""
+        longest = SCRATCH_BYTES
+        while longest >= _UNIT:
+            walk = _BlockWalk(machine, problem, longest)
+            if (product := walk.product(self.products, aligned)).scratch_bytes <= COPY_BYTES:
+                return walk.launch(product)
+            longest = walk.longest * 3 // 4
+        walk = _BlockWalk(machine, problem, SCRATCH_BYTES)
+        return walk.launch(walk.product(self.products[-1:], aligned))
 
     def prepare_all(self, machine: Machine, problem: Problem) -> None:
         if isinstance(problem, Selection):
@@ -145,25 +159,30 @@ def _selectors(machine: Machine, problem: Selection) -> list[Selector]:
 
 
 class _BlockWalk:
-    def __init__(self, machine: Machine, products: tuple[Family, ...], problem: Selection) -> None:
+    def __init__(self, machine: Machine, problem: Selection, longest: int) -> None:
         selector = _selectors(machine, problem)[0]
-        product, blocks = problem.product, _blocks(problem, selector)
+        product, blocks = problem.product, _blocks(problem, longest, selector)
+        self.longest = max(math.prod(blocks.shape[:-1]), blocks.shape[-1])
         self._machine, self._problem, self._blocks = machine, problem, blocks
         self._steps, whole = _steps(product)[A:], product.shape
         self._starts = [
             [*range(0, size - side, side), size - side]
             for size, side in zip(whole, blocks.shape, strict=True)
         ]
-        self._row_steps, self._products = dense(whole[:-1], problem.kept), products
+        self._row_steps = dense(whole[:-1], problem.kept)
         moves = (zip(self._starts, steps, strict=True) for steps in self._steps[:2])
-        self._moves = math.gcd(*[math.gcd(*starts) * step for move in moves for starts, step in move])
+        self._moves = [math.gcd(*[math.gcd(*starts) * step for starts, step in move]) for move in moves]
         self._selecting = selector.steps(blocks.scratch, blocks.levels, blocks.spare.room)
         self._order = selector.order(len(self._starts[-1]))
 
-    def launch(self, *aligned: bool) -> Launch:
-        is_aligned, blocks = all(aligned) and self._moves % VECTOR_BYTES == 0, self._blocks
-        families = self._products if is_aligned else self._products[-1:]
-        product = first_launch(families, self._machine, _block_product(self._problem.product, blocks))
+    def product(self, families: Sequence[Family], aligned: Sequence[bool]) -> Launch:
+        """A block's product. It takes a factor as aligned only if every block's part of it is."""
+        launch = first_launch(families, self._machine, _block_product(self._problem.product, self._blocks))
+        aligned = [x and move % VECTOR_BYTES == 0 for x, move in zip(aligned, self._moves, strict=True)]
+        return launch.realign(*aligned) if launch.realign and not all(aligned) else launch
+
+    def launch(self, product: Launch) -> Launch:
+        blocks = self._blocks
         name = f"{product.implementation}, selecting from blocks of {'x'.join(map(str, blocks.shape))}"
         start = round_up(blocks.scratch.size, ALIGNMENT)
         count = math.prod(map(len, self._starts)) * (len(product.commands) + self._selecting.launches)

@@ -41,8 +41,6 @@ from numgemm.gpu.tiles.heads import AttentionFields, HeadRows
 from numgemm.gpu.tiles.means import MeanSink, raise_peak
 from numgemm.gpu.tiles.survey import Chart
 
-_PIECES = 2  # of the values, for each group
-
 
 class AttentionTile(NamedTuple):
     """A thread has `each` rows, and `lanes` keys or columns of each."""
@@ -51,6 +49,8 @@ class AttentionTile(NamedTuple):
     across: int
     each: int
     lanes: int
+    pieces: int = 2  # of the values, each as wide as a step has keys
+    resident: int = 2
 
     @property
     def threads(self) -> int:
@@ -67,7 +67,7 @@ class AttentionTile(NamedTuple):
 
     @property
     def columns(self) -> int:
-        return _PIECES * self.side
+        return self.pieces * self.side
 
     @property
     def pitch(self) -> int:
@@ -98,7 +98,7 @@ class AttentionKernel(Kernel):
     @property
     def needs(self) -> Needs:
         size = self.block.size([]) + self.form.numbers * NUMBER_BYTES
-        return Needs(self.tile.threads, size, (), self.tile.local_bytes, resident=2)
+        return Needs(self.tile.threads, size, (), self.tile.local_bytes, self.tile.resident)
 
     def emit(self, gpu: GpuTarget) -> None:
         thread = _ThreadRows(self, gpu)
@@ -128,7 +128,7 @@ class _ThreadRows:
 
         self._peaks = [Variable(constant(-math.inf, self._dtype)) for _ in range(tile.each)]
         self._totals = [Variable(constant(0, self._dtype)) for _ in range(tile.each)]  # of this thread's keys
-        self._sums = [Sums(tile.each, tile.lanes, self._dtype) for _ in range(_PIECES)]
+        self._sums = [Sums(tile.each, tile.lanes, self._dtype) for _ in range(tile.pieces)]
 
     def sees_any(self, key: Value) -> Value:
         """Whether the group may see any key of the step."""
@@ -285,20 +285,23 @@ class _ThreadRows:
         self._gpu.barrier()
         totals = self._team.fold(values_of(self._totals), lambda x, y: list(map(operator.add, x, y)))
         rows, lanes, sink = self.rows, self._tile.lanes, MeanSink(self.rows)
-        faults, width = constant(0, INT32), _PIECES * lanes  # a bit for each mean that is not finite
+        width = self._tile.pieces * lanes
+        faults = constant(
+            0, INT32 if len(totals) * width <= 32 else INT64
+        )  # a bit marks a mean that is not finite
         for i, of_keys in enumerate(totals):
             peak, total, shrink = sink.with_sink(self._row(i), self._peaks[i].value, of_keys)
             own = [x for sums in self._sums for x in sums.values[i * lanes :][:lanes]]
             means = [select(of_keys == 0.0, 0.0, x * shrink / total) for x in own]
             for index, x in enumerate(means, i * width):
-                faults |= cast(is_finite(total) & ~is_finite(x), INT32) << index
+                faults |= cast(is_finite(total) & ~is_finite(x), faults.dtype) << index
             with when(self._row(i) < rows.count):
                 runs = [(self._column(first), means[first:][:lanes]) for first in range(0, width, lanes)]
                 is_first = (self._left == 0) & (self._x == 0)
                 sink.store(self._row(i), runs.copy, (is_first, peak, total))
         if sink.needs_mending:
             for bit in loop(constant(0, INT32), select(faults != 0, constant(len(totals) * width, INT32), 0)):
-                with when(faults >> bit & 1 != 0):
+                with when(faults >> cast(bit, faults.dtype) & 1 != 0):
                     sink.mend(self._row(bit // width), self._column(bit % width))
 
     def _column(self, index: ValueLike) -> Value:

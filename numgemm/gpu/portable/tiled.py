@@ -72,9 +72,10 @@ class TiledKernel(Kernel):
         formulas, local = self.arithmetic.formulas, self.tile.local_bytes(self.arithmetic.accumulator)
         local += self.tile.rows * ROW_BYTES * issubclass(self.arithmetic.kind, Gathered)
         size = self.arithmetic.block.size(formulas)
-        return Needs(self.tile.threads, size, formulas, local, self.tile.resident)
+        return Needs(self.tile.threads, size, formulas, local, self.tile.resident, starts_early=True)
 
     def emit(self, gpu: GpuTarget) -> None:
+        gpu.await_earlier_kernels()
         tile, work, dtype, table = self.tile, ThreadProduct(gpu, self.arithmetic), self.arithmetic.lane, None
         _, outer, top, left, _, _ = own = work.place(gpu.group(), tile)
         a, b, start, stop = work.inputs(outer)
@@ -128,7 +129,8 @@ class TiledKernel(Kernel):
                     for stager in stagers:
                         stager.fetch(k)
                 with when(k > first):
-                    multiply(size - buffer.value, unroll)
+                    depth = tile.depth if lanes > 1 else cast(minimum(last - k, 0), INT32) + tile.depth
+                    multiply(size - buffer.value, unroll, depth)
                     if self.arithmetic.group_sum:
                         end_group(k)
                 with when(k < last):
@@ -161,6 +163,7 @@ class TiledKernel(Kernel):
                 sweep(start, middle, tile.lanes, tile.unroll)
             sweep(middle, stop, 1, min(tile.unroll, _RAGGED_UNROLL))
 
+        gpu.let_next_kernel_start()
         matrices = work.outputs(outer)
         first = gpu.anew(constant(0, INT32), stop)  # so that it stays a loop
         for run in loop(first, len(sums.cells) // tile.lanes):

@@ -37,7 +37,8 @@ from numgemm.gpu.common.runs import (
 _THREAD_BITS = 8
 _THREADS = 1 << _THREAD_BITS
 _LEAST_SIDE, _LEAST_ELEMENTS = 4, 2**14  # Less stays in the first-level cache, however it is read.
-_LEAST_COLUMNS, _MOST_WASTE = 12, 4
+_LEAST_LINES, _LEAST_SCALARS = 12, 20
+_LEAST_USED, _LEAST_USED_OF_MATRICES = 25, 40  # per cent of the tiles
 _SHORT_FORMULA, _LONG_FORMULA = 40, 100
 _MOST_REGISTERS, _MOST_LEAN_REGISTERS = 40, 24  # for a thread's elements
 _MOST_LANES = 8
@@ -191,17 +192,18 @@ def prepare(machine: Machine, problem: Problem) -> Launch | None:
     row_bits = max(min((rows - 1).bit_length(), bits // 2), bits - (columns - 1).bit_length())
     row_bits = max(min(row_bits, _THREAD_BITS), bits - _THREAD_BITS)
     downs, acrosses = ceil_div(rows, 1 << row_bits), ceil_div(columns, 1 << bits - row_bits)
-    # With few columns, the plain kernel reads a few streams, or wastes less than such a tile would.
-    is_narrow = columns < _LEAST_COLUMNS and axis == last - 1
-    if is_narrow or _MOST_WASTE * rows * columns < downs * acrosses << bits:
-        return None
     turned = sum([1 << slot for slot, own in enumerate(axes) if own == axis])
-    kernel = kernels[
-        _has_vectors(problem._replace(shape=shape, strides=tuple(strides)), turned, kernels[1].lanes)
-    ]
-    fields, grid = (
-        _Fields(row_bits, bits - row_bits, downs, acrosses, turned),
-        Grid(math.prod(outer) * downs * acrosses),
+    has_vectors = _has_vectors(
+        problem._replace(shape=shape, strides=tuple(strides)), turned, kernels[1].lanes
     )
+    least_used = _LEAST_USED
+    if axis == last - 1:  # The plain kernel then finds a narrow matrix's lines in the cache.
+        if columns < _LEAST_LINES or (not has_vectors and (rows < _LEAST_LINES or columns < _LEAST_SCALARS)):
+            return None
+        least_used = _LEAST_USED_OF_MATRICES
+    if 100 * rows * columns < least_used * downs * acrosses << bits:
+        return None
+    kernel, grid = kernels[has_vectors], Grid(math.prod(outer) * downs * acrosses)
+    fields = _Fields(row_bits, bits - row_bits, downs, acrosses, turned)
     command = kernel.block.command(machine.load(kernel), grid, fields, shape, strides)
     return Launch(f"{machine.device} elementwise in tiles", [command])

@@ -1,34 +1,67 @@
-"""Copies both factors of a convolution whose pixels cannot be read in chunks, with more channels of zeros."""
+"""Gathered rows that cannot be read in chunks are first copied into aligned ones, which end in zeros."""
 
 from __future__ import annotations
 
 import math
 
-from numgemm.core.dtypes import FLOAT32, HALVES
-from numgemm.core.problems import A, B, Convolution
+from numgemm.core.dtypes import FLOAT32, HALVES, NIBBLES
+from numgemm.core.problems import A, B, Convolution, Indexed, Problem
 from numgemm.gpu.common.kernel import DeviceLimits
 from numgemm.gpu.common.packing import plain_strides
 from numgemm.gpu.common.repack import COPYING_THREADS, Lines
 from numgemm.gpu.common.runs import VECTOR_BYTES
-from numgemm.gpu.tiles.windows import gathering
+from numgemm.gpu.tiles import picks, windows
 
 _LEAST_TERMS = 2**21  # of all the windows, which repay two more launches
+_LEAST_PICKED_PRODUCTS = 2**23
 _MOST_BYTES = 2**28
 
 
-def may_pad(problem: Convolution, limits: DeviceLimits) -> bool:
+def may_pad(problem: Convolution | Indexed, limits: DeviceLimits) -> bool:
     """It asks only about the types and the groups."""
-    if not limits.is_gpu or limits.threads < COPYING_THREADS:
+    product, (a, b) = problem.product, problem.product.dtypes[A : B + 1]
+    if not limits.is_gpu or limits.threads < COPYING_THREADS or product.a_decode or product.b_decode:
         return False
-    product, dtype = problem.product, problem.product.dtypes[A]
-    is_plain = (
-        not (problem.is_filled or product.a_decode or product.b_decode) and problem.slides[0].windows == 1
-    )
-    return is_plain and dtype == product.dtypes[B] and (dtype in HALVES or dtype == FLOAT32)
+    if isinstance(problem, Indexed):  # The kernel of quantised weights makes a copy of its own.
+        return a.itemsize == b.itemsize <= 2 and not (product.group_sum or NIBBLES & {a, b})
+    is_plain = not problem.is_filled and problem.slides[0].windows == 1
+    return is_plain and a == b and (a in HALVES or a == FLOAT32)
 
 
-def padded(problem: Convolution) -> tuple[Convolution, dict[int, Lines]]:
-    """The problem on the copies, and what to copy by slots; or the same problem, if that would not pay."""
+def for_families(problem: Problem, limits: DeviceLimits | None = None) -> tuple[Problem, dict[int, Lines]]:
+    """The problem as families take it, and the copies that it reads, by slots. Those need `limits`."""
+    copies: dict[int, Lines] = {}
+    if isinstance(problem, Convolution):
+        if limits and may_pad(problem, limits):
+            problem, copies = _with_more_channels(problem)
+        return windows.as_product(problem), copies
+    if isinstance(problem, Indexed):
+        if limits and may_pad(problem, limits):
+            problem, copies = _with_longer_rows(problem)
+        return picks.as_product(problem, is_padded=bool(copies)), copies
+    return problem, copies
+
+
+def _with_longer_rows(problem: Indexed) -> tuple[Indexed, dict[int, Lines]]:
+    """A row that picks several matrices is copied once."""
+    product = problem.product
+    (*steps, k_stride), sizes = product.strides[A], (*product.batch, product.m)
+    is_large = product.n > windows.NARROW and math.prod(product.shape) * product.k >= _LEAST_PICKED_PRODUCTS
+    if picks.grain(product) % VECTOR_BYTES == 0 or not is_large:
+        return problem, {}
+    axis = max([index for index, step in enumerate(steps) if step], default=0)
+    lines = sizes[axis] if steps[axis] else 1
+    a = Lines(product.dtypes[A], sizes[:axis], lines, product.k, tuple(steps[:axis]), steps[axis], k_stride)
+    if a.copy_bytes > _MOST_BYTES:
+        return problem, {}
+    copy = a.copied()
+    own = (*copy.batch_strides, copy.line_stride, *steps[axis + 1 :], copy.k_stride)
+    strides = (*product.strides[:A], own, *product.strides[B:])
+    return problem._replace(product=product._replace(strides=strides)), {A: a}
+
+
+def _with_more_channels(problem: Convolution) -> tuple[Convolution, dict[int, Lines]]:
+    """Both factors get the zeros."""
     product, (groups, *outer, last), channels = (
         plain_strides(problem.product),
         problem.slides,
@@ -36,7 +69,7 @@ def padded(problem: Convolution) -> tuple[Convolution, dict[int, Lines]]:
     )
     (*b_batch, k_stride, n_stride), dtype = product.strides[B], product.dtypes[A]
     terms = math.prod(product.batch) * product.m * product.k
-    if gathering(problem).grain % VECTOR_BYTES == 0 or any(b_batch) or terms < _LEAST_TERMS:
+    if windows.gathering(problem).grain % VECTOR_BYTES == 0 or any(b_batch) or terms < _LEAST_TERMS:
         return problem, {}
     sizes, steps, taps = (
         tuple([x.size for x in outer]),

@@ -219,20 +219,25 @@ class SortingKernel(Kernel):
                     store_element(start + column * arguments.stride(OUT, COLUMNS), missing)
 
 
-def as_product(problem: Indexed) -> Product:
+def grain(product: Product, is_padded: bool = False) -> int:
+    """A `Gathering`'s, for the rows of an indexed product. Padded rows may be read past their end."""
+    (*steps, k_stride), size = product.strides[A], product.dtypes[A].itemsize
+    length = 0 if is_padded else product.k * size
+    return functools.reduce(operator.or_, steps, length) if k_stride == size else 1
+
+
+def as_product(problem: Indexed, is_padded: bool = False) -> Product:
     product, matrices, leaps = problem
     rows, size = math.prod(product.batch) * product.m, product.dtypes[A].itemsize
     if rows > _MOST_ROWS or matrices > _MOST_ROWS:
         raise DeviceError(f"a GPU sorts at most {_MOST_ROWS} rows and matrices, not {rows} and {matrices}")
     downs = [functools.reduce(operator.or_, x[:-1]) for x in product.strides]
     strides = tuple(zip(leaps, downs, [x[-1] for x in product.strides], strict=True))
-    is_dense = product.strides[A][-1] == size
-    grain, is_along_k = downs[A] | product.k * size if is_dense else 1, is_dense or not downs[A]
+    is_along_k = product.strides[A][-1] == size or not downs[A]
     directory = Directory.at(Place(len(leaps) - 1), matrices, rows, len(leaps) - 1)
     tables = directory.offsets + A * rows * WORD, directory.counts
-    gathering = Gathering(
-        Picks, [grain], is_along_k, greatest(rows, product.k) < MOST_FOR_TILES, problem, tables
-    )
+    suits_tiles = greatest(rows, product.k) < MOST_FOR_TILES
+    gathering = Gathering(Picks, [grain(product, is_padded)], is_along_k, suits_tiles, problem, tables)
     return product._replace(batch=(matrices,), m=rows, strides=strides, gathering=gathering)
 
 

@@ -52,7 +52,7 @@ def forced(name):
     """Yields the list of the routes that were taken."""
     taken = []
 
-    def choose(problem, units):
+    def choose(problem, limits):
         spread = list(ROUTES)[
             zlib.crc32(repr((problem.n, problem.k, problem.epilogue)).encode()) % len(ROUTES)
         ]

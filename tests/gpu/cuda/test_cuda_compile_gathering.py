@@ -52,7 +52,7 @@ def called(capability, call):
         (HOPPER, convolution((32, 56, 56, 128), 3, 128, groups=32), "portable channels 8x4"),
         (HOPPER, convolution((32, 56, 56, 96), 7, 96, groups=96), "portable channels 4x8"),
         (HOPPER, convolution((8, 64, 64, 512), 3, 512, weights="int8"), r"weights \d+x\d+"),
-        (HOPPER, convolution((32, 56, 56, 99), 3, 99, groups=99, stride=2), "portable channels 4x1"),
+        (HOPPER, convolution((32, 56, 56, 99), 3, 99, groups=99, stride=2), "portable channels 8x1"),
         (HOPPER, convolution((32, 56, 56, 64), 3, 64, "float32"), r"portable tiled \d+x\d+"),
         (HOPPER, convolution((1, 9, 9, 64), 3, 64, dilation=2**30), "portable direct 4x4.*"),
         ((8, 0), convolution((8, 64, 64, 512), 3, 512), "mma 128x256"),

@@ -28,7 +28,6 @@ from tests.gpu.devices import H100
 from tests.gpu.recording import RecordingSite
 
 ADDRESSES = itertools.count(1 << 44, 1 << 44)
-UNITS = 132  # an H100's
 SHARED_BYTES = 227 * 1024  # for one block
 
 
@@ -78,7 +77,7 @@ def problem(m, k, n, a="bfloat16", b=None, *, batch=(), flipped=(), packed=False
     ],
 )
 def test_routes(described, route):
-    assert routes.choose(described, UNITS) == route
+    assert routes.choose(described, H100) == route
 
 
 @pytest.mark.parametrize(
@@ -99,7 +98,7 @@ def test_routes(described, route):
     ],
 )
 def test_left_to_the_portable_kernels(described):
-    assert routes.choose(described, UNITS) is None
+    assert routes.choose(described, H100) is None
 
 
 SIZES = st.builds(lambda x, shift: x << shift, st.integers(1, 300), st.integers(0, 6))

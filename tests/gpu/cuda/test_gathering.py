@@ -42,7 +42,7 @@ def hopper(request, cuda):
         pytest.skip("needs a Hopper GPU")
     route, taken = request.param, []
 
-    def choose(problem, units):
+    def choose(problem, limits):
         if not (problem.gathering and routes.is_possible(problem)):
             return None
         tile = route.tile if route.tile in tiles.tiles_for(problem.dtypes[A], finds_rows=True) else MEDIUM
@@ -84,6 +84,10 @@ def test_picks_on_wgmma(hopper, types):
     checks.check_picks(hopper, *types)
 
 
+def test_padded_picks_on_wgmma(hopper):
+    checks.check_padded_picks(hopper, "bfloat16")
+
+
 def test_fused_picks_on_wgmma(hopper):
     checks.check_fused_picks(hopper, "float16")
 
@@ -100,6 +104,8 @@ def test_on_mma(cuda, capability, dtype, size):
                 checks.check_filled_windows(cuda)
         for _ in matrix_checks.steered(size, [(1, False), (1, True)]):
             checks.check_picks(cuda, dtype)
+            if capability != HOPPER:
+                checks.check_padded_picks(cuda, dtype)
 
 
 @pytest.mark.parametrize("capability", [(8, 0), HOPPER], ids=str)

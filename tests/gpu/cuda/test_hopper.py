@@ -274,7 +274,7 @@ def took_tensor_cores(cuda, a, b):
     """Their bits differ from those of the portable kernels, which stand by."""
     ours = cuda.call(ng.matmul, a, b)
     with choosing_again() as patch:
-        patch.setattr(routes, "choose", lambda problem, units: None)
+        patch.setattr(routes, "choose", lambda problem, limits: None)
         return not np.array_equal(ours, cuda.call(ng.matmul, a, b), equal_nan=True)
 
 

@@ -31,14 +31,13 @@ from numgemm.gpu.tiles.picks import after_sorting
 @dataclass(frozen=True)
 class TensorCores:
     gpu: Device
-    most_copied: float = math.inf  # bytes of scratch, for factors whose addresses are aligned
 
     def prepare(self, machine: Machine, problem: Problem) -> Launch | None:
         if not isinstance(problem, Product):
             return None
         problem = groups.joined(plain_strides(problem))
-        route = routes.choose(problem, machine.limits.units)
-        if route is None or sum(x.copy_bytes for x in factors(problem) if x.needs_copy) > self.most_copied:
+        route = routes.choose(problem, machine.limits)
+        if route is None:
             return None
         if problem.dtypes[A] == FLOAT32:
             return _in_three_parts(machine, self.gpu, problem, route)

@@ -191,15 +191,15 @@ def start_block_products(sums: BlockRows, wgmma: Wgmma, factors: Factors, keep: 
     assign(cells, start_products(values_of(cells), wgmma, factors, keep))
 
 
-def wait_for_block_products(sums: BlockRows) -> None:
+def wait_for_block_products(sums: BlockRows, later: int = 0) -> None:
     cells = [*itertools.chain(*sums)]
-    assign(cells, wait_for_products(values_of(cells)))
+    assign(cells, wait_for_products(values_of(cells), later))
 
 
 def wait_for_older_products() -> None:
     emit("wgmma.wait_group.sync.aligned 1;")
 
 
-def wait_for_products(sums: Sequence[Value]) -> list[Value]:
-    """Passing the sums through keeps their readers after the wait."""
-    return emit("wgmma.wait_group.sync.aligned 0;", updated=sums)
+def wait_for_products(sums: Sequence[Value], later: int = 0) -> list[Value]:
+    """So many `later` starts may still run. Passing the sums through keeps their readers after the wait."""
+    return emit(f"wgmma.wait_group.sync.aligned {later};", updated=sums)

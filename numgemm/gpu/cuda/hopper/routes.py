@@ -12,26 +12,28 @@ from numgemm.core.sizes import greatest, least
 from numgemm.core.strides import ceil_div
 from numgemm.gpu.common.costs import cheapest, ticks
 from numgemm.gpu.common.gathering import gathering_of, usual_rows
+from numgemm.gpu.common.kernel import DeviceLimits
 from numgemm.gpu.cuda.hopper.matrices import MAX_SIZE, MAX_STRIDE, Matrix, factors, transposed
 from numgemm.gpu.cuda.hopper.tiles import BOX, TERMS, TINY, HopperTile, depth, parts, tiles_for
 from numgemm.gpu.portable.routes import expected_time
 from numgemm.gpu.tiles.schedules import count_tiles
 
 _SHALLOW = 16  # A tile's step is mostly padding for so short a K.
+_FEW_ROWS = 4  # of each matrix that rows pick
+# fp8 sums keep fewer bits on the tensor cores, which gains nothing where a launch takes longer.
+_LEAST_FLOAT8_PRODUCTS, _LEAST_LINES = 34 * 10**6, 12
 _MAX_SPLITS = 8  # the largest cluster that every Hopper GPU schedules
 
 # Fitted to every route's time on 80 shapes, on an H100 and an H200. Rates are per microsecond.
 _PRODUCT_RATE = 58_000  # sums that a multiprocessor takes through one step of K
-_STORE_RATE = 12_500  # sums that it takes through a plain epilogue
+_STORE_RATE, _FLOAT32_STORE_RATE = 12_500, 5500  # sums that it takes through a plain epilogue
 _LINE_RATE = 720  # lines that it gets from L2 while all the others do too
 _LEAST_STEP, _GATHERED_STEP = 0.1, 0.7
 _CHUNK_RATE, _ELEMENT_RATE = 450, 42  # gathered rows that a block's copiers take through one step
 _PADDING = 0.32  # of a box of `b` that TMA must fill up with zeros, line by line
 _FINDING = 1.0  # of a tile's rows
-_COPY_RATE = 2e6  # bytes read or written
-_COPY_CALL, _SPLITTING_CALL = 3.0, 18.0  # Splitting float32 takes several more launches.
-_PORTABLE_START, _PORTABLE_STORE_RATE = 6.0, 6000  # beyond this kernel's start; results of a multiprocessor
-_LAUNCH = 2.0
+_COPY_RATE, _SPLITTING_RATE = 2e6, 3.3e6  # bytes read or written
+_COPY_CALL, _SPLITTING_CALL = 3.0, 4.0  # Splitting float32 takes several more launches.
 
 
 class HopperRoute(NamedTuple):
@@ -73,10 +75,13 @@ def has_kernel(problem: Product) -> bool:
     return is_plain and ({a, b} <= FLOAT8S or (a == b and (a in HALVES or a == FLOAT32)))
 
 
-def choose(problem: Product, units: int) -> HopperRoute | None:
-    """The route on a GPU with `units` multiprocessors, or None for the portable kernels."""
+def choose(problem: Product, limits: DeviceLimits) -> HopperRoute | None:
+    """The route, or None for the portable kernels."""
     if not is_possible(problem) or _suits_portable(problem):
         return None
+    if problem.dtypes[A] in FLOAT8S and _padded_products(problem) < _LEAST_FLOAT8_PRODUCTS:
+        return None
+    given, units = problem, limits.units
     # The epilogue stores runs along the rows.
     down, across = problem.strides[OUT][-2:]
     transposes = 0 < abs(down) < abs(across) and problem.b_layout is None and not problem.gathering
@@ -88,17 +93,19 @@ def choose(problem: Product, units: int) -> HopperRoute | None:
 
     routes = [*candidates(problem, units)]
     index, time = cheapest([copies(route) + _kernel_time(problem, route, units) for route in routes])
-    best, (_, portable) = routes[index], expected_time(problem, units)
-    others = ticks(_PORTABLE_START) + math.prod(problem.shape) * ticks(1 / (_PORTABLE_STORE_RATE * units))
-    is_doubtful = (
-        copies(best) or problem.k <= _SHALLOW or best.splits == _MAX_SPLITS > 4 * best.tiles(problem)
+    best = routes[index]
+    is_sparse = (
+        best.splits == _MAX_SPLITS > 4 * best.tiles(problem) or usual_rows(problem) <= _FEW_ROWS < problem.m
     )
-    if is_doubtful and portable + others < time:
-        return None
-    # fp8 sums keep fewer bits on the tensor cores, which gains nothing where a launch takes longer.
-    if problem.dtypes[A] in FLOAT8S and portable < ticks(_LAUNCH):
+    if (copies(best) or problem.k <= _SHALLOW or is_sparse) and expected_time(given, limits) < time:
         return None
     return best._replace(transposes=transposes)
+
+
+def _padded_products(problem: Product) -> int:
+    """Fewer than `_LEAST_LINES` take as long, since they wait for the other factor."""
+    rows, columns = (greatest(size, _LEAST_LINES) for size in (problem.m, problem.n))
+    return (1 if gathering_of(problem).has_picks else math.prod(problem.batch)) * rows * columns * problem.k
 
 
 def candidates(problem: Product, units: int) -> Iterator[HopperRoute]:
@@ -140,8 +147,8 @@ def _suits_portable(problem: Product) -> bool:
 def _copy_time(matrix: Matrix) -> int:
     if not matrix.needs_copy:
         return 0
-    call = _SPLITTING_CALL if matrix.converts else _COPY_CALL
-    return ticks(call) + (matrix.stored_bytes + matrix.copy_bytes) * ticks(1 / _COPY_RATE)
+    call, rate = (_SPLITTING_CALL, _SPLITTING_RATE) if matrix.converts else (_COPY_CALL, _COPY_RATE)
+    return ticks(call) + (matrix.stored_bytes + matrix.copy_bytes) * ticks(1 / rate)
 
 
 def _kernel_time(problem: Product, route: HopperRoute, units: int) -> int:
@@ -160,7 +167,7 @@ def _kernel_time(problem: Product, route: HopperRoute, units: int) -> int:
     cluster = 0.3 * (route.pair > 1) + (0.7 + 0.25 * route.splits) * (route.splits > 1)
     # The two overlap, but not wholly.
     working = greatest(multiplying, fetching) + least(multiplying, fetching) // 10
-    working += waves * ticks(sums / _STORE_RATE)
+    working += waves * ticks(sums / (_FLOAT32_STORE_RATE if dtype == FLOAT32 else _STORE_RATE))
     if tile.finds_rows:  # The copiers of blocks that share a multiprocessor wait side by side.
         rate = _CHUNK_RATE if factors(problem)[0].has_chunks(along_k=True) else _ELEMENT_RATE
         copying = ceil_div(waves, route.residents) * (steps * ticks(tile.rows / rate) + ticks(_FINDING))

@@ -11,10 +11,8 @@ from dataclasses import dataclass, replace
 from numgemm.core.cache import memoized
 from numgemm.core.dtypes import BFLOAT16, BOOL, FLOAT8_E4M3, FLOAT8_E5M2, FLOAT32, HALVES, DType
 from numgemm.core.problems import MASK, OUT, VALUES, Attention, AttentionForm, Problem
-from numgemm.core.sizes import greatest, least
 from numgemm.core.strides import ceil_div, round_up
 from numgemm.gpu.common.commands import Grid, Launch, Place
-from numgemm.gpu.common.costs import cheapest
 from numgemm.gpu.common.family import Machine
 from numgemm.gpu.common.kernel import DeviceLimits
 from numgemm.gpu.matrix.attention import turned
@@ -34,8 +32,6 @@ _BAND_BYTES = 8 << 20  # of keys and values, which should stay in the cache
 _FEW_ROWS = 32
 _FEW_KEYS = 1024  # up to which the thin tile is the quicker way to fill an idle device
 _MOST_ROUNDS = 5
-_FULL_ENOUGH = 0.6  # this share of the multiprocessors draws all that memory gives
-_START_STEPS, _JOIN_STEPS = 1, 2  # what a group's start and end cost, and the joining of parts
 _SURVEYED_SCORES = 2**17
 
 _MOST = 2**30  # sizes and indices are int32
@@ -78,21 +74,10 @@ def choose(problem: Attention, tall: WarpTile, thin: WarpTile, units: int) -> tu
     tile = thin if is_few else tall
     groups, steps = matrices * ceil_div(count, tile.rows), ceil_div(max(problem.n, 1), tile.side)
     if not is_few:  # its parts take much scratch, so they only fill an idle device
-        return tile, _parts(groups, steps, units * tile.resident, 1)
+        return tile, attention.fewest_parts(groups, steps, units * tile.resident, 1)
     # With two stages, one group keeps a multiprocessor's loads going.
-    return tile, _parts(groups, steps, units if tile.stages > 1 else units * tile.resident, _MOST_ROUNDS)
-
-
-def _parts(groups: int, steps: int, slots: int, most_rounds: int) -> int:
-    """The fewest that keep that many slots about equally busy."""
-
-    def cost(parts: int) -> int:
-        rounds = ceil_div(groups * parts, slots)
-        return rounds * (ceil_div(steps, parts) + _START_STEPS) + _JOIN_STEPS * least(parts - 1, 1)
-
-    rounds = [1] if slots // groups * groups >= _FULL_ENOUGH * slots else range(1, most_rounds + 1)
-    choices = [1, *[least(greatest(x * slots // groups, 1), steps) for x in rounds]]
-    return choices[cheapest([*map(cost, choices)])[0]]
+    slots = units if tile.stages > 1 else units * tile.resident
+    return tile, attention.fewest_parts(groups, steps, slots, _MOST_ROUNDS)
 
 
 @memoized

@@ -47,6 +47,7 @@ from numgemm.gpu.tiles.schedules import count_tiles
 _STORED = NIBBLES | FLOAT8S | {INT8, UINT8}
 _LEAST_PIECE, _MOST_PIECE = 16, 128
 _MOST_NIBBLE_K = 2**15  # beside 8-bit integers, where 4-bit weights are multiplied as 16 times themselves
+_MANY_ROWS = 32  # whose sums take longer to bring back to size than the weights would
 
 # Each tile, with its transport and a multiplier for each instruction.
 Choices = tuple[tuple[WeightTile, Transport, tuple[Multiplier, ...]], ...]
@@ -58,20 +59,20 @@ class WeightProducts(ProductFamily[WeightKernel]):
     for_windows: Choices = ()  # whose threads copy
 
     def kernels(self, problem: Problem, limits: DeviceLimits) -> Iterator[WeightKernel]:
-        if not isinstance(problem, Product) or not (scaling := _scaling(problem)):
+        if not isinstance(problem, Product):
             return
         target, parts = _parts_of(problem)
         as_byte = UINT8 if problem.dtypes[B] in (UINT4, UINT8) else INT8
         types = (FLOAT32, target, target) if target in HALVES else (INT32, as_byte, target)
         gathering, choices = gathering_of(problem), self.choices
-        fixed = scaling, _piece(problem), parts, problem.epilogue, len(problem.dtypes), gathering.kind
+        fixed = _piece(problem), parts, problem.epilogue, len(problem.dtypes), gathering.kind
         if gathering.has_windows:  # which are never copied, and so never converted
             choices = () if _converts(problem) else self.for_windows
         for tile, transport, multipliers in choices:
             multiplier = next((x for x in multipliers if x.types == types), None)
-            if multiplier and (
-                kernel := routes.fitted(WeightKernel(multiplier, transport, tile, *fixed), limits)
-            ):
+            if not multiplier or not (scaling := _scaling(problem, tile)):
+                continue
+            if kernel := routes.fitted(WeightKernel(multiplier, transport, tile, scaling, *fixed), limits):
                 yield kernel
 
     def factors(self, problem: Product) -> tuple[Lines, Lines]:
@@ -140,7 +141,7 @@ def _piece(problem: Product) -> int:
     return math.gcd(problem.group_size, _MOST_PIECE)
 
 
-def _scaling(problem: Product) -> Scaling | None:
+def _scaling(problem: Product, tile: WeightTile) -> Scaling | None:
     """How the problem's weights are scaled, or None if this family does not take the problem."""
     a, b, piece = problem.dtypes[A], problem.dtypes[B], _piece(problem)
     if b not in _STORED or problem.a_decode or piece < _LEAST_PIECE:
@@ -150,6 +151,7 @@ def _scaling(problem: Product) -> Scaling | None:
     unpacking = Unpacking(b, b in NIBBLES and problem.b_layout is not None, target, counts_halves)
     if problem.group_sum:
         is_whole = piece == problem.group_size and piece * target.itemsize >= 2 * _LEAST_PIECE
+        unpacking = unpacking._replace(is_unscaled=target in HALVES or tile.rows >= _MANY_ROWS)
         return IntegerScaling(unpacking, problem.group_sum) if is_whole else None
     if a in (INT8, UINT8):
         is_taken = problem.accumulator == INT32 and b in NIBBLES and problem.k <= _MOST_NIBBLE_K

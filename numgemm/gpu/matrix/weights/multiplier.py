@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from numgemm.codegen.values import Value, constant
-from numgemm.core.dtypes import INT32, DType
+from numgemm.core.dtypes import INT32, UINT32, DType
 from numgemm.core.problems import A, B
 from numgemm.gpu.common.kernel import GpuTarget
 from numgemm.gpu.common.runs import VECTOR_BYTES
@@ -34,6 +34,7 @@ class Piece(NamedTuple):
     first_chunk: Value
     blocks: Sequence[tuple[int, int]]  # a block of the weights, and the chunk from the first that it meets
     keeps_sums: bool
+    overlaps: bool  # whether its sums are others than the last piece's
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Multiplier:
 
     # Microseconds for 128 x 128 weights on one multiprocessor of an H200, and more for each row.
     times: ClassVar[tuple[float, float]] = 0.25, 0.008
+    runs_ahead: ClassVar[bool] = False  # whether its products go on while the warp does other work
 
     @property
     def types(self) -> tuple[DType, DType, DType]:
@@ -59,9 +61,9 @@ class Multiplier:
         """How the activations' blocks lie in a warp."""
         return self.instruction.spreads[A if self.instruction.holds_columns else B]
 
-    def four_times(self, gpu: GpuTarget, word: Value, sizes: Sequence[Value]) -> tuple[Value, ...]:
-        """A constant as the weights of two blocks. No compiler knows `sizes`, which are not negative."""
-        return (word,) * 4
+    def zeros(self, gpu: GpuTarget, sizes: Sequence[Value]) -> tuple[Value, ...]:
+        """Four words that can hide constants from the compiler. `sizes` are not negative."""
+        return (constant(0, UINT32),) * 4
 
     def start(self, gpu: GpuTarget, sums: BlockRows, piece: Piece, collect: Callable[[], None]) -> None:
         """Starts a piece's products. `collect` takes the last piece's sums, so it runs before they change."""
@@ -77,5 +79,5 @@ class Multiplier:
         a, b = (lambda line, k: piece.weights(line, blocks[k])), (lambda line, k: staged(line, chunks[k]))
         multiply(self.instruction, sums, a, b, len(blocks) * VECTOR_BYTES)
 
-    def end(self, sums: BlockRows) -> None:
-        """Waits for the products that were started."""
+    def end(self, sums: BlockRows, is_last: bool) -> None:
+        """Waits for the products into these sums. Unless they were the last, one more piece has started."""

@@ -16,7 +16,9 @@ from numgemm.gpu.common.gathering import gathering_of
 from numgemm.gpu.common.kernel import RESERVED_BYTES, DeviceLimits
 from numgemm.gpu.common.repack import Lines
 from numgemm.gpu.matrix.offers import Route
+from numgemm.gpu.matrix.weights.design import WeightTile
 from numgemm.gpu.matrix.weights.kernel import WeightKernel
+from numgemm.gpu.matrix.weights.scaling import OF_ROWS
 from numgemm.gpu.matrix.weights.stages import groups_a_piece
 from numgemm.gpu.portable.routes import expected_time
 from numgemm.gpu.tiles.picks import Picks
@@ -24,6 +26,7 @@ from numgemm.gpu.tiles.schedules import usual_tiles
 
 _MOST_SUMS, _MOST_IN_PASSES = 128, 160  # in a thread's registers
 _BURDEN = 32  # the sums that make way for each thing that needs more of those
+_PASS_ROWS, _CROWDED_ROWS = 64, 192
 _MOST_STAGES, _ENOUGH_STAGES = 6, 3
 _MOST_SHARES, _FEW_ROWS = 8, 16
 _MOST = 2**27  # sizes, and the bytes of a line, are int32
@@ -45,24 +48,36 @@ WeightRoute = Route[WeightKernel]
 
 def fitted(kernel: WeightKernel, limits: DeviceLimits) -> WeightKernel | None:
     """The kernel with as many stages as fit, or None. If few fit, it gets smaller stages or more room."""
-    tile, scaling, copies_ahead = kernel.tile, kernel.scaling, kernel.multiplier.instruction.copies_ahead
+    scaling, copies_ahead = kernel.scaling, kernel.multiplier.instruction.copies_ahead
     strip = kernel.multiplier.strip
-    strips = tile.columns // tile.warps_across // strip
-    if not scaling.by_piece:
-        kernel = dataclasses.replace(kernel, tile=(tile := tile._replace(passes=1)))
-    sums = (strips * scaling.by_piece + (strips + scaling.sums_rows) / tile.passes) * tile.rows
+    strips = kernel.tile.columns // kernel.tile.warps_across // strip
+    kernel = dataclasses.replace(kernel, tile=(tile := _in_passes(kernel)))
+    running = (strips + scaling.sums_rows) * (1 + tile.overlaps) / tile.passes
+    sums = (strips * scaling.by_piece + running) * tile.rows
     sums *= strip / tile.warp
-    burdens = kernel.parts > 1, scaling.sums_rows, scaling.needs_whole_groups, not copies_ahead
+    reads_rows = scaling.word_count(OF_ROWS) > 1 if tile.overlaps else scaling.needs_whole_groups
+    burdens = kernel.parts > 1, scaling.sums_rows, reads_rows, not copies_ahead
     sums += _BURDEN // 2 * (scaling.by_piece and kernel.table_bytes > 0)
     if sums + sum(burdens) * _BURDEN > (_MOST_SUMS if tile.passes == 1 else _MOST_IN_PASSES):
         return None
     if tile.warps_deep == 2 and scaling.unpacking.paired:  # Its few warps would decode too slowly.
         return None
-    if kernel.kind is Picks and tile.passes == 2:  # It would spill, and its neighbours in size are as quick.
-        return None
+    if kernel.kind is Picks and tile.rows == _CROWDED_ROWS and scaling.by_piece:
+        return None  # It would spill, and its neighbours in size are as quick.
     most = _MOST_STAGES if copies_ahead else 2
     fitting = [x for x in (_staged(x, limits, most) for x in _variants(kernel)) if x]
     return max(fitting, key=lambda x: min(x.tile.stages, _ENOUGH_STAGES), default=None)
+
+
+def _in_passes(kernel: WeightKernel) -> WeightTile:
+    """Where scaling the sums is much of the work, it runs beside the next pass."""
+    tile, scaling = kernel.tile, kernel.scaling
+    if not scaling.by_piece:
+        return tile._replace(passes=1)
+    is_heavy = kernel.piece < tile.unit or scaling.needs_whole_groups or scaling.sums_rows
+    if not (is_heavy and kernel.multiplier.runs_ahead and tile.rows >= 2 * _PASS_ROWS):
+        return tile
+    return tile._replace(passes=tile.rows // _PASS_ROWS * (1 + scaling.sums_rows), overlaps=True)
 
 
 def _variants(kernel: WeightKernel) -> Iterator[WeightKernel]:
@@ -101,7 +116,7 @@ def choose(
     index, time = cheapest(times)
     call = _LAUNCH_TIME if gathering_of(problem).has_picks else _COPY_CALL  # Picks need scratch in any case.
     time += sum(ticks(call) + x.copy_bytes * ticks(2 * _BYTE_TIME / limits.units) for x in copied)
-    if time >= sum(expected_time(problem, limits.units)):
+    if time >= expected_time(problem, limits):
         return None
     return Route(kernels[index // _MOST_SHARES], index % _MOST_SHARES + 1)
 
@@ -110,7 +125,7 @@ def _times(problem: Product, kernel: WeightKernel, tiles: int, units: int) -> It
     """The time for each number of shares. Where tiles fill the device, more shares count as no gain."""
     tile, (decoding, row), k = kernel.tile, kernel.multiplier.times, int(problem.k)
     row += max(_SQUARE / tile.columns - 1, 0) * _FETCHING_TIME
-    square = decoding + (tile.passes - 1) * _PASS_TIME + tile.rows * kernel.parts * row
+    square = decoding + (tile.passes - 1) * _PASS_TIME * (not tile.overlaps) + tile.rows * kernel.parts * row
     unpacking = kernel.scaling.unpacking
     if tile.rows <= _FEW_ROWS and not unpacking.paired and unpacking.stored not in FLOAT8S:
         square = _BYTES_TIME

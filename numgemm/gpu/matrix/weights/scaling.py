@@ -133,7 +133,16 @@ class IntegerScaling(Scaling):
             for term, word in zip(_staged(formula, side), words, strict=True)
         }
         terms = [i for i, read in enumerate(_reads(formula)) if read not in ({OF_COLUMNS}, {OF_ROWS})]
-        evaluate_terms(formula, terms, values, number, number, self.unpacking.restored(piece))
+        piece, last = self.unpacking.restored(piece), formula[-1]
+        if piece.is_float:  # It is a whole number already, and need not pass through an integer.
+            values |= {
+                i: piece
+                for i in terms
+                if formula[i].op == "cast" and formula[formula[i].arguments[0]].op == "input"
+            }
+        evaluate_terms(formula, terms, values, number, number, piece)
+        if last.op == "mul":
+            return multiply_add(values[last.arguments[0]], values[last.arguments[1]], total)
         return total + values[len(formula) - 1]
 
     def finished(self, total: Value) -> Value:

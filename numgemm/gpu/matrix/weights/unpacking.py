@@ -6,6 +6,7 @@ it. So the weights need no special order, and the activations stay as they are.
 
 from __future__ import annotations
 
+import struct
 from typing import NamedTuple
 
 from numgemm.codegen.convert import cast
@@ -31,11 +32,17 @@ _SIGNS = 0x8000 * _BOTH
 _HALVES = (0x03020100, 0x0C080604), (0xFDFEFF00, 0xF4F8FAFC)  # of the 4-bit floats, as bytes
 
 
+def _pair(low: float, high: float) -> Value:
+    """A word of two float16 numbers."""
+    return constant(int.from_bytes(struct.pack("<2e", low, high), "little"), UINT32)
+
+
 class Unpacking(NamedTuple):
     stored: DType
     paired: bool  # two a byte
     target: DType  # a 16-bit float or a byte
     counts_halves: bool = False  # whether 4-bit floats stand for integers that are twice as large
+    is_unscaled: bool = False  # whether integers keep their size. That may take more steps, and no addend
 
     @property
     def chunk_blocks(self) -> int:
@@ -47,6 +54,8 @@ class Unpacking(NamedTuple):
         """The words hold the weights times 2 to this."""
         if self.counts_halves:
             return -1 if self.target in HALVES else 0
+        if self.is_unscaled:
+            return 0
         if self.target not in HALVES:
             return 8 - bits(self.stored)
         return 1 - ELEMENTS[self.target].mantissa if self.stored in INTEGERS else 0
@@ -92,24 +101,36 @@ class Unpacking(NamedTuple):
             return chunk
         return [self.pick(instruction, chunk, block, constant(place, INT32)) for place in range(4)]
 
-    def decode(self, instruction: Instruction, word: Value, addend: Value | None) -> Value:
+    def decode(
+        self, instruction: Instruction, word: Value, addend: Value | None, zero: Value | int = 0
+    ) -> Value:
+        """An instruction holds one constant. A `zero` that no compiler knows keeps others in registers."""
         if self.target not in HALVES:
-            if self.counts_halves:
-                return self._halves(instruction, word)
-            if self.paired:
-                return (word & 0x000F000F) << 4 | word & 0xF000F000
-            return word << 4 & 0xF0F0F0F0 if self.stored in NIBBLES else word
+            return self._halves(instruction, word) if self.counts_halves else self._bytes(word)
         if self.stored not in INTEGERS:
             return self._float(instruction, word << 4 if self.stored in NIBBLES and not self.paired else word)
         # A small integer's bits are those of a subnormal float, which one multiplication makes normal.
         bias, high = ELEMENTS[self.target].bias, 4 * self.paired
         spread = 1 | 1 << 16 + high
-        subnormals = (word ^ self._excess * spread) & ((1 << bits(self.stored)) - 1) * spread
+        fields, flips = word & ((1 << bits(self.stored)) - 1) * spread, self._excess * spread
+        if self.is_unscaled:  # The last bit of float16's 1024 counts 1.
+            addend = _pair(-1024 - self._excess, -(1024 >> high) - self._excess)
+            raised = fields ^ (_pair(1024, 1024) | flips | zero)
+            return instruction.multiply_add_pairs(raised, _pair(1, 2**-high), addend | zero)
+        subnormals = fields ^ (zero | flips) if flips else fields
         lift = constant(self._power(bias) | self._power(bias - high) << 16, UINT32)
         if addend is None:
             negative = self._power(self.exponent + bits(self.stored) - 1) | 0x8000
-            addend = constant(negative * _BOTH if self._excess else 0, UINT32)
+            addend = constant(negative * _BOTH, UINT32) | zero if self._excess else constant(0, UINT32)
         return instruction.multiply_add_pairs(subnormals, lift, addend)
+
+    def _bytes(self, word: Value) -> Value:
+        if self.stored not in NIBBLES:
+            return word
+        if not self.is_unscaled:
+            return (word & 0x000F000F) << 4 | word & 0xF000F000 if self.paired else word << 4 & 0xF0F0F0F0
+        low = word & 0x000F000F | word >> 4 & 0x0F000F00 if self.paired else word & 0x0F0F0F0F
+        return low + (low & 0x08080808) * 0x1E if self.stored in SIGNED else low
 
     def _halves(self, instruction: Instruction, word: Value) -> Value:
         """Each nibble picks a byte from the table for either sign, and its sign then picks one of the two."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from numgemm.codegen.evaluate import Reader
 from numgemm.codegen.values import Value
@@ -20,8 +21,14 @@ from numgemm.gpu.matrix.weights.multiplier import STRIP, Piece
 from numgemm.gpu.matrix.weights.scaling import Words
 from numgemm.gpu.matrix.weights.stages import Table
 from numgemm.gpu.tiles.instructions import BLOCK_LINES, WARP
-from numgemm.gpu.tiles.multipliers import Factor, zero_sums
+from numgemm.gpu.tiles.multipliers import BlockRows, Factor, zero_sums
 from numgemm.gpu.tiles.sheets import BANK_CHUNKS
+
+
+class _Pass(NamedTuple):
+    piece: int
+    first_row: int
+    sums: BlockRows
 
 
 class Warp:
@@ -44,11 +51,17 @@ class Warp:
         reads = [*blocks, *[None] * design.scaling.has_addend]
         self._first_reads = [*itertools.product(self._columns, reads)]
         sums_rows = design.scaling.sums_rows
-        self._ones = design.multiplier.four_times(gpu, unpacking.ones, sizes) if sums_rows else ()
+        self._zeros = design.multiplier.zeros(gpu, sizes)
+        self._ones = [unpacking.ones | zero for zero in self._zeros] if sums_rows else []
 
-        self._sums = zero_sums(instruction, width + STRIP * sums_rows, self._tops.step)
+        sets = [
+            zero_sums(instruction, width + STRIP * sums_rows, self._tops.step)
+            for _ in range(1 + tile.overlaps)
+        ]
+        self._overlaps, places = tile.overlaps, itertools.product(range(self._pieces), self._tops)
+        self._passes = [_Pass(*place, sums) for place, sums in zip(places, itertools.cycle(sets))]
         self.totals = (
-            zero_sums(instruction, width, tile.rows, FLOAT32) if design.scaling.by_piece else self._sums
+            zero_sums(instruction, width, tile.rows, FLOAT32) if design.scaling.by_piece else sets[0]
         )
 
     def places(self) -> Iterator[tuple[int, int, Value]]:
@@ -63,24 +76,23 @@ class Warp:
     def start(self, stage: Value, peeked: Sequence[Value]) -> None:
         weights, parts, each = self._weights(stage, peeked), self._parts, self._piece_blocks
         first_chunk, keeps_sums = self.unit * (self._pieces * each * parts), not self._scaling.by_piece
-        running: list[tuple[int, int]] = []
+        self._of_columns = functools.cache(lambda x: [self._of_column(stage, x, at) for at in self._columns])
 
-        def end_last() -> None:
-            if running:
-                self._end(stage, *running.pop())
+        def end_earlier(turn: int) -> None:
+            if turn:
+                self._end(stage, self._passes[turn - 1], is_last=not self._overlaps)
 
-        for piece, top in itertools.product(range(self._pieces), self._tops):
+        for turn, (piece, top, sums) in enumerate(self._passes):
             blocks = [
                 (block, (block // BANK_CHUNKS * parts + part) * BANK_CHUNKS + block % BANK_CHUNKS)
                 for part in reversed(range(parts))
                 for block in range(piece * each, (piece + 1) * each)
             ]
-            work = Piece(weights, self._layout.a, stage, top, first_chunk, blocks, keeps_sums)
-            self._multiplier.start(self._gpu, self._sums, work, end_last)
-            running.append((piece, top))
+            work = Piece(weights, self._layout.a, stage, top, first_chunk, blocks, keeps_sums, self._overlaps)
+            self._multiplier.start(self._gpu, sums, work, functools.partial(end_earlier, turn))
 
     def end(self, stage: Value) -> None:
-        self._end(stage, self._pieces - 1, self._tops[-1])
+        self._end(stage, self._passes[-1], is_last=True)
 
     def _reader(self, stage: Value) -> Callable[[int, int | None], Value]:
         """Gives a column's bytes of a block, or with None its first piece's addend."""
@@ -116,7 +128,9 @@ class Warp:
                 return self._ones[block % 2 * 2 + line % 2]
             column, piece = self._columns[line], block // self._piece_blocks
             word = known[column, block] if (column, block) in known else read(column, block)
-            return scaling.unpacking.decode(self._multiplier.instruction, word, addend(column, piece))
+            return scaling.unpacking.decode(
+                self._multiplier.instruction, word, addend(column, piece), self._zeros[0]
+            )
 
         return weights
 
@@ -126,14 +140,14 @@ class Warp:
     def _of_column(self, stage: Value, piece: int, column: int) -> Words:
         return self._terms(self._layout.of_columns, self.column, stage, piece, column)
 
-    def _end(self, stage: Value, piece: int, first_row: int) -> None:
+    def _end(self, stage: Value, started: _Pass, is_last: bool) -> None:
         """Waits for a pass over a piece, and adds its sums to the totals."""
-        scaling, of_rows = self._scaling, self._layout.of_rows
-        columns = [self._of_column(stage, piece, x) for x in self._columns]
-        self._multiplier.end(self._sums)
+        scaling, of_rows, (piece, first_row, running) = self._scaling, self._layout.of_rows, started
+        columns = self._of_columns(piece)
+        self._multiplier.end(running, is_last)
         if not scaling.by_piece:
             return
-        sums = [values_of(cells) for cells in self._sums]
+        sums = [values_of(cells) for cells in running]
         for top in range(0, self._tops.step, BLOCK_LINES):
             rows = [self._terms(of_rows, self.row, stage, piece, first_row + top + row) for row in (0, 1)]
             for (line, column), row in itertools.product(enumerate(columns), (0, 1)):

@@ -20,18 +20,20 @@ from numgemm.gpu.tiles.multipliers import BlockRows
 
 @dataclass(frozen=True)
 class WarpGroupMultiplier(Multiplier):
-    """Four warps multiply their strips at once. They decode half of a piece while the other runs."""
+    """Four warps multiply their strips at once. They decode half of a long piece while the other runs."""
 
     times: ClassVar[tuple[float, float]] = 0.33, 0.0034
+    runs_ahead: ClassVar[bool] = True
 
-    def four_times(self, gpu: GpuTarget, word: Value, sizes: Sequence[Value]) -> tuple[Value, ...]:
-        """If the words look equal, ptxas may fill three of their registers after a product has started."""
-        return tuple(word | (gpu.thread() + size).view(UINT32) >> 31 for size in sizes[:4])
+    def zeros(self, gpu: GpuTarget, sizes: Sequence[Value]) -> tuple[Value, ...]:
+        """If weights look equal, ptxas may fill three of their registers after a product has started."""
+        return tuple((gpu.thread() + size).view(UINT32) >> 31 for size in sizes[:4])
 
     def start(self, gpu: GpuTarget, sums: BlockRows, piece: Piece, collect: Callable[[], None]) -> None:
         sheet, types, slices = piece.sheet, self.instruction.types, piece.blocks[::2]
         start = ((shared_start(gpu) + piece.stage & 0x3FFFF) >> 4) + piece.first_chunk * sheet.lines
-        wgmma, half = ptx.Wgmma(types[A], types[B], gathers=True), ceil_div(len(slices), 2)
+        wgmma = ptx.Wgmma(types[A], types[B], gathers=True)
+        half = len(slices) if piece.overlaps or len(slices) <= 2 else ceil_div(len(slices), 2)
 
         def operands(line: int, block: int, chunk: int) -> tuple[Value, ...]:
             plane = sheet.start + (chunk // sheet.span * sheet.lines + piece.first_row) * LINE_BYTES
@@ -42,12 +44,14 @@ class WarpGroupMultiplier(Multiplier):
             factors = {
                 line: [operands(line, *x) for x in slices[first:][:half]] for line in range(0, len(sums), 2)
             }
-            if not first:
+            if not first and not piece.overlaps:
                 collect()
             for line, own in factors.items():
                 ptx.start_block_products(
                     sums[line : line + 2], wgmma, own, int(piece.keeps_sums or first > 0)
                 )
+        if piece.overlaps:
+            collect()
 
-    def end(self, sums: BlockRows) -> None:
-        ptx.wait_for_block_products(sums)
+    def end(self, sums: BlockRows, is_last: bool) -> None:
+        ptx.wait_for_block_products(sums, 0 if is_last else len(sums) // 2)
