@@ -10,7 +10,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from numgemm.codegen.control import choose, when
+from numgemm.codegen.control import Variable, choose, when
 from numgemm.codegen.convert import cast
 from numgemm.codegen.values import constant, minimum, select
 from numgemm.core.dtypes import BOOL, INT32, INT64, DType
@@ -24,12 +24,13 @@ from numgemm.gpu.common.kernel import DeviceLimits, GpuTarget, Kernel, Needs
 from numgemm.gpu.common.runs import (
     VECTOR_BYTES,
     SpacedRun,
+    assign,
     evaluate_runs,
     lies_in_vectors,
     to_words,
 )
 
-THREADS = 128  # up to 4 % quicker than 256 on an H200, for 8-bit types
+THREADS = 256  # With 128, arrays in an H200's cache waited for groups to start.
 
 # Past this many steps a formula is bound by arithmetic, and more lanes only take longer to compile.
 _LONG_FORMULA = 100
@@ -39,7 +40,7 @@ _LONG_ROW = 2048  # Its runs' elements lie so far apart that warps still read wh
 class _Fields(NamedTuple):
     """Runs lie along the block's last axis. In the order of the threads, it comes before `inner` others."""
 
-    inner: Any
+    inner: Any  # 0 if there is no other axis, which spares a short formula half of its work
     runs: Any  # along that axis
     step: Any  # from one run's first element to the next's
     gap: Any  # between a run's elements
@@ -62,17 +63,21 @@ class ElementwiseKernel(Kernel):
         arguments, inputs = Arguments(gpu, self.block), loaded_slots(self.formula)
         fields = _Fields(*arguments.fields())
         index = gpu.group() * self.threads + cast(gpu.thread(), INT64)
-        rest = choose(fields.inner == 1, lambda: index, lambda: index // fields.inner)
-        inside = index - rest * fields.inner
-        rest, column = split(rest, fields.runs)
-        addresses, excess = arguments.locate(rest * fields.inner + inside, [OUT, *inputs], ROWS)
-        rows = {slot: arguments.matrix(slot, address) for slot, address in addresses.items()}
-        column *= fields.step
+        place, is_inside = Variable(index), Variable(index < fields.runs)
+        starts = {slot: Variable(arguments.address(slot)) for slot in (OUT, *inputs)}
+        with when(fields.inner > 0):
+            rest = choose(fields.inner == 1, lambda: index, lambda: index // fields.inner)
+            inside = index - rest * fields.inner
+            rest, place.value = split(rest, fields.runs)
+            addresses, excess = arguments.locate(rest * fields.inner + inside, starts, ROWS)
+            assign([*starts.values(), is_inside], [*addresses.values(), excess == 0])
+        rows = {slot: arguments.matrix(slot, start.value) for slot, start in starts.items()}
+        column = place.value * fields.step
         left = minimum(arguments.size(COLUMNS) - column, self.lanes)
         count = select(fields.gap == 1, left, fields.count - cast(column >= fields.whole, INT64))
         gpu.await_earlier_kernels()
         gpu.let_next_kernel_start()
-        with when(excess == 0):
+        with when(is_inside.value):
             run = SpacedRun(column, cast(count, INT32), self.lanes, fields.gap)
             words = {slot: run.load(rows[slot], dtype) for slot, dtype in inputs.items()}
             results = evaluate_runs(self.formula, words, arguments, [None] * self.lanes)
@@ -103,7 +108,7 @@ def prepare(machine: Machine, problem: Problem) -> Launch | None:
     kernel = kernel_for(problem, machine.limits)
     shape, lanes, last = problem.shape, kernel.lanes, len(problem.shape) - 1
     if _has_vectors(problem, lanes):
-        axis, fields = last, _Fields(1, ceil_div(shape[last], lanes), lanes, 1, 0, 0)
+        axis, fields = last, _Fields(min(last, 1), ceil_div(shape[last], lanes), lanes, 1, 0, 0)
     else:
         axis = last if shape[last] >= _LONG_ROW else max(range(last + 1), key=shape.__getitem__)
         gap = ceil_div(shape[axis], lanes)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Callable
 
 from numgemm.core.decoding import Decoding
@@ -14,7 +15,7 @@ from numgemm.core.strides import ceil_div, dense
 from numgemm.gpu.common import packing
 from numgemm.gpu.common.commands import Grid, Launch
 from numgemm.gpu.common.family import Machine
-from numgemm.gpu.common.gathering import gathering_of, usual_rows
+from numgemm.gpu.common.gathering import gathering_of
 from numgemm.gpu.common.kernel import DeviceLimits
 from numgemm.gpu.common.repack import Lines, Repack, after_copies, reading_copies
 from numgemm.gpu.portable import routes
@@ -70,8 +71,8 @@ def _launch(machine: Machine, route: PortableRoute, problem: Product, share_stri
     if isinstance(shape, Tile):
         name, groups = "tiled", count
     else:
-        along_k = (a if usual_rows(problem) > problem.n else b).along_k
-        members = routes.team_size(problem, shape, shares, along_k, machine.limits)
+        along_k = routes.is_larger_along_k(problem)
+        members = routes.team_size(problem, shape, shares, machine.limits)
         fields = fields._replace(patches=count, team_shift=members.bit_length() - 1, interleaved=not along_k)
         name, groups = "direct", ceil_div(count * members, kernel.needs.threads)
     block, name = kernel.arithmetic.block, f"{machine.device} portable {name} {shape.rows}x{shape.columns}"
@@ -83,24 +84,32 @@ def _launch(machine: Machine, route: PortableRoute, problem: Product, share_stri
 def in_shares(
     machine: Machine, problem: Product, shares: int, launch: Callable[[Product, int], Launch]
 ) -> Launch:
-    """Any family's `launch` sums each share of K into a result of its own, given the stride between those.
-
-    Several lie in scratch. Each row is then ones times its shares, with the epilogue.
-    """
+    """Any family's `launch` sums each share of K into a result of its own, given the stride between those."""
     if shares == 1:
         return launch(problem, 0)
+    share_stride = math.prod(problem.shape) * problem.accumulator.itemsize
+    first = launch(of_one_share(problem), share_stride)
+    last, sums = prepare_adding(machine, problem, shares), first.spare
+    commands = first.using({OUT: sums}) + last.using({A: sums, B: sums})
+    name = f"{first.implementation}, K in {shares} parts"
+    return Launch(name, commands, sums.offset + shares * share_stride)
+
+
+def of_one_share(problem: Product) -> Product:
+    """The product that leaves its sums in scratch."""
+    dtype = problem.accumulator
+    strides = dense(problem.shape, dtype.itemsize), *problem.strides[A:]
+    return problem._replace(dtypes=(dtype, *problem.dtypes[A:]), strides=strides, epilogue=identity(dtype))
+
+
+def prepare_adding(machine: Machine, problem: Product, shares: int = 2) -> Launch:
+    """Each row of the result is ones times its shares, with the epilogue."""
     dtype, rows, one = problem.accumulator, (*problem.batch, problem.m), FormulaBuilder()
     share_stride, *scratch = dense((shares, *problem.shape), dtype.itemsize)
-    dtypes, strides = (dtype, *problem.dtypes[A:]), (tuple(scratch), *problem.strides[A:])
-    first = launch(problem._replace(dtypes=dtypes, strides=strides, epilogue=identity(dtype)), share_stride)
-
     out, _, _, *terms = ((*x[:-1], 0, x[-1]) for x in problem.strides)
     strides = out, (0,) * (len(rows) + 2), (*scratch[:-1], share_stride, scratch[-1]), *terms
     dtypes = problem.dtypes[OUT], dtype, dtype, *problem.dtypes[B + 1 :]
     ones = Decoding(offset=one.finish(one.constant(1, dtype)))
     total = Product(rows, 1, problem.n, shares, dtype, dtypes, strides, problem.epilogue, ones)
     route = PortableRoute(routes.plain_patch(dtype, machine.limits)._replace(rows=1, depth=1))
-    last, sums = _launch(machine, route, total, 0), first.spare
-    commands = first.using({OUT: sums}) + last.using({A: sums, B: sums})
-    name = f"{first.implementation}, K in {shares} parts"
-    return Launch(name, commands, sums.offset + shares * share_stride)
+    return _launch(machine, route, total, 0)

@@ -59,11 +59,14 @@ _SKINNY, _TINY = 8, 24
 _LEAST_LARGE_K = 128  # below it the epilogue dominates, which suits more and smaller groups
 _LEAST_TILE_SHARE, _LEAST_TEAM_SHARE = 32, 2048  # of K
 _TEAM_THREADS = 256
+_LEAST_ABREAST, _MOST_ABREAST, _LONG_K = 4, 16, 1024
+_TEAM_GROUPS = 2  # on a multiprocessor. 8 x 4096 x 4096 gave 1.3 with two, 0.9 with one and 0.8 with four
 _LEAST_TALL = 256  # rows and K of an `a` that runs down its columns, which a tile reads in longer stretches
 _LARGER, _LEAST_HELPED_BYTES = 8, 2**23
 
-# Fitted to 400 random float32 products on an H200. Times are microseconds, and rates are a multiprocessor's.
-_DIRECT_START, _DIRECT_RATE = 2.6, 45_000
+# Fitted to 1100 random products on an H200. Times are microseconds, and rates are a multiprocessor's.
+_DIRECT_START, _DIRECT_RATE, _PATCH = 3.0, 32_000, 0.0048
+_DIRECT_BYTES, _TILED_BYTES = 70_000, 110_000
 _WINDOW_SLOWDOWN = 4  # of the direct kernel, whose threads each find their own taps
 _TILED_START, _TILED_RATE, _STORE_RATE = 1.75, 183_000, 6700
 _WAIT, _SCALAR_WAIT = 0.023, 0.04  # for each element of K, which resident groups spend side by side
@@ -192,8 +195,22 @@ def _shared_k(problem: Product) -> int:
 
 def _direct_time(problem: Product, units: int) -> int:
     rate = _DIRECT_RATE // (_WINDOW_SLOWDOWN if gathering_of(problem).has_windows else 1)
-    products = usual_tiles(problem, SQUARE) * SQUARE.rows * SQUARE.columns * problem.k
-    return ticks(_DIRECT_START) + products * ticks(1 / (rate * units))
+    each = problem.k * ticks(SQUARE.rows * SQUARE.columns / (rate * units)) + ticks(_PATCH / units)
+    return (
+        ticks(_DIRECT_START) + usual_tiles(problem, SQUARE) * each + _reading(problem, _DIRECT_BYTES * units)
+    )
+
+
+def _reading(problem: Product, rate: int) -> int:
+    """The part of the wait for memory that no work hides."""
+    a, b = Lines.of(problem)
+    return (0 if problem.gathering else a.stored_bytes + b.stored_bytes) * ticks(1 / rate)
+
+
+def adding_time(problem: Product, shares: int, units: int) -> int:
+    """What it takes to add up so many shares of K."""
+    each = math.prod(problem.shape) * ticks(problem.accumulator.itemsize / (_SHARE_RATE * units))
+    return least(shares - 1, 1) * (ticks(_ADDING) + shares * each)
 
 
 def _tiled_time(problem: Product, tile: Tile, units: int) -> tuple[int, int]:
@@ -202,14 +219,13 @@ def _tiled_time(problem: Product, tile: Tile, units: int) -> tuple[int, int]:
     has_vectors = all(x.vectors for x in orders(problem, tile.lanes)) and not problem.b_decode
     working, waiting = ticks(sums * size / 4 / _TILED_RATE), ticks(_WAIT if has_vectors else _SCALAR_WAIT)
     room, longest = units * tile.resident, _shared_k(problem) // _LEAST_TILE_SHARE
-    adding = math.prod(problem.shape) * ticks(size / (_SHARE_RATE * units))
 
     def time(shares: int) -> int:
-        groups, is_shared = ceil_div(tiles * shares, units), least(shares - 1, 1)
+        groups = ceil_div(tiles * shares, units)
         waves, k = ceil_div(groups, tile.resident), round_up(ceil_div(problem.k, shares), tile.depth)
         summing = k * (groups * working + waves * waiting)
         ending = groups * ticks(sums / _STORE_RATE) + waves * ticks(_WAVE)
-        return ticks(_TILED_START) + summing + ending + is_shared * (ticks(_ADDING) + shares * adding)
+        return ticks(_TILED_START) + summing + ending + adding_time(problem, shares, units)
 
     counts = 1, *(greatest(least(waves * room // tiles, longest), 1) for waves in (1, 2))
     # The count travels in the cost's last digits, so that a tape need not know which of them won.
@@ -219,11 +235,14 @@ def _tiled_time(problem: Product, tile: Tile, units: int) -> tuple[int, int]:
 
 def _quickest_tile(problem: Product, limits: DeviceLimits) -> tuple[PortableRoute, int] | None:
     """With its time, or None if the direct kernel is to be taken."""
-    tiles = [t for t in _tiles_of(problem, limits) if t not in _LARGEST or problem.k >= _LEAST_LARGE_K]
+    tiles = [
+        t for t in _tiles_of(problem, limits) if t not in _LARGEST or not _SKINNY < problem.k < _LEAST_LARGE_K
+    ]
     if not tiles or _suits_patches(problem):
         return None
     times, shares = zip(*[_tiled_time(problem, tile, limits.units) for tile in tiles], strict=True)
     index, time = cheapest(times)
+    time += _reading(problem, _TILED_BYTES * limits.units)
     # Picked rows cannot share K among groups, but the direct kernel shares it within one.
     if gathering_of(problem).has_picks and _direct_time(problem, limits.units) < time:
         return None
@@ -231,7 +250,7 @@ def _quickest_tile(problem: Product, limits: DeviceLimits) -> tuple[PortableRout
 
 
 def expected_time(problem: Product, limits: DeviceLimits) -> int:
-    """What the other families must beat, in ticks. It leaves out the wait for memory, which all have."""
+    """What the other families must beat, in ticks."""
     tiled = _quickest_tile(problem, limits)
     return tiled[1] if tiled else _direct_time(problem, limits.units)
 
@@ -240,10 +259,10 @@ def choose(problem: Product, limits: DeviceLimits) -> PortableRoute:
     if tiled := _quickest_tile(problem, limits):
         return tiled[0]
     patch, shares = _patch_of(problem, limits), 1
-    if (
-        groups := count_tiles(problem, patch)
-    ) < limits.units:  # The result alone would leave the device idle.
-        shares = greatest(1, least(4 * limits.units // groups, _shared_k(problem) // _LEAST_TEAM_SHARE))
+    abreast = _abreast(problem, patch)
+    if (groups := ceil_div(count_tiles(problem, patch), abreast)) < limits.units:  # The device would be idle.
+        longest = _shared_k(problem) * abreast // _LEAST_TEAM_SHARE
+        shares = greatest(1, least(_TEAM_GROUPS * limits.units // groups, longest))
     streams = all(map(all, orders(problem, TOKEN.depth))) and _has_token_kernel(problem, limits)
     if usual_rows(problem) == shares == 1 and problem.k >= 16 * TOKEN.depth and streams:
         return _token(limits)
@@ -255,13 +274,22 @@ def patch_threads(patch: Patch, accumulator: DType, limits: DeviceLimits) -> int
     return floor_power_of_two(min(_TEAM_THREADS, limits.threads, limits.local_bytes // sums))
 
 
-def team_size(problem: Product, patch: Patch, shares: int, along_k: bool, limits: DeviceLimits) -> int:
+def is_larger_along_k(problem: Product) -> bool:
+    a, b = orders(problem, 1)
+    return (a if usual_rows(problem) > problem.n else b).along_k
+
+
+def _abreast(problem: Product, patch: Patch) -> int:
+    """The least teams of a group. Where the larger factor runs across K, they read neighbouring patches."""
+    patches = ceil_div(greatest(usual_rows(problem), problem.n), patch.columns)
+    most = _MOST_ABREAST if _shared_k(problem) > _LONG_K else _LEAST_ABREAST
+    return 1 if is_larger_along_k(problem) else least(patches, most)
+
+
+def team_size(problem: Product, patch: Patch, shares: int, limits: DeviceLimits) -> int:
     """Enough threads for each patch to fill the device, and to read whole stretches of memory together."""
     threads, steps = patch_threads(patch, problem.accumulator, limits), problem.k // (shares * patch.depth)
-    # 8 x 4096 x 4096 gave 1.3 with two groups for each multiprocessor, 0.9 with one and 0.8 with four.
-    wanted = min(2 * limits.units * threads // (shares * count_tiles(problem, patch)), steps)
-    if along_k:
+    wanted = min(_TEAM_GROUPS * limits.units * threads // (shares * count_tiles(problem, patch)), steps)
+    if is_larger_along_k(problem):
         wanted = max(wanted, min(8, steps // 4))
-    else:
-        threads //= min(ceil_div(max(usual_rows(problem), problem.n), patch.columns), 4)
-    return floor_power_of_two(max(1, min(wanted, threads)))
+    return floor_power_of_two(max(1, min(wanted, threads // _abreast(problem, patch))))

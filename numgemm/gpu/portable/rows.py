@@ -22,7 +22,7 @@ _HELD_RUNS = 4  # of one array, in a thread's registers: float32 softmax gave 1.
 _CACHED_STEPS = 4  # through one array that is not held: with more, the rows leave the first-level cache
 _PART_STEPS = 2  # at least
 _LEAST_RUNS = 2  # that a team reads side by side
-_SIDE_BY_SIDE = 32  # rows that run down memory
+_SIDE_BY_SIDE, _LEAST_SIDE_BY_SIDE = 32, 4  # rows that run down memory
 _MOST_STEPS = 256  # bounds a sum's error, and keeps a part's columns within 32 bits
 _LEAST_STEPS_TO_SPLIT = 8  # each sweep of a split row costs a launch
 _SECTOR_BYTES = 32
@@ -81,10 +81,17 @@ def arrange(problem: Rows, kernel: SweepKernel, limits: DeviceLimits) -> SweepFi
     size, group = problem.dtypes[slot].itemsize, min(_GROUP, kernel.threads)
     interleaved = 0 < abs(between[-1]) < abs(along)
     spread = along != size or any(stride % (size * kernel.lanes) for stride in between)
-    teams = min(_SIDE_BY_SIDE, ceil_power_of_two(count), group) if interleaved else 1
+    teams = (
+        min(_SIDE_BY_SIDE, ceil_power_of_two(max(outer[-1], min(count, _LEAST_SIDE_BY_SIDE))), group)
+        if interleaved
+        else 1
+    )
     members = ceil_power_of_two(ceil_div(n, step * _wanted_steps(sweeps, kernel)))
     if not interleaved:
         members = max(members, min(ceil_power_of_two(ceil_div(n, kernel.lanes)), _LEAST_RUNS))
+    else:  # Short columns are quicker with few threads each, as long as those fill the device.
+        threads = limits.units * _FULL_UNIT * (1 + bool(sweeps.element_writes))
+        members = min(members, ceil_power_of_two(ceil_div(threads, count)))
     members = min(members, (kernel.threads if sweeps.reductions else group) // teams)
     teams = max(teams, group // members)
     bands, steps = ceil_div(count, teams), ceil_div(n, members * step)

@@ -33,6 +33,8 @@ ROUTES = {
     "gathering_split_transposed": HopperRoute(tiles.TINY, splits=2, gathers=True, transposes=True),
     "split_3": HopperRoute(tiles.TINY, splits=3),
     "split_8": HopperRoute(tiles.TINY, splits=8, residents=3),
+    "shares_5": HopperRoute(tiles.TINY, residents=3, shares=5),
+    "gathering_shares_transposed": HopperRoute(tiles.TINY, gathers=True, transposes=True, shares=2),
 }
 
 
@@ -44,7 +46,7 @@ def nearest(route, problem):
     if route.tile not in tiles.tiles_for(dtype):
         return HopperRoute(tiles.MEDIUM, route.pair, transposes=route.transposes)
     steps = -(-problem.k // tiles.depth(dtype))
-    return route._replace(splits=min(route.splits, steps))
+    return route._replace(splits=min(route.splits, steps), shares=min(route.shares, steps))
 
 
 @contextlib.contextmanager

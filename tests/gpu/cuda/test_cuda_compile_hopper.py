@@ -112,7 +112,7 @@ def test_every_candidate_can_run(m, k, n, dtype, flipped, units):
     for route in routes.candidates(described, units):
         stages = route.tile.stages(dtype, route.residents)
         assert stages >= 2 and route.tile.shared_bytes(dtype, stages) * route.residents <= SHARED_BYTES
-        assert (route.splits - 1) * tiles.depth(dtype) < k, "a block would have no step"
+        assert (route.splits * route.shares - 1) * tiles.depth(dtype) < k, "a block would have no step"
         assert route.splits == 1 or (route.pair == 1 and route.tile.can_split and route.splits <= 8)
         rows, columns = route.grid(described)
         assert rows * route.pair * route.tile.rows >= m and columns * route.tile.columns >= n

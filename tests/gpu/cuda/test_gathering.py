@@ -28,6 +28,7 @@ ROUTES = [
     routes.HopperRoute(TINY, residents=2),
     routes.HopperRoute(TINY, splits=3),
     routes.HopperRoute(TALL, splits=2),
+    routes.HopperRoute(TINY, residents=2, shares=3),
 ]
 
 
@@ -50,7 +51,8 @@ def hopper(request, cuda):
             tile = (tile if tile.columns == tiles.BOX else TALL)._replace(joined=width)
         steps = -(-problem.k // tiles.depth(problem.dtypes[A]))
         pair = 1 if gathering_of(problem).has_picks or not tile.can_pair else route.pair
-        taken.append(route._replace(tile=tile, splits=min(route.splits, steps), pair=pair))
+        shares = min(route.shares, steps) if routes.can_share(problem, tile) else 1
+        taken.append(route._replace(tile=tile, splits=min(route.splits, steps), pair=pair, shares=shares))
         return taken[-1]
 
     with choosing_again() as patch:

@@ -25,7 +25,7 @@ if "cuda:0" not in ng.devices() or driver.device(0).capability != (9, 0):
 torch = pytest.importorskip("torch")
 
 E4M3, E5M2 = FLOAT8S
-MAIN_ROUTES = ["large_pairs", "wide", "medium_transposed", "small", "split_3", "gathering"]
+MAIN_ROUTES = ["large_pairs", "wide", "medium_transposed", "small", "split_3", "shares_5", "gathering"]
 FLOAT32_ROUTES = ["medium", "medium_pairs", "medium_transposed"]
 TYPES = [("bfloat16",) * 2, ("float16",) * 2, ("uint8", "int8")]
 
@@ -139,7 +139,7 @@ def test_rows_have_the_same_bits_on_every_route_that_keeps_k_whole(cuda, dtype):
     a, b = factors(600, 300, 2056, dtype)
     with forced("large"):
         whole = cuda.call(ng.matmul, a, b, out_dtype="float32")
-    for name in (name for name, route in ROUTES.items() if route.splits == 1):
+    for name in (name for name, route in ROUTES.items() if route.splits == route.shares == 1):
         for rows, layout in [(slice(7, 8), "C"), (slice(8, 408), "transposed"), (slice(0, 600, 3), "padded")]:
             with forced(name):
                 part = cuda.call(ng.matmul, place(a[rows], layout), specs.Packed(b), out_dtype="float32")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from numgemm.core.dtypes import FLOAT32
@@ -48,6 +49,9 @@ class TensorCores:
             for width in (0, *groups.widths(problem)):
                 for tile in tiles_for(problem.dtypes[A], bool(problem.gathering), width):
                     machine.load(kernel_for(problem, tile))
+                    if routes.can_share(problem, tile):
+                        machine.load(kernel_for(products.of_one_share(problem), tile))
+                        products.prepare_adding(machine, problem)
             if problem.dtypes[A] == FLOAT32:
                 machine.load(ranges.Sample())
                 machine.load(Split())
@@ -64,7 +68,12 @@ def kernel_for(problem: Product, tile: HopperTile) -> TensorCoreProduct:
 
 
 def _product(
-    machine: Machine, gpu: Device, problem: Product, route: HopperRoute, *aligned: bool
+    machine: Machine,
+    gpu: Device,
+    problem: Product,
+    route: HopperRoute,
+    aligned: Sequence[bool],
+    share_stride: int = 0,
 ) -> tuple[Command, dict[int, Matrix]]:
     """The main command, and by their slots the factors that it must be given copies of."""
     order = transposed_slots(problem) if route.transposes else list(range(len(problem.dtypes)))
@@ -86,11 +95,15 @@ def _product(
         if route.pair > 1
         else machine.limits.units * route.residents
     )
-    sizes = _sizes(problem, route, kernel, tensors, room)
+    sizes = _sizes(problem, route, kernel, tensors, room)._replace(share_stride=share_stride)
     fixed = parameters.fixed_part(
         problem, sizes, [tensors.get(slot, tensors[B]).batch_steps for slot in (A, B)]
     )
-    grid = Grid(sizes.clusters * cluster, cluster, route.tile.shared_bytes(problem.dtypes[A], sizes.stages))
+    grid = Grid(
+        sizes.clusters * cluster * route.shares,
+        cluster,
+        route.tile.shared_bytes(problem.dtypes[A], sizes.stages),
+    )
     places = map(Place, order)
     return command(
         machine.load(kernel), grid, maps[0], maps[-1], *places, *parameters.MAP_ADDRESSES, fixed
@@ -98,14 +111,22 @@ def _product(
 
 
 def _launch(machine: Machine, gpu: Device, problem: Product, route: HopperRoute, *aligned: bool) -> Launch:
-    product, copied = _product(machine, gpu, problem, route, *aligned)
-    launch = after_copies(machine, copied, Launch(_name(machine, route), [product]), HopperRepack)
-    return after_sorting(machine, problem, route.tile.rows, launch)
+    copied: dict[int, Matrix] = {}
+
+    def into(result: Product, share_stride: int) -> Launch:
+        product, factors = _product(machine, gpu, result, route, aligned, share_stride)
+        copied.update(factors)
+        return Launch(_name(machine, route), [product])
+
+    launch = products.in_shares(machine, problem, route.shares, into)
+    return after_sorting(
+        machine, problem, route.tile.rows, after_copies(machine, copied, launch, HopperRepack)
+    )
 
 
 def _in_three_parts(machine: Machine, gpu: Device, problem: Product, route: HopperRoute) -> Launch:
     """The product for the tensor cores, and again for the portable kernels: see `ranges`."""
-    product, copied = _product(machine, gpu, problem, route, False, False)
+    product, copied = _product(machine, gpu, problem, route, (False, False))
     standby = first_launch([products], ranges.Standby(machine), problem)
     record = standby.spare
     copies = {A: record + ranges.RECORD_BYTES, B: record + (ranges.RECORD_BYTES + copied[A].copy_bytes)}
@@ -131,9 +152,11 @@ def _sizes(
     variant = Wgmma(dtype, problem.dtypes[B], *orders, route.gathers)
     return parameters.Sizes(
         problem.m, problem.n, problem.k, tiles, *route.grid(problem),
-        clusters=tiles if route.splits > 1 else least(tiles, room),
+        clusters=tiles if route.splits * route.shares > 1 else least(tiles, room),
         pair=route.pair,
         splits=route.splits,
+        shares=route.shares,
+        share_stride=0,
         stages=tile.stages(dtype, route.residents),
         stage_bytes=parts(dtype) * sum(boxes[s] * math.prod(x.box) * x.itemsize for s, x in tensors.items()),
         a_k_major=orders[0],

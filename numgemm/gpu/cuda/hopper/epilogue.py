@@ -113,7 +113,9 @@ class Epilogue:
             has_work &= staging.add_splits()
             ptx.sync_warp()
         with when(has_work):
-            target, *sources = self._parameters.matrices(self._place.matrix, [OUT, *loaded])
+            target, *sources = self._parameters.matrices(
+                self._place.matrix, [OUT, *loaded], self._schedule.share
+            )
             # A thread's own stores to rows that are not aligned would each touch a sector of their own.
             is_relayed = ((target.address | target.row_stride) & vector_bytes(out, width) - 1) != 0
             is_relayed &= (target.column_stride == out.itemsize) & constant(out.itemsize <= 4, BOOL)

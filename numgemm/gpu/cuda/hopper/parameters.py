@@ -12,7 +12,7 @@ from typing import Generic, NamedTuple, TypeVar
 from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value, llvm_type
 from numgemm.core.dtypes import INT32, INT64
-from numgemm.core.problems import A, B, Product
+from numgemm.core.problems import OUT, A, B, Product
 from numgemm.core.strides import MAX_DIMENSIONS, Strides
 from numgemm.gpu.common.arguments import Arguments, Block, Strided
 from numgemm.gpu.common.commands import MAP_BYTES, Section
@@ -38,6 +38,8 @@ class Sizes(NamedTuple, Generic[Integer]):
     clusters: Integer
     pair: Integer  # 1 or 2 blocks
     splits: Integer
+    shares: Integer  # of K, each with its own clusters and its own result
+    share_stride: Integer
     stages: Integer
     stage_bytes: Integer  # that arrive in each
     a_k_major: Integer
@@ -71,8 +73,10 @@ class Parameters:
         self.arguments.last_slot -= len(MAP_ADDRESSES)
         self.sizes, self._map_slots = Sizes(*self.arguments.fields()), (slots, slots + 1)
 
-    def matrices(self, batch: Value, slots: Sequence[int]) -> list[Strided]:
+    def matrices(self, batch: Value, slots: Sequence[int], share: Value | None = None) -> list[Strided]:
         addresses, _ = self.arguments.locate(batch, slots)
+        if share is not None:
+            addresses[OUT] += cast(share * self.sizes.share_stride, INT64)
         return [self.arguments.rows(slot, addresses[slot]) for slot in slots]
 
     def batch_coordinates(self, batch: Value) -> list[Value]:

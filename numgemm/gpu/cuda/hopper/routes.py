@@ -15,25 +15,28 @@ from numgemm.gpu.common.gathering import gathering_of, usual_rows
 from numgemm.gpu.common.kernel import DeviceLimits
 from numgemm.gpu.cuda.hopper.matrices import MAX_SIZE, MAX_STRIDE, Matrix, factors, transposed
 from numgemm.gpu.cuda.hopper.tiles import BOX, TERMS, TINY, HopperTile, depth, parts, tiles_for
-from numgemm.gpu.portable.routes import expected_time
+from numgemm.gpu.portable.routes import adding_time, expected_time
 from numgemm.gpu.tiles.schedules import count_tiles
 
 _SHALLOW = 16  # A tile's step is mostly padding for so short a K.
 _FEW_ROWS = 4  # of each matrix that rows pick
 # fp8 sums keep fewer bits on the tensor cores, which gains nothing where a launch takes longer.
 _LEAST_FLOAT8_PRODUCTS, _LEAST_LINES = 34 * 10**6, 12
+_LEAST_SHARE = 4  # steps
 _MAX_SPLITS = 8  # the largest cluster that every Hopper GPU schedules
 
 # Fitted to every route's time on 80 shapes, on an H100 and an H200. Rates are per microsecond.
 _PRODUCT_RATE = 58_000  # sums that a multiprocessor takes through one step of K
 _STORE_RATE, _FLOAT32_STORE_RATE = 12_500, 5500  # sums that it takes through a plain epilogue
 _LINE_RATE = 720  # lines that it gets from L2 while all the others do too
-_LEAST_STEP, _GATHERED_STEP = 0.1, 0.7
+_LEAST_STEP, _GATHERED_STEP = 0.1, 0.28
+_GATHERING_WAIT = 0.55  # in each step, which the blocks of a multiprocessor spend side by side
 _CHUNK_RATE, _ELEMENT_RATE = 450, 42  # gathered rows that a block's copiers take through one step
 _PADDING = 0.32  # of a box of `b` that TMA must fill up with zeros, line by line
 _FINDING = 1.0  # of a tile's rows
-_COPY_RATE, _SPLITTING_RATE = 2e6, 3.3e6  # bytes read or written
-_COPY_CALL, _SPLITTING_CALL = 3.0, 4.0  # Splitting float32 takes several more launches.
+_COPY_RATE = 3.2e6  # bytes read or written
+_START = 2.0
+_COPY_CALL, _SPLITTING_CALL = 1.5, 3.0  # Splitting float32 takes several more launches.
 
 
 class HopperRoute(NamedTuple):
@@ -43,6 +46,7 @@ class HopperRoute(NamedTuple):
     residents: int = 1  # blocks on a multiprocessor, which share its memory
     gathers: bool = False
     transposes: bool = False
+    shares: int = 1  # of K, which meet in scratch. There can be more of them than of `splits`
 
     def grid(self, problem: Product) -> tuple[int, int]:
         """The rows and columns of tiles, or of pairs of them, in each matrix."""
@@ -95,9 +99,12 @@ def choose(problem: Product, limits: DeviceLimits) -> HopperRoute | None:
     index, time = cheapest([copies(route) + _kernel_time(problem, route, units) for route in routes])
     best = routes[index]
     is_sparse = (
-        best.splits == _MAX_SPLITS > 4 * best.tiles(problem) or usual_rows(problem) <= _FEW_ROWS < problem.m
+        best.shares > 1
+        or best.splits == _MAX_SPLITS > 4 * best.tiles(problem)
+        or usual_rows(problem) <= _FEW_ROWS < problem.m
     )
-    if (copies(best) or problem.k <= _SHALLOW or is_sparse) and expected_time(given, limits) < time:
+    is_doubtful = copies(best) or best.gathers or problem.k <= _SHALLOW or is_sparse
+    if is_doubtful and expected_time(given, limits) < time + ticks(_START):
         return None
     return best._replace(transposes=transposes)
 
@@ -121,9 +128,18 @@ def candidates(problem: Product, units: int) -> Iterator[HopperRoute]:
             routes += [
                 HopperRoute(tile, splits=n) for n in counts if tiles * n <= units * (1 if n == 2 else 0.75)
             ]
+        if can_share(problem, tile) and 2 * tiles <= units * tile.max_residents:
+            for residents in (1, tile.max_residents):
+                shares = greatest(least(units * residents // tiles, steps // _LEAST_SHARE), 1)
+                routes.append(HopperRoute(tile, residents=residents, shares=shares))
         yield from routes
         if tile.can_gather and factors(problem)[0].in_place() is None:
             yield from (route._replace(gathers=True) for route in routes)
+
+
+def can_share(problem: Product, tile: HopperTile) -> bool:
+    """Picked rows have no place in the shares' scratch."""
+    return tile.can_split and not tile.joined and not gathering_of(problem).has_picks
 
 
 def is_possible(problem: Product) -> bool:
@@ -137,8 +153,10 @@ def is_possible(problem: Product) -> bool:
 
 def _suits_portable(problem: Product) -> bool:
     a, b = factors(problem)
-    # A copy triples the traffic of a factor, which is all the cost when few lines meet it.
-    wasteful = any(x.needs_copy and y.lines <= 8 < x.lines for x, y in ((a, b), (b, a)))
+    # A copy triples the traffic of a factor, which is all the cost when few lines meet it. Only in 16 bits
+    # can that still be quicker than the direct kernel.
+    is_skinny = any(x.needs_copy and y.lines <= 8 < x.lines for x, y in ((a, b), (b, a)))
+    wasteful = is_skinny and a.dtype not in HALVES
     # A stack of 20 x 20 matrices ran three times as fast there, and one of 32 x 32 at a quarter of the speed.
     tiny = greatest(usual_rows(problem), problem.n) <= 24 and problem.k <= 64
     return wasteful or tiny or a.is_broadcast or b.is_broadcast or not gathering_of(problem).suits_tiles
@@ -147,20 +165,25 @@ def _suits_portable(problem: Product) -> bool:
 def _copy_time(matrix: Matrix) -> int:
     if not matrix.needs_copy:
         return 0
-    call, rate = (_SPLITTING_CALL, _SPLITTING_RATE) if matrix.converts else (_COPY_CALL, _COPY_RATE)
-    return ticks(call) + (matrix.stored_bytes + matrix.copy_bytes) * ticks(1 / rate)
+    call = _SPLITTING_CALL if matrix.converts else _COPY_CALL
+    return ticks(call) + (matrix.stored_bytes + matrix.copy_bytes) * ticks(1 / _COPY_RATE)
 
 
 def _kernel_time(problem: Product, route: HopperRoute, units: int) -> int:
     """An estimate without what all routes share."""
     tile, dtype = route.tile, problem.dtypes[A]
-    blocks, sums = route.tiles(problem) * route.pair * route.splits, tile.rows * tile.columns
-    waves, steps = ceil_div(blocks, units), ceil_div(ceil_div(problem.k, depth(dtype)), route.splits)
+    blocks, sums = route.tiles(problem) * route.pair * route.splits * route.shares, tile.rows * tile.columns
+    waves, steps = (
+        ceil_div(blocks, units),
+        ceil_div(ceil_div(problem.k, depth(dtype)), route.splits * route.shares),
+    )
     terms = len(TERMS) if dtype == FLOAT32 else 1
     step = _GATHERED_STEP if route.gathers else max(terms * sums / _PRODUCT_RATE, _LEAST_STEP)
     rows = least(tile.rows, usual_rows(problem))
     lines = parts(dtype) * (rows * route.pair + least(tile.columns, problem.n))
-    multiplying = waves * steps * ticks(step)
+    multiplying = steps * (
+        waves * ticks(step) + ceil_div(waves, route.residents) * ticks(_GATHERING_WAIT * route.gathers)
+    )
     fetching = blocks * steps * lines * ticks(1 / (units * route.pair * _LINE_RATE))
     if tile.finds_rows and problem.n < BOX and not factors(problem)[1].is_along_k:
         fetching = greatest(fetching, blocks * steps * ticks(_PADDING * tile.columns / BOX / units))
@@ -172,4 +195,4 @@ def _kernel_time(problem: Product, route: HopperRoute, units: int) -> int:
         rate = _CHUNK_RATE if factors(problem)[0].has_chunks(along_k=True) else _ELEMENT_RATE
         copying = ceil_div(waves, route.residents) * (steps * ticks(tile.rows / rate) + ticks(_FINDING))
         working = greatest(working, copying) + least(working, copying) // 10
-    return working + ticks(cluster)
+    return working + ticks(cluster) + adding_time(problem, route.shares, units)

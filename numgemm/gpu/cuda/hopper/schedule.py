@@ -9,6 +9,7 @@ from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value, ValueLike, constant, minimum, select
 from numgemm.core.dtypes import FLOAT8S, INT32, DType
 from numgemm.core.strides import ceil_div
+from numgemm.gpu.common.arguments import divide
 from numgemm.gpu.cuda.hopper import ptx
 from numgemm.gpu.cuda.hopper.parameters import Parameters
 from numgemm.gpu.cuda.hopper.tiles import BARRIER_BYTES, MAX_STAGES, STAGING_BYTES, HopperTile, depth
@@ -30,8 +31,13 @@ class Schedule:
         self.splits = sizes.splits if tile.can_split else one
         block, blocks = cast(gpu.group(), INT32), self.pair * self.splits
         self._cluster, self.rank = block // blocks, block % blocks
-        steps, split = ceil_div(sizes.k, depth(dtype)), self.rank % self.splits
-        self.first_step, self.end_step = steps * split // self.splits, steps * (split + 1) // self.splits
+        part, parts = self.rank % self.splits, self.splits
+        self.share: Value | None = None
+        if tile.can_split:
+            self.share, self._cluster = divide(self._cluster, sizes.clusters)
+            part, parts = part + self.share, parts * sizes.shares
+        each, longer = divide(ceil_div(sizes.k, depth(dtype)), parts)
+        self.first_step, self.end_step = (x * each + minimum(x, longer) for x in (part, part + 1))
         self.warp, self.lane = ptx.uniform(gpu.thread() >> 5), gpu.thread() & 31
 
     def tiles(self) -> Iterator[Value]:

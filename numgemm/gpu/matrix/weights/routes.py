@@ -27,6 +27,7 @@ from numgemm.gpu.tiles.schedules import usual_tiles
 _MOST_SUMS, _MOST_IN_PASSES = 128, 160  # in a thread's registers
 _BURDEN = 32  # the sums that make way for each thing that needs more of those
 _PASS_ROWS, _CROWDED_ROWS = 64, 192
+_LEAST_OVERLAPPED = 32  # elements of K. Shorter pieces gained nothing
 _MOST_STAGES, _ENOUGH_STAGES = 6, 3
 _MOST_SHARES, _FEW_ROWS = 8, 16
 _MOST = 2**27  # sizes, and the bytes of a line, are int32
@@ -74,7 +75,9 @@ def _in_passes(kernel: WeightKernel) -> WeightTile:
     tile, scaling = kernel.tile, kernel.scaling
     if not scaling.by_piece:
         return tile._replace(passes=1)
-    is_heavy = kernel.piece < tile.unit or scaling.needs_whole_groups or scaling.sums_rows
+    is_heavy = (
+        _LEAST_OVERLAPPED <= kernel.piece < tile.unit or scaling.needs_whole_groups or scaling.sums_rows
+    )
     if not (is_heavy and kernel.multiplier.runs_ahead and tile.rows >= 2 * _PASS_ROWS):
         return tile
     return tile._replace(passes=tile.rows // _PASS_ROWS * (1 + scaling.sums_rows), overlaps=True)
