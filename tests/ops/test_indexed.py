@@ -199,6 +199,13 @@ def test_same_bits_at_any_thread_count():
         ng.set_num_threads(before)
 
 
+@pytest.mark.parametrize("k", [1400, 2048, 4096])
+def test_blocks_whose_height_is_rounded_up_to_whole_tiles(backend, k):
+    """So long a K limits a block's rows, and one matrix gets more than two blocks."""
+    a, b, gate = random((768, k)), random((1, k, 64)), random((768, 1))
+    check_indexed(backend, a, b, np.zeros(768, int), post_ops=[Binary("mul", gate)])
+
+
 @pytest.mark.parametrize(
     ("a", "b", "index", "options", "mentions"),
     [

@@ -142,7 +142,8 @@ class PicksPasses:
         unit, width = math.lcm(*[x.kit.column_unit for x in kinds]), least(product.n, _WIDEST)
         heights = [self.short_rows] * bool(self.short_rows) + [self.most_rows] * (self.few_rows < self.rows)
         inner = [x.main(1, (1, height, width), x.epilogue) for x, height in zip(kinds, heights, strict=True)]
-        most_rows = inner[-1].header.task_rows
+        most_rows = inner[-1].header.task_rows  # which is rounded up to whole tiles
+        heights[-1] = greatest(heights[-1], most_rows) if self.few_rows < self.rows else heights[-1]
         scratch_bytes = greatest(inner[0].header.scratch_bytes, inner[-1].header.scratch_bytes)
 
         table: list[int] = []
