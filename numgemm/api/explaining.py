@@ -8,6 +8,7 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from numgemm.api import repeat_keys
 from numgemm.calls.call import Call
 from numgemm.core.dtypes import NIBBLES
 from numgemm.core.problems import Attention, Convolution, Indexed, Problem, Product, Rows, Selection
@@ -93,6 +94,7 @@ def prepare(call: Call) -> None:
         problems |= {_kind(work.problem): work.problem for work in program.work}
     for problem in problems.values():
         call.site.prepare_all(problem)
+    repeat_keys.walk()
 
 
 def _kind(problem: Any) -> Any:

@@ -144,15 +144,11 @@ def prepare_all(problem: Problem) -> None:
     if isinstance(problem, Selection):
         for example in _examples(problem.product):
             prepare(problem._replace(product=example._replace(symmetric=False)))
-    if isinstance(problem, Convolution | Indexed):  # Only the number of rows changes their kernels.
+    if isinstance(problem, Convolution):
+        convolutions.prepare_all(isa.current(), tuning.current(), problem)
+    if isinstance(problem, Indexed):  # Only the number of rows changes its kernels.
         for m in (1, 2**12):
-            example = problem.product._replace(m=m)
-            if isinstance(problem, Convolution):
-                convolutions.prepare(
-                    isa.current(), tuning.current(), problem._replace(product=example), any_size=True
-                )
-            else:
-                prepare(problem._replace(product=example))
+            prepare(problem._replace(product=problem.product._replace(m=m)))
     if not isinstance(problem, Product):
         prepare(problem)
         if isinstance(problem, Elementwise):

@@ -175,9 +175,20 @@ def test_prepare_compiles_what_other_sizes_reach():
     def function(a, b):
         return np.exp(-((a[:, None] - b) ** 2).sum(-1)).sum(1), a.T.reshape(-1)[1:] * (a @ b.T).mean()
 
-    function(random((3, 12)), random((5, 12)))
     function.prepare(random((3, 12)), random((5, 12)))
     with compiling_nothing():
         for m, n, d in [(1, 1, 1), (700, 2000, 3), (900, 1500, 2), (2, 50_000, 40), (1500, 1000, 9)]:
             function(random((m, d)), random((n, d)))
             function(random((d, m)).T, random((n, 2 * d))[:, ::2])
+
+
+@pytest.mark.slow
+@pytest.mark.alone
+@pytest.mark.parametrize("side", [4, 48])
+def test_prepare_compiles_both_routes_of_a_thin_convolution(side):
+    filters = random((3, 3, 3, 8))
+    function = ng.fuse(lambda x: np.maximum(ng.conv(x, filters, padding=1), 0))
+    function.prepare(random((2, side, side, 3)))
+    with compiling_nothing():
+        for other in (1, 4, 24, 100):
+            function(random((1, other, other, 3)))

@@ -43,6 +43,14 @@ def prepare(isa: InstructionSet, tuning: Tuning, problem: Convolution, any_size:
     return products.command(passes, f"{kit.name} windows" + " in place" * is_in_place)
 
 
+def prepare_all(isa: InstructionSet, tuning: Tuning, problem: Convolution) -> None:
+    """Only the number of rows and the length of an image's lines change its kernels."""
+    *outer, last = problem.slides
+    for m, windows in (1, 1), (2**12, 1), (2**12, 2**12):
+        product, slides = problem.product._replace(m=m), (*outer, last._replace(windows=windows))
+        prepare(isa, tuning, problem._replace(product=product, slides=slides), any_size=True)
+
+
 def _table(problem: Convolution) -> WindowTable:
     product, slides, count, channel_stride, is_filled = problem
     shape, strides = (*[x.size for x in slides], count), (*[x.stride for x in slides], channel_stride)
