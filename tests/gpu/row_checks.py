@@ -54,6 +54,18 @@ def test_arrays_in_two_orders_pass_through_copies(gpu):
             np.testing.assert_array_equal(ours, expected)
 
 
+def test_arrays_in_two_orders_are_reduced_in_place(gpu):
+    def peaks(x, y):
+        return (x - y).max(-1), (x - y).argmax(-1), (x * y).sum(-1)
+
+    for shape in [(3, 300, 301), (9, 40_004), (20_000, 17)]:
+        x, y = (random(shape, "int32", limit=100) for _ in range(2))
+        for ours, expected in zip(
+            gpu.call(ng.fuse(peaks), x, place(y, "transposed")), peaks(x, y), strict=True
+        ):
+            np.testing.assert_array_equal(ours, expected)
+
+
 # Heads, groups, M, N, D and E. Each tile, with whole and ragged pieces, and with the keys in parts.
 ATTENTIONS = [
     (2, 1, 64, 128, 64, 128),

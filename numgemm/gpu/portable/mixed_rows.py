@@ -1,4 +1,7 @@
-"""Formulas over rows whose arrays lie in two orders. Those of the rarer order pass through a copy."""
+"""Formulas over rows whose arrays lie in two orders.
+
+A pure reduction reads each array where it lies. Otherwise, those of the rarer order pass through a copy.
+"""
 
 from __future__ import annotations
 
@@ -17,10 +20,7 @@ from numgemm.gpu.portable import elementwise, rows, turning
 from numgemm.lowering.elementwise import in_memory_order
 
 _LEAST_ELEMENTS, _MOST_BYTES = 2**18, 2**28
-_LEAST_ROW, _LEAST_SIDE = (
-    16,
-    8,
-)  # With shorter ones, neighbouring threads still share their sectors of memory.
+_LEAST_ROW, _LEAST_SIDE = 16, 8  # With shorter ones, neighbouring threads still share sectors of memory.
 
 
 def prepare_all(machine: Machine, problem: Problem) -> None:
@@ -52,12 +52,11 @@ def prepare(machine: Machine, problem: Problem) -> Launch | None:
     along, across = ([slot for slot, axis in axes.items() if (axis is None) == x] for x in (True, False))
     kept, copied = (along, across) if len(along) >= len(across) else (across, along)
     sizes = {slot: round_up(math.prod(shape) * problem.dtypes[slot].itemsize, ALIGNMENT) for slot in copied}
-    if (
-        not copied
-        or sum(sizes.values()) > _MOST_BYTES
-        or shape[-1] < _LEAST_ROW
-        or shape[axes[across[0]] or 0] < _LEAST_SIDE
-    ):
+    if not copied or shape[-1] < _LEAST_ROW or shape[axes[across[0]] or 0] < _LEAST_SIDE:
+        return None
+    if not written and all([axes[slot] == len(shape) - 2 for slot in across]):
+        return rows.launch(machine, problem, is_mixed=True)
+    if sum(sizes.values()) > _MOST_BYTES:
         return None
     order = sorted(range(len(shape)), key=lambda axis: -abs(problem.strides[kept[0]][axis]))
     for slot in copied:

@@ -26,6 +26,7 @@ _SIDE_BY_SIDE, _LEAST_SIDE_BY_SIDE = 32, 4  # rows that run down memory
 _MOST_STEPS = 256  # bounds a sum's error, and keeps a part's columns within 32 bits
 _LEAST_STEPS_TO_SPLIT = 8  # each sweep of a split row costs a launch
 _SECTOR_BYTES = 32
+_MIXED_SIDE = 16  # rows of a group, and threads of each
 _FULL_UNIT = 1024  # threads
 # Past these many steps, more lanes would spill or only take longer to compile.
 _SHORT_FORMULA, _LONG_FORMULA = 48, 100
@@ -74,7 +75,8 @@ def _scatters(problem: Rows, interleaved: bool) -> bool:
     return any(abs(stride) >= _SECTOR_BYTES for stride in strides)
 
 
-def arrange(problem: Rows, kernel: SweepKernel, limits: DeviceLimits) -> SweepFields:
+def arrange(problem: Rows, kernel: SweepKernel, limits: DeviceLimits, is_mixed: bool = False) -> SweepFields:
+    """If it `is_mixed`, a group reads some arrays in runs along its rows, and others across them."""
     sweeps, (*outer, n) = Sweeps(problem.formula), problem.shape
     slot, count, step = _leader(problem, sweeps), math.prod(outer), kernel.lanes * kernel.runs
     *between, along = problem.strides[slot]
@@ -93,6 +95,9 @@ def arrange(problem: Rows, kernel: SweepKernel, limits: DeviceLimits) -> SweepFi
         threads = limits.units * _FULL_UNIT * (1 + bool(sweeps.element_writes))
         members = min(members, ceil_power_of_two(ceil_div(threads, count)))
     members = min(members, (kernel.threads if sweeps.reductions else group) // teams)
+    if is_mixed:
+        interleaved, spread, teams = True, False, min(_MIXED_SIDE, group)
+        members = min(ceil_power_of_two(ceil_div(n, step)), _MIXED_SIDE, kernel.threads // teams)
     teams = max(teams, group // members)
     bands, steps = ceil_div(count, teams), ceil_div(n, members * step)
     parts, room = ceil_div(steps, _MOST_STEPS), limits.units * _FULL_UNIT // (bands * teams * members)
@@ -125,9 +130,12 @@ def prepare(machine: Machine, problem: Problem) -> Launch | None:
     return launch(machine, problem) if isinstance(problem, Rows) else None
 
 
-def launch(machine: Machine, problem: Rows) -> Launch:
+def launch(machine: Machine, problem: Rows, is_mixed: bool = False) -> Launch:
     kernel, sweeps = kernel_for(problem, machine.limits), Sweeps(problem.formula)
-    fields, strides = arrange(problem, kernel, machine.limits), (*problem.strides, (0,) * len(problem.shape))
+    fields, strides = (
+        arrange(problem, kernel, machine.limits, is_mixed),
+        (*problem.strides, (0,) * len(problem.shape)),
+    )
     threads, loaded, commands = 1 << (fields.member_shift + fields.team_shift), machine.load(kernel), []
     totals = math.prod(problem.shape[:-1]) * fields.parts * len(sweeps.terms("reduce")) * (fields.parts > 1)
     places = *slots(kernel.block.slots - 1), SCRATCH if totals else Place(OUT)
