@@ -70,7 +70,7 @@ _DIRECT_BYTES, _TILED_BYTES = 70_000, 110_000
 _WINDOW_SLOWDOWN = 4  # of the direct kernel, whose threads each find their own taps
 _TILED_START, _TILED_RATE, _STORE_RATE = 1.75, 183_000, 6700
 _WAIT, _SCALAR_WAIT = 0.023, 0.04  # for each element of K, which resident groups spend side by side
-_WAVE, _ADDING, _SHARE_RATE = 0.38, 3.3, 100_000
+_WAVE, _ADDING, _SHARE_RATE = 0.38, 3.3, 70_000
 
 
 class PortableRoute(NamedTuple):
