@@ -25,9 +25,8 @@ def multiply(space: Space, a: Tensor, b: Tensor, kept: str, target: Tensor | Non
     free = without(among(a.order + without(b.order, a.strides), kept), PART)
     target = target or space.new(free + PART)
     for x, y in ((a, b), (b, a)):  # An outer product is quickest as a sum over the parts.
-        is_inner = without(target.order, PART)[-1:] in y.strides.keys() - x.strides.keys()
         if (
-            is_inner
+            _is_inner(y, x, target)
             and not without(a.strides, kept)
             and _REUSES * space.count(y.strides) <= space.count(target.strides)
         ):
@@ -50,10 +49,18 @@ def multiply(space: Space, a: Tensor, b: Tensor, kept: str, target: Tensor | Non
         ]
         pairs.store_sums(space, recipe, terms, [space.at(target, PART, index) for index in (0, 1)], free, run)
         return target
-    for x, y in ((larger, smaller), (smaller, larger)):
+    ways = [(larger, smaller), (smaller, larger)]
+    # The result needs no copy if the factor that is expanded has its densest axis.
+    if _is_inner(larger, smaller, target) and space.count(larger.strides) <= space.count(target.strides):
+        ways.reverse()
+    for x, y in ways:
         own, other, results = (space.count(each.strides) for each in (x, y, target))
         # A factor that lies otherwise is copied too, which only a larger result repays.
-        if other <= own + results if _lies_along_k(x, kept) else own + 2 * other <= results:
+        if (
+            other <= own + results
+            if _lies_along_k(x, kept)
+            else own + (1 if _is_inner(y, x, target) else 2) * other <= results
+        ):
             return pairs.multiply(space, _relabelled(x), _expanded(space, y, x, target), kept, target)
     products = pairs.multiply(space, _relabelled(a), b, kept + OTHER_PART, None)
     by_real, by_imaginary = (space.at(products, OTHER_PART, index) for index in (0, 1))
@@ -61,6 +68,11 @@ def multiply(space: Space, a: Tensor, b: Tensor, kept: str, target: Tensor | Non
         addends = space.at(by_real, PART, index), space.at(by_imaginary, PART, 1 - index)
         space.combine(op, *addends, space.at(target, PART, index))
     return target
+
+
+def _is_inner(x: Tensor, other: Tensor, target: Tensor) -> bool:
+    """Whether `x` alone has the target's densest axis."""
+    return without(target.order, PART)[-1:] in x.strides.keys() - other.strides.keys()
 
 
 def _lies_along_k(x: Tensor, kept: str) -> bool:
