@@ -64,7 +64,7 @@ OPERATIONS: dict[str, Operation] = {
     **_named(error_function, "erf erfc ndtr"),
     "gammaln": gamma.gammaln,
     **_named(powers, "cbrt hypot"),
-    **_named(integers, "gcd lcm left_shift right_shift bitwise_count"),
+    **_named(integers, "gcd lcm left_shift right_shift bitwise_count saturating_mul"),
     **{name: _rounding(name) for name in ("floor", "ceil", "trunc", "rint")},
     "div": operator.truediv,
     "bitwise_and": operator.and_,

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from numgemm.calls import chain
 from numgemm.calls.call import Call
 from numgemm.calls.post_ops import check_binary_op
 from numgemm.containers.blocked import in_layout
 from numgemm.core.cache import memoized
-from numgemm.core.dtypes import BOOL, DType
+from numgemm.core.dtypes import BOOL, INT32, INT64, DType
 from numgemm.core.formula import COMPARISONS
 from numgemm.core.strides import Shape, broadcast
 from numgemm.lowering import elementwise, stages
@@ -82,6 +84,9 @@ def _formula(request: _Request, has_float64: bool) -> tuple[BoundFormula, DType]
         working, default = binary_types(
             op, operands, scales != (None, None), bool(chained), wanted, has_float64
         )
+        is_narrowed = working == INT64 and (default if wanted is None else wanted) == INT32
+        if op == "mul" and is_narrowed and all([np.can_cast(x.dtype, INT32) for x in operands]):
+            op, working = "saturating_mul", INT32
         x, y = (read_scaled(recipe, *pair, working) for pair in zip(operands, scales, strict=True))
         z = stages.combine(recipe, op, x, y)
         z = stages.apply(recipe, recipe.cast(z, working), chained) if chained else z

@@ -20,6 +20,15 @@ def awkward(dtype):
     return array([low, low + 1, 0, 1, high // 2, high - 1, high], dtype)
 
 
+def test_int32_products_saturate_exactly_at_the_limits(backend):
+    x = np.array([1, 2, 3, 255, 46340, 46341, 65536, 2**24 + 1, 2**30, 2**31 - 1])[:, None]
+    edges = np.array([2**31, 2**32, 3 * 2**31])[:, None, None] // x + np.arange(-2, 3)
+    y = np.concatenate([edges, -edges]).clip(-(2**31), 2**31 - 1).astype("int32")
+    for sign in (1, -1):
+        check_binary(backend, "mul", (sign * x).astype("int32"), y)
+    check_binary(backend, "mul", y, -3)
+
+
 def every_pairing(x_type, y_type):
     x, y = (np.concatenate([awkward(t), random(30, t)]) for t in (x_type, y_type))
     return x[:, None], y

@@ -11,7 +11,17 @@ from numgemm.codegen.convert import cast, truncate
 from numgemm.codegen.maths.floats import FORMATS, floor
 from numgemm.codegen.target import current
 from numgemm.codegen.values import Value, constant, maximum, minimum, select, unify
-from numgemm.core.dtypes import BOOL, FLOAT32, FLOAT64, SIGNED, UINT8, raw_type
+from numgemm.core.dtypes import BOOL, FLOAT32, FLOAT64, INT32, SIGNED, UINT8, raw_type
+
+
+def saturating_mul(x: Value, y: Value) -> Value:
+    """Of int32, without the 64 bits that some vector units are slow at.
+
+    A product that wrapped lies 2**32 or more from its estimate in floats.
+    """
+    wrapped, estimate = x * y, cast(x, FLOAT32) * cast(y, FLOAT32)
+    limit = estimate.view(INT32) >> 31 ^ 2**31 - 1
+    return select(abs(estimate - cast(wrapped, FLOAT32)) > 2.0**30, limit, wrapped)
 
 
 def _size(x: Value) -> Value:
