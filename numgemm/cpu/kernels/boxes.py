@@ -90,6 +90,8 @@ def _move(
     own, (depth, height, width) = BoxRecord.of(frame), box
     size, move = (Words(own.movers)[2 * slot + word] for word in range(2))
     array = corner, *(frame.job.stride(slot, axis) for axis in (BATCH, ROWS, COLUMNS))
+    is_one_row = (array[2] == array[3] * width) & (width == own.box_columns)  # in each item, on both sides
+    height, width = select(is_one_row, 1, height), select(is_one_row, height * width, width)
     staged = buffer, size * own.box_columns * own.box_rows, size * own.box_columns, size
     by_rows = select(minimum(depth, height) < _FEW, height < depth, abs(array[1]) < abs(array[2]))
     by_columns = (width < _FEW // 2) & (width < minimum(depth, height))
@@ -98,7 +100,7 @@ def _move(
         outer, inner = select(by_rows, row, item), select(by_rows, item, row)
         return select(by_columns, column, outer), inner, select(by_columns, outer, column)
 
-    count, *tile = ordered(*box)
+    count, *tile = ordered(depth, height, width)
     sides = [(start, *ordered(*steps)) for start, *steps in ((staged, array) if back else (array, staged))]
     for index in loop(0, count):
         call(move, *(x for start, outer, *steps in sides for x in (start + index * outer, *steps)), *tile)

@@ -12,7 +12,7 @@ from numgemm.codegen.target import builder
 from numgemm.codegen.values import Value, ValueLike, constant, maximum, minimum, select
 from numgemm.core.dtypes import DType, raw_type
 from numgemm.cpu.machine.native import Piece, call
-from numgemm.cpu.machine.vectors import picked, prefetch, spaced, transpose
+from numgemm.cpu.machine.vectors import ALIASING_BYTES, picked, prefetch, spaced, transpose
 
 _UNROLL = 4
 _AHEAD = 2048  # bytes
@@ -78,7 +78,13 @@ class MoveTile(Piece):
             with when((new.step == size) & suits):
                 way()
                 builder().ret(constant(0).ir)
-        turns = (count < _SHORT_LINE) & (count < lines)
+        # Elements that lie a page apart would evict each other's lines before those are used up.
+        is_aliased = (
+            (old.step % ALIASING_BYTES == 0) & (old.pitch == size) & (new.pitch % ALIASING_BYTES != 0)
+        )
+        turns = ((count < _SHORT_LINE) & (count < lines)) | (
+            is_aliased & (old.step != 0) & (lines >= _SHORT_LINE)
+        )
         self._by_elements(old.turned(turns), new.turned(turns), *_swapped(turns, lines, count))
 
     def _by_vectors(
