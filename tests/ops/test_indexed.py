@@ -199,6 +199,12 @@ def test_same_bits_at_any_thread_count():
         ng.set_num_threads(before)
 
 
+def test_few_columns_beside_a_long_k(backend):
+    for (tokens, k, n), layout in [((300, 139, 1), "C"), ((700, 2100, 3), "stepped"), ((5, 70, 2), "F")]:
+        a, b, post_ops = random((tokens, k)), random((3, k, n)), [Binary("mul", random((tokens, 1)))]
+        check_indexed(backend, a, place(b, layout), picks(tokens, 3), bias=random((3, n)), post_ops=post_ops)
+
+
 @pytest.mark.parametrize("k", [1400, 2048, 4096])
 def test_blocks_whose_height_is_rounded_up_to_whole_tiles(backend, k):
     """So long a K limits a block's rows, and one matrix gets more than two blocks."""

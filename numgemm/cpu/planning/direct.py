@@ -116,7 +116,7 @@ class DirectPasses(DividedPasses):
         depth, width = least(kc, x.k), least(nc, x.n)
         # A block of a and its sums stay near for the patches at the edge, or for the next block of K.
         mc = even_blocks(rows, _NEAR_BYTES * (16 if kc < x.k else 2) // (depth * a + width * size), mr)
-        height, moves_sums = least(mc, x.m), self.is_out_strided and not epilogue
+        height, moves_sums = least(mc, self.shape[-2]), self.is_out_strided and not epilogue
         b_strides = (b, _pitch(depth * b)) if self.along_k else (_pitch(width * b), b)
         a_item = height * _pitch(depth * a) * self.stages_a
         b_item = greatest(depth * b_strides[0], width * b_strides[1]) * self.stages_b

@@ -27,14 +27,23 @@ from numgemm.cpu.machine.vectors import LINE, PAGE
 from numgemm.cpu.planning import products, tasks
 from numgemm.cpu.planning.direct import DirectPasses
 from numgemm.cpu.planning.passes import BlockedPasses, TinyPasses
-from numgemm.cpu.planning.routes import BLOCKED, DIRECT_OUTER, INNER, NARROW, STREAM, TINY
+from numgemm.cpu.planning.routes import (
+    BLOCKED,
+    DIRECT,
+    DIRECT_INNER,
+    DIRECT_OUTER,
+    INNER,
+    NARROW,
+    STREAM,
+    TINY,
+)
 from numgemm.cpu.planning.sizes import odd_lines
 from numgemm.cpu.runtime.job import WHOLE, WORD, Command, Header, Pass, Record, pass_words
 
 _BLOCK_BYTES = 2**21  # of a block's rows of a
 _BLOCK_ROWS = 48, 384  # the range of that height
 _WIDEST = 4096  # columns that a block's product takes at once
-_LONG_ROW = 256  # From this K, inner products suit few columns even for many rows.
+_LONG_ROW = 32  # elements of K for each of few columns
 _NARROW = 64  # columns
 _SHARES_A_THREAD = 4
 _FETCHED_BYTES_PER_CYCLE = 5
@@ -103,7 +112,9 @@ class PicksPasses:
         few = self._kind(1)
         self.short_rows = self.few_rows = 0 if few.kit.route is BLOCKED else few.blocks.mr
         self.kinds = [few] if self.few_rows else []
-        is_narrow = few.kit.route is INNER and product.n <= NARROW and product.k >= _LONG_ROW
+        is_narrow = few.kit.route in (INNER, DIRECT_INNER) and self._suits_inner_products()
+        if few.kit.route is DIRECT_INNER:  # Each block stages its matrix.
+            self.short_rows = self.most_rows
         is_turned = product.b_layout and not self.planner.has_panels and self.few_rows
         if rows <= 2 * self.few_rows or is_narrow or is_turned:
             self.few_rows = rows
@@ -118,6 +129,12 @@ class PicksPasses:
             last.x, last.kit.dot, ceil_div(rows, picked), product.n, product.n
         )
 
+    def _suits_inner_products(self) -> bool:
+        """Whether they do, even for many rows."""
+        return (
+            self.problem.product.n <= NARROW and self.problem.product.k >= _LONG_ROW * self.problem.product.n
+        )
+
     def _kind(self, height: int, is_many: bool = False) -> BlockedPasses | DirectPasses:
         """The product of a block, in which a slot that is copied has dense rows."""
         product, planner = self.problem.product, self.planner
@@ -130,10 +147,13 @@ class PicksPasses:
         route = BLOCKED if is_many else planner.choose_unswapped(dense)
         # A plain b's ragged edge would be staged. Patches of one row serve a block of any height.
         is_ragged = route is STREAM and product.n <= _NARROW and product.n % planner.lanes != 0
-        if is_ragged and planner.choose(dense) == (DIRECT_OUTER, False):
-            kit, x, _, steps = planner.describe(dense, DIRECT_OUTER, False)
-            return DirectPasses(kit, x, (self.most_rows, product.n), steps, False)
+        if self._suits_inner_products() and planner.may_be_direct(dense):
+            route = DIRECT_INNER
+        elif is_ragged and planner.choose(dense) == (DIRECT_OUTER, False):
+            route = DIRECT_OUTER
         kit, x, _, steps = planner.describe(dense, route, False)
+        if route in DIRECT:
+            return DirectPasses(kit, x, (self.most_rows, product.n), steps, False)
         x.is_b_near = False  # Each call may pick other matrices.
         return BlockedPasses(kit, x, (greatest(self.most_rows, height), product.n), steps, False, True)
 

@@ -91,9 +91,12 @@ class Planner:
 
     def choose(self, problem: Product) -> Choice:
         usual = self.choose_usual(problem)
-        if self._may_be_direct and problem.k and not problem.b_layout:
-            return direct.choose(problem, usual, self.lanes, self._order)
-        return usual
+        return (
+            direct.choose(problem, usual, self.lanes, self._order) if self.may_be_direct(problem) else usual
+        )
+
+    def may_be_direct(self, problem: Product) -> bool:
+        return self._may_be_direct and problem.k > 0 and not problem.b_layout
 
     def choose_usual(self, problem: Product) -> Choice:
         """Among the routes that serve every type."""
