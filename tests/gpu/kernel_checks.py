@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import numgemm as ng
-from numgemm.gpu.portable import routes as shapes
+from numgemm.gpu.portable import shapes
+from numgemm.gpu.portable.routes import PortableRoute
 from tests import oracle
 from tests.gpu import gathering_checks
 from tests.gpu.devices import always_padding, choosing_again, on_route
@@ -46,7 +47,7 @@ def routes(*names):
 @pytest.fixture
 def route(request, gpu):
     name, split, _ = request.param.partition("-split")
-    return shapes.PortableRoute(ROUTES[name][gpu.device.startswith("sycl")], 3 if split else 1)
+    return PortableRoute(ROUTES[name][gpu.device.startswith("sycl")], 3 if split else 1)
 
 
 @routes(*FLOAT32_ROUTES, "cube", "tall", "large-split", "fuller-small", "fuller-thin")

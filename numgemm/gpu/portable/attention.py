@@ -22,7 +22,7 @@ from numgemm.gpu.tiles.survey import GROUP_KEYS, SurveyKernel, line_bytes
 
 _FEW_ROWS = 24  # up to which the thin tile wastes less
 _LEAST_STEPS = 2  # of a part
-_MOST_ROUNDS, _FEW_ROWS_ROUNDS = 3, 2  # in which the parts of the keys pass through the device
+_MOST_ROUNDS, _FEW_ROWS_ROUNDS = 3, 2  # how often the keys' parts may fill the device
 _FULL_ENOUGH = 0.6  # this share of the multiprocessors draws all that memory gives
 _START_STEPS, _JOIN_STEPS = 1, 2  # what a group's start and end cost, and the joining of parts
 _COUNTED_ROWS = 64  # Fewer rows take about as long, since they wait for their keys.

@@ -22,6 +22,7 @@ from numgemm.gpu.portable import routes
 from numgemm.gpu.portable.direct import DirectKernel, Patch
 from numgemm.gpu.portable.factors import Arithmetic, Fields
 from numgemm.gpu.portable.routes import PortableRoute
+from numgemm.gpu.portable.shapes import plain_patch
 from numgemm.gpu.portable.tiled import Tile, TiledKernel
 from numgemm.gpu.tiles.picks import after_sorting
 from numgemm.gpu.tiles.schedules import count_tiles
@@ -89,7 +90,7 @@ def in_shares(
         return launch(problem, 0)
     share_stride = math.prod(problem.shape) * problem.accumulator.itemsize
     first = launch(of_one_share(problem), share_stride)
-    last, sums = prepare_adding(machine, problem, shares), first.spare
+    last, sums = adding_up(machine, problem, shares), first.spare
     commands = first.using({OUT: sums}) + last.using({A: sums, B: sums})
     name = f"{first.implementation}, K in {shares} parts"
     return Launch(name, commands, sums.offset + shares * share_stride)
@@ -102,8 +103,8 @@ def of_one_share(problem: Product) -> Product:
     return problem._replace(dtypes=(dtype, *problem.dtypes[A:]), strides=strides, epilogue=identity(dtype))
 
 
-def prepare_adding(machine: Machine, problem: Product, shares: int = 2) -> Launch:
-    """Each row of the result is ones times its shares, with the epilogue."""
+def adding_up(machine: Machine, problem: Product, shares: int) -> Launch:
+    """Adds the shares and runs the epilogue. It multiplies their stack by a row of ones."""
     dtype, rows, one = problem.accumulator, (*problem.batch, problem.m), FormulaBuilder()
     share_stride, *scratch = dense((shares, *problem.shape), dtype.itemsize)
     out, _, _, *terms = ((*x[:-1], 0, x[-1]) for x in problem.strides)
@@ -111,5 +112,5 @@ def prepare_adding(machine: Machine, problem: Product, shares: int = 2) -> Launc
     dtypes = problem.dtypes[OUT], dtype, dtype, *problem.dtypes[B + 1 :]
     ones = Decoding(offset=one.finish(one.constant(1, dtype)))
     total = Product(rows, 1, problem.n, shares, dtype, dtypes, strides, problem.epilogue, ones)
-    route = PortableRoute(routes.plain_patch(dtype, machine.limits)._replace(rows=1, depth=1))
+    route = PortableRoute(plain_patch(dtype, machine.limits)._replace(rows=1, depth=1))
     return _launch(machine, route, total, 0)

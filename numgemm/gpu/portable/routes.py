@@ -21,37 +21,9 @@ from numgemm.gpu.common.kernel import DeviceLimits
 from numgemm.gpu.common.repack import COPYING_THREADS, Lines
 from numgemm.gpu.common.runs import vector_bytes
 from numgemm.gpu.portable.direct import Patch
+from numgemm.gpu.portable.shapes import LARGEST, SQUARE, TOKEN, has_token_kernel, patch_of, tiles_of, token
 from numgemm.gpu.portable.tiled import Tile
-from numgemm.gpu.tiles.gathers import ROW_BYTES
 from numgemm.gpu.tiles.schedules import count_tiles, usual_tiles
-
-# At 4096^3, 16 x 8 sums a thread gave 0.86 (0.83 at depth 16), 8 x 8 gave 0.78, 8 x 4 0.75 and 4 x 4 0.60.
-LARGE = Tile(8, 16, 4, 2, lanes=4, depth=8, unroll=8, resident=2)
-SMALL = Tile(8, 16, 2, 1, lanes=4, depth=16, unroll=16, resident=4)
-THIN = Tile(4, 32, 2, 1, lanes=4, depth=16, unroll=16, resident=4)  # 30 x 14336 x 4096: 0.98; SMALL 0.52
-TALL = Tile(16, 8, 2, 1, lanes=4, depth=16, unroll=16, resident=4)
-CUBE = Tile(8, 8, 1, 1, lanes=4, depth=16, unroll=16, resident=8)  # for small or narrow matrices
-# For 64-bit sums. At 4096^3 in float64 they took 6.3 and 8.7 ms.
-LARGE_WIDE = Tile(8, 16, 4, 4, lanes=2, depth=8, unroll=8, resident=2)
-WIDE = Tile(16, 16, 2, 2, lanes=2, depth=8, unroll=8, resident=2)
-SQUARE = Patch(4, 4, depth=4, ahead=4)
-TOKEN = Patch(1, 4, depth=16)  # one row times 4096 x 16384 int4 weights: 29 us on an H200
-
-# For Intel's GPUs, whose threads have half the registers. None of these has been timed.
-LEAN_LARGE = Tile(16, 16, 2, 2, lanes=4, depth=16, unroll=8, buffers=1)
-LEAN_SMALL, LEAN_THIN, LEAN_WIDE = (tile._replace(unroll=4, buffers=1) for tile in (SMALL, THIN, WIDE))
-LEAN_SQUARE = Patch(2, 2, depth=2)  # for 64-bit sums
-LEAN_TOKEN = TOKEN._replace(columns=2)
-_LARGEST = LARGE, LARGE_WIDE, LEAN_LARGE
-_UNGROUPED = *_LARGEST, TALL, CUBE  # which do not take groups of integers
-# Sub-groups of 16 get twice the sums for each thread, or only two thirds of Max's inner loop would multiply.
-_FULLER = {
-    t: t._replace(threads_across=t.threads_across // 2, runs_across=2) for t in [LEAN_SMALL, LEAN_THIN]
-}
-
-# For a processor, whose compiler makes vectors of neighbouring threads, and for a device with small groups.
-NARROW = Tile(8, 8, 4, 4, lanes=1, depth=8, unroll=1)
-SINGLE = Patch(1, 1, depth=1)
 
 # Patches take a side up to the first, or both sides up to the second. They gave 1.3 at 8 x 4096 x 4096,
 # and 1.7 and 0.9 on stacks of 16^3 and 24^3.
@@ -100,69 +72,19 @@ def orders(problem: Product, lanes: int) -> Iterator[FactorOrder]:
         yield FactorOrder(x.is_along_k, whole and is_aligned)
 
 
-def plain_patch(accumulator: DType, limits: DeviceLimits) -> Patch:
-    if not limits.is_gpu:
-        return SINGLE
-    if limits.is_lean:
-        return LEAN_SQUARE if accumulator.itemsize > 4 else SQUARE._replace(ahead=1)
-    return SQUARE
-
-
-def _patch_of(problem: Product, limits: DeviceLimits) -> Patch:
-    """Gathered rows and decoded elements take more registers than others."""
-    patch = plain_patch(problem.accumulator, limits)
-    if problem.a_decode or problem.b_decode or problem.group_sum or gathering_of(problem).has_windows:
-        patch = patch._replace(ahead=1)
-    return patch._replace(rows=ceil_div(patch.rows, 2)) if limits.is_lean and problem.gathering else patch
-
-
-def _tiles(accumulator: DType, limits: DeviceLimits) -> list[Tile]:
-    def fits(tile: Tile) -> bool:
-        return tile.threads <= limits.threads and tile.local_bytes(accumulator) <= limits.local_bytes
-
-    if not limits.is_gpu:
-        wanted = []
-    elif accumulator.itemsize == 4:
-        wanted = [LEAN_LARGE, LEAN_SMALL, LEAN_THIN] if limits.is_lean else [LARGE, SMALL, THIN, TALL, CUBE]
-    else:
-        wanted = [LEAN_WIDE] if limits.is_lean else [LARGE_WIDE, WIDE]
-    return [*filter(fits, wanted)] or [*filter(fits, [NARROW])]
-
-
-def _tiles_of(problem: Product, limits: DeviceLimits) -> list[Tile]:
-    """Groups of integers need twice the registers, and must end where a step does."""
-    tiles = _tiles(problem.accumulator, limits)
-    if problem.gathering:
-        tiles = [
-            t for t in tiles if t.local_bytes(problem.accumulator) + t.rows * ROW_BYTES <= limits.local_bytes
-        ]
-    if problem.group_sum:
-        return [t for t in tiles if t not in _UNGROUPED and problem.group_size % t.depth == 0]
-    return [_FULLER.get(t, t) for t in tiles] if limits.sub_group == 16 else tiles
-
-
-def _token(limits: DeviceLimits) -> PortableRoute:
-    return PortableRoute(LEAN_TOKEN if limits.is_lean else TOKEN)
-
-
-def _has_token_kernel(problem: Product, limits: DeviceLimits) -> bool:
-    return limits.is_gpu and problem.dtypes[B].itemsize <= 2 and problem.accumulator.itemsize == 4
-
-
 def reachable(problem: Product, limits: DeviceLimits) -> list[PortableRoute]:
     """A route of each kind that `choose` could give for these types."""
-    shapes: list[Tile | Patch] = [*_tiles_of(problem, limits), _patch_of(problem, limits)]
+    shapes: list[Tile | Patch] = [*tiles_of(problem, limits), patch_of(problem, limits)]
     counts = (1, 2) if _shared_k(problem._replace(k=1)) else (1,)
     routes = [PortableRoute(shape, shares) for shares in counts for shape in shapes]
-    return routes + [_token(limits)] * _has_token_kernel(problem, limits)
+    return routes + [PortableRoute(token(limits))] * has_token_kernel(problem, limits)
 
 
 def _suits_patches(problem: Product) -> bool:
     m, n = usual_rows(problem), problem.n
     is_shallow = problem.k <= _SKINNY and least(m, n) <= 2 * _SKINNY
-    is_tall = (
-        not next(orders(problem, 1)).along_k and n > SQUARE.columns and least(m, problem.k) >= _LEAST_TALL
-    )
+    a, _ = orders(problem, 1)
+    is_tall = not a.along_k and n > SQUARE.columns and least(m, problem.k) >= _LEAST_TALL
     is_small = (least(m, n) <= _SKINNY and not is_tall) or greatest(m, n) <= _TINY or is_shallow
     return is_small or not gathering_of(problem).suits_tiles
 
@@ -196,9 +118,8 @@ def _shared_k(problem: Product) -> int:
 def _direct_time(problem: Product, units: int) -> int:
     rate = _DIRECT_RATE // (_WINDOW_SLOWDOWN if gathering_of(problem).has_windows else 1)
     each = problem.k * ticks(SQUARE.rows * SQUARE.columns / (rate * units)) + ticks(_PATCH / units)
-    return (
-        ticks(_DIRECT_START) + usual_tiles(problem, SQUARE) * each + _reading(problem, _DIRECT_BYTES * units)
-    )
+    reading = _reading(problem, _DIRECT_BYTES * units)
+    return ticks(_DIRECT_START) + usual_tiles(problem, SQUARE) * each + reading
 
 
 def _reading(problem: Product, rate: int) -> int:
@@ -214,7 +135,7 @@ def adding_time(problem: Product, shares: int, units: int) -> int:
 
 
 def _tiled_time(problem: Product, tile: Tile, units: int) -> tuple[int, int]:
-    """The least time, and the shares of K that give it. Those fill the device once or twice, or are one."""
+    """The least time, and its number of shares of K: 1, or as many as fill the device once or twice."""
     tiles, sums, size = usual_tiles(problem, tile), tile.rows * tile.columns, problem.accumulator.itemsize
     has_vectors = all(x.vectors for x in orders(problem, tile.lanes)) and not problem.b_decode
     working, waiting = ticks(sums * size / 4 / _TILED_RATE), ticks(_WAIT if has_vectors else _SCALAR_WAIT)
@@ -228,16 +149,16 @@ def _tiled_time(problem: Product, tile: Tile, units: int) -> tuple[int, int]:
         return ticks(_TILED_START) + summing + ending + adding_time(problem, shares, units)
 
     counts = 1, *(greatest(least(waves * room // tiles, longest), 1) for waves in (1, 2))
-    # The count travels in the cost's last digits, so that a tape need not know which of them won.
-    best = functools.reduce(least, [time(shares) // (4 * room) * (4 * room) + shares for shares in counts])
-    return best, best % (4 * room)
+    # Each time carries its count as a remainder, so that one tape serves whichever of them wins.
+    bound = 2 * room + 1
+    best = functools.reduce(least, [time(shares) // bound * bound + shares for shares in counts])
+    return best, best % bound
 
 
 def _quickest_tile(problem: Product, limits: DeviceLimits) -> tuple[PortableRoute, int] | None:
     """With its time, or None if the direct kernel is to be taken."""
-    tiles = [
-        t for t in _tiles_of(problem, limits) if t not in _LARGEST or not _SKINNY < problem.k < _LEAST_LARGE_K
-    ]
+    is_shallow = _SKINNY < problem.k < _LEAST_LARGE_K
+    tiles = [t for t in tiles_of(problem, limits) if not (is_shallow and t in LARGEST)]
     if not tiles or _suits_patches(problem):
         return None
     times, shares = zip(*[_tiled_time(problem, tile, limits.units) for tile in tiles], strict=True)
@@ -258,14 +179,14 @@ def expected_time(problem: Product, limits: DeviceLimits) -> int:
 def choose(problem: Product, limits: DeviceLimits) -> PortableRoute:
     if tiled := _quickest_tile(problem, limits):
         return tiled[0]
-    patch, shares = _patch_of(problem, limits), 1
+    patch, shares = patch_of(problem, limits), 1
     abreast = _abreast(problem, patch)
     if (groups := ceil_div(count_tiles(problem, patch), abreast)) < limits.units:  # The device would be idle.
         longest = _shared_k(problem) * abreast // _LEAST_TEAM_SHARE
         shares = greatest(1, least(_TEAM_GROUPS * limits.units // groups, longest))
-    streams = all(map(all, orders(problem, TOKEN.depth))) and _has_token_kernel(problem, limits)
+    streams = all(map(all, orders(problem, TOKEN.depth))) and has_token_kernel(problem, limits)
     if usual_rows(problem) == shares == 1 and problem.k >= 16 * TOKEN.depth and streams:
-        return _token(limits)
+        return PortableRoute(token(limits))
     return PortableRoute(patch, shares)
 
 

@@ -70,7 +70,7 @@ def _leader(problem: Rows, sweeps: Sweeps) -> int:
 
 
 def _scatters(problem: Rows, interleaved: bool) -> bool:
-    """Whether neighbouring threads read some array a sector apart, so that one step outlasts a launch."""
+    """Whether neighbouring threads read some array far apart. Steps are then so slow that splits repay."""
     strides = [problem.strides[slot][-1 - interleaved] for slot in loaded_slots(problem.formula)]
     return any(abs(stride) >= _SECTOR_BYTES for stride in strides)
 
@@ -83,11 +83,8 @@ def arrange(problem: Rows, kernel: SweepKernel, limits: DeviceLimits, is_mixed: 
     size, group = problem.dtypes[slot].itemsize, min(_GROUP, kernel.threads)
     interleaved = 0 < abs(between[-1]) < abs(along)
     spread = along != size or any(stride % (size * kernel.lanes) for stride in between)
-    teams = (
-        min(_SIDE_BY_SIDE, ceil_power_of_two(max(outer[-1], min(count, _LEAST_SIDE_BY_SIDE))), group)
-        if interleaved
-        else 1
-    )
+    neighbours = max(outer[-1], min(count, _LEAST_SIDE_BY_SIDE)) if interleaved else 1
+    teams = min(_SIDE_BY_SIDE, ceil_power_of_two(neighbours), group)
     members = ceil_power_of_two(ceil_div(n, step * _wanted_steps(sweeps, kernel)))
     if not interleaved:
         members = max(members, min(ceil_power_of_two(ceil_div(n, kernel.lanes)), _LEAST_RUNS))
@@ -132,10 +129,8 @@ def prepare(machine: Machine, problem: Problem) -> Launch | None:
 
 def launch(machine: Machine, problem: Rows, is_mixed: bool = False) -> Launch:
     kernel, sweeps = kernel_for(problem, machine.limits), Sweeps(problem.formula)
-    fields, strides = (
-        arrange(problem, kernel, machine.limits, is_mixed),
-        (*problem.strides, (0,) * len(problem.shape)),
-    )
+    fields = arrange(problem, kernel, machine.limits, is_mixed)
+    strides = *problem.strides, (0,) * len(problem.shape)
     threads, loaded, commands = 1 << (fields.member_shift + fields.team_shift), machine.load(kernel), []
     totals = math.prod(problem.shape[:-1]) * fields.parts * len(sweeps.terms("reduce")) * (fields.parts > 1)
     places = *slots(kernel.block.slots - 1), SCRATCH if totals else Place(OUT)

@@ -220,7 +220,7 @@ class SortingKernel(Kernel):
 
 
 def grain(product: Product, is_padded: bool = False) -> int:
-    """A `Gathering`'s, for the rows of an indexed product. Padded rows may be read past their end."""
+    """The `Gathering.grain` of an indexed product's rows. Padded ones may be read past their end."""
     (*steps, k_stride), size = product.strides[A], product.dtypes[A].itemsize
     length = 0 if is_padded else product.k * size
     return functools.reduce(operator.or_, steps, length) if k_stride == size else 1

@@ -51,7 +51,7 @@ class TensorCores:
                     machine.load(kernel_for(problem, tile))
                     if routes.can_share(problem, tile):
                         machine.load(kernel_for(products.of_one_share(problem), tile))
-                        products.prepare_adding(machine, problem)
+                        products.adding_up(machine, problem, 2)
             if problem.dtypes[A] == FLOAT32:
                 machine.load(ranges.Sample())
                 machine.load(Split())

@@ -20,8 +20,8 @@ from numgemm.gpu.tiles.schedules import count_tiles
 
 _SHALLOW = 16  # A tile's step is mostly padding for so short a K.
 _FEW_ROWS = 4  # of each matrix that rows pick
-# fp8 sums keep fewer bits on the tensor cores, which gains nothing where a launch takes longer.
-_LEAST_FLOAT8_PRODUCTS, _LEAST_LINES = 34 * 10**6, 12
+_LEAST_FLOAT8_PRODUCTS = 34 * 10**6
+_LEAST_LINES = 12  # A factor with fewer rows or columns takes as long, since it waits for the other.
 _LEAST_SHARE = 4  # steps
 _MAX_SPLITS = 8  # the largest cluster that every Hopper GPU schedules
 
@@ -83,6 +83,7 @@ def choose(problem: Product, limits: DeviceLimits) -> HopperRoute | None:
     """The route, or None for the portable kernels."""
     if not is_possible(problem) or _suits_portable(problem):
         return None
+    # fp8 sums keep fewer bits on the tensor cores, which gains nothing where a launch takes longer.
     if problem.dtypes[A] in FLOAT8S and _padded_products(problem) < _LEAST_FLOAT8_PRODUCTS:
         return None
     given, units = problem, limits.units
@@ -98,19 +99,16 @@ def choose(problem: Product, limits: DeviceLimits) -> HopperRoute | None:
     routes = [*candidates(problem, units)]
     index, time = cheapest([copies(route) + _kernel_time(problem, route, units) for route in routes])
     best = routes[index]
-    is_sparse = (
-        best.shares > 1
-        or best.splits == _MAX_SPLITS > 4 * best.tiles(problem)
-        or usual_rows(problem) <= _FEW_ROWS < problem.m
-    )
-    is_doubtful = copies(best) or best.gathers or problem.k <= _SHALLOW or is_sparse
+    has_few_tiles = best.shares > 1 or best.splits == _MAX_SPLITS > 4 * best.tiles(problem)
+    is_mostly_padding = problem.k <= _SHALLOW or usual_rows(problem) <= _FEW_ROWS < problem.m
+    is_doubtful = copies(best) or best.gathers or has_few_tiles or is_mostly_padding
     if is_doubtful and expected_time(given, limits) < time + ticks(_START):
         return None
     return best._replace(transposes=transposes)
 
 
 def _padded_products(problem: Product) -> int:
-    """Fewer than `_LEAST_LINES` take as long, since they wait for the other factor."""
+    """The multiplications, as if each factor had at least `_LEAST_LINES`."""
     rows, columns = (greatest(size, _LEAST_LINES) for size in (problem.m, problem.n))
     return (1 if gathering_of(problem).has_picks else math.prod(problem.batch)) * rows * columns * problem.k
 
@@ -172,18 +170,15 @@ def _copy_time(matrix: Matrix) -> int:
 def _kernel_time(problem: Product, route: HopperRoute, units: int) -> int:
     """An estimate without what all routes share."""
     tile, dtype = route.tile, problem.dtypes[A]
-    blocks, sums = route.tiles(problem) * route.pair * route.splits * route.shares, tile.rows * tile.columns
-    waves, steps = (
-        ceil_div(blocks, units),
-        ceil_div(ceil_div(problem.k, depth(dtype)), route.splits * route.shares),
-    )
+    sums, parts_of_k = tile.rows * tile.columns, route.splits * route.shares
+    blocks = route.tiles(problem) * route.pair * parts_of_k
+    waves, steps = ceil_div(blocks, units), ceil_div(ceil_div(problem.k, depth(dtype)), parts_of_k)
     terms = len(TERMS) if dtype == FLOAT32 else 1
     step = _GATHERED_STEP if route.gathers else max(terms * sums / _PRODUCT_RATE, _LEAST_STEP)
     rows = least(tile.rows, usual_rows(problem))
     lines = parts(dtype) * (rows * route.pair + least(tile.columns, problem.n))
-    multiplying = steps * (
-        waves * ticks(step) + ceil_div(waves, route.residents) * ticks(_GATHERING_WAIT * route.gathers)
-    )
+    waiting = ceil_div(waves, route.residents) * ticks(_GATHERING_WAIT * route.gathers)
+    multiplying = steps * (waves * ticks(step) + waiting)
     fetching = blocks * steps * lines * ticks(1 / (units * route.pair * _LINE_RATE))
     if tile.finds_rows and problem.n < BOX and not factors(problem)[1].is_along_k:
         fetching = greatest(fetching, blocks * steps * ticks(_PADDING * tile.columns / BOX / units))

@@ -32,7 +32,7 @@ class WeightTile(NamedTuple):
     stages: int = 2
     unit: int = 128  # elements of K
     passes: int = 1  # over parts of the rows, each with sums of its own, which join the totals in turn
-    overlaps: bool = False  # whether a pass runs while the one before it joins them, which doubles the sums
+    overlaps: bool = False  # whether a pass runs while the last one's sums are scaled, in a second set
     warp: int = WARP
     doubles_registers: bool = False
 

@@ -47,7 +47,7 @@ from numgemm.gpu.tiles.schedules import count_tiles
 _STORED = NIBBLES | FLOAT8S | {INT8, UINT8}
 _LEAST_PIECE, _MOST_PIECE = 16, 128
 _MOST_NIBBLE_K = 2**15  # beside 8-bit integers, where 4-bit weights are multiplied as 16 times themselves
-_MANY_ROWS = 32  # whose sums take longer to bring back to size than the weights would
+_MANY_ROWS = 32  # From here, dividing each sum by 16 costs more than decoding nibbles without that factor.
 
 # Each tile, with its transport and a multiplier for each instruction.
 Choices = tuple[tuple[WeightTile, Transport, tuple[Multiplier, ...]], ...]

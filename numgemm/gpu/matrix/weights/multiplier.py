@@ -34,7 +34,7 @@ class Piece(NamedTuple):
     first_chunk: Value
     blocks: Sequence[tuple[int, int]]  # a block of the weights, and the chunk from the first that it meets
     keeps_sums: bool
-    overlaps: bool  # whether its sums are others than the last piece's
+    overlaps: bool  # whether it may start before the last piece's sums have been collected
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,7 @@ class Unpacking(NamedTuple):
     paired: bool  # two a byte
     target: DType  # a 16-bit float or a byte
     counts_halves: bool = False  # whether 4-bit floats stand for integers that are twice as large
-    is_unscaled: bool = False  # whether integers keep their size. That may take more steps, and no addend
+    is_unscaled: bool = False  # whether `exponent` is 0, at the price of more steps. It takes no zero point
 
     @property
     def chunk_blocks(self) -> int:
@@ -104,7 +104,7 @@ class Unpacking(NamedTuple):
     def decode(
         self, instruction: Instruction, word: Value, addend: Value | None, zero: Value | int = 0
     ) -> Value:
-        """An instruction holds one constant. A `zero` that no compiler knows keeps others in registers."""
+        """Constants that are joined to a run-time `zero` stay in registers, and are set up only once."""
         if self.target not in HALVES:
             return self._halves(instruction, word) if self.counts_halves else self._bytes(word)
         if self.stored not in INTEGERS:
@@ -113,7 +113,7 @@ class Unpacking(NamedTuple):
         bias, high = ELEMENTS[self.target].bias, 4 * self.paired
         spread = 1 | 1 << 16 + high
         fields, flips = word & ((1 << bits(self.stored)) - 1) * spread, self._excess * spread
-        if self.is_unscaled:  # The last bit of float16's 1024 counts 1.
+        if self.is_unscaled:  # An integer in the last bits of float16's 1024 is added to it.
             addend = _pair(-1024 - self._excess, -(1024 >> high) - self._excess)
             raised = fields ^ (_pair(1024, 1024) | flips | zero)
             return instruction.multiply_add_pairs(raised, _pair(1, 2**-high), addend | zero)
