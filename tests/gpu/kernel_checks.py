@@ -170,7 +170,7 @@ def test_tiles_of_inputs_in_another_order(gpu, types):
 
 def test_a_small_factor_is_copied_beside_a_large_one(gpu):
     with choosing_again() as patch:
-        patch.setattr(shapes, "_LEAST_HELPED_BYTES", 0)
+        patch.setattr("numgemm.gpu.portable.routes._LEAST_HELPED_BYTES", 0)
         a, b = factors(300, 2, 100)
         check_matmul(gpu, a, b)
         check_matmul(gpu, place(b.T, "stepped"), place(a.T, "C"))
