@@ -8,10 +8,11 @@ import pytest
 
 import numgemm as ng
 from numgemm.cpu.planning import boxes, elementwise
+from tests.backends import Backend
 from tests.cpu.problems import launch_for
-from tests.harness import check_binary, check_matmul, tiers
+from tests.harness import assert_same_bits, check_binary, check_matmul, tiers
 from tests.operands import LAYOUTS, beside_unmapped_page, place, poisoned, random
-from tests.specs import Accumulate
+from tests.specs import Accumulate, Packed
 
 SHAPES = [
     ((90, 71, 3), (3,)),
@@ -168,3 +169,18 @@ def test_rows_of_arrays_whose_axes_lie_in_any_order(backend, axis):
                 np.testing.assert_array_equal(
                     backend.call(total, stored_in_order(x, order), other), (x * y).sum(axis)
                 )
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_narrow_packed_b_beside_short_rows(dtype):
+    backend = Backend("cpu")
+    for m, k, n in [(1000, 4, 1), (333, 8, 3), (1, 5, 4), (70, 1, 2)]:
+        a, b = random((2, m, k), dtype), random((k, n), dtype)
+        whole = check_matmul(backend, a, Packed(b), bias=(bias := random(n, dtype)))
+        assert_same_bits(ng.matmul(a[:, :1], ng.pack(b), bias=bias), whole[:, :1])
+        check_matmul(backend, place(a, "F"), Packed(b))
+
+
+def test_short_columns_whose_rows_lie_pages_apart():
+    x, y = place(random((128, 32, 32, 2), "uint8"), "F"), random((128, 32, 1, 1), "uint8")
+    np.testing.assert_array_equal(ng.binary("max", x, y), np.maximum(x, y))

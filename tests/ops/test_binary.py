@@ -27,6 +27,7 @@ def test_int32_products_saturate_exactly_at_the_limits(backend):
     for sign in (1, -1):
         check_binary(backend, "mul", (sign * x).astype("int32"), y)
     check_binary(backend, "mul", y, -3)
+    check_binary(backend, "mul", *random((2, 300), "int32", limit=30_000))
 
 
 def every_pairing(x_type, y_type):

@@ -7,21 +7,17 @@ import math
 from llvmlite import ir
 
 from numgemm.codegen.control import Variable, any_lane, mend, repeat_while
-from numgemm.codegen.convert import cast, truncate
+from numgemm.codegen.convert import cast, saturate, truncate
 from numgemm.codegen.maths.floats import FORMATS, floor
 from numgemm.codegen.target import current
 from numgemm.codegen.values import Value, constant, maximum, minimum, select, unify
-from numgemm.core.dtypes import BOOL, FLOAT32, FLOAT64, INT32, SIGNED, UINT8, raw_type
+from numgemm.core.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, SIGNED, UINT8, raw_type
 
 
 def saturating_mul(x: Value, y: Value) -> Value:
-    """Of int32, without the 64 bits that some vector units are slow at.
-
-    A product that wrapped lies 2**32 or more from its estimate in floats.
-    """
-    wrapped, estimate = x * y, cast(x, FLOAT32) * cast(y, FLOAT32)
-    limit = estimate.view(INT32) >> 31 ^ 2**31 - 1
-    return select(abs(estimate - cast(wrapped, FLOAT32)) > 2.0**30, limit, wrapped)
+    """Of int32. Some vector units are slow at 64 bits, so floats first say whether they are needed."""
+    is_large = abs(cast(x, FLOAT32) * cast(y, FLOAT32)) > 2.0**30
+    return mend(x * y, is_large, lambda: saturate(cast(x, INT64) * cast(y, INT64), INT32))
 
 
 def _size(x: Value) -> Value:

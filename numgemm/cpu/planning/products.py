@@ -22,9 +22,22 @@ from numgemm.cpu.planning import direct, routes, tasks
 from numgemm.cpu.planning.kits import Kit, ProductKind
 from numgemm.cpu.planning.panels import Panels
 from numgemm.cpu.planning.passes import BlockedPasses, DividedPasses, TinyPasses
-from numgemm.cpu.planning.routes import BLOCKED, DIRECT, DOTS, INNER, NARROW, STREAM, TINY, Choice, CpuRoute
+from numgemm.cpu.planning.routes import (
+    BLOCKED,
+    DIRECT,
+    DIRECT_OUTER,
+    DOTS,
+    INNER,
+    NARROW,
+    STREAM,
+    TINY,
+    Choice,
+    CpuRoute,
+)
 from numgemm.cpu.planning.sizes import Matrices, greatest_depth, whole_groups
 from numgemm.cpu.runtime.job import Command
+
+_SHORT_K = 8  # up to which adding up the lanes of inner products would take most of the time
 
 
 def prepare(isa: InstructionSet, tuning: Tuning, problem: Product, any_size: bool = False) -> Command:
@@ -91,6 +104,8 @@ class Planner:
 
     def choose(self, problem: Product) -> Choice:
         usual = self.choose_usual(problem)
+        if problem.b_layout and not self.has_panels and self._may_be_direct and 0 < problem.k <= _SHORT_K:
+            return DIRECT_OUTER, problem.m > _SHORT_K  # Either way, a row's terms are added in order.
         return (
             direct.choose(problem, usual, self.lanes, self._order) if self.may_be_direct(problem) else usual
         )
