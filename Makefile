@@ -39,8 +39,9 @@ WITH_WINE = LD_LIBRARY_PATH=$(abspath $(WINE))/usr/lib/x86_64-linux-gnu WINEPREF
 demo: $(VENV)/.has-numgemm
 	$(RUN) -m numgemm
 
-# These start processes and clusters, so test-slow runs them.
-LENGTHY = tests/process tests/api/test_typing.py tests/test_examples.py $(wildcard tests/api/test_dask_*.py)
+# These start processes and clusters, or compile much, so test-slow runs them.
+LENGTHY = tests/process tests/api/test_typing.py tests/api/test_njit.py tests/test_examples.py tests/test_docs.py \
+	tests/cpu/test_emulated.py tests/cpu/test_tuning.py tests/cpu/test_register_epilogues.py $(wildcard tests/api/test_dask*.py)
 
 test: $(VENV)/.has-test $(VENV)/.has-dev
 	$(RUN) -m pytest $(PYTEST_FLAGS) --ignore=tests/gpu $(addprefix --ignore=,$(LENGTHY)) -m "not slow"

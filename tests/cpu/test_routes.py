@@ -163,6 +163,7 @@ def test_amx_is_left_alone_when_the_system_refuses_it(is_granted, best):
     ("a_type", "b_type", "out_type"),
     [("uint8", "int8", "int32"), pytest.param(*["bfloat16"] * 3, marks=pytest.mark.exhaustive)],
 )
+@pytest.mark.slow
 @pytest.mark.alone
 def test_a_plan_has_compiled_every_route(a_type, b_type, out_type):
     any_size = (ng.RUNTIME, ng.RUNTIME)

@@ -152,7 +152,7 @@ class Attending(nn.Module):
         )
         k = {"turned keys": k.sin(), "keys in another order": k.transpose(1, 2).view_as(k)}.get(self.twist, k)
         mask, v = (
-            q[..., :1] if self.twist == "a mask of queries" else None,
+            q[..., :1].repeat(1, 1, 1, x.shape[1]) if self.twist == "a mask of queries" else None,
             k if self.twist == "one layer" else v,
         )
         if self.twist == "capped":

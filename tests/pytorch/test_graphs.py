@@ -82,6 +82,7 @@ def test_the_operator_keeps_pytorchs_rules(device):
     assert torch.equal(torch.ops.numgemm.dequantize(weight, form, torch.float32), 2 * before)
 
 
+@pytest.mark.slow
 def test_plain_calls_inside_a_compiled_function(device):
     w = torch.randn(K, N, device=device)
 
