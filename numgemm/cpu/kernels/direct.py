@@ -1,7 +1,7 @@
 """Products of floats in which one side is too short to repay panels: both operands are read where they lie.
 
-Masks cut the last vector, so no edge is staged. A patch is a tile of sums in registers. Its piece loops
-over the batch, the rows and the columns, so that a short K spends little on calls.
+A row's last vector stops at the edge, so nothing is staged for that. A patch is a tile of sums in registers.
+Its piece loops over the batch, the rows and the columns, so that a short K spends little on calls.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from typing import NamedTuple
 
 from numgemm.codegen.control import Variable, branch, load, loop, store, when
@@ -19,7 +19,7 @@ from numgemm.core.dtypes import DType
 from numgemm.core.problems import OUT
 from numgemm.core.strides import ceil_div, round_up
 from numgemm.cpu.machine.native import Piece, call, stack
-from numgemm.cpu.machine.vectors import blocks, lanes_below, load_where, store_where, totals
+from numgemm.cpu.machine.vectors import blocks, joined, lanes_below, load_where, part, store_where, totals
 from numgemm.cpu.runtime.job import BATCH, COLUMNS, ROWS, WORD, Frame, Record, Words, record
 
 _BUSY_SUMS = 6  # independent ones, which hide most of a multiply-add's latency
@@ -38,6 +38,24 @@ class _Stack(NamedTuple):
         return self._replace(corner=self.corner + self.item * item + self.row * row + self.column * column)
 
 
+class _Vector(NamedTuple):
+    """Its lanes are dealt evenly among the places."""
+
+    places: list[Value]
+    lanes: int
+    mask: Value | None = None
+
+    def read(self, dtype: DType) -> Value:
+        if self.mask is not None:
+            return load_where(self.places[0], dtype, self.mask)
+        return reduce(joined, [load(place, dtype, self.lanes // len(self.places)) for place in self.places])
+
+    def write(self, x: Value) -> None:
+        for index, place in enumerate(self.places):
+            own = part(x, index, self.lanes // len(self.places))
+            store(place, own) if self.mask is None else store_where(place, own, self.mask)
+
+
 @dataclass(frozen=True)
 class Patch(Piece):
     a: DType
@@ -45,7 +63,7 @@ class Patch(Piece):
     total: DType
     rows: int
     lanes: tuple[int, ...]  # of each vector of sums in a row
-    is_ragged: bool  # whether the last vector needs a mask
+    is_ragged: bool  # whether the last vector may be too wide
 
     @property
     def attributes(self) -> tuple[str, ...]:
@@ -90,24 +108,28 @@ class Patch(Piece):
             add(sums, step)
         return sums
 
-    def _read(self, dtype: DType, place: Value, lanes: int, mask: Value | None) -> Value:
-        x = load(place, dtype, lanes) if mask is None else load_where(place, dtype, mask)
-        return cast(x, self.total)
-
 
 @dataclass(frozen=True)
 class OuterPatch(Patch):
     """Vectors run along the rows of `b` and of the sums. `a` may have any strides."""
 
-    def _vectors(self, start: Value, dtype: DType, width: Value) -> Iterator[tuple[Value, int, Value | None]]:
-        """The place, lanes and mask of each one in a row."""
+    def _vectors(self, start: Value, dtype: DType, width: Value) -> Iterator[_Vector]:
+        """Where masks are dear, the last one steps back to end at the edge, or its upper half does."""
         for v, lanes in enumerate(self.lanes):
-            first, is_cut = v * self.lanes[0], self.is_ragged and v == len(self.lanes) - 1
-            yield start + first * dtype.itemsize, lanes, lanes_below(width - first, lanes) if is_cut else None
+            first, size = v * self.lanes[0], dtype.itemsize
+            if not self.is_ragged or v < len(self.lanes) - 1:
+                yield _Vector([start + first * size], lanes)
+            elif self.unit.has_free_masks:
+                yield _Vector([start + first * size], lanes, lanes_below(width - first, lanes))
+            elif first:
+                yield _Vector([start + (width - lanes) * size], lanes)
+            else:
+                yield _Vector([start, start + (width - lanes // 2) * size], lanes)
 
     def multiply(self, a: _Stack, b: _Stack, width: Value, depth: Value) -> Sums:
         def add(sums: Sums, k: Value) -> None:
-            right = [self._read(self.b, *x) for x in self._vectors(b.at(0, k, 0).corner, self.b, width)]
+            vectors = self._vectors(b.at(0, k, 0).corner, self.b, width)
+            right = [cast(x.read(self.b), self.total) for x in vectors]
             for i, row in enumerate(sums):
                 left = cast(load(a.at(0, i, k).corner, self.a), self.total)
                 for total, vector in zip(row, right, strict=True):
@@ -122,10 +144,10 @@ class OuterPatch(Patch):
         vectors = [
             x for i in range(self.rows) for x in self._vectors(out.at(0, i, 0).corner, self.total, width)
         ]
-        if accumulates:  # first, since a load would wait for a masked store to its line
-            sums = [self._read(self.total, *x) + total for x, total in zip(vectors, sums, strict=True)]
-        for (place, _, mask), total in zip(vectors, sums, strict=True):
-            store(place, total) if mask is None else store_where(place, total, mask)
+        if accumulates:  # first, since vectors may overlap, and a load would wait for a masked store
+            sums = [x.read(self.total) + total for x, total in zip(vectors, sums, strict=True)]
+        for x, total in zip(vectors, sums, strict=True):
+            x.write(total)
 
 
 @dataclass(frozen=True)
@@ -137,7 +159,8 @@ class InnerPatch(Patch):
 
         def add(sums: Sums, step: Value, mask: Value | None = None) -> None:
             def vector(x: _Stack, dtype: DType) -> Value:
-                return self._read(dtype, x.corner + step * (lanes * dtype.itemsize), lanes, mask)
+                place = x.corner + step * (lanes * dtype.itemsize)
+                return cast(_Vector([place], lanes, mask).read(dtype), self.total)
 
             right = [vector(b.at(0, 0, j), self.b) for j in range(len(self.lanes))]
             for i, row in enumerate(sums):

@@ -30,6 +30,11 @@ class VectorUnit(NamedTuple):
     mask_bytes: int = 0  # the finest grain of its masked loads and stores, if it has any
     constraint: str = ""  # how inline assembly asks for one of its registers
 
+    @property
+    def has_free_masks(self) -> bool:
+        """AVX2's take a register, and AMD's cores are slow to store through them."""
+        return self.mask_bytes == 1
+
 
 class InstructionSet(NamedTuple):
     name: str

@@ -209,8 +209,12 @@ class Kit:
             lanes = min(lanes, MODEST_BYTES // size) if 1 in (rows, columns) else lanes
             return native.address(InnerPatch(*head, (lanes,) * columns, True))
         whole, rest = divmod(columns - 1, lanes)
-        last = max(1 << rest.bit_length(), min(lanes, (MODEST_BYTES if whole else 16) // size))
-        is_ragged = rest + 1 < last or self.unit.mask_bytes == 1  # whose masks cost nothing
+        last = 1 << rest.bit_length()
+        if self.unit.has_free_masks:
+            last = max(last, min(lanes, (MODEST_BYTES if whole else 16) // size))
+        elif whole:
+            last = max(last, 16 // size)
+        is_ragged = rest + 1 < last or self.unit.has_free_masks
         return native.address(OuterPatch(*head, (lanes,) * whole + (last,), is_ragged))
 
     def _mover(self, dtype: DType) -> int:
