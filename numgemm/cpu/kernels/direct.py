@@ -157,10 +157,10 @@ class InnerPatch(Patch):
     def multiply(self, a: _Stack, b: _Stack, width: Value, depth: Value) -> Sums:
         lanes = self.lanes[0]
 
-        def add(sums: Sums, step: Value, mask: Value | None = None) -> None:
+        def add(sums: Sums, k: Value, mask: Value | None = None, repeated: Value | None = None) -> None:
             def vector(x: _Stack, dtype: DType) -> Value:
-                place = x.corner + step * (lanes * dtype.itemsize)
-                return cast(_Vector([place], lanes, mask).read(dtype), self.total)
+                found = cast(_Vector([x.corner + k * dtype.itemsize], lanes, mask).read(dtype), self.total)
+                return found if repeated is None else select(repeated, 0, found)
 
             right = [vector(b.at(0, 0, j), self.b) for j in range(len(self.lanes))]
             for i, row in enumerate(sums):
@@ -168,9 +168,11 @@ class InnerPatch(Patch):
                 for total, other in zip(row, right, strict=True):
                     total.value = multiply_add(left, other, total.value)
 
-        sums = self._summed(depth // lanes, add)
-        with when(depth % lanes != 0):
-            add(sums, depth // lanes, lanes_below(depth % lanes, lanes))
+        sums, rest = self._summed(depth // lanes, lambda sums, step: add(sums, step * lanes)), depth % lanes
+        with when(rest != 0):
+            masked = partial(add, sums, depth - rest, lanes_below(rest, lanes))
+            stepped_back = partial(add, sums, depth - lanes, None, lanes_below(lanes - rest, lanes))
+            masked() if self.unit.has_free_masks else branch(depth < lanes, masked, stepped_back)
         return sums
 
     def finished(self, sums: Sums) -> list[Value]:

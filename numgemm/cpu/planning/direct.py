@@ -57,7 +57,8 @@ def choose(problem: Product, usual: Choice, lanes: int, order: Order) -> Choice:
     a_moved, b_moved = (m * k + _MOVE) * a_count // items, (k * n + _MOVE) * b_count // items
     across = _outer_cycles(m, n, k, lanes, grain, b_moved * (b[-1] != b_size), out[-1] == out_size)
     down = _outer_cycles(n, m, k, lanes, grain, a_moved * (a[-2] != a_size), out[-2] == out_size)
-    along = _inner_cycles(m, n, k, lanes, a_moved * (a[-1] != a_size) + b_moved * (b[-2] != b_size))
+    moved = a_moved * (a[-1] != a_size) + b_moved * (b[-2] != b_size)
+    along = _inner_cycles(m, n, k, lanes, moved, has_narrow_patches=grain == lanes)
     return min(zip((across, down, along), DIRECT_CHOICES, strict=True))[1]
 
 
@@ -76,9 +77,10 @@ def _outer_cycles(m: int, n: int, k: int, lanes: int, grain: int, moved: int, is
     return cycles + 45 * moved + 50 * stored
 
 
-def _inner_cycles(m: int, n: int, k: int, lanes: int, moved: int) -> int:
+def _inner_cycles(m: int, n: int, k: int, lanes: int, moved: int, has_narrow_patches: bool) -> int:
     down, across = ceil_div(m, 4), ceil_div(n, 4)
-    return 200 * ceil_div(k, lanes) * (m * across + n * down) + 250 * (m * n + down * across) + 45 * moved
+    adding_lanes = (500 if has_narrow_patches else 250) * (m * n + down * across)
+    return 200 * ceil_div(k, lanes) * (m * across + n * down) + adding_lanes + 45 * moved
 
 
 class DirectPasses(DividedPasses):
@@ -86,7 +88,7 @@ class DirectPasses(DividedPasses):
         self, kit: Kit, x: Matrices, shape: Shape, strides: Sequence[Strides], symmetric: bool
     ) -> None:
         super().__init__(kit, x, shape, strides, symmetric)
-        (out, a, b), mr, nr = x.itemsizes, kit.mr, kit.column_unit
+        (out, a, b), mr, nr = x.itemsizes, kit.mr, kit.patch_columns(x.m)
         self.along_k = along_k = kit.route is DIRECT_INNER
         *_, b_row, b_column = strides[kit.b_slot]
         self.stages_a = along_k and strides[kit.a_slot][-1] != a

@@ -39,12 +39,13 @@ from numgemm.cpu.machine import native
 from numgemm.cpu.machine.dots import TILE_ROWS, Dot, choose_dot, sum_type
 from numgemm.cpu.machine.isa import PORTABLE, InstructionSet
 from numgemm.cpu.machine.tuning import Tuning
-from numgemm.cpu.planning.routes import BLOCKED, DIRECT, DIRECT_INNER, DOTS, INNER, STREAM, TINY, CpuRoute
+from numgemm.cpu.planning.routes import BLOCKED, DIRECT, DIRECT_INNER, DIRECT_OUTER, DOTS, INNER, STREAM, TINY, CpuRoute
 from numgemm.cpu.planning.sizes import greatest_depth
 from numgemm.cpu.planning.tasks import Divider
 
 _LEAST_COLUMNS = 16  # of a task
 _INNER_PATCH = 4  # rows, and columns where there are registers for them
+_FLAT_ROWS = 2
 MODEST_BYTES = 32  # a wider vector may take two turns, and a narrower one is no quicker
 
 
@@ -122,6 +123,8 @@ class Kit:
         self.mr = TINY_ROWS if route is TINY else inner_rows(dot.unit) if route is INNER else dot.mr
         if route is DIRECT_INNER:
             self.mr, self.column_unit = _INNER_PATCH, _INNER_PATCH if self.unit.registers > 16 else 2
+        elif route is DIRECT_OUTER and dot.nr == 2 * dot.lanes:
+            self.column_unit *= 2
         units = self.mr, max(self.column_unit, _LEAST_COLUMNS)
         self.divider = Divider(dot, self.total, units, kind.tuning)
         self.is_exact = self.total not in FLOATS
@@ -198,11 +201,15 @@ class Kit:
         shaping = TileState(self.unit, False, self.depth_unit * self.dot.a.itemsize)
         return native.address(shaping), native.address(TileState(self.unit, True))
 
+    def patch_columns(self, rows: int) -> int:
+        """The most that a patch may have. Few rows leave registers for more vectors."""
+        return self.dot.nr if self.route is DIRECT_OUTER and rows > _FLAT_ROWS else self.column_unit
+
     def patch(self, rows: int, columns: int) -> int:
-        return self._patches[(rows - 1) * self.column_unit + columns - 1]
+        return self._patches[(columns - 1) * self.mr + rows - 1]
 
     def _patch(self, index: int) -> int:
-        rows, columns = index // self.column_unit + 1, index % self.column_unit + 1
+        rows, columns = index % self.mr + 1, index // self.mr + 1
         head, lanes, size = (self.unit, self.a, self.b, self.total, rows), self.dot.lanes, self.total.itemsize
         if self.route is DIRECT_INNER:
             # So few sums wait for memory, and narrower vectors cross fewer lines and are added up sooner.

@@ -7,7 +7,6 @@ whatever does not depend on sizes is worked out once, in a `Planner` and its kit
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, cast
@@ -144,8 +143,9 @@ class Planner:
         for route, is_swapped in routes.DIRECT_CHOICES if self._may_be_direct else ():
             kit = self._kit(route, is_swapped, False)
             _ = kit.task, kit.epilogue, kit.gathering_task, [kit.mover(t) for t in (kit.a, kit.b, kit.total)]
-            for rows, columns in itertools.product(range(kit.mr), range(kit.column_unit)):
-                kit.patch(rows + 1, columns + 1)
+            for rows in range(1, kit.mr + 1):
+                for columns in range(kit.patch_columns(rows)):
+                    kit.patch(rows, columns + 1)
 
     def plan(
         self, problem: Product, route: CpuRoute, is_swapped: bool, any_size: bool = False
