@@ -152,8 +152,7 @@ def prepare_all(problem: Problem) -> None:
     if not isinstance(problem, Product):
         prepare(problem)
         if isinstance(problem, Elementwise):
-            elementwise.box_pieces(isa.current(), problem.dtypes)
-            elementwise.strided_task(isa.current(), problem.formula)
+            elementwise.compile_for_any_size(isa.current(), problem)
         return
     products.planner_for(isa.current(), tuning.current(), problem).compile_direct()
     for example in _examples(problem):

@@ -63,13 +63,26 @@ def test_overlapping_vectors_add_once_in_place(length):
 
 @pytest.mark.parametrize("side", ["start", "end"])
 @pytest.mark.parametrize("step", [2, 3, 4, -1])
-def test_large_strided_inputs_are_read_where_they_lie(step, side):
+def test_strided_inputs_are_read_where_they_lie(step, side):
     for shape in [(3001, 67), (1, 200_003), (3, 65_539)]:
         spread = beside_unmapped_page(random((shape[0], (shape[1] - 1) * abs(step) + 1)), side)[:, ::step]
         for y in (random(shape), random((shape[0], 1))):
             expected, out = spread + y, y if y.shape == shape else poisoned(shape, "float32")
             np.testing.assert_array_equal(ng.binary("add", spread, y, out=out), expected)
         assert boxes.suits_strided_task(shape, [4] * 3, [out.strides, spread.strides, (0, 0)])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "uint8"])
+@pytest.mark.parametrize("side", ["start", "end"])
+def test_short_rows_are_read_where_they_lie(dtype, side):
+    size = np.dtype(dtype).itemsize
+    for length in (64 // size, 64 // size + 1, 160 // size, 1024 // size):
+        shape = 2**14 // length + 3, length
+        x, column = (beside_unmapped_page(random(s, dtype) // 2, side) for s in (shape, (shape[0], 1)))
+        assert boxes.has_short_plain_rows(shape, [size] * 3, [x.strides, x.strides, (size, 0)])
+        expected, out = x + column, beside_unmapped_page(poisoned(shape, dtype), side)
+        np.testing.assert_array_equal(ng.binary("add", column, x, out=out), expected)
+        np.testing.assert_array_equal(ng.binary("add", x, column, out=x), expected)
 
 
 def test_a_strided_task_that_is_narrower_than_a_vector():

@@ -9,9 +9,8 @@ from __future__ import annotations
 import functools
 import operator
 from dataclasses import dataclass
-from functools import partial
 
-from numgemm.codegen.control import Variable, branch, choose, load, loop, repeat_while, store, when
+from numgemm.codegen.control import Variable, branch, load, loop, repeat_while, store, when
 from numgemm.codegen.evaluate import evaluate
 from numgemm.codegen.target import builder
 from numgemm.codegen.values import Value, constant, maximum, minimum, select
@@ -19,7 +18,7 @@ from numgemm.core.dtypes import BY_NAME, DType, raw_type
 from numgemm.core.formula import Formula, loaded_slots, number_slots
 from numgemm.core.problems import OUT
 from numgemm.cpu.machine.native import Piece, call, stack, target
-from numgemm.cpu.machine.vectors import LINE, from_raw, prefetch, read, spaced, stream, write
+from numgemm.cpu.machine.vectors import LINE, prefetch, read, stream, write
 from numgemm.cpu.runtime.job import COLUMNS, ROWS, Frame, Record, record
 
 # Past this many steps, a formula has enough to do in one register's worth of lanes.
@@ -27,8 +26,6 @@ _LONG_FORMULA = 40
 # Up to this many, the ends of rows cost more than the steps, so dense rows get a loop of their own.
 SHORT_FORMULA = 12
 _ALIGNED_VECTORS = 128  # A row of so many repays one more.
-STRIDED_LANES = 16
-STRIDED_STEPS = 4, 3, -1, 0, 2, 1  # in elements. The last is looked for first
 
 _AHEAD = 2048  # bytes. Zen 3, adding 3 MB arrays: 139 us, against 149 with no prefetch
 
@@ -224,56 +221,6 @@ def _store_or_stream(out: Cursor, trip: Value, x: Value, streams: Value) -> None
         store(out.vector(trip), x)
 
     branch(is_streamed, lambda: stream(out.vector(trip), x, align), through_the_caches)
-
-
-@dataclass(frozen=True)
-class StridedTask(Piece):
-    """Reads strided inputs where they lie, so that all arrays stream at once. The result's rows are dense."""
-
-    steps: Formula
-
-    @property
-    def formula(self) -> Formula:
-        return self.steps
-
-    def emit(self, at: Value, items: Value, row: Value, rows: Value, column: Value, columns: Value) -> None:
-        frame = Frame(at)
-        narrow = partial(call, ElementwiseRecord.of(frame).kernel, at, row, rows, column, columns)
-        for _ in frame.items(items):
-            branch(columns < STRIDED_LANES, narrow, lambda: self._rows(frame, row, rows, column, columns))
-
-    def _rows(self, frame: Frame, row: Value, rows: Value, column: Value, columns: Value) -> None:
-        lanes = STRIDED_LANES
-        numbers = {slot: frame.number(slot, dtype) for slot, dtype in number_slots(self.steps).items()}
-        arrays = {
-            slot: (
-                frame.element(slot, row, column),
-                *(frame.job.stride(slot, axis) for axis in (ROWS, COLUMNS)),
-            )
-            for slot in (OUT, *loaded_slots(self.steps))
-        }
-
-        def place(slot: int, i: Value, j: Value) -> Value:
-            corner, pitch, step = arrays[slot]
-            return corner + i * pitch + j * step
-
-        def result(i: Value, j: Value) -> Value:
-            def vector(slot: int, dtype: DType) -> Value:
-                start, step, raw = place(slot, i, j), arrays[slot][2], raw_type(dtype)
-                way = partial(spaced, start, raw, lanes, STRIDED_STEPS[0])
-                for near in STRIDED_STEPS[1:]:
-                    way = partial(
-                        choose, step == near * raw.itemsize, partial(spaced, start, raw, lanes, near), way
-                    )
-                return from_raw(way(), dtype)
-
-            return evaluate(self.steps, vector, lambda slot, _: numbers[slot], None).splat(lanes)
-
-        for i in loop(0, rows):
-            last = result(i, columns - lanes)  # first, as the result may be an input
-            for j in loop(0, columns - lanes, lanes):
-                store(place(OUT, i, j), result(i, j))
-            store(place(OUT, i, columns - lanes), last)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from numgemm.core.dtypes import DType, raw_type
 from numgemm.core.problems import OUT
 from numgemm.core.strides import Shape, Strides
-from numgemm.cpu.kernels.rows import STRIDED_LANES, STRIDED_STEPS
+from numgemm.cpu.kernels.strided import PICKED_LANES, SMALL_STEPS
 from numgemm.cpu.kernels.tiles import MoveTile
 from numgemm.cpu.machine import native
 from numgemm.cpu.machine.isa import VectorUnit
@@ -22,7 +22,7 @@ _BOX_BYTES, _CROSSWISE_BYTES, _CROSSWISE_ROWS = 2**13, 2**16, 64
 _SHORT_ROW_BYTES = 768  # copying it costs less than the kernel's ragged end
 _SHORT_AXIS = 8
 _SMALL_BOX = 128  # elements, which cost less than starting on them does
-_STREAMING_BYTES = 2**21  # of arrays that a core's own caches cannot hold
+_QUICK_ROW_BYTES = 1024  # up to which the kernel spends much of a row's time on starting it
 
 
 class Boxes(NamedTuple):
@@ -35,15 +35,23 @@ class Boxes(NamedTuple):
 
 
 def suits_strided_task(shape: Shape, sizes: list[int], strides: Sequence[Strides]) -> bool:
-    """Where memory is the limit, and each row uses up the lines that it fetches."""
-    if shape[-1] < STRIDED_LANES or math.prod(shape) * sum(sizes) <= _STREAMING_BYTES or min(sizes) < 4:
+    """Where some step is small, and each row uses up the lines that it fetches."""
+    if shape[-1] < PICKED_LANES or min(sizes) < 4:
         return False
     steps = [(s[-1], size) for size, s in zip(sizes, strides, strict=True)]
     return (
         strides[OUT][-1] == sizes[OUT]
         and any(step not in (0, size) for step, size in steps)
-        and all(step in [near * size for near in STRIDED_STEPS] for step, size in steps)
+        and all(step in [near * size for near in SMALL_STEPS] for step, size in steps)
         and all(s[-1] == 0 or all(abs(s[-1]) <= abs(step) for step in s if step) for s in strides)
+    )
+
+
+def has_short_plain_rows(shape: Shape, sizes: list[int], strides: Sequence[Strides]) -> bool:
+    """More than two inputs are likely to be a stencil's, which the kernel gives one index."""
+    is_dense = strides[OUT][-1] == sizes[OUT] and not _strided(sizes, strides, -1)
+    return (
+        is_dense and len(shape) > 1 and len(sizes) <= 3 and LINE <= shape[-1] * max(sizes) <= _QUICK_ROW_BYTES
     )
 
 

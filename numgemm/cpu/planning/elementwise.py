@@ -12,7 +12,8 @@ from numgemm.core.problems import Elementwise
 from numgemm.core.sizes import least
 from numgemm.core.strides import Shape, ceil_div, round_up
 from numgemm.cpu.kernels.boxes import BoxRecord, BoxTask
-from numgemm.cpu.kernels.rows import SHORT_FORMULA, ElementwiseRecord, ElementwiseTask, RowKernel, StridedTask
+from numgemm.cpu.kernels.rows import SHORT_FORMULA, ElementwiseRecord, ElementwiseTask, RowKernel
+from numgemm.cpu.kernels.strided import PLAIN_STEPS, SMALL_STEPS, StridedTask
 from numgemm.cpu.machine import native
 from numgemm.cpu.machine.isa import PORTABLE, InstructionSet
 from numgemm.cpu.machine.tuning import Tuning
@@ -22,6 +23,7 @@ from numgemm.cpu.planning.sizes import odd_lines
 from numgemm.cpu.runtime.job import WHOLE, Command, Header, Pass
 
 _FEW_ELEMENTS = 2048  # which repay no staging
+_MANY_ELEMENTS = 2**14  # which repay one more kernel
 _MOST_STREAMS = 3
 _UNITS: Shape = 1, 1, 256  # of the items, rows and columns of a task
 _TASKS_PER_THREAD = 4
@@ -36,13 +38,19 @@ def _pieces(isa: InstructionSet, formula: Formula) -> tuple[int, int, str]:
 
 
 @cache.memoized
-def strided_task(isa: InstructionSet, formula: Formula) -> int:
-    return native.address(StridedTask(isa.unit, formula))
+def _strided_task(isa: InstructionSet, formula: Formula, input_steps: tuple[int, ...]) -> int:
+    return native.address(StridedTask(isa.unit, formula, input_steps))
 
 
 @cache.memoized
-def box_pieces(isa: InstructionSet, dtypes: tuple[DType, ...]) -> tuple[int, int]:
+def _box_pieces(isa: InstructionSet, dtypes: tuple[DType, ...]) -> tuple[int, int]:
     return native.address(BoxTask(PORTABLE)), ctypes.addressof(boxes.movers(isa.unit, dtypes))
+
+
+def compile_for_any_size(isa: InstructionSet, problem: Elementwise) -> None:
+    _box_pieces(isa, problem.dtypes)
+    for input_steps in (PLAIN_STEPS, SMALL_STEPS) * (len(problem.formula) <= SHORT_FORMULA):
+        _strided_task(isa, problem.formula, input_steps)
 
 
 def _box_record(kernel: int, movers: int, plan: boxes.Boxes, problem: Elementwise) -> BoxRecord:
@@ -88,11 +96,20 @@ def prepare(isa: InstructionSet, tuning: Tuning, problem: Elementwise) -> Comman
     record = ElementwiseRecord(kernel=kernel, streams=footprint > tuning.pace.streamed_bytes)
     cycles, scratch_bytes, units = traffic // 24 + size * len(formula) // 32, 0, _UNITS
     sizes, is_short_formula = [dtype.itemsize for dtype in dtypes], len(formula) <= SHORT_FORMULA
-    if is_short_formula and boxes.suits_strided_task(shape, sizes, strides):
-        task, name = strided_task(isa, formula), name + " strided"
+    may_branch = is_short_formula and size > _MANY_ELEMENTS
+    plan = boxes.choose(shape, sizes, strides, is_short_formula) if size > _FEW_ELEMENTS else None
+    joins_cheaply = plan is not None and plan.staged == plan.repeated
+    if may_branch and boxes.suits_strided_task(shape, sizes, strides):
+        task, name = _strided_task(isa, formula, SMALL_STEPS), name + " strided"
         cycles += size // 2
-    elif size > _FEW_ELEMENTS and (plan := boxes.choose(shape, sizes, strides, is_short_formula)):
-        task, movers = box_pieces(isa, dtypes)
+    elif (
+        may_branch
+        and not (joins_cheaply or record.streams)
+        and boxes.has_short_plain_rows(shape, sizes, strides)
+    ):
+        task, name = _strided_task(isa, formula, PLAIN_STEPS), name + " in short rows"
+    elif plan:
+        task, movers = _box_pieces(isa, dtypes)
         shape, strides, units, name = plan.shape, tuple(plan.strides), plan.box, name + " in boxes"
         record = _box_record(kernel, movers, plan, problem)
         scratch_bytes = round_up(record.box_bytes * (max(plan.staged, default=0) + 1), PAGE)

@@ -39,7 +39,17 @@ from numgemm.cpu.machine import native
 from numgemm.cpu.machine.dots import TILE_ROWS, Dot, choose_dot, sum_type
 from numgemm.cpu.machine.isa import PORTABLE, InstructionSet
 from numgemm.cpu.machine.tuning import Tuning
-from numgemm.cpu.planning.routes import BLOCKED, DIRECT, DIRECT_INNER, DIRECT_OUTER, DOTS, INNER, STREAM, TINY, CpuRoute
+from numgemm.cpu.planning.routes import (
+    BLOCKED,
+    DIRECT,
+    DIRECT_INNER,
+    DIRECT_OUTER,
+    DOTS,
+    INNER,
+    STREAM,
+    TINY,
+    CpuRoute,
+)
 from numgemm.cpu.planning.sizes import greatest_depth
 from numgemm.cpu.planning.tasks import Divider
 
