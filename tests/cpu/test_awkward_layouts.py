@@ -79,10 +79,15 @@ def test_short_rows_are_read_where_they_lie(dtype, side):
     for length in (64 // size, 64 // size + 1, 160 // size, 1024 // size):
         shape = 2**14 // length + 3, length
         x, column = (beside_unmapped_page(random(s, dtype) // 2, side) for s in (shape, (shape[0], 1)))
-        assert boxes.has_short_plain_rows(shape, [size] * 3, [x.strides, x.strides, (size, 0)])
+        assert boxes.suits_plain_steps(shape, [x.dtype] * 3, [x.strides, x.strides, (size, 0)])
         expected, out = x + column, beside_unmapped_page(poisoned(shape, dtype), side)
         np.testing.assert_array_equal(ng.binary("add", column, x, out=out), expected)
         np.testing.assert_array_equal(ng.binary("add", x, column, out=x), expected)
+
+
+@pytest.mark.one_isa
+def test_a_narrow_float_for_each_long_row(backend):
+    check_binary(backend, "mul", random((5, 4001), "float16"), random((5, 1), "float16"))
 
 
 def test_a_strided_task_that_is_narrower_than_a_vector():

@@ -54,7 +54,7 @@ def test_any_layout_of_a_batch(backend):
 
 @EACH_WAY
 @pytest.mark.parametrize("side", ["start", "end"])
-def test_masks_stay_inside_the_arrays(side):
+def test_the_last_vectors_stay_inside_the_arrays(side):
     for (m, n, k), order in itertools.product([(7, 17, 45), (1, 1, 531), (2, 3, 1)], (1, -1)):
         a, b, out = (
             beside_unmapped_page(random(shape[::order], "int8").astype("f4"), side).transpose((0, 1)[::order])
@@ -63,9 +63,22 @@ def test_masks_stay_inside_the_arrays(side):
         np.testing.assert_array_equal(ng.matmul(a, b, out=out), a.astype("f8") @ b)
 
 
+@pytest.mark.parametrize("side", ["start", "end"])
+@pytest.mark.parametrize("dtype", tiers(["float32"], slow=["float64"]))
+def test_every_width_of_a_last_patch(dtype, side):
+    with (
+        mock.patch.object(direct, "choose", lambda *_: DIRECT_CHOICES[0]),
+        tuning.forced(tuning.current().but()),
+    ):
+        for n in range(1, 34):
+            a, b = (random(shape, "int8").astype(dtype) for shape in ((2, 301), (301, n)))
+            out = beside_unmapped_page(poisoned((2, n), dtype), side)
+            np.testing.assert_array_equal(ng.matmul(a, beside_unmapped_page(b, side), out=out), a @ b)
+
+
 @EACH_WAY
 def test_the_same_bits_at_every_thread_count():
-    for m, n, k in [(1, 1, 300_000), (7, 7, 40_001), (1201, 7, 45), (7, 2311, 45)]:
+    for m, n, k in [(1, 1, 300_000), (7, 7, 40_001), (1201, 7, 45), (7, 2311, 45), (1, 2311, 145)]:
         a, b = factors(m, n, k)
         ng.set_num_threads(1)
         serial = ng.matmul(a, b)

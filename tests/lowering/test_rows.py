@@ -25,6 +25,7 @@ CASES = [
     ((37, 4100), 1),
     ((9001, 4, 3), 1),
     ((2, 1001, 5, 3), 3),
+    ((40, 1027), 0),
 ]
 
 
@@ -77,6 +78,20 @@ def test_elements_after_a_sum(backend):
     for shape, axis in CASES:
         x = exact_operands(shape, "float32", "add")
         check(backend, less_sum, axis, x - x.sum(axis, keepdims=True), x)
+
+
+def test_the_last_vector_of_columns_counts_each_once():
+    centre = ng.fuse(lambda x: np.subtract(x, x.sum(0), out=x))
+    for columns in (17, 33, 47, 100, 1025):
+        x = exact_operands((37, columns), "float32", "add")
+        expected = x - x.sum(0)
+        assert_same_bits(centre(x), expected)
+
+
+@pytest.mark.one_isa
+def test_slivers_of_a_padded_last_axis(backend):
+    x = place(exact_operands((37, 70, 3), "float32", "add"), "padded")
+    check(backend, less_sum, 0, x - x.sum(0, keepdims=True), x)
 
 
 @pytest.mark.one_isa

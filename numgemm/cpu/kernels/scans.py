@@ -44,10 +44,29 @@ class ScanTask(Piece):
     def emit(self, at: Value, items: Value, row: Value, rows: Value, column: Value, columns: Value) -> None:
         frame = Frame(at)
         run = partial(self._rows, frame, row, rows, column, columns)
+        short = partial(self._short_rows, frame, row, rows, columns)
+        by_rows = partial(
+            branch,
+            frame.job.size(COLUMNS) <= minimum(ScanRecord.of(frame).segment, _BLOCK),
+            short,
+            partial(run, 0),
+        )
         for _ in frame.items(items):
-            branch(
-                ScanRecord.of(frame).across != 0, partial(run, LINE // self.source.itemsize), partial(run, 0)
-            )
+            branch(ScanRecord.of(frame).across != 0, partial(run, LINE // self.source.itemsize), by_rows)
+
+    def _short_rows(self, frame: Frame, row: Value, rows: Value, columns: Value) -> None:
+        """Each is one segment, and no longer than a block."""
+        dtype, combine = native(self.source), OPERATIONS[self.reduction.combine]
+        arrays = [
+            (frame.element(x, row, 0), *(frame.job.stride(x, axis) for axis in (ROWS, COLUMNS)))
+            for x in (OUT, SOURCE)
+        ]
+        for i in loop(0, rows):
+            total = Variable(constant(neutral(self.reduction, dtype), dtype))
+            for j in loop(0, columns):
+                target, source = (corner + i * pitch + j * step for corner, pitch, step in arrays)
+                total.value = combine(total.value, cast(load(source, self.source), dtype))
+                store(target, total.value)
 
     def _rows(self, frame: Frame, row: Value, rows: Value, column: Value, columns: Value, lanes: int) -> None:
         dtype, own, combine = native(self.source), ScanRecord.of(frame), OPERATIONS[self.reduction.combine]

@@ -26,7 +26,7 @@ from numgemm.cpu.kernels.sweep_layout import SweepLayout
 from numgemm.cpu.kernels.tiles import ArrayTile, unstage_all
 from numgemm.cpu.machine.native import Piece, call
 from numgemm.cpu.machine.vectors import across as fold_lanes
-from numgemm.cpu.machine.vectors import blocks, lane_indices
+from numgemm.cpu.machine.vectors import blocks, lane_indices, lanes_below
 from numgemm.cpu.runtime.job import BATCH, COLUMNS, ROWS, WORD, Frame, Record, record
 
 # A sweep with no more steps than this has a loop of its own for whole vectors.
@@ -66,8 +66,11 @@ class SweepTask(Piece):
                 first, end = Variable(top), top + height
                 with repeat_while(lambda: first.value < end):  # noqa: B023
                     count = minimum(end - first.value, SweepRecord.of(frame).block_rows)
-                    if self.across:  # in whole vectors, until less than one is left
-                        count = select(count < layout.lanes, count, count - count % layout.lanes)
+                    if self.across:  # A last block of less than a vector would be staged.
+                        left = end - first.value - count
+                        count -= select(
+                            (left > 0) & (left < layout.lanes) & (count >= 2 * layout.lanes), layout.lanes, 0
+                        )
                     _RowBlock(
                         frame, layout, self.across, numbers, (first.value, count), (column, columns)
                     ).emit()
@@ -305,12 +308,20 @@ class _RowBlock:
                 tiles[self.layout.slot(term)].store(*at, x, mask)  # type: ignore[call-arg]
 
     def _across(self, index: int, tiles: dict[int, ArrayTile], column: Value, columns: Value) -> None:
-        for row in loop(0, self.rows, self.lanes):
+        # The last vector ends with the block, so it repeats some rows of the one before.
+        for first in loop(0, self.rows, self.lanes):
+            row = minimum(first, maximum(self.rows - self.lanes, 0))
+            is_new = ~lanes_below(first - row, self.lanes)
             shared = {x: self._row_value(x, row, self.lanes) for x in self.layout.sweeps[index].row_terms}
             sums = self._accumulators(index)
             for line in loop(0, columns):
                 results = self._elements(index, tiles, shared, line, row, column + line)
-                self._deliver(results, sums, tiles, line, row, mask=None)
+                deliver = functools.partial(self._deliver, results, sums, tiles, line, row)
+                whole, masked = (functools.partial(deliver, mask=mask) for mask in (None, is_new))
+                whole() if sums else branch(first == row, whole, masked)
+            with when(first != row, likely=False):
+                for term, start in self._accumulators(index).items():
+                    sums[term].value = select(is_new, sums[term].value, start.value)
             for term, total in sums.items():
                 self._finish_chunk(term, row, column, total.value)
 

@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from numgemm.core.dtypes import DType, raw_type
+from numgemm.core.dtypes import NARROW_FLOATS, DType, raw_type
 from numgemm.core.problems import OUT
 from numgemm.core.strides import Shape, Strides
 from numgemm.cpu.kernels.strided import PICKED_LANES, SMALL_STEPS
@@ -47,12 +47,16 @@ def suits_strided_task(shape: Shape, sizes: list[int], strides: Sequence[Strides
     )
 
 
-def has_short_plain_rows(shape: Shape, sizes: list[int], strides: Sequence[Strides]) -> bool:
-    """More than two inputs are likely to be a stencil's, which the kernel gives one index."""
-    is_dense = strides[OUT][-1] == sizes[OUT] and not _strided(sizes, strides, -1)
-    return (
-        is_dense and len(shape) > 1 and len(sizes) <= 3 and LINE <= shape[-1] * max(sizes) <= _QUICK_ROW_BYTES
-    )
+def suits_plain_steps(shape: Shape, dtypes: Sequence[DType], strides: Sequence[Strides]) -> bool:
+    """Where rows are short, or a row's one narrow float need then be converted only once.
+
+    More than two inputs are likely to be a stencil's, which the usual kernel gives one index.
+    """
+    sizes = [dtype.itemsize for dtype in dtypes]
+    if len(sizes) > 3 or strides[OUT][-1] != sizes[OUT] or _strided(sizes, strides, -1):
+        return False
+    converts = any([x in NARROW_FLOATS and s[-1] == 0 for x, s in zip(dtypes, strides, strict=True)])
+    return shape[-1] * max(sizes) >= LINE and (converts or shape[-1] * max(sizes) <= _QUICK_ROW_BYTES)
 
 
 def _strided(sizes: list[int], strides: Sequence[Strides], axis: int) -> list[int]:

@@ -105,9 +105,9 @@ def prepare(isa: InstructionSet, tuning: Tuning, problem: Elementwise) -> Comman
     elif (
         may_branch
         and not (joins_cheaply or record.streams)
-        and boxes.has_short_plain_rows(shape, sizes, strides)
+        and boxes.suits_plain_steps(shape, dtypes, strides)
     ):
-        task, name = _strided_task(isa, formula, PLAIN_STEPS), name + " in short rows"
+        task, name = _strided_task(isa, formula, PLAIN_STEPS), name + " by plain steps"
     elif plan:
         task, movers = _box_pieces(isa, dtypes)
         shape, strides, units, name = plan.shape, tuple(plan.strides), plan.box, name + " in boxes"

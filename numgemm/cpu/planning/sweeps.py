@@ -93,7 +93,11 @@ def _with_better_rows(problem: Rows, kernels: _Kernels) -> Rows:
         if any([problem.strides[slot][axis] == size for slot, size in kernels.slots])
         and shape[axis] >= _LEAST_TURNED
     ]
-    rows = last - 2 if max(shape[-2:]) < lanes <= shape[-3] else max(dense, default=last - 1)
+    are_columns_apart = all([abs(problem.strides[slot][-1]) >= LINE for slot, _ in kernels.slots])
+    # So few rows are staged by elements, and would use little of each line of memory.
+    is_sliver = are_columns_apart and shape[-2] <= max(3, kernels.layout.widest // 2)
+    is_small = is_sliver or max(shape[-2:]) < lanes
+    rows = last - 2 if is_small and lanes <= shape[-3] else max(dense, default=last - 1)
     if rows == last - 1:
         return problem
     shape, *strides = [(*x[:rows], *x[rows + 1 : last], x[rows], x[last]) for x in (shape, *problem.strides)]
