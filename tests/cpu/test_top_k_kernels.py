@@ -49,6 +49,12 @@ def test_ties_keep_their_order_in_lists_of_every_kind(dtype):
         assert (ng.top_k(a, b, k)[1] == oracle.best_columns(a @ b, k, True)).all()
 
 
+def test_a_long_list_takes_several_wide_stretches():
+    a, b = (random(shape, "int8", 20).astype("float32") for shape in ((14, 9), (9, 17_001)))
+    for k in (700, 2100):
+        assert (ng.top_k(a, b, k)[1] == oracle.best_columns(a @ b, k, True)).all()
+
+
 def test_nan_fills_a_list_that_takes_several_stretches():
     a, b = random((5, 4096)), np.full((60, 4096), np.nan, np.float32).T
     with tuning.forced(tuning.current().but(few_strips_block_bytes=2**16)):

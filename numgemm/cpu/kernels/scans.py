@@ -22,6 +22,7 @@ from numgemm.cpu.machine.vectors import LINE
 from numgemm.cpu.runtime.job import COLUMNS, ROWS, Frame, Record, record
 
 _BLOCK = 8  # Elements that are added among themselves first need not wait for the running total.
+_SHORT_ROW = 24
 
 
 @record
@@ -47,7 +48,7 @@ class ScanTask(Piece):
         short = partial(self._short_rows, frame, row, rows, columns)
         by_rows = partial(
             branch,
-            frame.job.size(COLUMNS) <= minimum(ScanRecord.of(frame).segment, _BLOCK),
+            frame.job.size(COLUMNS) <= minimum(ScanRecord.of(frame).segment, _SHORT_ROW),
             short,
             partial(run, 0),
         )
@@ -55,7 +56,7 @@ class ScanTask(Piece):
             branch(ScanRecord.of(frame).across != 0, partial(run, LINE // self.source.itemsize), by_rows)
 
     def _short_rows(self, frame: Frame, row: Value, rows: Value, columns: Value) -> None:
-        """Each is one segment, and no longer than a block."""
+        """Each is one segment. The processor overlaps neighbouring rows, so they need no blocks."""
         dtype, combine = native(self.source), OPERATIONS[self.reduction.combine]
         arrays = [
             (frame.element(x, row, 0), *(frame.job.stride(x, axis) for axis in (ROWS, COLUMNS)))

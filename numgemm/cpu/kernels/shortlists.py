@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numgemm.codegen.control import Variable, branch, load, loop, repeat_while, store, when
+from numgemm.codegen.control import Variable, branch, choose, load, loop, repeat_while, store, when
 from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value, ValueLike, constant, maximum, minimum, select, shuffle
 from numgemm.core.dtypes import BOOL, ELEMENTS, FLOATS, INT32, INT64, SIGNED, DType, integer, value_range
@@ -219,13 +219,23 @@ class Heap(Shortlist):
     def _sink(self, entry: Entry, place: Value, size: Value) -> None:
         hole, child = Variable(place), Variable(0)
 
-        def has_worse_child() -> Value:
-            left, right = (minimum(2 * hole.value + side, size - 1) for side in (1, 2))
+        def has_worse_of_two() -> Value:
+            left, right = (self[2 * hole.value + side] for side in (1, 2))
             # Arithmetic, since a branch here could never be predicted.
-            child.value = left + cast(self[right].is_worse_than(self[left]), INT64)
-            return (2 * hole.value + 1 < size) & self[child.value].is_worse_than(entry)
+            child.value = 2 * hole.value + 1 + cast(right.key < left.key, INT64)
+            with when(right.key == left.key, likely=False):
+                child.value += cast(right.tag > left.tag, INT64)
+            return self[child.value].is_worse_than(entry)
 
-        with repeat_while(has_worse_child):
+        def rise() -> None:
             self[hole.value] = self[child.value]
             hole.value = child.value
+
+        with repeat_while(
+            lambda: choose(2 * hole.value + 2 < size, has_worse_of_two, lambda: constant(False, BOOL))
+        ):
+            rise()
+        child.value = size - 1
+        with when((2 * hole.value + 2 == size) & self[child.value].is_worse_than(entry)):
+            rise()
         self[hole.value] = entry

@@ -12,6 +12,7 @@ import math
 from numgemm.core.dtypes import FLOATS, DType
 from numgemm.core.formula import loaded_slots
 from numgemm.core.problems import OUT, A, Product, Selection
+from numgemm.core.sizes import greatest, least
 from numgemm.core.strides import Strides, ceil_div, dense, round_up
 from numgemm.cpu.kernels.driver import BlockedRecord
 from numgemm.cpu.kernels.sieve import RUN, MergeRecord, MergeTask, Sieve, SieveRecord
@@ -27,6 +28,8 @@ from numgemm.cpu.runtime.job import WORD, Command, Header, Pass, extended
 
 _BUFFER_BYTES = 2**13  # of values, which go from the epilogue to the sieve through the first-level cache
 _PARTS_BYTES = 2**24  # the most that the shortlists of the parts may take
+_WIDE_BLOCK_BYTES, _WIDEST = 3 * 2**19, 8192
+_SCORES_FOR_EACH, _PRODUCTS_FOR_EACH = 8, 2**15  # entry of a list
 _STEP_CYCLES = 20  # for an entry to pass one level of a heap
 _ROW_CYCLES = 60
 _TASKS_PER_THREAD = 1, 2, 4, 8
@@ -54,6 +57,12 @@ class SelectionPasses:
         strides = ((*product.strides[OUT][:-1], self.dtype.itemsize), *product.strides[A:])
         passes = planner.plan(product._replace(strides=strides), route, False)
         assert isinstance(passes, BlockedPasses)
+        # A long list's floor spares most offers if it is found among many scores, which slows the product.
+        if route is BLOCKED and product.n * product.k <= _PRODUCTS_FOR_EACH * self.kept:
+            fitting = _WIDE_BLOCK_BYTES // (passes.blocks.kc * passes.kit.dot.b.itemsize)
+            passes.blocks.nc = greatest(
+                passes.blocks.nc, least(fitting, min(_SCORES_FOR_EACH * self.kept, _WIDEST))
+            )
         self.product, self.x = passes, dataclasses.replace(passes.x, itemsizes=(0, *passes.x.itemsizes[1:]))
         self.sieve, self.merge = _pieces(passes.kit.unit, self.dtype, largest, bias_slot)
         self.tags_offset = round_up(self.kept * self.dtype.itemsize, WORD)
