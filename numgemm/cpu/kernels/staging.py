@@ -92,7 +92,7 @@ class Stager(Piece):
             for k in loop(0, whole, span):
                 put(i, k, load(block.at(i, 0) + k * dtype.itemsize, raw_type(dtype), span))
         # Where no mask is fine enough for a ragged end, a vector that ends with the row is quickest.
-        overlaps = (whole > 0) & (whole < block.depth) & (self.unit.mask_bytes != 1)
+        overlaps = (whole > 0) & (whole < block.depth) & (not self.unit.has_free_masks)
         for k in loop(whole, block.padded_depth, span):
             count = select(overlaps, 0, block.depth - k)
             for i in loop(0, block.outers):
