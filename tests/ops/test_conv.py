@@ -136,6 +136,23 @@ def test_few_channels_or_few_outputs(backend, layer, dtype):
     check_conv(backend, beside_unmapped_page(a, "start"), Packed(as_matrix(b)), **terms, **options)
 
 
+@pytest.mark.parametrize("dtype", tiers(["float32"], slow=["float64"]))
+def test_a_filter_on_each_of_few_channels(backend, dtype):
+    for shape, window, options in [
+        ((2, 4, 75, 3), (3, 3), {"padding": 1}),
+        ((1, 5, 1300, 1), (2, 5), {"padding": [(2, 0), (3, 9)], "stride": 2, "dilation": (1, 3)}),
+        ((2, 611, 2), (7,), {"padding": [(700, 2)]}),
+        ((1, 3, 3, 40, 5), (2, 2, 2), {"padding": "same"}),
+    ]:
+        options["groups"] = channels = shape[-1]
+        a, b = operands(shape, window, channels, options, dtype)
+        for side in ("start", "end"):
+            check_conv(backend, beside_unmapped_page(a, side), b, **options)
+        out = channels_first(poisoned(oracle.conv(a, b, **options).shape, dtype))
+        check_conv(backend, channels_first(a), b, out=out, **options)
+        check_conv(backend, place(a, "reversed"), b, bias=random(channels, dtype), **options)
+
+
 @pytest.mark.one_isa
 def test_whole_epilogue(backend):
     for layer in (LAYERS[0], GROUPED[0], GROUPED[-1], THIN[1]):

@@ -66,7 +66,7 @@ def suits(isa: InstructionSet, problem: Convolution) -> bool:
 def _is_thin(problem: Convolution, lanes: int) -> bool:
     """Whether a lone group of floats has too few channels to repay staging, or outputs to fill a tile."""
     product, x, dtype = problem.product, problem.slides[-1], problem.product.accumulator
-    if not product.dtypes[A] == product.dtypes[B] == dtype in FLOATS or _plain_b(product) is None:
+    if not product.dtypes[A] == product.dtypes[B] == dtype in FLOATS or plain_b(product) is None:
         return False
     if not 0 < product.k * round_up(product.n, lanes) * dtype.itemsize <= _STAGED_BYTES:
         return False
@@ -85,7 +85,7 @@ def _shares_pixels(x: Slide) -> bool:
     return x.dilation == 1 and x.step < x.taps and x.step <= _LONGEST_STEP
 
 
-def _plain_b(product: Product) -> Strides | None:
+def plain_b(product: Product) -> Strides | None:
     """The strides of `b` as a plain array, which a packed one has if it is narrow."""
     layout, size = cast("Panels | None", product.b_layout), product.dtypes[B].itemsize
     if layout is None:
@@ -97,9 +97,9 @@ def _plain_b(product: Product) -> Strides | None:
     return (pitch, size) if is_one_run and layout.source.group == 1 else None
 
 
-def _as_one_group(product: Product) -> Product:
+def as_one_group(product: Product) -> Product:
     """With a batch axis for its only group, and a plain `b`."""
-    strides, b = [(0, *steps) for steps in product.strides], _plain_b(product)
+    strides, b = [(0, *steps) for steps in product.strides], plain_b(product)
     assert b is not None
     strides[B] = (*strides[B][:-2], *b)
     if product.n == 1:  # A lone column is as good as dense.
@@ -110,7 +110,7 @@ def _as_one_group(product: Product) -> Product:
 def prepare(isa: InstructionSet, tuning: Tuning, problem: Convolution, table: list[int]) -> Command:
     product, (groups, _, z, y, x), unit = problem.product, problem.slides, isa.unit
     if is_lone := groups.windows == 1:
-        product = _as_one_group(product)
+        product = as_one_group(product)
     dot, total = _dot(isa, problem), sum_type(product.accumulator)
     channels, outputs = int(problem.channels), int(round_up(product.n, dot.lanes if is_lone else 1))
     longest = min(_RUN_TAPS, _RUN_WEIGHTS * dot.group // channels) if 2 * outputs <= dot.lanes else _RUN_TAPS

@@ -7,7 +7,7 @@ from numgemm.core.strides import extent
 from numgemm.cpu.kernels.windows import WindowTable
 from numgemm.cpu.machine.isa import InstructionSet
 from numgemm.cpu.machine.tuning import Tuning
-from numgemm.cpu.planning import channels, products
+from numgemm.cpu.planning import channels, lines, products
 from numgemm.cpu.planning.passes import BlockedPasses, Gathering
 from numgemm.cpu.runtime.job import Command
 
@@ -16,8 +16,9 @@ _LEAST_WORDS = 16  # of a tap that a microkernel reads in place
 
 
 def prepare(isa: InstructionSet, tuning: Tuning, problem: Convolution, any_size: bool = False) -> Command:
-    if channels.suits(isa, problem):
-        return channels.prepare(isa, tuning, problem, _table(problem).words(problem.slides))
+    for way in (lines, channels):
+        if way.suits(isa, problem):
+            return way.prepare(isa, tuning, problem, _table(problem).words(problem.slides))
     product, x = problem.product, problem.slides[-1]
     planner, size = products.planner_for(isa, tuning, product), product.dtypes[A].itemsize
     along_k = x.size == 1 or abs(problem.channel_stride) <= abs(x.stride) or _has_joined_taps(problem)
@@ -46,7 +47,7 @@ def prepare(isa: InstructionSet, tuning: Tuning, problem: Convolution, any_size:
 def prepare_all(isa: InstructionSet, tuning: Tuning, problem: Convolution) -> None:
     """Only the number of rows and the length of an image's lines change its kernels."""
     *outer, last = problem.slides
-    for m, windows in (1, 1), (2**12, 1), (2**12, 2**12):
+    for m, windows in (1, 1), (2**12, 1), (2**12, 6), (2**12, 2**12):
         product, slides = problem.product._replace(m=m), (*outer, last._replace(windows=windows))
         prepare(isa, tuning, problem._replace(product=product, slides=slides), any_size=True)
 
