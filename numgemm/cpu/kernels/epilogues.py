@@ -16,7 +16,7 @@ from numgemm.core.problems import OUT
 from numgemm.core.strides import Strides
 from numgemm.cpu.kernels.rows import Cursor, lanes_for
 from numgemm.cpu.machine.native import Piece, stack
-from numgemm.cpu.machine.vectors import from_raw, prefetch, read, write
+from numgemm.cpu.machine.vectors import from_raw, prefetch, read, write, write_from
 from numgemm.cpu.runtime.job import COLUMNS, ROWS, Frame
 
 # Rows up to so many bytes ask for the lines of the next strip's results, which then come while it multiplies.
@@ -97,7 +97,7 @@ class Epilogue(Piece):
                     store(places[out], result.splat(lanes))
                 with when(~is_direct[out], likely=False):
                     place = out.corner + i * out.pitch + j * out.stride
-                    write(place, out.stride, load(out.buffer, raw_type(out.dtype), lanes), count)
+                    write_from(out.buffer, place, out.stride, out.dtype, lanes, count)
             done.value = j + minimum(trips * lanes, count)
 
 

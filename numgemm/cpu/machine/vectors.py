@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
@@ -119,6 +120,23 @@ def write(address: Value, stride: ValueLike, x: Value, count: ValueLike) -> None
         one_by_one() if maskable is None else branch(maskable, masked, one_by_one)
 
     branch((as_value(stride) == size) & (count == x.lanes), lambda: store(address, x), partial)
+
+
+def write_from(buffer: Value, address: Value, stride: Value, dtype: DType, lanes: int, count: Value) -> None:
+    """As `write`, for a vector in memory. Where masks are dear, two overlapping moves copy a dense run."""
+    raw, size = raw_type(dtype), dtype.itemsize
+
+    def copy(width: int) -> None:
+        for offset in (0, (count - width) * size):
+            store(address + offset, load(buffer + offset, raw, width))
+
+    def way() -> None:
+        write(address, stride, load(buffer, raw, lanes), count)
+
+    for power in range(0 if target().unit.has_free_masks else lanes.bit_length() - 1):
+        suits = (stride == size) & (count >> power == 1)
+        way = functools.partial(branch, suits, functools.partial(copy, 2**power), way)
+    way()
 
 
 def load_where(address: Value, dtype: DType, mask: Value) -> Value:
