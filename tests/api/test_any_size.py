@@ -101,6 +101,7 @@ SLOW = [
 
 
 @pytest.mark.parametrize("case", [product, binary, in_place, attention, fused, softmax, *SLOW])
+@pytest.mark.slow
 def test_patched_sizes_give_the_bits_of_planned_ones(case, full_paths):
     rng, calls = np.random.default_rng(0), []
     for threads, (m, n, k) in ((1, (20, 40, 9)), (3, (150, 130, 200))):

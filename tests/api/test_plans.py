@@ -46,6 +46,7 @@ def run(backend, plan, expected, a, b, **keywords):
 
 
 @pytest.mark.alone
+@pytest.mark.slow
 def test_calls_never_compile(backend):
     post_ops = [specs.Eltwise("hardswish"), "square"]
     plan = plan_of(ANY, ANY, ANY, post_ops=["hardswish", "square"], device=backend.device)
@@ -101,6 +102,7 @@ def test_values_and_described_terms(backend):
 
 @pytest.mark.one_isa
 @pytest.mark.alone
+@pytest.mark.slow
 def test_quantized_operands_fill_described_scales(backend):
     plan = ng.MatmulPlan(
         TensorDesc((RUNTIME, 67), "float32"),
@@ -308,6 +310,7 @@ def test_groups_follow_from_the_scale(backend):
 
 @pytest.mark.one_isa
 @pytest.mark.alone
+@pytest.mark.slow
 def test_a_plain_b_takes_the_groups_and_offset_of_the_plan(backend):
     (a, b), scale, offset = factors(3, 45, 70, "float32", "uint4"), scales((3, 45)), random((3, 45))
     plan = grouped_plan(70, 3, n=45, a_quantize="int8", b_offset=offset, group_size=32, device=backend.device)

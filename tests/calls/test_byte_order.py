@@ -33,6 +33,7 @@ def test_products_on_every_route(backend, never_converted, dtype):
             oracle.matmul(a, b).check(found)
 
 
+@pytest.mark.slow
 def test_the_terms_of_a_product(backend, never_converted):
     (a, b), bias = factors(5, 7, 64), random((5, 7))
     weights = ng.quantize(b, per="column", group_size=32)
@@ -65,6 +66,7 @@ CALLS = {
 @pytest.mark.parametrize(
     "name", [pytest.param(x, marks=[pytest.mark.slow] * ("attention" in x)) for x in CALLS]
 )
+@pytest.mark.slow
 def test_a_memory_map_is_not_loaded(name, tmp_path):
     x = random((40_000, 64))
     swapped(x).tofile(tmp_path / "table")

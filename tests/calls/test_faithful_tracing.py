@@ -265,6 +265,7 @@ def assert_refused(function, *mentions):
         ng.binary("add", np.ones(3), 1.0, post_ops=[function], out=out)
 
 
+@pytest.mark.slow
 def test_the_limit_on_paths_is_named():
     assert_refused(lambda v: sum(1 for edge in range(11) if v > edge), 1024, "paths")
 

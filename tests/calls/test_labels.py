@@ -56,6 +56,7 @@ CALLS = {
 
 @pytest.mark.parametrize("make", [as_pandas, with_coordinates, with_names, lazily])
 @pytest.mark.parametrize("case", CALLS)
+@pytest.mark.slow
 def test_each_paired_axis(case, make):
     function, left, right, paired = CALLS[case]
     x, y = (X if len(axes) == 2 else X[0] for axes in (left, right))

@@ -314,6 +314,7 @@ def test_a_post_op_cannot_reach_a_fused_function_s_arrays():
         ng.fuse(writes)(X)
 
 
+@pytest.mark.slow
 def test_a_stored_plan_holds_integer_steps():
     a, function = np.eye(len(X)), OF_ONE_VALUE["integers"]
     plan = ng.MatmulPlan(

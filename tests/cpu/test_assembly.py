@@ -40,6 +40,7 @@ MIXED, SIGNED = (UINT8, INT8, INT32), (INT8, INT8, INT32)
     ],
     ids=lambda x: x if isinstance(x, str) else f"{x[0]}-{x[1]}",
 )
+@pytest.mark.slow
 def test_the_hot_loop_has_the_right_instruction_and_spills_no_vector(name, types, instruction, register):
     dot = choose_dot(ISAS[name], *types)
     kernel = OuterStrip(dot.unit, dot, dot.lane, dot.mr, 2, Source.staged(dot))

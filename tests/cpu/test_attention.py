@@ -81,6 +81,7 @@ def test_the_same_bits_at_every_thread_count(dtype):
 
 
 @pytest.mark.alone
+@pytest.mark.slow
 def test_no_size_compiles_after_the_first(dtype):
     ng.attention(*attention_operands(1, 1, 2, 2, 2, 2, dtype))
     builds, routes = fresh.builds(), set()
@@ -105,6 +106,7 @@ def test_memory_grows_with_neither_the_scores_nor_the_operands():
     assert 0 < peak < k.nbytes / 4
 
 
+@pytest.mark.slow
 def test_amx():
     """On the instructions themselves where the processor has them."""
     with backends.forced("amx") if "amx" in backends.instruction_sets() else emulated("amx"):

@@ -97,6 +97,7 @@ def test_a_quantize_takes_a_scale_for_each_row_and_group(backend, narrow, b_type
     ("narrow", "group_size"),
     tiers([("int8", 32)], [("uint8", None)], [("uint8", 32), ("int8", None), ("int8", 6)]),
 )
+@pytest.mark.slow
 def test_a_quantize_beside_four_bit_floats(backend, narrow, group_size):
     for m, n, k in SHAPES[:3]:
         a, b = factors(m, n, k, "float32", "float4_e2m1fn")

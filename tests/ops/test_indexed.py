@@ -206,6 +206,7 @@ def test_few_columns_beside_a_long_k(backend):
 
 
 @pytest.mark.parametrize("k", tiers([2048], slow=[1400, 4096]))
+@pytest.mark.slow
 def test_blocks_whose_height_is_rounded_up_to_whole_tiles(backend, k):
     """So long a K limits a block's rows, and one matrix gets more than two blocks."""
     a, b, gate = random((768, k)), random((1, k, 64)), random((768, 1))

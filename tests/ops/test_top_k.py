@@ -74,6 +74,7 @@ def test_types(backend, a_type, b_type):
         ["float16", "float8_e5m2", "bool", "int8", "int16", "uint16", "uint32", "int64"],
     ),
 )
+@pytest.mark.slow
 def test_ties_and_extremes_of_each_result_type(backend, dtype):
     if dtype in dtypes.FLOATS:
         most = 448 if dtype in dtypes.FLOAT8S else np.inf  # their store saturates
