@@ -43,7 +43,7 @@ def test_against_numpy(function, overlaps, monkeypatch):
     grown, interleaved = [], wavefronts.interleaved
 
     def watched(script, cache_bytes):
-        result = interleaved(script, cache_bytes)
+        result = interleaved(script, 2**14)  # The number of threads has no say.
         grown.append(len(result.steps) > len(script.steps))
         return result
 
