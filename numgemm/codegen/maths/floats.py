@@ -92,8 +92,10 @@ def power_of_two(n: Value) -> Value:
 
 def two_factors(n: Value) -> tuple[Value, Value]:
     """Of `2**n`. They reach the subnormals and the last binade, which one could not."""
-    _, half = nearest_integer(n, 0.5)
-    return as_exponent(half), as_exponent((n - half) + 2 * FORMATS[n.dtype].magic)
+    form = FORMATS[n.dtype]
+    both = bits(n + (form.magic + form.bias))  # Its last bits are the sum of their biased exponents.
+    first = both << (form.mantissa - 1) & (2 * form.bias + 1) << form.mantissa
+    return first.view(n.dtype), ((both << form.mantissa) - first).view(n.dtype)
 
 
 def scale(x: Value, n: Value) -> Value:
