@@ -100,6 +100,7 @@ FAMILIES = {
     ),
     "sum": lambda site: ng.sum([site.array((9,), t) for t in ("float32", "bfloat16", "uint8")], [0.1, 2, 3]),
     "turning": lambda site: ng.binary("add", site.array((256, 256)), _transposed(site.array((256, 256)))),
+    "column_sums": lambda site: ng.fuse(lambda x: (x * x).sum(0))(site.array((4096, 4096), "bfloat16")),
     "long_lists": lambda site: ng.top_k(site.array((1, 8)), site.array((8, 9999)), 500),
     "take": lambda site: ng.pack(site.array((64, 9), "int8")).take([3, -1]),
     "look_up": lowered(lambda program, *operands: take(program, *operands, 9, 4), "uint8", "uint8", "int32"),

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import numgemm as ng
-from numgemm.gpu.portable import shapes
+from numgemm.gpu.portable import elementwise, shapes
 from numgemm.gpu.portable.routes import PortableRoute
 from tests import oracle
 from tests.gpu import gathering_checks
@@ -153,6 +153,15 @@ def test_runs_of_every_length_and_alignment(gpu, types):
         x = place(random((3, 5, columns), types[0]), layout)
         for y_shape in ((3, 5, columns), (5, 1), (columns,)):
             check_binary(gpu, "add", x, random(y_shape, types[1]))
+
+
+def test_a_thread_takes_several_runs_of_narrow_elements(gpu):
+    with choosing_again() as patch:
+        patch.setattr(elementwise, "_LEAST_FOR_TURNS", 0)
+        for columns in (768, 777, 1544, 5003):
+            x, y = random((2, 3, 5008), "float16")[..., :columns]
+            check_binary(gpu, "add", x, y, out=poisoned((3, 5008), "float16")[:, :columns])
+            check_binary(gpu, "add", x[0], y[0])
 
 
 @pytest.mark.parametrize(

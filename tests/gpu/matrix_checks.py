@@ -10,8 +10,8 @@ from tests.harness import check_matmul
 from tests.operands import array, place, poisoned, random
 from tests.oracle.dtypes import FLOAT8S
 
-# M, N and K. Multiples of 16 are read in chunks, and the others element by element.
-SHAPES = [(272, 304, 528), (131, 261, 203), (1, 70, 528), (70, 1, 16), (9, 5, 1)]
+# M, N and K. Multiples of 16 are read in chunks, those of 4 in words, and the others element by element.
+SHAPES = [(272, 304, 528), (132, 76, 204), (131, 261, 203), (1, 70, 528), (70, 1, 16), (9, 5, 1)]
 
 
 def steer(patch, size, shares=1, copies=False):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import numgemm as ng
-from numgemm.gpu.portable import selection
+from numgemm.gpu.portable import rows, selection
 from tests import oracle
 from tests.gpu.devices import choosing_again
 from tests.harness import assert_same_bits, check, check_attention, untouched
@@ -64,6 +64,29 @@ def test_arrays_in_two_orders_are_reduced_in_place(gpu):
             gpu.call(ng.fuse(peaks), x, place(y, "transposed")), peaks(x, y), strict=True
         ):
             np.testing.assert_array_equal(ours, expected)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "uint8", "float32"])
+def test_rows_that_run_down_memory_go_abreast(gpu, dtype):
+    """The values are small and whole, so their sums are exact."""
+
+    def reduced(x, y, of_rows):
+        terms = x.astype(np.float32) * y - of_rows
+        return terms.sum(-2), terms.max(-2) + of_rows
+
+    with choosing_again() as patch:
+        patch.setattr(rows, "_MANY_ROWS", 0)
+        for shape, skipped in [((3, 5, 40), 0), ((2, 301, 136), 0), ((9001, 8), 0), ((70, 24), 1)]:
+            x = random((*shape[:-1], shape[-1] + 8), "uint8", limit=9).astype(dtype)[..., skipped:][
+                ..., : shape[-1]
+            ]
+            for y in (x[..., ::-1, :], x[..., :1]):
+                operands = x, y, x[(0,) * (x.ndim - 1)].astype(np.float32)
+                for ours, expected in zip(
+                    gpu.call(ng.fuse(reduced), *operands), reduced(*operands), strict=True
+                ):
+                    np.testing.assert_array_equal(ours, expected)
+            np.testing.assert_array_equal(gpu.call(ng.fuse(lambda x: x.argmax(-2)), x), x.argmax(-2))
 
 
 # Heads, groups, M, N, D and E. Each tile, with whole and ragged pieces, and with the keys in parts.

@@ -19,7 +19,7 @@ from numgemm.codegen.evaluate import evaluate
 from numgemm.codegen.maths.floats import clamp
 from numgemm.codegen.target import builder, current
 from numgemm.codegen.values import Value, ValueLike, constant, llvm_type, minimum, select
-from numgemm.core.dtypes import BOOL, FLOAT32, INT32, INT64, UINT32, DType, integer, raw_type
+from numgemm.core.dtypes import BOOL, BY_NAME, FLOAT32, HALVES, INT32, INT64, UINT32, DType, integer, raw_type
 from numgemm.core.formula import Formula, loaded_slots
 from numgemm.core.problems import OUT
 from numgemm.gpu.common.arguments import COLUMNS, Arguments, Strided
@@ -239,6 +239,17 @@ def evaluate_runs(
     return [evaluate(formula, reader(i), arguments.number, x) for i, x in enumerate(inputs)]
 
 
+def result_words(
+    formula: Formula, words: dict[int, list[Value]], arguments: Arguments, inputs: Sequence[Value | None]
+) -> list[Value]:
+    """The words of those results. One instruction rounds two of them to 16 bits."""
+    last, dtype = formula[-1], BY_NAME[formula[-1].dtype]
+    is_rounded = last.op in ("store", "cast") and formula[last.arguments[0]].dtype == "float32"
+    if is_rounded and dtype in HALVES and len(inputs) % 2 == 0:
+        return rounded_pairs(evaluate_runs(formula[: last.arguments[0] + 1], words, arguments, inputs), dtype)
+    return to_words(evaluate_runs(formula, words, arguments, inputs))
+
+
 class Run(Runs):
     """One run of each slot, which starts inside the result."""
 
@@ -249,13 +260,10 @@ class Run(Runs):
         self._arguments = arguments
         self._matrices = {slot: arguments.rows(slot, address) for slot, address in matrices.items()}
 
-    def evaluate(self, formula: Formula, inputs: Sequence[Value] = ()) -> list[Value]:
-        words = {slot: self.load(self._matrices[slot], x) for slot, x in loaded_slots(formula).items()}
-        return evaluate_runs(formula, words, self._arguments, inputs or [None] * self._lanes)
-
     def store_result(self, formula: Formula, inputs: Sequence[Value] = ()) -> None:
-        results = self.evaluate(formula, inputs)
-        self.store(self._matrices[OUT], to_words(results), results[0].dtype, [constant(True, BOOL)])
+        words = {slot: self.load(self._matrices[slot], x) for slot, x in loaded_slots(formula).items()}
+        results = result_words(formula, words, self._arguments, inputs or [None] * self._lanes)
+        self.store(self._matrices[OUT], results, BY_NAME[formula[-1].dtype], [constant(True, BOOL)])
 
 
 def assign(variables: Sequence[Variable], values: Sequence[Value]) -> None:

@@ -105,10 +105,13 @@ class Mma(Instruction):
         name = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposes}.shared.b16"
         return emit(name + " {$0, $1, $2, $3}, [{0}];", shared_start(gpu) + offset, results=[UINT32] * 4)
 
-    def start_copy(self, gpu: GpuTarget, offset: Value, source: Value, size: Value, wanted: Value) -> None:
+    def start_copy(
+        self, gpu: GpuTarget, offset: Value, source: Value, size: Value, wanted: Value, room: int = 16
+    ) -> None:
+        caching = "cg" if room == 16 else "ca"  # Only whole chunks can bypass the first-level cache.
         text = (
             "{ .reg .pred wanted; setp.ne.u32 wanted, {3}, 0; "
-            "@wanted cp.async.cg.shared.global [{0}], [{1}], 16, {2}; }"
+            f"@wanted cp.async.{caching}.shared.global [{{0}}], [{{1}}], {room}, {{2}}; }}"
         )
         emit(text, shared_start(gpu) + offset, source, size, cast(wanted, INT32))
 

@@ -24,6 +24,7 @@ from numgemm.gpu.common.family import Family
 from numgemm.gpu.common.kernel import DeviceLimits, Kernel
 from numgemm.gpu.cuda import graphs, launcher, mma, streams
 from numgemm.gpu.cuda.hopper import attention as hopper_attention
+from numgemm.gpu.cuda.hopper import stacks
 from numgemm.gpu.cuda.hopper import weights as hopper_weights
 from numgemm.gpu.cuda.hopper.backend import TensorCores
 from numgemm.gpu.cuda.player import player
@@ -108,7 +109,7 @@ class CudaSite(GpuSite):
     def _products(self) -> tuple[Family, ...]:
         """The families that run products on tensor cores."""
         if self._is_hopper:
-            return TensorCores(self.gpu), mma.beside_wgmma(), hopper_weights.family()
+            return stacks.family(), TensorCores(self.gpu), mma.beside_wgmma(), hopper_weights.family()
         return mma.family(self.gpu.capability), mma.weights(self.gpu.capability)
 
     @property

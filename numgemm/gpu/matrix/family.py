@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 from numgemm.core.problems import A, B, Problem, Product
 from numgemm.gpu.common.arguments import Arguments
@@ -26,6 +27,8 @@ from numgemm.gpu.tiles.schedules import count_tiles
 class MatrixProducts(ProductFamily[MatrixTile]):
     instructions: tuple[Instruction, ...]  # the best first
     sizes: tuple[tuple[MatrixTile, ...], ...]  # a device gets the first tile of each size that fits it
+
+    turns_a: ClassVar[bool] = True  # whether it takes an `a` that runs across K
 
     def tiles(
         self, instruction: Instruction, limits: DeviceLimits, kind: type[Arguments] = Arguments
@@ -69,7 +72,7 @@ class MatrixProducts(ProductFamily[MatrixTile]):
         kind = gathering_of(problem).kind
         for tile in self.tiles(instruction, machine.limits, kind):
             of_a, of_b = (routes.orders(instruction, lines) for lines in (tile.rows, tile.columns))
-            for orders in itertools.product([True] if problem.gathering else of_a, of_b):
+            for orders in itertools.product(of_a if self.turns_a and not problem.gathering else [True], of_b):
                 machine.load(
                     MatrixKernel(instruction, tile, orders, problem.epilogue, len(problem.dtypes), kind)
                 )

@@ -121,7 +121,12 @@ class _ProductGroup:
         addresses, share = arguments.locate(place.matrix, [A, B])
         *ends, length, _ = arguments.fields()
         skipped, ks = share * length, [minimum(end - share * length, length) for end in ends]
-        self._panels = panels_of(gpu, instruction, kernel.needs.threads, tile, kernel.along_k)
+        # Without a branch, Arc's compiler works out every slice's addresses before the loop, and spills.
+        self._skips_slices = not tile.reads_ahead and (
+            instruction.copies_ahead or spills_easily(instruction.warp)
+        )
+        slices = _SLICES if self._skips_slices else 1
+        self._panels = panels_of(gpu, instruction, kernel.needs.threads, tile, kernel.along_k, slices=slices)
 
         def feed(panel: Panel, k: Value) -> MatrixFeed | GatherFeed:
             if panel.slot == B or not isinstance(arguments, Gathered):
@@ -187,9 +192,8 @@ class _ProductGroup:
     def _plain_step(self, k_left: Value) -> None:
         """A step that fetches last, so that chunks and fragments never need registers at once."""
         for slice_ in range(_SLICES):
-            # Without a branch, Arc's compiler works out every slice's addresses before the loop, and spills.
             is_needed = k_left > slice_ * self._panels[0].depth // _SLICES
-            with when(is_needed) if spills_easily(self._instruction.warp) else contextlib.nullcontext():
+            with when(is_needed) if self._skips_slices else contextlib.nullcontext():
                 self._multiply(self._read_slice(slice_))
         self._fetch(0, 1)
         self._pipeline.advance()

@@ -1,4 +1,4 @@
-"""The elementwise family: each thread computes one run.
+"""The elementwise family: each thread computes one run, or a few of narrow elements.
 
 Where rows are dense and aligned, a run is a vector. Otherwise its elements lie far apart along the longest
 axis, and neighbouring threads take neighbouring elements.
@@ -10,13 +10,13 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from numgemm.codegen.control import Variable, choose, when
+from numgemm.codegen.control import Variable, choose, loop, when
 from numgemm.codegen.convert import cast
-from numgemm.codegen.values import constant, minimum, select
-from numgemm.core.dtypes import BOOL, INT32, INT64, DType
+from numgemm.codegen.values import Value, constant, minimum, select
+from numgemm.core.dtypes import BOOL, BY_NAME, INT32, INT64, DType
 from numgemm.core.formula import Formula, loaded_slots
 from numgemm.core.problems import OUT, Elementwise, Problem
-from numgemm.core.strides import ceil_div
+from numgemm.core.strides import ceil_div, round_up
 from numgemm.gpu.common.arguments import COLUMNS, ROWS, USUAL_AXES, Arguments, Block, split
 from numgemm.gpu.common.commands import Grid, Launch
 from numgemm.gpu.common.family import Machine
@@ -25,15 +25,18 @@ from numgemm.gpu.common.runs import (
     VECTOR_BYTES,
     SpacedRun,
     assign,
-    evaluate_runs,
     lies_in_vectors,
-    to_words,
+    result_words,
 )
 
 THREADS = 256  # With 128, arrays in an H200's cache waited for groups to start.
 
 # Past this many steps a formula is bound by arithmetic, and more lanes only take longer to compile.
 _LONG_FORMULA = 100
+# With so many lanes, instructions and not memory can be the limit. So a thread takes several runs.
+_NARROW_LANES, _TURNS = 8, 3
+_LEAST_FOR_TURNS = 2**17  # elements for each unit
+_WARP = 32
 _LONG_ROW = 2048  # Its runs' elements lie so far apart that warps still read whole lines.
 
 
@@ -46,6 +49,7 @@ class _Fields(NamedTuple):
     gap: Any  # between a run's elements
     whole: Any  # the first column whose run lacks an element, if there are gaps
     count: Any  # the elements of the runs before it
+    leap: Any  # from a thread's run to its next
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,10 @@ class ElementwiseKernel(Kernel):
     @property
     def needs(self) -> Needs:
         return Needs(self.threads, self.block.size([self.formula]), (self.formula,), starts_early=True)
+
+    @property
+    def takes_turns(self) -> bool:
+        return self.lanes >= _NARROW_LANES
 
     def emit(self, gpu: GpuTarget) -> None:
         arguments, inputs = Arguments(gpu, self.block), loaded_slots(self.formula)
@@ -72,16 +80,21 @@ class ElementwiseKernel(Kernel):
             addresses, excess = arguments.locate(rest * fields.inner + inside, starts, ROWS)
             assign([*starts.values(), is_inside], [*addresses.values(), excess == 0])
         rows = {slot: arguments.matrix(slot, start.value) for slot, start in starts.items()}
-        column = place.value * fields.step
-        left = minimum(arguments.size(COLUMNS) - column, self.lanes)
-        count = select(fields.gap == 1, left, fields.count - cast(column >= fields.whole, INT64))
         gpu.await_earlier_kernels()
         gpu.let_next_kernel_start()
-        with when(is_inside.value):
+
+        def compute(column: Value) -> None:
+            left = minimum(arguments.size(COLUMNS) - column, self.lanes)
+            count = select(fields.gap == 1, left, fields.count - cast(column >= fields.whole, INT64))
             run = SpacedRun(column, cast(count, INT32), self.lanes, fields.gap)
             words = {slot: run.load(rows[slot], dtype) for slot, dtype in inputs.items()}
-            results = evaluate_runs(self.formula, words, arguments, [None] * self.lanes)
-            run.store(rows[OUT], to_words(results), results[0].dtype, [constant(True, BOOL)])
+            results = result_words(self.formula, words, arguments, [None] * self.lanes)
+            run.store(rows[OUT], results, BY_NAME[self.formula[-1].dtype], [constant(True, BOOL)])
+
+        with when(is_inside.value):
+            first = place.value * fields.step
+            for column in loop(first, arguments.size(COLUMNS), fields.leap) if self.takes_turns else [first]:
+                compute(column)
 
 
 def _lanes(dtypes: tuple[DType, ...], formula: Formula, limits: DeviceLimits) -> int:
@@ -108,12 +121,18 @@ def prepare(machine: Machine, problem: Problem) -> Launch | None:
     kernel = kernel_for(problem, machine.limits)
     shape, lanes, last = problem.shape, kernel.lanes, len(problem.shape) - 1
     if _has_vectors(problem, lanes):
-        axis, fields = last, _Fields(min(last, 1), ceil_div(shape[last], lanes), lanes, 1, 0, 0)
+        runs = ceil_div(shape[last], lanes)
+        is_large = math.prod(shape) >= _LEAST_FOR_TURNS * machine.limits.units
+        if kernel.takes_turns and is_large and runs >= _TURNS * _WARP:
+            runs = round_up(ceil_div(runs, _TURNS), _WARP)
+        axis, fields = last, _Fields(min(last, 1), runs, lanes, 1, 0, 0, runs * lanes)
     else:
         axis = last if shape[last] >= _LONG_ROW else max(range(last + 1), key=shape.__getitem__)
         gap = ceil_div(shape[axis], lanes)
         count = ceil_div(shape[axis], gap)
-        fields = _Fields(math.prod(shape[axis + 1 :]), gap, 1, gap, shape[axis] - (count - 1) * gap, count)
+        fields = _Fields(
+            math.prod(shape[axis + 1 :]), gap, 1, gap, shape[axis] - (count - 1) * gap, count, shape[axis]
+        )
     # An axis of size 1 stands in for the rows of a problem that has none.
     axes = [*zip(shape, *problem.strides, strict=True)] + [(1,) + (0,) * len(problem.strides)] * (not last)
     sizes, *strides = zip(*axes[:axis], *axes[axis + 1 :], axes[axis], strict=True)

@@ -1,8 +1,9 @@
-"""The family of formulas over rows: it shares the rows among threads. One kernel serves every shape."""
+"""The family of formulas over rows: it shares the rows among threads. One kernel serves most shapes."""
 
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from numgemm.core.dtypes import BY_NAME
@@ -14,7 +15,7 @@ from numgemm.gpu.common.arguments import USUAL_AXES, Block
 from numgemm.gpu.common.commands import SCRATCH, Grid, Launch, Place, command, slots
 from numgemm.gpu.common.family import Machine, ceil_power_of_two, floor_power_of_two
 from numgemm.gpu.common.kernel import WORD, DeviceLimits
-from numgemm.gpu.common.runs import VECTOR_BYTES
+from numgemm.gpu.common.runs import VECTOR_BYTES, lies_in_vectors
 from numgemm.gpu.portable.sweeps import SweepFields, SweepKernel
 
 _GROUP = 128  # threads, unless a team needs more
@@ -27,6 +28,8 @@ _MOST_STEPS = 256  # bounds a sum's error, and keeps a part's columns within 32 
 _LEAST_STEPS_TO_SPLIT = 8  # each sweep of a split row costs a launch
 _SECTOR_BYTES = 32
 _MIXED_SIDE = 16  # rows of a group, and threads of each
+_MANY_ROWS, _MANY_NARROW = 2**18, 10**7  # rows, or else elements, from which rows go abreast
+_ABREAST_RUNS, _ABREAST_THREADS, _ABREAST_TEAMS = 4, 512, 8
 _FULL_UNIT = 1024  # threads
 # Past these many steps, more lanes would spill or only take longer to compile.
 _SHORT_FORMULA, _LONG_FORMULA = 48, 100
@@ -62,6 +65,33 @@ def kernel_for(problem: Rows, limits: DeviceLimits) -> SweepKernel:
     return SweepKernel(block, formula, lanes, runs, threads)
 
 
+def _abreast(problem: Rows, kernel: SweepKernel, limits: DeviceLimits) -> SweepKernel | None:
+    """The kernel that takes several rows in each thread, if the formula is light and only reduces."""
+    sweeps = Sweeps(problem.formula)
+    if (
+        kernel.runs == 1
+        or limits.is_lean
+        or sweeps.element_writes
+        or not 0 < len(sweeps.terms("reduce")) <= 2
+    ):
+        return None
+    threads = min(kernel.threads, _ABREAST_THREADS)
+    return replace(kernel, runs=_ABREAST_RUNS, threads=threads, abreast=kernel.lanes)
+
+
+def _gains_abreast(problem: Rows, lanes: int) -> bool:
+    """Alone, a narrow row keeps too few bytes in flight, and a short one does not repay a thread."""
+    inputs, (*outer, n) = loaded_slots(problem.formula), problem.shape
+    count, strides = math.prod(outer), {slot: problem.strides[slot] for slot in inputs}
+    is_narrow = any([x.itemsize < 4 for x in inputs.values()])
+    return (
+        (count >= _MANY_ROWS or (is_narrow and count * n >= _MANY_NARROW))
+        and outer[-1] % lanes == 0
+        and any([x[-2] and x[-1] for x in strides.values()])
+        and all([lies_in_vectors(inputs[slot], lanes, x[-1], *x[:-1]) for slot, x in strides.items()])
+    )
+
+
 def _leader(problem: Rows, sweeps: Sweeps) -> int:
     """The slot whose memory the threads follow. Inputs come first, since each sweep reads them."""
     written: list[Any] = [problem.formula[term].detail for term in sweeps.element_writes]
@@ -78,18 +108,21 @@ def _scatters(problem: Rows, interleaved: bool) -> bool:
 def arrange(problem: Rows, kernel: SweepKernel, limits: DeviceLimits, is_mixed: bool = False) -> SweepFields:
     """If it `is_mixed`, a group reads some arrays in runs along its rows, and others across them."""
     sweeps, (*outer, n) = Sweeps(problem.formula), problem.shape
-    slot, count, step = _leader(problem, sweeps), math.prod(outer), kernel.lanes * kernel.runs
+    outer[-1] //= kernel.abreast
+    slot, count, step = _leader(problem, sweeps), math.prod(outer), kernel.step
     *between, along = problem.strides[slot]
     size, group = problem.dtypes[slot].itemsize, min(_GROUP, kernel.threads)
-    interleaved = 0 < abs(between[-1]) < abs(along)
+    widest, full = (_SIDE_BY_SIDE, _FULL_UNIT) if kernel.abreast == 1 else (_ABREAST_TEAMS, _ABREAST_THREADS)
+    resident = limits.units * full
+    interleaved = kernel.abreast > 1 or 0 < abs(between[-1]) < abs(along)
     spread = along != size or any(stride % (size * kernel.lanes) for stride in between)
     neighbours = max(outer[-1], min(count, _LEAST_SIDE_BY_SIDE)) if interleaved else 1
-    teams = min(_SIDE_BY_SIDE, ceil_power_of_two(neighbours), group)
+    teams = min(widest, ceil_power_of_two(neighbours), group)
     members = ceil_power_of_two(ceil_div(n, step * _wanted_steps(sweeps, kernel)))
     if not interleaved:
         members = max(members, min(ceil_power_of_two(ceil_div(n, kernel.lanes)), _LEAST_RUNS))
     else:  # Short columns are quicker with few threads each, as long as those fill the device.
-        threads = limits.units * _FULL_UNIT * (1 + bool(sweeps.element_writes))
+        threads = resident * (1 + bool(sweeps.element_writes))
         members = min(members, ceil_power_of_two(ceil_div(threads, count)))
     members = min(members, (kernel.threads if sweeps.reductions else group) // teams)
     if is_mixed:
@@ -97,7 +130,7 @@ def arrange(problem: Rows, kernel: SweepKernel, limits: DeviceLimits, is_mixed: 
         members = min(ceil_power_of_two(ceil_div(n, step)), _MIXED_SIDE, kernel.threads // teams)
     teams = max(teams, group // members)
     bands, steps = ceil_div(count, teams), ceil_div(n, members * step)
-    parts, room = ceil_div(steps, _MOST_STEPS), limits.units * _FULL_UNIT // (bands * teams * members)
+    parts, room = ceil_div(steps, _MOST_STEPS), resident // (bands * teams * members)
     if not sweeps.reductions:
         parts = ceil_div(steps, _PART_STEPS) if sweeps.element_writes else 1
     elif room > 1 and (steps >= _LEAST_STEPS_TO_SPLIT or _scatters(problem, interleaved)):
@@ -120,7 +153,9 @@ def _stages(sweeps: Sweeps, parts: int) -> list[tuple[int, int]]:
 
 def prepare_all(machine: Machine, problem: Problem) -> None:
     if isinstance(problem, Rows):
-        machine.load(kernel_for(problem, machine.limits))
+        machine.load(kernel := kernel_for(problem, machine.limits))
+        if abreast := _abreast(problem, kernel, machine.limits):
+            machine.load(abreast)
 
 
 def prepare(machine: Machine, problem: Problem) -> Launch | None:
@@ -129,17 +164,22 @@ def prepare(machine: Machine, problem: Problem) -> Launch | None:
 
 def launch(machine: Machine, problem: Rows, is_mixed: bool = False) -> Launch:
     kernel, sweeps = kernel_for(problem, machine.limits), Sweeps(problem.formula)
+    if (abreast := _abreast(problem, kernel, machine.limits)) and _gains_abreast(problem, kernel.lanes):
+        kernel = abreast
     fields = arrange(problem, kernel, machine.limits, is_mixed)
     strides = *problem.strides, (0,) * len(problem.shape)
     threads, loaded, commands = 1 << (fields.member_shift + fields.team_shift), machine.load(kernel), []
     totals = math.prod(problem.shape[:-1]) * fields.parts * len(sweeps.terms("reduce")) * (fields.parts > 1)
     places = *slots(kernel.block.slots - 1), SCRATCH if totals else Place(OUT)
     name = f"{machine.device} rows, {1 << fields.member_shift} threads each"
+    name += f", {kernel.abreast} abreast" * (kernel.abreast > 1)
     name += f", in {fields.parts} parts" * (fields.parts > 1)
     for first, last in _stages(sweeps, fields.parts):
         is_wide = first < len(sweeps.reductions) + bool(sweeps.element_writes)
         grid = Grid(
-            fields.bands * (fields.parts if is_wide else 1), local_bytes=threads * WORD, threads=threads
+            fields.bands * (fields.parts if is_wide else 1),
+            local_bytes=threads * kernel.abreast * WORD,
+            threads=threads,
         )
         fixed = kernel.block.encode(
             fields._replace(first_stage=first, last_stage=last), problem.shape, strides

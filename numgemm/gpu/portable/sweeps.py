@@ -2,7 +2,7 @@
 
 A row stays in the team's registers if it fits. If not, each sweep reads it again, and finds it in the cache.
 Where a row has several parts, a launch does one sweep and leaves each part's totals in scratch, from which
-later launches take them.
+later launches take them. Rows that run down memory may go abreast: a run then holds one element of each.
 """
 
 from __future__ import annotations
@@ -23,12 +23,14 @@ from numgemm.core.sweeps import Sweeps, start_of
 from numgemm.gpu.common.arguments import COLUMNS, ROWS, Arguments, Block, Strided, split
 from numgemm.gpu.common.kernel import WORD, GpuTarget, Kernel, Needs
 from numgemm.gpu.common.runs import (
+    Runs,
     SpacedRun,
     assign,
     from_words,
     load_element,
     store_element,
     to_words,
+    values_of,
     word_cells,
 )
 from numgemm.gpu.common.teams import join_team
@@ -60,11 +62,21 @@ class SweepKernel(Kernel):
     lanes: int
     runs: int
     threads: int  # at most
+    abreast: int = (
+        1  # the rows of a team. It is 1, or `lanes` if that divides the rows and no element is written
+    )
+
+    @property
+    def step(self) -> int:
+        """The elements of one row that a thread takes in a step."""
+        return self.lanes * self.runs // self.abreast
 
     @property
     def needs(self) -> Needs:
         size = self.block.size([self.formula])
-        return Needs(self.threads, size, (self.formula,), self.threads * WORD, starts_early=True)
+        return Needs(
+            self.threads, size, (self.formula,), self.threads * self.abreast * WORD, starts_early=True
+        )
 
     def emit(self, gpu: GpuTarget) -> None:
         gpu.await_earlier_kernels()
@@ -84,7 +96,10 @@ class SweepKernel(Kernel):
 
 
 class _Row:
-    """A part of a row as one thread sees it. A team past the last row only keeps the others company."""
+    """A part of a row, or of the rows abreast, as one thread sees it.
+
+    A team past the last row only keeps the others company.
+    """
 
     def __init__(self, kernel: SweepKernel, gpu: GpuTarget) -> None:
         self._kernel, self._gpu, self._formula = kernel, gpu, kernel.formula
@@ -99,7 +114,7 @@ class _Row:
         self._gap_shift = select(fields.spread != 0, member_shift, 0)
         self._part, band = split(gpu.group(), fields.bands)
         index = (band << fields.team_shift) + cast(team, INT64)
-        rest, row = split(index, arguments.size(ROWS))
+        rest, row = split(index, arguments.size(ROWS) // kernel.abreast)
         steps = [step for step in kernel.formula if step.op in ("load", "load_row", "write")]
         types: dict[Any, DType] = {step.detail: BY_NAME[step.dtype] for step in steps}
         addresses, excess = arguments.locate(rest, types)
@@ -108,36 +123,46 @@ class _Row:
             self._is_real, cast(minimum(arguments.size(COLUMNS) - self._start, fields.part_length), INT32), 0
         )
         self._totals = arguments.address(kernel.block.slots - 1) + index * fields.parts * (
-            len(self.sweeps.terms("reduce")) * WORD
+            len(self.sweeps.terms("reduce")) * kernel.abreast * WORD
         )
         self._lines: dict[Any, Strided] = {}
         for slot, address in addresses.items():
             matrix = arguments.matrix(slot, address)
-            self._lines[slot] = matrix._replace(address=matrix.at(row, self._start))
+            self._lines[slot] = matrix._replace(address=matrix.at(row * kernel.abreast, self._start))
         # The words of what the first sweep loads. They serve the later ones too, if it took just one step.
         self._held: list[dict[int, list[Variable]]] = []
-        step_length = cast(self._members * (kernel.lanes * kernel.runs), INT64)
+        step_length = cast(self._members * kernel.step, INT64)
         self._is_stale = (fields.part_length > step_length) | (fields.first_stage > 0)
-        self._shared = {term: arguments.size(COLUMNS) for term in self.sweeps.terms("length")}
+        lengths = dict.fromkeys(self.sweeps.terms("length"), arguments.size(COLUMNS))
+        self._shared = [dict(lengths) for _ in range(kernel.abreast)]
         self._share(self.sweeps.terms("load_row"))
 
     def _share(self, wanted: Sequence[int]) -> None:
-        """Work out what the whole row has in common, of all that `wanted` needs."""
+        """Work out what a whole row has in common, of all that `wanted` needs."""
 
-        def load(slot: int, dtype: DType) -> Value:
-            return load_element(self._lines[slot].address, dtype)
+        def load(row: int, slot: int, dtype: DType) -> Value:
+            return load_element(self._lines[slot].below(constant(row)).address, dtype)
 
-        terms = [x for x in self.sweeps.needed(wanted, self._shared) if x not in self.sweeps.per_element]
-        evaluate_terms(self._formula, terms, self._shared, load, self._arguments.number)
+        terms = [x for x in self.sweeps.needed(wanted, self._shared[0]) if x not in self.sweeps.per_element]
+        for row, shared in enumerate(self._shared):
+            evaluate_terms(self._formula, terms, shared, functools.partial(load, row), self._arguments.number)
+
+    def _load(self, run: SpacedRun, slot: int, dtype: DType) -> list[Value]:
+        line, abreast = self._lines[slot], self._kernel.abreast
+        if abreast == 1:
+            return run.load(line, dtype)
+        turned = Strided(line.address, line.column_stride, line.row_stride)
+        return Runs([run.column], constant(0), constant(abreast, INT32), abreast).load(turned, dtype)
 
     def _sweep(self, stage: int, wanted: Sequence[int]) -> Iterator[tuple[SpacedRun, list[list[Value]]]]:
         """Emits a loop's body for each run that has elements. It gives the lanes of each wanted term."""
         self._share(wanted)
-        lanes, runs, terms = self._kernel.lanes, self._kernel.runs, self.sweeps.needed(wanted, self._shared)
+        lanes, runs, abreast = self._kernel.lanes, self._kernel.runs, self._kernel.abreast
+        along, terms = lanes // abreast, self.sweeps.needed(wanted, self._shared[0])
         steps = [self._formula[term] for term in terms]
         loaded: dict[Any, DType] = {step.detail: BY_NAME[step.dtype] for step in steps if step.op == "load"}
-        gap, stride = constant(1, INT32) << self._gap_shift, self._members * lanes
-        first = select(self.fields.spread != 0, self._member, self._member * lanes)
+        gap, stride = constant(1, INT32) << self._gap_shift, self._members * along
+        first = select(self.fields.spread != 0, self._member, self._member * along)
         stop = select(self.fields.first_stage <= stage, self._length, 0)
         if not stage:
             self._held = [{slot: word_cells(x, lanes) for slot, x in loaded.items()} for _ in range(runs)]
@@ -148,11 +173,11 @@ class _Row:
         def fetch(run: SpacedRun, words: dict[int, list[Variable]], slots: Sequence[int]) -> None:
             with when(run.column < stop):
                 for slot in slots:
-                    assign(words[slot], run.load(self._lines[slot], loaded[slot]))
+                    assign(words[slot], self._load(run, slot, loaded[slot]))
 
         for column in loop(first, stop, stride * runs):
             starts = [column + stride * i for i in range(runs)]
-            step = [SpacedRun(at, (stop - at + gap - 1) >> self._gap_shift, lanes, gap) for at in starts]
+            step = [SpacedRun(at, (stop - at + gap - 1) >> self._gap_shift, along, gap) for at in starts]
             words = [own | {slot: word_cells(loaded[slot], lanes) for slot in others} for own in self._held]
             with when(is_stale):
                 for run, cells in zip(step, words, strict=True):  # all loads start before any is used
@@ -163,50 +188,53 @@ class _Row:
                 with when(run.column < stop):
                     elements = {s: from_words([x.value for x in cells[s]], t) for s, t in loaded.items()}
                     found = [
-                        self._element(terms, {s: x[k] for s, x in elements.items()}, run.column + gap * k)
+                        self._element(terms, elements, k, run.column + gap * (k // abreast))
                         for k in range(lanes)
                     ]
                     yield run, [[values[term] for values in found] for term in wanted]
 
-    def _element(self, terms: Sequence[int], elements: dict[int, Value], column: Value) -> dict[int, Value]:
-        values = self._shared | dict.fromkeys(self.sweeps.terms("column"), self._start + cast(column, INT64))
-        evaluate_terms(self._formula, terms, values, lambda slot, _: elements[slot], self._arguments.number)
+    def _element(
+        self, terms: Sequence[int], runs: dict[int, list[Value]], lane: int, column: Value
+    ) -> dict[int, Value]:
+        values = dict.fromkeys(self.sweeps.terms("column"), self._start + cast(column, INT64))
+        values |= self._shared[lane % self._kernel.abreast]
+        evaluate_terms(self._formula, terms, values, lambda slot, _: runs[slot][lane], self._arguments.number)
         return values
 
     def reduce(self, stage: int, terms: Sequence[int]) -> None:
         gpu, fields, steps = self._gpu, self.fields, [self._formula[term] for term in terms]
         ops: list[Any] = [step.detail.combine for step in steps]  # type: ignore[attr-defined]
         starts = [constant(start_of(step), BY_NAME[step.dtype]) for step in steps]
-        totals = [Variable(start) for start in starts]
+        abreast, order = self._kernel.abreast, self.sweeps.terms("reduce")
+        totals = {(i, row): Variable(x) for i, x in enumerate(starts) for row in range(abreast)}
 
-        def add(found: Sequence[Value]) -> None:
-            assign(totals, [gpu.combine(op, t.value, x) for op, t, x in zip(ops, totals, found, strict=True)])
-
-        def places(part: Value) -> list[Value]:
-            order = self.sweeps.terms("reduce")
-            return [self._totals + (part * len(order) + order.index(term)) * WORD for term in terms]
+        def place(part: Value, i: int, row: int) -> Value:
+            return self._totals + ((part * len(order) + order.index(terms[i])) * abreast + row) * WORD
 
         for run, found in self._sweep(stage, [step.arguments[0] for step in steps]):
             cells = [[Variable(x) for x in lanes] for lanes in found]
-            with when(run.count < self._kernel.lanes, likely=False):
-                for lanes, start in zip(cells, starts, strict=True):
-                    assign(lanes, [select(run.count > i, x.value, start) for i, x in enumerate(lanes)])
-            add(
-                [
-                    functools.reduce(functools.partial(gpu.combine, op), [x.value for x in lanes])
-                    for op, lanes in zip(ops, cells, strict=True)
-                ]
-            )
+            if abreast == 1:
+                with when(run.count < self._kernel.lanes, likely=False):
+                    for lanes, start in zip(cells, starts, strict=True):
+                        assign(lanes, [select(run.count > i, x.value, start) for i, x in enumerate(lanes)])
+            for (i, row), total in totals.items():
+                combine = functools.partial(gpu.combine, ops[i])
+                own = functools.reduce(combine, values_of(cells[i][row::abreast]))
+                total.value = combine(total.value, own)
         is_stored = self._is_real & (fields.first_stage > stage)
         for part in loop(
             cast(self._member, INT64), select(is_stored, fields.parts, 0), cast(self._members, INT64)
         ):
-            add([load_element(at, start.dtype) for at, start in zip(places(part), starts, strict=True)])
-        for term, op, total in zip(terms, ops, totals, strict=True):
-            self._shared[term] = self._team.reduce(op, total.value)
+            for (i, row), total in totals.items():
+                stored = load_element(place(part, i, row), starts[i].dtype)
+                total.value = gpu.combine(ops[i], total.value, stored)
+        for i, (term, op) in enumerate(zip(terms, ops, strict=True)):
+            joined = self._team.reduce_each(op, [totals[i, row].value for row in range(abreast)])
+            for shared, x in zip(self._shared, joined, strict=True):
+                shared[term] = x
         with when((fields.last_stage == stage) & self._is_real & (self._member == 0)):
-            for term, place in zip(terms, places(self._part), strict=True):
-                store_element(place, self._shared[term])
+            for i, row in totals:
+                store_element(place(self._part, i, row), self._shared[row][terms[i]])
 
     def write_elements(self, stage: int) -> None:
         writes = self.sweeps.element_writes
@@ -219,8 +247,9 @@ class _Row:
         if self.sweeps.terms("load_row"):
             self._gpu.barrier()  # a result may replace what the other members read
         with when(self._is_real & (self._member == 0) & (self._part == 0)):
-            for term in self.sweeps.row_writes:
-                store_element(self._result(term).address, self._shared[term])
+            for row, shared in enumerate(self._shared):
+                for term in self.sweeps.row_writes:
+                    store_element(self._result(term).below(constant(row)).address, shared[term])
 
     def _result(self, term: int) -> Strided:
         return self._lines[self._formula[term].detail]

@@ -25,11 +25,10 @@ from numgemm.gpu.common.runs import (
     VECTOR_BYTES,
     SpacedRun,
     assign,
-    evaluate_runs,
     from_words,
     lies_in_vectors,
+    result_words,
     scalars,
-    to_words,
     values_of,
     word_cells,
 )
@@ -109,7 +108,7 @@ class TurningKernel(Kernel):
                 self._turn(gpu, cast(fields.column_bits, INT32), (turned, plain), held[slot], raw_type(dtype))
         # All results come before any store, so that their steps can overlap.
         words = [{slot: values_of(cells[i]) for slot, cells in held.items()} for i in range(count)]
-        results = [to_words(evaluate_runs(self.formula, own, arguments, [None] * lanes)) for own in words]
+        results = [result_words(self.formula, own, arguments, [None] * lanes) for own in words]
         for result, (start, exists) in zip(results, plain.runs(tiles[OUT], count), strict=True):
             with when(exists):
                 run.store(start, result, BY_NAME[self.formula[-1].dtype], [constant(True, BOOL)])

@@ -105,8 +105,10 @@ class Instruction(ABC):
         """A word of each of four blocks of `WORDS`. Each 8 threads give the offsets of one block's rows."""
         raise NotImplementedError
 
-    def start_copy(self, gpu: GpuTarget, offset: Value, source: Value, size: Value, wanted: Value) -> None:
-        """If `wanted`, fill 16 bytes of local memory with `size` bytes of global memory, and then zeros."""
+    def start_copy(
+        self, gpu: GpuTarget, offset: Value, source: Value, size: Value, wanted: Value, room: int = 16
+    ) -> None:
+        """If `wanted`, fill `room` bytes of local memory, 4 or 16, with `size` global ones and then zeros."""
         raise NotImplementedError
 
     def await_copies(self, pending: int) -> None:  # noqa: B027

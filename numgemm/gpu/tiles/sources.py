@@ -10,7 +10,7 @@ from typing import Any
 
 from numgemm.codegen.control import loop, when
 from numgemm.codegen.convert import cast
-from numgemm.codegen.values import Value, constant, select
+from numgemm.codegen.values import Value, ValueLike, constant, select
 from numgemm.core.dtypes import BOOL, FLOAT32, INT32, INT64, DType
 from numgemm.gpu.common.arguments import divide
 from numgemm.gpu.common.family import ceil_power_of_two
@@ -136,11 +136,16 @@ class ChunkCopier:
         self.gather(stage, source)
         self.fetch(stage, source)
 
+    def _lines_read(self, source: Source) -> ValueLike:
+        """How many of the sheet's first lines must be filled."""
+        return self.sheet.lines
+
     def gather(self, stage: Value, source: Source) -> None:
         """Fills the sheet element by element, if the source has no vectors."""
         sheet, lanes, is_across = self.sheet, self._lanes, source.is_denser_across
+        lines = select(is_across, constant(sheet.lines, INT32), self._lines_read(source))
         with when(~source.has_vectors, likely=False):
-            for index in loop(self.thread, sheet.lines * sheet.chunks, self.threads):
+            for index in loop(self.thread, lines * sheet.chunks, self.threads):
                 line = select(is_across, index % sheet.lines, index // sheet.chunks)
                 chunk = select(is_across, index // sheet.lines, index % sheet.chunks)
                 ((address, exists),) = source.find(line, range(1), cast(chunk * lanes, INT64) * source.stride)

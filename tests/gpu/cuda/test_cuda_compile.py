@@ -47,7 +47,7 @@ def test_each_family_compiles(family):
 @pytest.mark.parametrize(
     "family",
     ["large", "small", "thin", "direct", "split", "sum", "layer_norm", "quantize", "look_up", "cumsum"]
-    + ["windows", "experts", "turning", "long_lists"],
+    + ["windows", "experts", "turning", "long_lists", "column_sums"],
 )
 def test_sums_and_parameters_stay_out_of_local_memory(family):
     for kernel in kernels_of(FAMILIES[family], H100):

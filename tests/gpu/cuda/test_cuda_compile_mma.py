@@ -7,6 +7,7 @@ import pytest
 import numgemm as ng
 from numgemm.gpu.common.repack import Repack
 from numgemm.gpu.cuda import mma
+from numgemm.gpu.cuda.hopper import stacks
 from numgemm.gpu.cuda.toolchain.generations import VARIABLE, held_capability
 from numgemm.gpu.matrix.kernel import MatrixKernel
 from tests.gpu.cuda.generations import Generation, assert_no_spills
@@ -85,6 +86,16 @@ def test_what_is_left_to_the_portable_kernels(capability, shape, dtype):
 )
 def test_routes(shape, dtype, route):
     assert re.fullmatch(f"recorder sm_80 mma {route}", called((8, 0), shape, dtype).launch.implementation)
+
+
+@pytest.mark.parametrize(("side", "tile"), [(20, None), (34, 64), (64, None), (100, 128), (130, None)])
+def test_hopper_takes_small_stacks_that_are_not_aligned(side, tile):
+    site = Generation((9, 0), stacks.family())
+    ng.matmul(*[site.array((1000, side, side), "bfloat16")] * 2, post_ops=["gelu"])
+    assert (site.launch.implementation == f"recorder sm_90 mma {tile}x{tile}") == bool(tile)
+    assert isinstance(kernel := site.kernels[0], MatrixKernel) == bool(tile)
+    if tile:
+        assert_no_spills(kernel, (9, 0))
 
 
 def test_a_misaligned_address_is_repacked_when_it_comes():

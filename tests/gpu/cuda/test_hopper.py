@@ -68,6 +68,23 @@ def test_signs(cuda, route, types):
     check_matmul(cuda, a, specs.Packed(b))
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_stacks_of_small_matrices_that_tma_cannot_address(cuda, dtype):
+    """NaN lies around each matrix, and is what the last product left in local memory."""
+
+    def among_nan(x, margin):
+        room = np.full((*x.shape[:-1], x.shape[-1] + margin), np.nan, x.dtype)
+        room[..., : x.shape[-1]] = x
+        return room[..., : x.shape[-1]]
+
+    for m, n, k in [(34, 60, 2), (64, 34, 130), (100, 100, 100), (65, 127, 67), (13, 126, 258)]:
+        a, b = random((2, 70, m, k), dtype), random((70, k, n), dtype)
+        for margin in (0, 1, 2):
+            cuda.call(ng.matmul, np.full_like(a, np.nan), np.full_like(b, np.nan))
+            check_matmul(cuda, among_nan(a, margin), among_nan(b, margin))
+        check_matmul(cuda, a, place(b, "transposed"), bias=random(n), post_ops=["gelu"])
+
+
 def test_a_narrow_factor_beside_a_large_one(cuda):
     a, b = factors(4104, 24, 1024, "bfloat16")
     check_matmul(cuda, a, b)

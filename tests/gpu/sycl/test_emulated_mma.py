@@ -18,7 +18,7 @@ from numgemm.gpu.matrix.weights.transport import Transport
 from numgemm.gpu.portable import attention as portable
 from numgemm.gpu.site import GpuSite
 from numgemm.gpu.sycl.sites import SyclSite
-from tests.gpu import devices, gathering_checks, matrix_checks
+from tests.gpu import devices, gathering_checks, matrix_checks, row_checks
 from tests.gpu.cuda import test_weights
 from tests.gpu.sycl.emulated_mma import EmulatedMma
 from tests.harness import check_attention, check_matmul, tiers
@@ -56,7 +56,7 @@ def gpu(request, capability):
 )
 def test_products(gpu, size, dtype):
     for _ in matrix_checks.steered(size):
-        for m, n, k in [(80, 96, 272), (37, 75, 139)]:
+        for m, n, k in [(80, 96, 272), (38, 74, 138), (37, 75, 139)]:
             a, b = factors(m, n, k, dtype)
             check_matmul(gpu, place(a, "transposed"), b)
 
@@ -78,6 +78,11 @@ def test_quantised_weights(gpu, tile, types, form):
             a[2, 0] = np.finfo("float32").max
         with test_weights.on_tile(tile):
             check_matmul(gpu, a, Packed(test_weights.weights(b, *form)))
+
+
+@pytest.mark.parametrize("capability", [AMPERE], ids=str)
+def test_rows_abreast(gpu):
+    row_checks.test_rows_that_run_down_memory_go_abreast(gpu, "float16")
 
 
 # One is read in chunks, and the other element by element.

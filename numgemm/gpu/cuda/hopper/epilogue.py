@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from numgemm.codegen.control import choose, load, loop, store, when
 from numgemm.codegen.values import Value, ValueLike, constant, minimum
-from numgemm.core.dtypes import BOOL, HALVES, INT32, DType, raw_type
+from numgemm.core.dtypes import BOOL, INT32, DType, raw_type
 from numgemm.core.formula import Formula, loaded_slots
 from numgemm.core.problems import OUT
 from numgemm.gpu.common.arguments import Strided
@@ -19,9 +19,8 @@ from numgemm.gpu.common.kernel import LOCAL
 from numgemm.gpu.common.runs import (
     VECTOR_BYTES,
     Runs,
-    evaluate_runs,
     load_element,
-    rounded_pairs,
+    result_words,
     scalars,
     store_element,
     to_words,
@@ -135,7 +134,7 @@ class Epilogue:
                         with when(first == 0):
                             self._stage(staging, sums, offset)
                     inputs = [x for row in rows for x in staging.read(row, column, width)]
-                    words = self._results(formula, out, inputs, operands)
+                    words = result_words(formula, operands, self._parameters.arguments, inputs)
                     with when(~is_relayed):
                         runs.store(target, words, out, runs.inside)
                     with when(is_relayed):
@@ -166,19 +165,6 @@ class Epilogue:
             with when(offset == first // _SHARE * BOX):
                 staging.write(sums[first : first + _SHARE])
         ptx.sync_warp()
-
-    def _results(
-        self, formula: Formula, out: DType, inputs: Sequence[Value], operands: dict[int, list[Value]]
-    ) -> list[Value]:
-        """The words to store."""
-        last = formula[-1]
-        # One instruction rounds two results to 16 bits.
-        in_pairs = out in HALVES and last.op == "store" and formula[last.arguments[0]].dtype == "float32"
-        formula = formula[: last.arguments[0] + 1] if in_pairs else formula
-        results = evaluate_runs(formula, operands, self._parameters.arguments, inputs)
-        if in_pairs:
-            return rounded_pairs(results, out)
-        return to_words(results)
 
 
 def _elements_at_once(formula: Formula) -> int:
