@@ -57,12 +57,7 @@ class Team:
         return values_of(cells)
 
     def reduce(self, op: str, value: Value) -> Value:
-        return self.reduce_each(op, [value])[0]
-
-    def reduce_each(self, op: str, values: Sequence[Value]) -> list[Value]:
-        return self.fold(
-            values, lambda x, y: [self._gpu.combine(op, *pair) for pair in zip(x, y, strict=True)]
-        )
+        return self.fold([value], lambda x, y: [self._gpu.combine(op, x[0], y[0])])[0]
 
     def scan(self, op: str, value: Value, start: Value) -> tuple[Value, Value]:
         """The total of the members before this one, and that of all. It works as `fold` does."""

@@ -20,9 +20,11 @@ from numgemm.core.dtypes import (
     INT32,
     UINT8,
     UINT32,
+    DType,
 )
 from numgemm.core.problems import A
 from numgemm.gpu.common.kernel import GpuTarget
+from numgemm.gpu.common.runs import from_words, rounded_pairs
 from numgemm.gpu.cuda.toolchain.assembly import PTX_TYPES, emit, shared_start
 from numgemm.gpu.cuda.toolchain.compiler import Capability
 from numgemm.gpu.matrix.attention.family import MatrixAttention
@@ -101,6 +103,15 @@ class Mma(Instruction):
     def permute(self, low: Value, high: Value, selector: Value) -> Value:
         return emit("prmt.b32 $0, {0}, {1}, {2};", low, high, selector, results=[UINT32], pure=True)[0]
 
+    def widen_pair(self, pair: Value, dtype: DType) -> Value:
+        if not self.converts_float8:
+            return super().widen_pair(pair, dtype)
+        text = f"cvt.rn.f16x2.{PTX_TYPES[dtype.name]}x2 $0, {{0}};"
+        halves = emit(text, pair, results=[UINT32], pure=True)
+        if self.types[A] == FLOAT16:
+            return halves[0]
+        return rounded_pairs([cast(x, FLOAT32) for x in from_words(halves, FLOAT16)], self.types[A])[0]
+
     def load_blocks(self, gpu: GpuTarget, offset: Value, transposes: bool) -> list[Value]:
         name = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposes}.shared.b16"
         return emit(name + " {$0, $1, $2, $3}, [{0}];", shared_start(gpu) + offset, results=[UINT32] * 4)
@@ -123,7 +134,7 @@ class Mma(Instruction):
 @functools.cache
 def family(capability: Capability) -> MatrixProducts:
     instructions = [
-        Mma(types, spreads, a, b, sums, capability >= _AMPERE, shape)
+        Mma(types, spreads, a, b, sums, capability >= _AMPERE, shape, converts_float8=capability >= _ADA)
         for least, shape, all_types, spreads, (a, b, sums) in _TABLE
         for types in all_types
         if capability >= least and (types not in _DOUBLES or capability in _QUICK_FLOAT64)

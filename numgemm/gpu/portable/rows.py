@@ -178,7 +178,7 @@ def launch(machine: Machine, problem: Rows, is_mixed: bool = False) -> Launch:
         is_wide = first < len(sweeps.reductions) + bool(sweeps.element_writes)
         grid = Grid(
             fields.bands * (fields.parts if is_wide else 1),
-            local_bytes=threads * kernel.abreast * WORD,
+            local_bytes=threads * WORD,
             threads=threads,
         )
         fixed = kernel.block.encode(

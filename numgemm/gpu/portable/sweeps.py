@@ -74,9 +74,7 @@ class SweepKernel(Kernel):
     @property
     def needs(self) -> Needs:
         size = self.block.size([self.formula])
-        return Needs(
-            self.threads, size, (self.formula,), self.threads * self.abreast * WORD, starts_early=True
-        )
+        return Needs(self.threads, size, (self.formula,), self.threads * WORD, starts_early=True)
 
     def emit(self, gpu: GpuTarget) -> None:
         gpu.await_earlier_kernels()
@@ -228,10 +226,8 @@ class _Row:
             for (i, row), total in totals.items():
                 stored = load_element(place(part, i, row), starts[i].dtype)
                 total.value = gpu.combine(ops[i], total.value, stored)
-        for i, (term, op) in enumerate(zip(terms, ops, strict=True)):
-            joined = self._team.reduce_each(op, [totals[i, row].value for row in range(abreast)])
-            for shared, x in zip(self._shared, joined, strict=True):
-                shared[term] = x
+        for (i, row), total in totals.items():
+            self._shared[row][terms[i]] = self._team.reduce(ops[i], total.value)
         with when((fields.last_stage == stage) & self._is_real & (self._member == 0)):
             for i, row in totals:
                 store_element(place(self._part, i, row), self._shared[row][terms[i]])

@@ -9,13 +9,15 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value
-from numgemm.core.dtypes import FLOAT8S, DType
+from numgemm.core.dtypes import FLOAT8S, FLOAT32, DType
 from numgemm.core.problems import OUT, A, B
 from numgemm.gpu.common.kernel import GpuTarget
+from numgemm.gpu.common.runs import from_words, rounded_pairs
 
 Blocks = tuple[tuple[int, int], ...]
 
@@ -51,6 +53,7 @@ class Instruction(ABC):
     b_blocks: Blocks
     sum_blocks: Blocks  # which block of rows, and which of columns
     copies_ahead: bool  # whether the GPU has `start_copy`
+    converts_float8: bool = field(default=False, kw_only=True)  # in one instruction
 
     @property
     def warp(self) -> int:
@@ -100,6 +103,10 @@ class Instruction(ABC):
     def permute(self, low: Value, high: Value, selector: Value) -> Value:
         """A word of four of these eight bytes. Each hexadecimal digit of `selector` names one."""
         raise NotImplementedError
+
+    def widen_pair(self, pair: Value, dtype: DType) -> Value:
+        """Two 8-bit floats in a uint16, as a word of the instruction's 16-bit floats."""
+        return rounded_pairs([cast(x, FLOAT32) for x in from_words([pair], dtype)], self.types[A])[0]
 
     def load_blocks(self, gpu: GpuTarget, offset: Value, transposes: bool) -> list[Value]:
         """A word of each of four blocks of `WORDS`. Each 8 threads give the offsets of one block's rows."""

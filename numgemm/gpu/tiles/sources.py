@@ -11,7 +11,7 @@ from typing import Any
 from numgemm.codegen.control import loop, when
 from numgemm.codegen.convert import cast
 from numgemm.codegen.values import Value, ValueLike, constant, select
-from numgemm.core.dtypes import BOOL, FLOAT32, INT32, INT64, DType
+from numgemm.core.dtypes import BOOL, INT32, INT64, UINT16, DType
 from numgemm.gpu.common.arguments import divide
 from numgemm.gpu.common.family import ceil_power_of_two
 from numgemm.gpu.common.kernel import GpuTarget
@@ -21,7 +21,6 @@ from numgemm.gpu.common.runs import (
     from_words,
     gather_words,
     load_words,
-    rounded_pairs,
     values_of,
     vector,
     word_cells,
@@ -84,7 +83,7 @@ class MatrixSource(Source):
 class ChunkCopier:
     """Each of `threads` carries some chunks of a sheet: straight there if the GPU can, or through registers.
 
-    It widens elements to `staged`. `place` permutes the bits of a line's number, and so says where in the
+    It widens 8-bit floats to `staged`. `place` permutes the bits of a line's number, and so says where in the
     sheet it lies. At most `room` chunks wait in a thread's registers.
     """
 
@@ -124,7 +123,7 @@ class ChunkCopier:
 
     def _store(self, offset: Value, words: Sequence[Value]) -> None:
         if self.dtype != self._staged:
-            words = rounded_pairs([cast(x, FLOAT32) for x in from_words(words, self.dtype)], self._staged)
+            words = [self._instruction.widen_pair(pair, self.dtype) for pair in from_words(words, UINT16)]
         self._gpu.store_local(offset, vector(words))
 
     def find_own(self, source: Source, downs: range) -> Iterator[tuple[Value, Value]]:

@@ -29,6 +29,7 @@ class Attending(Generation):
         ((7, 5), 0, (128, "float16")),
         ((8, 0), 1, (80, "float16", "float8_e4m3fn", "bool")),
         ((9, 0), 0, (128, "bfloat16")),
+        ((9, 0), 1, (128, "bfloat16", "float8_e4m3fn")),
         ((9, 0), 0, (512, "bfloat16")),
         ((12, 0), 0, (128, "bfloat16")),
     ],

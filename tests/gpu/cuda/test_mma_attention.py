@@ -158,6 +158,17 @@ def test_other_results_and_narrow_caches_keep_the_weights_whole(cuda):
             cuda(*attention_operands(4, 2, 45, 300, d, d, dtype, cached), causal=True)
 
 
+@pytest.mark.parametrize("cuda", ["8.0", "own"], indirect=True)
+@pytest.mark.parametrize("cached", ["float8_e4m3fn", "float8_e5m2"])
+def test_every_value_of_a_narrow_cache_is_widened_exactly(cuda, cached):
+    """With one key, the result is its value."""
+    v = np.arange(256, dtype=np.uint8).view(array(0.0, cached).dtype).reshape(2, 1, 128)
+    found = cuda(random((2, 1, 128), "float16"), np.zeros_like(v), v)
+    is_finite = np.isfinite(expected := v.astype(np.float32))
+    np.testing.assert_array_equal(found[is_finite], expected[is_finite])
+    assert not np.isfinite(found[~is_finite]).any()
+
+
 @pytest.mark.alone
 def test_new_lengths_compile_nothing(request):
     backend, (q, k, v) = opened(request, "cuda"), attention_operands(4, 2, 600, 1200, 96, 96, "float16")

@@ -48,7 +48,7 @@ class EmulatedMma(Mma):
 
     @classmethod
     def of(cls, instruction):
-        return cls(*(getattr(instruction, field.name) for field in dataclasses.fields(instruction)))
+        return cls(**{x.name: getattr(instruction, x.name) for x in dataclasses.fields(instruction)})
 
     def _add_block(self, a, b, sums):
         """Thread `4 * i + j` has word j of row i of `a` and of column i of `b`, and two sums of row i."""

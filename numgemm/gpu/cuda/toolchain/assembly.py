@@ -8,14 +8,14 @@ from llvmlite import ir
 
 from numgemm.codegen.target import builder
 from numgemm.codegen.values import Value, ValueLike, constant, llvm_type
-from numgemm.core.dtypes import FLOAT32, FLOAT64, INT32, INT64, UINT32, DType
+from numgemm.core.dtypes import FLOAT32, FLOAT64, INT32, INT64, UINT16, UINT32, DType
 from numgemm.gpu.common.kernel import GpuTarget
 
 PTX_TYPES = {
     "float64": "f64", "float32": "f32", "float16": "f16", "bfloat16": "bf16",
     "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2", "int32": "s32", "int8": "s8", "uint8": "u8", "bool": "u8",
 }  # fmt: skip
-_CONSTRAINTS = {INT32: "r", UINT32: "r", INT64: "l", FLOAT32: "f", FLOAT64: "d"}
+_CONSTRAINTS = {UINT16: "h", INT32: "r", UINT32: "r", INT64: "l", FLOAT32: "f", FLOAT64: "d"}
 
 
 def shared_start(gpu: GpuTarget) -> Value:

@@ -14,7 +14,7 @@ from numgemm.core.problems import MASK, OUT, VALUES, Attention, AttentionForm, P
 from numgemm.core.strides import ceil_div, round_up
 from numgemm.gpu.common.commands import Grid, Launch, Place
 from numgemm.gpu.common.family import Machine
-from numgemm.gpu.common.kernel import DeviceLimits
+from numgemm.gpu.common.kernel import RESERVED_BYTES, DeviceLimits
 from numgemm.gpu.matrix.attention import turned
 from numgemm.gpu.matrix.attention.group import WarpTile
 from numgemm.gpu.matrix.attention.kernel import MatrixAttentionKernel
@@ -32,6 +32,7 @@ _BAND_BYTES = 8 << 20  # of keys and values, which should stay in the cache
 _FEW_ROWS = 32
 _FEW_KEYS = 1024  # up to which the thin tile is the quicker way to fill an idle device
 _MOST_ROUNDS = 5
+_MOST_RESIDENT, _MOST_LEAN_WIDTH = 4, 128  # With wider heads, so many groups would spill.
 _SURVEYED_SCORES = 2**17
 
 _MOST = 2**30  # sizes and indices are int32
@@ -55,6 +56,12 @@ def tiles(width: int, is_direct: bool, is_crowded: bool, limits: DeviceLimits) -
     if is_direct:
         thin.insert(0, replace(thin[0], stages=2))
     return [x for both in (tall, thin) for x in [x for x in both if x.local_bytes <= limits.local_bytes][:1]]
+
+
+def _in_more_groups(tile: WarpTile, limits: DeviceLimits) -> WarpTile:
+    """An fp8 cache comes through registers, so only more groups keep more of it on its way."""
+    has_room = _MOST_RESIDENT * (tile.local_bytes + RESERVED_BYTES) <= limits.local_bytes
+    return replace(tile, resident=_MOST_RESIDENT) if has_room else tile
 
 
 def wider_tiles(key_width: int, limits: DeviceLimits) -> list[WarpTile]:
@@ -106,6 +113,8 @@ def _kernels(
     else:
         is_crowded = form.has_mask or form.is_capped
         kind, found = MatrixAttentionKernel, tiles(width, is_direct, is_crowded, machine.limits)
+        if k in _BYTES and v in _BYTES and scoring.converts_float8 and width <= _MOST_LEAN_WIDTH:
+            found[1] = _in_more_groups(found[1], machine.limits)
     pairs = []
     for has_chart in (False, True)[: 1 + has_bools]:
         names = attention.slot_names(dtypes, FLOAT32, has_chart)

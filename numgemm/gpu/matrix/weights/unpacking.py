@@ -149,6 +149,9 @@ class Unpacking(NamedTuple):
         """Widens the narrow float at the top of each half of the word to the instruction's 16-bit float."""
         element, half = ELEMENTS[self.stored], ELEMENTS[self.target]
         below, shift = 16 - element.bits, half.exponent - element.exponent
+        if shift and element.bits == 8 and instruction.converts_float8:
+            # Each byte fills its half, so the two lie side by side in the middle.
+            return instruction.widen_pair(cast(word >> 8, UINT16), self.stored)
         magnitudes = word & (element.magnitudes << below) * _BOTH
         fields = magnitudes >> shift | word & _SIGNS
         if not shift:
