@@ -46,10 +46,10 @@ def contraction(subscripts: str, dtype: str, *shapes: tuple[int, ...]) -> Draw:
     return Draw(subscripts, operands, ours("einsum", subscripts), lambda *x: torch().einsum(subscripts, *x))
 
 
-def attention(width: int, variant: str = "") -> Draw:
-    """Prefill of 2048 tokens. The peer is given a bfloat16 copy of an fp8 cache."""
+def attention(width: int, variant: str = "", items: int = 1, rows: int = 2048) -> Draw:
+    """On 2048 keys. The peer is given a bfloat16 copy of an fp8 cache."""
     heads, narrow = 2048 // width, variant == "an fp8 cache"
-    operands = [Operand((1, heads, 2048, width), "bfloat16")] * 3
+    operands = [Operand((items, heads, n, width), "bfloat16") for n in (rows, 2048, 2048)]
     operands += [Operand((1, heads, 2048, 2048), "bfloat16")] * (variant == "a bias")
 
     def prepared(q: Any, *rest: Any) -> tuple[Any, ...]:
@@ -67,7 +67,7 @@ def attention(width: int, variant: str = "") -> Draw:
 
 def draws() -> Iterator[tuple[str, Draw, float | None]]:
     for dtype in ("bfloat16", "float32"):
-        yield from (("stack", stack(side, dtype), 0.7) for side in (32, 48, 64, 100))
+        yield from (("stack", stack(side, dtype), 0.7) for side in (32, 48, 50, 64, 80, 99, 100))
         for sizes in [
             (1, 128, 10**6, 2048),
             (32, 128, 10**6, 100),
@@ -89,6 +89,7 @@ def draws() -> Iterator[tuple[str, Draw, float | None]]:
     yield "einsum", contraction("ij,j->i", "complex64", (SIDE, SIDE), (SIDE,)), None
     for draw in (attention(512), attention(256), attention(128, "a bias"), attention(128, "an fp8 cache")):
         yield "attention", draw, None
+    yield "attention", attention(128, "an fp8 cache", items=16, rows=1), None
 
 
 CASES = [

@@ -10,7 +10,7 @@ from benchmarks.harness.case import Case, Contender
 from benchmarks.parts.cuda import COLD_BYTES, captured, torch
 from benchmarks.parts.products import Product
 
-# The weights' type and group size, and what becomes of the bfloat16 activations.
+# The weights' type and group size, and a variant: what becomes of the bfloat16 activations, or offsets.
 INT4, INT8 = ("uint4", 128, None), ("int8", None, None)
 OTHERS = [
     ("int4", 32, None),
@@ -21,10 +21,11 @@ OTHERS = [
     ("int4", 32, "int8"),
     ("uint4", 128, "float32"),
 ]
-# With their targets at many rows. They stand for Q4_0, Q4_K and Q6_K.
+# With their targets at many rows. They stand for Q4_0, GPTQ, Q4_K and Q6_K.
 GROUPS = [
     (("int4", 32, None), 0.7),
     (("uint4", 32, None), 0.7),
+    (("uint4", 32, "offsets"), 0.7),
     (("int8", 16, None), 0.5),
     *[((dtype, size, "int8"), 0.5) for dtype, size in (("int4", 128), ("uint4", 32), ("int8", 16))],
 ]
@@ -43,20 +44,23 @@ def contender(name: str, multiply: Callable, a: Any, weights: list[Any], expecte
 
 
 def contenders(form: tuple, product: Product, peers: frozenset[str]) -> Iterator[Contender]:
-    (dtype, group_size, activations), a = form, random((product.m, product.k), "bfloat16")
+    (dtype, group_size, variant), a = form, random((product.m, product.k), "bfloat16")
     b = ng.quantize(random((product.n, product.k), "bfloat16").T, dtype, per="column", group_size=group_size)
+    if variant == "offsets":
+        b = ng.Quantized(b.values, b.scale, None, group_size, -b.scale * b.zero_point)
     packed, plain = ng.pack(b), b.dequantize().T.contiguous().bfloat16().T
     expected = a.float() @ plain.float()
     copies = [packed, *(ng.pack(b) for _ in range(COLD_BYTES // packed.nbytes))]
-    ours = partial(ng.matmul, a_quantize="int8" if activations == "int8" else None)
-    yield contender("numgemm", ours, a.float() if activations == "float32" else a, copies, expected)
+    ours = partial(ng.matmul, a_quantize="int8" if variant == "int8" else None)
+    yield contender("numgemm", ours, a.float() if variant == "float32" else a, copies, expected)
     if "torch" in peers:
         yield contender("cuBLAS", torch().matmul, a, [plain, plain.clone()], expected)
 
 
 def weights_case(group: str, form: tuple, m: int, k: int, n: int, target: float | None = None) -> Case:
-    dtype, group_size, activations = form
-    name = dtype + f" in groups of {group_size}" * bool(group_size) + f", {activations} a" * bool(activations)
+    dtype, group_size, variant = form
+    name = dtype + f" in groups of {group_size}" * bool(group_size)
+    name += ", with offsets" if variant == "offsets" else f", {variant} a" * bool(variant)
     product = Product(m, k, n, "bfloat16")
     return case(group, f"{m} x {k} x {n}, {name}", product, partial(contenders, form), target=target)
 

@@ -22,6 +22,8 @@ from numgemm.gpu.tiles.instructions import WARP
 _WARP_GROUP = 128  # threads
 _FILLER_REGISTERS, _MULTIPLIER_REGISTERS = 56, 224  # all 384 threads start with 168
 _KEPT_ADDRESSES = 8  # of terms, that a filler has registers for
+# With few terms, a filler loads those of several pieces before it waits for any.
+_FEW_LOADS, _PIECES_AT_ONCE = 4, 4
 
 
 @dataclass(frozen=True)
@@ -33,22 +35,23 @@ class Relay(Boxes):
         copies, lane = BoxCopies(course, 1 + WARP, course.threads), course.gpu.thread() % WARP
         multipliers, turns = course.threads // WARP, min(_WARP_GROUP // WARP, course.stages)
         places = [(x, at) for x in course.terms if x.table.words for at in range(0, x.table.lines, WARP)]
-        keeps_addresses = sum(len(feed.sources) for feed, _ in places) <= _KEPT_ADDRESSES
-        pieces = course.terms[0].table.pieces
+        loads, pieces = sum(len(feed.sources) for feed, _ in places), course.terms[0].table.pieces
+        keeps_addresses = loads <= _KEPT_ADDRESSES
+        at_once = min(pieces, _PIECES_AT_ONCE) if loads <= _FEW_LOADS else 1
 
         def fill() -> None:
             ptx.set_registers(_FILLER_REGISTERS, grow=False)
             first = copies.warp - multipliers
             for step in loop(first, select(first < turns, course.steps, 0), turns):
-                for piece in loop(constant(0, INT32), pieces if places else 1):
+                for piece in loop(constant(0, INT32), pieces if places else 1, at_once):
                     own = lane if keeps_addresses else cast(ptx.opaque(cast(lane, INT64)), INT32)
-                    entries = [(feed, own + at) for feed, at in places]
-                    loaded = [feed.load(step, piece, line) for feed, line in entries]
+                    entries = [(feed, piece + i, own + at) for i in range(at_once) for feed, at in places]
+                    loaded = [feed.load(step, *entry) for feed, *entry in entries]
                     with when(piece == 0):
                         ptx.wait_for_barrier(copies.emptied(step), copies.parity(step) ^ 1)
                         copies.start(step)
-                    for (feed, line), elements in zip(entries, loaded, strict=True):
-                        feed.store(copies.stage(step), step, piece, line, elements)
+                    for (feed, own_piece, line), elements in zip(entries, loaded, strict=True):
+                        feed.store(copies.stage(step), step, own_piece, line, elements)
                 ptx.arrive(copies.filled(step))
 
         def peek(step: Value) -> list[Value]:
