@@ -29,7 +29,7 @@ from numgemm.cpu.runtime.job import WORD, Command, Header, Pass, extended
 _BUFFER_BYTES = 2**13  # of values, which go from the epilogue to the sieve through the first-level cache
 _PARTS_BYTES = 2**24  # the most that the shortlists of the parts may take
 _WIDE_BLOCK_BYTES, _WIDEST = 3 * 2**19, 8192
-_SCORES_FOR_EACH, _PRODUCTS_FOR_EACH = 8, 2**15  # entry of a list
+_SCORES_FOR_EACH, _PRODUCTS_FOR_EACH = 8, 2**15  # Both count for each entry of a list.
 _STEP_CYCLES = 20  # for an entry to pass one level of a heap
 _ROW_CYCLES = 60
 _TASKS_PER_THREAD = 1, 2, 4, 8

@@ -121,10 +121,10 @@ class _ProductGroup:
         addresses, share = arguments.locate(place.matrix, [A, B])
         *ends, length, _ = arguments.fields()
         skipped, ks = share * length, [minimum(end - share * length, length) for end in ends]
-        # Without a branch, Arc's compiler works out every slice's addresses before the loop, and spills.
-        self._skips_slices = not tile.reads_ahead and (
-            instruction.copies_ahead or spills_easily(instruction.warp)
-        )
+        # Skipping the slices past the end of K spares the panels their zeros. Without that branch, Arc's
+        # compiler also works out every slice's addresses before the loop, and spills.
+        gains = instruction.copies_ahead or spills_easily(instruction.warp)
+        self._skips_slices = gains and not tile.reads_ahead
         slices = _SLICES if self._skips_slices else 1
         self._panels = panels_of(gpu, instruction, kernel.needs.threads, tile, kernel.along_k, slices=slices)
 

@@ -68,19 +68,15 @@ def kernel_for(problem: Rows, limits: DeviceLimits) -> SweepKernel:
 def _abreast(problem: Rows, kernel: SweepKernel, limits: DeviceLimits) -> SweepKernel | None:
     """The kernel that takes several rows in each thread, if the formula is light and only reduces."""
     sweeps = Sweeps(problem.formula)
-    if (
-        kernel.runs == 1
-        or limits.is_lean
-        or sweeps.element_writes
-        or not 0 < len(sweeps.terms("reduce")) <= 2
-    ):
+    has_registers = kernel.runs > 1 and not limits.is_lean and len(sweeps.terms("reduce")) <= 2
+    if not (has_registers and sweeps.reductions) or sweeps.element_writes:
         return None
     threads = min(kernel.threads, _ABREAST_THREADS)
     return replace(kernel, runs=_ABREAST_RUNS, threads=threads, abreast=kernel.lanes)
 
 
 def _gains_abreast(problem: Rows, lanes: int) -> bool:
-    """Alone, a narrow row keeps too few bytes in flight, and a short one does not repay a thread."""
+    """One narrow element a thread keeps too few bytes in flight, and very many rows need fewer threads."""
     inputs, (*outer, n) = loaded_slots(problem.formula), problem.shape
     count, strides = math.prod(outer), {slot: problem.strides[slot] for slot in inputs}
     is_narrow = any([x.itemsize < 4 for x in inputs.values()])

@@ -62,9 +62,8 @@ class SweepKernel(Kernel):
     lanes: int
     runs: int
     threads: int  # at most
-    abreast: int = (
-        1  # the rows of a team. It is 1, or `lanes` if that divides the rows and no element is written
-    )
+    # A team takes one row, or `lanes` rows. That must divide the rows' last axis, and no element is written.
+    abreast: int = 1
 
     @property
     def step(self) -> int:

@@ -69,7 +69,7 @@ class Panel(ChunkCopier):
             return by_elements()
         is_aligned = (source.address | source.line_stride) & (WORD_BYTES - 1) == 0
         has_words = is_aligned & (source.stride == self.dtype.itemsize)
-        # No product reads a step past the end of K.
+        # A step past the end of K is never multiplied, so it stays stale.
         with when(~source.has_vectors & (source.length > 0) & (source.lines > 0), likely=False):
             branch(has_words, lambda: self._copy_words(stage, source), by_elements)
 

@@ -31,7 +31,7 @@ from numgemm.gpu.tiles.sheets import BANK_CHUNKS, Sheet
 
 @dataclass(frozen=True)
 class Source(ABC):
-    """The lines of one step. A sheet gets zeros for a line that does not exist, and past each line's end."""
+    """The lines of one step. A sheet gets zeros past each line's end, and for the missing lines it needs."""
 
     dtype: DType
     length: Value  # the elements from the step's first to a line's end

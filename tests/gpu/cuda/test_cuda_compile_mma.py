@@ -98,6 +98,14 @@ def test_hopper_takes_small_stacks_that_are_not_aligned(side, tile):
         assert_no_spills(kernel, (9, 0))
 
 
+def test_a_lone_product_prepares_the_kernels_of_small_stacks():
+    site, product = Generation((9, 0), stacks.family()), ng.fuse(lambda a, b: a @ b)
+    product.prepare(*[site.array((1, 34, 34), "float16")] * 2)
+    prepared = set(site.kernels)
+    product(*[site.array((1000, 34, 34), "float16")] * 2)
+    assert "mma" in site.launch.implementation and set(site.kernels) == prepared
+
+
 def test_a_misaligned_address_is_repacked_when_it_comes():
     site = multiplying((8, 0))
     a, b, out = (site.array((4096, 4096), "float16") for _ in range(3))

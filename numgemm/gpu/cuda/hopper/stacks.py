@@ -35,10 +35,10 @@ class SmallStacks(MatrixProducts):
     def instruction_for(self, problem: Problem) -> Instruction | None:
         if not isinstance(problem, Product) or problem.gathering or problem.dtypes[A] not in HALVES:
             return None
-        return super().instruction_for(problem) if any(problem.strides[B][:-2]) else None
+        return super().instruction_for(problem) if problem.b_layout is None else None
 
     def route(self, problem: Product, limits: DeviceLimits, aligned: Sequence[bool]) -> MatrixRoute | None:
-        if not self.instruction_for(problem):
+        if not (self.instruction_for(problem) and any(problem.strides[B][:-2])):
             return None
         a, b = Lines.of(problem)
         if b.has_chunks(b.is_along_k) or not (a.is_along_k and _has_words(a) and _has_words(b)):
