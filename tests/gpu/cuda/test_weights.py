@@ -58,7 +58,8 @@ def weights(b, group_size, zero_point=False, offset=False):
     ("a_type", "b_type", "group_size", "zero_point", "offset"),
     [(None, "uint4", 128, True, False), ("float16", "int8", None, False, False)]
     + [(None, "int4", 32, False, True), ("int8", "uint4", 64, True, True)]
-    + [(None, "uint4", 32, True, True), ("float16", "int8", 128, False, True)],
+    + [(None, "uint4", 32, True, True), ("float16", "int8", 128, False, True)]
+    + [(None, "int4", 32, False, False), (None, "int8", 16, False, False)],
 )
 def test_every_tile(cuda, a_type, b_type, group_size, zero_point, offset):
     for index in itertools.count():
