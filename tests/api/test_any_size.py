@@ -95,12 +95,22 @@ def full_paths():
     ng.set_num_threads(None)
 
 
-SLOW = [
-    pytest.param(x, marks=pytest.mark.slow) for x in (exact_product, gram, quantised_layer, einsum, top_k)
+CASES = [
+    product,
+    binary,
+    in_place,
+    attention,
+    fused,
+    softmax,
+    exact_product,
+    gram,
+    quantised_layer,
+    einsum,
+    top_k,
 ]
 
 
-@pytest.mark.parametrize("case", [product, binary, in_place, attention, fused, softmax, *SLOW])
+@pytest.mark.parametrize("case", CASES)
 @pytest.mark.slow
 def test_patched_sizes_give_the_bits_of_planned_ones(case, full_paths):
     rng, calls = np.random.default_rng(0), []
@@ -123,10 +133,12 @@ def test_patched_sizes_give_the_bits_of_planned_ones(case, full_paths):
 
 def test_a_patched_call_follows_a_later_change_of_threads(full_paths):
     ng.set_num_threads(2)
-    for m in range(300, 306):
+    for m in range(300, 330):  # A height of strip is planned until its microkernel has been loaded.
         planned = full_paths.call_count
         call, expected = product(m, 128, 128)
         first = call()
+        if full_paths.call_count == planned:
+            break
     assert full_paths.call_count == planned
     for threads in (1, 5):
         ng.set_num_threads(threads)
