@@ -278,7 +278,7 @@ def test_a_new_size_is_patched_into_what_planning_would_give(gpu, monkeypatch, n
 
 def test_a_grid_that_is_too_large_starts_nothing(gpu):
     driver, site = gpu
-    x = site.array((2**43,), "int8")
+    x = site.array((2**45,), "int8")
     with refused(ng.DeviceError, "groups"):
         ng.binary("add", x, 1)
     assert not driver.started
