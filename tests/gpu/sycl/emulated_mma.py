@@ -13,7 +13,7 @@ from numgemm.codegen.control import Variable, loop, when
 from numgemm.codegen.convert import cast
 from numgemm.codegen.target import builder, current
 from numgemm.codegen.values import Value, constant, multiply_add
-from numgemm.core.dtypes import FLOAT32, INT32, INT64, UINT8, UINT16, UINT32, UINT64
+from numgemm.core.dtypes import FLOAT32, INT32, UINT8, UINT16, UINT32, UINT64
 from numgemm.gpu.common.runs import assign, from_words, load_words, scalars, to_words, vector, word_cells
 from numgemm.gpu.cuda.mma import Mma
 
@@ -82,9 +82,9 @@ class EmulatedMma(Mma):
             words = word_cells(UINT32, room // 4)
             with when(size == room):
                 assign(words, load_words(source, UINT32, room // 4))
-            for byte in loop(constant(0, INT32), size % room):
-                found = cast(load_words(source + cast(byte, INT64), UINT8, 1)[0], UINT32)
-                words[0].value |= found << cast(byte * 8, UINT32)
+            for byte in range(3 if room == 4 else 0):  # Only a word is ever copied in part.
+                with when((size > byte) & (size < room)):
+                    words[0].value |= cast(load_words(source + byte, UINT8, 1)[0], UINT32) << 8 * byte
             gpu.store_local(offset, vector([word.value for word in words]))
 
     def await_copies(self, pending):
