@@ -63,9 +63,7 @@ CALLS = {
 }
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(x, marks=[pytest.mark.slow] * ("attention" in x)) for x in CALLS]
-)
+@pytest.mark.parametrize("name", CALLS)
 @pytest.mark.slow
 def test_a_memory_map_is_not_loaded(name, tmp_path):
     x = random((40_000, 64))

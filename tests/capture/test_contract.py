@@ -144,7 +144,7 @@ NEVER_WHOLE = {
 
 
 @pytest.mark.parametrize("case", NEVER_WHOLE)
-@pytest.mark.parametrize("depth", [3, pytest.param(64, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("depth", [3, 64])
 @pytest.mark.slow
 def test_what_only_feeds_reductions_is_never_stored_whole(case, depth):
     a, b = np.empty((20_000, depth), np.float32), np.empty((30_000, depth), np.float32)

@@ -27,9 +27,9 @@ _RUN_BYTES = 512  # what starting on a piece of a row of b costs, before the pro
 # Sapphire Rapids, 784 x 128 x 512 in 8 bits on 16 threads: 40 us cut into rows, and up to 70 cut both ways.
 _CUT_LINES = 16
 _HELPING_CYCLES = 200  # for a look at another thread's tasks
+_FROM_ANOTHER_CORE = 3  # the cost of a line that it has just written, in ordinary ones
 # Shorter shares lose about a tenth in smaller tasks, since a helper lacks their data in its cache.
 _LEAST_FOR_FINER = 10**5  # cycles
-_FROM_ANOTHER_CORE = 3  # the cost of a line that it has just written, in ordinary ones
 
 # Parts of K change the order in which floats are added, so they are cut for these, whatever the real ones.
 _USUAL_THREADS, _USUAL_BLOCK_BYTES = 16, 2**18

@@ -28,6 +28,7 @@ from numgemm.gpu.common.runs import (
     lies_in_vectors,
     result_words,
 )
+from numgemm.gpu.tiles.instructions import WARP
 
 THREADS = 256  # With 128, arrays in an H200's cache waited for groups to start.
 
@@ -36,7 +37,6 @@ _LONG_FORMULA = 100
 # With so many lanes, instructions and not memory can be the limit. So a thread takes several runs.
 _NARROW_LANES, _TURNS = 8, 3
 _LEAST_FOR_TURNS = 2**17  # elements for each unit
-_WARP = 32
 _LONG_ROW = 2048  # Its runs' elements lie so far apart that warps still read whole lines.
 
 
@@ -123,8 +123,8 @@ def prepare(machine: Machine, problem: Problem) -> Launch | None:
     if _has_vectors(problem, lanes):
         runs = ceil_div(shape[last], lanes)
         is_large = math.prod(shape) >= _LEAST_FOR_TURNS * machine.limits.units
-        if kernel.takes_turns and is_large and runs >= _TURNS * _WARP:
-            runs = round_up(ceil_div(runs, _TURNS), _WARP)
+        if kernel.takes_turns and is_large and runs >= _TURNS * WARP:
+            runs = round_up(ceil_div(runs, _TURNS), WARP)
         axis, fields = last, _Fields(min(last, 1), runs, lanes, 1, 0, 0, runs * lanes)
     else:
         axis = last if shape[last] >= _LONG_ROW else max(range(last + 1), key=shape.__getitem__)

@@ -173,9 +173,7 @@ def launch(machine: Machine, problem: Rows, is_mixed: bool = False) -> Launch:
     for first, last in _stages(sweeps, fields.parts):
         is_wide = first < len(sweeps.reductions) + bool(sweeps.element_writes)
         grid = Grid(
-            fields.bands * (fields.parts if is_wide else 1),
-            local_bytes=threads * WORD,
-            threads=threads,
+            fields.bands * (fields.parts if is_wide else 1), local_bytes=threads * WORD, threads=threads
         )
         fixed = kernel.block.encode(
             fields._replace(first_stage=first, last_stage=last), problem.shape, strides
